@@ -1,0 +1,1 @@
+"""Reproduce silent corruption in vLLM's hidden-state extraction, without a GPU."""

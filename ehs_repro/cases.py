@@ -1,0 +1,239 @@
+"""The case file format."""
+
+from typing import Annotated, Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+
+from .results import Cause, Edge, Finding, Kind
+
+MAX_MODEL_LEN = 32_768
+MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token at a position.
+MAX_TOTAL_TOKENS = 262_144
+MAX_STEP = 100_000
+
+Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
+Refusal = Literal["cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"]
+
+# The harness owns these arguments of vllm.LLM; the value says what to use instead.
+_RESERVED = {
+    "model": "model",
+    "tokenizer": "model",
+    "dtype": "model",
+    "load_format": "model",
+    "speculative_config": "layers or drafts",
+    "kv_transfer_config": "--connector",
+}
+_ENGINE_LIMITS = {
+    "max_model_len": MAX_MODEL_LEN,
+    "max_num_batched_tokens": MAX_MODEL_LEN,
+    "max_num_seqs": 1024,
+    "block_size": 1024,
+    "num_gpu_blocks_override": 65_536,
+    "kv_cache_memory_bytes": 2 << 30,
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+}
+_ENGINE_SWITCHES = (
+    "enforce_eager",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "async_scheduling",
+)
+
+Length = Annotated[int, Field(ge=1, le=MAX_MODEL_LEN)]
+Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
+
+
+class SharedPrefix(Table):
+    request: Annotated[int, Field(ge=0)]
+    tokens: Length
+
+
+class Request(Table):
+    prompt_len: Length
+    max_tokens: Length = 1
+    arrive_step: Step = 0
+    abort_step: Step | None = None
+    shares_prefix: SharedPrefix | None = None
+    include_output_tokens: bool = False
+
+
+class Drafts(Table):
+    """Speculation other than extraction, which allows only one speculative token."""
+
+    method: Literal["eagle", "ngram"]
+    tokens: Annotated[int, Field(ge=1, le=256)]
+
+
+class Symptom(Table):
+    """What a recorded failure looks like. Every key that is given has to match."""
+
+    kind: list[Kind] = []
+    cause: Cause | None = None
+    message: str = ""
+    rows: list[int] | None = None
+
+    def matches(self, finding: Finding) -> bool:
+        return (
+            (not self.kind or finding.kind in self.kind)
+            and self.cause in (None, finding.cause)
+            and self.message in finding.message
+            and self.rows in (None, finding.rows)
+        )
+
+
+class KnownFailure(Table):
+    report: str | None = None
+    affected: str | None = None
+    symptom: Symptom = Symptom()
+
+    @field_validator("affected")
+    @classmethod
+    def _is_specifier(cls, affected: str | None) -> str | None:
+        if affected is not None and not SpecifierSet(affected):
+            raise ValueError("is empty; give a range such as '>=0.22,<0.24'")
+        return affected
+
+    def affects(self, release: str) -> bool:
+        return self.affected is not None and SpecifierSet(self.affected).contains(
+            Version(release).base_version
+        )
+
+
+class Upstream(KnownFailure):
+    also: list[KnownFailure] = []
+    """Other bugs that the case runs into on other releases."""
+
+
+class Variant(Table):
+    """What changes when the target refuses the case as written, or has the V0 engine."""
+
+    when: Literal[Refusal, "v0-engine"]
+    engine: dict[str, JsonValue] = {}
+    requests: list[Request] | None = None
+    drafts: Drafts | None = None
+    needs: list[Edge] | None = None
+
+
+class Case(Table):
+    summary: str = ""
+    model: Model = "stamped"
+    layers: Annotated[list[int], Field(max_length=32)] = [2, 5, 10]
+    drafts: Drafts | None = None
+    runner: Literal["v1", "v2"] | None = None
+    patches: list[str] = []
+    needs: list[Edge] = []
+    expect_refusal: Refusal | None = None
+    engine: dict[str, JsonValue] = {}
+    requests: Annotated[list[Request], Field(min_length=1, max_length=MAX_REQUESTS)]
+    variants: list[Variant] = []
+    upstream: Upstream | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_layers_fit_the_model(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("model") == "llama":
+            return {"layers": [1, 2, 3], **fields}
+        return fields
+
+    @property
+    def num_layers(self) -> int:
+        return 4 if self.model == "llama" else 24
+
+    @property
+    def extracts(self) -> bool:
+        return bool(self.layers) and self.drafts is None and self.model not in ("gdn", "mamba")
+
+    @property
+    def max_model_len(self) -> int:
+        longest = max(request.prompt_len + request.max_tokens for request in self.requests)
+        given = self.engine.get("max_model_len")
+        return given if isinstance(given, int) else min(max(128, longest + 1), MAX_MODEL_LEN)
+
+    def variant(self, when: str) -> "Case | None":
+        for variant in self.variants:
+            if variant.when == when:
+                changes = {name: value for name, value in variant if value is not None}
+                del changes["when"]
+                changes["engine"] = self.engine | variant.engine
+                changes["variants"] = [other for other in self.variants if other is not variant]
+                return Case(**(dict(self) | changes))
+        return None
+
+    def known_failure(self, release: str) -> KnownFailure | None:
+        recorded = [self.upstream, *self.upstream.also] if self.upstream else []
+        return next((failure for failure in recorded if failure.affects(release)), None)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Case":
+        self._check_engine()
+        self._check_layers()
+        for index, request in enumerate(self.requests):
+            self._check_request(index, request)
+        limit = self.max_model_len
+        total = sum(
+            min(request.prompt_len + request.max_tokens, limit) for request in self.requests
+        )
+        if total > MAX_TOTAL_TOKENS:
+            raise ValueError(f"the requests hold {total} tokens; the limit is {MAX_TOTAL_TOKENS}")
+        for variant in self.variants:
+            self.model_copy(update={"variants": [variant]}).variant(variant.when)
+        return self
+
+    def _check_engine(self) -> None:
+        for key, value in self.engine.items():
+            if key in _RESERVED:
+                raise ValueError(f"engine.{key} is set by the harness; use {_RESERVED[key]}")
+            limit = _ENGINE_LIMITS.get(key)
+            if limit and not (type(value) is int and 1 <= value <= limit):
+                raise ValueError(
+                    f"engine.{key} is {value!r}, but must be a whole number from 1 to {limit}"
+                )
+            if key in _ENGINE_SWITCHES and not isinstance(value, bool):
+                raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
+
+    def _check_layers(self) -> None:
+        if not self.extracts or self.expect_refusal == "layer-ids":
+            return
+        for layer in self.layers:
+            if not 0 <= layer <= self.num_layers:
+                raise ValueError(
+                    f"layers holds {layer}, but the {self.model} model has ids 0 to {self.num_layers}"
+                )
+            if self.layers.count(layer) > 1:
+                raise ValueError(f"layers holds {layer} more than once")
+
+    def _check_request(self, index: int, request: Request) -> None:
+        where = f"requests[{index}]"
+        if request.prompt_len >= self.max_model_len:
+            no_room = ", which leaves no room for a token" * (
+                request.prompt_len == self.max_model_len
+            )
+            raise ValueError(
+                f"{where}.prompt_len is {request.prompt_len}, "
+                f"but engine.max_model_len is {self.max_model_len}{no_room}"
+            )
+        if request.abort_step is not None and request.abort_step < request.arrive_step:
+            raise ValueError(
+                f"{where}.abort_step is {request.abort_step}, "
+                f"but the request arrives at step {request.arrive_step}"
+            )
+        if shared := request.shares_prefix:
+            if shared.request >= index:
+                raise ValueError(
+                    f"{where}.shares_prefix.request is {shared.request}, "
+                    "but must name a request listed before it"
+                )
+            shorter = min(request.prompt_len, self.requests[shared.request].prompt_len)
+            if shared.tokens > shorter:
+                raise ValueError(
+                    f"{where}.shares_prefix.tokens is {shared.tokens}, "
+                    f"but the shorter prompt has {shorter}"
+                )

@@ -1,0 +1,24 @@
+"""The exit statuses, and the error that means the user has something to correct."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NO_VERDICT = 3
+    BISECT_SKIP = 125
+    BISECT_ABORT = 128
+    INTERRUPTED = 130
+
+
+class InputError(Exception):
+    """Its message is shown as it is, with no traceback, and the exit status is 2."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,61 @@
+"""What the controller and a worker say to each other.
+
+A child reads one `Job` line on standard input. It prints READY once vLLM is imported,
+one RESULT line for its case, and DONE as its last act. A serving child instead answers
+its job, and each `Workload` line after it, with one RESULT line.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from .cases import Case, Request
+
+READY = "[EHS_REPRO_READY]"
+RESULT = "[EHS_REPRO_RESULT] "
+ARGUMENTS = "[EHS_REPRO_ARGUMENTS] "
+DONE = "[EHS_REPRO_DONE]"
+TRACE = "[EHS_REPRO] "
+ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
+
+DEVICE_VARIABLE = "EHS_REPRO_DEVICE"
+
+Device = Literal["virtual", "cuda"]
+
+
+class Connector(BaseModel):
+    module: str
+    name: str
+    reader: str
+    """`module:function`."""
+    extra_config: dict[str, object] = {}
+    import_paths: list[str] = []
+
+
+class Job(BaseModel):
+    name: str
+    case: Case
+    directory: str
+    patches: list[str] = []
+    connector: Connector | None = None
+    trace: bool = False
+    serve: bool = False
+
+
+class ParseJob(BaseModel):
+    """Asks for `vllm serve` arguments as the target's own parser reads them."""
+
+    arguments: list[str]
+    directory: str
+
+
+class ParsedArguments(BaseModel):
+    given: dict[str, object] = {}
+    """The engine arguments that differ from their defaults."""
+    error: str | None = None
+
+
+class Workload(BaseModel):
+    requests: list[Request]
+    fresh: bool = False
+    """Start from the engine as it was built, not as the last workload left it."""

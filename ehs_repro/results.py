@@ -1,0 +1,168 @@
+"""What running a case gave. The worker writes this format and the controller reads it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+Verdict = Literal["pass", "fail", "skip", "error"]
+
+Kind = Literal[
+    # What a wrong saved row holds.
+    "zeros",
+    "nan",
+    "padding",
+    "other-request",
+    "shifted",
+    "other-layer",
+    "leftover",
+    "wrong-values",
+    # The saved file as a whole.
+    "missing-file",
+    "missing-rows",
+    "wrong-shape",
+    "wrong-token-ids",
+    # Damage in the cache that reached no file.
+    "cache-damage",
+    # Generation and the engine.
+    "wrong-tokens",
+    "wrong-logits",
+    "not-refused",
+    "block-table-overflow",
+    "bad-group",
+    "stale-state",
+    "stale-index",
+    "exception",
+    "crash",
+    "hang",
+]
+
+Cause = Literal["padding-write", "double-write", "overwritten", "never-written"]
+
+Edge = Literal[
+    "abort-queued",
+    "abort-running",
+    "accepted-draft",
+    "block-edge",
+    "block-reuse",
+    "chunked-prefill",
+    "draftless-step",
+    "full-cache",
+    "graph-edge",
+    "graph-replay",
+    "late-arrival",
+    "length-limit",
+    "lookahead-past-table",
+    "one-token-prompt",
+    "output-rows",
+    "padded-replay",
+    "padded-write",
+    "padding-while-last-slot-live",
+    "preemption",
+    "prefix-hit",
+    "repeated-token",
+    "short-group",
+]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Finding(_Record):
+    kind: Kind
+    message: str
+    request: int | None = None
+    rows: list[int] = []
+    cause: Cause | None = None
+    slots: list[int] = []
+    step: int | None = None
+    padding_rows: int | None = None
+    source: str | None = None
+    """The file and line that wrote the slots, or raised the exception."""
+    edges: list[Edge] = []
+    """The edges that this request met, or the whole run if no request is named."""
+
+
+class RequestResult(_Record):
+    request_index: int
+    prompt_len: int
+    token_ids_match: bool | None = None
+    hidden_states_shape: list[int] | None = None
+    max_abs_diff: float | None = None
+    raw_abs_diff: float | None = None
+    mismatch_rows: list[int] = []
+    last_row_sum: float | None = None
+    last_row_mean: float | None = None
+    hidden_states_path: str | None = None
+    generated_tokens: int = 0
+    aborted: bool = False
+    column_layers: list[int | None] | None = None
+
+
+class Holding(_Record):
+    request: int
+    blocks: list[int]
+    tokens: int
+
+
+class CacheMap(_Record):
+    step: int
+    block_size: int
+    num_blocks: int
+    holdings: list[Holding]
+
+
+class Result(_Record):
+    case: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float = 0.0
+    max_abs_diff: float | None = None
+    raw_abs_diff: float | None = None
+    tolerance: float | None = None
+    mismatch_requests: list[int] = []
+    requests: list[RequestResult] = []
+    findings: list[Finding] = []
+    notes: list[str] = []
+    edges: list[Edge] = []
+    steps: int = 0
+    cache: CacheMap | None = None
+    enforce_eager: bool = False
+    mask_padding: bool = False
+    prompt_lengths: list[int] = []
+    block_size: int | None = None
+    num_gpu_blocks_override: int | None = None
+    total_prompt_tokens: int = 0
+    runner: str | None = None
+    torch: str | None = None
+    cuda_runtime: str | None = None
+    device: str | None = None
+    peak_memory_mb: int | None = None
+    log: str | None = None
+    bad_input: bool = False
+    """The target showed the case itself to be wrong, as with an unknown engine key."""
+    expectation: Literal["known", "missing", "different"] | None = None
+    """With `--expect-known`: how this compares with a failure that the case records."""
+
+    @model_validator(mode="after")
+    def _a_pass_is_clean(self) -> "Result":
+        if self.verdict == "pass" and (self.max_abs_diff != 0 or self.findings):
+            raise ValueError("a pass has a max_abs_diff of 0 and no findings")
+        return self
+
+    @property
+    def accepted(self) -> bool:
+        return self.expectation == "known"
+
+
+def describe_rows(rows: list[int]) -> str:
+    """`[3, 4, 5, 9]` as "rows 3-5, 9"."""
+    runs: list[list[int]] = []
+    for row in rows:
+        if runs and row == runs[-1][1] + 1:
+            runs[-1][1] = row
+        else:
+            runs.append([row, row])
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:6]]
+    more = ", ..." if len(runs) > 6 else ""
+    return f"{'row' if len(rows) == 1 else 'rows'} {', '.join(spans)}{more}"
