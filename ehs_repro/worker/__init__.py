@@ -1,0 +1,1 @@
+"""Runs in the target's interpreter, so it may import only what vLLM itself installs."""

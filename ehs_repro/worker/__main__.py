@@ -1,0 +1,18 @@
+"""With no argument, runs one job. Given a socket's descriptor, forks a child for each."""
+
+import os
+import sys
+
+from .preload import import_vllm, warm_up
+from .processes import serve_forks
+
+import_vllm()
+
+from .child import run_job  # noqa: E402  (It imports vLLM, which needs the device first.)
+
+if len(sys.argv) > 1:
+    warm_up()
+    serve_forks(int(sys.argv[1]), run_job)
+else:
+    run_job()
+os._exit(0)

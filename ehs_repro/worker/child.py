@@ -1,0 +1,86 @@
+"""One child's life: read a job, run it, print what came of it."""
+
+import functools
+import json
+import os
+import sys
+import time
+
+from ..protocol import ARGUMENTS, DONE, READY, RESULT, Job, ParseJob, Workload
+from ..results import Result
+from .bench import Bench
+from .preload import on_virtual_gpu
+from .processes import exit_after
+from .verdict import died, from_exception
+
+
+def _say(line: str) -> None:
+    sys.stdout.flush()
+    # On a line of its own, whatever vLLM left unfinished.
+    print(f"\n{line}\n", end="", file=sys.__stdout__, flush=True)
+
+
+def _answer(result: Result) -> None:
+    _say(RESULT + result.model_dump_json())
+
+
+def run_job() -> None:
+    _say(READY)
+    # The controller sends a line only once the last is answered, so no read runs ahead.
+    fields = json.loads(sys.stdin.readline())
+    os.chdir(fields["directory"])
+    if "arguments" in fields:
+        from .serve_arguments import parse
+
+        _say(ARGUMENTS + parse(ParseJob(**fields).arguments).model_dump_json())
+    else:
+        _run(Job(**fields))
+    _say(DONE)
+
+
+def _run(job: Job) -> None:
+    started = time.monotonic()
+    try:
+        bench = Bench(job)
+    except Exception as error:
+        result = from_exception(job, error)
+    else:
+        result = bench.idle_result() if job.serve else bench.run()
+        if job.serve:
+            _answer(result)
+            return _serve(bench)
+    _answer(result.model_copy(update={"seconds": round(time.monotonic() - started, 2)}))
+
+
+def _next_workload() -> Workload | None:
+    line = sys.stdin.readline()
+    return Workload.model_validate_json(line) if line else None
+
+
+def _serve(bench: Bench) -> None:
+    """Run workloads in forks of the engine as built, so that a fresh one costs a fork."""
+    if not on_virtual_gpu():  # A CUDA context does not survive a fork.
+        while workload := _next_workload():
+            _answer(bench.run(workload.requests))
+        return
+    workload = _next_workload()
+    while workload:
+        reader, writer = os.pipe()
+        if (pid := os.fork()) == 0:
+            exit_after(functools.partial(_serve_until_fresh, bench, workload, writer))
+        os.close(writer)
+        with open(reader) as handed_back:
+            line = handed_back.readline()
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if not line:
+            _answer(died(bench.job, status))
+        workload = Workload.model_validate_json(line) if line else _next_workload()
+
+
+def _serve_until_fresh(bench: Bench, first: Workload, hand_back: int) -> None:
+    _answer(bench.run(first.requests))
+    while (workload := _next_workload()) and not workload.fresh:
+        _answer(bench.run(workload.requests))
+    if workload:
+        with open(hand_back, "w") as parent:
+            print(workload.model_dump_json(), file=parent)

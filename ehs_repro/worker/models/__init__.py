@@ -1,0 +1,1 @@
+"""Models whose right output is known."""

@@ -1,0 +1,1 @@
+"""Shipped fixes and planted faults. Each file is run, not imported."""

@@ -1,0 +1,61 @@
+"""Work that every case needs, done once so that forked children inherit it."""
+
+import contextlib
+import gc
+import importlib
+import os
+
+from ..protocol import DEVICE_VARIABLE
+
+# Modules that vLLM imports only while it builds or first steps an engine.
+_LATE_IMPORTS = """
+vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_model_runner
+vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
+vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
+vllm.v1.attention.backends.triton_attn vllm.model_executor.models.extract_hidden_states
+vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
+"""
+
+
+def on_virtual_gpu() -> bool:
+    return os.environ[DEVICE_VARIABLE] == "virtual"
+
+
+def import_vllm() -> None:
+    gc.disable()  # An import makes millions of objects and no garbage.
+    import torch
+
+    from . import legacy
+
+    torch.set_num_threads(1)  # With more, a write to a repeated index is a race.
+    if on_virtual_gpu():
+        from .. import virtual_gpu
+
+        if legacy.is_target():
+            legacy.prepare()
+        virtual_gpu.install()
+    from vllm import LLM  # noqa: F401
+
+    if not legacy.is_target():
+        _import_late_modules()
+    gc.freeze()
+    gc.enable()
+    # vLLM thaws the heap to collect it during start-up, which costs a second each time.
+    gc.unfreeze = lambda: None
+
+
+def _import_late_modules() -> None:
+    if on_virtual_gpu():
+        importlib.import_module("ehs_repro.virtual_gpu.gpu_worker")
+    for name in _LATE_IMPORTS.split():
+        with contextlib.suppress(ImportError):  # Not every release has every one.
+            importlib.import_module(name)
+
+
+def warm_up() -> None:
+    """Pay for Dynamo's first compilation, which builds its tables, before any fork."""
+    import torch
+
+    if on_virtual_gpu():
+        torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
+        torch._dynamo.reset()
