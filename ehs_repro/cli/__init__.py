@@ -1,0 +1,52 @@
+"""The command line. Commands import what they need when they run, to keep --help quick."""
+
+import signal
+import sys
+
+import typer
+
+from ..errors import Exit, InputError
+from . import bisect, case, envs, layers, list_cases, matrix, run_all
+from .options import with_option_groups
+
+app = typer.Typer(
+    help="Reproduce silent corruption in vLLM's hidden-state extraction, without a GPU.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS = {
+    "run-all": run_all.run_all,
+    "case": case.case,
+    "list": list_cases.list_cases,
+    "matrix": matrix.matrix,
+    "bisect": bisect.bisect,
+    "layers": layers.layers,
+    "envs": envs.envs,
+}
+_PORTABLE = ("list", "layers", "audit")
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(with_option_groups(_command))
+
+
+@app.callback()
+def _require_linux(context: typer.Context) -> None:
+    if sys.platform != "linux" and context.invoked_subcommand not in _PORTABLE:
+        raise InputError("vLLM's wheels are for Linux only; use it, WSL or a container.")
+
+
+def main() -> None:
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, signal.default_int_handler)
+    try:
+        app(prog_name="ehs-repro")
+    except InputError as error:
+        from .console import complain
+
+        complain(str(error))
+        sys.exit(Exit.BAD_INPUT)
+    except Exception:
+        # Python's own status would be 1, which here says that vLLM failed.
+        sys.excepthook(*sys.exc_info())
+        sys.exit(Exit.NO_VERDICT)

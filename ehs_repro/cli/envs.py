@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import InputError
+
+
+def envs(
+    remove: Annotated[
+        list[str] | None, Option(metavar="RELEASE", help="Remove this one. Repeatable.")
+    ] = None,
+    remove_all: Annotated[bool, Option("--remove-all", help="Remove every one.")] = False,
+) -> None:
+    """List or remove the cached vLLM environments."""
+    from ..files import cache_root
+    from ..reports.terminal import print_table, say
+    from ..targets import environments
+    from .console import console_beside
+
+    console = console_beside()
+    doomed = environments.present() if remove_all else list(dict.fromkeys(remove or []))
+    for release in doomed:
+        if release not in environments.present():
+            raise InputError(f"There is no environment for {release}; `ehs-repro envs` lists them.")
+    for release in doomed:
+        environments.remove(release)
+        say(console, f"Removed vLLM {release}.")
+    if doomed or remove_all:
+        environments.release_downloads()
+
+    def size(folder: Path) -> str:
+        return f"{environments.disk_usage([folder]) / environments.GIGABYTE:.1f} GB"
+
+    rows = [
+        (
+            r,
+            size(environments.path_of(r)),
+            "ready" if environments.is_installed(r) else "incomplete",
+        )
+        for r in environments.present()
+    ]
+    if rows:
+        print_table(console, ("release", "size", "state"), rows)
+    say(
+        console,
+        f"{len(rows)} in {cache_root()}, {size(cache_root())} with shared files counted once.",
+    )

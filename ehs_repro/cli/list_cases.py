@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from typer import Option
+
+from .. import shipped
+
+
+def list_cases(
+    patches: Annotated[bool, Option("--patches", help="List the shipped patches instead.")] = False,
+) -> None:
+    """List the shipped cases."""
+    import ast
+
+    from ..catalog import shipped_cases
+    from ..reports.terminal import print_table
+    from .console import console_beside
+
+    if patches:
+        rows = [
+            (name, (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0])
+            for name, path in shipped.patch_files().items()
+        ]
+    else:
+        rows = [
+            (file.name, "Open: " * file.is_open + file.case.summary) for file in shipped_cases()
+        ]
+    print_table(console_beside(), ("patch" if patches else "case", "summary"), rows)

@@ -1,0 +1,1 @@
+"""Every report is made from the same results."""

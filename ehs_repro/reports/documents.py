@@ -1,0 +1,70 @@
+"""Results as JSON, JUnit XML and Markdown."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from xml.etree import ElementTree
+
+from ..results import Result
+from . import words
+
+SCHEMA = 1
+
+
+def as_json(version: str, results: list[Result]) -> str:
+    report = {"schema": SCHEMA, "vllm": version, "results": [r.model_dump() for r in results]}
+    return json.dumps(report, indent=2, allow_nan=False) + "\n"
+
+
+def _junit_state(result: Result) -> str | None:
+    if result.expectation == "missing":
+        return "failure"
+    return {"fail": "failure", "error": "error", "pass": None}.get(words.label(result), "skipped")
+
+
+def as_junit(version: str, results: list[Result]) -> str:
+    states = [_junit_state(result) for result in results]
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root,
+        "testsuite",
+        name=f"ehs-repro on vLLM {version}",
+        tests=str(len(results)),
+        failures=str(states.count("failure")),
+        errors=str(states.count("error")),
+        skipped=str(states.count("skipped")),
+        time=f"{sum(result.seconds for result in results):.2f}",
+    )
+    for result, state in zip(results, states, strict=True):
+        name, seconds = words.printable(result.case), str(result.seconds)
+        test = ElementTree.SubElement(
+            suite, "testcase", classname="ehs-repro", name=name, time=seconds
+        )
+        if state:
+            lines = [words.printable(line) for line in words.explanations(result, most=None)]
+            detail = ElementTree.SubElement(test, state, message=lines[0])
+            detail.text = "\n".join([*lines, words.printable(f"log: {result.log}")])
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
+
+
+def markdown_text(text: str) -> str:
+    """An underscore inside a word is no emphasis, and is left readable."""
+    flat = " ".join(words.printable(text).split())
+    return re.sub(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", flat)
+
+
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [[*map(markdown_text, line)] for line in (columns, ["---"] * len(columns), *rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def as_markdown(version: str, results: list[Result]) -> str:
+    text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.tally(results)}\n\n"
+    text += markdown_table(words.COLUMNS, map(words.cells, results))
+    notes = [
+        f"- **{markdown_text(result.case)}**: {markdown_text(line)}\n"
+        for result in results
+        for line in words.explanations(result)
+    ]
+    return text + ("\n" + "".join(notes) if notes else "")

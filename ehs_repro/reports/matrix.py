@@ -1,0 +1,50 @@
+"""Cases against releases."""
+
+import json
+
+from rich.console import Console
+
+from ..results import Result
+from . import documents, words
+from .terminal import print_table, say
+
+Matrix = dict[str, dict[str, Result]]
+"""By release, then by case."""
+
+
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    return words.label(result) + "!" * (result.expectation in ("missing", "different"))
+
+
+def _rows(cases: list[str], matrix: Matrix, columns: list[str]) -> list[list[str]]:
+    return [[case, *(_cell(matrix[column].get(case)) for column in columns)] for case in cases]
+
+
+def print_matrix(console: Console, cases: list[str], matrix: Matrix) -> None:
+    """In as many tables as the terminal's width needs."""
+    room = console.width - max(map(len, cases)) - 2
+    per_table = max(1, room // (max(6, *map(len, matrix)) + 2))
+    for start in range(0, len(matrix), per_table):
+        columns = [*matrix][start : start + per_table]
+        console.print()
+        print_table(console, ["case", *columns], _rows(cases, matrix, columns))
+    for column, by_case in matrix.items():
+        for result in by_case.values():
+            if result.verdict == "error" or _cell(result).endswith("!"):
+                say(
+                    console, f"{result.case} on {column}: {' '.join(words.explanations(result, 1))}"
+                )
+
+
+def as_markdown(cases: list[str], matrix: Matrix) -> str:
+    return documents.markdown_table(["case", *matrix], _rows(cases, matrix, [*matrix]))
+
+
+def as_json(cases: list[str], matrix: Matrix) -> str:
+    runs = [
+        {"vllm": column, "results": [by_case[c].model_dump() for c in cases if c in by_case]}
+        for column, by_case in matrix.items()
+    ]
+    return json.dumps({"schema": documents.SCHEMA, "runs": runs}, indent=2) + "\n"

@@ -1,0 +1,62 @@
+"""The wording that the table, Markdown and JUnit share."""
+
+import re
+from collections import Counter
+
+from ..results import Result, describe_rows
+
+COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes: a terminal would obey them, and XML forbids them."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else str(float(f"{value:.6g}"))
+
+
+def label(result: Result) -> str:
+    return "known" if result.accepted else result.verdict
+
+
+def cells(result: Result) -> tuple[str, ...]:
+    """The sum is that of the first wrong request, or else of the first request."""
+    wrong = [request for request in result.requests if request.mismatch_rows]
+    shown = next(iter(wrong + result.requests), None)
+    where = result.findings[0].kind if result.findings else ""
+    if wrong:
+        where = f"req {wrong[0].request_index} {describe_rows(wrong[0].mismatch_rows)}"
+    return (
+        result.case,
+        label(result),
+        number(result.max_abs_diff),
+        where,
+        number(shown.last_row_sum if shown else None),
+        f"{result.seconds:.1f}",
+    )
+
+
+def explanations(result: Result, most: int | None = 3) -> list[str]:
+    lines = [finding.message for finding in result.findings[:most]]
+    if hidden := len(result.findings) - len(lines):
+        lines.append(f"And {hidden} more; `ehs-repro case` and --json show all.")
+    if not lines and result.verdict != "pass":
+        lines.append(result.reason)
+    if result.expectation == "missing":
+        lines.append("The case records a failure on this release, but it did not fail.")
+    elif result.expectation == "different":
+        lines.append("This is not the symptom that the case records for this release.")
+    return lines
+
+
+def tally(results: list[Result]) -> str:
+    counts = Counter(map(label, results))
+    others = {"known": "failed as recorded", "skip": "skipped", "error": "without a verdict"}
+    parts = [f"{counts['pass']} passed", f"{counts['fail']} failed"]
+    parts += [f"{counts[name]} {text}" for name, text in others.items() if counts[name]]
+    if missing := sum(result.expectation == "missing" for result in results):
+        parts.append(f"{missing} without the recorded failure")
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Processes, time limits and result lines."""

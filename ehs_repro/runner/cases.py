@@ -1,0 +1,104 @@
+"""Runs jobs in children, and makes a result of whatever each one does."""
+
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..protocol import DONE, RESULT, TRACE, Job
+from ..results import Finding, Result
+from ..verdicts import crash_finding, new_result
+from .child import MAX_OUTPUT_BYTES, Child, EndedError, FloodError
+from .workers import StoppedError, Workers
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    trace: list[str]
+
+
+def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Outcome:
+    """A case's result counts only once DONE has followed it. A server's counts at once."""
+    started = time.monotonic()
+    lines: list[str] = []
+    trace: list[str] = []
+    try:
+        while (
+            not (job.serve and lines)
+            and (line := child.next_marked_line(started + timeout)) != DONE
+        ):
+            if line.startswith(RESULT.strip()):
+                lines.append(line.removeprefix(RESULT))
+            elif line.startswith(TRACE):
+                trace.append(line)
+        result = _parse(job, lines)
+    except (EndedError, TimeoutError, FloodError) as error:
+        status = child.close()
+        if workers.stopped:
+            raise StoppedError from None
+        finding = crash_finding(status)
+        if isinstance(error, TimeoutError):
+            finding = Finding(kind="hang", message=f"vLLM hung: no result in {timeout:g} seconds.")
+        elif isinstance(error, FloodError):
+            message = f"vLLM was stopped after printing {MAX_OUTPUT_BYTES >> 20} MB."
+            finding = Finding(kind="crash", message=message)
+        result = new_result(job, "fail", finding.message, findings=[finding])
+    result.seconds = round(time.monotonic() - started, 2)
+    result.device, result.log = workers.device, str(child.log)
+    return Outcome(result, trace)
+
+
+def _parse(job: Job, lines: list[str]) -> Result:
+    if len(lines) != 1:
+        return new_result(job, "error", f"The child printed {len(lines)} result lines, not one.")
+    try:
+        return Result.model_validate_json(lines[0])
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        return new_result(job, "error", f"The child's result line cannot be read: {problem}.")
+
+
+def start_job(workers: Workers, job: Job) -> Child:
+    Path(job.directory).mkdir(parents=True)
+    child = workers.start(Path(job.directory) / "vllm.log")
+    child.send(job)
+    return child
+
+
+def run_job(workers: Workers, job: Job, timeout: float) -> Outcome:
+    try:
+        child = start_job(workers, job)
+    except (EndedError, OSError) as error:
+        reason = f"No process could be started for the case: {error or 'it was killed'}."
+        return Outcome(new_result(job, "error", reason), [])
+    try:
+        return await_result(workers, child, job, timeout)
+    finally:
+        child.close()
+
+
+def run_jobs(
+    workers: Workers,
+    jobs: list[Job],
+    at_once: int,
+    timeout: float,
+    on_start: Callable[[Job], None] = lambda job: None,
+) -> Generator[Outcome, None, None]:
+    """Outcomes in the order they finish. Leaving early ends every child."""
+
+    def run(job: Job) -> Outcome:
+        on_start(job)
+        return run_job(workers, job, timeout)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            for future in as_completed([pool.submit(run, job) for job in jobs]):
+                yield future.result()
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            workers.stop()
+            raise

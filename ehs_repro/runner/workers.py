@@ -1,0 +1,159 @@
+"""Starts worker processes: forks of one that has imported vLLM, or new interpreters."""
+
+import os
+import select
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import Literal
+
+from .. import lifeline
+from ..errors import InputError
+from ..protocol import READY, Device
+from ..targets import Target
+from .child import Child, EndedError, FloodError
+from .variables import FOR_CASES, worker_variables
+
+Isolation = Literal["fork", "spawn"]
+
+_IMPORT_SECONDS = 600
+_FORK_SECONDS = 30
+
+
+class CannotStartError(InputError):
+    """The target's vLLM cannot be imported, so no case can run."""
+
+
+class StoppedError(Exception):
+    """The run was interrupted."""
+
+
+class Workers:
+    def __init__(
+        self,
+        target: Target,
+        directory: Path,
+        device: Device = "virtual",
+        isolation: Isolation = "fork",
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        self.target, self.directory, self.device = target, directory, device
+        self.stopped = False
+        self._isolation = isolation
+        self._scratch = tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True)
+        chosen = FOR_CASES | {"TMPDIR": self._scratch.name} | (variables or {})
+        self._variables = worker_variables(target, device, Path(self._scratch.name), chosen)
+        self._children: weakref.WeakSet[Child] = weakref.WeakSet()
+        self._parent: tuple[Child, socket.socket] | None = None
+        self._import_failure: CannotStartError | None = None
+        self._forking, self._tracking = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> "Workers":
+        if self.device == "cuda":
+            self._require_gpu()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        with self._forking:
+            self._drop_parent()
+        self._scratch.cleanup()
+
+    def stop(self) -> None:
+        with self._tracking:
+            self.stopped = True
+            for child in self._children:
+                child.kill()
+
+    def start(self, log: Path) -> Child:
+        """A child that has vLLM imported and waits for its job."""
+        if self._isolation == "spawn":
+            return self._spawn(log)
+        with self._forking:
+            try:
+                return self._fork(log)
+            except (OSError, EndedError):  # The parent has died or hangs. Another takes over.
+                self._drop_parent()
+                return self._fork(log)
+
+    def _require_gpu(self) -> None:
+        code = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+        asked = subprocess.run([self.target.python, "-B", "-c", code], capture_output=True)
+        if asked.returncode:
+            raise InputError("--device cuda needs an NVIDIA GPU, and none was found.")
+
+    def _await_ready(self, child: Child, seconds: float) -> Child:
+        try:
+            with self._tracking:
+                if self.stopped:
+                    raise StoppedError
+                self._children.add(child)
+            deadline = time.monotonic() + seconds
+            while child.next_marked_line(deadline) != READY:
+                pass
+        except BaseException:
+            child.close()
+            if self.stopped:
+                raise StoppedError from None
+            raise
+        return child
+
+    def _spawn(self, log: Path, *control: int) -> Child:
+        if self._import_failure:
+            raise self._import_failure
+        (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
+        process, life = lifeline.start(
+            [self.target.python, "-m", "ehs_repro.worker", *control],
+            pass_fds=control,
+            stdin=their_stdin,
+            stdout=their_output,
+            stderr=their_output,
+            env=self._variables,
+            cwd=self._scratch.name,
+        )
+        os.close(their_stdin)
+        os.close(their_output)
+        try:
+            return self._await_ready(Child(stdin, output, life, log, process.wait), _IMPORT_SECONDS)
+        except (EndedError, TimeoutError, FloodError) as error:
+            if process.returncode < 0 and isinstance(error, EndedError):
+                raise  # Killed from outside, which says nothing about the target.
+            last_words = [*log.read_text(errors="replace").strip().splitlines(), ""][-2:][0]
+            self._import_failure = CannotStartError(
+                f"vLLM {self.target.version} cannot be started: {last_words[:300]} (log: {log})"
+            )
+            raise self._import_failure from error
+
+    def _fork(self, log: Path) -> Child:
+        if self._parent is None:
+            control, theirs = socket.socketpair()
+            with theirs:
+                self._parent = self._spawn(self.directory / "import.log", theirs.fileno()), control
+        (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
+        (their_life, life), (status, their_status) = os.pipe(), os.pipe()
+        child = Child(stdin, output, life, log, lambda: _read_status(status))
+        theirs_all = [their_stdin, their_output, their_life, their_status]
+        try:
+            socket.send_fds(self._parent[1], [b"f"], theirs_all)
+        except OSError:
+            pass  # With no reader, the wait below ends at once and closes the child's pipes.
+        finally:
+            for pipe in theirs_all:
+                os.close(pipe)
+        return self._await_ready(child, _FORK_SECONDS)
+
+    def _drop_parent(self) -> None:
+        if self._parent:
+            for part in self._parent:
+                part.close()
+        self._parent = None
+
+
+def _read_status(pipe: int) -> int | None:
+    with os.fdopen(pipe, "rb", buffering=0) as report:
+        text = report.read(16) if select.select([report], [], [], 5)[0] else b""
+    return int(text) if text else None

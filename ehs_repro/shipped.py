@@ -1,0 +1,21 @@
+"""The case files and patches that come with the harness. Cheap enough for shell completion."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+_IN_WHEEL = _PACKAGE / "shipped_cases"
+CASES = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
+OPEN_CASES = CASES / "open"
+CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-table-overflow")
+
+
+def case_files() -> dict[str, Path]:
+    """The core cases, then the others, then those that the newest release still fails."""
+    files = [CASES / f"{name}.toml" for name in CORE]
+    files += sorted(CASES.glob("*.toml")) + sorted(OPEN_CASES.glob("*.toml"))
+    return {file.stem: file for file in files}
+
+
+def patch_files() -> dict[str, Path]:
+    files = sorted((_PACKAGE / "worker" / "patches").glob("[a-z]*.py"))
+    return {file.stem.replace("_", "-"): file for file in files}

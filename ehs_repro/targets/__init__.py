@@ -1,0 +1,80 @@
+"""Which vLLM to run: the installed one, another interpreter's, a release or a checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..errors import InputError
+from . import checkouts, environments, index
+from .environments import Progress
+
+NEWEST_TESTED = "0.35.0"
+
+
+@dataclass(frozen=True)
+class Target:
+    python: Path
+    version: str
+    overlay: Path | None = None
+    """A folder whose `vllm` package is imported in place of the environment's."""
+
+
+def is_path(vllm: str) -> bool:
+    return (
+        os.sep in vllm
+        or vllm.endswith(".whl")
+        or (vllm != "latest" and not vllm[:1].isdigit() and Path(vllm).exists())
+    )
+
+
+@contextmanager
+def open_target(
+    vllm: str | None, python: str | None, progress: Progress, base: str | None = None
+) -> Iterator[Target]:
+    """While the block runs, nothing can remove the target's environment."""
+    if vllm is None:
+        interpreter = _find_interpreter(python) if python else Path(sys.executable)
+        yield Target(interpreter, _installed_version(interpreter))
+    elif is_path(vllm):
+        with (
+            checkouts.unpacked(Path(vllm)) as source,
+            open_target(
+                None if python else base or checkouts.nearest_release(source), python, progress
+            ) as under,
+            checkouts.overlay(source, under.python) as overlay,
+        ):
+            public = Version(under.version).public
+            yield Target(under.python, f"{public}+checkout", overlay)
+    elif python:
+        raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
+    else:
+        release = index.latest() if vllm == "latest" else str(index.parse_release(vllm))
+        with environments.using(release, progress) as interpreter:
+            yield Target(interpreter, _installed_version(interpreter))
+
+
+def _find_interpreter(given: str) -> Path:
+    found = shutil.which(Path(given) / "bin" / "python" if Path(given).is_dir() else given)
+    if found is None:
+        raise InputError(f"--python {given} is not a program that can be run.")
+    return Path(found).absolute()  # Not resolved: a virtual environment's Python is a link.
+
+
+def _installed_version(python: Path) -> str:
+    code = "import importlib.metadata as m; print(m.version('vllm'))"
+    try:
+        asked = subprocess.run(
+            [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/", timeout=60
+        )
+        return str(Version(asked.stdout.strip()))
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise InputError(
+            f"{python} has no vLLM. Install it there, or name a release with --vllm."
+        ) from error

@@ -1,0 +1,86 @@
+"""A wheel or an unbuilt source tree, laid over the environment of a release."""
+
+import re
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..errors import InputError
+from . import environments, index
+
+# What a build adds to the source tree. Anything else that a checkout lacks, it has deleted.
+_BUILT = re.compile(r"_version\.py|.*\.so|(third_party|vllm_flash_attn)/.*|.*_pb2\w*\.py")
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[Path]:
+    """The folder that holds the `vllm` package."""
+    if not path.exists():
+        raise InputError(f"--vllm {path} does not exist.")
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-wheel-") as scratch:
+        root = path.absolute()
+        if path.is_file():
+            root = Path(scratch)
+            try:
+                with zipfile.ZipFile(path) as wheel:
+                    wheel.extractall(root, [n for n in wheel.namelist() if not n.endswith(".so")])
+            except zipfile.BadZipFile as error:
+                raise InputError(f"--vllm {path} is not a wheel: {error}.") from error
+        if not (root / "vllm" / "__init__.py").is_file():
+            raise InputError(f"--vllm {path} holds no vllm/__init__.py; give a checkout's root.")
+        yield root
+
+
+def _stated_version(root: Path) -> Version | None:
+    if (root / ".git").exists():
+        command = ["git", "-C", str(root), "describe", "--tags", "--abbrev=0", "--match", "v[0-9]*"]
+        if tag := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+            return index.parse_release(tag)
+    for pattern in ("vllm-*.dist-info/METADATA", "PKG-INFO", "vllm/_version.py"):
+        for file in root.glob(pattern):
+            stated = r"^(?:Version: |__version__ = (?:version = )?['\"])([^\s'\"]+)"
+            if found := re.search(stated, file.read_text("utf-8"), re.MULTILINE):
+                return index.parse_release(found[1])
+    return None
+
+
+def nearest_release(root: Path) -> str:
+    stated = _stated_version(root)
+    if stated and environments.is_installed(stated.base_version):
+        return stated.base_version
+    if stated and (release := index.newest_matching(f"<={stated.base_version}")):
+        return str(release)
+    raise InputError(
+        f"{root} has no tag or version that says which release is nearest. "
+        "Fetch its tags, or name the release with --base."
+    )
+
+
+@contextmanager
+def overlay(root: Path, python: Path) -> Iterator[Path]:
+    """A tree of links: the checkout's files, and the release's build products."""
+    code = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
+    found = subprocess.run(
+        [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/"
+    )
+    release, source = Path(found.stdout.strip()), root / "vllm"
+    files = {name: file for name, file in _files(release) if _BUILT.fullmatch(name)}
+    files.update(_files(source))
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-overlay-") as folder:
+        for name, file in files.items():
+            link = Path(folder, "vllm", name)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
+        yield Path(folder)
+
+
+def _files(package: Path) -> Iterator[tuple[str, Path]]:
+    """Never bytecode: it could be older than an edit made within the same second."""
+    for file in package.rglob("*"):
+        if file.suffix != ".pyc" and file.is_file():
+            yield str(file.relative_to(package)), file
