@@ -12,7 +12,8 @@ CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-tab
 def case_files() -> dict[str, Path]:
     """The core cases, then the others, then those that the newest release still fails."""
     files = [CASES / f"{name}.toml" for name in CORE]
-    files += sorted(CASES.glob("*.toml")) + sorted(OPEN_CASES.glob("*.toml"))
+    for folder in (CASES, OPEN_CASES):
+        files += sorted(folder.glob("*.toml"), key=lambda file: file.stem)
     return {file.stem: file for file in files}
 
 

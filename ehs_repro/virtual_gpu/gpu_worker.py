@@ -5,12 +5,14 @@ import tempfile
 from typing import Any
 
 import torch
+from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import buffer_utils
 
 from . import memory
 from .stand_in import replace, returning
+from .triton_interpreter import skipping_launches
 
 # Warm-up exists to compile kernels before the first request; none is compiled here.
 replace(gpu_worker, kernel_warmup=returning(None), warmup_kernels=returning(None))
@@ -21,6 +23,11 @@ replace(
 )
 # The CUDA path of the norm works in place, and the portable one does not.
 replace(RMSNorm, forward_oot=lambda norm, *args, **kwargs: norm.forward_cuda(*args, **kwargs))
+
+
+def _dummy_batches() -> Any:
+    """Their output is thrown away, and interpreting attention over them can take hours."""
+    return skipping_launches(is_forward_context_available)
 
 
 class VirtualWorker(gpu_worker.Worker):
@@ -42,11 +49,18 @@ class VirtualWorker(gpu_worker.Worker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        with gpu_worker.set_current_vllm_config(self.vllm_config):
+        with gpu_worker.set_current_vllm_config(self.vllm_config), _dummy_batches():
             self.model_runner.profile_run()  # This is also where the model is compiled.
         cache = self.cache_config
         share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
         return cache.kv_cache_memory_bytes or int(memory.TOTAL_BYTES * share)
+
+    def compile_or_warm_up_model(self) -> Any:
+        with _dummy_batches():
+            return super().compile_or_warm_up_model()
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        pass
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()

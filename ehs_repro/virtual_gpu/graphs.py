@@ -24,6 +24,10 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 _recorders: list["_Recorder"] = []
 
 
+def is_capturing() -> bool:
+    return bool(_recorders)
+
+
 def refuse_while_capturing(operation: str) -> None:
     if _recorders:
         raise CaptureError(operation)
@@ -172,5 +176,5 @@ def install() -> None:
         CUDAGraph=Graph,
         graph=capture,
         graph_pool_handle=returning((0, 0)),
-        is_current_stream_capturing=lambda: bool(_recorders),
+        is_current_stream_capturing=is_capturing,
     )

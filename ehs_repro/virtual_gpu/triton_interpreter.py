@@ -5,11 +5,13 @@ Dropped: parallelism. Programs run in grid order, so races between them do not s
 """
 
 import ast
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import os
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,12 +20,25 @@ import numpy as np
 from . import graphs
 from .stand_in import replace, returning
 
+_skip_conditions: list[Callable[[], bool]] = []
+
+
+@contextlib.contextmanager
+def skipping_launches(condition: Callable[[], bool]) -> Iterator[None]:
+    """Do not run kernels while `condition` holds. A capture still records them."""
+    _skip_conditions.append(condition)
+    try:
+        yield
+    finally:
+        _skip_conditions.pop()
+
 
 def _record_launches(interpreter: Any) -> None:
     run = interpreter.GridExecutor.__call__
 
     def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
-        graphs.launch(functools.partial(run, executor, *args, **kwargs))
+        if graphs.is_capturing() or not any(skip() for skip in _skip_conditions):
+            graphs.launch(functools.partial(run, executor, *args, **kwargs))
 
     replace(interpreter.GridExecutor, __call__=launch)
 
@@ -51,7 +66,7 @@ def _compute_bfloat16_as_float32(interpreter: Any) -> None:
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
     def widened(value: Any) -> Any:
-        if value.dtype.scalar is not language.bfloat16 and value.dtype.scalar.name != "bf16":
+        if value.dtype.scalar.name != "bf16":
             return value
         return handle((value.data.astype(np.uint32) << 16).view(np.float32), language.float32)
 
@@ -81,18 +96,15 @@ def _compute_bfloat16_as_float32(interpreter: Any) -> None:
     )
 
 
+def _interpret_language_for_good(interpreter: Any) -> None:
+    """Triton swaps its language around each launch, which is slow and misses `exp = tl.exp`."""
+    language = interpreter.tl
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": language, "core": language.core}))
+    replace(interpreter, _patch_lang=returning(SimpleNamespace(restore=returning(None))))
+
+
 def _drop_per_launch_work(interpreter: Any) -> None:
     """Skip what only matters where compiled kernels or device memory exist too."""
-    patch_language = interpreter._patch_lang
-    patched: set[int] = set()
-    permanent = SimpleNamespace(restore=lambda: None)
-
-    def patch_language_once(kernel: Any) -> Any:
-        if id(kernel.__globals__) not in patched:
-            patched.add(id(kernel.__globals__))
-            patch_language(kernel)
-        return permanent
-
     cached_inspect = SimpleNamespace(**vars(inspect))
     cached_inspect.getfullargspec = functools.cache(inspect.getfullargspec)
     parameters = functools.cache(inspect.signature)
@@ -103,7 +115,7 @@ def _drop_per_launch_work(interpreter: Any) -> None:
         return bound.arguments
 
     cached_inspect.getcallargs = bind
-    replace(interpreter, _patch_lang=patch_language_once, inspect=cached_inspect)
+    replace(interpreter, inspect=cached_inspect)
     replace(
         interpreter.GridExecutor,
         _init_args_hst=lambda self, args, kwargs: (args, kwargs),
@@ -128,5 +140,6 @@ def install() -> None:
     _record_launches(interpreter)
     _make_loop_variables_tensors(interpreter)
     _compute_bfloat16_as_float32(interpreter)
+    _interpret_language_for_good(interpreter)
     _drop_per_launch_work(interpreter)
     _skip_autotuning()

@@ -38,5 +38,5 @@ def place(filename: str, line: int | None) -> str:
 
 def culprit(error: BaseException) -> traceback.FrameSummary:
     """The innermost frame that made a decision of its own."""
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name != "passing_through"]
     return next(frame for frame in reversed(frames) if not is_machinery(frame.filename))

@@ -77,6 +77,7 @@ def _small_defaults(case: Case) -> dict[str, Any]:
     defaults = {
         "max_num_batched_tokens": token_budget,
         "max_num_seqs": sequences,
+        "block_size": block_size,
         "enable_chunked_prefill": False,  # Some releases refuse it with extraction.
         "kv_cache_memory_bytes": max(slots * slot_bytes, 8 << 20),
         "gpu_memory_utilization": 0.1,  # On a real GPU, vLLM checks that this share is free.

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import sys
 
 from ..protocol import DEVICE_VARIABLE
 
@@ -14,6 +15,13 @@ vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_
 vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
 vllm.v1.attention.backends.triton_attn vllm.model_executor.models.extract_hidden_states
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
+vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
+vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
+transformers.models.llama.modeling_llama
+"""
+_KERNELS_OF_EVERY_STEP = """
+block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
+gpu.spec_decode.rejection_sampler_utils
 """
 
 
@@ -53,9 +61,17 @@ def _import_late_modules() -> None:
 
 
 def warm_up() -> None:
-    """Pay for Dynamo's first compilation, which builds its tables, before any fork."""
+    """Pay before any fork for Dynamo's tables, and for the interpreter's parsing of kernels."""
     import torch
 
-    if on_virtual_gpu():
-        torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
-        torch._dynamo.reset()
+    from . import legacy
+
+    if not on_virtual_gpu() or legacy.is_target():
+        return
+    torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
+    torch._dynamo.reset()
+    for name in _KERNELS_OF_EVERY_STEP.split():
+        kernels = vars(sys.modules.get(f"vllm.v1.worker.{name}", sys)).values()
+        for kernel in kernels:
+            if type(kernel).__name__ == "InterpretedFunction":
+                kernel.rewrite()

@@ -38,6 +38,7 @@ class Played:
     """By position, the first thing that went wrong with its slot."""
     unwritten: dict[int, int] = field(default_factory=dict)
     """By position, the slots that it was given and that no row has reached."""
+    slots_given: int = 0
     cache: CacheMap | None = None
 
 

@@ -30,7 +30,10 @@ class Sanitizer:
         """What each slot held after its last rightful write."""
         self._strays: dict[int, Damage] = {}
         """By slot, its last write, if that was not its owner's alone."""
+        self._owners: list[tuple[Span, np.ndarray]] = []
+        self._layout: CacheMap | None = None
         self._watch(layers[self._name])
+        schedule.listeners.append(self._after_schedule)
 
     def _watch(self, layer: Any) -> None:
         """At the layer, which is outside every function that a patch to the write replaces."""
@@ -62,7 +65,7 @@ class Sanitizer:
     def _observe(self, slots: list[int], stored: dict[int, int], sum_before: float) -> None:
         run, real_rows = self._schedule.run, self._schedule.real_rows
         real, padding = Counter(slots[:real_rows]), slots[real_rows:]
-        owners = [(span, self._slots_of(span)) for span in self._schedule.spans]
+        owners = self._owners
         # Of the slots open to a request in this step, those that a real row is aimed at.
         claimed = {
             slot
@@ -85,8 +88,9 @@ class Sanitizer:
         written = self._accept(claimed, stored)
         for span, own in owners:
             self._check(span, own, claimed, stored)
-            self._track_unwritten(span, own, written)
-        self._remember_layout(owners)
+            for position, slot in enumerate(own[span.settled : span.end].tolist(), span.settled):
+                if slot in written:
+                    span.played.unwritten.pop(position, None)
         if padding:
             self._note_padding(owners, claimed)
         if self._trace:
@@ -109,19 +113,22 @@ class Sanitizer:
         for slot in hit.union(changed):
             position = int(np.flatnonzero(own == slot)[0])
             unseen = Damage(slot, "overwritten", self._schedule.run.step)
+            if not span.played.damage:
+                span.played.cache = self._layout
             span.played.damage.setdefault(position, self._strays.get(slot, unseen))
 
-    def _track_unwritten(self, span: Span, own: np.ndarray, written: set[int]) -> None:
-        unwritten = span.played.unwritten
-        if span.is_new:
-            unwritten.clear()
-        if span.end > span.start:
-            # Positions before `start` were scheduled earlier, if perhaps under a wrong guess.
-            for position, slot in enumerate(own[span.settled : span.end].tolist(), span.settled):
-                if slot in written:
-                    unwritten.pop(position, None)
-                elif position >= span.start:
-                    unwritten[position] = slot
+    def _after_schedule(self) -> None:
+        """Not left to the write, because vLLM may skip the write altogether."""
+        self._owners = [(span, self._slots_of(span)) for span in self._schedule.spans]
+        for span, own in self._owners:
+            played = span.played
+            if span.is_new:  # What lies before its start is a prefix hit, written by another.
+                played.unwritten.clear()
+                played.slots_given = span.start
+            given = played.slots_given
+            played.unwritten.update(enumerate(own[given:].tolist(), given))
+            played.slots_given = len(own)
+        self._remember_layout(self._owners)
 
     def _remember_layout(self, owners: list[tuple[Span, np.ndarray]]) -> None:
         run = self._schedule.run
@@ -136,12 +143,11 @@ class Sanitizer:
         )
         if run.cache is None or _tokens_held(layout) > _tokens_held(run.cache):
             run.cache = layout
+        self._layout = layout
         for span, _ in owners:
-            played = span.played
-            steps = [damage.step for damage in played.damage.values()]
-            # The moment that explains a request: its first damage, or else its prefill.
-            if steps[0] == run.step if steps else span.start < len(played.prompt):
-                played.cache = layout
+            # The moment that explains a request is its prefill, or else its first damage.
+            if span.start < len(span.played.prompt) and not span.played.damage:
+                span.played.cache = layout
 
     def _note_padding(self, owners: list[tuple[Span, np.ndarray]], claimed: set[int]) -> None:
         run = self._schedule.run

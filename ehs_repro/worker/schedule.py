@@ -1,5 +1,6 @@
 """Watches the scheduler: who holds which blocks, and which edges each step reaches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ class ScheduleWatcher:
         self.spans: list[Span] = []
         self.real_rows = 0
         self.replayed = False
+        self.listeners: list[Callable[[], None]] = []
         self._config = engine.vllm_config
         self._scheduler = releases.scheduler_of(engine)
         self._capacities = releases.table_capacities(releases.runner_of(engine))
@@ -47,6 +49,8 @@ class ScheduleWatcher:
         def watched(*args: Any, **kwargs: Any) -> Any:
             output = schedule(*args, **kwargs)
             self._observe(output)
+            for listener in self.listeners:
+                listener()
             return output
 
         self._scheduler.schedule = watched
@@ -54,12 +58,12 @@ class ScheduleWatcher:
     def _watch_replays(self) -> None:
         replay = torch.cuda.CUDAGraph.replay
 
-        def watched(graph: Any) -> None:
+        def passing_through(graph: Any) -> None:
             self.replayed = True
             self.run.reach("graph-replay")
             replay(graph)
 
-        torch.cuda.CUDAGraph.replay = watched  # type: ignore[method-assign,assignment]
+        torch.cuda.CUDAGraph.replay = passing_through
 
     def end_step(self) -> bool:
         computed = self.real_rows > 0

@@ -81,7 +81,8 @@ class StateWatcher:
         if padding and self._schedule.replayed:
             run.reach("padded-replay")
             run.note(f"{kind} replayed {len(real)} decodes with padding state indices {padding}.")
-        if not held.issuperset(real) or len(set(real)) < len(real):
+        # With block indices, a row is a whole block table, whose first entry may be long freed.
+        if not seen[BLOCK_INDICES[0]] and len(held.intersection(real)) < len(real):
             self._report("stale-index", f"{where}: state indices {real} are not the batch's own.")
         if any(index > 0 for index in padding):
             self._report("stale-index", f"{where}: padding rows keep state indices {padding}.")

@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from ..cases import Case
 from ..errors import InputError
@@ -81,7 +82,8 @@ def from_exception(
 ) -> Result:
     traceback.print_exception(error)
     case, run = case or job.case, run or Run([])
-    text = " ".join(str(error).split())[:500]
+    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    text = " ".join(said.removeprefix("Value error, ").split())[:500]
     refusal = releases.refusal_in(error)
     if isinstance(error, releases.UnsupportedError):
         return _result(job, case, "skip", text)
