@@ -19,6 +19,7 @@ TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
 
 DEVICE_VARIABLE = "EHS_REPRO_DEVICE"
+PATCHES_VARIABLE = "EHS_REPRO_PATCHES"
 
 Device = Literal["virtual", "cuda"]
 
@@ -47,6 +48,7 @@ class ParseJob(BaseModel):
 
     arguments: list[str]
     directory: str
+    """The user's own, against which the path after --config is read."""
 
 
 class ParsedArguments(BaseModel):

@@ -41,7 +41,6 @@ Cause = Literal["padding-write", "double-write", "overwritten", "never-written"]
 Edge = Literal[
     "abort-queued",
     "abort-running",
-    "accepted-draft",
     "block-edge",
     "block-reuse",
     "chunked-prefill",
@@ -55,6 +54,7 @@ Edge = Literal[
     "one-token-prompt",
     "output-rows",
     "padded-replay",
+    "padded-short-group",
     "padded-write",
     "padding-while-last-slot-live",
     "preemption",

@@ -6,7 +6,19 @@ import sys
 import typer
 
 from ..errors import Exit, InputError
-from . import bisect, case, envs, layers, list_cases, matrix, run_all
+from . import (
+    audit,
+    bisect,
+    case,
+    check,
+    envs,
+    exec_script,
+    hunt,
+    layers,
+    list_cases,
+    matrix,
+    run_all,
+)
 from .options import with_option_groups
 
 app = typer.Typer(
@@ -22,12 +34,18 @@ _COMMANDS = {
     "list": list_cases.list_cases,
     "matrix": matrix.matrix,
     "bisect": bisect.bisect,
+    "hunt": hunt.hunt,
+    "check": check.check,
+    "exec": exec_script.exec_script,
+    "audit": audit.audit,
     "layers": layers.layers,
     "envs": envs.envs,
 }
 _PORTABLE = ("list", "layers", "audit")
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(with_option_groups(_command))
+    # What follows exec's script is the script's, even without a `--`.
+    _settings = {"allow_interspersed_args": _name != "exec"}
+    app.command(_name, context_settings=_settings)(with_option_groups(_command))
 
 
 @app.callback()

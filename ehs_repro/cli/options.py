@@ -61,6 +61,10 @@ Patches = Annotated[
     ),
 ]
 Restart = Annotated[bool, Option("--restart", help="Ignore an interrupted run.")]
+Seconds = Annotated[
+    float, Option("--time", min=0, metavar="SECONDS", help="How long to search, after import.")
+]
+OutFolder = Annotated[Path, Option(metavar="DIR", help="Where findings are written as cases.")]
 Seed = Annotated[int, Option(help="The same seed gives the same workloads.")]
 JsonPath = Annotated[
     Path | None, Option("--json", help="Write a JSON report; - is standard output.")

@@ -38,6 +38,10 @@ class Child:
         self._marked: deque[str] = deque()
         self._printed = 0
 
+    @property
+    def closed(self) -> bool:
+        return self._output.closed
+
     def send(self, message: BaseModel) -> None:
         self._printed = 0
         with suppress(BrokenPipeError):  # The next read reports the death, and with its status.
@@ -74,7 +78,7 @@ class Child:
 
     def close(self) -> int | None:
         """The exit status, if it can be known. Negative for a signal."""
-        if self._output.closed:
+        if self.closed:
             return None
         self.kill()
         with suppress(BrokenPipeError):

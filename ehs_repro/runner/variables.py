@@ -1,8 +1,10 @@
 """The environment that a worker starts in. Nothing in it comes from the shell by accident."""
 
 import os
+import subprocess
 from pathlib import Path
 
+from ..errors import InputError
 from ..protocol import DEVICE_VARIABLE, Device
 from ..targets import Target
 
@@ -48,6 +50,12 @@ FOR_CASES = {
 def stray_variables() -> list[str]:
     """Those in the shell that a user might expect to have an effect."""
     return sorted(name for name in os.environ if name.startswith("VLLM_") and name not in _ALWAYS)
+
+
+def require_gpu(target: Target) -> None:
+    code = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+    if subprocess.run([target.python, "-B", "-c", code], capture_output=True).returncode:
+        raise InputError("--device cuda needs an NVIDIA GPU, and none was found.")
 
 
 def _import_path(scratch: Path, device: Device) -> Path:

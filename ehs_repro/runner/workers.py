@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import subprocess
 import tempfile
 import threading
 import time
@@ -16,7 +15,7 @@ from ..errors import InputError
 from ..protocol import READY, Device
 from ..targets import Target
 from .child import Child, EndedError, FloodError
-from .variables import FOR_CASES, worker_variables
+from .variables import FOR_CASES, require_gpu, worker_variables
 
 Isolation = Literal["fork", "spawn"]
 
@@ -54,7 +53,7 @@ class Workers:
 
     def __enter__(self) -> "Workers":
         if self.device == "cuda":
-            self._require_gpu()
+            require_gpu(self.target)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -79,12 +78,6 @@ class Workers:
             except (OSError, EndedError):  # The parent has died or hangs. Another takes over.
                 self._drop_parent()
                 return self._fork(log)
-
-    def _require_gpu(self) -> None:
-        code = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-        asked = subprocess.run([self.target.python, "-B", "-c", code], capture_output=True)
-        if asked.returncode:
-            raise InputError("--device cuda needs an NVIDIA GPU, and none was found.")
 
     def _await_ready(self, child: Child, seconds: float) -> Child:
         try:

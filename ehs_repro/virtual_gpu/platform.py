@@ -40,6 +40,10 @@ class VirtualPlatform(Platform):
                 setattr(compilation.pass_config, name, False)
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"  # So that vLLM picks the defaults that it would on CUDA.
+
+    @classmethod
     def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
         from vllm.config.kernel import IrOpPriorityConfig
 

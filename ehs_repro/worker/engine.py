@@ -13,7 +13,7 @@ from ..errors import InputError, did_you_mean
 from ..protocol import Connector, Job
 from . import legacy
 from .models import stamps
-from .models.reference import RECURRENT, Reference
+from .models.reference import Reference
 
 if not legacy.is_target():
     from .models import recurrent, weightless
@@ -74,7 +74,7 @@ def _small_defaults(case: Case) -> dict[str, Any]:
     slots = min(sequences, 16) * (case.max_model_len + 2 * block_size)
     slots = max(slots, engine.get("num_gpu_blocks_override", 0) * block_size)
     slot_bytes = max(len(case.layers), 2) * stamps.HIDDEN_SIZE * 2
-    defaults = {
+    return {
         "max_num_batched_tokens": token_budget,
         "max_num_seqs": sequences,
         "block_size": block_size,
@@ -83,9 +83,6 @@ def _small_defaults(case: Case) -> dict[str, Any]:
         "gpu_memory_utilization": 0.1,  # On a real GPU, vLLM checks that this share is free.
         "disable_log_stats": True,
     }
-    if case.model in RECURRENT:  # Their layers read metadata in Python, which Dynamo cannot trace.
-        defaults["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    return defaults
 
 
 def _speculation(job: Job, case: Case, folder: Path) -> dict[str, Any]:

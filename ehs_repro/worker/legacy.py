@@ -46,11 +46,11 @@ class StampedModel(torch.nn.Module):
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, *a: Any, **k: Any) -> Any:
         return stamps.stamped_rows(input_ids, positions, 0)
 
-    def compute_logits(self, rows: torch.Tensor, sampling: Any) -> torch.Tensor:
-        return stamps.logits(rows[sampling.selected_token_indices], echoes=False)
+    def compute_logits(self, rows: torch.Tensor, sampling_metadata: Any) -> torch.Tensor:
+        return stamps.logits(rows[sampling_metadata.selected_token_indices], echoes=False)
 
-    def sample(self, logits: torch.Tensor, sampling: Any) -> Any:
-        return self.sampler(logits, sampling)
+    def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
+        return self.sampler(logits, sampling_metadata)
 
 
 def _use_virtual_gpu(cache_blocks: int) -> None:

@@ -71,7 +71,7 @@ def warm_up() -> None:
     torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
     torch._dynamo.reset()
     for name in _KERNELS_OF_EVERY_STEP.split():
-        kernels = vars(sys.modules.get(f"vllm.v1.worker.{name}", sys)).values()
-        for kernel in kernels:
+        module = sys.modules.get(f"vllm.v1.worker.{name}")
+        for kernel in list(vars(module).values()) if module else []:
             if type(kernel).__name__ == "InterpretedFunction":
                 kernel.rewrite()

@@ -136,7 +136,7 @@ def table_capacities(runner: Any) -> list[int]:
         splits = getattr(tables, "blocks_per_kv_block", [1] * len(tables.block_tables))
         return [t.gpu.shape[1] // n for t, n in zip(tables.block_tables, splits, strict=True)]
     tables = runner.input_batch.block_table.block_tables
-    return [table.block_table.gpu.shape[1] // table.blocks_per_kv_block for table in tables]
+    return [t.block_table.gpu.shape[1] // getattr(t, "blocks_per_kv_block", 1) for t in tables]
 
 
 def group_block_size(group: Any) -> int:
@@ -162,3 +162,12 @@ def gated_delta_rule() -> Callable[..., Any]:
     moved = "vllm.third_party.flash_linear_attention.ops"
     package = moved if has_module(moved) else "vllm.model_executor.layers.fla.ops"
     return importlib.import_module(f"{package}.fused_recurrent").fused_recurrent_gated_delta_rule
+
+
+def serve_parser() -> tuple[Any, Any]:
+    """The parser of the `vllm` command, and that of its `serve`."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))

@@ -49,6 +49,8 @@ class StateWatcher:
                 message = f"Step {run.step} gave GDN a group of {size} tokens, not 1 to {whole}."
                 self._report("bad-group", message)
             elif size < whole:
+                if padded:
+                    run.reach("padded-short-group")
                 batch = "a padded batch" if padded else "an unpadded batch"
                 run.note(
                     f"Step {run.step} gave GDN a short group: {size} of {whole} tokens, in {batch}."

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import CompilationConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.utils.torch_utils import direct_register_custom_op
 
 from .. import releases
 from .weightless import Body, WeightlessLlama
@@ -43,7 +46,7 @@ class RecurrentLayer(nn.Module, MambaBase):
     def get_state_dtype(self) -> Any:
         return _STATE_DTYPES
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> None:
+    def observe(self, tokens: torch.Tensor, positions: torch.Tensor) -> None:
         if not (metadata := get_forward_context().attn_metadata):
             return
         if (own := metadata.get(self.prefix)) is None:
@@ -119,6 +122,17 @@ def _prefill(
     return first + torch.arange(1, len(first) + 1, device=state.device)
 
 
+def _observe(tokens: torch.Tensor, positions: torch.Tensor, layer: str) -> None:
+    get_forward_context().no_compile_layers[layer].observe(tokens, positions)
+
+
+# Like a real mixer's core, the layer is one opaque op at which vLLM splits the graph.
+# It claims to change the positions, so that no compiler drops it as unused.
+direct_register_custom_op("ehs_mixer", _observe, ["positions"], lambda *args, **kwargs: None)
+CompilationConfig._attention_ops.append("vllm::ehs_mixer")
+
+
+@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
 class RecurrentBody(Body):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -128,10 +142,11 @@ class RecurrentBody(Body):
             RecurrentLayer(vllm_config, kind, layer) for layer, kind in enumerate(kinds, 1)
         )
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, *rest: Any) -> Any:  # type: ignore[override]
+    def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        positions = positions.clone()
         for mixer in self.mixers:
-            mixer(input_ids, positions)
-        return super().forward(input_ids, positions)
+            torch.ops.vllm.ehs_mixer(input_ids, positions, mixer.prefix)
+        return positions
 
 
 class WeightlessHybrid(WeightlessLlama):

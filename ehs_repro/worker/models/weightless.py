@@ -36,6 +36,10 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.embed_tokens(input_ids)
 
+    def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Where a hybrid runs its recurrent layers. Gives the positions back."""
+        return positions
+
     def forward(
         self,
         input_ids: torch.Tensor,
@@ -43,6 +47,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         intermediate_tensors: Any = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> Any:
+        positions = self.mix(input_ids, positions)
         rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]

@@ -1,0 +1,1 @@
+"""A read-only scan of saved hidden states."""

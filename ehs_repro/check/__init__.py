@@ -1,0 +1,1 @@
+"""Turns a real `vllm serve` command into small cases that reach the same edges."""

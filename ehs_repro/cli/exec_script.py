@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from .options import DeviceChoice, Patches, TargetOptions, Variables
+
+
+def exec_script(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="-- SCRIPT...", help="A script, -m MODULE or -c CODE, as for python."
+        ),
+    ],
+    target: TargetOptions,
+    device: Annotated[
+        DeviceChoice, typer.Option(metavar="KIND", help="virtual or cuda.")
+    ] = DeviceChoice.virtual,
+    patch: Patches = None,
+    env: Variables = None,
+) -> None:
+    """Run your own Python on the virtual GPU, and exit with its status."""
+    from ..catalog import find_patch
+    from ..runner.script import check_command, run_script
+    from .session import chosen_variables, opened
+
+    command = check_command(command)
+    patches = [find_patch(name) for name in patch or []]
+    variables = chosen_variables(env)
+    with opened(target) as found:
+        raise typer.Exit(run_script(found, device.value, command, patches, variables))

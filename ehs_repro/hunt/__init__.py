@@ -1,0 +1,1 @@
+"""Generates engines and workloads, finds what fails, and makes each failure small."""

@@ -1,0 +1,51 @@
+"""Runs a user's Python in the target, on the user's own terminal."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .. import lifeline
+from ..errors import InputError
+from ..protocol import PATCHES_VARIABLE, Device
+from ..targets import Target
+from .variables import require_gpu, worker_variables
+
+_SECONDS_TO_CLEAN_UP = 5
+# Python runs this at start-up, so it also reaches every interpreter that the script starts.
+_SITE_CUSTOMIZE = "from ehs_repro.worker.script import prepare\n\nprepare()\n"
+
+
+def check_command(command: list[str]) -> list[str]:
+    if command[0] in ("python", "python3"):
+        command = command[1:]
+    if not command or not (command[0].startswith("-") or Path(command[0]).exists()):
+        raise InputError(f"There is no script {' '.join(command[:1])}; give a file, or -m MODULE.")
+    return command
+
+
+def run_script(
+    target: Target, device: Device, command: list[str], patches: list[Path], chosen: dict[str, str]
+) -> int:
+    if device == "cuda":
+        require_gpu(target)
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
+        Path(scratch, "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
+        own_path = chosen.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        chosen = chosen | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [scratch, own_path])),
+            PATCHES_VARIABLE: json.dumps([str(patch) for patch in patches]),
+        }
+        variables = worker_variables(target, device, Path(scratch), chosen)
+        with lifeline.running([target.python, *command], env=variables) as process:
+            try:
+                status = process.wait()
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_TO_CLEAN_UP)
+                raise
+    return status if status >= 0 else 128 - status
