@@ -36,5 +36,5 @@ def _edge_workloads(case: Case) -> list[list[Request]]:
 
 
 def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
-    edges = [Round(case, _edge_workloads(case)) for case in cases]
+    edges = [Round(case, _edge_workloads(case), is_required=True) for case in cases]
     return itertools.chain(edges, rounds(seed, cases))

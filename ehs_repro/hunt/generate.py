@@ -18,6 +18,8 @@ class Round:
 
     case: Case
     workloads: list[list[Request]]
+    is_required: bool = False
+    """Whether it is run to its end, however little time is left."""
 
 
 def rounds(seed: int, fixed: list[Case] | None = None) -> Iterator[Round]:

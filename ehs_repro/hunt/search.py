@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..cases import Case
 from ..errors import InputError
@@ -19,7 +19,7 @@ from .bugs import Bug, Signature, same_kind
 from .generate import Round
 from .shrink import Requests, joined, shrink_engine, shrink_requests
 
-_SHRINK_SECONDS = 30
+_SHRINK_SECONDS = 20
 _SMALL_ENOUGH = 3
 
 
@@ -75,10 +75,13 @@ class Hunt:
             hopeless = not self.tally.engines and (
                 self.tally.refusals.total() > 100 or self.tally.errors.total() > 3
             )
-            if left == 0 or hopeless or (self.tally.workloads and self._elapsed() >= self.seconds):
-                return None
             drawn = next(self.rounds)
-            drawn = Round(drawn.case, drawn.workloads[:left])
+            late = (
+                self.tally.workloads and self._elapsed() >= self.seconds and not drawn.is_required
+            )
+            if left == 0 or hopeless or late:
+                return None
+            drawn = replace(drawn, workloads=drawn.workloads[:left])
             self._dealt += len(drawn.workloads)
             return drawn
 
@@ -108,7 +111,7 @@ class Hunt:
                 for finding in result.findings:
                     self._follow_up(drawn.case, history, finding, result, server)
                 history = []  # What it damaged would be found again, and blamed on another.
-            if self._elapsed() >= self.seconds:
+            if self._elapsed() >= self.seconds and not drawn.is_required:
                 break
         return True
 

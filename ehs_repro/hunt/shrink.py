@@ -5,6 +5,7 @@ and a failure on a reused engine also depends on earlier workloads, which it rep
 flaky. tests/test_shrink.py shows both that and what this module does with the same fault.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,7 +78,10 @@ def _sooner(requests: Requests) -> Iterator[Requests]:
 
 
 def _steps_down(value: int, lowest: int) -> list[int]:
-    return sorted({v for v in (lowest, value // 2, value - 16, value - 1) if lowest <= v < value})
+    """A few big steps. Each try costs a fork, and a length that is one less explains no more."""
+    return sorted(
+        {v for v in (lowest, value // 2, value - 16, min(value - 1, 7)) if lowest <= v < value}
+    )
 
 
 def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
@@ -113,13 +117,15 @@ def shrink_requests(
                     return True
         return False
 
-    def each_simpler(current: Requests) -> Iterator[Requests]:
-        for index in range(len(current)):
-            yield from _simpler(current, index)
-
-    while improve(_fewer) or improve(_sooner) or improve(each_simpler):
-        pass
-    return requests
+    while True:
+        while improve(_fewer) or improve(_sooner):
+            pass
+        # Request by request, so that a gain in one does not retry what failed in the others.
+        for index in range(len(requests)):
+            while improve(functools.partial(_simpler, index=index)):
+                pass
+        if not improve(_fewer):
+            return requests
 
 
 def shrink_engine(case: Case, fails: Callable[[Case], bool]) -> Case:

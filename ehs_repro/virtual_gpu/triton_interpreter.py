@@ -137,9 +137,12 @@ def install() -> None:
         return
     from triton.runtime import interpreter
 
+    from . import triton_shortcuts
+
     _record_launches(interpreter)
     _make_loop_variables_tensors(interpreter)
     _compute_bfloat16_as_float32(interpreter)
     _interpret_language_for_good(interpreter)
     _drop_per_launch_work(interpreter)
     _skip_autotuning()
+    triton_shortcuts.install()

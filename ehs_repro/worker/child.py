@@ -1,6 +1,7 @@
 """One child's life: read a job, run it, print what came of it."""
 
 import functools
+import gc
 import json
 import os
 import sys
@@ -63,6 +64,7 @@ def _serve(bench: Bench) -> None:
         while workload := _next_workload():
             _answer(bench.run(workload.requests))
         return
+    gc.freeze()  # A collection in a fork would touch, and so copy, every page.
     workload = _next_workload()
     while workload:
         reader, writer = os.pipe()
