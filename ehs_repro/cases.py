@@ -205,7 +205,8 @@ class Case(Table):
         for layer in self.layers:
             if not 0 <= layer <= self.num_layers:
                 raise ValueError(
-                    f"layers holds {layer}, but the {self.model} model has ids 0 to {self.num_layers}"
+                    f"layers holds {layer}, but the {self.model} model has "
+                    f"ids 0 to {self.num_layers}"
                 )
             if self.layers.count(layer) > 1:
                 raise ValueError(f"layers holds {layer} more than once")

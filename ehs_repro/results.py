@@ -51,6 +51,7 @@ Edge = Literal[
     "late-arrival",
     "length-limit",
     "lookahead-past-table",
+    "one-token-in-used-state",
     "one-token-prompt",
     "output-rows",
     "padded-replay",

@@ -12,7 +12,7 @@ from .results import Finding, Result, Verdict
 
 def new_result(job: Job, verdict: Verdict, reason: str, **observed: Any) -> Result:
     engine, lengths = job.case.engine, [request.prompt_len for request in job.case.requests]
-    stated = {
+    stated: dict[str, Any] = {
         "enforce_eager": engine.get("enforce_eager", False),
         "mask_padding": any(Path(patch).name == "mask_padding.py" for patch in job.patches),
         "prompt_lengths": lengths,

@@ -71,7 +71,8 @@ def compare_with_model(
         )
     comparison = Comparison(loaded["num_layers"])
     with_final = layers and to_vllm(layers, Convention.vllm, comparison.num_layers)
-    compared, refused = [], []
+    compared: list[dict[str, Any]] = []
+    refused: list[dict[str, Any]] = []
     for answer in answers:
         (refused if "error" in answer else compared).append(answer)
         on_file()

@@ -1,5 +1,6 @@
 """Finds a corpus's files, and what shows only when they are compared."""
 
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
@@ -59,7 +60,7 @@ def gaps(paths: list[str]) -> Iterator[Finding]:
             numbers[path.parent].add(int(numbered[1]))
     for folder, present in numbers.items():
         ordered = sorted(present)
-        for before, after in zip(ordered, ordered[1:], strict=False):
+        for before, after in itertools.pairwise(ordered):
             missing, detail = range(before + 1, after), ""
             if after - before > _LONGEST_LISTED_GAP:
                 missing, detail = missing[:1], f"and every number up to {after - 1}"

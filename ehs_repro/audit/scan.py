@@ -96,7 +96,7 @@ def _pieces(file: BinaryIO, states: Stored, width: int) -> Iterator[tuple[int, n
     for first in range(0, rows, per_piece):
         piece = buffer[: rows - first]
         offset = states.start + first * buffer[0].nbytes
-        if os.preadv(file.fileno(), [piece], offset) < piece.nbytes:
+        if os.preadv(file.fileno(), [piece.data], offset) < piece.nbytes:
             raise TruncatedError("it became shorter while it was read")
         yield first, piece
 

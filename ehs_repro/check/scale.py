@@ -162,8 +162,8 @@ def plan_for(given: dict[str, Any], connector: Connector | None = None) -> Plan:
     layers = _layers(given, plan)
     _connector(given, connector, plan)
     for blocks in (math.ceil(limit / block) + 2, 32):
-        fields = {"layers": layers, "requests": [{"prompt_len": 1}]}
-        fields["engine"] = engine | {"num_gpu_blocks_override": blocks}  # type: ignore[assignment]
+        sized = engine | {"num_gpu_blocks_override": blocks}
+        fields = {"layers": layers, "engine": sized, "requests": [{"prompt_len": 1}]}
         plan.cases.append(validate(fields, "the scaled arguments"))
     plan.changes.append(
         f"Scaled to --max-model-len {limit} --max-num-batched-tokens {budget} "

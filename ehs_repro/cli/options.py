@@ -163,7 +163,9 @@ class CaseOptions:
 def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     """Show Typer the fields of each dataclass parameter, and give the command the dataclass."""
     own = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
+    }
     flat = [p for p in own if p.name not in groups]
     for group in groups.values():
         flat += inspect.signature(group).parameters.values()

@@ -77,10 +77,12 @@ class Session:
 
     @contextmanager
     def workers(self, target: TargetOptions) -> Iterator[Workers]:
-        device, isolation = self.options.device.value, self.options.isolation.value
+        device, isolation = self.options.device, self.options.isolation
         with opened(target) as found:
             directory = new_run_directory(self.options.work_dir)
-            with Workers(found, directory, device, isolation, self.variables) as workers:
+            with Workers(
+                found, directory, device.value, isolation.value, self.variables
+            ) as workers:
                 yield workers
 
     def job(

@@ -6,6 +6,7 @@ flaky. tests/test_shrink.py shows both that and what this module does with the s
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,7 +72,7 @@ def _fewer(requests: Requests) -> Iterator[Requests]:
 
 def _sooner(requests: Requests) -> Iterator[Requests]:
     arrivals = sorted({0, *(request.arrive_step for request in requests)})
-    for before, step in zip(arrivals, arrivals[1:], strict=False):
+    for before, step in itertools.pairwise(arrivals):
         for gain in _steps_down(step - before, 0):
             shift = gain - (step - before)
             yield [_delayed(r, shift) if r.arrive_step >= step else r for r in requests]

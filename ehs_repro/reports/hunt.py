@@ -17,7 +17,12 @@ from .documents import SCHEMA
 from .terminal import say
 
 # Only cases with recurrent layers or a drafter of their own can reach these.
-_OUT_OF_REACH = ("lookahead-past-table", "padded-replay", "padded-short-group")
+_OUT_OF_REACH = (
+    "one-token-in-used-state",
+    "lookahead-past-table",
+    "padded-replay",
+    "padded-short-group",
+)
 
 
 @dataclass(frozen=True)

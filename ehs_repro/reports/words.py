@@ -26,7 +26,7 @@ def cells(result: Result) -> tuple[str, ...]:
     """The sum is that of the first wrong request, or else of the first request."""
     wrong = [request for request in result.requests if request.mismatch_rows]
     shown = next(iter(wrong + result.requests), None)
-    where = result.findings[0].kind if result.findings else ""
+    where: str = result.findings[0].kind if result.findings else ""
     if wrong:
         where = f"req {wrong[0].request_index} {describe_rows(wrong[0].mismatch_rows)}"
     return (

@@ -71,7 +71,7 @@ def _serve(bench: Bench) -> None:
         if (pid := os.fork()) == 0:
             exit_after(functools.partial(_serve_until_fresh, bench, workload, writer))
         os.close(writer)
-        with open(reader) as handed_back:
+        with os.fdopen(reader) as handed_back:
             line = handed_back.readline()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if not line:
@@ -84,5 +84,5 @@ def _serve_until_fresh(bench: Bench, first: Workload, hand_back: int) -> None:
     while (workload := _next_workload()) and not workload.fresh:
         _answer(bench.run(workload.requests))
     if workload:
-        with open(hand_back, "w") as parent:
+        with os.fdopen(hand_back, "w") as parent:
             print(workload.model_dump_json(), file=parent)

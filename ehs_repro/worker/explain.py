@@ -146,9 +146,9 @@ def finding_for(played: Played, rows: list[int], kind: Kind, text: str) -> Findi
     first, slots = damages[0], [damage.slot for damage in damages]
     where = describe_rows(sorted(slots)).replace("row", "slot")
     it = "it" if len(rows) == 1 else "them"
-    count = f"{first.rows} padding row{'s' * (first.rows != 1)}"
+    count = f"{first.rows} padding row{'s' * (first.rows != 1)} (slot {first.padding_slot})"
     story = {
-        "padding-write": f"Step {first.step} wrote {count} (slot {first.padding_slot}) over {it} in {where}",
+        "padding-write": f"Step {first.step} wrote {count} over {it} in {where}",
         "double-write": f"Step {first.step} stored {first.rows + 1} rows in {where}",
         "overwritten": f"Step {first.step} overwrote {it} in {where}",
         "never-written": f"Nothing was ever written to {where}",

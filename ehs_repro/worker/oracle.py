@@ -4,6 +4,7 @@ What is right comes from the model and the prompts alone. The sanitizer's record
 add to the story of a wrong row, or report damage that no file shows.
 """
 
+import itertools
 import math
 
 import torch
@@ -84,7 +85,7 @@ class Oracle:
         got = played.output
         if played.aborted:
             right = right[: len(got)]
-        if any(a == b for a, b in zip(right, right[1:-1], strict=False)):
+        if any(a == b for a, b in itertools.pairwise(right[:-1])):
             run.reach("repeated-token", played)
         differences = [abs(a - b) for a, b in zip(got, right, strict=False)]
         result.token_ids_match = got == right

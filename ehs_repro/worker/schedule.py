@@ -39,7 +39,8 @@ class ScheduleWatcher:
         speculation = self._config.speculative_config
         self.group_size = 1 + (speculation.num_speculative_tokens if speculation else 0)
         self._holders: set[Played] = set()
-        self._used: set[int] = set()
+        self._used: dict[int, int] = {}
+        """By block, the cache group that had it last."""
         self._watch_schedule()
         self._watch_replays()
 
@@ -111,9 +112,15 @@ class ScheduleWatcher:
             self.run.reach("block-reuse", played)
         if span.is_new and joined:
             self.run.reach("late-arrival", played)
-        if span.is_new and span.end == 1:
-            self.run.reach("one-token-prompt", played)
-        self._used.update(block for group in span.blocks for block in group if block)
+        for group, blocks in enumerate(span.blocks):
+            if span.is_new and span.end == 1:
+                self.run.reach("one-token-prompt", played)
+                # A block that attention had last may have been zeroed, and holds no old state.
+                if "mixer" in self.groups[group].layer_names[0] and group in map(
+                    self._used.get, blocks
+                ):
+                    self.run.reach("one-token-in-used-state", played)
+            self._used.update((block, group) for block in blocks if block)
 
     def _note_progress(self, span: Span) -> None:
         played, limit = span.played, self._config.model_config.max_model_len
