@@ -12,6 +12,9 @@ MAX_MODEL_LEN = 32_768
 MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token at a position.
 MAX_TOTAL_TOKENS = 262_144
 MAX_STEP = 100_000
+MAX_CACHE_BYTES = 2 << 30
+BLOCK_SIZE = 16
+ROW_BYTES = 512  # One layer of one token, in the weightless models.
 
 Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
 Refusal = Literal["cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"]
@@ -31,7 +34,7 @@ _ENGINE_LIMITS = {
     "max_num_seqs": 1024,
     "block_size": 1024,
     "num_gpu_blocks_override": 65_536,
-    "kv_cache_memory_bytes": 2 << 30,
+    "kv_cache_memory_bytes": MAX_CACHE_BYTES,
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
@@ -157,6 +160,15 @@ class Case(Table):
         given = self.engine.get("max_model_len")
         return given if isinstance(given, int) else min(max(128, longest + 1), MAX_MODEL_LEN)
 
+    @property
+    def cache_bytes(self) -> int:
+        """Room for the blocks that the case asks for, or else for a few of its longest requests."""
+        engine: dict[str, Any] = self.engine
+        block_size = engine.get("block_size", BLOCK_SIZE)
+        blocks = 4 * (self.max_model_len // block_size + 2)
+        slots = max(blocks, engine.get("num_gpu_blocks_override", 0)) * block_size
+        return max(slots * max(len(self.layers), 2) * ROW_BYTES, 8 << 20)
+
     def variant(self, when: str) -> "Case | None":
         for variant in self.variants:
             if variant.when == when:
@@ -183,6 +195,10 @@ class Case(Table):
         )
         if total > MAX_TOTAL_TOKENS:
             raise ValueError(f"the requests hold {total} tokens; the limit is {MAX_TOTAL_TOKENS}")
+        if self.cache_bytes > MAX_CACHE_BYTES:
+            raise ValueError(
+                f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}"
+            )
         for variant in self.variants:
             self.model_copy(update={"variants": [variant]}).variant(variant.when)
         return self

@@ -8,11 +8,10 @@ from typing import Any
 
 from vllm import LLM, EngineArgs, ModelRegistry
 
-from ..cases import Case
+from ..cases import BLOCK_SIZE, Case
 from ..errors import InputError, did_you_mean
 from ..protocol import Connector, Job
 from . import legacy
-from .models import stamps
 from .models.reference import Reference
 
 if not legacy.is_target():
@@ -69,17 +68,12 @@ def _small_defaults(case: Case) -> dict[str, Any]:
     """vLLM's own sizes suit a data-centre GPU. Its other defaults are left alone."""
     engine: dict[str, Any] = case.engine
     token_budget = engine.get("max_num_batched_tokens", max(case.max_model_len, 128))
-    block_size = engine.get("block_size", 16)
-    sequences = engine.get("max_num_seqs", min(16, token_budget))
-    slots = min(sequences, 16) * (case.max_model_len + 2 * block_size)
-    slots = max(slots, engine.get("num_gpu_blocks_override", 0) * block_size)
-    slot_bytes = max(len(case.layers), 2) * stamps.HIDDEN_SIZE * 2
     return {
         "max_num_batched_tokens": token_budget,
-        "max_num_seqs": sequences,
-        "block_size": block_size,
+        "max_num_seqs": min(16, token_budget),
+        "block_size": BLOCK_SIZE,
         "enable_chunked_prefill": False,  # Some releases refuse it with extraction.
-        "kv_cache_memory_bytes": max(slots * slot_bytes, 8 << 20),
+        "kv_cache_memory_bytes": case.cache_bytes,
         "gpu_memory_utilization": 0.1,  # On a real GPU, vLLM checks that this share is free.
         "disable_log_stats": True,
     }

@@ -1,0 +1,85 @@
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from ehs_repro.catalog import find_patch, load_case
+from ehs_repro.cli.console import progress
+from ehs_repro.protocol import Job
+from ehs_repro.runner.cases import run_jobs
+from ehs_repro.runner.workers import Workers
+from ehs_repro.targets import open_target
+
+from .helpers import OLD
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder():
+    """Short, because vLLM puts sockets in it."""
+    folder = tempfile.mkdtemp(prefix="ehs-")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        for name in ("EHS_REPRO_TRACE", "FORCE_COLOR", "COLUMNS"):
+            patch.delenv(name, raising=False)
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Vllm:
+    """One release, imported once, that runs any number of cases."""
+
+    def __init__(self, workers):
+        self.workers = workers
+        self.version = workers.target.version
+
+    def job(self, case, *patches, own_patches=True, **fields):
+        file = load_case(str(case))
+        paths = (file.patches if own_patches else []) + [find_patch(str(p)) for p in patches]
+        directory = f"{tempfile.mkdtemp(dir=self.workers.directory)}/case"
+        paths = [str(path) for path in paths]
+        return Job(name=file.name, case=file.case, directory=directory, patches=paths, **fields)
+
+    def run_all(self, jobs, at_once=2, timeout=300):
+        return {o.result.case: o.result for o in run_jobs(self.workers, jobs, at_once, timeout)}
+
+    def run(self, case, *patches, timeout=300, **options):
+        (result,) = self.run_all([self.job(case, *patches, **options)], timeout=timeout).values()
+        return result
+
+
+def _vllm(release, factory):
+    with (
+        open_target(release, None, progress) as target,
+        Workers(target, factory.mktemp("cases")) as workers,
+    ):
+        yield Vllm(workers)
+
+
+@pytest.fixture(scope="session")
+def newest(tmp_path_factory):
+    yield from _vllm(None, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def old(tmp_path_factory):
+    yield from _vllm(OLD, tmp_path_factory)
+
+
+@pytest.fixture(params=["old", "newest"])
+def vllm(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write_file

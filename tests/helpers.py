@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+OLD = "0.22.0"
+ROOT = Path(__file__).parents[1]
+SCRIPTS = Path(__file__).parent / "scripts"
+COMMAND = [sys.executable, "-m", "ehs_repro"]
+SMALL_CASE = "[engine]\nenforce_eager = true\n\n[[requests]]\nprompt_len = 20\n"
+
+
+def cli(*arguments, env=None, cwd=None):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=900,
+    )
+
+
+def start_cli(*arguments, env=None):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+
+
+def read_until(process, text):
+    seen = ""
+    for line in process.stdout:
+        seen += line
+        if text in line:
+            return seen
+    raise AssertionError(f"{text!r} was never printed:\n{seen}")
+
+
+def assert_refused(finished, *phrases):
+    errors = [line for line in finished.stderr.splitlines() if line.startswith("error: ")]
+    assert (finished.returncode, len(errors)) == (2, 1), finished.stderr
+    assert "Traceback" not in finished.stderr
+    for phrase in phrases:
+        assert phrase in errors[0]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in lists for child in file.read_text().split()]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def stable(result):
+    """A result without its times and paths."""
+    paths = {"__all__": {"hidden_states_path"}}
+    return result.model_dump(
+        exclude={"seconds": True, "log": True, "peak_memory_mb": True, "requests": paths}
+    )

@@ -1,0 +1,32 @@
+"""Outside connectors: one correct and one faulty, each saving in a format of its own."""
+
+import threading
+from pathlib import Path
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector as example
+
+_written = threading.Condition()
+
+
+class Pickling(example.ExampleHiddenStatesConnector):
+    def prepare(self, states):
+        return states
+
+    def _write_tensors(self, tensors, event, filename, lock_fd):
+        with _written:
+            torch.save((self.prepare(tensors["hidden_states"]), tensors["token_ids"]), filename)
+            _written.notify_all()
+
+
+class Rolling(Pickling):
+    def prepare(self, states):
+        return states.roll(1, dims=0)
+
+
+def read_hidden_states(request_id, kv_transfer_params, storage):
+    path = Path(kv_transfer_params["hidden_states_path"])
+    with _written:
+        _written.wait_for(path.exists, timeout=30)
+        states, tokens = torch.load(path)
+    return {"hidden_states": states, "token_ids": tokens}

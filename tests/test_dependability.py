@@ -1,0 +1,181 @@
+"""Real processes that crash, hang, lie or are killed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from ehs_repro import shipped
+from ehs_repro.results import Result
+from ehs_repro.runner.workers import Workers
+
+from .conftest import Vllm
+from .helpers import (
+    OLD,
+    SMALL_CASE,
+    cli,
+    descendants,
+    is_running,
+    read_until,
+    stable,
+    start_cli,
+    wait_for,
+)
+
+PASS = Result(case="eager", verdict="pass", max_abs_diff=0).model_dump_json()
+AFTER_RESULT = """
+import os, ehs_repro.worker.child as child
+answer = child._answer
+child._answer = lambda result: (answer(result), os.kill(os.getpid(), 9))
+"""
+IN_VLLM = """
+from vllm.v1.core.sched.scheduler import Scheduler
+Scheduler.schedule = lambda *args, **kwargs: 1 / 0
+"""
+IN_HARNESS = """
+import ehs_repro.worker.oracle as oracle
+oracle.Origin = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict", "reason"),
+    [
+        ("import ctypes; ctypes.string_at(0)", "fail", "signal 11"),
+        ("import os; os.kill(os.getpid(), 9)", "fail", "signal 9"),
+        ("import os; os._exit(0)", "fail", "status 0"),
+        ("while True: print('x' * 10**6, end='')", "fail", "printing 64 MB"),
+        ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),
+        (f"print('[EHS_REPRO_RESULT] {PASS}')", "error", "2 result lines"),
+        (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "fail", "status 0"),
+        (AFTER_RESULT, "fail", "signal 9"),
+        (IN_VLLM, "fail", "ZeroDivisionError"),
+        (IN_HARNESS, "error", "A fault in the harness"),
+        ("raise KeyError('oops')", "error", "The patch patch.py raised KeyError"),
+    ],
+    ids=range(11),
+)
+def test_a_broken_child_never_passes_and_stops_no_other(old, write, code, verdict, reason):
+    jobs = [old.job("eager", write("patch.py", code)), old.job("max-len-boundary")]
+    results = old.run_all(jobs, at_once=1)
+    assert (results["eager"].verdict, results["eager"].max_abs_diff) == (verdict, None)
+    assert reason in results["eager"].reason
+    assert results["max-len-boundary"].verdict == "pass"
+
+
+def test_a_hang_is_a_failure_and_takes_its_own_children_with_it(old, write, tmp_path):
+    code = (
+        "import subprocess, pathlib\n"
+        "sleeper = subprocess.Popen(['sleep', '600'])\n"
+        f"pathlib.Path({str(tmp_path / 'pid')!r}).write_text(str(sleeper.pid))\n"
+        "sleeper.wait()"
+    )
+    result = old.run("eager", write("hang.py", code), timeout=3)
+    assert (result.verdict, result.findings[0].kind) == ("fail", "hang")
+    wait_for(lambda: not is_running((tmp_path / "pid").read_text()), 10)
+
+
+def test_the_remaining_cases_run_when_the_importing_parent_dies(old, write):
+    killer = write("kill.py", "import os; os.kill(os.getppid(), 9)")
+    results = old.run_all([old.job("eager", killer), old.job("max-len-boundary")], at_once=1)
+    assert [result.verdict for result in results.values()] == ["pass", "pass"]
+
+
+def test_twenty_runs_agree_under_load_and_any_number_of_jobs(old):
+    def run(at_once):
+        results = old.run_all([old.job(name) for name in shipped.CORE], at_once)
+        return {name: stable(result) for name, result in results.items()}
+
+    first = run(1)
+    assert first["graph-current"]["max_abs_diff"] == 10
+    assert all(run(2 + number % 4) == first for number in range(16))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as load:
+        try:
+            assert all(run(at_once) == first for at_once in (2, 3, 5))
+        finally:
+            load.kill()
+
+
+def test_spawn_gives_what_fork_gives(old, tmp_path):
+    with Workers(old.workers.target, tmp_path, isolation="spawn") as workers:
+        both = [v.run_all([v.job(name) for name in shipped.CORE]) for v in (old, Vllm(workers))]
+    forked, spawned = ({name: stable(r) for name, r in results.items()} for results in both)
+    assert forked == spawned
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_controller(write, tmp_path, ending):
+    write("hang.py", f"import time; open({str(tmp_path / 'hung')!r}, 'w'); time.sleep(600)")
+    stuck = write("stuck.toml", 'patches = ["hang.py"]\n' + SMALL_CASE)
+    report = tmp_path / "report.json"
+    with start_cli("run-all", "eager", stuck, "--vllm", OLD, "--json", report) as controller:
+        read_until(controller, "eager: pass")
+        wait_for((tmp_path / "hung").exists)
+        started = descendants(controller.pid)
+        controller.send_signal(ending)
+        controller.communicate(timeout=30)
+    assert len(started) >= 2
+    wait_for(lambda: not any(map(is_running, started)), 10)
+    if ending != signal.SIGKILL:
+        assert controller.returncode == 130
+        assert [r["case"] for r in json.loads(report.read_text())["results"]] == ["eager"]
+
+
+def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_path):
+    """Also that the worker connects to nothing but loopback, and edits nothing of vLLM's."""
+    write("site/rogue.py", "def activate():\n    return 'no.such.Platform'\n")
+    write("site/rogue-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: rogue\nVersion: 1\n")
+    write(
+        "site/rogue-1.dist-info/entry_points.txt",
+        "[vllm.platform_plugins]\nrogue = rogue:activate\n",
+    )
+    write(
+        "site/sitecustomize.py",
+        "import os, sys\n"
+        "def watch(event, args):\n"
+        "    to = args[1] if event in ('socket.connect', 'socket.bind', 'socket.sendto') else None\n"
+        "    if isinstance(to, tuple) and to[0] not in ('127.0.0.1', '::1', 'localhost'):\n"
+        "        if event != 'socket.bind': os._exit(70)\n"
+        "    if event == 'open' and 'site-packages' in str(args[0]) and args[2] & 3: os._exit(71)\n"
+        "sys.addaudithook(watch)\n",
+    )
+    mine = write("work/01-graph-current/hidden_states/r0.safetensors", "mine")
+    stray = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_PLUGINS": "", "TORCHDYNAMO_DISABLE": "1"}
+    finished = cli(
+        *("case", "graph-current", "--python", old.workers.target.python, "--json", "-"),
+        *("--work-dir", tmp_path / "work", "--env", f"PYTHONPATH={tmp_path / 'site'}"),
+        env=stray,
+    )
+    assert "Ignoring VLLM_PLUGINS, VLLM_USE_V2_MODEL_RUNNER" in finished.stderr
+    (result,) = json.loads(finished.stdout)["results"]
+    assert stable(Result(**result)) == stable(old.run("graph-current"))
+    assert mine.read_text() == "mine"
+
+
+def test_a_users_own_vllm_never_sees_the_virtual_gpu():
+    code = (
+        "import sys, torch; graph = torch.cuda.CUDAGraph\n"
+        "from vllm.platforms import current_platform as platform\n"
+        "assert torch.cuda.CUDAGraph is graph\n"
+        "assert not [name for name in sys.modules if name.startswith('ehs_repro')]\n"
+        "print(type(platform).__module__)"
+    )
+    quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=quiet)
+    assert printed.splitlines()[-1].startswith("vllm.platforms.")
+
+
+def test_a_reader_never_sees_half_a_report(tmp_path):
+    from ehs_repro.files import write_atomically
+
+    path, versions = tmp_path / "report", ["a" * 10**6, "b" * 10**6]
+    write_atomically(path, versions[0])
+    writer = threading.Thread(target=lambda: [write_atomically(path, v) for v in versions * 40])
+    writer.start()
+    while writer.is_alive():
+        assert path.read_text() in versions
+    assert list(tmp_path.iterdir()) == [path]

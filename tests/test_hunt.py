@@ -1,0 +1,149 @@
+"""Short seeded hunts, and `check`, on real vLLM."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from ehs_repro.check.scale import plan_for
+from ehs_repro.errors import InputError
+from ehs_repro.hunt.generate import rounds
+from ehs_repro.hunt.search import Hunt
+from ehs_repro.protocol import Job
+
+from .helpers import OLD, cli
+
+
+def hunt(vllm, tmp_path, workloads, *patches):
+    numbers = iter(range(10**6))
+
+    def job(name, case):
+        return Job(
+            name=name,
+            case=case,
+            directory=f"{tmp_path}/{next(numbers)}",
+            patches=list(map(str, patches)),
+        )
+
+    search = Hunt(vllm.workers, job, rounds(2), 600, 120, most_workloads=workloads)
+    search.run(1)
+    return search.tally
+
+
+def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(old, tmp_path):
+    options = ("--seed", 1, "--workloads", 96, "--time", 600, "--out", tmp_path, "--json", "-")
+    finished = cli("hunt", "--vllm", OLD, *options)
+    assert finished.returncode == 1
+    report = json.loads(finished.stdout)
+    assert report["workloads"] == 96
+    assert report["edges"]["full-cache"] > 0
+    found = {finding["matches"]: finding for finding in report["findings"]}
+    for name in ("graph-current", "prefix-hit", "late-arrival"):
+        assert (found[name]["confirmed"], found[name]["requests"] <= 3) == (True, True)
+        assert found[name]["kind"] in {f.kind for f in old.run(found[name]["case_file"]).findings}
+
+
+def test_a_patch_is_in_the_replay_command_and_not_in_the_file(tmp_path):
+    finished = cli(
+        "hunt",
+        "--patch",
+        "nan-value",
+        "--workloads",
+        2,
+        "--out",
+        tmp_path / "my out",
+        "--json",
+        "-",
+    )
+    (finding,) = json.loads(finished.stdout)["findings"]
+    assert (finished.returncode, finding["kind"], finding["matches"]) == (1, "nan", None)
+    assert finding["replay"] == f"ehs-repro case '{finding['case_file']}' --patch nan-value"
+    case = tomllib.loads(Path(finding["case_file"]).read_text())
+    assert ("patches" in case, case["requests"]) == (False, [{"prompt_len": 1}])
+
+
+def test_a_hunt_on_a_sound_engine_finds_nothing(newest, tmp_path):
+    tally = hunt(newest, tmp_path, 10)
+    assert (tally.workloads, tally.bugs, tally.errors) == (10, [], {})
+
+
+def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, write, tmp_path):
+    once = write(
+        "once.py",
+        "import pathlib\n"
+        "from ehs_repro.worker.planting import alter_rows\n"
+        f"mark = pathlib.Path({str(tmp_path / 'done')!r})\n"
+        "alter_rows(lambda rows: mark.exists() or (mark.touch(), rows.zero_()))",
+    )
+    (bug,) = hunt(newest, tmp_path, 2, once).bugs
+    assert (bug.confirmed, bug.finding.kind) == (False, "zeros")
+
+
+def test_a_hunt_survives_a_crash(newest, write, tmp_path):
+    crash = write(
+        "crash.py",
+        "import os\nfrom ehs_repro.worker.planting import alter_rows\n"
+        "alter_rows(lambda rows: os.kill(os.getpid(), 9))",
+    )
+    tally = hunt(newest, tmp_path, 3, crash)
+    assert tally.workloads == 3
+    assert [(bug.finding.kind, bug.confirmed) for bug in tally.bugs] == [("crash", True)]
+
+
+def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(write, tmp_path):
+    config = write(
+        "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
+    )
+    options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
+    finished = cli(
+        "check", *options, "--", "Qwen/Qwen3-8B", "--config", config, "--no-enable-chunked-prefill"
+    )
+    assert finished.returncode == 1
+    report = json.loads(finished.stdout)
+    avoid = {finding["matches"]: finding["avoid"] for finding in report["findings"]}
+    assert avoid["graph-current"] == ["--enforce-eager"]
+    assert avoid["prefix-hit"] == ["--no-enable-prefix-caching"]
+    assert avoid["late-arrival"] == ["--max-num-seqs", "1"]
+    assert "tensor parallelism (--tensor-parallel-size 2)" in report["not_exercised"]
+    assert "quantization (--quantization fp8)" in report["not_exercised"]
+
+
+def test_check_passes_a_safe_configuration(tmp_path):
+    finished = cli(
+        "check",
+        "--time",
+        2,
+        "--out",
+        tmp_path,
+        "--",
+        "vllm",
+        "serve",
+        "my/model",
+        "--no-enable-chunked-prefill",
+    )
+    assert finished.returncode == 0, finished.stdout
+    assert "Nothing was found" in finished.stdout
+
+
+def test_arguments_are_read_by_the_targets_own_parser(vllm):
+    from ehs_repro.runner.arguments import parse_serve_arguments
+
+    words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
+    given = parse_serve_arguments(vllm.workers, words, 120)
+    assert given == {"max_model_len": 8000, "compilation_config": {"cudagraph_capture_sizes": [4]}}
+    with pytest.raises(InputError, match="--no-such-flag"):
+        parse_serve_arguments(vllm.workers, ["m", "--no-such-flag"], 120)
+
+
+def test_scaling_keeps_the_edges():
+    given = {
+        "max_model_len": 8193,
+        "max_num_batched_tokens": 2048,
+        "block_size": 32,
+        "max_num_seqs": 2,
+    }
+    engine = plan_for(given).cases[0].engine
+    assert engine["max_model_len"] % 32 == 1
+    assert engine["max_num_batched_tokens"] < engine["max_model_len"] < 200
+    assert engine["max_num_seqs"] == 2

@@ -1,0 +1,75 @@
+"""Every other shipped case is seen to fail: on the old release, or with a planted fault."""
+
+import pytest
+
+from ehs_repro import shipped
+from ehs_repro.catalog import load_case, shipped_cases
+from ehs_repro.verdicts import apply_expectation
+
+from .helpers import OLD
+
+FAIL_ON_OLD = {file.name for file in shipped_cases() if file.case.known_failure(OLD)}
+PLANTED = [
+    ("newest", "abort-queued", "shift-rows", "shifted"),
+    ("newest", "block-reuse", "skip-reused-slots", "leftover"),
+    ("newest", "chunked-prefill", "shift-rows", "shifted"),
+    ("newest", "gdn-partial-group", "whole-groups-only", "exception"),
+    ("old", "gdn-partial-group-padded", "whole-groups-only", "exception"),
+    ("newest", "hybrid-extraction", "nan-value", "nan"),
+    ("old", "layer-ids-graph", "final-state-early", "other-layer"),
+    ("old", "mamba-block-index", "stale-state-index", "stale-index"),
+    ("old", "mamba-padding", "stale-state-index", "stale-index"),
+    ("newest", "mamba-padding", "stale-state-index", "stale-index"),
+    ("newest", "output-tokens", "drop-draft-row", "zeros"),
+    ("newest", "preemption", "skip-reused-slots", "other-request"),
+    ("old", "runner-v1", "shift-rows", "shifted"),
+    ("newest", "runner-v2", "shift-rows", "shifted"),
+]
+
+
+def test_no_case_goes_without_a_test_that_makes_it_fail():
+    covered = {*shipped.CORE, *FAIL_ON_OLD, *(case for _, case, _, _ in PLANTED)}
+    assert {file.name for file in shipped_cases() if not file.is_open} == covered
+
+
+def test_the_old_release_fails_exactly_as_recorded(old):
+    files = shipped_cases()
+    results = old.run_all([old.job(file.name) for file in files])
+    judged = {f.name: apply_expectation(results[f.name], f.case, OLD) for f in files}
+    assert {name for name, result in judged.items() if result.accepted} == FAIL_ON_OLD
+    assert {r.verdict for r in judged.values() if not r.accepted} == {"pass", "skip"}
+    assert "does not support chunked prefill" in judged["chunked-prefill"].reason
+    assert "consumed 26 tokens, not 30" in judged["gdn-stale-state"].reason
+    assert "8 rows were saved for 40 tokens" in judged["prefix-hit"].reason
+    assert judged["late-arrival"].requests[1].mismatch_rows == list(range(20))
+    assert judged["layer-ids"].requests[0].column_layers == [4, 2, 4]
+    assert "4 of 5 tokens, in a padded batch" in judged["gdn-partial-group-padded"].notes[0]
+
+
+@pytest.mark.parametrize("name", [file.name for file in shipped_cases() if file.is_open])
+def test_an_open_case_still_fails_on_the_newest_release(newest, name):
+    assert apply_expectation(newest.run(name), load_case(name).case, newest.version).accepted
+
+
+@pytest.mark.parametrize(("release", "case", "patch", "kind"), PLANTED)
+def test_a_planted_fault_is_caught(request, release, case, patch, kind):
+    result = request.getfixturevalue(release).run(case, patch)
+    assert result.verdict == "fail", result.reason
+    assert kind in {finding.kind for finding in result.findings}
+
+
+def test_layer_ids_says_which_layer_each_column_holds(newest):
+    result = newest.run("layer-ids")
+    assert (result.max_abs_diff, result.requests[0].column_layers) == (0, [0, 2, 4])
+    assert 0 < result.raw_abs_diff < result.tolerance / 10
+    assert "lm_head(norm(last column)) gives the model's logits." in result.notes
+
+
+def test_layer_ids_says_that_the_final_state_is_one_layer_early(newest):
+    result = newest.run("layer-ids", "final-state-early")
+    assert "one layer early" in result.reason
+    assert result.findings[-1].kind == "wrong-logits"
+
+
+def test_gdn_reports_the_short_group(vllm):
+    assert "a short group: 4 of 5 tokens" in vllm.run("gdn-partial-group").notes[0]

@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ehs_repro.layer_ids import Convention, from_vllm, to_vllm
+
+from .helpers import assert_refused, cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "printed"),
+    [
+        ("1,15,28 --from torchspec --to vllm", "[2, 16, 29, 32]"),
+        ("32 2 16 --to speculators", "[2, 16, 32]"),
+        ("[2,16] --to specforge", "[1, 15, 31]"),
+        ("31 --from SpecForge --to transformers", "[32]"),
+    ],
+)
+def test_ids_are_converted_with_the_final_state_last(arguments, printed):
+    assert cli("layers", "--num-layers", 32, *arguments.split()).stdout.strip() == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ("33", "from 0 to 32"),
+        ("32 --from torchspec", "from 0 to 31"),
+        ("2,-1", "out of range"),
+        ("2,2", "more than once"),
+        ("0 --to torchspec", "no id for the embeddings"),
+        ("two", "whole numbers"),
+    ],
+)
+def test_a_bad_id_is_refused(arguments, phrase):
+    assert_refused(cli("layers", "--num-layers", 32, *arguments.split()), phrase)
+
+
+@given(st.sets(st.integers(1, 32)), st.sampled_from(Convention))
+def test_conversion_round_trips(ids, convention):
+    in_vllm = sorted(ids | {32})
+    assert to_vllm(from_vllm(in_vllm, convention), convention, 32) == in_vllm

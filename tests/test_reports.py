@@ -1,0 +1,101 @@
+import io
+import json
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+from rich.console import Console
+
+from ehs_repro.catalog import load_case
+from ehs_repro.reports import documents, terminal
+from ehs_repro.results import Finding, Result, describe_rows
+from ehs_repro.verdicts import apply_expectation, exit_status
+
+from .helpers import OLD, ROOT
+
+PADDING = Finding(kind="zeros", cause="padding-write", rows=[63], message="padding")
+
+
+def result(verdict, *findings, name="graph-current"):
+    diff = 0 if verdict == "pass" else None
+    return Result(
+        case=name, verdict=verdict, reason="why", max_abs_diff=diff, findings=list(findings)
+    )
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "status"),
+    [("pass", 0), ("pass skip", 0), ("pass fail error", 1), ("skip skip", 2), ("pass error", 3)],
+)
+def test_exit_status(verdicts, status):
+    assert exit_status([result(verdict) for verdict in verdicts.split()]) == status
+
+
+@pytest.mark.parametrize(
+    ("seen", "release", "status"),
+    [
+        (result("fail", PADDING), OLD, 0),
+        (result("fail", PADDING), "0.35.0", 1),
+        (result("fail", Finding(kind="crash", message="crash")), OLD, 1),
+        (result("pass"), OLD, 1),
+        (result("skip"), OLD, 1),
+        (result("error"), OLD, 3),
+    ],
+)
+def test_only_the_recorded_symptom_on_a_recorded_release_is_accepted(seen, release, status):
+    assert (
+        exit_status([apply_expectation(seen, load_case("graph-current").case, release)]) == status
+    )
+
+
+@pytest.mark.parametrize("diff", [None, 1.0, float("nan")])
+def test_a_pass_cannot_carry_a_difference(diff):
+    with pytest.raises(ValidationError):
+        Result(case="x", verdict="pass", max_abs_diff=diff)
+
+
+def test_rows_are_described_as_runs():
+    assert [describe_rows(rows) for rows in ([7], [3, 4, 5, 9])] == ["row 7", "rows 3-5, 9"]
+
+
+@given(st.text(min_size=1))
+def test_any_text_gives_well_formed_reports(text):
+    results = [result("fail", Finding(kind="crash", message=text), name=text)]
+    assert json.loads(documents.as_json(OLD, results))["results"][0]["case"] == text
+    assert ElementTree.fromstring(documents.as_junit(OLD, results)).find(".//failure") is not None
+    row = documents.as_markdown(OLD, results).split("\n")[4]
+    assert row.replace("\\\\", "").replace("\\|", "").count("|") == 7
+
+
+def test_markup_stays_text():
+    text = "[/red] <b>&amp; *a* | `b` \x1b[2J"
+    results = [result("fail", Finding(kind="crash", message=text), name="[bold]x")]
+    screen = io.StringIO()
+    terminal.print_summary(Console(file=screen), results)
+    shown = text.replace("\x1b", "\\x1b")
+    assert shown in screen.getvalue()
+    assert "[bold]x" in screen.getvalue()
+    junit = ElementTree.fromstring(documents.as_junit(OLD, results))
+    assert junit.find(".//failure").get("message") == shown
+    assert r"\[/red\] \<b\>\&amp; \*a\* \| \`b\`" in documents.as_markdown(OLD, results)
+
+
+def test_the_released_json_keys_are_all_there():
+    from ehs_repro.results import RequestResult
+
+    case_keys = """case verdict reason seconds max_abs_diff mismatch_requests requests findings
+    enforce_eager mask_padding prompt_lengths block_size num_gpu_blocks_override
+    total_prompt_tokens torch cuda_runtime device tolerance raw_abs_diff"""
+    request_keys = """request_index prompt_len token_ids_match hidden_states_shape max_abs_diff
+    mismatch_rows last_row_sum last_row_mean hidden_states_path"""
+    assert set(case_keys.split()) <= set(Result.model_fields)
+    assert set(request_keys.split()) <= set(RequestResult.model_fields)
+
+
+def test_the_docs_list_every_case_and_patch():
+    from ehs_repro import shipped
+
+    page = (ROOT / "docs/cases.md").read_text()
+    assert [n for n in shipped.case_files() | shipped.patch_files() if f"`{n}`" not in page] == []

@@ -1,0 +1,95 @@
+"""The cache is judged by the effect of a write, and each wrong row is explained."""
+
+import pytest
+
+from .helpers import SMALL_CASE
+
+REPLACE_WRITE = """
+import torch
+from vllm.model_executor.models import extract_hidden_states as extraction
+from ehs_repro.worker.releases import by_slot
+
+write = extraction.basic_cache
+calls = []
+
+def patched(rows, cache, slots):
+    calls.append(slots.clone())
+    {}
+
+extraction.basic_cache = patched
+"""
+TWO_REQUESTS = SMALL_CASE + "\n[[requests]]\nprompt_len = 20\n"
+DECODING = SMALL_CASE + "max_tokens = 3\n"
+
+
+@pytest.fixture
+def write_as(write):
+    return lambda body: write("patch.py", REPLACE_WRITE.format(body))
+
+
+def test_the_clamp_fixes_the_old_release_as_the_mask_does(old, write_as):
+    assert (
+        old.run("graph-current", write_as("write(rows, cache, slots.clamp_min(0))")).verdict
+        == "pass"
+    )
+
+
+def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
+    result = old.run("graph-current", write_as("write(rows.flip(0), cache, slots.flip(0))"))
+    assert (result.verdict, result.max_abs_diff) == ("fail", None)
+    assert result.requests[0].max_abs_diff == 0
+    (finding,) = result.findings
+    assert (finding.kind, finding.cause, finding.slots) == ("cache-damage", "padding-write", [79])
+
+
+@pytest.mark.parametrize(
+    ("case", "body", "kind", "cause", "text"),
+    [
+        (
+            SMALL_CASE,
+            "write(rows[:-2], cache, slots[:-2])",
+            "zeros",
+            "never-written",
+            "rows 18-19: all zeros. Nothing was ever written to slots 34-35.",
+        ),
+        (
+            SMALL_CASE,
+            "write(rows, cache, slots); write(rows[5:6], cache, slots[3:4])",
+            "shifted",
+            "double-write",
+            "row 3: its own position 5, shifted by -2. Step 0 stored 2 rows in slot 19",
+        ),
+        (
+            DECODING,
+            "write(rows, cache, slots); len(calls) == 2 and write(rows[:1] * 0, cache, calls[0][4:5])",
+            "zeros",
+            "overwritten",
+            "row 4: all zeros. Step 1 overwrote it in slot 20, at vllm/",
+        ),
+        (
+            DECODING,
+            "write(rows, cache, slots); len(calls) == 2 and by_slot(cache)[1, 4].mul_(3)",
+            "wrong-values",
+            "overwritten",
+            "row 4: values that no row of this model has. Step 1 overwrote it in slot 20.",
+        ),
+        (
+            TWO_REQUESTS,
+            "write(rows.roll(20, 0), cache, slots)",
+            "other-request",
+            None,
+            "request 0, rows 0-19: request 1's positions 0-19.",
+        ),
+        (
+            SMALL_CASE,
+            "write(rows.flip(1), cache, slots)",
+            "other-layer",
+            None,
+            "rows 0-19: column 0 holds layer 10, not layer 2.",
+        ),
+    ],
+)
+def test_wrong_rows_are_explained(newest, write, write_as, case, body, kind, cause, text):
+    finding = newest.run(write("case.toml", case), write_as(body)).findings[0]
+    assert (finding.kind, finding.cause) == (kind, cause)
+    assert text in finding.message

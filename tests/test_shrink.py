@@ -1,0 +1,78 @@
+"""The generator and the shrinker, which need no vLLM."""
+
+import itertools
+
+import pytest
+from hypothesis import errors, given
+from hypothesis import strategies as st
+
+from ehs_repro.cases import Case, Request
+from ehs_repro.hunt.generate import rounds
+from ehs_repro.hunt.shrink import joined, shrink_requests
+
+
+def first_rounds(seed, count):
+    return list(itertools.islice(rounds(seed), count))
+
+
+def validated(case, requests):
+    return Case.model_validate(case.model_copy(update={"requests": requests}).model_dump())
+
+
+def test_the_same_seed_gives_the_same_sequence():
+    assert first_rounds(3, 4) == first_rounds(3, 4) != first_rounds(4, 4)
+
+
+@given(st.integers())
+def test_all_that_is_drawn_joins_into_a_valid_case(seed):
+    (drawn,) = first_rounds(seed, 1)
+    requests = joined([(workload, 20) for workload in drawn.workloads])
+    assert len(validated(drawn.case, requests).requests) == sum(map(len, drawn.workloads))
+
+
+@given(st.integers())
+def test_shrinking_keeps_a_case_valid_and_failing(seed):
+    (drawn,) = first_rounds(seed, 1)
+    start = joined([(workload, 20) for workload in drawn.workloads[:8]])
+    needed = sum(request.shares_prefix is not None for request in start[:4])
+
+    def fails(requests):
+        if any(request.prompt_len >= drawn.case.max_model_len for request in requests):
+            return False
+        validated(drawn.case, requests)
+        return sum(request.shares_prefix is not None for request in requests) >= needed
+
+    shrunk = shrink_requests(start, fails, lambda: False)
+    assert fails(shrunk)
+    assert len(shrunk) <= 2 * needed + 1
+
+
+class EngineWithMemory:
+    """Fails on a short prompt, but only right after a long one."""
+
+    last = 0
+
+    def fails(self, length):
+        after_long, self.last = self.last > 40, length
+        return after_long and length < 10
+
+
+def test_hypothesis_calls_a_failure_that_needs_history_flaky():
+    engine = EngineWithMemory()
+
+    @given(st.integers(1, 64))
+    def hunt(length):
+        assert not engine.fails(length)
+
+    with pytest.raises(errors.Flaky):
+        hunt()
+
+
+def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
+    def fails(requests):
+        fresh = EngineWithMemory()
+        return any(fresh.fails(request.prompt_len) for request in requests)
+
+    history = [([Request(prompt_len=length)], 5) for length in (30, 12, 55, 8, 20)]
+    long, short = shrink_requests(joined(history), fails, lambda: False)
+    assert (long.prompt_len > 40, short.prompt_len, short.arrive_step) == (True, 1, 0)
