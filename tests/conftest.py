@@ -1,5 +1,7 @@
+import os
 import shutil
 import tempfile
+import threading
 
 import pytest
 from hypothesis import settings
@@ -12,6 +14,7 @@ from ehs_repro.runner.workers import Workers
 from ehs_repro.targets import open_target
 
 from .helpers import OLD
+from .package_index import PackageIndex
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -83,3 +86,17 @@ def write(tmp_path):
         return path
 
     return write_file
+
+
+@pytest.fixture
+def package_index(tmp_path_factory, monkeypatch):
+    """As the user's configured index, with an empty cache of environments."""
+    for name in [name for name in os.environ if name.startswith("UV_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
+    with PackageIndex(tmp_path_factory.mktemp("index")) as server:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.go_on.set()
+        server.shutdown()

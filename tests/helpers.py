@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -20,6 +21,12 @@ def cli(*arguments, env=None, cwd=None):
         cwd=cwd,
         timeout=900,
     )
+
+
+def audit(*arguments):
+    finished = cli("audit", *arguments, "--json", "-")
+    assert finished.stdout, finished.stderr
+    return finished, json.loads(finished.stdout)
 
 
 def start_cli(*arguments, env=None):

@@ -145,8 +145,9 @@ def test_other_systems_are_told_that_vllm_needs_linux():
 def test_the_controller_imports_no_heavy_library():
     code = (
         "import pkgutil, sys, importlib, ehs_repro\n"
+        "others = {'worker', 'virtual_gpu', 'recompute', '__main__'}\n"
         "for module in pkgutil.walk_packages(ehs_repro.__path__, 'ehs_repro.'):\n"
-        "    if not {'worker', 'virtual_gpu', 'recompute', '__main__'} & {*module.name.split('.')}:\n"
+        "    if not others & {*module.name.split('.')}:\n"
         "        importlib.import_module(module.name)\n"
         "print(sorted({'torch', 'transformers', 'vllm'} & {*sys.modules}), 'numpy' in sys.modules)"
     )

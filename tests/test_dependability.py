@@ -137,9 +137,9 @@ def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_pa
         "site/sitecustomize.py",
         "import os, sys\n"
         "def watch(event, args):\n"
-        "    to = args[1] if event in ('socket.connect', 'socket.bind', 'socket.sendto') else None\n"
+        "    to = args[1] if event in ('socket.connect', 'socket.sendto') else None\n"
         "    if isinstance(to, tuple) and to[0] not in ('127.0.0.1', '::1', 'localhost'):\n"
-        "        if event != 'socket.bind': os._exit(70)\n"
+        "        os._exit(70)\n"
         "    if event == 'open' and 'site-packages' in str(args[0]) and args[2] & 3: os._exit(71)\n"
         "sys.addaudithook(watch)\n",
     )

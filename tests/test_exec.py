@@ -55,7 +55,8 @@ def test_arguments_and_signals_pass_through():
 def test_the_fused_norm_is_in_place_and_a_missing_kernel_is_named():
     code = (
         "import torch; x, r = torch.ones(1, 4), torch.ones(1, 4)\n"
-        "torch.ops._C.fused_add_rms_norm(x, r, torch.full((4,), 3.0), 0.0); print(x.tolist(), r.tolist())\n"
+        "torch.ops._C.fused_add_rms_norm(x, r, torch.full((4,), 3.0), 0.0)\n"
+        "print(x.tolist(), r.tolist())\n"
         "torch.ops._C.marlin_gemm(x)"
     )
     finished = cli("exec", "--", "-c", code)

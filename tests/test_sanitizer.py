@@ -61,7 +61,7 @@ def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
         ),
         (
             DECODING,
-            "write(rows, cache, slots); len(calls) == 2 and write(rows[:1] * 0, cache, calls[0][4:5])",
+            "write(rows, cache, slots); calls[1:] and write(rows[:1] * 0, cache, calls[0][4:5])",
             "zeros",
             "overwritten",
             "row 4: all zeros. Step 1 overwrote it in slot 20, at vllm/",

@@ -70,6 +70,8 @@ def scan_locally(paths: list[str], quick: bool, workers: int) -> Iterator[Scanne
 
 def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned]:
     """Every node needs ehs-repro installed, and the corpus at the same path."""
+    if address == "local":  # Ray would start a cluster, which dials cloud metadata addresses.
+        raise InputError("--ray takes a running cluster's address; leave it out to scan locally.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from .. import lifeline
 from ..errors import InputError
-from ..protocol import PATCHES_VARIABLE, Device
+from ..protocol import Device
 from ..targets import Target
+from ..variable_names import PATCHES_VARIABLE
 from .variables import require_gpu, worker_variables
 
 _SECONDS_TO_CLEAN_UP = 5

@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 from ..errors import InputError
-from ..protocol import DEVICE_VARIABLE, Device
+from ..protocol import Device
 from ..targets import Target
+from ..variable_names import DEVICE_VARIABLE
 
 PLUGIN = "ehs_repro_virtual_gpu"
 _STRAY_PREFIXES = ("VLLM_", "TRITON_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TORCH_COMPILE_")

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-from ..protocol import DEVICE_VARIABLE
+from ..variable_names import DEVICE_VARIABLE
 
 # Modules that vLLM imports only while it builds or first steps an engine.
 _LATE_IMPORTS = """

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..protocol import DEVICE_VARIABLE, PATCHES_VARIABLE
+from ..variable_names import DEVICE_VARIABLE, PATCHES_VARIABLE
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

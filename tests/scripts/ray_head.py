@@ -1,0 +1,17 @@
+"""A Ray cluster on loopback. It prints its address, and lives until its input closes."""
+
+import sys
+
+import ray
+from ray._private.node import Node
+
+# Even with usage statistics off, Ray's API server asks cloud metadata addresses where it is.
+assert hasattr(Node, "start_api_server")
+Node.start_api_server = lambda *args, **kwargs: None
+
+cluster = ray.init(
+    "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=100 << 20
+)
+print(cluster.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+ray.shutdown()

@@ -1,0 +1,97 @@
+"""`ehs-repro audit` on what real vLLM saves, and against real models."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoTokenizer
+
+from ehs_repro import shipped
+
+from .helpers import assert_refused, audit, cli
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def with_llama(write):
+    """A shipped case with the real Llama, which Transformers can recompute."""
+    return lambda name: write(
+        f"{name}.toml",
+        'model = "llama"\nlayers = [1, 2, 4]\n' + (shipped.CASES / f"{name}.toml").read_text(),
+    )
+
+
+def audit_saved(result, *options):
+    """Each finding as (request, kind, rows), and the whole report."""
+    requests = {request.hidden_states_path: request.request_index for request in result.requests}
+    folder = Path(next(iter(requests))).parent
+    options = [folder.parent / "model" if word is Path else word for word in options]
+    finished, report = audit(folder, *options)
+    assert finished.returncode == bool(report["findings"])
+    return [(requests[f["path"]], f["kind"], f["rows"]) for f in report["findings"]], report
+
+
+def test_the_padding_bugs_file_is_flagged(old):
+    assert audit_saved(old.run("graph-current"))[0] == [(0, "zero-rows", [63])]
+
+
+def test_the_prefix_hit_bugs_file_is_flagged(old):
+    assert audit_saved(old.run("prefix-hit"))[0] == [(1, "row-count", list(range(8, 40)))]
+
+
+def test_the_late_arrival_bugs_file_is_flagged_only_with_the_model(old, with_llama):
+    result = old.run(with_llama("late-arrival"))
+    assert audit_saved(result)[0] == []
+    assert audit_saved(result, "--model", Path)[0] == [(1, "wrong-rows", list(range(20)))]
+
+
+def test_a_corpus_that_ends_one_layer_early_is_flagged(newest):
+    findings, report = audit_saved(newest.run("layer-ids", "final-state-early"), "--model", Path)
+    assert findings == [(0, "wrong-layer", [])]
+    assert "one layer early" in report["findings"][0]["detail"]
+    assert [column["layer"] for column in report["columns"]] == [0, 2, 3]
+
+
+def test_a_clean_corpus_from_the_newest_release_gives_no_finding(newest, with_llama):
+    result = newest.run(with_llama("prefix-hit"))
+    findings, report = audit_saved(result, "--model", Path, "--layers", "1,2,4")
+    assert (findings, report["recomputed"]) == ([], 2)
+
+
+def test_a_pretrained_model_in_bfloat16(tmp_path):
+    model = AutoModel.from_pretrained(PRETRAINED, dtype=torch.bfloat16).requires_grad_(False)
+    text = "A drafter learns from the hidden states of the model that it will later serve beside."
+    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text, return_tensors="pt").input_ids
+    before_norm = []
+    model.norm.register_forward_pre_hook(lambda _, args: before_norm.extend(args))
+    *inner, after_norm = model(tokens, output_hidden_states=True).hidden_states
+    sound = torch.stack([inner[2], inner[15], *before_norm], dim=2)[0]
+    files = {
+        "sound": sound,
+        "swapped": sound[[*range(5), 6, 5, *range(7, len(sound))]],
+        "next-layer": torch.stack([inner[2], inner[16], *before_norm], dim=2)[0],
+        "normed": torch.stack([inner[2], inner[15], after_norm], dim=2)[0],
+    }
+    for name, states in files.items():
+        tensors = {"hidden_states": states, "token_ids": tokens[0]}
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+
+    _, report = audit(tmp_path, "--model", PRETRAINED, "--layers", "2,15,30")
+
+    assert {Path(f["path"]).stem: (f["rows"], f["detail"]) for f in report["findings"]} == {
+        "swapped": ([5, 6], ""),
+        "next-layer": ([], "column 1 holds layer 16, not layer 15"),
+        "normed": (
+            [],
+            "column 2 holds layer 30, after the final norm, not layer 30, before the final norm",
+        ),
+    }
+    assert report["columns"][-1] == {"layer": 30, "after_norm": False}
+
+
+def test_a_model_that_cannot_be_loaded_is_refused(tmp_path):
+    tensors = {"hidden_states": torch.ones(1, 1, 4), "token_ids": torch.ones(1).long()}
+    save_file(tensors, tmp_path / "a.safetensors")
+    assert_refused(cli("audit", tmp_path, "--model", tmp_path), "cannot be used")

@@ -1,0 +1,98 @@
+"""Installing and removing environments, against a small package index on loopback."""
+
+import functools
+import resource
+import signal
+import subprocess
+
+import pytest
+
+from ehs_repro.cli.console import progress
+from ehs_repro.errors import InputError
+from ehs_repro.targets import budget, environments, index
+
+from .helpers import COMMAND, assert_refused, cli, start_cli
+
+SHOW = ("--", "-c", "import importlib.metadata as m; print(m.version('vllm'))")
+
+
+def test_a_release_is_installed_once_with_bytecode_and_can_be_removed(package_index):
+    package_index.add("0.30.0", "0.31.0")
+    first, second = (cli("exec", "--vllm", "latest", *SHOW) for _ in range(2))
+    assert (first.stdout, second.stdout) == ("0.31.0\n", "0.31.0\n")
+    assert ("up to 10 GB" in first.stderr, second.stderr) == (True, "")
+    assert list(environments.path_of("0.31.0").glob("lib/*/site-packages/vllm/*/*.pyc"))
+    assert "ready" in cli("envs").stdout
+    assert "Removed vLLM 0.31.0" in cli("envs", "--remove", "0.31.0").stdout
+    assert environments.present() == []
+
+
+def test_a_release_past_the_newest_tested_runs_with_a_notice(package_index):
+    package_index.add("9.0.0")
+    finished = cli("exec", "--vllm", "9.0.0", *SHOW)
+    assert (finished.returncode, "the newest tested" in finished.stderr) == (0, True)
+
+
+def test_two_runs_at_once_share_one_install(package_index):
+    package_index.add("0.30.0")
+    package_index.stall_installs()
+    with start_cli("exec", "--vllm", "0.30.0", *SHOW) as first:
+        assert package_index.stalled.wait(60)
+        with start_cli("exec", "--vllm", "0.30.0", *SHOW) as second:
+            assert "Waiting for another run" in second.stdout.readline()
+            package_index.go_on.set()
+            assert second.communicate()[0] == "0.30.0\n"
+        assert first.communicate()[0].endswith("\n0.30.0\n")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_install_is_never_used(package_index, ending):
+    package_index.add("0.30.0")
+    package_index.stall_installs()
+    with start_cli("exec", "--vllm", "0.30.0", *SHOW) as install:
+        assert package_index.stalled.wait(60)
+        install.send_signal(ending)
+        install.communicate(timeout=30)
+    assert not environments.is_installed("0.30.0")
+    assert environments.present() == ([] if ending == signal.SIGINT else ["0.30.0"])
+    package_index.go_on.set()
+    assert cli("exec", "--vllm", "0.30.0", *SHOW).stdout == "0.30.0\n"
+
+
+def test_an_install_whose_writes_fail_is_cleaned_up(package_index):
+    package_index.add("0.30.0")
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1 << 19, 1 << 19))
+    command = [*COMMAND, "exec", "--vllm", "0.30.0", *SHOW]
+    finished = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
+    assert_refused(finished, "could not be installed")
+    assert environments.present() == []
+
+
+def test_a_full_disk_is_refused_before_anything_is_installed(package_index, monkeypatch):
+    package_index.add("0.30.0")
+    monkeypatch.setattr(environments, "free_bytes", lambda: 3 * 10**9)
+    with pytest.raises(InputError, match=r"has 3\.0 GB free"):
+        budget.DiskBudget(30).check(["0.30.0"])
+    assert_refused(cli("matrix", "--vllm", "0.30.0", "--disk-budget", 5), "--disk-budget is 5")
+    assert environments.present() == []
+
+
+def test_an_environment_in_use_is_not_removed(package_index):
+    package_index.add("0.30.0")
+    with environments.using("0.30.0", progress):
+        assert_refused(cli("envs", "--remove-all"), "in use by another run")
+    assert environments.is_installed("0.30.0")
+
+
+def test_the_budget_removes_only_what_the_command_itself_installed(package_index):
+    package_index.add("0.29.0", "0.30.0", "0.31.0")
+    assert cli("exec", "--vllm", "0.29.0", *SHOW).returncode == 0
+    releases = ("--vllm", "0.29..0.31", "--disk-budget", 10)
+    assert cli("matrix", "eager", *releases).returncode == 3
+    assert environments.present() == ["0.29.0", "0.31.0"]
+
+
+def test_a_range_is_the_final_releases_of_the_users_index(package_index):
+    package_index.add("0.29.0", "0.30.0", "0.30.1", "0.31.0rc1", "0.31.0", "0.32.0")
+    found = index.releases(index.SpecifierSet(">=0.30,<0.32"))
+    assert list(map(str, found)) == ["0.30.0", "0.30.1", "0.31.0"]

@@ -1,0 +1,119 @@
+"""Matrix, bisect, and checkouts, on the two real releases."""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ehs_repro.search import find_boundary
+from ehs_repro.targets import NEWEST_TESTED, checkouts, environments
+
+from .helpers import OLD, assert_refused, cli, read_until, start_cli
+
+WRITE = "vllm/model_executor/models/extract_hidden_states.py"
+
+
+@given(st.data())
+def test_the_search_brackets_the_change_whatever_cannot_be_tested(data):
+    count = data.draw(st.integers(2, 40))
+    change = data.draw(st.integers(1, count - 1))
+    unknown = data.draw(st.sets(st.integers(0, count))) - {0, count - 1}
+    asked = []
+
+    def differs(item):
+        asked.append(item)
+        return None if item in unknown else item >= change
+
+    boundary = find_boundary(range(count), differs)
+    assert boundary.last_same < change <= boundary.first_different
+    assert {*boundary.untestable} <= unknown
+    assert len(asked) == len({*asked}) <= len(unknown) + count.bit_length()
+
+
+@pytest.fixture
+def releases(old, newest, package_index):
+    """The two real releases, and between them one that cannot be imported."""
+    package_index.add(OLD, "0.30.0", NEWEST_TESTED)
+    for real in (old, newest):
+        python = environments.path_of(real.version) / "bin/python"
+        python.parent.mkdir(parents=True)
+        python.write_text(f'#!/bin/sh\nexec {shlex.quote(str(real.workers.target.python))} "$@"\n')
+        python.chmod(0o755)
+        (python.parents[1] / "ehs-repro-complete").touch()
+
+
+def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(releases):
+    finished = cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED)
+    assert (finished.returncode, finished.stdout.splitlines()[-1]) == (0, NEWEST_TESTED)
+    assert f"graph-current is fixed in vLLM {NEWEST_TESTED}" in finished.stdout
+    assert "may be in 0.30.0" in finished.stdout
+    assert f"ehs-repro case graph-current --vllm {OLD}" in finished.stdout
+
+
+def test_bisect_checks_its_ends(releases):
+    finished = cli("bisect", "graph-current", "--good", OLD, "--bad", NEWEST_TESTED)
+    assert_refused(finished, f"--good is {OLD}, but graph-current gives fail there")
+
+
+def test_an_interrupted_matrix_resumes(releases):
+    command = ("matrix", "graph-current", "--vllm", OLD, "--vllm", "latest", "--expect-known")
+    with start_cli(*command) as first:
+        read_until(first, f"on vLLM {NEWEST_TESTED}")
+        first.send_signal(signal.SIGINT)
+        first.communicate(timeout=30)
+    finished = cli(*command, "--markdown", "-")
+    assert (first.returncode, finished.returncode) == (130, 0)
+    assert f"on vLLM {OLD}" not in finished.stderr
+    assert "| graph-current | known | pass |" in finished.stdout
+
+
+@pytest.fixture
+def checkout(old, tmp_path):
+    """The old release's Python without its build products, and with one line fixed."""
+    (installed,) = old.workers.target.python.parents[1].glob("lib/*/site-packages/vllm")
+    root = tmp_path / "my checkout"
+    built = shutil.ignore_patterns("*.so", "__pycache__", "_version.py", "third_party")
+    shutil.copytree(installed, root / "vllm", ignore=built)
+    source = (root / WRITE).read_text()
+    assert source.count("slot_mapping // block_size") == 1
+    fixed = "(slot_mapping := slot_mapping.clamp_min(0)) // block_size"
+    (root / WRITE).write_text(source.replace("slot_mapping // block_size", fixed))
+    git = ["git", "-C", root, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["commit", "--allow-empty", "-m", "Start"], ["tag", f"v{OLD}"]):
+        subprocess.run(git + command, check=True, capture_output=True)
+    return root
+
+
+def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(checkout):
+    finished = cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
+    runs = json.loads(finished.stdout)["runs"]
+    verdicts = [(run["vllm"], run["results"][0]["verdict"]) for run in runs]
+    assert verdicts == [(OLD, "fail"), (str(checkout), "pass")]
+    assert not list(checkout.rglob("*.pyc"))
+
+
+def test_git_bisect_skips_a_commit_that_cannot_be_imported_and_stops_on_bad_usage(checkout):
+    (checkout / "vllm/__init__.py").write_text("import half_written")
+    finished = cli("case", "eager", "--vllm", checkout, "--git-bisect")
+    assert (finished.returncode, "half_written" in finished.stderr) == (125, True)
+    assert cli("case", "eagre", "--git-bisect").returncode == 128
+
+
+def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "vllm-0.22.0.dev7-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("vllm/__init__.py", "MINE = 7")
+        wheel.writestr("vllm-0.22.0.dev7.dist-info/METADATA", "Version: 0.22.0.dev7\n")
+    code = "import vllm, vllm._version as built; print(vllm.MINE, built.version)"
+    assert cli("exec", "--vllm", path, "--", "-c", code).stdout == f"7 {OLD}\n"
+
+
+def test_a_checkout_past_a_release_runs_over_that_release(package_index, write, tmp_path):
+    package_index.add("0.30.0", "0.31.0")
+    write("PKG-INFO", "Name: vllm\nVersion: 0.30.1.dev40+g123\n")
+    assert checkouts.nearest_release(tmp_path) == "0.30.0"
