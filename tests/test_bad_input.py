@@ -137,7 +137,7 @@ def test_cuda_without_a_gpu_is_refused():
 
 
 def test_other_systems_are_told_that_vllm_needs_linux():
-    code = "import sys; from ehs_repro.cli import main; sys.platform = 'darwin'; main()"
+    code = "import sys, zoneinfo, ehs_repro.cli as cli; sys.platform = 'darwin'; cli.main()"
     command = [sys.executable, "-c", code, "run-all"]
     assert_refused(subprocess.run(command, capture_output=True, text=True), "Linux only")
 

@@ -75,7 +75,7 @@ def test_run_all_on_the_newest_release_passes_and_names_the_open_cases():
 def test_eager_fails_when_a_saved_value_changes(vllm, patch, diff):
     result = vllm.run("eager", patch)
     assert (result.verdict, result.max_abs_diff) == ("fail", diff)
-    assert result.requests[0].mismatch_rows == [0]
+    assert {row for request in result.requests for row in request.mismatch_rows} == {0}
 
 
 def test_graph_current_fails_on_the_newest_release_with_the_fix_undone(newest):

@@ -42,13 +42,8 @@ def test_a_script_from_a_bug_report_runs_unchanged():
 
 
 def test_arguments_and_signals_pass_through():
-    finished = cli(
-        "exec",
-        "-c",
-        "import os, sys; print(sys.argv[1:]); os.kill(os.getpid(), 9)",
-        "--vllm",
-        "a b",
-    )
+    code = "import os, sys; print(sys.argv[1:]); os.kill(os.getpid(), 9)"
+    finished = cli("exec", "--", "-c", code, "--vllm", "a b")
     assert (finished.returncode, finished.stdout) == (137, "['--vllm', 'a b']\n")
 
 

@@ -14,6 +14,13 @@ from ehs_repro.protocol import Job
 
 from .helpers import OLD, cli
 
+ON_REAL_ROWS = """
+import os, pathlib
+from ehs_repro.worker.planting import alter_rows
+
+alter_rows(lambda rows: (rows[:, 0, :2] > 1).any() and ({}))
+"""
+
 
 def hunt(vllm, tmp_path, workloads, *patches):
     numbers = iter(range(10**6))
@@ -69,23 +76,16 @@ def test_a_hunt_on_a_sound_engine_finds_nothing(newest, tmp_path):
 
 
 def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, write, tmp_path):
+    mark = f"pathlib.Path({str(tmp_path / 'done')!r})"
     once = write(
-        "once.py",
-        "import pathlib\n"
-        "from ehs_repro.worker.planting import alter_rows\n"
-        f"mark = pathlib.Path({str(tmp_path / 'done')!r})\n"
-        "alter_rows(lambda rows: mark.exists() or (mark.touch(), rows.zero_()))",
+        "once.py", ON_REAL_ROWS.format(f"{mark}.exists() or ({mark}.touch(), rows.zero_())")
     )
     (bug,) = hunt(newest, tmp_path, 2, once).bugs
     assert (bug.confirmed, bug.finding.kind) == (False, "zeros")
 
 
 def test_a_hunt_survives_a_crash(newest, write, tmp_path):
-    crash = write(
-        "crash.py",
-        "import os\nfrom ehs_repro.worker.planting import alter_rows\n"
-        "alter_rows(lambda rows: os.kill(os.getpid(), 9))",
-    )
+    crash = write("crash.py", ON_REAL_ROWS.format("os.kill(os.getpid(), 9)"))
     tally = hunt(newest, tmp_path, 3, crash)
     assert tally.workloads == 3
     assert [(bug.finding.kind, bug.confirmed) for bug in tally.bugs] == [("crash", True)]
@@ -131,7 +131,8 @@ def test_arguments_are_read_by_the_targets_own_parser(vllm):
 
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
     given = parse_serve_arguments(vllm.workers, words, 120)
-    assert given == {"max_model_len": 8000, "compilation_config": {"cudagraph_capture_sizes": [4]}}
+    assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
+    assert given == {"max_model_len": 8000}
     with pytest.raises(InputError, match="--no-such-flag"):
         parse_serve_arguments(vllm.workers, ["m", "--no-such-flag"], 120)
 

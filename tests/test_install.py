@@ -1,5 +1,6 @@
 """The harness, installed as users install it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from uv import find_uv_bin
 from ehs_repro import shipped
 from ehs_repro.targets import NEWEST_TESTED
 
-from .helpers import ROOT
+from .helpers import OLD, ROOT
 
 
 def run(*command, cwd):
@@ -55,3 +56,19 @@ def test_an_install_outside_the_checkout_runs_the_cases(source, tmp_path, form):
         assert "5 passed, 0 failed" in run(command, "run-all", *shipped.CORE, cwd=tmp_path)
     finally:
         shutil.rmtree(environment, ignore_errors=True)
+
+
+def test_the_action_posts_the_table_and_fails_the_job(old, tmp_path):
+    environments = tmp_path / "ehs-repro/cache/envs"
+    environments.mkdir(parents=True)
+    (environments / OLD).symlink_to(old.workers.target.python.parents[1])
+    outputs, summary = tmp_path / "outputs", tmp_path / "summary"
+    given = {"INPUT_VLLM": OLD, "INPUT_BASE": "", "INPUT_ARGUMENTS": "eager\n graph-current\n"}
+    runner = {"RUNNER_TEMP": tmp_path, "GITHUB_OUTPUT": outputs, "GITHUB_STEP_SUMMARY": summary}
+    variables = os.environ | given | runner | {"RELEASE": OLD}
+    steps = [
+        subprocess.call([ROOT / "scripts/action", s], env=variables) for s in ("install", "run")
+    ]
+    assert steps == [0, 1]
+    assert f"release={OLD}\n" in outputs.read_text()
+    assert "| graph-current | fail | 10.0 |" in summary.read_text()

@@ -10,10 +10,12 @@ from vllm.model_executor.models import extract_hidden_states as extraction
 from ehs_repro.worker.releases import by_slot
 
 write = extraction.basic_cache
-calls = []
+prefills = []
 
 def patched(rows, cache, slots):
-    calls.append(slots.clone())
+    if len(rows) == 20:
+        prefills.append(slots.clone())
+    decoding = prefills and len(rows) <= 2
     {}
 
 extraction.basic_cache = patched
@@ -61,14 +63,14 @@ def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
         ),
         (
             DECODING,
-            "write(rows, cache, slots); calls[1:] and write(rows[:1] * 0, cache, calls[0][4:5])",
+            "write(rows, cache, slots); decoding and write(rows[:1] * 0, cache, prefills[0][4:5])",
             "zeros",
             "overwritten",
             "row 4: all zeros. Step 1 overwrote it in slot 20, at vllm/",
         ),
         (
             DECODING,
-            "write(rows, cache, slots); len(calls) == 2 and by_slot(cache)[1, 4].mul_(3)",
+            "write(rows, cache, slots); decoding and by_slot(cache)[1, 4].mul_(3)",
             "wrong-values",
             "overwritten",
             "row 4: values that no row of this model has. Step 1 overwrote it in slot 20.",
@@ -88,6 +90,7 @@ def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
             "rows 0-19: column 0 holds layer 10, not layer 2.",
         ),
     ],
+    ids=["never-written", "double-write", "overwritten", "scaled", "other-request", "other-layer"],
 )
 def test_wrong_rows_are_explained(newest, write, write_as, case, body, kind, cause, text):
     finding = newest.run(write("case.toml", case), write_as(body)).findings[0]

@@ -5,6 +5,7 @@ Reads one JSON object, and prints one line of JSON for the model and one for eac
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,24 +26,31 @@ def _final_norm(model: Any) -> Any:
     raise ValueError("its final norm is not under any name that is known")
 
 
-def distances(model: Any, tokens: torch.Tensor, saved: Any, rows: int) -> torch.Tensor:
-    """[rows, columns, states]: vLLM's ids 0 to N, and then the state after the final norm."""
-    pieces, cache = [], None
+def every_state(model: Any, tokens: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """For each chunk of tokens: vLLM's ids 0 to N, and then the state after the final norm."""
+    cache = None
     before_norm: list[torch.Tensor] = []
     with _final_norm(model).register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
-        for start in range(0, rows, _CHUNK_TOKENS):
-            end = min(start + _CHUNK_TOKENS, rows)
-            ids = tokens[None, start:end].to(model.device)
-            output = model(ids, past_key_values=cache, use_cache=True, output_hidden_states=True)
+        for chunk in tokens.to(model.device).split(_CHUNK_TOKENS):
+            output = model(
+                chunk[None], past_key_values=cache, use_cache=True, output_hidden_states=True
+            )
             cache = output.past_key_values
             states = [*output.hidden_states[:-1], before_norm.pop(), output.last_hidden_state]
-            columns = saved[start:end].to(model.device, torch.float32)
-            each = [
-                (columns - state[0, :, None].float()).norm(dim=2)
-                / state[0].float().norm(dim=1, keepdim=True).clamp_min(1e-6)
-                for state in states
-            ]
-            pieces.append(torch.stack(each, dim=2).nan_to_num(1e9, 1e9).cpu())
+            yield [state[0].float() for state in states]
+
+
+def distances(model: Any, tokens: torch.Tensor, saved: Any) -> torch.Tensor:
+    """[rows, columns, states]."""
+    pieces, start = [], 0
+    for states in every_state(model, tokens):
+        columns = saved[start : start + len(states[0])].to(model.device, torch.float32)
+        start += len(columns)
+        each = [
+            (columns - state[:, None]).norm(dim=2) / state.norm(dim=1, keepdim=True).clamp_min(1e-6)
+            for state in states
+        ]
+        pieces.append(torch.stack(each, dim=2).nan_to_num(1e9, 1e9).cpu())
     return torch.cat(pieces)
 
 
@@ -55,7 +63,7 @@ def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
             raise ValueError(f"its hidden size is {hidden}, and the model's {config.hidden_size}")
         if not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
             raise ValueError("it has token ids outside the model's vocabulary")
-        apart = distances(model, tokens, saved, min(rows, len(tokens)))
+        apart = distances(model, tokens[:rows], saved)
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
     nearest = apart.argmin(dim=2)
     close = apart.amin(dim=2) <= TOLERANCE
@@ -70,11 +78,7 @@ def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
         for c, state in enumerate(held)
     ]
     worst = torch.stack(known).amax(dim=0)
-    return {
-        "held": held,
-        "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist(),
-        "worst_right": float(torch.where(worst > TOLERANCE, 0, worst).max()),
-    }
+    return {"held": held, "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist()}
 
 
 def _say(fields: dict[str, Any]) -> None:

@@ -72,7 +72,7 @@ def _expand(given: list[str]) -> list[str]:
 
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-    from ..targets import environments, index, is_path
+    from ..targets import environments, index, is_path, release_for
 
     columns = []
     for text in given:
@@ -90,7 +90,7 @@ def _expand(given: list[str]) -> list[str]:
                 raise InputError(f"The package index has no release of vLLM in {text}.")
             columns += map(str, found)
         else:
-            columns.append(index.latest() if text == "latest" else str(index.parse_release(text)))
+            columns.append(release_for(text))
             if not environments.is_installed(columns[-1]):
                 index.require(columns[-1])
     return columns

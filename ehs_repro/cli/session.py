@@ -116,9 +116,9 @@ class Session:
             outcomes = run_jobs(workers, jobs, self.options.at_once, self.options.timeout, started)
             with closing(outcomes):
                 for done, outcome in enumerate(outcomes, 1):
+                    yield outcome  # First, so that what is shown as done is in the reports.
                     result = outcome.result
                     running.remove(result.case)
                     show(", ".join(running))
                     line = f"[{done}/{len(jobs)}] {result.case}: {result.verdict}"
                     say(err, f"{line} ({result.seconds:.1f} s)", STYLES[words.label(result)])
-                    yield outcome

@@ -118,11 +118,12 @@ class Hunt:
     def _not_built(self, drawn: Round, result: Result) -> bool:
         if result.bad_input:
             raise InputError(result.reason)
-        if result.verdict == "skip":
-            with self._lock:
-                self._dealt -= len(drawn.workloads)
+        with self._lock:
+            self._dealt -= len(drawn.workloads)
+            if result.verdict == "skip":
                 self.tally.refusals[result.reason] += 1
-            return True
+                return True
+            self._dealt += 1
         self._count(result)
         for finding in result.findings:
             self._follow_up(drawn.case, [(drawn.case.requests, 0)], finding, result, None)

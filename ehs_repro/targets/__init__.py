@@ -34,6 +34,14 @@ def is_path(vllm: str) -> bool:
     )
 
 
+def release_for(vllm: str) -> str:
+    """The release whose environment this value of --vllm runs in."""
+    if is_path(vllm):
+        with checkouts.unpacked(Path(vllm)) as source:
+            return checkouts.nearest_release(source)
+    return index.latest() if vllm == "latest" else str(index.parse_release(vllm))
+
+
 @contextmanager
 def open_target(
     vllm: str | None, python: str | None, progress: Progress, base: str | None = None
@@ -55,8 +63,7 @@ def open_target(
     elif python:
         raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
     else:
-        release = index.latest() if vllm == "latest" else str(index.parse_release(vllm))
-        with environments.using(release, progress) as interpreter:
+        with environments.using(release_for(vllm), progress) as interpreter:
             yield Target(interpreter, _installed_version(interpreter))
 
 

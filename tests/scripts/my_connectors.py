@@ -1,5 +1,6 @@
 """Outside connectors: one correct and one faulty, each saving in a format of its own."""
 
+import io
 import threading
 from pathlib import Path
 
@@ -28,5 +29,5 @@ def read_hidden_states(request_id, kv_transfer_params, storage):
     path = Path(kv_transfer_params["hidden_states_path"])
     with _written:
         _written.wait_for(path.exists, timeout=30)
-        states, tokens = torch.load(path)
+        states, tokens = torch.load(io.BytesIO(path.read_bytes()))
     return {"hidden_states": states, "token_ids": tokens}

@@ -1,0 +1,17 @@
+name: action
+
+on: [pull_request]
+
+jobs:
+  known-bugs:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - id: ehs-repro
+        uses: ./
+        with:
+          vllm: 0.22.0
+          arguments: --expect-known
+      - uses: actions/upload-artifact@v4
+        with:
+          path: ${{ steps.ehs-repro.outputs.json }}

@@ -1,0 +1,25 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from ehs_repro.reports.documents import markdown_table
+
+from . import audit, hunt, speed
+
+BENCHMARKS = {
+    "speed": speed.measure,
+    "hunt": hunt.measure,
+    "audit": audit.measure_speed,
+    "tolerance": audit.measure_tolerance,
+}
+
+parser = argparse.ArgumentParser("scripts/bench")
+parser.add_argument("benchmark", nargs="?", choices=BENCHMARKS, default="speed")
+benchmark = BENCHMARKS[parser.parse_args().benchmark]
+with tempfile.TemporaryDirectory(prefix="ehs-bench-") as scratch:
+    os.environ["TMPDIR"] = scratch
+    rows = benchmark(Path(scratch))
+    print(markdown_table(next(rows), []), end="", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,80 @@
+"""A scan against a plain read of the same files, and how far bfloat16 strays from float32."""
+
+import argparse
+import inspect
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .timing import EHS_REPRO, Rows, run
+
+_FILES = 32
+_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+_WRITE_CORPUS = """
+import sys, torch
+from safetensors.torch import save_file
+tensors = {"hidden_states": torch.randn(8192, 4, 4096).bfloat16(), "token_ids": torch.arange(8192)}
+for path in sys.argv[1:]:
+    save_file(tensors, path)
+"""
+
+
+def _read(path: Path) -> None:
+    buffer = bytearray(1 << 20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def _evict(paths: list[Path]) -> None:
+    os.sync()
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure_speed(scratch: Path) -> Rows:
+    yield ["Files", "Plain read", "Scan", "Ratio", "Largest process"]
+    paths = [scratch / f"hs_{number}.safetensors" for number in range(_FILES)]
+    run(sys.executable, "-c", _WRITE_CORPUS, *paths)
+    gigabytes = sum(path.stat().st_size for path in paths) / 1e9
+    for name, prepare in (("On disk", _evict), ("In the page cache", lambda paths: None)):
+        prepare(paths)
+        started = time.perf_counter()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(_read, paths))
+        plain = time.perf_counter() - started
+        prepare(paths)
+        started = time.perf_counter()
+        scanning = subprocess.Popen([EHS_REPRO, "audit", scratch], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(scanning.pid, 0)
+        scan = time.perf_counter() - started
+        assert status == 0
+        speeds = [f"{gigabytes / taken:.1f} GB/s" for taken in (plain, scan)]
+        yield [name, *speeds, f"{plain / scan:.2f}", f"{usage.ru_maxrss >> 10} MB"]
+
+
+def measure_tolerance(scratch: Path) -> Rows:
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    from ehs_repro.audit.recompute import TOLERANCE, distances, every_state
+
+    yield ["Model", "Right rows: median", "Right rows: worst", "Shifted rows caught"]
+    text = inspect.getdoc(argparse) + inspect.getsource(argparse)  # Prose, then code.
+    for name in _MODELS:
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids[:1024])
+        narrow, wide = (
+            AutoModel.from_pretrained(name, dtype=dtype).requires_grad_(False)
+            for dtype in (torch.bfloat16, torch.float32)
+        )
+        saved = torch.cat([torch.stack(states, dim=1) for states in every_state(narrow, tokens)])
+        right, shifted = (
+            distances(wide, tokens, rows).diagonal(dim1=1, dim2=2).amax(dim=1)
+            for rows in (saved, saved.roll(1, dims=0))
+        )
+        caught = (shifted > TOLERANCE).float().mean()
+        yield [name, f"{right.median():.3f}", f"{right.max():.3f}", f"{caught:.1%}"]

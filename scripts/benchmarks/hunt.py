@@ -1,0 +1,71 @@
+"""How long a hunt takes to find the old release's bugs, and each planted fault."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from ehs_repro.catalog import shipped_cases
+from ehs_repro.cli.options import RunOptions, TargetOptions
+from ehs_repro.cli.session import Session
+from ehs_repro.hunt.bugs import Bug
+from ehs_repro.hunt.generate import rounds
+from ehs_repro.hunt.search import Hunt, Tally
+from ehs_repro.runner.cases import run_job
+from ehs_repro.runner.workers import Workers
+from ehs_repro.targets import NEWEST_TESTED
+
+from .timing import OLD, Rows
+
+_SEEDS = range(5)
+_LIMIT_SECONDS = 300
+_BUGS = ("graph-current", "prefix-hit", "late-arrival")
+_FAULTS = """change-last-token change-value drop-draft-row final-state-early nan-value shift-rows
+skip-reused-slots unclamp-padding"""
+
+
+def _hunt_for(
+    wanted: set[str],
+    label: Callable[[Bug], str | None],
+    session: Session,
+    workers: Workers,
+    seed: int,
+) -> dict[str, str]:
+    """The search is told nothing. It is only stopped once it has what is wanted."""
+    found: dict[str, Bug] = {}
+    labelled: list[Bug] = []
+
+    def look(tally: Tally) -> None:
+        for bug in [bug for bug in tally.bugs if bug not in labelled]:
+            labelled.append(bug)
+            if bug.confirmed and len(bug.case.requests) <= 3 and (name := label(bug)):
+                found.setdefault(name, bug)
+        if wanted <= found.keys():
+            hunt.seconds = 0
+
+    make_job = functools.partial(session.job, workers)
+    hunt = Hunt(workers, make_job, rounds(seed), _LIMIT_SECONDS, 60, on_progress=look)
+    hunt.run(session.options.at_once)
+    look(hunt.tally)
+    return dict.fromkeys(wanted, "not found") | {
+        name: f"{bug.found_after:.0f} s ({len(bug.case.requests)})" for name, bug in found.items()
+    }
+
+
+def measure(scratch: Path) -> Rows:
+    yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
+    plain = Session(RunOptions(work_dir=scratch))
+    with plain.workers(TargetOptions(OLD)) as workers:
+        shipped = functools.partial(Bug.matching_case, shipped=shipped_cases())
+        by_seed = [_hunt_for({*_BUGS}, shipped, plain, workers, seed) for seed in _SEEDS]
+    for name in _BUGS:
+        yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]
+    with plain.workers(TargetOptions()) as workers:
+
+        def blame(bug: Bug) -> str | None:
+            unpatched = run_job(workers, plain.job(workers, "unpatched", bug.case), 60)
+            return "patch" if unpatched.result.verdict == "pass" else None
+
+        for fault in _FAULTS.split():
+            patched = Session(RunOptions(patch=[fault]))
+            found = _hunt_for({"patch"}, blame, patched, workers, _SEEDS[0])
+            yield [f"`{fault}`", NEWEST_TESTED, found["patch"], *[""] * len(_SEEDS[1:])]
