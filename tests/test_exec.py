@@ -32,7 +32,7 @@ def test_a_gpu_only_pytest_file_runs():
         "--noconftest",
         SCRIPTS / "triton_kernels.py",
     )
-    assert "21 passed" in finished.stdout, finished.stdout
+    assert "22 passed" in finished.stdout, finished.stdout
 
 
 def test_a_script_from_a_bug_report_runs_unchanged():

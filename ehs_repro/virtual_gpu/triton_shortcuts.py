@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language import random
 from triton.runtime import interpreter
 
 from .stand_in import replace
@@ -139,6 +140,26 @@ def _converting(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return convert
 
 
+def _random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Philox 4x32, which is a hundred operations for each number that a sampler draws."""
+
+    def philox(*arguments: Any) -> Any:
+        *words, rounds = arguments
+        if not all(type(word) is tl.tensor and word.dtype == tl.uint32 for word in words):
+            return usual(*arguments)
+        wide = np.broadcast_arrays(*(word.handle.data.astype(np.uint64) for word in words))
+        (a, b, c, d), (low_key, high_key) = wide[:4], wide[4:]
+        for turn in range(int(getattr(rounds, "value", rounds))):
+            left, right = a * 0xD2511F53, c * 0xCD9E8D57
+            a = ((right >> 32) ^ b ^ (low_key + turn * 0x9E3779B9)) & 0xFFFFFFFF
+            c = ((left >> 32) ^ d ^ (high_key + turn * 0xBB67AE85)) & 0xFFFFFFFF
+            b, d = right & 0xFFFFFFFF, left & 0xFFFFFFFF
+        is_block = any(word.type.is_block() for word in words)
+        return tuple(_tensor(x.astype(np.uint32), tl.uint32, is_block) for x in (a, b, c, d))
+
+    return philox
+
+
 def install() -> None:
     """Call it once the interpreter has replaced the language."""
     for name, function in _OPERATORS.items():
@@ -151,3 +172,4 @@ def install() -> None:
     replace(
         interpreter, _get_np_dtype=_numpy_type, _implicit_cvt=_converting(interpreter._implicit_cvt)
     )
+    replace(random, philox_impl=_random_bits(random.philox_impl))

@@ -56,3 +56,21 @@ def test_bfloat16_loop_variables_and_replay():
     assert out.tolist() == [9] * 4
     graph.replay()
     assert torch.equal(out, (values + 3) ** 2)
+
+
+@triton.jit
+def draw(out, seed, WIDTH: tl.constexpr):
+    lanes = tl.arange(0, WIDTH)
+    tl.store(out + lanes, tl.randint(seed, lanes * 77))
+    zero = tl.zeros((WIDTH,), tl.uint32)
+    high, low = zero + (seed >> 32).to(tl.uint32), zero + seed.to(tl.uint32)
+    # By its exported name, this is Triton's own function, with no short cut.
+    expected, _, _, _ = tl.philox_impl((lanes * 77).to(tl.uint32), zero, zero, zero, low, high)
+    tl.store(out + WIDTH + lanes, expected)
+
+
+def test_random_bits_are_tritons_own():
+    out = torch.zeros(2, 8, dtype=torch.int64, device="cuda")
+    draw[(1,)](out, 2**45 + 12345, WIDTH=8)
+    assert out[0].tolist() == out[1].tolist()
+    assert len(out.unique()) == 8
