@@ -51,7 +51,9 @@ Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="forbid", strict=True, protected_namespaces=(), defer_build=True
+    )
 
 
 class SharedPrefix(Table):

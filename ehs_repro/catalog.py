@@ -1,5 +1,6 @@
 """Finds and reads case files and patches, and says plainly what is wrong with one."""
 
+import re
 import tomllib
 import typing
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ class CaseFile:
 
     @property
     def is_open(self) -> bool:
-        return self.path.parent == shipped.OPEN_CASES
+        return shipped.is_open(self.path)
 
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
         fields = self.case.model_dump()
@@ -42,10 +43,11 @@ def load_case(name_or_path: str) -> CaseFile:
             f"There is no case named {name_or_path!r}.{did_you_mean(name_or_path, known)} "
             "`ehs-repro list` shows them; a file of your own must end in .toml."
         )
+    text = _read_text(path)
     try:
-        fields = tomllib.loads(_read_text(path))
+        fields = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}.") from error
+        raise InputError(f"{path}: not valid TOML: {error}{_line_of(error, text)}.") from error
     case = validate(fields, str(path))
     try:
         patches = [find_patch(patch, path.parent) for patch in case.patches]
@@ -65,6 +67,15 @@ def load_cases(names: Iterable[str]) -> list[CaseFile]:
 
 def shipped_cases() -> list[CaseFile]:
     return load_cases(shipped.case_files())
+
+
+def select_cases(names: list[str] | None, include_open: bool) -> tuple[list[CaseFile], list[str]]:
+    """The cases to run, and the names of the open ones that are left out."""
+    if names:
+        return load_cases(names), []
+    files = shipped_cases()
+    left_out = [file.name for file in files if file.is_open and not include_open]
+    return [file for file in files if file.name not in left_out], left_out
 
 
 def find_patch(name_or_path: str, folder: Path = Path()) -> Path:
@@ -108,6 +119,14 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8.") from error
+
+
+def _line_of(error: Exception, text: str) -> str:
+    """Quoted, so that a no-break space or a stray carriage return can be seen."""
+    number = re.search(r"at line (\d+)", str(error))
+    return (
+        ": " + ascii(text.split("\n")[int(number[1]) - 1].removesuffix("\r")[:80]) if number else ""
+    )
 
 
 def validate(fields: dict[str, Any], where: str) -> Case:

@@ -66,7 +66,7 @@ Edge = Literal[
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # To start quickly.
 
 
 class Finding(_Record):

@@ -17,6 +17,10 @@ def case_files() -> dict[str, Path]:
     return {file.stem: file for file in files}
 
 
+def is_open(case: Path) -> bool:
+    return case.parent == OPEN_CASES
+
+
 def patch_files() -> dict[str, Path]:
     files = sorted((_PACKAGE / "worker" / "patches").glob("[a-z]*.py"))
     return {file.stem.replace("_", "-"): file for file in files}

@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+import subprocess
 import tempfile
 import threading
 
@@ -7,11 +9,12 @@ import pytest
 from hypothesis import settings
 
 from ehs_repro.catalog import find_patch, load_case
+from ehs_repro.cli import main
 from ehs_repro.cli.console import progress
 from ehs_repro.protocol import Job
 from ehs_repro.runner.cases import run_jobs
 from ehs_repro.runner.workers import Workers
-from ehs_repro.targets import open_target
+from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from .helpers import OLD
 from .package_index import PackageIndex
@@ -75,6 +78,28 @@ def old(tmp_path_factory):
 @pytest.fixture(params=["old", "newest"])
 def vllm(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def warm_cli(request, monkeypatch, capsys):
+    """Like `cli`, but in this process, and with forks of a vLLM that is already imported."""
+
+    def workers(target, directory, *options):
+        if (name := {OLD: "old", NEWEST_TESTED: "newest"}.get(target.version)) is None:
+            return Workers(target, directory, *options)
+        imported = request.getfixturevalue(name).workers
+        monkeypatch.setattr(imported, "directory", directory)
+        return contextlib.nullcontext(imported)
+
+    def run(*arguments):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+            patch.setattr("ehs_repro.cli.session.Workers", workers)
+            patch.setattr("signal.signal", lambda *args: None)
+            patch.setattr("sys.argv", ["ehs-repro", *map(str, arguments)])
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

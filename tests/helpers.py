@@ -12,13 +12,12 @@ COMMAND = [sys.executable, "-m", "ehs_repro"]
 SMALL_CASE = "[engine]\nenforce_eager = true\n\n[[requests]]\nprompt_len = 20\n"
 
 
-def cli(*arguments, env=None, cwd=None):
+def cli(*arguments, env=None):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        cwd=cwd,
         timeout=900,
     )
 

@@ -154,6 +154,12 @@ def test_what_is_not_a_file_stops_nothing(write, tmp_path):
     assert found(report) == {(f"{n}.safetensors", "unreadable", "[]") for n in ("pipe", "dangling")}
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped_and_listed_whole(write, tmp_path):
+    path, plain = write("é.safetensors", ""), {"PYTHONIOENCODING": "ascii"}
+    assert r"\xe9.safetensors: truncated" in cli("audit", tmp_path, env=plain).stdout
+    assert cli("audit", tmp_path, "--regenerate", "-", env=plain).stdout == f"{path}\n"
+
+
 def test_nothing_to_scan_is_status_2(tmp_path):
     assert_refused(cli("audit", tmp_path), "no .safetensors file")
     assert_refused(cli("audit", tmp_path / "nowhere"), "does not exist")

@@ -54,9 +54,10 @@ REQUEST = "[[requests]]\nprompt_len = 8\n"
         (REQUEST + "shares_prefix = { request = 0, tokens = 1 }", "listed before it"),
         ("patches = ['mask-paddin']\n" + REQUEST, "Did you mean 'mask-padding'?"),
         ("[[requests]\n", "not valid TOML"),
+        ("[[requests]]\nprompt_len =\xa08", r"'prompt_len =\xa08'"),
         (REQUEST.encode("utf-16"), "is not UTF-8"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_a_bad_case_file_is_explained(write, text, message):
     path = write("bad.toml", text)
@@ -75,7 +76,7 @@ def test_a_bad_case_file_is_explained(write, text, message):
     ],
 )
 def test_a_case_file_reads_the_same_however_it_was_saved(write, save):
-    text = (shipped.CASES / "graph-masked.toml").read_text().replace("The same", "Même 隠れ")
+    text = (shipped.CASES / "graph-masked.toml").read_text().replace("With padding", "Même 隠れ")
     saved = load_case(str(write("my cases/é 1.toml", save(text))))
     assert (saved.name, saved.case) == ("é 1", load_case(str(write("clean.toml", text))).case)
 

@@ -1,7 +1,7 @@
 from ehs_repro.protocol import Connector
 from ehs_repro.verdicts import exit_status
 
-from .helpers import SCRIPTS, cli
+from .helpers import SCRIPTS
 
 
 def connector(name):
@@ -22,8 +22,9 @@ def test_a_connector_that_is_not_there_is_bad_input(newest):
     assert exit_status([newest.run("eager", connector=connector("Missing"))]) == 2
 
 
-def test_a_hunt_takes_an_outside_connector(tmp_path):
+def test_a_hunt_takes_an_outside_connector(warm_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(SCRIPTS)
     options = ("--connector", "my_connectors:Rolling", "--workloads", 1, "--out", tmp_path)
-    finished = cli("hunt", *options, cwd=SCRIPTS)
+    finished = warm_cli("hunt", *options)
     assert finished.returncode == 1
     assert "--connector my_connectors:Rolling" in finished.stdout

@@ -31,10 +31,8 @@ def test_run_all_on_the_old_release_shows_the_padding_bug(tmp_path):
     assert eager["requests"][0]["last_row_sum"] == 4352
     assert eager["requests"][0]["hidden_states_shape"] == [64, 3, 256]
     assert (current["mismatch_requests"], current["num_gpu_blocks_override"]) == ([0], 5)
-    assert (current["requests"][0]["mismatch_rows"], current["requests"][0]["last_row_sum"]) == (
-        [63],
-        0,
-    )
+    damaged = current["requests"][0]
+    assert (damaged["mismatch_rows"], damaged["last_row_sum"]) == ([63], 0)
     assert (current["mask_padding"], masked["mask_padding"]) == (False, True)
     (finding,) = current["findings"]
     assert finding["source"].startswith("vllm/model_executor/models/extract_hidden_states.py:")
@@ -51,8 +49,8 @@ def test_run_all_on_the_old_release_shows_the_padding_bug(tmp_path):
     assert "| graph-current | fail | 10.0 | req 0 row 63 | 0.0 |" in reports["markdown"].read_text()
 
 
-def test_case_draws_the_damaged_slot_and_accepts_a_known_failure():
-    finished = cli("case", "graph-current", "--vllm", OLD, "--expect-known")
+def test_case_draws_the_damaged_slot_and_accepts_a_known_failure(warm_cli):
+    finished = warm_cli("case", "graph-current", "--vllm", OLD, "--expect-known")
     assert finished.returncode == 0
     assert "block    4      64  aaaaaaaaaaaaaaaX  request 0" in finished.stdout
 

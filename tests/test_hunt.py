@@ -12,7 +12,7 @@ from ehs_repro.hunt.generate import rounds
 from ehs_repro.hunt.search import Hunt
 from ehs_repro.protocol import Job
 
-from .helpers import OLD, cli
+from .helpers import OLD
 
 ON_REAL_ROWS = """
 import os, pathlib
@@ -38,9 +38,22 @@ def hunt(vllm, tmp_path, workloads, *patches):
     return search.tally
 
 
-def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(old, tmp_path):
-    options = ("--seed", 1, "--workloads", 96, "--time", 600, "--out", tmp_path, "--json", "-")
-    finished = cli("hunt", "--vllm", OLD, *options)
+def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(warm_cli, old, tmp_path):
+    options = (
+        "--seed",
+        1,
+        "--workloads",
+        96,
+        "--jobs",
+        1,
+        "--time",
+        600,
+        "--out",
+        tmp_path,
+        "--json",
+        "-",
+    )
+    finished = warm_cli("hunt", "--vllm", OLD, *options)
     assert finished.returncode == 1
     report = json.loads(finished.stdout)
     assert report["workloads"] == 96
@@ -51,8 +64,8 @@ def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(old, tmp_path):
         assert found[name]["kind"] in {f.kind for f in old.run(found[name]["case_file"]).findings}
 
 
-def test_a_patch_is_in_the_replay_command_and_not_in_the_file(tmp_path):
-    finished = cli(
+def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path):
+    finished = warm_cli(
         "hunt",
         "--patch",
         "nan-value",
@@ -91,12 +104,14 @@ def test_a_hunt_survives_a_crash(newest, write, tmp_path):
     assert [(bug.finding.kind, bug.confirmed) for bug in tally.bugs] == [("crash", True)]
 
 
-def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(write, tmp_path):
+def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
+    warm_cli, write, tmp_path
+):
     config = write(
         "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
     )
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
-    finished = cli(
+    finished = warm_cli(
         "check", *options, "--", "Qwen/Qwen3-8B", "--config", config, "--no-enable-chunked-prefill"
     )
     assert finished.returncode == 1
@@ -109,8 +124,8 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(wri
     assert "quantization (--quantization fp8)" in report["not_exercised"]
 
 
-def test_check_passes_a_safe_configuration(tmp_path):
-    finished = cli(
+def test_check_passes_a_safe_configuration(warm_cli, tmp_path):
+    finished = warm_cli(
         "check",
         "--time",
         2,

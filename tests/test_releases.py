@@ -48,26 +48,26 @@ def releases(old, newest, package_index):
         (python.parents[1] / "ehs-repro-complete").touch()
 
 
-def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(releases):
-    finished = cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED)
+def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(warm_cli, releases):
+    finished = warm_cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED)
     assert (finished.returncode, finished.stdout.splitlines()[-1]) == (0, NEWEST_TESTED)
     assert f"graph-current is fixed in vLLM {NEWEST_TESTED}" in finished.stdout
     assert "may be in 0.30.0" in finished.stdout
     assert f"ehs-repro case graph-current --vllm {OLD}" in finished.stdout
 
 
-def test_bisect_checks_its_ends(releases):
-    finished = cli("bisect", "graph-current", "--good", OLD, "--bad", NEWEST_TESTED)
+def test_bisect_checks_its_ends(warm_cli, releases):
+    finished = warm_cli("bisect", "graph-current", "--good", OLD, "--bad", NEWEST_TESTED)
     assert_refused(finished, f"--good is {OLD}, but graph-current gives fail there")
 
 
-def test_an_interrupted_matrix_resumes(releases):
+def test_an_interrupted_matrix_resumes(warm_cli, releases):
     command = ("matrix", "graph-current", "--vllm", OLD, "--vllm", "latest", "--expect-known")
     with start_cli(*command) as first:
         read_until(first, f"on vLLM {NEWEST_TESTED}")
         first.send_signal(signal.SIGINT)
         first.communicate(timeout=30)
-    finished = cli(*command, "--markdown", "-")
+    finished = warm_cli(*command, "--markdown", "-")
     assert (first.returncode, finished.returncode) == (130, 0)
     assert f"on vLLM {OLD}" not in finished.stderr
     assert "| graph-current | known | pass |" in finished.stdout
@@ -90,8 +90,8 @@ def checkout(old, tmp_path):
     return root
 
 
-def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(checkout):
-    finished = cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
+def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(warm_cli, checkout):
+    finished = warm_cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
     runs = json.loads(finished.stdout)["runs"]
     verdicts = [(run["vllm"], run["results"][0]["verdict"]) for run in runs]
     assert verdicts == [(OLD, "fail"), (str(checkout), "pass")]

@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, to keep --help quick."""
 
+import io
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -56,6 +58,10 @@ def _require_linux(context: typer.Context) -> None:
 
 
 def main() -> None:
+    # To find its plugins, pydantic would read the metadata of every package beside vLLM.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, signal.default_int_handler)
     try:

@@ -31,7 +31,7 @@ def console_beside(*reports: Path | None) -> Console:
 
 def write_report(path: Path | None, text: str) -> None:
     if path == STANDARD_OUTPUT:
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(text.encode("utf-8", "surrogateescape"))
     elif path:
         try:
             write_atomically(path, text)

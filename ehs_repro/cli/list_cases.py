@@ -10,8 +10,8 @@ def list_cases(
 ) -> None:
     """List the shipped cases."""
     import ast
+    import tomllib
 
-    from ..catalog import shipped_cases
     from ..reports.terminal import print_table
     from .console import console_beside
 
@@ -22,6 +22,11 @@ def list_cases(
         ]
     else:
         rows = [
-            (file.name, "Open: " * file.is_open + file.case.summary) for file in shipped_cases()
+            (
+                name,
+                "Open: " * shipped.is_open(path)
+                + tomllib.loads(path.read_text("utf-8"))["summary"],
+            )
+            for name, path in shipped.case_files().items()
         ]
     print_table(console_beside(), ("patch" if patches else "case", "summary"), rows)

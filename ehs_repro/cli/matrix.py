@@ -39,11 +39,12 @@ def matrix(
     markdown: MarkdownPath = None,
 ) -> None:
     """Run cases against several releases. Run it again to resume."""
+    from ..catalog import select_cases
     from ..reports import matrix as report
+    from ..targets import is_path
     from ..verdicts import apply_expectation, exit_status
     from .console import console_beside, write_report
     from .session import Session
-    from .suite import select_cases
 
     console = console_beside(json, markdown)
     files, _ = select_cases(names, include_open)
@@ -55,7 +56,7 @@ def matrix(
     except KeyboardInterrupt:
         interrupted = True
     for column, by_case in results.items():
-        if expect_known and column[0].isdigit() and "/" not in column:
+        if expect_known and not is_path(column):
             for file in files:
                 if file.name in by_case:
                     by_case[file.name] = apply_expectation(by_case[file.name], file.case, column)
@@ -115,10 +116,9 @@ def _fill(
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
     with resuming("matrix", (inputs, session.options.device), restart) as journal:
-        for column, saved in (
-            (key.partition(" ")[0], value) for key, value in journal.done.items()
-        ):
-            results[column][saved["case"]] = Result.model_validate(saved)
+        for key, saved in journal.done.items():
+            column, _, case = key.partition(" ")
+            results[column][case] = Result.model_validate(saved)
         if journal.done:
             say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")
         budget = DiskBudget(gigabytes)

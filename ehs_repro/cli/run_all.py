@@ -11,10 +11,13 @@ def run_all(
     include_open: IncludeOpen = False,
 ) -> None:
     """Run every shipped case, or those named."""
-    from ..reports.terminal import print_summary, say
-    from .suite import run_suite, select_cases
+    from ..catalog import select_cases
 
     files, left_out = select_cases(names, include_open)
+
+    from ..reports.terminal import print_summary, say
+    from .suite import run_suite
+
     suite = run_suite(files, target, run, options)
     print_summary(suite.console, suite.results)
     if left_out:

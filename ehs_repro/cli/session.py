@@ -27,9 +27,10 @@ from .options import RunOptions, TargetOptions
 def chosen_variables(given: list[str] | None) -> dict[str, str]:
     variables = {}
     for setting in given or []:
-        name, equals, variables[setting.partition("=")[0]] = setting.partition("=")
+        name, equals, value = setting.partition("=")
         if not (name and equals):
             raise InputError(f"--env {setting}: write it as NAME=VALUE.")
+        variables[name] = value
     if ignored := [name for name in stray_variables() if name not in variables]:
         say(err, f"Ignoring {', '.join(ignored)} from the shell; --env passes a variable on.")
     return variables

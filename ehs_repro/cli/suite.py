@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from ..catalog import CaseFile, load_cases, parse_settings, shipped_cases
+from ..catalog import CaseFile, parse_settings
 from ..errors import Exit
 from ..protocol import ALL_RESULTS, TRACE
 from ..reports import documents, words
@@ -14,15 +14,6 @@ from ..results import Result
 from ..verdicts import apply_expectation, exit_status
 from .console import complain, console_beside, write_report
 from .options import CaseOptions, RunOptions, TargetOptions
-
-
-def select_cases(names: list[str] | None, include_open: bool) -> tuple[list[CaseFile], list[str]]:
-    """The cases to run, and the names of the open ones that are left out."""
-    if names:
-        return load_cases(names), []
-    files = shipped_cases()
-    left_out = [file.name for file in files if file.is_open and not include_open]
-    return [file for file in files if file.name not in left_out], left_out
 
 
 @dataclass(frozen=True)

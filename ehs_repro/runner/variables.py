@@ -10,7 +10,14 @@ from ..targets import Target
 from ..variable_names import DEVICE_VARIABLE
 
 PLUGIN = "ehs_repro_virtual_gpu"
-_STRAY_PREFIXES = ("VLLM_", "TRITON_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TORCH_COMPILE_")
+_STRAY_PREFIXES = (
+    "VLLM_",
+    "TRITON_",
+    "TORCHDYNAMO_",
+    "TORCHINDUCTOR_",
+    "TORCH_COMPILE_",
+    "PYDANTIC_DISABLE_",
+)
 _STRAY_NAMES = ("PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
 
 _ALWAYS = {

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 
+from ..results import CacheMap, Finding, Holding, RequestResult, Result
 from ..variable_names import DEVICE_VARIABLE
 
 # Modules that vLLM imports only while it builds or first steps an engine.
@@ -61,11 +62,13 @@ def _import_late_modules() -> None:
 
 
 def warm_up() -> None:
-    """Pay before any fork for Dynamo's tables, and for the interpreter's parsing of kernels."""
+    """Pay before any fork for validators, Dynamo's tables and the parsing of kernels."""
     import torch
 
     from . import legacy
 
+    for record in (Result, RequestResult, Finding, CacheMap, Holding):
+        record.model_rebuild()
     if not on_virtual_gpu() or legacy.is_target():
         return
     torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))

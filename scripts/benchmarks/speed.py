@@ -2,13 +2,16 @@
 
 import os
 import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ehs_repro import shipped
 from ehs_repro.cli.console import progress
 from ehs_repro.targets import NEWEST_TESTED, open_target
 
-from .timing import EHS_REPRO, OLD, Rows, report, run, seconds
+from .timing import EHS_REPRO, OLD, Rows, report, seconds
 
 _ONE_AT_A_TIME = ("--isolation", "spawn", "--jobs", 1)
 _SIZES = {"start-up": (1, 1), "small": (20, 200), "large": (200, 200)}
@@ -18,10 +21,17 @@ def measure(scratch: Path) -> Rows:
     yield ["Measure", OLD, NEWEST_TESTED]
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     with open_target(OLD, None, progress) as old, open_target(None, None, progress) as newest:
-        columns = [_cases(target.python, scratch) for target in (old, newest)]
-        for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
+        pythons = [old.python, newest.python]
+        floors = [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
+        yield ["The floor", *(f"{floor:.1f} s" for floor in floors)]
+        yield from _against_spawn("Five core cases", shipped.CORE, pythons, floors, at_once=1)
+        # Each takes minutes on one core, so the two releases run side by side.
+        yield from _against_spawn("`run-all`", (), pythons, floors, at_once=2)
+        for (name, on_old), (_, on_newest) in zip(
+            *(_scaling(p, scratch) for p in pythons), strict=True
+        ):
             yield [name, on_old, on_newest]
-    hunted = report("hunt", "--time", 120, "--out", scratch / "findings")
+    hunted = report("hunt", "--time", 90, "--out", scratch / "findings")
     yield ["`hunt`, workloads a second", "", f"{hunted['workloads'] / hunted['seconds']:.1f}"]
     (bad := scratch / "bad.toml").write_text("[[requests]]\nprompt_length = 8\n")
     quick = {"`--help`": ["--help"], "`list`": ["list"], "A bad case file": ["case", bad]}
@@ -29,18 +39,25 @@ def measure(scratch: Path) -> Rows:
         yield [name, "", f"{seconds(EHS_REPRO, *arguments, status=(0, 2), repeats=9):.2f} s"]
 
 
-def _cases(python: Path, scratch: Path) -> Rows:
-    importing = (python, "-c", "from vllm import LLM")
-    run(*importing)  # Fills the page cache.
-    floor = seconds(*importing, repeats=3)
-    yield ["The floor", f"{floor:.1f} s"]
-    for name, cases in (("Five core cases", shipped.CORE), ("`run-all`", ())):
-        command = (EHS_REPRO, "run-all", *cases, "--python", python, "--expect-known")
-        spawned, forked = seconds(*command, *_ONE_AT_A_TIME), seconds(*command)
-        yield [f"{name}, a new interpreter each", f"{spawned:.0f} s"]
-        ratios = f"{spawned / forked:.1f} times faster, {forked / floor:.1f} floors"
-        yield [f"{name}, default", f"{forked:.1f} s: {ratios}"]
-    yield from _scaling(python, scratch)
+def _run_all(python: Path, *arguments: object) -> tuple[float, list[tuple[object, ...]]]:
+    started = time.perf_counter()
+    results = report("run-all", "--python", python, *arguments)["results"]
+    outcomes = [(r["verdict"], r["max_abs_diff"], r["findings"]) for r in results]
+    return time.perf_counter() - started, outcomes
+
+
+def _against_spawn(
+    name: str, cases: Sequence[str], pythons: list[Path], floors: list[float], at_once: int
+) -> Rows:
+    with ThreadPoolExecutor(at_once) as pool:
+        spawned = list(pool.map(lambda python: _run_all(python, *cases, *_ONE_AT_A_TIME), pythons))
+    yield [f"{name}, a new interpreter each", *(f"{slow:.0f} s" for slow, _ in spawned)]
+    row = [f"{name}, default"]
+    for python, floor, (slow, outcomes) in zip(pythons, floors, spawned, strict=True):
+        fast, forked = _run_all(python, *cases)
+        row.append(f"{fast:.0f} s: {slow / fast:.1f} times faster, {fast / floor:.1f} floors")
+        row[-1] += ", BUT WITH OTHER RESULTS" * (forked != outcomes)
+    yield row
 
 
 def _scaling(python: Path, scratch: Path) -> Rows:
