@@ -1,6 +1,7 @@
 """vLLM's GPU worker, less device set-up, memory profiling and kernel warm-up."""
 
 import contextlib
+import importlib
 import tempfile
 from typing import Any
 
@@ -16,6 +17,8 @@ from .triton_interpreter import skipping_launches
 
 # Warm-up exists to compile kernels before the first request; none is compiled here.
 replace(gpu_worker, kernel_warmup=returning(None), warmup_kernels=returning(None))
+with contextlib.suppress(ImportError):  # It reports late compilation, and imports every compiler.
+    replace(importlib.import_module("vllm.utils.jit_monitor"), activate=returning(None))
 replace(
     buffer_utils,
     is_uva_available=returning(True),
@@ -58,9 +61,6 @@ class VirtualWorker(gpu_worker.Worker):
     def compile_or_warm_up_model(self) -> Any:
         with _dummy_batches():
             return super().compile_or_warm_up_model()
-
-    def _maybe_activate_jit_monitor(self) -> None:
-        pass
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()
