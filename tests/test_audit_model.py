@@ -63,7 +63,8 @@ def test_a_clean_corpus_from_the_newest_release_gives_no_finding(newest, with_ll
 def test_a_pretrained_model_in_bfloat16(tmp_path):
     model = AutoModel.from_pretrained(PRETRAINED, dtype=torch.bfloat16).requires_grad_(False)
     text = "A drafter learns from the hidden states of the model that it will later serve beside."
-    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text, return_tensors="pt").input_ids
+    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text * 32, return_tensors="pt").input_ids
+    assert tokens.shape[1] > 512  # More than is recomputed at once.
     before_norm = []
     model.norm.register_forward_pre_hook(lambda _, args: before_norm.extend(args))
     *inner, after_norm = model(tokens, output_hidden_states=True).hidden_states
@@ -75,7 +76,8 @@ def test_a_pretrained_model_in_bfloat16(tmp_path):
         "normed": torch.stack([inner[2], inner[15], after_norm], dim=2)[0],
     }
     for name, states in files.items():
-        tensors = {"hidden_states": states, "token_ids": tokens[0]}
+        rows = None if name == "sound" else 20
+        tensors = {"hidden_states": states[:rows], "token_ids": tokens[0, :rows]}
         save_file(tensors, tmp_path / f"{name}.safetensors")
 
     _, report = audit(tmp_path, "--model", PRETRAINED, "--layers", "2,15,30")

@@ -28,14 +28,13 @@ def _final_norm(model: Any) -> Any:
 
 def every_state(model: Any, tokens: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     """For each chunk of tokens: vLLM's ids 0 to N, and then the state after the final norm."""
-    cache = None
+    cache: dict[str, Any] = {}
     before_norm: list[torch.Tensor] = []
     with _final_norm(model).register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
         for chunk in tokens.to(model.device).split(_CHUNK_TOKENS):
-            output = model(
-                chunk[None], past_key_values=cache, use_cache=True, output_hidden_states=True
-            )
-            cache = output.past_key_values
+            output = model(chunk[None], use_cache=True, output_hidden_states=True, **cache)
+            # Transformers renamed it, and takes it back under the name that it gave it.
+            cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
             states = [*output.hidden_states[:-1], before_norm.pop(), output.last_hidden_state]
             yield [state[0].float() for state in states]
 

@@ -63,7 +63,13 @@ def measure_tolerance(scratch: Path) -> Rows:
 
     from ehs_repro.audit.recompute import TOLERANCE, distances, every_state
 
-    yield ["Model", "Right rows: median", "Right rows: worst", "Shifted rows caught"]
+    yield [
+        "Model",
+        "Median distance",
+        "Worst distance",
+        "Right rows flagged",
+        "Shifted rows flagged",
+    ]
     text = inspect.getdoc(argparse) + inspect.getsource(argparse)  # Prose, then code.
     for name in _MODELS:
         tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids[:1024])
@@ -71,10 +77,12 @@ def measure_tolerance(scratch: Path) -> Rows:
             AutoModel.from_pretrained(name, dtype=dtype).requires_grad_(False)
             for dtype in (torch.bfloat16, torch.float32)
         )
-        saved = torch.cat([torch.stack(states, dim=1) for states in every_state(narrow, tokens)])
+        saved = torch.cat(
+            [torch.stack(states[:-1], dim=1) for states in every_state(narrow, tokens)]
+        )
         right, shifted = (
             distances(wide, tokens, rows).diagonal(dim1=1, dim2=2).amax(dim=1)
             for rows in (saved, saved.roll(1, dims=0))
         )
-        caught = (shifted > TOLERANCE).float().mean()
-        yield [name, f"{right.median():.3f}", f"{right.max():.3f}", f"{caught:.1%}"]
+        flagged = [str(int((rows > TOLERANCE).sum())) for rows in (right, shifted)]
+        yield [f"`{name}`", f"{right.median():.3f}", f"{right.max():.2f}", *flagged]
