@@ -9,6 +9,7 @@ from . import audit, hunt, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
+    "core": speed.measure_core,
     "hunt": hunt.measure,
     "audit": audit.measure_speed,
     "tolerance": audit.measure_tolerance,

@@ -3,8 +3,9 @@
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from ehs_repro import shipped
@@ -17,19 +18,35 @@ _ONE_AT_A_TIME = ("--isolation", "spawn", "--jobs", 1)
 _SIZES = {"start-up": (1, 1), "small": (20, 200), "large": (200, 200)}
 
 
-def measure(scratch: Path) -> Rows:
-    yield ["Measure", OLD, NEWEST_TESTED]
+@contextmanager
+def _releases() -> Iterator[tuple[list[Path], list[float]]]:
+    """Each one's interpreter, and its floor."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     with open_target(OLD, None, progress) as old, open_target(None, None, progress) as newest:
         pythons = [old.python, newest.python]
-        floors = [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
-        yield ["The floor", *(f"{floor:.1f} s" for floor in floors)]
-        yield from _against_spawn("Five core cases", shipped.CORE, pythons, floors, at_once=1)
+        yield pythons, [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
+
+
+def _core(pythons: list[Path], floors: list[float]) -> Rows:
+    yield ["Measure", OLD, NEWEST_TESTED]
+    yield ["The floor", *(f"{floor:.1f} s" for floor in floors)]
+    yield from _against_spawn(
+        "Five core cases", shipped.CORE, pythons, floors, at_once=1, repeats=3
+    )
+
+
+def measure_core(scratch: Path) -> Rows:
+    with _releases() as (pythons, floors):
+        yield from _core(pythons, floors)
+
+
+def measure(scratch: Path) -> Rows:
+    with _releases() as (pythons, floors):
+        yield from _core(pythons, floors)
         # Each takes minutes on one core, so the two releases run side by side.
-        yield from _against_spawn("`run-all`", (), pythons, floors, at_once=2)
-        for (name, on_old), (_, on_newest) in zip(
-            *(_scaling(p, scratch) for p in pythons), strict=True
-        ):
+        yield from _against_spawn("`run-all`", (), pythons, floors, at_once=2, repeats=1)
+        columns = [_scaling(python, scratch) for python in pythons]
+        for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
             yield [name, on_old, on_newest]
     hunted = report("hunt", "--time", 90, "--out", scratch / "findings")
     yield ["`hunt`, workloads a second", "", f"{hunted['workloads'] / hunted['seconds']:.1f}"]
@@ -47,14 +64,19 @@ def _run_all(python: Path, *arguments: object) -> tuple[float, list[tuple[object
 
 
 def _against_spawn(
-    name: str, cases: Sequence[str], pythons: list[Path], floors: list[float], at_once: int
+    name: str,
+    cases: Sequence[str],
+    pythons: list[Path],
+    floors: list[float],
+    at_once: int,
+    repeats: int,
 ) -> Rows:
     with ThreadPoolExecutor(at_once) as pool:
         spawned = list(pool.map(lambda python: _run_all(python, *cases, *_ONE_AT_A_TIME), pythons))
     yield [f"{name}, a new interpreter each", *(f"{slow:.0f} s" for slow, _ in spawned)]
     row = [f"{name}, default"]
     for python, floor, (slow, outcomes) in zip(pythons, floors, spawned, strict=True):
-        fast, forked = _run_all(python, *cases)
+        fast, forked = sorted(_run_all(python, *cases) for _ in range(repeats))[repeats // 2]
         row.append(f"{fast:.0f} s: {slow / fast:.1f} times faster, {fast / floor:.1f} floors")
         row[-1] += ", BUT WITH OTHER RESULTS" * (forked != outcomes)
     yield row
