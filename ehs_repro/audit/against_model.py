@@ -63,7 +63,8 @@ def _recomputed(model: str, paths: list[str], layers: list[int] | None) -> Itera
 def compare_with_model(
     model: str, paths: list[str], layers: list[int] | None, on_file: Callable[[], None]
 ) -> Comparison:
-    answers = _recomputed(model, paths, layers and sorted(layers))
+    layers = layers and sorted(layers)
+    answers = _recomputed(model, paths, layers)
     loaded = next(answers)
     if "error" in loaded:
         raise InputError(
@@ -87,11 +88,7 @@ def compare_with_model(
         comparison.columns = list(usual)
     for answer in compared:
         # speculators' users name the inner layers, and its launcher adds the final state.
-        asked = (
-            with_final
-            if len(with_final or []) == len(answer["held"])
-            else layers and sorted(layers)
-        )
+        asked = with_final if len(with_final or []) == len(answer["held"]) else layers
         comparison.findings += _judge(comparison, answer, asked)
     return comparison
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..cases import Case
+from ..cases import BLOCK_SIZE, Case
 from ..catalog import validate
 from ..errors import InputError
 from ..protocol import Connector
@@ -144,7 +144,7 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
 
 def plan_for(given: dict[str, Any], connector: Connector | None = None) -> Plan:
     plan = Plan([])
-    block = given.get("block_size") or 16
+    block = given.get("block_size") or BLOCK_SIZE
     limit = _scaled_limit(given.get("max_model_len"), block)
     chunked = given.get("enable_chunked_prefill", True)
     budget = _scaled_budget(given, limit, chunked)

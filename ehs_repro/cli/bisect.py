@@ -27,9 +27,7 @@ def bisect(
     from .session import Session
 
     file, session, budget = load_case(name), Session(run), DiskBudget(disk_budget)
-    passing, failing = (
-        index.parse_release(index.latest() if r == "latest" else r) for r in (good, bad)
-    )
+    passing, failing = index.resolve(good), index.resolve(bad)
     if passing == failing:
         raise InputError(f"--good and --bad are both {passing}.")
     older, newer = sorted((passing, failing))

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from .options import DeviceChoice, Patches, TargetOptions, Variables
+from .options import DeviceChoice, DeviceKind, Patches, TargetOptions, Variables
 
 
 def exec_script(
@@ -13,9 +13,7 @@ def exec_script(
         ),
     ],
     target: TargetOptions,
-    device: Annotated[
-        DeviceChoice, typer.Option(metavar="KIND", help="virtual or cuda.")
-    ] = DeviceChoice.virtual,
+    device: DeviceKind = DeviceChoice.virtual,
     patch: Patches = None,
     env: Variables = None,
 ) -> None:

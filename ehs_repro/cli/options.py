@@ -47,6 +47,7 @@ ExpectKnown = Annotated[
 DiskGigabytes = Annotated[
     float, Option("--disk-budget", metavar="GB", help="The most that new environments may take.")
 ]
+DeviceKind = Annotated[DeviceChoice, Option(metavar="KIND", help="virtual or cuda.")]
 Variables = Annotated[
     list[str] | None,
     Option("--env", metavar="NAME=VALUE", help="A variable for vLLM. The shell's are ignored."),
@@ -99,9 +100,7 @@ class TargetOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    device: Annotated[DeviceChoice, Option(metavar="KIND", help="virtual or cuda.")] = (
-        DeviceChoice.virtual
-    )
+    device: DeviceKind = DeviceChoice.virtual
     patch: Patches = None
     env: Variables = None
     connector: Annotated[

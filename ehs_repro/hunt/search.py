@@ -206,6 +206,6 @@ class Hunt:
             twins += [known for known in bugs if bug.signature.explains(known.signature)]
         first = min(known.found_after for known in (bug, *twins))
         bugs[:] = [known for known in bugs if known not in twins]
-        bugs.append(Bug(bug.case, bug.finding, bug.result, bug.confirmed, first))
+        bugs.append(replace(bug, found_after=first))
         if not twins:
             self.on_bug(bug)

@@ -39,7 +39,7 @@ def release_for(vllm: str) -> str:
     if is_path(vllm):
         with checkouts.unpacked(Path(vllm)) as source:
             return checkouts.nearest_release(source)
-    return index.latest() if vllm == "latest" else str(index.parse_release(vllm))
+    return str(index.resolve(vllm))
 
 
 @contextmanager

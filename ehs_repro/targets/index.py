@@ -42,6 +42,10 @@ def latest() -> str:
     raise InputError("The package index has no vLLM wheel for this machine.")
 
 
+def resolve(text: str) -> Version:
+    return parse_release(latest() if text == "latest" else text)
+
+
 def require(release: str) -> None:
     if newest_matching(f"=={release}") is None:
         raise InputError(f"The package index has no wheel of vLLM {release} for this machine.")
