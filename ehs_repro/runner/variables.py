@@ -40,12 +40,12 @@ _ALWAYS = {
     "PYTHONUNBUFFERED": "1",
 }
 _VIRTUAL = {
-    "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     # Both would compile, for seconds, Python that runs as it is.
     "NUMBA_DISABLE_JIT": "1",
     "PYTORCH_JIT": "0",
 }
+_DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")
 FOR_CASES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The observers have to be in the engine's process.
     "VLLM_LOGGING_COLOR": "0",
@@ -80,6 +80,18 @@ def _import_path(scratch: Path, device: Device) -> Path:
     return folder
 
 
+def _driver_path(scratch: Path, target: Target) -> Path:
+    """A folder in which the driver's names lead to a library with none of its functions.
+
+    vLLM's own libraries then load without a driver, and nothing can reach a real one.
+    """
+    folder = scratch / "driver"
+    folder.mkdir()
+    for name in _DRIVER_LIBRARIES if target.torch else ():
+        (folder / name).symlink_to(f"{target.torch}/lib/libtorch_global_deps.so")
+    return folder
+
+
 def worker_variables(
     target: Target, device: Device, scratch: Path, chosen: dict[str, str]
 ) -> dict[str, str]:
@@ -94,6 +106,9 @@ def worker_variables(
     variables |= chosen
     paths = [_import_path(scratch, device), target.overlay, chosen.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    if device == "virtual":
+        libraries = [_driver_path(scratch, target), variables.get("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(str(path) for path in libraries if path)
     # An allow-list, so that no other installed plugin loads unless the user names it.
     variables["VLLM_PLUGINS"] = ",".join(filter(None, [PLUGIN, chosen.get("VLLM_PLUGINS")]))
     return variables

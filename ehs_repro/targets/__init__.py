@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -24,6 +24,7 @@ class Target:
     version: str
     overlay: Path | None = None
     """A folder whose `vllm` package is imported in place of the environment's."""
+    torch: Path | None = None
 
 
 def is_path(vllm: str) -> bool:
@@ -49,7 +50,7 @@ def open_target(
     """While the block runs, nothing can remove the target's environment."""
     if vllm is None:
         interpreter = _find_interpreter(python) if python else Path(sys.executable)
-        yield Target(interpreter, _installed_version(interpreter))
+        yield _installed(interpreter)
     elif is_path(vllm):
         with (
             checkouts.unpacked(Path(vllm)) as source,
@@ -59,12 +60,12 @@ def open_target(
             checkouts.overlay(source, under.python) as overlay,
         ):
             public = Version(under.version).public
-            yield Target(under.python, f"{public}+checkout", overlay)
+            yield replace(under, version=f"{public}+checkout", overlay=overlay)
     elif python:
         raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
     else:
         with environments.using(release_for(vllm), progress) as interpreter:
-            yield Target(interpreter, _installed_version(interpreter))
+            yield _installed(interpreter)
 
 
 def _find_interpreter(given: str) -> Path:
@@ -74,13 +75,17 @@ def _find_interpreter(given: str) -> Path:
     return Path(found).absolute()  # Not resolved: a virtual environment's Python is a link.
 
 
-def _installed_version(python: Path) -> str:
-    code = "import importlib.metadata as m; print(m.version('vllm'))"
+def _installed(python: Path) -> Target:
+    code = (
+        "import importlib.metadata as m, importlib.util as u; "
+        "print(m.version('vllm'), getattr(u.find_spec('torch'), 'origin', ''))"
+    )
     try:
         asked = subprocess.run(
             [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/", timeout=60
         )
-        return str(Version(asked.stdout.strip()))
+        version, _, torch = asked.stdout.strip().partition(" ")
+        return Target(python, str(Version(version)), torch=Path(torch).parent if torch else None)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise InputError(
             f"{python} has no vLLM. Install it there, or name a release with --vllm."

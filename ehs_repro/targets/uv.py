@@ -19,7 +19,7 @@ class UvError(Exception):
     """Its message is what uv printed."""
 
 
-def _pip_index() -> str | None:
+def pip_index() -> str | None:
     """uv ignores pip's settings, which are where most people name their mirror."""
     configured = (user_config_path("uv") / "uv.toml", Path("/etc/uv/uv.toml"))
     if any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(map(Path.exists, configured)):
@@ -41,7 +41,7 @@ def run_uv(
     variables = os.environ | {"UV_CACHE_DIR": str(root / "uv"), "NO_COLOR": "1"}
     for constraining in ("UV_CONSTRAINT", "UV_OVERRIDE", "PYTHONPYCACHEPREFIX"):
         variables.pop(constraining, None)
-    if mirror := _pip_index():
+    if mirror := pip_index():
         variables["UV_DEFAULT_INDEX"] = mirror
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     command = [find_uv_bin(), *arguments]

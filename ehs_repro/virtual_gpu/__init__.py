@@ -1,4 +1,4 @@
-"""A CUDA device made of host memory, on which vLLM's GPU code path runs unchanged.
+"""An NVIDIA GPU made of host memory, on which vLLM's own CUDA platform runs unchanged.
 
 The entry point that names `activate` is not in this package's metadata. The runner
 writes it into a temporary folder that only its own processes have on their path.
@@ -9,20 +9,19 @@ import functools
 
 @functools.cache
 def install() -> None:
-    """Replace torch's CUDA API. Call it before anything imports vLLM."""
+    """Call it before anything imports vLLM or defines a Triton kernel."""
     # Dynamo keys its handlers on the original functions, so it has to see them first.
     import torch._dynamo  # noqa: F401
 
-    from . import graphs, kernels, memory, streams, triton_interpreter
+    from . import cuda, kernels, triton, vllm
 
-    streams.install()
-    memory.install()
-    graphs.install()
+    cuda.install()
     kernels.install()
-    triton_interpreter.install()
+    vllm.install()
+    triton.install()
 
 
 def activate() -> str:
-    """vLLM's platform plugin hook. It also reaches the processes that vLLM spawns."""
+    """vLLM's platform plugin hook. Left alone, vLLM would look for a card through NVML."""
     install()
-    return f"{__name__}.platform.VirtualPlatform"
+    return "vllm.platforms.cuda.NonNvmlCudaPlatform"

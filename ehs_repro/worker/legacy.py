@@ -6,34 +6,20 @@ model has no attention, so none of the compiled kernels of that time is needed.
 
 import functools
 import importlib.util
-import os
-import sys
-import tempfile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from ..cases import Case
-from ..virtual_gpu.stand_in import replace, returning
+from ..cases import BLOCK_SIZE, Case
 from .models import stamps
-from .preload import on_virtual_gpu
 from .run import Run
 
 
 @functools.cache
 def is_target() -> bool:
-    """Answered without importing vLLM, which `prepare` has to precede."""
     spec = importlib.util.find_spec("vllm")
     return bool(spec and spec.origin and not (Path(spec.origin).parent / "v1").is_dir())
-
-
-def prepare() -> None:
-    os.environ.pop("TRITON_INTERPRET", None)  # It breaks importing 0.6.
-    # The real module links against the driver. It is imported, and never called.
-    flash = sys.modules["vllm_flash_attn"] = ModuleType("vllm_flash_attn")
-    replace(flash, flash_attn_varlen_func=None, flash_attn_with_kvcache=None)
 
 
 class StampedModel(torch.nn.Module):
@@ -53,29 +39,10 @@ class StampedModel(torch.nn.Module):
         return self.sampler(logits, sampling_metadata)
 
 
-def _use_virtual_gpu(cache_blocks: int) -> None:
-    import vllm.utils
-    from vllm.executor import gpu_executor
-    from vllm.worker import worker
-
-    store = f"file://{tempfile.mkdtemp()}/store"
-    replace(gpu_executor, get_open_port=returning(0), get_distributed_init_method=returning(store))
-    on_gloo = functools.partial(worker.init_distributed_environment, backend="gloo")
-    replace(worker, init_distributed_environment=on_gloo)
-    replace(vllm.utils.CudaMemoryProfiler, current_memory_usage=returning(0))
-    replace(worker.Worker, determine_num_available_blocks=returning((cache_blocks, 0)))
-    if importlib.util.find_spec("vllm.platforms"):
-        from vllm.platforms import current_platform
-
-        replace(current_platform, get_device_capability=torch.cuda.get_device_capability)
-
-
 def build(case: Case, arguments: dict[str, Any]) -> Any:
     from vllm import LLM, ModelRegistry
 
     assert case.drafts, "require_features lets only ngram cases through"
-    if on_virtual_gpu():
-        _use_virtual_gpu(cache_blocks=case.max_model_len // 16 + 64)
     ModelRegistry.register_model("WeightlessLlama", StampedModel)
     speculation = {
         "speculative_model": "[ngram]",
@@ -83,6 +50,7 @@ def build(case: Case, arguments: dict[str, Any]) -> Any:
         "ngram_prompt_lookup_max": 32,
         "ngram_prompt_lookup_min": 16,
         "use_v2_block_manager": True,
+        "num_gpu_blocks_override": case.max_model_len // BLOCK_SIZE + 64,
         "max_num_batched_tokens": case.max_model_len,
     }
     return LLM(device="cuda", swap_space=0, **arguments | speculation | case.engine).llm_engine

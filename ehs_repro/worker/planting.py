@@ -5,15 +5,9 @@ from typing import Any
 
 import torch
 
+from ..virtual_gpu.replacing import around
 
-def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the original first."""
-    original = getattr(owner, name)
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-    return install
+__all__ = ["alter_rows", "around"]
 
 
 def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:

@@ -14,7 +14,8 @@ _LATE_IMPORTS = """
 vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_model_runner
 vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
 vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
-vllm.v1.attention.backends.triton_attn vllm.model_executor.models.extract_hidden_states
+vllm.v1.attention.backends.triton_attn vllm.v1.attention.backends.flash_attn
+ vllm.model_executor.models.extract_hidden_states
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
 vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
@@ -40,8 +41,6 @@ def import_vllm() -> None:
     if on_virtual_gpu():
         from .. import virtual_gpu
 
-        if legacy.is_target():
-            legacy.prepare()
         virtual_gpu.install()
     from vllm import LLM  # noqa: F401
 
@@ -54,8 +53,6 @@ def import_vllm() -> None:
 
 
 def _import_late_modules() -> None:
-    if on_virtual_gpu():
-        importlib.import_module("ehs_repro.virtual_gpu.gpu_worker")
     for name in _LATE_IMPORTS.split():
         with contextlib.suppress(ImportError):  # Not every release has every one.
             importlib.import_module(name)

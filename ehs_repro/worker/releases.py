@@ -96,8 +96,9 @@ def _layers_come_before_slots() -> bool:
     """Ask vLLM's own write. The first call must come before any patch replaces it."""
     from vllm.model_executor.models.extract_hidden_states import basic_cache
 
-    cache = torch.zeros(1, 2, 2, 1)
-    basic_cache(torch.ones(1, 2, 1), cache, torch.tensor([0]))
+    with torch.device("cuda"):
+        cache = torch.zeros(1, 2, 2, 1)
+        basic_cache(torch.ones(1, 2, 1), cache, torch.tensor([0]))
     return bool(cache[0, 1, 0, 0])
 
 

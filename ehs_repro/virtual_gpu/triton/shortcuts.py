@@ -5,6 +5,7 @@ spends its time on type checks. Signed integers and pointers go straight to NumP
 anything else takes the interpreter's own path. The tests compare the two.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import triton.language as tl
 from triton.language import random
 from triton.runtime import interpreter
 
-from .stand_in import replace
+from ..replacing import replace
 
 _INTEGERS = {"int32": np.int32, "int64": np.int64}
 _OPERATORS = {
@@ -32,11 +33,14 @@ _templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
 _numpy_types: dict[str, Any] = {}
 
 
-def _numpy_type(dtype: Any, look_up: Any = interpreter._get_np_dtype) -> Any:
-    scalar = dtype.scalar
-    if scalar.name not in _numpy_types:
-        _numpy_types[scalar.name] = look_up(scalar)
-    return _numpy_types[scalar.name]
+def _remembering(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def numpy_type(dtype: Any) -> Any:
+        scalar = dtype.scalar
+        if scalar.name not in _numpy_types:
+            _numpy_types[scalar.name] = usual(scalar)
+        return _numpy_types[scalar.name]
+
+    return numpy_type
 
 
 def _tensor(data: Any, scalar: Any, is_block: bool) -> Any:
@@ -64,7 +68,7 @@ def _integer(value: Any) -> tuple[Any, bool] | None:
     return None
 
 
-def _operator(function: Any, usual: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+def _operator(function: Any, reflected: bool, usual: Callable[..., Any]) -> Callable[..., Any]:
     def operate(tensor: Any, other: Any, **options: Any) -> Any:
         if (right := _integer(other)) is not None:
             if (left := _integer(tensor)) is not None:
@@ -160,16 +164,24 @@ def _random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
     return philox
 
 
+SHORTCUTS: list[tuple[Any, str, Callable[[Any], Any]]] = [
+    *(
+        (tl.tensor, f"__{side}{name}__", functools.partial(_operator, function, bool(side)))
+        for name, function in _OPERATORS.items()
+        for side in (("", "r") if name in ("add", "sub", "mul") else ("",))
+    ),
+    (tl, "load", _loading),
+    (tl, "store", _storing),
+    (interpreter, "_get_np_dtype", _remembering),
+    (interpreter, "_implicit_cvt", _converting),
+    (random, "philox_impl", _random_bits),
+]
+"""Where each goes, and what makes it from the interpreter's own function."""
+
+
 def install() -> None:
     """Call it once the interpreter has replaced the language."""
-    for name, function in _OPERATORS.items():
-        for prefix in ("", "r") if name in ("add", "sub", "mul") else ("",):
-            method = f"__{prefix}{name}__"
-            setattr(
-                tl.tensor, method, _operator(function, getattr(tl.tensor, method), bool(prefix))
-            )
-    replace(tl, load=_loading(tl.load), store=_storing(tl.store))
-    replace(
-        interpreter, _get_np_dtype=_numpy_type, _implicit_cvt=_converting(interpreter._implicit_cvt)
-    )
-    replace(random, philox_impl=_random_bits(random.philox_impl))
+    for owner, name, make in SHORTCUTS:
+        shortcut = make(usual := getattr(owner, name))
+        shortcut.usual = usual
+        replace(owner, **{name: shortcut})

@@ -1,0 +1,48 @@
+"""Process groups: gloo takes NCCL's place, and stores listen on loopback alone."""
+
+import importlib
+import socket
+from typing import Any
+
+import torch.distributed
+from torch.distributed import distributed_c10d
+
+from ..replacing import around, replace
+
+LOOPBACK = "127.0.0.1"
+_TCPStore: Any = torch.distributed.TCPStore
+
+
+class LoopbackStore(_TCPStore):
+    """Torch's own listens on every interface, whatever host it is given."""
+
+    def __init__(
+        self,
+        host_name: str,
+        port: int,
+        world_size: int | None = None,
+        is_master: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if is_master and kwargs.get("master_listen_fd") is None:
+            listener = socket.create_server((LOOPBACK, port))
+            port, kwargs["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        super().__init__(host_name, port, world_size, is_master, *args, **kwargs)
+
+
+def _on_gloo(
+    create: Any, size: int, rank: int, ranks: Any, backend: str, *rest: Any, **named: Any
+) -> Any:
+    if "nccl" in backend or backend == "undefined":
+        backend = distributed_c10d.Backend("gloo")
+        named = {
+            k: None if k.endswith("_options") or k == "device_id" else v for k, v in named.items()
+        }
+    return create(size, rank, ranks, backend, *rest, **named)
+
+
+def install() -> None:
+    around(distributed_c10d, "_new_process_group_helper")(_on_gloo)
+    for module in (torch.distributed, importlib.import_module("torch.distributed.rendezvous")):
+        replace(module, TCPStore=LoopbackStore)

@@ -1,0 +1,142 @@
+"""The card: what it says of itself, and its random numbers.
+
+Kept: an A100's compute capability, by which vLLM picks its kernels.
+Dropped: accounting. Torch's own allocations are not counted against the memory.
+"""
+
+import ctypes
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..replacing import IfPresent, around, lacking, replace, returning
+
+NAME = "ehs-repro virtual GPU"
+TOTAL_BYTES = 1 << 30
+SHARED_BYTES = 163 << 10
+CUDA = torch.device("cuda", 0)
+PROPERTIES = SimpleNamespace(
+    name=NAME,
+    total_memory=TOTAL_BYTES,
+    major=8,
+    minor=0,
+    multi_processor_count=4,
+    max_threads_per_multi_processor=2048,
+    regs_per_multiprocessor=1 << 16,
+    shared_memory_per_block=48 << 10,
+    shared_memory_per_block_optin=SHARED_BYTES,
+    shared_memory_per_multiprocessor=SHARED_BYTES + 1024,
+    L2_cache_size=40 << 20,
+    warp_size=32,
+    is_integrated=0,
+    is_multi_gpu_board=0,
+    gcnArchName=NAME,
+    uuid="00000000-0000-0000-0000-000000000000",
+)
+
+MAPPED_BYTES: dict[int, int] = {}
+"""By address, what has been mapped through the driver."""
+
+_HostGenerator: Any = torch.Generator
+
+
+class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _HostGenerator)
+
+
+class Generator(_HostGenerator, metaclass=_AnyGenerator):
+    """A device's generator draws as the host's does, from a state of its own."""
+
+    device = CUDA
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if torch.device(device).type != "cuda":
+            return _HostGenerator(device)
+        return super().__new__(cls)
+
+    def __init__(self, device: Any = "cpu") -> None:
+        _generators[self._cdata] = self
+
+
+_generators: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
+
+
+def draws_on_device(generator: Any) -> bool:
+    """A kernel is handed another Python object for the same state, without our class."""
+    return generator._cdata in _generators
+
+
+DEFAULT_GENERATOR = Generator(CUDA)
+
+
+def _memory_info(device: object = None) -> tuple[int, int]:
+    return TOTAL_BYTES - sum(MAPPED_BYTES.values()), TOTAL_BYTES
+
+
+def _stop_guarding_devices() -> None:
+    """Around each operator, torch's C++ asks the driver which device is current."""
+    if hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        torch._C._ensureCUDADeviceGuardSet()
+        return
+    # Older torch has no such switch, so CUDA borrows the CPU's guard, which does nothing.
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[1] = guards[0]
+
+    def numbered(value: Any) -> Any:
+        """That guard would take a "cuda" with no index for the CPU."""
+        named = isinstance(value, (str, torch.device)) and str(value) == "cuda"
+        return CUDA if named else value
+
+    def with_index(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(*map(numbered, args), **{k: numbered(v) for k, v in kwargs.items()})
+
+    for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (torch.Tensor, "to")):
+        around(owner, name)(with_index)
+    replace(torch.Tensor, cuda=lambda tensor, device=None, **kwargs: tensor.to(CUDA, **kwargs))
+
+
+def install() -> None:
+    _stop_guarding_devices()
+    for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
+        # Never marked as initialised, so that a process may still fork, as there is no context.
+        replace(module, _lazy_init=returning(None))
+    for module in (torch.cuda, torch.cuda.random):
+        replace(module, _lazy_call=lambda call, **kwargs: call())
+    replace(torch, Generator=Generator)
+    replace(torch.backends.cudnn, enabled=False)
+    replace(
+        torch._C,
+        _cuda_getDeviceCount=returning(1),
+        _cuda_getDevice=returning(0),
+        _cuda_setDevice=returning(None),
+        _cuda_setMemoryFraction=returning(None),
+        _cuda_getMemoryFraction=IfPresent(returning(1.0)),
+        _cuda_resetPeakMemoryStats=returning(None),
+        _cuda_resetAccumulatedMemoryStats=returning(None),
+        _host_emptyCache=IfPresent(returning(None)),
+        _accelerator_getDeviceIndex=IfPresent(returning(0)),
+        _accelerator_setDeviceIndex=IfPresent(returning(None)),
+        _accelerator_exchangeDevice=IfPresent(returning(0)),
+        _accelerator_maybeExchangeDevice=IfPresent(returning(0)),
+        _accelerator_isAllocatorInitialized=IfPresent(returning(False)),
+        _accelerator_resetPeakStats=IfPresent(returning(None)),
+        _accelerator_resetAccumulatedStats=IfPresent(returning(None)),
+        _accelerator_emptyHostCache=IfPresent(returning(None)),
+        _accelerator_getMemoryInfo=IfPresent(lambda index: _memory_info()),
+    )
+    replace(
+        torch.cuda,
+        default_generators=(DEFAULT_GENERATOR,),
+        _device_count_nvml=returning(1),
+        _exchange_device=returning(0),
+        _maybe_exchange_device=returning(0),
+        get_device_properties=returning(PROPERTIES),
+        cudart=lacking("the CUDA runtime, called directly,"),
+    )
+    for module in (torch.cuda, torch.cuda.memory):
+        replace(module, mem_get_info=_memory_info)

@@ -1,0 +1,94 @@
+"""CUDA graphs: a capture records launches, and a replay runs them on the same addresses.
+
+Kept: Python and host work do not run at replay, addresses and scalars are frozen, capture
+computes nothing, and graphs that share a pool share memory. Dropped: the graph's topology.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..errors import CaptureError
+from ..replacing import replace, returning
+from . import streams
+from .launches import as_kernel, launch
+from .memory import Pool
+
+_handles = itertools.count(1)
+_pools: "weakref.WeakValueDictionary[Any, Pool]" = weakref.WeakValueDictionary()
+_capture_stream = streams.Stream()
+
+
+def _pool_handle() -> tuple[int, int]:
+    return (0, next(_handles))
+
+
+@as_kernel
+def _play(tape: list[Any]) -> None:
+    with torch.inference_mode():
+        for kernel in tape:
+            kernel()
+
+
+class Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._capture: streams.Capture | None = None
+
+    def capture_begin(self, pool: Any = None, *args: Any, **kwargs: Any) -> None:
+        stream = streams.current_stream()
+        if stream is streams.DEFAULT:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        if stream.capture:
+            raise CaptureError("a second capture")
+        self._handle = pool or _pool_handle()
+        self._capture = streams.Capture(_pools.setdefault(self._handle, Pool()))
+        self._capture.join(stream)
+
+    def capture_end(self) -> None:
+        assert self._capture, "capture_end needs a capture_begin"
+        self._capture.end()
+
+    def replay(self) -> None:
+        if self._capture is None:
+            raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
+        tape = self._capture.tape
+        launch(lambda: _play(tape))
+
+    def reset(self) -> None:
+        self._capture = None
+
+    def pool(self) -> tuple[int, int]:
+        return self._handle
+
+    instantiate = register_generator_state = returning(None)
+
+
+@contextlib.contextmanager
+def _capturing(
+    cuda_graph: Graph, pool: Any = None, stream: Any = None, *args: Any, **kwargs: Any
+) -> Iterator[None]:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream or _capture_stream):
+        cuda_graph.capture_begin(pool)
+        try:
+            yield
+        except BaseException:
+            cuda_graph.capture_end()
+            cuda_graph.reset()
+            raise
+        cuda_graph.capture_end()
+
+
+def install() -> None:
+    for module in (torch.cuda, torch.cuda.graphs):
+        replace(
+            module,
+            CUDAGraph=Graph,
+            graph=_capturing,
+            graph_pool_handle=_pool_handle,
+            is_current_stream_capturing=lambda: streams.current_stream().is_capturing(),
+        )

@@ -1,0 +1,122 @@
+"""Device memory: host memory under a CUDA tensor's name.
+
+Kept: each allocation has an address and an end, and starts out as poison. A graph's pool
+hands a freed block to the next capture. Dropped: the caching allocator's other reuse.
+"""
+
+import bisect
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .device import CUDA
+
+POISON_BYTE = 0x5A
+_MOST_POISONED_BYTES = 256 << 20  # Larger workspaces stay untouched, and so cost nothing.
+_CPU = torch.device("cpu")
+_empty = torch.empty
+_storage_at = torch._C._construct_storage_from_data_pointer
+_device_tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata
+
+_reachable: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+"""By address, the host storages that a kernel may touch: the device's and pinned ones."""
+
+
+def make_reachable(storage: Any) -> None:
+    _reachable[storage.data_ptr()] = storage
+
+
+def allocation_at(address: int) -> Any:
+    """The reachable storage that holds this address, if any."""
+    if (storage := _reachable.get(address)) is not None:
+        return storage
+    holding = (s for start, s in list(_reachable.items()) if 0 <= address - start < s.nbytes())
+    return next(holding, None)
+
+
+def host_storage(tensor: torch.Tensor) -> Any:
+    storage = tensor.untyped_storage()
+    if not hasattr(storage, "host"):  # Made from a bare pointer, as by DLPack.
+        storage.host = _storage_at(storage.data_ptr(), _CPU, storage.nbytes())
+        storage.host.owner = allocation_at(storage.data_ptr())
+    return storage.host
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A device tensor's bytes as a host tensor. It pins the address, not the tensor."""
+    dtype = tensor.dtype
+    view = _empty(0, dtype=dtype, device=_CPU).set_(
+        host_storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    return view.conj() if dtype.is_complex and tensor.is_conj() else view
+
+
+def device_storage(host: Any) -> Any:
+    address = host.data_ptr()
+    _reachable[address] = host
+    storage = _storage_at(address, CUDA, host.nbytes())
+    storage.host = host
+    return storage
+
+
+def on_device(view: torch.Tensor) -> torch.Tensor:
+    """A host tensor's bytes as a device tensor."""
+    storage = device_storage(view.untyped_storage())
+    return tensor_in(storage, view.storage_offset(), view.shape, view.stride(), view.dtype)
+
+
+def tensor_in(
+    storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    layout = {"size": shape, "stride": strides, "storage_offset": offset, "dtype": dtype}
+    return _device_tensor(layout, storage)
+
+
+def poisoned(size: int, dtype: torch.dtype) -> Any:
+    """NaN for floats. Whole numbers are far too large to index anything."""
+    block = _empty(size, dtype=torch.uint8, device=_CPU)
+    if size <= _MOST_POISONED_BYTES:
+        is_float = dtype.is_floating_point or dtype.is_complex
+        block.fill_(0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE)
+    return block.untyped_storage()
+
+
+def span_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return (last + 1) * dtype.itemsize if math.prod(shape) else 0
+
+
+class Pool:
+    """The memory of the graphs that share it. What one capture frees, the next may take."""
+
+    def __init__(self) -> None:
+        self._free: list[Any] = []
+        self._returned: list[Any] = []
+        """Apart, because the collector may return a block in the middle of a search."""
+
+    def allocate(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        while self._returned:
+            bisect.insort(self._free, self._returned.pop(), key=len)
+        size = span_bytes(shape, strides, dtype)
+        fitting = bisect.bisect_left(self._free, size, key=len)
+        reusable = size and fitting < len(self._free)
+        block = self._free.pop(fitting) if reusable else poisoned(size, dtype)
+        tensor = tensor_in(device_storage(block), 0, shape, strides, dtype)
+        if size:
+            tensor.untyped_storage().lease = _Lease(self._returned, block)
+        return tensor
+
+
+class _Lease:
+    """Dies with the last tensor that owns the block. A graph's own views do not own it."""
+
+    def __init__(self, returned: list[Any], block: Any) -> None:
+        self._returned, self._block = returned, block
+
+    def __del__(self) -> None:
+        self._returned.append(self._block)

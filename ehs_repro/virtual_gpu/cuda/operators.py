@@ -1,0 +1,221 @@
+"""Torch's CUDA kernels. Each is replaced by its CPU twin, run on the same bytes.
+
+Kept: the refusal to mix sides, and which operators make the host wait.
+Dropped: a GPU's order of rounding. A bad index raises at once, not as a device-side assert.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import NoStandInError
+from ..replacing import around
+from . import device, forms, memory, transfers
+from .launches import allocate, as_kernel, in_dummy_batch, launch, wrong_side
+from .streams import current_stream
+
+_CPU = torch.device("cpu")
+_COMPOSITE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# These touch no data, or make views that their schemas do not declare.
+_LEFT_TO_TORCH = """_unsafe_view unsafe_split unsafe_split_with_sizes lift set_ is_set_to
+is_same_size is_pinned _pin_memory _has_same_storage_numel empty_permuted _lazy_clone
+_assert_tensor_metadata resize_as_ sym_size sym_stride sym_numel sym_storage_offset"""
+# Torch would break these up, but only after asking the driver which kernel suits the card.
+_TAKEN_WHOLE = ("aten::scaled_dot_product_attention",)
+_INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
+_PRODUCTS = ("mm", "addmm", "bmm")
+_LARGE_PRODUCT = 1 << 27
+
+_libraries: dict[str, Any] = {}
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+def override(name: str, kernel: Callable[..., Any], key: str = "CUDA") -> None:
+    space, _, overload = name.partition("::")
+    if space not in _libraries:
+        _libraries[space] = torch._C._dispatch_library("IMPL", space, "")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch points out that a kernel is being replaced.
+        _libraries[space].impl(overload, key, kernel)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)(_mapped(change, item) for item in value)
+    return value
+
+
+def _with_wider_result(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A product with `out_dtype`, which the CPU lacks."""
+    *factors, dtype = args
+    return op(*(factor.float() for factor in factors), **kwargs).to(dtype)
+
+
+class _Operator:
+    def __init__(self, full_name: str) -> None:
+        space, _, rest = full_name.partition("::")
+        self._name, _, overload = rest.partition(".")
+        self._packet = getattr(getattr(torch.ops, space), self._name)
+        self._op = self._compute = getattr(self._packet, overload or "default")
+        parameters = self._op._schema.arguments
+        self._written = [
+            (at, p.name)
+            for at, p in enumerate(parameters)
+            if p.alias_info and p.alias_info.is_write
+        ]
+        self._tensor_places = [at for at, p in enumerate(parameters) if str(p.type) == "Tensor"]
+        self._draws = any(p.name == "generator" and p.kwarg_only for p in parameters)
+        self._waits = bool(
+            {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*self._op.tags}
+        )
+        self._forms: dict[Any, Any] = {}
+        if self._name in _PRODUCTS and overload == "dtype":
+            self._compute = functools.partial(_with_wider_result, self._packet)
+        elif not any(
+            _has_kernel(full_name, key) for key in ("CPU", "CompositeImplicitAutograd", *_COMPOSITE)
+        ):
+            raise NoStandInError.naming(f"the CUDA kernel {full_name}")
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stream = current_stream()
+        written = [
+            tensor
+            for at, name in self._written
+            for tensor in _tensors(args[at] if at < len(args) else kwargs.get(name))
+        ]
+        if not all(tensor.is_cuda for tensor in written):
+            raise wrong_side(str(self._op))
+        if self._makes_host_wait(args, kwargs):
+            stream.make_host_wait(str(self._op))
+        compute = self._compute
+        # Torch hands back a Python number as it came, which only the Scalar overload takes.
+        if any(not isinstance(args[at], torch.Tensor) for at in self._places_in(args)):
+            compute = self._packet
+        if stream.capture or self._is_wasted(args):
+            return self._launch_later(compute, args, kwargs, written)
+        given: dict[int, torch.Tensor] = {}
+        views, named = self._lower(args, kwargs, given)
+        result = compute(*views, **named)
+
+        def lifted(view: torch.Tensor) -> torch.Tensor:
+            if (tensor := given.get(id(view))) is None:
+                return memory.on_device(view)
+            if tensor.shape != view.shape:  # An `out` that the kernel has resized.
+                tensor.data = memory.on_device(view)
+            return tensor
+
+        return _mapped(lifted, result)
+
+    def _places_in(self, args: tuple[Any, ...]) -> list[int]:
+        return [at for at in self._tensor_places if at < len(args)]
+
+    def _makes_host_wait(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._name in _INDEXING:
+            indices = _tensors(args[1])
+            masked = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+            # One value under a mask becomes masked_fill, which needs no count of the mask.
+            counts = masked and ("put" not in self._name or args[2].numel() > 1)
+            return counts or any(not index.is_cuda and index.dim() for index in indices)
+        if self._name == "repeat_interleave":
+            return kwargs.get("output_size") is None
+        return self._waits
+
+    def _is_wasted(self, args: tuple[Any, ...]) -> bool:
+        if self._name not in _PRODUCTS or not in_dummy_batch():
+            return False
+        left, right = _tensors(args)[-2:]
+        return left.numel() * right.shape[-1] > _LARGE_PRODUCT
+
+    def _lower(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[int, torch.Tensor]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        def lowered(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:
+                given[id(view := memory.on_host(tensor))] = tensor
+                return view
+            is_index = self._name in _INDEXING and any(tensor is index for index in args[1])
+            if tensor.dim() and not is_index:
+                raise wrong_side(str(self._op))
+            return tensor.clone()  # A host scalar is passed by value.
+
+        named = {name: _mapped(lowered, value) for name, value in kwargs.items()}
+        if "device" in named:
+            named["device"] = _CPU
+        if self._draws:
+            generator = named["generator"] = named.get("generator") or device.DEFAULT_GENERATOR
+            if not device.draws_on_device(generator):
+                raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+        return [_mapped(lowered, value) for value in args], named
+
+    def _launch_later(
+        self, compute: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
+    ) -> Any:
+        """Give the outputs their place now, without computing anything."""
+        returns = len(self._op._schema.returns)
+        if written and returns in (0, len(written)):
+            if not all(tensor.numel() for tensor in written) and returns:
+                shaped = _tensors(forms.of_result(compute, args, kwargs, self._forms))
+                for tensor, form in zip(written, shaped, strict=True):
+                    tensor.resize_(form.shape)
+            result, outputs = (*written,) if returns > 1 else written[0] if returns else None, []
+        else:
+            shaped = forms.of_result(compute, args, kwargs, self._forms) if returns else None
+            result = _mapped(lambda form: allocate(form.shape, form.stride(), form.dtype), shaped)
+            outputs = [memory.on_host(tensor) for tensor in _tensors(result)]
+        views, named = self._lower(args, kwargs, {})
+        launch(functools.partial(_compute_into, outputs, compute, views, named), costly=True)
+        return result
+
+
+def _compute_into(outputs: list[torch.Tensor], compute: Any, views: Any, named: Any) -> None:
+    for output, value in zip(outputs, _tensors(compute(*views, **named)), strict=False):
+        output.copy_(value)
+
+
+def _is_ours(name: str) -> bool:
+    space, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    if space not in ("aten", "c10d") or base in _LEFT_TO_TORCH.split():
+        return False
+    own_kernel = _has_kernel(name, "CUDA")
+    if not (own_kernel or any(_has_kernel(name, key) for key in _COMPOSITE)):
+        return False
+    schema = str(torch._C._get_schema(f"{space}::{base}", overload))
+    takes, _, gives = schema.rpartition(" -> ")
+    if "(a" in gives and "!" not in gives:  # A view.
+        return False
+    if own_kernel:
+        return True
+    # A composite is taken whole, as it may call a CUDA kernel without dispatching. But not
+    # one that picks a device or draws numbers, whose parts say where and from what.
+    tags = (
+        getattr(getattr(torch.ops.aten, base), overload or "default").tags
+        if ("!" in takes or "rand" in base or "normal" in base or "bernoulli" in base)
+        else ()
+    )
+    picks_device = "Device?" in takes and "Tensor" in takes.partition("(")[2]
+    return not (
+        picks_device or {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {*tags}
+    )
+
+
+def install() -> None:
+    operator = functools.cache(_Operator)
+    run = as_kernel(lambda name, /, *args, **kwargs: operator(name)(args, kwargs))
+    names = [*filter(_is_ours, torch._C._dispatch_get_all_op_names()), *_TAKEN_WHOLE]
+    for name in set(names) - transfers.OPERATORS.keys():
+        override(name, functools.partial(run, name))
+    for name, kernel in transfers.OPERATORS.items():
+        override(name, as_kernel(kernel))
+    around(torch.UntypedStorage, "clone")(transfers.clone_storage)

@@ -1,0 +1,92 @@
+"""Allocation and copies: the operators that know of more than one side."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import CaptureError
+from . import memory, pinned
+from .launches import allocate, launch
+from .streams import current_stream
+
+_aten = torch.ops.aten
+_META = torch.device("meta")
+
+
+def _empty(shape: list[int], dtype: Any = None, memory_format: Any = None, **unused: Any) -> Any:
+    form = _aten.empty.memory_format(shape, device=_META, memory_format=memory_format)
+    return allocate(shape, form.stride(), dtype or torch.get_default_dtype())
+
+
+def _empty_strided(shape: list[int], strides: list[int], dtype: Any = None, **unused: Any) -> Any:
+    return allocate(shape, strides, dtype or torch.get_default_dtype())
+
+
+def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if source.is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if target.is_cuda != source.is_cuda and target.numel():
+        host, stream = source if target.is_cuda else target, current_stream()
+        if not non_blocking:
+            stream.make_host_wait("a blocking copy between host and device")
+        elif stream.capture and not pinned.is_pinned(host):
+            raise CaptureError("a copy between the device and host memory that is not pinned")
+    to, of = (memory.on_host(t) if t.is_cuda else t.detach() for t in (target, source))
+    launch(functools.partial(to.copy_, of))
+    return target
+
+
+def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    options.pop("pin_memory", None)
+    target = _aten.empty_like.default(source, **options)
+    if non_blocking and target.device.type == "cpu":
+        pinned.pin(target)
+    return target if target.is_meta else _copy(target, source, non_blocking)
+
+
+def _copy_each(targets: list[Any], sources: list[Any], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
+def _resize(tensor: torch.Tensor, shape: list[int], memory_format: Any = None) -> torch.Tensor:
+    if list(tensor.shape) == shape and memory_format is None:
+        return tensor
+    strides = _aten.empty.memory_format(shape, device=_META, memory_format=memory_format).stride()
+    offset = tensor.storage_offset()
+    held = tensor.untyped_storage().nbytes() // tensor.itemsize - offset
+    if memory.span_bytes(shape, strides, tensor.dtype) <= held * tensor.itemsize:
+        return tensor.as_strided_(shape, strides, offset)
+    grown = allocate(shape, strides, tensor.dtype)
+    _copy(grown.as_strided([held], [1]), tensor.as_strided([held], [1]))
+    tensor.data = grown
+    return tensor
+
+
+def _set(tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: Any = ()) -> Any:
+    strides = strides or _aten.empty.memory_format(shape, device=_META).stride()
+    tensor.data = memory.tensor_in(storage, offset, shape, strides, tensor.dtype)
+    return tensor
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "aten::empty.memory_format": _empty,
+    "aten::empty_strided": _empty_strided,
+    "aten::copy_": _copy,
+    "aten::_foreach_copy_": _copy_each,
+    "aten::_to_copy": _to_copy,
+    "aten::resize_": _resize,
+    "aten::set_.source_Storage_storage_offset": _set,
+    "aten::record_stream": lambda tensor, stream: None,
+}
+
+
+def clone_storage(clone: Callable[[Any], Any], storage: Any) -> Any:
+    """`copy.deepcopy` would ask the caching allocator."""
+    if storage.device.type != "cuda":
+        return clone(storage)
+    return memory.tensor_in(storage, 0, [len(storage)], [1], torch.uint8).clone().untyped_storage()

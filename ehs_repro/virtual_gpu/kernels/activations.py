@@ -1,0 +1,50 @@
+"""Activations. Each writes `out` and leaves its input alone. They compute in float32."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .registry import kernel
+
+_gelu_tanh = functools.partial(functional.gelu, approximate="tanh")
+
+
+def _clamped_silu(
+    gate: Tensor, up: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
+    "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu_squared": lambda x: x.relu().square(),
+    # Gate and value alternate, where the gated ones below have a half each.
+    "swigluoai_and_mul": lambda x, alpha=1.702, limit=7.0: _clamped_silu(
+        x[..., ::2], x[..., 1::2], limit, alpha, 1.0
+    ),
+}
+_GATED: dict[str, Callable[..., Tensor]] = {
+    "silu_and_mul": lambda gate, up: functional.silu(gate) * up,
+    "silu_and_mul_with_clamp": _clamped_silu,
+    "mul_and_silu": lambda up, gate: up * functional.silu(gate),
+    "gelu_and_mul": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh_and_mul": lambda gate, up: _gelu_tanh(gate) * up,
+    "fatrelu_and_mul": lambda gate, up, threshold: functional.threshold(gate, threshold, 0) * up,
+}
+
+
+def _register(name: str, function: Callable[..., Tensor], parts: int) -> None:
+    @kernel(f"_C::{name}")
+    def activation(out: Tensor, x: Tensor, *settings: float) -> None:
+        out.copy_(function(*x.float().chunk(parts, -1), *settings).view(out.shape))
+
+
+for _parts, _table in ((1, _PLAIN), (2, _GATED)):
+    for _name, _function in _table.items():
+        _register(_name, _function, _parts)

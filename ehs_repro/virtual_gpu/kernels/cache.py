@@ -1,0 +1,81 @@
+"""Writes to the KV cache.
+
+There is a row for each entry of the slot mapping, however many rows the keys have. A row
+whose slot is negative is padding, and is not written.
+"""
+
+import torch
+from torch import Tensor
+
+from ..errors import IllegalAddressError, NoStandInError
+from .registry import kernel
+
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A GPU saturates, where torch would give NaN."""
+    largest = torch.finfo(dtype).max
+    return values.clamp(-largest, largest).to(dtype)
+
+
+def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor) -> None:
+    """`cache` is viewed as [blocks, block size, ...]."""
+    real = slots >= 0
+    rows, slots = rows[: len(slots)][real], slots[real]
+    if cache_dtype in _FP8:
+        by_head = scale.view(-1, *[1] * (rows.dim() - 2))
+        rows = to_fp8(rows.float() / by_head, _FP8[cache_dtype]).view(torch.uint8)
+        cache = cache.view(torch.uint8)
+    elif cache_dtype not in ("auto", "float16", "bfloat16"):
+        raise NoStandInError.naming(f"a write to a KV cache of type {cache_dtype}")
+    blocks, size = cache.shape[:2]
+    if len(slots) and (last := int(slots.max())) >= blocks * size:
+        raise IllegalAddressError(f"a write to slot {last}, in a cache of {blocks * size} slots")
+    cache[slots // size, slots % size] = rows.view(len(rows), *cache.shape[2:]).to(cache.dtype)
+
+
+@kernel("_C_cache_ops::reshape_and_cache_flash")
+def _reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    cache_dtype: str,
+    key_scale: Tensor,
+    value_scale: Tensor,
+) -> None:
+    store(key_cache, key, slots, cache_dtype, key_scale)
+    store(value_cache, value, slots, cache_dtype, value_scale)
+
+
+@kernel("_C_cache_ops::reshape_and_cache")
+def _reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    cache_dtype: str,
+    key_scale: Tensor,
+    value_scale: Tensor,
+    interleaved_values: bool = False,
+) -> None:
+    """Keys are [blocks, heads, head / x, block size, x]; values [blocks, heads, head, block size]."""
+    if interleaved_values:
+        raise NoStandInError.naming("reshape_and_cache with interleaved values")
+    store(key_cache.movedim(3, 1), key, slots, cache_dtype, key_scale)
+    store(value_cache.movedim(3, 1), value, slots, cache_dtype, value_scale)
+
+
+@kernel("_C::static_scaled_fp8_quant")
+def _static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group: object = None) -> None:
+    """Queries pass through this on their way to an fp8 cache. A scale covers a tile of `x`."""
+    if scale.dim() == 1 and scale.numel() > 1:
+        assert isinstance(group, (list, tuple)), "a row of scales needs a group shape"
+        scale = scale[None] if group[0] == -1 else scale[:, None]
+    if scale.numel() > 1:
+        for dim in (0, 1):
+            scale = scale.repeat_interleave(x.shape[dim] // scale.shape[dim], dim)
+    out.copy_(to_fp8(x.float() / scale, out.dtype))

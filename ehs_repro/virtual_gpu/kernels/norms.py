@@ -1,0 +1,26 @@
+"""RMS norms. The fused one overwrites both of its inputs, and whoever holds them sees that."""
+
+import torch
+from torch import Tensor
+
+from .registry import kernel
+
+
+def normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    wide = x.float()
+    scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    if weight is None:
+        return scaled
+    if weight.dim() == 2:  # A row of weights for each index of the first dimension.
+        weight = weight.view(len(weight), *[1] * (x.dim() - 2), -1)
+    return scaled * weight
+
+
+@kernel("_C::rms_norm")
+def _rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    out.copy_(normalised(x, weight, epsilon))
+
+
+@kernel("_C::fused_add_rms_norm")
+def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    x.copy_(normalised(residual.add_(x), weight, epsilon))

@@ -1,0 +1,31 @@
+"""Kernels that are indexed by token: the embedding, and the repetition penalty."""
+
+import torch
+from torch import Tensor
+
+from .registry import kernel
+
+
+@kernel("_C::vocab_parallel_embedding")
+def _vocab_parallel_embedding(
+    out: Tensor,
+    ids: Tensor,
+    weight: Tensor,
+    start: int,
+    end: int,
+    padding: int,
+    added_start: int,
+    added_end: int,
+) -> None:
+    """Zeros for a token of another shard. Added tokens follow the shard's own and its padding."""
+    own, added = (ids >= start) & (ids < end), (ids >= added_start) & (ids < added_end)
+    rows = torch.where(own, ids - start, ids - added_start + end - start + padding)
+    out.copy_(weight[rows * (own | added)].masked_fill_(~(own | added)[..., None], 0))
+
+
+@kernel("_C::apply_repetition_penalties_")
+def _apply_repetition_penalties(
+    logits: Tensor, in_prompt: Tensor, in_output: Tensor, penalties: Tensor
+) -> None:
+    penalty = torch.where(in_prompt | in_output, penalties[:, None], 1)
+    logits.copy_(torch.where(logits > 0, logits / penalty, logits * penalty))

@@ -1,0 +1,114 @@
+"""The one way to put a stand-in in place. It fails where there is nothing to replace."""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import NoStandInError, RenamedError
+
+
+@dataclass(frozen=True)
+class IfPresent:
+    """Marks the stand-in for a name that only some releases have."""
+
+    value: object
+
+
+def replace(owner: object, **stand_ins: object) -> None:
+    for name, value in stand_ins.items():
+        if hasattr(owner, name):
+            setattr(owner, name, value.value if isinstance(value, IfPresent) else value)
+        elif not isinstance(value, IfPresent):
+            raise _renamed(owner, name)
+
+
+def around(
+    owner: object, name: str, optional: bool = False
+) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` with the decorated function, which gets the original first."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original: Any = getattr(owner, name, None)
+
+        def passing_through(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        passing_through.__name__ = name
+        replace(owner, **{name: IfPresent(passing_through) if optional else passing_through})
+
+    return install
+
+
+def returning(value: object) -> Callable[..., Any]:
+    """A new function each time: Dynamo refuses one object under two torch names."""
+    return lambda *args, **kwargs: value
+
+
+def lacking(what: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NoStandInError.naming(what)
+
+    return refuse
+
+
+def _renamed(owner: object, name: str) -> RenamedError:
+    where = getattr(owner, "__name__", type(owner).__name__)
+    return RenamedError(f"{where} has no {name} to replace; it may have been renamed")
+
+
+def module_exists(name: str) -> bool:
+    """Unlike `find_spec`, this imports no parent package."""
+    package, *inner = name.split(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or not inner:
+        return spec is not None
+    paths = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
+    return any(path.is_dir() or path.with_suffix(".py").exists() for path in paths)
+
+
+def when_imported(
+    name: str, optional: bool = False
+) -> Callable[[Callable[[ModuleType], None]], None]:
+    """Give the decorated function the module, before whoever imports it can bind its names."""
+
+    def register(prepare: Callable[[ModuleType], None]) -> None:
+        if name in sys.modules:
+            prepare(sys.modules[name])
+        elif module_exists(name):
+            _watcher().waiting.setdefault(name, []).append(prepare)
+        elif not optional:
+            raise RenamedError(f"there is no module {name}; it may have been renamed")
+
+    return register
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.waiting:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+
+        @around(spec.loader, "exec_module")
+        def execute_and_prepare(execute: Any, module: ModuleType) -> None:
+            execute(module)
+            for prepare in self.waiting[name]:
+                prepare(module)
+
+        return spec
+
+
+@functools.cache
+def _watcher() -> _ImportWatcher:
+    sys.meta_path.insert(0, watcher := _ImportWatcher())
+    return watcher

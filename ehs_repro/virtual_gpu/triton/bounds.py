@@ -1,0 +1,94 @@
+"""Checks every address that a kernel loads from or stores to against the allocations."""
+
+import bisect
+import sys
+from pathlib import Path
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+from triton.runtime import interpreter
+
+from ..cuda import memory
+from ..errors import IllegalAddressError
+from ..replacing import replace
+
+_MACHINERY = (str(Path(triton.__file__).parent), str(Path(__file__).parents[1]))
+_raw = interpreter._interpreter
+
+
+class Launch:
+    """The kernel that is running, and the allocations that it is known to reach."""
+
+    def __init__(self, name: str, storages: list[Any]) -> None:
+        self._name = name
+        self._storages = storages  # So that a graph never replays into freed host memory.
+        self._spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
+
+    def _end_of(self, address: int) -> int:
+        """Where the allocation that holds this address ends, or 0."""
+        start, end = 0, 0
+        if at := bisect.bisect(self._spans, (address + 1,)):
+            start, end = self._spans[at - 1]
+        if address >= end:  # Not an argument's: vLLM also passes addresses inside tensors.
+            if (storage := memory.allocation_at(address)) is None:
+                return 0
+            start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+            bisect.insort(self._spans, (start, end))
+        return end
+
+    def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
+        if addresses.size == 1:
+            used = addresses
+            low = high = addresses.item()
+            if not mask.item():
+                return
+        else:
+            used = addresses[mask]
+            if not used.size:
+                return
+            low, high = int(np.minimum.reduce(used)), int(np.maximum.reduce(used))
+        while high + width > (end := self._end_of(low)):
+            if low + width > end:
+                raise IllegalAddressError(
+                    f"the Triton kernel {self._name} {access} outside every allocation, at {_line()}"
+                )
+            used = used[used > end - width]
+            low = int(used.min())
+
+
+def _line() -> str:
+    frame: FrameType = sys._getframe()
+    while frame.f_code.co_filename.startswith(_MACHINERY) and frame.f_back:
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+running = Launch("", [])
+
+
+def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:
+    running.check("loads", addresses, mask.astype(bool, copy=False), dtype.itemsize)
+    return _raw.load(addresses, mask, other, dtype)
+
+
+def _store(addresses: Any, values: Any, mask: Any) -> Any:
+    running.check("stores", addresses, mask.astype(bool, copy=False), values.itemsize)
+    return _raw.store(addresses, values, mask)
+
+
+def _atomic_rmw(kind: Any, addresses: Any, values: Any, mask: Any, order: Any) -> Any:
+    running.check("updates memory", addresses, mask.astype(bool, copy=False), values.itemsize)
+    return _raw.atomic_rmw(kind, addresses, values, mask, order)
+
+
+def _atomic_cas(addresses: Any, expected: Any, values: Any, order: Any) -> Any:
+    running.check("updates memory", addresses, np.ones(addresses.shape, bool), values.itemsize)
+    return _raw.atomic_cas(addresses, expected, values, order)
+
+
+def install() -> None:
+    checked = SimpleNamespace(**vars(_raw))
+    replace(checked, load=_load, store=_store, atomic_rmw=_atomic_rmw, atomic_cas=_atomic_cas)
+    replace(interpreter, _interpreter=checked)

@@ -1,0 +1,36 @@
+"""What Triton asks of its driver outside a launch: the card's kind, and timings."""
+
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import autotuner, driver
+
+from ..cuda import device
+from ..replacing import replace, returning
+
+
+def install() -> None:
+    card = device.PROPERTIES
+    properties = {
+        "max_shared_mem": device.SHARED_BYTES,
+        "multiprocessor_count": card.multi_processor_count,
+        "max_num_regs": card.regs_per_multiprocessor,
+        "warpSize": card.warp_size,
+    }
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
+            get_current_device=returning(0),
+            get_current_stream=lambda index: torch.cuda.current_stream().cuda_stream,
+            get_active_torch_device=returning(device.CUDA),
+            get_device_interface=returning(torch.cuda),
+            utils=SimpleNamespace(get_device_properties=returning(properties)),
+        )
+    )
+    # Every configuration ties, so the first wins.
+    replace(
+        autotuner.Autotuner,
+        _bench=returning([0.0, 0.0, 0.0]),
+        check_disk_cache=lambda tuner, key, configurations, measure: measure(),
+    )

@@ -1,0 +1,61 @@
+"""Where the interpreter's language differs from the compiler's."""
+
+import ast
+import dataclasses
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from ..replacing import lacking, replace, returning
+
+
+def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """A compiled loop's variable is a tensor, as wide as the widest of its bounds."""
+    semantic = interpreter.interpreter_semantic
+    given = [*bounds, *(hints[name] for name in ("arg1", "arg2", "step") if name in hints)]
+    tensors = [semantic.to_tensor(bound) for bound in given if bound is not None]
+    dtype = tl.int32
+    for tensor in tensors:
+        dtype = semantic.integer_promote_impl(dtype, tensor.dtype)
+    kind = interpreter._get_np_dtype(dtype)
+    for value in range(*(tensor.handle.data.item() for tensor in tensors)):
+        yield tl.tensor(interpreter.TensorHandle(np.array([value], kind), dtype), dtype)
+
+
+class _Transformer(interpreter.ASTTransformer):
+    def visit_For(self, loop: ast.For) -> ast.AST:
+        if (
+            isinstance(loop.iter, ast.Call)
+            and ast.unparse(loop.iter.func).split(".")[-1] == "range"
+        ):
+            # A rewritten kernel sees the interpreter's globals.
+            semantic = ast.Name("interpreter_semantic", ast.Load())
+            loop.iter.func = ast.Attribute(semantic, "typed_range", ast.Load())
+        return self.generic_visit(loop)
+
+
+def _call_from_a_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Triton's own would wrap an error once for each level, and lose its type."""
+    return function.rewrite()(*args, **kwargs)
+
+
+def install() -> None:
+    # Triton swaps its language around each launch, which is slow and misses `exp = tl.exp`.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter.interpreter_semantic.typed_range = typed_range
+    replace(interpreter.FunctionRewriter, ast_transformer=_Transformer())
+    replace(interpreter.InterpretedFunction, __call__=_call_from_a_kernel)
+    replace(
+        interpreter.InterpreterBuilder,
+        create_inline_asm=lacking("inline assembly in a Triton kernel"),
+        create_extern_elementwise=lacking("an external function in a Triton kernel"),
+    )
+    # These only let a kernel start before the last has ended.
+    replace(tl.extra.cuda, gdc_wait=returning(None), gdc_launch_dependents=returning(None))
+    # The overflow check feeds an assertion that is off outside Triton's debug mode.
+    builder = interpreter.interpreter_builder
+    replace(builder, options=dataclasses.replace(builder.options, sanitize_overflow=False))

@@ -1,0 +1,96 @@
+"""Launches a kernel as compiled Triton does: the grid and arguments are fixed on the host."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter, jit
+
+from ..cuda import memory, pinned
+from ..cuda.launches import as_kernel, launch
+from ..replacing import replace
+from . import bounds
+
+_signature = functools.cache(inspect.signature)
+
+
+@functools.cache
+def _declared_types(function: Callable[..., Any]) -> dict[str, str]:
+    annotations = inspect.get_annotations(function).items()
+    return {name: jit._normalize_ty(annotation) for name, annotation in annotations}
+
+
+def _scalar(value: Any, dtype: Any) -> Any:
+    if dtype.is_floating():
+        return tl.full([], value, dtype)
+    data = np.array([value], interpreter._get_np_dtype(dtype))
+    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+
+def _converted(name: str, value: Any, declared: str | None, storages: list[Any]) -> Any:
+    """`storages` collects the memory that the arguments point into."""
+    tensor = (
+        value.base
+        if isinstance(value, (jit.TensorWrapper, interpreter.TensorDescriptor))
+        else value
+    )
+    if isinstance(tensor, torch.Tensor):
+        if tensor.is_cuda:
+            storages.append(memory.host_storage(tensor))
+        elif pinned.is_pinned(tensor):
+            storages.append(tensor.untyped_storage())
+        elif tensor.data_ptr():
+            raise ValueError(
+                f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
+            )
+    elif isinstance(value, tuple):
+        parts = [_converted(name, part, None, storages) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    elif isinstance(value, (int, float)):
+        # The interpreter ignores a declared type, and leaves a float as Python's.
+        if declared in jit.type_canonicalisation_dict.values():
+            return _scalar(value, tl.str_to_ty(declared, None))
+        if isinstance(value, (bool, float)):
+            return _scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
+    return interpreter._implicit_cvt(value)
+
+
+def _run_grid(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], reach: Any) -> None:
+    builder = interpreter.interpreter_builder
+    builder.set_grid_dim(*grid)
+    bounds.running = reach
+    with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
+        for program in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*program)
+            kernel(**arguments)
+
+
+def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    for hook in function.pre_run_hooks:
+        hook(*args, **kwargs)
+    signature, declared = _signature(function.fn), _declared_types(function.fn)
+    bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
+    bound.apply_defaults()
+    # A grid function may change the arguments, as that of causal_conv1d does.
+    sizes = grid(bound.arguments) if callable(grid) else grid
+    sizes = tuple(int(size) for size in (*sizes, 1, 1)[:3])
+    storages: list[Any] = []
+    arguments = {
+        name: value
+        if declared.get(name) == "constexpr"
+        else _converted(name, value, declared.get(name), storages)
+        for name, value in bound.arguments.items()
+    }
+    reach = bounds.Launch(function.fn.__name__, storages)
+    launch(functools.partial(_run_grid, function.rewrite(), sizes, arguments, reach), costly=True)
+
+
+def install() -> None:
+    replace(interpreter.InterpretedFunction, run=as_kernel(_run))

@@ -1,0 +1,48 @@
+"""The driver's virtual memory, with which vLLM grows its KV cache after measuring it.
+
+Kept: addresses stay put, and only what is mapped counts as used. Dropped: sharing it.
+"""
+
+import mmap
+
+import torch
+
+from ..cuda import device, memory
+from ..replacing import lacking, replace, returning, when_imported
+
+_DLPACK_CUDA = 2
+
+
+class _Driver:
+    dlpack_device_type = _DLPACK_CUDA
+    granularity = returning(2 << 20)
+    unusable_runtime_reason = ensure_context = set_access = release = returning(None)
+    create = returning(1)
+    export_fd = import_fd = lacking("sharing mapped device memory")
+
+    def __init__(self) -> None:
+        self._reserved: dict[int, tuple[mmap.mmap, torch.Tensor]] = {}
+
+    def reserve(self, size: int) -> int:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        everything = torch.frombuffer(pages, dtype=torch.uint8)
+        memory.make_reachable(everything.untyped_storage())
+        self._reserved[everything.data_ptr()] = (pages, everything)
+        return everything.data_ptr()
+
+    def free_reserved(self, address: int, size: int) -> None:
+        del self._reserved[address]
+
+    def map(self, address: int, size: int, handle: int) -> None:
+        device.MAPPED_BYTES[address] = size
+
+    def unmap(self, address: int, size: int) -> None:
+        del device.MAPPED_BYTES[address]
+        start = max(start for start in self._reserved if start <= address)
+        self._reserved[start][0].madvise(mmap.MADV_DONTNEED, address - start, size)
+
+
+def install() -> None:
+    when_imported("vllm.utils.vmm_driver", optional=True)(
+        lambda module: replace(module, get_vmm_driver=returning(_Driver()))
+    )

@@ -1,0 +1,26 @@
+"""Releases before the V1 engine, whose Triton is too old to interpret and which need none."""
+
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..cuda.device import TOTAL_BYTES
+from ..replacing import lacking, replace, when_imported
+
+
+def _blocks_that_fit(worker: Any) -> tuple[int, int]:
+    """Its own profiling asserts that memory was used, and none is counted here."""
+    share = TOTAL_BYTES * worker.cache_config.gpu_memory_utilization
+    return int(share // worker.get_cache_block_size_bytes()), 0
+
+
+def install() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)  # It breaks importing 0.6.
+    when_imported("vllm.worker.worker")(
+        lambda module: replace(module.Worker, determine_num_available_blocks=_blocks_that_fit)
+    )
+    # A separate package then, which links against the driver.
+    flash = sys.modules["vllm_flash_attn"] = ModuleType("vllm_flash_attn")
+    for name in ("flash_attn_varlen_func", "flash_attn_with_kvcache"):
+        setattr(flash, name, lacking(f"vllm_flash_attn.{name}"))

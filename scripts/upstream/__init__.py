@@ -1,0 +1,1 @@
+"""vLLM's own tests, from its source distribution. None of it enters this repository."""

@@ -1,0 +1,89 @@
+"""Under `exec`: pytest on each file in a fork of its own, as the tests leave state behind."""
+
+import json
+import multiprocessing
+import os
+import re
+import resource
+import sys
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ehs_repro.worker.preload import import_vllm
+
+SECONDS_FOR_A_TEST = 120
+MOST_BYTES = 10 << 30
+NO_DOWNLOAD = re.compile(
+    "LocalEntryNotFound|OfflineModeIsEnabled|Invalid repository ID|HF_HUB_OFFLINE|couldn't connect"
+)
+
+
+class Recorder:
+    """A line for each stage of a test. The last one stands, so a crash leaves its own."""
+
+    def __init__(self, record: str) -> None:
+        self._record = Path(record)
+
+    def _write(self, test: str, outcome: str, cause: str = "") -> None:
+        with self._record.open("a") as file:
+            print(json.dumps({"id": test, "outcome": outcome, "cause": cause[:150]}), file=file)
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        for item in session.items:
+            self._write(item.nodeid, "failed", "the process died in or before it")
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.pytest_runtest_logreport(report)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.skipped:
+            reason = (
+                report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+            )
+            self._write(report.nodeid, "skipped", reason.removeprefix("Skipped: "))
+        elif report.failed and NO_DOWNLOAD.search(
+            report.longreprtext + report.capstdout + report.capstderr
+        ):
+            self._write(report.nodeid, "needs a download")
+        elif report.failed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            cause = crash.message if crash else report.longreprtext.splitlines()[-1]
+            self._write(report.nodeid, "failed", cause.partition("\n")[0])
+        elif report.when == "call":
+            self._write(report.nodeid, "passed")
+
+
+def run_file(file: Path, record: str) -> None:
+    log = Path("logs", file).with_suffix(".log")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    options = ["-v", "--tb=short", "-pno:cacheprovider", f"--timeout={SECONDS_FOR_A_TEST}"]
+    pytest.main([*options, str(file)], plugins=[Recorder(record)])
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def main(record: str, *chosen: str) -> None:
+    import_vllm()
+    files = [f for path in map(Path, chosen) for f in sorted(path.rglob("test_*.py")) or [path]]
+    running: dict[Any, Any] = {}
+    for number, file in enumerate(files, 1):
+        if len(running) == len(os.sched_getaffinity(0)):
+            running.pop(wait(list(running))[0]).join()
+        print(f"[{number}/{len(files)}] {file}", file=sys.stderr)
+        child = multiprocessing.get_context("fork").Process(target=run_file, args=(file, record))
+        child.start()
+        running[child.sentinel] = child
+    for child in running.values():
+        child.join()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
