@@ -1,38 +1,77 @@
 """`ehs-repro exec`, and through it the virtual GPU's own behaviour."""
 
+import _ctypes
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from ehs_repro.virtual_gpu.errors import RenamedError
+from ehs_repro.virtual_gpu.replacing import IfPresent, around, replace, when_imported
+
 from .helpers import OLD, SCRIPTS, cli
+
+ON_BOTH = ("triton_kernels.py", "stand_ins.py")
+
+
+def under_pytest(*names, device="virtual"):
+    options = ("-p", "no:cacheprovider", "--noconftest", "--tb=short", "--show-capture=no")
+    files = [SCRIPTS / name for name in names]
+    finished = cli("exec", "--device", device, "--", "-m", "pytest", *options, *files)
+    assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]
+    assert "skipped" not in finished.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize("target", [(), ("--vllm", OLD)], ids=["newest", "old"])
 def test_the_virtual_gpu_behaves_as_cuda_does(target):
     finished = cli("exec", *target, "--", SCRIPTS / "cuda_behaviour.py")
-    assert finished.returncode == 0, finished.stderr
-    assert "Ran 11 tests" in finished.stderr
+    assert (finished.returncode, finished.stderr.splitlines()[-1]) == (0, "OK"), finished.stderr
 
 
 def test_real_cuda_behaves_so_too():
     if cli("exec", "--device", "cuda", "--", "-c", "pass").returncode:
         pytest.skip("there is no GPU")
     assert subprocess.call([sys.executable, SCRIPTS / "cuda_behaviour.py"]) == 0
+    under_pytest(*ON_BOTH, device="cuda")
 
 
-def test_a_gpu_only_pytest_file_runs():
-    finished = cli(
-        "exec",
-        "--",
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-        "--noconftest",
-        SCRIPTS / "triton_kernels.py",
+def test_triton_and_the_stand_ins_give_right_numbers():
+    under_pytest(*ON_BOTH, "triton_interpreter.py")
+
+
+def test_vllm_makes_its_own_choices():
+    under_pytest("vllm_choices.py")
+
+
+def test_a_driver_on_the_machine_is_never_loaded(tmp_path):
+    for name in ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"):
+        shutil.copy(_ctypes.__file__, tmp_path / name)
+    code = (
+        "import ctypes, sys, torch, vllm.platforms as p\n"
+        "[ctypes.CDLL(name) for name in sys.argv[1:]], p.current_platform.get_device_name()\n"
+        "print(torch.ones(1, device='cuda'), open('/proc/self/maps').read())"
     )
-    assert "22 passed" in finished.stdout, finished.stdout
+    names = [file.name for file in tmp_path.iterdir()]
+    finished = cli("exec", "--", "-c", code, *names, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert finished.stdout.count("device='cuda:0'") == 1, finished.stderr
+    assert str(tmp_path) not in finished.stdout
+
+
+def test_replacing_what_is_not_there_fails_unless_it_is_optional():
+    owner = SimpleNamespace(present=1)
+    replace(owner, present=IfPresent(2), absent=IfPresent(3))
+    around(owner, "absent", optional=True)(print)
+    when_imported("json.absent", optional=True)(print)
+    assert vars(owner) == {"present": 2}
+    for attempt in (
+        lambda: replace(owner, absent=1),
+        lambda: around(owner, "absent")(print),
+        lambda: when_imported("json.absent")(print),
+    ):
+        with pytest.raises(RenamedError, match="absent"):
+            attempt()
 
 
 def test_a_script_from_a_bug_report_runs_unchanged():
@@ -47,13 +86,13 @@ def test_arguments_and_signals_pass_through():
     assert (finished.returncode, finished.stdout) == (137, "['--vllm', 'a b']\n")
 
 
-def test_the_fused_norm_is_in_place_and_a_missing_kernel_is_named():
+def test_stand_ins_need_no_import_of_vllm():
     code = (
-        "import torch; x, r = torch.ones(1, 4), torch.ones(1, 4)\n"
-        "torch.ops._C.fused_add_rms_norm(x, r, torch.full((4,), 3.0), 0.0)\n"
+        "import torch; x, r = torch.ones(2, 1, 4, device='cuda')\n"
+        "torch.ops._C.fused_add_rms_norm(x, r, x[0] * 3, 0.0)\n"
         "print(x.tolist(), r.tolist())\n"
-        "torch.ops._C.marlin_gemm(x)"
+        "torch.ops._C.gptq_shuffle(x, x, 4)"
     )
-    finished = cli("exec", "--", "-c", code)
+    finished = cli("exec", "--vllm", OLD, "--", "-c", code)
     assert finished.stdout == "[[3.0, 3.0, 3.0, 3.0]] [[2.0, 2.0, 2.0, 2.0]]\n"
-    assert "torch.ops._C.marlin_gemm has no stand-in" in finished.stderr
+    assert "torch.ops._C.gptq_shuffle has no stand-in" in finished.stderr

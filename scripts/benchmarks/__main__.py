@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, hunt, speed
+from . import audit, generation, hunt, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
     "core": speed.measure_core,
+    "generation": generation.measure,
     "hunt": hunt.measure,
     "audit": audit.measure_speed,
     "tolerance": audit.measure_tolerance,

@@ -3,6 +3,7 @@
 python tests/scripts/cuda_behaviour.py
 """
 
+import copy
 import subprocess
 import sys
 import unittest
@@ -14,6 +15,13 @@ SYNCS = {
     "bool": lambda x: bool(x[0] > 0),
     "tolist": lambda x: x.tolist(),
     "cpu": lambda x: x.cpu(),
+    "to": lambda x: x.to("cpu"),
+    "copy": lambda x: torch.empty(2).copy_(x),
+    "upload": lambda x: torch.ones(2).cuda(),
+    "list index": lambda x: x[[0, 1]],
+    "repeat": lambda x: x.repeat_interleave(x.long()),
+    "where": lambda x: torch.where(x > 0),
+    "stream": lambda x: torch.cuda.current_stream().synchronize(),
     "nonzero": lambda x: x.nonzero(),
     "mask": lambda x: x[x > 0],
     "unique": lambda x: x.unique(),
@@ -21,9 +29,12 @@ SYNCS = {
 }
 
 
-def captured(work):
+IS_VIRTUAL = "virtual" in torch.cuda.get_device_name()
+
+
+def captured(work, pool=None):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool=pool):
         result = work()
     return graph, result
 
@@ -99,7 +110,7 @@ class CudaBehaviour(unittest.TestCase):
     def test_capture_refuses_a_host_sync(self):
         for name in SYNCS:
             with self.subTest(name):
-                if torch.empty(0, device="cuda").device.type == "cpu":
+                if IS_VIRTUAL:
                     self.assertTrue(is_refused(name))
                 else:  # A failed capture spoils a real context, so each gets a process.
                     self.assertEqual(
@@ -114,6 +125,152 @@ class CudaBehaviour(unittest.TestCase):
         host += 1
         device += 2
         self.assertEqual((host.item(), device.item(), back.item()), (1, 2, 0))
+
+    def test_every_way_to_move_a_tensor_copies(self):
+        moves = (
+            lambda x, side: x.to(side),
+            lambda x, side: x.to(torch.device(side), non_blocking=True),
+            lambda x, side: x.to(torch.zeros(1, device=side)),
+            lambda x, side: x.cuda() if side == "cuda" else x.cpu(),
+            lambda x, side: torch.as_tensor(x, device=side),
+            lambda x, side: torch.empty(1, device=side).copy_(x),
+        )
+        for move in moves:
+            for here, there in (("cpu", "cuda"), ("cuda", "cpu")):
+                source = torch.zeros(1, device=here)
+                moved = move(source, there)
+                torch.cuda.synchronize()
+                source += 1
+                self.assertEqual((moved.device.type, moved.item()), (there, 0))
+
+    def test_a_tensor_that_is_already_there_is_returned_itself(self):
+        x, host, pinned = numbers(1.0), torch.ones(1), torch.ones(1, pin_memory=True)
+        for same in (x.cuda(), x.to("cuda"), x.to(x.device, non_blocking=True), x.to(0)):
+            self.assertIs(same, x)
+        self.assertIs(host.cpu(), host)
+        self.assertIs(pinned.pin_memory(), pinned)
+
+    def test_a_tensor_knows_its_side(self):
+        x = numbers(1.0, 2.0)
+        for made in (x + 1, x[1:], x.clone(), x.new_ones(1), torch.zeros_like(x), copy.deepcopy(x)):
+            self.assertEqual((made.is_cuda, str(made.device)), (True, "cuda:0"))
+        self.assertFalse(torch.zeros_like(x, device="cpu").is_cuda)
+        self.assertRaises(TypeError, x.numpy)
+
+    def test_pinned_memory_is_told_by_address(self):
+        pinned = torch.zeros(4, pin_memory=True)
+        download = numbers(1.0).to("cpu", non_blocking=True)
+        for tensor in (pinned, pinned[1:], torch.from_numpy(pinned.numpy()[2:]), download):
+            self.assertTrue(tensor.is_pinned())
+        for tensor in (torch.zeros(4), pinned.clone(), pinned + 1, numbers(1.0).cpu()):
+            self.assertFalse(tensor.is_pinned())
+
+    def test_mixing_sides_raises(self):
+        x, host, index = numbers(1.0, 2.0), torch.ones(2), numbers(0)
+        mixtures = (
+            lambda: x + host,
+            lambda: host + x,
+            lambda: host.pin_memory() * x,
+            lambda: x @ host,
+            lambda: torch.cat([x, host]),
+            lambda: host[index],
+            lambda: torch.tensor(1.0).add_(x[0]),
+            lambda: torch.add(x, x, out=host),
+            lambda: x.index_select(0, index.cpu()),
+            lambda: torch.rand(1, device="cuda", generator=torch.Generator()),
+        )
+        for mixture in mixtures:
+            self.assertRaises(RuntimeError, mixture)
+
+    def test_host_scalars_and_indices_are_no_mixture(self):
+        x = numbers(1.0, 2.0)
+        self.assertEqual((x * torch.tensor(3.0)).tolist(), [3, 6])
+        self.assertEqual(x[torch.tensor([1, 0])].tolist(), [2, 1])
+
+    def test_outputs_and_tensors_are_resized(self):
+        x, out = numbers(1.0, 2.0), torch.empty(0, device="cuda")
+        self.assertEqual(torch.mul(x, 2, out=out).tolist(), [2, 4])
+        self.assertEqual(x.resize_(5)[:2].tolist(), [1, 2])
+        self.assertEqual(x.new_empty(0).set_(out.untyped_storage(), 1, (1,)).tolist(), [4])
+
+    def test_the_device_draws_numbers_of_its_own(self):
+        def drawn(seed):
+            generator = torch.Generator(device="cuda").manual_seed(seed)
+            return torch.rand(4, device="cuda", generator=generator).tolist()
+
+        self.assertEqual(drawn(1), drawn(1))
+        self.assertNotEqual(drawn(1), drawn(2))
+        host_state = torch.get_rng_state()
+        torch.cuda.manual_seed(1)
+        self.assertEqual(torch.rand(4, device="cuda").tolist(), drawn(1))
+        self.assertTrue(torch.equal(torch.get_rng_state(), host_state))
+
+    def test_an_output_means_nothing_before_the_first_replay(self):
+        x = numbers(3.25)
+        graph, y = captured(lambda: x * 7)
+        self.assertNotEqual(y.item(), 22.75)
+        graph.replay()
+        self.assertEqual(y.item(), 22.75)
+
+    def test_addresses_and_shapes_are_frozen(self):
+        weight, rows = numbers(1.0), numbers(1.0, 2.0)
+        kept_alive = weight.data
+        graph, y = captured(lambda: weight * rows)
+        weight.data = numbers(50.0)
+        rows.unsqueeze_(1)
+        graph.replay()
+        self.assertEqual(y.tolist(), [kept_alive.item(), 2])
+
+    def test_host_work_runs_during_capture_and_not_at_replay(self):
+        x, host, scalar = numbers(1.0), torch.tensor([1, 4]), torch.tensor(2.0)
+        graph, y = captured(lambda: x * host.add_(1).tolist()[1] * host.numpy()[0] * scalar)
+        scalar += 100
+        graph.replay()
+        self.assertEqual((y.item(), host.tolist()), (20, [2, 5]))
+
+    def test_a_captured_copy_reads_and_writes_pinned_memory_at_replay(self):
+        source, target = (torch.zeros(1, pin_memory=True) for _ in range(2))
+        graph, _ = captured(lambda: target.copy_(source.cuda(non_blocking=True) + 1, True))
+        source += 5
+        graph.replay()
+        torch.cuda.synchronize()
+        self.assertEqual(target.item(), 6)
+
+    def test_graphs_in_one_pool_share_what_was_freed(self):
+        x, pool = torch.ones(1 << 20, device="cuda"), torch.cuda.graph_pool_handle()
+        first, address = captured(lambda: (x * 2).data_ptr(), pool)
+        second, y = captured(lambda: x * 3, pool)
+        _, elsewhere = captured(lambda: x * 4)
+        self.assertEqual((y.data_ptr() == address, elsewhere.data_ptr() == address), (True, False))
+        second.replay()
+        first.replay()
+        self.assertEqual(y[0].item(), 2)
+
+    def test_a_capture_spreads_only_to_a_stream_that_waits_on_it(self):
+        joined, apart, side = numbers(0.0), numbers(0.0), torch.cuda.Stream()
+
+        def fork_and_join():
+            with torch.cuda.stream(side):
+                apart.add_(1)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                joined.add_(1)
+            torch.cuda.current_stream().wait_stream(side)
+
+        graph, _ = captured(fork_and_join)
+        graph.replay()
+        graph.replay()
+        self.assertEqual((joined.item(), apart.item()), (2, 1))
+
+    @unittest.skipUnless(IS_VIRTUAL, "a GPU leaves whatever was there")
+    def test_uninitialised_memory_is_poison(self):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            self.assertTrue(torch.empty(3, dtype=dtype, device="cuda").isnan().all())
+        self.assertGreater(torch.empty_like(numbers(1)).item(), 1 << 40)
+
+    def test_compiled_code_takes_device_tensors(self):
+        compiled = torch.compile(lambda x: x * torch.ones(2, device=x.device) + 1, fullgraph=True)
+        self.assertEqual(compiled(numbers(1.0, 2.0)).tolist(), [2, 3])
 
     def test_an_event_orders_two_streams(self):
         x, side, ready = numbers(1.0), torch.cuda.Stream(), torch.cuda.Event()

@@ -15,7 +15,7 @@ import torch
 from ..replacing import IfPresent, around, lacking, replace, returning
 
 NAME = "ehs-repro virtual GPU"
-TOTAL_BYTES = 1 << 30
+TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 163 << 10
 CUDA = torch.device("cuda", 0)
 PROPERTIES = SimpleNamespace(

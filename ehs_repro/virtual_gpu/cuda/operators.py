@@ -22,7 +22,8 @@ _COMPOSITE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunction
 # These touch no data, or make views that their schemas do not declare.
 _LEFT_TO_TORCH = """_unsafe_view unsafe_split unsafe_split_with_sizes lift set_ is_set_to
 is_same_size is_pinned _pin_memory _has_same_storage_numel empty_permuted _lazy_clone
-_assert_tensor_metadata resize_as_ sym_size sym_stride sym_numel sym_storage_offset"""
+_assert_tensor_metadata resize_as_ sym_size sym_stride sym_numel sym_storage_offset""".split()  # noqa: SIM905
+_BY_PARTS = frozenset((torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded))
 # Torch would break these up, but only after asking the driver which kernel suits the card.
 _TAKEN_WHOLE = ("aten::scaled_dot_product_attention",)
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
@@ -163,14 +164,16 @@ class _Operator:
     ) -> Any:
         """Give the outputs their place now, without computing anything."""
         returns = len(self._op._schema.returns)
-        if written and returns in (0, len(written)):
-            if not all(tensor.numel() for tensor in written) and returns:
+        result: Any = None
+        outputs: list[torch.Tensor] = []
+        if returns and returns == len(written):
+            if not all(tensor.numel() for tensor in written):
                 shaped = _tensors(forms.of_result(compute, args, kwargs, self._forms))
                 for tensor, form in zip(written, shaped, strict=True):
                     tensor.resize_(form.shape)
-            result, outputs = (*written,) if returns > 1 else written[0] if returns else None, []
-        else:
-            shaped = forms.of_result(compute, args, kwargs, self._forms) if returns else None
+            result = tuple(written) if returns > 1 else written[0]
+        elif returns:
+            shaped = forms.of_result(compute, args, kwargs, self._forms)
             result = _mapped(lambda form: allocate(form.shape, form.stride(), form.dtype), shaped)
             outputs = [memory.on_host(tensor) for tensor in _tensors(result)]
         views, named = self._lower(args, kwargs, {})
@@ -186,28 +189,21 @@ def _compute_into(outputs: list[torch.Tensor], compute: Any, views: Any, named: 
 def _is_ours(name: str) -> bool:
     space, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
-    if space not in ("aten", "c10d") or base in _LEFT_TO_TORCH.split():
+    if space not in ("aten", "c10d") or base in _LEFT_TO_TORCH:
         return False
     own_kernel = _has_kernel(name, "CUDA")
     if not (own_kernel or any(_has_kernel(name, key) for key in _COMPOSITE)):
         return False
-    schema = str(torch._C._get_schema(f"{space}::{base}", overload))
-    takes, _, gives = schema.rpartition(" -> ")
+    takes, _, gives = str(torch._C._get_schema(f"{space}::{base}", overload)).rpartition(" -> ")
     if "(a" in gives and "!" not in gives:  # A view.
         return False
     if own_kernel:
         return True
     # A composite is taken whole, as it may call a CUDA kernel without dispatching. But not
     # one that picks a device or draws numbers, whose parts say where and from what.
-    tags = (
-        getattr(getattr(torch.ops.aten, base), overload or "default").tags
-        if ("!" in takes or "rand" in base or "normal" in base or "bernoulli" in base)
-        else ()
-    )
     picks_device = "Device?" in takes and "Tensor" in takes.partition("(")[2]
-    return not (
-        picks_device or {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {*tags}
-    )
+    *_, tags = torch._C._get_operation_overload(f"{space}::{base}", overload)
+    return not (picks_device or _BY_PARTS.intersection(tags))
 
 
 def install() -> None:

@@ -1,9 +1,11 @@
 """Allocation and copies: the operators that know of more than one side."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import CaptureError
@@ -13,6 +15,7 @@ from .streams import current_stream
 
 _aten = torch.ops.aten
 _META = torch.device("meta")
+_LARGE_BYTES = 1 << 20
 
 
 def _empty(shape: list[int], dtype: Any = None, memory_format: Any = None, **unused: Any) -> Any:
@@ -22,6 +25,15 @@ def _empty(shape: list[int], dtype: Any = None, memory_format: Any = None, **unu
 
 def _empty_strided(shape: list[int], strides: list[int], dtype: Any = None, **unused: Any) -> Any:
     return allocate(shape, strides, dtype or torch.get_default_dtype())
+
+
+def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
+    """A KV cache is made so. NumPy's zeros take no memory until they are written."""
+    dtype = dtype or torch.get_default_dtype()
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES or current_stream().capture:
+        return _empty(shape, dtype).zero_()
+    return memory.on_device(torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape))
 
 
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -76,6 +88,7 @@ def _set(tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: A
 OPERATORS: dict[str, Callable[..., Any]] = {
     "aten::empty.memory_format": _empty,
     "aten::empty_strided": _empty_strided,
+    "aten::zeros": _zeros,
     "aten::copy_": _copy,
     "aten::_foreach_copy_": _copy_each,
     "aten::_to_copy": _to_copy,

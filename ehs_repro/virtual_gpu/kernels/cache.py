@@ -62,7 +62,7 @@ def _reshape_and_cache(
     value_scale: Tensor,
     interleaved_values: bool = False,
 ) -> None:
-    """Keys are [blocks, heads, head / x, block size, x]; values [blocks, heads, head, block size]."""
+    """Keys are [blocks, heads, head / x, slots, x], and values [blocks, heads, head, slots]."""
     if interleaved_values:
         raise NoStandInError.naming("reshape_and_cache with interleaved values")
     store(key_cache.movedim(3, 1), key, slots, cache_dtype, key_scale)

@@ -52,7 +52,8 @@ class Launch:
         while high + width > (end := self._end_of(low)):
             if low + width > end:
                 raise IllegalAddressError(
-                    f"the Triton kernel {self._name} {access} outside every allocation, at {_line()}"
+                    f"the Triton kernel {self._name} {access} outside every allocation, "
+                    f"at {_line()}"
                 )
             used = used[used > end - width]
             low = int(used.min())

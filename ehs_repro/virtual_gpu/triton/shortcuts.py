@@ -105,7 +105,8 @@ def _plain_mask(pointer: Any, mask: Any) -> Any:
 def _loading(usual: Callable[..., Any]) -> Callable[..., Any]:
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
         enabled = _plain_mask(pointer, mask)
-        if enabled is None or not (other is None or (type(other) is int and mask is not None)):
+        fits = other is None or (type(other) is int and mask is not None and _integer(other))
+        if enabled is None or not fits:
             return usual(pointer, mask, other, *rest, **options)
         element = pointer.dtype.element_ty
         fill = np.full(enabled.shape, other or 0, _INTEGERS[element.name])

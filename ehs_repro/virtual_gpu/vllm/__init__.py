@@ -6,8 +6,8 @@ import sys
 from ..replacing import module_exists
 from . import compiler, mapped_memory, v0_engine, warm_up
 
-# Each compiles kernels of its own. Without them, vLLM picks what it would where they are absent.
-HIDDEN_PACKAGES = ("flashinfer", "tilelang", "cutlass", "quack")
+# Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
+HIDDEN_PACKAGES = ("flashinfer", "tilelang", "cutlass", "quack", "vllm.cumem_allocator")
 
 
 def install() -> None:

@@ -1,0 +1,158 @@
+"""What only the virtual GPU's Triton has: its short cuts, and its check of addresses."""
+
+import contextlib
+import inspect
+import operator
+from unittest import mock
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from triton.language.semantic import IncompatibleTypeErrorImpl
+
+from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
+from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
+
+seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+TYPES = (torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bool)
+EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
+numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
+tensors = st.builds(
+    lambda values, dtype: torch.tensor(values).to(dtype).cuda(),
+    st.lists(numbers, min_size=4, max_size=4),
+    st.sampled_from(TYPES) | st.sampled_from(TYPES[2:4]),
+)
+forms = st.sampled_from(["block", "column", "scalar", "literal", "argument"])
+OPERATORS = [name.strip("_") for owner, name, _ in SHORTCUTS if owner is tl.tensor]
+
+
+@triton.jit
+def run(BODY: tl.constexpr, left, right, number, LITERAL: tl.constexpr):
+    BODY(left, right, number, LITERAL)
+
+
+def operand(form, pointer, number, literal):
+    if form in ("literal", "argument"):
+        return literal if form == "literal" else number
+    if form == "scalar":
+        return tl.load(pointer)
+    block = tl.load(pointer + tl.arange(0, 4))
+    return block[:, None] if form == "column" else block
+
+
+def outcome(body, left, right, number):
+    """Each value's type and bytes, then the memory, or else that Triton refuses it."""
+    seen, left, right = [], left.clone(), right.clone()
+    try:
+        run[(1,)](lambda *given: seen.extend(body(*given)), left, right, number, number)
+    except (IncompatibleTypeErrorImpl, ValueError, TypeError, OverflowError, AssertionError):
+        return "refused"
+    tensors = [value for value in seen if isinstance(value, tl.tensor)]
+    values = [(str(t.type), t.handle.data.dtype, t.handle.data.tobytes()) for t in tensors]
+    return values, left.tolist(), right.tolist()
+
+
+def assert_as_without_shortcuts(*arguments):
+    with contextlib.ExitStack() as stack:
+        for owner, name, _ in SHORTCUTS:
+            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).usual))
+        plain = outcome(*arguments)
+    assert outcome(*arguments) == plain
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@seeded
+@given(tensors, tensors, numbers, forms, forms)
+def test_an_operator(name, left, right, number, left_form, right_form):
+    def body(left, right, *scalars):
+        a, b = operand(left_form, left, *scalars), operand(right_form, right, *scalars)
+        if hasattr(operator, f"__{name}__"):
+            return [getattr(operator, f"__{name}__")(a, b)]
+        return [getattr(operator, name[1:])(scalars[1], b)]
+
+    assert_as_without_shortcuts(body, left, right, number)
+
+
+@seeded
+@given(tensors, tensors, numbers, forms)
+def test_pointer_arithmetic(left, right, number, form):
+    def body(left, right, *scalars):
+        offset = operand(form, right, *scalars)
+        moved = (left + offset, offset + left)
+        return [pointer.to(tl.int64) - left.to(tl.int64) for pointer in moved]
+
+    assert_as_without_shortcuts(body, left, right, number)
+
+
+@settings(seeded, max_examples=300)
+@given(tensors, tensors, numbers, forms, st.sampled_from([None, "lanes", "scalar"]), st.booleans())
+def test_loads_and_stores(left, right, number, form, masking, is_block):
+    def body(left, right, *scalars):
+        at = tl.arange(0, 4) if is_block else 2
+        mask = masking and operand("block" if masking == "lanes" else "scalar", right, 0, 0) > 0
+        value = operand(form, right, *scalars)
+        loaded = [tl.load(left + at, mask), tl.load(left + at, mask, masking and value)]
+        tl.store(left + at, value, mask)
+        return loaded
+
+    assert_as_without_shortcuts(body, left, right, number)
+
+
+@seeded
+@given(tensors, numbers, st.sampled_from(["block", "scalar"]))
+def test_random_bits(offsets, seed, form):
+    def body(left, right, seed, literal):
+        return tl.randint4x(seed, operand(form, left, 0, 0).to(tl.int32))
+
+    assert_as_without_shortcuts(body, offsets, offsets, seed)
+
+
+@triton.jit
+def touch(pointer, offset, HOW: tl.constexpr):
+    lanes = offset + tl.arange(0, 4)
+    if HOW == "load":
+        tl.load(pointer + lanes)  # load
+    elif HOW == "store":
+        tl.store(pointer + lanes, 1)  # store
+    elif HOW == "atomic":
+        tl.atomic_add(pointer + lanes, 1)  # atomic
+    elif HOW == "indirect":
+        tl.store(tl.load(pointer).to(tl.pointer_type(tl.int64)) + lanes, 7)  # indirect
+    else:
+        tl.store(pointer + lanes, 1, mask=(lanes >= 0) & (lanes < 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize("offset", [-1, 1, 1 << 40])
+@pytest.mark.parametrize("how", ["load", "store", "atomic"])
+def test_an_access_outside_every_allocation_names_the_kernel_and_line(how, offset, dtype):
+    lines, first = inspect.getsourcelines(touch.fn)
+    line = first + next(at for at, text in enumerate(lines) if text.endswith(f"# {how}\n"))
+    values = torch.zeros(4, dtype=dtype, device="cuda")
+    with pytest.raises(
+        IllegalAddressError, match=rf"kernel touch .* triton_interpreter.py:{line}$"
+    ):
+        touch[(1,)](values, offset, how)
+    assert not values.any()
+    touch[(1,)](values, 0, how)
+    touch[(1,)](values, offset, "masked")
+
+
+def test_an_address_inside_a_tensor_is_checked_too():
+    target = torch.zeros(5, dtype=torch.int64, device="cuda")
+    addresses = torch.tensor([target.data_ptr()], device="cuda")
+    touch[(1,)](addresses, 1, "indirect")
+    assert target.tolist() == [0, 7, 7, 7, 7]
+    with pytest.raises(IllegalAddressError):
+        touch[(1,)](addresses, 2, "indirect")
+
+
+def test_inline_assembly_has_no_stand_in():
+    def body(left, *rest):
+        tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(left)], tl.int32, True, 1)
+
+    with pytest.raises(NoStandInError, match="inline assembly"):
+        run[(1,)](body, torch.zeros(1, dtype=torch.int32, device="cuda"), None, 0, 0)
