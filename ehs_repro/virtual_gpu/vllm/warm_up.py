@@ -11,7 +11,6 @@ def _starting_up(method: Any, worker: Any) -> Any:
     """The output of a dummy batch is thrown away, and interpreting it can take hours."""
     from vllm.forward_context import is_forward_context_available
 
-    replace(worker.model_runner, _dummy_sampler_run=returning(None))
     with dummy_batches(is_forward_context_available):
         return method(worker)
 
@@ -27,7 +26,13 @@ def _trim(gpu_worker: ModuleType) -> None:
         around(gpu_worker.Worker, name)(_starting_up)
 
 
+def _sample_nothing(module: ModuleType) -> None:
+    replace(module.GPUModelRunner, _dummy_sampler_run=returning(None))
+
+
 def install() -> None:
+    when_imported("vllm.v1.worker.gpu.model_runner")(_sample_nothing)
+    when_imported("vllm.v1.worker.gpu_model_runner", optional=True)(_sample_nothing)
     when_imported("vllm.v1.worker.gpu_worker")(_trim)
     # It reports late compilation, and imports every compiler to do so.
     when_imported("vllm.utils.jit_monitor", optional=True)(
