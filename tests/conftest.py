@@ -8,10 +8,10 @@ import threading
 import pytest
 from hypothesis import settings
 
-from ehs_repro.catalog import find_patch, load_case
+from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
-from ehs_repro.cli.console import progress
 from ehs_repro.protocol import Job
+from ehs_repro.reports.console import progress
 from ehs_repro.runner.cases import run_jobs
 from ehs_repro.runner.workers import Workers
 from ehs_repro.targets import NEWEST_TESTED, open_target
@@ -93,7 +93,7 @@ def warm_cli(request, monkeypatch, capsys):
 
     def run(*arguments):
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
-            patch.setattr("ehs_repro.cli.session.Workers", workers)
+            patch.setattr("ehs_repro.commands.session.Workers", workers)
             patch.setattr("signal.signal", lambda *args: None)
             patch.setattr("sys.argv", ["ehs-repro", *map(str, arguments)])
             main()

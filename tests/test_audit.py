@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from ehs_repro import lifeline
 from ehs_repro.audit.scan import scan_file
+from ehs_repro.system import lifeline
 
 from .helpers import (
     SCRIPTS,

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
-from ehs_repro import shipped
+from ehs_repro.catalog import shipped
 
 from .helpers import assert_refused, audit, cli
 

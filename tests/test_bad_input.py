@@ -6,10 +6,10 @@ import venv
 
 import pytest
 
-from ehs_repro import shipped
-from ehs_repro.catalog import load_case, load_cases
+from ehs_repro.catalog import shipped
+from ehs_repro.catalog.loading import load_case, load_cases
+from ehs_repro.commands.expectations import exit_status
 from ehs_repro.errors import InputError
-from ehs_repro.verdicts import exit_status
 
 from .helpers import SMALL_CASE, assert_refused, cli
 

@@ -1,5 +1,5 @@
+from ehs_repro.commands.expectations import exit_status
 from ehs_repro.protocol import Connector
-from ehs_repro.verdicts import exit_status
 
 from .helpers import SCRIPTS
 

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from ehs_repro import shipped
+from ehs_repro.catalog import shipped
 from ehs_repro.results import Result
 from ehs_repro.runner.workers import Workers
 
@@ -37,7 +37,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 Scheduler.schedule = lambda *args, **kwargs: 1 / 0
 """
 IN_HARNESS = """
-import ehs_repro.worker.oracle as oracle
+import ehs_repro.worker.judge.oracle as oracle
 oracle.Origin = None
 """
 
@@ -171,7 +171,7 @@ def test_a_users_own_vllm_never_sees_the_virtual_gpu():
 
 
 def test_a_reader_never_sees_half_a_report(tmp_path):
-    from ehs_repro.files import write_atomically
+    from ehs_repro.system.files import write_atomically
 
     path, versions = tmp_path / "report", ["a" * 10**6, "b" * 10**6]
     write_atomically(path, versions[0])

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from ehs_repro.cli.console import progress
 from ehs_repro.errors import InputError
+from ehs_repro.reports.console import progress
 from ehs_repro.targets import budget, environments, index
 
 from .helpers import COMMAND, assert_refused, cli, start_cli

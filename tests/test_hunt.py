@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from ehs_repro.check.scale import plan_for
+from ehs_repro.commands.check.scale import plan_for
+from ehs_repro.commands.hunt.generate import rounds
+from ehs_repro.commands.hunt.search import Hunt
 from ehs_repro.errors import InputError
-from ehs_repro.hunt.generate import rounds
-from ehs_repro.hunt.search import Hunt
 from ehs_repro.protocol import Job
 
 from .helpers import OLD

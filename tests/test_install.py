@@ -10,7 +10,7 @@ import pytest
 from packaging.version import Version
 from uv import find_uv_bin
 
-from ehs_repro import shipped
+from ehs_repro.catalog import shipped
 from ehs_repro.targets import NEWEST_TESTED
 
 from .helpers import OLD, ROOT

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ehs_repro import shipped
-from ehs_repro.catalog import load_case, shipped_cases
-from ehs_repro.verdicts import apply_expectation
+from ehs_repro.catalog import shipped
+from ehs_repro.catalog.loading import load_case, shipped_cases
+from ehs_repro.commands.expectations import apply_expectation
 
 from .helpers import OLD
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehs_repro.search import find_boundary
+from ehs_repro.commands.bisection import find_boundary
 from ehs_repro.targets import NEWEST_TESTED, checkouts, environments
 
 from .helpers import OLD, assert_refused, cli, read_until, start_cli

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from rich.console import Console
 
-from ehs_repro.catalog import load_case
+from ehs_repro.catalog.loading import load_case
+from ehs_repro.commands.expectations import apply_expectation, exit_status
 from ehs_repro.reports import documents, terminal
 from ehs_repro.results import Finding, Result, describe_rows
-from ehs_repro.verdicts import apply_expectation, exit_status
 
 from .helpers import OLD, ROOT
 
@@ -95,7 +95,7 @@ def test_the_released_json_keys_are_all_there():
 
 
 def test_the_docs_list_every_case_and_patch():
-    from ehs_repro import shipped
+    from ehs_repro.catalog import shipped
 
     page = (ROOT / "docs/cases.md").read_text()
     assert [n for n in shipped.case_files() | shipped.patch_files() if f"`{n}`" not in page] == []

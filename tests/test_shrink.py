@@ -7,8 +7,8 @@ from hypothesis import errors, given
 from hypothesis import strategies as st
 
 from ehs_repro.cases import Case, Request
-from ehs_repro.hunt.generate import rounds
-from ehs_repro.hunt.shrink import joined, shrink_requests
+from ehs_repro.commands.hunt.generate import rounds
+from ehs_repro.commands.hunt.shrink import joined, shrink_requests
 
 
 def first_rounds(seed, count):

@@ -7,31 +7,13 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from .. import lifeline
+from ..audits import Comparison, Finding, Scanned
 from ..errors import InputError
 from ..layer_ids import Convention, to_vllm
-from .findings import Finding, Scanned
-
-
-@dataclass
-class Comparison:
-    num_layers: int = 0
-    files: int = 0
-    columns: list[int | None] = field(default_factory=list)
-    """The state that each column holds in most files. N + 1 is the one after the final norm."""
-    findings: list[Finding] = field(default_factory=list)
-
-    def describe(self, state: int | None) -> str:
-        if state is None:
-            return "no state of this model"
-        if state >= self.num_layers:
-            side = "before" if state == self.num_layers else "after"
-            return f"layer {self.num_layers}, {side} the final norm"
-        return f"layer {state}"
+from ..system import lifeline
 
 
 def choose_sample(scanned: list[Scanned], size: int) -> list[str]:

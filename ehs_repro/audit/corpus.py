@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..audits import Finding, Scanned
 from ..errors import InputError
-from .findings import Finding, Scanned
 from .scan import is_being_written
 
 _NUMBERED = re.compile(r"hs_(\d+)\.safetensors")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from ..journal import Journal
-from .findings import Finding, Scanned
+from ..audits import Finding, Scanned
+from ..system.journal import Journal
 
 
 def _identity(path: str) -> str:

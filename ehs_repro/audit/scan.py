@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .findings import Scanned
+from ..audits import Scanned
 from .header import Stored, TruncatedError, read_header
 
 # Small enough that the passes after the read find it in the processor's cache.

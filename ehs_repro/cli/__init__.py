@@ -22,7 +22,7 @@ from . import (
     matrix,
     run_all,
 )
-from .options import with_option_groups
+from .groups import with_option_groups
 
 app = typer.Typer(
     help="Reproduce silent corruption in vLLM's hidden-state extraction, without a GPU.",
@@ -67,7 +67,7 @@ def main() -> None:
     try:
         app(prog_name="ehs-repro")
     except InputError as error:
-        from .console import complain
+        from ..reports.console import complain
 
         complain(str(error))
         sys.exit(Exit.BAD_INPUT)

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
+from ..commands.options import CaseName, CaseOptions, RunOptions, TargetOptions
 from ..errors import Exit, InputError
-from .options import CaseName, CaseOptions, RunOptions, TargetOptions
 
 
 def case(
@@ -20,8 +20,8 @@ def case(
     try:
         status = _run(name, target, run, options, git_bisect)
     except InputError as error:
+        from ..reports.console import complain
         from ..runner.workers import CannotStartError
-        from .console import complain
 
         if not git_bisect:
             raise
@@ -33,21 +33,13 @@ def case(
 def _run(
     name: str, target: TargetOptions, run: RunOptions, options: CaseOptions, git_bisect: bool
 ) -> Exit:
-    from ..catalog import load_case
+    from ..catalog.loading import load_case
 
     file = load_case(name)
 
-    from ..reports.cache_map import print_cache
-    from ..reports.terminal import print_detail, say
-    from .suite import run_suite
+    from ..commands.suite import run_one
 
-    suite = run_suite([file], target, run, options)
-    if file.case.summary:
-        say(suite.console, file.case.summary + "\n")
-    for result in suite.results:
-        print_detail(suite.console, result)
-        print_cache(suite.console, result)
-    status = suite.finish()
+    status = run_one(file, target, run, options)
     # To git, 2 and 3 would mean a bad commit.
     return (
         Exit.BISECT_SKIP if git_bisect and status in (Exit.BAD_INPUT, Exit.NO_VERDICT) else status

@@ -1,10 +1,9 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .options import JsonPath, OutFolder, RunOptions, Seconds, Seed, TargetOptions
+from ..commands.options import JsonPath, OutFolder, RunOptions, Seconds, Seed, TargetOptions
 
 
 def check(
@@ -20,59 +19,6 @@ def check(
     json: JsonPath = None,
 ) -> None:
     """Test your own `vllm serve` configuration. It needs no weights."""
-    from concurrent.futures import ThreadPoolExecutor
+    from ..commands.check.command import run_check
 
-    from ..cases import Case
-    from ..check.edges import check_rounds
-    from ..check.remedies import find_remedy
-    from ..check.scale import plan_for
-    from ..reports import hunt as report
-    from ..reports.terminal import say
-    from ..results import Result
-    from ..runner.arguments import parse_serve_arguments
-    from ..runner.cases import run_job
-    from . import hunting
-    from .console import console_beside, err, write_report
-    from .session import Session
-
-    console = console_beside(json)
-    hunting.check_out_folder(out)
-    session = Session(run)
-    with session.workers(target) as workers:
-
-        def run_case(case: Case) -> Result:
-            return run_job(workers, session.job(workers, "check", case), run.timeout).result
-
-        def with_remedy(found: report.Reported) -> report.Reported:
-            return replace(found, avoid=find_remedy(found.bug.case, found.bug.result, run_case))
-
-        say(err, f"Reading the arguments with vLLM {workers.target.version}'s own parser.")
-        given = parse_serve_arguments(workers, _after_serve(arguments or []), run.timeout)
-        plan = plan_for(given, session.connector)
-        session.connector = plan.connector
-        if "enable_chunked_prefill" not in given and run_case(plan.cases[0]).verdict == "skip":
-            plan = plan_for(given | {"enable_chunked_prefill": False}, session.connector)
-            plan.changes.append("Added --no-enable-chunked-prefill, which this release demands.")
-        rounds = check_rounds(seed, plan.cases)
-        tally, interrupted = hunting.search(session, workers, rounds, seconds, shrinks_engine=False)
-        reported = hunting.save_findings(tally, out, target.as_arguments() + run.as_arguments())
-        if not interrupted:
-            with ThreadPoolExecutor(run.at_once) as pool:
-                reported = list(pool.map(with_remedy, reported))
-    say(console, "\n".join(["", *plan.changes]))
-    report.print_findings(console, reported)
-    report.print_coverage(console, tally)
-    say(console, f"Not exercised: {'; '.join(plan.not_exercised)}.")
-    if not (reported or interrupted or tally.errors):
-        say(console, "Nothing was found with these arguments.", "green")
-    more = {"changes": plan.changes, "not_exercised": plan.not_exercised}
-    write_report(json, report.as_json(workers.target.version, seed, tally, reported, **more))
-    raise typer.Exit(hunting.status_of(tally, interrupted))
-
-
-def _after_serve(words: list[str]) -> list[str]:
-    """People paste the whole command."""
-    for prefix in (["vllm", "serve"], ["serve"]):
-        if words[: len(prefix)] == prefix:
-            return words[len(prefix) :]
-    return words
+    raise typer.Exit(run_check(target, run, arguments, seconds, seed, out, json))

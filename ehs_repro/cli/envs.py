@@ -13,10 +13,10 @@ def envs(
     remove_all: Annotated[bool, Option("--remove-all", help="Remove every one.")] = False,
 ) -> None:
     """List or remove the cached vLLM environments."""
-    from ..files import cache_root
+    from ..reports.console import console_beside
     from ..reports.terminal import print_table, say
+    from ..system.files import cache_root
     from ..targets import environments
-    from .console import console_beside
 
     console = console_beside()
     doomed = environments.present() if remove_all else list(dict.fromkeys(remove or []))

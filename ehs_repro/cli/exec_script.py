@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from .options import DeviceChoice, DeviceKind, Patches, TargetOptions, Variables
+from ..commands.options import DeviceChoice, DeviceKind, Patches, TargetOptions, Variables
 
 
 def exec_script(
@@ -18,9 +18,9 @@ def exec_script(
     env: Variables = None,
 ) -> None:
     """Run your own Python on the virtual GPU, and exit with its status."""
-    from ..catalog import find_patch
+    from ..catalog.loading import find_patch
+    from ..commands.session import chosen_variables, opened
     from ..runner.script import check_command, run_script
-    from .session import chosen_variables, opened
 
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]

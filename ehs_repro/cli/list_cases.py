@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .. import shipped
+from ..catalog import shipped
 
 
 def list_cases(
@@ -12,8 +12,8 @@ def list_cases(
     import ast
     import tomllib
 
+    from ..reports.console import console_beside
     from ..reports.terminal import print_table
-    from .console import console_beside
 
     if patches:
         rows = [

@@ -1,6 +1,6 @@
 import typer
 
-from .options import CaseNames, CaseOptions, IncludeOpen, RunOptions, TargetOptions
+from ..commands.options import CaseNames, CaseOptions, IncludeOpen, RunOptions, TargetOptions
 
 
 def run_all(
@@ -11,19 +11,10 @@ def run_all(
     include_open: IncludeOpen = False,
 ) -> None:
     """Run every shipped case, or those named."""
-    from ..catalog import select_cases
+    from ..catalog.loading import select_cases
 
-    files, left_out = select_cases(names, include_open)
+    files, left_out = select_cases(names, include_open)  # First, so that a bad file is quick.
 
-    from ..reports.terminal import print_summary, say
-    from .suite import run_suite
+    from ..commands.suite import run_all
 
-    suite = run_suite(files, target, run, options)
-    print_summary(suite.console, suite.results)
-    if left_out:
-        suite.console.print()
-        say(suite.console, f"Open bugs, not run without --open: {', '.join(left_out)}.")
-    status = suite.finish()
-    if options.trace:
-        suite.print_all_results()
-    raise typer.Exit(status)
+    raise typer.Exit(run_all(files, left_out, target, run, options))

@@ -2,30 +2,16 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from rich.console import Console
 
-from ..audit.against_model import Comparison
-from ..audit.findings import KINDS, Finding
+from ..audits import KINDS, Audit
 from ..results import describe_rows
 from .documents import SCHEMA
 from .terminal import print_table, say
 
 _EXAMPLES = 3
-
-
-@dataclass(frozen=True)
-class Audit:
-    files: int
-    findings: list[Finding]
-    being_written: list[str]
-    quick: bool
-    comparison: Comparison | None
-
-    @property
-    def to_regenerate(self) -> list[str]:
-        return sorted({finding.path for finding in self.findings})
 
 
 def _limits(audit: Audit) -> str:

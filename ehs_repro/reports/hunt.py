@@ -1,18 +1,13 @@
 """What a hunt found: case files, lines for the terminal, and JSON."""
 
-import itertools
 import json
 import shlex
 import typing
-from dataclasses import dataclass
-from pathlib import Path
 
-import tomli_w
 from rich.console import Console
 
-from ..hunt.bugs import Bug
-from ..hunt.search import Tally
 from ..results import Edge
+from ..searches import Reported, Tally
 from .documents import SCHEMA
 from .terminal import say
 
@@ -23,33 +18,6 @@ _OUT_OF_REACH = (
     "padded-replay",
     "padded-short-group",
 )
-
-
-@dataclass(frozen=True)
-class Reported:
-    bug: Bug
-    path: Path
-    replay: str
-    matches: str | None
-    avoid: list[str] | None = None
-    """From `check`: the flags with which it was run again, and did not happen."""
-
-
-def save_case(bug: Bug, folder: Path) -> Path:
-    """Under a name that no file has yet."""
-    fields = bug.case.model_dump(exclude_defaults=True)
-    fields = {"summary": "Unconfirmed: " * (not bug.confirmed) + bug.finding.message, **fields}
-    stem = "-".join([bug.finding.cause or bug.finding.kind, *sorted(bug.signature.triggers)])
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = (folder / f"{stem}-{number}.toml" for number in itertools.count(1))
-    path = next(path for path in paths if not path.exists())
-    with path.open("xb") as file:
-        tomli_w.dump(fields, file)
-    return path
-
-
-def replay_command(path: Path, options: list[str]) -> str:
-    return shlex.join(["ehs-repro", "case", str(path), *options])
 
 
 def print_findings(console: Console, reported: list[Reported]) -> None:

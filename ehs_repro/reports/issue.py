@@ -5,7 +5,7 @@ import shlex
 from packaging.version import Version
 
 from ..results import Result
-from ..search import Boundary
+from ..searches import Boundary
 from .documents import markdown_table, markdown_text
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..protocol import DONE, RESULT, TRACE, Job
+from ..protocol import DONE, RESULT, TRACE, Job, crash_finding, new_result
 from ..results import Finding, Result
-from ..verdicts import crash_finding, new_result
 from .child import MAX_OUTPUT_BYTES, Child, EndedError, FloodError
 from .workers import StoppedError, Workers
 

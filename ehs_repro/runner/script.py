@@ -8,11 +8,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from .. import lifeline
 from ..errors import InputError
 from ..protocol import Device
+from ..system import lifeline
+from ..system.variable_names import PATCHES_VARIABLE
 from ..targets import Target
-from ..variable_names import PATCHES_VARIABLE
 from .variables import require_gpu, worker_variables
 
 _SECONDS_TO_CLEAN_UP = 5

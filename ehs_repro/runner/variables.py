@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..protocol import Device
+from ..system.variable_names import DEVICE_VARIABLE
 from ..targets import Target
-from ..variable_names import DEVICE_VARIABLE
 
 PLUGIN = "ehs_repro_virtual_gpu"
 _STRAY_PREFIXES = (

@@ -10,9 +10,9 @@ import weakref
 from pathlib import Path
 from typing import Literal
 
-from .. import lifeline
 from ..errors import InputError
 from ..protocol import READY, Device
+from ..system import lifeline
 from ..targets import Target
 from .child import Child, EndedError, FloodError
 from .variables import FOR_CASES, require_gpu, worker_variables

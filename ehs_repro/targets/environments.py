@@ -11,7 +11,7 @@ from filelock import FileLock
 from packaging.version import Version
 
 from ..errors import InputError
-from ..files import cache_root
+from ..system.files import cache_root
 from . import index
 from .uv import UvError, run_uv
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from platformdirs import user_config_path
 
-from .. import lifeline
-from ..files import cache_root
+from ..system import lifeline
+from ..system.files import cache_root
 
 _UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_CONFIG_FILE")
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .preload import import_vllm, warm_up
+from .compat.preload import import_vllm, warm_up
 from .processes import serve_forks
 
 import_vllm()

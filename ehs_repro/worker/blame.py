@@ -9,7 +9,7 @@ import vllm
 _PACKAGE = Path(__file__).parents[1]
 _VLLM = Path(vllm.__file__).parent
 # These only pass on what vLLM asked for, so an error in them is the caller's.
-_PASSING_THROUGH = (_PACKAGE / "virtual_gpu", _PACKAGE / "worker" / "stores.py")
+_PASSING_THROUGH = (_PACKAGE / "virtual_gpu", _PACKAGE / "worker/observers/write_tracker.py")
 
 
 @functools.cache

@@ -9,10 +9,10 @@ import time
 
 from ..protocol import ARGUMENTS, DONE, READY, RESULT, Job, ParseJob, Workload
 from ..results import Result
-from .bench import Bench
-from .preload import on_virtual_gpu
+from .case_runner import Bench
+from .compat.preload import on_virtual_gpu
+from .judge.verdict import died, from_exception
 from .processes import exit_after
-from .verdict import died, from_exception
 
 
 def _say(line: str) -> None:
@@ -31,7 +31,7 @@ def run_job() -> None:
     fields = json.loads(sys.stdin.readline())
     os.chdir(fields["directory"])
     if "arguments" in fields:
-        from .serve_arguments import parse
+        from .compat.serve_arguments import parse
 
         _say(ARGUMENTS + parse(ParseJob(**fields).arguments).model_dump_json())
     else:

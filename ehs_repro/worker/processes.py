@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..lifeline import arm
 from ..protocol import READY
+from ..system.lifeline import arm
 
 
 def exit_after(work: Callable[[], object]) -> NoReturn:

@@ -10,7 +10,7 @@ import runpy
 from types import ModuleType
 
 from .. import virtual_gpu
-from ..variable_names import DEVICE_VARIABLE, PATCHES_VARIABLE
+from ..system.variable_names import DEVICE_VARIABLE, PATCHES_VARIABLE
 from ..virtual_gpu.replacing import when_imported
 
 

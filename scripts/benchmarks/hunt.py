@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ehs_repro.catalog import shipped_cases
-from ehs_repro.cli.options import RunOptions, TargetOptions
-from ehs_repro.cli.session import Session
-from ehs_repro.hunt.bugs import Bug
-from ehs_repro.hunt.generate import rounds
-from ehs_repro.hunt.search import Hunt, Tally
+from ehs_repro.catalog.loading import shipped_cases
+from ehs_repro.commands.hunt.bugs import matching_case
+from ehs_repro.commands.hunt.generate import rounds
+from ehs_repro.commands.hunt.search import Hunt
+from ehs_repro.commands.options import RunOptions, TargetOptions
+from ehs_repro.commands.session import Session
 from ehs_repro.runner.cases import run_job
 from ehs_repro.runner.workers import Workers
+from ehs_repro.searches import Bug, Tally
 from ehs_repro.targets import NEWEST_TESTED
 
 from .timing import OLD, Rows
@@ -55,7 +56,7 @@ def measure(scratch: Path) -> Rows:
     yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
     plain = Session(RunOptions(work_dir=scratch))
     with plain.workers(TargetOptions(OLD)) as workers:
-        shipped = functools.partial(Bug.matching_case, shipped=shipped_cases())
+        shipped = functools.partial(matching_case, shipped=shipped_cases())
         by_seed = [_hunt_for({*_BUGS}, shipped, plain, workers, seed) for seed in _SEEDS]
     for name in _BUGS:
         yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]

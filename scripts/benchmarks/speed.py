@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from ehs_repro import shipped
-from ehs_repro.cli.console import progress
+from ehs_repro.catalog import shipped
+from ehs_repro.reports.console import progress
 from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from .timing import EHS_REPRO, OLD, Rows, report, seconds

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from unearth import PackageFinder
 
-from ehs_repro.files import cache_root
 from ehs_repro.reports.documents import markdown_table
+from ehs_repro.system.files import cache_root
 from ehs_repro.targets.uv import pip_index
 
 FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from ehs_repro.worker.preload import import_vllm
+from ehs_repro.worker.compat.preload import import_vllm
 
 SECONDS_FOR_A_TEST = 30
 MOST_BYTES = 10 << 30

@@ -14,7 +14,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from .. import releases
+from ..compat import releases
 from .weightless import Body, WeightlessLlama
 
 UNSEEN = -7

@@ -7,8 +7,8 @@ import torch
 from transformers import LlamaConfig
 
 from ...cases import MAX_MODEL_LEN, Case
-from ..language import VOCAB_SIZE, next_token
 from . import stamps
+from .tokens import VOCAB_SIZE, next_token
 
 RECURRENT = ("gdn", "mamba", "hybrid")
 

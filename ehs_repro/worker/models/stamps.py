@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..language import PADDING_TOKEN, VOCAB_SIZE, next_token
+from .tokens import PADDING_TOKEN, VOCAB_SIZE, next_token
 
 HIDDEN_SIZE = 256
 CONSTANT_PADDING = -1

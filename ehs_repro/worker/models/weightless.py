@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
-from .. import releases
+from ..compat import releases
 from . import stamps
 
 

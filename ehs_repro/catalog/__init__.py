@@ -1,0 +1,1 @@
+"""Finds cases, patches and the records of bugs."""

@@ -1,0 +1,164 @@
+"""Finds and reads case files and patches, and says plainly what is wrong with one."""
+
+import re
+import tomllib
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ..cases import Case
+from ..errors import InputError, did_you_mean
+from . import shipped
+
+MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CaseFile:
+    name: str
+    path: Path
+    case: Case
+    patches: list[Path]
+
+    @property
+    def is_open(self) -> bool:
+        return shipped.is_open(self.path)
+
+    def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
+        fields = self.case.model_dump()
+        for table in (fields, *fields["variants"]):
+            table["engine"] |= settings
+        return replace(self, case=validate(fields, f"{self.name}, with --set"))
+
+
+def load_case(name_or_path: str) -> CaseFile:
+    known = shipped.case_files()
+    path = known.get(name_or_path, Path(name_or_path))
+    if name_or_path not in known and path.suffix.lower() != ".toml":
+        raise InputError(
+            f"There is no case named {name_or_path!r}.{did_you_mean(name_or_path, known)} "
+            "`ehs-repro list` shows them; a file of your own must end in .toml."
+        )
+    text = _read_text(path)
+    try:
+        fields = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}{_line_of(error, text)}.") from error
+    case = validate(fields, str(path))
+    try:
+        patches = [find_patch(patch, path.parent) for patch in case.patches]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return CaseFile(path.stem, path, case, patches)
+
+
+def load_cases(names: Iterable[str]) -> list[CaseFile]:
+    by_name: dict[str, CaseFile] = {}
+    for file in map(load_case, names):
+        other = by_name.setdefault(file.name, file)
+        if not other.path.samefile(file.path):
+            raise InputError(f"{other.path} and {file.path} have one name; rename either.")
+    return list(by_name.values())
+
+
+def shipped_cases() -> list[CaseFile]:
+    return load_cases(shipped.case_files())
+
+
+def select_cases(names: list[str] | None, include_open: bool) -> tuple[list[CaseFile], list[str]]:
+    """The cases to run, and the names of the open ones that are left out."""
+    if names:
+        return load_cases(names), []
+    files = shipped_cases()
+    left_out = [file.name for file in files if file.is_open and not include_open]
+    return [file for file in files if file.name not in left_out], left_out
+
+
+def find_patch(name_or_path: str, folder: Path = Path()) -> Path:
+    known = shipped.patch_files()
+    if name_or_path in known:
+        return known[name_or_path]
+    if not name_or_path.endswith(".py"):
+        raise InputError(
+            f"There is no patch named {name_or_path!r}.{did_you_mean(name_or_path, known)} "
+            "`ehs-repro list --patches` shows them; a file of your own must end in .py."
+        )
+    path = folder / name_or_path
+    try:
+        compile(_read_text(path), str(path), "exec")
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path}: not valid Python: {error}.") from error
+    return path.absolute()
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs, each read as a line of a case's [engine] table."""
+    parsed: dict[str, Any] = {}
+    for setting in settings:
+        try:
+            parsed |= tomllib.loads(setting)
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(
+                f"--set {setting}: write it as in TOML, such as enforce_eager=true ({error})."
+            ) from error
+    return parsed
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8.") from error
+
+
+def _line_of(error: Exception, text: str) -> str:
+    """Quoted, so that a no-break space or a stray carriage return can be seen."""
+    number = re.search(r"at line (\d+)", str(error))
+    return (
+        ": " + ascii(text.split("\n")[int(number[1]) - 1].removesuffix("\r")[:80]) if number else ""
+    )
+
+
+def validate(fields: dict[str, Any], where: str) -> Case:
+    try:
+        return Case.model_validate(fields)
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one, which is the less useful half.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"{where}: {_describe(first)}") from error
+
+
+def _describe(problem: Any) -> str:
+    location = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(location[:-1])
+        hint = did_you_mean(location[-1], known) or f" The keys here are {', '.join(known)}."
+        return f"{key} is not a known key.{hint}"
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "value_error":
+        return f"{key} {problem['ctx']['error']}.".lstrip()
+    if problem["type"] in ("too_long", "too_short"):
+        return f"{key}: {problem['msg']}."
+    return f"{key} is {problem['input']!r:.60}, but {problem['msg'].removeprefix('Input ')}."
+
+
+def _keys_at(location: tuple[int | str, ...]) -> list[str]:
+    table: Any = Case
+    for part in location:
+        if isinstance(part, str):
+            table = table.model_fields[part].annotation
+            while not (typing.get_origin(table) is None and issubclass(table, BaseModel)):
+                table = typing.get_args(table)[0]
+    return list(table.model_fields)

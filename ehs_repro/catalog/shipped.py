@@ -1,0 +1,26 @@
+"""The case files and patches that come with the harness. Cheap enough for shell completion."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_IN_WHEEL = _PACKAGE / "shipped_cases"
+CASES = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
+OPEN_CASES = CASES / "open"
+CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-table-overflow")
+
+
+def case_files() -> dict[str, Path]:
+    """The core cases, then the others, then those that the newest release still fails."""
+    files = [CASES / f"{name}.toml" for name in CORE]
+    for folder in (CASES, OPEN_CASES):
+        files += sorted(folder.glob("*.toml"), key=lambda file: file.stem)
+    return {file.stem: file for file in files}
+
+
+def is_open(case: Path) -> bool:
+    return case.parent == OPEN_CASES
+
+
+def patch_files() -> dict[str, Path]:
+    files = sorted((_PACKAGE / "worker" / "patches").glob("[a-z]*.py"))
+    return {file.stem.replace("_", "-"): file for file in files}

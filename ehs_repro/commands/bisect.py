@@ -1,0 +1,41 @@
+"""Finds the release at which a case changes."""
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from ..catalog.loading import load_case
+from ..errors import InputError
+from ..reports.issue import bisect_report
+from ..results import Result
+from ..targets import index
+from ..targets.budget import DiskBudget
+from .bisection import find_boundary
+from .options import RunOptions, TargetOptions
+from .releases import run_on
+from .session import Session
+
+
+def run_bisect(name: str, good: str, bad: str, run: RunOptions, disk_budget: float) -> None:
+    file, session, budget = load_case(name), Session(run), DiskBudget(disk_budget)
+    passing, failing = index.resolve(good), index.resolve(bad)
+    if passing == failing:
+        raise InputError(f"--good and --bad are both {passing}.")
+    older, newer = sorted((passing, failing))
+    releases = [older, *index.releases(SpecifierSet(f">={older},!={older},<{newer}")), newer]
+    budget.check([str(release) for release in releases])
+    results: dict[Version, Result] = {}
+
+    def verdict_on(release: Version) -> str:
+        (results[release],) = run_on(session, budget, TargetOptions(str(release)), [file])
+        return results[release].verdict
+
+    for option, release, needed in (("--good", passing, "pass"), ("--bad", failing, "fail")):
+        if (verdict := verdict_on(release)) != needed:
+            reason = results[release].reason
+            raise InputError(
+                f"{option} is {release}, but {file.name} gives {verdict} there. {reason}"
+            )
+    differs = {"pass": older == failing, "fail": older == passing}
+    boundary = find_boundary(releases, lambda release: differs.get(verdict_on(release)))
+    print(bisect_report(boundary, results, ["ehs-repro", "case", name, *run.as_arguments()]))
+    print(boundary.first_different)

@@ -1,0 +1,21 @@
+"""Bisection over answers that may be unknown."""
+
+from collections.abc import Callable, Sequence
+
+from ..searches import Boundary, Item
+
+
+def find_boundary(items: Sequence[Item], differs: Callable[[Item], bool | None]) -> Boundary[Item]:
+    """The first item does not differ and the last does. Each other is asked at most once."""
+    low, high = 0, len(items) - 1
+    unknown: set[int] = set()
+    while untried := [index for index in range(low + 1, high) if index not in unknown]:
+        middle = untried[len(untried) // 2]
+        answer = differs(items[middle])
+        if answer is None:
+            unknown.add(middle)
+        elif answer:
+            high = middle
+        else:
+            low = middle
+    return Boundary(items[low], items[high], list(items[low + 1 : high]))

@@ -1,0 +1,51 @@
+"""Flags that may avoid a bug. None is offered until a run with it has passed."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ...cases import Case
+from ...results import Result
+
+_REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
+    ("--no-async-scheduling",): {"async_scheduling": False},
+    ("--no-enable-prefix-caching",): {"enable_prefix_caching": False},
+    ("--enforce-eager",): {"enforce_eager": True},
+    ("--no-enable-chunked-prefill",): {"enable_chunked_prefill": False},
+    ("--max-num-seqs", "1"): {"max_num_seqs": 1},
+}
+# A flag that only moves the sizes can dodge one case and leave the bug. So each is tried
+# only if the failure reached the edge that the flag removes.
+_REMOVES = {
+    "enable_prefix_caching": {"prefix-hit"},
+    "enforce_eager": {"graph-replay", "padded-write"},
+    "enable_chunked_prefill": {"chunked-prefill"},
+    "max_num_seqs": {"late-arrival", "preemption"},
+    "async_scheduling": {"repeated-token", "length-limit", "output-rows"},
+}
+
+
+def _with(case: Case, settings: dict[str, Any]) -> Case:
+    engine = case.engine | settings
+    if "enable_chunked_prefill" in settings:
+        engine["max_num_batched_tokens"] = 2 * case.max_model_len
+    if "enforce_eager" in settings:
+        engine.pop("compilation_config", None)
+    return case.model_copy(update={"engine": engine})
+
+
+def find_remedy(case: Case, failure: Result, run: Callable[[Case], Result]) -> list[str]:
+    """The first flag, or else pair of flags, under which the case passes."""
+    relevant = [
+        flags
+        for flags, settings in _REMEDIES.items()
+        for name, value in settings.items()
+        if case.engine.get(name) != value and _REMOVES[name].intersection(failure.edges)
+    ]
+    if len(case.requests) > 1 and case.engine.get("max_num_seqs") != 1:
+        relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
+    for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
+        settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
+        if run(_with(case, settings)).verdict == "pass":
+            return [word for flags in chosen for word in flags]
+    return []

@@ -1,0 +1,40 @@
+"""The workloads that `check` always runs, before the random ones."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ...cases import Case, Request, SharedPrefix
+from ..hunt.generate import Round, rounds
+
+
+def _edge_workloads(case: Case) -> list[list[Request]]:
+    engine: dict[str, Any] = case.engine
+    longest, block = case.max_model_len - 1, engine["block_size"]
+    short = min(block + 1, longest)
+    whole_blocks = max(longest // block, 1)
+    full, rest = divmod(engine["num_gpu_blocks_override"] - 1, whole_blocks)
+    filling = [min(blocks * block, longest) for blocks in [whole_blocks] * full + [rest] if blocks]
+    decoding = Request(prompt_len=min(3, longest), max_tokens=12, include_output_tokens=True)
+    again = SharedPrefix(request=0, tokens=longest)
+    return [
+        # First, while blocks are still handed out in order: every slot, then a padded batch.
+        [
+            *(Request(prompt_len=n, max_tokens=1) for n in filling),
+            Request(prompt_len=min(3, longest)),
+        ],
+        [
+            Request(prompt_len=longest),
+            Request(prompt_len=longest, arrive_step=6, shares_prefix=again),
+        ],
+        [decoding.model_copy(update={"max_tokens": 4}), Request(prompt_len=short, arrive_step=1)],
+        [decoding],
+        [Request(prompt_len=max(longest - 3, 1), max_tokens=8, include_output_tokens=True)],
+        [Request(prompt_len=longest, max_tokens=4, abort_step=1)],
+        [decoding, Request(prompt_len=short, abort_step=0)],
+    ]
+
+
+def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
+    edges = [Round(case, _edge_workloads(case), is_required=True) for case in cases]
+    return itertools.chain(edges, rounds(seed, cases))

@@ -1,0 +1,148 @@
+"""Makes a failing workload smaller, for as long as it still fails in the same way.
+
+Hypothesis does not fit here. It shrinks only what it drew itself, by replaying the draws,
+and a failure on a reused engine also depends on earlier workloads, which it reports as
+flaky. tests/test_shrink.py shows both that and what this module does with the same fault.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...cases import Case, Request, SharedPrefix
+
+Requests = list[Request]
+
+
+def joined(history: list[tuple[Requests, int]]) -> Requests:
+    """Workloads, each with the steps that it took, as one that repeats them on a fresh engine."""
+    requests: Requests = []
+    start = 0
+    for workload, steps in history:
+        first = len(requests)
+        for request in workload:
+            shared = request.shares_prefix
+            shared = shared and shared.model_copy(update={"request": shared.request + first})
+            requests.append(_changed(_delayed(request, start), shares_prefix=shared))
+        start += steps
+    return requests
+
+
+def _changed(request: Request, **fields: Any) -> Request:
+    return request.model_copy(update=fields)
+
+
+def _delayed(request: Request, steps: int) -> Request:
+    abort = None if request.abort_step is None else request.abort_step + steps
+    return _changed(request, arrive_step=request.arrive_step + steps, abort_step=abort)
+
+
+def _keeping(requests: Requests, kept: list[int]) -> Requests:
+    """Shared prefixes are renumbered, and cut to what both prompts still have."""
+    result: Requests = []
+    for index in kept:
+        request, shared = requests[index], requests[index].shares_prefix
+        while shared and shared.request not in kept:  # Follow it to a request that remains.
+            onward = requests[shared.request].shares_prefix
+            shared = onward and SharedPrefix(
+                request=onward.request, tokens=min(shared.tokens, onward.tokens)
+            )
+        if shared:
+            tokens = min(shared.tokens, request.prompt_len, requests[shared.request].prompt_len)
+            shared = SharedPrefix(request=kept.index(shared.request), tokens=tokens)
+        result.append(_changed(request, shares_prefix=shared))
+    return result
+
+
+def _fewer(requests: Requests) -> Iterator[Requests]:
+    count = len(requests)
+    size = count // 2
+    while size:
+        for start in range(0, count, size):
+            yield _keeping(requests, [i for i in range(count) if not start <= i < start + size])
+        size //= 2
+    if count <= 8:  # Two requests may matter only for the blocks that they take between them.
+        for index in range(count - 1):
+            length = requests[index].prompt_len + requests[index + 1].prompt_len
+            merged = [*requests]
+            merged[index] = _changed(requests[index], prompt_len=length)
+            yield _keeping(merged, [i for i in range(count) if i != index + 1])
+
+
+def _sooner(requests: Requests) -> Iterator[Requests]:
+    arrivals = sorted({0, *(request.arrive_step for request in requests)})
+    for before, step in itertools.pairwise(arrivals):
+        for gain in _steps_down(step - before, 0):
+            shift = gain - (step - before)
+            yield [_delayed(r, shift) if r.arrive_step >= step else r for r in requests]
+
+
+def _steps_down(value: int, lowest: int) -> list[int]:
+    """A few big steps. Each try costs a fork, and a length that is one less explains no more."""
+    return sorted(
+        {v for v in (lowest, value // 2, value - 16, min(value - 1, 7)) if lowest <= v < value}
+    )
+
+
+def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
+    request = requests[index]
+    changes: list[dict[str, Any]] = [
+        {"abort_step": None},
+        {"shares_prefix": None},
+        {"include_output_tokens": False},
+    ]
+    changes += [{"max_tokens": count} for count in _steps_down(request.max_tokens, 1)]
+    changes += [{"prompt_len": length} for length in _steps_down(request.prompt_len, 1)]
+    for change in changes:
+        if (simpler := _changed(request, **change)) != request:
+            replaced = [*requests[:index], simpler, *requests[index + 1 :]]
+            yield _keeping(replaced, list(range(len(requests))))
+
+
+def shrink_requests(
+    requests: Requests, fails: Callable[[Requests], bool], out_of_time: Callable[[], bool]
+) -> Requests:
+    """Greedy. Every candidate is strictly smaller in some respect, so it ends."""
+    tried: set[str] = set()
+
+    def improve(candidates: Callable[[Requests], Iterator[Requests]]) -> bool:
+        nonlocal requests
+        for candidate in candidates(requests):
+            if out_of_time():
+                return False
+            if (key := repr(candidate)) not in tried:
+                tried.add(key)
+                if fails(candidate):
+                    requests = candidate
+                    return True
+        return False
+
+    while True:
+        while improve(_fewer) or improve(_sooner):
+            pass
+        # Request by request, so that a gain in one does not retry what failed in the others.
+        for index in range(len(requests)):
+            while improve(functools.partial(_simpler, index=index)):
+                pass
+        if not improve(_fewer):
+            return requests
+
+
+def shrink_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
+    """Turn off, one at a time, each feature that the failure does not need."""
+    whole_prompts = {"max_num_batched_tokens": max(case.max_model_len, 128)}
+    for change in (
+        {"enforce_eager": True, "compilation_config": None},
+        {"async_scheduling": False},
+        {"enable_prefix_caching": False},
+        {"enable_chunked_prefill": False, **whole_prompts},
+    ):
+        feature, off = next(iter(change.items()))
+        if case.engine.get(feature) != off:
+            engine = {
+                key: value for key, value in (case.engine | change).items() if value is not None
+            }
+            if fails(simpler := case.model_copy(update={"engine": engine})):
+                case = simpler
+    return case

@@ -1,0 +1,110 @@
+"""Cases against releases, resumable."""
+
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from ..catalog.loading import CaseFile, select_cases
+from ..errors import Exit, InputError
+from ..reports import matrix as report
+from ..reports.console import console_beside, err, write_report
+from ..reports.matrix import Matrix
+from ..reports.terminal import say
+from ..results import Result
+from ..system.journal import resuming
+from ..targets import environments, index, is_path, release_for
+from ..targets.budget import DiskBudget
+from .expectations import apply_expectation, exit_status
+from .options import RunOptions, TargetOptions
+from .releases import run_on
+from .session import Session
+
+
+def run_matrix(
+    vllm: list[str],
+    run: RunOptions,
+    names: list[str] | None,
+    *,
+    base: str | None,
+    include_open: bool,
+    expect_known: bool,
+    disk_budget: float,
+    restart: bool,
+    json: Path | None,
+    markdown: Path | None,
+) -> Exit:
+    console = console_beside(json, markdown)
+    files, _ = select_cases(names, include_open)
+    session = Session(run)
+    results: Matrix = {column: {} for column in _expand(vllm)}
+    interrupted = False
+    try:
+        _fill(results, files, session, base, disk_budget, restart)
+    except KeyboardInterrupt:
+        interrupted = True
+    for column, by_case in results.items():
+        if expect_known and not is_path(column):
+            for file in files:
+                if file.name in by_case:
+                    by_case[file.name] = apply_expectation(by_case[file.name], file.case, column)
+    cases = [file.name for file in files]
+    report.print_matrix(console, cases, results)
+    write_report(json, report.as_json(cases, results))
+    write_report(markdown, report.as_markdown(cases, results))
+    everything = [result for by_case in results.values() for result in by_case.values()]
+    return Exit.INTERRUPTED if interrupted else exit_status(everything)
+
+
+def _expand(given: list[str]) -> list[str]:
+
+    columns = []
+    for text in given:
+        if is_path(text):
+            if not Path(text).exists():
+                raise InputError(f"--vllm {text} does not exist.")
+            columns.append(text)
+        elif text[:1] in "<>=!~" or ".." in text:
+            low, dots, high = text.partition("..")
+            try:
+                found = index.releases(SpecifierSet(f">={low},<={high}" if dots else text))
+            except InvalidSpecifier as error:
+                raise InputError(f"--vllm {text} is not a range such as '>=0.21,<0.24'.") from error
+            if not found:
+                raise InputError(f"The package index has no release of vLLM in {text}.")
+            columns += map(str, found)
+        else:
+            columns.append(release_for(text))
+            if not environments.is_installed(columns[-1]):
+                index.require(columns[-1])
+    return columns
+
+
+def _fill(
+    results: Matrix,
+    files: list[CaseFile],
+    session: Session,
+    base: str | None,
+    gigabytes: float,
+    restart: bool,
+) -> None:
+
+    patches = session.patches + [patch for file in files for patch in file.patches]
+    inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
+    with resuming("matrix", (inputs, session.options.device), restart) as journal:
+        for key, saved in journal.done.items():
+            column, _, case = key.partition(" ")
+            results[column][case] = Result.model_validate(saved)
+        if journal.done:
+            say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")
+        budget = DiskBudget(gigabytes)
+        budget.check([c for c in results if not is_path(c) and len(results[c]) < len(files)])
+        for column, by_case in results.items():
+            todo = [file for file in files if file.name not in by_case]
+            # A checkout or an outside connector may have been edited since.
+            lasting = not is_path(column) and not session.connector
+            for result in (
+                run_on(session, budget, TargetOptions(column, base=base), todo) if todo else ()
+            ):
+                by_case[result.case] = result
+                if lasting and result.verdict != "error":
+                    journal.record(f"{column} {result.case}", result.model_dump())

@@ -1,0 +1,33 @@
+"""What `matrix` and `bisect` share: running cases on one release after another."""
+
+from collections.abc import Iterator
+
+from ..catalog.loading import CaseFile
+from ..protocol import Job, new_result
+from ..reports.console import err
+from ..reports.terminal import say
+from ..results import Result
+from ..runner.workers import CannotStartError
+from ..targets import is_path
+from ..targets.budget import DiskBudget
+from ..targets.environments import InstallError
+from .options import TargetOptions
+from .session import Session
+
+
+def run_on(
+    session: Session, budget: DiskBudget, target: TargetOptions, files: list[CaseFile]
+) -> Iterator[Result]:
+    """A release that cannot be installed or imported gives errors, and stops nothing."""
+    if target.vllm and not is_path(target.vllm):
+        budget.make_room_for(target.vllm)
+    waiting = {file.name: file for file in files}
+    try:
+        with session.workers(target) as workers:
+            for outcome in session.run(workers, files):
+                del waiting[outcome.result.case]
+                yield outcome.result
+    except (InstallError, CannotStartError) as error:
+        say(err, str(error), "yellow")
+        for file in waiting.values():
+            yield new_result(Job(name=file.name, case=file.case, directory=""), "error", str(error))

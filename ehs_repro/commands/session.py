@@ -1,0 +1,125 @@
+"""Turns options into a target with workers, and case files into results."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..cases import Case
+from ..catalog.loading import CaseFile, find_patch
+from ..errors import InputError
+from ..protocol import Connector, Job
+from ..reports import words
+from ..reports.console import err, progress
+from ..reports.terminal import STYLES, say
+from ..runner.cases import Outcome, run_jobs
+from ..runner.variables import stray_variables
+from ..runner.workers import Workers
+from ..system.files import new_run_directory
+from ..targets import NEWEST_TESTED, Target, open_target
+from .options import RunOptions, TargetOptions
+
+
+def chosen_variables(given: list[str] | None) -> dict[str, str]:
+    variables = {}
+    for setting in given or []:
+        name, equals, value = setting.partition("=")
+        if not (name and equals):
+            raise InputError(f"--env {setting}: write it as NAME=VALUE.")
+        variables[name] = value
+    if ignored := [name for name in stray_variables() if name not in variables]:
+        say(err, f"Ignoring {', '.join(ignored)} from the shell; --env passes a variable on.")
+    return variables
+
+
+def _connector(options: RunOptions) -> Connector | None:
+    if options.connector is None:
+        if options.reader or options.connector_config:
+            raise InputError("--reader and --connector-config need --connector.")
+        return None
+    module, _, name = options.connector.partition(":")
+    reader = options.reader or f"{module}:read_hidden_states"
+    for option, text in (("--connector", options.connector), ("--reader", reader)):
+        if text.count(":") != 1 or not all(
+            map(str.isidentifier, text.replace(":", ".").split("."))
+        ):
+            raise InputError(f"{option} {text}: write it as package.module:name.")
+    try:
+        config = dict(json.loads(options.connector_config or "{}"))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--connector-config is not a JSON object: {error}.") from error
+    folders = ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [str(Path(folder).absolute()) for folder in folders]
+    return Connector(
+        module=module, name=name, reader=reader, extra_config=config, import_paths=paths
+    )
+
+
+@contextmanager
+def opened(options: TargetOptions) -> Iterator[Target]:
+    with open_target(options.vllm, options.python, progress, options.base) as target:
+        if Version(target.version).release > Version(NEWEST_TESTED).release:
+            say(err, f"vLLM {target.version} is later than {NEWEST_TESTED}, the newest tested.")
+        yield target
+
+
+class Session:
+    def __init__(self, options: RunOptions) -> None:
+        """Everything that can be refused without a target is refused here."""
+        self.options = options
+        self.patches = [find_patch(patch) for patch in options.patch or []]
+        self.connector = _connector(options)
+        self.variables = chosen_variables(options.env)
+        self._numbers = itertools.count(1)
+
+    @contextmanager
+    def workers(self, target: TargetOptions) -> Iterator[Workers]:
+        device, isolation = self.options.device, self.options.isolation
+        with opened(target) as found:
+            directory = new_run_directory(self.options.work_dir)
+            with Workers(
+                found, directory, device.value, isolation.value, self.variables
+            ) as workers:
+                yield workers
+
+    def job(
+        self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
+    ) -> Job:
+        return Job(
+            name=name,
+            case=case,
+            directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
+            patches=[str(patch) for patch in (patches or []) + self.patches],
+            connector=self.connector,
+        )
+
+    def run(
+        self, workers: Workers, files: list[CaseFile], trace: bool = False
+    ) -> Iterator[Outcome]:
+        """Outcomes as they finish, with progress shown."""
+        jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
+        jobs = [job.model_copy(update={"trace": trace}) for job in jobs]
+        gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
+        count = f"{len(jobs)} case{'s' * (len(jobs) != 1)}"
+        running: list[str] = []
+        with progress(
+            f"Running {count} on vLLM {workers.target.version}, on {gpu}.", False
+        ) as show:
+
+            def started(job: Job) -> None:
+                running.append(job.name)
+                show(", ".join(running))
+
+            outcomes = run_jobs(workers, jobs, self.options.at_once, self.options.timeout, started)
+            with closing(outcomes):
+                for done, outcome in enumerate(outcomes, 1):
+                    yield outcome  # First, so that what is shown as done is in the reports.
+                    result = outcome.result
+                    running.remove(result.case)
+                    show(", ".join(running))
+                    line = f"[{done}/{len(jobs)}] {result.case}: {result.verdict}"
+                    say(err, f"{line} ({result.seconds:.1f} s)", STYLES[words.label(result)])

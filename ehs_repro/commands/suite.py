@@ -1,0 +1,98 @@
+"""What `run-all` and `case` share: run the cases, judge them, write the reports."""
+
+import json
+from dataclasses import dataclass
+
+from rich.console import Console
+
+from ..catalog.loading import CaseFile, parse_settings
+from ..errors import Exit
+from ..protocol import ALL_RESULTS, TRACE
+from ..reports import documents, words
+from ..reports.cache_map import print_cache
+from ..reports.console import complain, console_beside, write_report
+from ..reports.terminal import print_detail, print_summary, say
+from ..results import Result
+from .expectations import apply_expectation, exit_status
+from .options import CaseOptions, RunOptions, TargetOptions
+from .session import Session
+
+
+@dataclass(frozen=True)
+class Suite:
+    console: Console
+    options: CaseOptions
+    version: str
+    results: list[Result]
+    interrupted: bool
+
+    def finish(self) -> Exit:
+        """Write the reports, print the last lines, and give the exit status."""
+        self.console.print()
+        stopped = "Interrupted. " * self.interrupted
+        say(self.console, f"{stopped}vLLM {self.version}: {words.tally(self.results)}.", "bold")
+        write_report(self.options.json, documents.as_json(self.version, self.results))
+        write_report(self.options.junit, documents.as_junit(self.version, self.results))
+        write_report(self.options.markdown, documents.as_markdown(self.version, self.results))
+        status = Exit.INTERRUPTED if self.interrupted else exit_status(self.results)
+        if status is Exit.BAD_INPUT:
+            wrong = [f"{r.case}: {r.reason}" for r in self.results if r.bad_input]
+            complain(wrong[0] if wrong else "No case could run.")
+        return status
+
+    def print_all_results(self) -> None:
+        say(self.console, ALL_RESULTS + json.dumps([r.model_dump() for r in self.results]))
+
+
+def run_suite(
+    files: list[CaseFile], target: TargetOptions, run: RunOptions, options: CaseOptions
+) -> Suite:
+    console = console_beside(options.json, options.junit, options.markdown)
+    if settings := parse_settings(options.settings or []):
+        files = [file.with_engine(settings) for file in files]
+    session = Session(run)
+    finished: dict[str, Result] = {}
+    interrupted = False
+    with session.workers(target) as workers:
+        version = workers.target.version
+        try:
+            for outcome in session.run(workers, files, options.trace):
+                finished[outcome.result.case] = outcome.result
+                for line in outcome.trace:
+                    say(console, line.replace(TRACE, f"{TRACE}case={outcome.result.case} ", 1))
+        except KeyboardInterrupt:
+            interrupted = True
+    done = [(finished[file.name], file.case) for file in files if file.name in finished]
+    results = [
+        apply_expectation(r, case, version) if options.expect_known else r for r, case in done
+    ]
+    console.print()
+    return Suite(console, options, version, results, interrupted)
+
+
+def run_all(
+    files: list[CaseFile],
+    left_out: list[str],
+    target: TargetOptions,
+    run: RunOptions,
+    options: CaseOptions,
+) -> Exit:
+    suite = run_suite(files, target, run, options)
+    print_summary(suite.console, suite.results)
+    if left_out:
+        suite.console.print()
+        say(suite.console, f"Open bugs, not run without --open: {', '.join(left_out)}.")
+    status = suite.finish()
+    if options.trace:
+        suite.print_all_results()
+    return status
+
+
+def run_one(file: CaseFile, target: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
+    suite = run_suite([file], target, run, options)
+    if file.case.summary:
+        say(suite.console, file.case.summary + "\n")
+    for result in suite.results:
+        print_detail(suite.console, result)
+        print_cache(suite.console, result)
+    return suite.finish()

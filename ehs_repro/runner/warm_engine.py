@@ -1,0 +1,40 @@
+"""A child that builds one engine and then runs workload after workload on it."""
+
+from ..cases import Request
+from ..protocol import Job, Workload
+from ..results import Result
+from .cases import await_result, start_job
+from .child import Child
+from .workers import Workers
+
+
+class WarmEngine:
+    def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
+        self._workers, self._timeout = workers, timeout
+        self._job = job.model_copy(update={"serve": True})
+        self._starts = 0
+        self._used = False
+        self._child, self.built = self._start()
+
+    def __enter__(self) -> "WarmEngine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._child.close()
+
+    def _start(self) -> tuple[Child, Result]:
+        self._starts += 1
+        directory = f"{self._job.directory}/{self._starts}"
+        child = start_job(self._workers, self._job.model_copy(update={"directory": directory}))
+        return child, await_result(self._workers, child, self._job, self._timeout).result
+
+    def run(self, requests: list[Request], fresh: bool) -> Result:
+        # On CUDA the child cannot fork, so a fresh engine takes a new child.
+        if self._child.closed or (fresh and self._used and self._workers.device == "cuda"):
+            self._child.close()
+            self._child, built = self._start()
+            if built.verdict != "pass":
+                return built
+        self._used = True
+        self._child.send(Workload(requests=requests, fresh=fresh))
+        return await_result(self._workers, self._child, self._job, self._timeout).result

@@ -1,0 +1,1 @@
+"""Files, journals and process groups, for controller and worker alike."""

@@ -1,0 +1,51 @@
+"""Where the harness keeps things, and how it writes files that others read."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from ..errors import InputError
+
+
+def cache_root() -> Path:
+    from platformdirs import user_cache_path
+
+    given = os.environ.get("EHS_REPRO_CACHE")
+    return Path(given).absolute() if given else user_cache_path("ehs-repro")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse at once what would otherwise fail after minutes of work."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file to write.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+        raise InputError(f"{path} cannot be written: {folder} is not a writable folder.")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part of either."""
+    data = text.encode("utf-8", "surrogateescape")
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def new_run_directory(work_dir: Path | None) -> Path:
+    """Always a new folder, so that no older file is overwritten or taken for a result."""
+    try:
+        if work_dir:
+            work_dir.mkdir(parents=True, exist_ok=True)
+        prefix = time.strftime("ehs-repro-%Y%m%d-%H%M%S-")
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=work_dir)).absolute()
+    except OSError as error:
+        raise InputError(f"--work-dir {work_dir} cannot be used: {error.strerror}.") from error

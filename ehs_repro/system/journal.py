@@ -1,0 +1,50 @@
+"""Finished work, written down as it happens so that an interrupted command can resume."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from filelock import FileLock
+
+from ..errors import InputError
+from .files import cache_root
+
+
+class Journal:
+    def __init__(self, done: dict[str, Any], file: TextIO) -> None:
+        self.done = done
+        self._file = file
+
+    def record(self, key: str, value: Any) -> None:
+        # The line break comes first, so that a line torn by a kill spoils no later one.
+        self._file.write("\n" + json.dumps([key, value]))
+        self._file.flush()
+
+
+def _code_digest() -> str:
+    """What another version of the harness concluded is not this one's to report."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+@contextmanager
+def resuming(command: str, inputs: object, restart: bool = False) -> Iterator[Journal]:
+    """The journal of `command` with these inputs. It is deleted when the block completes."""
+    digest = hashlib.sha256(repr((inputs, _code_digest())).encode()).hexdigest()[:20]
+    path = cache_root() / "resume" / f"{command}-{digest}.jsonl"
+    try:
+        lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)
+    except TimeoutError as error:
+        raise InputError(f"The same {command} is already running.") from error
+    with lock, path.open("w+" if restart else "a+") as file:
+        file.seek(0)
+        done = {}
+        for line in file:
+            with suppress(ValueError):
+                key, value = json.loads(line)
+                done[key] = value
+        yield Journal(done, file)
+        path.unlink()

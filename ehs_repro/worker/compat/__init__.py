@@ -1,0 +1,1 @@
+"""Every vLLM path, private name and release difference. Each is told by feature."""

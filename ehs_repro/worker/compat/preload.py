@@ -1,0 +1,77 @@
+"""Work that every case needs, done once so that forked children inherit it."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+
+from ...results import CacheMap, Finding, Holding, RequestResult, Result
+from ...system.variable_names import DEVICE_VARIABLE
+
+# Modules that vLLM imports only while it builds or first steps an engine.
+_LATE_IMPORTS = """
+vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_model_runner
+vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
+vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
+vllm.v1.attention.backends.triton_attn vllm.v1.attention.backends.flash_attn
+ vllm.model_executor.models.extract_hidden_states
+vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
+vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
+vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
+transformers.models.llama.modeling_llama
+"""
+_KERNELS_OF_EVERY_STEP = """
+block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
+gpu.spec_decode.rejection_sampler_utils
+"""
+
+
+def on_virtual_gpu() -> bool:
+    return os.environ[DEVICE_VARIABLE] == "virtual"
+
+
+def import_vllm() -> None:
+    gc.disable()  # An import makes millions of objects and no garbage.
+    import torch
+
+    from . import v0_engine as legacy
+
+    torch.set_num_threads(1)  # With more, a write to a repeated index is a race.
+    if on_virtual_gpu():
+        from ... import virtual_gpu
+
+        virtual_gpu.install()
+    from vllm import LLM  # noqa: F401
+
+    if not legacy.is_target():
+        _import_late_modules()
+    gc.freeze()
+    gc.enable()
+    # vLLM thaws the heap to collect it during start-up, which costs a second each time.
+    gc.unfreeze = lambda: None
+
+
+def _import_late_modules() -> None:
+    for name in _LATE_IMPORTS.split():
+        with contextlib.suppress(ImportError):  # Not every release has every one.
+            importlib.import_module(name)
+
+
+def warm_up() -> None:
+    """Pay before any fork for validators, Dynamo's tables and the parsing of kernels."""
+    import torch
+
+    from . import v0_engine as legacy
+
+    for record in (Result, RequestResult, Finding, CacheMap, Holding):
+        record.model_rebuild()
+    if not on_virtual_gpu() or legacy.is_target():
+        return
+    torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
+    torch._dynamo.reset()
+    for name in _KERNELS_OF_EVERY_STEP.split():
+        module = sys.modules.get(f"vllm.v1.worker.{name}")
+        for kernel in list(vars(module).values()) if module else []:
+            if type(kernel).__name__ == "InterpretedFunction":
+                kernel.rewrite()

@@ -1,0 +1,174 @@
+"""Where vLLM's releases differ, each told by feature and never by version number."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...cases import Case, Refusal
+
+_REFUSALS: dict[Refusal, str] = {
+    "cache-too-small": r"larger than the available KV cache memory|KV cache is needed",
+    "chunked-prefill": r"does not support chunked prefill",
+    "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
+    "runner-feature": r"(?i)model.runner.*does not yet support|is not supported yet\.",
+}
+
+
+class UnsupportedError(Exception):
+    """The target lacks a feature that the case needs. A patch may raise it too."""
+
+
+def refusal_in(error: BaseException) -> Refusal | None:
+    """Which refusal by design this is, if the harness knows it by its message."""
+    if not isinstance(error, (ValueError, NotImplementedError)):
+        return None
+    return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)
+
+
+def has_module(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def require_features(case: Case) -> None:
+    if case.extracts and not has_module("vllm.model_executor.models.extract_hidden_states"):
+        raise UnsupportedError("this vLLM cannot extract hidden states")
+    if not has_module("vllm.v1"):
+        if not (case.drafts and case.drafts.method == "ngram" and case.model == "stamped"):
+            raise UnsupportedError("the V0 engine runs only the stamped model, with ngram drafts")
+        return
+    if case.runner == "v1" and not has_module("vllm.v1.worker.gpu_model_runner"):
+        raise UnsupportedError("this vLLM has no model runner V1")
+    if case.runner == "v2" and case.extracts and not _v2_extracts():
+        raise UnsupportedError("model runner V2 cannot extract hidden states in this vLLM")
+    if case.extracts and case.num_layers in case.layers and not eagle_mixin():
+        raise UnsupportedError("this vLLM cannot save the state after the last layer")
+    if case.engine.get("mamba_cache_mode") == "all" and not _mamba_has_block_indices():
+        raise UnsupportedError("this vLLM has no Mamba cache mode with block indices")
+    if "output-rows" in case.needs and not saves_output_rows():
+        raise UnsupportedError("this vLLM has no include_output_tokens")
+    if case.model == "hybrid" and not _connector_supports_groups():
+        raise UnsupportedError("this vLLM's connector does not support hybrid caches")
+
+
+def _v2_extracts() -> bool:
+    return has_module("vllm.v1.worker.gpu.spec_decode.extract_hidden_states")
+
+
+def _mamba_has_block_indices() -> bool:
+    from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadata
+
+    fields = dataclasses.fields(BaseMambaAttentionMetadata)
+    return any(field.name.startswith("block_idx_") for field in fields)
+
+
+def connector_module() -> Any:
+    package = "vllm.distributed.kv_transfer.kv_connector.v1"
+    return importlib.import_module(f"{package}.example_hidden_states_connector")
+
+
+def _connector_supports_groups() -> bool:
+    return hasattr(connector_module().ExampleHiddenStatesConnector, "request_finished_all_groups")
+
+
+def saves_output_rows() -> bool:
+    """Output rows came with saving after a request ends, which is what PendingSave is for."""
+    return hasattr(connector_module(), "PendingSave")
+
+
+def eagle_mixin() -> tuple[type, ...]:
+    from vllm.model_executor.models import interfaces
+
+    return (interfaces.EagleModelMixin,) if hasattr(interfaces, "EagleModelMixin") else ()
+
+
+@functools.cache
+def _layers_come_before_slots() -> bool:
+    """Ask vLLM's own write. The first call must come before any patch replaces it."""
+    from vllm.model_executor.models.extract_hidden_states import basic_cache
+
+    with torch.device("cuda"):
+        cache = torch.zeros(1, 2, 2, 1)
+        basic_cache(torch.ones(1, 2, 1), cache, torch.tensor([0]))
+    return bool(cache[0, 1, 0, 0])
+
+
+def learn_cache_layout() -> None:
+    _layers_come_before_slots()
+
+
+def by_slot(cache: torch.Tensor) -> torch.Tensor:
+    """The hidden-state cache viewed as [blocks, block size, layers, hidden]."""
+    return cache.transpose(1, 2) if _layers_come_before_slots() else cache
+
+
+def layer_cache(layer: Any) -> Any:
+    """Older releases keep a list, with a cache for each pipeline stage's virtual engine."""
+    cache = layer.kv_cache
+    nested = isinstance(cache, list) and len(cache) == 1
+    return cache[0] if nested else cache
+
+
+def scheduler_of(engine: Any) -> Any:
+    return engine.engine_core.engine_core.scheduler
+
+
+def runner_of(engine: Any) -> Any:
+    return engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+
+
+def runner_name(runner: Any) -> str:
+    return "v2" if hasattr(runner, "block_tables") else "v1"
+
+
+def table_capacities(runner: Any) -> list[int]:
+    """For each cache group, how many of the scheduler's blocks fit a row of the table."""
+    if runner_name(runner) == "v2":
+        tables = runner.block_tables
+        splits = getattr(tables, "blocks_per_kv_block", [1] * len(tables.block_tables))
+        return [t.gpu.shape[1] // n for t, n in zip(tables.block_tables, splits, strict=True)]
+    tables = runner.input_batch.block_table.block_tables
+    return [t.block_table.gpu.shape[1] // getattr(t, "blocks_per_kv_block", 1) for t in tables]
+
+
+def group_block_size(group: Any) -> int:
+    return group.block_size if hasattr(group, "block_size") else group.kv_cache_spec.block_size
+
+
+def mamba_types() -> dict[str, Any]:
+    """Each kind of recurrent layer that exists, under the value that names it to vLLM."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+    from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Backends
+
+    names = {"GDN_ATTN": "gdn_attention", "MAMBA1": "mamba1", "MAMBA2": "mamba2"}
+    names["SHORT_CONV"] = "short_conv"
+    by_string = inspect.signature(MambaBase.mamba_type.fget).return_annotation in (str, "str")
+    return {
+        name: text if by_string else Backends[name]
+        for name, text in names.items()
+        if name in Backends.__members__
+    }
+
+
+def gated_delta_rule() -> Callable[..., Any]:
+    moved = "vllm.third_party.flash_linear_attention.ops"
+    package = moved if has_module(moved) else "vllm.model_executor.layers.fla.ops"
+    return importlib.import_module(f"{package}.fused_recurrent").fused_recurrent_gated_delta_rule
+
+
+def serve_parser() -> tuple[Any, Any]:
+    """The parser of the `vllm` command, and that of its `serve`."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))

@@ -1,0 +1,52 @@
+"""Reads `vllm serve` arguments with the target's own parser."""
+
+import dataclasses
+import enum
+from typing import Any, NoReturn
+
+from ...errors import InputError
+from ...protocol import ParsedArguments
+from . import releases
+
+
+def _plain(value: Any) -> Any:
+    """As JSON, with only those fields of a config object that the user set."""
+    if dataclasses.is_dataclass(value):
+        defaults = {field.name: _default_of(field) for field in dataclasses.fields(value)}
+        return _plain({k: v for k in defaults if (v := getattr(value, k, None)) != defaults[k]})
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set)):
+        return [_plain(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value, int) else value.name
+    return value if isinstance(value, (str, int, float, type(None))) else str(value)
+
+
+def _default_of(field: "dataclasses.Field[Any]") -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return getattr(field.default, "default", field.default)  # pydantic wraps some in a Field.
+
+
+def _refuse(message: str) -> NoReturn:
+    raise InputError(message)
+
+
+def parse(arguments: list[str]) -> ParsedArguments:
+    try:
+        from vllm import EngineArgs
+
+        parser, serve = releases.serve_parser()
+        parser.error = serve.error = _refuse
+        defaults = vars(parser.parse_args(["serve"]))
+        parsed = vars(parser.parse_args(["serve", *arguments]))
+    except SystemExit:
+        return ParsedArguments(error="it printed its help, and parsed nothing")
+    except Exception as error:
+        return ParsedArguments(error=" ".join(str(error).split()) or type(error).__name__)
+    names = [field.name for field in dataclasses.fields(EngineArgs) if field.name in parsed]
+    given = {name: _plain(parsed[name]) for name in names}
+    return ParsedArguments(
+        given={name: value for name, value in given.items() if value != _plain(defaults[name])}
+    )

@@ -1,0 +1,82 @@
+"""The V0 engine of 0.5 and 0.6, which has no platform plugins. All its support is here.
+
+Its scheduler, block manager, speculative worker and model runner run unchanged. The
+model has no attention, so none of the compiled kernels of that time is needed.
+"""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...cases import BLOCK_SIZE, Case
+from ..judge.records import Run
+from ..models import stamps
+
+
+@functools.cache
+def is_target() -> bool:
+    spec = importlib.util.find_spec("vllm")
+    return bool(spec and spec.origin and not (Path(spec.origin).parent / "v1").is_dir())
+
+
+class StampedModel(torch.nn.Module):
+    def __init__(self, config: Any, **unused: Any) -> None:
+        from vllm.model_executor.layers.sampler import Sampler
+
+        super().__init__()
+        self.sampler = Sampler()
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, *a: Any, **k: Any) -> Any:
+        return stamps.stamped_rows(input_ids, positions, 0)
+
+    def compute_logits(self, rows: torch.Tensor, sampling_metadata: Any) -> torch.Tensor:
+        return stamps.logits(rows[sampling_metadata.selected_token_indices], echoes=False)
+
+    def sample(self, logits: torch.Tensor, sampling_metadata: Any) -> Any:
+        return self.sampler(logits, sampling_metadata)
+
+
+def build(case: Case, arguments: dict[str, Any]) -> Any:
+    from vllm import LLM, ModelRegistry
+
+    assert case.drafts, "require_features lets only ngram cases through"
+    ModelRegistry.register_model("WeightlessLlama", StampedModel)
+    speculation = {
+        "speculative_model": "[ngram]",
+        "num_speculative_tokens": case.drafts.tokens,
+        "ngram_prompt_lookup_max": 32,
+        "ngram_prompt_lookup_min": 16,
+        "use_v2_block_manager": True,
+        "num_gpu_blocks_override": case.max_model_len // BLOCK_SIZE + 64,
+        "max_num_batched_tokens": case.max_model_len,
+    }
+    return LLM(device="cuda", swap_space=0, **arguments | speculation | case.engine).llm_engine
+
+
+class ScheduleWatcher:
+    def __init__(self, engine: Any) -> None:
+        self.run = Run([])
+        self._computed = False
+        scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
+        captured = engine.model_config.max_seq_len_to_capture
+        columns = captured // engine.cache_config.block_size
+        schedule = scheduler.schedule
+
+        def watched() -> Any:
+            scheduled = schedule()
+            for group in scheduled[0]:
+                self._computed = True
+                for sequence, blocks in group.block_tables.items():
+                    fits_a_graph = group.seq_data[sequence].get_len() <= captured
+                    if fits_a_graph and len(blocks) > columns:
+                        self.run.reach("lookahead-past-table", self.run.find(group.request_id))
+            return scheduled
+
+        scheduler.schedule = watched
+
+    def end_step(self) -> bool:
+        computed, self._computed = self._computed, False
+        return computed

@@ -1,0 +1,1 @@
+"""Play a case's requests, and read what is saved as a client would."""

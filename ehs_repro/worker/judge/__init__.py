@@ -1,0 +1,1 @@
+"""From a case, its events and its files to a result. It needs no engine."""

@@ -1,0 +1,32 @@
+"""The tokens of each prompt, and those that a weightless model must generate."""
+
+from typing import Any
+
+from ...cases import Request
+
+VOCAB_SIZE = 1000
+PADDING_TOKEN = 0  # What vLLM's padding rows hold at first. No prompt or output uses it.
+_PRIME = 997
+
+
+def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
+    """The token after `token` at `position`, for ints and tensors alike.
+
+    It repeats at every third position, which is when extraction's draft is accepted.
+    """
+    if echoes:
+        return token
+    fresh = 1 + (token + 1 + position % 500) % _PRIME
+    return fresh + (token - fresh) * (position % 3 == 0)
+
+
+def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
+    """Outside a shared prefix, no two requests have the same token at the same position."""
+    stride = 0 if echoes else 11  # One repeated token is what gives an n-gram drafter drafts.
+    prompts: list[list[int]] = []
+    for serial, request in enumerate(requests, first_serial):
+        own = [1 + (9 + 190 * serial + stride * at) % _PRIME for at in range(request.prompt_len)]
+        if shared := request.shares_prefix:
+            own[: shared.tokens] = prompts[shared.request][: shared.tokens]
+        prompts.append(own)
+    return prompts

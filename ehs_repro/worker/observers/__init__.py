@@ -1,0 +1,1 @@
+"""Watch vLLM from whichever process they are in. They only emit events."""

@@ -1,0 +1,81 @@
+"""Sees which slots the operations inside a cache write really store to."""
+
+import functools
+import sys
+from collections import Counter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..blame import is_machinery, place
+
+
+@functools.lru_cache(maxsize=8)
+def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], base: int) -> torch.Tensor:
+    """Where in its storage each innermost vector of a view starts."""
+    offsets = torch.tensor(base)
+    for size, stride in zip(shape[:-1], strides, strict=False):
+        offsets = offsets[..., None] + torch.arange(size) * stride
+    return offsets
+
+
+def _vector_offsets(view: torch.Tensor) -> torch.Tensor:
+    return _offsets(tuple(view.shape), view.stride(), int(view.storage_offset()))
+
+
+def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
+    """None for an operation whose destination only a change of value can show."""
+    if name in ("index_put_", "_index_put_impl_") and len(args[1]) < args[0].dim():
+        indices = [None if index is None else index.cpu() for index in args[1]]
+        return torch.ops.aten.index(_vector_offsets(args[0]), indices)
+    if name == "index_copy_" and 0 <= args[1] < args[0].dim() - 1:
+        return _vector_offsets(args[0]).index_select(args[1], args[2].cpu())
+    if name in ("copy_", "fill_", "zero_"):
+        return _vector_offsets(args[0])
+    return None
+
+
+class StoreWatcher(TorchDispatchMode):
+    """While entered, counts the rows stored in each slot, repeated indices included."""
+
+    def __init__(self, cache_by_slot: torch.Tensor) -> None:
+        super().__init__()
+        self._address = cache_by_slot.untyped_storage().data_ptr()
+        self._layers = cache_by_slot.shape[2]
+        self._starts, self._vectors = _vector_offsets(cache_by_slot).flatten().sort()
+        self._stored: Counter[int] = Counter()
+        self.sources: dict[int, str] = {}
+
+    def take(self) -> dict[int, int]:
+        """How many rows went to each slot since the last call."""
+        rows: dict[int, int] = {}
+        for vector, count in self._stored.items():
+            slot = vector // self._layers
+            rows[slot] = max(rows.get(slot, 0), count)
+        self._stored.clear()
+        return rows
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        if name.endswith("_") and self._is_cache(args[0]):
+            offsets = _stored_offsets(name, args)
+            if offsets is not None:
+                self._count(offsets.flatten(), sys._getframe())
+        return result
+
+    def _is_cache(self, value: object) -> bool:
+        return (
+            isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() == self._address
+        )
+
+    def _count(self, offsets: torch.Tensor, frame: FrameType) -> None:
+        nearest = torch.searchsorted(self._starts, offsets.contiguous(), right=True) - 1
+        vectors = self._vectors[nearest[self._starts[nearest] == offsets]].tolist()
+        self._stored.update(vectors)
+        while is_machinery(frame.f_code.co_filename) and frame.f_back:
+            frame = frame.f_back
+        source = place(frame.f_code.co_filename, frame.f_lineno)
+        self.sources.update((vector // self._layers, source) for vector in vectors)
