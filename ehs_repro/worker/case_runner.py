@@ -1,116 +1,128 @@
-"""An engine with its observers and oracle, ready to run workloads."""
+"""An engine with its observers, ready to play workloads and have them judged."""
 
-import runpy
+import resource
 import shutil
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..cases import Request
+from ..events import Event
 from ..protocol import Job
 from ..results import Result
-from .compat import engine, releases
-from .compat import v0_engine as legacy
-from .drivers.client import Reader
+from . import blame, event_log, observers
+from .compat import engine, releases, v0_engine
+from .compat.preload import on_virtual_gpu
+from .compat.requests import SteppedEngine
+from .drivers.client import Client, Ticket
 from .drivers.steps import play
-from .judge import verdict
-from .judge.oracle import Oracle
-from .judge.records import RequestRecord, Run
-from .models.reference import RECURRENT, reference_for
-from .models.tokens import make_prompts
-
-if not legacy.is_target():
-    from .observers.cache import Sanitizer
-    from .observers.recurrent import StateWatcher
-    from .observers.schedule import ScheduleWatcher
+from .judge.records import Files
+from .judge.verdict import judge
+from .models import model_for
+from .models.base import Model
+from .patching import apply_patches
 
 
-def _apply_patches(paths: list[str]) -> None:
-    for path in paths:
-        try:
-            runpy.run_path(path, run_name=f"ehs_repro_patch_{Path(path).stem}")
-        except releases.UnsupportedError:
-            raise
-        except Exception as error:
-            message = f"The patch {Path(path).name} raised {type(error).__name__}: {error}"
-            raise verdict.PatchError(message) from error
-
-
-class Bench:
+class CaseRunner:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.case = (legacy.is_target() and job.case.variant("v0-engine")) or job.case
-        releases.require_features(self.case)
-        if self.case.extracts:
+        self._model: Model | None = None
+        self._served: list[list[int]] = []
+        self._start_up: list[Event] = []
+        event_log.open_in(Path(job.directory))
+        self.is_ready = False
+        try:
+            self._set_up()
+            self.is_ready = True
+        except Exception as error:
+            _note(error)
+        self._start_up = event_log.read()
+        event_log.clear()
+        self.built = self._result(self.job, Files())
+
+    def _set_up(self) -> None:
+        job, is_v0 = self.job, v0_engine.is_target()
+        case = (is_v0 and job.case.variant("v0-engine")) or job.case
+        self._model = model_for(case)
+        releases.require_features(case, self._model)
+        if case.extracts:
             releases.learn_cache_layout()
         sys.path += job.connector.import_paths if job.connector else []
-        _apply_patches(job.patches)
+        apply_patches(job.patches)
         self._storage = engine.storage_path(job)
         self._storage.mkdir()
-        reader = Reader(self._storage, job.connector)
-        self._reference = reference_for(self.case)
-        self._engine = self._build()
-        self._oracle = Oracle(self.case, self._reference, reader)
-        self._served = 0
-        self._observe()
+        self._client = Client(self._storage, job.connector)
+        if not is_v0:
+            observers.attach(case, job.trace)
+        self.job = job.model_copy(update={"case": case})
+        self._engine = SteppedEngine(self._build(self._model))
 
-    def _build(self) -> Any:
+    def _build(self, model: Model) -> Any:
         while True:
             try:
-                return engine.build(self.job, self.case, self._reference)
+                return engine.build(self.job, model)
             except ValueError as error:
-                variant = self.case.variant(releases.refusal_in(error) or "")
+                variant = self.job.case.variant(releases.refusal_in(error) or "")
                 if variant is None:
                     raise
                 print(f"Trying the case's variant, because vLLM refused: {error}")
-                self.case = variant
-
-    def _observe(self) -> None:
-        self._schedule: ScheduleWatcher | legacy.ScheduleWatcher
-        self._states = None
-        self._facts: dict[str, Any] = {"tolerance": self._reference.tolerance or None}
-        if legacy.is_target():
-            self._schedule = legacy.ScheduleWatcher(self._engine)
-            config, runner = self._engine, "v0"
-        else:
-            self._schedule = ScheduleWatcher(self._engine)
-            config = self._engine.vllm_config
-            runner = releases.runner_name(releases.runner_of(self._engine))
-            if self.case.extracts:
-                Sanitizer(self._engine, self._schedule, self.job.trace)
-            if self.case.model in RECURRENT:
-                self._states = StateWatcher(self._engine, self._schedule)
-        self._facts |= {
-            "runner": runner,
-            "block_size": config.cache_config.block_size,
-            "enforce_eager": config.model_config.enforce_eager,
-        }
-
-    def _after_step(self) -> bool:
-        if self._states:
-            self._states.after_step()
-        return self._schedule.end_step()
-
-    def idle_result(self) -> Result:
-        return verdict.ready(self.job, self.case, **self._facts)
+                self.job = self.job.model_copy(update={"case": variant})
 
     def run(self, requests: list[Request] | None = None) -> Result:
-        case = self.case.model_copy(update={"requests": requests}) if requests else self.case
+        assert self._model, "only an engine that was built is given requests"
+        case = self.job.case
+        case = case.model_copy(update={"requests": requests}) if requests else case
         if self.job.serve:  # Every fork of this engine saves to one folder, under the same names.
             shutil.rmtree(self._storage)
             self._storage.mkdir()
-        prompts = make_prompts(case.requests, self._served, self._reference.echoes)
-        self._schedule.run = run = Run(
-            [
-                RequestRecord(index, f"r{self._served + index}", request, prompt)
-                for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True))
-            ]
-        )
-        self._served += len(prompts)
+            event_log.clear()
+        first = len(self._served)
+        prompts = self._model.prompts(case.requests, first)
+        tickets = [
+            Ticket(index, f"r{first + index}", request, prompt)
+            for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True))
+        ]
+        files = Files()
         try:
-            play(self._engine, run, self._after_step)
-            stalled = any(finding.kind == "hang" for finding in run.findings)
-            judged = [] if stalled else self._oracle.judge(run)
+            play(self._engine, tickets, self._client)
+            if case.extracts:
+                files = Files(
+                    self._client.collect(tickets).by_request, releases.saves_output_rows()
+                )
         except Exception as error:
-            return verdict.from_exception(self.job, error, case, run, **self._facts)
-        return verdict.from_run(self.job, case, run, judged, **self._facts)
+            _note(error)
+        result = self._result(self.job.model_copy(update={"case": case}), files)
+        self._served += [
+            self._model.continued(t.prompt, t.request.max_tokens, case.max_model_len)
+            for t in tickets
+        ]
+        return result
+
+    def _result(self, job: Job, files: Files) -> Result:
+        events = self._start_up + event_log.read()
+        try:
+            judged = judge(job, self._model, events, files, self._served)
+        except Exception as error:
+            traceback.print_exception(error)
+            judged = judge(job, None, [blame.describe(error)], files)
+        for line in judged.trace if job.trace else ():
+            print(line, flush=True)
+        return with_environment(judged.result)
+
+
+def _note(error: Exception) -> None:
+    traceback.print_exception(error)
+    event_log.emit(blame.describe(error))
+
+
+def with_environment(result: Result) -> Result:
+    environment = {
+        "torch": str(torch.__version__),
+        "cuda_runtime": torch.version.cuda,
+        "device": "virtual" if on_virtual_gpu() else "cuda",
+        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    }
+    return result.model_copy(update=environment)

@@ -7,11 +7,20 @@ import os
 import sys
 import time
 
-from ..protocol import ARGUMENTS, DONE, READY, RESULT, Job, ParseJob, Workload
+from ..protocol import (
+    ARGUMENTS,
+    DONE,
+    READY,
+    RESULT,
+    Job,
+    ParseJob,
+    Workload,
+    crash_finding,
+    new_result,
+)
 from ..results import Result
-from .case_runner import Bench
+from .case_runner import CaseRunner, with_environment
 from .compat.preload import on_virtual_gpu
-from .judge.verdict import died, from_exception
 from .processes import exit_after
 
 
@@ -41,15 +50,13 @@ def run_job() -> None:
 
 def _run(job: Job) -> None:
     started = time.monotonic()
-    try:
-        bench = Bench(job)
-    except Exception as error:
-        result = from_exception(job, error)
-    else:
-        result = bench.idle_result() if job.serve else bench.run()
+    runner = CaseRunner(job)
+    result = runner.built
+    if runner.is_ready:
         if job.serve:
             _answer(result)
-            return _serve(bench)
+            return _serve(runner)
+        result = runner.run()
     _answer(result.model_copy(update={"seconds": round(time.monotonic() - started, 2)}))
 
 
@@ -58,31 +65,33 @@ def _next_workload() -> Workload | None:
     return Workload.model_validate_json(line) if line else None
 
 
-def _serve(bench: Bench) -> None:
+def _serve(runner: CaseRunner) -> None:
     """Run workloads in forks of the engine as built, so that a fresh one costs a fork."""
     if not on_virtual_gpu():  # A CUDA context does not survive a fork.
         while workload := _next_workload():
-            _answer(bench.run(workload.requests))
+            _answer(runner.run(workload.requests))
         return
     gc.freeze()  # A collection in a fork would touch, and so copy, every page.
     workload = _next_workload()
     while workload:
         reader, writer = os.pipe()
         if (pid := os.fork()) == 0:
-            exit_after(functools.partial(_serve_until_fresh, bench, workload, writer))
+            exit_after(functools.partial(_serve_until_fresh, runner, workload, writer))
         os.close(writer)
         with os.fdopen(reader) as handed_back:
             line = handed_back.readline()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if not line:
-            _answer(died(bench.job, status))
+            finding = crash_finding(status)
+            died = new_result(runner.job, "fail", finding.message, findings=[finding])
+            _answer(with_environment(died))
         workload = Workload.model_validate_json(line) if line else _next_workload()
 
 
-def _serve_until_fresh(bench: Bench, first: Workload, hand_back: int) -> None:
-    _answer(bench.run(first.requests))
+def _serve_until_fresh(runner: CaseRunner, first: Workload, hand_back: int) -> None:
+    _answer(runner.run(first.requests))
     while (workload := _next_workload()) and not workload.fresh:
-        _answer(bench.run(workload.requests))
+        _answer(runner.run(workload.requests))
     if workload:
         with os.fdopen(hand_back, "w") as parent:
             print(workload.model_dump_json(), file=parent)

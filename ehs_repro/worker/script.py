@@ -6,7 +6,6 @@ once the script has imported it.
 
 import json
 import os
-import runpy
 from types import ModuleType
 
 from .. import virtual_gpu
@@ -15,8 +14,10 @@ from ..virtual_gpu.replacing import when_imported
 
 
 def _apply_patches(vllm: ModuleType) -> None:
-    for path in json.loads(os.environ[PATCHES_VARIABLE]):
-        runpy.run_path(path)
+    if paths := json.loads(os.environ[PATCHES_VARIABLE]):
+        from .patching import apply_patches
+
+        apply_patches(paths)
 
 
 def prepare() -> None:

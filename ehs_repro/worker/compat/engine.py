@@ -11,30 +11,31 @@ from vllm import LLM, EngineArgs, ModelRegistry
 from ...cases import BLOCK_SIZE, Case
 from ...errors import InputError, did_you_mean
 from ...protocol import Connector, Job
-from ..models.reference import Reference
-from . import v0_engine as legacy
+from ..models.base import Model
+from . import v0_engine
 
-if not legacy.is_target():
-    from ..models import recurrent, weightless
+if not v0_engine.is_target():
+    from . import recurrent_layers, weightless_layers
 
 
 def storage_path(job: Job) -> Path:
     return Path(job.directory) / "hidden_states"
 
 
-def build(job: Job, case: Case, reference: Reference) -> Any:
+def build(job: Job, model: Model) -> Any:
+    case = job.case
     _check_keys(case)
     folder = Path(job.directory) / "model"
-    reference.save(folder)
+    model.save(folder)
     arguments = {
         "model": str(folder),
         "skip_tokenizer_init": True,
-        "load_format": reference.load_format,
-        "dtype": str(reference.dtype).removeprefix("torch."),
+        "load_format": model.load_format,
+        "dtype": str(model.dtype).removeprefix("torch."),
         "max_model_len": case.max_model_len,
     }
-    if legacy.is_target():
-        return legacy.build(case, arguments)
+    if v0_engine.is_target():
+        return v0_engine.build(case, arguments)
     _register_models()
     if case.runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
@@ -53,9 +54,9 @@ def _check_keys(case: Case) -> None:
 def _register_models() -> None:
     """Classes, not names: vLLM inspects a named model in a subprocess, which takes seconds."""
     models = {
-        "WeightlessLlama": weightless.WeightlessLlama,
-        "EagleWeightlessLlama": weightless.WeightlessEagle,
-        "WeightlessHybrid": recurrent.WeightlessHybrid,
+        "WeightlessLlama": weightless_layers.WeightlessLlama,
+        "EagleWeightlessLlama": weightless_layers.WeightlessEagle,
+        "WeightlessHybrid": recurrent_layers.WeightlessHybrid,
     }
     for name, model in models.items():
         ModelRegistry.register_model(name, model)

@@ -35,7 +35,7 @@ def import_vllm() -> None:
     gc.disable()  # An import makes millions of objects and no garbage.
     import torch
 
-    from . import v0_engine as legacy
+    from . import v0_engine
 
     torch.set_num_threads(1)  # With more, a write to a repeated index is a race.
     if on_virtual_gpu():
@@ -44,7 +44,7 @@ def import_vllm() -> None:
         virtual_gpu.install()
     from vllm import LLM  # noqa: F401
 
-    if not legacy.is_target():
+    if not v0_engine.is_target():
         _import_late_modules()
     gc.freeze()
     gc.enable()
@@ -62,11 +62,11 @@ def warm_up() -> None:
     """Pay before any fork for validators, Dynamo's tables and the parsing of kernels."""
     import torch
 
-    from . import v0_engine as legacy
+    from . import v0_engine
 
     for record in (Result, RequestResult, Finding, CacheMap, Holding):
         record.model_rebuild()
-    if not on_virtual_gpu() or legacy.is_target():
+    if not on_virtual_gpu() or v0_engine.is_target():
         return
     torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
     torch._dynamo.reset()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...cases import Case, Refusal
+from ..models.base import Model
 
 _REFUSALS: dict[Refusal, str] = {
     "cache-too-small": r"larger than the available KV cache memory|KV cache is needed",
@@ -39,11 +40,11 @@ def has_module(name: str) -> bool:
         return False
 
 
-def require_features(case: Case) -> None:
+def require_features(case: Case, model: Model) -> None:
     if case.extracts and not has_module("vllm.model_executor.models.extract_hidden_states"):
         raise UnsupportedError("this vLLM cannot extract hidden states")
     if not has_module("vllm.v1"):
-        if not (case.drafts and case.drafts.method == "ngram" and case.model == "stamped"):
+        if not (case.drafts and case.drafts.method == "ngram" and model.runs_on_v0):
             raise UnsupportedError("the V0 engine runs only the stamped model, with ngram drafts")
         return
     if case.runner == "v1" and not has_module("vllm.v1.worker.gpu_model_runner"):
@@ -56,7 +57,7 @@ def require_features(case: Case) -> None:
         raise UnsupportedError("this vLLM has no Mamba cache mode with block indices")
     if "output-rows" in case.needs and not saves_output_rows():
         raise UnsupportedError("this vLLM has no include_output_tokens")
-    if case.model == "hybrid" and not _connector_supports_groups():
+    if case.extracts and model.has_cache_groups and not _connector_supports_groups():
         raise UnsupportedError("this vLLM's connector does not support hybrid caches")
 
 
@@ -116,32 +117,6 @@ def layer_cache(layer: Any) -> Any:
     cache = layer.kv_cache
     nested = isinstance(cache, list) and len(cache) == 1
     return cache[0] if nested else cache
-
-
-def scheduler_of(engine: Any) -> Any:
-    return engine.engine_core.engine_core.scheduler
-
-
-def runner_of(engine: Any) -> Any:
-    return engine.engine_core.engine_core.model_executor.driver_worker.model_runner
-
-
-def runner_name(runner: Any) -> str:
-    return "v2" if hasattr(runner, "block_tables") else "v1"
-
-
-def table_capacities(runner: Any) -> list[int]:
-    """For each cache group, how many of the scheduler's blocks fit a row of the table."""
-    if runner_name(runner) == "v2":
-        tables = runner.block_tables
-        splits = getattr(tables, "blocks_per_kv_block", [1] * len(tables.block_tables))
-        return [t.gpu.shape[1] // n for t, n in zip(tables.block_tables, splits, strict=True)]
-    tables = runner.input_batch.block_table.block_tables
-    return [t.block_table.gpu.shape[1] // getattr(t, "blocks_per_kv_block", 1) for t in tables]
-
-
-def group_block_size(group: Any) -> int:
-    return group.block_size if hasattr(group, "block_size") else group.kv_cache_spec.block_size
 
 
 def mamba_types() -> dict[str, Any]:

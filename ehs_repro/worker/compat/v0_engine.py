@@ -12,7 +12,10 @@ from typing import Any
 import torch
 
 from ...cases import BLOCK_SIZE, Case
-from ..judge.records import Run
+from ...events import Reached, RunnerBuilt, SchedulerBuilt
+from ...virtual_gpu.replacing import around
+from .. import progress
+from ..event_log import emit
 from ..models import stamps
 
 
@@ -53,30 +56,33 @@ def build(case: Case, arguments: dict[str, Any]) -> Any:
         "num_gpu_blocks_override": case.max_model_len // BLOCK_SIZE + 64,
         "max_num_batched_tokens": case.max_model_len,
     }
-    return LLM(device="cuda", swap_space=0, **arguments | speculation | case.engine).llm_engine
+    engine = LLM(device="cuda", swap_space=0, **arguments | speculation | case.engine).llm_engine
+    _watch_schedule(engine)
+    return engine
 
 
-class ScheduleWatcher:
-    def __init__(self, engine: Any) -> None:
-        self.run = Run([])
-        self._computed = False
-        scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
-        captured = engine.model_config.max_seq_len_to_capture
-        columns = captured // engine.cache_config.block_size
-        schedule = scheduler.schedule
+def _watch_schedule(engine: Any) -> None:
+    scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
+    config, size = engine.model_config, engine.cache_config.block_size
+    captured = config.max_seq_len_to_capture
+    emit(RunnerBuilt(runner="v0", table_columns=[captured // size]))
+    emit(
+        SchedulerBuilt(
+            groups=[],
+            block_size=size,
+            num_blocks=engine.cache_config.num_gpu_blocks,
+            max_model_len=config.max_model_len,
+            enforce_eager=config.enforce_eager,
+        )
+    )
 
-        def watched() -> Any:
-            scheduled = schedule()
-            for group in scheduled[0]:
-                self._computed = True
-                for sequence, blocks in group.block_tables.items():
-                    fits_a_graph = group.seq_data[sequence].get_len() <= captured
-                    if fits_a_graph and len(blocks) > columns:
-                        self.run.reach("lookahead-past-table", self.run.find(group.request_id))
-            return scheduled
-
-        scheduler.schedule = watched
-
-    def end_step(self) -> bool:
-        computed, self._computed = self._computed, False
-        return computed
+    @around(scheduler, "schedule")
+    def watched(schedule: Any) -> Any:
+        scheduled = schedule()
+        for group in scheduled[0]:
+            progress.count_batch()
+            for sequence, blocks in group.block_tables.items():
+                fits_a_graph = group.seq_data[sequence].get_len() <= captured
+                if fits_a_graph and len(blocks) > captured // size:
+                    emit(Reached(condition="lookahead-past-table", request=group.request_id))
+        return scheduled

@@ -1,59 +1,67 @@
-"""Reads back what a connector saved for one request."""
+"""Reads back what a connector saved."""
 
 import fcntl
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load
 
+from ...cases import Request
 from ...errors import InputError
 from ...protocol import Connector
-from ..judge.records import RequestRecord
+from ..judge.records import Files, Saved
 
 
-class UnreadableError(Exception):
-    pass
+@dataclass(eq=False)
+class Ticket:
+    """One request, as its client knows it."""
+
+    index: int
+    name: str
+    request: Request
+    prompt: list[int]
+    generated: int = 0
+    finished: bool = False
+    aborted: bool = False
+    transfer_params: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Saved:
-    hidden_states: torch.Tensor
-    token_ids: list[int]
-    path: str | None
-
-
-class Reader:
+class Client:
     def __init__(self, storage: Path, connector: Connector | None) -> None:
         self._storage = storage
         self._outside = _import_reader(connector) if connector else None
 
-    def read(self, played: RequestRecord) -> Saved | None:
-        path = (played.transfer_params or {}).get("hidden_states_path")
+    def collect(self, tickets: list[Ticket]) -> Files:
+        found = {ticket.index: self._read(ticket) for ticket in tickets}
+        return Files({index: saved for index, saved in found.items() if saved})
+
+    def _read(self, ticket: Ticket) -> Saved | None:
+        path = ticket.transfer_params.get("hidden_states_path")
         try:
             if self._outside:
-                if not played.finished:
+                if not ticket.finished:
                     return None
-                tensors = self._outside(played.name, played.transfer_params or {}, self._storage)
+                tensors = self._outside(ticket.name, ticket.transfer_params, self._storage)
             else:
-                path = path or self._left_behind(played)
+                path = path or self._left_behind(ticket)
                 tensors = _load_when_written(Path(path)) if path else None
             if tensors is None:
                 return None
-            token_ids = torch.as_tensor(tensors["token_ids"]).flatten().tolist()
-            return Saved(torch.as_tensor(tensors["hidden_states"]).cpu(), token_ids, path)
+            keys = ("hidden_states", "token_ids")
+            return Saved(path, {key: torch.as_tensor(tensors[key]).cpu() for key in keys})
         except FileNotFoundError:
             return None
         except Exception as error:
-            raise UnreadableError(f"{type(error).__name__}: {error}") from error
+            return Saved(path, unreadable=f"{type(error).__name__}: {error}")
 
-    def _left_behind(self, played: RequestRecord) -> str | None:
+    def _left_behind(self, ticket: Ticket) -> str | None:
         """An aborted request is told of no file, but whoever reads the folder will find it."""
-        if played.aborted:
-            for file in self._storage.glob(f"{played.name}-*.safetensors*"):
+        if ticket.aborted:
+            for file in self._storage.glob(f"{ticket.name}-*.safetensors*"):
                 return str(file).removesuffix(".lock")
         return None
 

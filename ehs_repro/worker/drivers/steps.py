@@ -1,62 +1,43 @@
-"""Feeds requests to an engine, step by step, as a case scripts them."""
+"""Feeds requests to an engine in this process, step by step, as a case scripts them."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
-from vllm import SamplingParams
-
-from ...results import Finding
-from ..judge.records import RequestRecord, Run
+from ...events import Aborted, Added, Answered, Stalled, Stepped
+from .. import progress
+from ..compat.requests import SteppedEngine
+from ..event_log import emit
+from .client import Client, Ticket
 
 # A connector saves a step or two after a request ends, and frees its blocks after that.
 _STEPS_TO_SAVE = 4
-_STEPS_WITHOUT_OUTPUT = 200
+_STEPS_WITHOUT_WORK = 200
 
 
-def play(engine: Any, run: Run, after_step: Callable[[], bool]) -> None:
-    """`after_step` says whether the step computed anything."""
+def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> None:
     arrivals, aborts = defaultdict(list), defaultdict(list)
-    for played in run.requests:
-        arrivals[played.spec.arrive_step].append(played)
-        if played.spec.abort_step is not None:
-            aborts[played.spec.abort_step].append(played)
-    quiet_steps = stalled_steps = 0
+    for ticket in tickets:
+        arrivals[ticket.request.arrive_step].append(ticket)
+        aborts[ticket.request.abort_step].append(ticket)
+    by_name = {ticket.name: ticket for ticket in tickets}
+    step = quiet_steps = stalled_steps = 0
     while arrivals or quiet_steps < _STEPS_TO_SAVE:
-        for played in arrivals.pop(run.step, []):
-            _add(engine, played)
-        for played in aborts.pop(run.step, []):
-            _abort(engine, run, played)
-        busy = engine.has_unfinished_requests()
+        for ticket in arrivals.pop(step, []):
+            emit(Added(request=ticket.name, index=ticket.index, prompt=ticket.prompt))
+            engine.add(ticket.name, ticket.prompt, ticket.request)
+        for ticket in aborts.pop(step, []):
+            if not ticket.finished:
+                ticket.aborted = True
+                emit(Aborted(request=ticket.name))
+                engine.abort(ticket.name)
+        busy, before = engine.is_busy(), progress.batches
         for output in engine.step():
-            _collect(run, output)
-        computed = after_step()
-        run.step += 1
+            ticket = by_name[output.name]
+            new, ticket.generated = output.tokens[ticket.generated :], len(output.tokens)
+            emit(Answered(request=ticket.name, tokens=new, finished=output.finished))
+            ticket.finished, ticket.transfer_params = output.finished, output.transfer_params or {}
+        emit(Stepped())
+        step += 1
         quiet_steps = 0 if busy else quiet_steps + 1
-        stalled_steps = stalled_steps + 1 if busy and not computed else 0
-        if stalled_steps == _STEPS_WITHOUT_OUTPUT:
-            message = f"Requests are waiting, but {stalled_steps} steps in a row computed nothing."
-            run.findings.append(Finding(kind="hang", message=message, step=run.step))
-            return
-
-
-def _add(engine: Any, played: RequestRecord) -> None:
-    options: dict[str, Any] = {"temperature": 0, "detokenize": False, "ignore_eos": True}
-    if played.spec.include_output_tokens:
-        options["extra_args"] = {"kv_transfer_params": {"include_output_tokens": True}}
-    sampling = SamplingParams(max_tokens=played.spec.max_tokens, **options)
-    engine.add_request(played.name, {"prompt_token_ids": list(played.prompt)}, sampling)
-
-
-def _abort(engine: Any, run: Run, played: RequestRecord) -> None:
-    if not played.finished:
-        played.aborted = True
-        run.reach("abort-running" if played.first_step >= 0 else "abort-queued", played)
-        engine.abort_request([played.name])
-
-
-def _collect(run: Run, output: Any) -> None:
-    if played := run.find(output.request_id):
-        played.output = list(output.outputs[0].token_ids)
-        played.finished = output.finished
-        played.transfer_params = getattr(output, "kv_transfer_params", None)
+        stalled_steps = stalled_steps + 1 if busy and progress.batches == before else 0
+        if stalled_steps == _STEPS_WITHOUT_WORK:
+            return emit(Stalled(steps=stalled_steps))

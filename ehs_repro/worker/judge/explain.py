@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ...results import Finding, Kind, describe_rows
-from ..models import stamps
-from ..models.reference import Reference
+from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN
 from .records import Damage, RequestRecord
 
@@ -27,36 +26,36 @@ class Content:
 class Origin:
     label: str
     tokens: list[int]
-    played: RequestRecord | None
+    record: RequestRecord | None
 
 
 class Explainer:
-    def __init__(self, reference: Reference, layers: list[int], origins: list[Origin]) -> None:
-        self._reference = reference
+    def __init__(self, model: Model, layers: list[int], origins: list[Origin]) -> None:
+        self._model = model
         self._layers = layers
         self._origins = origins
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
         """For each column, the layer that it equals in every row."""
-        every = self._reference.states(tokens, list(range(self._reference.case.num_layers + 1)))
+        every = self._model.states(tokens, list(range(self._model.num_layers + 1)))
         found: list[int | None] = []
         for column in saved.float().unbind(1):
             errors = (every.float() - column[:, None]).abs().amax(dim=(0, 2))
-            close = errors.min() <= self._reference.tolerance
+            close = errors.min() <= self._model.tolerance
             found.append(int(errors.argmin()) if close else None)
         return found
 
     def wrong_rows(
-        self, played: RequestRecord, tokens: list[int], saved: torch.Tensor, wrong: torch.Tensor
+        self, record: RequestRecord, tokens: list[int], saved: torch.Tensor, wrong: torch.Tensor
     ) -> Iterator[Finding]:
         """`wrong` is a mask of [rows, columns]."""
         columns = self.column_layers(tokens, saved)
         rows = wrong.any(dim=1).nonzero().flatten().tolist()
         contents = [
-            self._content(played, tokens, row, saved[row], wrong[row], columns) for row in rows
+            self._content(record, tokens, row, saved[row], wrong[row], columns) for row in rows
         ]
         keyed = [
-            ((content, row - rank, _how(damage_at(played, row))), row)
+            ((content, row - rank, _how(damage_at(record, row))), row)
             for rank, (row, content) in enumerate(zip(rows, contents, strict=True))
         ]
         for (content, _, _), group in itertools.groupby(keyed, key=lambda pair: pair[0]):
@@ -65,11 +64,11 @@ class Explainer:
             if content.offset is not None:
                 positions = describe_rows([row + content.offset for row in run_of_rows])
                 text = text.format(positions=positions.replace("row", "position"))
-            yield finding_for(played, run_of_rows, content.kind, text)
+            yield finding_for(record, run_of_rows, content.kind, text)
 
     def _content(
         self,
-        played: RequestRecord,
+        record: RequestRecord,
         tokens: list[int],
         row: int,
         values: torch.Tensor,
@@ -85,30 +84,26 @@ class Explainer:
             return Content("zeros", f"all zeros{part}")
         if (layer := columns[column]) is not None:
             return self._other_layer(column, layer)
-        model = self._reference.case.model
-        if model == "constant" and (vector == stamps.CONSTANT_PADDING).all():
+        stamp = self._model.decode(vector)
+        if stamp and stamp.token == PADDING_TOKEN:
             return Content("padding", f"a padding row{part}")
-        if model not in ("constant", "llama") and (stamp := stamps.read_stamps(vector[None])[0]):
+        if stamp:
             if (stamp.token, stamp.position) == (tokens[row], row):
                 return self._other_layer(column, stamp.layer)
-            return self._misplaced(played, row, stamp, part)
+            return self._misplaced(record, row, stamp, part)
         return Content("wrong-values", f"values that no row of this model has{part}")
 
     def _other_layer(self, column: int, layer: int) -> Content:
         asked = self._layers[column]
         text = f"column {column} holds layer {layer}, not layer {asked}"
-        if asked == self._reference.case.num_layers == layer + 1:
+        if asked == self._model.num_layers == layer + 1:
             text += ", so the final state is one layer early"
         return Content("other-layer", text)
 
-    def _misplaced(
-        self, played: RequestRecord, row: int, stamp: stamps.Stamp, part: str
-    ) -> Content:
-        if stamp.token == PADDING_TOKEN:
-            return Content("padding", f"a padding row{part}")
+    def _misplaced(self, record: RequestRecord, row: int, stamp: Stamp, part: str) -> Content:
         at, offset = slice(stamp.position, stamp.position + 1), stamp.position - row
         matching = [origin for origin in self._origins if origin.tokens[at] == [stamp.token]]
-        if any(origin.played is played for origin in matching):
+        if any(origin.record is record for origin in matching):
             return Content(
                 "shifted", f"its own {{positions}}, shifted by {-offset:+}{part}", offset
             )
@@ -116,33 +111,33 @@ class Explainer:
             text = "computed as {positions}, from tokens that no request has there"
             return Content("wrong-values", text + part, offset)
         origin = matching[0]
-        if origin.played is None or origin.played.last_step < played.first_step:
+        if origin.record is None or origin.record.last_step < record.first_step:
             return Content("leftover", f"leftovers of {origin.label}, {{positions}}{part}", offset)
         return Content("other-request", f"{origin.label}'s {{positions}}{part}", offset)
 
 
-def damage_at(played: RequestRecord, row: int) -> Damage | None:
-    if row in played.damage:
-        return played.damage[row]
-    return Damage(played.unwritten[row], "never-written") if row in played.unwritten else None
+def damage_at(record: RequestRecord, row: int) -> Damage | None:
+    if row in record.damage:
+        return record.damage[row]
+    return Damage(record.unwritten[row], "never-written") if row in record.unwritten else None
 
 
 def _how(damage: Damage | None) -> object:
     return damage and (damage.cause, damage.step, damage.source)
 
 
-def unseen_damage(played: RequestRecord, rows: list[int]) -> Iterator[Finding]:
+def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
     """Findings for damaged slots whose rows were saved right, or were not saved."""
-    for _, group in itertools.groupby(rows, key=lambda row: _how(damage_at(played, row))):
+    for _, group in itertools.groupby(rows, key=lambda row: _how(damage_at(record, row))):
         yield finding_for(
-            played, list(group), "cache-damage", "damaged in the cache, not in a file"
+            record, list(group), "cache-damage", "damaged in the cache, not in a file"
         )
 
 
-def finding_for(played: RequestRecord, rows: list[int], kind: Kind, text: str) -> Finding:
-    message = f"request {played.index}, {describe_rows(rows)}: {text}."
-    finding = Finding(kind=kind, message=message, request=played.index, rows=rows)
-    damages = [damage for row in rows if (damage := damage_at(played, row))]
+def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -> Finding:
+    message = f"request {record.index}, {describe_rows(rows)}: {text}."
+    finding = Finding(kind=kind, message=message, request=record.index, rows=rows)
+    damages = [damage for row in rows if (damage := damage_at(record, row))]
     if not damages:
         return finding
     first, slots = damages[0], [damage.slot for damage in damages]

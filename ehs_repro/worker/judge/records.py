@@ -1,10 +1,27 @@
-"""What was asked and what was seen while one workload ran."""
+"""The judge's own notes while it goes through the events. Nothing outside it changes them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+import torch
 
 from ...cases import Request
-from ...results import CacheMap, Cause, Edge, Finding
+from ...results import CacheMap, Cause, Edge, Finding, Kind
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a client found for one request."""
+
+    path: str | None
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    unreadable: str | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    by_request: dict[int, Saved] = field(default_factory=dict)
+    holds_outputs: bool = True
+    """Whether the target can save the rows of generated tokens."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +37,7 @@ class Damage:
 
 @dataclass(eq=False)
 class RequestRecord:
-    """One request."""
-
     index: int
-    name: str
     spec: Request
     prompt: list[int]
     output: list[int] = field(default_factory=list)
@@ -32,8 +46,8 @@ class RequestRecord:
     first_step: int = -1
     last_step: int = -1
     """The first and last steps that computed any of it."""
-    transfer_params: dict[str, Any] | None = None
-    edges: set[Edge] = field(default_factory=set)
+    conditions: set[Edge] = field(default_factory=set)
+    blocks: list[list[int]] = field(default_factory=list)
     damage: dict[int, Damage] = field(default_factory=dict)
     """By position, the first thing that went wrong with its slot."""
     unwritten: dict[int, int] = field(default_factory=dict)
@@ -42,31 +56,57 @@ class RequestRecord:
     cache: CacheMap | None = None
 
 
+@dataclass(frozen=True)
+class Holder:
+    """One request that holds blocks. This step computes its positions from start to end."""
+
+    record: RequestRecord
+    start: int
+    end: int
+    settled: int
+    """Positions below this are final. Later ones may hold drafts, to be written again."""
+    is_new: bool
+    """Whether its blocks were given in this step, at admission or after a preemption."""
+
+
 @dataclass
 class Run:
-    requests: list[RequestRecord]
+    by_name: dict[str, RequestRecord] = field(default_factory=dict)
     step: int = 0
-    edges: set[Edge] = field(default_factory=set)
+    conditions: set[Edge] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    trace: list[str] = field(default_factory=list)
     cache: CacheMap | None = None
 
-    def __post_init__(self) -> None:
-        self._by_name = {played.name: played for played in self.requests}
+    @property
+    def requests(self) -> list[RequestRecord]:
+        return sorted(self.by_name.values(), key=lambda record: record.index)
 
     def find(self, engine_id: str) -> RequestRecord | None:
         """vLLM appends a random suffix to the name that it was given."""
-        return self._by_name.get(engine_id.partition("-")[0])
+        return self.by_name.get(engine_id.partition("-")[0])
 
-    def reach(self, edge: Edge, played: RequestRecord | None = None) -> None:
-        self.edges.add(edge)
-        if played:
-            played.edges.add(edge)
+    def reach(self, condition: Edge, record: RequestRecord | None = None) -> None:
+        self.conditions.add(condition)
+        if record:
+            record.conditions.add(condition)
 
-    def report_once(self, finding: Finding) -> None:
+    def report(
+        self, record: RequestRecord, kind: Kind, text: str, rows: list[int] | None = None
+    ) -> None:
+        message = f"request {record.index}{' (aborted)' * record.aborted}: {text}."
+        self.findings.append(
+            Finding(kind=kind, message=message, request=record.index, rows=rows or [])
+        )
+
+    def report_once(self, kind: Kind, message: str, record: RequestRecord | None = None) -> None:
         """A broken invariant usually stays broken; only its first sighting is news."""
-        if not any((f.kind, f.request) == (finding.kind, finding.request) for f in self.findings):
-            self.findings.append(finding)
+        request = record.index if record else None
+        if not any((f.kind, f.request) == (kind, request) for f in self.findings):
+            self.findings.append(
+                Finding(kind=kind, message=message, request=request, step=self.step)
+            )
 
     def note(self, text: str) -> None:
         if text not in self.notes:

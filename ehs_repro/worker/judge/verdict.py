@@ -1,113 +1,122 @@
 """Turns what was observed into a verdict. Nothing else in the worker decides one."""
 
-import resource
-import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from pydantic import ValidationError
-
 from ...cases import Case
-from ...errors import InputError
-from ...protocol import Job, crash_finding, new_result
+from ...events import Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
+from ...protocol import Job, new_result
 from ...results import Finding, RequestResult, Result, Verdict
-from ...virtual_gpu.errors import NoStandInError
-from .. import blame
-from ..compat import releases
-from ..compat.preload import on_virtual_gpu
-from .records import Run
+from ..models.base import Model
+from .oracle import Oracle
+from .records import Files, Run
+from .timeline import follow
 
 
-class PatchError(Exception):
-    """A patch could not be applied, which says nothing about vLLM."""
+@dataclass(frozen=True)
+class Judged:
+    result: Result
+    trace: list[str]
 
 
-def _result(job: Job, case: Case, verdict: Verdict, reason: str, **fields: Any) -> Result:
-    return new_result(
-        job.model_copy(update={"case": case}),
-        verdict,
-        reason,
-        torch=str(torch.__version__),
-        cuda_runtime=torch.version.cuda,
-        device="virtual" if on_virtual_gpu() else "cuda",
-        peak_memory_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        **fields,
-    )
+def judge(
+    job: Job,
+    model: Model | None,
+    events: Sequence[Event],
+    files: Files,
+    earlier: Sequence[list[int]] = (),
+) -> Judged:
+    """`earlier` has the tokens of the requests that the same engine served before these.
+
+    With no request added, it says whether the engine was built.
+    """
+    case, run = job.case, follow(job.case, events)
+    fields = _facts(model, events)
+    if raised := last(Raised, events):
+        verdict, reason = _after_exception(case, run, raised)
+        fields |= _observed(run) if verdict == "fail" else {}
+        fields["bad_input"] = raised.owner == "input"
+    elif not run.by_name:
+        verdict, reason = "pass", "The engine was built."
+    else:
+        assert model, "an engine that served requests had a model"
+        stalled = last(Stalled, events)
+        requests = [] if stalled else Oracle(case, model, run, earlier).judge(files)
+        verdict, reason = _after_run(case, run, requests)
+        raw = [request.raw_abs_diff for request in requests if request.raw_abs_diff is not None]
+        fields |= _observed(run) | {"requests": requests, "raw_abs_diff": max(raw, default=None)}
+        # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
+        fields["max_abs_diff"] = (verdict == "fail" and _worst(requests)) or None
+    if verdict == "pass":
+        fields["max_abs_diff"] = 0.0
+    return Judged(new_result(job, verdict, reason, **fields), run.trace)
 
 
-def _observed(run: Run) -> dict[str, Any]:
-    for finding in run.findings:
-        played = None if finding.request is None else run.requests[finding.request]
-        finding.edges = sorted(played.edges if played else run.edges)
-    blamed = [run.requests[f.request] for f in run.findings if f.request is not None]
+def _facts(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
+    scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
+    if not (model and scheduler and runner):
+        return {}
     return {
-        "findings": run.findings,
-        "mismatch_requests": sorted({played.index for played in blamed}),
-        "notes": run.notes,
-        "edges": sorted(run.edges),
-        "steps": run.step,
-        "cache": next((played.cache for played in blamed if played.cache), run.cache),
+        "tolerance": model.tolerance or None,
+        "runner": runner.runner,
+        "block_size": scheduler.block_size,
+        "enforce_eager": scheduler.enforce_eager,
     }
 
 
-def from_run(
-    job: Job, case: Case, run: Run, requests: list[RequestResult], **fields: Any
-) -> Result:
+def _observed(run: Run) -> dict[str, Any]:
+    by_index = {record.index: record for record in run.requests}
+    for finding in run.findings:
+        whose = run if finding.request is None else by_index[finding.request]
+        finding.edges = sorted(whose.conditions)
+    blamed = [by_index[f.request] for f in run.findings if f.request is not None]
+    return {
+        "findings": run.findings,
+        "mismatch_requests": sorted({record.index for record in blamed}),
+        "notes": run.notes,
+        "edges": sorted(run.conditions),
+        "steps": run.step,
+        "cache": next((record.cache for record in blamed if record.cache), run.cache),
+    }
+
+
+def _worst(requests: list[RequestResult]) -> float | None:
+    diffs = [request.max_abs_diff for request in requests]
+    return None if None in diffs else max(filter(None, diffs), default=0.0)
+
+
+def _after_run(case: Case, run: Run, requests: list[RequestResult]) -> tuple[Verdict, str]:
     if case.expect_refusal:
         columns = next((r.column_layers for r in requests if r.column_layers), None)
         held = f" Asked for layers {case.layers}, it saved {columns}." if columns else ""
         message = f"vLLM should have refused this ({case.expect_refusal}), and did not.{held}"
         run.findings.append(Finding(kind="not-refused", message=message))
-    diffs = [request.max_abs_diff for request in requests]
-    worst = None if None in diffs else max(filter(None, diffs), default=0.0)
-    raw = max((r.raw_abs_diff for r in requests if r.raw_abs_diff is not None), default=None)
-    fields |= _observed(run) | {"requests": requests, "raw_abs_diff": raw}
     if run.findings:
-        # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
-        return _result(
-            job, case, "fail", run.findings[0].message, max_abs_diff=worst or None, **fields
+        return "fail", run.findings[0].message
+    if unmet := ", ".join(need for need in case.needs if need not in run.conditions):
+        return (
+            "error",
+            f"The case needs {unmet}, which did not arise, so a pass would mean nothing.",
         )
-    if unmet := [edge for edge in case.needs if edge not in run.edges]:
-        reason = (
-            f"The case needs {', '.join(unmet)}, which did not arise, so a pass would mean nothing."
-        )
-        return _result(job, case, "error", reason, **fields)
-    if worst != 0:
-        return _result(job, case, "error", "Not every request could be compared.", **fields)
-    return _result(job, case, "pass", "", max_abs_diff=0.0, **fields)
+    if _worst(requests) != 0:
+        return "error", "Not every request could be compared."
+    return "pass", ""
 
 
-def from_exception(
-    job: Job, error: Exception, case: Case | None = None, run: Run | None = None, **fields: Any
-) -> Result:
-    traceback.print_exception(error)
-    case, run = case or job.case, run or Run([])
-    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    text = " ".join(said.removeprefix("Value error, ").split())[:500]
-    refusal = releases.refusal_in(error)
-    if isinstance(error, releases.UnsupportedError):
-        return _result(job, case, "skip", text)
-    if isinstance(error, (InputError, PatchError, NoStandInError)):
-        return _result(job, case, "error", text, bad_input=isinstance(error, InputError))
-    if refusal and refusal == case.expect_refusal:
-        return _result(
-            job, case, "pass", f"vLLM refused it, as it should: {text}", max_abs_diff=0.0
-        )
-    if refusal and refusal != "layer-ids":  # Ids that the case format accepts are valid ones.
-        return _result(job, case, "skip", f"vLLM refuses this by design: {text}")
-    frame = blame.culprit(error)
-    source = blame.place(frame.filename, frame.lineno)
-    message = f"{type(error).__name__}: {text} (at {source})"
-    if blame.is_harness(frame.filename):
-        return _result(job, case, "error", f"A fault in the harness: {message}")
-    run.findings.append(Finding(kind="exception", message=message, step=run.step, source=source))
-    return _result(job, case, "fail", run.findings[0].message, **fields | _observed(run))
-
-
-def died(job: Job, status: int) -> Result:
-    finding = crash_finding(status)
-    return _result(job, job.case, "fail", finding.message, findings=[finding])
-
-
-def ready(job: Job, case: Case, **fields: Any) -> Result:
-    return _result(job, case, "pass", "The engine was built.", max_abs_diff=0.0, **fields)
+def _after_exception(case: Case, run: Run, raised: Raised) -> tuple[Verdict, str]:
+    message = f"{raised.error}: {raised.text} (at {raised.source})"
+    if raised.owner == "unsupported":
+        return "skip", raised.text
+    if raised.owner in ("input", "patch", "virtual-gpu"):
+        return "error", raised.text
+    if raised.refusal and raised.refusal == case.expect_refusal:
+        return "pass", f"vLLM refused it, as it should: {raised.text}"
+    if raised.refusal and raised.refusal != "layer-ids":  # Ids that a case accepts are valid.
+        return "skip", f"vLLM refuses this by design: {raised.text}"
+    if raised.owner == "harness":
+        return "error", f"A fault in the harness: {message}"
+    run.findings.append(
+        Finding(kind="exception", message=message, step=run.step, source=raised.source)
+    )
+    return "fail", run.findings[0].message

@@ -1,1 +1,20 @@
-"""Models whose right output is known."""
+"""Models whose right output is known. Each is one object, and nothing else knows their names."""
+
+from ...cases import Case
+from .base import Model
+from .llama import Llama
+from .recurrent import Gdn, Hybrid, Mamba
+from .weightless import Constant, Stamped
+
+_MODELS: dict[str, type[Model]] = {
+    "constant": Constant,
+    "stamped": Stamped,
+    "llama": Llama,
+    "gdn": Gdn,
+    "mamba": Mamba,
+    "hybrid": Hybrid,
+}
+
+
+def model_for(case: Case) -> Model:
+    return _MODELS[case.model](case)

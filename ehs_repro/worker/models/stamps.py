@@ -1,21 +1,14 @@
 """What the weightless models put in a row. Every value is exact in bfloat16."""
 
-from typing import NamedTuple
-
 import torch
 
+from .base import Stamp
 from .tokens import PADDING_TOKEN, VOCAB_SIZE, next_token
 
 HIDDEN_SIZE = 256
 CONSTANT_PADDING = -1
 _BASE = 128
 _FIELDS = 8
-
-
-class Stamp(NamedTuple):
-    token: int
-    position: int
-    layer: int
 
 
 def stamped_rows(tokens: torch.Tensor, positions: torch.Tensor, layer: int) -> torch.Tensor:

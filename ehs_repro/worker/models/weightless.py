@@ -1,89 +1,54 @@
-"""Llamas with no weights, whose rows are a known function of token, position and layer."""
+"""Llamas with no weights, whose rows are a known function of the tokens and the layer."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from vllm.compilation.decorators import support_torch_compile
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.llama import LlamaForCausalLM
 
-from ..compat import releases
 from . import stamps
+from .base import Model, Stamp
+from .tokens import PADDING_TOKEN, next_token
 
 
-def idle_attention(vllm_config: Any, layer: int) -> nn.Module:
-    """Never called. It makes vLLM allocate a KV cache group and build its metadata."""
-    name = f"model.layers.{layer}.self_attn.attn"
-    return Attention(4, 64, 1.0, cache_config=vllm_config.cache_config, prefix=name)
+class Stamped(Model):
+    architecture = "WeightlessLlama"
+    runs_on_v0 = True
+    rows = staticmethod(stamps.stamped_rows)
+
+    def settings(self) -> dict[str, Any]:
+        """What its layers in vLLM read from the config."""
+        return {"ehs_constant": False, "ehs_attention": not self.case.extracts}
+
+    def save(self, folder: Path) -> None:
+        self.llama_config(
+            architectures=[self.architecture],
+            hidden_size=stamps.HIDDEN_SIZE,
+            intermediate_size=512,
+            num_attention_heads=4,
+            ehs_echoes=self.echoes,
+            **self.settings(),
+        ).save_pretrained(folder)
+
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        tokens = [prompt[-1]]
+        for position in range(len(prompt) - 1, len(prompt) - 1 + count):
+            tokens.append(next_token(tokens[-1], position, self.echoes))
+        return tokens[1:]
+
+    def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
+        ids, positions = torch.tensor(tokens), torch.arange(len(tokens))
+        return torch.stack([self.rows(ids, positions, layer) for layer in layers], dim=1)
+
+    def decode(self, vector: torch.Tensor) -> Stamp | None:
+        return stamps.read_stamps(vector[None])[0]
 
 
-class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
-    aux_hidden_state_layers: tuple[int, ...] = ()
-    make_empty_intermediate_tensors = None
+class Constant(Stamped):
+    runs_on_v0 = False
+    rows = staticmethod(stamps.constant_rows)
 
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__()
-        self.config = config = vllm_config.model_config.hf_config
-        self.start_layer, self.end_layer = 0, config.num_hidden_layers
-        self.is_constant = config.ehs_model == "constant"
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(
-            [idle_attention(vllm_config, 0)] if config.ehs_attention else []
-        )
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"ehs_constant": True}
 
-    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.embed_tokens(input_ids)
-
-    def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Where a hybrid runs its recurrent layers. Gives the positions back."""
-        return positions
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        positions: torch.Tensor,
-        intermediate_tensors: Any = None,
-        inputs_embeds: torch.Tensor | None = None,
-    ) -> Any:
-        positions = self.mix(input_ids, positions)
-        rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
-        # As in a real model: ascending, once each, and nothing for a layer that is not there.
-        asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
-        saved = [rows(input_ids, positions, layer) for layer in asked]
-        final = stamps.stamped_rows(input_ids, positions, self.end_layer)
-        return (final, saved) if saved else final
-
-
-@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
-class CompiledBody(Body):
-    pass
-
-
-class WeightlessLlama(LlamaForCausalLM):
-    body: type[Body] = CompiledBody
-
-    def _init_model(self, vllm_config: Any, prefix: str = "", **unused: Any) -> Body:
-        return self.body(vllm_config=vllm_config, prefix=prefix)
-
-    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return stamps.logits(hidden_states, self.config.ehs_model == "gdn")
-
-    def load_weights(self, weights: Any) -> set[str]:
-        return set()
-
-
-class WeightlessEagle(WeightlessLlama):
-    """A drafter that knows the next-token function. EAGLE shifts its tokens by one."""
-
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        nn.Module.__init__(self)
-        self.config = config = vllm_config.model_config.hf_config
-        self.model = nn.Module()
-        self.model.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.model.attention = idle_attention(vllm_config, config.num_hidden_layers)
-
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **unused: Any) -> Any:
-        rows = stamps.stamped_rows(input_ids, positions + 1, 0)
-        return rows, rows
+    def decode(self, vector: torch.Tensor) -> Stamp | None:
+        return Stamp(PADDING_TOKEN) if (vector == stamps.CONSTANT_PADDING).all() else None

@@ -37,7 +37,7 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
     return None
 
 
-class StoreWatcher(TorchDispatchMode):
+class WriteTracker(TorchDispatchMode):
     """While entered, counts the rows stored in each slot, repeated indices included."""
 
     def __init__(self, cache_by_slot: torch.Tensor) -> None:
@@ -46,16 +46,16 @@ class StoreWatcher(TorchDispatchMode):
         self._layers = cache_by_slot.shape[2]
         self._starts, self._vectors = _vector_offsets(cache_by_slot).flatten().sort()
         self._stored: Counter[int] = Counter()
-        self.sources: dict[int, str] = {}
+        self._sources: dict[int, str] = {}
 
-    def take(self) -> dict[int, int]:
-        """How many rows went to each slot since the last call."""
+    def take(self) -> tuple[dict[int, int], dict[int, str]]:
+        """How many rows went to each slot since the last call, and from which line."""
         rows: dict[int, int] = {}
         for vector, count in self._stored.items():
             slot = vector // self._layers
             rows[slot] = max(rows.get(slot, 0), count)
         self._stored.clear()
-        return rows
+        return rows, {slot: self._sources[slot] for slot in rows}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -78,4 +78,4 @@ class StoreWatcher(TorchDispatchMode):
         while is_machinery(frame.f_code.co_filename) and frame.f_back:
             frame = frame.f_back
         source = place(frame.f_code.co_filename, frame.f_lineno)
-        self.sources.update((vector // self._layers, source) for vector in vectors)
+        self._sources.update((vector // self._layers, source) for vector in vectors)

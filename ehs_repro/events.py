@@ -1,0 +1,180 @@
+"""What was seen while a case ran. Drivers and observers write these, and the judge reads them.
+
+A `batch` counts the scheduler's outputs that hold tokens. Each rank counts those that it
+is given, so an event from any process can be put beside the schedule that caused it.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from .cases import Refusal
+from .results import Edge
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class CacheGroup(_Event):
+    block_size: int
+    is_recurrent: bool = False
+    holds_states: bool = False
+    """Whether the hidden-state cache is one of its layers."""
+
+
+class SchedulerBuilt(_Event):
+    event: Literal["scheduler-built"] = "scheduler-built"
+    groups: list[CacheGroup]
+    block_size: int
+    num_blocks: int
+    max_model_len: int
+    lookahead: int = 0
+    draft_tokens: int = 0
+    graph_sizes: list[int] = []
+    enforce_eager: bool = False
+
+
+class RunnerBuilt(_Event):
+    event: Literal["runner-built"] = "runner-built"
+    runner: str
+    table_columns: list[int]
+    """For each cache group, how many of the scheduler's blocks fit a row of the table."""
+    cache_shape: tuple[int, int] | None = None
+    """The hidden-state cache's blocks, and the slots in each."""
+
+
+class Span(_Event):
+    """One request that holds blocks. This step computes its positions from start to end."""
+
+    request: str
+    start: int
+    end: int
+    tokens: int
+    """How many of its tokens are known. An asynchronous scheduler runs ahead of them."""
+    blocks: list[list[int]] | None = None
+    """For each cache group, or None where they are as in the last schedule."""
+    last_groups: list[list[int]] = []
+    """For each cache group, the groups that last had the blocks that it is now admitted with."""
+
+
+class Scheduled(_Event):
+    event: Literal["scheduled"] = "scheduled"
+    batch: int | None
+    spans: list[Span]
+    preempted: list[str] = []
+    free_blocks: int = 1
+
+    @property
+    def rows(self) -> int:
+        return sum(span.end - span.start for span in self.spans)
+
+
+class Reached(_Event):
+    """A condition that only the observer can tell, as on the V0 engine."""
+
+    event: Literal["reached"] = "reached"
+    condition: Edge
+    request: str
+
+
+class Replayed(_Event):
+    event: Literal["replayed"] = "replayed"
+    batch: int
+
+
+class CacheWritten(_Event):
+    event: Literal["cache-written"] = "cache-written"
+    batch: int
+    slots: list[int]
+    """The slot mapping, before any patch has filtered it."""
+    stored: dict[int, int]
+    """By slot, how many rows went there. A write made by a kernel shows none."""
+    sources: dict[int, str] = {}
+    changed: list[int] = []
+    """The slots whose bytes are not as the last write left them."""
+    left_blank: bool = False
+    """Whether every slot that was aimed at is all zeros."""
+    last_slot_sums: tuple[float, float] = (0.0, 0.0)
+
+
+class StatesSeen(_Event):
+    """What a recurrent layer was given."""
+
+    event: Literal["states-seen"] = "states-seen"
+    batch: int
+    kind: str
+    tokens: list[int] = []
+    positions: list[int] = []
+    consumed: list[int] = []
+    """For each row, how many tokens its state has consumed."""
+    groups: list[int] = []
+    indices: list[int] = []
+    block_indices: dict[str, list[int]] = {}
+
+
+class Stepped(_Event):
+    event: Literal["stepped"] = "stepped"
+
+
+class Added(_Event):
+    event: Literal["added"] = "added"
+    request: str
+    index: int
+    prompt: list[int]
+
+
+class Aborted(_Event):
+    event: Literal["aborted"] = "aborted"
+    request: str
+
+
+class Answered(_Event):
+    event: Literal["answered"] = "answered"
+    request: str
+    tokens: list[int]
+    """Those that are new since its last answer."""
+    finished: bool = False
+
+
+class Stalled(_Event):
+    event: Literal["stalled"] = "stalled"
+    steps: int
+
+
+Owner = Literal["vllm", "input", "unsupported", "patch", "harness", "virtual-gpu"]
+
+
+class Raised(_Event):
+    event: Literal["raised"] = "raised"
+    owner: Owner
+    error: str
+    text: str
+    source: str
+    refusal: Refusal | None = None
+
+
+Event = Annotated[
+    SchedulerBuilt
+    | RunnerBuilt
+    | Scheduled
+    | Reached
+    | Replayed
+    | CacheWritten
+    | StatesSeen
+    | Stepped
+    | Added
+    | Aborted
+    | Answered
+    | Stalled
+    | Raised,
+    Field(discriminator="event"),
+]
+EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+
+_Kind = TypeVar("_Kind")
+
+
+def last(kind: type[_Kind], events: Sequence[Event]) -> _Kind | None:
+    return next((event for event in reversed(events) if isinstance(event, kind)), None)

@@ -1,0 +1,133 @@
+"""Where observers attach. Each hook is set on a class, so it reaches every process that forks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ...events import CacheGroup, RunnerBuilt, SchedulerBuilt
+from ...virtual_gpu.replacing import around
+from . import releases
+
+_CACHE_LAYER = "cache_only_layers"
+
+
+def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
+    from vllm.v1.engine.core import EngineCore
+
+    @around(EngineCore, "__init__")
+    def build(initialise: Any, core: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(core, *args, **kwargs)
+        attach(Scheduler(core.scheduler))
+
+
+def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
+    from vllm.v1.worker import gpu_worker
+
+    @around(gpu_worker.Worker, "compile_or_warm_up_model")
+    def warm_up(run: Any, worker: Any) -> Any:
+        result = run(worker)
+        attach(Worker(worker))
+        return result
+
+
+class Scheduler:
+    """vLLM's scheduler, as an observer may see it."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def describe(self) -> SchedulerBuilt:
+        config, cache = self._scheduler.vllm_config, self._scheduler.kv_cache_config
+        speculation = config.speculative_config
+        groups = [
+            CacheGroup(
+                block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
+                is_recurrent="mixer" in group.layer_names[0],
+                holds_states=any(_CACHE_LAYER in name for name in group.layer_names),
+            )
+            for group in cache.kv_cache_groups
+        ]
+        return SchedulerBuilt(
+            groups=groups,
+            block_size=config.cache_config.block_size,
+            num_blocks=cache.num_blocks,
+            max_model_len=config.model_config.max_model_len,
+            lookahead=self._scheduler.num_lookahead_tokens,
+            draft_tokens=speculation.num_speculative_tokens if speculation else 0,
+            graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
+            enforce_eager=config.model_config.enforce_eager,
+        )
+
+    def after_each_schedule(self, observe: Callable[[dict[str, int], list[str]], None]) -> None:
+        """`observe` gets the tokens scheduled for each request, and who was preempted."""
+
+        @around(self._scheduler, "schedule")
+        def schedule(decide: Any, *args: Any, **kwargs: Any) -> Any:
+            output = decide(*args, **kwargs)
+            observe(output.num_scheduled_tokens, sorted(output.preempted_req_ids or ()))
+            return output
+
+    def holders(self, scheduled: dict[str, int]) -> Iterator[tuple[str, list[list[int]], int, int]]:
+        """Each one's id, blocks, computed tokens with this step's, and known tokens."""
+        for name, request in self._scheduler.requests.items():
+            if name in scheduled or request.num_computed_tokens:
+                blocks = self._scheduler.kv_cache_manager.get_block_ids(name)
+                if any(blocks):
+                    yield name, list(blocks), request.num_computed_tokens, request.num_tokens
+
+    def free_blocks(self) -> int:
+        return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+
+class Worker:
+    """One rank's worker, as an observer may see it."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self.layers: dict[str, Any] = worker.vllm_config.compilation_config.static_forward_context
+        self._cache_name = next((name for name in self.layers if _CACHE_LAYER in name), None)
+        self.batch = -1
+
+        @around(worker, "execute_model")
+        def count(execute: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+            self.batch += scheduled.total_num_scheduled_tokens > 0
+            return execute(scheduled, *args, **kwargs)
+
+    def describe(self) -> RunnerBuilt:
+        runner = self._worker.model_runner
+        is_v2 = hasattr(runner, "block_tables")
+        if is_v2:
+            tables = runner.block_tables.block_tables
+            splits = getattr(runner.block_tables, "blocks_per_kv_block", [1] * len(tables))
+            columns = [table.gpu.shape[1] // n for table, n in zip(tables, splits, strict=True)]
+        else:
+            columns = [
+                table.block_table.gpu.shape[1] // getattr(table, "blocks_per_kv_block", 1)
+                for table in runner.input_batch.block_table.block_tables
+            ]
+        shape = self.state_cache().shape[:2] if self._cache_name else None
+        return RunnerBuilt(runner="v2" if is_v2 else "v1", table_columns=columns, cache_shape=shape)
+
+    def state_cache(self) -> Any:
+        assert self._cache_name, "vLLM has built no layer for the hidden states"
+        return releases.by_slot(releases.layer_cache(self.layers[self._cache_name]))
+
+    def around_forward(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        @around(self._worker, "execute_model")
+        def within(execute: Any, *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return execute(*args, **kwargs)
+
+    def around_cache_write(self, context: Callable[[Any], AbstractContextManager[object]]) -> None:
+        """At the layer, outside every function that a patch to the write replaces.
+
+        `context` gets the slot mapping.
+        """
+        from vllm.forward_context import get_forward_context
+
+        assert self._cache_name
+
+        @around(self.layers[self._cache_name], "forward")
+        def within(write: Any, rows: Any) -> Any:
+            with context(get_forward_context().slot_mapping[self._cache_name]):
+                return write(rows)

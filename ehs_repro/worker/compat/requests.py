@@ -1,0 +1,46 @@
+"""The in-process engine's calls for adding, aborting and stepping requests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import SamplingParams
+
+from ...cases import Request
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    tokens: list[int]
+    """All of them so far."""
+    finished: bool
+    transfer_params: dict[str, Any] | None
+
+
+class SteppedEngine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def add(self, name: str, prompt: list[int], request: Request) -> None:
+        options: dict[str, Any] = {"temperature": 0, "detokenize": False, "ignore_eos": True}
+        if request.include_output_tokens:
+            options["extra_args"] = {"kv_transfer_params": {"include_output_tokens": True}}
+        sampling = SamplingParams(max_tokens=request.max_tokens, **options)
+        self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, sampling)
+
+    def abort(self, name: str) -> None:
+        self._engine.abort_request([name])
+
+    def is_busy(self) -> bool:
+        return self._engine.has_unfinished_requests()
+
+    def step(self) -> list[Output]:
+        return [
+            Output(
+                output.request_id,
+                list(output.outputs[0].token_ids),
+                output.finished,
+                getattr(output, "kv_transfer_params", None),
+            )
+            for output in self._engine.step()
+        ]

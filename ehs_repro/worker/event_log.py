@@ -1,0 +1,29 @@
+"""The file that every process of a case appends its events to. A fork inherits it."""
+
+import os
+from pathlib import Path
+
+from ..events import EVENT, Event
+
+_descriptor = -1
+
+
+def open_in(directory: Path) -> None:
+    global _descriptor
+    _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+
+
+def emit(event: Event) -> None:
+    """One write, so that the lines of two processes never mingle."""
+    line = event.model_dump_json().encode() + b"\n"
+    if (written := os.write(_descriptor, line)) < len(line):
+        os.write(_descriptor, line[written:])  # Only a full disk does that; this says so.
+
+
+def clear() -> None:
+    os.ftruncate(_descriptor, 0)
+
+
+def read() -> list[Event]:
+    lines = os.pread(_descriptor, os.fstat(_descriptor).st_size, 0).split(b"\n")
+    return [EVENT.validate_json(line) for line in lines[:-1]]

@@ -1,0 +1,147 @@
+"""The sanitizer: who owns each slot of the hidden-state cache, and what each write does to it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ...events import CacheWritten, SchedulerBuilt
+from ...protocol import TRACE
+from ...results import CacheMap, Cause, Holding
+from .records import Damage, Holder, Run
+
+
+class CacheJudge:
+    def __init__(self, run: Run, scheduler: SchedulerBuilt, shape: tuple[int, int]) -> None:
+        self._run = run
+        self._group = next(at for at, group in enumerate(scheduler.groups) if group.holds_states)
+        self._num_blocks, self._size = shape
+        self._last_slot = self._num_blocks * self._size - 1
+        self._holders: list[Holder] = []
+        self._layout: CacheMap | None = None
+        self._strays: dict[int, Damage] = {}
+        """By slot, its last write, if that was not its owner's alone."""
+        self._altered: set[int] = set()
+        """The slots that have changed since their last rightful write."""
+
+    def _slots(self, holder: Holder, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Each of these positions that has a slot, and that slot."""
+        blocks, size = holder.record.blocks[self._group], self._size
+        for position in range(start, min(end, len(blocks) * size)):
+            yield position, blocks[position // size] * size + position % size
+
+    def _positions(self, holder: Holder, slots: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Each of these slots that it holds, after its position."""
+        blocks, size = holder.record.blocks[self._group], self._size
+        places = {block: place for place, block in enumerate(blocks)}
+        for slot in slots:
+            if slot // size in places:
+                yield places[slot // size] * size + slot % size, slot
+
+    def after_schedule(self, holders: list[Holder]) -> None:
+        """Not left to the write, because vLLM may skip the write altogether."""
+        self._holders = holders
+        for holder in holders:
+            record = holder.record
+            if holder.is_new:  # What lies before its start is a prefix hit, written by another.
+                record.unwritten.clear()
+                record.slots_given = holder.start
+            given = len(record.blocks[self._group]) * self._size
+            record.unwritten.update(self._slots(holder, record.slots_given, given))
+            record.slots_given = given
+        self._remember_layout()
+
+    def after_write(self, write: CacheWritten) -> None:
+        rows = sum(holder.end - holder.start for holder in self._holders)
+        real, padding = Counter(write.slots[:rows]), write.slots[rows:]
+        open_slots = [dict(self._slots(h, h.settled, h.end)) for h in self._holders]
+        # Of the slots open to a request in this step, those that a real row is aimed at.
+        claimed = {
+            slot
+            for holder, slots in zip(self._holders, open_slots, strict=True)
+            if holder.end > holder.start
+            for slot in slots.values()
+            if slot in real
+        }
+        self._note_strays(write, claimed, real, padding)
+        self._altered = self._altered.union(write.changed) - claimed
+        # A write made by a kernel shows no stores. The oracle still judges its values.
+        written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed
+        for holder, slots in zip(self._holders, open_slots, strict=True):
+            self._note_damage(holder, claimed, self._strays.keys() & write.stored.keys())
+            for position, slot in slots.items():
+                if slot in written:
+                    holder.record.unwritten.pop(position, None)
+            if padding:
+                self._note_padding(holder, claimed)
+        self._trace(write, real, padding)
+
+    def _note_strays(
+        self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
+    ) -> None:
+        for slot, count in write.stored.items():
+            if not (extra := count - (slot in claimed)):
+                self._strays.pop(slot, None)
+                continue
+            cause: Cause = "double-write" if slot in claimed else "overwritten"
+            if padding and count > real[slot]:
+                cause, extra = "padding-write", count - real[slot]
+            aim = slot if slot in padding else next(iter(padding), None)
+            self._strays[slot] = Damage(
+                slot, cause, self._run.step, extra, write.sources[slot], aim
+            )
+
+    def _note_damage(self, holder: Holder, claimed: set[int], strays: set[int]) -> None:
+        record = holder.record
+        for position, slot in self._positions(holder, sorted(strays | self._altered)):
+            raced = position < holder.end and slot in strays and slot in claimed
+            if raced or position < holder.settled:
+                if not record.damage:
+                    record.cache = self._layout
+                unseen = Damage(slot, "overwritten", self._run.step)
+                record.damage.setdefault(position, self._strays.get(slot, unseen))
+
+    def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
+        self._run.reach("padded-write", holder.record)
+        for position, slot in self._positions(holder, [self._last_slot]):
+            if position < (holder.end if slot in claimed else holder.settled):
+                self._run.reach("padding-while-last-slot-live", holder.record)
+
+    def _remember_layout(self) -> None:
+        run = self._run
+        holdings = [
+            Holding.model_construct(
+                request=holder.record.index,
+                blocks=holder.record.blocks[self._group],
+                tokens=holder.end,
+            )
+            for holder in self._holders
+        ]
+        self._layout = layout = CacheMap.model_construct(
+            step=run.step, block_size=self._size, num_blocks=self._num_blocks, holdings=holdings
+        )
+        if run.cache is None or _tokens_held(layout) > _tokens_held(run.cache):
+            run.cache = layout
+        for holder in self._holders:
+            # The moment that explains a request is its prefill, or else its first damage.
+            if holder.start < len(holder.record.prompt) and not holder.record.damage:
+                holder.record.cache = layout
+
+    def _trace(self, write: CacheWritten, real: Counter[int], padding: list[int]) -> None:
+        last = self._last_slot
+        fields = {
+            "step": self._run.step,
+            "real_rows": real.total(),
+            "padding_rows": len(padding),
+            "last_slot": last,
+            "real_rows_aimed": real[last] + real[-1],
+            "padding_rows_aimed": padding.count(last) + padding.count(-1),
+            "rows_stored": write.stored.get(last, 0),
+            "sum_before": write.last_slot_sums[0],
+            "sum_after": write.last_slot_sums[1],
+        }
+        self._run.trace.append(
+            TRACE + " ".join(f"{name}={value}" for name, value in fields.items())
+        )
+
+
+def _tokens_held(layout: CacheMap) -> int:
+    return sum(holding.tokens for holding in layout.holdings)

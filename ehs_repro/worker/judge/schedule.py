@@ -1,0 +1,86 @@
+"""Which conditions each schedule reaches, and whether its blocks fit the runner's table."""
+
+from ...events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
+from .records import Holder, RequestRecord, Run
+
+
+class ScheduleJudge:
+    def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
+        self._run, self._scheduler, self._columns = run, scheduler, runner.table_columns
+        self._holding: set[RequestRecord] = set()
+
+    def follow(self, event: Scheduled) -> list[Holder]:
+        run = self._run
+        held = [
+            (self._holder(record, span), span)
+            for span in event.spans
+            if (record := run.find(span.request))
+        ]
+        self._holding = {holder.record for holder, _ in held}
+        for name in event.preempted:
+            run.reach("preemption", run.find(name))
+        computing = [(holder, span) for holder, span in held if span.end > span.start]
+        joined = any(not holder.is_new for holder, _ in computing)
+        for holder, span in computing:
+            record = holder.record
+            record.last_step = run.step
+            record.first_step = run.step if record.first_step < 0 else record.first_step
+            if holder.is_new:
+                self._note_admission(record, span, joined)
+            self._note_progress(holder)
+            self._check_table_width(holder)
+        if computing and not event.free_blocks:
+            run.reach("full-cache")
+        sizes = [size for size in self._scheduler.graph_sizes if size > 4]
+        if computing and any(abs(event.rows - size) <= 1 for size in sizes):
+            run.reach("graph-edge")
+        return [holder for holder, _ in held]
+
+    def _holder(self, record: RequestRecord, span: Span) -> Holder:
+        record.blocks = span.blocks or record.blocks
+        # An asynchronous scheduler counts drafts that may yet be rejected.
+        settled = min(span.start, max(len(record.prompt), span.tokens - 1))
+        return Holder(record, span.start, span.end, settled, record not in self._holding)
+
+    def _note_admission(self, record: RequestRecord, span: Span, joined: bool) -> None:
+        reach, size = self._run.reach, self._scheduler.block_size
+        if span.start:
+            reach("prefix-hit", record)
+        elif any(span.last_groups):
+            reach("block-reuse", record)
+        if joined:
+            reach("late-arrival", record)
+        if len(record.prompt) % size in (0, 1, size - 1):
+            reach("block-edge", record)
+        if span.end == 1:
+            reach("one-token-prompt", record)
+            # A block that attention had last may have been zeroed, and holds no old state.
+            for index, last in enumerate(span.last_groups):
+                if self._scheduler.groups[index].is_recurrent and index in last:
+                    reach("one-token-in-used-state", record)
+
+    def _note_progress(self, holder: Holder) -> None:
+        reach, record = self._run.reach, holder.record
+        at_limit = holder.end >= self._scheduler.max_model_len - 1
+        drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
+        if holder.end < len(record.prompt):
+            reach("chunked-prefill", record)
+        if at_limit:
+            reach("length-limit", record)
+        if holder.start >= len(record.prompt) and drafts and not holder.is_new:
+            if rows <= drafts and at_limit:
+                reach("short-group", record)
+            if rows == 1:
+                reach("draftless-step", record)
+
+    def _check_table_width(self, holder: Holder) -> None:
+        record, groups = holder.record, self._scheduler.groups
+        for group, blocks, columns in zip(groups, record.blocks, self._columns, strict=False):
+            if holder.end + self._scheduler.lookahead > columns * group.block_size:
+                self._run.reach("lookahead-past-table", record)
+            if len(blocks) > columns:
+                message = (
+                    f"request {record.index} holds {len(blocks)} blocks at step {self._run.step}, "
+                    f"but the runner's block table has {columns} columns."
+                )
+                self._run.report_once("block-table-overflow", message, record)

@@ -1,0 +1,72 @@
+"""What the judge and the engine's builder may ask of a model."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...cases import MAX_MODEL_LEN, Case, Request
+from .tokens import VOCAB_SIZE, make_prompts
+
+
+class Stamp(NamedTuple):
+    """What a row says that it was computed from."""
+
+    token: int
+    position: int = 0
+    layer: int = 0
+
+
+class Model(ABC):
+    dtype = torch.bfloat16
+    load_format = "dummy"
+    tolerance = 0.0
+    echoes = False
+    """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
+    has_cache_groups = False
+    runs_on_v0 = False
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.num_layers = case.num_layers
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """As a folder that vLLM can load."""
+
+    @abstractmethod
+    def generate(self, prompt: list[int], count: int) -> list[int]: ...
+
+    @abstractmethod
+    def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
+        """[tokens, layers, hidden]."""
+
+    def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
+        return make_prompts(requests, first_serial, self.echoes)
+
+    def continued(self, prompt: list[int], count: int, limit: int) -> list[int]:
+        return prompt + self.generate(prompt, min(count, limit - len(prompt)))
+
+    def differs(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """For each vector. Written so that NaN differs."""
+        return ~((saved.float() - expected.float()).abs().amax(dim=-1) <= self.tolerance)
+
+    def decode(self, vector: torch.Tensor) -> Stamp | None:
+        return None
+
+    def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float | None:
+        """How far the logits that a trainer would compute are from the model's, if it has any."""
+        return None
+
+    def llama_config(self, **fields: Any) -> Any:
+        from transformers import LlamaConfig
+
+        return LlamaConfig(
+            vocab_size=VOCAB_SIZE,
+            num_hidden_layers=self.num_layers,
+            max_position_embeddings=MAX_MODEL_LEN,
+            bos_token_id=None,
+            eos_token_id=None,
+            **fields,
+        )

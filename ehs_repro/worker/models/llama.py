@@ -1,0 +1,47 @@
+"""A small real Llama with seeded weights, computed by a plain Transformers forward pass."""
+
+from pathlib import Path
+
+import torch
+
+from ...cases import Case
+from .base import Model
+
+
+class Llama(Model):
+    dtype = torch.float32
+    load_format = "auto"
+    tolerance = 1e-2
+
+    def __init__(self, case: Case) -> None:
+        from transformers import LlamaForCausalLM
+
+        super().__init__(case)
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1}
+        self._model = LlamaForCausalLM(self.llama_config(initializer_range=0.2, **sizes)).eval()
+        self._model.requires_grad_(False)
+
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder)
+
+    def _logits(self, tokens: list[int]) -> torch.Tensor:
+        return self._model(torch.tensor([tokens])).logits[0]
+
+    def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float:
+        logits = self._model.lm_head(self._model.model.norm(final_state.float()))
+        return float((logits - self._logits(tokens)).abs().max())
+
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self._logits(tokens)[-1].argmax()))
+        return tokens[len(prompt) :]
+
+    def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
+        # Transformers' last entry is after the final norm; vLLM's id N is the norm's input.
+        final: list[torch.Tensor] = []
+        with self._model.model.norm.register_forward_pre_hook(lambda _, args: final.extend(args)):
+            output = self._model(torch.tensor([tokens]), output_hidden_states=True)
+        every = [*output.hidden_states[:-1], *final]
+        return torch.stack([every[layer][0] for layer in layers], dim=1)

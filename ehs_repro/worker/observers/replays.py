@@ -1,0 +1,22 @@
+"""Which batches replay a graph."""
+
+from typing import Any
+
+import torch
+
+from ...events import Replayed
+from ...virtual_gpu.replacing import around
+from ..compat.hooks import Worker
+from ..event_log import emit
+
+
+def watch_replays(worker: Worker) -> None:
+    last = -1
+
+    @around(torch.cuda.CUDAGraph, "replay")
+    def noting_replay(replay: Any, graph: Any) -> None:
+        nonlocal last
+        if worker.batch != last:
+            last = worker.batch
+            emit(Replayed(batch=last))
+        replay(graph)
