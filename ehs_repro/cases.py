@@ -1,16 +1,17 @@
 """The case file format."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from .results import Cause, Edge, Finding, Kind
 
 MAX_MODEL_LEN = 32_768
 MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token at a position.
 MAX_TOTAL_TOKENS = 262_144
+MAX_VARIANTS = 16
 MAX_STEP = 100_000
 MAX_CACHE_BYTES = 2 << 30
 BLOCK_SIZE = 16
@@ -18,6 +19,25 @@ ROW_BYTES = 512  # One layer of one token, in the weightless models.
 
 Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
 Refusal = Literal["cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"]
+
+
+class _Traits(NamedTuple):
+    """What a case file can be checked against without the model itself."""
+
+    depth: int = 24
+    layers: tuple[int, ...] = (2, 5, 10)
+    extracts: bool = True
+    has_eagle: bool = False
+
+
+_MODELS = {
+    "constant": _Traits(has_eagle=True),
+    "stamped": _Traits(has_eagle=True),
+    "llama": _Traits(depth=4, layers=(1, 2, 3)),
+    "gdn": _Traits(extracts=False),
+    "mamba": _Traits(extracts=False),
+    "hybrid": _Traits(),
+}
 
 # The harness owns these arguments of vllm.LLM; the value says what to use instead.
 _RESERVED = {
@@ -46,6 +66,19 @@ _ENGINE_SWITCHES = (
     "async_scheduling",
 )
 
+
+def _is_specifier(releases: str) -> str:
+    if not SpecifierSet(releases):
+        raise ValueError("is empty; give a range such as '>=0.22,<0.24'")
+    return releases
+
+
+def is_among(release: str, releases: str) -> bool:
+    return SpecifierSet(releases).contains(Version(release).base_version)
+
+
+Releases = Annotated[str, AfterValidator(_is_specifier)]
+Effect = Literal["corrupts-data", "leaves-debris", "kills-engine"]
 Length = Annotated[int, Field(ge=1, le=MAX_MODEL_LEN)]
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
@@ -61,12 +94,19 @@ class SharedPrefix(Table):
     tokens: Length
 
 
+class Repeated(SharedPrefix):
+    """Tokens of an earlier request, at the same positions, whatever comes before them."""
+
+    start: Annotated[int, Field(ge=0, le=MAX_MODEL_LEN)]
+
+
 class Request(Table):
     prompt_len: Length
     max_tokens: Length = 1
     arrive_step: Step = 0
     abort_step: Step | None = None
     shares_prefix: SharedPrefix | None = None
+    repeats: Repeated | None = None
     include_output_tokens: bool = False
 
 
@@ -95,26 +135,45 @@ class Symptom(Table):
 
 
 class KnownFailure(Table):
+    name: str | None = None
+    """That of its record, if it has one."""
     report: str | None = None
-    affected: str | None = None
+    affected: Releases | None = None
     symptom: Symptom = Symptom()
 
-    @field_validator("affected")
-    @classmethod
-    def _is_specifier(cls, affected: str | None) -> str | None:
-        if affected is not None and not SpecifierSet(affected):
-            raise ValueError("is empty; give a range such as '>=0.22,<0.24'")
-        return affected
-
     def affects(self, release: str) -> bool:
-        return self.affected is not None and SpecifierSet(self.affected).contains(
-            Version(release).base_version
-        )
+        return self.affected is not None and is_among(release, self.affected)
 
 
 class Upstream(KnownFailure):
     also: list[KnownFailure] = []
     """Other bugs that the case runs into on other releases."""
+
+
+class BugReference(Table):
+    """A recorded bug that the case meets on only some of its releases, or in a narrower way."""
+
+    name: str
+    affected: Releases | None = None
+    rows: list[int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_only_a_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+class BugRecord(Table):
+    """A file in cases/bugs."""
+
+    summary: str
+    report: str | None = None
+    affected: Releases
+    effect: Effect
+    cause: str
+    fix: str | None = None
+    """A shipped patch under which its cases pass."""
+    symptoms: list[Symptom]
 
 
 class Variant(Table):
@@ -138,23 +197,25 @@ class Case(Table):
     expect_refusal: Refusal | None = None
     engine: dict[str, JsonValue] = {}
     requests: Annotated[list[Request], Field(min_length=1, max_length=MAX_REQUESTS)]
-    variants: list[Variant] = []
+    variants: Annotated[list[Variant], Field(max_length=MAX_VARIANTS)] = []
+    bugs: Annotated[list[BugReference], Field(max_length=32)] = []
     upstream: Upstream | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _default_layers_fit_the_model(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("model") == "llama":
-            return {"layers": [1, 2, 3], **fields}
+        model = fields.get("model") if isinstance(fields, dict) else None
+        if isinstance(model, str) and model in _MODELS:
+            return {"layers": [*_MODELS[model].layers], **fields}
         return fields
 
     @property
     def num_layers(self) -> int:
-        return 4 if self.model == "llama" else 24
+        return _MODELS[self.model].depth
 
     @property
     def extracts(self) -> bool:
-        return bool(self.layers) and self.drafts is None and self.model not in ("gdn", "mamba")
+        return bool(self.layers) and self.drafts is None and _MODELS[self.model].extracts
 
     @property
     def max_model_len(self) -> int:
@@ -181,14 +242,21 @@ class Case(Table):
                 return Case(**(dict(self) | changes))
         return None
 
-    def known_failure(self, release: str) -> KnownFailure | None:
+    def known_failures(self, release: str) -> list[KnownFailure]:
         recorded = [self.upstream, *self.upstream.also] if self.upstream else []
-        return next((failure for failure in recorded if failure.affects(release)), None)
+        return [failure for failure in recorded if failure.affects(release)]
+
+    def known_failure(self, release: str) -> KnownFailure | None:
+        return next(iter(self.known_failures(release)), None)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Case":
         self._check_engine()
         self._check_layers()
+        if self.drafts and self.drafts.method == "eagle" and not _MODELS[self.model].has_eagle:
+            raise ValueError(
+                f"drafts.method is 'eagle', but the harness has no such drafter for {self.model}"
+            )
         for index, request in enumerate(self.requests):
             self._check_request(index, request)
         limit = self.max_model_len
@@ -244,15 +312,18 @@ class Case(Table):
                 f"{where}.abort_step is {request.abort_step}, "
                 f"but the request arrives at step {request.arrive_step}"
             )
-        if shared := request.shares_prefix:
-            if shared.request >= index:
-                raise ValueError(
-                    f"{where}.shares_prefix.request is {shared.request}, "
-                    "but must name a request listed before it"
-                )
-            shorter = min(request.prompt_len, self.requests[shared.request].prompt_len)
-            if shared.tokens > shorter:
-                raise ValueError(
-                    f"{where}.shares_prefix.tokens is {shared.tokens}, "
-                    f"but the shorter prompt has {shorter}"
-                )
+        for key in ("shares_prefix", "repeats"):
+            if borrowed := getattr(request, key):
+                self._check_borrowed(index, f"{where}.{key}", borrowed)
+
+    def _check_borrowed(self, index: int, where: str, borrowed: SharedPrefix) -> None:
+        if borrowed.request >= index:
+            raise ValueError(
+                f"{where}.request is {borrowed.request}, but must name a request listed before it"
+            )
+        shorter = min(self.requests[at].prompt_len for at in (index, borrowed.request))
+        if (start := getattr(borrowed, "start", 0)) + borrowed.tokens > shorter:
+            raise ValueError(
+                f"{where}.tokens is {borrowed.tokens}{f' from {start}' * bool(start)}, "
+                f"but the shorter prompt has {shorter}"
+            )

@@ -143,7 +143,7 @@ class Stalled(_Event):
     steps: int
 
 
-Owner = Literal["vllm", "input", "unsupported", "patch", "harness", "virtual-gpu"]
+Owner = Literal["vllm", "input", "unsupported", "patch", "harness", "virtual-gpu", "machine"]
 
 
 class Raised(_Event):
@@ -153,6 +153,10 @@ class Raised(_Event):
     text: str
     source: str
     refusal: Refusal | None = None
+    feature: str | None = None
+    """What the target lacks, by its name in the record of skips."""
+    keys: list[str] = []
+    """The case's settings that vLLM refuses."""
 
 
 Event = Annotated[

@@ -2,21 +2,23 @@
 
 A child reads one `Job` line on standard input. It prints READY once vLLM is imported,
 one RESULT line for its case, and DONE as its last act. A serving child instead answers
-its job, and each `Workload` line after it, with one RESULT line.
+its job, and each `Workload` line after it, with one RESULT line, or with DIED and an
+exit status. Either prints ADVANCING while its work is getting somewhere.
 """
 
-import signal
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from .cases import Case, Request
-from .results import Finding, Result, Verdict
+from .results import Result, Verdict
 
 READY = "[EHS_REPRO_READY]"
 RESULT = "[EHS_REPRO_RESULT] "
 ARGUMENTS = "[EHS_REPRO_ARGUMENTS] "
+ADVANCING = "[EHS_REPRO_ADVANCING]"
+DIED = "[EHS_REPRO_DIED] "
 DONE = "[EHS_REPRO_DONE]"
 TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
@@ -41,6 +43,8 @@ class Job(BaseModel):
     connector: Connector | None = None
     trace: bool = False
     serve: bool = False
+    recorded_skips: list[str] | None = None
+    """The features that this release is known to lack, or None to accept any skip."""
 
 
 class ParseJob(BaseModel):
@@ -74,13 +78,3 @@ def new_result(job: Job, verdict: Verdict, reason: str, **observed: Any) -> Resu
         "num_gpu_blocks_override": engine.get("num_gpu_blocks_override"),
     }
     return Result(case=job.name, verdict=verdict, reason=reason, **stated | observed)
-
-
-def crash_finding(status: int | None) -> Finding:
-    if status is None:
-        how = "ended"
-    elif status < 0:
-        how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    else:
-        how = f"exited with status {status}"
-    return Finding(kind="crash", message=f"vLLM's process {how} before the case was done.")

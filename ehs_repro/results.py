@@ -15,12 +15,19 @@ Kind = Literal[
     "shifted",
     "other-layer",
     "leftover",
+    "wrong-context",
     "wrong-values",
     # The saved file as a whole.
     "missing-file",
     "missing-rows",
     "wrong-shape",
     "wrong-token-ids",
+    "wrong-format",
+    "stray-file",
+    # What a client meets when it reads.
+    "missing-lock",
+    "lock-held",
+    "unfinished-file",
     # Damage in the cache that reached no file.
     "cache-damage",
     # Generation and the engine.
@@ -39,6 +46,8 @@ Kind = Literal[
 Cause = Literal["padding-write", "double-write", "overwritten", "never-written"]
 
 Edge = Literal[
+    "abort-decoding",
+    "abort-in-last-block",
     "abort-queued",
     "abort-running",
     "block-edge",
@@ -60,6 +69,7 @@ Edge = Literal[
     "padding-while-last-slot-live",
     "preemption",
     "prefix-hit",
+    "repeated-block",
     "repeated-token",
     "short-group",
 ]
@@ -81,7 +91,7 @@ class Finding(_Record):
     source: str | None = None
     """The file and line that wrote the slots, or raised the exception."""
     edges: list[Edge] = []
-    """The edges that this request met, or the whole run if no request is named."""
+    """The conditions that this request met, or the whole run if no request is named."""
 
 
 class RequestResult(_Record):
@@ -142,6 +152,8 @@ class Result(_Record):
     log: str | None = None
     bad_input: bool = False
     """The target showed the case itself to be wrong, as with an unknown engine key."""
+    refused_keys: list[str] = []
+    """The keys of the case's engine table that vLLM refuses."""
     expectation: Literal["known", "missing", "different"] | None = None
     """With `--expect-known`: how this compares with a failure that the case records."""
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..protocol import DONE, RESULT, TRACE, Job, crash_finding, new_result
-from ..results import Finding, Result
-from .child import MAX_OUTPUT_BYTES, Child, EndedError, FloodError
+from ..protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_result
+from ..results import Result
+from . import endings
+from .child import Child, EndedError, FloodError
 from .workers import StoppedError, Workers
 
 
@@ -21,31 +22,35 @@ class Outcome:
 
 
 def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Outcome:
-    """A case's result counts only once DONE has followed it. A server's counts at once."""
-    started = time.monotonic()
+    """A case's result counts only once DONE has followed it. A warm engine's counts at once."""
+    started = advanced = time.monotonic()
     lines: list[str] = []
     trace: list[str] = []
+    result = None
     try:
         while (
-            not (job.serve and lines)
+            not (job.serve and (lines or result))
             and (line := child.next_marked_line(started + timeout)) != DONE
         ):
             if line.startswith(RESULT.strip()):
                 lines.append(line.removeprefix(RESULT))
             elif line.startswith(TRACE):
                 trace.append(line)
-        result = _parse(job, lines)
-    except (EndedError, TimeoutError, FloodError) as error:
-        status = child.close()
+            elif line.startswith(DIED):
+                result = endings.died(job, int(line.removeprefix(DIED)), child.log)
+            elif line == ADVANCING:
+                advanced = time.monotonic()
+        result = result or _parse(job, lines)
+    except (EndedError, FloodError, OSError) as error:
+        silence, status = time.monotonic() - advanced, child.close()
         if workers.stopped:
             raise StoppedError from None
-        finding = crash_finding(status)
-        if isinstance(error, TimeoutError):
-            finding = Finding(kind="hang", message=f"vLLM hung: no result in {timeout:g} seconds.")
-        elif isinstance(error, FloodError):
-            message = f"vLLM was stopped after printing {MAX_OUTPUT_BYTES >> 20} MB."
-            finding = Finding(kind="crash", message=message)
-        result = new_result(job, "fail", finding.message, findings=[finding])
+        if isinstance(error, EndedError):
+            result = endings.died(job, status, child.log)
+        elif isinstance(error, TimeoutError):
+            result = endings.timed_out(job, timeout, silence)
+        else:
+            result = endings.cut_off(job, error)
     result.seconds = round(time.monotonic() - started, 2)
     result.device, result.log = workers.device, str(child.log)
     return Outcome(result, trace)

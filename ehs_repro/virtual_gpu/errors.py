@@ -1,15 +1,21 @@
 """Errors of the virtual GPU."""
 
 
-class CaptureError(RuntimeError):
-    """CUDA would refuse this too."""
+class CudaError(RuntimeError):
+    """This would be an error on a GPU too."""
 
+
+class CaptureError(CudaError):
     def __init__(self, operation: str) -> None:
         super().__init__(f"operation not permitted when stream is capturing: {operation}")
 
 
-class IllegalAddressError(RuntimeError):
+class IllegalAddressError(CudaError):
     """A kernel touched memory that nothing had allocated. A GPU may not even notice."""
+
+
+class HostPointerError(CudaError, ValueError):
+    """A ValueError, as Triton's own is."""
 
 
 class NoStandInError(AttributeError):

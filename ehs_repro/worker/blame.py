@@ -1,24 +1,62 @@
-"""Whose fault an exception is: vLLM's, a patch's, the harness's or the virtual GPU's."""
+"""Whose fault an exception is: vLLM's, a patch's, ours or the machine's."""
 
+import errno
 import functools
 import importlib.util
+import os
+import re
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from ..errors import InputError
 from ..events import Owner, Raised
-from ..virtual_gpu.errors import NoStandInError
+from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from .compat.releases import UnsupportedError, refusal_in
 
 _PACKAGE = Path(__file__).parents[1]
+_VIRTUAL_GPU = _PACKAGE / "virtual_gpu"
 # These only pass on what vLLM asked for, so an error in them is the caller's.
-_PASSING_THROUGH = (_PACKAGE / "virtual_gpu", _PACKAGE / "worker/observers/write_tracker.py")
+_PASSING_THROUGH = (
+    _VIRTUAL_GPU,
+    *(_PACKAGE / "worker/observers" / name for name in ("write_tracker.py", "replays.py")),
+    _PACKAGE / "worker/drivers/late_writers.py",
+)
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGE = re.compile(
+    "|".join([*map(os.strerror, _SHORTAGES), "can't allocate memory", "can't start new thread"])
+)
+_NEEDS_A_GPU = re.compile(
+    r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu|halted; None in sys\.modules"
+)
+_LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
+
+patch_files: set[str] = set()
+"""Those that have been applied in this process."""
 
 
 class PatchError(Exception):
     """A patch could not be applied, which says nothing about vLLM."""
+
+
+class RefusedError(InputError):
+    """vLLM refuses a setting of the case."""
+
+    def __init__(self, message: str, keys: list[str]) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+_OWNERS: dict[type, Owner] = {
+    UnsupportedError: "unsupported",
+    InputError: "input",
+    PatchError: "patch",
+    NoStandInError: "virtual-gpu",
+    RenamedError: "harness",
+    MemoryError: "machine",
+}
 
 
 @functools.cache
@@ -39,11 +77,6 @@ def is_machinery(filename: str) -> bool:
     return standard or not path.is_absolute() or bool({"torch", "triton", "numpy"} & {*path.parts})
 
 
-def _is_harness(filename: str) -> bool:
-    path = Path(filename)
-    return path.is_relative_to(_PACKAGE) and path.parent.name != "patches"
-
-
 def place(filename: str, line: int | None) -> str:
     path = Path(filename)
     for package in (_vllm(), _PACKAGE):
@@ -52,22 +85,69 @@ def place(filename: str, line: int | None) -> str:
     return f"{path.name}:{line}"
 
 
-def describe(error: BaseException) -> Raised:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name != "noting_replay"]
-    # The innermost frame that made a decision of its own.
-    frame = next(frame for frame in reversed(frames) if not is_machinery(frame.filename))
-    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    owners: dict[type, Owner] = {
-        UnsupportedError: "unsupported",
-        InputError: "input",
-        PatchError: "patch",
-        NoStandInError: "virtual-gpu",
+def _author(filename: str) -> Owner | None:
+    """None for a library, which does what it is told."""
+    if filename in patch_files:
+        return "patch"
+    if is_machinery(filename):
+        return None
+    folders: dict[Path, Owner] = {_vllm(): "vllm", _PACKAGE: "harness"}
+    return next((who for top, who in folders.items() if Path(filename).is_relative_to(top)), None)
+
+
+def _is_the_virtual_gpus(error: BaseException, frames: traceback.StackSummary) -> bool:
+    if isinstance(error, CudaError):
+        return False
+    inside = {
+        Path(frame.filename).relative_to(_VIRTUAL_GPU).parts[0]
+        for frame in frames
+        if Path(frame.filename).is_relative_to(_VIRTUAL_GPU)
     }
-    by_place: Owner = "harness" if _is_harness(frame.filename) else "vllm"
+    # A kernel's own assertion fails on a GPU too. Any other error may be the interpreter's.
+    asserted = isinstance(error, AssertionError) and "assert" in frames[-1].name
+    if "kernels" in inside or ("triton" in inside and not asserted):
+        return True
+    return bool("cuda" in inside and _LACKING_ON_CPU.search(str(error)))
+
+
+def _owner(error: BaseException) -> Owner:
+    frames = traceback.extract_tb(error.__traceback__)
+    if _SHORTAGE.search(str(error)):
+        return "machine"
+    if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:
+        return known[0]
+    if _NEEDS_A_GPU.search(str(error)) or _is_the_virtual_gpus(error, frames):
+        return "virtual-gpu"
+    return next(filter(None, (_author(frame.filename) for frame in reversed(frames))), "vllm")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def text_of(error: BaseException) -> str:
+    said = str(error)
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        said = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+    return " ".join(said.replace("Value error, ", "").split())[:500]
+
+
+def describe(error: BaseException) -> Raised:
+    """vLLM wraps what it catches, so a cause that is not its own is looked for beneath."""
+    error = next((link for link in _chain(error) if _owner(link) != "vllm"), error)
+    owner, frames = _owner(error), traceback.extract_tb(error.__traceback__)
+    deciding = [frame for frame in frames if not is_machinery(frame.filename)]
+    patched = [frame for frame in frames if frame.filename in patch_files]
+    frame = (patched if owner == "patch" and patched else deciding or frames)[-1]
     return Raised(
-        owner=next((owner for kind, owner in owners.items() if isinstance(error, kind)), by_place),
+        owner=owner,
         error=type(error).__name__,
-        text=" ".join(said.removeprefix("Value error, ").split())[:500],
+        text=text_of(error),
         source=place(frame.filename, frame.lineno),
-        refusal=refusal_in(error),
+        refusal=refusal_in(error) if owner == "vllm" else None,
+        feature=error.feature if isinstance(error, UnsupportedError) else None,
+        keys=error.keys if isinstance(error, RefusedError) else [],
     )

@@ -5,7 +5,6 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,7 +12,8 @@ from ..cases import Request
 from ..events import Event
 from ..protocol import Job
 from ..results import Result
-from . import blame, event_log, observers
+from . import blame, event_log, observers, progress
+from .building import build
 from .compat import engine, releases, v0_engine
 from .compat.preload import on_virtual_gpu
 from .compat.requests import SteppedEngine
@@ -32,13 +32,15 @@ class CaseRunner:
         self._model: Model | None = None
         self._served: list[list[int]] = []
         self._start_up: list[Event] = []
+        self._raised: list[Event] = []
         event_log.open_in(Path(job.directory))
         self.is_ready = False
         try:
-            self._set_up()
+            with progress.reported():
+                self._set_up()
             self.is_ready = True
         except Exception as error:
-            _note(error)
+            self._note(error)
         self._start_up = event_log.read()
         event_log.clear()
         self.built = self._result(self.job, Files())
@@ -58,18 +60,8 @@ class CaseRunner:
         if not is_v0:
             observers.attach(case, job.trace)
         self.job = job.model_copy(update={"case": case})
-        self._engine = SteppedEngine(self._build(self._model))
-
-    def _build(self, model: Model) -> Any:
-        while True:
-            try:
-                return engine.build(self.job, model)
-            except ValueError as error:
-                variant = self.job.case.variant(releases.refusal_in(error) or "")
-                if variant is None:
-                    raise
-                print(f"Trying the case's variant, because vLLM refused: {error}")
-                self.job = self.job.model_copy(update={"case": variant})
+        self.job, built = build(self.job, self._model)
+        self._engine = SteppedEngine(built)
 
     def run(self, requests: list[Request] | None = None) -> Result:
         assert self._model, "only an engine that was built is given requests"
@@ -85,24 +77,32 @@ class CaseRunner:
             Ticket(index, f"r{first + index}", request, prompt)
             for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True))
         ]
-        files = Files()
-        try:
-            play(self._engine, tickets, self._client)
-            if case.extracts:
-                files = Files(
-                    self._client.collect(tickets).by_request, releases.saves_output_rows()
-                )
-        except Exception as error:
-            _note(error)
-        result = self._result(self.job.model_copy(update={"case": case}), files)
+        with progress.reported():
+            files = self._play(tickets)
+            result = self._result(self.job.model_copy(update={"case": case}), files)
         self._served += [
             self._model.continued(t.prompt, t.request.max_tokens, case.max_model_len)
             for t in tickets
         ]
         return result
 
+    def _play(self, tickets: list[Ticket]) -> Files:
+        died = False
+        try:
+            died = not play(self._engine, tickets, self._client)
+        except Exception as error:
+            died = True
+            self._note(error)
+        return self._client.collect(tickets, died) if self.job.case.extracts else Files()
+
+    def _note(self, error: Exception) -> None:
+        """Not through the log, which a full disk would not take."""
+        traceback.print_exception(error)
+        self._raised.append(blame.describe(error))
+
     def _result(self, job: Job, files: Files) -> Result:
-        events = self._start_up + event_log.read()
+        events = self._start_up + event_log.read() + self._raised
+        self._raised = []
         try:
             judged = judge(job, self._model, events, files, self._served)
         except Exception as error:
@@ -110,15 +110,10 @@ class CaseRunner:
             judged = judge(job, None, [blame.describe(error)], files)
         for line in judged.trace if job.trace else ():
             print(line, flush=True)
-        return with_environment(judged.result)
+        return _with_environment(judged.result)
 
 
-def _note(error: Exception) -> None:
-    traceback.print_exception(error)
-    event_log.emit(blame.describe(error))
-
-
-def with_environment(result: Result) -> Result:
+def _with_environment(result: Result) -> Result:
     environment = {
         "torch": str(torch.__version__),
         "cuda_runtime": torch.version.cuda,

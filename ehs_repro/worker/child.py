@@ -1,5 +1,6 @@
 """One child's life: read a job, run it, print what came of it."""
 
+import faulthandler
 import functools
 import gc
 import json
@@ -9,17 +10,16 @@ import time
 
 from ..protocol import (
     ARGUMENTS,
+    DIED,
     DONE,
     READY,
     RESULT,
     Job,
     ParseJob,
     Workload,
-    crash_finding,
-    new_result,
 )
 from ..results import Result
-from .case_runner import CaseRunner, with_environment
+from .case_runner import CaseRunner
 from .compat.preload import on_virtual_gpu
 from .processes import exit_after
 
@@ -35,6 +35,7 @@ def _answer(result: Result) -> None:
 
 
 def run_job() -> None:
+    faulthandler.enable()  # The controller tells by its stack whose crash it was.
     _say(READY)
     # The controller sends a line only once the last is answered, so no read runs ahead.
     fields = json.loads(sys.stdin.readline())
@@ -82,9 +83,7 @@ def _serve(runner: CaseRunner) -> None:
             line = handed_back.readline()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if not line:
-            finding = crash_finding(status)
-            died = new_result(runner.job, "fail", finding.message, findings=[finding])
-            _answer(with_environment(died))
+            _say(f"{DIED}{status}")
         workload = Workload.model_validate_json(line) if line else _next_workload()
 
 

@@ -1,4 +1,22 @@
-"""Whether the engine in this process is getting anywhere."""
+"""Whether the engine is getting anywhere, so that a time limit can tell slow from hung."""
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+
+from ..protocol import ADVANCING
+
+_BEAT_SECONDS = 0.5
+# Time spent in these is the harness's or torch's, however long it takes.
+_OUR_WORK = (
+    "/virtual_gpu/cuda/",
+    "/torch/_dynamo/convert_frame",
+    "/worker/judge/",
+    "<frozen importlib",
+)
 
 batches = 0
 
@@ -8,3 +26,27 @@ def count_batch() -> int:
     global batches
     batches += 1
     return batches - 1
+
+
+def _is_at_our_work(thread: int) -> bool:
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    return any(part in frame.f_code.co_filename for frame, _ in frames for part in _OUR_WORK)
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    ended, thread = threading.Event(), threading.get_ident()
+
+    def beat() -> None:
+        seen = batches
+        while not ended.wait(_BEAT_SECONDS):
+            if seen != batches or _is_at_our_work(thread):
+                seen = batches
+                os.write(1, f"\n{ADVANCING}\n".encode())
+
+    (beating := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        beating.join()

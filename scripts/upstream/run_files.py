@@ -14,7 +14,7 @@ import pytest
 
 from ehs_repro.worker.compat.preload import import_vllm
 
-SECONDS_FOR_A_TEST = 30
+SECONDS_FOR_A_TEST = 15
 MOST_BYTES = 10 << 30
 NO_DOWNLOAD = re.compile(
     "LocalEntryNotFound|OfflineModeIsEnabled|Invalid repository ID|HF_HUB_OFFLINE|couldn't connect"

@@ -1,4 +1,4 @@
-"""vLLM picks on the virtual GPU what it picks on an A100. It is run by pytest."""
+"""vLLM picks on the virtual GPU what it picks on an L40S. It is run by pytest."""
 
 import pytest
 import torch

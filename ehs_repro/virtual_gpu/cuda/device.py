@@ -1,6 +1,6 @@
 """The card: what it says of itself, and its random numbers.
 
-Kept: an A100's compute capability, by which vLLM picks its kernels.
+Kept: an L40S's compute capability, by which vLLM picks its kernels.
 Dropped: accounting. Torch's own allocations are not counted against the memory.
 """
 
@@ -16,15 +16,15 @@ from ..replacing import IfPresent, around, lacking, replace, returning
 
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
-SHARED_BYTES = 163 << 10
+SHARED_BYTES = 99 << 10
 CUDA = torch.device("cuda", 0)
 PROPERTIES = SimpleNamespace(
     name=NAME,
     total_memory=TOTAL_BYTES,
     major=8,
-    minor=0,
+    minor=9,
     multi_processor_count=4,
-    max_threads_per_multi_processor=2048,
+    max_threads_per_multi_processor=1536,
     regs_per_multiprocessor=1 << 16,
     shared_memory_per_block=48 << 10,
     shared_memory_per_block_optin=SHARED_BYTES,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..errors import CudaError
 from . import memory
 from .streams import current_stream
 
@@ -35,12 +36,14 @@ def in_dummy_batch() -> bool:
     return bool(_dummy_conditions) and _dummy_conditions[-1]()
 
 
-def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def allocate(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_output: bool = False
+) -> torch.Tensor:
+    """An output that a capture has not computed is zeros if it is new, as vLLM's tests expect."""
     if capture := current_stream().capture:
-        return capture.pool.allocate(shape, strides, dtype)
-    storage = memory.poisoned(memory.span_bytes(shape, strides, dtype), dtype)
-    if in_dummy_batch():  # A skipped kernel would leave poison where a GPU leaves numbers.
-        storage.fill_(0)
+        return capture.pool.allocate(shape, strides, dtype, is_output)
+    # In a dummy batch, a skipped kernel would leave poison where a GPU leaves numbers.
+    storage = memory.new_block(memory.span_bytes(shape, strides, dtype), dtype, in_dummy_batch())
     return memory.tensor_in(memory.device_storage(storage), 0, shape, strides, dtype)
 
 
@@ -54,8 +57,8 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(hidden)
 
 
-def wrong_side(what: str) -> RuntimeError:
-    return RuntimeError(
+def wrong_side(what: str) -> CudaError:
+    return CudaError(
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"cuda:0 and cpu! (in {what})"
     )

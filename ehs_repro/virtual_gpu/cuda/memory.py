@@ -75,10 +75,12 @@ def tensor_in(
     return _device_tensor(layout, storage)
 
 
-def poisoned(size: int, dtype: torch.dtype) -> Any:
-    """NaN for floats. Whole numbers are far too large to index anything."""
+def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
+    """Poison is NaN for floats. Whole numbers are far too large to index anything."""
     block = _empty(size, dtype=torch.uint8, device=_CPU)
-    if size <= _MOST_POISONED_BYTES:
+    if is_blank:
+        block.zero_()
+    elif size <= _MOST_POISONED_BYTES:
         is_float = dtype.is_floating_point or dtype.is_complex
         block.fill_(0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE)
     return block.untyped_storage()
@@ -98,14 +100,14 @@ class Pool:
         """Apart, because the collector may return a block in the middle of a search."""
 
     def allocate(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_blank: bool
     ) -> torch.Tensor:
         while self._returned:
             bisect.insort(self._free, self._returned.pop(), key=len)
         size = span_bytes(shape, strides, dtype)
         fitting = bisect.bisect_left(self._free, size, key=len)
         reusable = size and fitting < len(self._free)
-        block = self._free.pop(fitting) if reusable else poisoned(size, dtype)
+        block = self._free.pop(fitting) if reusable else new_block(size, dtype, is_blank)
         tensor = tensor_in(device_storage(block), 0, shape, strides, dtype)
         if size:
             tensor.untyped_storage().lease = _Lease(self._returned, block)

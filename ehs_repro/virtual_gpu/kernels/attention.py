@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.launches import launch_on_views
-from ..errors import IllegalAddressError, NoStandInError
+from ..errors import CudaError, IllegalAddressError, NoStandInError
 from .registry import binding, kernel
 
 _QUERIES_AT_ONCE = 512
@@ -91,8 +91,9 @@ def _flash_attention(
         own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
         for start in range(begin, end, _QUERIES_AT_ONCE):
             rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
+            seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
             out[rows], totals[:, rows] = attend(
-                q[rows], keys, values, at - oldest, scoring, own_slopes
+                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes
             )
 
 
@@ -122,7 +123,7 @@ def _varlen_fwd(
     if dropout or left_padding is not None:
         raise NoStandInError.naming("FlashAttention with dropout or left padding")
     if not q.dtype == k.dtype == v.dtype:
-        raise RuntimeError("query, key and value must have the same dtype")
+        raise CudaError("query, key and value must have the same dtype")
     out = torch.empty_like(q) if out is None else out
     totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     if zero_first:

@@ -13,6 +13,7 @@ from triton.runtime import interpreter, jit
 
 from ..cuda import memory, pinned
 from ..cuda.launches import as_kernel, launch
+from ..errors import HostPointerError
 from ..replacing import replace
 from . import bounds
 
@@ -45,7 +46,7 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
         elif pinned.is_pinned(tensor):
             storages.append(tensor.untyped_storage())
         elif tensor.data_ptr():
-            raise ValueError(
+            raise HostPointerError(
                 f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
             )
     elif isinstance(value, tuple):

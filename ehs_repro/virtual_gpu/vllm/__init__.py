@@ -7,7 +7,7 @@ from ..replacing import module_exists
 from . import compiler, mapped_memory, v0_engine, warm_up
 
 # Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
-HIDDEN_PACKAGES = ("flashinfer", "tilelang", "cutlass", "quack", "vllm.cumem_allocator")
+HIDDEN_PACKAGES = ("flashinfer", "tilelang", "vllm.cumem_allocator")
 
 
 def install() -> None:

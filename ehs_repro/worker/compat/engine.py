@@ -1,11 +1,16 @@
 """Builds the vLLM engine that a case describes."""
 
+import copy
 import dataclasses
 import inspect
 import os
+import traceback
+import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from vllm import LLM, EngineArgs, ModelRegistry
 
 from ...cases import BLOCK_SIZE, Case
@@ -18,13 +23,29 @@ if not v0_engine.is_target():
     from . import recurrent_layers, weightless_layers
 
 
+_SOFT_DEFAULTS = (
+    "enable_chunked_prefill",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "block_size",
+    "kv_cache_memory_bytes",
+)
+
+
 def storage_path(job: Job) -> Path:
     return Path(job.directory) / "hidden_states"
 
 
-def build(job: Job, model: Model) -> Any:
+def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
+    """`without` names keys to leave out: the case's where it has them, or else our defaults."""
     case = job.case
-    _check_keys(case)
+    _check_keys(case.engine)
+    given = {key: value for key, value in case.engine.items() if key not in without}
+    defaults = {
+        key: value
+        for key, value in _small_defaults(case, given).items()
+        if key in case.engine or key not in without
+    }
     folder = Path(job.directory) / "model"
     model.save(folder)
     arguments = {
@@ -39,16 +60,38 @@ def build(job: Job, model: Model) -> Any:
     _register_models()
     if case.runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
-    arguments |= _small_defaults(case) | _speculation(job, case, folder) | case.engine
+    arguments |= defaults | _speculation(job, case, folder) | copy.deepcopy(given)
     return LLM(**arguments).llm_engine
 
 
-def _check_keys(case: Case) -> None:
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    known |= set(inspect.signature(LLM.__init__).parameters) - {"self", "kwargs"}
-    for key in case.engine.keys() - known:
-        hint = did_you_mean(key, known)
-        raise InputError(f"engine.{key} is not an argument of this vLLM's LLM class.{hint}")
+def default_keys(case: Case) -> list[str]:
+    return [key for key in _SOFT_DEFAULTS if key not in case.engine]
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Any error while the arguments are read; after that, only one that vLLM spells out."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not any(frame.filename.endswith("vllm/v1/engine/core.py") for frame in frames):
+        return True
+    is_raised = isinstance(error, ValidationError) or (frames[-1].line or "").startswith("raise")
+    return is_raised and isinstance(error, (ValueError, NotImplementedError))
+
+
+def _check_keys(engine: dict[str, Any]) -> None:
+    known = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    own = inspect.signature(LLM.__init__).parameters.keys() - {"self", "kwargs"}
+    what = "an argument of this vLLM's LLM class"
+    _check_table(engine, dict.fromkeys(own) | known, "engine", what)
+
+
+def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what: str) -> None:
+    for key, value in table.items():
+        if key not in known:
+            raise InputError(f"{where}.{key} is not {what}.{did_you_mean(key, known)}")
+        for kind in (known[key], *typing.get_args(known[key])) if isinstance(value, dict) else ():
+            if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+                fields = {field.name: field.type for field in dataclasses.fields(kind)}
+                _check_table(value, fields, f"{where}.{key}", f"a field of {kind.__name__}")
 
 
 def _register_models() -> None:
@@ -65,16 +108,17 @@ def _register_models() -> None:
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
 
 
-def _small_defaults(case: Case) -> dict[str, Any]:
+def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
     """vLLM's own sizes suit a data-centre GPU. Its other defaults are left alone."""
-    engine: dict[str, Any] = case.engine
-    token_budget = engine.get("max_num_batched_tokens", max(case.max_model_len, 128))
+    rows_each = 1 + (case.drafts.tokens if case.drafts else 1)
+    enough = max(case.max_model_len, 128, given.get("max_num_seqs", 0) * rows_each)
+    token_budget = given.get("max_num_batched_tokens", enough)
     return {
         "max_num_batched_tokens": token_budget,
         "max_num_seqs": min(16, token_budget),
         "block_size": BLOCK_SIZE,
         "enable_chunked_prefill": False,  # Some releases refuse it with extraction.
-        "kv_cache_memory_bytes": case.cache_bytes,
+        "kv_cache_memory_bytes": case.cache_bytes * 3 // 2,  # The model's attention needs some.
         "gpu_memory_utilization": 0.1,  # On a real GPU, vLLM checks that this share is free.
         "disable_log_stats": True,
     }

@@ -13,6 +13,7 @@ import torch
 
 from ...cases import Case, Refusal
 from ..models.base import Model
+from . import storage
 
 _REFUSALS: dict[Refusal, str] = {
     "cache-too-small": r"larger than the available KV cache memory|KV cache is needed",
@@ -24,6 +25,10 @@ _REFUSALS: dict[Refusal, str] = {
 
 class UnsupportedError(Exception):
     """The target lacks a feature that the case needs. A patch may raise it too."""
+
+    def __init__(self, message: str, feature: str | None = None) -> None:
+        super().__init__(message)
+        self.feature = feature
 
 
 def refusal_in(error: BaseException) -> Refusal | None:
@@ -42,23 +47,28 @@ def has_module(name: str) -> bool:
 
 def require_features(case: Case, model: Model) -> None:
     if case.extracts and not has_module("vllm.model_executor.models.extract_hidden_states"):
-        raise UnsupportedError("this vLLM cannot extract hidden states")
+        raise UnsupportedError("this vLLM cannot extract hidden states", "extraction")
     if not has_module("vllm.v1"):
         if not (case.drafts and case.drafts.method == "ngram" and model.runs_on_v0):
-            raise UnsupportedError("the V0 engine runs only the stamped model, with ngram drafts")
+            text = "the V0 engine runs only the stamped model, with ngram drafts"
+            raise UnsupportedError(text, "v1-engine")
         return
     if case.runner == "v1" and not has_module("vllm.v1.worker.gpu_model_runner"):
-        raise UnsupportedError("this vLLM has no model runner V1")
+        raise UnsupportedError("this vLLM has no model runner V1", "runner-v1")
     if case.runner == "v2" and case.extracts and not _v2_extracts():
-        raise UnsupportedError("model runner V2 cannot extract hidden states in this vLLM")
-    if case.extracts and case.num_layers in case.layers and not eagle_mixin():
-        raise UnsupportedError("this vLLM cannot save the state after the last layer")
+        text = "model runner V2 cannot extract hidden states in this vLLM"
+        raise UnsupportedError(text, "runner-v2")
+    if case.extracts and model.num_layers in case.layers and not eagle_mixin():
+        text = "this vLLM cannot save the state after the last layer"
+        raise UnsupportedError(text, "final-state")
     if case.engine.get("mamba_cache_mode") == "all" and not _mamba_has_block_indices():
-        raise UnsupportedError("this vLLM has no Mamba cache mode with block indices")
-    if "output-rows" in case.needs and not saves_output_rows():
-        raise UnsupportedError("this vLLM has no include_output_tokens")
-    if case.extracts and model.has_cache_groups and not _connector_supports_groups():
-        raise UnsupportedError("this vLLM's connector does not support hybrid caches")
+        text = "this vLLM has no Mamba cache mode with block indices"
+        raise UnsupportedError(text, "mamba-block-indices")
+    if "output-rows" in case.needs and not storage.saves_output_rows():
+        raise UnsupportedError("this vLLM has no include_output_tokens", "output-rows")
+    if case.extracts and model.has_cache_groups and not storage.supports_cache_groups():
+        text = "this vLLM's connector does not support hybrid caches"
+        raise UnsupportedError(text, "hybrid-extraction")
 
 
 def _v2_extracts() -> bool:
@@ -70,20 +80,6 @@ def _mamba_has_block_indices() -> bool:
 
     fields = dataclasses.fields(BaseMambaAttentionMetadata)
     return any(field.name.startswith("block_idx_") for field in fields)
-
-
-def connector_module() -> Any:
-    package = "vllm.distributed.kv_transfer.kv_connector.v1"
-    return importlib.import_module(f"{package}.example_hidden_states_connector")
-
-
-def _connector_supports_groups() -> bool:
-    return hasattr(connector_module().ExampleHiddenStatesConnector, "request_finished_all_groups")
-
-
-def saves_output_rows() -> bool:
-    """Output rows came with saving after a request ends, which is what PendingSave is for."""
-    return hasattr(connector_module(), "PendingSave")
 
 
 def eagle_mixin() -> tuple[type, ...]:

@@ -33,7 +33,7 @@ class StampedModel(torch.nn.Module):
         self.sampler = Sampler()
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, *a: Any, **k: Any) -> Any:
-        return stamps.stamped_rows(input_ids, positions, 0)
+        return stamps.final_rows(input_ids, positions)
 
     def compute_logits(self, rows: torch.Tensor, sampling_metadata: Any) -> torch.Tensor:
         return stamps.logits(rows[sampling_metadata.selected_token_indices], echoes=False)

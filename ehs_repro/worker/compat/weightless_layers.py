@@ -13,10 +13,13 @@ from ..models import stamps
 from . import releases
 
 
-def idle_attention(vllm_config: Any, layer: int) -> nn.Module:
-    """Never called. It makes vLLM allocate a KV cache group and build its metadata."""
+def _attention(vllm_config: Any, layer: int) -> nn.Module:
+    """Called or not, it makes vLLM allocate a KV cache and build its metadata."""
+    heads = vllm_config.model_config.hf_config.ehs_heads
     name = f"model.layers.{layer}.self_attn.attn"
-    return Attention(4, 64, 1.0, cache_config=vllm_config.cache_config, prefix=name)
+    return Attention(
+        heads, stamps.FEATURES, 1.0, cache_config=vllm_config.cache_config, prefix=name
+    )
 
 
 class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
@@ -27,11 +30,10 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.start_layer, self.end_layer = 0, config.num_hidden_layers
-        self.is_constant = config.ehs_constant
+        self.is_constant, self.has_context = config.ehs_constant, config.ehs_context
+        self.heads = config.ehs_heads
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(
-            [idle_attention(vllm_config, 0)] if config.ehs_attention else []
-        )
+        self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.embed_tokens(input_ids)
@@ -48,12 +50,24 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         inputs_embeds: torch.Tensor | None = None,
     ) -> Any:
         positions = self.mix(input_ids, positions)
-        rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
+        final = stamps.final_rows(input_ids, positions)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
-        saved = [rows(input_ids, positions, layer) for layer in asked]
-        final = stamps.stamped_rows(input_ids, positions, self.end_layer)
-        return (final, saved) if saved else final
+        if not asked:
+            return final
+        rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
+        layers = torch.stack([positions.new_full((), layer) for layer in asked])
+        saved = rows(input_ids, positions, self._context(input_ids, positions), layers)
+        return final, [column.contiguous() for column in saved.unbind(1)]
+
+    def _context(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """It comes through vLLM's own attention, so a wrong block or a false hit changes it."""
+        if not self.has_context:
+            return positions
+        values = stamps.features(input_ids, positions).to(torch.bfloat16).repeat(1, self.heads)
+        alike = torch.zeros_like(values)
+        means = self.layers[0](alike, alike, values)
+        return stamps.context_from_means(means[:, : stamps.FEATURES], positions)
 
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
@@ -82,8 +96,8 @@ class WeightlessEagle(WeightlessLlama):
         self.config = config = vllm_config.model_config.hf_config
         self.model = nn.Module()
         self.model.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.model.attention = idle_attention(vllm_config, config.num_hidden_layers)
+        self.model.attention = _attention(vllm_config, config.num_hidden_layers)
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **unused: Any) -> Any:
-        rows = stamps.stamped_rows(input_ids, positions + 1, 0)
+        rows = stamps.final_rows(input_ids, positions + 1)
         return rows, rows

@@ -1,7 +1,10 @@
-"""Reads back what a connector saved."""
+"""Reads what a connector saved, as the release's own client does, and as soon as it may."""
 
 import fcntl
+import hashlib
 import importlib
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +16,10 @@ from safetensors.torch import load
 from ...cases import Request
 from ...errors import InputError
 from ...protocol import Connector
-from ..judge.records import Files, Saved
+from ..compat import storage as layout
+from ..judge.records import Files, Lock, Look, Saved
+
+_SECONDS_FOR_LAST_WRITES = 10
 
 
 @dataclass(eq=False)
@@ -34,44 +40,96 @@ class Client:
     def __init__(self, storage: Path, connector: Connector | None) -> None:
         self._storage = storage
         self._outside = _import_reader(connector) if connector else None
+        self._waiting: dict[Ticket, Path] = {}
+        self._first: dict[Ticket, Look] = {}
+        self._looking = threading.Lock()
 
-    def collect(self, tickets: list[Ticket]) -> Files:
-        found = {ticket.index: self._read(ticket) for ticket in tickets}
-        return Files({index: saved for index, saved in found.items() if saved})
+    def receive(self, ticket: Ticket, transfer_params: dict[str, Any] | None) -> None:
+        ticket.transfer_params = transfer_params or {}
+        if not self._outside and (path := layout.path_in(ticket.transfer_params)):
+            with self._looking:
+                self._waiting[ticket] = path
+            self.look()
 
-    def _read(self, ticket: Ticket) -> Saved | None:
+    def look(self) -> None:
+        """Read each file whose lock no longer stops a client. It never blocks on one."""
+        with self._looking:
+            for ticket, path in list(self._waiting.items()):
+                if (seen := _look_at(path)[0]).lock != "held":
+                    self._first[ticket] = seen
+                    del self._waiting[ticket]
+
+    def collect(self, tickets: list[Ticket], engine_died: bool = False) -> Files:
+        """A dead engine owes nothing more, so only what was already delivered is read."""
+        if self._outside:
+            found = {t: self._ask_reader(t) for t in tickets if t.finished and not engine_died}
+        elif engine_died:
+            found = {ticket: self._read(ticket, 0) for ticket in tickets if ticket in self._first}
+        else:
+            deadline = time.monotonic() + _SECONDS_FOR_LAST_WRITES
+            found = {ticket: self._read(ticket, deadline) for ticket in tickets}
+        saved = {ticket.index: each for ticket, each in found.items() if each}
+        owned = {
+            file
+            for each in saved.values()
+            if each.path
+            for file in layout.files_of(Path(each.path))
+        }
+        everything = () if self._outside or engine_died else self._storage.rglob("*")
+        strays = sorted(file.name for file in everything if file not in owned and not file.is_dir())
+        self._waiting.clear()
+        self._first.clear()
+        return Files(saved, strays, layout.saves_output_rows())
+
+    def _read(self, ticket: Ticket, deadline: float) -> Saved | None:
+        path = layout.path_in(ticket.transfer_params)
+        if ticket.aborted:  # It is told of no file, but whoever reads the folder will find it.
+            path = path or layout.left_behind(self._storage, ticket.name)
+        if path is None:
+            return None
+        last, data = _look_at(path)
+        while last.lock == "held" and time.monotonic() < deadline:
+            time.sleep(0.01)
+            last, data = _look_at(path)
+        looks: dict[str, Any] = {"first": self._first.get(ticket), "last": last}
+        try:
+            return Saved(str(path), None if data is None else load(data), **looks)
+        except Exception as error:
+            return Saved(str(path), unreadable=f"{type(error).__name__}: {error}", **looks)
+
+    def _ask_reader(self, ticket: Ticket) -> Saved | None:
+        assert self._outside
         path = ticket.transfer_params.get("hidden_states_path")
         try:
-            if self._outside:
-                if not ticket.finished:
-                    return None
-                tensors = self._outside(ticket.name, ticket.transfer_params, self._storage)
-            else:
-                path = path or self._left_behind(ticket)
-                tensors = _load_when_written(Path(path)) if path else None
-            if tensors is None:
+            given = self._outside(ticket.name, ticket.transfer_params, self._storage)
+            if given is None:
                 return None
-            keys = ("hidden_states", "token_ids")
-            return Saved(path, {key: torch.as_tensor(tensors[key]).cpu() for key in keys})
+            tensors = {
+                key: torch.as_tensor(given[key]).cpu() for key in layout.KEYS if key in given
+            }
+            return Saved(path, tensors, is_outside=True)
         except FileNotFoundError:
             return None
         except Exception as error:
             return Saved(path, unreadable=f"{type(error).__name__}: {error}")
 
-    def _left_behind(self, ticket: Ticket) -> str | None:
-        """An aborted request is told of no file, but whoever reads the folder will find it."""
-        if ticket.aborted:
-            for file in self._storage.glob(f"{ticket.name}-*.safetensors*"):
-                return str(file).removesuffix(".lock")
-        return None
 
-
-def _load_when_written(path: Path) -> dict[str, torch.Tensor]:
-    lock = path.with_name(path.name + ".lock")
-    if lock.exists():
-        with lock.open() as held:
-            fcntl.flock(held, fcntl.LOCK_SH)
-    return load(path.read_bytes())
+def _look_at(path: Path) -> tuple[Look, bytes | None]:
+    lock: Lock = "none"
+    if lock_path := layout.lock_of(path):
+        try:
+            with lock_path.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lock = "granted"
+        except FileNotFoundError:
+            lock = "missing"
+        except BlockingIOError:
+            return Look("held", None), None
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return Look(lock, None), None
+    return Look(lock, hashlib.sha1(data).hexdigest()), data
 
 
 def _import_reader(connector: Connector) -> Callable[..., Any]:

@@ -7,13 +7,15 @@ from .. import progress
 from ..compat.requests import SteppedEngine
 from ..event_log import emit
 from .client import Client, Ticket
+from .late_writers import writers_held
 
 # A connector saves a step or two after a request ends, and frees its blocks after that.
 _STEPS_TO_SAVE = 4
 _STEPS_WITHOUT_WORK = 200
 
 
-def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> None:
+def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> bool:
+    """Whether the engine got to the end."""
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for ticket in tickets:
         arrivals[ticket.request.arrive_step].append(ticket)
@@ -30,14 +32,20 @@ def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> None:
                 emit(Aborted(request=ticket.name))
                 engine.abort(ticket.name)
         busy, before = engine.is_busy(), progress.batches
-        for output in engine.step():
-            ticket = by_name[output.name]
-            new, ticket.generated = output.tokens[ticket.generated :], len(output.tokens)
-            emit(Answered(request=ticket.name, tokens=new, finished=output.finished))
-            ticket.finished, ticket.transfer_params = output.finished, output.transfer_params or {}
+        with writers_held(client.look):
+            for output in engine.step():
+                ticket = by_name[output.name]
+                new, ticket.generated = output.tokens[ticket.generated :], len(output.tokens)
+                emit(Answered(request=ticket.name, tokens=new, finished=output.finished))
+                if output.finished:
+                    ticket.finished = True
+                    client.receive(ticket, output.transfer_params)
+            client.look()
         emit(Stepped())
         step += 1
         quiet_steps = 0 if busy else quiet_steps + 1
         stalled_steps = stalled_steps + 1 if busy and progress.batches == before else 0
         if stalled_steps == _STEPS_WITHOUT_WORK:
-            return emit(Stalled(steps=stalled_steps))
+            emit(Stalled(steps=stalled_steps))
+            return False
+    return True

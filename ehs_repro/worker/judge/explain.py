@@ -1,5 +1,6 @@
 """Says what wrong rows hold, and how they came to."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Explainer:
         self._model = model
         self._layers = layers
         self._origins = origins
+        self._right = functools.lru_cache(1)(lambda tokens: model.states(list(tokens), layers))
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
         """For each column, the layer that it equals in every row."""
@@ -88,9 +90,10 @@ class Explainer:
         if stamp and stamp.token == PADDING_TOKEN:
             return Content("padding", f"a padding row{part}")
         if stamp:
-            if (stamp.token, stamp.position) == (tokens[row], row):
+            if self._model.stamp_at(tokens, row) == stamp._replace(layer=0):
                 return self._other_layer(column, stamp.layer)
-            return self._misplaced(record, row, stamp, part)
+            return self._misplaced(record, tokens, row, stamp, part)
+        part += self._wrong_elements(tokens, row, column, vector)
         return Content("wrong-values", f"values that no row of this model has{part}")
 
     def _other_layer(self, column: int, layer: int) -> Content:
@@ -100,9 +103,29 @@ class Explainer:
             text += ", so the final state is one layer early"
         return Content("other-layer", text)
 
-    def _misplaced(self, record: RequestRecord, row: int, stamp: Stamp, part: str) -> Content:
-        at, offset = slice(stamp.position, stamp.position + 1), stamp.position - row
-        matching = [origin for origin in self._origins if origin.tokens[at] == [stamp.token]]
+    def _wrong_elements(
+        self, tokens: list[int], row: int, column: int, vector: torch.Tensor
+    ) -> str:
+        """Where it is wrong, if much of it is right."""
+        wrong = (vector != self._right(tuple(tokens))[row, column]).nonzero().flatten().tolist()
+        if self._model.tolerance or not 0 < len(wrong) <= len(vector) * 3 // 4:
+            return ""
+        span = describe_rows([*range(wrong[0], wrong[-1] + 1)])
+        return f", at {span.replace('row', 'element')}"
+
+    def _misplaced(
+        self, record: RequestRecord, tokens: list[int], row: int, stamp: Stamp, part: str
+    ) -> Content:
+        offset = stamp.position - row
+        matching = [
+            origin
+            for origin in self._origins
+            if origin.tokens[stamp.position : stamp.position + 1] == [stamp.token]
+            and self._model.stamp_at(origin.tokens, stamp.position) == stamp._replace(layer=0)
+        ]
+        if (stamp.token, offset) == (tokens[row], 0):
+            whose = f", as in {matching[0].label}" if matching else ""
+            return Content("wrong-context", f"its own tokens, but after other ones{whose}{part}")
         if any(origin.record is record for origin in matching):
             return Content(
                 "shifted", f"its own {{positions}}, shifted by {-offset:+}{part}", offset

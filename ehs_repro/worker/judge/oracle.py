@@ -11,8 +11,10 @@ from collections.abc import Sequence
 import torch
 
 from ...cases import Case
-from ...results import RequestResult, describe_rows
+from ...results import Finding, RequestResult, describe_rows
+from ..compat.storage import KEYS
 from ..models.base import Model
+from .delivery import check_format, check_protocol
 from .explain import Explainer, Origin, unseen_damage
 from .records import Files, RequestRecord, Run, Saved
 
@@ -26,6 +28,7 @@ class Oracle:
 
     def __init__(self, case: Case, model: Model, run: Run, earlier: Sequence[list[int]]) -> None:
         self._case, self._model, self._run = case, model, run
+        self._was_cut_short = False
         self._layers = sorted(case.layers)
         self._truths = {
             record: model.continued(record.prompt, record.spec.max_tokens, case.max_model_len)
@@ -35,8 +38,14 @@ class Oracle:
         origins += [Origin("an earlier request", truth, None) for truth in earlier]
         self._explainer = Explainer(model, self._layers, origins)
 
-    def judge(self, files: Files) -> list[RequestResult]:
-        return [self._judge_request(record, files) for record in self._run.requests]
+    def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
+        """If the engine raised or stalled, only what it had delivered by then is judged."""
+        self._was_cut_short = was_cut_short
+        results = [self._judge_request(record, files) for record in self._run.requests]
+        for name in files.strays:
+            message = f"The file {name} belongs to no request."
+            self._run.findings.append(Finding(kind="stray-file", message=message))
+        return results
 
     def _judge_request(self, record: RequestRecord, files: Files) -> RequestResult:
         run, saved = self._run, files.by_request.get(record.index)
@@ -50,17 +59,21 @@ class Oracle:
         if not self._case.extracts:
             return result
         result.max_abs_diff = None
-        if saved and saved.unreadable:
-            run.report(
-                record, "missing-file", f"its saved states cannot be read ({saved.unreadable})"
-            )
-            return result
         if saved:
-            self._check_saved(record, saved, files.holds_outputs, result)
+            check_protocol(run, record, saved)
+        if saved and saved.unreadable:
+            text = f"its saved states cannot be read ({saved.unreadable})"
+            run.report(record, "missing-file", text)
+            return result
+        if saved and saved.tensors is not None:
+            if check_format(run, record, saved, self._model.dtype):
+                self._check_saved(record, saved, files.holds_outputs, result)
+        elif self._was_cut_short:
+            return result
         elif record.finished:
             run.report(record, "missing-file", "it finished, but nothing was saved")
-        else:
-            result.max_abs_diff = 0.0 if record.aborted else None
+        elif record.aborted:
+            result.max_abs_diff = 0.0
         computed = len(record.prompt) + max(len(record.output) - 1, 0)
         saved_rows = result.hidden_states_shape[0] if result.hidden_states_shape else 0
         damaged = {row for row in record.damage if row < computed}
@@ -70,7 +83,7 @@ class Oracle:
 
     def _check_tokens(self, record: RequestRecord, result: RequestResult) -> None:
         got, right = record.output, self._truths[record][len(record.prompt) :]
-        if record.aborted:
+        if record.aborted or (self._was_cut_short and not record.finished):
             right = right[: len(got)]
         if any(a == b for a, b in itertools.pairwise(right[:-1])):
             self._run.reach("repeated-token", record)
@@ -88,10 +101,11 @@ class Oracle:
 
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
         truth = self._truths[record]
-        if not (record.spec.include_output_tokens and holds_outputs):
-            return record.prompt
+        with_outputs = record.spec.include_output_tokens and holds_outputs
         if record.aborted:  # Any length is right, so long as rows and tokens agree.
-            return truth[:saved]
+            return (truth if with_outputs else record.prompt)[:saved]
+        if not with_outputs:
+            return record.prompt
         if len(truth) - 1 > len(record.prompt):
             self._run.reach("output-rows", record)
         return truth[:-1]  # The last token is never fed to the model.
@@ -99,8 +113,9 @@ class Oracle:
     def _check_saved(
         self, record: RequestRecord, saved: Saved, holds_outputs: bool, result: RequestResult
     ) -> None:
-        run, states = self._run, saved.tensors["hidden_states"]
-        token_ids = saved.tensors["token_ids"].flatten().tolist()
+        assert saved.tensors
+        run, (states, ids) = self._run, (saved.tensors[key] for key in KEYS)
+        token_ids = ids.flatten().tolist()
         tokens = self._tokens_to_save(record, len(token_ids), holds_outputs)
         result.hidden_states_path = saved.path
         result.hidden_states_shape = list(states.shape)
@@ -142,8 +157,8 @@ class Oracle:
         wrong = model.differs(states, expected)
         result.max_abs_diff = _finite(torch.where(wrong, errors, 0).max())
         result.mismatch_rows = wrong.any(dim=1).nonzero().flatten().tolist()
-        result.last_row_sum = _finite(states[-1].float().sum())
-        result.last_row_mean = _finite(states[-1].float().mean())
+        result.last_row_sum = _finite(states[-1].double().sum())
+        result.last_row_mean = _finite(states[-1].double().mean())
         if result.mismatch_rows:
             run.findings += self._explainer.wrong_rows(record, tokens, states, wrong)
         if model.tolerance:

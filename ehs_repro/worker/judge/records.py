@@ -1,11 +1,22 @@
 """The judge's own notes while it goes through the events. Nothing outside it changes them."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 
 from ...cases import Request
 from ...results import CacheMap, Cause, Edge, Finding, Kind
+
+Lock = Literal["none", "missing", "held", "granted"]
+
+
+class Look(NamedTuple):
+    """One try at reading a file."""
+
+    lock: Lock
+    digest: str | None
+    """Of its bytes, if it could be read."""
 
 
 @dataclass(frozen=True)
@@ -13,13 +24,19 @@ class Saved:
     """What a client found for one request."""
 
     path: str | None
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] | None = None
     unreadable: str | None = None
+    first: Look | None = None
+    """At the first moment when a client that had been given the path could have read it."""
+    last: Look | None = None
+    is_outside: bool = False
 
 
 @dataclass(frozen=True)
 class Files:
     by_request: dict[int, Saved] = field(default_factory=dict)
+    strays: list[str] = field(default_factory=list)
+    """The names of those that belong to no request."""
     holds_outputs: bool = True
     """Whether the target can save the rows of generated tokens."""
 
@@ -46,6 +63,7 @@ class RequestRecord:
     first_step: int = -1
     last_step: int = -1
     """The first and last steps that computed any of it."""
+    computed: int = 0
     conditions: set[Edge] = field(default_factory=set)
     blocks: list[list[int]] = field(default_factory=list)
     damage: dict[int, Damage] = field(default_factory=dict)

@@ -23,7 +23,7 @@ class ScheduleJudge:
         joined = any(not holder.is_new for holder, _ in computing)
         for holder, span in computing:
             record = holder.record
-            record.last_step = run.step
+            record.last_step, record.computed = run.step, span.end
             record.first_step = run.step if record.first_step < 0 else record.first_step
             if holder.is_new:
                 self._note_admission(record, span, joined)
@@ -35,6 +35,15 @@ class ScheduleJudge:
         if computing and any(abs(event.rows - size) <= 1 for size in sizes):
             run.reach("graph-edge")
         return [holder for holder, _ in held]
+
+    def note_abort(self, record: RequestRecord) -> None:
+        size = self._scheduler.block_size
+        size = next((g.block_size for g in self._scheduler.groups if g.holds_states), size)
+        last_block = (len(record.prompt) - 1) // size * size
+        if record.output:
+            self._run.reach("abort-decoding", record)
+        elif last_block < record.computed < len(record.prompt):
+            self._run.reach("abort-in-last-block", record)
 
     def _holder(self, record: RequestRecord, span: Span) -> Holder:
         record.blocks = span.blocks or record.blocks
@@ -48,6 +57,8 @@ class ScheduleJudge:
             reach("prefix-hit", record)
         elif any(span.last_groups):
             reach("block-reuse", record)
+        if record.spec.repeats and 0 < record.spec.repeats.start <= span.start:
+            reach("repeated-block", record)
         if joined:
             reach("late-arrival", record)
         if len(record.prompt) % size in (0, 1, size - 1):

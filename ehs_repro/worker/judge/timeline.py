@@ -17,11 +17,11 @@ _OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen)
 class _EngineJudge:
     def __init__(self, run: Run, scheduler: seen.SchedulerBuilt, runner: seen.RunnerBuilt) -> None:
         self._run, self._whole_group = run, 1 + scheduler.draft_tokens
-        self._schedule = ScheduleJudge(run, scheduler, runner)
+        self.schedule = ScheduleJudge(run, scheduler, runner)
         self._cache = runner.cache_shape and CacheJudge(run, scheduler, runner.cache_shape)
 
     def follow(self, scheduled: seen.Scheduled, effects: list[seen.Event]) -> None:
-        holders = self._schedule.follow(scheduled)
+        holders = self.schedule.follow(scheduled)
         if self._cache:
             self._cache.after_schedule(holders)
         if replayed := any(isinstance(event, seen.Replayed) for event in effects):
@@ -50,6 +50,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record = run.by_name[event.request]
                 record.aborted = True
                 run.reach("abort-running" if record.first_step >= 0 else "abort-queued", record)
+                if engine:
+                    engine.schedule.note_abort(record)
             case seen.Answered():
                 record = run.by_name[event.request]
                 record.output += event.tokens

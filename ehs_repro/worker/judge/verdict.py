@@ -13,6 +13,14 @@ from .oracle import Oracle
 from .records import Files, Run
 from .timeline import follow
 
+_WHOSE = {
+    "patch": "A fault in a patch",
+    "harness": "A fault in the harness",
+    "virtual-gpu": "A limit of the virtual GPU",
+    "machine": "A limit of this machine",
+}
+_CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization")
+
 
 @dataclass(frozen=True)
 class Judged:
@@ -33,17 +41,23 @@ def judge(
     """
     case, run = job.case, follow(job.case, events)
     fields = _facts(model, events)
-    if raised := last(Raised, events):
-        verdict, reason = _after_exception(case, run, raised)
-        fields |= _observed(run) if verdict == "fail" else {}
-        fields["bad_input"] = raised.owner == "input"
-    elif not run.by_name:
-        verdict, reason = "pass", "The engine was built."
-    else:
-        assert model, "an engine that served requests had a model"
-        stalled = last(Stalled, events)
-        requests = [] if stalled else Oracle(case, model, run, earlier).judge(files)
+    raised = _most_telling([event for event in events if isinstance(event, Raised)])
+    requests: list[RequestResult] = []
+    if model and run.by_name:
+        was_cut_short = bool(raised or last(Stalled, events))
+        requests = Oracle(case, model, run, earlier).judge(files, was_cut_short)
+    raised = raised or _cannot_be_served(case, run, events)
+    if raised:
+        verdict, reason = _after_exception(job, run, raised)
+        fields |= {"bad_input": raised.owner == "input", "refused_keys": raised.keys}
+    elif run.by_name:
         verdict, reason = _after_run(case, run, requests)
+    else:
+        verdict, reason = "pass", "The engine was built."
+    if verdict == "fail" and model and (keys := model.changed_by(case.engine)):
+        verdict = "error"
+        reason = f"engine.{keys[0]} changes what the model computes, so it cannot be judged."
+    elif verdict == "fail" or not raised:
         raw = [request.raw_abs_diff for request in requests if request.raw_abs_diff is not None]
         fields |= _observed(run) | {"requests": requests, "raw_abs_diff": max(raw, default=None)}
         # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
@@ -104,19 +118,51 @@ def _after_run(case: Case, run: Run, requests: list[RequestResult]) -> tuple[Ver
     return "pass", ""
 
 
-def _after_exception(case: Case, run: Run, raised: Raised) -> tuple[Verdict, str]:
+def _most_telling(raised: list[Raised]) -> Raised | None:
+    """vLLM's own error may only follow from an earlier one of somebody else's."""
+    return min(raised, key=lambda each: each.owner == "vllm", default=None)
+
+
+def _cannot_be_served(case: Case, run: Run, events: Sequence[Event]) -> Raised | None:
+    """Some releases accept a cache that a request can never fit, and then wait."""
+    scheduler = last(SchedulerBuilt, events)
+    if not (scheduler and last(Stalled, events)):
+        return None
+    usable = scheduler.num_blocks - 1  # One is reserved.
+    for record in run.requests:
+        tokens = len(record.prompt) + len(record.output) + scheduler.lookahead
+        tokens = min(tokens + scheduler.draft_tokens * bool(record.output), scheduler.max_model_len)
+        needed = sum(1 if g.is_recurrent else -(-tokens // g.block_size) for g in scheduler.groups)
+        keys = [key for key in _CACHE_SIZES if key in case.engine]
+        if keys and needed > usable and not (record.finished or record.aborted):
+            text = (
+                f"engine.{keys[0]} leaves {usable} usable blocks, so the cache cannot hold "
+                f"request {record.index}, which needs {needed}."
+            )
+            return Raised(owner="input", error="", text=text, source="", keys=keys[:1])
+    return None
+
+
+def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
     message = f"{raised.error}: {raised.text} (at {raised.source})"
-    if raised.owner == "unsupported":
-        return "skip", raised.text
-    if raised.owner in ("input", "patch", "virtual-gpu"):
+    if raised.owner == "input" or raised.error == "PatchError":
         return "error", raised.text
-    if raised.refusal and raised.refusal == case.expect_refusal:
+    if raised.owner in _WHOSE:
+        return "error", f"{_WHOSE[raised.owner]}: {message}"
+    is_expected = raised.refusal and raised.refusal == job.case.expect_refusal
+    # Ids that the case format accepts are valid ones, and a cache's size is bad input by now.
+    lacking = raised.feature if raised.owner == "unsupported" else raised.refusal
+    is_skip = raised.owner == "unsupported" or lacking in ("chunked-prefill", "runner-feature")
+    if not (is_expected or is_skip):
+        run.findings.append(
+            Finding(kind="exception", message=message, step=run.step, source=raised.source)
+        )
+    if run.findings:
+        return "fail", run.findings[0].message
+    if is_expected:
         return "pass", f"vLLM refused it, as it should: {raised.text}"
-    if raised.refusal and raised.refusal != "layer-ids":  # Ids that a case accepts are valid.
-        return "skip", f"vLLM refuses this by design: {raised.text}"
-    if raised.owner == "harness":
-        return "error", f"A fault in the harness: {message}"
-    run.findings.append(
-        Finding(kind="exception", message=message, step=run.step, source=raised.source)
-    )
-    return "fail", run.findings[0].message
+    reason = "vLLM refuses this by design: " * bool(raised.refusal) + raised.text
+    if lacking and job.recorded_skips is not None and lacking not in job.recorded_skips:
+        doubt = "The case would skip, but no such skip is recorded for this release"
+        return "error", f"{doubt}: {reason}"
+    return "skip", reason

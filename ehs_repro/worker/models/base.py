@@ -9,6 +9,17 @@ import torch
 from ...cases import MAX_MODEL_LEN, Case, Request
 from .tokens import VOCAB_SIZE, make_prompts
 
+_CHANGING = (
+    "hf_overrides",
+    "hf_config_path",
+    "quantization",
+    "runner",
+    "convert",
+    "generation_config",
+    "override_generation_config",
+    "logits_processors",
+)
+
 
 class Stamp(NamedTuple):
     """What a row says that it was computed from."""
@@ -16,6 +27,7 @@ class Stamp(NamedTuple):
     token: int
     position: int = 0
     layer: int = 0
+    context: int = 0
 
 
 class Model(ABC):
@@ -54,6 +66,15 @@ class Model(ABC):
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
         return None
+
+    def stamp_at(self, tokens: list[int], position: int) -> Stamp:
+        """What `decode` gives for layer 0 there."""
+        return Stamp(tokens[position], position)
+
+    def changed_by(self, engine: dict[str, Any]) -> list[str]:
+        """The settings under which vLLM is right to compute something else."""
+        lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
+        return [key for key in engine if key in _CHANGING] + ["kv_cache_dtype"] * bool(lossy)
 
     def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float | None:
         """How far the logits that a trainer would compute are from the model's, if it has any."""

@@ -42,7 +42,7 @@ class Hybrid(Stamped):
 
     def settings(self) -> dict[str, Any]:
         own = {"layers_block_type": ["attention", "mamba"], "chunk_size": 8}
-        return super().settings() | own | {"ehs_attention": True, "ehs_mixers": self.mixers}
+        return super().settings() | own | {"ehs_heads": 4, "ehs_mixers": self.mixers}
 
 
 class Gdn(Hybrid):

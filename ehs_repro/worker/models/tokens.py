@@ -21,12 +21,15 @@ def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
 
 
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
-    """Outside a shared prefix, no two requests have the same token at the same position."""
+    """Outside what they share or repeat, no two have the same token at the same position."""
     stride = 0 if echoes else 11  # One repeated token is what gives an n-gram drafter drafts.
     prompts: list[list[int]] = []
     for serial, request in enumerate(requests, first_serial):
         own = [1 + (9 + 190 * serial + stride * at) % _PRIME for at in range(request.prompt_len)]
         if shared := request.shares_prefix:
             own[: shared.tokens] = prompts[shared.request][: shared.tokens]
+        if repeated := request.repeats:
+            span = slice(repeated.start, repeated.start + repeated.tokens)
+            own[span] = prompts[repeated.request][span]
         prompts.append(own)
     return prompts

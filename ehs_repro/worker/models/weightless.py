@@ -1,5 +1,6 @@
 """Llamas with no weights, whose rows are a known function of the tokens and the layer."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ from .base import Model, Stamp
 from .tokens import PADDING_TOKEN, next_token
 
 
+@functools.lru_cache(maxsize=64)
+def _contexts(tokens: tuple[int, ...]) -> torch.Tensor:
+    return stamps.contexts(torch.tensor(tokens))
+
+
 class Stamped(Model):
     architecture = "WeightlessLlama"
     runs_on_v0 = True
@@ -17,7 +23,7 @@ class Stamped(Model):
 
     def settings(self) -> dict[str, Any]:
         """What its layers in vLLM read from the config."""
-        return {"ehs_constant": False, "ehs_attention": not self.case.extracts}
+        return {"ehs_constant": False, "ehs_heads": 1, "ehs_context": self.case.extracts}
 
     def save(self, folder: Path) -> None:
         self.llama_config(
@@ -36,11 +42,14 @@ class Stamped(Model):
         return tokens[1:]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
-        ids, positions = torch.tensor(tokens), torch.arange(len(tokens))
-        return torch.stack([self.rows(ids, positions, layer) for layer in layers], dim=1)
+        context, positions = _contexts(tuple(tokens)), torch.arange(len(tokens))
+        return self.rows(torch.tensor(tokens), positions, context, torch.tensor(layers))
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
-        return stamps.read_stamps(vector[None])[0]
+        return stamps.read_stamp(vector)
+
+    def stamp_at(self, tokens: list[int], position: int) -> Stamp:
+        return Stamp(tokens[position], position, 0, int(_contexts(tuple(tokens))[position]))
 
 
 class Constant(Stamped):
@@ -48,7 +57,9 @@ class Constant(Stamped):
     rows = staticmethod(stamps.constant_rows)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"ehs_constant": True}
+        """Its published figures are those of a cache with no other layer."""
+        heads = int(not self.case.extracts)
+        return {"ehs_constant": True, "ehs_heads": heads, "ehs_context": False}
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
         return Stamp(PADDING_TOKEN) if (vector == stamps.CONSTANT_PADDING).all() else None

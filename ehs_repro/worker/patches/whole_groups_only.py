@@ -1,4 +1,4 @@
-"""Fault: GDN accepts only whole speculative groups, as an older XPU kernel did."""
+"""Fault: GDN finds the last accepted state only for a batch of whole speculative groups."""
 
 from typing import Any
 
@@ -8,12 +8,8 @@ from ehs_repro.worker.planting import around
 
 
 @around(GDNAttentionMetadataBuilder, "build")
-def require_whole_groups(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
+def forget_accepted(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
     metadata = build(builder, *args, **kwargs)
-    groups, size = metadata.num_spec_decodes, builder.num_spec + 1
-    if metadata.num_spec_decode_tokens != groups * size:
-        raise RuntimeError(
-            "Expected spec_token == num_spec_decodes * (num_speculative_tokens + 1), "
-            f"but {metadata.num_spec_decode_tokens} != {groups} * {size}"
-        )
+    if metadata.num_spec_decode_tokens != metadata.num_spec_decodes * (builder.num_spec + 1):
+        metadata.num_accepted_tokens.fill_(1)
     return metadata

@@ -1,0 +1,59 @@
+"""Forces the order that is worst for a client: writers start late, and the client is instant."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+from unittest import mock
+
+from .. import blame
+from ..event_log import emit
+
+# For a task that its submitter awaits by other means than its result, or that never ends.
+_PATIENCE_SECONDS = 3
+
+
+@contextlib.contextmanager
+def writers_held(look: Callable[[], None]) -> Iterator[None]:
+    """A pool's tasks start only after the block, and `look` follows every call that they make."""
+    held: list[tuple[threading.Event, futures.Future[Any]]] = []
+    submit = futures.ThreadPoolExecutor.submit
+
+    def submit_held(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        gate = threading.Event()
+
+        def run() -> Any:
+            gate.wait(_PATIENCE_SECONDS)
+            sys.setprofile(lambda frame, event, value: look() if event == "c_return" else None)
+            try:
+                return task(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+
+        future = submit(pool, run)
+
+        def result(timeout: float | None = None) -> Any:
+            gate.set()
+            return futures.Future.result(future, timeout)
+
+        future.result = result  # type: ignore[method-assign]
+        held.append((gate, future))
+        return future
+
+    try:
+        with mock.patch.object(futures.ThreadPoolExecutor, "submit", submit_held):
+            yield
+    finally:
+        for gate, future in held:
+            gate.set()
+            _await(future)
+
+
+def _await(future: "futures.Future[Any]") -> None:
+    """vLLM only logs a writer's error. If it is not vLLM's, a missing file proves nothing."""
+    with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
+        error = future.exception(_PATIENCE_SECONDS)
+        if error and (raised := blame.describe(error)).owner != "vllm":
+            emit(raised)

@@ -1,0 +1,12 @@
+"""Fault: the second half of each saved vector is a copy of the first."""
+
+from typing import Any
+
+from ehs_repro.worker.planting import around_save
+
+
+@around_save
+def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+    first, second = tensors["hidden_states"].chunk(2, dim=-1)
+    second.copy_(first)
+    save(tensors, path)
