@@ -164,7 +164,7 @@ class BugReference(Table):
 
 
 class BugRecord(Table):
-    """A file in cases/bugs."""
+    """A file in cases/records/bugs."""
 
     summary: str
     report: str | None = None

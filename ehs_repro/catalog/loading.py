@@ -3,7 +3,7 @@
 import re
 import tomllib
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from ..cases import Case
 from ..errors import InputError, did_you_mean
-from . import shipped
+from . import records, shipped
 
 MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 16
+# tomllib takes minutes over a key of very many parts. No comment or value looks like one.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_DEPTH * 4}}}", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,12 @@ def load_case(name_or_path: str) -> CaseFile:
         )
     text = _read_text(path)
     try:
-        fields = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        fields = _parse(text)
+    except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}{_line_of(error, text)}.") from error
     case = validate(fields, str(path))
     try:
+        case = records.with_recorded_bugs(case)
         patches = [find_patch(patch, path.parent) for patch in case.patches]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -100,12 +105,37 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for setting in settings:
         try:
-            parsed |= tomllib.loads(setting)
-        except tomllib.TOMLDecodeError as error:
+            parsed |= _parse(setting)
+        except ValueError as error:
             raise InputError(
-                f"--set {setting}: write it as in TOML, such as enforce_eager=true ({error})."
+                f"--set {setting:.200}: write it as in TOML, such as enforce_eager=true ({error})."
             ) from error
     return parsed
+
+
+def _parse(text: str) -> dict[str, Any]:
+    too_deep = ValueError(f"keys or lists are nested past the limit of {MAX_DEPTH} levels")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    try:
+        fields = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise error if isinstance(error, tomllib.TOMLDecodeError) else _too_large() from None
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH + 1):
+        if any(isinstance(each, int) and not -(2**63) <= each < 2**63 for each in level):
+            raise _too_large()
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for each in lists if isinstance(each, (list, ValuesView)) for part in each]
+    if level:
+        raise too_deep
+    return fields
+
+
+def _too_large() -> ValueError:
+    return ValueError("an integer does not fit in 64 bits")
 
 
 def _read_text(path: Path) -> str:
@@ -144,7 +174,7 @@ def _describe(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         known = _keys_at(location[:-1])
         hint = did_you_mean(location[-1], known) or f" The keys here are {', '.join(known)}."
-        return f"{key} is not a known key.{hint}"
+        return f"{key:.200} is not a known key.{hint}"
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["type"] == "value_error":

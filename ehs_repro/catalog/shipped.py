@@ -6,6 +6,7 @@ _PACKAGE = Path(__file__).parents[1]
 _IN_WHEEL = _PACKAGE / "shipped_cases"
 CASES = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
 OPEN_CASES = CASES / "open"
+SKIPS = CASES / "records" / "skips.toml"
 CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-table-overflow")
 
 
@@ -19,6 +20,10 @@ def case_files() -> dict[str, Path]:
 
 def is_open(case: Path) -> bool:
     return case.parent == OPEN_CASES
+
+
+def bug_files() -> dict[str, Path]:
+    return {file.stem: file for file in sorted((CASES / "records" / "bugs").glob("*.toml"))}
 
 
 def patch_files() -> dict[str, Path]:

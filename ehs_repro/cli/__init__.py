@@ -1,14 +1,13 @@
 """The command line. Commands import what they need when they run, to keep --help quick."""
 
-import io
 import os
-import signal
 import sys
 from collections.abc import Callable
 
 import typer
 
 from ..errors import Exit, InputError
+from ..system import terminal
 from . import (
     audit,
     bisect,
@@ -60,18 +59,26 @@ def _require_linux(context: typer.Context) -> None:
 def main() -> None:
     # To find its plugins, pydantic would read the metadata of every package beside vLLM.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, signal.default_int_handler)
+    terminal.outlive_the_reader()
+    terminal.interrupt_on_signals()
+    status = _run()
+    is_for_git = "--git-bisect" in sys.argv and sys.argv[1] != "exec"
+    if is_for_git and status in (Exit.BAD_INPUT, Exit.NO_VERDICT):
+        status = Exit.BISECT_ABORT  # No case was tried, and git would take 2 or 3 for "bad".
+    sys.exit(status)
+
+
+def _run() -> int | str | None:
     try:
-        app(prog_name="ehs-repro")
+        return app(prog_name="ehs-repro")
+    except SystemExit as ended:
+        return ended.code
     except InputError as error:
         from ..reports.console import complain
 
         complain(str(error))
-        sys.exit(Exit.BAD_INPUT)
+        return Exit.BAD_INPUT
     except Exception:
         # Python's own status would be 1, which here says that vLLM failed.
         sys.excepthook(*sys.exc_info())
-        sys.exit(Exit.NO_VERDICT)
+        return Exit.NO_VERDICT

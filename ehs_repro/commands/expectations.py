@@ -1,22 +1,46 @@
 """Results against recorded failures, and the exit status they give."""
 
-from ..cases import Case
+from ..cases import Case, Symptom
 from ..errors import Exit
-from ..results import Result
+from ..results import Finding, Result
+
+
+def follows_from(finding: Finding, earlier: Finding) -> bool:
+    """Whether it is only another trace of the same damage to the same request."""
+    if finding.request != earlier.request:
+        return False
+    if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
+        return finding.kind == "cache-damage" and finding.cause != "padding-write"
+    # Without its cached rows, the rest of a file is out of place.
+    lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
+    return lacks_its_start and finding.kind in ("shifted", "other-request")
+
+
+def unexplained(findings: list[Finding], symptoms: list[Symptom]) -> list[Finding]:
+    matching = [each for each in findings if any(symptom.matches(each) for symptom in symptoms)]
+    return [
+        finding
+        for finding in findings
+        if finding not in matching and not any(follows_from(finding, each) for each in matching)
+    ]
 
 
 def apply_expectation(result: Result, case: Case, release: str) -> Result:
-    """A fault of the harness is never what was expected."""
-    known = case.known_failure(release)
-    if known is None or result.verdict == "error":
+    """Every finding has to be explained, and every recorded bug has to show.
+
+    A fault of the harness is never what was expected.
+    """
+    known = case.known_failures(release)
+    if not known or result.verdict == "error":
         return result
     if result.verdict != "fail":
-        expectation = "missing"
-    elif any(known.symptom.matches(finding) for finding in result.findings):
-        expectation = "known"
-    else:
-        expectation = "different"
-    return result.model_copy(update={"expectation": expectation})
+        return result.model_copy(update={"expectation": "missing"})
+    shown = {each.name for each in known if any(map(each.symptom.matches, result.findings))}
+    others = unexplained(result.findings, [each.symptom for each in known])
+    is_known = not others and shown == {each.name for each in known}
+    findings = others + [finding for finding in result.findings if finding not in others]
+    expectation = "known" if is_known else "different"
+    return result.model_copy(update={"expectation": expectation, "findings": findings})
 
 
 def exit_status(results: list[Result]) -> Exit:

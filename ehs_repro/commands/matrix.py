@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 from ..catalog.loading import CaseFile, select_cases
 from ..errors import Exit, InputError
 from ..reports import matrix as report
+from ..reports import words
 from ..reports.console import console_beside, err, write_report
 from ..reports.matrix import Matrix
 from ..reports.terminal import say
@@ -34,7 +36,7 @@ def run_matrix(
     markdown: Path | None,
 ) -> Exit:
     console = console_beside(json, markdown)
-    files, _ = select_cases(names, include_open)
+    files, left_out = select_cases(names, include_open)
     session = Session(run)
     results: Matrix = {column: {} for column in _expand(vllm)}
     interrupted = False
@@ -49,14 +51,25 @@ def run_matrix(
                     by_case[file.name] = apply_expectation(by_case[file.name], file.case, column)
     cases = [file.name for file in files]
     report.print_matrix(console, cases, results)
+    if left_out:
+        say(console, "\n" + words.left_out(left_out))
     write_report(json, report.as_json(cases, results))
     write_report(markdown, report.as_markdown(cases, results))
     everything = [result for by_case in results.values() for result in by_case.values()]
     return Exit.INTERRUPTED if interrupted else exit_status(everything)
 
 
-def _expand(given: list[str]) -> list[str]:
+def _specifier(text: str) -> SpecifierSet:
+    """An end such as the 0.22 of `0.21..0.22` takes in every 0.22 release."""
+    low, dots, high = text.partition("..")
+    if not dots:
+        return SpecifierSet(text)
+    *first, last = Version(high).release
+    end = f"<={high}" if first[1:] else "<" + ".".join(map(str, [*first, last + 1]))
+    return SpecifierSet(f">={low},{end}")
 
+
+def _expand(given: list[str]) -> list[str]:
     columns = []
     for text in given:
         if is_path(text):
@@ -64,10 +77,9 @@ def _expand(given: list[str]) -> list[str]:
                 raise InputError(f"--vllm {text} does not exist.")
             columns.append(text)
         elif text[:1] in "<>=!~" or ".." in text:
-            low, dots, high = text.partition("..")
             try:
-                found = index.releases(SpecifierSet(f">={low},<={high}" if dots else text))
-            except InvalidSpecifier as error:
+                found = index.releases(_specifier(text))
+            except (InvalidSpecifier, InvalidVersion) as error:
                 raise InputError(f"--vllm {text} is not a range such as '>=0.21,<0.24'.") from error
             if not found:
                 raise InputError(f"The package index has no release of vLLM in {text}.")
@@ -87,7 +99,6 @@ def _fill(
     gigabytes: float,
     restart: bool,
 ) -> None:
-
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
     with resuming("matrix", (inputs, session.options.device), restart) as journal:

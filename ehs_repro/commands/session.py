@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from ..cases import Case
+from ..catalog import records
 from ..catalog.loading import CaseFile, find_patch
 from ..errors import InputError
 from ..protocol import Connector, Job
@@ -89,12 +90,14 @@ class Session:
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
+        tested = min(workers.target.version, NEWEST_TESTED, key=Version)
         return Job(
             name=name,
             case=case,
             directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
             patches=[str(patch) for patch in (patches or []) + self.patches],
             connector=self.connector,
+            recorded_skips=records.lacking_features(tested),
         )
 
     def run(

@@ -81,7 +81,7 @@ def run_all(
     print_summary(suite.console, suite.results)
     if left_out:
         suite.console.print()
-        say(suite.console, f"Open bugs, not run without --open: {', '.join(left_out)}.")
+        say(suite.console, words.left_out(left_out))
     status = suite.finish()
     if options.trace:
         suite.print_all_results()

@@ -48,7 +48,7 @@ def print_coverage(console: Console, tally: Tally) -> None:
         f"({rate:.1f} a second); {tally.failures} failed.",
     )
     reached = ", ".join(f"{edge} {count}" for edge, count in sorted(tally.edges.items()))
-    say(console, f"Edges reached: {reached or 'none'}.")
+    say(console, f"Conditions reached: {reached or 'none'}.")
     if missed := [e for e in typing.get_args(Edge) if e not in (*tally.edges, *_OUT_OF_REACH)]:
         say(console, f"Not reached: {', '.join(missed)}.")
     for reason, count in tally.refusals.most_common(4):

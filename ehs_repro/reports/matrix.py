@@ -24,7 +24,7 @@ def _rows(cases: list[str], matrix: Matrix, columns: list[str]) -> list[list[str
 
 def print_matrix(console: Console, cases: list[str], matrix: Matrix) -> None:
     """In as many tables as the terminal's width needs."""
-    room = console.width - max(map(len, cases)) - 2
+    room = console.width - min(max(map(len, cases)), console.width // 3) - 2
     per_table = max(1, room // (max(6, *map(len, matrix)) + 2))
     for start in range(0, len(matrix), per_table):
         columns = [*matrix][start : start + per_table]

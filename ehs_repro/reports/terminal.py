@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -24,7 +25,11 @@ def print_table(console: Console, columns: Sequence[str], rows: Iterable[Sequenc
     table.padding = (0, 1, 0, 0)
     for column in columns:
         first = not table.columns
-        table.add_column(Text(words.printable(column)), overflow="fold", no_wrap=first)
+        table.add_column(Text(words.printable(column)), overflow="fold")
+        if first:  # A long name folds here, and leaves the other columns their room.
+            rows = list(rows)
+            widest = max(cell_len(words.printable(row[0])) for row in [columns, *rows])
+            table.columns[0].width = min(widest, console.width // 3)
     for row in rows:
         table.add_row(*(Text(words.printable(cell), STYLES.get(cell, "")) for cell in row))
     console.print(table)
@@ -70,7 +75,7 @@ def print_detail(console: Console, result: Result) -> None:
     if result.raw_abs_diff is not None:
         notes.append(f"Largest difference {result.raw_abs_diff:.2g}; tolerance {result.tolerance}.")
     if result.edges:
-        notes.append(f"Edges reached: {', '.join(result.edges)}.")
+        notes.append(f"Conditions reached: {', '.join(result.edges)}.")
     if any(notes):
         console.print()
     for note in filter(None, notes):

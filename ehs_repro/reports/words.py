@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from ..results import Result, describe_rows
+from ..results import Finding, Result, describe_rows
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -40,7 +40,11 @@ def cells(result: Result) -> tuple[str, ...]:
 
 
 def explanations(result: Result, most: int | None = 3) -> list[str]:
-    lines = [finding.message for finding in result.findings[:most]]
+    """Each distinct kind of finding, however many there are, and then repeats up to `most`."""
+    kinds: dict[object, Finding] = {}
+    repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
+    shown = [*kinds.values(), *repeats][: most and max(most, len(kinds))]
+    lines = [finding.message for finding in shown]
     if hidden := len(result.findings) - len(lines):
         lines.append(f"And {hidden} more; `ehs-repro case` and --json show all.")
     if not lines and result.verdict != "pass":
@@ -48,8 +52,12 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
     if result.expectation == "missing":
         lines.append("The case records a failure on this release, but it did not fail.")
     elif result.expectation == "different":
-        lines.append("This is not the symptom that the case records for this release.")
+        lines.append("These are not the symptoms that the case records for this release.")
     return lines
+
+
+def left_out(names: list[str]) -> str:
+    return f"Open bugs, not run without --open: {', '.join(names)}."
 
 
 def tally(results: list[Result]) -> str:

@@ -59,8 +59,10 @@ def open_target(
             ) as under,
             checkouts.overlay(source, under.python) as overlay,
         ):
-            public = Version(under.version).public
-            yield replace(under, version=f"{public}+checkout", overlay=overlay)
+            version = f"{Version(under.version).public}+checkout"
+            if Path(vllm).is_file():
+                version = str(checkouts.stated_version(source) or version)
+            yield replace(under, version=version, overlay=overlay)
     elif python:
         raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
     else:

@@ -36,7 +36,7 @@ def unpacked(path: Path) -> Iterator[Path]:
         yield root
 
 
-def _stated_version(root: Path) -> Version | None:
+def stated_version(root: Path) -> Version | None:
     if (root / ".git").exists():
         command = ["git", "-C", str(root), "describe", "--tags", "--abbrev=0", "--match", "v[0-9]*"]
         if tag := subprocess.run(command, capture_output=True, text=True).stdout.strip():
@@ -50,7 +50,7 @@ def _stated_version(root: Path) -> Version | None:
 
 
 def nearest_release(root: Path) -> str:
-    stated = _stated_version(root)
+    stated = stated_version(root)
     if stated and environments.is_installed(stated.base_version):
         return stated.base_version
     if stated and (release := index.newest_matching(f"<={stated.base_version}")):

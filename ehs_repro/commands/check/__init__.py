@@ -1,1 +1,1 @@
-"""Turns a real `vllm serve` command into small cases that reach the same edges."""
+"""Turns a real `vllm serve` command into small cases that meet the same conditions."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...cases import Case
-from ...errors import Exit
+from ...errors import Exit, InputError
 from ...reports import hunt as report
 from ...reports.console import console_beside, err, write_report
 from ...reports.terminal import say
@@ -45,9 +45,13 @@ def run_check(
         given = parse_serve_arguments(workers, _after_serve(arguments or []), run.timeout)
         plan = plan_for(given, session.connector)
         session.connector = plan.connector
-        if "enable_chunked_prefill" not in given and run_case(plan.cases[0]).verdict == "skip":
+        tried = run_case(plan.cases[-1])
+        if "enable_chunked_prefill" not in given and tried.verdict == "skip":
             plan = plan_for(given | {"enable_chunked_prefill": False}, session.connector)
             plan.changes.append("Added --no-enable-chunked-prefill, which this release demands.")
+            tried = run_case(plan.cases[-1])
+        if tried.bad_input or tried.verdict == "skip":
+            raise InputError(f"These arguments cannot be checked: {tried.reason}")
         rounds = check_rounds(seed, plan.cases)
         tally, interrupted = hunting.search(session, workers, rounds, seconds, shrinks_engine=False)
         reported = hunting.save_findings(tally, out, target.as_arguments() + run.as_arguments())

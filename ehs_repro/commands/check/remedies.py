@@ -6,6 +6,7 @@ from typing import Any
 
 from ...cases import Case
 from ...results import Result
+from ..hunt.shrink import with_settings
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("--no-async-scheduling",): {"async_scheduling": False},
@@ -15,7 +16,7 @@ _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("--max-num-seqs", "1"): {"max_num_seqs": 1},
 }
 # A flag that only moves the sizes can dodge one case and leave the bug. So each is tried
-# only if the failure reached the edge that the flag removes.
+# only if the failure met the condition that the flag removes.
 _REMOVES = {
     "enable_prefix_caching": {"prefix-hit"},
     "enforce_eager": {"graph-replay", "padded-write"},
@@ -23,15 +24,6 @@ _REMOVES = {
     "max_num_seqs": {"late-arrival", "preemption"},
     "async_scheduling": {"repeated-token", "length-limit", "output-rows"},
 }
-
-
-def _with(case: Case, settings: dict[str, Any]) -> Case:
-    engine = case.engine | settings
-    if "enable_chunked_prefill" in settings:
-        engine["max_num_batched_tokens"] = 2 * case.max_model_len
-    if "enforce_eager" in settings:
-        engine.pop("compilation_config", None)
-    return case.model_copy(update={"engine": engine})
 
 
 def find_remedy(case: Case, failure: Result, run: Callable[[Case], Result]) -> list[str]:
@@ -46,6 +38,6 @@ def find_remedy(case: Case, failure: Result, run: Callable[[Case], Result]) -> l
         relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
     for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
         settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
-        if run(_with(case, settings)).verdict == "pass":
+        if run(with_settings(case, settings)).verdict == "pass":
             return [word for flags in chosen for word in flags]
     return []

@@ -75,7 +75,7 @@ def _flag(name: str) -> str:
 
 def _scaled_limit(given: int | None, block: int) -> int:
     """A few blocks, and as far past a block's end as the real limit is."""
-    few_blocks = max(64, 2 * block)
+    few_blocks = max(64, 3 * block)
     if not given or given < 0:
         return few_blocks
     return given if given <= few_blocks + block else few_blocks + given % block

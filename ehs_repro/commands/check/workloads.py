@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...cases import Case, Request, SharedPrefix
-from ..hunt.generate import Round, rounds
+from ..hunt.generate import Round, repeating_a_block, rounds
 
 
-def _edge_workloads(case: Case) -> list[list[Request]]:
+def _fixed_workloads(case: Case) -> list[list[Request]]:
     engine: dict[str, Any] = case.engine
     longest, block = case.max_model_len - 1, engine["block_size"]
     short = min(block + 1, longest)
@@ -32,9 +32,11 @@ def _edge_workloads(case: Case) -> list[list[Request]]:
         [Request(prompt_len=max(longest - 3, 1), max_tokens=8, include_output_tokens=True)],
         [Request(prompt_len=longest, max_tokens=4, abort_step=1)],
         [decoding, Request(prompt_len=short, abort_step=0)],
+        [Request(prompt_len=short, max_tokens=12, abort_step=4)],
+        *([repeating_a_block(block, 1)] if longest > 2 * block else []),
     ]
 
 
 def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
-    edges = [Round(case, _edge_workloads(case), is_required=True) for case in cases]
-    return itertools.chain(edges, rounds(seed, cases))
+    fixed = [Round(case, _fixed_workloads(case), is_required=True) for case in cases]
+    return itertools.chain(fixed, rounds(seed, cases))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from ...catalog.loading import CaseFile
 from ...results import Edge, Finding, Result
 from ...searches import Bug
+from ..expectations import follows_from
 
-# Edges that select a code path. The others, such as a full cache, come and go with the sizes.
+# Conditions that select a code path. Others, such as a full cache, come and go with the sizes.
 _TRIGGERS: frozenset[Edge] = frozenset(
     (
         "abort-queued",
@@ -20,31 +21,39 @@ _TRIGGERS: frozenset[Edge] = frozenset(
         "repeated-token",
     )
 )
+# Which of these a row from elsewhere is, is an accident of what was nearby.
+_MISPLACED = ("other-request", "shifted", "leftover", "padding")
 
 
 @dataclass(frozen=True)
 class Signature:
     family: str
     triggers: frozenset[Edge]
+    source: str | None = None
 
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
-        if finding.kind == "exception" or finding.cause == "padding-write":
-            # The line says more than the edges do.
-            return cls(f"{finding.cause or finding.kind} at {finding.source}", frozenset())
-        # What a wrong row holds is an accident of what was nearby, so those are one family.
-        family = "rows" if finding.rows and finding.kind != "cache-damage" else finding.kind
+        family: str = finding.cause or finding.kind
+        if family in ("exception", "padding-write"):  # The line says more than the conditions.
+            return cls(family, frozenset(), finding.source)
+        if family in _MISPLACED or (family == "wrong-values" and "computed as" in finding.message):
+            family = "misplaced"
         return cls(family, _TRIGGERS.intersection(result.edges))
 
     def explains(self, other: "Signature") -> bool:
-        """A smallest failure explains those of its family that reach every edge that it needs."""
-        side_effect = other.family == "cache-damage" and self.family in ("rows", "wrong-tokens")
-        return (self.family == other.family or side_effect) and self.triggers <= other.triggers
+        """A smallest failure explains those of its family that meet all of its conditions."""
+        is_alike = (self.family, self.source) == (other.family, other.source)
+        return is_alike and self.triggers <= other.triggers
+
+
+def root_findings(result: Result) -> list[Finding]:
+    findings = result.findings
+    return [each for each in findings if not any(follows_from(each, root) for root in findings)]
 
 
 def same_kind(finding: Finding, result: Result) -> Finding | None:
     kind = (finding.kind, finding.cause, finding.source)
-    return next((f for f in result.findings if (f.kind, f.cause, f.source) == kind), None)
+    return next((f for f in root_findings(result) if (f.kind, f.cause, f.source) == kind), None)
 
 
 def signature_of(bug: Bug) -> Signature:
@@ -52,18 +61,22 @@ def signature_of(bug: Bug) -> Signature:
 
 
 def matching_case(bug: Bug, shipped: list[CaseFile]) -> str | None:
-    """Asked only once the search is over."""
+    """Asked only once the search is over. A case stands for the first bug that it names."""
+    signature = signature_of(bug)
+    matches = []
     for file in shipped:
-        upstream = file.case.upstream
-        if not (upstream and upstream.affected and file.case.extracts):
+        case, first = file.case, file.case.upstream
+        if not (first and first.affected and case.extracts):
             continue
-        symptom = upstream.symptom.model_copy(update={"rows": None})
-        needs = _TRIGGERS.intersection(file.case.needs)
-        same_path = needs == signature_of(bug).triggers or " at " in signature_of(bug).family
-        if (
-            same_path
-            and file.case.model != "llama"
-            and any(map(symptom.matches, bug.result.findings))
-        ):
-            return file.name
-    return None
+        needs = _TRIGGERS.intersection(case.needs)
+        same_path = (
+            needs <= {*bug.result.edges} if signature.source else needs == signature.triggers
+        )
+        symptoms = [
+            known.symptom.model_copy(update={"rows": None})
+            for known in (first, *first.also)
+            if known.name == first.name
+        ]
+        if same_path and not case.expect_refusal and any(s.matches(bug.finding) for s in symptoms):
+            matches.append(file)
+    return min(matches, key=lambda file: len(file.case.needs)).name if matches else None

@@ -1,4 +1,4 @@
-"""Engines and workloads, drawn with a lean towards edges. Nothing here knows of any bug."""
+"""Engines and workloads, drawn with a lean towards limits. Nothing here knows of any bug."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from ...cases import Case, Request, SharedPrefix
+from ...cases import Case, Repeated, Request, SharedPrefix
 
 WORKLOADS_PER_ENGINE = 48
 
@@ -69,6 +69,18 @@ def draw_engine(random: Random) -> Case:
     )
 
 
+def repeating_a_block(block: int, number: int) -> list[Request]:
+    """The last prompt has the second's first `number` blocks, and then the first's next one."""
+    start = number * block
+    again = Request(
+        prompt_len=start + block + 1,
+        arrive_step=8,
+        shares_prefix=SharedPrefix(request=1, tokens=start),
+        repeats=Repeated(request=0, start=start, tokens=block),
+    )
+    return [Request(prompt_len=start + block), Request(prompt_len=start), again]
+
+
 @dataclass(frozen=True)
 class _Shape:
     """The sizes of an engine at which something changes."""
@@ -90,8 +102,12 @@ class _Shape:
         )
 
     def draw_workload(self, random: Random) -> list[Request]:
-        if random.random() < 0.15:
+        if (share := random.random()) < 0.15:
             return self._fill_the_cache(random)
+        if share < 0.22 and self.limit > 2 * self.block + 1:
+            return repeating_a_block(
+                self.block, random.randint(1, (self.limit - 2) // self.block - 1)
+            )
         requests: list[Request] = []
         staggered = random.random() < 0.5
         for _ in range(random.choice((1, 1, 2, 2, 2, 3, 3, 3, 4, 8))):

@@ -15,7 +15,7 @@ from ...runner.cases import run_job
 from ...runner.warm_engine import WarmEngine
 from ...runner.workers import Workers
 from ...searches import Bug, Tally
-from .bugs import Signature, same_kind, signature_of
+from .bugs import Signature, root_findings, same_kind, signature_of
 from .generate import Round
 from .shrink import Requests, joined, shrink_engine, shrink_requests
 
@@ -96,7 +96,7 @@ class Hunt:
             if result.verdict == "error":
                 return False
             if result.verdict == "fail":
-                for finding in result.findings:
+                for finding in root_findings(result):
                     self._follow_up(drawn.case, history, finding, result, warm)
                 history = []  # What it damaged would be found again, and blamed on another.
             if self._elapsed() >= self.seconds and not drawn.is_required:
@@ -104,11 +104,11 @@ class Hunt:
         return True
 
     def _not_built(self, drawn: Round, result: Result) -> bool:
-        if result.bad_input:
+        if result.bad_input and not result.refused_keys:
             raise InputError(result.reason)
         with self._lock:
             self._dealt -= len(drawn.workloads)
-            if result.verdict == "skip":
+            if result.verdict == "skip" or result.refused_keys:
                 self.tally.refusals[result.reason] += 1
                 return True
             self._dealt += 1
@@ -177,7 +177,9 @@ class Hunt:
             job = self.make_job("shrink", simpler)
             return same_kind(finding, run_job(self.workers, job, self.timeout).result) is not None
 
-        start = next((requests for requests in (last, case.requests) if fails(requests)), None)
+        # Alone if that is enough, or else after what the engine had served before it.
+        starts = [last] if last == case.requests else [last, case.requests]
+        start = next(filter(fails, starts), None)
         if start is None:
             return case
         requests = shrink_requests(start, fails, lambda: time.monotonic() > deadline)

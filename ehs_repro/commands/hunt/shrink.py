@@ -1,8 +1,7 @@
 """Makes a failing workload smaller, for as long as it still fails in the same way.
 
-Hypothesis does not fit here. It shrinks only what it drew itself, by replaying the draws,
-and a failure on a reused engine also depends on earlier workloads, which it reports as
-flaky. tests/test_shrink.py shows both that and what this module does with the same fault.
+Hypothesis can do this too, but in many more tries, and each try is a run of the engine.
+`scripts/bench shrink` compares the two.
 """
 
 import functools
@@ -14,6 +13,13 @@ from ...cases import Case, Request, SharedPrefix
 
 Requests = list[Request]
 
+_FEATURES_OFF = {
+    "enforce_eager": True,
+    "async_scheduling": False,
+    "enable_prefix_caching": False,
+    "enable_chunked_prefill": False,
+}
+
 
 def joined(history: list[tuple[Requests, int]]) -> Requests:
     """Workloads, each with the steps that it took, as one that repeats them on a fresh engine."""
@@ -22,9 +28,12 @@ def joined(history: list[tuple[Requests, int]]) -> Requests:
     for workload, steps in history:
         first = len(requests)
         for request in workload:
-            shared = request.shares_prefix
-            shared = shared and shared.model_copy(update={"request": shared.request + first})
-            requests.append(_changed(_delayed(request, start), shares_prefix=shared))
+            borrowed = {
+                key: span.model_copy(update={"request": span.request + first})
+                for key in ("shares_prefix", "repeats")
+                if (span := getattr(request, key))
+            }
+            requests.append(_changed(_delayed(request, start), **borrowed))
         start += steps
     return requests
 
@@ -39,7 +48,7 @@ def _delayed(request: Request, steps: int) -> Request:
 
 
 def _keeping(requests: Requests, kept: list[int]) -> Requests:
-    """Shared prefixes are renumbered, and cut to what both prompts still have."""
+    """Borrowed tokens are renumbered, and cut to what both prompts still have."""
     result: Requests = []
     for index in kept:
         request, shared = requests[index], requests[index].shares_prefix
@@ -51,7 +60,12 @@ def _keeping(requests: Requests, kept: list[int]) -> Requests:
         if shared:
             tokens = min(shared.tokens, request.prompt_len, requests[shared.request].prompt_len)
             shared = SharedPrefix(request=kept.index(shared.request), tokens=tokens)
-        result.append(_changed(request, shares_prefix=shared))
+        repeated = None
+        if (span := request.repeats) and span.request in kept:
+            room = min(request.prompt_len, requests[span.request].prompt_len) - span.start
+            fitted = {"request": kept.index(span.request), "tokens": min(span.tokens, room)}
+            repeated = span.model_copy(update=fitted) if room > 0 else None
+        result.append(_changed(request, shares_prefix=shared, repeats=repeated))
     return result
 
 
@@ -90,6 +104,7 @@ def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
     changes: list[dict[str, Any]] = [
         {"abort_step": None},
         {"shares_prefix": None},
+        {"repeats": None},
         {"include_output_tokens": False},
     ]
     changes += [{"max_tokens": count} for count in _steps_down(request.max_tokens, 1)]
@@ -129,20 +144,21 @@ def shrink_requests(
             return requests
 
 
+def with_settings(case: Case, settings: dict[str, Any]) -> Case:
+    """Together with what else has to change for vLLM to accept them."""
+    engine = case.engine | settings
+    if "enable_chunked_prefill" in settings:
+        engine["max_num_batched_tokens"] = max(2 * case.max_model_len, 128)
+    if "enforce_eager" in settings:
+        engine.pop("compilation_config", None)
+    return case.model_copy(update={"engine": engine})
+
+
 def shrink_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
     """Turn off, one at a time, each feature that the failure does not need."""
-    whole_prompts = {"max_num_batched_tokens": max(case.max_model_len, 128)}
-    for change in (
-        {"enforce_eager": True, "compilation_config": None},
-        {"async_scheduling": False},
-        {"enable_prefix_caching": False},
-        {"enable_chunked_prefill": False, **whole_prompts},
-    ):
-        feature, off = next(iter(change.items()))
-        if case.engine.get(feature) != off:
-            engine = {
-                key: value for key, value in (case.engine | change).items() if value is not None
-            }
-            if fails(simpler := case.model_copy(update={"engine": engine})):
-                case = simpler
+    for feature, off in _FEATURES_OFF.items():
+        if case.engine.get(feature) != off and fails(
+            simpler := with_settings(case, {feature: off})
+        ):
+            case = simpler
     return case

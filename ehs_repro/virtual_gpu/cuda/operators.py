@@ -174,7 +174,9 @@ class _Operator:
             result = tuple(written) if returns > 1 else written[0]
         elif returns:
             shaped = forms.of_result(compute, args, kwargs, self._forms)
-            result = _mapped(lambda t: allocate(t.shape, t.stride(), t.dtype, is_output=True), shaped)
+            result = _mapped(
+                lambda t: allocate(t.shape, t.stride(), t.dtype, is_output=True), shaped
+            )
             outputs = [memory.on_host(tensor) for tensor in _tensors(result)]
         views, named = self._lower(args, kwargs, {})
         launch(functools.partial(_compute_into, outputs, compute, views, named), costly=True)
