@@ -8,7 +8,9 @@ from pathlib import Path
 OLD = "0.22.0"
 ROOT = Path(__file__).parents[1]
 SCRIPTS = Path(__file__).parent / "scripts"
+RELEASED = Path(__file__).parent / "released"
 COMMAND = [sys.executable, "-m", "ehs_repro"]
+REQUEST = "[[requests]]\nprompt_len = 8\n"
 SMALL_CASE = "[engine]\nenforce_eager = true\n\n[[requests]]\nprompt_len = 20\n"
 
 

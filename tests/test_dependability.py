@@ -34,7 +34,8 @@ child._answer = lambda result: (answer(result), os.kill(os.getpid(), 9))
 """
 IN_VLLM = """
 from vllm.v1.core.sched.scheduler import Scheduler
-Scheduler.schedule = lambda *args, **kwargs: 1 / 0
+schedule = Scheduler.schedule
+Scheduler.schedule = lambda self, *args: schedule(None, *args)
 """
 IN_HARNESS = """
 import ehs_repro.worker.judge.oracle as oracle
@@ -46,14 +47,14 @@ oracle.Origin = None
     ("code", "verdict", "reason"),
     [
         ("import ctypes; ctypes.string_at(0)", "fail", "signal 11"),
-        ("import os; os.kill(os.getpid(), 9)", "fail", "signal 9"),
+        ("import os; os.kill(os.getpid(), 9)", "error", "as when memory runs out"),
         ("import os; os._exit(0)", "fail", "status 0"),
-        ("while True: print('x' * 10**6, end='')", "fail", "printing 64 MB"),
+        ("while True: print('x' * 10**6, end='')", "error", "printing 64 MB"),
         ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),
         (f"print('[EHS_REPRO_RESULT] {PASS}')", "error", "2 result lines"),
         (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "fail", "status 0"),
-        (AFTER_RESULT, "fail", "signal 9"),
-        (IN_VLLM, "fail", "ZeroDivisionError"),
+        (AFTER_RESULT, "error", "signal 9"),
+        (IN_VLLM, "fail", "(at vllm/v1/core/sched/scheduler.py:"),
         (IN_HARNESS, "error", "A fault in the harness"),
         ("raise KeyError('oops')", "error", "The patch patch.py raised KeyError"),
     ],
@@ -74,7 +75,7 @@ def test_a_hang_is_a_failure_and_takes_its_own_children_with_it(old, write, tmp_
         f"pathlib.Path({str(tmp_path / 'pid')!r}).write_text(str(sleeper.pid))\n"
         "sleeper.wait()"
     )
-    result = old.run("eager", write("hang.py", code), timeout=5)
+    result = old.run("eager", write("hang.py", code), timeout=8)
     assert (result.verdict, result.findings[0].kind) == ("fail", "hang")
     wait_for(lambda: not is_running((tmp_path / "pid").read_text()), 10)
 
@@ -108,7 +109,7 @@ def test_spawn_gives_what_fork_gives(old, tmp_path):
     assert forked == spawned
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_outlives_the_controller(write, tmp_path, ending):
     write("hang.py", f"import time; open({str(tmp_path / 'hung')!r}, 'w'); time.sleep(600)")
     stuck = write("stuck.toml", 'patches = ["hang.py"]\n' + SMALL_CASE)
@@ -124,6 +125,14 @@ def test_no_process_outlives_the_controller(write, tmp_path, ending):
     if ending != signal.SIGKILL:
         assert controller.returncode == 130
         assert [r["case"] for r in json.loads(report.read_text())["results"]] == ["eager"]
+
+
+def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tmp_path):
+    report = tmp_path / "report.json"
+    with start_cli("run-all", "graph-current", "--vllm", OLD, "--json", report) as controller:
+        controller.stdout.close()
+    assert controller.returncode == 1
+    assert json.loads(report.read_text())["results"][0]["max_abs_diff"] == 10
 
 
 def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_path):

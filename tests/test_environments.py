@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
+from ehs_repro.commands.matrix import _expand
 from ehs_repro.errors import InputError
 from ehs_repro.reports.console import progress
-from ehs_repro.targets import budget, environments, index
+from ehs_repro.targets import budget, environments
 
 from .helpers import COMMAND, assert_refused, cli, start_cli
 
@@ -92,7 +93,13 @@ def test_the_budget_removes_only_what_the_command_itself_installed(package_index
     assert environments.present() == ["0.29.0", "0.31.0"]
 
 
+def test_a_matrix_names_the_open_cases_that_it_leaves_out(package_index):
+    package_index.add("0.30.0")
+    assert "not run without --open: abort-last-block" in cli("matrix", "--vllm", "0.30.0").stdout
+
+
 def test_a_range_is_the_final_releases_of_the_users_index(package_index):
     package_index.add("0.29.0", "0.30.0", "0.30.1", "0.31.0rc1", "0.31.0", "0.32.0")
-    found = index.releases(index.SpecifierSet(">=0.30,<0.32"))
-    assert list(map(str, found)) == ["0.30.0", "0.30.1", "0.31.0"]
+    assert _expand([">=0.30,<0.32"]) == ["0.30.0", "0.30.1", "0.31.0"]
+    assert _expand(["0.29..0.30"]) == ["0.29.0", "0.30.0", "0.30.1"]
+    assert _expand(["0.29..0.30.0"]) == ["0.29.0", "0.30.0"]

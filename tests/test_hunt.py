@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ehs_repro.catalog.loading import find_patch
 from ehs_repro.commands.check.scale import plan_for
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
@@ -98,10 +99,25 @@ def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, writ
 
 
 def test_a_hunt_survives_a_crash(newest, write, tmp_path):
-    crash = write("crash.py", ON_REAL_ROWS.format("os.kill(os.getpid(), 9)"))
+    crash = write("crash.py", ON_REAL_ROWS.format("os.kill(os.getpid(), 11)"))
     tally = hunt(newest, tmp_path, 3, crash)
     assert tally.workloads == 3
     assert [(bug.finding.kind, bug.confirmed) for bug in tally.bugs] == [("crash", True)]
+
+
+def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_path):
+    patches = [find_patch(name) for name in ("float-ids", "nan-value")]
+    kinds = {bug.finding.kind for bug in hunt(newest, tmp_path, 2, *patches).bugs}
+    assert kinds >= {"wrong-format", "nan"}
+
+
+def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_path):
+    faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
+    options = [word for fault in faults for word in ("--patch", fault)]
+    options += ["--time", 0, "--out", tmp_path, "--json", "-"]
+    arguments = ("my/model", "--enforce-eager", "--no-enable-chunked-prefill")
+    findings = json.loads(warm_cli("check", *options, "--", *arguments).stdout)["findings"]
+    assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
 
 
 def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(

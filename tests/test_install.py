@@ -1,5 +1,6 @@
 """The harness, installed as users install it."""
 
+import json
 import os
 import re
 import shutil
@@ -53,7 +54,9 @@ def test_an_install_outside_the_checkout_runs_the_cases(source, tmp_path, form):
         command = environment / "bin/ehs-repro"
         listed = run(command, "list", cwd=tmp_path)
         assert all(name in listed for name in shipped.case_files())
-        assert "5 passed, 0 failed" in run(command, "run-all", *shipped.CORE, cwd=tmp_path)
+        report = json.loads(run(command, "run-all", *shipped.CORE, "--json", "-", cwd=tmp_path))
+        verdicts = {result["case"]: result["verdict"] for result in report["results"]}
+        assert verdicts == dict.fromkeys(shipped.CORE, "pass")
     finally:
         shutil.rmtree(environment, ignore_errors=True)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ehs_repro.catalog import shipped
+from ehs_repro.catalog import records, shipped
 from ehs_repro.catalog.loading import load_case, shipped_cases
 from ehs_repro.commands.expectations import apply_expectation
 
@@ -13,8 +13,8 @@ PLANTED = [
     ("newest", "abort-queued", "shift-rows", "shifted"),
     ("newest", "block-reuse", "skip-reused-slots", "leftover"),
     ("newest", "chunked-prefill", "shift-rows", "shifted"),
-    ("newest", "gdn-partial-group", "whole-groups-only", "exception"),
-    ("old", "gdn-partial-group-padded", "whole-groups-only", "exception"),
+    ("newest", "gdn-partial-group", "whole-groups-only", "stale-state"),
+    ("old", "gdn-partial-group-padded", "whole-groups-only", "stale-state"),
     ("newest", "hybrid-extraction", "nan-value", "nan"),
     ("old", "layer-ids-graph", "final-state-early", "other-layer"),
     ("old", "mamba-block-index", "stale-state-index", "stale-index"),
@@ -24,6 +24,18 @@ PLANTED = [
     ("newest", "preemption", "skip-reused-slots", "other-request"),
     ("old", "runner-v1", "shift-rows", "shifted"),
     ("newest", "runner-v2", "shift-rows", "shifted"),
+    ("newest", "abort-decoding", "abort-reverses-blocks", "shifted"),
+    ("newest", "block-reuse", "half-twice", "wrong-values"),
+    ("newest", "block-reuse", "float16-states", "wrong-format"),
+    ("newest", "block-reuse", "float-ids", "wrong-format"),
+    ("newest", "block-reuse", "extra-file", "stray-file"),
+    ("newest", "block-reuse", "early-unlock", "unfinished-file"),
+    ("newest", "block-reuse", "remove-lock", "missing-lock"),
+    ("newest", "repeated-block", "hash-block-alone", "wrong-context"),
+    ("newest", "draft-shape", "shift-rows", "shifted"),
+    ("newest", "fp8-cache", "shift-rows", "shifted"),
+    ("newest", "no-new-block", "shift-rows", "shifted"),
+    ("old", "padding-as-prefill", "idle-rows-prefill", "stale-index"),
 ]
 
 
@@ -47,8 +59,29 @@ def test_the_old_release_fails_exactly_as_recorded(old):
 
 
 @pytest.mark.parametrize("name", [file.name for file in shipped_cases() if file.is_open])
-def test_an_open_case_still_fails_on_the_newest_release(newest, name):
-    assert apply_expectation(newest.run(name), load_case(name).case, newest.version).accepted
+def test_an_open_case_fails_on_the_newest_release_and_passes_with_its_fix(newest, name):
+    case = load_case(name).case
+    assert apply_expectation(newest.run(name), case, newest.version).accepted
+    fixed = newest.run(name, records.bug(case.bugs[0].name).fix)
+    assert fixed.verdict == "pass", fixed.reason
+
+
+def test_a_known_bug_does_not_excuse_another(old):
+    result = old.run("graph-current", "float-ids")
+    judged = apply_expectation(result, load_case("graph-current").case, OLD)
+    assert (judged.expectation, judged.findings[0].kind) == ("different", "wrong-format")
+
+
+def test_the_repeated_token_goes_with_its_fix(old):
+    assert old.run("repeated-tokens", "feed-last-token").verdict == "pass"
+
+
+def test_an_early_unlock_is_caught_every_time(newest):
+    jobs = [
+        newest.job("eager", "early-unlock").model_copy(update={"name": str(n)}) for n in range(8)
+    ]
+    kinds = [[each.kind for each in r.findings] for r in newest.run_all(jobs, at_once=4).values()]
+    assert kinds == [["unfinished-file"] * 2] * 8
 
 
 @pytest.mark.parametrize(("release", "case", "patch", "kind"), PLANTED)

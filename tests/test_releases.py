@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.commands.bisection import find_boundary
-from ehs_repro.targets import NEWEST_TESTED, checkouts, environments
+from ehs_repro.reports.console import progress
+from ehs_repro.targets import NEWEST_TESTED, checkouts, environments, open_target
 
 from .helpers import OLD, assert_refused, cli, read_until, start_cli
 
@@ -102,7 +103,8 @@ def test_git_bisect_skips_a_commit_that_cannot_be_imported_and_stops_on_bad_usag
     (checkout / "vllm/__init__.py").write_text("import half_written")
     finished = cli("case", "eager", "--vllm", checkout, "--git-bisect")
     assert (finished.returncode, "half_written" in finished.stderr) == (125, True)
-    assert cli("case", "eagre", "--git-bisect").returncode == 128
+    for mistake in (["eagre"], ["eager", "--vlm", "."], ["eager", "--jobs", "many"], []):
+        assert cli("case", *mistake, "--git-bisect").returncode == 128
 
 
 def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
@@ -111,6 +113,8 @@ def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
         wheel.writestr("vllm-0.22.0.dev7.dist-info/METADATA", "Version: 0.22.0.dev7\n")
     code = "import vllm, vllm._version as built; print(vllm.MINE, built.version)"
     assert cli("exec", "--vllm", path, "--", "-c", code).stdout == f"7 {OLD}\n"
+    with open_target(str(path), None, progress) as target:
+        assert target.version == "0.22.0.dev7"
 
 
 def test_a_checkout_past_a_release_runs_over_that_release(package_index, write, tmp_path):

@@ -7,6 +7,9 @@ from pathlib import Path
 from ..audits import Finding, Scanned
 from ..system.journal import Journal
 
+# Journals are filed under this. Change it only when a scan can find what it used to miss.
+SCAN_RULES = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
+
 
 def _identity(path: str) -> str:
     """Changes when the file is written again."""

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from ..audit import corpus, pools
 from ..audit.against_model import choose_sample, compare_with_model
-from ..audit.resume import ResumableScan
+from ..audit.resume import SCAN_RULES, ResumableScan
 from ..audits import Audit
 from ..errors import Exit, InputError
 from ..layer_ids import parse_ids
@@ -48,7 +48,8 @@ def run_audit(
     if ray:
         scan = functools.partial(pools.scan_on_ray, quick=quick, address=ray)
     comparison = None
-    with resuming("audit", (sorted(f.resolve() for f in folders), quick), restart) as journal:
+    inputs = (sorted(folder.resolve() for folder in folders), quick)
+    with resuming("audit", inputs, restart, SCAN_RULES) as journal:
         resumable = ResumableScan(journal, paths)
         if resumable.done:
             say(err, f"Resuming, with {len(resumable.done)} files from the interrupted scan.")

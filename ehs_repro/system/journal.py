@@ -31,9 +31,14 @@ def _code_digest() -> str:
 
 
 @contextmanager
-def resuming(command: str, inputs: object, restart: bool = False) -> Iterator[Journal]:
-    """The journal of `command` with these inputs. It is deleted when the block completes."""
-    digest = hashlib.sha256(repr((inputs, _code_digest())).encode()).hexdigest()[:20]
+def resuming(
+    command: str, inputs: object, restart: bool = False, rules: str | None = None
+) -> Iterator[Journal]:
+    """The journal of `command` with these inputs. It is deleted when the block completes.
+
+    `rules` names what its entries were judged by, where that outlasts a version of the harness.
+    """
+    digest = hashlib.sha256(repr((inputs, rules or _code_digest())).encode()).hexdigest()[:20]
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"
     try:
         lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)

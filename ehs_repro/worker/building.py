@@ -29,7 +29,8 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
                 return job, built
         if keys := _refused_keys(job, model, raised.text):
             names = ", ".join(f"engine.{key}" for key in keys)
-            raise blame.RefusedError(f"vLLM refuses {names}: {raised.text}", keys) from None
+            why = ", as the cache cannot hold a request" * (raised.refusal == "cache-too-small")
+            raise blame.RefusedError(f"vLLM refuses {names}{why}: {raised.text}", keys) from None
         raise
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import resource
+import signal
 import sys
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -14,7 +15,8 @@ import pytest
 
 from ehs_repro.worker.compat.preload import import_vllm
 
-SECONDS_FOR_A_TEST = 15
+CPU_SECONDS_FOR_A_TEST = 10  # Not by the clock, so that a busy machine gives the same count.
+SECONDS_FOR_A_HANG = 600
 MOST_BYTES = 10 << 30
 NO_DOWNLOAD = re.compile(
     "LocalEntryNotFound|OfflineModeIsEnabled|Invalid repository ID|HF_HUB_OFFLINE|couldn't connect"
@@ -34,6 +36,16 @@ class Recorder:
     def pytest_collection_finish(self, session: Any) -> None:
         for item in session.items:
             self._write(item.nodeid, "failed", "the process died in or before it")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Any:
+        late = f"over {CPU_SECONDS_FOR_A_TEST} s of CPU time"
+        signal.signal(signal.SIGPROF, lambda *_: pytest.fail(late))
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_FOR_A_TEST, 1)
+        try:
+            return (yield)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
@@ -64,7 +76,7 @@ def run_file(file: Path, record: str) -> None:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    options = ["-v", "--tb=short", "-pno:cacheprovider", f"--timeout={SECONDS_FOR_A_TEST}"]
+    options = ["-v", "--tb=short", "-pno:cacheprovider", f"--timeout={SECONDS_FOR_A_HANG}"]
     pytest.main([*options, str(file)], plugins=[Recorder(record)])
     sys.stdout.flush()
     os._exit(0)

@@ -16,7 +16,7 @@ from ..models.base import Model
 from . import storage
 
 _REFUSALS: dict[Refusal, str] = {
-    "cache-too-small": r"larger than the available KV cache memory|KV cache is needed",
+    "cache-too-small": r"larger than the available KV|KV cache is needed|No available memory for",
     "chunked-prefill": r"does not support chunked prefill",
     "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
     "runner-feature": r"(?i)model.runner.*does not yet support|is not supported yet\.",

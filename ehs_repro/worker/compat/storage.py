@@ -15,6 +15,10 @@ def connector_module() -> Any:
     return importlib.import_module(f"{package}.example_hidden_states_connector")
 
 
+def extraction_module() -> Any:
+    return importlib.import_module("vllm.model_executor.models.extract_hidden_states")
+
+
 def supports_cache_groups() -> bool:
     return hasattr(connector_module().ExampleHiddenStatesConnector, "request_finished_all_groups")
 

@@ -7,6 +7,5 @@ from ehs_repro.worker.planting import around_save
 
 @around_save
 def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
-    first, second = tensors["hidden_states"].chunk(2, dim=-1)
-    second.copy_(first)
-    save(tensors, path)
+    first, _ = tensors["hidden_states"].chunk(2, dim=-1)
+    save(tensors | {"hidden_states": first.repeat(1, 1, 2)}, path)

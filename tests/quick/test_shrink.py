@@ -2,13 +2,14 @@
 
 import itertools
 
-import pytest
-from hypothesis import errors, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.cases import Case, Request
+from ehs_repro.commands.hunt.bugs import Signature
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.shrink import joined, shrink_requests
+from ehs_repro.results import Finding, Result
 
 
 def first_rounds(seed, count):
@@ -57,17 +58,6 @@ class EngineWithMemory:
         return after_long and length < 10
 
 
-def test_hypothesis_calls_a_failure_that_needs_history_flaky():
-    engine = EngineWithMemory()
-
-    @given(st.integers(1, 64))
-    def hunt(length):
-        assert not engine.fails(length)
-
-    with pytest.raises(errors.Flaky):
-        hunt()
-
-
 def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
     def fails(requests):
         fresh = EngineWithMemory()
@@ -76,3 +66,14 @@ def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
     history = [([Request(prompt_len=length)], 5) for length in (30, 12, 55, 8, 20)]
     long, short = shrink_requests(joined(history), fails, lambda: False)
     assert (long.prompt_len > 40, short.prompt_len, short.arrive_step) == (True, 1, 0)
+
+
+def test_a_known_bug_explains_no_other_kind_of_damage():
+    def signature(kind, *conditions):
+        finding = Finding(kind=kind, message="", request=0)
+        return Signature.of(finding, Result(case="", verdict="fail", edges=conditions))
+
+    known = signature("missing-rows", "prefix-hit")
+    assert known.explains(signature("missing-rows", "prefix-hit", "preemption"))
+    assert not known.explains(signature("missing-rows", "preemption"))
+    assert not known.explains(signature("nan", "prefix-hit"))

@@ -10,10 +10,10 @@ from rich.console import Console
 
 from ehs_repro.catalog.loading import load_case
 from ehs_repro.commands.expectations import apply_expectation, exit_status
-from ehs_repro.reports import documents, terminal
+from ehs_repro.reports import documents, terminal, words
 from ehs_repro.results import Finding, Result, describe_rows
 
-from .helpers import OLD, ROOT
+from ..helpers import OLD, RELEASED, ROOT
 
 PADDING = Finding(kind="zeros", cause="padding-write", rows=[63], message="padding")
 
@@ -39,6 +39,7 @@ def test_exit_status(verdicts, status):
         (result("fail", PADDING), OLD, 0),
         (result("fail", PADDING), "0.35.0", 1),
         (result("fail", Finding(kind="crash", message="crash")), OLD, 1),
+        (result("fail", PADDING, Finding(kind="nan", rows=[2], message="nan")), OLD, 1),
         (result("pass"), OLD, 1),
         (result("skip"), OLD, 1),
         (result("error"), OLD, 3),
@@ -92,6 +93,30 @@ def test_the_released_json_keys_are_all_there():
     mismatch_rows last_row_sum last_row_mean hidden_states_path"""
     assert set(case_keys.split()) <= set(Result.model_fields)
     assert set(request_keys.split()) <= set(RequestResult.model_fields)
+
+
+def test_a_released_report_opens_whole():
+    released = json.loads((RELEASED / "report.json").read_text())
+    results = [Result(**fields) for fields in released["results"]]
+    again = json.loads(documents.as_json(released["vllm"], results))
+    assert (again["schema"], again["vllm"]) == (released["schema"], released["vllm"])
+    for before, after in zip(released["results"], again["results"], strict=True):
+        assert {key: after[key] for key in before} == before
+
+
+def test_a_summary_shows_each_kind_before_any_repeat():
+    kinds = ["zeros"] * 5 + ["nan", "shifted", "stray-file"]
+    lines = words.explanations(result("fail", *(Finding(kind=k, message=k) for k in kinds)))
+    assert lines[:-1] == ["zeros", "nan", "shifted", "stray-file"]
+    assert lines[-1].startswith("And 4 more")
+
+
+def test_a_long_name_leaves_the_other_columns_whole():
+    screen = io.StringIO()
+    terminal.print_summary(Console(file=screen, width=80), [result("pass", name="long" * 40)])
+    heading, _, first, *_ = lines = screen.getvalue().splitlines()
+    assert (heading.split(), first.split()[1:]) == ([*words.COLUMNS[:-1]], ["pass", "0.0", "-"])
+    assert "".join(line.split()[0] for line in lines[2:]) == "long" * 40
 
 
 def test_the_docs_list_every_case_and_patch():

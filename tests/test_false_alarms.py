@@ -1,0 +1,101 @@
+"""What is not vLLM's fault is never its failure, and says whose it is."""
+
+import json
+
+import pytest
+
+from ehs_repro.commands.expectations import exit_status
+
+from .helpers import SMALL_CASE, assert_refused, cli
+
+DECODE = "[[requests]]\nprompt_len = 40\nmax_tokens = 3\n"
+EAGER = "enforce_eager = true\n"
+FULL_DISK = """
+from ehs_repro.worker.planting import around_save
+
+around_save(lambda save, tensors, path: open("/dev/full", "wb", buffering=0).write(b"rows"))
+"""
+TYPO = """from ehs_repro.worker.planting import connector
+connector().request_finished = lambda *arguments: misspelt(*arguments)
+"""
+NO_STAND_IN = """
+import torch
+from ehs_repro.worker.planting import alter_rows
+
+alter_rows(lambda rows: torch.ops._C_custom_ar.meta_size())
+"""
+RENAMED = """
+import importlib.util
+find = importlib.util.find_spec
+gone = "vllm.model_executor.models.extract_hidden_states"
+importlib.util.find_spec = lambda name, *rest: None if name == gone else find(name, *rest)
+"""
+
+
+@pytest.mark.parametrize(
+    ("engine", "phrases"),
+    [
+        ("enforce_eagre = true", ["Did you mean 'enforce_eager'?"]),
+        (
+            "compilation_config = { cudagraph_capture_size = [4] }",
+            ["engine.compilation_config.cudagraph_capture_size", "'cudagraph_capture_sizes'?"],
+        ),
+        (EAGER + "scheduling_policy = 'priorty'", ["engine.scheduling_policy", "fcfs", "priority"]),
+        (EAGER + "num_gpu_blocks_override = 1", ["engine.num_gpu_blocks_override", "cannot hold"]),
+        (
+            "compilation_config = { cudagraph_mode = 'FULL', cudagraph_capture_sizes = [4, 64] }",
+            ["vLLM refuses engine.compilation_config"],
+        ),
+    ],
+    ids=["key", "nested-key", "value", "one-block", "full-graphs"],
+)
+def test_a_setting_that_vllm_refuses_is_bad_input(newest, write, engine, phrases):
+    result = newest.run(write("case.toml", f"[engine]\n{engine}\n{DECODE}"))
+    assert (result.verdict, exit_status([result])) == ("error", 2), result.reason
+    assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
+
+
+def test_a_cache_that_an_old_release_accepts_and_cannot_use_is_bad_input(old, write):
+    result = old.run(write("case.toml", f"[engine]\n{EAGER}num_gpu_blocks_override = 2\n{DECODE}"))
+    assert (exit_status([result]), "cannot hold" in result.reason) == (2, True), result.reason
+
+
+def test_our_defaults_give_way_to_a_setting(vllm, write):
+    result = vllm.run(write("case.toml", f"[engine]\n{EAGER}max_num_seqs = 256\n{DECODE}"))
+    assert result.verdict == "pass", result.reason
+
+
+@pytest.mark.parametrize(
+    ("code", "phrases"),
+    [
+        (TYPO, ["A fault in a patch", "misspelt", "patch.py:2"]),
+        (FULL_DISK, ["A limit of this machine", "No space left"]),
+        (NO_STAND_IN, ["A limit of the virtual GPU", "meta_size"]),
+    ],
+    ids=["patch", "machine", "virtual-gpu"],
+)
+def test_another_partys_fault_is_an_error_that_names_it(newest, write, code, phrases):
+    result = newest.run(write("case.toml", SMALL_CASE), write("patch.py", code))
+    assert exit_status([result]) == 3, result.reason
+    assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
+
+
+def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write):
+    result = newest.run(write("long.toml", SMALL_CASE + "max_tokens = 32000\n"), timeout=12)
+    assert (result.verdict, "still advancing" in result.reason) == ("error", True)
+
+
+def test_a_module_that_vllm_renames_does_not_leave_a_run_green(write, tmp_path):
+    write("site/sitecustomize.py", RENAMED)
+    options = ("--env", f"PYTHONPATH={tmp_path / 'site'}", "--json", "-")
+    finished = cli("run-all", "eager", "block-table-overflow", *options)
+    renamed, other = json.loads(finished.stdout)["results"]
+    assert (finished.returncode, other["verdict"]) == (3, "pass")
+    assert "no such skip is recorded" in renamed["reason"]
+
+
+def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_path):
+    arguments = ("my/model", "-cc.cudagraph_mode=FULL")
+    finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--", *arguments)
+    assert_refused(finished, "cannot be checked", "compilation_config")
+    assert list(tmp_path.iterdir()) == []
