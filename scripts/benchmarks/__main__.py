@@ -5,13 +5,14 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, generation, hunt, speed
+from . import audit, generation, hunt, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
     "core": speed.measure_core,
     "generation": generation.measure,
     "hunt": hunt.measure,
+    "shrink": shrink.measure,
     "audit": audit.measure_speed,
     "tolerance": audit.measure_tolerance,
 }
