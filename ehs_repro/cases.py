@@ -1,5 +1,6 @@
 """The case file format."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -12,13 +13,17 @@ MAX_MODEL_LEN = 32_768
 MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token at a position.
 MAX_TOTAL_TOKENS = 262_144
 MAX_VARIANTS = 16
+MAX_DEPTH = 32
 MAX_STEP = 100_000
 MAX_CACHE_BYTES = 2 << 30
 BLOCK_SIZE = 16
 ROW_BYTES = 512  # One layer of one token, in the weightless models.
 
 Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
-Refusal = Literal["cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"]
+"""The harness's own. A case may also name an architecture, or give the path of a config."""
+Refusal = Literal[
+    "architecture", "cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"
+]
 
 
 class _Traits(NamedTuple):
@@ -38,6 +43,8 @@ _MODELS = {
     "mamba": _Traits(extracts=False),
     "hybrid": _Traits(),
 }
+# How deep it is once shrunk, only the target's Transformers can say.
+_ARCHITECTURE = _Traits(depth=MAX_DEPTH, layers=(1, 2, 3))
 
 # The harness owns these arguments of vllm.LLM; the value says what to use instead.
 _RESERVED = {
@@ -65,6 +72,23 @@ _ENGINE_SWITCHES = (
     "enable_prefix_caching",
     "async_scheduling",
 )
+
+
+def is_architecture_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Z][A-Za-z0-9_]{1,100}", name))
+
+
+def is_own_model(name: str) -> bool:
+    return name in _MODELS
+
+
+def _is_model(name: str) -> str:
+    if not (name in _MODELS or is_architecture_name(name) or name.startswith("/")):
+        raise ValueError(
+            f"is {name!r:.200}, but must be one of {', '.join(_MODELS)}, an architecture "
+            "such as 'Qwen3ForCausalLM', or the path of a config.json that exists"
+        )
+    return name
 
 
 def _is_specifier(releases: str) -> str:
@@ -108,6 +132,7 @@ class Request(Table):
     shares_prefix: SharedPrefix | None = None
     repeats: Repeated | None = None
     include_output_tokens: bool = False
+    image: bool = False
 
 
 class Drafts(Table):
@@ -171,6 +196,8 @@ class BugRecord(Table):
     affected: Releases
     effect: Effect
     cause: str
+    architectures: list[str] = []
+    """Those that `models` finds it in."""
     fix: str | None = None
     """A shipped patch under which its cases pass."""
     symptoms: list[Symptom]
@@ -188,8 +215,10 @@ class Variant(Table):
 
 class Case(Table):
     summary: str = ""
-    model: Model = "stamped"
-    layers: Annotated[list[int], Field(max_length=32)] = [2, 5, 10]
+    model: Annotated[str, AfterValidator(_is_model)] = "stamped"
+    depth: Annotated[int, Field(ge=4, le=MAX_DEPTH)] | None = None
+    """The fewest layers to shrink an architecture to."""
+    layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
     runner: Literal["v1", "v2"] | None = None
     patches: list[str] = []
@@ -205,17 +234,25 @@ class Case(Table):
     @classmethod
     def _default_layers_fit_the_model(cls, fields: Any) -> Any:
         model = fields.get("model") if isinstance(fields, dict) else None
-        if isinstance(model, str) and model in _MODELS:
-            return {"layers": [*_MODELS[model].layers], **fields}
+        if isinstance(model, str):
+            return {"layers": [*_MODELS.get(model, _ARCHITECTURE).layers], **fields}
         return fields
 
     @property
+    def _traits(self) -> _Traits:
+        return _MODELS.get(self.model, _ARCHITECTURE)
+
+    @property
+    def has_architecture(self) -> bool:
+        return self.model not in _MODELS
+
+    @property
     def num_layers(self) -> int:
-        return _MODELS[self.model].depth
+        return self._traits.depth
 
     @property
     def extracts(self) -> bool:
-        return bool(self.layers) and self.drafts is None and _MODELS[self.model].extracts
+        return bool(self.layers) and self.drafts is None and self._traits.extracts
 
     @property
     def max_model_len(self) -> int:
@@ -252,8 +289,8 @@ class Case(Table):
     @model_validator(mode="after")
     def _is_consistent(self) -> "Case":
         self._check_engine()
-        self._check_layers()
-        if self.drafts and self.drafts.method == "eagle" and not _MODELS[self.model].has_eagle:
+        self.check_layers(self.num_layers)
+        if self.drafts and self.drafts.method == "eagle" and not self._traits.has_eagle:
             raise ValueError(
                 f"drafts.method is 'eagle', but the harness has no such drafter for {self.model}"
             )
@@ -285,14 +322,14 @@ class Case(Table):
             if key in _ENGINE_SWITCHES and not isinstance(value, bool):
                 raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
 
-    def _check_layers(self) -> None:
+    def check_layers(self, depth: int) -> None:
         if not self.extracts or self.expect_refusal == "layer-ids":
             return
         for layer in self.layers:
-            if not 0 <= layer <= self.num_layers:
+            if not 0 <= layer <= depth:
                 raise ValueError(
-                    f"layers holds {layer}, but the {self.model} model has "
-                    f"ids 0 to {self.num_layers}"
+                    f"layers holds {layer}, but the {self.model} model has ids 0 to {depth}"
+                    + " once it is shrunk" * self.has_architecture
                 )
             if self.layers.count(layer) > 1:
                 raise ValueError(f"layers holds {layer} more than once")

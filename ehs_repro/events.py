@@ -136,6 +136,17 @@ class Answered(_Event):
     tokens: list[int]
     """Those that are new since its last answer."""
     finished: bool = False
+    logprobs: list[dict[int, float]] = []
+    """For each of these tokens, those of the likeliest few."""
+
+
+class Captured(_Event):
+    """Where the model took each state that it returned, in the order of the columns."""
+
+    event: Literal["captured"] = "captured"
+    sources: list[str]
+    changed: list[bool]
+    """Whether its values had changed by the time that the model returned."""
 
 
 class Stalled(_Event):
@@ -143,7 +154,9 @@ class Stalled(_Event):
     steps: int
 
 
-Owner = Literal["vllm", "input", "unsupported", "patch", "harness", "virtual-gpu", "machine"]
+Owner = Literal[
+    "vllm", "input", "unsupported", "patch", "harness", "reference", "virtual-gpu", "machine"
+]
 
 
 class Raised(_Event):
@@ -171,6 +184,7 @@ Event = Annotated[
     | Added
     | Aborted
     | Answered
+    | Captured
     | Stalled
     | Raised,
     Field(discriminator="event"),

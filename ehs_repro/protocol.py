@@ -17,11 +17,14 @@ from .results import Result, Verdict
 READY = "[EHS_REPRO_READY]"
 RESULT = "[EHS_REPRO_RESULT] "
 ARGUMENTS = "[EHS_REPRO_ARGUMENTS] "
+SURVEY = "[EHS_REPRO_SURVEY] "
 ADVANCING = "[EHS_REPRO_ADVANCING]"
 DIED = "[EHS_REPRO_DIED] "
 DONE = "[EHS_REPRO_DONE]"
 TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
+
+REFUSED = "vLLM refuses this by design: "
 
 Device = Literal["virtual", "cuda"]
 
@@ -43,6 +46,8 @@ class Job(BaseModel):
     connector: Connector | None = None
     trace: bool = False
     serve: bool = False
+    every_id: bool = False
+    """Whether the case is a template, to be tried with ids 0 to N, eager and in graphs."""
     recorded_skips: list[str] | None = None
     """The features that this release is known to lack, or None to accept any skip."""
 
@@ -59,6 +64,26 @@ class ParsedArguments(BaseModel):
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
     error: str | None = None
+
+
+class SurveyJob(BaseModel):
+    """Asks what the target knows of these models, or of all that support extraction."""
+
+    models: list[str] | None
+    depth: int | None = None
+    directory: str
+
+
+class Surveyed(BaseModel):
+    depth: int = 0
+    """Once it is shrunk."""
+    problem: str | None = None
+    """Why it cannot be tried."""
+    is_unknown: bool = False
+
+
+class Survey(BaseModel):
+    models: dict[str, Surveyed]
 
 
 class Workload(BaseModel):

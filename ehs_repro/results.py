@@ -43,6 +43,8 @@ Kind = Literal[
     "hang",
 ]
 
+IdState = Literal["right", "wrong", "crashes", "refused"]
+
 Cause = Literal["padding-write", "double-write", "overwritten", "never-written"]
 
 Edge = Literal[
@@ -101,6 +103,7 @@ class RequestResult(_Record):
     hidden_states_shape: list[int] | None = None
     max_abs_diff: float | None = None
     raw_abs_diff: float | None = None
+    relative_diff: float | None = None
     mismatch_rows: list[int] = []
     last_row_sum: float | None = None
     last_row_mean: float | None = None
@@ -108,6 +111,7 @@ class RequestResult(_Record):
     generated_tokens: int = 0
     aborted: bool = False
     column_layers: list[int | None] | None = None
+    wrong_layers: list[int] = []
 
 
 class Holding(_Record):
@@ -130,7 +134,11 @@ class Result(_Record):
     seconds: float = 0.0
     max_abs_diff: float | None = None
     raw_abs_diff: float | None = None
+    relative_diff: float | None = None
+    """For an architecture: the largest error of a vector, as a share of its length."""
     tolerance: float | None = None
+    ids: dict[str, IdState] = {}
+    """From `models`: what came of asking for each layer id."""
     mismatch_requests: list[int] = []
     requests: list[RequestResult] = []
     findings: list[Finding] = []

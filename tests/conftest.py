@@ -12,7 +12,7 @@ from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
 from ehs_repro.protocol import Job
 from ehs_repro.reports.console import progress
-from ehs_repro.runner.cases import run_jobs
+from ehs_repro.runner.pool import run_jobs
 from ehs_repro.runner.workers import Workers
 from ehs_repro.targets import NEWEST_TESTED, open_target
 
@@ -47,7 +47,14 @@ class Vllm:
         paths = (file.patches if own_patches else []) + [find_patch(str(p)) for p in patches]
         directory = f"{tempfile.mkdtemp(dir=self.workers.directory)}/case"
         paths = [str(path) for path in paths]
-        return Job(name=file.name, case=file.case, directory=directory, patches=paths, **fields)
+        return Job(
+            name=file.name,
+            case=file.case,
+            directory=directory,
+            patches=paths,
+            every_id=file.every_id,
+            **fields,
+        )
 
     def run_all(self, jobs, at_once=2, timeout=300):
         return {o.result.case: o.result for o in run_jobs(self.workers, jobs, at_once, timeout)}

@@ -158,7 +158,7 @@ def test_check_passes_a_safe_configuration(warm_cli, tmp_path):
 
 
 def test_arguments_are_read_by_the_targets_own_parser(vllm):
-    from ehs_repro.runner.arguments import parse_serve_arguments
+    from ehs_repro.runner.questions import parse_serve_arguments
 
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
     given = parse_serve_arguments(vllm.workers, words, 120)

@@ -1,18 +1,19 @@
 """Finds and reads case files and patches, and says plainly what is wrong with one."""
 
+import os
 import re
 import tomllib
 import typing
-from collections.abc import Iterable, ValuesView
+from collections.abc import Callable, Iterable, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ..cases import Case
+from ..cases import Case, is_architecture_name, is_own_model
 from ..errors import InputError, did_you_mean
-from . import records, shipped
+from . import architectures, records, shipped
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -27,6 +28,7 @@ class CaseFile:
     path: Path
     case: Case
     patches: list[Path]
+    every_id: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -39,10 +41,35 @@ class CaseFile:
         return replace(self, case=validate(fields, f"{self.name}, with --set"))
 
 
+def load_architecture(name_or_path: str) -> CaseFile:
+    path = Path(name_or_path)
+    if is_architecture_name(name_or_path) and not os.path.exists(path / "config.json"):
+        name = model = name_or_path
+    elif os.path.exists(path):
+        model = str(path := architectures.config_path(path))
+        name = architectures.read_config(path)["architectures"][0]
+    else:
+        raise InputError(
+            f"{name_or_path!r:.200} is neither an architecture, such as Qwen3ForCausalLM, "
+            "nor the path of a config.json or its folder."
+        )
+    return CaseFile(name, path, architectures.trial_of(model, name), [], every_id=True)
+
+
+def _is_a_model(name: str) -> bool:
+    return (
+        is_architecture_name(name)
+        or name.endswith(".json")
+        or os.path.exists(f"{name}/config.json")
+    )
+
+
 def load_case(name_or_path: str) -> CaseFile:
     known = shipped.case_files()
     path = known.get(name_or_path, Path(name_or_path))
     if name_or_path not in known and path.suffix.lower() != ".toml":
+        if _is_a_model(name_or_path):
+            return load_architecture(name_or_path)
         raise InputError(
             f"There is no case named {name_or_path!r}.{did_you_mean(name_or_path, known)} "
             "`ehs-repro list` shows them; a file of your own must end in .toml."
@@ -52,6 +79,11 @@ def load_case(name_or_path: str) -> CaseFile:
         fields = _parse(text)
     except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}{_line_of(error, text)}.") from error
+    model = fields.get("model")
+    if isinstance(model, str) and not is_own_model(model) and os.path.exists(path.parent / model):
+        fields["model"] = str(architectures.config_path(path.parent / model))
+    elif isinstance(model, str) and model.startswith("/"):
+        raise InputError(f"{path}: model is {model!r:.200}, which does not exist.")
     case = validate(fields, str(path))
     try:
         case = records.with_recorded_bugs(case)
@@ -61,11 +93,11 @@ def load_case(name_or_path: str) -> CaseFile:
     return CaseFile(path.stem, path, case, patches)
 
 
-def load_cases(names: Iterable[str]) -> list[CaseFile]:
+def load_cases(names: Iterable[str], load: Callable[[str], CaseFile] = load_case) -> list[CaseFile]:
     by_name: dict[str, CaseFile] = {}
-    for file in map(load_case, names):
+    for file in map(load, names):
         other = by_name.setdefault(file.name, file)
-        if not other.path.samefile(file.path):
+        if other.path.resolve() != file.path.resolve():
             raise InputError(f"{other.path} and {file.path} have one name; rename either.")
     return list(by_name.values())
 

@@ -18,6 +18,11 @@ def bug(name: str) -> BugRecord:
     return BugRecord.model_validate(tomllib.loads(files[name].read_text("utf-8")))
 
 
+def bugs_in(architecture: str) -> list[BugReference]:
+    names = [name for name in shipped.bug_files() if architecture in bug(name).architectures]
+    return [BugReference(name=name) for name in names]
+
+
 def _failures(reference: BugReference) -> list[KnownFailure]:
     record = bug(reference.name)
     affected = str(SpecifierSet(record.affected) & (reference.affected or ""))

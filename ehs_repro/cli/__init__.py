@@ -19,6 +19,7 @@ from . import (
     layers,
     list_cases,
     matrix,
+    models,
     run_all,
 )
 from .groups import with_option_groups
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run-all": run_all.run_all,
     "case": case.case,
     "list": list_cases.list_cases,
+    "models": models.models,
     "matrix": matrix.matrix,
     "bisect": bisect.bisect,
     "hunt": hunt.hunt,

@@ -17,7 +17,8 @@ from ..protocol import Connector, Job
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
-from ..runner.cases import Outcome, run_jobs
+from ..runner.cases import Outcome
+from ..runner.pool import run_jobs
 from ..runner.variables import stray_variables
 from ..runner.workers import Workers
 from ..system.files import new_run_directory
@@ -105,7 +106,8 @@ class Session:
     ) -> Iterator[Outcome]:
         """Outcomes as they finish, with progress shown."""
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
-        jobs = [job.model_copy(update={"trace": trace}) for job in jobs]
+        for job, file in zip(jobs, files, strict=True):
+            job.trace, job.every_id = trace, file.every_id
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = f"{len(jobs)} case{'s' * (len(jobs) != 1)}"
         running: list[str] = []

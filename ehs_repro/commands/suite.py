@@ -1,6 +1,7 @@
 """What `run-all` and `case` share: run the cases, judge them, write the reports."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -13,6 +14,7 @@ from ..reports.cache_map import print_cache
 from ..reports.console import complain, console_beside, write_report
 from ..reports.terminal import print_detail, print_summary, say
 from ..results import Result
+from ..runner.workers import Workers
 from .expectations import apply_expectation, exit_status
 from .options import CaseOptions, RunOptions, TargetOptions
 from .session import Session
@@ -45,17 +47,26 @@ class Suite:
 
 
 def run_suite(
-    files: list[CaseFile], target: TargetOptions, run: RunOptions, options: CaseOptions
+    chosen: list[CaseFile] | Callable[[Workers], list[CaseFile]],
+    target: TargetOptions,
+    run: RunOptions,
+    options: CaseOptions,
 ) -> Suite:
+    """`chosen` is a function where only the target can say which cases there are."""
     console = console_beside(options.json, options.junit, options.markdown)
-    if settings := parse_settings(options.settings or []):
-        files = [file.with_engine(settings) for file in files]
+    settings = parse_settings(options.settings or [])
+
+    def with_settings(files: list[CaseFile]) -> list[CaseFile]:
+        return [file.with_engine(settings) if settings else file for file in files]
+
+    files = [] if callable(chosen) else with_settings(chosen)
     session = Session(run)
     finished: dict[str, Result] = {}
     interrupted = False
     with session.workers(target) as workers:
         version = workers.target.version
         try:
+            files = with_settings(chosen(workers)) if callable(chosen) else files
             for outcome in session.run(workers, files, options.trace):
                 finished[outcome.result.case] = outcome.result
                 for line in outcome.trace:

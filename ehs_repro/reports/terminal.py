@@ -13,6 +13,7 @@ from ..results import Result, describe_rows
 from . import words
 
 STYLES = {"pass": "green", "fail": "bold red", "known": "magenta", "skip": "dim", "error": "yellow"}
+STYLES |= {"right": "green", "wrong": "bold red", "crashes": "red", "refused": "dim"}
 
 
 def say(console: Console, text: str, style: str = "") -> None:
@@ -20,7 +21,9 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(words.printable(text), style), soft_wrap=True)
 
 
-def print_table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 0
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
     table.padding = (0, 1, 0, 0)
     for column in columns:
@@ -29,7 +32,7 @@ def print_table(console: Console, columns: Sequence[str], rows: Iterable[Sequenc
         if first:  # A long name folds here, and leaves the other columns their room.
             rows = list(rows)
             widest = max(cell_len(words.printable(row[0])) for row in [columns, *rows])
-            table.columns[0].width = min(widest, console.width // 3)
+            table.columns[0].width = min(widest, max(widest_first, console.width // 3))
     for row in rows:
         table.add_row(*(Text(words.printable(cell), STYLES.get(cell, "")) for cell in row))
     console.print(table)
@@ -72,7 +75,11 @@ def print_detail(console: Console, result: Result) -> None:
         ]
         print_table(console, columns, rows)
     notes = [*result.notes, result.reason if result.verdict == "pass" else ""]
-    if result.raw_abs_diff is not None:
+    if result.ids:
+        notes.append(f"Ids: {', '.join(map(' '.join, result.ids.items()))}.")
+    if (share := result.relative_diff) is not None:
+        notes.append(f"Largest error {share:.2g} of a vector; tolerance {result.tolerance}.")
+    elif result.raw_abs_diff is not None:
         notes.append(f"Largest difference {result.raw_abs_diff:.2g}; tolerance {result.tolerance}.")
     if result.edges:
         notes.append(f"Conditions reached: {', '.join(result.edges)}.")

@@ -1,8 +1,6 @@
-"""Runs jobs in children, and makes a result of whatever each one does."""
+"""Runs a job in a child, and makes a result of whatever the child does."""
 
 import time
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,26 +81,3 @@ def run_job(workers: Workers, job: Job, timeout: float) -> Outcome:
         return await_result(workers, child, job, timeout)
     finally:
         child.close()
-
-
-def run_jobs(
-    workers: Workers,
-    jobs: list[Job],
-    at_once: int,
-    timeout: float,
-    on_start: Callable[[Job], None] = lambda job: None,
-) -> Generator[Outcome, None, None]:
-    """Outcomes in the order they finish. Leaving early ends every child."""
-
-    def run(job: Job) -> Outcome:
-        on_start(job)
-        return run_job(workers, job, timeout)
-
-    with ThreadPoolExecutor(at_once) as pool:
-        try:
-            for future in as_completed([pool.submit(run, job) for job in jobs]):
-                yield future.result()
-        except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
-            workers.stop()
-            raise

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..events import Owner, Raised
 from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from .compat.releases import UnsupportedError, refusal_in
+from .models.architectures.blueprint import CannotBuildError
 
 _PACKAGE = Path(__file__).parents[1]
 _VIRTUAL_GPU = _PACKAGE / "virtual_gpu"
@@ -53,6 +54,7 @@ _OWNERS: dict[type, Owner] = {
     UnsupportedError: "unsupported",
     InputError: "input",
     PatchError: "patch",
+    CannotBuildError: "reference",
     NoStandInError: "virtual-gpu",
     RenamedError: "harness",
     MemoryError: "machine",

@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 
 from ..cases import Request
+from ..errors import InputError
 from ..events import Event
 from ..protocol import Job
 from ..results import Result
+from ..virtual_gpu.vllm import become
 from . import blame, event_log, observers, progress
 from .building import build
-from .compat import engine, releases, v0_engine
+from .compat import engine, registry, releases, v0_engine
 from .compat.preload import on_virtual_gpu
 from .compat.requests import SteppedEngine
 from .drivers.client import Client, Ticket
@@ -48,8 +50,16 @@ class CaseRunner:
     def _set_up(self) -> None:
         job, is_v0 = self.job, v0_engine.is_target()
         case = (is_v0 and job.case.variant("v0-engine")) or job.case
+        if case.has_architecture:
+            registry.require_known(case.model)
         self._model = model_for(case)
+        try:
+            case.check_layers(self._model.num_layers)
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
         releases.require_features(case, self._model)
+        if self._model.card and on_virtual_gpu():
+            become(self._model.card)
         if case.extracts:
             releases.learn_cache_layout()
         sys.path += job.connector.import_paths if job.connector else []
@@ -61,7 +71,7 @@ class CaseRunner:
             observers.attach(case, job.trace)
         self.job = job.model_copy(update={"case": case})
         self.job, built = build(self.job, self._model)
-        self._engine = SteppedEngine(built)
+        self._engine = SteppedEngine(built, self._model.has_logits)
 
     def run(self, requests: list[Request] | None = None) -> Result:
         assert self._model, "only an engine that was built is given requests"
@@ -80,10 +90,11 @@ class CaseRunner:
         with progress.reported():
             files = self._play(tickets)
             result = self._result(self.job.model_copy(update={"case": case}), files)
-        self._served += [
-            self._model.continued(t.prompt, t.request.max_tokens, case.max_model_len)
-            for t in tickets
-        ]
+        if self.job.serve:
+            self._served += [
+                self._model.continued(t.prompt, t.request.max_tokens, case.max_model_len)
+                for t in tickets
+            ]
         return result
 
     def _play(self, tickets: list[Ticket]) -> Files:

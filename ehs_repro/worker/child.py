@@ -14,8 +14,10 @@ from ..protocol import (
     DONE,
     READY,
     RESULT,
+    SURVEY,
     Job,
     ParseJob,
+    SurveyJob,
     Workload,
 )
 from ..results import Result
@@ -44,6 +46,10 @@ def run_job() -> None:
         from .compat.serve_arguments import parse
 
         _say(ARGUMENTS + parse(ParseJob(**fields).arguments).model_dump_json())
+    elif "models" in fields:
+        from .survey import survey
+
+        _say(SURVEY + survey(SurveyJob(**fields)).model_dump_json())
     else:
         _run(Job(**fields))
     _say(DONE)

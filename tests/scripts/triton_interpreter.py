@@ -17,16 +17,18 @@ from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
 from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
-TYPES = (torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bool)
+TYPES = (torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bool, torch.float16)
 EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
 numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
 tensors = st.builds(
     lambda values, dtype: torch.tensor(values).to(dtype).cuda(),
     st.lists(numbers, min_size=4, max_size=4),
-    st.sampled_from(TYPES) | st.sampled_from(TYPES[2:4]),
+    st.sampled_from(TYPES) | st.sampled_from(TYPES[2:6]),
 )
 forms = st.sampled_from(["block", "column", "scalar", "literal", "argument"])
 OPERATORS = [name.strip("_") for owner, name, _ in SHORTCUTS if owner is tl.tensor]
+OPERATORS.remove("getitem")
+scalars = numbers | st.sampled_from([0.0, -0.0, 0.1, -1.5, 1e-30, 1e30, -float("inf")])
 
 
 @triton.jit
@@ -51,8 +53,9 @@ def outcome(body, left, right, number):
     except (IncompatibleTypeErrorImpl, ValueError, TypeError, OverflowError, AssertionError):
         return "refused"
     tensors = [value for value in seen if isinstance(value, tl.tensor)]
-    values = [(str(t.type), t.handle.data.dtype, t.handle.data.tobytes()) for t in tensors]
-    return values, left.tolist(), right.tolist()
+    # The interpreter keeps some masks as int8, with the same bytes.
+    values = [(str(t.type), t.handle.data.shape, t.handle.data.tobytes()) for t in tensors]
+    return values, left.view(torch.uint8).tolist(), right.view(torch.uint8).tolist()
 
 
 def assert_as_without_shortcuts(*arguments):
@@ -64,8 +67,8 @@ def assert_as_without_shortcuts(*arguments):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-@seeded
-@given(tensors, tensors, numbers, forms, forms)
+@settings(seeded, max_examples=150)
+@given(tensors, tensors, scalars, forms, forms)
 def test_an_operator(name, left, right, number, left_form, right_form):
     def body(left, right, *scalars):
         a, b = operand(left_form, left, *scalars), operand(right_form, right, *scalars)
@@ -74,6 +77,15 @@ def test_an_operator(name, left, right, number, left_form, right_form):
         return [getattr(operator, name[1:])(scalars[1], b)]
 
     assert_as_without_shortcuts(body, left, right, number)
+
+
+@seeded
+@given(tensors, forms, st.lists(st.sampled_from([None, slice(None), slice(1)]), max_size=3))
+def test_new_axes(values, form, axes):
+    def body(left, right, *scalars):
+        return [operand(form, left, *scalars)[tuple(axes)]]
+
+    assert_as_without_shortcuts(body, values, values, 0)
 
 
 @seeded
@@ -88,7 +100,7 @@ def test_pointer_arithmetic(left, right, number, form):
 
 
 @settings(seeded, max_examples=300)
-@given(tensors, tensors, numbers, forms, st.sampled_from([None, "lanes", "scalar"]), st.booleans())
+@given(tensors, tensors, scalars, forms, st.sampled_from([None, "lanes", "scalar"]), st.booleans())
 def test_loads_and_stores(left, right, number, form, masking, is_block):
     def body(left, right, *scalars):
         at = tl.arange(0, 4) if is_block else 2

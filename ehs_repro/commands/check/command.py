@@ -10,8 +10,8 @@ from ...reports import hunt as report
 from ...reports.console import console_beside, err, write_report
 from ...reports.terminal import say
 from ...results import Result
-from ...runner.arguments import parse_serve_arguments
 from ...runner.cases import run_job
+from ...runner.questions import parse_serve_arguments
 from ...searches import Reported
 from ..hunt import session as hunting
 from ..options import RunOptions, TargetOptions

@@ -1,6 +1,6 @@
 """The card: what it says of itself, and its random numbers.
 
-Kept: an L40S's compute capability, by which vLLM picks its kernels.
+Kept: an L40S's compute capability, by which vLLM picks its kernels, or else an H100's.
 Dropped: accounting. Torch's own allocations are not counted against the memory.
 """
 
@@ -17,6 +17,7 @@ from ..replacing import IfPresent, around, lacking, replace, returning
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 99 << 10
+CAPABILITIES = {"L40S": (8, 9), "H100": (9, 0)}
 CUDA = torch.device("cuda", 0)
 PROPERTIES = SimpleNamespace(
     name=NAME,

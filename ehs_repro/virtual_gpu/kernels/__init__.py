@@ -9,7 +9,9 @@ import torch
 
 from ..cuda.operators import override
 from ..replacing import lacking
-from . import activations, attention, cache, norms, rotary, tokens, views  # noqa: F401
+from . import (  # noqa: F401
+    activations, attention, cache, experts, latents, norms, rotary, sparse, tokens, views,
+)
 from .registry import STAND_INS
 
 _LIBRARIES = ("_*.so", "vllm_flash_attn/_*.so")

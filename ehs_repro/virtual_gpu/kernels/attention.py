@@ -1,4 +1,4 @@
-"""FlashAttention 2, for batches of varying length, paged or not.
+"""FlashAttention 2 and 3, for batches of varying length, paged or not.
 
 Kept: masks align with the end of the keys. Rows that belong to no sequence are not written,
 and a query that sees no key gives zeros. Dropped: tiling, and so the order of rounding.
@@ -6,6 +6,7 @@ and a query that sees no key gives zeros. Dropped: tiling, and so the order of r
 
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Scoring:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, first: int, scoring: Scoring, slopes: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, first: int, scoring: Scoring, slopes: Tensor | None = None, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each is [tokens, heads, size], and query 0 is at position `first` among the keys.
 
@@ -48,7 +49,9 @@ def attend(
         scores.masked_fill_(behind > scoring.left, -torch.inf)
     total = scores.logsumexp(-1)
     total.masked_fill_(total == -torch.inf, torch.inf)  # FlashAttention 2's mark of no keys.
-    weights = (scores - total[..., None]).exp()
+    # A sink takes its share of each softmax, and has no value.
+    whole = total if sinks is None else total.logaddexp(sinks.float().view(k.shape[1], -1, 1))
+    weights = (scores - whole[..., None]).exp()
     return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2), total.flatten(0, 1)
 
 
@@ -75,7 +78,11 @@ def _flash_attention(
     table: Tensor | None,
     slopes: Tensor | None,
     scoring: Scoring,
+    sinks: Tensor | None = None,
+    value_queries: Tensor | None = None,
 ) -> None:
+    """`value_queries` are scored against the values, as latent attention has it."""
+    q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
     counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
     for sequence, (begin, end) in enumerate(itertools.pairwise(query_starts.tolist())):
         if end <= begin:
@@ -88,12 +95,13 @@ def _flash_attention(
             keys, values = (x[int(key_starts[sequence]) :][oldest:count] for x in (k, v))
         else:
             keys, values = (paged_rows(x, table[sequence], oldest, count) for x in (k, v))
+        keys = keys if value_queries is None else torch.cat([keys, values], dim=-1)
         own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
         for start in range(begin, end, _QUERIES_AT_ONCE):
             rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
             seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
             out[rows], totals[:, rows] = attend(
-                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes
+                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
             )
 
 
@@ -134,6 +142,29 @@ def _varlen_fwd(
     scoring = Scoring(scale, causal, left, right, softcap)
     launch_on_views(_flash_attention, q, k, v, out, totals, *layout, scoring, costly=True)
     return [out, totals]
+
+
+@binding("_vllm_fa3_C::fwd")
+def _fwd(*arguments: Any) -> list[Tensor]:
+    names = (each.name for each in torch.ops._vllm_fa3_C.fwd.default._schema.arguments)
+    given = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
+    q, v = given.q, given.v
+    others = (given.k_new, given.seqused_q, given.kv_batch_idx, given.leftpad_k, given.rotary_cos)
+    if any(each is not None for each in others) or q.itemsize == 1 or given.cp_world_size > 1:
+        raise NoStandInError.naming("FlashAttention 3 in fp8, or with a cache that it updates,")
+    out = q.new_empty((*q.shape[:2], v.shape[-1])) if given.out is None else given.out
+    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    window = (given.window_size_left, given.window_size_right)
+    scoring = Scoring(given.softmax_scale, given.is_causal, *window, given.softcap)
+    layout = (given.cu_seqlens_q, given.cu_seqlens_k, given.seqused_k, given.page_table, None)
+    more = (scoring, given.s_aux, given.q_v)
+    launch_on_views(_flash_attention, q, given.k, v, out, totals, *layout, *more, costly=True)
+    return [out, totals, totals.new_empty(0), totals.new_empty(0)]
+
+
+@binding("_vllm_fa3_C::get_scheduler_metadata")
+def _plan_tiles(*unused: Any) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device="cuda")
 
 
 @kernel("_C::merge_attn_states")

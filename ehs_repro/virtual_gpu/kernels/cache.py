@@ -10,7 +10,11 @@ from torch import Tensor
 from ..errors import IllegalAddressError, NoStandInError
 from .registry import kernel
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+FP8_TYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -23,9 +27,9 @@ def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: T
     """`cache` is viewed as [blocks, block size, ...]."""
     real = slots >= 0
     rows, slots = rows[: len(slots)][real], slots[real]
-    if cache_dtype in _FP8:
+    if cache_dtype in FP8_TYPES:
         by_head = scale.view(-1, *[1] * (rows.dim() - 2))
-        rows = to_fp8(rows.float() / by_head, _FP8[cache_dtype]).view(torch.uint8)
+        rows = to_fp8(rows.float() / by_head, FP8_TYPES[cache_dtype]).view(torch.uint8)
         cache = cache.view(torch.uint8)
     elif cache_dtype not in ("auto", "float16", "bfloat16"):
         raise NoStandInError.naming(f"a write to a KV cache of type {cache_dtype}")

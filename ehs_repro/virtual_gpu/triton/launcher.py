@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from torch._subclasses.fake_tensor import is_fake
 from triton.runtime import interpreter, jit
 
 from ..cuda import memory, pinned
@@ -93,5 +94,34 @@ def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
     launch(functools.partial(_run_grid, function.rewrite(), sizes, arguments, reach), costly=True)
 
 
+_run_hidden = as_kernel(_run)
+_held: dict[int, Any] = {}
+"""What a traced graph cannot hold itself: kernels, and Triton's types."""
+
+
+@torch._dynamo.assume_constant_result
+def _number_of(value: Any) -> int:
+    _held[id(value)] = value
+    return id(value)
+
+
+@torch._dynamo.allow_in_graph
+def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], kernel: int) -> None:
+    if not any(map(is_fake, plain.values())):
+        named = plain | {name: _held[number] for name, number in held.items()}
+        _run_hidden(_held[kernel], grid=grid, warmup=False, **named)
+
+
+def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    """Dynamo makes one node of a compiled kernel's launch, but does not know the interpreter's."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _run_hidden(function, *args, grid=grid, warmup=warmup, **kwargs)
+    named = dict(zip(function.arg_names, args, strict=False)) | kwargs
+    held = {name: _number_of(value) for name, value in named.items() if isinstance(value, tl.dtype)}
+    plain = {name: value for name, value in named.items() if name not in held}
+    sizes = grid(named) if callable(grid) else grid
+    _run_from_a_graph(tuple(sizes), plain, held, _number_of(function))
+
+
 def install() -> None:
-    replace(interpreter.InterpretedFunction, run=as_kernel(_run))
+    replace(interpreter.InterpretedFunction, run=_run_or_trace)

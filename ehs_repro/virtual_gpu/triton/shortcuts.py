@@ -1,8 +1,8 @@
-"""Short cuts through the Triton interpreter for index arithmetic, loads and stores.
+"""Short cuts through the Triton interpreter for arithmetic, loads and stores.
 
 vLLM's kernels are mostly such operations on a handful of elements, where the interpreter
-spends its time on type checks. Signed integers and pointers go straight to NumPy here;
-anything else takes the interpreter's own path. The tests compare the two.
+spends its time on type checks. Signed integers, float32, masks and pointers go straight to
+NumPy here; anything else takes the interpreter's own path. The tests compare the two.
 """
 
 import functools
@@ -21,7 +21,11 @@ _OPERATORS = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": lambda left, right: (left - np.fmod(left, right)) // right,  # Towards zero.
+    "mod": np.fmod,
     "and": np.bitwise_and,
+    "or": np.bitwise_or,
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
@@ -29,6 +33,9 @@ _OPERATORS = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
+_OF_FLOATS = (np.add, np.subtract, np.multiply, np.divide)
+_OF_MASKS = (np.bitwise_and, np.bitwise_or)
+_ELEMENTS = _INTEGERS | {"fp32": np.float32, "fp16": np.float16}
 _templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
 _numpy_types: dict[str, Any] = {}
 
@@ -68,62 +75,113 @@ def _integer(value: Any) -> tuple[Any, bool] | None:
     return None
 
 
+def _exactly(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
+    if type(value) is not tl.tensor or value.dtype.name != name:
+        return None
+    data = value.handle.data
+    return (data, value.type.is_block()) if data.dtype.type is kind and data.ndim else None
+
+
+def _literal(value: Any, kind: Any) -> Any:
+    """As an element of this type, if it is a number that needs no thought."""
+    value = value.value if type(value) is tl.constexpr else value
+    is_float = type(value) is float and issubclass(kind, np.floating)
+    is_small = (is_float or type(value) is int) and (abs(value) <= 2048 or value == -np.inf)
+    return np.array([value], kind) if is_small and (value or str(value)[0] != "-") else None
+
+
+def _operands(function: Any, tensor: Any, other: Any) -> Any:
+    """Both as (data, is a block), if NumPy computes with them as Triton does."""
+    name = tensor.dtype.name
+    if name in _INTEGERS and function is not np.divide:
+        return _integer(tensor), _integer(other)
+    if name == "int1" and function in _OF_MASKS:
+        return _exactly(tensor, name, np.bool_), _exactly(other, name, np.bool_)
+    if name == "fp32" and function in _OF_FLOATS:
+        if (number := _literal(other, np.float32)) is not None:
+            return _exactly(tensor, name, np.float32), (number, False)
+        return _exactly(tensor, name, np.float32), _exactly(other, name, np.float32)
+    return None, None
+
+
+_SCALARS = {"b1": tl.int1, "i4": tl.int32, "i8": tl.int64, "f4": tl.float32}
+
+
 def _operator(function: Any, reflected: bool, usual: Callable[..., Any]) -> Callable[..., Any]:
     def operate(tensor: Any, other: Any, **options: Any) -> Any:
-        if (right := _integer(other)) is not None:
-            if (left := _integer(tensor)) is not None:
-                data = function(right[0], left[0]) if reflected else function(left[0], right[0])
-                scalar = (
-                    tl.int1 if data.dtype == bool else tl.int32 if data.itemsize == 4 else tl.int64
-                )
-                return _tensor(data, scalar, left[1] or right[1])
-            if function is np.add and tensor.dtype.is_ptr():
-                step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
-                data = tensor.handle.data + right[0].astype(np.uint64) * np.uint64(step)
-                return _tensor(data, tensor.dtype, tensor.type.is_block() or right[1])
+        left, right = _operands(function, tensor, other)
+        if left and right:
+            data = function(right[0], left[0]) if reflected else function(left[0], right[0])
+            return _tensor(data, _SCALARS[data.dtype.str[1:]], left[1] or right[1])
+        if function is np.add and tensor.dtype.is_ptr() and (right := _integer(other)):
+            step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
+            data = tensor.handle.data + right[0].astype(np.uint64) * np.uint64(step)
+            return _tensor(data, tensor.dtype, tensor.type.is_block() or right[1])
         return usual(tensor, other, **options)
 
     return operate
 
 
+def _indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def index(tensor: Any, axes: Any, **options: Any) -> Any:
+        data = tensor.handle.data
+        is_plain = type(axes) is tuple and all(
+            axis is None or (type(axis) is slice and axis == slice(None)) for axis in axes
+        )
+        if is_plain and tensor.type.is_block() and len(axes) - axes.count(None) == data.ndim:
+            return _tensor(data[axes], tensor.dtype, True)
+        return usual(tensor, axes, **options)
+
+    return index
+
+
 def _plain_mask(pointer: Any, mask: Any) -> Any:
-    """None unless this is an access to whole numbers whose mask needs no broadcasting."""
+    """None unless this is an access to plain numbers whose mask does not widen it."""
     if not (type(pointer) is tl.tensor and pointer.dtype.is_ptr()):
         return None
     addresses = pointer.handle.data
-    if getattr(pointer.dtype.element_ty, "name", "") not in _INTEGERS or not addresses.ndim:
+    if getattr(pointer.dtype.element_ty, "name", "") not in _ELEMENTS or not addresses.ndim:
         return None
     if mask is None:
         return np.ones(addresses.shape, bool)
-    same_form = type(mask) is tl.tensor and mask.type.is_block() == pointer.type.is_block()
-    usable = (
-        same_form and mask.handle.data.dtype == bool and mask.handle.data.shape == addresses.shape
-    )
-    return mask.handle.data if usable else None
+    given = _exactly(mask, "int1", np.bool_)
+    if not given or given[1] > pointer.type.is_block() or given[0].ndim > addresses.ndim:
+        return None
+    sizes = zip(given[0].shape[::-1], addresses.shape[::-1], strict=False)
+    if any(size not in (1, whole) for size, whole in sizes):
+        return None
+    return _filled(addresses.shape, given[0], bool)
+
+
+def _filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
+    filled = np.empty(shape, kind)
+    filled[...] = values
+    return filled
 
 
 def _loading(usual: Callable[..., Any]) -> Callable[..., Any]:
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
-        enabled = _plain_mask(pointer, mask)
-        fits = other is None or (type(other) is int and mask is not None and _integer(other))
-        if enabled is None or not fits:
-            return usual(pointer, mask, other, *rest, **options)
-        element = pointer.dtype.element_ty
-        fill = np.full(enabled.shape, other or 0, _INTEGERS[element.name])
-        data = interpreter._interpreter.load(pointer.handle.data, enabled, fill, fill.dtype)
-        return _tensor(data, element, pointer.type.is_block())
+        if (enabled := _plain_mask(pointer, mask)) is not None and (other is None or mask is not None):
+            element = pointer.dtype.element_ty
+            kind = _ELEMENTS[element.name]
+            if (value := 0 if other is None else _literal(other, kind)) is not None:
+                fill = _filled(enabled.shape, value, kind)
+                data = interpreter._interpreter.load(pointer.handle.data, enabled, fill, fill.dtype)
+                return _tensor(data, element, pointer.type.is_block())
+        return usual(pointer, mask, other, *rest, **options)
 
     return load
 
 
 def _storing(usual: Callable[..., Any]) -> Callable[..., Any]:
     def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **options: Any) -> Any:
-        enabled, given = _plain_mask(pointer, mask), _integer(value)
-        if enabled is None or given is None or given[0].shape not in ((1,), enabled.shape):
-            return usual(pointer, value, mask, *rest, **options)
-        data = np.empty(enabled.shape, _INTEGERS[pointer.dtype.element_ty.name])
-        data[...] = given[0]
-        return interpreter._interpreter.store(pointer.handle.data, data, enabled)
+        if (enabled := _plain_mask(pointer, mask)) is not None:
+            name = pointer.dtype.element_ty.name
+            given = _integer(value) if name in _INTEGERS else _exactly(value, name, _ELEMENTS[name])
+            if given and given[0].shape in ((1,), enabled.shape):
+                data = _filled(enabled.shape, given[0], _ELEMENTS[name])
+                return interpreter._interpreter.store(pointer.handle.data, data, enabled)
+        return usual(pointer, value, mask, *rest, **options)
 
     return store
 
@@ -171,6 +229,7 @@ SHORTCUTS: list[tuple[Any, str, Callable[[Any], Any]]] = [
         for name, function in _OPERATORS.items()
         for side in (("", "r") if name in ("add", "sub", "mul") else ("",))
     ),
+    (tl.tensor, "__getitem__", _indexing),
     (tl, "load", _loading),
     (tl, "store", _storing),
     (interpreter, "_get_np_dtype", _remembering),

@@ -3,11 +3,20 @@
 import os
 import sys
 
+from ..cuda import device
 from ..replacing import module_exists
-from . import compiler, mapped_memory, v0_engine, warm_up
+from . import compiler, generated_kernels, mapped_memory, v0_engine, warm_up
 
 # Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
-HIDDEN_PACKAGES = ("flashinfer", "tilelang", "vllm.cumem_allocator")
+HIDDEN_PACKAGES = ("cutlass", "flashinfer", "tilelang", "vllm.cumem_allocator")
+
+
+def become(card: str) -> None:
+    """Act as another card, in a process that has imported vLLM but built no engine."""
+    from vllm.platforms import current_platform
+
+    device.PROPERTIES.major, device.PROPERTIES.minor = device.CAPABILITIES[card]
+    getattr(current_platform.get_device_capability, "cache_clear", lambda: None)()
 
 
 def install() -> None:
@@ -18,5 +27,5 @@ def install() -> None:
         return
     sys.modules.update(dict.fromkeys(HIDDEN_PACKAGES))  # type: ignore[arg-type]
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
-    for part in (compiler, mapped_memory, warm_up):
+    for part in (compiler, generated_kernels, mapped_memory, warm_up):
         part.install()

@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ..cuda.device import TOTAL_BYTES
 from ..replacing import lacking, replace, when_imported
 
@@ -19,6 +21,12 @@ def install() -> None:
     os.environ.pop("TRITON_INTERPRET", None)  # It breaks importing 0.6.
     when_imported("vllm.worker.worker")(
         lambda module: replace(module.Worker, determine_num_available_blocks=_blocks_that_fit)
+    )
+    # With no NVML to find a card through, 0.6 takes a platform that names none.
+    when_imported("vllm.platforms", optional=True)(
+        lambda module: replace(
+            module.current_platform, get_device_capability=torch.cuda.get_device_capability
+        )
     )
     # A separate package then, which links against the driver.
     flash = sys.modules["vllm_flash_attn"] = ModuleType("vllm_flash_attn")

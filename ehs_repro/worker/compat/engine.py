@@ -43,7 +43,7 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     given = {key: value for key, value in case.engine.items() if key not in without}
     defaults = {
         key: value
-        for key, value in _small_defaults(case, given).items()
+        for key, value in (_small_defaults(case, given) | model.engine_defaults()).items()
         if key in case.engine or key not in without
     }
     folder = Path(job.directory) / "model"

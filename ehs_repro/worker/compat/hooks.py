@@ -1,5 +1,6 @@
 """Where observers attach. Each hook is set on a class, so it reaches every process that forks."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +9,7 @@ from ...events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...virtual_gpu.replacing import around
 from . import releases
 
+CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _CACHE_LAYER = "cache_only_layers"
 
 
@@ -87,6 +89,7 @@ class Worker:
         self.layers: dict[str, Any] = worker.vllm_config.compilation_config.static_forward_context
         self._cache_name = next((name for name in self.layers if _CACHE_LAYER in name), None)
         self.batch = -1
+        self.is_eager = worker.vllm_config.model_config.enforce_eager
 
         @around(worker, "execute_model")
         def count(execute: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,6 +120,12 @@ class Worker:
         def within(execute: Any, *args: Any, **kwargs: Any) -> Any:
             with context():
                 return execute(*args, **kwargs)
+
+    def around_model(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        @around(self._worker.get_model(), "forward")
+        def within(forward: Any, *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return forward(*args, **kwargs)
 
     def around_cache_write(self, context: Callable[[Any], AbstractContextManager[object]]) -> None:
         """At the layer, outside every function that a patch to the write replaces.

@@ -16,6 +16,7 @@ from ..models.base import Model
 from . import storage
 
 _REFUSALS: dict[Refusal, str] = {
+    "architecture": r"does not support EAGLE3|is only supported for|are not supported for now",
     "cache-too-small": r"larger than the available KV|KV cache is needed|No available memory for",
     "chunked-prefill": r"does not support chunked prefill",
     "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
@@ -33,7 +34,7 @@ class UnsupportedError(Exception):
 
 def refusal_in(error: BaseException) -> Refusal | None:
     """Which refusal by design this is, if the harness knows it by its message."""
-    if not isinstance(error, (ValueError, NotImplementedError)):
+    if not isinstance(error, (ValueError, RuntimeError)):
         return None
     return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)
 

@@ -7,6 +7,8 @@ from vllm import SamplingParams
 
 from ...cases import Request
 
+_MOST_LOGPROBS = 20  # vLLM's own default limit.
+
 
 @dataclass(frozen=True)
 class Output:
@@ -15,14 +17,17 @@ class Output:
     """All of them so far."""
     finished: bool
     transfer_params: dict[str, Any] | None
+    logprobs: list[dict[int, float]]
 
 
 class SteppedEngine:
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, with_logprobs: bool) -> None:
+        self._engine, self._with_logprobs = engine, with_logprobs
 
     def add(self, name: str, prompt: list[int], request: Request) -> None:
         options: dict[str, Any] = {"temperature": 0, "detokenize": False, "ignore_eos": True}
+        if self._with_logprobs:
+            options["logprobs"] = _MOST_LOGPROBS
         if request.include_output_tokens:
             options["extra_args"] = {"kv_transfer_params": {"include_output_tokens": True}}
         sampling = SamplingParams(max_tokens=request.max_tokens, **options)
@@ -41,6 +46,10 @@ class SteppedEngine:
                 list(output.outputs[0].token_ids),
                 output.finished,
                 getattr(output, "kv_transfer_params", None),
+                [
+                    {token: entry.logprob for token, entry in likeliest.items()}
+                    for likeliest in output.outputs[0].logprobs or ()
+                ],
             )
             for output in self._engine.step()
         ]

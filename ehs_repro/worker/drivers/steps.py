@@ -1,6 +1,7 @@
 """Feeds requests to an engine in this process, step by step, as a case scripts them."""
 
 from collections import defaultdict
+from typing import Any
 
 from ...events import Aborted, Added, Answered, Stalled, Stepped
 from .. import progress
@@ -35,8 +36,12 @@ def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> bool:
         with writers_held(client.look):
             for output in engine.step():
                 ticket = by_name[output.name]
-                new, ticket.generated = output.tokens[ticket.generated :], len(output.tokens)
-                emit(Answered(request=ticket.name, tokens=new, finished=output.finished))
+                new, ticket.generated = slice(ticket.generated, None), len(output.tokens)
+                answer: dict[str, Any] = {
+                    "tokens": output.tokens[new],
+                    "logprobs": output.logprobs[new],
+                }
+                emit(Answered(request=ticket.name, finished=output.finished, **answer))
                 if output.finished:
                     ticket.finished = True
                     client.receive(ticket, output.transfer_params)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...events import Captured
 from ...results import Finding, Kind, describe_rows
 from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN
@@ -31,8 +32,11 @@ class Origin:
 
 
 class Explainer:
-    def __init__(self, model: Model, layers: list[int], origins: list[Origin]) -> None:
+    def __init__(
+        self, model: Model, layers: list[int], origins: list[Origin], captured: Captured | None
+    ) -> None:
         self._model = model
+        self._captured = captured
         self._layers = layers
         self._origins = origins
         self._right = functools.lru_cache(1)(lambda tokens: model.states(list(tokens), layers))
@@ -42,7 +46,7 @@ class Explainer:
         every = self._model.states(tokens, list(range(self._model.num_layers + 1)))
         found: list[int | None] = []
         for column in saved.float().unbind(1):
-            errors = (every.float() - column[:, None]).abs().amax(dim=(0, 2))
+            errors = self._model.distance(column[:, None], every).amax(dim=0)
             close = errors.min() <= self._model.tolerance
             found.append(int(errors.argmin()) if close else None)
         return found
@@ -86,6 +90,8 @@ class Explainer:
             return Content("zeros", f"all zeros{part}")
         if (layer := columns[column]) is not None:
             return self._other_layer(column, layer)
+        if self._model.is_relative:
+            return self._likeliest(tokens, row, column, vector, part)
         stamp = self._model.decode(vector)
         if stamp and stamp.token == PADDING_TOKEN:
             return Content("padding", f"a padding row{part}")
@@ -101,7 +107,43 @@ class Explainer:
         text = f"column {column} holds layer {layer}, not layer {asked}"
         if asked == self._model.num_layers == layer + 1:
             text += ", so the final state is one layer early"
-        return Content("other-layer", text)
+        if layer == self._model.num_layers:
+            text += ", and that is the final state"
+        return Content("other-layer", text + self._capture(column))
+
+    def _capture(self, column: int) -> str:
+        if not (self._captured and len(self._captured.sources) == len(self._layers)):
+            return ""
+        then = ", and it was then changed in place" * self._captured.changed[column]
+        return f". vLLM captured it at {self._captured.sources[column]}{then}"
+
+    def _likeliest(
+        self, tokens: list[int], row: int, column: int, vector: torch.Tensor, part: str
+    ) -> Content:
+        """A real model's row spells nothing, so it is held against those that it could be."""
+        model, layer = self._model, self._layers[column]
+        for origin in self._origins:
+            rows = model.states(origin.tokens[:-1], [layer])[:, 0]
+            same = (~model.differs(vector, rows)).nonzero().flatten().tolist()
+            if same and origin.tokens[: len(tokens)] == tokens:
+                offset = min((at - row for at in same), key=abs)
+                return Content(
+                    "shifted", f"its own {{positions}}, shifted by {-offset:+}{part}", offset
+                )
+            if same:
+                return Content(
+                    "other-request", f"{origin.label}'s {{positions}}{part}", same[0] - row
+                )
+        every = model.states(tokens, list(range(model.num_layers + 1)))[row]
+        guesses = {f"layer {at}": state for at, state in enumerate(every)}
+        for at in range(1, len(every)):
+            guesses[f"what layer {at} adds, without the residual"] = every[at] - every[at - 1]
+        for name, guess in guesses.items():
+            if not model.differs(vector, guess):
+                text = f"column {column} holds {name}, not layer {layer}"
+                return Content("other-layer", text + self._capture(column))
+        text = f"column {column} is neither layer {layer} nor any other"
+        return Content("wrong-values", text + self._capture(column))
 
     def _wrong_elements(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor

@@ -31,12 +31,14 @@ class Oracle:
         self._was_cut_short = False
         self._layers = sorted(case.layers)
         self._truths = {
-            record: model.continued(record.prompt, record.spec.max_tokens, case.max_model_len)
+            record: model.continued(
+                record.prompt, record.spec.max_tokens, case.max_model_len, record.output
+            )
             for record in run.requests
         }
         origins = [Origin(f"request {r.index}", truth, r) for r, truth in self._truths.items()]
         origins += [Origin("an earlier request", truth, None) for truth in earlier]
-        self._explainer = Explainer(model, self._layers, origins)
+        self._explainer = Explainer(model, self._layers, origins, run.captured)
 
     def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
         """If the engine raised or stalled, only what it had delivered by then is judged."""
@@ -56,6 +58,8 @@ class Oracle:
             aborted=record.aborted,
         )
         self._check_tokens(record, result)
+        if self._model.has_logits:
+            self._check_logits(record)
         if not self._case.extracts:
             return result
         result.max_abs_diff = None
@@ -98,6 +102,19 @@ class Oracle:
         elif got != right:
             text = f"it generated {len(got)} tokens, not {len(right)}"
             self._run.report(record, "wrong-tokens", text)
+
+    def _check_logits(self, record: RequestRecord) -> None:
+        """As numbers, since the likeliest token can agree while they are far off."""
+        if not record.logprobs:
+            return
+        every = self._model.logits(record.prompt + record.output[:-1])[len(record.prompt) - 1 :]
+        for at, (got, logits) in enumerate(zip(record.logprobs, every, strict=True)):
+            error = (torch.tensor([*got.values()]) - logits.log_softmax(0)[[*got]]).abs().max()
+            if not error <= (slack := self._model.logit_slack(logits)):
+                text = (
+                    f"the logits of generated token {at} are off by {error:.2g}, past {slack:.2g}"
+                )
+                return self._run.report(record, "wrong-logits", text)
 
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
         truth = self._truths[record]
@@ -157,12 +174,15 @@ class Oracle:
         wrong = model.differs(states, expected)
         result.max_abs_diff = _finite(torch.where(wrong, errors, 0).max())
         result.mismatch_rows = wrong.any(dim=1).nonzero().flatten().tolist()
+        result.wrong_layers = [self._layers[at] for at in wrong.any(dim=0).nonzero().flatten()]
         result.last_row_sum = _finite(states[-1].double().sum())
         result.last_row_mean = _finite(states[-1].double().mean())
         if result.mismatch_rows:
             run.findings += self._explainer.wrong_rows(record, tokens, states, wrong)
         if model.tolerance:
             result.raw_abs_diff = _finite(errors.max())
+            if model.is_relative:
+                result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
             run.note(f"The saved columns hold layers {result.column_layers}.")
         if self._layers[-1] == model.num_layers:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...cases import Request
+from ...events import Captured
 from ...results import CacheMap, Cause, Edge, Finding, Kind
 
 Lock = Literal["none", "missing", "held", "granted"]
@@ -58,6 +59,7 @@ class RequestRecord:
     spec: Request
     prompt: list[int]
     output: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] = field(default_factory=list)
     finished: bool = False
     aborted: bool = False
     first_step: int = -1
@@ -96,6 +98,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     trace: list[str] = field(default_factory=list)
     cache: CacheMap | None = None
+    captured: Captured | None = None
 
     @property
     def requests(self) -> list[RequestRecord]:

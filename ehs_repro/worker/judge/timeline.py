@@ -34,7 +34,7 @@ class _EngineJudge:
 
 
 def follow(case: Case, events: Sequence[seen.Event]) -> Run:
-    run = Run()
+    run = Run(captured=seen.last(seen.Captured, events))
     effects: dict[int | None, list[seen.Event]] = defaultdict(list)
     for event in events:
         if isinstance(event, _OF_A_BATCH):
@@ -55,6 +55,7 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
             case seen.Answered():
                 record = run.by_name[event.request]
                 record.output += event.tokens
+                record.logprobs += event.logprobs
                 record.finished = event.finished
             case seen.Scheduled() if engine:
                 engine.follow(event, effects[event.batch])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...cases import Case
 from ...events import Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
-from ...protocol import Job, new_result
+from ...protocol import REFUSED, Job, new_result
 from ...results import Finding, RequestResult, Result, Verdict
 from ..models.base import Model
 from .oracle import Oracle
@@ -16,6 +16,7 @@ from .timeline import follow
 _WHOSE = {
     "patch": "A fault in a patch",
     "harness": "A fault in the harness",
+    "reference": "There is no reference",
     "virtual-gpu": "A limit of the virtual GPU",
     "machine": "A limit of this machine",
 }
@@ -58,8 +59,10 @@ def judge(
         verdict = "error"
         reason = f"engine.{keys[0]} changes what the model computes, so it cannot be judged."
     elif verdict == "fail" or not raised:
-        raw = [request.raw_abs_diff for request in requests if request.raw_abs_diff is not None]
-        fields |= _observed(run) | {"requests": requests, "raw_abs_diff": max(raw, default=None)}
+        fields |= _observed(run) | {"requests": requests}
+        for key in ("raw_abs_diff", "relative_diff"):
+            measured = [diff for request in requests if (diff := getattr(request, key)) is not None]
+            fields[key] = max(measured, default=None)
         # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
         fields["max_abs_diff"] = (verdict == "fail" and _worst(requests)) or None
     if verdict == "pass":
@@ -147,12 +150,18 @@ def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
     message = f"{raised.error}: {raised.text} (at {raised.source})"
     if raised.owner == "input" or raised.error == "PatchError":
         return "error", raised.text
+    if raised.owner == "reference":
+        message = f"{raised.text}."
+        if job.case.model in (job.recorded_skips or ()):
+            return "skip", f"{_WHOSE[raised.owner]}: {message}"
     if raised.owner in _WHOSE:
         return "error", f"{_WHOSE[raised.owner]}: {message}"
     is_expected = raised.refusal and raised.refusal == job.case.expect_refusal
     # Ids that the case format accepts are valid ones, and a cache's size is bad input by now.
     lacking = raised.feature if raised.owner == "unsupported" else raised.refusal
     is_skip = raised.owner == "unsupported" or lacking in ("chunked-prefill", "runner-feature")
+    if lacking == "architecture" and job.case.has_architecture and not run.by_name:
+        is_skip, lacking = True, job.case.model
     if not (is_expected or is_skip):
         run.findings.append(
             Finding(kind="exception", message=message, step=run.step, source=raised.source)
@@ -161,7 +170,7 @@ def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
         return "fail", run.findings[0].message
     if is_expected:
         return "pass", f"vLLM refused it, as it should: {raised.text}"
-    reason = "vLLM refuses this by design: " * bool(raised.refusal) + raised.text
+    reason = REFUSED * bool(raised.refusal) + raised.text
     if lacking and job.recorded_skips is not None and lacking not in job.recorded_skips:
         doubt = "The case would skip, but no such skip is recorded for this release"
         return "error", f"{doubt}: {reason}"

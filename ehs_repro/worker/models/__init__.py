@@ -1,6 +1,7 @@
 """Models whose right output is known. Each is one object, and nothing else knows their names."""
 
 from ...cases import Case
+from .architectures.model import Architecture
 from .base import Model
 from .llama import Llama
 from .recurrent import Gdn, Hybrid, Mamba
@@ -17,4 +18,4 @@ _MODELS: dict[str, type[Model]] = {
 
 
 def model_for(case: Case) -> Model:
-    return _MODELS[case.model](case)
+    return _MODELS.get(case.model, Architecture)(case)

@@ -1,6 +1,7 @@
 """What the judge and the engine's builder may ask of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ class Model(ABC):
     dtype = torch.bfloat16
     load_format = "dummy"
     tolerance = 0.0
+    is_relative = False
+    """Whether the tolerance is a share of a vector's length, and not a bound on each element."""
+    has_logits = False
+    card: str | None = None
+    """The GPU that it needs, if the usual one will not do."""
     echoes = False
     """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
     has_cache_groups = False
@@ -48,7 +54,8 @@ class Model(ABC):
         """As a folder that vLLM can load."""
 
     @abstractmethod
-    def generate(self, prompt: list[int], count: int) -> list[int]: ...
+    def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
+        """`seen` is what vLLM generated. It may only settle a tie."""
 
     @abstractmethod
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
@@ -57,12 +64,32 @@ class Model(ABC):
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
         return make_prompts(requests, first_serial, self.echoes)
 
-    def continued(self, prompt: list[int], count: int, limit: int) -> list[int]:
-        return prompt + self.generate(prompt, min(count, limit - len(prompt)))
+    def engine_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def continued(
+        self, prompt: list[int], count: int, limit: int, seen: Sequence[int] = ()
+    ) -> list[int]:
+        return prompt + self.generate(prompt, min(count, limit - len(prompt)), seen)
+
+    def distance(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """For each vector, in the tolerance's terms."""
+        error = saved.float() - expected.float()
+        if self.is_relative:
+            return error.norm(dim=-1) / expected.float().norm(dim=-1)
+        return error.abs().amax(dim=-1)
 
     def differs(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         """For each vector. Written so that NaN differs."""
-        return ~((saved.float() - expected.float()).abs().amax(dim=-1) <= self.tolerance)
+        return ~(self.distance(saved, expected) <= self.tolerance)
+
+    def logits(self, tokens: list[int]) -> torch.Tensor:
+        """[tokens, vocabulary], if it `has_logits`."""
+        raise NotImplementedError
+
+    def logit_slack(self, logits: torch.Tensor) -> float:
+        """How far one of a position's logits may be off: a few times the typical error."""
+        return 4 * self.tolerance * float(logits.std())
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
         return None

@@ -1,10 +1,12 @@
 """A small real Llama with seeded weights, computed by a plain Transformers forward pass."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from ...cases import Case
+from ...reference import states_and_logits
 from .base import Model
 
 
@@ -32,16 +34,11 @@ class Llama(Model):
         logits = self._model.lm_head(self._model.model.norm(final_state.float()))
         return float((logits - self._logits(tokens)).abs().max())
 
-    def generate(self, prompt: list[int], count: int) -> list[int]:
+    def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
         tokens = list(prompt)
         for _ in range(count):
             tokens.append(int(self._logits(tokens)[-1].argmax()))
         return tokens[len(prompt) :]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
-        # Transformers' last entry is after the final norm; vLLM's id N is the norm's input.
-        final: list[torch.Tensor] = []
-        with self._model.model.norm.register_forward_pre_hook(lambda _, args: final.extend(args)):
-            output = self._model(torch.tensor([tokens]), output_hidden_states=True)
-        every = [*output.hidden_states[:-1], *final]
-        return torch.stack([every[layer][0] for layer in layers], dim=1)
+        return states_and_logits(self._model, tokens)[0][:, layers]

@@ -1,6 +1,7 @@
 """Llamas with no weights, whose rows are a known function of the tokens and the layer."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Stamped(Model):
             **self.settings(),
         ).save_pretrained(folder)
 
-    def generate(self, prompt: list[int], count: int) -> list[int]:
+    def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
         tokens = [prompt[-1]]
         for position in range(len(prompt) - 1, len(prompt) - 1 + count):
             tokens.append(next_token(tokens[-1], position, self.echoes))

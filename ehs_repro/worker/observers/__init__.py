@@ -4,6 +4,7 @@ from ...cases import Case
 from ..compat import hooks
 from ..event_log import emit
 from .cache import CacheObserver
+from .captures import CaptureObserver
 from .recurrent import watch_states
 from .replays import watch_replays
 from .schedule import ScheduleObserver
@@ -18,6 +19,8 @@ def attach(case: Case, trace: bool) -> None:
         watch_states(worker)
         if case.extracts:
             CacheObserver(worker, trace)
+        if case.extracts and case.has_architecture and worker.is_eager:
+            CaptureObserver(worker)
 
     hooks.when_scheduler_is_built(ScheduleObserver)
     hooks.when_worker_is_ready(watch)

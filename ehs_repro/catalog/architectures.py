@@ -1,0 +1,63 @@
+"""A model that is not one of the harness's own: its config file, and the case that tries it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..cases import Case, Request, Variant, is_architecture_name
+from ..errors import InputError
+from . import records
+
+MAX_CONFIG_BYTES = 16 << 20  # Quantized models list their modules in it.
+
+
+def config_path(given: Path) -> Path:
+    """Of a config.json or its folder, once it is known to name an architecture."""
+    path = given / "config.json" if given.is_dir() else given
+    read_config(path)
+    return path.absolute()
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES} bytes.")
+        config = json.loads(data)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from error
+    match config:
+        case {"architectures": [str(name), *_]} if is_architecture_name(name):
+            return config
+    raise InputError(
+        f'{path} names no architecture, as "architectures": ["Qwen3ForCausalLM"] does.'
+    )
+
+
+def trial_of(model: str, architecture: str) -> Case:
+    """A batch, a chunked prompt and decode steps. The runner fills in the ids."""
+    whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
+    case = Case(
+        summary=f"Each id of {architecture} holds its own layer, eager and in graphs",
+        model=model,
+        bugs=records.bugs_in(architecture),
+        needs=["chunked-prefill"],
+        engine={
+            "max_model_len": 64,
+            "max_num_batched_tokens": 32,
+            "max_num_seqs": 3,
+            "enable_chunked_prefill": True,
+            "enable_prefix_caching": False,
+            "async_scheduling": False,
+            "enforce_eager": True,
+        },
+        requests=[
+            Request(prompt_len=5, max_tokens=4, include_output_tokens=True),
+            Request(prompt_len=40, max_tokens=2, include_output_tokens=True),
+        ],
+        variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=[])],
+    )
+    return records.with_recorded_bugs(case)

@@ -1,0 +1,45 @@
+"""Architectures against layer ids."""
+
+from collections import defaultdict
+
+from rich.console import Console
+
+from ..results import Result
+from .terminal import print_explanation, print_table, say
+
+
+def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
+    """The heading and the rows. A shallower model leaves a gap before its id N."""
+    tried = [result for result in results if result.ids]
+    inner = max((len(result.ids) - 1 for result in tried), default=0)
+    rows = []
+    for result in tried:
+        *first, last = result.ids.values()
+        rows.append([result.case, *first, *[""] * (inner - len(first)), last])
+    return ["architecture", *map(str, range(inner)), "N"], rows
+
+
+def untried(results: list[Result]) -> dict[str, list[str]]:
+    """By reason, those that reached no verdict."""
+    names = defaultdict(list)
+    for result in results:
+        if not result.ids:
+            names[result.reason.replace(result.case, "such class")].append(result.case)
+    return names
+
+
+def print_grid(console: Console, results: list[Result]) -> None:
+    heading, rows = grid(results)
+    if rows:
+        print_table(console, heading, rows, widest_first=console.width - 9 * len(heading[1:]))
+    for result in results:
+        if result.ids or result.verdict == "error":
+            print_explanation(console, result)
+        for note in result.notes * ("refused" in result.ids.values()):
+            if note.startswith("With "):
+                say(console, f"{result.case}: {note}", "dim")
+    skipped = untried([result for result in results if result.verdict == "skip"])
+    for reason, names in skipped.items():
+        console.print()
+        say(console, f"No verdict on {len(names)}: {', '.join(names)}", "yellow")
+        say(console, f"  {reason}")

@@ -1,0 +1,46 @@
+"""Tells "vLLM is wrong" from "we cannot build or compute this model", by a control run.
+
+The control is the same shrunk model with no extraction and no patch, eager, on one short
+prompt. If vLLM and Transformers part even there, nothing is known about extraction.
+"""
+
+from ..cases import Case, Request
+from ..protocol import Job, new_result
+from ..results import Result
+from .cases import Outcome, run_job
+from .workers import Workers
+
+# A wrong row beside right logits needs no control: the model was built and computed.
+_IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits"}
+_PLAIN = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
+_PART_OF_THE_MODEL = ("model_impl", "hf_overrides")
+
+
+def is_in_doubt(result: Result) -> bool:
+    return any(finding.kind in _IN_DOUBT for finding in result.findings)
+
+
+def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
+    """The job's result, if the control does not pass."""
+    case = job.case
+    has_image = any(request.image for request in case.requests)
+    control = Case(
+        model=case.model,
+        depth=case.depth,
+        layers=[],
+        engine=_PLAIN | {key: case.engine[key] for key in _PART_OF_THE_MODEL if key in case.engine},
+        requests=[Request(prompt_len=30, max_tokens=3, image=has_image)],
+    )
+    plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
+    if (result := run_job(workers, plain, timeout).result).verdict == "pass":
+        return None
+    reason = f"The shrunk model does not run right even without extraction: {result.reason}"
+    return new_result(job, "error", reason, log=result.log, device=result.device)
+
+
+def run_with_control(workers: Workers, job: Job, timeout: float) -> Outcome:
+    outcome = run_job(workers, job, timeout)
+    needs_control = job.case.has_architecture and is_in_doubt(outcome.result)
+    if needs_control and (result := failed_control(workers, job, timeout)):
+        return Outcome(result, outcome.trace)
+    return outcome

@@ -1,0 +1,132 @@
+"""Tries an architecture with ids 0 to N, eager and in graphs, and makes one result of it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..cases import Case
+from ..protocol import Job, new_result
+from ..results import IdState, Result
+from .architectures import failed_control, is_in_doubt
+from .cases import Outcome, run_job
+from .questions import survey
+from .workers import Workers
+
+_WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
+_GRAPHS: dict[str, Any] = {"enforce_eager": False, "compilation_config": {"cudagraph_capture_sizes": [4, 32]}}
+
+
+class _NoVerdictError(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+def _stopped(result: Result) -> IdState | None:
+    """How the engine stopped, if it did before it had saved anything."""
+    if result.verdict == "skip":
+        return "refused"
+    has_files = any(request.hidden_states_shape for request in result.requests)
+    return "crashes" if result.verdict == "fail" and not has_files else None
+
+
+@dataclass
+class _Trial:
+    workers: Workers
+    job: Job
+    timeout: float
+    states: dict[int, IdState] = field(default_factory=dict)
+    told: list[tuple[str, Result]] = field(default_factory=list)
+    """The runs that the states come from, each with the words that place it."""
+    is_controlled: bool = False
+
+    def run(self, ids: list[int], graphs: bool = False) -> Result:
+        case: Case = self.job.case.model_copy(update={"layers": ids})
+        if graphs:
+            case.engine = case.engine | _GRAPHS
+            case.needs = [*case.needs, "graph-replay"]
+        name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
+        changes = {
+            "case": case,
+            "directory": f"{self.job.directory}/{name}",
+            "recorded_skips": None,
+        }
+        result = run_job(
+            self.workers, job := self.job.model_copy(update=changes), self.timeout
+        ).result
+        if result.verdict == "error":
+            raise _NoVerdictError(result)
+        if is_in_doubt(result) and not self.is_controlled:
+            if control := failed_control(self.workers, job, self.timeout):
+                raise _NoVerdictError(control)
+            self.is_controlled = True
+        return result
+
+    def note(self, ids: list[int], result: Result, where: str) -> None:
+        wrong = {layer for request in result.requests for layer in request.wrong_layers}
+        # A fault of the file as a whole, or of generation, is every id's.
+        wrong = wrong or {*ids * (result.verdict == "fail")}
+        for layer in ids:
+            state = _stopped(result) or ("wrong" if layer in wrong else "right")
+            self.states[layer] = min(state, self.states.get(layer, state), key=_WORST_FIRST.index)
+        self.told.append((where, result))
+
+    def find_working_ids(self, depth: int) -> list[int]:
+        """Ids 0 and N have capture code of their own, so either may stop the engine alone."""
+        every = [*range(depth + 1)]
+        tried: dict[tuple[int, ...], Result] = {}
+        for left_out in ((), (depth,), (0,), (0, depth)):
+            ids = [layer for layer in every if layer not in left_out]
+            tried[left_out] = result = self.run(ids)
+            if not _stopped(result):
+                self.note(ids, result, "Eager")
+                for end in left_out:
+                    only_it = tuple(other for other in left_out if other != end)
+                    self.note([end], tried[only_it], f"With id {end}")
+                return ids
+        self.note(every, tried[0, depth], "With any id")
+        return []
+
+    def result(self) -> Result:
+        failed = [(where, each) for where, each in self.told if each.verdict == "fail"]
+        findings = [
+            finding.model_copy(update={"message": f"{where}: {finding.message}"})
+            for where, each in failed
+            for finding in each.findings
+        ]
+        ran = [each for _, each in self.told]
+        notes = [f"{where}: {each.reason}" for where, each in self.told if each.verdict == "skip"]
+        # The run that a reader should open first.
+        shown = failed[0][1] if failed else ran[0]
+        changes = {
+            "ids": {str(layer): self.states[layer] for layer in sorted(self.states)},
+            "findings": findings,
+            "reason": findings[0].message if findings else shown.reason,
+            "notes": shown.notes + notes,
+            "edges": sorted({edge for each in ran for edge in each.edges}),
+            "peak_memory_mb": max(each.peak_memory_mb or 0 for each in ran),
+        }
+        return shown.model_copy(update=changes)
+
+
+def _try(workers: Workers, job: Job, timeout: float) -> Result:
+    (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
+    if known.problem:
+        return new_result(job, "error", known.problem, bad_input=known.is_unknown)
+    trial = _Trial(workers, job, timeout)
+    try:
+        if ids := trial.find_working_ids(known.depth):
+            trial.note(ids, trial.run(ids, graphs=True), "In graphs")
+    except _NoVerdictError as error:
+        if not any(each.verdict == "fail" for _, each in trial.told):
+            return error.result
+        partial = trial.result()  # What was found eagerly stands.
+        partial.notes.append(f"Graphs gave no verdict. {error.result.reason}")
+        return partial
+    return trial.result()
+
+
+def try_every_id(workers: Workers, job: Job, timeout: float) -> Outcome:
+    started = time.monotonic()
+    result = _try(workers, job, timeout)
+    result.seconds = round(time.monotonic() - started, 2)
+    return Outcome(result, [])

@@ -1,0 +1,33 @@
+"""Runs several jobs at once."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from ..protocol import Job
+from .architectures import run_with_control
+from .cases import Outcome
+from .every_id import try_every_id
+from .workers import Workers
+
+
+def run_jobs(
+    workers: Workers,
+    jobs: list[Job],
+    at_once: int,
+    timeout: float,
+    on_start: Callable[[Job], None] = lambda job: None,
+) -> Generator[Outcome, None, None]:
+    """Outcomes in the order they finish. Leaving early ends every child."""
+
+    def run(job: Job) -> Outcome:
+        on_start(job)
+        return (try_every_id if job.every_id else run_with_control)(workers, job, timeout)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            for future in as_completed([pool.submit(run, job) for job in jobs]):
+                yield future.result()
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            workers.stop()
+            raise

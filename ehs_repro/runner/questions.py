@@ -1,0 +1,46 @@
+"""What only the target can answer, short of running a case."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..errors import InputError
+from ..protocol import ARGUMENTS, SURVEY, ParsedArguments, ParseJob, Survey, Surveyed, SurveyJob
+from .child import EndedError
+from .workers import StoppedError, Workers
+
+
+def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> str:
+    descriptor, log = tempfile.mkstemp(".log", "question-", workers.directory)
+    os.close(descriptor)
+    child = workers.start(Path(log))
+    try:
+        child.send(question)
+        return child.next_marked_line(time.monotonic() + timeout)
+    except (EndedError, TimeoutError) as error:
+        if workers.stopped:
+            raise StoppedError from None
+        raise InputError(f"{whom} gave no answer (log: {log}).") from error
+    finally:
+        child.close()
+
+
+def parse_serve_arguments(workers: Workers, arguments: list[str], timeout: float) -> dict[str, Any]:
+    job = ParseJob(arguments=arguments, directory=str(Path.cwd()))
+    line = _ask(workers, "vLLM's parser", job, timeout)
+    parsed = ParsedArguments.model_validate_json(line.removeprefix(ARGUMENTS))
+    if parsed.error:
+        raise InputError(f"vLLM {workers.target.version} refuses the arguments: {parsed.error}")
+    return parsed.given
+
+
+def survey(
+    workers: Workers, models: list[str] | None, timeout: float, depth: int | None = None
+) -> dict[str, Surveyed]:
+    job = SurveyJob(models=models, depth=depth, directory=str(workers.directory))
+    line = _ask(workers, "vLLM's registry of models", job, timeout)
+    return Survey.model_validate_json(line.removeprefix(SURVEY)).models

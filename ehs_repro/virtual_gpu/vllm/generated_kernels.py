@@ -1,0 +1,70 @@
+"""Kernels that DeepGEMM, TileLang and the CuTe DSL would generate, and that vLLM cannot do without.
+
+Where vLLM has a torch or Triton twin for other cards, that twin takes the kernel's place.
+"""
+
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import deep_gemm
+from ..replacing import IfPresent, replace, when_imported
+
+_COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
+
+
+def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], None, epsilon) * (
+        1 if weight is None else weight
+    )
+
+
+def _mix_streams(module: ModuleType) -> None:
+    """The multi-stream residual of DeepSeek V4."""
+    from vllm.model_executor.kernels.mhc.torch import mhc_post_torch, mhc_pre_torch
+
+    def before(streams: Tensor, *settings: Any, norm_weight: Any, norm_eps: float, **_: Any) -> Any:
+        *mixes, x = mhc_pre_torch(streams, *settings)
+        return *mixes, x if norm_weight is None else _normalised(x, norm_weight, norm_eps).to(x.dtype)
+
+    def first(x: Tensor, weights: Tensor, *settings: Any, **named: Any) -> Any:
+        streams = x[:, None].repeat(1, weights.shape[1] // x.shape[1], 1)
+        return streams, *before(streams, weights, *settings, **named)
+
+    def between(x: Tensor, old: Tensor, *rest: Any, reuse_residual: bool = False, **named: Any) -> Any:
+        streams = mhc_post_torch(x, old, *rest[:2])
+        streams = old.copy_(streams) if reuse_residual else streams
+        return streams, *before(streams, *rest[2:], **named)
+
+    def last(streams: Tensor, weights: Tensor, scale: Tensor, base: Tensor, *eps: float) -> Tensor:
+        logits = _normalised(streams.flatten(1), None, eps[0]) @ weights.T
+        shares = torch.sigmoid(logits * scale + base) + eps[1]
+        return (shares[..., None] * streams).sum(1).to(streams.dtype)
+
+    replace(
+        module,
+        mhc_pre_tilelang=before,
+        mhc_pre_broadcast_tilelang=IfPresent(first),
+        _mhc_fused_post_pre_tilelang_impl=IfPresent(between),
+        mhc_post_tilelang=mhc_post_torch,
+        hc_head_fused_kernel_tilelang=last,
+    )
+
+
+def _compress_with_triton(compressor: ModuleType) -> None:
+    def compress(store_full_kv: bool, store_full_fp8: bool, **named: Any) -> None:
+        compressor.compress_norm_rope_store_triton(**named)
+
+    stand_in = sys.modules[_COMPRESSOR] = ModuleType(_COMPRESSOR)
+    vars(stand_in).update(_SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
+
+
+def install() -> None:
+    sys.modules["deep_gemm"] = deep_gemm
+    os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # As on a machine with no CUDA compiler.
+    when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(_mix_streams)
+    when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)

@@ -1,0 +1,72 @@
+"""From an architecture's name, or a config.json, to the small config that is built."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import shrinking
+from .families import Family, family_of, merged
+from .shrinking import Fields
+
+
+class CannotBuildError(Exception):
+    """There is no reference to hold vLLM to, which says nothing about vLLM."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    family: Family
+    reference: Any
+    """The Transformers class."""
+    fields: Fields
+    dtype: torch.dtype
+
+    @property
+    def text(self) -> Fields:
+        return shrinking.text_of(self.fields)
+
+    @property
+    def depth(self) -> int:
+        return shrinking.depth_of(self.text) or len(self.text["layers_block_type"])
+
+
+def change(fields: Fields, changes: Fields) -> None:
+    changes = copy.deepcopy(changes)
+    own = changes.pop("text", {})
+    fields.update(merged(fields, changes))
+    text = shrinking.text_of(fields)
+    text.update(merged(text, own))
+
+
+def _reference_class(name: str, family: Family) -> Any:
+    found = getattr(transformers, family.reference or name, None)
+    if not hasattr(found, "config_class"):
+        raise CannotBuildError(f"Transformers {transformers.__version__} has no {name}")
+    return found
+
+
+def blueprint_for(model: str, least_depth: int | None) -> Blueprint:
+    """`model` is a name, or the absolute path of a config.json."""
+    given = json.loads(Path(model).read_bytes()) if Path(model).is_absolute() else None
+    name = given["architectures"][0] if given else model
+    family = family_of(name)
+    reference = _reference_class(name, family)
+    if given is None:
+        change(given := reference.config_class().to_dict(), family.checkpoint)
+    # Through the class, which turns old spellings and periods into a list of layer types.
+    fields = json.loads(reference.config_class.from_dict(given).to_json_string(use_diff=False))
+    shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH))
+    change(fields, family.shrunk)
+    text = shrinking.text_of(fields)
+    shrinking.fit_rotary_lists(text)
+    routes = shrinking.has_experts(text)
+    dtype = getattr(torch, family.dtype or ("float32" if routes else "float16"))
+    if routes and dtype != torch.float32:
+        shrinking.choose_every_expert(text)
+    return Blueprint(name, family, reference, fields, dtype)

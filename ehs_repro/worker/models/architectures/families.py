@@ -1,0 +1,66 @@
+"""What each family needs beyond the general rules. The facts are in the two YAML files."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+
+class _Data(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Sizes(_Data):
+    at_most: dict[int, list[str]]
+    depth: list[str]
+    key_heads: list[str]
+    experts_chosen: list[str]
+    counts_from_the_first: list[str]
+    counts_from_the_last: list[str]
+    lists_of_layers: dict[str, int]
+    dropped: list[str]
+
+    @functools.cached_property
+    def limits(self) -> dict[str, int]:
+        return {name: size for size, names in self.at_most.items() for name in names}
+
+
+class Family(_Data):
+    """families.yaml says what each key means."""
+
+    reference: str | None = None
+    checkpoint: dict[str, Any] = {}
+    shrunk: dict[str, Any] = {}
+    saved: dict[str, Any] = {}
+    dtype: Literal["float16", "bfloat16"] | None = None
+    card: str | None = None
+    engine: dict[str, Any] = {}
+    renamed: dict[str, str | None] = {}
+    transposed: list[str] = []
+    scaled: dict[str, float] = {}
+
+
+def _read(name: str) -> Any:
+    return yaml.load(Path(__file__).with_name(name).read_bytes(), yaml.CSafeLoader)
+
+
+SIZES = Sizes(**_read("sizes.yaml"))
+_FAMILIES = _read("families.yaml")
+
+
+def merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    both = {
+        name: merged(fields[name], change)
+        for name, change in changes.items()
+        if isinstance(change, dict) and isinstance(fields.get(name), dict)
+    }
+    return fields | changes | both
+
+
+def family_of(architecture: str) -> Family:
+    entries = (entry for pattern, entry in _FAMILIES.items() if re.match(pattern, architecture))
+    nothing: dict[str, Any] = {}
+    return Family(**functools.reduce(merged, entries, nothing))

@@ -1,0 +1,51 @@
+# How any config is shrunk, by the names of its fields. Towers and sub-configs shrink alike.
+
+# A larger value becomes this one.
+at_most:
+  32768: [max_position_embeddings, n_positions, model_max_length]
+  1024: [vocab_size, vocab_size_per_layer_input, unpadded_vocab_size]
+  128:
+    [hidden_size, n_embd, d_model, embed_dim, out_hidden_size, output_dim, n_inner, ffn_dim,
+     intermediate_size, intermediate_size_mlp, dense_intermediate_size, ffn_hidden_size,
+     prefix_dense_intermediate_size, projector_hidden_size, encoder_ffn_dim, projector_input_dim,
+     projector_output_dim, vision_output_dim, output_proj_dims]
+  64:
+    [moe_intermediate_size, shared_expert_intermediate_size, shared_intermediate_size,
+     moe_shared_expert_intermediate_size, expert_intermediate_size, moe_latent_size,
+     global_head_dim, num_position_embeddings, position_embedding_size]
+  32:
+    [head_dim, attention_head_dim, swa_head_dim, swa_v_head_dim, q_lora_rank,
+     linear_head_dim, linear_key_head_dim, linear_value_head_dim, mamba_head_dim]
+  16:
+    [ssm_state_size, chunk_size, attention_chunk_size, rotary_dim,
+     hidden_size_per_layer_input]
+  8: [sliding_window, sliding_window_size, mamba_num_heads]
+  4:
+    [num_attention_heads, swa_num_attention_heads, num_attention_heads_per_layer, n_head, num_heads,
+     encoder_attention_heads, linear_num_heads, linear_num_value_heads,
+     num_experts, num_local_experts, n_routed_experts, moe_num_experts]
+  2: [linear_num_key_heads, n_groups, n_group, num_expert_group, encoder_layers]
+  1: [topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
+  0: [num_nextn_predict_layers, mtp_num_hidden_layers, num_mtp_modules]
+
+depth: [num_hidden_layers, n_layer, num_layers, depth]
+# These keep their relation to the query heads: one, as many, or fewer.
+key_heads: [num_key_value_heads, swa_num_key_value_heads, num_global_key_value_heads]
+experts_chosen: [num_experts_per_tok, num_experts_per_token, top_k_experts, moe_topk, moe_k]
+
+# Besides lists with an entry for each layer, these say what kind each layer is.
+counts_from_the_first: [first_k_dense_replace, num_dense_layers, max_window_layers]
+counts_from_the_last: [num_kv_shared_layers]
+# With the number that each gives the first layer.
+lists_of_layers:
+  mlp_only_layers: 0
+  moe_layers: 0
+  per_layer_config: 0
+  full_attn_idxs: 0
+  fullatt_block_indexes: 0
+  deepstack_visual_indexes: 0
+  kda_layers: 1
+  full_attn_layers: 1
+
+# Seeded weights are not quantized, and no remote code is run.
+dropped: [quantization_config, compression_config, auto_map, dtype, torch_dtype, _name_or_path]
