@@ -133,6 +133,7 @@ class Request(Table):
     repeats: Repeated | None = None
     include_output_tokens: bool = False
     image: bool = False
+    prompt_embeds: bool = False
 
 
 class Drafts(Table):
@@ -349,6 +350,8 @@ class Case(Table):
                 f"{where}.abort_step is {request.abort_step}, "
                 f"but the request arrives at step {request.arrive_step}"
             )
+        if request.image and not self.has_architecture:
+            raise ValueError(f"{where}.image is true, but the {self.model} model takes no images")
         for key in ("shares_prefix", "repeats"):
             if borrowed := getattr(request, key):
                 self._check_borrowed(index, f"{where}.{key}", borrowed)

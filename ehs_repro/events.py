@@ -41,6 +41,7 @@ class RunnerBuilt(_Event):
     runner: str
     table_columns: list[int]
     """For each cache group, how many of the scheduler's blocks fit a row of the table."""
+    has_graphs: bool = True
     cache_shape: tuple[int, int] | None = None
     """The hidden-state cache's blocks, and the slots in each."""
 

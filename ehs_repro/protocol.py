@@ -25,6 +25,7 @@ TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
 
 REFUSED = "vLLM refuses this by design: "
+NO_GRAPHS = "With extraction, vLLM turns graphs off for this model."
 
 Device = Literal["virtual", "cuda"]
 

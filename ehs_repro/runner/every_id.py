@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case
-from ..protocol import Job, new_result
+from ..protocol import NO_GRAPHS, Job, new_result
 from ..results import IdState, Result
 from .architectures import failed_control, is_in_doubt
 from .cases import Outcome, run_job
@@ -95,13 +95,14 @@ class _Trial:
         ]
         ran = [each for _, each in self.told]
         notes = [f"{where}: {each.reason}" for where, each in self.told if each.verdict == "skip"]
+        notes += [NO_GRAPHS] * any(NO_GRAPHS in each.notes for each in ran)
         # The run that a reader should open first.
         shown = failed[0][1] if failed else ran[0]
         changes = {
             "ids": {str(layer): self.states[layer] for layer in sorted(self.states)},
             "findings": findings,
             "reason": findings[0].message if findings else shown.reason,
-            "notes": shown.notes + notes,
+            "notes": [*dict.fromkeys(shown.notes + notes)],
             "edges": sorted({edge for each in ran for edge in each.edges}),
             "peak_memory_mb": max(each.peak_memory_mb or 0 for each in ran),
         }

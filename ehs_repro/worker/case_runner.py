@@ -64,6 +64,7 @@ class CaseRunner:
             releases.learn_cache_layout()
         sys.path += job.connector.import_paths if job.connector else []
         apply_patches(job.patches)
+        self._model.prompts(case.requests, 0)  # It may refuse them.
         self._storage = engine.storage_path(job)
         self._storage.mkdir()
         self._client = Client(self._storage, job.connector)
@@ -84,7 +85,7 @@ class CaseRunner:
         first = len(self._served)
         prompts = self._model.prompts(case.requests, first)
         tickets = [
-            Ticket(index, f"r{first + index}", request, prompt)
+            Ticket(index, f"r{first + index}", request, prompt, self._model.as_input(prompt, request))
             for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True))
         ]
         with progress.reported():

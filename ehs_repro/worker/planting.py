@@ -1,5 +1,7 @@
-"""Helpers for patches that plant a fault."""
+"""Helpers for patches, which plant a fault or make a fix."""
 
+import inspect
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from ..virtual_gpu.replacing import around
 from .compat.storage import connector_module, extraction_module
 
-__all__ = ["alter_rows", "around", "around_save", "connector"]
+__all__ = ["alter_rows", "around", "around_save", "connector", "rewrite"]
 
 
 def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
@@ -32,3 +34,16 @@ def around_save(wrapper: Callable[..., None]) -> None:
     around(module if hasattr(module, "save_file") else module.safetensors.torch, "save_file")(
         wrapper
     )
+
+
+def rewrite(owner: Any, name: str, edits: dict[str, str]) -> None:
+    """Edit the source of the function `owner.name`. Each old text must be there exactly once."""
+    function = inspect.unwrap(getattr(owner, name))
+    lines, first = inspect.getsourcelines(function)
+    source = textwrap.dedent("".join(lines))
+    for old, new in edits.items():
+        if source.count(old) != 1:
+            raise ValueError(f"{function.__qualname__} has {old!r} {source.count(old)} times")
+        source = source.replace(old, new)
+    module = compile("\n" * (first - 1) + source, function.__code__.co_filename, "exec")
+    function.__code__ = next(c for c in module.co_consts if getattr(c, "co_name", "") == name)

@@ -70,17 +70,17 @@ running = Launch("", [])
 
 
 def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:
-    running.check("loads", addresses, mask.astype(bool, copy=False), dtype.itemsize)
+    running.check("loads", addresses, np.asarray(mask, bool), dtype.itemsize)
     return _raw.load(addresses, mask, other, dtype)
 
 
 def _store(addresses: Any, values: Any, mask: Any) -> Any:
-    running.check("stores", addresses, mask.astype(bool, copy=False), values.itemsize)
+    running.check("stores", addresses, np.asarray(mask, bool), values.itemsize)
     return _raw.store(addresses, values, mask)
 
 
 def _atomic_rmw(kind: Any, addresses: Any, values: Any, mask: Any, order: Any) -> Any:
-    running.check("updates memory", addresses, mask.astype(bool, copy=False), values.itemsize)
+    running.check("updates memory", addresses, np.asarray(mask, bool), values.itemsize)
     return _raw.atomic_rmw(kind, addresses, values, mask, order)
 
 

@@ -139,7 +139,8 @@ def _plain_mask(pointer: Any, mask: Any) -> Any:
     """None unless this is an access to plain numbers whose mask does not widen it."""
     if not (type(pointer) is tl.tensor and pointer.dtype.is_ptr()):
         return None
-    addresses = pointer.handle.data
+    if (addresses := getattr(pointer.handle, "data", None)) is None:  # A block pointer.
+        return None
     if getattr(pointer.dtype.element_ty, "name", "") not in _ELEMENTS or not addresses.ndim:
         return None
     if mask is None:

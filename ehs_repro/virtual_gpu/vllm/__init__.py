@@ -9,6 +9,7 @@ from . import compiler, generated_kernels, mapped_memory, v0_engine, warm_up
 
 # Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
 HIDDEN_PACKAGES = ("cutlass", "flashinfer", "tilelang", "vllm.cumem_allocator")
+_NEED_HIDDEN_PACKAGES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_KIMI_K3_GEMM_AR")
 
 
 def become(card: str) -> None:
@@ -26,6 +27,7 @@ def install() -> None:
         v0_engine.install()
         return
     sys.modules.update(dict.fromkeys(HIDDEN_PACKAGES))  # type: ignore[arg-type]
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    for switch in _NEED_HIDDEN_PACKAGES:
+        os.environ.setdefault(switch, "0")
     for part in (compiler, generated_kernels, mapped_memory, warm_up):
         part.install()

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..kernels import deep_gemm
-from ..replacing import IfPresent, replace, when_imported
+from ..replacing import IfPresent, replace, returning, when_imported
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
+_QUERY = "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"
 
 
 def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -59,8 +60,16 @@ def _compress_with_triton(compressor: ModuleType) -> None:
     def compress(store_full_kv: bool, store_full_fp8: bool, **named: Any) -> None:
         compressor.compress_norm_rope_store_triton(**named)
 
-    stand_in = sys.modules[_COMPRESSOR] = ModuleType(_COMPRESSOR)
-    vars(stand_in).update(_SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
+    _provide(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
+
+
+def _query_with_triton(kernels: ModuleType) -> None:
+    _provide(_QUERY, fused_q_cutedsl=None, is_fused_q_cutedsl_supported=returning(False))
+
+
+def _provide(name: str, **members: Any) -> None:
+    """In place of a module that cannot be imported without its compiler."""
+    vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
 
 
 def install() -> None:
@@ -68,3 +77,4 @@ def install() -> None:
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # As on a machine with no CUDA compiler.
     when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(_mix_streams)
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)
+    when_imported("vllm.models.deepseek_v32.common.kernels", optional=True)(_query_with_triton)

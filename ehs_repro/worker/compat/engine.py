@@ -61,6 +61,8 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     if case.runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
     arguments |= defaults | _speculation(job, case, folder) | copy.deepcopy(given)
+    if not arguments["skip_tokenizer_init"]:
+        model.save_tokenizer(folder)
     return LLM(**arguments).llm_engine
 
 

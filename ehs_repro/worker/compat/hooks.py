@@ -32,6 +32,11 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
         return result
 
 
+def _is_recurrent(group: Any) -> bool:
+    specs = getattr(group, "kv_cache_specs", None)
+    return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
+
+
 class Scheduler:
     """vLLM's scheduler, as an observer may see it."""
 
@@ -44,7 +49,7 @@ class Scheduler:
         groups = [
             CacheGroup(
                 block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
-                is_recurrent="mixer" in group.layer_names[0],
+                is_recurrent=_is_recurrent(group),
                 holds_states=any(_CACHE_LAYER in name for name in group.layer_names),
             )
             for group in cache.kv_cache_groups
@@ -109,7 +114,8 @@ class Worker:
                 for table in runner.input_batch.block_table.block_tables
             ]
         shape = self.state_cache().shape[:2] if self._cache_name else None
-        return RunnerBuilt(runner="v2" if is_v2 else "v1", table_columns=columns, cache_shape=shape)
+        mode = self._worker.vllm_config.compilation_config.cudagraph_mode
+        return RunnerBuilt(runner="v2" if is_v2 else "v1", table_columns=columns, cache_shape=shape, has_graphs=mode.name != "NONE")
 
     def state_cache(self) -> Any:
         assert self._cache_name, "vLLM has built no layer for the hidden states"

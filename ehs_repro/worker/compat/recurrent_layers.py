@@ -1,4 +1,4 @@
-"""The hybrid models, as classes that vLLM runs."""
+"""The hybrid models, as classes that vLLM runs. Their recurrent layers are vLLM's own."""
 
 from typing import Any
 
@@ -7,133 +7,64 @@ from torch import nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import CompilationConfig
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ..models.recurrent import BLOCK_INDICES, Probe
-from . import releases
+from ..models.recurrent import BLOCK_INDICES, COUNTERS, Probe
+from . import mixers
 from .weightless_layers import Body, WeightlessLlama
 
-# The second state is ballast: as in a real hybrid, it makes vLLM enlarge attention's blocks.
-_STATE_SHAPES = ((1, 1, 1), (6000,))
-_STATE_DTYPES = (torch.float32, torch.float32)
-_TINY = 2.0**-20
+
+def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor, name: str) -> None:
+    context = get_forward_context()
+    if (batch := (context.attn_metadata or {}).get(name)) is None:
+        return
+    probe = context.no_compile_layers[name].probe
+    probe.show(tokens=tokens, positions=positions, consumed=counts)
+    if getattr(batch, "spec_sequence_masks", None) is not None:
+        probe.show(groups=batch.spec_query_start_loc[: batch.num_spec_decodes + 1].diff())
+    if (indices := getattr(batch, "state_indices_tensor_d", None)) is not None and not batch.num_prefills:
+        probe.show(indices=indices[:, 0] if indices.dim() > 1 else indices)
+        probe.show(**{field: getattr(batch, field, None) for field in BLOCK_INDICES})
 
 
-class RecurrentLayer(nn.Module, MambaBase):
+# Opaque, and a place to split the graph, so that it sees the metadata that the mixer saw.
+# It claims to change the positions, so that no compiler drops it as unused.
+direct_register_custom_op("ehs_report", _report, ["positions"], lambda *args, **kwargs: None)
+CompilationConfig._attention_ops.append("vllm::ehs_report")
+
+
+class CountingLayer(nn.Module):
+    """A mixer with weights under which its output is the number of tokens in its state."""
+
     def __init__(self, vllm_config: Any, kind: str, layer: int) -> None:
         super().__init__()
-        self.kind = kind
-        self.prefix = f"model.layers.{layer}.mixer"
-        self.kv_cache = (torch.tensor([]), torch.tensor([]))
-        rows = vllm_config.scheduler_config.max_num_batched_tokens + 1
-        self.probe = Probe(kind, rows)
-        vllm_config.compilation_config.static_forward_context[self.prefix] = self
+        self.mixer = mixers.build(kind, vllm_config, f"model.layers.{layer}")
+        self.writes_output = mixers.writes_output(self.mixer)
+        self.counter, self.name = COUNTERS[kind], self.mixer.prefix
+        self.width, self.unit = vllm_config.model_config.hf_config.hidden_size, self.counter.unit
+        self.mixer.probe = Probe(kind, vllm_config.scheduler_config.max_num_batched_tokens + 1)
 
-    @property
-    def mamba_type(self) -> Any:
-        return releases.mamba_types()[self.kind]
-
-    def get_state_shape(self) -> Any:
-        return _STATE_SHAPES
-
-    def get_state_dtype(self) -> Any:
-        return _STATE_DTYPES
-
-    def observe(self, tokens: torch.Tensor, positions: torch.Tensor) -> None:
-        if not (metadata := get_forward_context().attn_metadata):
-            return
-        if (own := metadata.get(self.prefix)) is None:
-            return
-        if self.kind == "GDN_ATTN":
-            self.probe.show(tokens=tokens, positions=positions, consumed=self._count_tokens(own))
-        elif not own.num_prefills:
-            indices = own.state_indices_tensor_d
-            self.probe.show(indices=indices[:, 0] if indices.dim() > 1 else indices)
-            self.probe.show(**{name: getattr(own, name, None) for name in BLOCK_INDICES})
-
-    def _count_tokens(self, metadata: Any) -> torch.Tensor:
-        """For each row, how many tokens its state has consumed. That must be position + 1."""
-        state = releases.layer_cache(self)[0]
-        counts = state.new_zeros(metadata.num_actual_tokens)
-        speculative = plain = torch.arange(len(counts), device=state.device)
-        if metadata.spec_sequence_masks is not None:
-            if metadata.num_prefills or metadata.num_decodes:
-                speculative, plain = metadata.spec_token_indx, metadata.non_spec_token_indx
-            starts = metadata.spec_query_start_loc[: metadata.num_spec_decodes + 1]
-            self.probe.show(groups=starts.diff())
-            indices, accepted = metadata.spec_state_indices_tensor, metadata.num_accepted_tokens
-            counts[speculative] = _decode(state, len(speculative), starts, indices, accepted)
-        starts, indices = metadata.non_spec_query_start_loc, metadata.non_spec_state_indices_tensor
-        if metadata.num_prefills:
-            prefilled = _prefill(state, starts, indices, metadata.has_initial_state)
-            counts[plain[: len(prefilled)]] = prefilled
-        elif metadata.num_decodes:
-            starts = starts[: metadata.num_decodes + 1]
-            counts[plain] = _decode(state, len(plain), starts, indices, None)
-        return counts
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> None:
+        ones = tokens.new_ones((tokens.shape[0], self.width), dtype=torch.bfloat16)
+        if self.writes_output:
+            self.mixer(ones, output := torch.zeros_like(ones))
+        else:
+            output = self.mixer(ones)
+        counts = (output[:, 0].float() / self.unit).nan_to_num(0, 0, 0).round()
+        torch.ops.vllm.ehs_report(tokens, positions, counts, self.name)
 
 
-def _decode(
-    state: torch.Tensor,
-    rows: int,
-    starts: torch.Tensor,
-    indices: torch.Tensor,
-    accepted: torch.Tensor | None,
-) -> torch.Tensor:
-    """vLLM's own kernel. With this key and value, h += k * (v - h * k) adds exactly one."""
-    ones = state.new_ones(1, rows, 1, 1)
-    counts, _ = releases.gated_delta_rule()(
-        q=ones,
-        k=ones * _TINY,
-        v=ones / _TINY,
-        g=ones[..., 0] * 0,
-        beta=ones[..., 0],
-        scale=1.0,
-        initial_state=state,
-        inplace_final_state=True,
-        cu_seqlens=starts,
-        ssm_state_indices=indices,
-        num_accepted_tokens=accepted,
-    )
-    return counts.flatten().round()
-
-
-def _prefill(
-    state: torch.Tensor, starts: torch.Tensor, indices: torch.Tensor, resumes: torch.Tensor
-) -> torch.Tensor:
-    """The chunk kernel addresses no state: its caller gathers before it and scatters after."""
-    lengths = starts.diff().long()
-    indices = indices[: len(lengths)].long()
-    before = torch.where(resumes[: len(lengths)], state[indices].flatten(), 0)
-    state[indices] = (before + lengths).view(-1, 1, 1, 1)
-    first = (before - starts[:-1]).repeat_interleave(lengths)
-    return first + torch.arange(1, len(first) + 1, device=state.device)
-
-
-def _observe(tokens: torch.Tensor, positions: torch.Tensor, layer: str) -> None:
-    get_forward_context().no_compile_layers[layer].observe(tokens, positions)
-
-
-# Like a real mixer's core, the layer is one opaque op at which vLLM splits the graph.
-# It claims to change the positions, so that no compiler drops it as unused.
-direct_register_custom_op("ehs_mixer", _observe, ["positions"], lambda *args, **kwargs: None)
-CompilationConfig._attention_ops.append("vllm::ehs_mixer")
-
-
-@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
+@support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class RecurrentBody(Body):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        kinds = [kind for kind in releases.mamba_types() if kind in self.config.ehs_mixers]
-        self.mixers = nn.ModuleList(
-            RecurrentLayer(vllm_config, kind, layer) for layer, kind in enumerate(kinds, 1)
-        )
+        kinds = enumerate(self.config.ehs_mixers, 1)
+        self.mixers = nn.ModuleList(CountingLayer(vllm_config, kind, at) for at, kind in kinds)
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         positions = positions.clone()
         for mixer in self.mixers:
-            torch.ops.vllm.ehs_mixer(input_ids, positions, mixer.prefix)
+            mixer(input_ids, positions)
         return positions
 
 
@@ -145,18 +76,21 @@ class WeightlessHybrid(WeightlessLlama):
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> Any:
-        return _STATE_SHAPES
+        return mixers.largest_state(vllm_config).get_mamba_state_shape_from_config(vllm_config)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> Any:
-        return _STATE_DTYPES
+        return mixers.largest_state(vllm_config).get_mamba_state_dtype_from_config(vllm_config)
 
     @classmethod
     def get_mamba_state_copy_func(cls) -> Any:
-        from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
-
-        return (get_temporal_copy_spec,) * len(_STATE_SHAPES)
+        return mixers.state_copiers()
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, kinds: Any) -> Any:
-        return dict.fromkeys(kinds, cls.get_mamba_state_copy_func())
+        return {kind: mixers.state_copiers(kind.name) for kind in kinds}
+
+    def load_weights(self, weights: Any) -> Any:
+        list(weights)
+        for layer in self.model.mixers:
+            layer.counter.fill(layer.mixer)

@@ -4,9 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
-import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -114,27 +112,6 @@ def layer_cache(layer: Any) -> Any:
     cache = layer.kv_cache
     nested = isinstance(cache, list) and len(cache) == 1
     return cache[0] if nested else cache
-
-
-def mamba_types() -> dict[str, Any]:
-    """Each kind of recurrent layer that exists, under the value that names it to vLLM."""
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
-    from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Backends
-
-    names = {"GDN_ATTN": "gdn_attention", "MAMBA1": "mamba1", "MAMBA2": "mamba2"}
-    names["SHORT_CONV"] = "short_conv"
-    by_string = inspect.signature(MambaBase.mamba_type.fget).return_annotation in (str, "str")
-    return {
-        name: text if by_string else Backends[name]
-        for name, text in names.items()
-        if name in Backends.__members__
-    }
-
-
-def gated_delta_rule() -> Callable[..., Any]:
-    moved = "vllm.third_party.flash_linear_attention.ops"
-    package = moved if has_module(moved) else "vllm.model_executor.layers.fla.ops"
-    return importlib.import_module(f"{package}.fused_recurrent").fused_recurrent_gated_delta_rule
 
 
 def serve_parser() -> tuple[Any, Any]:

@@ -24,14 +24,14 @@ class SteppedEngine:
     def __init__(self, engine: Any, with_logprobs: bool) -> None:
         self._engine, self._with_logprobs = engine, with_logprobs
 
-    def add(self, name: str, prompt: list[int], request: Request) -> None:
+    def add(self, name: str, prompt: dict[str, Any], request: Request) -> None:
         options: dict[str, Any] = {"temperature": 0, "detokenize": False, "ignore_eos": True}
         if self._with_logprobs:
             options["logprobs"] = _MOST_LOGPROBS
         if request.include_output_tokens:
             options["extra_args"] = {"kv_transfer_params": {"include_output_tokens": True}}
         sampling = SamplingParams(max_tokens=request.max_tokens, **options)
-        self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, sampling)
+        self._engine.add_request(name, prompt, sampling)
 
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])

@@ -25,6 +25,7 @@ def _attention(vllm_config: Any, layer: int) -> nn.Module:
 class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
     aux_hidden_state_layers: tuple[int, ...] = ()
     make_empty_intermediate_tensors = None
+    dynamic_arguments = {"input_ids": 0, "positions": 0, "inputs_embeds": 0}
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.embed_tokens(input_ids)
+        return stamps.final_rows(input_ids, input_ids)
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Where a hybrid runs its recurrent layers. Gives the positions back."""
@@ -49,6 +50,8 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         intermediate_tensors: Any = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> Any:
+        if inputs_embeds is not None:
+            input_ids = stamps.token_and_position(inputs_embeds)[0]
         positions = self.mix(input_ids, positions)
         final = stamps.final_rows(input_ids, positions)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
@@ -70,7 +73,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return stamps.context_from_means(means[:, : stamps.FEATURES], positions)
 
 
-@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
+@support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class CompiledBody(Body):
     pass
 

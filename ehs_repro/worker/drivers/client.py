@@ -30,6 +30,7 @@ class Ticket:
     name: str
     request: Request
     prompt: list[int]
+    input: dict[str, Any]
     generated: int = 0
     finished: bool = False
     aborted: bool = False

@@ -26,7 +26,7 @@ def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> bool:
     while arrivals or quiet_steps < _STEPS_TO_SAVE:
         for ticket in arrivals.pop(step, []):
             emit(Added(request=ticket.name, index=ticket.index, prompt=ticket.prompt))
-            engine.add(ticket.name, ticket.prompt, ticket.request)
+            engine.add(ticket.name, ticket.input, ticket.request)
         for ticket in aborts.pop(step, []):
             if not ticket.finished:
                 ticket.aborted = True

@@ -1,6 +1,7 @@
 """The invariants of recurrent layers: group sizes, starting states and padding's indices."""
 
 from ...events import StatesSeen
+from ..models.recurrent import COUNTERS
 from .records import Holder, RequestRecord, Run
 
 
@@ -37,7 +38,7 @@ def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None
 def _check_states(run: Run, seen: StatesSeen, holders: list[Holder], real_rows: int) -> None:
     rows = list(zip(seen.tokens, seen.positions, seen.consumed, strict=False))
     for token, position, consumed in rows[:real_rows]:
-        if consumed != position + 1:
+        if not COUNTERS[seen.kind].agrees(consumed, position + 1):
             record = _owner(holders, token, position)
             who = f"request {record.index}" if record else "a request"
             message = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...cases import Case
 from ...events import Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
-from ...protocol import REFUSED, Job, new_result
+from ...protocol import NO_GRAPHS, REFUSED, Job, new_result
 from ...results import Finding, RequestResult, Result, Verdict
 from ..models.base import Model
 from .oracle import Oracle
@@ -52,6 +52,7 @@ def judge(
         verdict, reason = _after_exception(job, run, raised)
         fields |= {"bad_input": raised.owner == "input", "refused_keys": raised.keys}
     elif run.by_name:
+        case = _without_impossible_needs(case, run, events)
         verdict, reason = _after_run(case, run, requests)
     else:
         verdict, reason = "pass", "The engine was built."
@@ -101,6 +102,14 @@ def _observed(run: Run) -> dict[str, Any]:
 def _worst(requests: list[RequestResult]) -> float | None:
     diffs = [request.max_abs_diff for request in requests]
     return None if None in diffs else max(filter(None, diffs), default=0.0)
+
+
+def _without_impossible_needs(case: Case, run: Run, events: Sequence[Event]) -> Case:
+    runner = last(RunnerBuilt, events)
+    if not (case.has_architecture and "graph-replay" in case.needs and runner) or runner.has_graphs:
+        return case
+    run.note(NO_GRAPHS)
+    return case.model_copy(update={"needs": [n for n in case.needs if n != "graph-replay"]})
 
 
 def _after_run(case: Case, run: Run, requests: list[RequestResult]) -> tuple[Verdict, str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
+from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 
 _CHANGING = (
@@ -63,6 +64,19 @@ class Model(ABC):
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
         return make_prompts(requests, first_serial, self.echoes)
+
+    @abstractmethod
+    def embeddings(self, tokens: list[int]) -> torch.Tensor:
+        """[tokens, hidden]."""
+
+    def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
+        """As vLLM's engine takes it."""
+        if request.prompt_embeds:
+            return {"prompt_embeds": self.embeddings(prompt)}
+        return {"prompt_token_ids": list(prompt)}
+
+    def save_tokenizer(self, folder: Path) -> None:
+        make_tokenizer(VOCAB_SIZE, {}).save_pretrained(folder)
 
     def engine_defaults(self) -> dict[str, Any]:
         return {}

@@ -42,3 +42,6 @@ class Llama(Model):
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         return states_and_logits(self._model, tokens)[0][:, layers]
+
+    def embeddings(self, tokens: list[int]) -> torch.Tensor:
+        return self._model.model.embed_tokens(torch.tensor(tokens))

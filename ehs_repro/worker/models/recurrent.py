@@ -1,13 +1,81 @@
-"""Hybrid models, whose recurrent layers show what vLLM's metadata makes a kernel do."""
+"""Hybrid models, whose recurrent layers count the tokens that their state has consumed.
 
+Every input is 1 and every channel alike. A state gains the same tiny step for each token and
+never decays, and the norm's epsilon is so large that the norm only divides by its root.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from .weightless import Stamped
 
 BLOCK_INDICES = ("block_idx_last_scheduled_token", "block_idx_last_computed_token")
 _UNSEEN = -7
+_LEVEL = 16  # What each projection gives. SiLU leaves it as it is.
+_ROOT_OF_EPSILON = 2**30
+_HEAD, _STATE, _TAPS = 64, 16, 3
+
+
+@dataclass(frozen=True)
+class Counter:
+    unit: float
+    """What one token adds to the output."""
+    sums: dict[str, float]
+    """By parameter, what each row adds up to. A convolution keeps only its newest tap."""
+    most: float = math.inf
+
+    def fill(self, mixer: Any) -> None:
+        for name, parameter in mixer.named_parameters():
+            values, total = parameter.data, self.sums[name.removesuffix(".weight")]
+            if name.startswith("conv1d"):
+                values.zero_()[..., -1] = total
+            else:
+                values.fill_(total / (values.shape[-1] if values.dim() > 1 else 1))
+
+    def agrees(self, consumed: int, right: int) -> bool:
+        """In bfloat16, a count is exact up to 50, and then good to 2%."""
+        return abs(consumed - min(right, self.most)) < max(right / 50, 1)
+
+
+_COMMON = {"conv1d": 1.0, "norm": 1.0, "out_proj": 1.0}
+COUNTERS = {
+    "GDN_ATTN": Counter(
+        math.exp(-_LEVEL) * _LEVEL**2 / math.sqrt(_HEAD) / _ROOT_OF_EPSILON,
+        _COMMON | {"in_proj_qkvz": _LEVEL, "in_proj_ba": -_LEVEL, "dt_bias": 0, "A_log": -100},
+    ),
+    "MAMBA2": Counter(
+        math.exp(-8) * _LEVEL**4 * _STATE / _ROOT_OF_EPSILON,
+        _COMMON | {"in_proj": _LEVEL, "dt_bias": -_LEVEL - 8, "A": 0, "D": 0},
+    ),
+    "SHORT_CONV": Counter(1, {"in_proj": 1, "conv": _TAPS, "out_proj": 1}, most=_TAPS),
+}
+_SIZES = {
+    "rms_norm_eps": float(_ROOT_OF_EPSILON**2),
+    "layers_block_type": ["attention", "mamba"],
+    "ehs_heads": 4,
+    # GDN. Its state makes vLLM enlarge attention's blocks, as in a real hybrid.
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": _HEAD,
+    "linear_value_head_dim": _HEAD,
+    "linear_conv_kernel_dim": 4,
+    "mlp_only_layers": [1],
+    # Mamba 2.
+    "mamba_num_heads": 2,
+    "mamba_head_dim": 2 * _HEAD,
+    "ssm_state_size": _STATE,
+    "n_groups": 1,
+    "conv_kernel": 4,
+    "chunk_size": 32,
+    # The short convolution.
+    "conv_L_cache": _TAPS,
+    "conv_bias": False,
+}
 
 
 class Probe:
@@ -38,11 +106,18 @@ class Hybrid(Stamped):
     architecture = "WeightlessHybrid"
     has_cache_groups = True
     runs_on_v0 = False
+    load_format = "auto"  # A dummy load would overwrite the counting weights.
     mixers: tuple[str, ...] = ("GDN_ATTN",)
 
     def settings(self) -> dict[str, Any]:
-        own = {"layers_block_type": ["attention", "mamba"], "chunk_size": 8}
-        return super().settings() | own | {"ehs_heads": 4, "ehs_mixers": self.mixers}
+        return super().settings() | _SIZES | {"ehs_mixers": self.mixers}
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        save_file({"unused": torch.zeros(1)}, folder / "model.safetensors")
+
+    def engine_defaults(self) -> dict[str, Any]:
+        return {"mamba_ssm_cache_dtype": "float32"}
 
 
 class Gdn(Hybrid):
@@ -50,4 +125,4 @@ class Gdn(Hybrid):
 
 
 class Mamba(Hybrid):
-    mixers = ("MAMBA1", "MAMBA2", "SHORT_CONV")
+    mixers = ("MAMBA2", "SHORT_CONV")

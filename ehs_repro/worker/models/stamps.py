@@ -90,8 +90,12 @@ def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
     return torch.nn.functional.pad(digits.to(torch.bfloat16), (0, HIDDEN_SIZE - 5))
 
 
-def logits(rows: Tensor, echoes: bool) -> Tensor:
+def token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `final_rows`."""
     digit = (rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1).unbind(1)
-    token, position = digit[0] * _BASE + digit[1], (digit[2] * _BASE + digit[3]) * _BASE + digit[4]
-    chosen = next_token(token, position, echoes)
+    return digit[0] * _BASE + digit[1], (digit[2] * _BASE + digit[3]) * _BASE + digit[4]
+
+
+def logits(rows: Tensor, echoes: bool) -> Tensor:
+    chosen = next_token(*token_and_position(rows), echoes)
     return (torch.arange(VOCAB_SIZE, device=rows.device) == chosen[:, None]).float() * 30

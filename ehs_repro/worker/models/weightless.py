@@ -46,6 +46,9 @@ class Stamped(Model):
         context, positions = _contexts(tuple(tokens)), torch.arange(len(tokens))
         return self.rows(torch.tensor(tokens), positions, context, torch.tensor(layers))
 
+    def embeddings(self, tokens: list[int]) -> torch.Tensor:
+        return stamps.final_rows(torch.tensor(tokens), torch.tensor(tokens))
+
     def decode(self, vector: torch.Tensor) -> Stamp | None:
         return stamps.read_stamp(vector)
 

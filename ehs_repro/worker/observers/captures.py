@@ -5,9 +5,10 @@ first eager batch is traced, line by line, in the functions that name such a lis
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from ...events import Captured
 from ..blame import place
 from ..compat.hooks import CAPTURE_LIST, Worker
 from ..event_log import emit
+
+
+@functools.cache
+def _names_the_list(code: CodeType) -> bool:
+    return any(map(CAPTURE_LIST.search, code.co_varnames + code.co_names))
 
 
 class CaptureObserver:
@@ -40,8 +46,7 @@ class CaptureObserver:
         emit(Captured(sources=[source for *_, source in taken], changed=changed))
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        code = frame.f_code
-        if any(map(CAPTURE_LIST.search, code.co_varnames + code.co_names)):
+        if _names_the_list(frame.f_code):
             self._lines[frame] = frame.f_lineno
             return self._on_line
         return None

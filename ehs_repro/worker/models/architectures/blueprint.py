@@ -26,6 +26,7 @@ class Blueprint:
     """The Transformers class."""
     fields: Fields
     dtype: torch.dtype
+    real_depth: int
 
     @property
     def text(self) -> Fields:
@@ -33,7 +34,7 @@ class Blueprint:
 
     @property
     def depth(self) -> int:
-        return shrinking.depth_of(self.text) or len(self.text["layers_block_type"])
+        return shrinking.layer_count(self.text)
 
 
 def change(fields: Fields, changes: Fields) -> None:
@@ -53,14 +54,17 @@ def _reference_class(name: str, family: Family) -> Any:
 
 def blueprint_for(model: str, least_depth: int | None) -> Blueprint:
     """`model` is a name, or the absolute path of a config.json."""
-    given = json.loads(Path(model).read_bytes()) if Path(model).is_absolute() else None
+    given = None
+    if Path(model).is_absolute():
+        given = transformers.PretrainedConfig.get_config_dict(model)[0]
     name = given["architectures"][0] if given else model
     family = family_of(name)
     reference = _reference_class(name, family)
     if given is None:
         change(given := reference.config_class().to_dict(), family.checkpoint)
     # Through the class, which turns old spellings and periods into a list of layer types.
-    fields = json.loads(reference.config_class.from_dict(given).to_json_string(use_diff=False))
+    fields = json.loads(json.dumps(reference.config_class.from_dict(given).to_dict(), default=str))
+    real_depth = shrinking.layer_count(shrinking.text_of(fields))
     shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH))
     change(fields, family.shrunk)
     text = shrinking.text_of(fields)
@@ -69,4 +73,4 @@ def blueprint_for(model: str, least_depth: int | None) -> Blueprint:
     dtype = getattr(torch, family.dtype or ("float32" if routes else "float16"))
     if routes and dtype != torch.float32:
         shrinking.choose_every_expert(text)
-    return Blueprint(name, family, reference, fields, dtype)
+    return Blueprint(name, family, reference, fields, dtype, real_depth)

@@ -41,6 +41,10 @@ class Family(_Data):
     renamed: dict[str, str | None] = {}
     transposed: list[str] = []
     scaled: dict[str, float] = {}
+    centred: dict[str, float] = {}
+    processor: dict[str, dict[str, Any]] | None = None
+    spelled: dict[str, str] = {}
+    image: list[str] = []
 
 
 def _read(name: str) -> Any:

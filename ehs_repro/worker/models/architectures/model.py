@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-from ....cases import Case
+from ....cases import Case, Request
+from ....errors import InputError
 from ....reference import states_and_logits
 from ..base import Model
+from ..tokenizer import make_tokenizer
 from . import weights
 from .blueprint import CannotBuildError, blueprint_for
+from .images import Images, make_processor
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
 
@@ -21,7 +24,7 @@ _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
 def in_transformers() -> Iterator[None]:
     try:
         yield
-    except (CannotBuildError, OSError, MemoryError):
+    except (CannotBuildError, InputError, OSError, MemoryError):
         raise
     except Exception as error:
         text = f"Transformers raised {type(error).__name__} on the shrunk model: {error}"
@@ -43,17 +46,62 @@ class Architecture(Model):
             blueprint.dtype,
             blueprint.family.card,
         )
+        self._check_window(case)
+        self._processor = self._images = None
+        has_images = any(request.image for request in case.requests)
+        if has_images and not blueprint.family.image:
+            raise InputError(f"A request has an image, but the harness has none for {blueprint.name}.")
+        if has_images or (blueprint.family.processor is not None and not blueprint.family.image):
+            with in_transformers():
+                self._processor = make_processor(blueprint, self._model.config)
+                self._images = Images(self._processor, blueprint.family.image) if has_images else None
         self.tolerance = _TOLERANCES[self.dtype]
         self._computed = functools.lru_cache(16)(self._compute)
         self._computed((1, 2, 3))  # Before vLLM has the chance to be blamed.
 
+    def _check_window(self, case: Case) -> None:
+        """Past it, an indexer in fp8 and one in float32 choose other keys, and both are right."""
+        if case.max_model_len > (keys := self._blueprint.text.get("index_topk") or case.max_model_len):
+            raise CannotBuildError(f"its sparse attention is exact only up to {keys} tokens")
+
     def _compute(self, tokens: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
         with in_transformers():
-            return states_and_logits(self._model, list(tokens))
+            images, listed = self._images, list(tokens)
+            inputs = images.for_transformers(listed) if images and images.is_in(listed) else {}
+            return states_and_logits(self._model, listed, **inputs)
+
+    def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
+        prompts = super().prompts(requests, first_serial)
+        for at, request in enumerate(requests):
+            if self._images and request.image:
+                if request.prompt_len < (least := len(self._images.tokens) + 2):
+                    raise InputError(f"requests[{at}].prompt_len must be {least} or more, to hold its image.")
+                prompts[at] = self._images.put_in(prompts[at])
+        return prompts
+
+    def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
+        if self._images and request.image:
+            return self._images.for_vllm(prompt)
+        return super().as_input(prompt, request)
+
+    def embeddings(self, tokens: list[int]) -> torch.Tensor:
+        return self._model.get_input_embeddings()(torch.tensor(tokens)).to(self.dtype)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        if self._processor:
+            self._processor.save_pretrained(folder)
+        else:
+            make_tokenizer(self._blueprint.text["vocab_size"], {}).save_pretrained(folder)
 
     def engine_defaults(self) -> dict[str, Any]:
-        has_towers = self._blueprint.text is not self._blueprint.fields
-        return ({"language_model_only": True} if has_towers else {}) | self._blueprint.family.engine
+        defaults: dict[str, Any] = {"skip_tokenizer_init": False} if self._processor else {}
+        if self._images:
+            defaults["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
+        if self._processor:
+            defaults["skip_mm_profiling"] = True
+        elif self._blueprint.text is not self._blueprint.fields:
+            defaults["language_model_only"] = True
+        return defaults | self._blueprint.family.engine
 
     def save(self, folder: Path) -> None:
         with in_transformers():

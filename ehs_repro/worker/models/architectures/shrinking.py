@@ -26,6 +26,10 @@ def depth_of(fields: Fields) -> int:
     return next((fields[name] for name in SIZES.depth if isinstance(fields.get(name), int)), 0)
 
 
+def layer_count(fields: Fields) -> int:
+    return depth_of(fields) or len(fields.get("layers_block_type") or ())
+
+
 def _items(fields: Fields) -> Iterator[tuple[Fields, str, Any]]:
     """With those of inner tables, but not of a tower, which has layers of its own."""
     for name, value in list(fields.items()):
@@ -62,7 +66,7 @@ def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
 
 
 def _keep_each_kind_of_layer(fields: Fields, least: int) -> None:
-    depth = depth_of(fields) or len(fields.get("layers_block_type") or ())
+    depth = layer_count(fields)
     patterns = [
         (table, name, value, entries)
         for table, name, value in _items(fields)
@@ -141,9 +145,7 @@ def choose_every_expert(text: Fields) -> None:
     for name in SIZES.experts_chosen:
         if text.get(name):
             text[name] = [count] * len(text[name]) if isinstance(text[name], list) else count
-    text.update(
-        {name: text["topk_group"] for name in ("n_group", "num_expert_group") if text.get(name)}
-    )
+    text.update({name: 1 for name in ("n_group", "num_expert_group") if text.get(name)})
 
 
 def shrink(fields: Fields, least_depth: int) -> None:

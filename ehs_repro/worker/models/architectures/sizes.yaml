@@ -8,24 +8,28 @@ at_most:
     [hidden_size, n_embd, d_model, embed_dim, out_hidden_size, output_dim, n_inner, ffn_dim,
      intermediate_size, intermediate_size_mlp, dense_intermediate_size, ffn_hidden_size,
      prefix_dense_intermediate_size, projector_hidden_size, encoder_ffn_dim, projector_input_dim,
-     projector_output_dim, vision_output_dim, output_proj_dims]
+     projector_output_dim, vision_output_dim, output_proj_dims,
+     text_hidden_size, projection_hidden_dim, projection_intermediate_size, moe_hidden_size,
+     audio_hidden_size, ple_embed_dim, mm_embed_dim, hidden_sizes]
   64:
     [moe_intermediate_size, shared_expert_intermediate_size, shared_intermediate_size,
      moe_shared_expert_intermediate_size, expert_intermediate_size, moe_latent_size,
      global_head_dim, num_position_embeddings, position_embedding_size]
   32:
     [head_dim, attention_head_dim, swa_head_dim, swa_v_head_dim, q_lora_rank,
-     linear_head_dim, linear_key_head_dim, linear_value_head_dim, mamba_head_dim]
+     linear_head_dim, linear_key_head_dim, linear_value_head_dim, mamba_head_dim,
+     attention_chunk_size, o_lora_rank, hc_lowrank]
   16:
-    [ssm_state_size, chunk_size, attention_chunk_size, rotary_dim,
+    [ssm_state_size, chunk_size, rotary_dim,
      hidden_size_per_layer_input]
   8: [sliding_window, sliding_window_size, mamba_num_heads]
   4:
     [num_attention_heads, swa_num_attention_heads, num_attention_heads_per_layer, n_head, num_heads,
-     encoder_attention_heads, linear_num_heads, linear_num_value_heads,
+     encoder_attention_heads, linear_num_value_heads, index_n_heads,
      num_experts, num_local_experts, n_routed_experts, moe_num_experts]
-  2: [linear_num_key_heads, n_groups, n_group, num_expert_group, encoder_layers]
-  1: [topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
+  2: [linear_num_heads, linear_num_key_heads, n_groups, n_group, num_expert_group, encoder_layers, o_groups,
+      num_filters, hc_sinkhorn_iters]
+  1: [depths, topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
   0: [num_nextn_predict_layers, mtp_num_hidden_layers, num_mtp_modules]
 
 depth: [num_hidden_layers, n_layer, num_layers, depth]

@@ -15,9 +15,13 @@ _MOST_PARAMETERS = 30_000_000
 _SPREAD = 0.09  # About one over the root of the hidden size, so that a product keeps its size.
 
 
+def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
+    return next((value for key, value in by_pattern.items() if re.search(key, name)), default)
+
+
 def seeded(blueprint: Blueprint) -> Any:
     """In float32, with values that the blueprint's own type holds exactly."""
-    fields = copy.deepcopy(blueprint.fields)
+    family, fields = blueprint.family, copy.deepcopy(blueprint.fields)
     config = blueprint.reference.config_class.from_dict(fields, attn_implementation="eager")
     with torch.device("meta"):
         count = blueprint.reference(config).num_parameters()
@@ -28,10 +32,11 @@ def seeded(blueprint: Blueprint) -> Any:
     for name, weight in model.state_dict().items():
         if weight.is_floating_point() and weight.isfinite().all():
             # Norms and biases too, or leaving one out would not show. They keep their centre.
-            values = _SPREAD * torch.randn_like(weight) + weight * (weight.squeeze().ndim <= 1)
-            for pattern, factor in blueprint.family.scaled.items():
-                values *= factor if re.search(pattern, name) else 1
+            centre = _setting(family.centred, name, weight * (weight.squeeze().ndim <= 1))
+            values = centre + _SPREAD * _setting(family.scaled, name, 1) * torch.randn_like(weight)
             weight.copy_(values.to(blueprint.dtype))
+        elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
+            weight.copy_(torch.rand(weight.shape).argsort())
     return model
 
 

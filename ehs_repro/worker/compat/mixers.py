@@ -1,0 +1,59 @@
+"""Builds vLLM's own recurrent layers, wherever a release keeps them."""
+
+import inspect
+from typing import Any
+
+
+def build(kind: str, vllm_config: Any, prefix: str) -> Any:
+    config = vllm_config.model_config.hf_config
+    shared = {
+        "model_config": vllm_config.model_config,
+        "cache_config": vllm_config.cache_config,
+        "prefix": f"{prefix}.mixer",
+    }
+    if kind == "GDN_ATTN":  # Its class and its arguments change often. Those of its owner do not.
+        from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
+
+        return Qwen3NextDecoderLayer(vllm_config, "linear_attention", prefix).linear_attn
+    if kind == "SHORT_CONV":
+        from vllm.model_executor.layers.mamba.short_conv import ShortConv
+
+        return ShortConv(config, config.hidden_size, 0, **shared)
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    return MambaMixer2(
+        config.hidden_size,
+        config.ssm_state_size,
+        config.conv_kernel,
+        config.mamba_num_heads * config.mamba_head_dim,
+        use_conv_bias=False,
+        use_bias=False,
+        n_groups=config.n_groups,
+        num_heads=config.mamba_num_heads,
+        head_dim=config.mamba_head_dim,
+        rms_norm_eps=config.rms_norm_eps,
+        **shared,
+    )
+
+
+def writes_output(mixer: Any) -> bool:
+    """Whether it is given a tensor to fill, and returns none."""
+    return "output" in inspect.signature(getattr(mixer, "forward_cuda", mixer.forward)).parameters
+
+
+def largest_state(vllm_config: Any) -> Any:
+    """The model of vLLM's that knows the shape of that state."""
+    if "GDN_ATTN" in vllm_config.model_config.hf_config.ehs_mixers:
+        from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
+
+        return Qwen3NextForCausalLM
+    from vllm.model_executor.models.nemotron_h import NemotronHForCausalLM
+
+    return NemotronHForCausalLM
+
+
+def state_copiers(kind: str = "") -> tuple[Any, ...]:
+    from vllm.model_executor.layers.mamba import mamba_utils
+
+    both = (mamba_utils.get_conv_copy_spec, mamba_utils.get_temporal_copy_spec)
+    return both[:1] if kind == "SHORT_CONV" else both

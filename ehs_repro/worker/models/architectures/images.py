@@ -1,0 +1,68 @@
+"""Small generated images, and the Transformers processor that turns them into tokens."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from transformers.models import auto
+
+from ..tokenizer import make_tokenizer, word
+from .blueprint import Blueprint
+
+_PARTS = {
+    "image_processor": "IMAGE_PROCESSOR_MAPPING",
+    "video_processor": "VIDEO_PROCESSOR_MAPPING",
+    "feature_extractor": "FEATURE_EXTRACTOR_MAPPING",
+}
+
+
+def image_for(seed: int) -> Image.Image:
+    """Not square, so that swapped axes show."""
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 96, 3), np.uint8))
+
+
+def make_processor(blueprint: Blueprint, config: Any) -> Any:
+    family = blueprint.family
+    ids = {
+        name.rpartition("_")[0]: token
+        for name, token in blueprint.fields.items()
+        if name.endswith(("_token_id", "_token_index")) and token
+    }
+    special = {name: (id_, family.spelled.get(name, f"<{name}>")) for name, id_ in ids.items()}
+    kind = auto.PROCESSOR_MAPPING[type(config)]
+    parts = {"tokenizer": make_tokenizer(blueprint.text["vocab_size"], special)}
+    for name in set(kind.get_attributes()) - {"tokenizer"}:
+        part = getattr(auto, _PARTS[name])[type(config)]
+        part = part["torchvision"] if isinstance(part, dict) else part
+        parts[name] = part(**(family.processor or {}).get(name, {}))
+    return kind(**parts)
+
+
+class Images:
+    """vLLM is given a prompt with one mark for the image, and expands it for itself."""
+
+    def __init__(self, processor: Any, names: list[str]) -> None:
+        self._processor, tokenizer = processor, processor.tokenizer
+        self._text = "".join(getattr(tokenizer, name) for name in names)
+        self._mark: list[int] = tokenizer.encode(self._text)
+        self.tokens: list[int] = self._inputs(self._text, 0)["input_ids"][0].tolist()
+
+    def _inputs(self, text: str, seed: int) -> dict[str, Any]:
+        return dict(self._processor(text=[text], images=[image_for(seed)], return_tensors="pt"))
+
+    def is_in(self, tokens: list[int]) -> bool:
+        return tokens[1 : 1 + len(self.tokens)] == self.tokens
+
+    def put_in(self, prompt: list[int]) -> list[int]:
+        """After the first token, which is also its seed."""
+        return [prompt[0], *self.tokens, *prompt[1 + len(self.tokens) :]]
+
+    def for_vllm(self, prompt: list[int]) -> dict[str, Any]:
+        marked = [prompt[0], *self._mark, *prompt[1 + len(self.tokens) :]]
+        return {"prompt_token_ids": marked, "multi_modal_data": {"image": image_for(prompt[0])}}
+
+    def for_transformers(self, tokens: list[int]) -> dict[str, Any]:
+        """Whatever follows the image is text to the model, even a special token."""
+        after = f" {word(1)}" * (len(tokens) - 1 - len(self.tokens))
+        inputs = self._inputs(f"{word(1)} {self._text}{after}", tokens[0])
+        return {name: value for name, value in inputs.items() if name != "input_ids"}
