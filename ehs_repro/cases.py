@@ -1,5 +1,6 @@
 """The case file format."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token 
 MAX_TOTAL_TOKENS = 262_144
 MAX_VARIANTS = 16
 MAX_DEPTH = 32
+MAX_RANKS = 4
 MAX_STEP = 100_000
 MAX_CACHE_BYTES = 2 << 30
 BLOCK_SIZE = 16
@@ -22,7 +24,7 @@ ROW_BYTES = 512  # One layer of one token, in the weightless models.
 Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
 """The harness's own. A case may also name an architecture, or give the path of a config."""
 Refusal = Literal[
-    "architecture", "cache-too-small", "chunked-prefill", "layer-ids", "runner-feature"
+    "architecture", "cache-too-small", "chunked-prefill", "layer-ids", "pipeline", "runner-feature"
 ]
 
 
@@ -55,6 +57,7 @@ _RESERVED = {
     "speculative_config": "layers or drafts",
     "kv_transfer_config": "--connector",
 }
+PARALLEL_SIZES = ("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size")
 _ENGINE_LIMITS = {
     "max_model_len": MAX_MODEL_LEN,
     "max_num_batched_tokens": MAX_MODEL_LEN,
@@ -62,10 +65,28 @@ _ENGINE_LIMITS = {
     "block_size": 1024,
     "num_gpu_blocks_override": 65_536,
     "kv_cache_memory_bytes": MAX_CACHE_BYTES,
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
+    **dict.fromkeys(PARALLEL_SIZES, MAX_RANKS),
 }
+# Each with the values that leave it off, and its name.
+UNSUPPORTED_PARALLELISM: dict[str, tuple[tuple[object, ...], str]] = {
+    "decode_context_parallel_size": ((1,), "decode context parallelism"),
+    "prefill_context_parallel_size": ((1,), "prefill context parallelism"),
+    "distributed_executor_backend": (("mp", "uni"), "that executor"),
+    "data_parallel_backend": (("mp",), "data parallelism on Ray"),
+    "all2all_backend": (("allgather_reducescatter",), "that exchange between experts"),
+    "enable_eplb": ((False,), "the balancing of experts"),
+    "enable_elastic_ep": ((False,), "elastic expert parallelism"),
+    "enable_dbo": ((False,), "overlapped batches"),
+    "nnodes": ((1,), "several nodes"),
+}
+_NEED_THE_SERVER = ("stream", "chat", "with_previous", "rank")
+_EXCLUSIVE = (
+    ("chat", "prompt_embeds"),
+    ("image", "prompt_embeds"),
+    ("own_path", "n"),
+    ("own_path", "with_previous"),
+    ("stop", "with_previous"),
+)
 _ENGINE_SWITCHES = (
     "enforce_eager",
     "enable_chunked_prefill",
@@ -134,6 +155,16 @@ class Request(Table):
     include_output_tokens: bool = False
     image: bool = False
     prompt_embeds: bool = False
+    n: Annotated[int, Field(ge=1, le=8)] = 1
+    stop: bool = False
+    own_path: bool = False
+    """Whether it tells the connector where to save it."""
+    stream: bool = False
+    chat: bool = False
+    with_previous: bool = False
+    """Whether it is one more prompt in the request before it."""
+    rank: Annotated[int, Field(ge=0)] | None = None
+    """The data rank that it is sent to."""
 
 
 class Drafts(Table):
@@ -222,6 +253,10 @@ class Case(Table):
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
     runner: Literal["v1", "v2"] | None = None
+    via: Literal["engine", "server"] = "engine"
+    storage: Literal["full", "forbidden"] | None = None
+    races: bool = False
+    slow: bool = False
     patches: list[str] = []
     needs: list[Edge] = []
     expect_refusal: Refusal | None = None
@@ -247,6 +282,25 @@ class Case(Table):
     def has_architecture(self) -> bool:
         return self.model not in _MODELS
 
+    def size_of(self, parallelism: str) -> int:
+        size = self.engine.get(f"{parallelism}_parallel_size", 1)
+        return size if isinstance(size, int) else 1
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(map(self.size_of, ("tensor", "data", "pipeline")))
+
+    @property
+    def uses_server(self) -> bool:
+        """vLLM's offline engine refuses data parallelism."""
+        return self.via == "server" or self.size_of("data") > 1
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether vLLM starts processes of its own."""
+        own_worker = self.engine.get("distributed_executor_backend") == "mp"
+        return self.uses_server or self.ranks > 1 or own_worker
+
     @property
     def num_layers(self) -> int:
         return self._traits.depth
@@ -270,6 +324,10 @@ class Case(Table):
         slots = max(blocks, engine.get("num_gpu_blocks_override", 0)) * block_size
         return max(slots * max(len(self.layers), 2) * ROW_BYTES, 8 << 20)
 
+    def changed(self, **fields: Any) -> "Case":
+        """Unlike a copy, it is validated."""
+        return Case(**dict(self) | fields)
+
     def variant(self, when: str) -> "Case | None":
         for variant in self.variants:
             if variant.when == when:
@@ -277,7 +335,7 @@ class Case(Table):
                 del changes["when"]
                 changes["engine"] = self.engine | variant.engine
                 changes["variants"] = [other for other in self.variants if other is not variant]
-                return Case(**(dict(self) | changes))
+                return self.changed(**changes)
         return None
 
     def known_failures(self, release: str) -> list[KnownFailure]:
@@ -322,6 +380,11 @@ class Case(Table):
                 )
             if key in _ENGINE_SWITCHES and not isinstance(value, bool):
                 raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
+            off, name = UNSUPPORTED_PARALLELISM.get(key, ((value,), ""))
+            if name and value not in off:
+                raise ValueError(f"engine.{key} is {value!r}, but the harness does not run {name}")
+        if self.ranks > MAX_RANKS:
+            raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
 
     def check_layers(self, depth: int) -> None:
         if not self.extracts or self.expect_refusal == "layer-ids":
@@ -355,6 +418,33 @@ class Case(Table):
         for key in ("shares_prefix", "repeats"):
             if borrowed := getattr(request, key):
                 self._check_borrowed(index, f"{where}.{key}", borrowed)
+        self._check_options(index, where, request)
+
+    def _check_options(self, index: int, where: str, request: Request) -> None:
+        given = request.model_dump(exclude_defaults=True)
+        for key in _NEED_THE_SERVER:
+            if key in given and not self.uses_server:
+                raise ValueError(f'{where}.{key} needs via = "server"')
+        if request.image and self.uses_server:
+            raise ValueError(f"{where}.image is true, but images are not sent through the server")
+        for first, second in _EXCLUSIVE:
+            if first in given and second in given:
+                raise ValueError(f"{where} cannot have both {first} and {second}")
+        if (request.rank or 0) >= (size := self.size_of("data")):
+            raise ValueError(
+                f"{where}.rank is {request.rank}, but the data ranks are 0 to {size - 1}"
+            )
+        if request.with_previous:
+            own = {"prompt_len", "with_previous", "shares_prefix", "repeats"}
+            before = self.requests[index - 1]
+            if (
+                not index
+                or before.chat
+                or before.model_dump(exclude=own) != request.model_dump(exclude=own)
+            ):
+                raise ValueError(
+                    f"{where}.with_previous must follow a completion with the same options"
+                )
 
     def _check_borrowed(self, index: int, where: str, borrowed: SharedPrefix) -> None:
         if borrowed.request >= index:

@@ -16,8 +16,13 @@ from .results import Edge
 class _Event(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
+    engine: int = 0
+    """The data rank that it comes from."""
+    rank: int = 0
+    """Counted over all kinds of parallelism. A scheduler has that of its first worker."""
 
-class CacheGroup(_Event):
+
+class CacheGroup(BaseModel):
     block_size: int
     is_recurrent: bool = False
     holds_states: bool = False
@@ -46,7 +51,7 @@ class RunnerBuilt(_Event):
     """The hidden-state cache's blocks, and the slots in each."""
 
 
-class Span(_Event):
+class Span(BaseModel):
     """One request that holds blocks. This step computes its positions from start to end."""
 
     request: str
@@ -77,7 +82,7 @@ class Reached(_Event):
 
     event: Literal["reached"] = "reached"
     condition: Edge
-    request: str
+    request: str = ""
 
 
 class Replayed(_Event):
@@ -88,6 +93,8 @@ class Replayed(_Event):
 class CacheWritten(_Event):
     event: Literal["cache-written"] = "cache-written"
     batch: int
+    is_dummy: bool = False
+    """Whether it follows that batch, on a rank that only keeps step with the others."""
     slots: list[int]
     """The slot mapping, before any patch has filtered it."""
     stored: dict[int, int]
@@ -123,6 +130,7 @@ class Added(_Event):
     event: Literal["added"] = "added"
     request: str
     index: int
+    completion: int = 0
     prompt: list[int]
 
 
@@ -155,8 +163,34 @@ class Stalled(_Event):
     steps: int
 
 
+class RankStarted(_Event):
+    event: Literal["rank-started"] = "rank-started"
+    pid: int
+
+
+class Raced(_Event):
+    event: Literal["raced"] = "raced"
+    message: str
+    source: str
+    stream: int
+    """The one that would have to be late."""
+
+
+class Deadlocked(_Event):
+    event: Literal["deadlocked"] = "deadlocked"
+    stacks: dict[str, list[str]]
+
+
 Owner = Literal[
-    "vllm", "input", "unsupported", "patch", "harness", "reference", "virtual-gpu", "machine"
+    "storage",
+    "vllm",
+    "input",
+    "unsupported",
+    "patch",
+    "harness",
+    "reference",
+    "virtual-gpu",
+    "machine",
 ]
 
 
@@ -173,6 +207,14 @@ class Raised(_Event):
     """The case's settings that vLLM refuses."""
 
 
+class Logged(_Event):
+    """What another process logged. It counts only once the driver has seen a failure too."""
+
+    event: Literal["logged"] = "logged"
+    raised: Raised
+    is_refusal: bool
+
+
 Event = Annotated[
     SchedulerBuilt
     | RunnerBuilt
@@ -187,6 +229,10 @@ Event = Annotated[
     | Answered
     | Captured
     | Stalled
+    | RankStarted
+    | Raced
+    | Deadlocked
+    | Logged
     | Raised,
     Field(discriminator="event"),
 ]

@@ -24,6 +24,9 @@ DONE = "[EHS_REPRO_DONE]"
 TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
 
+ENGINE_FILE = "engine.json"
+"""In a job's folder: the arguments that vLLM was given."""
+
 REFUSED = "vLLM refuses this by design: "
 NO_GRAPHS = "With extraction, vLLM turns graphs off for this model."
 
@@ -49,6 +52,10 @@ class Job(BaseModel):
     serve: bool = False
     every_id: bool = False
     """Whether the case is a template, to be tried with ids 0 to N, eager and in graphs."""
+    tolerance: float | None = None
+    """For a connector that loses precision: a share of each vector's length."""
+    late_stream: int | None = None
+    """To play the other order of a race."""
     recorded_skips: list[str] | None = None
     """The features that this release is known to lack, or None to accept any skip."""
 

@@ -19,6 +19,7 @@ Kind = Literal[
     "wrong-values",
     # The saved file as a whole.
     "missing-file",
+    "missing-path",
     "missing-rows",
     "wrong-shape",
     "wrong-token-ids",
@@ -38,6 +39,7 @@ Kind = Literal[
     "bad-group",
     "stale-state",
     "stale-index",
+    "stream-race",
     "exception",
     "crash",
     "hang",
@@ -55,7 +57,9 @@ Edge = Literal[
     "block-edge",
     "block-reuse",
     "chunked-prefill",
+    "cross-rank-padding",
     "draftless-step",
+    "dummy-batch",
     "full-cache",
     "graph-edge",
     "graph-replay",
@@ -71,9 +75,15 @@ Edge = Literal[
     "padding-while-last-slot-live",
     "preemption",
     "prefix-hit",
+    "prompt-embeds",
     "repeated-block",
     "repeated-token",
+    "several-completions",
+    "several-prompts",
     "short-group",
+    "stop-string",
+    "storage-failure",
+    "streamed",
 ]
 
 
@@ -92,12 +102,22 @@ class Finding(_Record):
     padding_rows: int | None = None
     source: str | None = None
     """The file and line that wrote the slots, or raised the exception."""
+    rank: int | None = None
+    """Where there are several."""
+    stream: int | None = None
+    """Of a race: the stream of the earlier access."""
+    other_order: Literal["harmful", "harmless", "not-played"] | None = None
+    """Of a race: what came of running that stream as late as its waits allow."""
+    stacks: dict[str, list[str]] = {}
+    """Of a deadlock: each rank's, innermost first."""
     edges: list[Edge] = []
     """The conditions that this request met, or the whole run if no request is named."""
 
 
 class RequestResult(_Record):
     request_index: int
+    completion: int = 0
+    """Which of its `n`."""
     prompt_len: int
     token_ids_match: bool | None = None
     hidden_states_shape: list[int] | None = None

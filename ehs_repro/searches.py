@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from .cases import Case
+from .cases import Case, Effect
 from .results import Finding, Result
 
 Item = TypeVar("Item")
@@ -28,6 +28,14 @@ class Bug:
     """Whether a fresh child, given only the case, failed in the same way."""
     found_after: float
 
+    @property
+    def effect(self) -> Effect:
+        if self.finding.kind in ("exception", "crash", "hang"):
+            return "kills-engine"
+        aborted = {request.request_index for request in self.result.requests if request.aborted}
+        is_debris = self.finding.kind in ("stray-file", "missing-path")
+        return "leaves-debris" if is_debris or self.finding.request in aborted else "corrupts-data"
+
 
 @dataclass
 class Tally:
@@ -47,5 +55,18 @@ class Reported:
     path: Path
     replay: str
     matches: str | None
+    record: str | None = None
+    """The name of the recorded bug that it is."""
+    is_ignored: bool = False
     avoid: list[str] | None = None
     """From `check`: the flags with which it was run again, and did not happen."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    changes: list[str]
+    not_exercised: list[str]
+    without_effect: list[str]
+    parallelism: dict[str, object]
+    architecture: str | None
+    model_not_tested: str | None

@@ -106,13 +106,19 @@ def shipped_cases() -> list[CaseFile]:
     return load_cases(shipped.case_files())
 
 
-def select_cases(names: list[str] | None, include_open: bool) -> tuple[list[CaseFile], list[str]]:
-    """The cases to run, and the names of the open ones that are left out."""
+def select_cases(
+    names: list[str] | None, include_open: bool, include_slow: bool = False
+) -> tuple[list[CaseFile], dict[str, list[str]]]:
+    """The cases to run, and by the option that would add them, those that are left out."""
     if names:
-        return load_cases(names), []
+        return load_cases(names), {}
     files = shipped_cases()
-    left_out = [file.name for file in files if file.is_open and not include_open]
-    return [file for file in files if file.name not in left_out], left_out
+    left_out = {
+        "--open": [file.name for file in files if file.is_open and not include_open],
+        "--slow": [f.name for f in files if f.case.slow and not (f.is_open or include_slow)],
+    }
+    chosen = [file for file in files if not any(file.name in each for each in left_out.values())]
+    return chosen, {option: names for option, names in left_out.items() if names}
 
 
 def find_patch(name_or_path: str, folder: Path = Path()) -> Path:

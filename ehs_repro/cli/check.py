@@ -17,8 +17,11 @@ def check(
     seed: Seed = 0,
     out: OutFolder = Path("ehs-repro-findings"),
     json: JsonPath = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="BUG", help="Accept this recorded bug. Repeatable.")
+    ] = None,
 ) -> None:
     """Test your own `vllm serve` configuration. It needs no weights."""
     from ..commands.check.command import run_check
 
-    raise typer.Exit(run_check(target, run, arguments, seconds, seed, out, json))
+    raise typer.Exit(run_check(target, run, arguments, seconds, seed, out, json, ignore or []))

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import DeviceChoice, DeviceKind, Patches, TargetOptions, Variables
+from ..commands.options import DeviceChoice, DeviceKind, Patches, Races, TargetOptions, Variables
 
 
 def exec_script(
@@ -16,14 +16,20 @@ def exec_script(
     device: DeviceKind = DeviceChoice.virtual,
     patch: Patches = None,
     env: Variables = None,
+    races: Races = False,
 ) -> None:
     """Run your own Python on the virtual GPU, and exit with its status."""
     from ..catalog.loading import find_patch
     from ..commands.session import chosen_variables, opened
+    from ..reports.console import err
+    from ..reports.terminal import say
     from ..runner.script import check_command, run_script
 
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]
     variables = chosen_variables(env)
     with opened(target) as found:
-        raise typer.Exit(run_script(found, device.value, command, patches, variables))
+        status, raced = run_script(found, device.value, command, patches, variables, races)
+    for race in raced:
+        say(err, f"stream-race: {race} The other order was not played.", "red")
+    raise typer.Exit(status or int(bool(raced)))

@@ -7,6 +7,7 @@ from ..commands.options import (
     DiskGigabytes,
     ExpectKnown,
     IncludeOpen,
+    IncludeSlow,
     JsonPath,
     MarkdownPath,
     Restart,
@@ -25,6 +26,7 @@ def matrix(
         str | None, typer.Option(metavar="RELEASE", help="The environment for a checkout.")
     ] = None,
     include_open: IncludeOpen = False,
+    include_slow: IncludeSlow = False,
     expect_known: ExpectKnown = False,
     disk_budget: DiskGigabytes = 30,
     restart: Restart = False,
@@ -41,6 +43,7 @@ def matrix(
             names,
             base=base,
             include_open=include_open,
+            include_slow=include_slow,
             expect_known=expect_known,
             disk_budget=disk_budget,
             restart=restart,

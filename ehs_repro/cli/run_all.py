@@ -1,6 +1,13 @@
 import typer
 
-from ..commands.options import CaseNames, CaseOptions, IncludeOpen, RunOptions, TargetOptions
+from ..commands.options import (
+    CaseNames,
+    CaseOptions,
+    IncludeOpen,
+    IncludeSlow,
+    RunOptions,
+    TargetOptions,
+)
 
 
 def run_all(
@@ -9,11 +16,12 @@ def run_all(
     options: CaseOptions,
     names: CaseNames = None,
     include_open: IncludeOpen = False,
+    include_slow: IncludeSlow = False,
 ) -> None:
     """Run every shipped case, or those named."""
     from ..catalog.loading import select_cases
 
-    files, left_out = select_cases(names, include_open)  # First, so that a bad file is quick.
+    files, left_out = select_cases(names, include_open, include_slow)  # A bad file fails fast.
 
     from ..commands.suite import run_all
 

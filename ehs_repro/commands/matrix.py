@@ -29,6 +29,7 @@ def run_matrix(
     *,
     base: str | None,
     include_open: bool,
+    include_slow: bool,
     expect_known: bool,
     disk_budget: float,
     restart: bool,
@@ -36,7 +37,7 @@ def run_matrix(
     markdown: Path | None,
 ) -> Exit:
     console = console_beside(json, markdown)
-    files, left_out = select_cases(names, include_open)
+    files, left_out = select_cases(names, include_open, include_slow)
     session = Session(run)
     results: Matrix = {column: {} for column in _expand(vllm)}
     interrupted = False
@@ -101,7 +102,7 @@ def _fill(
 ) -> None:
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
-    with resuming("matrix", (inputs, session.options.device), restart) as journal:
+    with resuming("matrix", (inputs, session.options.as_arguments()), restart) as journal:
         for key, saved in journal.done.items():
             column, _, case = key.partition(" ")
             results[column][case] = Result.model_validate(saved)

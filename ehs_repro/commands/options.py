@@ -37,6 +37,7 @@ CaseNames = Annotated[
 IncludeOpen = Annotated[
     bool, Option("--open", help="Include the cases that the newest release still fails.")
 ]
+IncludeSlow = Annotated[bool, Option("--slow", help="Include the cases that take long.")]
 ExpectKnown = Annotated[
     bool, Option("--expect-known", help="Accept recorded failures, and require them.")
 ]
@@ -56,6 +57,9 @@ Patches = Annotated[
         help="Python to run before the engine is built. Repeatable.",
         autocompletion=_complete_patch,
     ),
+]
+Races = Annotated[
+    bool, Option("--races", help="Report accesses that no wait between streams orders.")
 ]
 Restart = Annotated[bool, Option("--restart", help="Ignore an interrupted run.")]
 Seconds = Annotated[
@@ -109,6 +113,16 @@ class RunOptions:
     connector_config: Annotated[
         str | None, Option(metavar="JSON", help="The connector's extra config.")
     ] = None
+    tolerance: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=0.5,
+            metavar="SHARE",
+            help="For a lossy connector: a vector's error, over its length.",
+        ),
+    ] = None
+    races: Races = False
     isolation: Annotated[
         IsolationChoice, Option(metavar="KIND", help="fork, or spawn an interpreter for each case.")
     ] = IsolationChoice.fork
@@ -130,13 +144,17 @@ class RunOptions:
     def as_arguments(self) -> list[str]:
         """Those that change what is tested, for a command that repeats this run."""
         device = "cuda" if self.device is DeviceChoice.cuda else None
-        return _arguments(
-            device=device,
-            patch=self.patch,
-            env=self.env,
-            connector=self.connector,
-            reader=self.reader,
-            connector_config=self.connector_config,
+        return (
+            _arguments(
+                device=device,
+                patch=self.patch,
+                env=self.env,
+                connector=self.connector,
+                reader=self.reader,
+                connector_config=self.connector_config,
+                tolerance=str(self.tolerance) if self.tolerance else None,
+            )
+            + ["--races"] * self.races
         )
 
 

@@ -94,7 +94,8 @@ class Session:
         tested = min(workers.target.version, NEWEST_TESTED, key=Version)
         return Job(
             name=name,
-            case=case,
+            case=case.model_copy(update={"races": True}) if self.options.races else case,
+            tolerance=self.options.tolerance,
             directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
             patches=[str(patch) for patch in (patches or []) + self.patches],
             connector=self.connector,

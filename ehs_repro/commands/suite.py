@@ -83,7 +83,7 @@ def run_suite(
 
 def run_all(
     files: list[CaseFile],
-    left_out: list[str],
+    left_out: dict[str, list[str]],
     target: TargetOptions,
     run: RunOptions,
     options: CaseOptions,

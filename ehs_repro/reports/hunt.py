@@ -2,22 +2,18 @@
 
 import json
 import shlex
-import typing
 
 from rich.console import Console
 
-from ..results import Edge
 from ..searches import Reported, Tally
 from .documents import SCHEMA
 from .terminal import say
 
-# Only cases with recurrent layers or a drafter of their own can reach these.
-_OUT_OF_REACH = (
-    "one-token-in-used-state",
-    "lookahead-past-table",
-    "padded-replay",
-    "padded-short-group",
-)
+_EFFECTS = {
+    "corrupts-data": "corrupts delivered data",
+    "leaves-debris": "leaves debris, a file that no client is told of",
+    "kills-engine": "kills the engine",
+}
 
 
 def print_findings(console: Console, reported: list[Reported]) -> None:
@@ -29,14 +25,22 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
         console.print()
         say(
             console,
-            f"Finding {number}: {known}; {count} request{'s' * (count != 1)}; {state}",
-            "bold red",
+            f"Finding {number}: {known}; {count} request{'s' * (count != 1)}; {state}"
+            + "; ignored" * each.is_ignored,
+            "dim" if each.is_ignored else "bold red",
         )
         say(console, f"  {bug.finding.message}")
+        named = (
+            f"; --ignore {each.record} accepts it" if each.record and each.avoid is not None else ""
+        )
+        say(console, f"  effect: it {_EFFECTS[bug.effect]}{named}")
         say(console, f"  replay: {each.replay}")
         if each.avoid is not None:
             how = f"{shlex.join(each.avoid)} (confirmed by running again)"
-            say(console, f"  avoid:  {how if each.avoid else 'no flag that was tried avoids it'}")
+            say(
+                console,
+                f"  avoid:  {how if each.avoid else 'no flag was found that avoids it safely'}",
+            )
 
 
 def print_coverage(console: Console, tally: Tally) -> None:
@@ -45,12 +49,8 @@ def print_coverage(console: Console, tally: Tally) -> None:
     say(
         console,
         f"{tally.workloads} workloads on {tally.engines} engines in {tally.seconds:.0f} s "
-        f"({rate:.1f} a second); {tally.failures} failed.",
+        f"({rate:.1f} a second); {tally.failures} failed; {len(tally.edges)} conditions reached.",
     )
-    reached = ", ".join(f"{edge} {count}" for edge, count in sorted(tally.edges.items()))
-    say(console, f"Conditions reached: {reached or 'none'}.")
-    if missed := [e for e in typing.get_args(Edge) if e not in (*tally.edges, *_OUT_OF_REACH)]:
-        say(console, f"Not reached: {', '.join(missed)}.")
     for reason, count in tally.refusals.most_common(4):
         say(console, f"Engines skipped ({count}): {reason}", "dim")
     for reason, count in tally.errors.most_common(4):
@@ -67,6 +67,9 @@ def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **m
             "confirmed": each.bug.confirmed,
             "matches": each.matches,
             "found_after_seconds": round(each.bug.found_after, 1),
+            "bug": each.record,
+            "effect": each.bug.effect,
+            "ignored": each.is_ignored,
             "avoid": each.avoid,
         }
         for each in reported

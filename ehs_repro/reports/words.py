@@ -56,8 +56,12 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
     return lines
 
 
-def left_out(names: list[str]) -> str:
-    return f"Open bugs, not run without --open: {', '.join(names)}."
+def left_out(by_option: dict[str, list[str]]) -> str:
+    kinds = {"--open": "Open bugs", "--slow": "Slow cases"}
+    return "\n".join(
+        f"{kinds[option]}, not run without {option}: {', '.join(names)}."
+        for option, names in by_option.items()
+    )
 
 
 def tally(results: list[Result]) -> str:

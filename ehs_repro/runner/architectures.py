@@ -8,6 +8,7 @@ from ..cases import Case, Request
 from ..protocol import Job, new_result
 from ..results import Result
 from .cases import Outcome, run_job
+from .other_order import with_other_orders
 from .workers import Workers
 
 # A wrong row beside right logits needs no control: the model was built and computed.
@@ -23,13 +24,15 @@ def is_in_doubt(result: Result) -> bool:
 def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
     """The job's result, if the control does not pass."""
     case = job.case
-    has_image = any(request.image for request in case.requests)
+    pictured = [request.prompt_len for request in case.requests if request.image]
     control = Case(
         model=case.model,
         depth=case.depth,
         layers=[],
         engine=_PLAIN | {key: case.engine[key] for key in _PART_OF_THE_MODEL if key in case.engine},
-        requests=[Request(prompt_len=30, max_tokens=3, image=has_image)],
+        requests=[
+            Request(prompt_len=max(pictured, default=30), max_tokens=3, image=bool(pictured))
+        ],
     )
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
     if (result := run_job(workers, plain, timeout).result).verdict == "pass":
@@ -43,4 +46,4 @@ def run_with_control(workers: Workers, job: Job, timeout: float) -> Outcome:
     needs_control = job.case.has_architecture and is_in_doubt(outcome.result)
     if needs_control and (result := failed_control(workers, job, timeout)):
         return Outcome(result, outcome.trace)
-    return outcome
+    return Outcome(with_other_orders(workers, job, outcome.result, timeout), outcome.trace)

@@ -13,7 +13,10 @@ from .questions import survey
 from .workers import Workers
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
-_GRAPHS: dict[str, Any] = {"enforce_eager": False, "compilation_config": {"cudagraph_capture_sizes": [4, 32]}}
+_GRAPHS: dict[str, Any] = {
+    "enforce_eager": False,
+    "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
+}
 
 
 class _NoVerdictError(Exception):

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..protocol import Device
 from ..system import lifeline
-from ..system.variable_names import PATCHES_VARIABLE
+from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE
 from ..targets import Target
 from .variables import require_gpu, worker_variables
 
@@ -29,8 +29,16 @@ def check_command(command: list[str]) -> list[str]:
 
 
 def run_script(
-    target: Target, device: Device, command: list[str], patches: list[Path], chosen: dict[str, str]
-) -> int:
+    target: Target,
+    device: Device,
+    command: list[str],
+    patches: list[Path],
+    chosen: dict[str, str],
+    races: bool,
+) -> tuple[int, list[str]]:
+    """Its status, and the races that it had."""
+    if races and device == "cuda":
+        raise InputError("The race checker is a part of the virtual GPU; leave out --device cuda.")
     if device == "cuda":
         require_gpu(target)
     with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
@@ -40,6 +48,8 @@ def run_script(
             "PYTHONPATH": os.pathsep.join(filter(None, [scratch, own_path])),
             PATCHES_VARIABLE: json.dumps([str(patch) for patch in patches]),
         }
+        (found := Path(scratch, "races.txt")).touch()
+        chosen[RACES_VARIABLE] = str(found) if races else ""
         variables = worker_variables(target, device, Path(scratch), chosen)
         with lifeline.running([target.python, *command], env=variables) as process:
             try:
@@ -49,4 +59,4 @@ def run_script(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS_TO_CLEAN_UP)
                 raise
-    return status if status >= 0 else 128 - status
+        return status if status >= 0 else 128 - status, sorted({*found.read_text().splitlines()})

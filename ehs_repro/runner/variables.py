@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..protocol import Device
-from ..system.variable_names import DEVICE_VARIABLE
+from ..system.variable_names import DEVICE_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target
 
 PLUGIN = "ehs_repro_virtual_gpu"
@@ -23,6 +23,7 @@ _STRAY_NAMES = ("PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONWARNINGS", 
 _ALWAYS = {
     # Left alone, vLLM finds its address by dialling a public one, and reports usage.
     "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_DP_MASTER_IP": "127.0.0.1",
     "HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -47,7 +48,8 @@ _VIRTUAL = {
 }
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")
 FOR_CASES = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The observers have to be in the engine's process.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a case can script the engine's steps.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Ranks inherit the import, patches and observers.
     "VLLM_LOGGING_COLOR": "0",
     "HF_HUB_OFFLINE": "1",
     "PYTHONHASHSEED": "0",
@@ -103,6 +105,9 @@ def worker_variables(
     variables |= _ALWAYS | (_VIRTUAL if device == "virtual" else {}) | {DEVICE_VARIABLE: device}
     for name in ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
         variables[name] = str(scratch / "cache")
+    variables[SCRATCH_VARIABLE] = variables["VLLM_RPC_BASE_PATH"] = str(scratch)
+    if device == "virtual":  # The shell's names real cards.
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
     variables |= chosen
     paths = [_import_path(scratch, device), target.overlay, chosen.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)

@@ -12,6 +12,8 @@ class WarmEngine:
     def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
         self._workers, self._timeout = workers, timeout
         self._job = job.model_copy(update={"serve": True})
+        self.forks = workers.device == "virtual" and not job.case.has_processes
+        """Where it cannot, a fresh engine takes a new child."""
         self._starts = 0
         self._used = False
         self._child, self.built = self._start()
@@ -29,8 +31,7 @@ class WarmEngine:
         return child, await_result(self._workers, child, self._job, self._timeout).result
 
     def run(self, requests: list[Request], fresh: bool) -> Result:
-        # On CUDA the child cannot fork, so a fresh engine takes a new child.
-        if self._child.closed or (fresh and self._used and self._workers.device == "cuda"):
+        if self._child.closed or (fresh and self._used and not self.forks):
             self._child.close()
             self._child, built = self._start()
             if built.verdict != "pass":

@@ -2,10 +2,14 @@
 
 import os
 import sys
+from pathlib import Path
 
+from ..system import shared_memory
+from ..system.variable_names import SCRATCH_VARIABLE
 from .compat.preload import import_vllm, warm_up
 from .processes import serve_forks
 
+shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
 import_vllm()
 
 from .child import run_job  # noqa: E402  (It imports vLLM, which needs the device first.)

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..events import Owner, Raised
 from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from .compat.releases import UnsupportedError, refusal_in
+from .compat.server import ServerError
 from .models.architectures.blueprint import CannotBuildError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,6 +25,7 @@ _PASSING_THROUGH = (
     _VIRTUAL_GPU,
     *(_PACKAGE / "worker/observers" / name for name in ("write_tracker.py", "replays.py")),
     _PACKAGE / "worker/drivers/late_writers.py",
+    _PACKAGE / "worker/compat/server.py",
 )
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE = re.compile(
@@ -50,7 +52,12 @@ class RefusedError(InputError):
         self.keys = keys
 
 
+class StorageError(OSError):
+    """The failure of the storage that a case asks for."""
+
+
 _OWNERS: dict[type, Owner] = {
+    ServerError: "vllm",
     UnsupportedError: "unsupported",
     InputError: "input",
     PatchError: "patch",
@@ -114,6 +121,8 @@ def _is_the_virtual_gpus(error: BaseException, frames: traceback.StackSummary) -
 
 def _owner(error: BaseException) -> Owner:
     frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, StorageError):
+        return "storage"
     if _SHORTAGE.search(str(error)):
         return "machine"
     if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:

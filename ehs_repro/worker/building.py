@@ -5,9 +5,11 @@ from collections.abc import Collection
 from typing import Any
 
 from ..protocol import Job
-from . import blame
+from . import blame, event_log, ranks
 from .compat import engine
 from .models.base import Model
+
+_OF_A_SETTING = ("cache-too-small", "pipeline")
 
 
 def build(job: Job, model: Model) -> tuple[Job, Any]:
@@ -15,26 +17,36 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
     try:
         return job, engine.build(job, model)
     except Exception as error:
-        raised = blame.describe(error)
+        raised, is_refusal = ranks.first_cause(error)
         if variant := job.case.variant(raised.refusal or ""):
             print(f"Trying the case's variant, because vLLM refused: {error}")
+            _forget_the_attempt()
             return build(job.model_copy(update={"case": variant}), model)
         # A refusal with a name is a skip, a failure or the case's aim. A small cache is a setting.
-        named = raised.refusal and (raised.refusal != "cache-too-small" or job.case.expect_refusal)
-        if named or raised.owner != "vllm" or not engine.is_refusal(error):
+        named = raised.refusal and (raised.refusal not in _OF_A_SETTING or job.case.expect_refusal)
+        if named or raised.owner != "vllm" or not is_refusal:
             raise
-        for default in engine.default_keys(job.case):
+        for default in engine.default_keys(job.case) if raised.refusal != "pipeline" else ():
             if built := _built_without(job, model, [default]):
                 print(f"Left {default} to vLLM, because it refused the harness's: {error}")
                 return job, built
-        if keys := _refused_keys(job, model, raised.text):
+        is_pipeline = raised.refusal == "pipeline"
+        if keys := ["pipeline_parallel_size"] * is_pipeline or _refused_keys(
+            job, model, raised.text
+        ):
             names = ", ".join(f"engine.{key}" for key in keys)
             why = ", as the cache cannot hold a request" * (raised.refusal == "cache-too-small")
             raise blame.RefusedError(f"vLLM refuses {names}{why}: {raised.text}", keys) from None
         raise
 
 
+def _forget_the_attempt() -> None:
+    ranks.end_others()
+    event_log.clear()
+
+
 def _built_without(job: Job, model: Model, keys: Collection[str]) -> Any:
+    _forget_the_attempt()
     with contextlib.suppress(Exception):
         return engine.build(job, model, without=keys)
     return None

@@ -74,7 +74,7 @@ def _next_workload() -> Workload | None:
 
 def _serve(runner: CaseRunner) -> None:
     """Run workloads in forks of the engine as built, so that a fresh one costs a fork."""
-    if not on_virtual_gpu():  # A CUDA context does not survive a fork.
+    if runner.job.case.has_processes or not on_virtual_gpu():  # Neither survives a fork.
         while workload := _next_workload():
             _answer(runner.run(workload.requests))
         return

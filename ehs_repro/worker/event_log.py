@@ -6,6 +6,7 @@ from pathlib import Path
 from ..events import EVENT, Event
 
 _descriptor = -1
+_origin: dict[str, int] = {}
 
 
 def open_in(directory: Path) -> None:
@@ -13,8 +14,14 @@ def open_in(directory: Path) -> None:
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 
 
+def speak_for(engine: int, rank: int) -> None:
+    """From now on, in this process."""
+    _origin.update(engine=engine, rank=rank)
+
+
 def emit(event: Event) -> None:
     """One write, so that the lines of two processes never mingle."""
+    event = event.model_copy(update=_origin) if any(_origin.values()) else event
     line = event.model_dump_json().encode() + b"\n"
     if (written := os.write(_descriptor, line)) < len(line):
         os.write(_descriptor, line[written:])  # Only a full disk does that; this says so.

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..protocol import ADVANCING
 
@@ -34,13 +34,13 @@ def _is_at_our_work(thread: int) -> bool:
 
 
 @contextlib.contextmanager
-def reported() -> Iterator[None]:
+def reported(others_are_busy: Callable[[], bool] = bool) -> Iterator[None]:
     ended, thread = threading.Event(), threading.get_ident()
 
     def beat() -> None:
         seen = batches
         while not ended.wait(_BEAT_SECONDS):
-            if seen != batches or _is_at_our_work(thread):
+            if others_are_busy() or seen != batches or _is_at_our_work(thread):
                 seen = batches
                 os.write(1, f"\n{ADVANCING}\n".encode())
 

@@ -6,10 +6,17 @@ once the script has imported it.
 
 import json
 import os
+from pathlib import Path
 from types import ModuleType
 
 from .. import virtual_gpu
-from ..system.variable_names import DEVICE_VARIABLE, PATCHES_VARIABLE
+from ..system import shared_memory
+from ..system.variable_names import (
+    DEVICE_VARIABLE,
+    PATCHES_VARIABLE,
+    RACES_VARIABLE,
+    SCRATCH_VARIABLE,
+)
 from ..virtual_gpu.replacing import when_imported
 
 
@@ -20,7 +27,20 @@ def _apply_patches(vllm: ModuleType) -> None:
         apply_patches(paths)
 
 
+def _install(torch: ModuleType) -> None:
+    virtual_gpu.install()
+    if path := os.environ.get(RACES_VARIABLE):
+        from ..virtual_gpu.cuda import races
+
+        def write_down(race: races.Race) -> None:
+            with Path(path).open("a") as file:
+                print(race.describe(lambda name, line: f"{name}:{line}"), file=file)
+
+        races.enable(write_down)
+
+
 def prepare() -> None:
+    shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
     if os.environ[DEVICE_VARIABLE] == "virtual":
-        when_imported("torch")(lambda torch: virtual_gpu.install())
+        when_imported("torch")(_install)
     when_imported("vllm")(_apply_patches)

@@ -44,6 +44,7 @@ def main() -> None:
     record.write_text("")
     with tempfile.TemporaryDirectory() as no_models:
         offline = ["--env", "HF_HUB_OFFLINE=1", "--env", f"HF_HOME={no_models}"]
+        offline += ["--env", "CUDA_VISIBLE_DEVICES=0"]  # Some would use two cards in one process.
         script = [Path(__file__).with_name("run_files.py"), record, *chosen]
         command = [sys.executable, "-m", "ehs_repro", "exec", *offline, "--", *script]
         subprocess.run(command, cwd=root, check=True)

@@ -17,7 +17,15 @@ from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
 from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
-TYPES = (torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bool, torch.float16)
+TYPES = (
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.bool,
+    torch.float16,
+)
 EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
 numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
 tensors = st.builds(

@@ -1,11 +1,13 @@
-"""Flags that may avoid a bug. None is offered until a run with it has passed."""
+"""Flags that may avoid a bug. None is offered until runs with it have passed, and met no other."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 from ...cases import Case
 from ...results import Result
+from ..hunt.bugs import root_findings
 from ..hunt.shrink import with_settings
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
@@ -26,7 +28,29 @@ _REMOVES = {
 }
 
 
-def find_remedy(case: Case, failure: Result, run: Callable[[Case], Result]) -> list[str]:
+class SideEffects:
+    """Whether settings lead into a bug that the user does not have now."""
+
+    def __init__(self, probes: list[Case], run: Callable[[Case], Result]) -> None:
+        self._probes, self._run = probes, run
+        self._kinds = functools.cache(self._kinds_with)
+
+    def _kinds_with(self, probe: int, settings: tuple[tuple[str, Any], ...]) -> set[object]:
+        result = self._run(with_settings(self._probes[probe], dict(settings)))
+        kinds: set[object] = {(each.kind, each.cause) for each in root_findings(result)}
+        return kinds | {result.verdict} - {"pass", "fail"}
+
+    def has(self, settings: dict[str, Any]) -> bool:
+        return any(
+            (kinds := self._kinds(probe, tuple(settings.items())))
+            and kinds - self._kinds(probe, ())
+            for probe in range(len(self._probes))
+        )
+
+
+def find_remedy(
+    case: Case, failure: Result, run: Callable[[Case], Result], harm: SideEffects
+) -> list[str]:
     """The first flag, or else pair of flags, under which the case passes."""
     relevant = [
         flags
@@ -38,6 +62,6 @@ def find_remedy(case: Case, failure: Result, run: Callable[[Case], Result]) -> l
         relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
     for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
         settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
-        if run(with_settings(case, settings)).verdict == "pass":
+        if run(with_settings(case, settings)).verdict == "pass" and not harm.has(settings):
             return [word for flags in chosen for word in flags]
     return []

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...cases import BLOCK_SIZE, Case
+from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
 from ...catalog.loading import validate
 from ...errors import InputError
 from ...protocol import Connector
+from . import layers
 
 _KEPT = (
     "enforce_eager",
@@ -19,6 +20,7 @@ _KEPT = (
     "performance_mode",
     "prefix_caching_hash_algo",
     "scheduler_reserve_full_isl",
+    "kv_cache_dtype",
 )
 _SCALED = (
     "block_size",
@@ -36,12 +38,15 @@ _SCALED = (
     "num_gpu_blocks_override",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
+    # These choose the model's config.
+    "model",
+    "revision",
+    "hf_config_path",
+    "hf_token",
 )
 _IRRELEVANT = (
-    "model",
     "served_model_name",
     "seed",
-    "revision",
     "download_dir",
     "load_format",
     "trust_remote_code",
@@ -49,16 +54,26 @@ _IRRELEVANT = (
     "skip_tokenizer_init",
     "tokenizer",
     "tokenizer_mode",
-    "hf_token",
 )
-_NAMES = {
-    "tensor_parallel_size": "tensor parallelism",
-    "pipeline_parallel_size": "pipeline parallelism",
-    "data_parallel_size": "data parallelism",
-    "quantization": "quantization",
+_READ_OF_A_TABLE = {
+    "compilation_config": (
+        "mode",
+        "cudagraph_mode",
+        "cudagraph_capture_sizes",
+        "max_cudagraph_capture_size",
+    ),
+    "speculative_config": ("method", "draft_model_config"),
+    # vLLM makes up the engine's id.
+    "kv_transfer_config": (
+        "kv_connector",
+        "kv_connector_module_path",
+        "kv_connector_extra_config",
+        "engine_id",
+    ),
 }
 _BUILT_IN_CONNECTOR = "ExampleHiddenStatesConnector"
 _MOST_SEQUENCES = 8
+_STAMPED_DEPTH = 24
 
 
 @dataclass
@@ -67,6 +82,10 @@ class Plan:
     connector: Connector | None = None
     changes: list[str] = field(default_factory=list)
     not_exercised: list[str] = field(default_factory=list)
+    without_effect: list[str] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    """As the real model numbers them."""
+    parallelism: dict[str, Any] = field(default_factory=dict)
 
 
 def _flag(name: str) -> str:
@@ -108,25 +127,51 @@ def _scaled_graphs(given: dict[str, Any], budget: int) -> dict[str, Any]:
     return scaled | {"cudagraph_capture_sizes": sorted({min(size, budget) for size in sizes})}
 
 
-def _layers(given: dict[str, Any], plan: Plan) -> list[int]:
-    speculation = given.get("speculative_config") or {}
-    if (method := speculation.get("method", "extract_hidden_states")) != "extract_hidden_states":
-        raise InputError(f"The speculative method is {method}; check tests extract_hidden_states.")
-    config = speculation.get("draft_model_config", {}).get("hf_config", {})
-    ids = config.get("eagle_aux_hidden_state_layer_ids")
-    if not ids:
+def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:
+    if not (ids := layers.given_ids(given, depth)):
         plan.changes.append(
-            "No layer ids were given, so extraction of layers 2, 5 and 10 was added."
+            "No layer ids were given, so extraction of three inner layers was added."
         )
-        return [2, 5, 10]
-    if len(set(ids)) < len(ids) or min(ids) < 0:
-        raise InputError(f"The layer ids {ids} repeat or are negative, which saves wrong columns.")
-    if len(ids) > 24:
-        plan.changes.append(f"Only the first 24 of the {len(ids)} layer ids are used.")
-        ids = ids[:24]
-    # Their order is kept, and so is id 0. Whether the highest is in range needs the model.
-    ranked = sorted(ids)
-    return ids if max(ids) <= 24 else [ranked.index(i) + (ranked[0] > 0) for i in ids]
+        return [2, 5, 10] if (depth or 11) > 10 else [*range(1, depth or 0)][:3]
+    if len(ids) > layers.MOST_IDS:
+        plan.changes.append(f"Only {layers.MOST_IDS} of the {len(ids)} layer ids are used.")
+    return layers.thinned(ids)
+
+
+def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """Two ranks of each kind, as far as the ranks go."""
+    for name, (off, kind) in UNSUPPORTED_PARALLELISM.items():
+        if given.get(name, off[0]) not in off:
+            plan.not_exercised.append(f"{kind} ({_flag(name)} {given[name]})")
+    wanted = [name for name in PARALLEL_SIZES if given.get(name, 1) > 1]
+    # Stages first: vLLM may refuse them, and the user has to know.
+    wanted.sort(key=lambda name: "pipeline" not in name)
+    scaled: dict[str, Any] = dict.fromkeys(wanted[:2], 2)
+    plan.not_exercised += [
+        f"{name.partition('_')[0]} parallelism ({_flag(name)} {given[name]})" for name in wanted[2:]
+    ]
+    if given.get("enable_expert_parallel"):
+        scaled["enable_expert_parallel"] = True
+    if given.get("distributed_executor_backend") == "mp":
+        scaled["distributed_executor_backend"] = "mp"
+    return scaled
+
+
+def _dropped(given: dict[str, Any], plan: Plan) -> None:
+    known = (*_KEPT, *_SCALED, *PARALLEL_SIZES, *UNSUPPORTED_PARALLELISM, "enable_expert_parallel")
+    for name, value in given.items():
+        if name in _IRRELEVANT:
+            plan.without_effect.append(_flag(name))
+        elif name == "quantization":
+            plan.not_exercised.append(f"quantization (--quantization {value})")
+        elif name not in known:
+            plan.not_exercised.append(_flag(name))
+        elif name in _READ_OF_A_TABLE:
+            unread = (key for key in value or {} if key not in _READ_OF_A_TABLE[name])
+            same = {"kv_role": "kv_producer", "num_speculative_tokens": 1}
+            plan.not_exercised += [
+                f"{_flag(name)} {key}" for key in unread if value[key] != same.get(key)
+            ]
 
 
 def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> None:
@@ -134,6 +179,11 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
     name = transfer.get("kv_connector", _BUILT_IN_CONNECTOR)
     extra = dict(transfer.get("kv_connector_extra_config", {}))
     extra.pop("shared_storage_path", None)  # Nothing may be written among the user's data.
+    if "kv_connector" not in transfer:
+        plan.changes.append(
+            "No connector is configured, so this server would save nothing. "
+            f"{chosen.name if chosen else _BUILT_IN_CONNECTOR} was added."
+        )
     if chosen:
         plan.connector = chosen.model_copy(update={"extra_config": extra | chosen.extra_config})
     elif name != _BUILT_IN_CONNECTOR:
@@ -142,7 +192,9 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
         plan.not_exercised.append(f"the connector's settings {', '.join(extra)}")
 
 
-def plan_for(given: dict[str, Any], connector: Connector | None = None) -> Plan:
+def plan_for(
+    given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
+) -> Plan:
     plan = Plan([])
     block = given.get("block_size") or BLOCK_SIZE
     limit = _scaled_limit(given.get("max_model_len"), block)
@@ -159,20 +211,17 @@ def plan_for(given: dict[str, Any], connector: Connector | None = None) -> Plan:
         engine["long_prefill_token_threshold"] = min(threshold, limit // 2)
     if not given.get("enforce_eager"):
         engine["compilation_config"] = _scaled_graphs(given, budget)
-    layers = _layers(given, plan)
+    plan.ids = _layers(given, depth, plan)
+    plan.parallelism = _parallelism(given, plan)
     _connector(given, connector, plan)
     for blocks in (math.ceil(limit / block) + 2, 32):
         sized = engine | {"num_gpu_blocks_override": blocks}
-        fields = {"layers": layers, "engine": sized, "requests": [{"prompt_len": 1}]}
+        fields: dict[str, Any] = {"engine": sized, "requests": [{"prompt_len": 1}]}
+        fields["layers"] = layers.mapped(plan.ids, depth, _STAMPED_DEPTH)
         plan.cases.append(validate(fields, "the scaled arguments"))
     plan.changes.append(
         f"Scaled to --max-model-len {limit} --max-num-batched-tokens {budget} "
-        f"--max-num-seqs {engine['max_num_seqs']}, with the stamped model."
+        f"--max-num-seqs {engine['max_num_seqs']}."
     )
-    plan.not_exercised += [
-        f"{_NAMES[name]} ({_flag(name)} {value})" if name in _NAMES else _flag(name)
-        for name, value in given.items()
-        if name not in (*_KEPT, *_SCALED, *_IRRELEVANT)
-    ]
-    plan.not_exercised.append("the model's own layers, attention and compiled kernels")
+    _dropped(given, plan)
     return plan

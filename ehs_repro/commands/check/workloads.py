@@ -40,3 +40,18 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
 def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
     fixed = [Round(case, _fixed_workloads(case), is_required=True) for case in cases]
     return itertools.chain(fixed, rounds(seed, cases))
+
+
+def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
+    """Small cases that meet what a remedy's flags turn on. Without the user's model, a Llama."""
+    decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
+    if architecture is None:
+        ends = [0] * (0 in stamped.layers) + [2] + [4] * (stamped.num_layers in stamped.layers)
+        engine = {key: value for key, value in stamped.engine.items() if key != "kv_cache_dtype"}
+        architecture = Case(model="llama", layers=ends, engine=engine, requests=decoding)
+    return [
+        stamped.model_copy(update={"requests": decoding}),
+        architecture.model_copy(
+            update={"requests": [decoding[0].model_copy(update={"max_tokens": 1})]}
+        ),
+    ]

@@ -1,12 +1,23 @@
 """When two failures are one bug, and which shipped case a bug matches."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from ...cases import Case
+from ...catalog import records
+from ...catalog.architectures import read_config
 from ...catalog.loading import CaseFile
 from ...results import Edge, Finding, Result
 from ...searches import Bug
 from ..expectations import follows_from
 
+_OPTIONS: tuple[Edge, ...] = (
+    "prompt-embeds",
+    "several-completions",
+    "several-prompts",
+    "stop-string",
+    "streamed",
+)
 # Conditions that select a code path. Others, such as a full cache, come and go with the sizes.
 _TRIGGERS: frozenset[Edge] = frozenset(
     (
@@ -19,8 +30,10 @@ _TRIGGERS: frozenset[Edge] = frozenset(
         "preemption",
         "prefix-hit",
         "repeated-token",
+        *_OPTIONS,
     )
 )
+_OF_AN_OPTION = ("missing-path", "missing-embeddings")
 # Which of these a row from elsewhere is, is an accident of what was nearby.
 _MISPLACED = ("other-request", "shifted", "leftover", "padding")
 
@@ -34,8 +47,16 @@ class Signature:
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
         family: str = finding.cause or finding.kind
-        if family in ("exception", "padding-write"):  # The line says more than the conditions.
+        if family in (
+            "exception",
+            "padding-write",
+            "stream-race",
+        ):  # The line says more than the conditions.
             return cls(family, frozenset(), finding.source)
+        if family == "missing-rows" and "prompt-embeds" in finding.edges:
+            family = "missing-embeddings"
+        if family in _OF_AN_OPTION:  # The request's own options say it all.
+            return cls(family, frozenset(_OPTIONS).intersection(finding.edges))
         if family in _MISPLACED or (family == "wrong-values" and "computed as" in finding.message):
             family = "misplaced"
         return cls(family, _TRIGGERS.intersection(result.edges))
@@ -60,23 +81,32 @@ def signature_of(bug: Bug) -> Signature:
     return Signature.of(bug.finding, bug.result)
 
 
-def matching_case(bug: Bug, shipped: list[CaseFile]) -> str | None:
-    """Asked only once the search is over. A case stands for the first bug that it names."""
-    signature = signature_of(bug)
+def _architecture_of(case: Case) -> str:
+    return read_config(Path(case.model))["architectures"][0] if "/" in case.model else case.model
+
+
+def _is_like(bug: Bug, case: Case, name: str) -> bool:
+    """Whether a case can stand for the bug, going by what it runs."""
+    if architectures := records.bug(name).architectures:
+        return _architecture_of(bug.case) in architectures
+    if case.has_architecture or case.model == "hybrid":
+        return case.model == _architecture_of(bug.case)
+    signature, needs = signature_of(bug), _TRIGGERS.intersection(case.needs)
+    if signature.family in _OF_AN_OPTION:
+        return bool(needs) and needs <= signature.triggers
+    if signature.source:
+        return needs <= {*bug.result.edges}
+    return needs == signature.triggers
+
+
+def matching_case(bug: Bug, shipped: list[CaseFile], release: str) -> tuple[str | None, str | None]:
+    """The case and the record of its first bug. Asked only once the search is over."""
     matches = []
     for file in shipped:
         case, first = file.case, file.case.upstream
-        if not (first and first.affected and case.extracts):
+        if not (first and first.name and case.extracts) or case.expect_refusal:
             continue
-        needs = _TRIGGERS.intersection(case.needs)
-        same_path = (
-            needs <= {*bug.result.edges} if signature.source else needs == signature.triggers
-        )
-        symptoms = [
-            known.symptom.model_copy(update={"rows": None})
-            for known in (first, *first.also)
-            if known.name == first.name
-        ]
-        if same_path and not case.expect_refusal and any(s.matches(bug.finding) for s in symptoms):
-            matches.append(file)
-    return min(matches, key=lambda file: len(file.case.needs)).name if matches else None
+        symptoms = records.bug(first.name).symptoms
+        if _is_like(bug, case, first.name) and any(s.matches(bug.finding) for s in symptoms):
+            matches.append((not first.affects(release), len(case.needs), file.name, first.name))
+    return min(matches)[2:] if matches else (None, None)

@@ -1,5 +1,6 @@
 """Engines and workloads, drawn with a lean towards limits. Nothing here knows of any bug."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from random import Random
 from typing import Any
 
 from ...cases import Case, Repeated, Request, SharedPrefix
+from .coverage import Coverage
+from .variety import CYCLE, with_options
 
-WORKLOADS_PER_ENGINE = 48
+_ROUNDS_BEFORE_LEANING = 3
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,27 @@ class Round:
     workloads: list[list[Request]]
     is_required: bool = False
     """Whether it is run to its end, however little time is left."""
+    seconds_to_start: float = 0
 
 
-def rounds(seed: int, fixed: list[Case] | None = None) -> Iterator[Round]:
-    """Each round has its own generator, so the sequence does not depend on what it finds."""
+def rounds(
+    seed: int, fixed: list[Case] | None = None, coverage: Coverage | None = None
+) -> Iterator[Round]:
+    """Each round has its own generator. What earlier ones reached sways only its choice."""
     for number in itertools.count():
         random = Random(f"{seed}/{number}")
-        case = fixed[number % len(fixed)] if fixed else draw_engine(random)
+        variety = CYCLE[0 if fixed else number % len(CYCLE)]
+        case = fixed[number % len(fixed)] if fixed else variety.change(random, draw_engine(random))
         shape = _Shape.of(case)
-        yield Round(case, [shape.draw_workload(random) for _ in range(WORKLOADS_PER_ENGINE)])
+        workloads = [
+            with_options(random, case, shape.draw_workload(random))
+            for _ in range(variety.workloads)
+        ]
+        if coverage and number >= _ROUNDS_BEFORE_LEANING:
+            others = [with_options(random, case, shape.draw_workload(random)) for _ in workloads]
+            novelty = functools.partial(coverage.novelty, case)
+            workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
+        yield Round(case, workloads, seconds_to_start=variety.seconds_to_start)
 
 
 def _near(random: Random, edge: int, low: int, high: int) -> int:

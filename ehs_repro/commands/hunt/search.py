@@ -11,6 +11,7 @@ from ...cases import Case
 from ...errors import InputError
 from ...protocol import Job
 from ...results import Finding, Result
+from ...runner.architectures import run_with_control
 from ...runner.cases import run_job
 from ...runner.warm_engine import WarmEngine
 from ...runner.workers import Workers
@@ -23,6 +24,13 @@ _SHRINK_SECONDS = 20
 _SMALL_ENOUGH = 3
 
 
+def _is_valid(case: Case, requests: Requests) -> bool:
+    try:
+        return bool(case.changed(requests=requests))
+    except ValueError:
+        return False
+
+
 @dataclass
 class Hunt:
     workers: Workers
@@ -33,6 +41,7 @@ class Hunt:
     most_workloads: int | None = None
     shrinks_engine: bool = True
     on_progress: Callable[[Tally], None] = lambda tally: None
+    on_result: Callable[[Case, Result], None] = lambda case, result: None
     on_bug: Callable[[Bug], None] = lambda bug: None
     tally: Tally = field(default_factory=Tally)
 
@@ -63,7 +72,8 @@ class Hunt:
             hopeless = not self.tally.engines and (
                 self.tally.refusals.total() > 100 or self.tally.errors.total() > 3
             )
-            drawn = next(self.rounds)
+            seconds_left = max(self.seconds - self._elapsed(), 0)
+            drawn = next(each for each in self.rounds if each.seconds_to_start <= seconds_left)
             late = (
                 self.tally.workloads and self._elapsed() >= self.seconds and not drawn.is_required
             )
@@ -92,33 +102,37 @@ class Hunt:
         for workload in drawn.workloads:
             result = warm.run(workload, fresh=not history)
             history.append((workload, result.steps))
-            self._count(result)
+            self._count(drawn.case, result)
             if result.verdict == "error":
                 return False
             if result.verdict == "fail":
                 for finding in root_findings(result):
                     self._follow_up(drawn.case, history, finding, result, warm)
                 history = []  # What it damaged would be found again, and blamed on another.
+                if not warm.forks and drawn.case.has_processes:  # A fresh one costs too much.
+                    break
             if self._elapsed() >= self.seconds and not drawn.is_required:
                 break
         return True
 
     def _not_built(self, drawn: Round, result: Result) -> bool:
-        if result.bad_input and not result.refused_keys:
+        is_unknown = drawn.case.has_architecture and result.verdict == "error"
+        if result.bad_input and not (result.refused_keys or is_unknown):
             raise InputError(result.reason)
         with self._lock:
             self._dealt -= len(drawn.workloads)
-            if result.verdict == "skip" or result.refused_keys:
+            if result.verdict == "skip" or result.refused_keys or is_unknown:
                 self.tally.refusals[result.reason] += 1
                 return True
             self._dealt += 1
-        self._count(result)
+        self._count(drawn.case, result)
         for finding in result.findings:
             self._follow_up(drawn.case, [(drawn.case.requests, 0)], finding, result, None)
         return result.verdict != "error"
 
-    def _count(self, result: Result) -> None:
+    def _count(self, case: Case, result: Result) -> None:
         with self._lock:
+            self.on_result(case, result)
             self.tally.workloads += 1
             self.tally.failures += result.verdict == "fail"
             self.tally.edges.update(result.edges)
@@ -153,23 +167,31 @@ class Hunt:
                 return
             self._following.append(signature)
         bug = Bug(case, finding, result, False, found_after)
+        is_ours = False
         try:
             if warm:
                 case = self._shrink(case, history[-1][0], finding, warm)
-            replayed = run_job(self.workers, self.make_job("confirm", case), self.timeout).result
+            job = self.make_job("confirm", case)
+            replayed = run_with_control(self.workers, job, self.timeout).result
             if again := same_kind(finding, replayed):
                 bug = Bug(case, again, replayed, True, found_after)
+            is_ours = case.has_architecture and replayed.verdict == "error"
         finally:  # Even when interrupted, a finding is never dropped.
             with self._lock:
                 self._following.remove(signature)
-                self._record(bug)
+                if is_ours:
+                    self.tally.refusals[replayed.reason] += 1
+                else:
+                    self._record(bug)
 
     def _shrink(self, case: Case, last: Requests, finding: Finding, warm: WarmEngine) -> Case:
         deadline = time.monotonic() + _SHRINK_SECONDS
 
         def fails(requests: Requests) -> bool:
-            fits = all(request.prompt_len < case.max_model_len for request in requests)
-            return fits and same_kind(finding, warm.run(requests, fresh=True)) is not None
+            return (
+                _is_valid(case, requests)
+                and same_kind(finding, warm.run(requests, fresh=True)) is not None
+            )
 
         def engine_fails(simpler: Case) -> bool:
             if time.monotonic() > deadline:

@@ -64,6 +64,10 @@ def search(
 def save_case(bug: Bug, folder: Path) -> Path:
     """Under a name that no file has yet."""
     fields = bug.case.model_dump(exclude_defaults=True)
+    if bug.case.model != "stamped":  # Its default is another.
+        fields["layers"] = bug.case.layers
+    if bug.finding.kind == "stream-race":
+        fields["races"] = True
     fields = {"summary": "Unconfirmed: " * (not bug.confirmed) + bug.finding.message, **fields}
     stem = "-".join([bug.finding.cause or bug.finding.kind, *sorted(signature_of(bug).triggers)])
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,13 +82,15 @@ def replay_command(path: Path, options: list[str]) -> str:
     return shlex.join(["ehs-repro", "case", str(path), *options])
 
 
-def save_findings(tally: Tally, folder: Path, replay_options: list[str]) -> list[Reported]:
+def save_findings(
+    tally: Tally, folder: Path, replay_options: list[str], release: str
+) -> list[Reported]:
     shipped = shipped_cases()
     reported = []
     for bug in sorted(tally.bugs, key=lambda bug: bug.found_after):
         path = save_case(bug, folder)
         replay = replay_command(path, replay_options)
-        reported.append(Reported(bug, path, replay, matching_case(bug, shipped)))
+        reported.append(Reported(bug, path, replay, *matching_case(bug, shipped, release)))
     return reported
 
 

@@ -1,6 +1,6 @@
 """Makes a failing workload smaller, for as long as it still fails in the same way.
 
-Hypothesis can do this too, but in many more tries, and each try is a run of the engine.
+Hypothesis can do this too, but in more tries, and each try is a run of the engine.
 `scripts/bench shrink` compares the two.
 """
 
@@ -13,6 +13,7 @@ from ...cases import Case, Request, SharedPrefix
 
 Requests = list[Request]
 
+_OPTIONS = ("include_output_tokens", "stop", "prompt_embeds", "own_path", "stream", "chat")
 _FEATURES_OFF = {
     "enforce_eager": True,
     "async_scheduling": False,
@@ -105,7 +106,8 @@ def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
         {"abort_step": None},
         {"shares_prefix": None},
         {"repeats": None},
-        {"include_output_tokens": False},
+        {"n": 1},
+        *({option: False} for option in _OPTIONS),
     ]
     changes += [{"max_tokens": count} for count in _steps_down(request.max_tokens, 1)]
     changes += [{"prompt_len": length} for length in _steps_down(request.prompt_len, 1)]

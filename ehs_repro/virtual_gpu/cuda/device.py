@@ -1,10 +1,12 @@
 """The card: what it says of itself, and its random numbers.
 
 Kept: an L40S's compute capability, by which vLLM picks its kernels, or else an H100's.
-Dropped: accounting. Torch's own allocations are not counted against the memory.
+Dropped: accounting, as torch's own allocations are not counted against the memory. And a
+process has one card at a time: every new tensor is on the current one, whichever was asked for.
 """
 
 import ctypes
+import os
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +20,7 @@ NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 99 << 10
 CAPABILITIES = {"L40S": (8, 9), "H100": (9, 0)}
-CUDA = torch.device("cuda", 0)
+MOST_CARDS = 4
 PROPERTIES = SimpleNamespace(
     name=NAME,
     total_memory=TOTAL_BYTES,
@@ -42,6 +44,21 @@ MAPPED_BYTES: dict[int, int] = {}
 """By address, what has been mapped through the driver."""
 
 _HostGenerator: Any = torch.Generator
+_current = torch.device("cuda", 0)
+
+
+def current() -> torch.device:
+    return _current
+
+
+def _select(index: int) -> None:
+    global _current
+    _current = torch.device("cuda", index) if index >= 0 else _current
+
+
+def _count() -> int:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return min(visible.count(",") + 1, MOST_CARDS) if visible else MOST_CARDS
 
 
 class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
@@ -52,7 +69,7 @@ class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
 class Generator(_HostGenerator, metaclass=_AnyGenerator):
     """A device's generator draws as the host's does, from a state of its own."""
 
-    device = CUDA
+    device = property(lambda self: current())
 
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type != "cuda":
@@ -71,7 +88,7 @@ def draws_on_device(generator: Any) -> bool:
     return generator._cdata in _generators
 
 
-DEFAULT_GENERATOR = Generator(CUDA)
+DEFAULT_GENERATOR = Generator("cuda")
 
 
 def _memory_info(device: object = None) -> tuple[int, int]:
@@ -91,14 +108,14 @@ def _stop_guarding_devices() -> None:
     def numbered(value: Any) -> Any:
         """That guard would take a "cuda" with no index for the CPU."""
         named = isinstance(value, (str, torch.device)) and str(value) == "cuda"
-        return CUDA if named else value
+        return current() if named else value
 
     def with_index(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*map(numbered, args), **{k: numbered(v) for k, v in kwargs.items()})
 
     for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (torch.Tensor, "to")):
         around(owner, name)(with_index)
-    replace(torch.Tensor, cuda=lambda tensor, device=None, **kwargs: tensor.to(CUDA, **kwargs))
+    replace(torch.Tensor, cuda=lambda tensor, device=None, **kwargs: tensor.to(current(), **kwargs))
 
 
 def install() -> None:
@@ -112,16 +129,17 @@ def install() -> None:
     replace(torch.backends.cudnn, enabled=False)
     replace(
         torch._C,
-        _cuda_getDeviceCount=returning(1),
-        _cuda_getDevice=returning(0),
-        _cuda_setDevice=returning(None),
+        _cuda_getDeviceCount=lambda: _count(),
+        _cuda_getDevice=lambda: current().index,
+        _cuda_setDevice=lambda index: _select(index),
+        _cuda_canDeviceAccessPeer=returning(False),
         _cuda_setMemoryFraction=returning(None),
         _cuda_getMemoryFraction=IfPresent(returning(1.0)),
         _cuda_resetPeakMemoryStats=returning(None),
         _cuda_resetAccumulatedMemoryStats=returning(None),
         _host_emptyCache=IfPresent(returning(None)),
-        _accelerator_getDeviceIndex=IfPresent(returning(0)),
-        _accelerator_setDeviceIndex=IfPresent(returning(None)),
+        _accelerator_getDeviceIndex=IfPresent(lambda: current().index),
+        _accelerator_setDeviceIndex=IfPresent(lambda index: _select(index)),
         _accelerator_exchangeDevice=IfPresent(returning(0)),
         _accelerator_maybeExchangeDevice=IfPresent(returning(0)),
         _accelerator_isAllocatorInitialized=IfPresent(returning(False)),
@@ -132,8 +150,8 @@ def install() -> None:
     )
     replace(
         torch.cuda,
-        default_generators=(DEFAULT_GENERATOR,),
-        _device_count_nvml=returning(1),
+        default_generators=(DEFAULT_GENERATOR,) * MOST_CARDS,
+        _device_count_nvml=lambda: _count(),
         _exchange_device=returning(0),
         _maybe_exchange_device=returning(0),
         get_device_properties=returning(PROPERTIES),

@@ -15,7 +15,7 @@ import torch
 from ..errors import CaptureError
 from ..replacing import replace, returning
 from . import streams
-from .launches import as_kernel, launch
+from .launches import as_kernel, run
 from .memory import Pool
 
 _handles = itertools.count(1)
@@ -30,8 +30,8 @@ def _pool_handle() -> tuple[int, int]:
 @as_kernel
 def _play(tape: list[Any]) -> None:
     with torch.inference_mode():
-        for kernel in tape:
-            kernel()
+        for kernel, site in tape:
+            run(kernel, site)
 
 
 class Graph:
@@ -56,7 +56,10 @@ class Graph:
         if self._capture is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         tape = self._capture.tape
-        launch(lambda: _play(tape))
+        if outer := streams.current_stream().capture:
+            outer.tape += tape
+        else:
+            _play(tape)
 
     def reset(self) -> None:
         self._capture = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,17 +10,58 @@ import torch
 
 from ..errors import CudaError
 from . import memory
-from .streams import current_stream
+from .races import clocks, ledger
+from .races.watcher import Watcher
+from .streams import current_stream, late
 
 _dummy_conditions: list[Callable[[], bool]] = []
+_running = threading.local()
 
 
 def launch(kernel: Callable[[], object], costly: bool = False) -> None:
     """`kernel` holds host views only, so that a graph keeps addresses and not tensors."""
     if capture := current_stream().capture:
-        capture.tape.append(kernel)
+        capture.tape.append((kernel, ledger.caller() if clocks.is_on else None))
     elif not (costly and in_dummy_batch()):
+        run(kernel)
+
+
+def run(kernel: Callable[[], object], site: ledger.Site | None = None) -> None:
+    if not clocks.is_watching():
+        if late.waiting:  # An observer sees the stream's work as done.
+            late.catch_up(current_stream().clock)
         kernel()
+    elif (stream := current_stream()).is_late:
+        late.waiting.append((stream.tick()[stream.lane], kernel))
+    else:
+        _running.work = work = begin(site)
+        with Watcher(work):
+            kernel()
+
+
+def begin(site: ledger.Site | None = None) -> ledger.Work:
+    """Under the race checker, one piece of work on the current stream."""
+    stream = current_stream()
+    if late.waiting:
+        late.catch_up(stream.clock)
+    return ledger.Work(site or ledger.caller(), stream.tick(), stream.lane)
+
+
+def running_work() -> ledger.Work | None:
+    """For a kernel that touches memory by other means than torch."""
+    return getattr(_running, "work", None) if clocks.is_watching() and late.number is None else None
+
+
+def own(tensor: torch.Tensor, site: ledger.Site | None = None) -> torch.Tensor:
+    """A new allocation belongs to the stream that is current."""
+    storage, stream = tensor.untyped_storage(), current_stream()
+    work = ledger.Work(
+        site or ledger.caller(), clocks.join(stream.clock, clocks.thread.clock), stream.lane
+    )
+    ledger.note_allocation(work, storage.nbytes())
+    ledger.open_page(storage.host, work.site)
+    storage.ownership = ledger.Ownership(stream.lane, storage.host)
+    return tensor
 
 
 @contextlib.contextmanager
@@ -41,10 +83,14 @@ def allocate(
 ) -> torch.Tensor:
     """An output that a capture has not computed is zeros if it is new, as vLLM's tests expect."""
     if capture := current_stream().capture:
-        return capture.pool.allocate(shape, strides, dtype, is_output)
+        tensor = capture.pool.allocate(shape, strides, dtype, is_output)
+        if clocks.is_on and not ledger.page_of(block := memory.host_storage(tensor)):
+            ledger.open_page(block, ledger.caller())
+        return tensor
     # In a dummy batch, a skipped kernel would leave poison where a GPU leaves numbers.
     storage = memory.new_block(memory.span_bytes(shape, strides, dtype), dtype, in_dummy_batch())
-    return memory.tensor_in(memory.device_storage(storage), 0, shape, strides, dtype)
+    tensor = memory.tensor_in(memory.device_storage(storage), 0, shape, strides, dtype)
+    return own(tensor) if clocks.is_watching() else tensor
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .device import CUDA
+from . import device
 
 POISON_BYTE = 0x5A
 _MOST_POISONED_BYTES = 256 << 20  # Larger workspaces stay untouched, and so cost nothing.
@@ -57,7 +57,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 def device_storage(host: Any) -> Any:
     address = host.data_ptr()
     _reachable[address] = host
-    storage = _storage_at(address, CUDA, host.nbytes())
+    storage = _storage_at(address, device.current(), host.nbytes())
     storage.host = host
     return storage
 

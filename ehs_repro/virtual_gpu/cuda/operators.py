@@ -14,8 +14,10 @@ import torch
 from ..errors import NoStandInError
 from ..replacing import around
 from . import device, forms, memory, transfers
-from .launches import allocate, as_kernel, in_dummy_batch, launch, wrong_side
-from .streams import current_stream
+from .launches import allocate, as_kernel, begin, in_dummy_batch, launch, own, wrong_side
+from .races import clocks, footprints, ledger
+from .races.watcher import note_operator
+from .streams import current_stream, late
 
 _CPU = torch.device("cpu")
 _COMPOSITE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -63,6 +65,14 @@ def _with_wider_result(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return op(*(factor.float() for factor in factors), **kwargs).to(dtype)
 
 
+def _as_result(view: torch.Tensor, work: ledger.Work | None) -> torch.Tensor:
+    tensor = memory.on_device(view)
+    if work and not ledger.page_of(storage := view.untyped_storage()):
+        own(tensor, work.site)
+        ledger.note(work, storage, footprints.of_tensor(view), writes=True)
+    return tensor
+
+
 class _Operator:
     def __init__(self, full_name: str) -> None:
         space, _, rest = full_name.partition("::")
@@ -97,26 +107,34 @@ class _Operator:
         ]
         if not all(tensor.is_cuda for tensor in written):
             raise wrong_side(str(self._op))
-        if self._makes_host_wait(args, kwargs):
+        if waits := self._makes_host_wait(args, kwargs):
             stream.make_host_wait(str(self._op))
         compute = self._compute
         # Torch hands back a Python number as it came, which only the Scalar overload takes.
         if any(not isinstance(args[at], torch.Tensor) for at in self._places_in(args)):
             compute = self._packet
-        if stream.capture or self._is_wasted(args):
+        if stream.capture or (stream.is_late and not waits) or self._is_wasted(args):
             return self._launch_later(compute, args, kwargs, written)
         given: dict[int, torch.Tensor] = {}
         views, named = self._lower(args, kwargs, given)
+        work = None
+        if clocks.is_watching():
+            note_operator(work := begin(), self._op, views, named)
+        elif late.waiting:
+            late.catch_up(stream.clock)
         result = compute(*views, **named)
 
         def lifted(view: torch.Tensor) -> torch.Tensor:
             if (tensor := given.get(id(view))) is None:
-                return memory.on_device(view)
+                return _as_result(view, work)
             if tensor.shape != view.shape:  # An `out` that the kernel has resized.
                 tensor.data = memory.on_device(view)
             return tensor
 
-        return _mapped(lifted, result)
+        result = _mapped(lifted, result)
+        if waits and work and torch.Tag.data_dependent_output in self._op.tags:
+            stream.make_host_wait(str(self._op))  # It has read the value itself.
+        return result
 
     def _places_in(self, args: tuple[Any, ...]) -> list[int]:
         return [at for at in self._tensor_places if at < len(args)]

@@ -7,6 +7,7 @@ from torch.utils import _device
 
 from ..replacing import around, replace
 from . import memory
+from .races import clocks, host
 
 _FACTORIES = """arange empty empty_like empty_strided full full_like ones ones_like rand rand_like
 randint randn randn_like randperm tensor zeros zeros_like"""
@@ -20,6 +21,8 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     storage.pinned = True
     memory.make_reachable(storage)
+    if clocks.is_on:
+        host.watch(tensor)
     return tensor
 
 

@@ -1,11 +1,15 @@
 """Streams and events.
 
 Kept: each thread has a current stream, a capture spreads to the streams that wait on it,
-and the host may not wait for a capture. Dropped: asynchrony. Work is done when its call returns.
+and the host may not wait for a capture. Under the race checker, so is what each has
+waited for. Dropped: asynchrony. Work is done when its call returns, but for one stream that
+may be made to run as late as its waits allow.
 """
 
 import itertools
+import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,18 +18,47 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import IfPresent, replace, returning
-from .device import CUDA
+from . import device as card
 from .memory import Pool
+from .races import clocks
+from .races.ledger import Site
 
 _TorchStream: Any = torch.Stream
 _CUDA_TYPE = 1
 _numbers = itertools.count()
+_every: list["Stream"] = []
+
+
+@dataclass
+class LateStream:
+    """Its work waits until something waits for it."""
+
+    number: int | None = None
+    waiting: deque[tuple[int, Callable[[], object]]] = field(default_factory=deque)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def catch_up(self, clock: clocks.Clock) -> None:
+        with self._lock, torch.inference_mode():
+            while self.waiting and self.waiting[0][0] <= clock.get(
+                (os.getpid(), self.number or 0), 0
+            ):
+                self.waiting.popleft()[1]()
+
+
+late = LateStream()
+
+
+def _host_learns(clock: clocks.Clock) -> None:
+    if clocks.is_watching():
+        clocks.join(clocks.thread.clock, clock)
+    if late.waiting:
+        late.catch_up(clock)
 
 
 @dataclass
 class Capture:
     pool: Pool
-    tape: list[Callable[[], object]] = field(default_factory=list)
+    tape: list[tuple[Callable[[], object], Site | None]] = field(default_factory=list)
     streams: list["Stream"] = field(default_factory=list)
 
     def join(self, stream: "Stream") -> None:
@@ -38,28 +71,38 @@ class Capture:
 
 
 class Event:
-    device = CUDA
+    device = property(lambda self: card.current())
     _capture: Capture | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self._clock: clocks.Clock = {}
+        self._was_asked = False
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self._capture = (stream or current_stream()).capture
+        stream = stream or current_stream()
+        self._capture, self._was_asked = stream.capture, False
+        self._clock = clocks.join(dict(stream.clock), clocks.thread.clock)
 
     def wait(self, stream: "Stream | None" = None) -> None:
         if self._is_captured():
             assert self._capture
             self._capture.join(stream or current_stream())
+        clocks.join((stream or current_stream()).clock, self._clock)
 
     def synchronize(self) -> None:
         if self._is_captured():
             raise CaptureError("Event.synchronize")
+        _host_learns(self._clock)
 
     def query(self) -> bool:
         if self._is_captured():
             raise CaptureError("Event.query")
-        return True
+        # Not done at the first asking, so that a caller who ignores the answer is found out.
+        is_done = self._was_asked or clocks.covers(clocks.thread.clock, self._clock)
+        self._was_asked = True
+        if is_done:
+            _host_learns(self._clock)
+        return is_done
 
     def elapsed_time(self, end: "Event") -> float:
         return 0.0
@@ -70,6 +113,7 @@ class Event:
 
 class Stream(_TorchStream):
     capture: Capture | None = None
+    device = property(lambda self: card.current())
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         number = next(_numbers)
@@ -79,6 +123,21 @@ class Stream(_TorchStream):
         self.priority = priority
         self.cuda_stream = self.stream_id
         self._outer: list[Stream] = []
+        self.clock: clocks.Clock = {}
+        _every.append(self)
+
+    @property
+    def lane(self) -> clocks.Lane:
+        return os.getpid(), self.cuda_stream
+
+    @property
+    def is_late(self) -> bool:
+        return self.cuda_stream == late.number and clocks.is_watching()
+
+    def tick(self) -> clocks.Clock:
+        """Count one more launch, which comes after all that its thread knows to be done."""
+        clocks.join(self.clock, clocks.thread.clock)[self.lane] = self.clock.get(self.lane, 0) + 1
+        return self.clock
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
@@ -108,6 +167,7 @@ class Stream(_TorchStream):
     def make_host_wait(self, operation: str) -> None:
         if self.capture:
             raise CaptureError(operation)
+        _host_learns(self.clock)
 
     def __enter__(self) -> "Stream":
         self._outer.append(current_stream())
@@ -138,6 +198,8 @@ def set_stream(stream: Stream | None) -> None:
 
 def _synchronize(device: object = None) -> None:
     current_stream().make_host_wait("synchronize")
+    for stream in _every:
+        _host_learns(stream.clock)
 
 
 def install() -> None:

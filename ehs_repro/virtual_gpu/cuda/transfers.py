@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 
 from ..errors import CaptureError
 from . import memory, pinned
-from .launches import allocate, launch
+from .launches import allocate, launch, own
+from .races import clocks, ledger
 from .streams import current_stream
 
 _aten = torch.ops.aten
@@ -33,7 +35,8 @@ def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES or current_stream().capture:
         return _empty(shape, dtype).zero_()
-    return memory.on_device(torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape))
+    zeros = memory.on_device(torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape))
+    return own(zeros) if clocks.is_watching() else zeros
 
 
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -41,15 +44,28 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if target.is_cuda != source.is_cuda and target.numel():
-        host, stream = source if target.is_cuda else target, current_stream()
-        if not non_blocking:
-            stream.make_host_wait("a blocking copy between host and device")
-        elif stream.capture and not pinned.is_pinned(host):
-            raise CaptureError("a copy between the device and host memory that is not pinned")
     to, of = (memory.on_host(t) if t.is_cuda else t.detach() for t in (target, source))
+    stream, waits = current_stream(), False
+    if target.is_cuda != source.is_cuda and target.numel():
+        if stream.capture and not non_blocking:
+            raise CaptureError("a blocking copy between host and device")
+        is_staged = (stream.capture or clocks.is_on) and not pinned.is_pinned(
+            of if target.is_cuda else to
+        )
+        if stream.capture and is_staged:
+            raise CaptureError("a copy between the device and host memory that is not pinned")
+        # The driver has read pageable memory, or has filled it, by the time that it returns.
+        of = of.clone() if is_staged and target.is_cuda else of
+        waits = not non_blocking or bool(is_staged and source.is_cuda)
     launch(functools.partial(to.copy_, of))
+    if waits:
+        stream.make_host_wait("a copy")
     return target
+
+
+def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    if page := ledger.page_of(memory.host_storage(tensor)):
+        page.recorded_for.add((os.getpid(), stream.stream_id))
 
 
 def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
@@ -94,7 +110,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "aten::_to_copy": _to_copy,
     "aten::resize_": _resize,
     "aten::set_.source_Storage_storage_offset": _set,
-    "aten::record_stream": lambda tensor, stream: None,
+    "aten::record_stream": _record_stream,
 }
 
 

@@ -10,7 +10,16 @@ import torch
 from ..cuda.operators import override
 from ..replacing import lacking
 from . import (  # noqa: F401
-    activations, attention, cache, experts, latents, norms, rotary, sparse, tokens, views,
+    activations,
+    attention,
+    cache,
+    experts,
+    latents,
+    norms,
+    rotary,
+    sparse,
+    tokens,
+    views,
 )
 from .registry import STAND_INS
 

@@ -30,7 +30,13 @@ class Scoring:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, first: int, scoring: Scoring, slopes: Tensor | None = None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: int,
+    scoring: Scoring,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each is [tokens, heads, size], and query 0 is at position `first` among the keys.
 

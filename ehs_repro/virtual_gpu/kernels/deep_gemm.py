@@ -54,7 +54,9 @@ def fp8_fp4_paged_mqa_logits(
         for row, end in enumerate(lengths.flatten().tolist()):
             blocks = table[row // q.shape[1]]
             keys, scales = (paged_rows(part, blocks, 0, end) for part in indexer_parts(cache))
-            out[row, :end] = _scores(q.flatten(0, 1)[row], keys, scales.view(torch.float32), weights[row])
+            out[row, :end] = _scores(
+                q.flatten(0, 1)[row], keys, scales.view(torch.float32), weights[row]
+            )
 
     out = weights.new_empty((lengths.numel(), width), dtype=torch.float32)
     launch_on_views(paged_mqa_logits, out, _plain(q), cache, weights, lengths, table, costly=True)

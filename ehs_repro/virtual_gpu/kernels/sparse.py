@@ -92,7 +92,9 @@ def _insert(
     quantized = to_fp8(groups / powers.exp2()[..., None], _FP8).flatten(1)
     values = torch.cat([quantized.view(torch.uint8), rotary.view(torch.uint8)], dim=1)
     scales = torch.nn.functional.pad(powers + 127, (0, 1))
-    for part, rows in zip(_parts(cache, size, _ROW_BYTES, _SCALE_BYTES), (values, scales), strict=True):
+    for part, rows in zip(
+        _parts(cache, size, _ROW_BYTES, _SCALE_BYTES), (values, scales), strict=True
+    ):
         store(part, rows, slots, "auto", scales)
 
 

@@ -11,6 +11,8 @@ import triton
 from triton.runtime import interpreter
 
 from ..cuda import memory
+from ..cuda.races import ledger
+from ..cuda.races.footprints import Scattered
 from ..errors import IllegalAddressError
 from ..replacing import replace
 
@@ -25,6 +27,8 @@ class Launch:
         self._name = name
         self._storages = storages  # So that a graph never replays into freed host memory.
         self._spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
+        self.touched: dict[tuple[int, int, bool], list[Any]] | None = None
+        """For the race checker: addresses, by allocation's end, width and whether written."""
 
     def _end_of(self, address: int) -> int:
         """Where the allocation that holds this address ends, or 0."""
@@ -49,7 +53,12 @@ class Launch:
             if not used.size:
                 return
             low, high = int(np.minimum.reduce(used)), int(np.maximum.reduce(used))
-        while high + width > (end := self._end_of(low)):
+        while True:
+            end = self._end_of(low)
+            if self.touched is not None:
+                self.touched.setdefault((end, width, access != "loads"), []).append(used)
+            if high + width <= end:
+                return
             if low + width > end:
                 raise IllegalAddressError(
                     f"the Triton kernel {self._name} {access} outside every allocation, "
@@ -57,6 +66,11 @@ class Launch:
                 )
             used = used[used > end - width]
             low = int(used.min())
+
+    def note_accesses(self, work: ledger.Work) -> None:
+        starts = {end: start for start, end in self._spans}
+        for (end, width, writes), parts in (self.touched or {}).items():
+            ledger.note(work, memory.allocation_at(starts[end]), Scattered(parts, width), writes)
 
 
 def _line() -> str:

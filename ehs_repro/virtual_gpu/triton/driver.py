@@ -21,9 +21,9 @@ def install() -> None:
     driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
-            get_current_device=returning(0),
+            get_current_device=lambda: device.current().index,
             get_current_stream=lambda index: torch.cuda.current_stream().cuda_stream,
-            get_active_torch_device=returning(device.CUDA),
+            get_active_torch_device=device.current,
             get_device_interface=returning(torch.cuda),
             utils=SimpleNamespace(get_device_properties=returning(properties)),
         )

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from triton.runtime import interpreter, jit
 
 from ..cuda import memory, pinned
-from ..cuda.launches import as_kernel, launch
+from ..cuda.launches import as_kernel, launch, running_work
 from ..errors import HostPointerError
 from ..replacing import replace
 from . import bounds
@@ -65,11 +65,14 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
 def _run_grid(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], reach: Any) -> None:
     builder = interpreter.interpreter_builder
     builder.set_grid_dim(*grid)
-    bounds.running = reach
+    bounds.running, work = reach, running_work()
+    reach.touched = {} if work else None
     with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
         for program in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*program)
             kernel(**arguments)
+    if work:
+        reach.note_accesses(work)
 
 
 def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:

@@ -162,7 +162,9 @@ def _filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
 
 def _loading(usual: Callable[..., Any]) -> Callable[..., Any]:
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
-        if (enabled := _plain_mask(pointer, mask)) is not None and (other is None or mask is not None):
+        if (enabled := _plain_mask(pointer, mask)) is not None and (
+            other is None or mask is not None
+        ):
             element = pointer.dtype.element_ty
             kind = _ELEMENTS[element.name]
             if (value := 0 if other is None else _literal(other, kind)) is not None:

@@ -5,7 +5,7 @@ import sys
 
 from ..cuda import device
 from ..replacing import module_exists
-from . import compiler, generated_kernels, mapped_memory, v0_engine, warm_up
+from . import compiler, generated_kernels, mapped_memory, message_queues, nccl, v0_engine, warm_up
 
 # Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
 HIDDEN_PACKAGES = ("cutlass", "flashinfer", "tilelang", "vllm.cumem_allocator")
@@ -29,5 +29,5 @@ def install() -> None:
     sys.modules.update(dict.fromkeys(HIDDEN_PACKAGES))  # type: ignore[arg-type]
     for switch in _NEED_HIDDEN_PACKAGES:
         os.environ.setdefault(switch, "0")
-    for part in (compiler, generated_kernels, mapped_memory, warm_up):
+    for part in (compiler, generated_kernels, mapped_memory, message_queues, nccl, warm_up):
         part.install()

@@ -30,13 +30,17 @@ def _mix_streams(module: ModuleType) -> None:
 
     def before(streams: Tensor, *settings: Any, norm_weight: Any, norm_eps: float, **_: Any) -> Any:
         *mixes, x = mhc_pre_torch(streams, *settings)
-        return *mixes, x if norm_weight is None else _normalised(x, norm_weight, norm_eps).to(x.dtype)
+        return *mixes, x if norm_weight is None else _normalised(x, norm_weight, norm_eps).to(
+            x.dtype
+        )
 
     def first(x: Tensor, weights: Tensor, *settings: Any, **named: Any) -> Any:
         streams = x[:, None].repeat(1, weights.shape[1] // x.shape[1], 1)
         return streams, *before(streams, weights, *settings, **named)
 
-    def between(x: Tensor, old: Tensor, *rest: Any, reuse_residual: bool = False, **named: Any) -> Any:
+    def between(
+        x: Tensor, old: Tensor, *rest: Any, reuse_residual: bool = False, **named: Any
+    ) -> Any:
         streams = mhc_post_torch(x, old, *rest[:2])
         streams = old.copy_(streams) if reuse_residual else streams
         return streams, *before(streams, *rest[2:], **named)

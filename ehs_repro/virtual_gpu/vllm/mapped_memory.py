@@ -8,6 +8,7 @@ import mmap
 import torch
 
 from ..cuda import device, memory
+from ..cuda.races import clocks, ledger
 from ..replacing import lacking, replace, returning, when_imported
 
 _DLPACK_CUDA = 2
@@ -27,6 +28,8 @@ class _Driver:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         everything = torch.frombuffer(pages, dtype=torch.uint8)
         memory.make_reachable(everything.untyped_storage())
+        if clocks.is_on:
+            ledger.open_page(everything.untyped_storage(), ledger.caller())
         self._reserved[everything.data_ptr()] = (pages, everything)
         return everything.data_ptr()
 

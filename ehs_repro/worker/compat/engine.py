@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import inspect
+import json
 import os
+import re
 import traceback
 import typing
 from collections.abc import Collection
@@ -15,14 +17,16 @@ from vllm import LLM, EngineArgs, ModelRegistry
 
 from ...cases import BLOCK_SIZE, Case
 from ...errors import InputError, did_you_mean
-from ...protocol import Connector, Job
+from ...protocol import ENGINE_FILE, Job
 from ..models.base import Model
 from . import v0_engine
+from .server import Server
 
 if not v0_engine.is_target():
     from . import recurrent_layers, weightless_layers
 
 
+_PAST_THE_ARGUMENTS = re.compile(r"vllm/v1/(engine/core|executor/|worker/)")
 _SOFT_DEFAULTS = (
     "enable_chunked_prefill",
     "max_num_batched_tokens",
@@ -37,6 +41,17 @@ def storage_path(job: Job) -> Path:
 
 
 def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
+    given = arguments_of(job, model, without)
+    if v0_engine.is_target():
+        return v0_engine.build(job.case, given)
+    _register_models()
+    if job.case.runner:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(job.case.runner == "v2"))
+    (Path(job.directory) / ENGINE_FILE).write_text(json.dumps(given, indent=1))
+    return Server(given) if job.case.uses_server else LLM(**given).llm_engine
+
+
+def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, Any]:
     """`without` names keys to leave out: the case's where it has them, or else our defaults."""
     case = job.case
     _check_keys(case.engine)
@@ -56,14 +71,15 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
         "max_model_len": case.max_model_len,
     }
     if v0_engine.is_target():
-        return v0_engine.build(case, arguments)
-    _register_models()
-    if case.runner:
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
+        return arguments
+    if case.uses_server or any(request.stop for request in case.requests):
+        arguments["skip_tokenizer_init"] = False
+    if any(request.prompt_embeds for request in case.requests):
+        arguments["enable_prompt_embeds"] = True
     arguments |= defaults | _speculation(job, case, folder) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
-    return LLM(**arguments).llm_engine
+    return arguments
 
 
 def default_keys(case: Case) -> list[str]:
@@ -73,8 +89,10 @@ def default_keys(case: Case) -> list[str]:
 def is_refusal(error: BaseException) -> bool:
     """Any error while the arguments are read; after that, only one that vLLM spells out."""
     frames = traceback.extract_tb(error.__traceback__)
-    if not any(frame.filename.endswith("vllm/v1/engine/core.py") for frame in frames):
+    if not any(_PAST_THE_ARGUMENTS.search(frame.filename) for frame in frames):
         return True
+    if "/kv_transfer/" in frames[-1].filename:  # The connector's checks are of its own doing.
+        return False
     is_raised = isinstance(error, ValidationError) or (frames[-1].line or "").startswith("raise")
     return is_raised and isinstance(error, (ValueError, NotImplementedError))
 
@@ -135,7 +153,7 @@ def _speculation(job: Job, case: Case, folder: Path) -> dict[str, Any]:
                 "num_speculative_tokens": 1,
                 "draft_model_config": {"hf_config": layers},
             },
-            "kv_transfer_config": _transfer(job.connector, storage_path(job)),
+            "kv_transfer_config": _transfer(job),
         }
     if case.drafts is None:
         return {}
@@ -146,8 +164,12 @@ def _speculation(job: Job, case: Case, folder: Path) -> dict[str, Any]:
     return {"speculative_config": speculation | drafter}
 
 
-def _transfer(connector: Connector | None, storage: Path) -> dict[str, Any]:
-    extra = {"shared_storage_path": str(storage)} | (connector.extra_config if connector else {})
+def _transfer(job: Job) -> dict[str, Any]:
+    connector = job.connector
+    extra: dict[str, object] = {"shared_storage_path": str(storage_path(job))}
+    if any(request.own_path for request in job.case.requests):
+        extra["allow_custom_save_path"] = True
+    extra |= connector.extra_config if connector else {}
     return {
         "kv_connector": connector.name if connector else "ExampleHiddenStatesConnector",
         "kv_connector_module_path": connector.module if connector else None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...virtual_gpu.replacing import around
-from . import releases
+from . import releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _CACHE_LAYER = "cache_only_layers"
@@ -20,6 +20,22 @@ def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
     def build(initialise: Any, core: Any, *args: Any, **kwargs: Any) -> None:
         initialise(core, *args, **kwargs)
         attach(Scheduler(core.scheduler))
+
+
+def when_worker_starts(attach: Callable[[int, int], object]) -> None:
+    """`attach` gets its data rank, and its rank among all."""
+    from vllm.v1.worker import gpu_worker
+
+    @around(gpu_worker.Worker, "init_device")
+    def start(initialise: Any, worker: Any) -> Any:
+        attach(*_place(worker.vllm_config, worker.rank))
+        return initialise(worker)
+
+
+def _place(config: Any, worker: int = 0) -> tuple[int, int]:
+    parallel = config.parallel_config  # A dense model's engines each take themselves for rank 0.
+    engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+    return engine, engine * parallel.world_size + worker
 
 
 def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
@@ -42,6 +58,7 @@ class Scheduler:
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self.place = _place(scheduler.vllm_config)
 
     def describe(self) -> SchedulerBuilt:
         config, cache = self._scheduler.vllm_config, self._scheduler.kv_cache_config
@@ -71,14 +88,18 @@ class Scheduler:
         @around(self._scheduler, "schedule")
         def schedule(decide: Any, *args: Any, **kwargs: Any) -> Any:
             output = decide(*args, **kwargs)
-            observe(output.num_scheduled_tokens, sorted(output.preempted_req_ids or ()))
+            preempted = map(storage.sequence_name, output.preempted_req_ids or ())
+            tokens = {
+                storage.sequence_name(id_): n for id_, n in output.num_scheduled_tokens.items()
+            }
+            observe(tokens, sorted(preempted))
             return output
 
     def holders(self, scheduled: dict[str, int]) -> Iterator[tuple[str, list[list[int]], int, int]]:
         """Each one's id, blocks, computed tokens with this step's, and known tokens."""
-        for name, request in self._scheduler.requests.items():
-            if name in scheduled or request.num_computed_tokens:
-                blocks = self._scheduler.kv_cache_manager.get_block_ids(name)
+        for id_, request in self._scheduler.requests.items():
+            if (name := storage.sequence_name(id_)) in scheduled or request.num_computed_tokens:
+                blocks = self._scheduler.kv_cache_manager.get_block_ids(id_)
                 if any(blocks):
                     yield name, list(blocks), request.num_computed_tokens, request.num_tokens
 
@@ -93,13 +114,24 @@ class Worker:
         self._worker = worker
         self.layers: dict[str, Any] = worker.vllm_config.compilation_config.static_forward_context
         self._cache_name = next((name for name in self.layers if _CACHE_LAYER in name), None)
-        self.batch = -1
+        self.batch, self.is_idling = -1, False
+        self.holds_states = self._cache_name is not None
         self.is_eager = worker.vllm_config.model_config.enforce_eager
 
         @around(worker, "execute_model")
         def count(execute: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
             self.batch += scheduled.total_num_scheduled_tokens > 0
             return execute(scheduled, *args, **kwargs)
+
+    def before_dummy_batch(self, observe: Callable[[], None]) -> None:
+        @around(self._worker, "execute_dummy_batch")
+        def idle(execute: Any, *args: Any, **kwargs: Any) -> Any:
+            observe()
+            self.is_idling = True
+            try:
+                return execute(*args, **kwargs)
+            finally:
+                self.is_idling = False
 
     def describe(self) -> RunnerBuilt:
         runner = self._worker.model_runner
@@ -115,7 +147,12 @@ class Worker:
             ]
         shape = self.state_cache().shape[:2] if self._cache_name else None
         mode = self._worker.vllm_config.compilation_config.cudagraph_mode
-        return RunnerBuilt(runner="v2" if is_v2 else "v1", table_columns=columns, cache_shape=shape, has_graphs=mode.name != "NONE")
+        return RunnerBuilt(
+            runner="v2" if is_v2 else "v1",
+            table_columns=columns,
+            cache_shape=shape,
+            has_graphs=mode.name != "NONE",
+        )
 
     def state_cache(self) -> Any:
         assert self._cache_name, "vLLM has built no layer for the hidden states"
@@ -144,5 +181,7 @@ class Worker:
 
         @around(self.layers[self._cache_name], "forward")
         def within(write: Any, rows: Any) -> Any:
-            with context(get_forward_context().slot_mapping[self._cache_name]):
+            if (slots := get_forward_context().slot_mapping.get(self._cache_name)) is None:
+                return write(rows)
+            with context(slots):
                 return write(rows)

@@ -5,32 +5,54 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from ...cases import Request
+MOST_LOGPROBS = 20  # vLLM's own default limit.
 
-_MOST_LOGPROBS = 20  # vLLM's own default limit.
+
+def sampling_options(count: int, max_tokens: int, stop: str | None) -> dict[str, Any]:
+    """The engine and the server share these names. Neither gives several greedy completions."""
+    greedy = {"temperature": 0} if count == 1 else {"temperature": 1, "top_k": 1}
+    return greedy | {"n": count, "max_tokens": max_tokens, "stop": stop, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Completion:
+    index: int
+    tokens: list[int]
+    """All of them so far."""
+    logprobs: list[dict[int, float]]
 
 
 @dataclass(frozen=True)
 class Output:
     name: str
-    tokens: list[int]
-    """All of them so far."""
+    completions: list[Completion]
     finished: bool
     transfer_params: dict[str, Any] | None
-    logprobs: list[dict[int, float]]
+
+
+def _completion(given: Any) -> Completion:
+    logprobs = [
+        {token: entry.logprob for token, entry in likeliest.items()}
+        for likeliest in given.logprobs or ()
+    ]
+    return Completion(given.index, list(given.token_ids), logprobs)
 
 
 class SteppedEngine:
     def __init__(self, engine: Any, with_logprobs: bool) -> None:
         self._engine, self._with_logprobs = engine, with_logprobs
 
-    def add(self, name: str, prompt: dict[str, Any], request: Request) -> None:
-        options: dict[str, Any] = {"temperature": 0, "detokenize": False, "ignore_eos": True}
+    def add(
+        self, name: str, prompt: Any, options: dict[str, Any], transfer: dict[str, Any]
+    ) -> None:
+        options = options | {"detokenize": bool(options["stop"])}
         if self._with_logprobs:
-            options["logprobs"] = _MOST_LOGPROBS
-        if request.include_output_tokens:
-            options["extra_args"] = {"kv_transfer_params": {"include_output_tokens": True}}
-        sampling = SamplingParams(max_tokens=request.max_tokens, **options)
+            options["logprobs"] = MOST_LOGPROBS
+        if transfer:
+            options["extra_args"] = {"kv_transfer_params": transfer}
+        sampling = SamplingParams(**options)
+        if sampling.n > 1:  # As LLM.generate asks for them.
+            sampling.output_kind = type(sampling.output_kind).FINAL_ONLY
         self._engine.add_request(name, prompt, sampling)
 
     def abort(self, name: str) -> None:
@@ -43,13 +65,9 @@ class SteppedEngine:
         return [
             Output(
                 output.request_id,
-                list(output.outputs[0].token_ids),
+                [*map(_completion, output.outputs)],
                 output.finished,
                 getattr(output, "kv_transfer_params", None),
-                [
-                    {token: entry.logprob for token, entry in likeliest.items()}
-                    for likeliest in output.outputs[0].logprobs or ()
-                ],
             )
             for output in self._engine.step()
         ]

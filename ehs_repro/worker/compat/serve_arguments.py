@@ -47,6 +47,7 @@ def parse(arguments: list[str]) -> ParsedArguments:
         return ParsedArguments(error=" ".join(str(error).split()) or type(error).__name__)
     names = [field.name for field in dataclasses.fields(EngineArgs) if field.name in parsed]
     given = {name: _plain(parsed[name]) for name in names}
-    return ParsedArguments(
-        given={name: value for name, value in given.items() if value != _plain(defaults[name])}
-    )
+    given = {name: value for name, value in given.items() if value != _plain(defaults[name])}
+    # The name may equal vLLM's default, and has an argument of its own when it comes first.
+    named = parsed.get("model_tag") or given.get("model")
+    return ParsedArguments(given=given | ({"model": named} if named else {}))

@@ -2,11 +2,15 @@
 
 import functools
 import importlib
+import re
 from pathlib import Path
 from typing import Any
 
 KEYS = ("hidden_states", "token_ids")
 _SUFFIX = ".safetensors"
+_ENGINE_ID = re.compile(
+    r"((?P<completion>\d+)_)?(chatcmpl-|(?P<api>cmpl-))?r(?P<serial>\d+)(?(api)-(?P<place>\d+))"
+)
 
 
 @functools.cache
@@ -28,9 +32,20 @@ def saves_output_rows() -> bool:
     return hasattr(connector_module(), "PendingSave")
 
 
-def path_in(transfer_params: dict[str, Any]) -> Path | None:
-    path = transfer_params.get("hidden_states_path")
-    return Path(path) if path else None
+def paths_in(told: Any) -> list[Path]:
+    """Wherever in a reply they are, so that any way of naming several files will do."""
+    if isinstance(told, (dict, list)):
+        parts = told.values() if isinstance(told, dict) else told
+        return list(dict.fromkeys(path for part in parts for path in paths_in(part)))
+    return [Path(told)] if isinstance(told, str) and told.endswith(_SUFFIX) else []
+
+
+def sequence_name(engine_id: str) -> str:
+    """Our name for it. vLLM adds the completion, the API, the prompt's place and a random word."""
+    if not (found := _ENGINE_ID.match(engine_id)):
+        return engine_id
+    serial = int(found["serial"]) + int(found["place"] or 0)
+    return f"r{serial}" + f"c{found['completion']}" * bool(int(found["completion"] or 0))
 
 
 def lock_of(path: Path) -> Path | None:
@@ -44,7 +59,7 @@ def files_of(path: Path) -> set[Path]:
 
 
 def left_behind(storage: Path, request: str) -> Path | None:
-    """vLLM names a file by the request, a hyphen and a random word."""
-    names = (file.name.removesuffix(".lock") for file in storage.glob(f"{request}-*{_SUFFIX}*"))
+    names = (file.name.removesuffix(".lock") for file in storage.glob(f"*{_SUFFIX}*"))
+    names = (name for name in names if sequence_name(name) == request)
     name = min(names, key=len, default=None)
     return storage / name if name else None

@@ -32,7 +32,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         self.config = config = vllm_config.model_config.hf_config
         self.start_layer, self.end_layer = 0, config.num_hidden_layers
         self.is_constant, self.has_context = config.ehs_constant, config.ehs_context
-        self.heads = config.ehs_heads
+        self.heads, self.is_narrow = config.ehs_heads, config.ehs_narrow
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
@@ -60,7 +60,9 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
             return final
         rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
         layers = torch.stack([positions.new_full((), layer) for layer in asked])
-        saved = rows(input_ids, positions, self._context(input_ids, positions), layers)
+        saved = rows(
+            input_ids, positions, self._context(input_ids, positions), layers, self.is_narrow
+        )
         return final, [column.contiguous() for column in saved.unbind(1)]
 
     def _context(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -6,35 +6,19 @@ import importlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load
 
-from ...cases import Request
 from ...errors import InputError
 from ...protocol import Connector
 from ..compat import storage as layout
 from ..judge.records import Files, Lock, Look, Saved
+from .tickets import Call, Ticket
 
 _SECONDS_FOR_LAST_WRITES = 10
-
-
-@dataclass(eq=False)
-class Ticket:
-    """One request, as its client knows it."""
-
-    index: int
-    name: str
-    request: Request
-    prompt: list[int]
-    input: dict[str, Any]
-    generated: int = 0
-    finished: bool = False
-    aborted: bool = False
-    transfer_params: dict[str, Any] = field(default_factory=dict)
 
 
 class Client:
@@ -45,12 +29,17 @@ class Client:
         self._first: dict[Ticket, Look] = {}
         self._looking = threading.Lock()
 
-    def receive(self, ticket: Ticket, transfer_params: dict[str, Any] | None) -> None:
-        ticket.transfer_params = transfer_params or {}
-        if not self._outside and (path := layout.path_in(ticket.transfer_params)):
-            with self._looking:
-                self._waiting[ticket] = path
-            self.look()
+    def receive(self, call: Call, told: list[dict[str, Any]]) -> None:
+        """`told` has every `kv_transfer_params` of its reply."""
+        paths = layout.paths_in(told)
+        named = {layout.sequence_name(path.name): path for path in paths}
+        for ticket in call.tickets:
+            ticket.transfer_params = told[-1] if told else {}
+            ticket.path = named.get(ticket.name) if call.tickets[1:] else next(iter(paths), None)
+            if ticket.path and not self._outside:
+                with self._looking:
+                    self._waiting[ticket] = ticket.path
+        self.look()
 
     def look(self) -> None:
         """Read each file whose lock no longer stops a client. It never blocks on one."""
@@ -69,7 +58,7 @@ class Client:
         else:
             deadline = time.monotonic() + _SECONDS_FOR_LAST_WRITES
             found = {ticket: self._read(ticket, deadline) for ticket in tickets}
-        saved = {ticket.index: each for ticket, each in found.items() if each}
+        saved = {ticket.name: each for ticket, each in found.items() if each}
         owned = {
             file
             for each in saved.values()
@@ -83,16 +72,19 @@ class Client:
         return Files(saved, strays, layout.saves_output_rows())
 
     def _read(self, ticket: Ticket, deadline: float) -> Saved | None:
-        path = layout.path_in(ticket.transfer_params)
-        if ticket.aborted:  # It is told of no file, but whoever reads the folder will find it.
-            path = path or layout.left_behind(self._storage, ticket.name)
+        # Whoever reads the folder will find a file that no client was told of.
+        path = ticket.path or layout.left_behind(self._storage, ticket.name)
         if path is None:
             return None
         last, data = _look_at(path)
         while last.lock == "held" and time.monotonic() < deadline:
             time.sleep(0.01)
             last, data = _look_at(path)
-        looks: dict[str, Any] = {"first": self._first.get(ticket), "last": last}
+        looks: dict[str, Any] = {
+            "first": self._first.get(ticket),
+            "last": last,
+            "was_told": bool(ticket.path),
+        }
         try:
             return Saved(str(path), None if data is None else load(data), **looks)
         except Exception as error:

@@ -1,50 +1,49 @@
 """Feeds requests to an engine in this process, step by step, as a case scripts them."""
 
 from collections import defaultdict
-from typing import Any
 
-from ...events import Aborted, Added, Answered, Stalled, Stepped
+from ...events import Stalled, Stepped
 from .. import progress
-from ..compat.requests import SteppedEngine
+from ..compat.requests import Output, SteppedEngine, sampling_options
 from ..event_log import emit
-from .client import Client, Ticket
+from .client import Client
 from .late_writers import writers_held
+from .tickets import Call
 
 # A connector saves a step or two after a request ends, and frees its blocks after that.
 _STEPS_TO_SAVE = 4
 _STEPS_WITHOUT_WORK = 200
 
 
-def play(engine: SteppedEngine, tickets: list[Ticket], client: Client) -> bool:
+def _take(output: Output, call: Call, client: Client) -> None:
+    for completion in output.completions:
+        ticket = call.tickets[completion.index]
+        new = slice(ticket.generated, None)
+        ticket.answer(completion.tokens[new], completion.logprobs[new], output.finished)
+    if output.finished:
+        client.receive(call, [output.transfer_params or {}])
+
+
+def play(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
     """Whether the engine got to the end."""
     arrivals, aborts = defaultdict(list), defaultdict(list)
-    for ticket in tickets:
-        arrivals[ticket.request.arrive_step].append(ticket)
-        aborts[ticket.request.abort_step].append(ticket)
-    by_name = {ticket.name: ticket for ticket in tickets}
+    for call in calls:
+        arrivals[call.request.arrive_step].append(call)
+        aborts[call.request.abort_step].append(call)
+    by_name = {call.name: call for call in calls}
     step = quiet_steps = stalled_steps = 0
     while arrivals or quiet_steps < _STEPS_TO_SAVE:
-        for ticket in arrivals.pop(step, []):
-            emit(Added(request=ticket.name, index=ticket.index, prompt=ticket.prompt))
-            engine.add(ticket.name, ticket.input, ticket.request)
-        for ticket in aborts.pop(step, []):
-            if not ticket.finished:
-                ticket.aborted = True
-                emit(Aborted(request=ticket.name))
-                engine.abort(ticket.name)
+        for call in arrivals.pop(step, []):
+            call.announce()
+            options = sampling_options(call.request.n, call.request.max_tokens, call.stop)
+            engine.add(call.name, call.inputs[0], options, call.transfer_params)
+        for call in aborts.pop(step, []):
+            if call.give_up():
+                engine.abort(call.name)
         busy, before = engine.is_busy(), progress.batches
         with writers_held(client.look):
             for output in engine.step():
-                ticket = by_name[output.name]
-                new, ticket.generated = slice(ticket.generated, None), len(output.tokens)
-                answer: dict[str, Any] = {
-                    "tokens": output.tokens[new],
-                    "logprobs": output.logprobs[new],
-                }
-                emit(Answered(request=ticket.name, finished=output.finished, **answer))
-                if output.finished:
-                    ticket.finished = True
-                    client.receive(ticket, output.transfer_params)
+                _take(output, by_name[output.name], client)
             client.look()
         emit(Stepped())
         step += 1

@@ -74,6 +74,11 @@ class CacheJudge:
                 self._note_padding(holder, claimed)
         self._trace(write, real, padding)
 
+    def after_dummy_write(self, write: CacheWritten) -> None:
+        """It has no real row, so whatever it stores is a stray. A prefix hit may meet it later."""
+        self._note_strays(write, set(), Counter(), write.slots)
+        self._altered.update(write.changed)
+
     def _note_strays(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
     ) -> None:
@@ -86,7 +91,14 @@ class CacheJudge:
                 cause, extra = "padding-write", count - real[slot]
             aim = slot if slot in padding else next(iter(padding), None)
             self._strays[slot] = Damage(
-                slot, cause, self._run.step, extra, write.sources[slot], aim
+                slot,
+                cause,
+                self._run.step,
+                extra,
+                write.sources[slot],
+                aim,
+                write.rank,
+                write.is_dummy,
             )
 
     def _note_damage(self, holder: Holder, claimed: set[int], strays: set[int]) -> None:

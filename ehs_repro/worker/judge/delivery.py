@@ -10,6 +10,12 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
     first, last = saved.first, saved.last
     if last is None:
         return
+    if record.finished and not saved.was_told and last.digest:
+        run.report(
+            record, "missing-path", "its states were saved, but its reply does not say where"
+        )
+    elif record.finished and record.spec.own_path and "-chosen" not in (saved.path or ""):
+        run.note("The connector did not save a request where it asked.")
     if last.lock == "held":
         run.report(record, "lock-held", "its lock is never released, so a client waits for ever")
     if first is None:
@@ -22,6 +28,15 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
         moment = "its lock was granted" if first.lock == "granted" else "its path was returned"
         state = "was still to be changed" if first.digest else "did not exist yet"
         run.report(record, "unfinished-file", f"when {moment}, its file {state}")
+
+
+def told_of_a_failure(record: RequestRecord, saved: Saved | None) -> str:
+    """What the client of a request that the storage did not take can know."""
+    if not record.finished:
+        return "When the storage fails, the engine stops, and its clients get an error."
+    if saved and saved.was_told:
+        return "When the storage fails, the reply still names a path. A reader finds no file there."
+    return "When the storage fails, the reply names no path."
 
 
 def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dtype) -> bool:

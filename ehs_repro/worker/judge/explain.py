@@ -215,6 +215,8 @@ def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -
         "overwritten": f"Step {first.step} overwrote {it} in {where}",
         "never-written": f"Nothing was ever written to {where}",
     }[first.cause]
+    if first.is_dummy:
+        story = f"After step {first.step}, a dummy batch wrote over {it} in {where}"
     return finding.model_copy(
         update={
             "message": f"{message} {story}{f', at {first.source}' if first.source else ''}.",
@@ -223,5 +225,6 @@ def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -
             "step": first.step,
             "padding_rows": first.rows if first.cause == "padding-write" else None,
             "source": first.source,
+            "rank": first.rank,
         }
     )

@@ -14,7 +14,8 @@ from ...cases import Case
 from ...results import Finding, RequestResult, describe_rows
 from ..compat.storage import KEYS
 from ..models.base import Model
-from .delivery import check_format, check_protocol
+from ..models.tokens import stop_token
+from .delivery import check_format, check_protocol, told_of_a_failure
 from .explain import Explainer, Origin, unseen_damage
 from .records import Files, RequestRecord, Run, Saved
 
@@ -50,9 +51,10 @@ class Oracle:
         return results
 
     def _judge_request(self, record: RequestRecord, files: Files) -> RequestResult:
-        run, saved = self._run, files.by_request.get(record.index)
+        run, saved = self._run, files.by_name.get(record.name)
         result = RequestResult(
             request_index=record.index,
+            completion=record.completion,
             prompt_len=len(record.prompt),
             generated_tokens=len(record.output),
             aborted=record.aborted,
@@ -65,6 +67,10 @@ class Oracle:
         result.max_abs_diff = None
         if saved:
             check_protocol(run, record, saved)
+        if self._case.storage and not (saved and saved.tensors):
+            result.max_abs_diff = 0.0
+            run.note(told_of_a_failure(record, saved))
+            return result
         if saved and saved.unreadable:
             text = f"its saved states cannot be read ({saved.unreadable})"
             run.report(record, "missing-file", text)
@@ -89,6 +95,9 @@ class Oracle:
         got, right = record.output, self._truths[record][len(record.prompt) :]
         if record.aborted or (self._was_cut_short and not record.finished):
             right = right[: len(got)]
+        elif record.spec.stop:  # A step may give one more token after it.
+            stopped = right.index(stop_token(right)) + 1
+            right = right[: min(max(len(got), stopped), stopped + 1)]
         if any(a == b for a, b in itertools.pairwise(right[:-1])):
             self._run.reach("repeated-token", record)
         differences = [abs(a - b) for a, b in zip(got, right, strict=False)]
@@ -123,6 +132,8 @@ class Oracle:
             return (truth if with_outputs else record.prompt)[:saved]
         if not with_outputs:
             return record.prompt
+        if record.spec.stop:  # The engine runs on until it hears of the stop.
+            return truth[: max(saved, len(record.prompt) + len(record.output) - 1)]
         if len(truth) - 1 > len(record.prompt):
             self._run.reach("output-rows", record)
         return truth[:-1]  # The last token is never fed to the model.
@@ -136,7 +147,7 @@ class Oracle:
         tokens = self._tokens_to_save(record, len(token_ids), holds_outputs)
         result.hidden_states_path = saved.path
         result.hidden_states_shape = list(states.shape)
-        if token_ids != tokens:
+        if token_ids != tokens and not record.spec.prompt_embeds:  # Then vLLM knows none.
             result.token_ids_match = False
             text = f"its {len(token_ids)} saved token ids are not its {len(tokens)} tokens"
             run.report(record, "wrong-token-ids", text)

@@ -31,11 +31,12 @@ class Saved:
     """At the first moment when a client that had been given the path could have read it."""
     last: Look | None = None
     is_outside: bool = False
+    was_told: bool = True
 
 
 @dataclass(frozen=True)
 class Files:
-    by_request: dict[int, Saved] = field(default_factory=dict)
+    by_name: dict[str, Saved] = field(default_factory=dict)
     strays: list[str] = field(default_factory=list)
     """The names of those that belong to no request."""
     holds_outputs: bool = True
@@ -51,6 +52,8 @@ class Damage:
     source: str | None = None
     padding_slot: int | None = None
     """The slot that the slot mapping gave the padding rows."""
+    rank: int | None = None
+    is_dummy: bool = False
 
 
 @dataclass(eq=False)
@@ -58,6 +61,10 @@ class RequestRecord:
     index: int
     spec: Request
     prompt: list[int]
+    name: str = ""
+    completion: int = 0
+    rank: int = 0
+    """The first of the engine that served it, which is the one that saves."""
     output: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     finished: bool = False
@@ -99,10 +106,11 @@ class Run:
     trace: list[str] = field(default_factory=list)
     cache: CacheMap | None = None
     captured: Captured | None = None
+    has_data_ranks: bool = False
 
     @property
     def requests(self) -> list[RequestRecord]:
-        return sorted(self.by_name.values(), key=lambda record: record.index)
+        return sorted(self.by_name.values(), key=lambda record: (record.index, record.completion))
 
     def find(self, engine_id: str) -> RequestRecord | None:
         """vLLM appends a random suffix to the name that it was given."""

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from ... import events as seen
 from ...cases import Case
-from ...results import Finding
+from ...results import Edge, Finding
 from .cache import CacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -14,38 +15,92 @@ from .schedule import ScheduleJudge
 _OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen)
 
 
+_SPOKEN_CONDITIONS: dict[str, Edge] = {
+    "n": "several-completions",
+    "prompt_embeds": "prompt-embeds",
+    "stop": "stop-string",
+    "stream": "streamed",
+    "with_previous": "several-prompts",
+}
+
+
 class _EngineJudge:
-    def __init__(self, run: Run, scheduler: seen.SchedulerBuilt, runner: seen.RunnerBuilt) -> None:
-        self._run, self._whole_group = run, 1 + scheduler.draft_tokens
-        self.schedule = ScheduleJudge(run, scheduler, runner)
-        self._cache = runner.cache_shape and CacheJudge(run, scheduler, runner.cache_shape)
+    """Of one data rank."""
+
+    def __init__(
+        self, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
+    ) -> None:
+        self._run, self._scheduler = run, scheduler
+        self.schedule = ScheduleJudge(run, scheduler, runners[0])
+        self._caches = {
+            runner.rank: CacheJudge(run, scheduler, runner.cache_shape)
+            for runner in runners
+            if runner.cache_shape
+        }
 
     def follow(self, scheduled: seen.Scheduled, effects: list[seen.Event]) -> None:
         holders = self.schedule.follow(scheduled)
-        if self._cache:
-            self._cache.after_schedule(holders)
+        for holder in holders:
+            holder.record.rank = scheduled.rank
+        for cache in self._caches.values():
+            cache.after_schedule(holders)
         if replayed := any(isinstance(event, seen.Replayed) for event in effects):
             self._run.reach("graph-replay")
         for event in effects:
-            if isinstance(event, seen.CacheWritten) and self._cache:
-                self._cache.after_write(event)
+            if isinstance(event, seen.CacheWritten):
+                self._caches[event.rank].after_write(event)
+                self._note_padding(scheduled.rows, len(event.slots))
             elif isinstance(event, seen.StatesSeen):
-                judge_states(self._run, event, holders, self._whole_group, replayed)
+                judge_states(self._run, event, holders, 1 + self._scheduler.draft_tokens, replayed)
+
+    def _note_padding(self, rows: int, padded: int) -> None:
+        """Past its own graph's size, it can only have been padded to match another rank."""
+        own = min((size for size in self._scheduler.graph_sizes if size >= rows), default=rows)
+        if padded > own and self._run.has_data_ranks:
+            self._run.reach("cross-rank-padding")
+
+    def idle(self, write: seen.CacheWritten) -> None:
+        self._caches[write.rank].after_dummy_write(write)
+
+
+def _engines(run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
+    schedulers = {e.engine: e for e in events if isinstance(e, seen.SchedulerBuilt)}
+    runners = {e.rank: e for e in events if isinstance(e, seen.RunnerBuilt)}.values()
+    return {
+        engine: _EngineJudge(run, scheduler, own)
+        for engine, scheduler in schedulers.items()
+        if (own := [runner for runner in runners if runner.engine == engine])
+    }
+
+
+def _add(run: Run, case: Case, event: seen.Added) -> None:
+    spec = case.requests[event.index]
+    record = RequestRecord(event.index, spec, event.prompt, event.request, event.completion)
+    run.by_name[event.request] = record
+    for option in spec.model_dump(exclude_defaults=True).keys() & _SPOKEN_CONDITIONS.keys():
+        run.reach(_SPOKEN_CONDITIONS[option], record)
+
+
+def _deadlock(stacks: dict[str, list[str]]) -> Finding:
+    waits = [
+        f" Rank {rank} waits at {', from '.join(stack[:3])}." for rank, stack in stacks.items()
+    ]
+    return Finding(kind="hang", message="vLLM is deadlocked." + "".join(waits), stacks=stacks)
 
 
 def follow(case: Case, events: Sequence[seen.Event]) -> Run:
-    run = Run(captured=seen.last(seen.Captured, events))
-    effects: dict[int | None, list[seen.Event]] = defaultdict(list)
+    run = Run(captured=seen.last(seen.Captured, events), has_data_ranks=case.size_of("data") > 1)
+    effects: dict[tuple[int, int | None], list[seen.Event]] = defaultdict(list)
     for event in events:
-        if isinstance(event, _OF_A_BATCH):
-            effects[event.batch].append(event)
-    scheduler, runner = seen.last(seen.SchedulerBuilt, events), seen.last(seen.RunnerBuilt, events)
-    engine = scheduler and runner and _EngineJudge(run, scheduler, runner)
+        if isinstance(event, _OF_A_BATCH) and not getattr(event, "is_dummy", False):
+            effects[event.engine, event.batch].append(event)
+    engines = _engines(run, events)
+    races: list[Finding] = []
     for event in events:
+        engine = engines.get(event.engine)
         match event:
             case seen.Added():
-                spec = case.requests[event.index]
-                run.by_name[event.request] = RequestRecord(event.index, spec, event.prompt)
+                _add(run, case, event)
             case seen.Aborted():
                 record = run.by_name[event.request]
                 record.aborted = True
@@ -56,9 +111,25 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record = run.by_name[event.request]
                 record.output += event.tokens
                 record.logprobs += event.logprobs
-                record.finished = event.finished
+                record.finished |= event.finished
             case seen.Scheduled() if engine:
-                engine.follow(event, effects[event.batch])
+                engine.follow(event, effects[event.engine, event.batch])
+                run.step += case.uses_server and event.batch is not None
+            case seen.CacheWritten(is_dummy=True) if engine:
+                engine.idle(event)
+            case seen.Raced():
+                where: dict[str, Any] = {
+                    "source": event.source,
+                    "stream": event.stream,
+                    "rank": event.rank,
+                }
+                races.append(
+                    Finding(
+                        kind="stream-race", message=event.message, other_order="not-played", **where
+                    )
+                )
+            case seen.Deadlocked():
+                run.findings.append(_deadlock(event.stacks))
             case seen.Reached():
                 run.reach(event.condition, run.find(event.request))
             case seen.Stepped():
@@ -66,4 +137,5 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
             case seen.Stalled():
                 text = f"Requests are waiting, but {event.steps} steps in a row computed nothing."
                 run.findings.append(Finding(kind="hang", message=text, step=run.step))
+    run.findings += sorted(races, key=lambda race: (race.rank, race.message))  # Threads vary.
     return run

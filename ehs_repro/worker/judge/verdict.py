@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...cases import Case
-from ...events import Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
+from ...events import Deadlocked, Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
 from ...protocol import NO_GRAPHS, REFUSED, Job, new_result
 from ...results import Finding, RequestResult, Result, Verdict
 from ..models.base import Model
@@ -40,18 +40,25 @@ def judge(
 
     With no request added, it says whether the engine was built.
     """
+    if job.late_stream is not None:  # Nothing has watched the cache.
+        events = [
+            e.model_copy(update={"cache_shape": None}) if isinstance(e, RunnerBuilt) else e
+            for e in events
+        ]
     case, run = job.case, follow(job.case, events)
     fields = _facts(model, events)
     raised = _most_telling([event for event in events if isinstance(event, Raised)])
     requests: list[RequestResult] = []
+    was_cut_short = bool(raised or last(Stalled, events))
+    if last(Deadlocked, events) or (raised and raised.owner == "storage"):
+        raised = None  # It follows from the harness's own doing.
     if model and run.by_name:
-        was_cut_short = bool(raised or last(Stalled, events))
         requests = Oracle(case, model, run, earlier).judge(files, was_cut_short)
     raised = raised or _cannot_be_served(case, run, events)
     if raised:
         verdict, reason = _after_exception(job, run, raised)
         fields |= {"bad_input": raised.owner == "input", "refused_keys": raised.keys}
-    elif run.by_name:
+    elif run.by_name or run.findings:
         case = _without_impossible_needs(case, run, events)
         verdict, reason = _after_run(case, run, requests)
     else:
@@ -60,12 +67,14 @@ def judge(
         verdict = "error"
         reason = f"engine.{keys[0]} changes what the model computes, so it cannot be judged."
     elif verdict == "fail" or not raised:
-        fields |= _observed(run) | {"requests": requests}
+        fields |= _observed(run, case.ranks > 1) | {"requests": requests}
         for key in ("raw_abs_diff", "relative_diff"):
             measured = [diff for request in requests if (diff := getattr(request, key)) is not None]
             fields[key] = max(measured, default=None)
         # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
         fields["max_abs_diff"] = (verdict == "fail" and _worst(requests)) or None
+    if verdict == "fail":
+        reason = run.findings[0].message
     if verdict == "pass":
         fields["max_abs_diff"] = 0.0
     return Judged(new_result(job, verdict, reason, **fields), run.trace)
@@ -83,11 +92,16 @@ def _facts(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
     }
 
 
-def _observed(run: Run) -> dict[str, Any]:
-    by_index = {record.index: record for record in run.requests}
+def _observed(run: Run, has_ranks: bool) -> dict[str, Any]:
+    by_index = {record.index: record for record in reversed(run.requests)}
     for finding in run.findings:
         whose = run if finding.request is None else by_index[finding.request]
         finding.edges = sorted(whose.conditions)
+        finding.rank = getattr(whose, "rank", None) if finding.rank is None else finding.rank
+        if not has_ranks:
+            finding.rank = None
+        elif finding.rank is not None:
+            finding.message = f"On rank {finding.rank}: {finding.message}"
     blamed = [by_index[f.request] for f in run.findings if f.request is not None]
     return {
         "findings": run.findings,
@@ -113,7 +127,7 @@ def _without_impossible_needs(case: Case, run: Run, events: Sequence[Event]) -> 
 
 
 def _after_run(case: Case, run: Run, requests: list[RequestResult]) -> tuple[Verdict, str]:
-    if case.expect_refusal:
+    if case.expect_refusal not in (None, "pipeline"):  # Stages are welcome, if they are right.
         columns = next((r.column_layers for r in requests if r.column_layers), None)
         held = f" Asked for layers {case.layers}, it saved {columns}." if columns else ""
         message = f"vLLM should have refused this ({case.expect_refusal}), and did not.{held}"
@@ -132,7 +146,9 @@ def _after_run(case: Case, run: Run, requests: list[RequestResult]) -> tuple[Ver
 
 def _most_telling(raised: list[Raised]) -> Raised | None:
     """vLLM's own error may only follow from an earlier one of somebody else's."""
-    return min(raised, key=lambda each: each.owner == "vllm", default=None)
+    return min(
+        raised, key=lambda each: (each.owner == "storage", each.owner == "vllm"), default=None
+    )
 
 
 def _cannot_be_served(case: Case, run: Run, events: Sequence[Event]) -> Raised | None:
@@ -173,7 +189,13 @@ def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
         is_skip, lacking = True, job.case.model
     if not (is_expected or is_skip):
         run.findings.append(
-            Finding(kind="exception", message=message, step=run.step, source=raised.source)
+            Finding(
+                kind="exception",
+                message=message,
+                step=run.step,
+                source=raised.source,
+                rank=raised.rank,
+            )
         )
     if run.findings:
         return "fail", run.findings[0].message

@@ -17,5 +17,8 @@ _MODELS: dict[str, type[Model]] = {
 }
 
 
-def model_for(case: Case) -> Model:
-    return _MODELS.get(case.model, Architecture)(case)
+def model_for(case: Case, tolerance: float | None = None) -> Model:
+    model = _MODELS.get(case.model, Architecture)(case)
+    if tolerance:
+        model.allow(tolerance)
+    return model

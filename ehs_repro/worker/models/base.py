@@ -62,6 +62,10 @@ class Model(ABC):
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         """[tokens, layers, hidden]."""
 
+    def allow(self, tolerance: float) -> None:
+        """For a connector that loses precision."""
+        self.tolerance, self.is_relative = max(self.tolerance, tolerance), True
+
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
         return make_prompts(requests, first_serial, self.echoes)
 

@@ -49,8 +49,10 @@ def contexts(tokens: Tensor) -> Tensor:
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
-def stamped_rows(tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor) -> Tensor:
-    """[tokens, layers, hidden]. No element is zero."""
+def stamped_rows(
+    tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
+) -> Tensor:
+    """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
     t, p, c, layer = torch.broadcast_tensors(
         tokens.long()[:, None], positions.long()[:, None], context[:, None], layers
     )
@@ -58,11 +60,14 @@ def stamped_rows(tokens: Tensor, positions: Tensor, context: Tensor, layers: Ten
     digits = (packed % _BASE + 1).to(torch.bfloat16)
     bits = _scattered(((c * 32771 + p) * 1021 + t) * 67 + layer, HIDDEN_SIZE - _DIGITS)
     exponent = (bits >> 8) % (2 * _EXPONENTS + 1) + 127 - _EXPONENTS
+    exponent = exponent % 2 + 127 + 6 if is_narrow else exponent
     pattern = (exponent << 7 | bits & 127) - (bits << 8 & 0x8000)
     return torch.cat([digits, pattern.to(torch.int16).view(torch.bfloat16)], dim=-1)
 
 
-def constant_rows(tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor) -> Tensor:
+def constant_rows(
+    tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
+) -> Tensor:
     values = torch.where(tokens[:, None] == PADDING_TOKEN, CONSTANT_PADDING, layers)
     return values.to(torch.bfloat16)[..., None].repeat(1, 1, HIDDEN_SIZE)
 

@@ -20,6 +20,11 @@ def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
     return fresh + (token - fresh) * (position % 3 == 0)
 
 
+def stop_token(output: list[int]) -> int:
+    """One that the right output reaches, and before its end if it can."""
+    return output[(len(output) - 1) // 2]
+
+
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
     """Outside what they share or repeat, no two have the same token at the same position."""
     stride = 0 if echoes else 11  # One repeated token is what gives an n-gram drafter drafts.

@@ -33,6 +33,9 @@ class Stamped(Model):
             intermediate_size=512,
             num_attention_heads=4,
             ehs_echoes=self.echoes,
+            ehs_narrow=self.is_relative,
+            # vLLM keeps data ranks in step only for a model with experts.
+            num_experts=2 * (self.case.size_of("data") > 1),
             **self.settings(),
         ).save_pretrained(folder)
 
@@ -44,7 +47,9 @@ class Stamped(Model):
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         context, positions = _contexts(tuple(tokens)), torch.arange(len(tokens))
-        return self.rows(torch.tensor(tokens), positions, context, torch.tensor(layers))
+        return self.rows(
+            torch.tensor(tokens), positions, context, torch.tensor(layers), self.is_relative
+        )
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
         return stamps.final_rows(torch.tensor(tokens), torch.tensor(tokens))

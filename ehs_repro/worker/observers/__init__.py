@@ -1,26 +1,35 @@
 """Watch vLLM from whichever process they are in. They only emit events."""
 
 from ...cases import Case
+from ...events import Reached
+from .. import ranks
 from ..compat import hooks
 from ..event_log import emit
 from .cache import CacheObserver
 from .captures import CaptureObserver
+from .races import watch_races
 from .recurrent import watch_states
 from .replays import watch_replays
 from .schedule import ScheduleObserver
 
 
-def attach(case: Case, trace: bool) -> None:
+def attach(case: Case, trace: bool, late_stream: int | None) -> None:
     """Before the engine is built, and after the patches."""
 
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
         watch_replays(worker)
+        if late_stream is not None:  # To look at the device would be to hurry it.
+            return
         watch_states(worker)
-        if case.extracts:
+        worker.before_dummy_batch(lambda: emit(Reached(condition="dummy-batch")))
+        if case.extracts and (worker.holds_states or case.size_of("pipeline") == 1):
             CacheObserver(worker, trace)
         if case.extracts and case.has_architecture and worker.is_eager:
             CaptureObserver(worker)
 
+    if case.races:
+        watch_races(late_stream)
+    hooks.when_worker_starts(ranks.enlist)
     hooks.when_scheduler_is_built(ScheduleObserver)
     hooks.when_worker_is_ready(watch)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ...events import CacheWritten
+from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
 from ..event_log import emit
 from .write_tracker import WriteTracker
@@ -24,13 +25,18 @@ class CacheObserver:
 
     @contextlib.contextmanager
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
-        slots, size = mapping.tolist(), self._cache.shape[1]
-        blocks = max(slots, default=0) // size + 1
-        if blocks > len(self._shadow):
-            self._shadow = torch.cat([self._shadow, self._bits[len(self._shadow) : blocks]])
-        before = self._last_slot_sum()
+        with unseen():
+            slots, size = mapping.tolist(), self._cache.shape[1]
+            blocks = max(slots, default=0) // size + 1
+            if blocks > len(self._shadow):
+                self._shadow = torch.cat([self._shadow, self._bits[len(self._shadow) : blocks]])
+            before = self._last_slot_sum()
         with self._tracker:
             yield
+        with unseen():
+            self._report(slots, before)
+
+    def _report(self, slots: list[int], before: float) -> None:
         now = self._bits[: len(self._shadow)]
         changed = (now != self._shadow).flatten(2).any(2).flatten().nonzero().flatten().tolist()
         self._shadow.copy_(now)
@@ -39,6 +45,7 @@ class CacheObserver:
         emit(
             CacheWritten(
                 batch=self._worker.batch,
+                is_dummy=self._worker.is_idling,
                 slots=slots,
                 stored=stored,
                 sources=sources,

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ...events import Captured
+from ...virtual_gpu.cuda.races import unseen
 from ..blame import place
 from ..compat.hooks import CAPTURE_LIST, Worker
 from ..event_log import emit
@@ -33,7 +34,7 @@ class CaptureObserver:
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        if self._worker.batch:
+        if self._worker.batch or self._worker.is_idling:
             yield
             return
         sys.settrace(self._on_call)
@@ -42,7 +43,8 @@ class CaptureObserver:
         finally:
             sys.settrace(None)
         taken = self._taken.values()
-        changed = [not state.nan_to_num().equal(then.nan_to_num()) for state, then, _ in taken]
+        with unseen():
+            changed = [not state.nan_to_num().equal(then.nan_to_num()) for state, then, _ in taken]
         emit(Captured(sources=[source for *_, source in taken], changed=changed))
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ...events import StatesSeen
+from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
 from ..event_log import emit
 from ..models.recurrent import BLOCK_INDICES, Probe
@@ -15,7 +16,8 @@ def watch_states(worker: Worker) -> None:
         probe.take()  # Warm-up runs have left their marks.
 
     def report(probe: Probe) -> None:
-        seen = probe.take()
+        with unseen():
+            seen = probe.take()
         blocks = {name: seen.pop(name) for name in BLOCK_INDICES}
         if any(seen.values()):
             emit(StatesSeen(batch=worker.batch, kind=probe.kind, block_indices=blocks, **seen))

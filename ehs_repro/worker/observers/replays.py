@@ -16,7 +16,7 @@ def watch_replays(worker: Worker) -> None:
     @around(torch.cuda.CUDAGraph, "replay")
     def noting_replay(replay: Any, graph: Any) -> None:
         nonlocal last
-        if worker.batch != last:
+        if worker.batch != last and not worker.is_idling:
             last = worker.batch
             emit(Replayed(batch=last))
         replay(graph)

@@ -3,7 +3,7 @@
 from ...events import Scheduled, Span
 from .. import progress
 from ..compat.hooks import Scheduler
-from ..event_log import emit
+from ..event_log import emit, speak_for
 
 
 class ScheduleObserver:
@@ -11,6 +11,7 @@ class ScheduleObserver:
         self._scheduler = scheduler
         self._held: dict[str, list[list[int]]] = {}
         self._last_group: dict[int, int] = {}
+        speak_for(*scheduler.place)
         emit(scheduler.describe())
         scheduler.after_each_schedule(self._observe)
 
@@ -31,6 +32,8 @@ class ScheduleObserver:
             )
             for group, own in enumerate(blocks if moved else ()):
                 self._last_group.update((block, group) for block in own if block)
+        if not (held or self._held):  # A server's engine spins while it has nothing to do.
+            return
         self._held = held
         batch = progress.count_batch() if any(scheduled.values()) else None
         free = self._scheduler.free_blocks()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...virtual_gpu.cuda.races import unseen
 from ..blame import is_machinery, place
 
 
@@ -61,7 +62,8 @@ class WriteTracker(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
         if name.endswith("_") and self._is_cache(args[0]):
-            offsets = _stored_offsets(name, args)
+            with unseen():
+                offsets = _stored_offsets(name, args)
             if offsets is not None:
                 self._count(offsets.flatten(), sys._getframe())
         return result

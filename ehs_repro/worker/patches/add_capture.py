@@ -12,7 +12,9 @@ _EDITS = {
     _CALL: f"every.append(hidden_states.clone()); {_CALL}",
     "return hidden_states": "return (normed, kept) if kept else normed",
 }
-_KEEP = "every.append(hidden_states); kept = [every[i] for i in sorted(self.aux_hidden_state_layers)]"
+_KEEP = (
+    "every.append(hidden_states); kept = [every[i] for i in sorted(self.aux_hidden_state_layers)]"
+)
 
 for decoder, norm, renamed in (
     (Exaone4Model, "hidden_states = self.norm", "normed = self.norm"),

@@ -10,5 +10,7 @@ _SUM = "aux_hidden_state = hidden_states + residual"
 _SUM_OR_COPY = "aux_hidden_state = hidden_states + (0 if residual is None else residual)"
 
 rewrite(DeepseekV2Model, "forward", {_SUM: _SUM_OR_COPY})
-rewrite(DeepseekV32Model, "forward", {"hidden_states if residual": "hidden_states.clone() if residual"})
+rewrite(
+    DeepseekV32Model, "forward", {"hidden_states if residual": "hidden_states.clone() if residual"}
+)
 rewrite(KimiLinearModel, "forward", {".append(hidden_states)": ".append(hidden_states.clone())"})

@@ -9,7 +9,9 @@ from ehs_repro.worker.planting import around
 
 
 @around(Base, "forward")
-def embed_first(forward: Any, model: Any, input_ids: Any, positions: Any, *rest: Any, **named: Any) -> Any:
+def embed_first(
+    forward: Any, model: Any, input_ids: Any, positions: Any, *rest: Any, **named: Any
+) -> Any:
     if input_ids is None or named.get("inputs_embeds") is not None:
         return forward(model, input_ids, positions, *rest, **named)
     embeddings = model.embed_input_ids(input_ids)

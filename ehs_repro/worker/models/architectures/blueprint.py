@@ -26,7 +26,6 @@ class Blueprint:
     """The Transformers class."""
     fields: Fields
     dtype: torch.dtype
-    real_depth: int
 
     @property
     def text(self) -> Fields:
@@ -52,7 +51,7 @@ def _reference_class(name: str, family: Family) -> Any:
     return found
 
 
-def blueprint_for(model: str, least_depth: int | None) -> Blueprint:
+def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -> Blueprint:
     """`model` is a name, or the absolute path of a config.json."""
     given = None
     if Path(model).is_absolute():
@@ -64,13 +63,12 @@ def blueprint_for(model: str, least_depth: int | None) -> Blueprint:
         change(given := reference.config_class().to_dict(), family.checkpoint)
     # Through the class, which turns old spellings and periods into a list of layer types.
     fields = json.loads(json.dumps(reference.config_class.from_dict(given).to_dict(), default=str))
-    real_depth = shrinking.layer_count(shrinking.text_of(fields))
     shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH))
     change(fields, family.shrunk)
     text = shrinking.text_of(fields)
     shrinking.fit_rotary_lists(text)
     routes = shrinking.has_experts(text)
-    dtype = getattr(torch, family.dtype or ("float32" if routes else "float16"))
+    dtype = getattr(torch, family.dtype or ("float32" if routes and not is_lossy else "float16"))
     if routes and dtype != torch.float32:
         shrinking.choose_every_expert(text)
-    return Blueprint(name, family, reference, fields, dtype, real_depth)
+    return Blueprint(name, family, reference, fields, dtype)

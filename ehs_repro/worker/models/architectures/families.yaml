@@ -84,9 +84,12 @@ Qwen2_5_VL|Qwen3VL|Qwen3_5.*Conditional:
 Qwen3VL|Qwen3_5.*Conditional:
   checkpoint: {text: {rope_parameters: {mrope_interleaved: true}}}
   processor: {image_processor: {patch_size: 16}}
+Gemma4:
+  centred: {q_norm: 0.2} # Its scores are not scaled, and would make rounding grow.
 Gemma4ForConditional|Gemma4Unified:
   checkpoint: {vision_config: {}}
 Gemma4ForConditional:
+  checkpoint: {vision_config: {default_output_length: 70}}
   image: [image_token]
   spelled: {video_token: <|video|>}
   processor: {image_processor: {max_soft_tokens: 70}}

@@ -18,6 +18,7 @@ from .blueprint import CannotBuildError, blueprint_for
 from .images import Images, make_processor
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
+_WITH_AN_FP8_CACHE = 0.2
 
 
 @contextlib.contextmanager
@@ -38,8 +39,9 @@ class Architecture(Model):
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
+        is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
         with in_transformers():
-            self._blueprint = blueprint = blueprint_for(case.model, case.depth)
+            self._blueprint = blueprint = blueprint_for(case.model, case.depth, is_lossy)
             self._model = weights.seeded(blueprint)
         self.num_layers, self.dtype, self.card = (
             blueprint.depth,
@@ -50,18 +52,24 @@ class Architecture(Model):
         self._processor = self._images = None
         has_images = any(request.image for request in case.requests)
         if has_images and not blueprint.family.image:
-            raise InputError(f"A request has an image, but the harness has none for {blueprint.name}.")
+            raise InputError(
+                f"A request has an image, but the harness has none for {blueprint.name}."
+            )
         if has_images or (blueprint.family.processor is not None and not blueprint.family.image):
             with in_transformers():
                 self._processor = make_processor(blueprint, self._model.config)
-                self._images = Images(self._processor, blueprint.family.image) if has_images else None
-        self.tolerance = _TOLERANCES[self.dtype]
+                self._images = (
+                    Images(self._processor, blueprint.family.image) if has_images else None
+                )
+        self.tolerance = _WITH_AN_FP8_CACHE if is_lossy else _TOLERANCES[self.dtype]
         self._computed = functools.lru_cache(16)(self._compute)
         self._computed((1, 2, 3))  # Before vLLM has the chance to be blamed.
 
     def _check_window(self, case: Case) -> None:
         """Past it, an indexer in fp8 and one in float32 choose other keys, and both are right."""
-        if case.max_model_len > (keys := self._blueprint.text.get("index_topk") or case.max_model_len):
+        if case.max_model_len > (
+            keys := self._blueprint.text.get("index_topk") or case.max_model_len
+        ):
             raise CannotBuildError(f"its sparse attention is exact only up to {keys} tokens")
 
     def _compute(self, tokens: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -75,7 +83,9 @@ class Architecture(Model):
         for at, request in enumerate(requests):
             if self._images and request.image:
                 if request.prompt_len < (least := len(self._images.tokens) + 2):
-                    raise InputError(f"requests[{at}].prompt_len must be {least} or more, to hold its image.")
+                    raise InputError(
+                        f"requests[{at}].prompt_len must be {least} or more, to hold its image."
+                    )
                 prompts[at] = self._images.put_in(prompts[at])
         return prompts
 
@@ -102,6 +112,10 @@ class Architecture(Model):
         elif self._blueprint.text is not self._blueprint.fields:
             defaults["language_model_only"] = True
         return defaults | self._blueprint.family.engine
+
+    def changed_by(self, engine: dict[str, Any]) -> list[str]:
+        allowed = ["kv_cache_dtype"] * (self.tolerance >= _WITH_AN_FP8_CACHE)
+        return [key for key in super().changed_by(engine) if key not in allowed]
 
     def save(self, folder: Path) -> None:
         with in_transformers():

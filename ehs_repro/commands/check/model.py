@@ -1,0 +1,63 @@
+"""The user's model, of which only config.json is ever read."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...catalog.architectures import config_path, read_config
+from ...errors import InputError
+
+_TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
+
+
+class NoConfigError(Exception):
+    """The rest can still be checked."""
+
+
+@dataclass(frozen=True)
+class UserModel:
+    config: Path
+    architecture: str
+    depth: int | None
+    is_quantized: bool
+
+
+def _depth(config: dict[str, Any]) -> int | None:
+    for name in _TEXT_CONFIGS:
+        if isinstance(config.get(name), dict):
+            return _depth(config[name])
+    depths = [config[name] for name in _DEPTHS if isinstance(config.get(name), int)]
+    return next(iter(depths), None) or len(config.get("layers_block_type") or ()) or None
+
+
+def _downloaded(name: str, given: dict[str, Any]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        options: dict[str, Any] = {
+            "revision": given.get("revision"),
+            "token": given.get("hf_token"),
+        }
+        return Path(hf_hub_download(name, "config.json", **options))
+    except Exception as error:
+        why = type(error).__name__
+        raise NoConfigError(
+            f"{name} is no folder, and the Hub gave no config.json ({why})"
+        ) from error
+
+
+def find_model(given: dict[str, Any]) -> UserModel:
+    if not (name := given.get("hf_config_path") or given.get("model")):
+        raise NoConfigError("no model was named")
+    try:
+        path = config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
+    except InputError as error:
+        raise NoConfigError(str(error).removesuffix(".")) from error
+    config = read_config(path)
+    return UserModel(
+        path, config["architectures"][0], _depth(config), "quantization_config" in config
+    )

@@ -1,0 +1,38 @@
+"""Plays a race the other way round, to show what it can do."""
+
+from ..protocol import Job
+from ..results import Finding, Result
+from .cases import run_job
+from .workers import Workers
+
+
+def _harm(
+    workers: Workers, job: Job, usual: Result, stream: int, timeout: float
+) -> list[Finding] | None:
+    """What goes wrong only with that stream late. None if it cannot be played."""
+    if job.case.ranks > 1:  # A late collective would hold up the other ranks for ever.
+        return None
+    changes = {"late_stream": stream, "directory": f"{job.directory}-late-{stream}", "serve": False}
+    result = run_job(
+        workers, job.model_copy(update=changes | {"case": job.case.changed(needs=[])}), timeout
+    ).result
+    if result.verdict not in ("pass", "fail"):
+        return None
+    before = {(each.kind, each.request, *each.rows) for each in usual.findings}
+    return [each for each in result.findings if (each.kind, each.request, *each.rows) not in before]
+
+
+def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
+    races = [finding for finding in result.findings if finding.kind == "stream-race"]
+    streams = sorted({race.stream or 0 for race in races})
+    harms = {stream: _harm(workers, job, result, stream, timeout) for stream in streams}
+    for race in races:
+        if (harm := harms[race.stream or 0]) is None:
+            race.message += " The other order was not played."
+        elif harm:
+            race.other_order, race.request, race.rows = "harmful", harm[0].request, harm[0].rows
+            race.message += f" Played with that stream late: {harm[0].message}"
+        else:
+            race.other_order = "harmless"
+            race.message += " Played with that stream late, no row or token changed."
+    return result.model_copy(update={"reason": result.findings[0].message}) if races else result

@@ -1,0 +1,89 @@
+"""Which bytes an operator reads and writes. They are spelled out only when two may clash."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+_BY_INDEX = ("index", "_unsafe_index", "index_put_", "_index_put_impl_")
+_TOUCH_NOTHING = ("set_", "is_pinned", "record_stream", "resize_", "detach", "_unsafe_view")
+
+
+class Footprint(Protocol):
+    @property
+    def width(self) -> int: ...
+
+    def addresses(self) -> Any:
+        """Where each element starts."""
+
+
+@dataclass(frozen=True)
+class Strided:
+    start: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    """In elements."""
+    width: int
+    indices: tuple[Any, ...] = ()
+
+    def addresses(self) -> Any:
+        axes = zip(np.indices(self.shape, sparse=True), self.strides, strict=True)
+        steps = (np.broadcast_to(axis * stride, self.shape)[self.indices] for axis, stride in axes)
+        return np.ravel(self.start + self.width * sum(steps))
+
+
+@dataclass(frozen=True)
+class Scattered:
+    parts: list[Any]
+    width: int
+
+    def addresses(self) -> Any:
+        return np.concatenate([part.ravel() for part in self.parts]).astype(np.int64)
+
+
+def overlap(first: Footprint, second: Footprint) -> bool:
+    ones, others = np.sort(first.addresses()), second.addresses()
+    if not len(ones):
+        return False
+    nearest = np.searchsorted(ones, others + second.width) - 1
+    return bool(((nearest >= 0) & (ones[nearest] + first.width > others)).any())
+
+
+def of_tensor(tensor: torch.Tensor, indices: tuple[Any, ...] = ()) -> Strided:
+    return Strided(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, indices)
+
+
+@functools.cache
+def _written_by(op: Any) -> frozenset[int | str] | None:
+    """Both the places and the names of its outputs. None if it touches no data."""
+    name = op.overloadpacket.__name__
+    if op.is_view or name in _TOUCH_NOTHING or name.endswith("_like") or name.startswith("new_"):
+        return None
+    arguments = enumerate(op._schema.arguments)
+    written = ((at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write)
+    return frozenset(key for pair in written for key in pair)
+
+
+def _indices(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    name = op.overloadpacket.__name__
+    if name in _BY_INDEX:
+        return tuple(slice(None) if index is None else index.numpy().copy() for index in args[1])
+    if name in ("index_select", "index_copy_"):
+        return (*[slice(None)] * (args[1] % max(args[0].dim(), 1)), args[2].numpy().copy())
+    return ()
+
+
+def touched_by(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[tuple[Any, Strided, bool]]:
+    """Of host tensors: each one's storage, its footprint, and whether it is written."""
+    if (written := _written_by(op)) is None:
+        return
+    for key, value in (*enumerate(args), *kwargs.items()):
+        for tensor in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:
+                indices = _indices(op, args) if key == 0 and tensor.dim() else ()
+                yield tensor.untyped_storage(), of_tensor(tensor, indices), key in written

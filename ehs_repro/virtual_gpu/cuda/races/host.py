@@ -1,0 +1,137 @@
+"""The host's accesses to pinned memory, through torch or NumPy.
+
+A pinned tensor, and each view and array of it, gets a subclass that notes what is done with it.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import clocks, ledger
+from .footprints import Strided, of_tensor
+from .watcher import Watcher
+
+_READING_METHODS = (
+    "tolist",
+    "item",
+    "copy",
+    "astype",
+    "tobytes",
+    "__iter__",
+    "__bool__",
+    "__int__",
+)
+_WRITING_FUNCTIONS = (np.copyto, np.put, np.putmask)
+
+
+def _work() -> ledger.Work:
+    return ledger.Work(ledger.caller(), clocks.thread.clock)
+
+
+class _Array(np.ndarray):
+    storage: Any = None
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.storage = None if self.flags.owndata else getattr(parent, "storage", None)
+
+    def note(self, writes: bool, index: Any = ...) -> None:
+        if self.storage is not None and self.size and clocks.is_watching():
+            strides = [stride // self.itemsize for stride in self.strides]
+            indices = index if isinstance(index, tuple) else (index,)
+            footprint = Strided(
+                self.ctypes.data, self.shape, strides, self.itemsize, _plain(indices)
+            )
+            ledger.note(_work(), self.storage, footprint, writes)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if not (isinstance(part, _Array) and np.may_share_memory(_plain(part), _plain(self))):
+            self.note(False, index)
+            return _plain(part)
+        return part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.note(True, index)
+        super().__setitem__(index, _read(value))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        for out in kwargs.get("out", ()):
+            if isinstance(out, _Array):
+                out.note(True)
+        outs = kwargs.get("out")
+        result = getattr(ufunc, method)(*_read(inputs), **{k: _plain(v) for k, v in kwargs.items()})
+        return outs[0] if outs and not outs[1:] else result
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        for written in (kwargs.get("out"), args[0] if function in _WRITING_FUNCTIONS else None):
+            if isinstance(written, _Array):
+                written.note(True)
+        return function(*_read(args), **{name: _plain(value) for name, value in kwargs.items()})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _read(self).__reduce_ex__(protocol)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
+    return value.view(np.ndarray) if isinstance(value, _Array) else value
+
+
+def _read(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_read, value))
+    if isinstance(value, _Array):
+        value.note(False)
+    return _plain(value)
+
+
+class _Tensor(torch.Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in ("__get__", "numpy") or not clocks.is_watching():
+                result = function(*args, **(kwargs or {}))
+            else:
+                with Watcher(work := _work()):
+                    result = function(*args, **(kwargs or {}))
+                # A writer's thread hands the address to safetensors, which reads it.
+                is_handed_on = (
+                    name == "data_ptr" and threading.current_thread() is not threading.main_thread()
+                )
+                if name in ("tolist", "__reduce_ex__") or is_handed_on:
+                    ledger.note(work, args[0].untyped_storage(), of_tensor(args[0]), False)
+            if name == "numpy":
+                result = result.view(_Array)
+                result.storage = args[0].untyped_storage()
+            for each in (
+                result if isinstance(result, (tuple, list)) and name != "tolist" else (result,)
+            ):
+                if (
+                    type(each) is torch.Tensor
+                    and not each.is_cuda
+                    and hasattr(each.untyped_storage(), "pinned")
+                ):
+                    each.__class__ = _Tensor
+        return result
+
+
+def watch(pinned: torch.Tensor) -> None:
+    ledger.open_page(pinned.untyped_storage(), ledger.caller())
+    pinned.__class__ = _Tensor
+
+
+def install() -> None:
+    def reading(name: str) -> Any:
+        return lambda array, *args, **kwargs: getattr(_read(array), name)(*args, **kwargs)
+
+    for name in _READING_METHODS:
+        setattr(_Array, name, reading(name))

@@ -1,0 +1,39 @@
+"""The queues between vLLM's engine and its ranks."""
+
+from types import ModuleType
+from typing import Any
+
+from ..cuda.races import clocks
+from ..replacing import around, when_imported
+
+
+def _never_spin(initialise: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
+    """A reader would keep a core busy for a second after each message."""
+    initialise(condition, *args, **kwargs)
+    condition.busy_loop_s = 0
+
+
+def _send_clock(enqueue: Any, queue: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
+    """One thread of a rank waits for a step, and another hears of it only through the engine."""
+    return enqueue(
+        queue, (clocks.thread.clock, message) if clocks.is_on else message, *args, **kwargs
+    )
+
+
+def _receive_clock(dequeue: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+    message = dequeue(queue, *args, **kwargs)
+    if clocks.is_on:
+        clock, message = message
+        clocks.join(clocks.thread.clock, clock)
+    return message
+
+
+def _prepare(module: ModuleType) -> None:
+    if hasattr(module, "SpinCondition"):
+        around(module.SpinCondition, "__init__")(_never_spin)
+    around(module.MessageQueue, "enqueue")(_send_clock)
+    around(module.MessageQueue, "dequeue")(_receive_clock)
+
+
+def install() -> None:
+    when_imported("vllm.distributed.device_communicators.shm_broadcast")(_prepare)

@@ -1,0 +1,119 @@
+"""vLLM's binding to NCCL, over gloo. Its executors, groups and communicator stay its own.
+
+Kept: a collective is one launch, so a graph replays it. Dropped: the grouping of sends and
+receives, and the all-reduces that need memory shared between cards.
+"""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.races import clocks
+from ..cuda.streams import current_stream
+from ..errors import NoStandInError
+from ..replacing import replace, returning, when_imported
+
+_SUM = dist.ReduceOp.SUM
+_WITHOUT_SHARED_MEMORY = {
+    "VLLM_PP_TRANSPORT": "nccl",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+_launch = as_kernel(launch_on_views)
+
+
+class Communicator:
+    nccl_version = 0
+
+    def __init__(self, group: Any, device: Any, library_path: str | None = None) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise NoStandInError.naming("NCCL outside torch's process groups")
+        self.group, self.device = group, device
+        self.rank, self.world_size = group.rank(), group.size()
+        self.available, self.disabled = self.world_size > 1, self.world_size == 1
+
+    def __getattr__(self, name: str) -> Any:
+        raise NoStandInError.naming(f"NCCL's {name}")
+
+    def _meet(self) -> None:
+        """A collective ends only after every rank's stream has reached it."""
+        if clocks.is_on:
+            clock = current_stream().clock
+            theirs: list[Any] = [None] * self.world_size
+            dist.all_gather_object(theirs, clock, self.group)
+            for other in theirs:
+                clocks.join(clock, other)
+
+    def _reduced(self, source: Tensor, op: Any) -> Tensor:
+        self._meet()
+        dist.all_reduce(total := source.clone(), op, self.group)
+        return total
+
+    def all_reduce(
+        self, source: Tensor, out: Any = None, op: Any = _SUM, stream: Any = None
+    ) -> Any:
+        def all_reduce(out: Tensor, source: Tensor) -> None:
+            out.copy_(self._reduced(source, op))
+
+        _launch(all_reduce, out := torch.empty_like(source) if out is None else out, source)
+        return out
+
+    def all_gatherv(
+        self, out: Tensor, source: Tensor, sizes: Any = None, stream: Any = None
+    ) -> None:
+        def all_gather(out: Tensor, source: Tensor) -> None:
+            self._meet()
+            parts = out.split(sizes) if sizes else out.view(self.world_size, -1)
+            parts[self.rank].copy_(source.reshape(parts[self.rank].shape))
+            for rank, part in enumerate(parts):
+                dist.broadcast(part.view(torch.uint8), group=self.group, group_src=rank)
+
+        _launch(all_gather, out, source)
+
+    def reduce_scatterv(
+        self, out: Tensor, source: Tensor, sizes: Any = None, op: Any = _SUM, stream: Any = None
+    ) -> None:
+        def reduce_scatter(out: Tensor, source: Tensor) -> None:
+            total = self._reduced(source, op)
+            parts = total.split(sizes) if sizes else total.view(self.world_size, -1)
+            out.copy_(parts[self.rank].view(out.shape))
+
+        _launch(reduce_scatter, out, source)
+
+    def all_gather(self, out: Tensor, source: Tensor, stream: Any = None) -> None:
+        self.all_gatherv(out, source)
+
+    def reduce_scatter(
+        self, out: Tensor, source: Tensor, op: Any = _SUM, stream: Any = None
+    ) -> None:
+        self.reduce_scatterv(out, source, None, op)
+
+    def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
+        _launch(dist.send, tensor, group=self.group, group_dst=dst)
+
+    def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
+        self._receive(dist.recv, tensor, src)
+
+    def broadcast(self, tensor: Tensor, src: int, stream: Any = None) -> None:
+        self._receive(dist.broadcast, tensor, src)
+
+    def _receive(self, collective: Any, tensor: Tensor, source: int) -> None:
+        def receive(out: Tensor) -> None:
+            collective(received := out.clone(), group=self.group, group_src=source)
+            out.copy_(received)
+
+        _launch(receive, tensor)
+
+    group_start = group_end = bind_stream = destroy = returning(None)
+
+
+def install() -> None:
+    for name, value in _WITHOUT_SHARED_MEMORY.items():
+        os.environ.setdefault(name, value)
+    when_imported("vllm.distributed.device_communicators.pynccl")(
+        lambda module: replace(module, PyNcclCommunicator=Communicator)
+    )

@@ -1,0 +1,70 @@
+"""Starts the real `vllm serve` in a fork, which inherits the patches and the observers."""
+
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+from ..processes import exit_after
+from . import releases
+
+HOST = "127.0.0.1"
+MODEL_NAME = "model"
+
+
+class ServerError(Exception):
+    """The server ended, or answered with an error. Its own log says why."""
+
+
+def command_line(arguments: dict[str, Any]) -> list[str]:
+    words = ["serve", arguments["model"]]
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            is_plain_switch = name == "disable_log_stats"
+            words += [f"--{flag}"] if value else [f"--no-{flag}"] * (not is_plain_switch)
+        elif isinstance(value, list):
+            words += [f"--{flag}", *map(str, value)]
+        elif name != "model":
+            words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return words
+
+
+class Server:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        with socket.create_server((HOST, 0)) as free:
+            self.port: int = free.getsockname()[1]
+        # More API servers would be spawned, and import vLLM again without the patches.
+        own = {"host": HOST, "port": self.port, "served_model_name": MODEL_NAME}
+        words = command_line(arguments | own | {"api_server_count": 1})
+        parser, serve = releases.serve_parser()
+        parser.error = serve.error = _refuse
+        parsed = parser.parse_args(words)
+        sys.stdout.flush()
+        if (pid := os.fork()) == 0:
+            exit_after(lambda: _serve(parsed))
+        while not self._is_listening():
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                raise ServerError("vllm serve ended before it listened")
+            time.sleep(0.05)
+
+    def _is_listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
+
+
+def _refuse(message: str) -> None:
+    raise ValueError(message)
+
+
+def _serve(parsed: Any) -> None:
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    try:
+        ServeSubcommand().validate(parsed)
+        ServeSubcommand.cmd(parsed)
+    except Exception:
+        logging.getLogger("vllm").exception("The server has stopped.")

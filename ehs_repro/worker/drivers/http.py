@@ -1,0 +1,125 @@
+"""Sends a case's requests to `vllm serve`, as completions and chat completions.
+
+A server's steps cannot be scripted. So a request arrives, or its client disconnects, once that
+many batches have been scheduled, or sooner if nothing else is under way.
+"""
+
+import asyncio
+import base64
+import io
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import torch
+
+from ...events import Scheduled
+from .. import event_log
+from ..compat.requests import MOST_LOGPROBS, sampling_options
+from ..compat.server import HOST, MODEL_NAME, Server, ServerError
+from ..models.tokenizer import text_of
+from .client import Client
+from .tickets import Call
+
+_POLL_SECONDS = 0.01
+_SECONDS_TO_SETTLE = 1
+
+
+def _encoded(embeddings: torch.Tensor) -> str:
+    torch.save(embeddings, buffer := io.BytesIO())
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
+    request = call.request
+    body = sampling_options(request.n, request.max_tokens, call.stop) | {
+        "model": MODEL_NAME,
+        "request_id": call.name,
+        "stream": request.stream,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "kv_transfer_params": call.transfer_params or None,
+    }
+    if request.chat:
+        return body | {"messages": [{"role": "user", "content": text_of(call.tickets[0].prompt)}]}
+    body["logprobs"] = MOST_LOGPROBS if with_logprobs else None
+    if request.prompt_embeds:
+        return body | {"prompt_embeds": [_encoded(each["prompt_embeds"]) for each in call.inputs]}
+    return body | {"prompt": [each["prompt_token_ids"] for each in call.inputs]}
+
+
+def _logprobs(choice: dict[str, Any]) -> list[dict[int, float]]:
+    return [
+        {int(token.removeprefix("token_id:")): value for token, value in likeliest.items()}
+        for likeliest in (choice.get("logprobs") or {}).get("top_logprobs", ())
+    ]
+
+
+async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    if response.content_type != "text/event-stream":
+        yield await response.json()
+        return
+    async for line in response.content:
+        if line.startswith(b"data: {"):
+            yield json.loads(line.removeprefix(b"data: "))
+
+
+class _Conversation:
+    def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
+        self._session, self._client, self._with_logprobs = session, client, with_logprobs
+        self._sent: dict[Call, asyncio.Task[None]] = {}
+        self._skipped_steps = 0
+
+    async def _send(self, call: Call) -> None:
+        request = call.request
+        told: list[dict[str, Any]] = []
+        path = "/v1/chat/completions" if request.chat else "/v1/completions"
+        headers = {} if request.rank is None else {"X-data-parallel-rank": str(request.rank)}
+        body = _body(call, self._with_logprobs)
+        async with self._session.post(path, json=body, headers=headers) as response:
+            async for reply in _replies(response):
+                if "choices" not in reply:
+                    raise ServerError(f"the server answered {reply.get('error', reply)}")
+                for choice in reply["choices"]:
+                    finished = choice.get("finish_reason") is not None
+                    tokens = choice.get("token_ids") or []
+                    call.tickets[choice["index"]].answer(tokens, _logprobs(choice), finished)
+                parts = (reply, *reply["choices"])
+                told += filter(None, (part.get("kv_transfer_params") for part in parts))
+        self._client.receive(call, told)
+
+    def _step(self) -> int:
+        scheduled = (event for event in event_log.read() if isinstance(event, Scheduled))
+        return self._skipped_steps + sum(event.batch is not None for event in scheduled)
+
+    async def hold(self, calls: list[Call]) -> None:
+        moments = [(call.request.arrive_step, False, call) for call in calls]
+        moments += [
+            (at, True, call) for call in calls if (at := call.request.abort_step) is not None
+        ]
+        for step, is_abort, call in sorted(moments, key=lambda moment: moment[:2]):
+            while self._step() < step and not all(task.done() for task in self._sent.values()):
+                await asyncio.sleep(_POLL_SECONDS)
+            self._skipped_steps += max(step - self._step(), 0)
+            if not is_abort:
+                call.announce()
+                self._sent[call] = asyncio.create_task(self._send(call))
+            elif call.give_up():
+                self._sent.pop(call).cancel()
+        await asyncio.gather(*self._sent.values())
+        if len(self._sent) < len(calls):  # Nothing tells when the server has noticed.
+            await asyncio.sleep(_SECONDS_TO_SETTLE)
+
+
+def play(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
+    async def converse() -> None:
+        address, for_ever = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(address, timeout=for_ever) as session:
+            await _Conversation(session, client, with_logprobs).hold(calls)
+
+    try:
+        asyncio.run(converse())
+    except aiohttp.ClientError as error:
+        raise ServerError(f"the connection broke: {error}") from error
+    return True

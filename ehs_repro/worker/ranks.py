@@ -1,0 +1,111 @@
+"""vLLM's other processes: what they raise, what they cost, and whether they are deadlocked."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import re
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..events import Deadlocked, Logged, Raised, RankStarted
+from . import blame, event_log
+from .compat import engine
+
+_SECONDS_OF_IDLENESS = 10
+_IDLE_SHARE = 0.03
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def enlist(data_rank: int, rank: int) -> None:
+    """In a rank's own process, which inherits the case's folder as its own."""
+    event_log.speak_for(data_rank, rank)
+    faulthandler.register(signal.SIGUSR2, Path(f"stack-{rank}.txt").open("w"))  # noqa: SIM115
+    event_log.emit(RankStarted(pid=os.getpid()))
+
+
+def relay_exceptions() -> None:
+    """vLLM logs another process's exception there, and passes on only its text."""
+    make, driver = logging.getLogRecordFactory(), os.getpid()
+
+    def noting(*args: Any, **kwargs: Any) -> logging.LogRecord:  # vLLM would drop a handler.
+        record = make(*args, **kwargs)
+        error = record.exc_info and record.exc_info[1]
+        if error and record.levelno >= logging.ERROR and os.getpid() != driver:
+            event_log.emit(
+                Logged(raised=blame.describe(error), is_refusal=engine.is_refusal(error))
+            )
+        return record
+
+    logging.setLogRecordFactory(noting)
+
+
+def first_cause(error: BaseException) -> tuple[Raised, bool]:
+    """What lies behind an error that the driver has seen, and whether it is a refusal."""
+    for event in event_log.read():
+        if isinstance(event, Logged):
+            return event.raised.model_copy(update={"rank": event.rank}), event.is_refusal
+    return blame.describe(error), engine.is_refusal(error)
+
+
+def _others() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def end_others() -> None:
+    for process in _others():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def megabytes() -> int:
+    """Of all of them together, with a shared page counted once."""
+    total = 0
+    for process in (psutil.Process(), *_others()):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total >> 20
+
+
+class DeadlockWatch:
+    def __init__(self) -> None:
+        self._since, self._used = time.monotonic(), 0.0
+
+    def are_busy(self) -> bool:
+        """Once they have all been idle for long, this reports their stacks and ends them."""
+        used, now = 0.0, time.monotonic()
+        for process in (others := _others()):
+            with contextlib.suppress(psutil.Error):
+                used += sum(process.cpu_times()[:2])
+        if not others or abs(used - self._used) > _IDLE_SHARE * max(now - self._since, 5):
+            self._since, self._used = now, used
+            return bool(others)
+        if now - self._since > _SECONDS_OF_IDLENESS:
+            event_log.emit(Deadlocked(stacks=_stacks()))
+            end_others()
+            self._since = now
+        return False
+
+
+def _stacks() -> dict[str, list[str]]:
+    ranks = {e.rank: e.pid for e in event_log.read() if isinstance(e, RankStarted)}
+    alive = {process.pid for process in _others()}
+    for pid in alive.intersection(ranks.values()):
+        os.kill(pid, signal.SIGUSR2)
+    time.sleep(1)
+    # The main thread is the oldest, and so the last.
+    dumps = {
+        rank: Path(f"stack-{rank}.txt").read_text().split("\n\n")[-1] for rank in sorted(ranks)
+    }
+    return {
+        str(rank): [
+            f"{blame.place(file, int(line))} in {function}"
+            for file, line, function in _FRAME.findall(dump)
+            if not blame.is_machinery(file)
+        ]
+        for rank, dump in dumps.items()
+    }
