@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..commands.options import CaseName, DiskGigabytes, RunOptions
+from ..commands.options import CaseName, DiskGigabytes, Full, RunOptions
 
 
 def bisect(
@@ -11,8 +11,9 @@ def bisect(
     bad: Annotated[str, Option(metavar="RELEASE", help="One where it fails, older or newer.")],
     run: RunOptions,
     disk_budget: DiskGigabytes = 30,
+    full: Full = False,
 ) -> None:
     """Find the release that broke a case, or that fixed it."""
     from ..commands.bisect import run_bisect
 
-    run_bisect(name, good, bad, run, disk_budget)
+    run_bisect(name, good, bad, run, disk_budget, full)

@@ -16,7 +16,7 @@ def envs(
     from ..reports.console import console_beside
     from ..reports.terminal import print_table, say
     from ..system.files import cache_root
-    from ..targets import environments
+    from ..targets import environments, slim
 
     console = console_beside()
     doomed = environments.present() if remove_all else list(dict.fromkeys(remove or []))
@@ -32,11 +32,15 @@ def envs(
     def size(folder: Path) -> str:
         return f"{environments.disk_usage([folder]) / environments.GIGABYTE:.1f} GB"
 
+    def state(release: str) -> str:
+        kind = "slim" if slim.is_slim(environments.path_of(release)) else "full"
+        return f"ready, {kind}" if environments.is_installed(release) else "incomplete"
+
     rows = [
         (
             r,
             size(environments.path_of(r)),
-            "ready" if environments.is_installed(r) else "incomplete",
+            state(r),
         )
         for r in environments.present()
     ]

@@ -28,7 +28,7 @@ def exec_script(
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]
     variables = chosen_variables(env)
-    with opened(target) as found:
+    with opened(target, device) as found:
         status, raced = run_script(found, device.value, command, patches, variables, races)
     for race in raced:
         say(err, f"stream-race: {race} The other order was not played.", "red")

@@ -32,6 +32,7 @@ def run_matrix(
     include_slow: bool,
     expect_known: bool,
     disk_budget: float,
+    full: bool,
     restart: bool,
     json: Path | None,
     markdown: Path | None,
@@ -42,7 +43,14 @@ def run_matrix(
     results: Matrix = {column: {} for column in _expand(vllm)}
     interrupted = False
     try:
-        _fill(results, files, session, base, disk_budget, restart)
+        _fill(
+            results,
+            files,
+            session,
+            base,
+            DiskBudget(disk_budget, full or run.device == "cuda"),
+            restart,
+        )
     except KeyboardInterrupt:
         interrupted = True
     for column, by_case in results.items():
@@ -97,7 +105,7 @@ def _fill(
     files: list[CaseFile],
     session: Session,
     base: str | None,
-    gigabytes: float,
+    budget: DiskBudget,
     restart: bool,
 ) -> None:
     patches = session.patches + [patch for file in files for patch in file.patches]
@@ -108,7 +116,6 @@ def _fill(
             results[column][case] = Result.model_validate(saved)
         if journal.done:
             say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")
-        budget = DiskBudget(gigabytes)
         budget.check([c for c in results if not is_path(c) and len(results[c]) < len(files)])
         for column, by_case in results.items():
             todo = [file for file in files if file.name not in by_case]

@@ -61,6 +61,7 @@ Patches = Annotated[
 Races = Annotated[
     bool, Option("--races", help="Report accesses that no wait between streams orders.")
 ]
+Full = Annotated[bool, Option("--full", help="Install a release with all its GPU libraries.")]
 Restart = Annotated[bool, Option("--restart", help="Ignore an interrupted run.")]
 Seconds = Annotated[
     float, Option("--time", min=0, metavar="SECONDS", help="How long to search, after import.")
@@ -94,8 +95,12 @@ class TargetOptions:
         str | None, Option(metavar="RELEASE", help="The environment to run a checkout over.")
     ] = None
 
+    full: Full = False
+
     def as_arguments(self) -> list[str]:
-        return _arguments(**vars(self))
+        return (
+            _arguments(vllm=self.vllm, python=self.python, base=self.base) + ["--full"] * self.full
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `matrix` and `bisect` share: running cases on one release after another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..catalog.loading import CaseFile
 from ..protocol import Job, new_result
@@ -19,6 +20,7 @@ def run_on(
     session: Session, budget: DiskBudget, target: TargetOptions, files: list[CaseFile]
 ) -> Iterator[Result]:
     """A release that cannot be installed or imported gives errors, and stops nothing."""
+    target = replace(target, full=budget.full)
     if target.vllm and not is_path(target.vllm):
         budget.make_room_for(target.vllm)
     waiting = {file.name: file for file in files}

@@ -23,7 +23,7 @@ from ..runner.variables import stray_variables
 from ..runner.workers import Workers
 from ..system.files import new_run_directory
 from ..targets import NEWEST_TESTED, Target, open_target
-from .options import RunOptions, TargetOptions
+from .options import DeviceChoice, RunOptions, TargetOptions
 
 
 def chosen_variables(given: list[str] | None) -> dict[str, str]:
@@ -62,8 +62,9 @@ def _connector(options: RunOptions) -> Connector | None:
 
 
 @contextmanager
-def opened(options: TargetOptions) -> Iterator[Target]:
-    with open_target(options.vllm, options.python, progress, options.base) as target:
+def opened(options: TargetOptions, device: DeviceChoice) -> Iterator[Target]:
+    full = options.full or device is DeviceChoice.cuda
+    with open_target(options.vllm, options.python, progress, options.base, full) as target:
         if Version(target.version).release > Version(NEWEST_TESTED).release:
             say(err, f"vLLM {target.version} is later than {NEWEST_TESTED}, the newest tested.")
         yield target
@@ -81,7 +82,7 @@ class Session:
     @contextmanager
     def workers(self, target: TargetOptions) -> Iterator[Workers]:
         device, isolation = self.options.device, self.options.isolation
-        with opened(target) as found:
+        with opened(target, device) as found:
             directory = new_run_directory(self.options.work_dir)
             with Workers(
                 found, directory, device.value, isolation.value, self.variables

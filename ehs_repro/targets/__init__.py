@@ -45,7 +45,11 @@ def release_for(vllm: str) -> str:
 
 @contextmanager
 def open_target(
-    vllm: str | None, python: str | None, progress: Progress, base: str | None = None
+    vllm: str | None,
+    python: str | None,
+    progress: Progress,
+    base: str | None = None,
+    full: bool = False,
 ) -> Iterator[Target]:
     """While the block runs, nothing can remove the target's environment."""
     if vllm is None:
@@ -55,7 +59,10 @@ def open_target(
         with (
             checkouts.unpacked(Path(vllm)) as source,
             open_target(
-                None if python else base or checkouts.nearest_release(source), python, progress
+                None if python else base or checkouts.nearest_release(source),
+                python,
+                progress,
+                full=full,
             ) as under,
             checkouts.overlay(source, under.python) as overlay,
         ):
@@ -66,7 +73,7 @@ def open_target(
     elif python:
         raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
     else:
-        with environments.using(release_for(vllm), progress) as interpreter:
+        with environments.using(release_for(vllm), progress, full) as interpreter:
             yield _installed(interpreter)
 
 

@@ -12,11 +12,11 @@ from packaging.version import Version
 
 from ..errors import InputError
 from ..system.files import cache_root
-from . import index
+from . import index, slim
 from .uv import UvError, run_uv
 
 GIGABYTE = 10**9
-INSTALL_BYTES = 10 * GIGABYTE
+_FULL_BYTES, _SLIM_BYTES = 10 * GIGABYTE, 4 * GIGABYTE
 _COMPLETE = "ehs-repro-complete"  # Written last. Without it, a folder is only debris.
 
 Progress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
@@ -34,6 +34,15 @@ def path_of(release: str) -> Path:
 def is_installed(release: str) -> bool:
     folder = path_of(release)
     return (folder / _COMPLETE).exists() and (folder / "bin" / "python").exists()
+
+
+def _can_be_slim(release: str) -> bool:
+    return Version(release) >= Version("0.17")
+
+
+def install_bytes(release: str, full: bool = False) -> int:
+    """The most that it takes while it is installed."""
+    return _SLIM_BYTES if _can_be_slim(release) and not full else _FULL_BYTES
 
 
 def present() -> list[str]:
@@ -57,10 +66,10 @@ def free_bytes() -> int:
     return shutil.disk_usage(cache_root()).free
 
 
-def require_room(release: str) -> None:
-    if (free := free_bytes()) < INSTALL_BYTES:
+def require_room(release: str, full: bool = False) -> None:
+    if (free := free_bytes()) < (needed := install_bytes(release, full)):
         raise InputError(
-            f"vLLM {release} needs up to {INSTALL_BYTES // GIGABYTE} GB, but {cache_root()} has "
+            f"vLLM {release} needs up to {needed // GIGABYTE} GB, but {cache_root()} has "
             f"{free / GIGABYTE:.1f} GB free. Remove environments with `ehs-repro envs`, "
             "or point EHS_REPRO_CACHE at a larger disk."
         )
@@ -71,8 +80,8 @@ def _lock(release: str) -> FileLock:
 
 
 @contextmanager
-def using(release: str, progress: Progress) -> Iterator[Path]:
-    """The release's interpreter, installed if need be."""
+def using(release: str, progress: Progress, full: bool = False) -> Iterator[Path]:
+    """The release's interpreter, installed if need be. A full one serves for a slim one too."""
     lock = _lock(release)
     try:
         lock.acquire(timeout=0.5)
@@ -80,8 +89,10 @@ def using(release: str, progress: Progress) -> Iterator[Path]:
         with progress(f"Waiting for another run to install vLLM {release}."):
             lock.acquire()
     try:
+        if full and is_installed(release) and slim.is_slim(path_of(release)):
+            _remove_unless_in_use(release)
         if not is_installed(release):
-            _install(release, progress)
+            _install(release, progress, full or not _can_be_slim(release))
         in_use = (path_of(release) / _COMPLETE).open()
         fcntl.flock(in_use, fcntl.LOCK_SH)
     finally:
@@ -101,39 +112,54 @@ def _requirements(release: Version, folder: Path) -> list[object]:
     return ["--exclude-newer", day, "--overrides", overrides.as_uri(), "numpy<2", "setuptools"]
 
 
-def _install(release: str, progress: Progress) -> None:
+def _install(release: str, progress: Progress, full: bool) -> None:
     folder, version = path_of(release), Version(release)
     shutil.rmtree(folder, ignore_errors=True)
     index.require(release)
-    require_room(release)
-    size = f"up to {INSTALL_BYTES // GIGABYTE} GB"
+    require_room(release, full)
+    size = f"up to {install_bytes(release, full) // GIGABYTE} GB"
     try:
-        with progress(f"Installing vLLM {release} into {folder} ({size}, a few minutes).") as show:
+        with progress(f"Installing vLLM {release} into {folder} ({size}).") as show:
             run_uv("venv", "--no-project", "--python", index.python_for(version), folder)
-            install = ["pip", "install", "--python", folder, "--compile-bytecode"]
-            run_uv(*install, f"vllm=={release}", *_requirements(version, folder), on_line=show)
+            if full:
+                install = ["pip", "install", "--python", folder, "--compile-bytecode"]
+                run_uv(*install, f"vllm=={release}", *_requirements(version, folder), on_line=show)
+            else:
+                slim.install(folder, f"vllm=={release}", show)
             (folder / _COMPLETE).touch()
     except (UvError, OSError) as error:
         raise InstallError(f"vLLM {release} could not be installed: {error}") from error
     finally:
         if not is_installed(release):
             shutil.rmtree(folder, ignore_errors=True)
-            if free_bytes() < INSTALL_BYTES:
+            if free_bytes() < install_bytes(release, full):
                 release_downloads()
 
 
-def remove(release: str) -> None:
-    marker = path_of(release) / _COMPLETE
-    try:
-        with _lock(release).acquire(timeout=0), marker.open("a") as in_use:
+def _remove_unless_in_use(release: str) -> None:
+    with (marker := path_of(release) / _COMPLETE).open("a") as in_use:
+        try:
             fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            marker.unlink()
-            shutil.rmtree(path_of(release))
-    except (TimeoutError, BlockingIOError) as error:
-        raise InputError(f"vLLM {release} is in use by another run, and was kept.") from error
+        except BlockingIOError as error:
+            raise _in_use(release) from error
+        marker.unlink()
+        shutil.rmtree(path_of(release))
+
+
+def _in_use(release: str) -> InputError:
+    return InputError(f"vLLM {release} is in use by another run, and was kept.")
+
+
+def remove(release: str) -> None:
+    try:
+        with _lock(release).acquire(timeout=0):
+            _remove_unless_in_use(release)
+    except TimeoutError as error:
+        raise _in_use(release) from error
 
 
 def release_downloads() -> None:
     """Drop uv's links to the files, without which removing an environment frees nothing."""
-    with suppress(UvError):  # Another install may hold the cache; the next removal gets it.
-        run_uv("cache", "clean")
+    for cache in ("uv", slim.CACHE):
+        with suppress(UvError):  # Another install may hold the cache; the next removal gets it.
+            run_uv("cache", "clean", cache=cache)

@@ -31,14 +31,17 @@ def pip_index() -> str | None:
 
 
 def run_uv(
-    *arguments: object, stdin: str = "", on_line: Callable[[str], None] | None = None
+    *arguments: object,
+    stdin: str = "",
+    on_line: Callable[[str], None] | None = None,
+    cache: str = "uv",
 ) -> str:
     from uv import find_uv_bin
 
     root = cache_root()
     root.mkdir(parents=True, exist_ok=True)
     # Its own cache: environments link into it, so disk is freed only when both go.
-    variables = os.environ | {"UV_CACHE_DIR": str(root / "uv"), "NO_COLOR": "1"}
+    variables = os.environ | {"UV_CACHE_DIR": str(root / cache), "NO_COLOR": "1"}
     for constraining in ("UV_CONSTRAINT", "UV_OVERRIDE", "PYTHONPYCACHEPREFIX"):
         variables.pop(constraining, None)
     if mirror := pip_index():

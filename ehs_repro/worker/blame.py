@@ -32,7 +32,8 @@ _SHORTAGE = re.compile(
     "|".join([*map(os.strerror, _SHORTAGES), "can't allocate memory", "can't start new thread"])
 )
 _NEEDS_A_GPU = re.compile(
-    r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu|halted; None in sys\.modules"
+    r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu"
+    r"|halted; None in sys\.modules|use --full"
 )
 _LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
 

@@ -9,6 +9,7 @@ may be made to run as late as its waits allow.
 import itertools
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,11 +38,17 @@ class LateStream:
     waiting: deque[tuple[int, Callable[[], object]]] = field(default_factory=deque)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
+    def _owes(self, clock: clocks.Clock) -> bool:
+        needed = clock.get((os.getpid(), self.number or 0), 0)
+        return any(tick <= needed for tick, _ in list(self.waiting)[:1])
+
     def catch_up(self, clock: clocks.Clock) -> None:
+        """A side thread is kept waiting for a while, so that the main one can get ahead."""
+        patience = time.monotonic() + (threading.current_thread() is not threading.main_thread())
+        while self._owes(clock) and time.monotonic() < patience:
+            time.sleep(0.01)
         with self._lock, torch.inference_mode():
-            while self.waiting and self.waiting[0][0] <= clock.get(
-                (os.getpid(), self.number or 0), 0
-            ):
+            while self._owes(clock):
                 self.waiting.popleft()[1]()
 
 
@@ -51,7 +58,7 @@ late = LateStream()
 def _host_learns(clock: clocks.Clock) -> None:
     if clocks.is_watching():
         clocks.join(clocks.thread.clock, clock)
-    if late.waiting:
+    if late.number is not None:
         late.catch_up(clock)
 
 

@@ -8,6 +8,7 @@ from concurrent import futures
 from typing import Any
 from unittest import mock
 
+from ...virtual_gpu.cuda import streams
 from .. import blame
 from ..event_log import emit
 
@@ -18,6 +19,9 @@ _PATIENCE_SECONDS = 3
 @contextlib.contextmanager
 def writers_held(look: Callable[[], None]) -> Iterator[None]:
     """A pool's tasks start only after the block, and `look` follows every call that they make."""
+    if streams.late.number is not None:  # Then the stream holds them, and for longer.
+        yield
+        return
     held: list[tuple[threading.Event, futures.Future[Any]]] = []
     submit = futures.ThreadPoolExecutor.submit
 

@@ -160,8 +160,11 @@ class Ownership:
         self._lane, self._page = lane, storage.page
 
     def __del__(self) -> None:
-        if self._page.by_lane.keys() - self._page.recorded_for - {self._lane}:
-            _freed.append((self._lane, self._page))
+        page = self._page
+        if others := page.by_lane.keys() - page.recorded_for - {self._lane}:
+            known = clocks.thread.clock  # Any reuse comes after this thread's waits.
+            if any(page.by_lane[lane][-1].tick > known.get(lane, 0) for lane in others):
+                _freed.append((self._lane, page))
 
 
 def note_allocation(work: Work, size: int) -> None:
