@@ -1,21 +1,31 @@
 """What an audit can say about a file, and about a corpus."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+MOST_LISTED = 100_000
 
 KINDS = {
-    "unreadable": "cannot be read as safetensors",
+    "unreadable": "is not a valid file of its kind",
     "truncated": "shorter than its header says",
-    "missing-key": "lacks hidden_states or token_ids",
+    "missing-key": "lacks its states or its token ids",
     "bad-shape": "not [tokens, layers, hidden] floats",
     "row-count": "rows and token ids differ in number",
     "nan": "rows with NaN",
     "inf": "rows with infinity",
     "zero-rows": "rows that are zero, in all columns or some",
+    "partly-zero": "vectors that are about half zero, or more",
     "zero-layer": "a column that is all zero",
     "duplicate-columns": "two columns that are copies",
+    "bad-token-ids": "token ids that are negative, or no integers",
+    "bad-scale": "fp8 scales that are zero, negative or not finite",
+    "foreign-rows": "rows that are also saved under other tokens",
+    "prefix-conflict": "rows unlike others' after the same tokens",
+    "wrong-tokens": "tokens other than its row's in the dataset",
     "odd-shape": "layers or hidden size unlike the rest",
     "odd-dtype": "a dtype unlike the rest",
-    "missing-file": "a gap in the hs_<row> numbering",
+    "missing-file": "a gap in the numbering, or in a manifest",
     "wrong-layer": "a column holds another layer than it should",
     "wrong-rows": "rows unlike the model's own",
 }
@@ -27,6 +37,16 @@ class Finding:
     kind: str
     rows: list[int] = field(default_factory=list)
     detail: str = ""
+    numbers: tuple[int, int] | None = None
+    """Of a run of missing files: the first, which `path` names, and the last."""
+
+
+@dataclass(frozen=True)
+class Unjudged:
+    """Nothing says that it is damaged, and nothing that it is sound."""
+
+    path: str
+    reason: str
 
 
 @dataclass
@@ -37,6 +57,13 @@ class Scanned:
     dtype: str | None = None
     row_shape: list[int] | None = None
     """[layers, hidden]."""
+    layout: str = "safetensors"
+    unjudged: str | None = None
+    skipped: str | None = None
+    tokens: int = 0
+    tokens_digest: int | None = None
+    marks: bytes = b""
+    """A few bytes for each row, by which it is compared with those of other files."""
 
     def report(self, kind: str, detail: str = "", rows: list[int] | None = None) -> None:
         self.findings.append(Finding(self.path, kind, rows or [], detail))
@@ -54,6 +81,7 @@ class Comparison:
     columns: list[int | None] = field(default_factory=list)
     """The state that each column holds in most files. N + 1 is the one after the final norm."""
     findings: list[Finding] = field(default_factory=list)
+    unjudged: list[Unjudged] = field(default_factory=list)
 
     def describe(self, state: int | None) -> str:
         if state is None:
@@ -65,13 +93,37 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """A file's rows, in bands, against its columns."""
+
+    rows: int
+    cells: list[list[float | str]]
+    """By column and band: how long its vectors are, from 0 to 1, or "zero" or "nan"."""
+
+
+@dataclass(frozen=True)
 class Audit:
-    files: int
+    paths: list[str]
     findings: list[Finding]
     being_written: list[str]
     quick: bool
     comparison: Comparison | None
+    unjudged: list[Unjudged]
+    skipped: dict[str, int]
+    """By reason."""
+    notes: list[str]
 
     @property
+    def files(self) -> int:
+        return len(self.paths)
+
+    @cached_property
     def to_regenerate(self) -> list[str]:
-        return sorted({finding.path for finding in self.findings})
+        """A run of missing files is spelled out only while they are few enough to be meant."""
+        paths = {finding.path for finding in self.findings}
+        runs = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
+        if sum(last - first for _, first, last in runs) <= MOST_LISTED:
+            for path, first, last in runs:
+                names = (path.name.replace(str(first), str(n)) for n in range(first, last + 1))
+                paths.update(str(path.with_name(name)) for name in names)
+        return sorted(paths)

@@ -38,6 +38,23 @@ def from_vllm(ids: list[int], target: Convention) -> list[int]:
     return [layer - target.offset for layer in ids]
 
 
+def settings_for(ids: list[int]) -> dict[str, str]:
+    """By tool, its option and value. `ids` are vLLM's, and end with the final state."""
+    inner = ids[:-1]
+    spaced, outputs = " ".join(map(str, inner)), [layer - 1 for layer in inner]
+    no_id = "has no id for the embeddings" * (0 in inner)
+    lone = "needs an id besides the final state" * (not inner)
+    three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" * (len(inner) != 3)
+    return {
+        "vllm": f'"eagle_aux_hidden_state_layer_ids": {ids}',
+        "speculators launcher": f"--target-layer-ids {spaced or ids[-1]}",
+        "speculators trainer": lone or f"--target-layer-ids {spaced}",
+        "torchspec": no_id or lone or f"inference.aux_hidden_states_layers: {outputs}",
+        "specforge": no_id or three or f"model.aux_hidden_state_layer_ids: {outputs}",
+        "transformers": f"hidden_states[i] for i in {ids}",
+    }
+
+
 def parse_ids(words: list[str]) -> list[int]:
     """Accepts `2 5 10`, `2,5,10` and `[2, 5, 10]`."""
     text = " ".join(words)

@@ -26,6 +26,10 @@ ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
 
 ENGINE_FILE = "engine.json"
 """In a job's folder: the arguments that vLLM was given."""
+JOB_FILE = "job.json"
+PROMPTS_FILE = "prompts.json"
+MODEL_FILE = "reference.json"
+"""Of an architecture: its class in Transformers, and how its config differs from the defaults."""
 
 REFUSED = "vLLM refuses this by design: "
 NO_GRAPHS = "With extraction, vLLM turns graphs off for this model."

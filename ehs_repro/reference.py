@@ -1,7 +1,9 @@
 """A Transformers model's states, numbered as vLLM numbers them. It imports torch."""
 
 import contextlib
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,31 +19,48 @@ def decoder_parts(model: Any) -> tuple[list[Any], Any]:
         layers = next((children[name] for name in _LAYER_LISTS if name in children), None)
         if layers is not None and any(part is embeddings for part in module.modules()):
             norms = [part for name, part in children.items() if re.search("norm|ln_f", name)]
-            return list(layers), children.get("norm", norms[-1] if norms else None)
-    raise ValueError(f"no list of decoder layers was found in {type(model).__name__}")
+            if norms:
+                return list(layers), children.get("norm", norms[-1])
+    raise ValueError(f"no decoder layers and final norm were found in {type(model).__name__}")
 
 
-def states_and_logits(model: Any, tokens: list[int], **inputs: Any) -> tuple[Any, Any]:
-    """[tokens, ids 0 to N, hidden] and [tokens, vocabulary].
+def visit_states(
+    model: Any, tokens: list[int], visit: Callable[[int, Any], object], **inputs: Any
+) -> Any:
+    """Runs it. `visit` gets ids 0 to N, and as N + 1 the state after the final norm.
 
     Id N is the final norm's input, which Transformers' own `hidden_states` leave out. Of a
     residual with several streams, each id is their mean.
     """
     layers, norm = decoder_parts(model)
-    seen: list[torch.Tensor] = []
-    last: list[torch.Tensor] = []
+    seen: set[int] = set()
 
-    def keep(module: Any, args: Any, kwargs: Any) -> None:
-        seen.append((args[0] if args else kwargs["hidden_states"])[0].clone())
+    def show(number: int, batch: torch.Tensor) -> None:
+        if number not in seen:
+            seen.add(number)
+            visit(number, batch[0].mean(1) if batch.dim() == 4 else batch[0])
 
-    def keep_streams(module: Any, args: Any, output: Any) -> None:
-        last.append(output[0] if isinstance(output, tuple) else output)
+    def before(number: int, module: Any, args: Any, kwargs: Any) -> None:
+        show(number, args[0] if args else kwargs["hidden_states"])
+
+    def after_the_layers(module: Any, args: Any, output: Any) -> None:
+        if (streams := output[0] if isinstance(output, tuple) else output).dim() == 4:
+            show(len(layers), streams)
 
     with contextlib.ExitStack() as hooks, torch.no_grad():
-        for module in (*layers, norm):
-            hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
-        hooks.enter_context(layers[-1].register_forward_hook(keep_streams))
-        logits = model(input_ids=torch.tensor([tokens]), use_cache=False, **inputs).logits[0]
-    if seen[0].dim() == 3:
-        seen = [streams.mean(1) for streams in (*seen[: len(layers)], last[0][0])]
-    return torch.stack(seen, dim=1), logits
+        for number, module in enumerate((*layers, norm)):
+            hook = functools.partial(before, number)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        hooks.enter_context(layers[-1].register_forward_hook(after_the_layers))
+        hooks.enter_context(
+            norm.register_forward_hook(lambda *call: show(len(layers) + 1, call[2]))
+        )
+        device = model.device if model.device.type != "meta" else "cpu"
+        return model(input_ids=torch.tensor([tokens], device=device), use_cache=False, **inputs)
+
+
+def states_and_logits(model: Any, tokens: list[int], **inputs: Any) -> tuple[Any, Any]:
+    """[tokens, ids 0 to N, hidden] and [tokens, vocabulary]."""
+    states: list[torch.Tensor] = []
+    output = visit_states(model, tokens, lambda _, state: states.append(state.clone()), **inputs)
+    return torch.stack(states[:-1], dim=1), output.logits[0]

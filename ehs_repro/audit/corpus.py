@@ -1,32 +1,66 @@
-"""Finds a corpus's files, and what shows only when they are compared."""
+"""Finds a corpus's files, and those that are unlike the rest."""
 
-import itertools
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..audits import Finding, Scanned
+from ..audits import Finding, Scanned, Unjudged
 from ..errors import InputError
-from .scan import is_being_written
+from .layouts import SUFFIXES
 
-_NUMBERED = re.compile(r"hs_(\d+)\.safetensors")
-_LONGEST_LISTED_GAP = 100_000
+MANIFEST = "manifest.jsonl"
 
 
-def find_files(roots: list[Path]) -> tuple[list[str], list[Finding]]:
-    """The files, each once, and a finding for each folder that cannot be listed."""
+@dataclass
+class Corpus:
+    paths: list[str] = field(default_factory=list)
+    manifests: list[Path] = field(default_factory=list)
+    dangling: list[Finding] = field(default_factory=list)
+    unlisted: list[Unjudged] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    def sort_out(self, folder: str, names: list[str]) -> Iterator[str]:
+        for name in names:
+            path = Path(folder, name)
+            # A model's weights are safetensors too, and are often kept beside its states.
+            if (
+                name.endswith(".safetensors")
+                and name.startswith("model")
+                and "config.json" in names
+            ):
+                self.skipped["a model's weights"] += 1
+            elif name.endswith(SUFFIXES):
+                yield name
+            elif name == MANIFEST:
+                self.manifests.append(path)
+            elif name.endswith(".lock"):
+                continue
+            elif not os.path.exists(path) and path.is_symlink():  # It may have been a folder.
+                self.dangling.append(
+                    Finding(str(path), "unreadable", detail="it is a link to nothing")
+                )
+            else:
+                self.skipped["another kind of file"] += 1
+
+
+def find_files(roots: list[Path]) -> Corpus:
+    """Each file once, however many links lead to its folder."""
+    corpus, visited = Corpus(), set()
     files: dict[str, str] = {}
-    unlisted: list[Finding] = []
-    visited: set[str] = set()
 
     def refuse(error: OSError) -> None:
-        unlisted.append(Finding(error.filename, "unreadable", detail=error.strerror or ""))
+        corpus.unlisted.append(Unjudged(error.filename, f"it cannot be listed: {error.strerror}"))
 
     for root in roots:
-        if not root.exists():
-            raise InputError(f"{root} does not exist.")
+        try:
+            root.stat()
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            raise InputError(
+                f"{root} {'does not exist' if missing else f'cannot be read: {error.strerror}'}."
+            ) from error
         if not root.is_dir():
             files.setdefault(str(root.parent.resolve() / root.name), str(root))
             continue
@@ -35,35 +69,28 @@ def find_files(roots: list[Path]) -> tuple[list[str], list[Finding]]:
                 folders.clear()
                 continue
             visited.add(real)
-            # A model's weights are safetensors too, and are often kept beside its states.
-            weights = "config.json" in names
-            for name in names:
-                if name.endswith(".safetensors") and not (weights and name.startswith("model")):
-                    files.setdefault(f"{real}/{name}", str(Path(folder, name)))
-    return sorted(files.values()), unlisted
+            for name in corpus.sort_out(folder, names):
+                files.setdefault(f"{real}/{name}", str(Path(folder, name)))
+    corpus.paths = sorted(files.values())
+    return corpus
 
 
-def oddities(scanned: list[Scanned]) -> Iterator[Finding]:
-    shaped = [file for file in scanned if file.row_shape]
-    for kind, of in (("odd-shape", lambda f: str(f.row_shape)), ("odd-dtype", lambda f: f.dtype)):
-        for usual, count in Counter(map(of, shaped)).most_common(1):
-            for file in shaped:
+def by_layout(scanned: list[Scanned]) -> list[list[Scanned]]:
+    groups = defaultdict(list)
+    for file in scanned:
+        if file.row_shape:
+            groups[file.layout].append(file)
+    return list(groups.values())
+
+
+def oddities(files: list[Scanned]) -> Iterator[Finding]:
+    """Among files of one layout. A part in fp8 is no more odd than another layout."""
+    wide = [file for file in files if not str(file.dtype).startswith("F8")]
+    for kind, among, of in (
+        ("odd-shape", files, lambda f: str(f.row_shape)),
+        ("odd-dtype", wide, lambda f: f.dtype),
+    ):
+        for usual, count in Counter(map(of, among)).most_common(1):
+            for file in among:
                 if of(file) != usual:
                     yield Finding(file.path, kind, detail=f"{of(file)}, where {count} have {usual}")
-
-
-def gaps(paths: list[str]) -> Iterator[Finding]:
-    """Between each folder's lowest and highest number: a shard need not start at zero."""
-    numbers = defaultdict(set)
-    for path in map(Path, paths):
-        if numbered := _NUMBERED.fullmatch(path.name):
-            numbers[path.parent].add(int(numbered[1]))
-    for folder, present in numbers.items():
-        ordered = sorted(present)
-        for before, after in itertools.pairwise(ordered):
-            missing, detail = range(before + 1, after), ""
-            if after - before > _LONGEST_LISTED_GAP:
-                missing, detail = missing[:1], f"and every number up to {after - 1}"
-            for number in missing:
-                if not is_being_written(absent := str(folder / f"hs_{number}.safetensors")):
-                    yield Finding(absent, "missing-file", detail=detail)

@@ -39,9 +39,8 @@ def _scan_in_pool(batches: list[list[str]], quick: bool, workers: int) -> Iterat
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _leave_signals_to_parent) as pool:
         try:
-            for future in as_completed(
-                [pool.submit(_scan_batch, batch, quick) for batch in batches]
-            ):
+            # Not through a list of its own, which would keep every result alive.
+            for future in as_completed(pool.submit(_scan_batch, batch, quick) for batch in batches):
                 yield from future.result()
         except BaseException:
             for process in multiprocessing.active_children():
@@ -61,8 +60,7 @@ def scan_locally(paths: list[str], quick: bool, workers: int) -> Iterator[Scanne
                 yield scanned
         except BrokenProcessPool:
             if in_order:
-                fatal = Scanned(next(iter(waiting)))
-                fatal.report("unreadable", "the process that was reading it died")
+                fatal = Scanned(next(iter(waiting)), unjudged="the process that read it died")
                 del waiting[fatal.path]
                 yield fatal
             in_order = not in_order

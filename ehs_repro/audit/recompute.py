@@ -3,66 +3,94 @@
 Reads one JSON object, and prints one line of JSON for the model and one for each file.
 """
 
+import importlib.util
+import inspect
 import json
 import sys
-from collections.abc import Iterator
+import tempfile
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import safe_open
-from transformers import AutoModel
+import transformers
+
+from ..reference import decoder_parts, visit_states
+from . import layouts
 
 # A row is wrong when its distance from the model's, over the model's length, passes this.
 # docs/audit.md has the measurement behind it.
 TOLERANCE = 0.2
-_CHUNK_TOKENS = 512
+_FP8_FLOOR = 2.0**-10  # Of its scale: what is smaller becomes zero.
+_PLACEHOLDERS = [
+    f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")
+]
 
 
-def _final_norm(model: Any) -> Any:
-    decoder = getattr(model, "language_model", model)
-    for name in ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f"):
-        if isinstance(norm := getattr(decoder, name, None), torch.nn.Module):
-            return norm
-    raise ValueError("its final norm is not under any name that is known")
+class MisfitError(Exception):
+    """This model cannot have made the file."""
 
 
-def every_state(model: Any, tokens: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    """For each chunk of tokens: vLLM's ids 0 to N, and then the state after the final norm."""
-    cache: dict[str, Any] = {}
-    before_norm: list[torch.Tensor] = []
-    with _final_norm(model).register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
-        for chunk in tokens.to(model.device).split(_CHUNK_TOKENS):
-            output = model(chunk[None], use_cache=True, output_hidden_states=True, **cache)
-            # Transformers renamed it, and takes it back under the name that it gave it.
-            cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
-            states = [*output.hidden_states[:-1], before_norm.pop(), output.last_hidden_state]
-            yield [state[0].float() for state in states]
+def load(name: str, gigabytes: float | None, scratch: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
+    on_gpu, can_offload = torch.cuda.is_available(), importlib.util.find_spec("accelerate")
+    # On a CPU, float32 is both faster and a better reference than bfloat16.
+    options: dict[str, Any] = {"dtype": "auto" if on_gpu else torch.float32}
+    if can_offload:
+        limit = gigabytes and {0 if on_gpu else "cpu": int(gigabytes * 1e9)}
+        options |= {"device_map": "auto", "offload_folder": scratch, "max_memory": limit}
+    elif gigabytes:
+        raise ValueError("offloading needs accelerate; install ehs-repro with its `offload` extra")
+    model, loading = kind.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(key for key in loading["missing_keys"] if "lm_head" not in key):
+        raise ValueError(f"{len(missing)} of its weights did not load, such as {missing[0]}")
+    return (model.cuda() if on_gpu and not can_offload else model).eval()
 
 
-def distances(model: Any, tokens: torch.Tensor, saved: Any) -> torch.Tensor:
-    """[rows, columns, states]."""
-    pieces, start = [], 0
-    for states in every_state(model, tokens):
-        columns = saved[start : start + len(states[0])].to(model.device, torch.float32)
-        start += len(columns)
-        each = [
-            (columns - state[:, None]).norm(dim=2) / state.norm(dim=1, keepdim=True).clamp_min(1e-6)
-            for state in states
-        ]
-        pieces.append(torch.stack(each, dim=2).nan_to_num(1e9, 1e9).cpu())
-    return torch.cat(pieces)
+def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0) -> torch.Tensor:
+    """[rows, columns, states]. `floor` is the error that each row's format cannot avoid."""
+    each = []
+
+    def measure(number: int, state: torch.Tensor) -> None:
+        state = state.float().cpu()
+        errors = torch.stack([(column - state).norm(dim=1) for column in saved.unbind(1)], dim=1)
+        each.append((errors - floor).clamp_min(0) / state.norm(dim=1, keepdim=True).clamp_min(1e-6))
+
+    has_head = "logits_to_keep" in inspect.signature(model.forward).parameters
+    visit_states(model, tokens, measure, **({"logits_to_keep": 1} if has_head else {}))
+    return torch.stack(each, dim=2).nan_to_num(1e9, 1e9)
+
+
+def _read(config: Any, path: str) -> tuple[list[int], torch.Tensor, Any]:
+    with layouts.opened(path) as sample:
+        tokens, scales = sample.token_ids(), sample.scales()
+        saved = torch.from_numpy(np.concatenate(list(sample.values())))[: len(tokens)]
+        # With no final state beside them, nothing in the file says how wide a layer is.
+        is_unsplit = sample.parts.layout != "safetensors" and saved.shape[1] == 1
+    hidden = config.hidden_size
+    if saved.shape[2] != hidden and not (is_unsplit and saved.shape[2] % hidden == 0):
+        raise MisfitError(f"its hidden size is {saved.shape[2]}, and the model's {hidden}")
+    floor = (
+        torch.zeros(len(saved), 1) if scales is None else torch.from_numpy(scales[: len(saved), 0])
+    )
+    return (
+        tokens[: len(saved)].tolist(),
+        saved.view(len(saved), -1, hidden),
+        floor * _FP8_FLOOR * hidden**0.5,
+    )
 
 
 def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
-    with safe_open(path, "pt") as file:
-        tokens, saved = file.get_tensor("token_ids").long(), file.get_slice("hidden_states")
-        rows, columns, hidden = saved.get_shape()
-        config = model.config.get_text_config()
-        if hidden != config.hidden_size:
-            raise ValueError(f"its hidden size is {hidden}, and the model's {config.hidden_size}")
-        if not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
-            raise ValueError("it has token ids outside the model's vocabulary")
-        apart = distances(model, tokens[:rows], saved)
+    config = model.config.get_text_config()
+    tokens, saved, floor = _read(config, path)
+    placeholders = {getattr(model.config, name, None) for name in _PLACEHOLDERS}
+    rows = next((at for at, token in enumerate(tokens) if token in placeholders), len(tokens))
+    unchecked: dict[str, Any] = {"image_at": rows} if rows < len(tokens) else {}
+    if not rows:
+        return unchecked
+    if max(tokens[:rows]) >= config.vocab_size:
+        raise MisfitError("it has token ids outside the model's vocabulary")
+    apart, columns = distances(model, tokens[:rows], saved[:rows], floor[:rows]), saved.shape[1]
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
     nearest = apart.argmin(dim=2)
     close = apart.amin(dim=2) <= TOLERANCE
@@ -77,7 +105,10 @@ def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
         for c, state in enumerate(held)
     ]
     worst = torch.stack(known).amax(dim=0)
-    return {"held": held, "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist()}
+    return unchecked | {
+        "held": held,
+        "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist(),
+    }
 
 
 def _say(fields: dict[str, Any]) -> None:
@@ -86,23 +117,24 @@ def _say(fields: dict[str, Any]) -> None:
 
 def main() -> None:
     request = json.load(sys.stdin)
-    try:
-        # On a CPU, float32 is both faster and a better reference than bfloat16.
-        on_gpu = torch.cuda.is_available()
-        model = AutoModel.from_pretrained(
-            request["model"], dtype="auto" if on_gpu else torch.float32
-        )
-        model = model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
-        _final_norm(model)
-    except Exception as error:
-        return _say({"error": str(error)})
-    num_layers = model.config.get_text_config().num_hidden_layers
-    _say({"num_layers": num_layers})
-    for path in request["paths"]:
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-offload-") as scratch:
         try:
-            _say({"path": path, **compare(model, path, request["layers"])})
+            model = load(request["model"], request["gigabytes"], scratch)
+            _say({"num_layers": len(decoder_parts(model)[0])})
         except Exception as error:
-            _say({"path": path, "error": str(error)})
+            return _say({"error": str(error) or type(error).__name__})
+        for path in request["paths"]:
+            try:
+                _say({"path": path, **compare(model, path, request["layers"])})
+            except MisfitError as error:
+                _say({"path": path, "misfit": str(error)})
+            except Exception as error:
+                _say(
+                    {
+                        "path": path,
+                        "error": f"recomputing it raised {type(error).__name__}: {error}",
+                    }
+                )
 
 
 if __name__ == "__main__":

@@ -34,6 +34,10 @@ class CaseFile:
     def is_open(self) -> bool:
         return shipped.is_open(self.path)
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.is_relative_to(shipped.CASES)
+
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
         fields = self.case.model_dump()
         for table in (fields, *fields["variants"]):

@@ -2,7 +2,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..layer_ids import Convention, from_vllm, parse_ids, to_vllm
+from ..errors import InputError
+from ..layer_ids import Convention, from_vllm, parse_ids, settings_for, to_vllm
 
 
 def layers(
@@ -15,15 +16,18 @@ def layers(
         Convention | None,
         Option("--to", case_sensitive=False, help="Print only this one, as a JSON list."),
     ] = None,
+    without_final: Annotated[
+        bool, Option("--without-final", help="With --to, leave out the final state.")
+    ] = False,
 ) -> None:
-    """Convert layer ids between conventions, with the final state last."""
+    """Convert layer ids, and show what to give each tool."""
     in_vllm = to_vllm(parse_ids(ids), source, num_layers)
     if target:
-        print(from_vllm(in_vllm, target))
+        print(from_vllm(in_vllm[:-1] if without_final else in_vllm, target))
         return
-    for convention in Convention:
-        nameless = convention.offset and 0 in in_vllm
-        converted = "has no id for the embeddings" if nameless else from_vllm(in_vllm, convention)
-        print(f"{convention.value:<13}{converted}")
-    print("\nThe last id is the final state. vLLM saves it before the final norm;")
-    print("Transformers' hidden_states holds it after the norm.")
+    if without_final:
+        raise InputError("--without-final needs --to; the table has each tool's own way.")
+    for tool, setting in settings_for(in_vllm).items():
+        print(f"{tool:<22}{setting}")
+    print("\nThe tools without the last id add that final state themselves. vLLM saves it")
+    print("before the final norm, and Transformers' hidden_states holds it after.")

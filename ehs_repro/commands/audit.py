@@ -1,75 +1,154 @@
 """Scans a corpus, recomputes a sample, and reports."""
 
 import functools
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.progress import Progress
 
-from ..audit import corpus, pools
-from ..audit.against_model import choose_sample, compare_with_model
+from ..audit import across, corpus, dataset, numbering, pools
+from ..audit.against_model import ModelError, choose_sample, compare_with_model
+from ..audit.picture import picture_of
 from ..audit.resume import SCAN_RULES, ResumableScan
-from ..audits import Audit
+from ..audits import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..errors import Exit, InputError
 from ..layer_ids import parse_ids
 from ..reports.audit import as_json, print_audit
-from ..reports.console import console_beside, err, write_report
+from ..reports.audit_page import as_html
+from ..reports.console import complain, console_beside, err, write_report
 from ..reports.terminal import say
 from ..system.journal import resuming
+from .audit_options import AuditOptions
+
+_MOST_PICTURES = 24
 
 
-def run_audit(
-    folders: list[Path],
-    *,
-    quick: bool,
-    model: str | None,
-    layers: str | None,
-    sample: int,
-    regenerate: Path | None,
-    json: Path | None,
-    jobs: int | None,
-    ray: str | None,
-    restart: bool,
-) -> Exit:
-    console = console_beside(json, regenerate)
-    if layers and not model:
+def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> list[Scanned]:
+    workers = options.jobs or min(os.cpu_count() or 1, 16)
+    scan = functools.partial(pools.scan_locally, quick=options.quick, workers=workers)
+    if options.ray:
+        scan = functools.partial(pools.scan_on_ray, quick=options.quick, address=options.ray)
+    if resumable.done:
+        say(err, f"Resuming, with {len(resumable.done)} files from the interrupted scan.")
+    with _counting("Scanning", len(paths) - len(resumable.done)) as advance:
+        for _ in resumable.finish(scan):
+            advance()
+    return [resumable.done[path] for path in paths]
+
+
+def _between_files(scanned: list[Scanned], resumable: ResumableScan) -> Iterator[Finding]:
+    for files in corpus.by_layout(scanned):
+        yield from corpus.oddities(files)
+        alike = defaultdict(list)
+        for file in files:
+            alike[file.dtype, str(file.row_shape)].append(file)
+        for group in alike.values():
+            yield from across.compare_rows(group, resumable.marks_of)
+
+
+def _missing(found: corpus.Corpus, rows: Any) -> Iterator[Finding]:
+    for manifest in found.manifests:
+        yield from numbering.missing_from(manifest)
+    if not found.unlisted:  # Otherwise any file may be in there.
+        for each in numbering.numberings(found.paths):
+            yield from numbering.gaps(each, None if rows is None else len(rows))
+
+
+def _recompute(
+    scanned: list[Scanned], ids: list[int] | None, options: AuditOptions
+) -> Comparison | None:
+    assert options.model
+    chosen = choose_sample(scanned, options.sample)
+    try:
+        with _counting("Recomputing", len(chosen)) as advance:
+            return compare_with_model(options.model, chosen, ids, options.max_memory, advance)
+    except ModelError as error:
+        complain(str(error))  # What the scan has found still stands.
+        return None
+
+
+def _audit(folders: list[Path], options: AuditOptions) -> Audit:
+    if options.layers and not options.model:
         raise InputError(
             "--layers needs --model: only a model can tell which layer a column holds."
         )
-    ids = parse_ids([layers]) if layers else None
-    paths, findings = corpus.find_files(folders)
-    if not paths:
-        raise InputError(f"There is no .safetensors file in {', '.join(map(str, folders))}.")
-    scan = functools.partial(
-        pools.scan_locally, quick=quick, workers=jobs or min(os.cpu_count() or 1, 16)
+    ids = parse_ids([options.layers]) if options.layers else None
+    rows = dataset.load_tokens(options.dataset) if options.dataset else None
+    found = corpus.find_files(folders)
+    inputs = (sorted(folder.resolve() for folder in folders), options.quick)
+    with (
+        resuming("audit", inputs, options.restart, SCAN_RULES) as journal,
+        journal.attachment.open("a+b") as store,
+    ):
+        resumable = ResumableScan(journal, store, found.paths)
+        scanned = _scan(resumable, found.paths, options)
+        found.skipped.update(file.skipped for file in scanned if file.skipped)
+        scanned = [file for file in scanned if not file.skipped]
+        findings = found.dangling + [finding for file in scanned for finding in file.findings]
+        findings += [*_between_files(scanned, resumable), *_missing(found, rows)]
+        findings += [] if rows is None else dataset.other_tokens(rows, scanned)
+        comparison = _recompute(scanned, ids, options) if options.model and scanned else None
+    if not (scanned or findings or found.unlisted):
+        where = ", ".join(map(str, folders))
+        raise InputError(
+            f"There is no .safetensors file, nor a .pt or .ckpt with states, in {where}."
+        )
+    unjudged = found.unlisted + [Unjudged(f.path, f.unjudged) for f in scanned if f.unjudged]
+    older = resumable.with_fewer_checks
+    return Audit(
+        paths=[file.path for file in scanned],
+        findings=findings + (comparison.findings if comparison else []),
+        being_written=[file.path for file in scanned if file.being_written],
+        quick=options.quick,
+        comparison=comparison,
+        unjudged=unjudged + (comparison.unjudged if comparison else []),
+        skipped=dict(found.skipped),
+        notes=[f"An older release scanned {older} files, with fewer checks. Run it again."]
+        * bool(older),
     )
-    if ray:
-        scan = functools.partial(pools.scan_on_ray, quick=quick, address=ray)
-    comparison = None
-    inputs = (sorted(folder.resolve() for folder in folders), quick)
-    with resuming("audit", inputs, restart, SCAN_RULES) as journal:
-        resumable = ResumableScan(journal, paths)
-        if resumable.done:
-            say(err, f"Resuming, with {len(resumable.done)} files from the interrupted scan.")
-        with _counting("Scanning", len(paths) - len(resumable.done)) as advance:
-            for _ in resumable.finish(scan):
-                advance()
-        scanned = [resumable.done[path] for path in paths]
-        if model:
-            chosen = choose_sample(scanned, sample)
-            with _counting("Recomputing", len(chosen)) as advance:
-                comparison = compare_with_model(model, chosen, ids, advance)
-    findings += [finding for file in scanned for finding in file.findings]
-    findings += [*corpus.oddities(scanned), *corpus.gaps(paths)]
-    findings += comparison.findings if comparison else []
-    writing = [file.path for file in scanned if file.being_written]
-    report = Audit(len(paths), findings, writing, quick, comparison)
-    print_audit(console, report)
-    write_report(json, as_json(report))
-    write_report(regenerate, "".join(f"{path}\n" for path in report.to_regenerate))
-    return Exit.FAILED if findings else Exit.PASSED
+
+
+def _list_to_regenerate(audit: Audit, null: bool) -> str:
+    if (
+        sum(each.numbers[1] - each.numbers[0] for each in audit.findings if each.numbers)
+        > MOST_LISTED
+    ):
+        say(
+            err,
+            f"Over {MOST_LISTED} files are missing, so the list has only the first of each run.",
+            "yellow",
+        )
+    if null:
+        return "".join(f"{path}\0" for path in audit.to_regenerate)
+    listed = [path for path in audit.to_regenerate if path.splitlines() == [path]]
+    if left_out := len(audit.to_regenerate) - len(listed):
+        say(err, f"The list lacks {left_out} with a line break in the name; use --null.", "yellow")
+    return "".join(f"{path}\n" for path in listed)
+
+
+def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
+    console = console_beside(options.json, options.regenerate, options.html)
+    if options.null and not options.regenerate:
+        raise InputError("--null needs --regenerate.")
+    audit = _audit(folders, options)
+    print_audit(console, audit)
+    write_report(options.json, as_json(audit))
+    if options.regenerate:
+        write_report(options.regenerate, _list_to_regenerate(audit, options.null))
+    if options.html:
+        damaged = dict.fromkeys(each.path for each in audit.findings if each.kind != "missing-file")
+        drawn = ((path, picture) for path in damaged if (picture := picture_of(path)))
+        write_report(options.html, as_html(audit, dict(itertools.islice(drawn, _MOST_PICTURES))))
+    if audit.findings:
+        return Exit.FAILED
+    if options.model and not audit.comparison:
+        return Exit.BAD_INPUT
+    return Exit.NO_VERDICT if audit.unjudged else Exit.PASSED
 
 
 @contextmanager

@@ -110,6 +110,9 @@ class Session:
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):
             job.trace, job.every_id = trace, file.every_id
+            is_real = file.is_shipped and file.case.has_architecture
+            if is_real and job.recorded_skips and "architectures" in job.recorded_skips:
+                job.recorded_skips.append(file.case.model)
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = f"{len(jobs)} case{'s' * (len(jobs) != 1)}"
         running: list[str] = []

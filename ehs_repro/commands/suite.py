@@ -51,9 +51,11 @@ def run_suite(
     target: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
+    console: Console | None = None,
 ) -> Suite:
     """`chosen` is a function where only the target can say which cases there are."""
-    console = console_beside(options.json, options.junit, options.markdown)
+    beside = console_beside(options.json, options.junit, options.markdown)
+    console = console or beside
     settings = parse_settings(options.settings or [])
 
     def with_settings(files: list[CaseFile]) -> list[CaseFile]:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from ..audits import KINDS, Audit
+from ..audits import KINDS, Audit, Finding
 from ..results import describe_rows
 from .documents import SCHEMA
 from .terminal import print_table, say
@@ -23,42 +23,71 @@ def _limits(audit: Audit) -> str:
     unread = "--quick read no values, so NaN and zeros were not looked for. " * audit.quick
     return unread + (
         "Without --model, a scan cannot prove that rows belong to their tokens or columns "
-        "to their layers: shifted, swapped and wrong-layer rows look healthy."
+        "to their layers. It sees a misplaced row only if another row gives it away."
     )
 
 
-def print_audit(console: Console, audit: Audit) -> None:
-    by_kind = defaultdict(list)
+def by_kind(audit: Audit) -> dict[str, list[Finding]]:
+    groups = defaultdict(list)
     for finding in audit.findings:
-        by_kind[finding.kind].append(finding)
-    if by_kind:
-        rows = [(k, str(len({f.path for f in found})), KINDS[k]) for k, found in by_kind.items()]
+        groups[finding.kind].append(finding)
+    return groups
+
+
+def describe(finding: Finding) -> str:
+    parts = [finding.kind, describe_rows(finding.rows) if finding.rows else "", finding.detail]
+    return ", ".join(filter(None, parts))
+
+
+def _count(findings: list[Finding]) -> int:
+    runs = (each.numbers for each in findings if each.numbers)
+    return len({each.path for each in findings}) + sum(last - first for first, last in runs)
+
+
+def closing_lines(audit: Audit) -> list[str]:
+    counts = {"being written": len(audit.being_written), "not judged": len(audit.unjudged)}
+    others = "".join(f", {count} {name}" for name, count in counts.items() if count)
+    lines = [f"{audit.files} files, {_count(audit.findings)} to regenerate{others}."]
+    if audit.skipped:
+        reasons = "; ".join(f"{count} ({reason})" for reason, count in audit.skipped.items())
+        lines.append(f"Skipped: {reasons}.")
+    return [*lines, *audit.notes, _limits(audit)]
+
+
+def _print_some(console: Console, lines: list[str], what: str) -> None:
+    for line in lines[:_EXAMPLES]:
+        say(console, line.replace("\n", "\\n"))
+    if len(lines) > _EXAMPLES:
+        say(console, f"and {len(lines) - _EXAMPLES} more {what}; --json lists them all", "dim")
+
+
+def print_audit(console: Console, audit: Audit) -> None:
+    if groups := by_kind(audit):
+        rows = [(kind, str(_count(found)), KINDS[kind]) for kind, found in groups.items()]
         print_table(console, ("kind", "files", "meaning"), rows)
         console.print()
-    for kind, found in by_kind.items():
-        for finding in found[:_EXAMPLES]:
-            parts = [kind, finding.rows and describe_rows(finding.rows), finding.detail]
-            say(console, f"{finding.path}: {', '.join(str(part) for part in parts if part)}")
-        if len(found) > _EXAMPLES:
-            say(
-                console,
-                f"and {len(found) - _EXAMPLES} more of {kind}; --json lists them all",
-                "dim",
-            )
+    for kind, found in groups.items():
+        _print_some(console, [f"{each.path}: {describe(each)}" for each in found], f"of {kind}")
+    _print_some(
+        console,
+        [f"{each.path}: not judged, as {each.reason}" for each in audit.unjudged],
+        "not judged",
+    )
     if compared := audit.comparison:
         for column, state in enumerate(compared.columns):
             say(console, f"Column {column} holds {compared.describe(state)}.")
-    writing = f", {len(audit.being_written)} being written" * bool(audit.being_written)
-    say(console, f"{audit.files} files, {len(audit.to_regenerate)} to regenerate{writing}.", "bold")
-    say(console, _limits(audit))
+    for number, line in enumerate(closing_lines(audit)):
+        say(console, line, "" if number else "bold")
 
 
 def as_json(audit: Audit) -> str:
     report = {
         "schema": SCHEMA,
         "files": audit.files,
-        "findings": [asdict(finding) for finding in audit.findings],
+        "findings": [vars(finding) for finding in audit.findings],
         "being_written": audit.being_written,
+        "unjudged": [asdict(each) for each in audit.unjudged],
+        "skipped": audit.skipped,
     }
     if compared := audit.comparison:
         report["recomputed"] = compared.files

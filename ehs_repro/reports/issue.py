@@ -1,11 +1,13 @@
-"""The end of a bisection, as text to paste into an issue."""
+"""A failure, or the end of a bisection, as text to paste into an issue."""
 
 import shlex
 
 from packaging.version import Version
 
+from ..cases import BugRecord
 from ..results import Result
 from ..searches import Boundary
+from . import words
 from .documents import markdown_table, markdown_text
 
 
@@ -31,3 +33,43 @@ def bisect_report(
         skipped = ", ".join(map(str, boundary.untestable))
         paragraphs.insert(3, f"The change may be in {skipped}, where the case could not run.")
     return "\n" + "\n\n".join(paragraphs) + "\n"
+
+
+def bug_report(
+    result: Result,
+    version: str,
+    records: list[BugRecord],
+    replay: list[str],
+    script: str,
+    seen: str,
+) -> str:
+    """`seen` says what came of running the script, or why there is none."""
+    first = next(iter(records), None)
+    causes = [
+        f"{markdown_text(record.cause)}" + f" See {record.report}." * bool(record.report)
+        for record in records
+    ]
+    sources = sorted({finding.source for finding in result.findings if finding.source})
+    traced = (
+        f"It was traced to {markdown_text(', '.join(sources))}."
+        if sources
+        else "It is not known yet."
+    )
+    releases = f"It fails on {version}." + "".join(
+        f" Recorded range: `{record.affected}`." for record in records
+    )
+    paragraphs = [
+        f"### [Bug]: {markdown_text(first.summary if first else result.reason)}",
+        "#### Symptom",
+        "\n".join(f"- {markdown_text(line)}" for line in words.explanations(result)),
+        "#### Cause",
+        *(causes or [traced]),
+        "#### Releases",
+        releases,
+        "#### To reproduce",
+        f"With no GPU (this run's device: {result.device}):",
+        f"    {shlex.join(replay)}",
+        markdown_text(seen),
+        *[f"```python\n{script}```"] * bool(script),
+    ]
+    return "\n\n".join(paragraphs) + "\n"

@@ -38,7 +38,10 @@ def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
     if (result := run_job(workers, plain, timeout).result).verdict == "pass":
         return None
     reason = f"The shrunk model does not run right even without extraction: {result.reason}"
-    return new_result(job, "error", reason, log=result.log, device=result.device)
+    is_recorded = case.model in (job.recorded_skips or ())
+    return new_result(
+        job, "skip" if is_recorded else "error", reason, log=result.log, device=result.device
+    )
 
 
 def run_with_control(workers: Workers, job: Job, timeout: float) -> Outcome:

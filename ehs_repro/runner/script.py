@@ -6,12 +6,13 @@ import os
 import signal
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
 from ..protocol import Device
 from ..system import lifeline
-from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE
+from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target
 from .variables import require_gpu, worker_variables
 
@@ -28,6 +29,37 @@ def check_command(command: list[str]) -> list[str]:
     return command
 
 
+@contextlib.contextmanager
+def _prepared(
+    target: Target, device: Device, patches: list[Path], chosen: dict[str, str]
+) -> Iterator[dict[str, str]]:
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
+        Path(scratch, "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
+        own_path = chosen.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        chosen = chosen | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [scratch, own_path])),
+            PATCHES_VARIABLE: json.dumps([str(patch) for patch in patches]),
+            RACES_VARIABLE: "",
+        }
+        yield worker_variables(target, device, Path(scratch), chosen)
+
+
+def output_of_script(
+    target: Target, device: Device, script: Path, chosen: dict[str, str], timeout: float
+) -> str:
+    log = script.with_suffix(".log")
+    with (
+        _prepared(target, device, [], chosen) as variables,
+        log.open("w") as output,
+        lifeline.running(
+            [target.python, script], env=variables, stdout=output, stderr=output
+        ) as process,
+        contextlib.suppress(subprocess.TimeoutExpired),
+    ):
+        process.wait(timeout)
+    return log.read_text(errors="replace")
+
+
 def run_script(
     target: Target,
     device: Device,
@@ -41,16 +73,9 @@ def run_script(
         raise InputError("The race checker is a part of the virtual GPU; leave out --device cuda.")
     if device == "cuda":
         require_gpu(target)
-    with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
-        Path(scratch, "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
-        own_path = chosen.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        chosen = chosen | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [scratch, own_path])),
-            PATCHES_VARIABLE: json.dumps([str(patch) for patch in patches]),
-        }
-        (found := Path(scratch, "races.txt")).touch()
-        chosen[RACES_VARIABLE] = str(found) if races else ""
-        variables = worker_variables(target, device, Path(scratch), chosen)
+    with _prepared(target, device, patches, chosen) as variables:
+        (found := Path(variables[SCRATCH_VARIABLE], "races.txt")).touch()
+        variables[RACES_VARIABLE] = str(found) if races else ""
         with lifeline.running([target.python, *command], env=variables) as process:
             try:
                 status = process.wait()

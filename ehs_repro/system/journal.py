@@ -14,8 +14,10 @@ from .files import cache_root
 
 
 class Journal:
-    def __init__(self, done: dict[str, Any], file: TextIO) -> None:
+    def __init__(self, done: dict[str, Any], file: TextIO, attachment: Path) -> None:
         self.done = done
+        self.attachment = attachment
+        """For what is too large for an entry. It goes when the journal does."""
         self._file = file
 
     def record(self, key: str, value: Any) -> None:
@@ -42,8 +44,14 @@ def resuming(
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"
     try:
         lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)
+        path.touch()
     except TimeoutError as error:
         raise InputError(f"The same {command} is already running.") from error
+    except OSError as error:
+        raise InputError(
+            f"The cache folder {cache_root()} cannot be written: {error.strerror}. "
+            "Point EHS_REPRO_CACHE at one that can."
+        ) from error
     with lock, path.open("w+" if restart else "a+") as file:
         file.seek(0)
         done = {}
@@ -51,5 +59,9 @@ def resuming(
             with suppress(ValueError):
                 key, value = json.loads(line)
                 done[key] = value
-        yield Journal(done, file)
+        attachment = path.with_suffix(".bin")
+        if not done:
+            attachment.unlink(missing_ok=True)
+        yield Journal(done, file, attachment)
+        attachment.unlink(missing_ok=True)
         path.unlink()

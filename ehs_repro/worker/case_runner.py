@@ -1,5 +1,6 @@
 """An engine with its observers, ready to play workloads and have them judged."""
 
+import json
 import resource
 import shutil
 import sys
@@ -12,7 +13,7 @@ import torch
 from ..cases import Request
 from ..errors import InputError
 from ..events import Event, RankStarted
-from ..protocol import Job
+from ..protocol import PROMPTS_FILE, Job
 from ..results import Result
 from ..virtual_gpu.vllm import become
 from . import blame, event_log, observers, progress, ranks
@@ -64,7 +65,7 @@ class CaseRunner:
     def _set_up(self) -> None:
         job, is_v0 = self.job, v0_engine.is_target()
         case = (is_v0 and job.case.variant("v0-engine")) or job.case
-        if case.has_architecture:
+        if case.has_architecture and case.model not in (job.recorded_skips or ()):
             registry.require_known(case.model)
         self._model = model_for(case, job.tolerance)
         try:
@@ -86,7 +87,8 @@ class CaseRunner:
             releases.learn_cache_layout()
         sys.path += job.connector.import_paths if job.connector else []
         apply_patches(job.patches)
-        self._model.prompts(case.requests, 0)  # It may refuse them.
+        prompts = self._model.prompts(case.requests, 0)  # It may refuse them.
+        Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
         self._storage = engine.storage_path(job)
         self._storage.mkdir()
         self._client = Client(self._storage, job.connector)

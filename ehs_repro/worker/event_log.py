@@ -31,6 +31,10 @@ def clear() -> None:
     os.ftruncate(_descriptor, 0)
 
 
+def size() -> int:
+    return os.fstat(_descriptor).st_size
+
+
 def read() -> list[Event]:
-    lines = os.pread(_descriptor, os.fstat(_descriptor).st_size, 0).split(b"\n")
+    lines = os.pread(_descriptor, size(), 0).split(b"\n")
     return [EVENT.validate_json(line) for line in lines[:-1]]

@@ -93,6 +93,8 @@ class _Operator:
         self._forms: dict[Any, Any] = {}
         if self._name in _PRODUCTS and overload == "dtype":
             self._compute = functools.partial(_with_wider_result, self._packet)
+        elif self._name in ("_softmax", "_log_softmax") and not overload:
+            self._compute = lambda x, dim, widen: self._op(x.float() if widen else x, dim, False)
         elif not any(
             _has_kernel(full_name, key) for key in ("CPU", "CompositeImplicitAutograd", *_COMPOSITE)
         ):

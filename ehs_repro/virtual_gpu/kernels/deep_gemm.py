@@ -26,14 +26,16 @@ def _plain(q: Any) -> Tensor:
 
 @as_kernel
 def fp8_fp4_mqa_logits(
-    q: Any, keys: Any, weights: Tensor, starts: Tensor, ends: Tensor, width: int, **unused: Any
+    q: Any, keys: Any, weights: Tensor, starts: Tensor, ends: Tensor, width: int = 0, **unused: Any
 ) -> Tensor:
     def mqa_logits(out: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> None:
         for row, (weights, start, end) in enumerate(zip(*rest, strict=False)):
             seen = slice(start, end)
-            out[row, : end - start] = _scores(q[row], keys[seen], scales[seen], weights)
+            out[row, slice(end - start) if width else seen] = _scores(
+                q[row], keys[seen], scales[seen], weights
+            )
 
-    out = weights.new_empty((len(starts), width), dtype=torch.float32)
+    out = weights.new_empty((len(starts), width or len(keys[0])), dtype=torch.float32)
     launch_on_views(mqa_logits, out, _plain(q), *keys, weights, starts, ends, costly=True)
     return out
 

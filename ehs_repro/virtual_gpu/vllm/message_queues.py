@@ -1,16 +1,11 @@
 """The queues between vLLM's engine and its ranks."""
 
+import time
 from types import ModuleType
 from typing import Any
 
 from ..cuda.races import clocks
-from ..replacing import around, when_imported
-
-
-def _never_spin(initialise: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
-    """A reader would keep a core busy for a second after each message."""
-    initialise(condition, *args, **kwargs)
-    condition.busy_loop_s = 0
+from ..replacing import around, replace, when_imported
 
 
 def _send_clock(enqueue: Any, queue: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,8 +24,8 @@ def _receive_clock(dequeue: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _prepare(module: ModuleType) -> None:
-    if hasattr(module, "SpinCondition"):
-        around(module.SpinCondition, "__init__")(_never_spin)
+    # A reader would keep a core busy for a second after each message.
+    replace(module, sched_yield=lambda: time.sleep(0.001))
     around(module.MessageQueue, "enqueue")(_send_clock)
     around(module.MessageQueue, "dequeue")(_receive_clock)
 

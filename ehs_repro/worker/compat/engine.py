@@ -17,7 +17,7 @@ from vllm import LLM, EngineArgs, ModelRegistry
 
 from ...cases import BLOCK_SIZE, Case
 from ...errors import InputError, did_you_mean
-from ...protocol import ENGINE_FILE, Job
+from ...protocol import ENGINE_FILE, JOB_FILE, Job
 from ..models.base import Model
 from . import v0_engine
 from .server import Server
@@ -48,6 +48,7 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     if job.case.runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(job.case.runner == "v2"))
     (Path(job.directory) / ENGINE_FILE).write_text(json.dumps(given, indent=1))
+    (Path(job.directory) / JOB_FILE).write_text(job.model_dump_json())
     return Server(given) if job.case.uses_server else LLM(**given).llm_engine
 
 

@@ -35,6 +35,7 @@ def command_line(arguments: dict[str, Any]) -> list[str]:
 
 class Server:
     def __init__(self, arguments: dict[str, Any]) -> None:
+        self.has_data_ranks = arguments.get("data_parallel_size", 1) > 1
         with socket.create_server((HOST, 0)) as free:
             self.port: int = free.getsockname()[1]
         # More API servers would be spawned, and import vLLM again without the patches.

@@ -23,6 +23,7 @@ from .client import Client
 from .tickets import Call
 
 _POLL_SECONDS = 0.01
+_QUIET_SECONDS = 0.5
 _SECONDS_TO_SETTLE = 1
 
 
@@ -66,10 +67,17 @@ async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, 
 
 
 class _Conversation:
-    def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        client: Client,
+        with_logprobs: bool,
+        has_data_ranks: bool,
+    ) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
         self._sent: dict[Call, asyncio.Task[None]] = {}
         self._skipped_steps = 0
+        self._has_data_ranks = has_data_ranks
 
     async def _send(self, call: Call) -> None:
         request = call.request
@@ -93,6 +101,14 @@ class _Conversation:
         scheduled = (event for event in event_log.read() if isinstance(event, Scheduled))
         return self._skipped_steps + sum(event.batch is not None for event in scheduled)
 
+    async def _let_idle_ranks_rest(self) -> None:
+        """Data ranks run on for a while after the last request."""
+        seen = -1
+        while all(task.done() for task in self._sent.values()) and seen != (
+            seen := event_log.size()
+        ):
+            await asyncio.sleep(_QUIET_SECONDS * (self._has_data_ranks and bool(self._sent)))
+
     async def hold(self, calls: list[Call]) -> None:
         moments = [(call.request.arrive_step, False, call) for call in calls]
         moments += [
@@ -101,6 +117,7 @@ class _Conversation:
         for step, is_abort, call in sorted(moments, key=lambda moment: moment[:2]):
             while self._step() < step and not all(task.done() for task in self._sent.values()):
                 await asyncio.sleep(_POLL_SECONDS)
+            await self._let_idle_ranks_rest()
             self._skipped_steps += max(step - self._step(), 0)
             if not is_abort:
                 call.announce()
@@ -116,7 +133,7 @@ def play(server: Server, calls: list[Call], client: Client, with_logprobs: bool)
     async def converse() -> None:
         address, for_ever = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(address, timeout=for_ever) as session:
-            await _Conversation(session, client, with_logprobs).hold(calls)
+            await _Conversation(session, client, with_logprobs, server.has_data_ranks).hold(calls)
 
     try:
         asyncio.run(converse())

@@ -177,8 +177,10 @@ def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
         return "error", raised.text
     if raised.owner == "reference":
         message = f"{raised.text}."
-        if job.case.model in (job.recorded_skips or ()):
-            return "skip", f"{_WHOSE[raised.owner]}: {message}"
+    if raised.owner in ("reference", "virtual-gpu") and job.case.model in (
+        job.recorded_skips or ()
+    ):
+        return "skip", f"{_WHOSE[raised.owner]}: {message}"
     if raised.owner in _WHOSE:
         return "error", f"{_WHOSE[raised.owner]}: {message}"
     is_expected = raised.refusal and raised.refusal == job.case.expect_refusal

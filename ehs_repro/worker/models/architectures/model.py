@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from ....cases import Case, Request
 from ....errors import InputError
+from ....protocol import MODEL_FILE
 from ....reference import states_and_logits
 from ..base import Model
 from ..tokenizer import make_tokenizer
@@ -120,6 +122,13 @@ class Architecture(Model):
     def save(self, folder: Path) -> None:
         with in_transformers():
             weights.save(self._model, self._blueprint, folder)
+            defaults = json.loads(json.dumps(type(self._model.config)().to_dict(), default=str))
+        own = {
+            k: v
+            for k, v in self._blueprint.fields.items()
+            if v != defaults.get(k) or k == "model_type"
+        }
+        (folder.parent / MODEL_FILE).write_text(json.dumps([type(self._model).__name__, own]))
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         return self._computed(tuple(tokens))[0][:, layers]

@@ -1,0 +1,80 @@
+"""Holds numbered files against the tokenized dataset that they were made from."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..audits import Finding, Scanned
+from ..errors import InputError
+from .marks import digest_of
+from .numbering import number_of
+
+_COLUMNS = ("input_ids", "token_ids")
+_READERS = {
+    ".parquet": "from_parquet",
+    ".json": "from_json",
+    ".jsonl": "from_json",
+    ".arrow": "from_file",
+}
+
+
+def load_tokens(path: Path) -> Any:
+    """A dataset whose one column is `tokens`."""
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    try:
+        import datasets
+    except ImportError as error:
+        raise InputError(
+            "--dataset needs `datasets`; install ehs-repro with its `dataset` extra."
+        ) from error
+    datasets.disable_progress_bars()
+    try:
+        read = (
+            getattr(datasets.Dataset, _READERS.get(path.suffix, ""))
+            if path.suffix in _READERS
+            else datasets.load_from_disk
+        )
+        rows = read(str(path))
+    except Exception as error:
+        raise InputError(f"--dataset {path} cannot be read: {error}") from error
+    if isinstance(rows, dict):
+        if len(rows) != 1:
+            raise InputError(
+                f"--dataset {path} has the splits {', '.join(rows)}; name the folder of one."
+            )
+        (rows,) = rows.values()
+    if (column := next((name for name in _COLUMNS if name in rows.column_names), None)) is None:
+        raise InputError(f"--dataset {path} has no input_ids, only {', '.join(rows.column_names)}.")
+    return rows.select_columns(column).rename_column(column, "tokens").with_format("numpy")
+
+
+def other_tokens(dataset: Any, scanned: list[Scanned]) -> Iterator[Finding]:
+    numbered = [(file, n) for file in scanned if (n := number_of(Path(file.path))) is not None]
+    if not numbered:
+        raise InputError(
+            "--dataset needs files that are named by their row, such as hs_0.safetensors."
+        )
+    wrong = []
+    for file, number in numbered:
+        tokens = dataset[number]["tokens"].ravel() if number < len(dataset) else []
+        may_be_cut = file.layout != "safetensors"  # SpecForge cuts a row to its own limit.
+        if file.tokens_digest not in (
+            None,
+            digest_of(tokens[: file.tokens] if may_be_cut else tokens),
+        ):
+            wrong.append((file, number))
+    if not wrong:
+        return
+    wanted = {file.tokens_digest for file, _ in wrong}
+    digests = (digest_of(row["tokens"].ravel()) for row in dataset)
+    rows = {digest: at for at, digest in enumerate(digests) if digest in wanted}
+    if len(wrong) == len(numbered) > 1 and not rows:
+        raise InputError(
+            "No file has the tokens of any row of --dataset, so it is another dataset."
+        )
+    for file, number in wrong:
+        held = f"row {rows[file.tokens_digest]}'s" if file.tokens_digest in rows else "no row's"
+        yield Finding(
+            file.path, "wrong-tokens", detail=f"it holds {held} tokens, not row {number}'s"
+        )

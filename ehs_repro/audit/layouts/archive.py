@@ -1,0 +1,92 @@
+"""Finds the tensors in a file of `torch.save`, without torch, and runs nothing in it."""
+
+import collections
+import io
+import pickle
+import struct
+import zipfile
+from typing import Any, BinaryIO
+
+from .sample import CannotTellError, DamagedError, NotStatesError, Stored, width_of
+
+_MAX_PICKLE_BYTES = 16 << 20
+_DTYPES = {
+    "BFloat16Storage": "BF16",
+    "HalfStorage": "F16",
+    "FloatStorage": "F32",
+    "DoubleStorage": "F64",
+    "LongStorage": "I64",
+    "IntStorage": "I32",
+    "ShortStorage": "I16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+
+
+class _Inert(dict[Any, Any]):
+    """Takes the place of any other class or function, and does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __setstate__ = append = extend = __init__
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, archive: zipfile.ZipFile, file: BinaryIO, name: str) -> None:
+        super().__init__(io.BytesIO(archive.read(name)))
+        self._archive, self._file, self._folder = archive, file, name.removesuffix("data.pkl")
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return self._tensor
+        if module == "torch":
+            return _DTYPES.get(name, name)
+        return collections.OrderedDict if name == "OrderedDict" else _Inert
+
+    def persistent_load(self, saved: Any) -> tuple[Any, zipfile.ZipInfo]:
+        return saved[1], self._archive.getinfo(f"{self._folder}data/{saved[2]}")
+
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
+        dtype, member = (
+            str(rest[2] if rest[2:] and isinstance(rest[2], str) else storage[0]),
+            storage[1],
+        )
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise CannotTellError("its tensors are compressed inside it")
+        width = width_of(dtype) or 0
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if min((offset, *shape, *strides)) < 0 or (
+            all(shape) and (last + 1) * width > member.file_size
+        ):
+            raise ValueError("a tensor reaches past its storage")
+        self._file.seek(member.header_offset + 26)
+        data = member.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
+        return Stored(dtype, tuple(shape), tuple(strides), data + offset * width)
+
+
+def read_archive(file: BinaryIO) -> dict[Any, Stored]:
+    """Raises ValueError for a file that torch could not load either."""
+    start = file.read(4)
+    if start[:1] == pickle.PROTO:
+        raise CannotTellError("it is a bare pickle, as torch wrote before 1.6")
+    if not b"PK\x03\x04".startswith(start):
+        raise ValueError("it does not start as torch's files do")
+    try:
+        archive = zipfile.ZipFile(file)
+    except zipfile.BadZipFile:
+        raise DamagedError("truncated", "it ends before its list of contents") from None
+    pickles = [each for each in archive.infolist() if each.filename.endswith("/data.pkl")]
+    if len(pickles) != 1 or pickles[0].file_size > _MAX_PICKLE_BYTES:
+        raise NotStatesError
+    try:
+        record = _Unpickler(archive, file, pickles[0].filename).load()
+    except (KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        raise ValueError(f"its contents are broken: {error}") from error
+    except (TypeError, AttributeError, IndexError) as error:
+        raise CannotTellError(
+            "it holds objects other than tensors, which are never loaded"
+        ) from error
+    if not isinstance(record, dict):
+        raise NotStatesError
+    return {name: value for name, value in record.items() if isinstance(value, Stored)}

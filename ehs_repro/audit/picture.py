@@ -1,0 +1,33 @@
+"""Reads a damaged file once more, to draw its rows against its layers."""
+
+import numpy as np
+
+from ..audits import Picture
+from . import layouts
+from .layouts.sample import CannotTellError, DamagedError
+
+_MOST_BANDS, _MOST_COLUMNS = 128, 32
+
+
+def picture_of(path: str) -> Picture | None:
+    try:
+        with layouts.opened(path) as sample, np.errstate(all="ignore"):
+            pieces = [
+                np.abs(piece[:, :_MOST_COLUMNS]).mean(axis=2, dtype=float)
+                for piece in sample.values()
+            ]
+    except (OSError, ValueError, RecursionError, DamagedError, CannotTellError):
+        return None
+    if not pieces:
+        return None
+    sizes = np.concatenate(pieces)
+    usable = np.log(sizes[np.isfinite(sizes) & (sizes > 0)])
+    low, high = (usable.min(), usable.max()) if usable.size else (0, 0)
+
+    def shade(band: np.ndarray) -> float | str:
+        if not np.isfinite(band).all():
+            return "nan"
+        return float((np.log(band).mean() - low) / max(high - low, 1)) if band.all() else "zero"
+
+    bands = min(len(sizes), _MOST_BANDS)
+    return Picture(len(sizes), [[*map(shade, np.array_split(column, bands))] for column in sizes.T])

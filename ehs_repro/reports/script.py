@@ -1,0 +1,87 @@
+"""A failure as a script that needs only vLLM and a GPU, with a small seeded model."""
+
+import json
+import pprint
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from ..cases import Case
+from ..protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
+
+_PARTS = Path(__file__).with_name("script_parts")
+_OUR_OWN = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
+_WORDS = """    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({f"t{n}x": n for n in range(1024)}, "t0x"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+"""
+# In place of a weightless model. Its rows have the same size, so its cache has the same shape.
+_LLAMA = {
+    "vocab_size": 1000,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+}
+
+
+def why_no_script(case: Case) -> str | None:
+    if not case.extracts or case.model == "hybrid" or case.expect_refusal:
+        return "it is not a wrong file that a small real model would save too"
+    if case.races or case.storage or case.patches:
+        return "it takes the race checker, a failing disk or a patch to show it"
+    if any(request.image for request in case.requests):
+        return "it takes an image"
+    return None
+
+
+def _requests(case: Case, prompts: list[list[int]]) -> dict[str, dict[str, Any]]:
+    requests: dict[str, dict[str, Any]] = {}
+    in_the_prompt = {"prompt_len", "shares_prefix", "repeats", "include_output_tokens"}
+    for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True)):
+        if request.with_previous:
+            [*requests.values()][-1]["prompts"].append(prompt)
+            continue
+        fields = request.model_dump(exclude_defaults=True, exclude=in_the_prompt)
+        if request.include_output_tokens:
+            fields["kv_transfer_params"] = {"include_output_tokens": True}
+        requests[f"r{index}"] = fields | (
+            {"prompts": [prompt]} if case.uses_server else {"prompt": prompt}
+        )
+    return requests
+
+
+def standalone_script(case: Case, folder: Path, steps: int) -> str:
+    """`folder` is that of the case's run."""
+    engine, prompts = (
+        json.loads((folder / name).read_bytes()) for name in (ENGINE_FILE, PROMPTS_FILE)
+    )
+    engine = {name: value for name, value in engine.items() if name not in _OUR_OWN}
+    engine["kv_transfer_config"].pop("kv_connector_extra_config")
+    reference, config = "LlamaForCausalLM", _LLAMA | {"num_hidden_layers": case.num_layers}
+    if case.has_architecture:
+        reference, config = json.loads((folder / MODEL_FILE).read_bytes())
+    needs_words = not engine["skip_tokenizer_init"]
+    variables = {"VLLM_USE_V2_MODEL_RUNNER": str(int(case.runner == "v2"))} if case.runner else {}
+    if not case.uses_server:
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    literals = {
+        "config": config,
+        "engine": engine,
+        "requests": _requests(case, prompts),
+        "layers": case.layers,
+        "reference": reference,
+    }
+    server = "json, requests, socket, subprocess, " * case.uses_server
+    return Template((_PARTS / "frame.txt").read_text()).substitute(
+        {
+            name: pprint.pformat(value, width=100, compact=True, sort_dicts=False)
+            for name, value in literals.items()
+        },
+        imports=f"{server}glob, os, re, sys, tempfile, time",
+        vllm_import="from vllm import LLM, SamplingParams" * (not case.uses_server),
+        steps=steps + 8,
+        variables=f"os.environ.update({variables})\n" * bool(variables),
+        run=(_PARTS / ("server.txt" if case.uses_server else "offline.txt")).read_text(),
+        tokenizer=_WORDS * needs_words,
+    )
