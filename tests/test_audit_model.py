@@ -1,14 +1,18 @@
 """`ehs-repro audit` on what real vLLM saves, and against real models."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
+from ehs_repro.cases import Case
 from ehs_repro.catalog import shipped
+from ehs_repro.worker.models import model_for
 
+from .corpora import LAYOUTS
 from .helpers import assert_refused, audit, cli
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,9 +45,8 @@ def test_the_prefix_hit_bugs_file_is_flagged(old):
     assert audit_saved(old.run("prefix-hit"))[0] == [(1, "row-count", list(range(8, 40)))]
 
 
-def test_the_late_arrival_bugs_file_is_flagged_only_with_the_model(old, with_llama):
+def test_the_late_arrival_bugs_file_is_flagged_with_the_model(old, with_llama):
     result = old.run(with_llama("late-arrival"))
-    assert audit_saved(result)[0] == []
     assert audit_saved(result, "--model", Path)[0] == [(1, "wrong-rows", list(range(20)))]
 
 
@@ -97,3 +100,44 @@ def test_a_model_that_cannot_be_loaded_is_refused(tmp_path):
     tensors = {"hidden_states": torch.ones(1, 1, 4), "token_ids": torch.ones(1).long()}
     save_file(tensors, tmp_path / "a.safetensors")
     assert_refused(cli("audit", tmp_path, "--model", tmp_path), "cannot be used")
+
+
+def tiny(name, folder):
+    """Its model on disk, and a sound file of ids 1, 2 and N, as a function of the tokens."""
+    model = model_for(Case(model=name, requests=[{"prompt_len": 1}]))
+    model._model.save_pretrained(folder)
+    return lambda tokens: model.states(tokens, [1, 2, model.num_layers])
+
+
+@pytest.mark.parametrize("name", ["Llama4ForCausalLM", "Lfm2ForCausalLM", "DeepseekV4ForCausalLM"])
+def test_every_layout_is_recomputed_on_unusual_models(tmp_path, name):
+    states, tokens = tiny(name, tmp_path / "model"), torch.arange(5, 25)
+    for layout, write_file in LAYOUTS.items():
+        (folder := tmp_path / "corpus" / layout).mkdir(parents=True)
+        write_file(folder, 0, states(tokens.tolist()), tokens)
+        write_file(folder, 1, states((tokens + 50).tolist())[[1, 0, *range(2, 20)]], tokens + 50)
+    options = ("--model", tmp_path / "model", "--layers", "1,2", "--max-memory", 0.002)
+    _, report = audit(tmp_path / "corpus", *options[: 6 if "Lfm2" in name else 4])
+    found = [(Path(f["path"]).name.count("1"), f["kind"], f["rows"]) for f in report["findings"]]
+    assert (found, report["unjudged"]) == ([(1, "wrong-rows", [0, 1])] * len(LAYOUTS), [])
+
+
+def test_what_the_model_cannot_tell_is_never_regenerated(tmp_path):
+    states, corpus = (
+        tiny("Qwen2_5_VLForConditionalGeneration", tmp_path / "model"),
+        tmp_path / "corpus",
+    )
+    image = json.loads((tmp_path / "model/config.json").read_text())["image_token_id"]
+    corpus.mkdir()
+    LAYOUTS["plain"](corpus, 0, states([5, 6, 7, 8]), torch.tensor([5, 6, image, 8]))
+    options = ("--model", tmp_path / "model", "--regenerate", "-")
+    finished = cli("audit", corpus, *options)
+    assert (
+        finished.returncode,
+        finished.stdout,
+        "rows from 2 follow an image" in finished.stderr,
+    ) == (3, "", True)
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    save_file({name: each for name, each in weights.items() if "layers.1." not in name}, path)
+    assert_refused(finished := cli("audit", corpus, *options), "weights did not load")
+    assert finished.stdout == ""

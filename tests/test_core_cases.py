@@ -56,7 +56,7 @@ def test_case_draws_the_damaged_slot_and_accepts_a_known_failure(warm_cli):
 
 
 def test_run_all_on_the_newest_release_passes_and_names_the_open_cases():
-    finished = cli("run-all", "--json", "-")
+    finished = cli("run-all", "--slow", "--json", "-")
     assert finished.returncode == 0, finished.stderr
     results = {result["case"]: result for result in json.loads(finished.stdout)["results"]}
     skipped = {name for name, result in results.items() if result["verdict"] == "skip"}
@@ -66,7 +66,7 @@ def test_run_all_on_the_newest_release_passes_and_names_the_open_cases():
     assert results["max-len-boundary"]["requests"][0]["hidden_states_shape"] == [64, 3, 256]
     assert all(results[name]["peak_memory_mb"] < 2000 for name in shipped.CORE)
     assert "abort-mid-prefill" not in results
-    assert "not run without --open: abort-last-block, abort-mid-prefill" in finished.stderr
+    assert "not run without --open: abort-last-block, abort-mid-prefill," in finished.stderr
 
 
 @pytest.mark.parametrize(("patch", "diff"), [("change-value", 1), ("nan-value", None)])

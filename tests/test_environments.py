@@ -17,13 +17,19 @@ from .helpers import COMMAND, assert_refused, cli, start_cli
 SHOW = ("--", "-c", "import importlib.metadata as m; print(m.version('vllm'))")
 
 
-def test_a_release_is_installed_once_with_bytecode_and_can_be_removed(package_index):
+def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(package_index):
     package_index.add("0.30.0", "0.31.0")
     first, second = (cli("exec", "--vllm", "latest", *SHOW) for _ in range(2))
     assert (first.stdout, second.stdout) == ("0.31.0\n", "0.31.0\n")
-    assert ("up to 10 GB" in first.stderr, second.stderr) == (True, "")
+    assert ("up to 4 GB" in first.stderr, second.stderr) == (True, "")
+    assert "ready, slim" in cli("envs").stdout
+    assert "use --full" in cli("exec", "--vllm", "0.31.0", "--", "-c", "import ray").stderr
+    assert "up to 10 GB" in cli("exec", "--vllm", "0.31.0", "--full", *SHOW).stderr
     assert list(environments.path_of("0.31.0").glob("lib/*/site-packages/vllm/*/*.pyc"))
-    assert "ready" in cli("envs").stdout
+    assert (cli("exec", "--vllm", "0.31.0", *SHOW).stderr, "ready, full" in cli("envs").stdout) == (
+        "",
+        True,
+    )
     assert "Removed vLLM 0.31.0" in cli("envs", "--remove", "0.31.0").stdout
     assert environments.present() == []
 
@@ -74,7 +80,7 @@ def test_a_full_disk_is_refused_before_anything_is_installed(package_index, monk
     monkeypatch.setattr(environments, "free_bytes", lambda: 3 * 10**9)
     with pytest.raises(InputError, match=r"has 3\.0 GB free"):
         budget.DiskBudget(30).check(["0.30.0"])
-    assert_refused(cli("matrix", "--vllm", "0.30.0", "--disk-budget", 5), "--disk-budget is 5")
+    assert_refused(cli("matrix", "--vllm", "0.30.0", "--disk-budget", 3), "--disk-budget is 3")
     assert environments.present() == []
 
 
@@ -88,7 +94,7 @@ def test_an_environment_in_use_is_not_removed(package_index):
 def test_the_budget_removes_only_what_the_command_itself_installed(package_index):
     package_index.add("0.29.0", "0.30.0", "0.31.0")
     assert cli("exec", "--vllm", "0.29.0", *SHOW).returncode == 0
-    releases = ("--vllm", "0.29..0.31", "--disk-budget", 10)
+    releases = ("--vllm", "0.29..0.31", "--disk-budget", 4)
     assert cli("matrix", "eager", *releases).returncode == 3
     assert environments.present() == ["0.29.0", "0.31.0"]
 

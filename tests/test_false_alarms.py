@@ -95,7 +95,7 @@ def test_a_module_that_vllm_renames_does_not_leave_a_run_green(write, tmp_path):
 
 
 def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_path):
-    arguments = ("my/model", "-cc.cudagraph_mode=FULL")
+    arguments = ("./no/model", "-cc.cudagraph_mode=FULL")
     finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--", *arguments)
     assert_refused(finished, "cannot be checked", "compilation_config")
     assert list(tmp_path.iterdir()) == []

@@ -1,17 +1,16 @@
-"""Short seeded hunts, and `check`, on real vLLM."""
+"""Short seeded hunts on real vLLM."""
 
+import itertools
 import json
 import tomllib
 from pathlib import Path
 
-import pytest
-
 from ehs_repro.catalog.loading import find_patch
-from ehs_repro.commands.check.scale import plan_for
+from ehs_repro.commands.hunt.coverage import Coverage
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
-from ehs_repro.errors import InputError
 from ehs_repro.protocol import Job
+from ehs_repro.results import Result
 
 from .helpers import OLD
 
@@ -111,71 +110,26 @@ def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_pat
     assert kinds >= {"wrong-format", "nan"}
 
 
-def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_path):
-    faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
-    options = [word for fault in faults for word in ("--patch", fault)]
-    options += ["--time", 0, "--out", tmp_path, "--json", "-"]
-    arguments = ("my/model", "--enforce-eager", "--no-enable-chunked-prefill")
-    findings = json.loads(warm_cli("check", *options, "--", *arguments).stdout)["findings"]
-    assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
-
-
-def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
-    warm_cli, write, tmp_path
-):
-    config = write(
-        "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
-    )
-    options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
-    finished = warm_cli(
-        "check", *options, "--", "Qwen/Qwen3-8B", "--config", config, "--no-enable-chunked-prefill"
-    )
-    assert finished.returncode == 1
-    report = json.loads(finished.stdout)
-    avoid = {finding["matches"]: finding["avoid"] for finding in report["findings"]}
-    assert avoid["graph-current"] == ["--enforce-eager"]
-    assert avoid["prefix-hit"] == ["--no-enable-prefix-caching"]
-    assert avoid["late-arrival"] == ["--max-num-seqs", "1"]
-    assert "tensor parallelism (--tensor-parallel-size 2)" in report["not_exercised"]
-    assert "quantization (--quantization fp8)" in report["not_exercised"]
-
-
-def test_check_passes_a_safe_configuration(warm_cli, tmp_path):
-    finished = warm_cli(
-        "check",
-        "--time",
-        2,
-        "--out",
-        tmp_path,
-        "--",
-        "vllm",
-        "serve",
-        "my/model",
-        "--no-enable-chunked-prefill",
-    )
-    assert finished.returncode == 0, finished.stdout
-    assert "Nothing was found" in finished.stdout
-
-
-def test_arguments_are_read_by_the_targets_own_parser(vllm):
-    from ehs_repro.runner.questions import parse_serve_arguments
-
-    words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
-    given = parse_serve_arguments(vllm.workers, words, 120)
-    assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
-    assert given == {"max_model_len": 8000}
-    with pytest.raises(InputError, match="--no-such-flag"):
-        parse_serve_arguments(vllm.workers, ["m", "--no-such-flag"], 120)
-
-
-def test_scaling_keeps_the_edges():
-    given = {
-        "max_model_len": 8193,
-        "max_num_batched_tokens": 2048,
-        "block_size": 32,
-        "max_num_seqs": 2,
+def test_rounds_vary_the_model_the_cache_the_ranks_and_the_options():
+    drawn = list(itertools.islice(rounds(0), 56))
+    cases = [each.case.changed(requests=requests) for each in drawn for requests in each.workloads]
+    options = {
+        key for case in cases for r in case.requests for key in r.model_dump(exclude_defaults=True)
     }
-    engine = plan_for(given).cases[0].engine
-    assert engine["max_model_len"] % 32 == 1
-    assert engine["max_num_batched_tokens"] < engine["max_model_len"] < 200
-    assert engine["max_num_seqs"] == 2
+    assert options >= {"n", "stop", "prompt_embeds", "stream", "chat", "own_path"}
+    for has in ("has_architecture", "has_processes"):
+        assert 0 < sum(getattr(case, has) for case in cases) < len(cases) / 10
+    assert {"hybrid", "stamped"} < {case.model for case in cases}
+    assert any("kv_cache_dtype" in case.engine for case in cases)
+
+
+def test_a_hunt_leans_toward_what_it_has_not_reached():
+    def aborts(reached):
+        coverage = Coverage()
+        for each in itertools.islice(rounds(0), 5):
+            coverage.note(each.case, Result(case="", verdict="skip", edges=reached))
+        fifth = next(itertools.islice(rounds(0, coverage=coverage), 4, None))
+        return sum(any(r.abort_step is not None for r in each) for each in fifth.workloads)
+
+    others = ["late-arrival", "output-rows", "prefix-hit", "repeated-block"]
+    assert aborts(others) > aborts(["abort-running"])

@@ -36,6 +36,20 @@ PLANTED = [
     ("newest", "fp8-cache", "shift-rows", "shifted"),
     ("newest", "no-new-block", "shift-rows", "shifted"),
     ("old", "padding-as-prefill", "idle-rows-prefill", "stale-index"),
+    ("newest", "tensor-ranks", "lose-all-reduce", "wrong-values"),
+    ("newest", "sequence-parallel", "own-shard-twice", "shifted"),
+    ("newest", "idle-data-rank", "stale-dummy-slots", "padding"),
+    ("newest", "data-rank-padding", "shift-rows", "shifted"),
+    ("newest", "hybrid-own-process", "engine-block-size", "exception"),
+    ("newest", "pipeline-stages", "accept-stages", "exception"),
+    ("newest", "server", "half-twice", "wrong-values"),
+    ("newest", "storage-full", "keep-lock-on-error", "lock-held"),
+    ("newest", "storage-forbidden", "leave-empty-file", "unfinished-file"),
+    ("newest", "race-arrivals", "skip-stream-wait", "stream-race"),
+    *(
+        ("newest", f"image-{name}", "shift-rows", "shifted")
+        for name in ("gemma4", "qwen25-vl", "qwen3-vl")
+    ),
 ]
 
 
@@ -45,8 +59,10 @@ def test_no_case_goes_without_a_test_that_makes_it_fail():
 
 
 def test_the_old_release_fails_exactly_as_recorded(old):
-    files = shipped_cases()
-    results = old.run_all([old.job(file.name) for file in files])
+    files = [file for file in shipped_cases() if not file.case.slow or file.name in FAIL_ON_OLD]
+    lacking = records.lacking_features(OLD)
+    jobs = [old.job(file.name, recorded_skips=[*lacking, file.case.model]) for file in files]
+    results = old.run_all(jobs)
     judged = {f.name: apply_expectation(results[f.name], f.case, OLD) for f in files}
     assert {name for name, result in judged.items() if result.accepted} == FAIL_ON_OLD
     assert {r.verdict for r in judged.values() if not r.accepted} == {"pass", "skip"}

@@ -12,6 +12,7 @@ from .helpers import assert_refused, cli
     [
         ("1,15,28 --from torchspec --to vllm", "[2, 16, 29, 32]"),
         ("32 2 16 --to speculators", "[2, 16, 32]"),
+        ("2 32 --to vllm --without-final", "[2]"),
         ("[2,16] --to specforge", "[1, 15, 31]"),
         ("31 --from SpecForge --to transformers", "[32]"),
     ],
@@ -39,3 +40,15 @@ def test_a_bad_id_is_refused(arguments, phrase):
 def test_conversion_round_trips(ids, convention):
     in_vllm = sorted(ids | {32})
     assert to_vllm(from_vllm(in_vllm, convention), convention, 32) == in_vllm
+
+
+def test_the_table_has_each_tools_own_option():
+    lines = cli("layers", "2,16,29", "--num-layers", 32).stdout.splitlines()
+    assert [line[22:] for line in lines[:5]] == [
+        '"eagle_aux_hidden_state_layer_ids": [2, 16, 29, 32]',
+        "--target-layer-ids 2 16 29",
+        "--target-layer-ids 2 16 29",
+        "inference.aux_hidden_states_layers: [1, 15, 28]",
+        "model.aux_hidden_state_layer_ids: [1, 15, 28]",
+    ]
+    assert "exactly 3 ids" in cli("layers", "2,16", "--num-layers", 32).stdout

@@ -135,6 +135,7 @@ class CaseRunner:
         except Exception as error:
             self._note(error)
         tickets = [ticket for call in calls for ticket in call.tickets]
+        died &= not self.job.case.storage  # Then what it has left behind is the question.
         return self._client.collect(tickets, died) if self.job.case.extracts else Files()
 
     def _note(self, error: Exception) -> None:

@@ -5,15 +5,20 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, generation, hunt, shrink, speed
+from . import audit, deployments, generation, hunt, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
     "core": speed.measure_core,
     "generation": generation.measure,
+    "models": deployments.measure_models,
+    "ranks": deployments.measure_ranks,
+    "races": deployments.measure_races,
     "hunt": hunt.measure,
     "shrink": shrink.measure,
     "audit": audit.measure_speed,
+    "audit-limits": audit.measure_limits,
+    "audit-reach": audit.measure_reach,
     "tolerance": audit.measure_tolerance,
 }
 

@@ -6,10 +6,11 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .timing import EHS_REPRO, Rows, run
+from .timing import EHS_REPRO, OLD, Rows, report, run, seconds
 
 _FILES = 32
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -57,11 +58,49 @@ def measure_speed(scratch: Path) -> Rows:
         yield [name, *speeds, f"{plain / scan:.2f}", f"{usage.ru_maxrss >> 10} MB"]
 
 
+def measure_limits(scratch: Path) -> Rows:
+    import torch
+    from safetensors.torch import save_file
+
+    yield ["Corpus", "Time"]
+    files = {"hs_0": torch.randn(640, 1, 64).repeat(1, 512, 1)}
+    sparse = {f"hs_{number * 100_000}": torch.randn(8, 2, 64) for number in range(20)}
+    for name, corpus in (("42 MB, 512 equal columns", files), ("20 files, sparse numbers", sparse)):
+        (folder := scratch / name).mkdir()
+        for stem, states in corpus.items():
+            tensors = {"hidden_states": states.bfloat16(), "token_ids": torch.randperm(len(states))}
+            save_file(tensors, folder / f"{stem}.safetensors")
+        yield [name, f"{seconds(EHS_REPRO, 'audit', folder, status=(1,), repeats=3):.1f} s"]
+
+
+def measure_reach(scratch: Path) -> Rows:
+    """Of the files that the shipped cases find wrong, which does a scan with no model flag?"""
+    yield ["vLLM", "Wrong files", "Flagged", "Right files", "Flagged", "Missed in"]
+    for release in ((), ("--vllm", OLD)):
+        ran = report("run-all", "--open", "--expect-known", *release)
+        counts, missed = Counter(), []
+        for result in ran["results"]:
+            saved = [each for each in result["requests"] if each["hidden_states_path"]]
+            if saved:
+                folder = Path(saved[0]["hidden_states_path"]).parent
+                flagged = {each["path"] for each in report("audit", folder)["findings"]}
+            for each in saved:
+                is_wrong, is_flagged = (
+                    bool(each["mismatch_rows"]),
+                    each["hidden_states_path"] in flagged,
+                )
+                counts.update({is_wrong: 1, (is_wrong, "flagged"): is_flagged})
+                missed += [result["case"]] * (is_wrong and not is_flagged)
+        cells = [counts[key] for wrong in (True, False) for key in (wrong, (wrong, "flagged"))]
+        yield [ran["vllm"], *map(str, cells), ", ".join(dict.fromkeys(missed))]
+
+
 def measure_tolerance(scratch: Path) -> Rows:
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    from ehs_repro.audit.recompute import TOLERANCE, distances, every_state
+    from ehs_repro.audit.recompute import TOLERANCE, distances
+    from ehs_repro.reference import visit_states
 
     yield [
         "Model",
@@ -72,14 +111,14 @@ def measure_tolerance(scratch: Path) -> Rows:
     ]
     text = inspect.getdoc(argparse) + inspect.getsource(argparse)  # Prose, then code.
     for name in _MODELS:
-        tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids[:1024])
+        tokens = AutoTokenizer.from_pretrained(name)(text).input_ids[:1024]
         narrow, wide = (
             AutoModel.from_pretrained(name, dtype=dtype).requires_grad_(False)
             for dtype in (torch.bfloat16, torch.float32)
         )
-        saved = torch.cat(
-            [torch.stack(states[:-1], dim=1) for states in every_state(narrow, tokens)]
-        )
+        states: dict[int, torch.Tensor] = {}
+        visit_states(narrow, tokens, states.__setitem__)
+        saved = torch.stack([*states.values()][:-1], dim=1).float()
         right, shifted = (
             distances(wide, tokens, rows).diagonal(dim1=1, dim2=2).amax(dim=1)
             for rows in (saved, saved.roll(1, dims=0))

@@ -65,7 +65,9 @@ class Scene:
         return self
 
     def result(self, **job):
-        saved = {at: Saved("file", each, **self.looks[at]) for at, each in enumerate(self.tensors)}
+        saved = {
+            f"r{at}": Saved("file", each, **self.looks[at]) for at, each in enumerate(self.tensors)
+        }
         job = Job(name="scene", case=self.case, directory="", **job)
         return judge(job, self.model, self.events, Files(saved, self.strays)).result
 

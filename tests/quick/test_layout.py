@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "catalog": FORMATS,
     "reports": FORMATS | {"system"},
     "targets": FORMATS | {"system"},
-    "audit": FORMATS | {"system"},
+    "reference": set(),
+    "audit": FORMATS | {"system", "reference"},
     "runner": FORMATS | {"system", "targets"},
-    "worker": FORMATS | {"system", "virtual_gpu"},
+    "worker": FORMATS | {"system", "virtual_gpu", "reference"},
     "commands": FORMATS | {"system", "targets", "runner", "catalog", "reports", "audit"},
     "cli": FORMATS | {"system", "targets", "runner", "catalog", "reports", "commands"},
     "__init__": set(),
@@ -54,7 +55,10 @@ def test_each_part_imports_only_what_lies_below_it():
 @pytest.mark.parametrize(
     ("libraries", "allowed"),
     [
-        (("torch.", "transformers.", "triton."), ("worker/", "virtual_gpu/", "audit/recompute")),
+        (
+            ("torch.", "transformers.", "triton."),
+            ("worker/", "virtual_gpu/", "audit/recompute", "reference"),
+        ),
         (("vllm.",), ("worker/compat/", "worker/patches/", "virtual_gpu/")),
     ],
 )

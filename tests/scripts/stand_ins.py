@@ -291,3 +291,70 @@ def test_causal_conv1d():
 def test_a_stand_in_refuses_host_memory():
     with pytest.raises(RuntimeError):
         ops.rms_norm(noise(1, 8), noise(1, 8), noise(8).cpu(), 1e-2)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_routing(run, score, renormalize):
+    logits, bias = torch.randn(6, 8), torch.randn(8) / 10
+    weights, experts, sources = torch.empty(6, 2), *torch.empty(2, 6, 2, dtype=torch.int32)
+    choose = getattr(torch.ops._moe_C, f"topk_{score}")
+    more = (1.0, None) if score == "sigmoid" else (None,)
+    run(lambda: choose(weights, experts, sources, logits, renormalize, bias, *more), logits)
+    scores = logits.softmax(1) if score == "softmax" else logits.sigmoid()
+    best = (scores + bias).topk(2).indices
+    picked = scores.gather(1, best)
+    assert torch.equal(experts.long(), best)
+    assert_close(weights, picked / (picked.sum(1, keepdim=True) if renormalize else 1))
+
+
+def test_experts_run_through_vllms_own_triton_kernel(run):
+    from vllm.model_executor.layers.fused_moe import fused_experts
+
+    x, up, down = noise(5, 32), noise(4, 64, 32) / 6, noise(4, 32, 32) / 6
+    weights, chosen = torch.rand(5, 2), torch.rand(5, 4).topk(2).indices.int()
+    out = run(lambda: fused_experts(x, up, down, weights, chosen), x, chosen)
+    gate, value = torch.einsum("th,tkoh->tko", x.float(), up[chosen.long()].float()).chunk(2, -1)
+    parts = torch.einsum(
+        "tki,tkhi->tkh", torch.nn.functional.silu(gate) * value, down[chosen.long()].float()
+    )
+    assert_close(out.float(), (parts * weights[..., None]).sum(1), **ROUNDING)
+
+
+def test_the_latent_cache_is_written_and_gathered(run):
+    latents, rotary, cache = noise(4, 512), noise(4, 64), noise(3, 16, 576)
+    slots, before, out = torch.tensor([32, -1, 33, 16]), cache.clone(), noise(3, 576)
+    table, bounds, one = whole(2, 1)[:, None], whole(0, 2, 3), torch.ones(1)
+
+    def write_and_gather():
+        ops.concat_and_cache_mla(latents, rotary, cache, slots, "auto", one)
+        ops.cp_gather_cache(cache, out, table, bounds, 2)
+
+    run(write_and_gather, slots, latents)
+    assert torch.equal(out, torch.cat([latents, rotary], dim=1)[[0, 2, 3]])
+    assert (cache != before).any(2).sum() == 3
+
+
+def test_the_indexer_chooses_each_rows_best_keys(run):
+    logits, starts, ends = torch.randn(2, 12), whole(0, 9), whole(9, 11)
+    out = torch.empty(2, 4, dtype=torch.int32)
+    run(
+        lambda: torch.ops._C.top_k_per_row_prefill(logits, starts, ends, out, 2, 12, 1, 4),
+        logits,
+        ends,
+    )
+    assert set(out[0].tolist()) == set(logits[0, :9].topk(4).indices.tolist())
+    assert sorted(out[1].tolist()) == [-1, -1, 0, 1]
+
+
+def test_sparse_attention_sees_only_the_chosen_keys(run):
+    q, keys = noise(2, 64, 576) / 8, noise(200, 1, 576)
+    chosen = torch.stack([torch.randperm(200)[:128] for _ in q]).int()[:, None]
+    chosen[1, 0, 5:] = -1
+    attend = torch.ops._flashmla_C.sparse_prefill_fwd
+    out = run(lambda: attend(q, keys, chosen, 0.3, 512, None, None, None), q, chosen)[0]
+    for row, count in enumerate((128, 5)):
+        own = keys[chosen[row, 0, :count].long(), 0].float()
+        assert_close(
+            out[row].float(), (q[row].float() @ own.T * 0.3).softmax(1) @ own[:, :512], **ROUNDING
+        )

@@ -58,6 +58,7 @@ late = LateStream()
 def _host_learns(clock: clocks.Clock) -> None:
     if clocks.is_watching():
         clocks.join(clocks.thread.clock, clock)
+        clocks.join(clocks.any_thread, clock)
     if late.number is not None:
         late.catch_up(clock)
 

@@ -69,6 +69,8 @@ class Oracle:
             check_protocol(run, record, saved)
         if self._case.storage and not (saved and saved.tensors):
             result.max_abs_diff = 0.0
+            if saved and saved.unreadable:
+                run.report(record, "unfinished-file", "the failure has left a broken file behind")
             run.note(told_of_a_failure(record, saved))
             return result
         if saved and saved.unreadable:

@@ -18,6 +18,8 @@ Lane = tuple[int, int]
 Clock = dict[Lane, int]
 
 is_on = False
+any_thread: Clock = {}
+"""What at least one thread has waited for."""
 
 
 class _Thread(threading.local):

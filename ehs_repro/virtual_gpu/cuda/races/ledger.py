@@ -162,7 +162,7 @@ class Ownership:
     def __del__(self) -> None:
         page = self._page
         if others := page.by_lane.keys() - page.recorded_for - {self._lane}:
-            known = clocks.thread.clock  # Any reuse comes after this thread's waits.
+            known = clocks.any_thread  # Another may have held it until its own wait was over.
             if any(page.by_lane[lane][-1].tick > known.get(lane, 0) for lane in others):
                 _freed.append((self._lane, page))
 

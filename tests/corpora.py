@@ -1,0 +1,45 @@
+"""Writes a file as each tool does, from [tokens, layers, hidden] whose last layer is the final."""
+
+import gzip
+
+import torch
+from safetensors.torch import save_file
+
+
+def _plain(folder, number, states, tokens, **more):
+    tensors = {"hidden_states": states.contiguous(), "token_ids": tokens, **more}
+    save_file(tensors, path := folder / f"hs_{number}.safetensors")
+    return path
+
+
+def _fp8(folder, number, states, tokens):
+    scales = (states.float().abs().amax(dim=(1, 2), keepdim=True) / 448).clamp_min(1e-12)
+    narrow = (states / scales).to(torch.float8_e4m3fn)
+    return _plain(folder, number, narrow, tokens, hidden_states_scales=scales)
+
+
+def _pickled(name, inner, final, batched=False):
+    def write(folder, number, states, tokens):
+        states, tokens = (states[None], tokens[None]) if batched else (states, tokens)
+        # Views of one storage, which torch saves whole.
+        record = {
+            inner: states[..., :-1, :].flatten(-2),
+            final: states[..., -1, :],
+            "input_ids": tokens,
+        }
+        path = folder / name.format(number)
+        with (gzip.open if name.endswith(".gz") else open)(path, "wb") as file:
+            torch.save(record | {"data_id": "a", "metadata": {"range": range(3)}}, file)
+        return path
+
+    return write
+
+
+LAYOUTS = {
+    "plain": _plain,
+    "fp8": _fp8,
+    "specforge": _pickled("data_{}.ckpt", "aux_hidden_state", "hidden_state", batched=True),
+    "gzip": _pickled("data_{}.ckpt.gz", "aux_hidden_state", "hidden_state", batched=True),
+    "modelopt": _pickled("{}.pt", "aux_hidden_states", "hidden_states"),
+    "torchspec": _pickled("s{}.pt", "hidden_states", "last_hidden_states"),
+}

@@ -1,0 +1,68 @@
+"""Under `exec --races`, the marked lines are reported as the later access, and no others."""
+
+import threading
+
+import torch
+import triton
+import triton.language as tl
+
+main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+
+@triton.jit
+def fill_front(out):
+    tl.store(out + tl.arange(0, 4), 1.0)
+
+
+def read_on_the_side(part=slice(None)):
+    torch.cuda.synchronize()
+    values = torch.ones(8, device="cuda")
+    side.wait_stream(main)
+    with side:
+        values[part].sum()
+    return values
+
+
+kept = read_on_the_side()
+kept.zero_()  # races
+
+kept = read_on_the_side()
+main.wait_stream(side)
+kept.zero_()
+
+kept = read_on_the_side(slice(4, None))
+kept[:4] = 0
+fill_front[1,](kept)
+kept[torch.tensor([3], device="cuda")] = 0
+fill_front[1,](kept[4:])  # races
+
+kept = read_on_the_side()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    kept.add_(1)  # races
+with side:
+    kept.sum()
+graph.replay()
+
+kept = read_on_the_side()
+torch.ops._C.rms_norm(kept[None], torch.ones(1, 8, device="cuda"), None, 1e-6)  # races
+
+read_on_the_side().record_stream(side)
+torch.empty(8, device="cuda")
+read_on_the_side()
+torch.empty(8, device="cuda")  # races
+
+host = torch.zeros(8, pin_memory=True)
+array = host.numpy()
+kept.copy_(host, non_blocking=True)
+array.sum()
+array[2] = 1  # races
+host[3] = 1  # races
+main.synchronize()
+host.fill_(2)
+
+host.copy_(kept, non_blocking=True)
+done = main.record_event()
+array.tolist()  # races
+(waiter := threading.Thread(target=done.synchronize)).start()
+waiter.join()
+array.tolist()

@@ -1,0 +1,100 @@
+"""Real architectures, shrunk: their references, and what `models` makes of them."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from ehs_repro.cases import Case
+from ehs_repro.worker.models import model_for
+
+from .helpers import OLD, assert_refused
+
+FAMILIES = [
+    f"{name}ForCausalLM"
+    for name in """AXK1 Afmoe Apertus Cohere2Moe DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4
+    GPTBigCode Gemma4 GlmMoeDsa GptOss Granite HunYuanMoEV1 KimiLinear Llama Llama4 MiniMaxM2
+    NemotronH Olmo3 Phi3 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe""".split()  # noqa: SIM905
+] + [f"{name}ForConditionalGeneration" for name in ("Qwen2_5_VL", "Qwen3VL", "KimiK25")]
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_tolerance_tells_a_wrong_layer_a_lost_residual_and_a_shifted_row(name, cache):
+    case = Case(model=name, engine={"kv_cache_dtype": cache}, requests=[{"prompt_len": 12}])
+    model = model_for(case)
+    (prompt,) = model.prompts(case.requests, 0)
+    right = model.states(prompt, list(range(model.num_layers + 1)))
+    later, earlier = right[:, 1:], right[:, :-1]
+    assert not model.differs(right.to(model.dtype), right).any()
+    assert model.differs(earlier, later).any(dim=0).all()
+    assert model.differs(later - earlier, later).any(dim=0).all()
+    assert model.differs(right.roll(1, dims=0), right).any(dim=1).all()
+
+
+def models(warm_cli, *arguments):
+    finished = warm_cli("models", *arguments, "--json", "-")
+    return finished, {each["case"]: each for each in json.loads(finished.stdout)["results"]}
+
+
+def test_glm5s_id_0_is_found_to_hold_the_final_state(warm_cli):
+    finished, results = models(warm_cli, "GlmMoeDsaForCausalLM", "Qwen3MoeForCausalLM")
+    glm, qwen = results.values()
+    assert finished.returncode == 1
+    assert [*glm["ids"].values()] == ["wrong", "right", "right", "right", "crashes"]
+    assert "holds layer 4, not layer 0, and that is the final state" in glm["reason"]
+    assert "captured it at vllm/models/deepseek_v32/nvidia/model.py:" in glm["reason"]
+    assert (qwen["verdict"], "graph-replay" in qwen["edges"]) == ("pass", True)
+
+
+def test_dense_and_expert_models_run_on_the_old_release(warm_cli):
+    _, results = models(warm_cli, "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "--vllm", OLD)
+    assert [[*each["ids"].values()] for each in results.values()] == [["wrong", *["right"] * 4]] * 2
+
+
+def test_a_users_config_keeps_its_pattern_of_layers(warm_cli, tmp_path):
+    kinds = ["full_attention"] * 30 + ["sliding_attention"] * 2
+    config = transformers.Qwen3Config(
+        layer_types=kinds, use_sliding_window=True, sliding_window=512
+    )
+    config.architectures = ["Qwen3ForCausalLM"]
+    config.save_pretrained(tmp_path)
+    finished, _ = models(warm_cli, tmp_path, "--work-dir", tmp_path)
+    shrunk = json.loads(next(tmp_path.rglob("model/config.json")).read_text())
+    assert finished.returncode == 0
+    assert (shrunk["layer_types"][-2:], shrunk["num_hidden_layers"]) == (kinds[29:31], 4)
+
+
+def test_logits_are_compared_as_numbers(newest, write):
+    hotter = """
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from ehs_repro.worker.planting import around
+
+around(Qwen3ForCausalLM, "compute_logits")(lambda compute, *args: compute(*args) * 1.5)
+"""
+    case = write(
+        "case.toml",
+        'model = "Qwen3ForCausalLM"\nrequests = [{ prompt_len = 5 }]\nengine.enforce_eager = true',
+    )
+    assert [each.kind for each in newest.run(case, write("hot.py", hotter)).findings] == [
+        "wrong-logits"
+    ]
+
+
+def test_what_cannot_be_built_is_no_verdict_and_a_typo_is_bad_input(warm_cli):
+    finished, results = models(warm_cli, "InternLM3ForCausalLM")
+    assert (finished.returncode, results["InternLM3ForCausalLM"]["ids"]) == (3, {})
+    assert_refused(warm_cli("models", "Qwen3ForCasualLM"), "Did you mean 'Qwen3ForCausalLM'?")
+
+
+def test_an_image_changes_the_reference():
+    case = Case(
+        model="Qwen3VLForConditionalGeneration", requests=[{"prompt_len": 20, "image": True}]
+    )
+    model = model_for(case)
+    first, second = (
+        model.states(model.prompts(case.requests, serial)[0], [0]) for serial in (0, 1)
+    )
+    assert torch.equal(first[1], second[1])  # The token that opens an image.
+    assert model.differs(first[2], second[2]).all()

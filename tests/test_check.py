@@ -1,0 +1,176 @@
+"""`check`, on real vLLM."""
+
+import json
+
+import pytest
+
+from ehs_repro.commands.check import layers
+from ehs_repro.commands.check.scale import plan_for
+from ehs_repro.errors import InputError
+
+from .helpers import OLD, assert_refused
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def extracting(*ids):
+    draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}
+    config = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    return "--speculative-config", json.dumps(config | {"draft_model_config": draft})
+
+
+def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_path):
+    faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
+    options = [word for fault in faults for word in ("--patch", fault)]
+    options += ["--time", 0, "--out", tmp_path, "--json", "-"]
+    arguments = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
+    findings = json.loads(warm_cli("check", *options, "--", *arguments).stdout)["findings"]
+    assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
+
+
+def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
+    warm_cli, write, tmp_path
+):
+    config = write(
+        "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
+    )
+    options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
+    finished = warm_cli(
+        "check", *options, "--", "./no/model", "--config", config, "--no-enable-chunked-prefill"
+    )
+    assert finished.returncode == 1
+    report = json.loads(finished.stdout)
+    avoid = {finding["matches"]: finding["avoid"] for finding in report["findings"]}
+    assert avoid["graph-current"] == ["--enforce-eager"]
+    assert finished.stderr.splitlines()[-1].startswith("Your model was not tested")
+    assert avoid["prefix-hit"] == ["--no-enable-prefix-caching"]
+    assert avoid["late-arrival"] == ["--max-num-seqs", "1"]
+    assert report["parallelism"] == {"tensor_parallel_size": 2}
+    assert "quantization (--quantization fp8)" in report["not_exercised"]
+
+
+def test_check_passes_a_safe_configuration(warm_cli, tmp_path):
+    finished = warm_cli(
+        "check",
+        "--time",
+        2,
+        "--out",
+        tmp_path,
+        "--",
+        "vllm",
+        "serve",
+        "./no/model",
+        "--no-enable-chunked-prefill",
+    )
+    assert finished.returncode == 0, finished.stdout
+    assert "Nothing was found" in finished.stdout
+
+
+def test_arguments_are_read_by_the_targets_own_parser(vllm):
+    from ehs_repro.runner.questions import parse_serve_arguments
+
+    words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
+    given = parse_serve_arguments(vllm.workers, words, 120)
+    assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
+    assert given == {"model": "m", "max_model_len": 8000}
+    with pytest.raises(InputError, match="--no-such-flag"):
+        parse_serve_arguments(vllm.workers, ["m", "--no-such-flag"], 120)
+
+
+def test_scaling_keeps_the_edges():
+    given = {
+        "max_model_len": 8193,
+        "max_num_batched_tokens": 2048,
+        "block_size": 32,
+        "max_num_seqs": 2,
+    }
+    engine = plan_for(given).cases[0].engine
+    assert engine["max_model_len"] % 32 == 1
+    assert engine["max_num_batched_tokens"] < engine["max_model_len"] < 200
+    assert engine["max_num_seqs"] == 2
+
+
+def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
+    accepted = [
+        word for bug in ("cached-rows-missing", "batch-order") for word in ("--ignore", bug)
+    ]
+    options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-", *accepted)
+    serve = (SMALL_MODEL, "--enforce-eager", "--no-async-scheduling", *extracting(0, 2, 15, 30))
+    report = json.loads(warm_cli("check", *options, "--", *serve).stdout)
+    by_bug = {finding["bug"]: finding for finding in report["findings"]}
+    assert (report["architecture"], report["model_not_tested"]) == ("LlamaForCausalLM", None)
+    assert by_bug["embedding-overwritten"]["effect"] == "corrupts-data"
+    assert (by_bug["batch-order"]["ignored"], by_bug["embedding-overwritten"]["ignored"]) == (
+        True,
+        False,
+    )
+
+
+def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
+    finished = warm_cli("check", "--vllm", OLD, "--", SMALL_MODEL, *extracting(2, 18, 33, 36))
+    assert_refused(finished, "36 does not exist", "0 to 30")
+    assert_refused(warm_cli("check", "--ignore", "padding-writ"), "'padding-write'?")
+
+
+def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
+    from ehs_repro.commands.check.remedies import SideEffects
+    from ehs_repro.commands.check.workloads import probes_for
+
+    def harms(*ids):
+        given = {
+            "enable_chunked_prefill": False,
+            "speculative_config": json.loads(extracting(*ids)[1]),
+        }
+
+        def run(case):
+            job = old.job("eager").model_copy(update={"case": case})
+            return old.run_all([job])["eager"]
+
+        probes = probes_for(plan_for(given).cases[-1], None)
+        return SideEffects(probes[1:], run).has({"enforce_eager": True})
+
+    assert (harms(0, 2), harms(1, 2)) == (True, False)
+
+
+def test_ids_keep_their_ends_and_their_order():
+    assert layers.mapped([30, 0, 15, 2], 30, 4) == [4, 0, 2, 1]
+    assert layers.mapped([2, 3], 30, 4) == [2, 3]
+    assert layers.thinned([*range(40)])[-2:] == [22, 39]
+
+
+def test_every_setting_that_is_dropped_is_listed():
+    given = {
+        "kv_cache_dtype": "fp8",
+        "compilation_config": {"splitting_ops": []},
+        "kv_transfer_config": {
+            "kv_connector": "ExampleHiddenStatesConnector",
+            "kv_role": "kv_both",
+        },
+        "tensor_parallel_size": 4,
+        "data_parallel_size": 8,
+        "decode_context_parallel_size": 2,
+        "seed": 1,
+    }
+    plan = plan_for(given)
+    assert plan.cases[0].engine["kv_cache_dtype"] == "fp8"
+    assert plan.parallelism == {"tensor_parallel_size": 2, "data_parallel_size": 2}
+    assert (plan.not_exercised, plan.without_effect) == (
+        [
+            "decode context parallelism (--decode-context-parallel-size 2)",
+            "--compilation-config splitting_ops",
+            "--kv-transfer-config kv_role",
+        ],
+        ["--seed"],
+    )
+    assert "No connector is configured" in plan_for({}).changes[1]
+
+
+def test_a_tolerance_lets_a_lossy_connector_pass_and_still_shows_a_shift(newest, write):
+    lossy = write(
+        "lossy.py",
+        "import torch\nfrom ehs_repro.worker.planting import alter_rows\n"
+        "alter_rows(lambda rows: rows.copy_(rows.to(torch.float8_e4m3fn)))",
+    )
+    assert newest.run("block-reuse", lossy).verdict == "fail"
+    assert newest.run("block-reuse", lossy, tolerance=0.1).verdict == "pass"
+    assert newest.run("block-reuse", lossy, "shift-rows", tolerance=0.1).verdict == "fail"

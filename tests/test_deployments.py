@@ -1,0 +1,109 @@
+"""Ranks and the server: what they listen on, what they leave behind, and their deadlocks."""
+
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ehs_repro.catalog import shipped
+
+from .helpers import SMALL_CASE, cli, is_running, start_cli, wait_for
+
+DEADLOCK = """
+import torch.distributed
+from vllm.distributed import get_tp_group
+from ehs_repro.worker.planting import alter_rows
+
+def meet_alone(rows):
+    if (rows[:, 0, :2] > 1).any() and get_tp_group().rank_in_group == 1:
+        get_tp_group().all_reduce(rows)
+
+alter_rows(meet_alone)
+"""
+RAISES = """
+from vllm.v1.worker.gpu_worker import Worker
+from ehs_repro.worker.planting import around
+
+around(Worker, "execute_model")(lambda run, own, *args: typo if own.rank else run(own, *args))
+"""
+TWO_RANKS = SMALL_CASE.replace("[engine]", "[engine]\ntensor_parallel_size = 2")
+FOR_EVER = """
+via = "server"
+requests = [{ prompt_len = 5, max_tokens = 30000 }]
+[engine]
+enforce_eager = true
+tensor_parallel_size = 2
+data_parallel_size = 2
+"""
+
+
+def test_a_deadlock_is_reported_with_each_ranks_stack(newest, write):
+    result = newest.run(write("case.toml", TWO_RANKS), write("alone.py", DEADLOCK))
+    (finding,) = result.findings
+    assert (finding.kind, [*finding.stacks]) == ("hang", ["0", "1"]), result.reason
+    assert any("in meet_alone" in frame for frame in finding.stacks["1"])
+    assert not any("in meet_alone" in frame for frame in finding.stacks["0"])
+
+
+def test_a_fault_of_a_patch_in_another_rank_is_still_the_patchs(newest, write):
+    result = newest.run(write("case.toml", TWO_RANKS), write("typo.py", RAISES))
+    assert (result.verdict, "A fault in a patch" in result.reason) == ("error", True), result.reason
+
+
+def test_stages_that_vllm_refuses_are_bad_input_unless_expected(newest, write):
+    text = (shipped.CASES / "pipeline-stages.toml").read_text()
+    result = newest.run(write("case.toml", text.replace('expect_refusal = "pipeline"', "")))
+    assert result.refused_keys == ["pipeline_parallel_size"]
+
+
+def test_stages_run_where_vllm_takes_them(newest, write):
+    case = 'model = "Qwen3ForCausalLM"\nlayers = []\n' + SMALL_CASE + "max_tokens = 3\n"
+    result = newest.run(
+        write("case.toml", case.replace("[engine]", "[engine]\npipeline_parallel_size = 2"))
+    )
+    assert result.verdict == "pass", result.reason
+
+
+def test_a_client_of_a_failing_disk_is_described(newest):
+    assert "still names a path" in newest.run("storage-full").notes[0]
+    assert "the engine stops" in newest.run("storage-forbidden").notes[0]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tmp_path, ending):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with start_cli("case", write("case.toml", FOR_EVER), "--work-dir", tmp_path) as run:
+        wait_for(
+            lambda: any(b"cache-written" in f.read_bytes() for f in tmp_path.rglob("events.jsonl"))
+        )
+        family = psutil.Process(run.pid).children(recursive=True)
+        listening = {
+            each.laddr.ip
+            for process in family
+            for each in process.net_connections()
+            if each.status == "LISTEN"
+        }
+        mapped = {Path(each.path) for process in family for each in process.memory_maps()}
+        run.send_signal(ending)
+        run.communicate(timeout=60)
+    assert (len(family) > 6, listening) == (True, {"127.0.0.1"})
+    wait_for(lambda: not any(is_running(process.pid) for process in family), 20)
+    assert mapped & set(Path("/dev/shm").iterdir()) - shared_memory == set()
+
+
+def test_a_report_for_upstream_has_a_script_that_fails_alike(warm_cli, write):
+    report = warm_cli("case", "abort-mid-prefill", "--issue").stdout
+    assert re.findall("^#### (.*)", report, re.MULTILINE) == [
+        "Symptom",
+        "Cause",
+        "Releases",
+        "To reproduce",
+    ]
+    script = report.partition("```python\n")[2].partition("```")[0]
+    assert "ehs_repro" not in script
+    assert "16 rows were saved for 60 tokens" in report
+    finished = cli("exec", "--", path := write("script.py", script))
+    assert (finished.returncode, "has 16 rows for 60 tokens" in finished.stdout) == (1, True)
+    assert cli("exec", "--patch", "save-computed-only", "--", path).returncode == 0

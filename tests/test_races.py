@@ -1,0 +1,89 @@
+"""The race checker, on real vLLM with one wait taken out at a time."""
+
+import pytest
+
+from ehs_repro.catalog import records, shipped
+from ehs_repro.catalog.loading import load_case
+
+from .helpers import SCRIPTS, cli, stable
+
+CONNECTOR = "example_hidden_states_connector.py"
+# By wait, what the finding has to name.
+WAITS = {
+    "skip-stream-wait": ("extract_hidden_states.py", CONNECTOR),
+    "skip-writer-wait": ("the host's read", CONNECTOR),
+    "ready-record": ("extract_hidden_states.py", CONNECTOR),
+    "done-record": ("the host's read", CONNECTOR),
+    "done-query": ("the default stream's write", CONNECTOR),
+    "done-answer": ("the default stream's write", CONNECTOR),
+    "output-wait": ("the host's read", "async_utils.py"),
+    "output-stream": ("the default stream's write", "async_utils.py"),
+    "one-buffer": ("the host's write", "buffer_utils.py"),
+}
+
+
+@pytest.fixture
+def without(write):
+    def patch(wait):
+        text = f"WAIT = {wait!r}\n" + (SCRIPTS / "missing_waits.py").read_text()
+        return wait if wait in shipped.patch_files() else write(f"{wait}.py", text)
+
+    return patch
+
+
+def races_of(result):
+    return [finding for finding in result.findings if finding.kind == "stream-race"]
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_each_missing_wait_is_found(newest, without, wait):
+    result = newest.run("race-arrivals", without(wait))
+    messages = [race.message for race in races_of(result)]
+    assert any(all(part in each for part in WAITS[wait]) for each in messages), result.reason
+
+
+@pytest.mark.parametrize("wait", [None, "skip-stream-wait", "output-wait", "one-buffer"])
+def test_it_is_found_on_two_ranks_too(newest, write, without, wait):
+    text = (shipped.CASES / "race-arrivals.toml").read_text() + "tensor_parallel_size = 2\n"
+    result = newest.run(write("two.toml", text), *[without(wait)] if wait else [])
+    assert result.verdict == ("fail" if wait else "pass"), result.reason
+    assert all(race.other_order == "not-played" for race in races_of(result))
+    assert (0 in {race.rank for race in races_of(result)}) == bool(wait)
+
+
+def test_it_is_found_under_data_parallelism(newest):
+    job = newest.job("data-rank-padding", "skip-writer-wait")
+    job.case.races = True
+    assert {race.rank for race in races_of(*newest.run_all([job]).values())} == {0, 1}
+
+
+def test_without_the_checker_the_same_fault_passes(newest):
+    job = newest.job("race-arrivals", "skip-stream-wait")
+    job.case.races = False
+    assert newest.run_all([job])["race-arrivals"].verdict == "pass"
+
+
+def test_the_other_order_shows_the_rows_that_change(old):
+    (race,) = old.run("race-slot-mapping").findings
+    assert (race.other_order, race.request, race.rows) == ("harmful", 0, list(range(8)))
+
+
+@pytest.mark.parametrize("name", ["race-slot-mapping", "race-reused-block", "race-async-buffers"])
+def test_the_old_releases_races_go_with_their_fixes(old, name):
+    result = old.run(name, records.bug(load_case(name).case.bugs[0].name).fix)
+    assert result.verdict == "pass", result.reason
+
+
+def test_twenty_runs_find_the_same(old):
+    jobs = [old.job("race-async-buffers").model_copy(update={"name": str(n)}) for n in range(20)]
+    first, *others = (stable(result)["findings"] for result in old.run_all(jobs, 4).values())
+    assert (len(first), others) == (3, [first] * 19)
+
+
+def test_a_script_is_checked_under_exec():
+    finished = cli("exec", "--races", "--", script := SCRIPTS / "stream_orders.py")
+    lines = script.read_text().splitlines()
+    racing = {number for number, line in enumerate(lines, 1) if line.endswith("# races")}
+    told = [line for line in finished.stderr.splitlines() if line.startswith("stream-race")]
+    assert finished.returncode == 1, finished.stderr
+    assert {int(line.partition(".py:")[2].split()[0]) for line in told} == racing, finished.stderr
