@@ -8,8 +8,11 @@ inputs:
   base:
     description: The release whose environment a wheel or checkout runs over. Default, the nearest.
     default: ""
+  command:
+    description: run-all, models or check.
+    default: run-all
   arguments:
-    description: More arguments for run-all, such as case names, split at white space.
+    description: More arguments for the command, split at white space. Quotes group, as in a shell.
     default: ""
 
 outputs:
@@ -40,6 +43,7 @@ runs:
       shell: bash
       env:
         INPUT_VLLM: ${{ inputs.vllm }}
+        INPUT_COMMAND: ${{ inputs.command }}
         INPUT_ARGUMENTS: ${{ inputs.arguments }}
         RELEASE: ${{ steps.install.outputs.release }}
       run: '"$GITHUB_ACTION_PATH/scripts/action" run'

@@ -1,8 +1,10 @@
 """A package index whose wheels of `vllm` hold nothing that runs, so no verdict comes from one."""
 
+import html
 import http.server
 import threading
 import zipfile
+from urllib.parse import quote
 
 from ehs_repro.targets import environments
 
@@ -11,14 +13,16 @@ class PackageIndex(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         self.wheels = folder / "vllm"
         self.wheels.mkdir()
+        self.pythons, self.refusal = {}, None
         self.stalled, self.go_on = threading.Event(), threading.Event()
         self.go_on.set()
         super().__init__(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=folder))
 
-    def add(self, *releases):
+    def add(self, *releases, tag="py3-none-any", python=""):
         for release in releases:
+            self.pythons[name := f"vllm-{release}-{tag}.whl"] = python
             info = f"vllm-{release}.dist-info"
-            with zipfile.ZipFile(self.wheels / f"vllm-{release}-py3-none-any.whl", "w") as wheel:
+            with zipfile.ZipFile(self.wheels / name, "w") as wheel:
                 wheel.writestr("vllm/__init__.py", "raise ImportError('not vLLM')")
                 wheel.writestr("vllm/ballast", bytes(1 << 20))
                 wheel.writestr(
@@ -39,7 +43,18 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         if environments.present():
             self.server.stalled.set()
             self.server.go_on.wait(120)
-        super().do_GET()
+        if self.server.refusal:
+            self.send_error(self.server.refusal)
+        else:
+            super().do_GET()
+
+    def list_directory(self, path):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+        for name, python in self.server.pythons.items():
+            needs = f'data-requires-python="{html.escape(python)}"' * bool(python)
+            self.wfile.write(f'<a href="{quote(name)}" {needs}>{name}</a>'.encode())
 
     def log_message(self, *args):
         pass

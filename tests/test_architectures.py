@@ -27,10 +27,13 @@ def test_the_tolerance_tells_a_wrong_layer_a_lost_residual_and_a_shifted_row(nam
     (prompt,) = model.prompts(case.requests, 0)
     right = model.states(prompt, list(range(model.num_layers + 1)))
     later, earlier = right[:, 1:], right[:, :-1]
-    assert not model.differs(right.to(model.dtype), right).any()
-    assert model.differs(earlier, later).any(dim=0).all()
-    assert model.differs(later - earlier, later).any(dim=0).all()
-    assert model.differs(right.roll(1, dims=0), right).any(dim=1).all()
+    seen = {
+        "rounding": model.differs(right.to(model.dtype), right).any(),
+        "wrong layer": model.differs(earlier, later).any(dim=0).all(),
+        "lost residual": model.differs(later - earlier, later).any(dim=0).all(),
+        "shifted row": model.differs(right.roll(1, dims=0), right).any(dim=1).all(),
+    }
+    assert [fault for fault in seen if seen[fault]] == [*seen][1:]
 
 
 def models(warm_cli, *arguments):

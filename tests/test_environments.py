@@ -1,16 +1,26 @@
 """Installing and removing environments, against a small package index on loopback."""
 
 import functools
+import os
 import resource
 import signal
 import subprocess
+import sys
 
 import pytest
+from packaging.version import Version
 
 from ehs_repro.commands.matrix import _expand
 from ehs_repro.errors import InputError
 from ehs_repro.reports.console import progress
-from ehs_repro.targets import budget, environments
+from ehs_repro.targets import (
+    NEWEST_TESTED,
+    budget,
+    environments,
+    index,
+    index_settings,
+    open_target,
+)
 
 from .helpers import COMMAND, assert_refused, cli, start_cli
 
@@ -109,3 +119,51 @@ def test_a_range_is_the_final_releases_of_the_users_index(package_index):
     assert _expand([">=0.30,<0.32"]) == ["0.30.0", "0.30.1", "0.31.0"]
     assert _expand(["0.29..0.30"]) == ["0.29.0", "0.30.0", "0.30.1"]
     assert _expand(["0.29..0.30.0"]) == ["0.29.0", "0.30.0"]
+
+
+def test_a_release_is_installed_on_a_python_that_its_metadata_allows(package_index):
+    package_index.add("0.30.0", python=">=3.11,<3.13")
+    assert index.python_for(Version("0.30.0")) == ">=3.11,<3.13"
+
+
+def test_latest_stops_where_this_machine_cannot_install_the_newest(package_index):
+    package_index.add("0.30.0")
+    package_index.add("0.31.0", tag="cp38-abi3-manylinux_2_99_x86_64")
+    assert_refused(cli("exec", "--vllm", "latest", *SHOW), "0.31.0 for this machine", "2_99")
+    assert _expand(["0.30..0.31"]) == ["0.30.0"]
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_an_index_that_refuses_us_is_not_taken_for_an_empty_one(package_index, status):
+    package_index.refusal = status
+    assert_refused(cli("exec", "--vllm", "0.30.0", *SHOW), str(status), "credentials")
+
+
+def test_a_local_version_counts_as_its_release(package_index):
+    package_index.add("0.21.0", "0.22.0+cu129")
+    assert _expand(["0.21..0.22"]) == _expand(["0.21..0.22.0+cu129"]) == ["0.21.0", "0.22.0"]
+
+
+def test_pips_extra_index_is_asked_and_installed_from(package_index, monkeypatch, write):
+    package_index.add("0.30.0")
+    url = os.environ["UV_DEFAULT_INDEX"]
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    settings = write("pip.conf", f"[global]\nindex-url = {url}/empty\nextra-index-url = {url}\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(settings.parent))
+    for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
+    assert cli("exec", "--vllm", "latest", *SHOW).stdout == "0.30.0\n"
+
+
+def test_pips_certificate_reaches_uv(monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("PIP_CERT", "company.pem")
+    assert index_settings.uv_variables()["SSL_CERT_FILE"] == "company.pem"
+
+
+def test_a_checkout_of_the_release_beside_the_harness_installs_nothing(package_index, write):
+    write("tree/vllm/__init__.py", "")
+    root = write("tree/PKG-INFO", f"Version: {NEWEST_TESTED}\n").parent
+    with open_target(str(root), None, progress) as target:
+        assert (str(target.python), environments.present()) == (sys.executable, [])

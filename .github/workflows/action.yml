@@ -1,6 +1,10 @@
 name: action
 
-on: [pull_request]
+# A pull request can restore only its own caches and those of its base branch.
+on:
+  pull_request:
+  push:
+    branches: [main]
 
 jobs:
   known-bugs:

@@ -32,17 +32,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "check": check.check,
+    "models": models.models,
+    "layers": layers.layers,
+    "audit": audit.audit,
     "run-all": run_all.run_all,
     "case": case.case,
     "list": list_cases.list_cases,
-    "models": models.models,
+    "exec": exec_script.exec_script,
     "matrix": matrix.matrix,
     "bisect": bisect.bisect,
     "hunt": hunt.hunt,
-    "check": check.check,
-    "exec": exec_script.exec_script,
-    "audit": audit.audit,
-    "layers": layers.layers,
     "envs": envs.envs,
 }
 _PORTABLE = ("list", "layers", "audit")

@@ -27,7 +27,7 @@ def run_bisect(
     if passing == failing:
         raise InputError(f"--good and --bad are both {passing}.")
     older, newer = sorted((passing, failing))
-    releases = [older, *index.releases(SpecifierSet(f">={older},!={older},<{newer}")), newer]
+    releases = [older, *index.releases(SpecifierSet(f">{older.public},<{newer.public}")), newer]
     budget.check([str(release) for release in releases])
     results: dict[Version, Result] = {}
 

@@ -33,6 +33,8 @@ def apply_expectation(result: Result, case: Case, release: str) -> Result:
     known = case.known_failures(release)
     if not known or result.verdict == "error":
         return result
+    if result.verdict == "skip" and case.has_architecture:
+        return result  # Whether there is a reference depends on the Transformers beside vLLM.
     if result.verdict != "fail":
         return result.model_copy(update={"expectation": "missing"})
     shown = {each.name for each in known if any(map(each.symptom.matches, result.findings))}

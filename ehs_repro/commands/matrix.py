@@ -73,6 +73,7 @@ def _specifier(text: str) -> SpecifierSet:
     low, dots, high = text.partition("..")
     if not dots:
         return SpecifierSet(text)
+    low, high = Version(low).public, Version(high).public
     *first, last = Version(high).release
     end = f"<={high}" if first[1:] else "<" + ".".join(map(str, [*first, last + 1]))
     return SpecifierSet(f">={low},{end}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from ..errors import InputError
-from . import checkouts, environments, index
+from . import checkouts, environments, index, slim
 from .environments import Progress
 
 NEWEST_TESTED = "0.35.0"
@@ -59,10 +59,7 @@ def open_target(
         with (
             checkouts.unpacked(Path(vllm)) as source,
             open_target(
-                None if python else base or checkouts.nearest_release(source),
-                python,
-                progress,
-                full=full,
+                None if python else _release_under(source, base, full), python, progress, full=full
             ) as under,
             checkouts.overlay(source, under.python) as overlay,
         ):
@@ -75,6 +72,13 @@ def open_target(
     else:
         with environments.using(release_for(vllm), progress, full) as interpreter:
             yield _installed(interpreter)
+
+
+def _release_under(source: Path, base: str | None, full: bool) -> str | None:
+    """None where the vLLM beside the harness will do."""
+    release = base or checkouts.nearest_release(source)
+    too_slim = full and slim.is_slim(Path(sys.prefix))
+    return None if release == environments.beside() and not too_slim else release
 
 
 def _find_interpreter(given: str) -> Path:

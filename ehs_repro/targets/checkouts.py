@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..errors import InputError
@@ -51,10 +52,12 @@ def stated_version(root: Path) -> Version | None:
 
 def nearest_release(root: Path) -> str:
     stated = stated_version(root)
-    if stated and environments.is_installed(stated.base_version):
-        return stated.base_version
-    if stated and (release := index.newest_matching(f"<={stated.base_version}")):
-        return str(release)
+    if stated:
+        release = stated.base_version
+        if release == environments.beside() or environments.is_installed(release):
+            return release
+        if earlier := index.releases(SpecifierSet(f"<={release}")):
+            return str(earlier[-1])
     raise InputError(
         f"{root} has no tag or version that says which release is nearest. "
         "Fetch its tags, or name the release with --base."

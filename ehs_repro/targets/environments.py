@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
@@ -34,6 +35,13 @@ def path_of(release: str) -> Path:
 def is_installed(release: str) -> bool:
     folder = path_of(release)
     return (folder / _COMPLETE).exists() and (folder / "bin" / "python").exists()
+
+
+def beside() -> str | None:
+    """The release that is installed with the harness itself."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("vllm")
+    return None
 
 
 def _can_be_slim(release: str) -> bool:
@@ -115,12 +123,12 @@ def _requirements(release: Version, folder: Path) -> list[object]:
 def _install(release: str, progress: Progress, full: bool) -> None:
     folder, version = path_of(release), Version(release)
     shutil.rmtree(folder, ignore_errors=True)
-    index.require(release)
+    python = index.python_for(version)
     require_room(release, full)
     size = f"up to {install_bytes(release, full) // GIGABYTE} GB"
     try:
         with progress(f"Installing vLLM {release} into {folder} ({size}).") as show:
-            run_uv("venv", "--no-project", "--python", index.python_for(version), folder)
+            run_uv("venv", "--no-project", "--python", python, folder)
             if full:
                 install = ["pip", "install", "--python", folder, "--compile-bytecode"]
                 run_uv(*install, f"vllm=={release}", *_requirements(version, folder), on_line=show)

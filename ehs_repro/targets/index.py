@@ -1,12 +1,25 @@
-"""Which releases of vLLM the package index has."""
+"""Which releases of vLLM the package index has, and which Pythons each runs on here."""
 
-import re
+import os
+import ssl
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from packaging.specifiers import SpecifierSet
+from packaging import tags
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from ..errors import InputError
-from .uv import UvError, run_uv
+from . import index_settings
+
+if TYPE_CHECKING:
+    from unearth import Link, PackageFinder
+
+_PYTHONS = range(10, 20)  # Minor versions. The worker needs 3.10.
+Wheels = dict[Version, list["Link"]]
 
 
 def parse_release(text: str) -> Version:
@@ -18,44 +31,113 @@ def parse_release(text: str) -> Version:
         ) from error
 
 
-def python_for(release: Version) -> str:
-    """The Pythons that this release has wheels for, as uv's --python reads them."""
-    return ">=3.10,<3.12" if release < Version("0.7") else ">=3.10,<3.14"
+def finder(no_binary: tuple[str, ...] = ()) -> "PackageFinder":
+    from unearth import PackageFinder
+    from unearth.auth import MultiDomainBasicAuth
+    from unearth.fetchers import PyPIClient
+
+    chosen = index_settings.indexes()
+    urls = [chosen.main or PackageFinder().sources[0]["url"], *chosen.extra]
+    trust = ssl.create_default_context(cafile=index_settings.certificate())
+    session: Any = PyPIClient(
+        verify=trust, trusted_hosts=index_settings.trusted_hosts(), timeout=60
+    )
+    session.auth = MultiDomainBasicAuth(prompting=False, index_urls=urls)
+    return PackageFinder(session, index_urls=urls, no_binary=no_binary)
 
 
-def newest_matching(specifier: str) -> Version | None:
-    """uv has no command that lists versions, but its resolver honours every index setting."""
-    options = ["--no-deps", "--no-header", "--only-binary", ":all:", "--python-version", "3.11"]
+def _files() -> Iterator["Link"]:
+    """Page by page, since the finder only logs an index that refuses us."""
+    from httpx2 import HTTPError
+    from unearth import Link, collector
+
     try:
-        pinned = run_uv("pip", "compile", "-", *options, stdin=f"vllm{specifier}")
-    except UvError as error:
-        if "No solution found" in str(error):
-            return None
-        raise InputError(f"The package index could not be asked for vLLM: {error}") from error
-    found = re.search(r"^vllm==(\S+)", pinned, re.MULTILINE)
-    return Version(found[1]) if found else None
+        asking = finder()
+    except (OSError, ValueError) as error:
+        raise InputError(f"The package index's settings cannot be used: {error}") from error
+    for source in asking.sources:
+        url = f"{source['url'].rstrip('/')}/vllm/"
+        page = Link.from_path(os.path.abspath(url)) if "://" not in url else Link(url)  # noqa: PTH100
+        try:
+            if page.is_file:
+                if page.file_path.is_dir():
+                    yield from collector.collect_links_from_location(asking.session, page, True)
+                continue
+            listed = collector.fetch_page(asking.session, page)
+        except (collector.LinkCollectError, HTTPError) as error:
+            if "(404)" in str(error):
+                continue
+            hint = (
+                " Check its credentials." if "(401)" in str(error) or "(403)" in str(error) else ""
+            )
+            raise InputError(
+                f"The package index at {page.redacted} could not be asked for vLLM: {error}.{hint}"
+            ) from error
+        is_json = "json" in listed.content_type
+        yield from (collector.parse_json_response if is_json else collector.parse_html_page)(listed)
 
 
-def latest() -> str:
-    if release := newest_matching(""):
-        return str(release)
-    raise InputError("The package index has no vLLM wheel for this machine.")
+def _wheels() -> Wheels:
+    found: Wheels = defaultdict(list)
+    for link in _files():
+        with suppress(InvalidWheelFilename, InvalidVersion):
+            found[Version(parse_wheel_filename(link.filename)[1].public)].append(link)
+    return found
 
 
-def resolve(text: str) -> Version:
-    return parse_release(latest() if text == "latest" else text)
+def _pythons(wheels: list["Link"]) -> list[int]:
+    """Those for which one of the wheels suits this machine."""
+
+    def suits(wheel: "Link", minor: int) -> bool:
+        python, name = (3, minor), f"cp3{minor}"
+        here = [*tags.cpython_tags(python, [name]), *tags.compatible_tags(python, name)]
+        with suppress(InvalidSpecifier):
+            if f"3.{minor}.99" not in SpecifierSet(wheel.requires_python or ""):
+                return False
+        return not parse_wheel_filename(wheel.filename)[3].isdisjoint(here)
+
+    return [minor for minor in _PYTHONS if any(suits(wheel, minor) for wheel in wheels)]
+
+
+def _require(release: Version, wheels: Wheels) -> list[int]:
+    own = wheels.get(Version(release.public), [])
+    if pythons := _pythons(own):
+        return pythons
+    platforms = {tag.platform for wheel in own for tag in parse_wheel_filename(wheel.filename)[3]}
+    others = f" Its wheels are for {', '.join(sorted(platforms))}." if own else ""
+    raise InputError(f"The package index has no wheel of vLLM {release} for this machine.{others}")
 
 
 def require(release: str) -> None:
-    if newest_matching(f"=={release}") is None:
-        raise InputError(f"The package index has no wheel of vLLM {release} for this machine.")
+    _require(Version(release), _wheels())
+
+
+def python_for(release: Version) -> str:
+    """The Pythons that this release has wheels for, as uv's --python reads them."""
+    pythons = _require(release, _wheels())
+    # The dependencies of that day have no wheels for later Pythons, whatever vLLM declares.
+    last = min(pythons[-1], 11) if release < Version("0.7") else pythons[-1]
+    return f">=3.{pythons[0]},<3.{last + 1}"
+
+
+def _final(wheels: Wheels) -> list[Version]:
+    offered = [release for release, own in wheels.items() if not all(w.is_yanked for w in own)]
+    return sorted(release for release in offered if not release.is_prerelease)
+
+
+def latest() -> Version:
+    """Never an older release in place of one that this machine cannot install."""
+    if not (final := _final(wheels := _wheels())):
+        raise InputError("The package index has no wheel of vLLM.")
+    _require(final[-1], wheels)
+    return final[-1]
+
+
+def resolve(text: str) -> Version:
+    return latest() if text == "latest" else parse_release(text)
 
 
 def releases(specifier: SpecifierSet) -> list[Version]:
-    """The final releases in a range, oldest first."""
-    found: list[Version] = []
-    bounded = specifier
-    while release := newest_matching(str(bounded)):
-        found.append(release)
-        bounded = specifier & f"<{release}"
-    return [release for release in reversed(found) if not release.is_prerelease]
+    """The final releases in a range that suit this machine, oldest first."""
+    wheels = _wheels()
+    return [release for release in specifier.filter(_final(wheels)) if _pythons(wheels[release])]

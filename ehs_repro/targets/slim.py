@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -64,3 +65,7 @@ def _link_placeholders(packages: Path) -> None:
         for name in set(_MISSING.findall(listed)) - {"libcuda.so.1"}:
             if not name.startswith("libcudart"):
                 (packages / "torch/lib" / name).symlink_to("libtorch_global_deps.so")
+
+
+if __name__ == "__main__":  # For scripts/setup.
+    install(Path(sys.prefix), sys.argv[1], lambda line: None)

@@ -1,9 +1,10 @@
 """Architectures, ranks and the race checker."""
 
-import json
 import statistics
 import time
 from pathlib import Path
+
+from writing import pages
 
 from .timing import EHS_REPRO, Rows, report, seconds
 
@@ -15,7 +16,7 @@ def measure_models(scratch: Path) -> Rows:
     started = time.perf_counter()
     swept = report("models")
     taken = time.perf_counter() - started
-    Path("models.json").write_text(json.dumps(swept))  # For scripts/write-docs.
+    pages.write_grid(swept)  # The sweep is too long to run twice.
     judged = sorted((each for each in swept["results"] if each["ids"]), key=lambda r: r["seconds"])
     times = [each["seconds"] for each in judged]
     yield [f"The whole sweep, with {len(judged)} verdicts", f"{taken:.0f} s"]

@@ -56,7 +56,11 @@ def measure(scratch: Path) -> Rows:
     yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
     plain = Session(RunOptions(work_dir=scratch))
     with plain.workers(TargetOptions(OLD)) as workers:
-        shipped = functools.partial(matching_case, shipped=shipped_cases())
+        cases = shipped_cases()
+
+        def shipped(bug: Bug) -> str | None:
+            return matching_case(bug, cases, OLD)[0]
+
         by_seed = [_hunt_for({*_BUGS}, shipped, plain, workers, seed) for seed in _SEEDS]
     for name in _BUGS:
         yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]

@@ -9,11 +9,9 @@ from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
-from unearth import PackageFinder
-
 from ehs_repro.reports.documents import markdown_table
 from ehs_repro.system.files import cache_root
-from ehs_repro.targets.uv import pip_index
+from ehs_repro.targets import index
 
 FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
 OUTCOMES = ("passed", "failed", "skipped", "needs a download")
@@ -25,7 +23,7 @@ def downloaded_tests() -> Path:
     root = cache_root() / "upstream" / release
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
-        finder = PackageFinder(index_urls=filter(None, [pip_index()]), no_binary=["vllm"])
+        finder = index.finder(no_binary=("vllm",))
         found = finder.find_best_match(f"vllm=={release}").best
         if found is None:
             sys.exit(f"error: the package index has no source distribution of vLLM {release}.")

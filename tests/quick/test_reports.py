@@ -95,13 +95,21 @@ def test_the_released_json_keys_are_all_there():
     assert set(request_keys.split()) <= set(RequestResult.model_fields)
 
 
+def without_added_keys(value, released):
+    if isinstance(released, dict):
+        return {key: without_added_keys(value[key], released[key]) for key in released}
+    if isinstance(released, list):
+        return [without_added_keys(*pair) for pair in zip(value, released, strict=True)]
+    return value
+
+
 def test_a_released_report_opens_whole():
     released = json.loads((RELEASED / "report.json").read_text())
     results = [Result(**fields) for fields in released["results"]]
     again = json.loads(documents.as_json(released["vllm"], results))
     assert (again["schema"], again["vllm"]) == (released["schema"], released["vllm"])
     for before, after in zip(released["results"], again["results"], strict=True):
-        assert {key: after[key] for key in before} == before
+        assert without_added_keys(after, before) == before
 
 
 def test_a_summary_shows_each_kind_before_any_repeat():
@@ -124,3 +132,10 @@ def test_the_docs_list_every_case_and_patch():
 
     page = (ROOT / "docs/cases.md").read_text()
     assert [n for n in shipped.case_files() | shipped.patch_files() if f"`{n}`" not in page] == []
+
+
+def test_the_page_of_bugs_is_what_the_records_say(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from writing.pages import bugs_text
+
+    assert bugs_text() in (ROOT / "docs/bugs.md").read_text(), "run scripts/write-docs bugs"

@@ -8,7 +8,8 @@ _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor
 
 def word(token: int) -> str:
     """No word is a part of another."""
-    return f"t{token}x"
+    # The server refuses more text than the longest word times its limit, and spaces count.
+    return f"t{token}x" if token else "t00000000x"
 
 
 def text_of(tokens: Iterable[int]) -> str:

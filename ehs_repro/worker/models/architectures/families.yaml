@@ -95,6 +95,8 @@ Gemma4ForConditional:
   processor: {image_processor: {max_soft_tokens: 70}}
 HunYuan:
   checkpoint: {text: {head_dim: 128}}
+HunYuanMoE:
+  checkpoint: {text: {num_experts: 64, moe_topk: 8}}
 MuseGlimmer:
   shrunk: {out_hidden_size: 512}
 Aria|GraniteDocling|OmniASR|VibeVoice:

@@ -65,7 +65,8 @@ class Architecture(Model):
                 )
         self.tolerance = _WITH_AN_FP8_CACHE if is_lossy else _TOLERANCES[self.dtype]
         self._computed = functools.lru_cache(16)(self._compute)
-        self._computed((1, 2, 3))  # Before vLLM has the chance to be blamed.
+        states, _ = self._compute((1, 2, 3))  # Before vLLM has the chance to be blamed.
+        weights.balance_embeddings(self._model, states)
 
     def _check_window(self, case: Case) -> None:
         """Past it, an indexer in fp8 and one in float32 choose other keys, and both are right."""

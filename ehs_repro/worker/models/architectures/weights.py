@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from .blueprint import Blueprint, CannotBuildError, change
 
 _MOST_PARAMETERS = 30_000_000
+_LEAST_SHARE = 0.3
 _SPREAD = 0.09  # About one over the root of the hidden size, so that a product keeps its size.
 
 
@@ -38,6 +40,13 @@ def seeded(blueprint: Blueprint) -> Any:
         elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
             weight.copy_(torch.rand(weight.shape).argsort())
     return model
+
+
+def balance_embeddings(model: Any, states: torch.Tensor) -> None:
+    """Beside a far larger first layer, their loss from the residual would pass for rounding."""
+    share = float(states[:, 0].norm() / states[:, 1].norm())
+    if 0 < share < _LEAST_SHARE:
+        model.get_input_embeddings().weight *= 2 ** math.ceil(math.log2(_LEAST_SHARE / share))
 
 
 def save(model: Any, blueprint: Blueprint, folder: Path) -> None:
