@@ -58,10 +58,8 @@ def test_dense_and_expert_models_run_on_the_old_release(warm_cli):
 
 def test_a_users_config_keeps_its_pattern_of_layers(warm_cli, tmp_path):
     kinds = ["full_attention"] * 30 + ["sliding_attention"] * 2
-    config = transformers.Qwen3Config(
-        layer_types=kinds, use_sliding_window=True, sliding_window=512
-    )
-    config.architectures = ["Qwen3ForCausalLM"]
+    config = transformers.Olmo3Config(layer_types=kinds, sliding_window=512)
+    config.architectures = ["Olmo3ForCausalLM"]
     config.save_pretrained(tmp_path)
     finished, _ = models(warm_cli, tmp_path, "--work-dir", tmp_path)
     shrunk = json.loads(next(tmp_path.rglob("model/config.json")).read_text())

@@ -31,7 +31,9 @@ def _groups(
             marks = np.frombuffer(read(file), MARK)
             wanted = (marks[key] != 0) & (marks[key] % np.uint64(passes) == share)
             for finding in file.findings:
-                if finding.kind in _DAMAGING:
+                if finding.kind == "zero-layer":
+                    wanted[:] = False
+                elif finding.kind in _DAMAGING:
                     wanted[[row for row in finding.rows if row < len(wanted)]] = False
             part = np.zeros(np.count_nonzero(wanted), _ROW)
             part[list(MARK.names or ())], part["file"], part["row"] = (

@@ -48,7 +48,11 @@ torch.ops._C.rms_norm(kept[None], torch.ones(1, 8, device="cuda"), None, 1e-6)  
 
 read_on_the_side().record_stream(side)
 torch.empty(8, device="cuda")
-read_on_the_side()
+freed = torch.ones(8, device="cuda")
+side.wait_stream(main)
+with side:
+    freed.sum()
+del freed
 torch.empty(8, device="cuda")  # races
 
 host = torch.zeros(8, pin_memory=True)

@@ -15,6 +15,7 @@ from ...reports.console import console_beside, err, write_report
 from ...reports.terminal import say
 from ...results import Result
 from ...runner.architectures import run_with_control
+from ...runner.cases import run_job
 from ...runner.questions import parse_serve_arguments, survey
 from ...runner.workers import Workers
 from ...searches import Bug, Checked, Reported, Tally
@@ -49,6 +50,11 @@ class _Check:
     def run(self, case: Case) -> Result:
         job = self.session.job(self.workers, "check", case)
         return run_with_control(self.workers, job, self.session.options.timeout).result
+
+    def _run_as_written(self, case: Case) -> Result:
+        """With no race checker unless the case has it: one bug's remedy need not cure the races."""
+        job = self.session.job(self.workers, "remedy", case).model_copy(update={"case": case})
+        return run_job(self.workers, job, self.session.options.timeout).result
 
     def _accepted_plan(self) -> Plan:
         chosen, depth = self.session.connector, self.model.depth if self.model else None
@@ -90,14 +96,16 @@ class _Check:
         self.plan.not_exercised += ["the model's quantization"] * model.is_quantized
 
     def with_remedies(self, reported: list[Reported]) -> list[Reported]:
-        harm = SideEffects(probes_for(self.plan.cases[-1], self.architecture), self.run)
+        run = self._run_as_written
+        harm = SideEffects(probes_for(self.plan.cases[-1], self.architecture), run)
 
         def with_remedy(found: Reported) -> Reported:
             if found.is_ignored:
                 return found
-            return replace(
-                found, avoid=find_remedy(found.bug.case, found.bug.result, self.run, harm)
-            )
+            bug = found.bug
+            race = bug.finding if bug.finding.kind == "stream-race" else None
+            case = bug.case.model_copy(update={"races": bool(race)})
+            return replace(found, avoid=find_remedy(case, bug.result, run, harm, race))
 
         with ThreadPoolExecutor(self.session.options.at_once) as pool:
             return list(pool.map(with_remedy, reported))

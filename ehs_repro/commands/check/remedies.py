@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...cases import Case
-from ...results import Result
-from ..hunt.bugs import root_findings
+from ...results import Finding, Result
+from ..hunt.bugs import root_findings, same_kind
 from ..hunt.shrink import with_settings
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
@@ -49,19 +49,30 @@ class SideEffects:
 
 
 def find_remedy(
-    case: Case, failure: Result, run: Callable[[Case], Result], harm: SideEffects
+    case: Case,
+    failure: Result,
+    run: Callable[[Case], Result],
+    harm: SideEffects,
+    race: Finding | None = None,
 ) -> list[str]:
-    """The first flag, or else pair of flags, under which the case passes."""
+    """The first flag, or else pair of flags, under which the case passes or its race is gone."""
+
+    def is_cured(result: Result) -> bool:
+        only_races = {each.kind for each in result.findings} == {"stream-race"}
+        return result.verdict == "pass" or bool(race and only_races and not same_kind(race, result))
+
     relevant = [
         flags
         for flags, settings in _REMEDIES.items()
         for name, value in settings.items()
         if case.engine.get(name) != value and _REMOVES[name].intersection(failure.edges)
     ]
+    if race and case.engine.get("async_scheduling") is not False:
+        relevant = [*dict.fromkeys([("--no-async-scheduling",), *relevant])]
     if len(case.requests) > 1 and case.engine.get("max_num_seqs") != 1:
         relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
     for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
         settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
-        if run(with_settings(case, settings)).verdict == "pass" and not harm.has(settings):
+        if is_cured(run(with_settings(case, settings))) and not harm.has(settings):
             return [word for flags in chosen for word in flags]
     return []

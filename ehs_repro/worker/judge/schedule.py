@@ -63,7 +63,7 @@ class ScheduleJudge:
             reach("late-arrival", record)
         if len(record.prompt) % size in (0, 1, size - 1):
             reach("block-edge", record)
-        if span.end == 1:
+        if span.end == 1 or (span.start, len(record.prompt)) == (0, 1):  # It may get a draft.
             reach("one-token-prompt", record)
             # A block that attention had last may have been zeroed, and holds no old state.
             for index, last in enumerate(span.last_groups):
