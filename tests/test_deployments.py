@@ -107,3 +107,13 @@ def test_a_report_for_upstream_has_a_script_that_fails_alike(warm_cli, write):
     finished = cli("exec", "--", path := write("script.py", script))
     assert (finished.returncode, "has 16 rows for 60 tokens" in finished.stdout) == (1, True)
     assert cli("exec", "--patch", "save-computed-only", "--", path).returncode == 0
+
+
+def test_a_dummy_batch_is_not_taken_for_a_requests_recurrent_state(newest, write):
+    text = """
+model = "hybrid"
+requests = [{ prompt_len = 2 }]
+engine = { data_parallel_size = 2, async_scheduling = true, enforce_eager = true }
+"""
+    result = newest.run(write("case.toml", text))
+    assert (result.verdict, "dummy-batch" in result.edges) == ("pass", True), result.reason

@@ -99,3 +99,17 @@ def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_pat
     finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--", *arguments)
     assert_refused(finished, "cannot be checked", "compilation_config")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_prefix_hit_on_gdn_is_given_a_cache_mode_that_gdn_has(old, write):
+    text = """
+model = "gdn"
+needs = ["prefix-hit"]
+requests = [
+    { prompt_len = 70 },
+    { prompt_len = 75, arrive_step = 9, shares_prefix = { request = 0, tokens = 70 } },
+]
+engine = { enable_prefix_caching = true, enable_chunked_prefill = true, enforce_eager = true }
+"""
+    result = old.run(write("case.toml", text))
+    assert result.verdict == "pass", result.reason

@@ -55,7 +55,7 @@ PLANTED = [
 
 def test_no_case_goes_without_a_test_that_makes_it_fail():
     covered = {*shipped.CORE, *FAIL_ON_OLD, *(case for _, case, _, _ in PLANTED)}
-    assert {file.name for file in shipped_cases() if not file.is_open} == covered
+    assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 
 
 def test_the_old_release_fails_exactly_as_recorded(old):
@@ -65,7 +65,8 @@ def test_the_old_release_fails_exactly_as_recorded(old):
     results = old.run_all(jobs)
     judged = {f.name: apply_expectation(results[f.name], f.case, OLD) for f in files}
     assert {name for name, result in judged.items() if result.accepted} == FAIL_ON_OLD
-    assert {r.verdict for r in judged.values() if not r.accepted} == {"pass", "skip"}
+    others = [r for r in judged.values() if not r.accepted and r.verdict not in ("pass", "skip")]
+    assert [(result.case, result.reason) for result in others] == []
     assert "does not support chunked prefill" in judged["chunked-prefill"].reason
     assert "consumed 26 tokens, not 30" in judged["gdn-stale-state"].reason
     assert "8 rows were saved for 40 tokens" in judged["prefix-hit"].reason

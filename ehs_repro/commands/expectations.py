@@ -13,7 +13,11 @@ def follows_from(finding: Finding, earlier: Finding) -> bool:
         return finding.kind == "cache-damage" and finding.cause != "padding-write"
     # Without its cached rows, the rest of a file is out of place.
     lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
-    return lacks_its_start and finding.kind in ("shifted", "other-request")
+    if lacks_its_start:
+        return finding.kind in ("shifted", "other-request")
+    # Or the file is whole: it starts with the uncached rows, and a graph's padding follows.
+    starts_late = earlier.kind == "shifted" and "prefix-hit" in earlier.edges
+    return starts_late and earlier.rows[:1] == [0] and finding.kind == "zeros"
 
 
 def unexplained(findings: list[Finding], symptoms: list[Symptom]) -> list[Finding]:

@@ -42,5 +42,5 @@ def _install(torch: ModuleType) -> None:
 def prepare() -> None:
     shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
     if os.environ[DEVICE_VARIABLE] == "virtual":
-        when_imported("torch")(_install)
+        when_imported("torch", optional=True)(_install)
     when_imported("vllm")(_apply_patches)

@@ -121,6 +121,7 @@ def _register_models() -> None:
         "WeightlessLlama": weightless_layers.WeightlessLlama,
         "EagleWeightlessLlama": weightless_layers.WeightlessEagle,
         "WeightlessHybrid": recurrent_layers.WeightlessHybrid,
+        "WeightlessMamba": recurrent_layers.WeightlessMamba,
     }
     for name, model in models.items():
         ModelRegistry.register_model(name, model)

@@ -74,7 +74,6 @@ class WeightlessHybrid(WeightlessLlama):
     body = RecurrentBody
     has_inner_state = True
     is_hybrid = True  # Without it the runner never tracks how many drafts were accepted.
-    supports_mamba_prefix_caching = True
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> Any:
@@ -96,3 +95,7 @@ class WeightlessHybrid(WeightlessLlama):
         list(weights)
         for layer in self.model.mixers:
             layer.counter.fill(layer.mixer)
+
+
+class WeightlessMamba(WeightlessHybrid):
+    supports_mamba_prefix_caching = True  # GDN does not, and would be given a mode that it lacks.

@@ -125,4 +125,5 @@ class Gdn(Hybrid):
 
 
 class Mamba(Hybrid):
+    architecture = "WeightlessMamba"
     mixers = ("MAMBA2", "SHORT_CONV")
