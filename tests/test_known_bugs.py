@@ -16,6 +16,7 @@ PLANTED = [
     ("newest", "gdn-partial-group", "whole-groups-only", "stale-state"),
     ("old", "gdn-partial-group-padded", "whole-groups-only", "stale-state"),
     ("newest", "hybrid-extraction", "nan-value", "nan"),
+    ("newest", "hybrid-prefix", "nan-value", "nan"),
     ("old", "layer-ids-graph", "final-state-early", "other-layer"),
     ("old", "mamba-block-index", "stale-state-index", "stale-index"),
     ("old", "mamba-padding", "stale-state-index", "stale-index"),
