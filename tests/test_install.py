@@ -57,6 +57,7 @@ def test_an_install_outside_the_checkout_runs_the_cases(source, tmp_path, form):
         report = json.loads(run(command, "run-all", *shipped.CORE, "--json", "-", cwd=tmp_path))
         verdicts = {result["case"]: result["verdict"] for result in report["results"]}
         assert verdicts == dict.fromkeys(shipped.CORE, "pass")
+        assert "right" in run(command, "models", "LlamaForCausalLM", cwd=tmp_path)
     finally:
         shutil.rmtree(environment, ignore_errors=True)
 
@@ -66,7 +67,7 @@ def test_the_action_posts_the_table_and_fails_the_job(old, tmp_path):
     environments.mkdir(parents=True)
     (environments / OLD).symlink_to(old.workers.target.python.parents[1])
     outputs, summary = tmp_path / "outputs", tmp_path / "summary"
-    given = {"INPUT_VLLM": OLD, "INPUT_BASE": "", "INPUT_ARGUMENTS": "eager\n graph-current\n"}
+    given = {"INPUT_VLLM": OLD, "INPUT_BASE": "", "INPUT_ARGUMENTS": "eager\n 'graph-current'\n"}
     runner = {"RUNNER_TEMP": tmp_path, "GITHUB_OUTPUT": outputs, "GITHUB_STEP_SUMMARY": summary}
     variables = os.environ | given | runner | {"RELEASE": OLD}
     steps = [

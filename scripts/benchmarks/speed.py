@@ -3,8 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from .timing import EHS_REPRO, OLD, Rows, report, seconds
 
-_ONE_AT_A_TIME = ("--isolation", "spawn", "--jobs", 1)
 _SIZES = {"start-up": (1, 1), "small": (20, 200), "large": (200, 200)}
 
 
@@ -30,9 +28,13 @@ def _releases() -> Iterator[tuple[list[Path], list[float]]]:
 def _core(pythons: list[Path], floors: list[float]) -> Rows:
     yield ["Measure", OLD, NEWEST_TESTED]
     yield ["The floor", *(f"{floor:.1f} s" for floor in floors)]
-    yield from _against_spawn(
-        "Five core cases", shipped.CORE, pythons, floors, at_once=1, repeats=3
-    )
+    spawned = [_run_all(python, *shipped.CORE, "--isolation", "spawn") for python in pythons]
+    yield ["Five core cases, a new interpreter each", *(f"{slow:.0f} s" for slow, _ in spawned)]
+    row = ["Five core cases, forked"]
+    for python, (_, outcomes) in zip(pythons, spawned, strict=True):
+        fast, forked = _run_all(python, *shipped.CORE)
+        row.append(f"{fast:.0f} s" + ", BUT WITH OTHER RESULTS" * (forked != outcomes))
+    yield row
 
 
 def measure_core(scratch: Path) -> Rows:
@@ -43,12 +45,15 @@ def measure_core(scratch: Path) -> Rows:
 def measure(scratch: Path) -> Rows:
     with _releases() as (pythons, floors):
         yield from _core(pythons, floors)
-        # Each takes minutes on one core, so the two releases run side by side.
-        yield from _against_spawn("`run-all`", (), pythons, floors, at_once=2, repeats=1)
+        whole = [(_run_all(p)[0], floor) for p, floor in zip(pythons, floors, strict=True)]
+        yield [
+            "`run-all`",
+            *(f"{taken:.0f} s, {taken / floor:.1f} floors" for taken, floor in whole),
+        ]
         columns = [_scaling(python, scratch) for python in pythons]
         for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
             yield [name, on_old, on_newest]
-    hunted = report("hunt", "--time", 90, "--out", scratch / "findings")
+    hunted = report("hunt", "--time", 60, "--out", scratch / "findings")
     yield ["`hunt`, workloads a second", "", f"{hunted['workloads'] / hunted['seconds']:.1f}"]
     (bad := scratch / "bad.toml").write_text("[[requests]]\nprompt_length = 8\n")
     quick = {"`--help`": ["--help"], "`list`": ["list"], "A bad case file": ["case", bad]}
@@ -61,25 +66,6 @@ def _run_all(python: Path, *arguments: object) -> tuple[float, list[tuple[object
     results = report("run-all", "--python", python, *arguments)["results"]
     outcomes = [(r["verdict"], r["max_abs_diff"], r["findings"]) for r in results]
     return time.perf_counter() - started, outcomes
-
-
-def _against_spawn(
-    name: str,
-    cases: Sequence[str],
-    pythons: list[Path],
-    floors: list[float],
-    at_once: int,
-    repeats: int,
-) -> Rows:
-    with ThreadPoolExecutor(at_once) as pool:
-        spawned = list(pool.map(lambda python: _run_all(python, *cases, *_ONE_AT_A_TIME), pythons))
-    yield [f"{name}, a new interpreter each", *(f"{slow:.0f} s" for slow, _ in spawned)]
-    row = [f"{name}, default"]
-    for python, floor, (slow, outcomes) in zip(pythons, floors, spawned, strict=True):
-        fast, forked = sorted(_run_all(python, *cases) for _ in range(repeats))[repeats // 2]
-        row.append(f"{fast:.0f} s: {slow / fast:.1f} times faster, {fast / floor:.1f} floors")
-        row[-1] += ", BUT WITH OTHER RESULTS" * (forked != outcomes)
-    yield row
 
 
 def _scaling(python: Path, scratch: Path) -> Rows:
