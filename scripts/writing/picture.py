@@ -16,14 +16,16 @@ _COLUMNS = 80
 
 
 def write_picture() -> None:
-    variables = os.environ | {"FORCE_COLOR": "1", "COLUMNS": str(_COLUMNS), "TMPDIR": "/tmp"}
+    variables = os.environ | {"FORCE_COLOR": "1", "COLUMNS": str(_COLUMNS)}
     command = [sys.executable, "-m", "ehs_repro", *_ARGUMENTS]
     ran = subprocess.run(command, env=variables, capture_output=True, text=True)
     if ran.returncode != 1:
         sys.exit(f"error: the case did not fail.\n{ran.stderr}")
     console = Console(record=True, width=_COLUMNS, file=io.StringIO())
     console.print(f"$ ehs-repro {' '.join(_ARGUMENTS)}", style="bold", highlight=False)
-    console.print(Text.from_ansi(ran.stdout.strip()))
+    for line in Text.from_ansi(ran.stdout.strip()).split():
+        if not line.plain.strip().startswith("log:"):  # It names a folder of the machine.
+            console.print(line)
     picture = console.export_svg(title="ehs-repro", unique_id="terminal")
     # Rich links a font from the web, which GitHub does not load.
     (DOCS / "terminal.svg").write_text(re.sub(r"\s*@font-face \{.*?\}", "", picture, flags=re.S))
