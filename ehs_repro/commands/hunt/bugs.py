@@ -96,7 +96,8 @@ def _is_like(bug: Bug, case: Case, name: str) -> bool:
         return bool(needs) and needs <= signature.triggers
     if signature.source:
         return needs <= {*bug.result.edges}
-    return needs == signature.triggers
+    # Any request that decodes for long enough repeats a token.
+    return needs in (signature.triggers, signature.triggers - {"repeated-token"})
 
 
 def matching_case(bug: Bug, shipped: list[CaseFile], release: str) -> tuple[str | None, str | None]:

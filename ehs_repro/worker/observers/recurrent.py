@@ -12,8 +12,6 @@ from ..models.recurrent import BLOCK_INDICES, Probe
 
 def watch_states(worker: Worker) -> None:
     probes = [layer.probe for layer in worker.layers.values() if hasattr(layer, "probe")]
-    for probe in probes:
-        probe.take()  # Warm-up runs have left their marks.
 
     def report(probe: Probe) -> None:
         with unseen():
@@ -25,6 +23,9 @@ def watch_states(worker: Worker) -> None:
 
     @contextlib.contextmanager
     def reporting() -> Iterator[None]:
+        with unseen():
+            for probe in probes:
+                probe.take()  # Warm-up runs and dummy batches have left their marks.
         yield
         for probe in probes:
             report(probe)
