@@ -109,5 +109,8 @@ def matching_case(bug: Bug, shipped: list[CaseFile], release: str) -> tuple[str 
             continue
         symptoms = records.bug(first.name).symptoms
         if _is_like(bug, case, first.name) and any(s.matches(bug.finding) for s in symptoms):
-            matches.append((not first.affects(release), len(case.needs), file.name, first.name))
-    return min(matches)[2:] if matches else (None, None)
+            # A cause that was seen says more than what the row happens to hold.
+            lacks_cause = bool(bug.finding.cause) and not any(each.cause for each in symptoms)
+            rank = (not first.affects(release), lacks_cause, len(case.needs))
+            matches.append((rank, file.name, first.name))
+    return min(matches)[1:] if matches else (None, None)
