@@ -445,6 +445,9 @@ class Case(Table):
                 raise ValueError(
                     f"{where}.with_previous must follow a completion with the same options"
                 )
+            shorter, longer = sorted((before.prompt_len, request.prompt_len))
+            if shorter < longer > self.max_model_len - request.max_tokens:
+                raise ValueError(f"{where}.max_tokens does not fit after the longer of its prompts")
 
     def _check_borrowed(self, index: int, where: str, borrowed: SharedPrefix) -> None:
         if borrowed.request >= index:

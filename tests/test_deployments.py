@@ -117,3 +117,13 @@ engine = { data_parallel_size = 2, async_scheduling = true, enforce_eager = true
 """
     result = newest.run(write("case.toml", text))
     assert (result.verdict, "dummy-batch" in result.edges) == ("pass", True), result.reason
+
+
+def test_a_request_that_runs_into_the_limit_is_not_refused_by_the_server(newest, write):
+    text = """
+via = "server"
+requests = [{ prompt_len = 32, max_tokens = 2 }]
+engine = { max_model_len = 33, enforce_eager = true }
+"""
+    result = newest.run(write("case.toml", text))
+    assert (result.verdict, result.requests[0].generated_tokens) == ("pass", 1), result.reason

@@ -34,7 +34,7 @@ def _encoded(embeddings: torch.Tensor) -> str:
 
 def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
     request = call.request
-    body = sampling_options(request.n, request.max_tokens, call.stop) | {
+    body = sampling_options(request.n, call.most_tokens, call.stop) | {
         "model": MODEL_NAME,
         "request_id": call.name,
         "stream": request.stream,

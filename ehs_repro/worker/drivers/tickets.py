@@ -38,6 +38,8 @@ class Call:
     tickets: list[Ticket] = field(default_factory=list)
     """In the order of the reply's choices."""
     inputs: list[dict[str, Any]] = field(default_factory=list)
+    most_tokens: int = 1
+    """What fits under the length limit. The server refuses more, where the engine stops short."""
     stop: str | None = None
     path: Path | None = None
     """The one that it asks for."""
@@ -85,6 +87,7 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
         call.tickets += [
             Ticket(index, name + f"c{n}" * bool(n), prompt, n) for n in range(request.n)
         ]
+        call.most_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
         if request.stop:
             right = model.continued(prompt, request.max_tokens, case.max_model_len)
             call.stop = word(stop_token(right[len(prompt) :]))
