@@ -1,5 +1,6 @@
 """Which releases of vLLM the package index has, and which Pythons each runs on here."""
 
+import functools
 import os
 import ssl
 from collections import defaultdict
@@ -85,16 +86,20 @@ def _wheels() -> Wheels:
     return found
 
 
+@functools.cache
+def _tags_here(minor: int) -> frozenset[tags.Tag]:
+    python, name = (3, minor), f"cp3{minor}"
+    return frozenset([*tags.cpython_tags(python, [name]), *tags.compatible_tags(python, name)])
+
+
 def _pythons(wheels: list["Link"]) -> list[int]:
     """Those for which one of the wheels suits this machine."""
 
     def suits(wheel: "Link", minor: int) -> bool:
-        python, name = (3, minor), f"cp3{minor}"
-        here = [*tags.cpython_tags(python, [name]), *tags.compatible_tags(python, name)]
         with suppress(InvalidSpecifier):
             if f"3.{minor}.99" not in SpecifierSet(wheel.requires_python or ""):
                 return False
-        return not parse_wheel_filename(wheel.filename)[3].isdisjoint(here)
+        return not parse_wheel_filename(wheel.filename)[3].isdisjoint(_tags_here(minor))
 
     return [minor for minor in _PYTHONS if any(suits(wheel, minor) for wheel in wheels)]
 

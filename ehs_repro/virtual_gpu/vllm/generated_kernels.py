@@ -12,16 +12,11 @@ import torch
 from torch import Tensor
 
 from ..kernels import deep_gemm
+from ..kernels.norms import normalised
 from ..replacing import IfPresent, replace, returning, when_imported
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
 _QUERY = "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"
-
-
-def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], None, epsilon) * (
-        1 if weight is None else weight
-    )
 
 
 def _mix_streams(module: ModuleType) -> None:
@@ -30,7 +25,7 @@ def _mix_streams(module: ModuleType) -> None:
 
     def before(streams: Tensor, *settings: Any, norm_weight: Any, norm_eps: float, **_: Any) -> Any:
         *mixes, x = mhc_pre_torch(streams, *settings)
-        return *mixes, x if norm_weight is None else _normalised(x, norm_weight, norm_eps).to(
+        return *mixes, x if norm_weight is None else normalised(x, norm_weight, norm_eps).to(
             x.dtype
         )
 
@@ -46,7 +41,7 @@ def _mix_streams(module: ModuleType) -> None:
         return streams, *before(streams, *rest[2:], **named)
 
     def last(streams: Tensor, weights: Tensor, scale: Tensor, base: Tensor, *eps: float) -> Tensor:
-        logits = _normalised(streams.flatten(1), None, eps[0]) @ weights.T
+        logits = normalised(streams.flatten(1), None, eps[0]) @ weights.T
         shares = torch.sigmoid(logits * scale + base) + eps[1]
         return (shares[..., None] * streams).sum(1).to(streams.dtype)
 

@@ -17,8 +17,7 @@ def watch_states(worker: Worker) -> None:
         with unseen():
             seen = probe.take()
         blocks = {name: seen.pop(name) for name in BLOCK_INDICES}
-        # A dummy batch is nobody's. Any harm that it does shows in the next real one.
-        if any(seen.values()) and not worker.is_idling:
+        if any(seen.values()):
             emit(StatesSeen(batch=worker.batch, kind=probe.kind, block_indices=blocks, **seen))
 
     @contextlib.contextmanager
