@@ -25,6 +25,7 @@ TYPES = (
     torch.float32,
     torch.bool,
     torch.float16,
+    torch.bfloat16,
 )
 EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
 numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
@@ -35,7 +36,7 @@ tensors = st.builds(
 )
 forms = st.sampled_from(["block", "column", "scalar", "literal", "argument"])
 OPERATORS = [name.strip("_") for owner, name, _ in SHORTCUTS if owner is tl.tensor]
-OPERATORS.remove("getitem")
+OPERATORS = [name for name in OPERATORS if name not in ("getitem", "to")]
 scalars = numbers | st.sampled_from([0.0, -0.0, 0.1, -1.5, 1e-30, 1e30, -float("inf")])
 
 
@@ -87,6 +88,54 @@ def test_an_operator(name, left, right, number, left_form, right_form):
     assert_as_without_shortcuts(body, left, right, number)
 
 
+floats = st.builds(
+    lambda values, dtype: torch.tensor(values).to(dtype).cuda(),
+    st.lists(st.floats(width=32), min_size=4, max_size=4),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
+
+
+@pytest.mark.parametrize("name", ["int32", "int64", "float32", "float16", "bfloat16"])
+@settings(seeded, max_examples=100)
+@given(tensors | floats, st.sampled_from(["block", "column", "scalar"]))
+def test_a_cast_and_a_store_that_casts(name, values, form):
+    def body(left, right, *scalars):
+        tl.store(right + tl.arange(0, 4), operand("block", left, *scalars))
+        return [operand(form, left, *scalars).to(getattr(tl, name))]
+
+    target = torch.zeros(4, dtype=getattr(torch, name), device="cuda")
+    assert_as_without_shortcuts(body, values, target, 0)
+
+
+@settings(seeded, max_examples=300)
+@given(tensors | floats, tensors | floats, scalars, forms, forms, forms)
+def test_a_choice(left, right, number, condition_form, left_form, right_form):
+    def body(left, right, *scalars):
+        a, b = operand(left_form, left, *scalars), operand(right_form, right, *scalars)
+        return [tl.where(operand(condition_form, right, *scalars) > 0, a, b)]
+
+    assert_as_without_shortcuts(body, left, right, number)
+
+
+@pytest.mark.parametrize("ends", [(0, 4), (4, 12), (0, 3), (4, 4), (0.0, 4)])
+def test_a_range(ends):
+    def body(*unused):
+        return [tl.arange(*ends), tl.arange(*ends)]
+
+    assert_as_without_shortcuts(body, *[torch.zeros(4, device="cuda")] * 2, 0)
+
+
+def test_the_autotuner_picks_the_fewest_programs():
+    @triton.autotune([triton.Config({"BLOCK": size}) for size in (1, 4, 2)], key=[])
+    @triton.jit
+    def fill(pointer, BLOCK: tl.constexpr):
+        tl.store(pointer + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), BLOCK)
+
+    values = torch.zeros(4, dtype=torch.int32, device="cuda")
+    fill[lambda meta: (4 // meta["BLOCK"],)](values)
+    assert values.tolist() == [4] * 4
+
+
 @seeded
 @given(tensors, forms, st.lists(st.sampled_from([None, slice(None), slice(1)]), max_size=3))
 def test_new_axes(values, form, axes):
@@ -101,7 +150,7 @@ def test_new_axes(values, form, axes):
 def test_pointer_arithmetic(left, right, number, form):
     def body(left, right, *scalars):
         offset = operand(form, right, *scalars)
-        moved = (left + offset, offset + left)
+        moved = (left + offset, offset + left, left - offset)
         return [pointer.to(tl.int64) - left.to(tl.int64) for pointer in moved]
 
     assert_as_without_shortcuts(body, left, right, number)

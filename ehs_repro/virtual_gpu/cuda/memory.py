@@ -15,7 +15,7 @@ import torch
 from . import device
 
 POISON_BYTE = 0x5A
-_MOST_POISONED_BYTES = 256 << 20  # Larger workspaces stay untouched, and so cost nothing.
+_WORKSPACE_BYTES = 256 << 20  # From this size, a buffer stays untouched, and so costs nothing.
 _CPU = torch.device("cpu")
 _empty = torch.empty
 _storage_at = torch._C._construct_storage_from_data_pointer
@@ -80,7 +80,7 @@ def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
     block = _empty(size, dtype=torch.uint8, device=_CPU)
     if is_blank:
         block.zero_()
-    elif size <= _MOST_POISONED_BYTES:
+    elif size < _WORKSPACE_BYTES:
         is_float = dtype.is_floating_point or dtype.is_complex
         block.fill_(0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE)
     return block.untyped_storage()

@@ -1,6 +1,8 @@
 """What Triton asks of its driver outside a launch: the card's kind, and timings."""
 
+import math
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -8,6 +10,16 @@ from triton.runtime import autotuner, driver
 
 from ..cuda import device
 from ..replacing import replace, returning
+
+
+def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:
+    """A card may pick any configuration. That with the fewest programs is interpreted soonest."""
+    given = tuner.nargs | named | config.all_kwargs()
+    try:
+        programs = math.prod(map(int, grid(given) if callable(grid) else grid))
+    except KeyError:  # The grid reads what a later heuristic adds, so all tie and the first wins.
+        programs = 0
+    return [programs] * 3
 
 
 def install() -> None:
@@ -28,9 +40,8 @@ def install() -> None:
             utils=SimpleNamespace(get_device_properties=returning(properties)),
         )
     )
-    # Every configuration ties, so the first wins.
     replace(
         autotuner.Autotuner,
-        _bench=returning([0.0, 0.0, 0.0]),
+        _bench=_timings,
         check_disk_cache=lambda tuner, key, configurations, measure: measure(),
     )

@@ -62,7 +62,7 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
     return interpreter._implicit_cvt(value)
 
 
-def _run_grid(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], reach: Any) -> None:
+def run_grid(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], reach: Any) -> None:
     builder = interpreter.interpreter_builder
     builder.set_grid_dim(*grid)
     bounds.running, work = reach, running_work()
@@ -94,7 +94,7 @@ def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
         for name, value in bound.arguments.items()
     }
     reach = bounds.Launch(function.fn.__name__, storages)
-    launch(functools.partial(_run_grid, function.rewrite(), sizes, arguments, reach), costly=True)
+    launch(functools.partial(run_grid, function.rewrite(), sizes, arguments, reach), costly=True)
 
 
 _run_hidden = as_kernel(_run)

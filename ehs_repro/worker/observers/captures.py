@@ -15,8 +15,10 @@ import torch
 
 from ...events import Captured
 from ...virtual_gpu.cuda.races import unseen
+from ...virtual_gpu.replacing import around
 from ..blame import place
 from ..compat.hooks import CAPTURE_LIST, Worker
+from ..compat.preload import on_virtual_gpu
 from ..event_log import emit
 
 
@@ -25,12 +27,26 @@ def _names_the_list(code: CodeType) -> bool:
     return any(map(CAPTURE_LIST.search, code.co_varnames + code.co_names))
 
 
+def _untraced(function: Any, *arguments: Any) -> None:
+    """An interpreted kernel makes a million calls, and captures nothing."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(tracer)
+
+
 class CaptureObserver:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._taken: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
         self._lines: dict[FrameType, int] = {}
         worker.around_model(self._tracing)
+        if on_virtual_gpu():
+            from ...virtual_gpu.triton import launcher
+
+            around(launcher, "run_grid")(_untraced)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

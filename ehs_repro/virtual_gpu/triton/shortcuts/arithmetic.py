@@ -1,0 +1,150 @@
+"""Operators, casts and choices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from ..narrow_floats import narrowed, widened
+from .values import ELEMENTS, INTEGERS, exactly, integer, literal, tensor_of
+
+OPERATORS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": lambda left, right: (left - np.fmod(left, right)) // right,  # Towards zero.
+    "mod": np.fmod,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+_OF_FLOATS = (np.add, np.subtract, np.multiply, np.divide)
+_OF_MASKS = (np.bitwise_and, np.bitwise_or)
+_SCALARS = {"b1": tl.int1, "i4": tl.int32, "i8": tl.int64, "f4": tl.float32}
+
+
+def _operands(function: Any, tensor: Any, other: Any) -> Any:
+    """Both as (data, is a block), if NumPy computes with them as Triton does."""
+    name = tensor.dtype.name
+    if name in INTEGERS and function is not np.divide:
+        return integer(tensor), integer(other)
+    if name == "int1" and function in _OF_MASKS:
+        return exactly(tensor, name, np.bool_), exactly(other, name, np.bool_)
+    if name == "fp32" and function in _OF_FLOATS:
+        if (number := literal(other, np.float32)) is not None:
+            return exactly(tensor, name, np.float32), (number, False)
+        return exactly(tensor, name, np.float32), exactly(other, name, np.float32)
+    return None, None
+
+
+def operating(function: Any, reflected: bool, usual: Callable[..., Any]) -> Callable[..., Any]:
+    def operate(tensor: Any, other: Any, **options: Any) -> Any:
+        left, right = _operands(function, tensor, other)
+        if left and right:
+            data = function(right[0], left[0]) if reflected else function(left[0], right[0])
+            return tensor_of(data, _SCALARS[data.dtype.str[1:]], left[1] or right[1])
+        moves = function is np.add or (function is np.subtract and not reflected)
+        if moves and tensor.dtype.is_ptr() and (right := integer(other)):
+            offsets = right[0] if function is np.add else -right[0]
+            step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
+            data = tensor.handle.data + offsets.astype(np.uint64) * np.uint64(step)
+            return tensor_of(data, tensor.dtype, tensor.type.is_block() or right[1])
+        return usual(tensor, other, **options)
+
+    return operate
+
+
+def indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def index(tensor: Any, axes: Any, **options: Any) -> Any:
+        data = tensor.handle.data
+        is_plain = type(axes) is tuple and all(
+            axis is None or (type(axis) is slice and axis == slice(None)) for axis in axes
+        )
+        if is_plain and tensor.type.is_block() and len(axes) - axes.count(None) == data.ndim:
+            return tensor_of(data[axes], tensor.dtype, True)
+        return usual(tensor, axes, **options)
+
+    return index
+
+
+def converted(value: Any, dtype: Any) -> Any:
+    """The value as a tensor of this type, or None if that is the interpreter's to do."""
+    if type(value) is not tl.tensor or type(dtype) is not tl.dtype:
+        return None
+    source, target = value.dtype.name, dtype.name
+    given = target in ELEMENTS and source in ELEMENTS and exactly(value, source, ELEMENTS[source])
+    if not given:
+        return None
+    if source == target:
+        return value
+    if source in INTEGERS:
+        is_exact = target in INTEGERS or target == "fp32"
+        return tensor_of(given[0].astype(ELEMENTS[target]), dtype, given[1]) if is_exact else None
+    if target in INTEGERS:
+        return None
+    wide = widened(value.handle).data.astype(np.float32)
+    data = narrowed(wide, dtype).data if target == "bf16" else wide.astype(ELEMENTS[target])
+    return tensor_of(data, dtype, given[1])
+
+
+def casting(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def to(tensor: Any, *arguments: Any, **options: Any) -> Any:
+        result = converted(tensor, arguments[0]) if len(arguments) == 1 and not options else None
+        return usual(tensor, *arguments, **options) if result is None else result
+
+    return to
+
+
+def choosing(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def where(condition: Any, x: Any, y: Any, **options: Any) -> Any:
+        if (chosen := exactly(condition, "int1", np.bool_)) and type(x) is tl.tensor:
+            left, right = _operands(np.add, x, y)
+            if left and right:
+                data = np.where(chosen[0], left[0], right[0])
+                if all(part[0].ndim == data.ndim or not part[1] for part in (chosen, left, right)):
+                    is_block = chosen[1] or left[1] or right[1]
+                    return tensor_of(data, _SCALARS[data.dtype.str[1:]], is_block)
+        return usual(condition, x, y, **options)
+
+    return where
+
+
+def counting(usual: Callable[..., Any]) -> Callable[..., Any]:
+    known: dict[tuple[int, int], Any] = {}
+
+    def arange(start: Any, end: Any, **options: Any) -> Any:
+        ends = getattr(start, "value", start), getattr(end, "value", end)
+        if type(ends[0]) is not int or type(ends[1]) is not int:
+            return usual(start, end, **options)
+        if ends not in known:
+            known[ends] = usual(start, end, **options).handle.data
+        return tensor_of(known[ends].copy(), tl.int32, True)
+
+    return arange
+
+
+def random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Philox 4x32, which is a hundred operations for each number that a sampler draws."""
+
+    def philox(*arguments: Any) -> Any:
+        *words, rounds = arguments
+        if not all(type(word) is tl.tensor and word.dtype == tl.uint32 for word in words):
+            return usual(*arguments)
+        wide = np.broadcast_arrays(*(word.handle.data.astype(np.uint64) for word in words))
+        (a, b, c, d), (low_key, high_key) = wide[:4], wide[4:]
+        for turn in range(int(getattr(rounds, "value", rounds))):
+            left, right = a * 0xD2511F53, c * 0xCD9E8D57
+            a = ((right >> 32) ^ b ^ (low_key + turn * 0x9E3779B9)) & 0xFFFFFFFF
+            c = ((left >> 32) ^ d ^ (high_key + turn * 0xBB67AE85)) & 0xFFFFFFFF
+            b, d = right & 0xFFFFFFFF, left & 0xFFFFFFFF
+        is_block = any(word.type.is_block() for word in words)
+        return tuple(tensor_of(x.astype(np.uint32), tl.uint32, is_block) for x in (a, b, c, d))
+
+    return philox
