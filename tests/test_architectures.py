@@ -1,6 +1,7 @@
 """Real architectures, shrunk: their references, and what `models` makes of them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from ehs_repro.cases import Case
 from ehs_repro.worker.models import model_for
 
-from .helpers import OLD, assert_refused
+from .helpers import OLD, ROOT, assert_refused
 
 FAMILIES = [
     f"{name}ForCausalLM"
@@ -19,8 +20,13 @@ FAMILIES = [
 ] + [f"{name}ForConditionalGeneration" for name in ("Qwen2_5_VL", "Qwen3VL", "KimiK25")]
 
 
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-@pytest.mark.parametrize("name", FAMILIES)
+_GRID = (ROOT / "docs/models.md").read_text().split("| architecture |")[1].split("| No verdict")[0]
+JUDGED = re.findall(r"\b[A-Z]\w{3,}", _GRID)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [(name, "auto") for name in JUDGED] + [(name, "fp8") for name in FAMILIES]
+)
 def test_the_tolerance_tells_a_wrong_layer_a_lost_residual_and_a_shifted_row(name, cache):
     case = Case(model=name, engine={"kv_cache_dtype": cache}, requests=[{"prompt_len": 12}])
     model = model_for(case)

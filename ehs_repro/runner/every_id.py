@@ -1,6 +1,7 @@
 """Tries an architecture with ids 0 to N, eager and in graphs, and makes one result of it."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,12 +38,15 @@ class _Trial:
     workers: Workers
     job: Job
     timeout: float
+    spare: ThreadPoolExecutor | None
+    """An idle core, on which graphs start before it is known that their ids work."""
+    ahead: dict[tuple[int, ...], Future[Outcome]] = field(default_factory=dict)
     states: dict[int, IdState] = field(default_factory=dict)
     told: list[tuple[str, Result]] = field(default_factory=list)
     """The runs that the states come from, each with the words that place it."""
     is_controlled: bool = False
 
-    def run(self, ids: list[int], graphs: bool = False) -> Result:
+    def _job(self, ids: list[int], graphs: bool) -> Job:
         case: Case = self.job.case.model_copy(update={"layers": ids})
         if graphs:
             case.engine = case.engine | _GRAPHS
@@ -53,9 +57,19 @@ class _Trial:
             "directory": f"{self.job.directory}/{name}",
             "recorded_skips": None,
         }
-        result = run_job(
-            self.workers, job := self.job.model_copy(update=changes), self.timeout
-        ).result
+        return self.job.model_copy(update=changes)
+
+    def run(self, ids: list[int], graphs: bool = False) -> Result:
+        job = self._job(ids, graphs)
+        if self.spare and not graphs:
+            for earlier in self.ahead.values():
+                earlier.cancel()
+            in_graphs = self._job(ids, graphs=True)
+            self.ahead[tuple(ids)] = self.spare.submit(
+                run_job, self.workers, in_graphs, self.timeout
+            )
+        started = self.ahead.get(tuple(ids)) if graphs else None
+        result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
         if result.verdict == "error":
             raise _NoVerdictError(result)
         if is_in_doubt(result) and not self.is_controlled:
@@ -112,11 +126,11 @@ class _Trial:
         return shown.model_copy(update=changes)
 
 
-def _try(workers: Workers, job: Job, timeout: float) -> Result:
+def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None) -> Result:
     (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
     if known.problem:
         return new_result(job, "error", known.problem, bad_input=known.is_unknown)
-    trial = _Trial(workers, job, timeout)
+    trial = _Trial(workers, job, timeout, spare)
     try:
         if ids := trial.find_working_ids(known.depth):
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")
@@ -129,8 +143,10 @@ def _try(workers: Workers, job: Job, timeout: float) -> Result:
     return trial.result()
 
 
-def try_every_id(workers: Workers, job: Job, timeout: float) -> Outcome:
+def try_every_id(workers: Workers, job: Job, timeout: float, has_spare_core: bool) -> Outcome:
     started = time.monotonic()
-    result = _try(workers, job, timeout)
+    with ThreadPoolExecutor(1) as spare:
+        result = _try(workers, job, timeout, spare if has_spare_core else None)
+        spare.shutdown(cancel_futures=True)
     result.seconds = round(time.monotonic() - started, 2)
     return Outcome(result, [])

@@ -21,7 +21,9 @@ def run_jobs(
 
     def run(job: Job) -> Outcome:
         on_start(job)
-        return (try_every_id if job.every_id else run_with_control)(workers, job, timeout)
+        if job.every_id:
+            return try_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
+        return run_with_control(workers, job, timeout)
 
     with ThreadPoolExecutor(at_once) as pool:
         try:

@@ -15,7 +15,7 @@ import torch
 from . import device
 
 POISON_BYTE = 0x5A
-_WORKSPACE_BYTES = 256 << 20  # From this size, a buffer stays untouched, and so costs nothing.
+_MOST_FILLED_BYTES = 256 << 20  # A larger block is a new mapping: zeros, and free until touched.
 _CPU = torch.device("cpu")
 _empty = torch.empty
 _storage_at = torch._C._construct_storage_from_data_pointer
@@ -78,11 +78,10 @@ def tensor_in(
 def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
     """Poison is NaN for floats. Whole numbers are far too large to index anything."""
     block = _empty(size, dtype=torch.uint8, device=_CPU)
-    if is_blank:
-        block.zero_()
-    elif size < _WORKSPACE_BYTES:
+    if size <= _MOST_FILLED_BYTES:
         is_float = dtype.is_floating_point or dtype.is_complex
-        block.fill_(0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE)
+        poison = 0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE
+        block.fill_(0 if is_blank else poison)
     return block.untyped_storage()
 
 

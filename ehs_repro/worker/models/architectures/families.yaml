@@ -49,6 +49,7 @@ KimiLinear:
      linear_attn_config:
        {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 32,
         short_conv_kernel_size: 4}}
+  shrunk: {linear_num_heads: 2, linear_attn_config: {num_heads: 2}}
   renamed: {'block_sparse_moe\.(gate|up|down)_proj': 'mlp.\1_proj'}
 Glm5Next:
   checkpoint: {text: {mhc: true, indexer_rope_interleave: true, mla_use_nope: true, topk_method: noaux_tc, scoring_func: sigmoid}}
