@@ -23,11 +23,11 @@ def case(
     try:
         status = _run(name, target, run, options, git_bisect, issue)
     except InputError as error:
+        if not git_bisect:
+            raise
         from ..reports.console import complain
         from ..runner.workers import CannotStartError
 
-        if not git_bisect:
-            raise
         complain(str(error))
         status = Exit.BISECT_SKIP if isinstance(error, CannotStartError) else Exit.BISECT_ABORT
     raise typer.Exit(status)

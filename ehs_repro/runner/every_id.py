@@ -148,5 +148,5 @@ def try_every_id(workers: Workers, job: Job, timeout: float, has_spare_core: boo
     with ThreadPoolExecutor(1) as spare:
         result = _try(workers, job, timeout, spare if has_spare_core else None)
         spare.shutdown(cancel_futures=True)
-    result.seconds = round(time.monotonic() - started, 2)
+    result.seconds = round(time.monotonic() - max(started, workers.imported_at), 2)
     return Outcome(result, [])

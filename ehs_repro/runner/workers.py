@@ -42,6 +42,8 @@ class Workers:
     ) -> None:
         self.target, self.directory, self.device = target, directory, device
         self.stopped = False
+        self.imported_at = 0.0
+        """By `time.monotonic`, when the parent of the forks had vLLM imported."""
         self._isolation = isolation
         self._scratch = tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True)
         chosen = FOR_CASES | {"TMPDIR": self._scratch.name} | (variables or {})
@@ -126,6 +128,7 @@ class Workers:
             control, theirs = socket.socketpair()
             with theirs:
                 self._parent = self._spawn(self.directory / "import.log", theirs.fileno()), control
+            self.imported_at = time.monotonic()
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
         (their_life, life), (status, their_status) = os.pipe(), os.pipe()
         child = Child(stdin, output, life, log, lambda: _read_status(status))

@@ -5,16 +5,19 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, deployments, generation, hunt, shrink, speed
+from . import audit, deployments, disk, generation, hunt, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
     "core": speed.measure_core,
+    "start": disk.measure_start,
+    "disk": disk.measure_environments,
     "generation": generation.measure,
     "models": deployments.measure_models,
     "ranks": deployments.measure_ranks,
     "races": deployments.measure_races,
     "hunt": hunt.measure,
+    "hunt-rate": hunt.measure_rate,
     "shrink": shrink.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,

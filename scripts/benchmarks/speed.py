@@ -1,4 +1,4 @@
-"""The cases, forked against spawned; the hunt's rate; the quick commands; and scaling."""
+"""The cases, forked against spawned; the quick commands; and scaling."""
 
 import os
 import statistics
@@ -53,8 +53,6 @@ def measure(scratch: Path) -> Rows:
         columns = [_scaling(python, scratch) for python in pythons]
         for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
             yield [name, on_old, on_newest]
-    hunted = report("hunt", "--time", 60, "--out", scratch / "findings")
-    yield ["`hunt`, workloads a second", "", f"{hunted['workloads'] / hunted['seconds']:.1f}"]
     (bad := scratch / "bad.toml").write_text("[[requests]]\nprompt_length = 8\n")
     quick = {"`--help`": ["--help"], "`list`": ["list"], "A bad case file": ["case", bad]}
     for name, arguments in quick.items():

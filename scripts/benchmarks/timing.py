@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 OLD = "0.22.0"
+ROOT = Path(__file__).parents[2]
 EHS_REPRO = Path(sys.executable).with_name("ehs-repro")
 
 Rows = Iterator[list[str]]
