@@ -80,7 +80,7 @@ def _specifier(text: str) -> SpecifierSet:
 
 
 def _expand(given: list[str]) -> list[str]:
-    columns = []
+    columns, named = [], []
     for text in given:
         if is_path(text):
             if not Path(text).exists():
@@ -96,8 +96,8 @@ def _expand(given: list[str]) -> list[str]:
             columns += map(str, found)
         else:
             columns.append(release_for(text))
-            if not environments.is_installed(columns[-1]):
-                index.require(columns[-1])
+            named.append(columns[-1])
+    index.require([release for release in named if not environments.is_installed(release)])
     return columns
 
 

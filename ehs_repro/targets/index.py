@@ -113,8 +113,10 @@ def _require(release: Version, wheels: Wheels) -> list[int]:
     raise InputError(f"The package index has no wheel of vLLM {release} for this machine.{others}")
 
 
-def require(release: str) -> None:
-    _require(Version(release), _wheels())
+def require(releases: list[str]) -> None:
+    wheels = _wheels() if releases else {}
+    for release in releases:
+        _require(Version(release), wheels)
 
 
 def python_for(release: Version) -> str:

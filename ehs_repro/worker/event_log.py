@@ -35,6 +35,11 @@ def size() -> int:
     return os.fstat(_descriptor).st_size
 
 
+def read_from(start: int) -> tuple[list[Event], int]:
+    """The whole lines from this byte on, and where the next one starts."""
+    *lines, _ = os.pread(_descriptor, size() - start, start).split(b"\n")
+    return [*map(EVENT.validate_json, lines)], start + sum(len(line) + 1 for line in lines)
+
+
 def read() -> list[Event]:
-    lines = os.pread(_descriptor, size(), 0).split(b"\n")
-    return [EVENT.validate_json(line) for line in lines[:-1]]
+    return read_from(0)[0]

@@ -15,7 +15,7 @@ vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_mod
 vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
 vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
 vllm.v1.attention.backends.triton_attn vllm.v1.attention.backends.flash_attn
- vllm.model_executor.models.extract_hidden_states
+vllm.model_executor.models.extract_hidden_states
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
 vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
@@ -59,7 +59,7 @@ def _import_late_modules() -> None:
 
 
 def warm_up() -> None:
-    """Pay before any fork for validators, Dynamo's tables and the parsing of kernels."""
+    """Pay before any fork for validators, logging, Dynamo's tables and the parsing of kernels."""
     import torch
 
     from . import v0_engine
@@ -68,6 +68,11 @@ def warm_up() -> None:
         record.model_rebuild()
     if not on_virtual_gpu() or v0_engine.is_target():
         return
+    with contextlib.suppress(ImportError):  # Where there is one, it visits every logger.
+        from vllm.config.logging import LoggingConfig
+        from vllm.logger import configure_logging_if_needed
+
+        configure_logging_if_needed(LoggingConfig())
     torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
     torch._dynamo.reset()
     for name in _KERNELS_OF_EVERY_STEP.split():

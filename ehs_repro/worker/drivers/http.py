@@ -76,7 +76,7 @@ class _Conversation:
     ) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
         self._sent: dict[Call, asyncio.Task[None]] = {}
-        self._skipped_steps = 0
+        self._steps = self._log_position = 0
         self._has_data_ranks = has_data_ranks
 
     async def _send(self, call: Call) -> None:
@@ -98,8 +98,9 @@ class _Conversation:
         self._client.receive(call, told)
 
     def _step(self) -> int:
-        scheduled = (event for event in event_log.read() if isinstance(event, Scheduled))
-        return self._skipped_steps + sum(event.batch is not None for event in scheduled)
+        events, self._log_position = event_log.read_from(self._log_position)
+        self._steps += sum(isinstance(e, Scheduled) and e.batch is not None for e in events)
+        return self._steps
 
     async def _let_idle_ranks_rest(self) -> None:
         """Data ranks run on for a while after the last request."""
@@ -118,7 +119,7 @@ class _Conversation:
             while self._step() < step and not all(task.done() for task in self._sent.values()):
                 await asyncio.sleep(_POLL_SECONDS)
             await self._let_idle_ranks_rest()
-            self._skipped_steps += max(step - self._step(), 0)
+            self._steps = max(self._step(), step)
             if not is_abort:
                 call.announce()
                 self._sent[call] = asyncio.create_task(self._send(call))
