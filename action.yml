@@ -33,7 +33,7 @@ runs:
 
     - name: Restore the release's environment
       id: cache
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/ehs-repro/cache/envs
         key: ${{ steps.install.outputs.key }}
@@ -51,7 +51,7 @@ runs:
     # Saved by a step of its own, because a job that finds a bug fails.
     - name: Save the release's environment
       if: ${{ !cancelled() && steps.cache.outputs.cache-hit != 'true' && steps.cases.outputs.installed == 'true' }}
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/ehs-repro/cache/envs
         key: ${{ steps.install.outputs.key }}

@@ -117,12 +117,17 @@ class Audit:
     def files(self) -> int:
         return len(self.paths)
 
+    @property
+    def lists_every_gap(self) -> bool:
+        """A run of missing files is spelled out only while they are few enough to be meant."""
+        runs = (each.numbers for each in self.findings if each.numbers)
+        return sum(last - first for first, last in runs) <= MOST_LISTED
+
     @cached_property
     def to_regenerate(self) -> list[str]:
-        """A run of missing files is spelled out only while they are few enough to be meant."""
         paths = {finding.path for finding in self.findings}
         runs = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
-        if sum(last - first for _, first, last in runs) <= MOST_LISTED:
+        if self.lists_every_gap:
             for path, first, last in runs:
                 names = (path.name.replace(str(first), str(n)) for n in range(first, last + 1))
                 paths.update(str(path.with_name(name)) for name in names)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -62,17 +63,44 @@ def test_an_install_outside_the_checkout_runs_the_cases(source, tmp_path, form):
         shutil.rmtree(environment, ignore_errors=True)
 
 
-def test_the_action_posts_the_table_and_fails_the_job(old, tmp_path):
-    environments = tmp_path / "ehs-repro/cache/envs"
-    environments.mkdir(parents=True)
-    (environments / OLD).symlink_to(old.workers.target.python.parents[1])
-    outputs, summary = tmp_path / "outputs", tmp_path / "summary"
-    given = {"INPUT_VLLM": OLD, "INPUT_BASE": "", "INPUT_ARGUMENTS": "eager\n 'graph-current'\n"}
-    runner = {"RUNNER_TEMP": tmp_path, "GITHUB_OUTPUT": outputs, "GITHUB_STEP_SUMMARY": summary}
-    variables = os.environ | given | runner | {"RELEASE": OLD}
-    steps = [
-        subprocess.call([ROOT / "scripts/action", s], env=variables) for s in ("install", "run")
-    ]
-    assert steps == [0, 1]
-    assert f"release={OLD}\n" in outputs.read_text()
-    assert "| graph-current | fail | 10.0 |" in summary.read_text()
+@pytest.fixture
+def action(tmp_path):
+    """Runs one of its steps over an environment that is cached, and gives the status."""
+
+    def step(name, environment, release, **inputs):
+        cached = tmp_path / "ehs-repro/cache/envs" / release
+        if not cached.exists():
+            cached.mkdir(parents=True)
+            for part in ("bin", "lib", "pyvenv.cfg"):
+                (cached / part).symlink_to(environment / part)
+            (cached / "ehs-repro-complete").touch()
+        runner = {
+            "GITHUB_OUTPUT": tmp_path / "outputs",
+            "GITHUB_STEP_SUMMARY": tmp_path / "summary",
+        }
+        runner |= {"RUNNER_TEMP": tmp_path, "INPUT_VLLM": release, "RELEASE": release}
+        given = {f"INPUT_{key.upper()}": value for key, value in ({"base": ""} | inputs).items()}
+        command = [ROOT / "scripts/action", name]
+        return subprocess.call(command, env=os.environ | runner | given, cwd=tmp_path)
+
+    return step
+
+
+def test_the_action_posts_the_table_and_fails_the_job(action, old, tmp_path):
+    target = (old.workers.target.python.parents[1], OLD)
+    assert action("install", *target) == 0
+    assert action("run", *target, arguments="eager\n 'graph-current'\n") == 1
+    assert f"release={OLD}\n" in (tmp_path / "outputs").read_text()
+    assert "| graph-current | fail | 10.0 |" in (tmp_path / "summary").read_text()
+
+
+def test_the_action_runs_models_and_check(action, tmp_path):
+    target = (Path(sys.prefix), NEWEST_TESTED)
+    serve = "--time 0 -- --enforce-eager --no-enable-chunked-prefill"
+    assert action("install", *target) == 0
+    assert action("run", *target, command="models", arguments="LlamaForCausalLM") == 0
+    assert action("run", *target, command="check", arguments=serve) == 0
+    assert action("run", *target, command="hunt", arguments="") == 2
+    summary = (tmp_path / "summary").read_text()
+    assert "| LlamaForCausalLM | pass |" in summary
+    assert "    Nothing was found with these arguments." in summary

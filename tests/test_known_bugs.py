@@ -94,6 +94,13 @@ def test_the_repeated_token_goes_with_its_fix(old):
     assert old.run("repeated-tokens", "feed-last-token").verdict == "pass"
 
 
+def test_embeddings_on_runner_v1_need_two_fixes(old):
+    assert "missing-rows" in [
+        f.kind for f in old.run("prompt-embeds", "placeholder-token").findings
+    ]
+    assert old.run("prompt-embeds", "placeholder-token", "count-embeddings").verdict == "pass"
+
+
 def test_an_early_unlock_is_caught_every_time(newest):
     jobs = [
         newest.job("eager", "early-unlock").model_copy(update={"name": str(n)}) for n in range(8)

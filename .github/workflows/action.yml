@@ -10,12 +10,12 @@ jobs:
   known-bugs:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - id: ehs-repro
         uses: ./
         with:
           vllm: 0.22.0
           arguments: --expect-known
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           path: ${{ steps.ehs-repro.outputs.json }}

@@ -18,7 +18,7 @@ jobs:
           - command: models
             arguments: --expect-known
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: ./
         with:
           vllm: latest

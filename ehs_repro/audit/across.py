@@ -36,11 +36,8 @@ def _groups(
                 elif finding.kind in _DAMAGING:
                     wanted[[row for row in finding.rows if row < len(wanted)]] = False
             part = np.zeros(np.count_nonzero(wanted), _ROW)
-            part[list(MARK.names or ())], part["file"], part["row"] = (
-                marks[wanted],
-                number,
-                np.flatnonzero(wanted),
-            )
+            part[list(MARK.names or ())] = marks[wanted]
+            part["file"], part["row"] = number, np.flatnonzero(wanted)
             parts.append(part)
         rows = np.concatenate(parts)
         rows = rows[np.argsort(rows[key], kind="stable")]

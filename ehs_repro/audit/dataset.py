@@ -30,12 +30,8 @@ def load_tokens(path: Path) -> Any:
         ) from error
     datasets.disable_progress_bars()
     try:
-        read = (
-            getattr(datasets.Dataset, _READERS.get(path.suffix, ""))
-            if path.suffix in _READERS
-            else datasets.load_from_disk
-        )
-        rows = read(str(path))
+        reader = _READERS.get(path.suffix)
+        rows = (getattr(datasets.Dataset, reader) if reader else datasets.load_from_disk)(str(path))
     except Exception as error:
         raise InputError(f"--dataset {path} cannot be read: {error}") from error
     if isinstance(rows, dict):

@@ -16,9 +16,8 @@ MARK = np.dtype(
 )
 _HASHED_VALUES = 128
 _PLACEHOLDER_RUN = 4  # An image is a run of one token, whatever it shows.
-_WEIGHTS = np.random.default_rng(0).integers(0, 2**63, _HASHED_VALUES, np.uint64) * np.uint64(
-    2
-) + np.uint64(1)
+_HALVES = np.random.default_rng(0).integers(0, 2**63, _HASHED_VALUES, np.uint64)
+_WEIGHTS = _HALVES * np.uint64(2) + np.uint64(1)  # Odd, so that no bit is lost.
 
 
 def prefix_hashes(tokens: Any) -> Any:

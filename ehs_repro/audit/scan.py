@@ -99,11 +99,8 @@ def _check_tokens(scanned: Scanned, sample: Sample) -> Any:
 
 
 def _check(scanned: Scanned, sample: Sample, quick: bool) -> None:
-    scanned.layout, scanned.dtype, (rows, *scanned.row_shape) = (
-        sample.parts.layout,
-        sample.dtype,
-        sample.shape,
-    )
+    scanned.layout, scanned.dtype = sample.parts.layout, sample.dtype
+    rows, *scanned.row_shape = sample.shape
     tokens = _check_tokens(scanned, sample)
     if quick or not rows:
         return

@@ -44,10 +44,8 @@ class ValueCheck:
             self._inf[here] = (sizes == self._type.infinity).any(axis=(1, 2))
         if sizes.size - np.count_nonzero(sizes) < _SHARE_OF_ZEROS * hidden:
             return
-        self._zero_vectors[here], self._first_zero[here] = (
-            (peaks == 0).sum(axis=1),
-            peaks[:, 0] == 0,
-        )
+        self._zero_vectors[here] = (peaks == 0).sum(axis=1)
+        self._first_zero[here] = peaks[:, 0] == 0
         if hidden >= _LEAST_HIDDEN:
             kept = np.count_nonzero(sizes, axis=2)
             partly = (kept > 0) & (kept <= (1 - _SHARE_OF_ZEROS) * hidden)

@@ -36,14 +36,7 @@ def envs(
         kind = "slim" if slim.is_slim(environments.path_of(release)) else "full"
         return f"ready, {kind}" if environments.is_installed(release) else "incomplete"
 
-    rows = [
-        (
-            r,
-            size(environments.path_of(r)),
-            state(r),
-        )
-        for r in environments.present()
-    ]
+    rows = [(r, size(environments.path_of(r)), state(r)) for r in environments.present()]
     if rows:
         print_table(console, ("release", "size", "state"), rows)
     say(

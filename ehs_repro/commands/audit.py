@@ -114,10 +114,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
 
 
 def _list_to_regenerate(audit: Audit, null: bool) -> str:
-    if (
-        sum(each.numbers[1] - each.numbers[0] for each in audit.findings if each.numbers)
-        > MOST_LISTED
-    ):
+    if not audit.lists_every_gap:
         say(
             err,
             f"Over {MOST_LISTED} files are missing, so the list has only the first of each run.",

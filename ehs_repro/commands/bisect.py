@@ -18,11 +18,8 @@ from .session import Session
 def run_bisect(
     name: str, good: str, bad: str, run: RunOptions, disk_budget: float, full: bool
 ) -> None:
-    file, session, budget = (
-        load_case(name),
-        Session(run),
-        DiskBudget(disk_budget, full or run.device == "cuda"),
-    )
+    file, session = load_case(name), Session(run)
+    budget = DiskBudget(disk_budget, full or run.device == "cuda")
     passing, failing = index.resolve(good), index.resolve(bad)
     if passing == failing:
         raise InputError(f"--good and --bad are both {passing}.")

@@ -32,9 +32,8 @@ def _what_the_script_does(
     raised = {
         each.message.partition(":")[0] for each in result.findings if each.kind == "exception"
     }
-    said += [line for line in _LAST_ERROR.findall(output) if any(name in line for name in raised)][
-        -1:
-    ]
+    errors = [line for line in _LAST_ERROR.findall(output) if any(name in line for name in raised)]
+    said += errors[-1:]
     where = "on the virtual GPU" if run.device == "virtual" else "on a GPU"
     if said:
         return f"This script needs only vLLM and a GPU. Run {where}, it ends with: {said[0]:.300}"

@@ -171,7 +171,7 @@ class CaseOptions:
     ] = None
     expect_known: ExpectKnown = False
     trace: Annotated[
-        bool, Option("--trace", envvar="EHS_REPRO_TRACE", help="Show each cache write.")
+        bool, Option("--trace", envvar="EHS_REPRO_TRACE", help="Show cache writes, and conditions.")
     ] = False
     json: JsonPath = None
     junit: Annotated[Path | None, Option(help="Write a JUnit XML report.")] = None

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from ..catalog.loading import CaseFile, parse_settings
+from ..catalog.loading import CaseFile
+from ..catalog.parsing import parse_settings
 from ..errors import Exit
 from ..protocol import ALL_RESULTS, TRACE
 from ..reports import documents, words
@@ -106,6 +107,6 @@ def run_one(file: CaseFile, target: TargetOptions, run: RunOptions, options: Cas
     if file.case.summary:
         say(suite.console, file.case.summary + "\n")
     for result in suite.results:
-        print_detail(suite.console, result)
+        print_detail(suite.console, result, with_conditions=options.trace)
         print_cache(suite.console, result)
     return suite.finish()

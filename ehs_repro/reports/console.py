@@ -51,4 +51,4 @@ def progress(task: str, every_line: bool = True) -> Iterator[Callable[[str], Non
         with err.status("") as status:
             yield lambda line: status.update(Text(printable(line), no_wrap=True))
     else:
-        yield lambda line: say(err, f"  {line}") if every_line and line[:2] != " +" else None
+        yield lambda line: say(err, f"  {line}") if every_line else None

@@ -24,15 +24,13 @@ def say(console: Console, text: str, style: str = "") -> None:
 def print_table(
     console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 0
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
-    table.padding = (0, 1, 0, 0)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for column in columns:
-        first = not table.columns
         table.add_column(Text(words.printable(column)), overflow="fold")
-        if first:  # A long name folds here, and leaves the other columns their room.
-            rows = list(rows)
-            widest = max(cell_len(words.printable(row[0])) for row in [columns, *rows])
-            table.columns[0].width = min(widest, max(widest_first, console.width // 3))
+    rows = list(rows)
+    # A long name folds in the first column, and leaves the others their room.
+    widest = max(cell_len(words.printable(row[0])) for row in [columns, *rows])
+    table.columns[0].width = min(widest, max(widest_first, console.width // 3))
     for row in rows:
         table.add_row(*(Text(words.printable(cell), STYLES.get(cell, "")) for cell in row))
     console.print(table)
@@ -57,7 +55,7 @@ def print_summary(console: Console, results: list[Result]) -> None:
         print_explanation(console, result)
 
 
-def print_detail(console: Console, result: Result) -> None:
+def print_detail(console: Console, result: Result, with_conditions: bool = False) -> None:
     print_table(console, words.COLUMNS[:-1], [words.cells(result)[:-1]])
     if result.requests:
         console.print()
@@ -81,7 +79,7 @@ def print_detail(console: Console, result: Result) -> None:
         notes.append(f"Largest error {share:.2g} of a vector; tolerance {result.tolerance}.")
     elif result.raw_abs_diff is not None:
         notes.append(f"Largest difference {result.raw_abs_diff:.2g}; tolerance {result.tolerance}.")
-    if result.edges:
+    if result.edges and with_conditions:
         notes.append(f"Conditions reached: {', '.join(result.edges)}.")
     if any(notes):
         console.print()

@@ -1,12 +1,16 @@
 """Runs uv against the package index that the user has configured."""
 
 import os
+import re
 import subprocess
 from collections.abc import Callable
 
 from ..system import lifeline
 from ..system.files import cache_root
 from .index_settings import uv_variables
+
+# Of its progress: a line for each package, unless that is a download of 100 MiB or more.
+_MINOR = re.compile(r"^ +(\+|Downloaded) |\(\d\d?\.\dMiB\)$")
 
 
 class UvError(Exception):
@@ -36,7 +40,7 @@ def run_uv(
         lines = []
         for line in process.stdout:
             lines.append(line)
-            if on_line:
+            if on_line and not _MINOR.search(line):
                 on_line(line.rstrip())
         if process.wait():
             raise UvError(" ".join(" ".join(lines[-12:]).split()))

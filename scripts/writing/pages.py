@@ -43,7 +43,8 @@ def write_matrix(report: dict[str, Any]) -> None:
     for cells, releases in itertools.groupby(
         by_release, lambda release: [by_release[release].get(name, "") for name in failing]
     ):
-        heading.append(", ".join(releases))
+        first, *rest = releases
+        heading.append(" to ".join([first, *rest[-1:]]))
         columns.append(cells)
     rows = [[name, *cells] for name, *cells in zip(failing, *columns, strict=True)]
     lines = [heading, ["---"] * len(heading), *rows]

@@ -3,7 +3,8 @@
 import pytest
 
 from ehs_repro.catalog import records, shipped
-from ehs_repro.catalog.loading import load_case, load_cases, parse_settings, shipped_cases
+from ehs_repro.catalog.loading import load_case, load_cases, shipped_cases
+from ehs_repro.catalog.parsing import parse_settings
 from ehs_repro.errors import InputError
 
 from ..helpers import REQUEST, SMALL_CASE

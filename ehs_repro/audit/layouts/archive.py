@@ -48,10 +48,8 @@ class _Unpickler(pickle.Unpickler):
         return saved[1], self._archive.getinfo(f"{self._folder}data/{saved[2]}")
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
-        dtype, member = (
-            str(rest[2] if rest[2:] and isinstance(rest[2], str) else storage[0]),
-            storage[1],
-        )
+        dtype = str(rest[2] if rest[2:] and isinstance(rest[2], str) else storage[0])
+        member = storage[1]
         if member.compress_type != zipfile.ZIP_STORED:
             raise CannotTellError("its tensors are compressed inside it")
         width = width_of(dtype) or 0

@@ -46,13 +46,9 @@ class NotStatesError(Exception):
 
 
 def width_of(dtype: str) -> int | None:
-    return (
-        FLOATS[dtype].width
-        if dtype in FLOATS
-        else np.dtype(INTEGERS[dtype]).itemsize
-        if dtype in INTEGERS
-        else None
-    )
+    if dtype in FLOATS:
+        return FLOATS[dtype].width
+    return np.dtype(INTEGERS[dtype]).itemsize if dtype in INTEGERS else None
 
 
 def as_floats(bits: Any, dtype: str) -> Any:

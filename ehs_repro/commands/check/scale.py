@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
-from ...catalog.loading import validate
+from ...catalog.validation import validate
 from ...errors import InputError
 from ...protocol import Connector
 from . import layers

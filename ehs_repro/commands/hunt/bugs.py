@@ -33,6 +33,7 @@ _TRIGGERS: frozenset[Edge] = frozenset(
         *_OPTIONS,
     )
 )
+_OF_A_LINE = ("exception", "padding-write", "stream-race")  # It says more than the conditions.
 _OF_AN_OPTION = ("missing-path", "missing-embeddings")
 # Which of these a row from elsewhere is, is an accident of what was nearby.
 _MISPLACED = ("other-request", "shifted", "leftover", "padding")
@@ -47,11 +48,7 @@ class Signature:
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
         family: str = finding.cause or finding.kind
-        if family in (
-            "exception",
-            "padding-write",
-            "stream-race",
-        ):  # The line says more than the conditions.
+        if family in _OF_A_LINE:
             return cls(family, frozenset(), finding.source)
         if family == "missing-rows" and "prompt-embeds" in finding.edges:
             family = "missing-embeddings"

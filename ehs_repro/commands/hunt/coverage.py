@@ -4,10 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from ...cases import Case, Request
+from ...cases import SWITCHES, Case, Request
 from ...results import Result
 
-_SWITCHES = ("enforce_eager", "enable_prefix_caching", "async_scheduling", "enable_chunked_prefill")
 _CONDITION_OF = {
     "abort_step": "abort-running",
     "arrive_step": "late-arrival",
@@ -23,7 +22,7 @@ _CONDITION_OF = {
 
 
 def _traits(case: Case) -> set[str]:
-    named = (*_SWITCHES, "kv_cache_dtype")
+    named = (*SWITCHES, "kv_cache_dtype")
     traits = {f"{key}={case.engine.get(key)}" for key in named}
     return traits | {case.model, f"ranks={case.ranks}", f"server={case.uses_server}"}
 

@@ -52,9 +52,8 @@ def _near(random: Random, edge: int, low: int, high: int) -> int:
 
 def draw_engine(random: Random) -> Case:
     block = random.choice((16, 16, 16, 32, 64))
-    limit = _near(random, random.choice((32, 48, 64, 64, 96, 128, 256)), 8, 512) + random.randint(
-        0, 1
-    )
+    limit = _near(random, random.choice((32, 48, 64, 64, 96, 128, 256)), 8, 512)
+    limit += random.randint(0, 1)
     sequences = random.choice((1, 2, 3, 4, 4, 8))
     chunked = random.random() < 0.45
     budgets = (16, 17, 24, 32, 33, 64, 128) if chunked else (limit, limit + 1, 2 * limit, 4 * limit)

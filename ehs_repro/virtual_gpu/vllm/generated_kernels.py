@@ -25,9 +25,9 @@ def _mix_streams(module: ModuleType) -> None:
 
     def before(streams: Tensor, *settings: Any, norm_weight: Any, norm_eps: float, **_: Any) -> Any:
         *mixes, x = mhc_pre_torch(streams, *settings)
-        return *mixes, x if norm_weight is None else normalised(x, norm_weight, norm_eps).to(
-            x.dtype
-        )
+        if norm_weight is not None:
+            x = normalised(x, norm_weight, norm_eps).to(x.dtype)
+        return *mixes, x
 
     def first(x: Tensor, weights: Tensor, *settings: Any, **named: Any) -> Any:
         streams = x[:, None].repeat(1, weights.shape[1] // x.shape[1], 1)

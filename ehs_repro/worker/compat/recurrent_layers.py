@@ -22,9 +22,8 @@ def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor,
     probe.show(tokens=tokens, positions=positions, consumed=counts)
     if getattr(batch, "spec_sequence_masks", None) is not None:
         probe.show(groups=batch.spec_query_start_loc[: batch.num_spec_decodes + 1].diff())
-    if (
-        indices := getattr(batch, "state_indices_tensor_d", None)
-    ) is not None and not batch.num_prefills:
+    indices = getattr(batch, "state_indices_tensor_d", None)
+    if indices is not None and not batch.num_prefills:
         probe.show(indices=indices[:, 0] if indices.dim() > 1 else indices)
         probe.show(**{field: getattr(batch, field, None) for field in BLOCK_INDICES})
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import importlib
-import importlib.util
 import re
 from typing import Any
 
 import torch
 
 from ...cases import Case, Refusal
+from ...virtual_gpu.replacing import module_exists
 from ..models.base import Model
 from . import storage
 
@@ -38,22 +37,15 @@ def refusal_in(error: BaseException) -> Refusal | None:
     return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)
 
 
-def has_module(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except ModuleNotFoundError:
-        return False
-
-
 def require_features(case: Case, model: Model) -> None:
-    if case.extracts and not has_module("vllm.model_executor.models.extract_hidden_states"):
+    if case.extracts and not module_exists("vllm.model_executor.models.extract_hidden_states"):
         raise UnsupportedError("this vLLM cannot extract hidden states", "extraction")
-    if not has_module("vllm.v1"):
+    if not module_exists("vllm.v1"):
         if not (case.drafts and case.drafts.method == "ngram" and model.runs_on_v0):
             text = "the V0 engine runs only the stamped model, with ngram drafts"
             raise UnsupportedError(text, "v1-engine")
         return
-    if case.runner == "v1" and not has_module("vllm.v1.worker.gpu_model_runner"):
+    if case.runner == "v1" and not module_exists("vllm.v1.worker.gpu_model_runner"):
         raise UnsupportedError("this vLLM has no model runner V1", "runner-v1")
     if case.runner == "v2" and case.extracts and not _v2_extracts():
         text = "model runner V2 cannot extract hidden states in this vLLM"
@@ -72,7 +64,7 @@ def require_features(case: Case, model: Model) -> None:
 
 
 def _v2_extracts() -> bool:
-    return has_module("vllm.v1.worker.gpu.spec_decode.extract_hidden_states")
+    return module_exists("vllm.v1.worker.gpu.spec_decode.extract_hidden_states")
 
 
 def _mamba_has_block_indices() -> bool:

@@ -5,15 +5,13 @@ model has no attention, so none of the compiled kernels of that time is needed.
 """
 
 import functools
-import importlib.util
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...cases import BLOCK_SIZE, Case
 from ...events import Reached, RunnerBuilt, SchedulerBuilt
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu.replacing import around, module_exists
 from .. import progress
 from ..event_log import emit
 from ..models import stamps
@@ -21,8 +19,7 @@ from ..models import stamps
 
 @functools.cache
 def is_target() -> bool:
-    spec = importlib.util.find_spec("vllm")
-    return bool(spec and spec.origin and not (Path(spec.origin).parent / "v1").is_dir())
+    return module_exists("vllm") and not module_exists("vllm.v1")
 
 
 class StampedModel(torch.nn.Module):

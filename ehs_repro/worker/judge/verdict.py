@@ -73,7 +73,7 @@ def judge(
             fields[key] = max(measured, default=None)
         # Zero is kept for passes, so that a check for `== 0` is a check for a pass.
         fields["max_abs_diff"] = (verdict == "fail" and _worst(requests)) or None
-    if verdict == "fail":
+    if verdict == "fail":  # Its message may have gained a rank.
         reason = run.findings[0].message
     if verdict == "pass":
         fields["max_abs_diff"] = 0.0
@@ -177,9 +177,8 @@ def _after_exception(job: Job, run: Run, raised: Raised) -> tuple[Verdict, str]:
         return "error", raised.text
     if raised.owner == "reference":
         message = f"{raised.text}."
-    if raised.owner in ("reference", "virtual-gpu") and job.case.model in (
-        job.recorded_skips or ()
-    ):
+    is_recorded = job.case.model in (job.recorded_skips or ())
+    if raised.owner in ("reference", "virtual-gpu") and is_recorded:
         return "skip", f"{_WHOSE[raised.owner]}: {message}"
     if raised.owner in _WHOSE:
         return "error", f"{_WHOSE[raised.owner]}: {message}"

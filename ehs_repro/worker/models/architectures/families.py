@@ -40,7 +40,6 @@ class Family(_Data):
     engine: dict[str, Any] = {}
     renamed: dict[str, str | None] = {}
     transposed: list[str] = []
-    scaled: dict[str, float] = {}
     centred: dict[str, float] = {}
     processor: dict[str, dict[str, Any]] | None = None
     spelled: dict[str, str] = {}

@@ -10,7 +10,6 @@
 #   engine       Defaults for vllm.LLM.
 #   renamed      Patterns in the names of saved weights, and their replacements. Null drops one.
 #   transposed   Patterns of the weights that vLLM loads transposed.
-#   scaled       Patterns of weights, and a factor for the spread of their seeded values.
 #   centred      Patterns of weights, and the value that they are spread around.
 #   processor    Arguments for the parts of its processor. With no `image`, it always needs one.
 #   spelled      The text of those special tokens that vLLM or Transformers knows by their text.

@@ -45,11 +45,8 @@ class Architecture(Model):
         with in_transformers():
             self._blueprint = blueprint = blueprint_for(case.model, case.depth, is_lossy)
             self._model = weights.seeded(blueprint)
-        self.num_layers, self.dtype, self.card = (
-            blueprint.depth,
-            blueprint.dtype,
-            blueprint.family.card,
-        )
+        self.num_layers, self.dtype = blueprint.depth, blueprint.dtype
+        self.card = blueprint.family.card
         self._check_window(case)
         self._processor = self._images = None
         has_images = any(request.image for request in case.requests)
@@ -70,9 +67,8 @@ class Architecture(Model):
 
     def _check_window(self, case: Case) -> None:
         """Past it, an indexer in fp8 and one in float32 choose other keys, and both are right."""
-        if case.max_model_len > (
-            keys := self._blueprint.text.get("index_topk") or case.max_model_len
-        ):
+        keys = self._blueprint.text.get("index_topk")
+        if keys and case.max_model_len > keys:
             raise CannotBuildError(f"its sparse attention is exact only up to {keys} tokens")
 
     def _compute(self, tokens: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:

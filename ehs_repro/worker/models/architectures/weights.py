@@ -35,8 +35,7 @@ def seeded(blueprint: Blueprint) -> Any:
         if weight.is_floating_point() and weight.isfinite().all():
             # Norms and biases too, or leaving one out would not show. They keep their centre.
             centre = _setting(family.centred, name, weight * (weight.squeeze().ndim <= 1))
-            values = centre + _SPREAD * _setting(family.scaled, name, 1) * torch.randn_like(weight)
-            weight.copy_(values.to(blueprint.dtype))
+            weight.copy_((centre + _SPREAD * torch.randn_like(weight)).to(blueprint.dtype))
         elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
             weight.copy_(torch.rand(weight.shape).argsort())
     return model

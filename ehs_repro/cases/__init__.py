@@ -1,0 +1,68 @@
+"""The case file format."""
+
+from .case import Case, Drafts, Refusal, Variant
+from .engine import PARALLEL_SIZES, SWITCHES, UNSUPPORTED_PARALLELISM
+from .failures import (
+    BugRecord,
+    BugReference,
+    Effect,
+    KnownFailure,
+    Releases,
+    Symptom,
+    Upstream,
+    is_among,
+)
+from .models import Model, is_architecture_name, is_own_model
+from .requests import Repeated, Request, SharedPrefix
+from .tables import (
+    BLOCK_SIZE,
+    MAX_CACHE_BYTES,
+    MAX_DEPTH,
+    MAX_MODEL_LEN,
+    MAX_RANKS,
+    MAX_REQUESTS,
+    MAX_STEP,
+    MAX_TOTAL_TOKENS,
+    MAX_VARIANTS,
+    ROW_BYTES,
+    Length,
+    Step,
+    Table,
+)
+
+__all__ = [
+    "BLOCK_SIZE",
+    "MAX_CACHE_BYTES",
+    "MAX_DEPTH",
+    "MAX_MODEL_LEN",
+    "MAX_RANKS",
+    "MAX_REQUESTS",
+    "MAX_STEP",
+    "MAX_TOTAL_TOKENS",
+    "MAX_VARIANTS",
+    "PARALLEL_SIZES",
+    "ROW_BYTES",
+    "SWITCHES",
+    "UNSUPPORTED_PARALLELISM",
+    "BugRecord",
+    "BugReference",
+    "Case",
+    "Drafts",
+    "Effect",
+    "KnownFailure",
+    "Length",
+    "Model",
+    "Refusal",
+    "Releases",
+    "Repeated",
+    "Request",
+    "SharedPrefix",
+    "Step",
+    "Symptom",
+    "Table",
+    "Upstream",
+    "Variant",
+    "is_among",
+    "is_architecture_name",
+    "is_own_model",
+]

@@ -1,0 +1,180 @@
+"""A case as a whole."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, model_validator
+
+from ..results import Edge
+from .engine import check_engine
+from .failures import BugReference, KnownFailure, Upstream
+from .models import ModelName, is_own_model, traits_of
+from .requests import Request, check_request
+from .tables import (
+    BLOCK_SIZE,
+    MAX_CACHE_BYTES,
+    MAX_DEPTH,
+    MAX_MODEL_LEN,
+    MAX_RANKS,
+    MAX_REQUESTS,
+    MAX_TOTAL_TOKENS,
+    MAX_VARIANTS,
+    ROW_BYTES,
+    Table,
+)
+
+Refusal = Literal[
+    "architecture", "cache-too-small", "chunked-prefill", "layer-ids", "pipeline", "runner-feature"
+]
+
+
+class Drafts(Table):
+    """Speculation other than extraction, which allows only one speculative token."""
+
+    method: Literal["eagle", "ngram"]
+    tokens: Annotated[int, Field(ge=1, le=256)]
+
+
+class Variant(Table):
+    """What changes when the target refuses the case as written, or has the V0 engine."""
+
+    when: Literal[Refusal, "v0-engine"]
+    engine: dict[str, JsonValue] = {}
+    requests: list[Request] | None = None
+    drafts: Drafts | None = None
+    needs: list[Edge] | None = None
+
+
+class Case(Table):
+    summary: str = ""
+    model: ModelName = "stamped"
+    depth: Annotated[int, Field(ge=4, le=MAX_DEPTH)] | None = None
+    """The fewest layers to shrink an architecture to."""
+    layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
+    drafts: Drafts | None = None
+    runner: Literal["v1", "v2"] | None = None
+    via: Literal["engine", "server"] = "engine"
+    storage: Literal["full", "forbidden"] | None = None
+    races: bool = False
+    slow: bool = False
+    patches: list[str] = []
+    needs: list[Edge] = []
+    expect_refusal: Refusal | None = None
+    engine: dict[str, JsonValue] = {}
+    requests: Annotated[list[Request], Field(min_length=1, max_length=MAX_REQUESTS)]
+    variants: Annotated[list[Variant], Field(max_length=MAX_VARIANTS)] = []
+    bugs: Annotated[list[BugReference], Field(max_length=32)] = []
+    upstream: Upstream | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_layers_fit_the_model(cls, fields: Any) -> Any:
+        model = fields.get("model") if isinstance(fields, dict) else None
+        if isinstance(model, str):
+            return {"layers": [*traits_of(model).layers], **fields}
+        return fields
+
+    @property
+    def has_architecture(self) -> bool:
+        return not is_own_model(self.model)
+
+    def size_of(self, parallelism: str) -> int:
+        size = self.engine.get(f"{parallelism}_parallel_size", 1)
+        return size if isinstance(size, int) else 1
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(map(self.size_of, ("tensor", "data", "pipeline")))
+
+    @property
+    def uses_server(self) -> bool:
+        """vLLM's offline engine refuses data parallelism."""
+        return self.via == "server" or self.size_of("data") > 1
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether vLLM starts processes of its own."""
+        own_worker = self.engine.get("distributed_executor_backend") == "mp"
+        return self.uses_server or self.ranks > 1 or own_worker
+
+    @property
+    def num_layers(self) -> int:
+        return traits_of(self.model).depth
+
+    @property
+    def extracts(self) -> bool:
+        return bool(self.layers) and self.drafts is None and traits_of(self.model).extracts
+
+    @property
+    def max_model_len(self) -> int:
+        longest = max(request.prompt_len + request.max_tokens for request in self.requests)
+        given = self.engine.get("max_model_len")
+        return given if isinstance(given, int) else min(max(128, longest + 1), MAX_MODEL_LEN)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Room for the blocks that the case asks for, or else for a few of its longest requests."""
+        engine: dict[str, Any] = self.engine
+        block_size = engine.get("block_size", BLOCK_SIZE)
+        blocks = 4 * (self.max_model_len // block_size + 2)
+        slots = max(blocks, engine.get("num_gpu_blocks_override", 0)) * block_size
+        return max(slots * max(len(self.layers), 2) * ROW_BYTES, 8 << 20)
+
+    def changed(self, **fields: Any) -> "Case":
+        """Unlike a copy, it is validated."""
+        return Case(**dict(self) | fields)
+
+    def variant(self, when: str) -> "Case | None":
+        for variant in self.variants:
+            if variant.when == when:
+                changes = {name: value for name, value in variant if value is not None}
+                del changes["when"]
+                changes["engine"] = self.engine | variant.engine
+                changes["variants"] = [other for other in self.variants if other is not variant]
+                return self.changed(**changes)
+        return None
+
+    def known_failures(self, release: str) -> list[KnownFailure]:
+        recorded = [self.upstream, *self.upstream.also] if self.upstream else []
+        return [failure for failure in recorded if failure.affects(release)]
+
+    def known_failure(self, release: str) -> KnownFailure | None:
+        return next(iter(self.known_failures(release)), None)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Case":
+        check_engine(self.engine)
+        if self.ranks > MAX_RANKS:
+            raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
+        self.check_layers(self.num_layers)
+        if self.drafts and self.drafts.method == "eagle" and not traits_of(self.model).has_eagle:
+            raise ValueError(
+                f"drafts.method is 'eagle', but the harness has no such drafter for {self.model}"
+            )
+        for index, request in enumerate(self.requests):
+            check_request(self, index, request)
+        limit = self.max_model_len
+        total = sum(
+            min(request.prompt_len + request.max_tokens, limit) for request in self.requests
+        )
+        if total > MAX_TOTAL_TOKENS:
+            raise ValueError(f"the requests hold {total} tokens; the limit is {MAX_TOTAL_TOKENS}")
+        if self.cache_bytes > MAX_CACHE_BYTES:
+            raise ValueError(
+                f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}"
+            )
+        for variant in self.variants:
+            self.model_copy(update={"variants": [variant]}).variant(variant.when)
+        return self
+
+    def check_layers(self, depth: int) -> None:
+        if not self.extracts or self.expect_refusal == "layer-ids":
+            return
+        for layer in self.layers:
+            if not 0 <= layer <= depth:
+                raise ValueError(
+                    f"layers holds {layer}, but the {self.model} model has ids 0 to {depth}"
+                    + " once it is shrunk" * self.has_architecture
+                )
+            if self.layers.count(layer) > 1:
+                raise ValueError(f"layers holds {layer} more than once")

@@ -1,0 +1,54 @@
+"""What a case's engine table may hold."""
+
+from pydantic import JsonValue
+
+from .tables import MAX_CACHE_BYTES, MAX_MODEL_LEN, MAX_RANKS
+
+# The harness owns these arguments of vllm.LLM; the value says what to use instead.
+_RESERVED = {
+    "model": "model",
+    "tokenizer": "model",
+    "dtype": "model",
+    "load_format": "model",
+    "speculative_config": "layers or drafts",
+    "kv_transfer_config": "--connector",
+}
+PARALLEL_SIZES = ("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size")
+_ENGINE_LIMITS = {
+    "max_model_len": MAX_MODEL_LEN,
+    "max_num_batched_tokens": MAX_MODEL_LEN,
+    "max_num_seqs": 1024,
+    "block_size": 1024,
+    "num_gpu_blocks_override": 65_536,
+    "kv_cache_memory_bytes": MAX_CACHE_BYTES,
+    **dict.fromkeys(PARALLEL_SIZES, MAX_RANKS),
+}
+# Each with the values that leave it off, and its name.
+UNSUPPORTED_PARALLELISM: dict[str, tuple[tuple[object, ...], str]] = {
+    "decode_context_parallel_size": ((1,), "decode context parallelism"),
+    "prefill_context_parallel_size": ((1,), "prefill context parallelism"),
+    "distributed_executor_backend": (("mp", "uni"), "that executor"),
+    "data_parallel_backend": (("mp",), "data parallelism on Ray"),
+    "all2all_backend": (("allgather_reducescatter",), "that exchange between experts"),
+    "enable_eplb": ((False,), "the balancing of experts"),
+    "enable_elastic_ep": ((False,), "elastic expert parallelism"),
+    "enable_dbo": ((False,), "overlapped batches"),
+    "nnodes": ((1,), "several nodes"),
+}
+SWITCHES = ("enforce_eager", "enable_chunked_prefill", "enable_prefix_caching", "async_scheduling")
+
+
+def check_engine(engine: dict[str, JsonValue]) -> None:
+    for key, value in engine.items():
+        if key in _RESERVED:
+            raise ValueError(f"engine.{key} is set by the harness; use {_RESERVED[key]}")
+        limit = _ENGINE_LIMITS.get(key)
+        if limit and not (type(value) is int and 1 <= value <= limit):
+            raise ValueError(
+                f"engine.{key} is {value!r}, but must be a whole number from 1 to {limit}"
+            )
+        if key in SWITCHES and not isinstance(value, bool):
+            raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
+        off, name = UNSUPPORTED_PARALLELISM.get(key, ((value,), ""))
+        if name and value not in off:
+            raise ValueError(f"engine.{key} is {value!r}, but the harness does not run {name}")

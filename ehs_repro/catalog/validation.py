@@ -1,0 +1,44 @@
+"""From fields to a case, or to a plain account of what is wrong with them."""
+
+import typing
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ..cases import Case
+from ..errors import InputError, did_you_mean
+
+
+def validate(fields: dict[str, Any], where: str) -> Case:
+    try:
+        return Case.model_validate(fields)
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one, which is the less useful half.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"{where}: {_describe(first)}") from error
+
+
+def _describe(problem: Any) -> str:
+    location = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(location[:-1])
+        hint = did_you_mean(location[-1], known) or f" The keys here are {', '.join(known)}."
+        return f"{key:.200} is not a known key.{hint}"
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "value_error":
+        return f"{key} {problem['ctx']['error']}.".lstrip()
+    if problem["type"] in ("too_long", "too_short"):
+        return f"{key}: {problem['msg']}."
+    return f"{key} is {problem['input']!r:.60}, but {problem['msg'].removeprefix('Input ')}."
+
+
+def _keys_at(location: tuple[int | str, ...]) -> list[str]:
+    table: Any = Case
+    for part in location:
+        if isinstance(part, str):
+            table = table.model_fields[part].annotation
+            while not (typing.get_origin(table) is None and issubclass(table, BaseModel)):
+                table = typing.get_args(table)[0]
+    return list(table.model_fields)
