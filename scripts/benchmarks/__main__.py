@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, deployments, disk, generation, hunt, shrink, speed
+from . import audit, deployments, disk, generation, hunt, hunt_rate, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
@@ -17,7 +17,7 @@ BENCHMARKS = {
     "ranks": deployments.measure_ranks,
     "races": deployments.measure_races,
     "hunt": hunt.measure,
-    "hunt-rate": hunt.measure_rate,
+    "hunt-rate": hunt_rate.measure,
     "shrink": shrink.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,

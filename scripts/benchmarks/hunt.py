@@ -1,8 +1,6 @@
-"""How long a hunt takes to find the old release's bugs, and each planted fault; and its rate."""
+"""How long a hunt takes to find the old release's bugs, and each planted fault."""
 
 import functools
-import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,10 +15,8 @@ from ehs_repro.runner.workers import Workers
 from ehs_repro.searches import Bug, Tally
 from ehs_repro.targets import NEWEST_TESTED
 
-from .timing import OLD, ROOT, Rows, run
+from .timing import OLD, Rows
 
-_EARLIER = "011f34f"
-_STAMPED_WORKLOADS = 144  # Three engines, which both versions draw alike.
 _SEEDS = range(5)
 _LIMIT_SECONDS = 300
 _BUGS = ("graph-current", "prefix-hit", "late-arrival")
@@ -54,23 +50,6 @@ def _hunt_for(
     return dict.fromkeys(wanted, "not found") | {
         name: f"{bug.found_after:.0f} s ({len(bug.case.requests)})" for name, bug in found.items()
     }
-
-
-def measure_rate(scratch: Path) -> Rows:
-    """Turn about with the first released harness, on one vLLM."""
-    run("git", "clone", ROOT, earlier := scratch / "earlier")
-    run("git", "-C", earlier, "checkout", _EARLIER)
-    taken = {earlier: 0.0, ROOT: 0.0}
-    seeds = _SEEDS[:3]
-    for seed in seeds:
-        for source in taken:
-            command = ("env", "-C", source, sys.executable, "-m", "ehs_repro", "hunt")
-            limits = ("--seed", seed, "--workloads", _STAMPED_WORKLOADS, "--time", _LIMIT_SECONDS)
-            printed = run(*command, *limits, "--out", scratch / "out", "--json", "-", status=(0, 1))
-            taken[source] += json.loads(printed)["seconds"]
-    then, now = (len(seeds) * _STAMPED_WORKLOADS / each for each in taken.values())
-    yield [f"Workloads a second at {_EARLIER}", "Now", "Ratio"]
-    yield [f"{then:.1f}", f"{now:.1f}", f"{now / then:.2f}"]
 
 
 def measure(scratch: Path) -> Rows:

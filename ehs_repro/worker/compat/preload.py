@@ -15,7 +15,7 @@ vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_mod
 vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
 vllm.compilation.backends vllm.compilation.piecewise_backend vllm.compilation.cuda_graph
 vllm.v1.attention.backends.triton_attn vllm.v1.attention.backends.flash_attn
-vllm.model_executor.models.extract_hidden_states
+vllm.v1.attention.backends.flex_attention vllm.model_executor.models.extract_hidden_states
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
 vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn

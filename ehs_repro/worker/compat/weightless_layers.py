@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from ..models import stamps
-from . import releases
+from . import releases, stamp_kernels
 
 
 def _attention(vllm_config: Any, layer: int) -> nn.Module:
@@ -37,7 +37,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return stamps.final_rows(input_ids, input_ids)
+        return stamp_kernels.final_rows(input_ids, input_ids)
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Where a hybrid runs its recurrent layers. Gives the positions back."""
@@ -53,26 +53,26 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         if inputs_embeds is not None:
             input_ids = stamps.token_and_position(inputs_embeds)[0]
         positions = self.mix(input_ids, positions)
-        final = stamps.final_rows(input_ids, positions)
+        final = stamp_kernels.final_rows(input_ids, positions)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
         if not asked:
             return final
-        rows = stamps.constant_rows if self.is_constant else stamps.stamped_rows
-        layers = torch.stack([positions.new_full((), layer) for layer in asked])
-        saved = rows(
-            input_ids, positions, self._context(input_ids, positions), layers, self.is_narrow
+        means = self._attended(input_ids, positions) if self.has_context else None
+        return final, stamp_kernels.saved_rows(
+            input_ids,
+            positions,
+            means,
+            asked,
+            is_constant=self.is_constant,
+            is_narrow=self.is_narrow,
         )
-        return final, [column.contiguous() for column in saved.unbind(1)]
 
-    def _context(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _attended(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """It comes through vLLM's own attention, so a wrong block or a false hit changes it."""
-        if not self.has_context:
-            return positions
-        values = stamps.features(input_ids, positions).to(torch.bfloat16).repeat(1, self.heads)
+        values = stamp_kernels.features(input_ids, positions, self.heads)
         alike = torch.zeros_like(values)
-        means = self.layers[0](alike, alike, values)
-        return stamps.context_from_means(means[:, : stamps.FEATURES], positions)
+        return self.layers[0](alike, alike, values)
 
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
@@ -87,7 +87,7 @@ class WeightlessLlama(LlamaForCausalLM):
         return self.body(vllm_config=vllm_config, prefix=prefix)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return stamps.logits(hidden_states, self.config.ehs_echoes)
+        return stamp_kernels.logits(hidden_states, self.config.ehs_echoes)
 
     def load_weights(self, weights: Any) -> set[str]:
         return set()
@@ -104,5 +104,5 @@ class WeightlessEagle(WeightlessLlama):
         self.model.attention = _attention(vllm_config, config.num_hidden_layers)
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **unused: Any) -> Any:
-        rows = stamps.final_rows(input_ids, positions + 1)
+        rows = stamp_kernels.final_rows(input_ids, positions + 1)
         return rows, rows
