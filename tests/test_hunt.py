@@ -5,7 +5,10 @@ import json
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from ehs_repro.catalog.loading import find_patch
+from ehs_repro.commands.hunt.bugs import root_findings
 from ehs_repro.commands.hunt.coverage import Coverage
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
@@ -62,6 +65,37 @@ def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(warm_cli, old, tm
     for name in ("graph-current", "prefix-hit", "late-arrival"):
         assert (found[name]["confirmed"], found[name]["requests"] <= 3) == (True, True)
         assert found[name]["kind"] in {f.kind for f in old.run(found[name]["case_file"]).findings}
+
+
+PADDED_HIT = """
+requests = [{}]
+[engine]
+block_size = 32
+num_gpu_blocks_override = 6
+max_model_len = 95
+max_num_batched_tokens = 95
+enable_prefix_caching = true
+async_scheduling = false
+compilation_config.cudagraph_capture_sizes = [{}]
+"""
+AFTER_A_FULL_CACHE = """{ prompt_len = 64 }, { prompt_len = 32 },
+{ prompt_len = 65, arrive_step = 2, shares_prefix = { request = 1, tokens = 32 } }"""
+
+
+@pytest.mark.parametrize(
+    ("requests", "graph", "trace", "roots"),
+    [
+        (AFTER_A_FULL_CACHE, "24, 64", "leftover", ["missing-rows"]),
+        ("{ prompt_len = 40, n = 2 }", "88", "zeros", ["missing-path", "shifted"]),
+    ],
+    ids=["leftovers", "second-completion"],
+)
+def test_the_padding_that_a_prefix_hit_saves_is_no_bug_of_its_own(
+    old, write, requests, graph, trace, roots
+):
+    result = old.run(write("hit.toml", PADDED_HIT.format(requests, graph)))
+    assert trace in [finding.kind for finding in result.findings]
+    assert [finding.kind for finding in root_findings(result)] == roots
 
 
 def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path):

@@ -5,19 +5,26 @@ from ..errors import Exit
 from ..results import Finding, Result
 
 
+def is_misplaced(finding: Finding) -> bool:
+    """Which of these a row from elsewhere is, is an accident of what was nearby."""
+    is_a_draft = finding.kind == "wrong-values" and "computed as" in finding.message
+    return is_a_draft or finding.kind in ("other-request", "shifted", "leftover", "padding")
+
+
 def follows_from(finding: Finding, earlier: Finding) -> bool:
     """Whether it is only another trace of the same damage to the same request."""
     if finding.request != earlier.request:
         return False
     if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
         return finding.kind == "cache-damage" and finding.cause != "padding-write"
-    # Without its cached rows, the rest of a file is out of place.
-    lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
-    if lacks_its_start:
-        return finding.kind in ("shifted", "other-request")
-    # Or the file is whole: it starts with the uncached rows, and a graph's padding follows.
-    starts_late = earlier.kind == "shifted" and "prefix-hit" in earlier.edges
-    return starts_late and earlier.rows[:1] == [0] and finding.kind == "zeros"
+    # Without its cached rows, a file is out of place. It is short, or it starts with the uncached
+    # rows and goes on with whatever a graph's padding points to.
+    starts_late = earlier.kind == "shifted" and earlier.rows[:1] == [0] != finding.rows[:1]
+    lacks_its_start = "prefix-hit" in earlier.edges and (
+        earlier.kind == "missing-rows" or starts_late
+    )
+    is_other_row = is_misplaced(finding) or finding.kind in ("zeros", "wrong-context")
+    return lacks_its_start and is_other_row and not finding.cause
 
 
 def unexplained(findings: list[Finding], symptoms: list[Symptom]) -> list[Finding]:

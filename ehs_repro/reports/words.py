@@ -6,6 +6,7 @@ from collections import Counter
 from ..results import Finding, Result, describe_rows
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
+_READABLE_SUM = 1e9  # A stamped row holds hashes, whose sum tells a reader nothing.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -26,6 +27,7 @@ def cells(result: Result) -> tuple[str, ...]:
     """The sum is that of the first wrong request, or else of the first request."""
     wrong = [request for request in result.requests if request.mismatch_rows]
     shown = next(iter(wrong + result.requests), None)
+    total = shown.last_row_sum if shown else None
     where: str = result.findings[0].kind if result.findings else ""
     if wrong:
         where = f"req {wrong[0].request_index} {describe_rows(wrong[0].mismatch_rows)}"
@@ -34,7 +36,7 @@ def cells(result: Result) -> tuple[str, ...]:
         label(result),
         number(result.max_abs_diff),
         where,
-        number(shown.last_row_sum if shown else None),
+        number(total if total is not None and abs(total) < _READABLE_SUM else None),
         f"{result.seconds:.1f}",
     )
 

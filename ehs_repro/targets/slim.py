@@ -49,6 +49,11 @@ def install(environment: Path, requirement: str, on_line: Callable[[str], None])
     )
 
 
+def install_here(requirement: str) -> None:
+    """For scripts/setup."""
+    install(Path(sys.prefix), requirement, print)
+
+
 def _remove_unused(packages: Path) -> None:
     """Each is emptied first, as uv's cache has a link to it. Only slim installs use that cache."""
     for file in [file for pattern in _UNUSED_FILES for file in packages.glob(pattern)]:
@@ -65,7 +70,3 @@ def _link_placeholders(packages: Path) -> None:
         for name in set(_MISSING.findall(listed)) - {"libcuda.so.1"}:
             if not name.startswith("libcudart"):
                 (packages / "torch/lib" / name).symlink_to("libtorch_global_deps.so")
-
-
-if __name__ == "__main__":  # For scripts/setup.
-    install(Path(sys.prefix), sys.argv[1], lambda line: None)

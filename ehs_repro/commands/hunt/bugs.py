@@ -9,7 +9,7 @@ from ...catalog.architectures import read_config
 from ...catalog.loading import CaseFile
 from ...results import Edge, Finding, Result
 from ...searches import Bug
-from ..expectations import follows_from
+from ..expectations import follows_from, is_misplaced
 
 _OPTIONS: tuple[Edge, ...] = (
     "prompt-embeds",
@@ -35,8 +35,6 @@ _TRIGGERS: frozenset[Edge] = frozenset(
 )
 _OF_A_LINE = ("exception", "padding-write", "stream-race")  # It says more than the conditions.
 _OF_AN_OPTION = ("missing-path", "missing-embeddings")
-# Which of these a row from elsewhere is, is an accident of what was nearby.
-_MISPLACED = ("other-request", "shifted", "leftover", "padding")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Signature:
             family = "missing-embeddings"
         if family in _OF_AN_OPTION:  # The request's own options say it all.
             return cls(family, frozenset(_OPTIONS).intersection(finding.edges))
-        if family in _MISPLACED or (family == "wrong-values" and "computed as" in finding.message):
+        if is_misplaced(finding) and not finding.cause:
             family = "misplaced"
         return cls(family, _TRIGGERS.intersection(result.edges))
 

@@ -96,7 +96,9 @@ def _observed(run: Run, has_ranks: bool) -> dict[str, Any]:
     by_index = {record.index: record for record in reversed(run.requests)}
     for finding in run.findings:
         whose = run if finding.request is None else by_index[finding.request]
-        finding.edges = sorted(whose.conditions)
+        # A request's completions each meet conditions of their own.
+        own = [record.conditions for record in run.requests if record.index == finding.request]
+        finding.edges = sorted(whose.conditions.union(*own))
         finding.rank = getattr(whose, "rank", None) if finding.rank is None else finding.rank
         if not has_ranks:
             finding.rank = None
