@@ -1,6 +1,9 @@
 """What is not vLLM's fault is never its failure, and says whose it is."""
 
 import json
+import os
+import shutil
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,12 +26,6 @@ import torch
 from ehs_repro.worker.planting import alter_rows
 
 alter_rows(lambda rows: torch.ops._C_custom_ar.meta_size())
-"""
-RENAMED = """
-import importlib.util
-find = importlib.util.find_spec
-gone = "vllm.model_executor.models.extract_hidden_states"
-importlib.util.find_spec = lambda name, *rest: None if name == gone else find(name, *rest)
 """
 
 
@@ -85,9 +82,12 @@ def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write)
     assert (result.verdict, "still advancing" in result.reason) == ("error", True)
 
 
-def test_a_module_that_vllm_renames_does_not_leave_a_run_green(write, tmp_path):
-    write("site/sitecustomize.py", RENAMED)
-    options = ("--env", f"PYTHONPATH={tmp_path / 'site'}", "--json", "-")
+def test_a_module_that_vllm_renames_does_not_leave_a_run_green(tmp_path):
+    (installed,) = find_spec("vllm").submodule_search_locations
+    shutil.copytree(installed, tmp_path / "vllm", copy_function=os.symlink)
+    models = tmp_path / "vllm/model_executor/models"
+    (models / "extract_hidden_states.py").rename(models / "extraction.py")
+    options = ("--vllm", tmp_path, "--json", "-")
     finished = cli("run-all", "eager", "block-table-overflow", *options)
     renamed, other = json.loads(finished.stdout)["results"]
     assert (finished.returncode, other["verdict"]) == (3, "pass")
