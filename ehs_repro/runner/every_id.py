@@ -59,7 +59,8 @@ class _Trial:
         }
         return self.job.model_copy(update=changes)
 
-    def run(self, ids: list[int], graphs: bool = False) -> Result:
+    def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
+        """If the first stops, the control waits, as a sound run with fewer ids will serve."""
         job = self._job(ids, graphs)
         if self.spare and not graphs:
             for earlier in self.ahead.values():
@@ -72,7 +73,9 @@ class _Trial:
         result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
         if result.verdict == "error":
             raise _NoVerdictError(result)
-        if is_in_doubt(result) and not self.is_controlled:
+        if not is_in_doubt(result):
+            self.is_controlled |= not _stopped(result)
+        elif not (self.is_controlled or (is_first and _stopped(result))):
             if control := failed_control(self.workers, job, self.timeout):
                 raise _NoVerdictError(control)
             self.is_controlled = True
@@ -93,7 +96,7 @@ class _Trial:
         tried: dict[tuple[int, ...], Result] = {}
         for left_out in ((), (depth,), (0,), (0, depth)):
             ids = [layer for layer in every if layer not in left_out]
-            tried[left_out] = result = self.run(ids)
+            tried[left_out] = result = self.run(ids, is_first=not left_out)
             if not _stopped(result):
                 self.note(ids, result, "Eager")
                 for end in left_out:
