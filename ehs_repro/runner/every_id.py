@@ -40,7 +40,8 @@ class _Trial:
     timeout: float
     spare: ThreadPoolExecutor | None
     """An idle core, on which graphs start before it is known that their ids work."""
-    ahead: dict[tuple[int, ...], Future[Outcome]] = field(default_factory=dict)
+    ahead: Future[Outcome] | None = None
+    """Graphs with the ids that were last run eagerly, which are the only ones asked for."""
     states: dict[int, IdState] = field(default_factory=dict)
     told: list[tuple[str, Result]] = field(default_factory=list)
     """The runs that the states come from, each with the words that place it."""
@@ -63,13 +64,11 @@ class _Trial:
         """If the first stops, the control waits, as a sound run with fewer ids will serve."""
         job = self._job(ids, graphs)
         if self.spare and not graphs:
-            for earlier in self.ahead.values():
-                earlier.cancel()
+            if self.ahead:
+                self.ahead.cancel()
             in_graphs = self._job(ids, graphs=True)
-            self.ahead[tuple(ids)] = self.spare.submit(
-                run_job, self.workers, in_graphs, self.timeout
-            )
-        started = self.ahead.get(tuple(ids)) if graphs else None
+            self.ahead = self.spare.submit(run_job, self.workers, in_graphs, self.timeout)
+        started = self.ahead if graphs else None
         result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
         if result.verdict == "error":
             raise _NoVerdictError(result)

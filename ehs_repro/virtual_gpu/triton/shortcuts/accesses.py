@@ -49,9 +49,12 @@ def loading(usual: Callable[..., Any]) -> Callable[..., Any]:
 def storing(usual: Callable[..., Any]) -> Callable[..., Any]:
     def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **options: Any) -> Any:
         if (enabled := _plain_mask(pointer, mask)) is not None:
-            name = pointer.dtype.element_ty.name
-            cast = converted(value, pointer.dtype.element_ty)
-            given = integer(value) if name in INTEGERS else exactly(cast, name, ELEMENTS[name])
+            element = pointer.dtype.element_ty
+            name = element.name
+            if name in INTEGERS:
+                given = integer(value)
+            else:
+                given = exactly(converted(value, element), name, ELEMENTS[name])
             if given and given[0].shape in ((1,), enabled.shape):
                 data = filled(enabled.shape, given[0], ELEMENTS[name])
                 return interpreter._interpreter.store(pointer.handle.data, data, enabled)
