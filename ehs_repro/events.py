@@ -205,6 +205,8 @@ class Raised(_Event):
     """What the target lacks, by its name in the record of skips."""
     keys: list[str] = []
     """The case's settings that vLLM refuses."""
+    missing: str | None = None
+    """The stand-in that the virtual GPU lacks, or the name that the harness did not find."""
 
 
 class Logged(_Event):

@@ -182,6 +182,8 @@ class Result(_Record):
     """The target showed the case itself to be wrong, as with an unknown engine key."""
     refused_keys: list[str] = []
     """The keys of the case's engine table that vLLM refuses."""
+    missing: str | None = None
+    """With no verdict: the stand-in that is lacking, or the name that was not found in vLLM."""
     expectation: Literal["known", "missing", "different"] | None = None
     """With `--expect-known`: how this compares with a failure that the case records."""
 

@@ -38,7 +38,7 @@ def test_real_cuda_behaves_so_too():
 
 
 def test_triton_and_the_stand_ins_give_right_numbers():
-    under_pytest(*ON_BOTH, "triton_interpreter.py")
+    under_pytest(*ON_BOTH, "triton_interpreter.py", "surfaces.py")
 
 
 def test_vllm_makes_its_own_choices():
@@ -84,6 +84,16 @@ def test_arguments_and_signals_pass_through():
     code = "import os, sys; print(sys.argv[1:]); os.kill(os.getpid(), 9)"
     finished = cli("exec", "--", "-c", code, "--vllm", "a b")
     assert (finished.returncode, finished.stdout) == (137, "['--vllm', 'a b']\n")
+
+
+def test_asking_for_a_part_of_an_absent_package_prints_nothing():
+    code = (
+        "from vllm.utils.import_utils import _has_module\n"
+        "print(*map(_has_module, ['left_out.decoders', 'flashinfer.comm', 'json.decoder']))"
+    )
+    finished = cli("exec", "--", "-c", code)
+    assert finished.stdout.splitlines()[-1] == "False False True"
+    assert "left_out" not in finished.stdout + finished.stderr
 
 
 def test_stand_ins_need_no_import_of_vllm():

@@ -39,9 +39,8 @@ def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
         return None
     reason = f"The shrunk model does not run right even without extraction: {result.reason}"
     is_recorded = case.model in (job.recorded_skips or ())
-    return new_result(
-        job, "skip" if is_recorded else "error", reason, log=result.log, device=result.device
-    )
+    seen = {"log": result.log, "device": result.device, "missing": result.missing}
+    return new_result(job, "skip" if is_recorded else "error", reason, **seen)
 
 
 def run_with_control(workers: Workers, job: Job, timeout: float) -> Outcome:

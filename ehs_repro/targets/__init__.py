@@ -15,7 +15,7 @@ from ..errors import InputError
 from . import checkouts, environments, index, slim
 from .environments import Progress
 
-NEWEST_TESTED = "0.35.0"
+NEWEST_TESTED = "0.36.0"
 
 
 @dataclass(frozen=True)

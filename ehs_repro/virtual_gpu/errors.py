@@ -21,10 +21,18 @@ class HostPointerError(CudaError, ValueError):
 class NoStandInError(AttributeError):
     """Only a real GPU can do this. An AttributeError, as vLLM probes kernels with `hasattr`."""
 
+    missing: str | None = None
+
     @classmethod
     def naming(cls, what: str) -> "NoStandInError":
-        return cls(f"{what} has no stand-in on the virtual GPU; it needs a real one")
+        error = cls(f"{what} has no stand-in on the virtual GPU; it needs a real one")
+        error.missing = what.removesuffix(",")
+        return error
 
 
 class RenamedError(LookupError):
-    """Something that the harness replaces is not where it expects."""
+    """Something that the harness uses or replaces is not where it expects."""
+
+    def __init__(self, missing: str) -> None:
+        super().__init__(f"there is no {missing}; it may have been renamed")
+        self.missing = missing

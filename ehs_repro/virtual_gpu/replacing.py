@@ -60,7 +60,7 @@ def lacking(what: str) -> Callable[..., Any]:
 
 def _renamed(owner: object, name: str) -> RenamedError:
     where = getattr(owner, "__name__", type(owner).__name__)
-    return RenamedError(f"{where} has no {name} to replace; it may have been renamed")
+    return RenamedError(f"{where}.{name}")
 
 
 def module_exists(name: str) -> bool:
@@ -84,7 +84,7 @@ def when_imported(
         elif module_exists(name):
             _watcher().waiting.setdefault(name, []).append(prepare)
         elif not optional:
-            raise RenamedError(f"there is no module {name}; it may have been renamed")
+            raise RenamedError(name)
 
     return register
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from ..errors import InputError
 from ..events import Owner, Raised
 from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
+from . import gaps
 from .compat.releases import UnsupportedError, refusal_in
 from .compat.server import ServerError
 from .models.architectures.blueprint import CannotBuildError
@@ -128,6 +129,10 @@ def _owner(error: BaseException) -> Owner:
         return "machine"
     if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:
         return known[0]
+    if gaps.missing_stand_in(error):
+        return "virtual-gpu"
+    if isinstance(error, TypeError) and frames[-1].name == "passing_through":
+        return "harness"  # A wrapper from `around` does not take what vLLM now passes.
     if _NEEDS_A_GPU.search(str(error)) or _is_the_virtual_gpus(error, frames):
         return "virtual-gpu"
     return next(filter(None, (_author(frame.filename) for frame in reversed(frames))), "vllm")
@@ -162,4 +167,13 @@ def describe(error: BaseException) -> Raised:
         refusal=refusal_in(error) if owner == "vllm" else None,
         feature=error.feature if isinstance(error, UnsupportedError) else None,
         keys=error.keys if isinstance(error, RefusedError) else [],
+        missing=_missing(error, owner),
     )
+
+
+def _missing(error: BaseException, owner: Owner) -> str | None:
+    if owner == "virtual-gpu":
+        return gaps.missing_stand_in(error)
+    if owner in ("harness", "patch"):
+        return next(filter(None, map(gaps.missing_name, _chain(error))), None)
+    return None

@@ -27,7 +27,7 @@ from .drivers.tickets import Call, calls_for
 from .failing_storage import fail_storage
 from .judge.records import Files
 from .judge.verdict import judge
-from .models import model_for
+from .models import model_beyond_reach
 from .models.base import Model
 from .patching import apply_patches
 
@@ -67,7 +67,7 @@ class CaseRunner:
         case = (is_v0 and job.case.variant("v0-engine")) or job.case
         if case.has_architecture and case.model not in (job.recorded_skips or ()):
             registry.require_known(case.model)
-        self._model = model_for(case, job.tolerance)
+        self._model = model_beyond_reach(case, job.tolerance)
         try:
             case.check_layers(self._model.num_layers)
         except ValueError as error:

@@ -8,9 +8,20 @@ from typing import Any
 import torch
 
 from ..virtual_gpu.replacing import around
-from .compat.storage import connector_module, extraction_module
+from .compat.registry import has as has_architecture
+from .compat.registry import model_class
+from .compat.storage import connector_class, connector_module, extraction_module
 
-__all__ = ["alter_rows", "around", "around_save", "connector", "rewrite"]
+__all__ = [
+    "alter_rows",
+    "around",
+    "around_save",
+    "connector",
+    "extraction_module",
+    "has_architecture",
+    "model_class",
+    "rewrite",
+]
 
 
 def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
@@ -25,7 +36,7 @@ def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
 
 def connector() -> Any:
     """The class of vLLM's own connector."""
-    return connector_module().ExampleHiddenStatesConnector
+    return connector_class()
 
 
 def around_save(wrapper: Callable[..., None]) -> None:

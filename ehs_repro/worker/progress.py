@@ -15,6 +15,7 @@ _OUR_WORK = (
     "/virtual_gpu/cuda/",
     "/torch/_dynamo/convert_frame",
     "/worker/judge/",
+    "/worker/apart.py",
     "<frozen importlib",
 )
 

@@ -358,3 +358,66 @@ def test_sparse_attention_sees_only_the_chosen_keys(run):
         assert_close(
             out[row].float(), (q[row].float() @ own.T * 0.3).softmax(1) @ own[:, :512], **ROUNDING
         )
+
+
+def _decode(q, starts, longest=1, version=2, block=16, **options):
+    """Over sequences of 20 keys each."""
+    batch, head = len(starts) - 1, q.shape[2]
+    torch.manual_seed(1)
+    k, v = noise(2, 2 * batch, block, 2, head)
+    table = torch.arange(2 * batch, dtype=torch.int32).view(batch, 2)
+    common = {"cu_seqlens_q": starts, "seqused_k": whole(*[20] * batch), "block_table": table}
+    common |= {"max_seqlen_q": longest, "max_seqlen_k": 20, "causal": True} | options
+    return flash_attn_varlen_func(q, k, v, fa_version=version, **common)
+
+
+def test_a_longest_query_of_one_drops_causality():
+    q = noise(1, 2, 32).repeat(3, 1, 1)
+    masked, unmasked = _decode(q, whole(0, 3), longest=3), _decode(q, whole(0, 3), longest=1)
+    assert_close(unmasked, masked[-1:].expand(3, -1, -1), **ROUNDING)
+    assert not torch.allclose(unmasked[0], masked[0], atol=1e-3)
+
+
+def test_a_grouped_decode_writes_its_rows_of_padding():
+    q, out = noise(2, 4, 32), torch.full((2, 4, 32), 9, dtype=torch.bfloat16)
+    _decode(q, whole(0, 1, 1), out=out)
+    assert_close(out, _decode(q, whole(0, 1, 2)), **ROUNDING)
+
+
+def test_rows_past_the_tiles_of_the_longest_query_are_not_written():
+    out = torch.full((70, 2, 32), 9, dtype=torch.bfloat16)
+    _decode(noise(70, 2, 32), whole(0, 70), longest=2, out=out, causal=False)
+    assert (out == 9).all(2).all(1).nonzero().flatten().tolist() == [*range(64, 70)]
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        (32, {"block": 24}),
+        (36, {}),
+        (264, {}),
+        (32, {"seqused_k": [20]}),
+        (32, {"block_table": [[0, 1]]}),
+        (32, {"block_table": [[0, 1], [0, 1]], "dtype": torch.int32}),
+    ],
+    ids=["block", "odd-head", "large-head", "wide-counts", "wide-table", "table-rows"],
+)
+def test_attention_refuses_what_its_kernel_cannot_take(head, options):
+    dtype = options.get("dtype", torch.int64)
+    given = {
+        name: torch.tensor(value, dtype=dtype) if isinstance(value, list) else value
+        for name, value in options.items()
+        if name != "dtype"
+    }
+    with pytest.raises(RuntimeError):
+        _decode(noise(1, 2, head), whole(0, 1), **given)
+
+
+def test_top_p_meets_at_its_barriers():
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+
+    logits, shares = torch.randn(2, 20_000), torch.tensor([0.9, 0.5])
+    kept = apply_top_k_top_p_triton(logits.clone(), None, shares).isfinite().sum(1)
+    expected = apply_top_k_top_p_pytorch(logits, None, shares).isfinite().sum(1)
+    assert_close(kept, expected, atol=2, rtol=0)

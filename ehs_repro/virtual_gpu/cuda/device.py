@@ -9,19 +9,20 @@ import ctypes
 import os
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ..replacing import IfPresent, around, lacking, replace, returning
+from ..stand_ins import stand_in_for
 
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 99 << 10
 CAPABILITIES = {"L40S": (8, 9), "H100": (9, 0)}
 MOST_CARDS = 4
-PROPERTIES = SimpleNamespace(
+PROPERTIES = stand_in_for(
+    "torch.cuda.get_device_properties()",
     name=NAME,
     total_memory=TOTAL_BYTES,
     major=8,

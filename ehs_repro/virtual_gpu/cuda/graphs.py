@@ -14,6 +14,7 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import replace, returning
+from ..stand_ins import StandIn
 from . import streams
 from .launches import as_kernel, run
 from .memory import Pool
@@ -34,7 +35,9 @@ def _play(tape: list[Any]) -> None:
             run(kernel, site)
 
 
-class Graph:
+class Graph(StandIn):
+    stands_for = "torch.cuda.CUDAGraph"
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._capture: streams.Capture | None = None
 

@@ -19,6 +19,7 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import IfPresent, replace, returning
+from ..stand_ins import StandIn
 from . import device as card
 from .memory import Pool
 from .races import clocks
@@ -78,7 +79,8 @@ class Capture:
             self.streams.pop().capture = None
 
 
-class Event:
+class Event(StandIn):
+    stands_for = "torch.cuda.Event"
     device = property(lambda self: card.current())
     _capture: Capture | None = None
 
@@ -119,7 +121,8 @@ class Event:
         return bool(self._capture and self._capture.streams)
 
 
-class Stream(_TorchStream):
+class Stream(_TorchStream, StandIn):
+    stands_for = "torch.cuda.Stream"
     capture: Capture | None = None
     device = property(lambda self: card.current())
 

@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     attention,
     cache,
     experts,
+    flash_attention,
     latents,
     norms,
     rotary,

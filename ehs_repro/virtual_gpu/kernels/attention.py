@@ -1,22 +1,16 @@
-"""FlashAttention 2 and 3, for batches of varying length, paged or not.
+"""Attention's arithmetic, which the stand-ins for FlashAttention and FlashMLA share.
 
-Kept: masks align with the end of the keys. Rows that belong to no sequence are not written,
-and a query that sees no key gives zeros. Dropped: tiling, and so the order of rounding.
+Kept: masks align with the end of the keys, and a query that sees no key gives zeros.
+Dropped: tiling, and so the order of rounding.
 """
 
-import itertools
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..cuda.launches import launch_on_views
-from ..errors import CudaError, IllegalAddressError, NoStandInError
-from .registry import binding, kernel
-
-_QUERIES_AT_ONCE = 512
+from ..errors import IllegalAddressError, NoStandInError
+from .registry import kernel
 
 
 @dataclass(frozen=True)
@@ -27,6 +21,8 @@ class Scoring:
     right: int = -1
     """How far a query sees to each side, or -1 for all the way."""
     softcap: float = 0.0
+    reports_whole_sum: bool = False
+    """As in version 3: the log-sum-exp has the sink, and is -inf for no keys, not +inf."""
 
 
 def attend(
@@ -53,12 +49,16 @@ def attend(
         scores.masked_fill_(behind < (0 if scoring.causal else -scoring.right), -torch.inf)
     if scoring.left >= 0:
         scores.masked_fill_(behind > scoring.left, -torch.inf)
-    total = scores.logsumexp(-1)
-    total.masked_fill_(total == -torch.inf, torch.inf)  # FlashAttention 2's mark of no keys.
+    of_keys = scores.logsumexp(-1)
     # A sink takes its share of each softmax, and has no value.
-    whole = total if sinks is None else total.logaddexp(sinks.float().view(k.shape[1], -1, 1))
-    weights = (scores - whole[..., None]).exp()
+    whole = of_keys if sinks is None else of_keys.logaddexp(sinks.float().view(k.shape[1], -1, 1))
+    weights = (scores - _positive_if_empty(whole)[..., None]).exp()
+    total = whole if scoring.reports_whole_sum else _positive_if_empty(of_keys)
     return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2), total.flatten(0, 1)
+
+
+def _positive_if_empty(total: Tensor) -> Tensor:
+    return total.masked_fill(total == -torch.inf, torch.inf)
 
 
 def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
@@ -70,107 +70,6 @@ def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
             f"through a table that has room for {len(blocks) * size} tokens"
         )
     return cache[used].flatten(0, 1)[start % size :][: end - start]
-
-
-def _flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    totals: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_counts: Tensor | None,
-    table: Tensor | None,
-    slopes: Tensor | None,
-    scoring: Scoring,
-    sinks: Tensor | None = None,
-    value_queries: Tensor | None = None,
-) -> None:
-    """`value_queries` are scored against the values, as latent attention has it."""
-    q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
-    counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
-    for sequence, (begin, end) in enumerate(itertools.pairwise(query_starts.tolist())):
-        if end <= begin:
-            continue
-        count = counts[sequence]
-        first = count - (end - begin)
-        # Blocks that have left a sliding window are freed, and may hold anything.
-        oldest = max(first - scoring.left, 0) if scoring.left >= 0 else 0
-        if table is None:
-            keys, values = (x[int(key_starts[sequence]) :][oldest:count] for x in (k, v))
-        else:
-            keys, values = (paged_rows(x, table[sequence], oldest, count) for x in (k, v))
-        keys = keys if value_queries is None else torch.cat([keys, values], dim=-1)
-        own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
-        for start in range(begin, end, _QUERIES_AT_ONCE):
-            rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
-            seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
-            out[rows], totals[:, rows] = attend(
-                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
-            )
-
-
-@binding("_vllm_fa2_C::varlen_fwd")
-def _varlen_fwd(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor | None,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    key_counts: Tensor | None,
-    left_padding: Tensor | None,
-    table: Tensor | None,
-    slopes: Tensor | None,
-    longest_query: int,
-    longest_key: int,
-    dropout: float,
-    scale: float,
-    zero_first: bool,
-    causal: bool,
-    left: int,
-    right: int,
-    softcap: float,
-    *unused: Any,
-) -> list[Tensor]:
-    if dropout or left_padding is not None:
-        raise NoStandInError.naming("FlashAttention with dropout or left padding")
-    if not q.dtype == k.dtype == v.dtype:
-        raise CudaError("query, key and value must have the same dtype")
-    out = torch.empty_like(q) if out is None else out
-    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    if zero_first:
-        out.zero_()
-    # The host drops a window that no key can leave, and a graph keeps that choice.
-    left, right = (side if side < longest_key else -1 for side in (left, right))
-    layout = (query_starts, key_starts, key_counts, table, slopes)
-    scoring = Scoring(scale, causal, left, right, softcap)
-    launch_on_views(_flash_attention, q, k, v, out, totals, *layout, scoring, costly=True)
-    return [out, totals]
-
-
-@binding("_vllm_fa3_C::fwd")
-def _fwd(*arguments: Any) -> list[Tensor]:
-    names = (each.name for each in torch.ops._vllm_fa3_C.fwd.default._schema.arguments)
-    given = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
-    q, v = given.q, given.v
-    others = (given.k_new, given.seqused_q, given.kv_batch_idx, given.leftpad_k, given.rotary_cos)
-    if any(each is not None for each in others) or q.itemsize == 1 or given.cp_world_size > 1:
-        raise NoStandInError.naming("FlashAttention 3 in fp8, or with a cache that it updates,")
-    out = q.new_empty((*q.shape[:2], v.shape[-1])) if given.out is None else given.out
-    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    window = (given.window_size_left, given.window_size_right)
-    scoring = Scoring(given.softmax_scale, given.is_causal, *window, given.softcap)
-    layout = (given.cu_seqlens_q, given.cu_seqlens_k, given.seqused_k, given.page_table, None)
-    more = (scoring, given.s_aux, given.q_v)
-    launch_on_views(_flash_attention, q, given.k, v, out, totals, *layout, *more, costly=True)
-    return [out, totals, totals.new_empty(0), totals.new_empty(0)]
-
-
-@binding("_vllm_fa3_C::get_scheduler_metadata")
-def _plan_tiles(*unused: Any) -> Tensor:
-    return torch.zeros(1, dtype=torch.int32, device="cuda")
 
 
 @kernel("_C::merge_attn_states")

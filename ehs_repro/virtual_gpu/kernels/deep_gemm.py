@@ -1,4 +1,4 @@
-"""The indexer's scores, which vLLM takes from DeepGEMM. This module is imported in its place.
+"""The indexer's scores, which vLLM takes from DeepGEMM.
 
 A score is the weighted sum, over the heads, of each product that is above zero.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cuda import device
 from ..cuda.launches import as_kernel, launch_on_views
 from ..errors import NoStandInError
 from .attention import paged_rows
@@ -68,3 +69,15 @@ def fp8_fp4_paged_mqa_logits(
 def get_paged_mqa_logits_metadata(lengths: Tensor, size: int, units: int, **unused: Any) -> Tensor:
     """It only spreads the work."""
     return lengths.new_zeros((units + 1, 2))
+
+
+def get_num_sms() -> int:
+    return device.PROPERTIES.multi_processor_count
+
+
+FUNCTIONS = {
+    "fp8_fp4_mqa_logits": fp8_fp4_mqa_logits,
+    "fp8_fp4_paged_mqa_logits": fp8_fp4_paged_mqa_logits,
+    "get_paged_mqa_logits_metadata": get_paged_mqa_logits_metadata,
+    "get_num_sms": get_num_sms,
+}

@@ -10,7 +10,25 @@ import os
 def install() -> None:
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
-    from . import bounds, driver, language, launcher, libdevice, narrow_floats, shortcuts
+    from . import (
+        bounds,
+        cooperative,
+        driver,
+        language,
+        launcher,
+        libdevice,
+        narrow_floats,
+        shortcuts,
+    )
 
-    for part in (language, narrow_floats, bounds, libdevice, launcher, driver, shortcuts):
+    for part in (
+        language,
+        narrow_floats,
+        bounds,
+        cooperative,
+        libdevice,
+        launcher,
+        driver,
+        shortcuts,
+    ):
         part.install()

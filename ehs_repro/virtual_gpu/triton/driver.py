@@ -1,7 +1,6 @@
 """What Triton asks of its driver outside a launch: the card's kind, and timings."""
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from triton.runtime import autotuner, driver
 
 from ..cuda import device
 from ..replacing import replace, returning
+from ..stand_ins import stand_in_for
 
 
 def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:
@@ -31,13 +31,14 @@ def install() -> None:
         "warpSize": card.warp_size,
     }
     driver.set_active(
-        SimpleNamespace(
+        stand_in_for(
+            "CudaDriver",
             get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
             get_current_device=lambda: device.current().index,
             get_current_stream=lambda index: torch.cuda.current_stream().cuda_stream,
             get_active_torch_device=device.current,
             get_device_interface=returning(torch.cuda),
-            utils=SimpleNamespace(get_device_properties=returning(properties)),
+            utils=stand_in_for("CudaUtils", get_device_properties=returning(properties)),
         )
     )
     replace(

@@ -14,9 +14,10 @@ from triton.runtime import interpreter, jit
 
 from ..cuda import memory, pinned
 from ..cuda.launches import as_kernel, launch, running_work
-from ..errors import HostPointerError
+from ..errors import HostPointerError, NoStandInError
 from ..replacing import replace
-from . import bounds
+from . import bounds, cooperative
+from .compiled import CompiledKernel
 
 _signature = functools.cache(inspect.signature)
 
@@ -62,22 +63,26 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
     return interpreter._implicit_cvt(value)
 
 
-def run_grid(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], reach: Any) -> None:
+def run_grid(
+    program: Callable[[], object], grid: tuple[int, ...], reach: Any, is_cooperative: bool
+) -> None:
     builder = interpreter.interpreter_builder
     builder.set_grid_dim(*grid)
     bounds.running, work = reach, running_work()
     reach.touched = {} if work else None
-    with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
-        for program in itertools.product(*map(range, grid)):
-            builder.set_grid_idx(*program)
-            kernel(**arguments)
+    indices = itertools.product(*map(range, grid))
+    if is_cooperative:
+        cooperative.run_together(program, list(indices))
+    else:
+        with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
+            for index in indices:
+                builder.set_grid_idx(*index)
+                program()
     if work:
         reach.note_accesses(work)
 
 
-def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    if warmup:
-        return
+def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
     for hook in function.pre_run_hooks:
         hook(*args, **kwargs)
     signature, declared = _signature(function.fn), _declared_types(function.fn)
@@ -94,7 +99,9 @@ def _run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
         for name, value in bound.arguments.items()
     }
     reach = bounds.Launch(function.fn.__name__, storages)
-    launch(functools.partial(run_grid, function.rewrite(), sizes, arguments, reach), costly=True)
+    program = functools.partial(function.rewrite(), **arguments)
+    is_cooperative = kwargs.get("launch_cooperative_grid", False)
+    launch(functools.partial(run_grid, program, sizes, reach, is_cooperative), costly=True)
 
 
 _run_hidden = as_kernel(_run)
@@ -112,19 +119,27 @@ def _number_of(value: Any) -> int:
 def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], kernel: int) -> None:
     if not any(map(is_fake, plain.values())):
         named = plain | {name: _held[number] for name, number in held.items()}
-        _run_hidden(_held[kernel], grid=grid, warmup=False, **named)
+        _run_hidden(_held[kernel], grid=grid, **named)
 
 
-def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     """Dynamo makes one node of a compiled kernel's launch, but does not know the interpreter's."""
     if not torch.compiler.is_dynamo_compiling():
-        return _run_hidden(function, *args, grid=grid, warmup=warmup, **kwargs)
+        if not warmup:
+            _run_hidden(function, *args, grid=grid, **kwargs)
+        return CompiledKernel(function.fn.__name__, kwargs)
     named = dict(zip(function.arg_names, args, strict=False)) | kwargs
     held = {name: _number_of(value) for name, value in named.items() if isinstance(value, tl.dtype)}
     plain = {name: value for name, value in named.items() if name not in held}
     sizes = grid(named) if callable(grid) else grid
     _run_from_a_graph(tuple(sizes), plain, held, _number_of(function))
+    return None
+
+
+def _only_when_compiled(function: Any, name: str) -> None:
+    raise NoStandInError.naming(f"JITFunction.{name}")
 
 
 def install() -> None:
     replace(interpreter.InterpretedFunction, run=_run_or_trace)
+    interpreter.InterpretedFunction.__getattr__ = _only_when_compiled

@@ -2,13 +2,14 @@
 
 import os
 import sys
+from types import ModuleType
+from typing import Any
 
 from ..cuda import device
-from ..replacing import module_exists
+from ..replacing import around, module_exists, when_imported
+from ..stand_ins import HIDDEN_PACKAGES
 from . import compiler, generated_kernels, mapped_memory, message_queues, nccl, v0_engine, warm_up
 
-# Each compiles kernels or calls the driver. vLLM picks what it would where they are absent.
-HIDDEN_PACKAGES = ("cutlass", "flashinfer", "tilelang", "vllm.cumem_allocator")
 _NEED_HIDDEN_PACKAGES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_KIMI_K3_GEMM_AR")
 
 
@@ -20,6 +21,14 @@ def become(card: str) -> None:
     getattr(current_platform.get_device_capability, "cache_clear", lambda: None)()
 
 
+def _miss_packages_quietly(import_utils: ModuleType) -> None:
+    """Asked for a part of a package that is hidden or left out, vLLM would log a traceback."""
+
+    @around(import_utils, "_has_module", optional=True)
+    def has_module(usual: Any, name: str) -> bool:
+        return module_exists(name.partition(".")[0]) and usual(name)
+
+
 def install() -> None:
     if not module_exists("vllm"):
         return
@@ -29,5 +38,6 @@ def install() -> None:
     sys.modules.update(dict.fromkeys(HIDDEN_PACKAGES))  # type: ignore[arg-type]
     for switch in _NEED_HIDDEN_PACKAGES:
         os.environ.setdefault(switch, "0")
+    when_imported("vllm.utils.import_utils")(_miss_packages_quietly)
     for part in (compiler, generated_kernels, mapped_memory, message_queues, nccl, warm_up):
         part.install()

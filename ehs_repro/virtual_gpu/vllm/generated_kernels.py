@@ -4,7 +4,6 @@ Where vLLM has a torch or Triton twin for other cards, that twin takes the kerne
 """
 
 import os
-import sys
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..kernels import deep_gemm
 from ..kernels.norms import normalised
 from ..replacing import IfPresent, replace, returning, when_imported
+from ..stand_ins import provide_module
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
 _QUERY = "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"
@@ -59,20 +59,15 @@ def _compress_with_triton(compressor: ModuleType) -> None:
     def compress(store_full_kv: bool, store_full_fp8: bool, **named: Any) -> None:
         compressor.compress_norm_rope_store_triton(**named)
 
-    _provide(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
+    provide_module(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
 
 
 def _query_with_triton(kernels: ModuleType) -> None:
-    _provide(_QUERY, fused_q_cutedsl=None, is_fused_q_cutedsl_supported=returning(False))
-
-
-def _provide(name: str, **members: Any) -> None:
-    """In place of a module that cannot be imported without its compiler."""
-    vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
+    provide_module(_QUERY, fused_q_cutedsl=None, is_fused_q_cutedsl_supported=returning(False))
 
 
 def install() -> None:
-    sys.modules["deep_gemm"] = deep_gemm
+    provide_module("deep_gemm", **deep_gemm.FUNCTIONS)
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # As on a machine with no CUDA compiler.
     when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(_mix_streams)
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)

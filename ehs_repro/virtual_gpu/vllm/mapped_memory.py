@@ -10,14 +10,17 @@ import torch
 from ..cuda import device, memory
 from ..cuda.races import clocks, ledger
 from ..replacing import lacking, replace, returning, when_imported
+from ..stand_ins import StandIn
 
 _DLPACK_CUDA = 2
 
 
-class _Driver:
+class _Driver(StandIn):
+    stands_for = "VmmDriver"
     dlpack_device_type = _DLPACK_CUDA
     granularity = returning(2 << 20)
     unusable_runtime_reason = ensure_context = set_access = release = returning(None)
+    uint8_tensor = returning(None)  # As with CUDA's driver, vLLM then goes through DLPack.
     create = returning(1)
     export_fd = import_fd = lacking("sharing mapped device memory")
 

@@ -16,6 +16,7 @@ from ..cuda.races import clocks
 from ..cuda.streams import current_stream
 from ..errors import NoStandInError
 from ..replacing import replace, returning, when_imported
+from ..stand_ins import StandIn
 
 _SUM = dist.ReduceOp.SUM
 _WITHOUT_SHARED_MEMORY = {
@@ -26,7 +27,8 @@ _WITHOUT_SHARED_MEMORY = {
 _launch = as_kernel(launch_on_views)
 
 
-class Communicator:
+class Communicator(StandIn):
+    stands_for = "PyNcclCommunicator"
     nccl_version = 0
 
     def __init__(self, group: Any, device: Any, library_path: str | None = None) -> None:
@@ -35,9 +37,6 @@ class Communicator:
         self.group, self.device = group, device
         self.rank, self.world_size = group.rank(), group.size()
         self.available, self.disabled = self.world_size > 1, self.world_size == 1
-
-    def __getattr__(self, name: str) -> Any:
-        raise NoStandInError.naming(f"NCCL's {name}")
 
     def _meet(self) -> None:
         """A collective ends only after every rank's stream has reached it."""

@@ -1,14 +1,13 @@
 """Releases before the V1 engine, whose Triton is too old to interpret and which need none."""
 
 import os
-import sys
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..cuda.device import TOTAL_BYTES
 from ..replacing import lacking, replace, when_imported
+from ..stand_ins import provide_module
 
 
 def _blocks_that_fit(worker: Any) -> tuple[int, int]:
@@ -30,6 +29,5 @@ def install() -> None:
         )
     )
     # A separate package then, which links against the driver.
-    flash = sys.modules["vllm_flash_attn"] = ModuleType("vllm_flash_attn")
-    for name in ("flash_attn_varlen_func", "flash_attn_with_kvcache"):
-        setattr(flash, name, lacking(f"vllm_flash_attn.{name}"))
+    names = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
+    provide_module("vllm_flash_attn", **{n: lacking(f"vllm_flash_attn.{n}") for n in names})

@@ -19,7 +19,7 @@ from ...cases import BLOCK_SIZE, Case
 from ...errors import InputError, did_you_mean
 from ...protocol import ENGINE_FILE, JOB_FILE, Job
 from ..models.base import Model
-from . import v0_engine
+from . import storage, v0_engine
 from .server import Server
 
 if not v0_engine.is_target():
@@ -173,7 +173,7 @@ def _transfer(job: Job) -> dict[str, Any]:
         extra["allow_custom_save_path"] = True
     extra |= connector.extra_config if connector else {}
     return {
-        "kv_connector": connector.name if connector else "ExampleHiddenStatesConnector",
+        "kv_connector": connector.name if connector else storage.CONNECTOR,
         "kv_connector_module_path": connector.module if connector else None,
         "kv_role": "kv_producer",
         "kv_connector_extra_config": extra,

@@ -3,6 +3,10 @@
 import inspect
 from typing import Any
 
+from .registry import model_class
+
+_WITH_GDN, _WITH_MAMBA2 = "Qwen3NextForCausalLM", "NemotronHForCausalLM"
+
 
 def build(kind: str, vllm_config: Any, prefix: str) -> Any:
     config = vllm_config.model_config.hf_config
@@ -12,9 +16,8 @@ def build(kind: str, vllm_config: Any, prefix: str) -> Any:
         "prefix": f"{prefix}.mixer",
     }
     if kind == "GDN_ATTN":  # Its class and its arguments change often. Those of its owner do not.
-        from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
-
-        return Qwen3NextDecoderLayer(vllm_config, "linear_attention", prefix).linear_attn
+        layer = model_class(_WITH_GDN, "Qwen3NextDecoderLayer")
+        return layer(vllm_config, "linear_attention", prefix).linear_attn
     if kind == "SHORT_CONV":
         from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
@@ -43,13 +46,8 @@ def writes_output(mixer: Any) -> bool:
 
 def largest_state(vllm_config: Any) -> Any:
     """The model of vLLM's that knows the shape of that state."""
-    if "GDN_ATTN" in vllm_config.model_config.hf_config.ehs_mixers:
-        from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
-
-        return Qwen3NextForCausalLM
-    from vllm.model_executor.models.nemotron_h import NemotronHForCausalLM
-
-    return NemotronHForCausalLM
+    has_gdn = "GDN_ATTN" in vllm_config.model_config.hf_config.ehs_mixers
+    return model_class(_WITH_GDN if has_gdn else _WITH_MAMBA2)
 
 
 def state_copiers(kind: str = "") -> tuple[Any, ...]:

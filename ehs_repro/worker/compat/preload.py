@@ -19,7 +19,6 @@ vllm.v1.attention.backends.flex_attention vllm.model_executor.models.extract_hid
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
 vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
-transformers.models.llama.modeling_llama
 """
 _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
@@ -42,6 +41,7 @@ def import_vllm() -> None:
         from ... import virtual_gpu
 
         virtual_gpu.install()
+    _start_keeper_of_references()
     from vllm import LLM  # noqa: F401
 
     if not v0_engine.is_target():
@@ -50,6 +50,17 @@ def import_vllm() -> None:
     gc.enable()
     # vLLM thaws the heap to collect it during start-up, which costs a second each time.
     gc.unfreeze = lambda: None
+
+
+def _start_keeper_of_references() -> None:
+    import transformers.models.llama.modeling_llama  # noqa: F401  (Once, for both sides.)
+
+    from .. import apart, models  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    apart.start_keeper()
+    gc.disable()
 
 
 def _import_late_modules() -> None:

@@ -1,8 +1,29 @@
 """The architectures that the target's vLLM knows."""
 
+import sys
+from typing import Any
+
 from vllm import ModelRegistry
 
 from ...errors import InputError, did_you_mean
+from ...virtual_gpu.errors import RenamedError
+
+
+def has(architecture: str) -> bool:
+    return architecture in ModelRegistry.models
+
+
+def model_class(architecture: str, part: str | None = None) -> Any:
+    """The class that vLLM runs for an architecture, or the class `part` that it is built from."""
+    if not has(architecture):
+        raise RenamedError(f"{architecture} in vLLM's registry")
+    model = ModelRegistry.models[architecture].load_model_cls()
+    if part is None:
+        return model
+    for base in model.__mro__:
+        if found := getattr(sys.modules[base.__module__], part, None):
+            return found
+    raise RenamedError(f"{model.__module__}.{part}")
 
 
 def require_known(model: str) -> None:

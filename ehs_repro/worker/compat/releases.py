@@ -38,7 +38,7 @@ def refusal_in(error: BaseException) -> Refusal | None:
 
 
 def require_features(case: Case, model: Model) -> None:
-    if case.extracts and not module_exists("vllm.model_executor.models.extract_hidden_states"):
+    if case.extracts and not _extracts():
         raise UnsupportedError("this vLLM cannot extract hidden states", "extraction")
     if not module_exists("vllm.v1"):
         if not (case.drafts and case.drafts.method == "ngram" and model.runs_on_v0):
@@ -63,6 +63,12 @@ def require_features(case: Case, model: Model) -> None:
         raise UnsupportedError(text, "hybrid-extraction")
 
 
+def _extracts() -> bool:
+    from vllm import ModelRegistry
+
+    return storage.DRAFTER in ModelRegistry.get_supported_archs()
+
+
 def _v2_extracts() -> bool:
     return module_exists("vllm.v1.worker.gpu.spec_decode.extract_hidden_states")
 
@@ -83,8 +89,7 @@ def eagle_mixin() -> tuple[type, ...]:
 @functools.cache
 def _layers_come_before_slots() -> bool:
     """Ask vLLM's own write. The first call must come before any patch replaces it."""
-    from vllm.model_executor.models.extract_hidden_states import basic_cache
-
+    basic_cache = storage.extraction_module().basic_cache
     with torch.device("cuda"):
         cache = torch.zeros(1, 2, 2, 1)
         basic_cache(torch.ones(1, 2, 1), cache, torch.tensor([0]))

@@ -1,11 +1,13 @@
 """What vLLM's own connector promises its clients: names, keys and locks."""
 
 import functools
-import importlib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
+CONNECTOR = "ExampleHiddenStatesConnector"
+DRAFTER = "ExtractHiddenStatesModel"
 KEYS = ("hidden_states", "token_ids")
 _SUFFIX = ".safetensors"
 _ENGINE_ID = re.compile(
@@ -14,17 +16,24 @@ _ENGINE_ID = re.compile(
 
 
 @functools.cache
+def connector_class() -> Any:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    return KVConnectorFactory.get_connector_class_by_name(CONNECTOR)
+
+
 def connector_module() -> Any:
-    package = "vllm.distributed.kv_transfer.kv_connector.v1"
-    return importlib.import_module(f"{package}.example_hidden_states_connector")
+    return sys.modules[connector_class().__module__]
 
 
 def extraction_module() -> Any:
-    return importlib.import_module("vllm.model_executor.models.extract_hidden_states")
+    from .registry import model_class
+
+    return sys.modules[model_class(DRAFTER).__module__]
 
 
 def supports_cache_groups() -> bool:
-    return hasattr(connector_module().ExampleHiddenStatesConnector, "request_finished_all_groups")
+    return hasattr(connector_class(), "request_finished_all_groups")
 
 
 def saves_output_rows() -> bool:

@@ -7,6 +7,8 @@ from torch import nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+# By path, as the registry may give the Transformers backend under this name.
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from ..models import stamps

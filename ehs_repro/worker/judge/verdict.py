@@ -58,6 +58,7 @@ def judge(
     if raised:
         verdict, reason = _after_exception(job, run, raised)
         fields |= {"bad_input": raised.owner == "input", "refused_keys": raised.keys}
+        fields["missing"] = raised.missing
     elif run.by_name or run.findings:
         case = _without_impossible_needs(case, run, events)
         verdict, reason = _after_run(case, run, requests)

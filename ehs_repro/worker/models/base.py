@@ -45,6 +45,7 @@ class Model(ABC):
     """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
     has_cache_groups = False
     runs_on_v0 = False
+    uses_transformers = False
 
     def __init__(self, case: Case) -> None:
         self.case = case

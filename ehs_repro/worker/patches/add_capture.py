@@ -1,10 +1,8 @@
 """Fix: the decoders of EXAONE 4.5 and Cohere Compass capture the states that they promise."""
 
-from vllm.model_executor.models.cohere_compass import CohereCompassTextModel
-from vllm.model_executor.models.exaone4 import Exaone4Model
 from vllm.model_executor.models.interfaces import EagleModelMixin
 
-from ehs_repro.worker.planting import rewrite
+from ehs_repro.worker.planting import has_architecture, model_class, rewrite
 
 _CALL = "hidden_states, residual = layer("
 _EDITS = {
@@ -16,9 +14,16 @@ _KEEP = (
     "every.append(hidden_states); kept = [every[i] for i in sorted(self.aux_hidden_state_layers)]"
 )
 
-for decoder, norm, renamed in (
-    (Exaone4Model, "hidden_states = self.norm", "normed = self.norm"),
-    (CohereCompassTextModel, "hidden_states, _ = self.norm", "normed, _ = self.norm"),
+for architecture, name, norm in (
+    ("Exaone4ForCausalLM", "Exaone4Model", "hidden_states = self.norm"),
+    (
+        "CohereCompassForConditionalGeneration",
+        "CohereCompassTextModel",
+        "hidden_states, _ = self.norm",
+    ),
 ):
-    decoder.__bases__ += (EagleModelMixin,)
-    rewrite(decoder, "forward", _EDITS | {norm: f"{_KEEP}; {renamed}"})
+    if has_architecture(architecture):
+        decoder = model_class(architecture, name)
+        decoder.__bases__ += (EagleModelMixin,)
+        renamed = norm.replace("hidden_states", "normed")
+        rewrite(decoder, "forward", _EDITS | {norm: f"{_KEEP}; {renamed}"})

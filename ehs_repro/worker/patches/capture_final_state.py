@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from vllm.models.deepseek_v32.nvidia.model import DeepseekV32Model
-
-from ehs_repro.worker.planting import around
+from ehs_repro.worker.planting import around, model_class
 
 
-@around(DeepseekV32Model, "forward")
+@around(model_class("GlmMoeDsaForCausalLM").model_cls, "forward")
 def capture(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if model.end_layer not in model.aux_hidden_state_layers:
         return forward(model, *args, **kwargs)

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from vllm.models.deepseek_v4.nvidia.model import DeepseekV4Model
 from vllm.transformers_utils.configs.extract_hidden_states import ExtractHiddenStatesConfig
 
-from ehs_repro.worker.planting import around, rewrite
+from ehs_repro.worker.planting import around, model_class, rewrite
 
 _NONE_YET = "list[torch.Tensor] = []"
 
@@ -19,7 +18,7 @@ def without_layer_types(initialise: Any, config: Any, model: Any = None, **kwarg
 
 
 rewrite(
-    DeepseekV4Model,
+    model_class("DeepseekV4ForCausalLM", "DeepseekV4Model"),
     "forward",
     {_NONE_YET: "list = [hidden_states.clone()] if 0 in self.aux_hidden_state_layers else []"},
 )

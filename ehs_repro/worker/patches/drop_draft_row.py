@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.models import extract_hidden_states as extraction
 
-from ehs_repro.worker.planting import around
+from ehs_repro.worker.planting import around, extraction_module
 
 
-@around(extraction, "basic_cache")
+@around(extraction_module(), "basic_cache")
 def write_first_row(
     write: Any, rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:

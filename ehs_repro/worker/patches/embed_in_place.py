@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.models.transformers.base import Base
 
-from ehs_repro.worker.planting import around
+from ehs_repro.worker.planting import around, model_class
 
 
-@around(Base, "forward")
+@around(model_class("TransformersForCausalLM", "Base"), "forward")
 def embed_first(
     forward: Any, model: Any, input_ids: Any, positions: Any, *rest: Any, **named: Any
 ) -> Any:

@@ -1,9 +1,10 @@
 """Fix: drop rows whose slot is negative before the cache write."""
 
 import torch
-from vllm.model_executor.models import extract_hidden_states as extraction
 
-write = extraction.basic_cache
+from ehs_repro.worker.planting import extraction_module
+
+write = extraction_module().basic_cache
 
 
 def write_real_rows(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
@@ -11,4 +12,4 @@ def write_real_rows(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
     write(rows[real], cache, slots[real])
 
 
-extraction.basic_cache = write_real_rows
+extraction_module().basic_cache = write_real_rows

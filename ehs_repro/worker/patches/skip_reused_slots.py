@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.models import extract_hidden_states as extraction
 
-from ehs_repro.worker.planting import around
+from ehs_repro.worker.planting import around, extraction_module
 from ehs_repro.worker.releases import by_slot
 
 
-@around(extraction, "basic_cache")
+@around(extraction_module(), "basic_cache")
 def write_empty_slots(
     write: Any, rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:

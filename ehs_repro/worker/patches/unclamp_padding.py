@@ -1,8 +1,8 @@
 """Fault: padding's slot -1 indexes the last slot, as before the upstream fix."""
 
 import torch
-from vllm.model_executor.models import extract_hidden_states as extraction
 
+from ehs_repro.worker.planting import extraction_module
 from ehs_repro.worker.releases import by_slot
 
 
@@ -11,4 +11,4 @@ def write_every_row(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
     blocks[slots // blocks.shape[1], slots % blocks.shape[1]] = rows
 
 
-extraction.basic_cache = write_every_row
+extraction_module().basic_cache = write_every_row

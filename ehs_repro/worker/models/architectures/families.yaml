@@ -99,5 +99,6 @@ HunYuanMoE:
   checkpoint: {text: {num_experts: 64, moe_topk: 8}}
 MuseGlimmer:
   shrunk: {out_hidden_size: 512}
+  saved: {vision_config: {output_dim: 512}} # The same size, where vLLM has a config class of its own.
 Aria|GraniteDocling|OmniASR|VibeVoice:
   processor: {}

@@ -38,6 +38,7 @@ class Architecture(Model):
     load_format = "auto"
     is_relative = True
     has_logits = True
+    uses_transformers = True
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
@@ -119,6 +120,8 @@ class Architecture(Model):
     def save(self, folder: Path) -> None:
         with in_transformers():
             weights.save(self._model, self._blueprint, folder)
+            if self._blueprint.family.image:  # Some releases read it even with no image.
+                make_processor(self._blueprint, self._model.config).save_pretrained(folder)
             defaults = json.loads(json.dumps(type(self._model.config)().to_dict(), default=str))
         own = {
             k: v

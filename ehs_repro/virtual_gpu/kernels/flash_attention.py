@@ -1,0 +1,175 @@
+"""FlashAttention 2 and 3, for batches of varying length, paged or not.
+
+Kept: what the host refuses, and what it decides from the longest query and key, which a graph
+then keeps. Rows that belong to no sequence are not written.
+"""
+
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.launches import launch_on_views
+from ..errors import CudaError, NoStandInError
+from .attention import Scoring, attend, paged_rows
+from .registry import binding
+
+_QUERIES_AT_ONCE = 512
+_LARGEST_HEAD = 256
+_PAGED_TILE, _LARGEST_TILE = 64, 128
+
+
+def _flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    totals: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor,
+    key_counts: Tensor | None,
+    table: Tensor | None,
+    scoring: Scoring,
+    most_queries: int,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    value_queries: Tensor | None = None,
+) -> None:
+    """The kernel. With no `query_starts`, each row is a sequence.
+
+    `value_queries` are scored against the values, as latent attention has it.
+    """
+    q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
+    counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
+    starts = range(len(q) + 1) if query_starts is None else query_starts.tolist()
+    for sequence, (begin, end) in enumerate(itertools.pairwise(starts)):
+        if end <= begin:
+            continue
+        count = counts[sequence]
+        first = count - (end - begin)
+        end = min(end, begin + most_queries)
+        # Blocks that have left a sliding window are freed, and may hold anything.
+        oldest = max(first - scoring.left, 0) if scoring.left >= 0 else 0
+        if table is None:
+            keys, values = (x[int(key_starts[sequence]) :][oldest:count] for x in (k, v))
+        else:
+            keys, values = (paged_rows(x, table[sequence], oldest, count) for x in (k, v))
+        keys = keys if value_queries is None else torch.cat([keys, values], dim=-1)
+        own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
+        for start in range(begin, end, _QUERIES_AT_ONCE):
+            rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
+            seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
+            out[rows], totals[:, rows] = attend(
+                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
+            )
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise CudaError(f"FlashAttention needs {what}")
+
+
+def _check_both_versions(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor | None,
+    key_counts: Tensor | None,
+    table: Tensor | None,
+) -> None:
+    _require(q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16")
+    _require(q.dtype == k.dtype == v.dtype, "one dtype for query, key and value")
+    head = q.shape[-1]
+    _require(head <= _LARGEST_HEAD, f"a head of at most {_LARGEST_HEAD}, not {head}")
+    _require(head % 8 == v.shape[-1] % 8 == 0, "a head that is a multiple of 8")
+    indices = [each for each in (query_starts, key_starts, key_counts, table) if each is not None]
+    _require(all(each.dtype == torch.int32 for each in indices), "indices in int32")
+    batch = len(query_starts) - 1
+    for name, given in (("the block table", table), ("seqused_k", key_counts)):
+        if given is not None:
+            _require(len(given) == batch, f"{batch} rows in {name}, not {len(given)}")
+
+
+@binding("_vllm_fa2_C::varlen_fwd")
+def _varlen_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    key_counts: Tensor | None,
+    left_padding: Tensor | None,
+    table: Tensor | None,
+    slopes: Tensor | None,
+    longest_query: int,
+    longest_key: int,
+    dropout: float,
+    scale: float,
+    zero_first: bool,
+    causal: bool,
+    left: int,
+    right: int,
+    softcap: float,
+    *unused: Any,
+) -> list[Tensor]:
+    if dropout or left_padding is not None:
+        raise NoStandInError.naming("FlashAttention with dropout or left padding")
+    _check_both_versions(q, k, v, query_starts, key_starts, key_counts, table)
+    _require(q.shape[-1] == v.shape[-1], "one size for the heads of queries and values")
+    _require(table is None or k.shape[1] % 16 == 0, "a block size that is a multiple of 16")
+    is_decoding = longest_query == 1 and slopes is None
+    # Then it takes a group's heads for a sequence's queries, and never reads where they start.
+    is_regrouped = is_decoding and q.shape[1] > k.shape[-2] and left < 0 and right < 0
+    if is_regrouped:
+        _require(len(q) == len(query_starts) - 1, "one row for each sequence of a grouped decode")
+    out = torch.empty_like(q) if out is None else out
+    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    if zero_first:
+        out.zero_()
+    left, right = (side if side < longest_key else -1 for side in (left, right))
+    scoring = Scoring(scale, causal and not is_decoding, left, right, softcap)
+    layout = (None if is_regrouped else query_starts, key_starts, key_counts, table)
+    tile = _LARGEST_TILE if table is None else _PAGED_TILE
+    covered = -(-longest_query // tile) * tile  # By the grid, which leaves later rows unwritten.
+    launch_on_views(
+        _flash_attention, q, k, v, out, totals, *layout, scoring, covered, slopes, costly=True
+    )
+    return [out, totals]
+
+
+def _scoring_of_version_3(given: SimpleNamespace) -> Scoring:
+    left, right = given.window_size_left, given.window_size_right
+    if given.max_seqlen_k is not None and left >= given.max_seqlen_k - 1:
+        left = -1
+    if right >= given.max_seqlen_q - 1:
+        right = -1
+    stays_causal = given.page_table is not None and 64 < given.q.shape[-1] <= 128
+    is_unmasked = given.max_seqlen_q == 1 and left == right == -1 and not stays_causal
+    causal = given.is_causal and not is_unmasked
+    return Scoring(given.softmax_scale, causal, left, right, given.softcap, reports_whole_sum=True)
+
+
+@binding("_vllm_fa3_C::fwd")
+def _fwd(*arguments: Any) -> list[Tensor]:
+    names = (each.name for each in torch.ops._vllm_fa3_C.fwd.default._schema.arguments)
+    given = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
+    q, k, v = given.q, given.k, given.v
+    others = (given.k_new, given.seqused_q, given.kv_batch_idx, given.leftpad_k, given.rotary_cos)
+    if any(each is not None for each in others) or q.itemsize == 1 or given.cp_world_size > 1:
+        raise NoStandInError.naming("FlashAttention 3 in fp8, or with a cache that it updates,")
+    layout = (given.cu_seqlens_q, given.cu_seqlens_k, given.seqused_k, given.page_table)
+    _check_both_versions(q, k, v, *layout)
+    out = q.new_empty((*q.shape[:2], v.shape[-1])) if given.out is None else given.out
+    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    more = (_scoring_of_version_3(given), len(q), None, given.s_aux, given.q_v)
+    launch_on_views(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
+    return [out, totals, totals.new_empty(0), totals.new_empty(0)]
+
+
+@binding("_vllm_fa3_C::get_scheduler_metadata")
+def _plan_tiles(*unused: Any) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device="cuda")

@@ -1,0 +1,28 @@
+"""What a launch or a warm-up returns: the kernel, as if it had been compiled."""
+
+from typing import Any
+
+from ..replacing import lacking
+from ..stand_ins import StandIn, stand_in_for
+
+_DEFAULT_WARPS = 4
+_MOST_REGISTERS = 255
+
+
+class CompiledKernel(StandIn):
+    """It claims every register that a thread can have, so that vLLM launches few programs."""
+
+    stands_for = "CompiledKernel"
+    n_regs, n_spills = _MOST_REGISTERS, 0
+    __getitem__ = lacking("CompiledKernel.__getitem__")
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self.name = name
+        self._warps = options.get("num_warps", _DEFAULT_WARPS)
+
+    @property
+    def metadata(self) -> Any:
+        return stand_in_for("KernelMetadata", name=self.name, shared=0, num_warps=self._warps)
+
+    def _init_handles(self) -> None:
+        """There is no binary to load."""
