@@ -47,9 +47,9 @@ Kind = Literal[
 
 IdState = Literal["right", "wrong", "crashes", "refused"]
 
-Cause = Literal["padding-write", "double-write", "overwritten", "never-written"]
+WriteCause = Literal["padding-write", "double-write", "overwritten", "never-written"]
 
-Edge = Literal[
+Condition = Literal[
     "abort-decoding",
     "abort-in-last-block",
     "abort-queued",
@@ -96,7 +96,7 @@ class Finding(_Record):
     message: str
     request: int | None = None
     rows: list[int] = []
-    cause: Cause | None = None
+    cause: WriteCause | None = None
     slots: list[int] = []
     step: int | None = None
     padding_rows: int | None = None
@@ -110,7 +110,7 @@ class Finding(_Record):
     """Of a race: what came of running that stream as late as its waits allow."""
     stacks: dict[str, list[str]] = {}
     """Of a deadlock: each rank's, innermost first."""
-    edges: list[Edge] = []
+    edges: list[Condition] = []
     """The conditions that this request met, or the whole run if no request is named."""
 
 
@@ -163,7 +163,7 @@ class Result(_Record):
     requests: list[RequestResult] = []
     findings: list[Finding] = []
     notes: list[str] = []
-    edges: list[Edge] = []
+    edges: list[Condition] = []
     steps: int = 0
     cache: CacheMap | None = None
     enforce_eager: bool = False

@@ -10,11 +10,11 @@ from hypothesis import settings
 
 from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
-from ehs_repro.protocol import Job
+from ehs_repro.formats.protocol import Job
 from ehs_repro.reports.console import progress
-from ehs_repro.runner.pool import run_jobs
 from ehs_repro.runner.workers import Workers
 from ehs_repro.targets import NEWEST_TESTED, open_target
+from ehs_repro.trials.pool import run_jobs
 
 from .helpers import OLD
 from .package_index import PackageIndex

@@ -1,5 +1,5 @@
 from ehs_repro.commands.expectations import exit_status
-from ehs_repro.protocol import Connector
+from ehs_repro.formats.protocol import Connector
 
 from .helpers import SCRIPTS
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from ehs_repro.catalog import shipped
-from ehs_repro.protocol import ALL_RESULTS
+from ehs_repro.formats.protocol import ALL_RESULTS
 from ehs_repro.targets import NEWEST_TESTED
 
 from .helpers import OLD, ROOT, cli

@@ -12,7 +12,7 @@ from ehs_repro.commands.hunt.bugs import root_findings
 from ehs_repro.commands.hunt.coverage import Coverage
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
-from ehs_repro.protocol import Job
+from ehs_repro.formats.protocol import Job
 from ehs_repro.results import Result
 
 from .helpers import OLD

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..audits import Finding, Scanned
+from ..formats.audit_results import Finding, Scanned
 from .marks import MARK, SIGN_BITS
 
 _ROWS_AT_ONCE = 1 << 20

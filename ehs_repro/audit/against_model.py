@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any
 
-from ..audits import Comparison, Finding, Scanned, Unjudged
 from ..errors import InputError
+from ..formats.audit_results import Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import Convention, to_vllm
 from ..system import lifeline
 

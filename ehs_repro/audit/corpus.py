@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..audits import Finding, Scanned, Unjudged
 from ..errors import InputError
+from ..formats.audit_results import Finding, Scanned, Unjudged
 from .layouts import SUFFIXES
 
 MANIFEST = "manifest.jsonl"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..audits import Finding, Scanned
 from ..errors import InputError
+from ..formats.audit_results import Finding, Scanned
 from .marks import digest_of
 from .numbering import number_of
 

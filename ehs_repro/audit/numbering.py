@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..audits import Finding
 from ..errors import InputError
+from ..formats.audit_results import Finding
 from .scan import is_being_written
 
 _NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.ckpt(?:\.gz)?")

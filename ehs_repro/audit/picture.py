@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..audits import Picture
+from ..formats.audit_results import Picture
 from . import layouts
 from .layouts.sample import CannotTellError, DamagedError
 

@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from ..audits import Scanned
 from ..errors import InputError
+from ..formats.audit_results import Scanned
 from .scan import scan_file
 
 _PR_SET_PDEATHSIG = 1

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from ..audits import Finding, Scanned
+from ..formats.audit_results import Finding, Scanned
 from ..system.journal import Journal
 from .scan import ARRIVING
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..audits import Scanned
+from ..formats.audit_results import Scanned
 from . import layouts, marks
 from .layouts.sample import CannotTellError, DamagedError, NotStatesError, Sample
 from .values import ValueCheck

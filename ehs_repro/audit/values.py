@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..audits import Scanned
+from ..formats.audit_results import Scanned
 from .layouts.sample import FLOATS, Sample, as_floats
 
 _SHARE_OF_ZEROS = 0.45

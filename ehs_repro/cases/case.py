@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from ..results import Edge
+from ..results import Condition
 from .engine import check_engine
 from .failures import BugReference, KnownFailure, Upstream
 from .models import ModelName, is_own_model, traits_of
@@ -42,7 +42,7 @@ class Variant(Table):
     engine: dict[str, JsonValue] = {}
     requests: list[Request] | None = None
     drafts: Drafts | None = None
-    needs: list[Edge] | None = None
+    needs: list[Condition] | None = None
 
 
 class Case(Table):
@@ -58,7 +58,7 @@ class Case(Table):
     races: bool = False
     slow: bool = False
     patches: list[str] = []
-    needs: list[Edge] = []
+    needs: list[Condition] = []
     expect_refusal: Refusal | None = None
     engine: dict[str, JsonValue] = {}
     requests: Annotated[list[Request], Field(min_length=1, max_length=MAX_REQUESTS)]

@@ -6,7 +6,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import AfterValidator, model_validator
 
-from ..results import Cause, Finding, Kind
+from ..results import Finding, Kind, WriteCause
 from .tables import Table
 
 
@@ -28,7 +28,7 @@ class Symptom(Table):
     """What a recorded failure looks like. Every key that is given has to match."""
 
     kind: list[Kind] = []
-    cause: Cause | None = None
+    cause: WriteCause | None = None
     message: str = ""
     rows: list[int] | None = None
 

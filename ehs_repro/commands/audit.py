@@ -15,8 +15,8 @@ from ..audit import across, corpus, dataset, numbering, pools
 from ..audit.against_model import ModelError, choose_sample, compare_with_model
 from ..audit.picture import picture_of
 from ..audit.resume import SCAN_RULES, ResumableScan
-from ..audits import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..errors import Exit, InputError
+from ..formats.audit_results import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import parse_ids
 from ..reports.audit import as_json, print_audit
 from ..reports.audit_page import as_html

@@ -9,9 +9,9 @@ from ..reports.issue import bisect_report
 from ..results import Result
 from ..targets import index
 from ..targets.budget import DiskBudget
+from .across_releases import run_on
 from .bisection import find_boundary
 from .options import RunOptions, TargetOptions
-from .releases import run_on
 from .session import Session
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..searches import Boundary, Item
+from ..formats.search_results import Boundary, Item
 
 
 def find_boundary(items: Sequence[Item], differs: Callable[[Item], bool | None]) -> Boundary[Item]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..catalog import records
 from ..catalog.loading import CaseFile
 from ..errors import Exit
-from ..protocol import JOB_FILE, Job
+from ..formats.protocol import JOB_FILE, Job
 from ..reports.console import err
 from ..reports.issue import bug_report
 from ..reports.script import standalone_script, why_no_script

@@ -16,9 +16,9 @@ from ..results import Result
 from ..system.journal import resuming
 from ..targets import environments, index, is_path, release_for
 from ..targets.budget import DiskBudget
+from .across_releases import run_on
 from .expectations import apply_expectation, exit_status
 from .options import RunOptions, TargetOptions
-from .releases import run_on
 from .session import Session
 
 

@@ -13,16 +13,16 @@ from ..cases import Case
 from ..catalog import records
 from ..catalog.loading import CaseFile, find_patch
 from ..errors import InputError
-from ..protocol import Connector, Job
+from ..formats.protocol import Connector, Job
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
-from ..runner.cases import Outcome
-from ..runner.pool import run_jobs
+from ..runner.jobs import Outcome
 from ..runner.variables import stray_variables
 from ..runner.workers import Workers
 from ..system.files import new_run_directory
 from ..targets import NEWEST_TESTED, Target, open_target
+from ..trials.pool import run_jobs
 from .options import DeviceChoice, RunOptions, TargetOptions
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from ..catalog.loading import CaseFile
 from ..catalog.parsing import parse_settings
 from ..errors import Exit
-from ..protocol import ALL_RESULTS, TRACE
+from ..formats.protocol import ALL_RESULTS, TRACE
 from ..reports import documents, words
 from ..reports.cache_map import print_cache
 from ..reports.console import complain, console_beside, write_report

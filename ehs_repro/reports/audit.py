@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from ..audits import KINDS, Audit, Finding
+from ..formats.audit_results import KINDS, Audit, Finding
 from ..results import describe_rows
 from .documents import SCHEMA
 from .terminal import print_table, say

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from ..audits import KINDS, Audit, Finding, Picture
+from ..formats.audit_results import KINDS, Audit, Finding, Picture
 from .audit import by_kind, closing_lines, describe
 from .words import printable
 

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from ..searches import Checked, Reported, Tally
+from ..formats.search_results import Checked, Reported, Tally
 from . import hunt
 from .terminal import say
 

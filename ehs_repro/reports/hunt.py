@@ -5,7 +5,7 @@ import shlex
 
 from rich.console import Console
 
-from ..searches import Reported, Tally
+from ..formats.search_results import Reported, Tally
 from .documents import SCHEMA
 from .terminal import say
 

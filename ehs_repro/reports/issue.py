@@ -5,8 +5,8 @@ import shlex
 from packaging.version import Version
 
 from ..cases import BugRecord
+from ..formats.search_results import Boundary
 from ..results import Result
-from ..searches import Boundary
 from . import words
 from .documents import markdown_table, markdown_text
 

@@ -7,7 +7,7 @@ from string import Template
 from typing import Any
 
 from ..cases import Case
-from ..protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
+from ..formats.protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
 
 _PARTS = Path(__file__).with_name("script_parts")
 _OUR_OWN = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")

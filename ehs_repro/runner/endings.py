@@ -4,7 +4,7 @@ import re
 import signal
 from pathlib import Path
 
-from ..protocol import Job, new_result
+from ..formats.protocol import Job, new_result
 from ..results import Finding, Kind, Result
 from .child import MAX_OUTPUT_BYTES, FloodError
 

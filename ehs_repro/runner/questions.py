@@ -9,7 +9,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..errors import InputError
-from ..protocol import ARGUMENTS, SURVEY, ParsedArguments, ParseJob, Survey, Surveyed, SurveyJob
+from ..formats.protocol import (
+    ARGUMENTS,
+    SURVEY,
+    ParsedArguments,
+    ParseJob,
+    Survey,
+    Surveyed,
+    SurveyJob,
+)
 from .child import EndedError
 from .workers import StoppedError, Workers
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from ..protocol import Device
+from ..formats.protocol import Device
 from ..system import lifeline
 from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from ..errors import InputError
-from ..protocol import Device
+from ..formats.protocol import Device
 from ..system.variable_names import DEVICE_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target
 

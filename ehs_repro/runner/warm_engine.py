@@ -1,17 +1,17 @@
 """A child that builds one engine and then runs workload after workload on it."""
 
 from ..cases import Request
-from ..protocol import Job, Workload
+from ..formats.protocol import Job, Workload
 from ..results import Result
-from .cases import await_result, start_job
 from .child import Child
+from .jobs import await_result, start_job
 from .workers import Workers
 
 
 class WarmEngine:
     def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
         self._workers, self._timeout = workers, timeout
-        self._job = job.model_copy(update={"serve": True})
+        self._job = job.model_copy(update={"keep_warm": True})
         self.forks = workers.device == "virtual" and not job.case.has_processes
         """Where it cannot, a fresh engine takes a new child."""
         self._starts = 0

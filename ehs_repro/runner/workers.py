@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import InputError
-from ..protocol import READY, Device
+from ..formats.protocol import READY, Device
 from ..system import lifeline
 from ..targets import Target
 from .child import Child, EndedError, FloodError

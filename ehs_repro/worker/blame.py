@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ..errors import InputError
-from ..events import Owner, Raised
+from ..formats.events import Owner, Raised
 from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from . import gaps
 from .compat.releases import UnsupportedError, refusal_in

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection
 from typing import Any
 
-from ..protocol import Job
+from ..formats.protocol import Job
 from . import blame, event_log, ranks
 from .compat import engine
 from .models.base import Model

@@ -12,8 +12,8 @@ import torch
 
 from ..cases import Request
 from ..errors import InputError
-from ..events import Event, RankStarted
-from ..protocol import PROMPTS_FILE, Job
+from ..formats.events import Event, RankStarted
+from ..formats.protocol import PROMPTS_FILE, Job
 from ..results import Result
 from ..virtual_gpu.vllm import become
 from . import blame, event_log, observers, progress, ranks
@@ -105,7 +105,9 @@ class CaseRunner:
         assert self._model, "only an engine that was built is given requests"
         case = self.job.case
         case = case.model_copy(update={"requests": requests}) if requests else case
-        if self.job.serve:  # Every fork of this engine saves to one folder, under the same names.
+        if (
+            self.job.keep_warm
+        ):  # Every fork of this engine saves to one folder, under the same names.
             shutil.rmtree(self._storage)
             self._storage.mkdir()
             self._clear_events()
@@ -113,7 +115,7 @@ class CaseRunner:
         with self._watched():
             files = self._play(calls, self._model.has_logits)
             result = self._result(self.job.model_copy(update={"case": case}), files)
-        if self.job.serve:
+        if self.job.keep_warm:
             self._served += [
                 self._model.continued(ticket.prompt, call.request.max_tokens, case.max_model_len)
                 for call in calls

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from ..protocol import (
+from ..formats.protocol import (
     ARGUMENTS,
     DIED,
     DONE,
@@ -60,7 +60,7 @@ def _run(job: Job) -> None:
     runner = CaseRunner(job)
     result = runner.built
     if runner.is_ready:
-        if job.serve:
+        if job.keep_warm:
             _answer(result)
             return _serve(runner)
         result = runner.run()

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ..events import EVENT, Event
+from ..formats.events import EVENT, Event
 
 _descriptor = -1
 _origin: dict[str, int] = {}

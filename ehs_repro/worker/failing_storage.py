@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..events import Reached
+from ..formats.events import Reached
 from .blame import StorageError
 from .event_log import emit
 from .planting import around_save

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..protocol import READY
+from ..formats.protocol import READY
 from ..system.lifeline import arm
 
 

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
-from ..protocol import ADVANCING
+from ..formats.protocol import ADVANCING
 
 _BEAT_SECONDS = 0.5
 # Time spent in these is the harness's or torch's, however long it takes.

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ..events import Deadlocked, Logged, Raised, RankStarted
+from ..formats.events import Deadlocked, Logged, Raised, RankStarted
 from . import blame, event_log
 from .compat import engine
 

@@ -1,7 +1,7 @@
 """Which architectures can be tried on this target, and how deep each is once shrunk."""
 
 from ..errors import InputError
-from ..protocol import Survey, Surveyed, SurveyJob
+from ..formats.protocol import Survey, Surveyed, SurveyJob
 from .apart import Apart
 from .compat import registry
 from .models.architectures.depths import Depths

@@ -10,9 +10,9 @@ from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
 from ehs_repro.commands.options import RunOptions, TargetOptions
 from ehs_repro.commands.session import Session
-from ehs_repro.runner.cases import run_job
+from ehs_repro.formats.search_results import Bug, Tally
+from ehs_repro.runner.jobs import run_job
 from ehs_repro.runner.workers import Workers
-from ehs_repro.searches import Bug, Tally
 from ehs_repro.targets import NEWEST_TESTED
 
 from .timing import OLD, Rows

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ehs_repro.cases import Case
-from ehs_repro.protocol import Job
+from ehs_repro.formats.protocol import Job
 from ehs_repro.runner import endings
 from ehs_repro.virtual_gpu.errors import CaptureError, NoStandInError, RenamedError
 from ehs_repro.worker import blame

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehs_repro import events as seen
 from ehs_repro.cases import Case
-from ehs_repro.protocol import Job
+from ehs_repro.formats import events as seen
+from ehs_repro.formats.protocol import Job
 from ehs_repro.worker.judge.records import Files, Look, Saved
 from ehs_repro.worker.judge.verdict import judge
 from ehs_repro.worker.models import model_for, stamps

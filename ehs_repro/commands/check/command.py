@@ -9,16 +9,16 @@ from typing import Any
 from ...cases import Case
 from ...catalog import shipped
 from ...errors import Exit, InputError, did_you_mean
+from ...formats.search_results import Bug, Checked, Reported, Tally
 from ...reports import check as summary
 from ...reports import hunt as report
 from ...reports.console import console_beside, err, write_report
 from ...reports.terminal import say
 from ...results import Result
-from ...runner.architectures import run_with_control
-from ...runner.cases import run_job
+from ...runner.jobs import run_job
 from ...runner.questions import parse_serve_arguments, survey
 from ...runner.workers import Workers
-from ...searches import Bug, Checked, Reported, Tally
+from ...trials.control import run_with_control
 from ..hunt import session as hunting
 from ..hunt.bugs import signature_of
 from ..options import RunOptions, TargetOptions

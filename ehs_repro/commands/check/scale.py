@@ -7,7 +7,7 @@ from typing import Any
 from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
 from ...catalog.validation import validate
 from ...errors import InputError
-from ...protocol import Connector
+from ...formats.protocol import Connector
 from . import layers
 
 _KEPT = (

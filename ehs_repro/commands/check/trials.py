@@ -6,8 +6,8 @@ from typing import Any
 
 from ...cases import Case, Request, SharedPrefix
 from ...errors import InputError
+from ...formats.search_results import Bug
 from ...results import Result
-from ...searches import Bug
 from ..hunt.bugs import root_findings, same_kind
 from . import layers
 from .model import UserModel

@@ -7,11 +7,11 @@ from ...cases import Case
 from ...catalog import records
 from ...catalog.architectures import read_config
 from ...catalog.loading import CaseFile
-from ...results import Edge, Finding, Result
-from ...searches import Bug
+from ...formats.search_results import Bug
+from ...results import Condition, Finding, Result
 from ..expectations import follows_from, is_misplaced
 
-_OPTIONS: tuple[Edge, ...] = (
+_OPTIONS: tuple[Condition, ...] = (
     "prompt-embeds",
     "several-completions",
     "several-prompts",
@@ -19,7 +19,7 @@ _OPTIONS: tuple[Edge, ...] = (
     "streamed",
 )
 # Conditions that select a code path. Others, such as a full cache, come and go with the sizes.
-_TRIGGERS: frozenset[Edge] = frozenset(
+_TRIGGERS: frozenset[Condition] = frozenset(
     (
         "abort-queued",
         "abort-running",
@@ -40,7 +40,7 @@ _OF_AN_OPTION = ("missing-path", "missing-embeddings")
 @dataclass(frozen=True)
 class Signature:
     family: str
-    triggers: frozenset[Edge]
+    triggers: frozenset[Condition]
     source: str | None = None
 
     @classmethod

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from ...cases import Case
 from ...errors import InputError
-from ...protocol import Job
+from ...formats.protocol import Job
+from ...formats.search_results import Bug, Tally
 from ...results import Finding, Result
-from ...runner.architectures import run_with_control
-from ...runner.cases import run_job
+from ...runner.jobs import run_job
 from ...runner.warm_engine import WarmEngine
 from ...runner.workers import Workers
-from ...searches import Bug, Tally
+from ...trials.control import run_with_control
 from .bugs import Signature, root_findings, same_kind, signature_of
 from .generate import Round
 from .shrink import Requests, joined, shrink_engine, shrink_requests

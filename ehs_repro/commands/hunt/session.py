@@ -12,10 +12,10 @@ import tomli_w
 
 from ...catalog.loading import shipped_cases
 from ...errors import Exit, InputError
+from ...formats.search_results import Bug, Reported, Tally
 from ...reports.console import err, progress
 from ...reports.terminal import say
 from ...runner.workers import Workers
-from ...searches import Bug, Reported, Tally
 from ...system.files import check_writable
 from ..session import Session
 from .bugs import matching_case, signature_of

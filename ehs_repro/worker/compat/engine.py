@@ -17,7 +17,7 @@ from vllm import LLM, EngineArgs, ModelRegistry
 
 from ...cases import BLOCK_SIZE, Case
 from ...errors import InputError, did_you_mean
-from ...protocol import ENGINE_FILE, JOB_FILE, Job
+from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ..models.base import Model
 from . import storage, v0_engine
 from .server import Server

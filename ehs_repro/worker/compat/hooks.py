@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ...events import CacheGroup, RunnerBuilt, SchedulerBuilt
+from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...virtual_gpu.replacing import around
 from . import releases, storage
 

@@ -5,7 +5,7 @@ import enum
 from typing import Any, NoReturn
 
 from ...errors import InputError
-from ...protocol import ParsedArguments
+from ...formats.protocol import ParsedArguments
 from . import releases
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...cases import BLOCK_SIZE, Case
-from ...events import Reached, RunnerBuilt, SchedulerBuilt
+from ...formats.events import Reached, RunnerBuilt, SchedulerBuilt
 from ...virtual_gpu.replacing import around, module_exists
 from .. import progress
 from ..event_log import emit

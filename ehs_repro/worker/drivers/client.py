@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load
 
 from ...errors import InputError
-from ...protocol import Connector
+from ...formats.protocol import Connector
 from ..compat import storage as layout
 from ..judge.records import Files, Lock, Look, Saved
 from .tickets import Call, Ticket

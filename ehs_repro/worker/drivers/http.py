@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 import torch
 
-from ...events import Scheduled
+from ...formats.events import Scheduled
 from .. import event_log
 from ..compat.requests import MOST_LOGPROBS, sampling_options
 from ..compat.server import HOST, MODEL_NAME, Server, ServerError

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ...events import Stalled, Stepped
+from ...formats.events import Stalled, Stepped
 from .. import progress
 from ..compat.requests import Output, SteppedEngine, sampling_options
 from ..event_log import emit

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...cases import Case, Request
-from ...events import Aborted, Added, Answered
+from ...formats.events import Aborted, Added, Answered
 from ..event_log import emit
 from ..models.base import Model
 from ..models.tokenizer import word

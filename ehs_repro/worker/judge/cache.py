@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ...events import CacheWritten, SchedulerBuilt
-from ...protocol import TRACE
-from ...results import CacheMap, Cause, Holding
+from ...formats.events import CacheWritten, SchedulerBuilt
+from ...formats.protocol import TRACE
+from ...results import CacheMap, Holding, WriteCause
 from .records import Damage, Holder, Run
 
 
@@ -86,7 +86,7 @@ class CacheJudge:
             if not (extra := count - (slot in claimed)):
                 self._strays.pop(slot, None)
                 continue
-            cause: Cause = "double-write" if slot in claimed else "overwritten"
+            cause: WriteCause = "double-write" if slot in claimed else "overwritten"
             if padding and count > real[slot]:
                 cause, extra = "padding-write", count - real[slot]
             aim = slot if slot in padding else next(iter(padding), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...events import Captured
+from ...formats.events import Captured
 from ...results import Finding, Kind, describe_rows
 from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...cases import Request
-from ...events import Captured
-from ...results import CacheMap, Cause, Edge, Finding, Kind
+from ...formats.events import Captured
+from ...results import CacheMap, Condition, Finding, Kind, WriteCause
 
 Lock = Literal["none", "missing", "held", "granted"]
 
@@ -46,7 +46,7 @@ class Files:
 @dataclass(frozen=True)
 class Damage:
     slot: int
-    cause: Cause
+    cause: WriteCause
     step: int | None = None
     rows: int = 0
     source: str | None = None
@@ -73,7 +73,7 @@ class RequestRecord:
     last_step: int = -1
     """The first and last steps that computed any of it."""
     computed: int = 0
-    conditions: set[Edge] = field(default_factory=set)
+    conditions: set[Condition] = field(default_factory=set)
     blocks: list[list[int]] = field(default_factory=list)
     damage: dict[int, Damage] = field(default_factory=dict)
     """By position, the first thing that went wrong with its slot."""
@@ -100,7 +100,7 @@ class Holder:
 class Run:
     by_name: dict[str, RequestRecord] = field(default_factory=dict)
     step: int = 0
-    conditions: set[Edge] = field(default_factory=set)
+    conditions: set[Condition] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     trace: list[str] = field(default_factory=list)
@@ -116,7 +116,7 @@ class Run:
         """vLLM appends a random suffix to the name that it was given."""
         return self.by_name.get(engine_id.partition("-")[0])
 
-    def reach(self, condition: Edge, record: RequestRecord | None = None) -> None:
+    def reach(self, condition: Condition, record: RequestRecord | None = None) -> None:
         self.conditions.add(condition)
         if record:
             record.conditions.add(condition)

@@ -1,6 +1,6 @@
 """The invariants of recurrent layers: group sizes, starting states and padding's indices."""
 
-from ...events import StatesSeen
+from ...formats.events import StatesSeen
 from ..models.recurrent import COUNTERS
 from .records import Holder, RequestRecord, Run
 

@@ -1,6 +1,6 @@
 """Which conditions each schedule reaches, and whether its blocks fit the runner's table."""
 
-from ...events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
+from ...formats.events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
 from .records import Holder, RequestRecord, Run
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ... import events as seen
 from ...cases import Case
-from ...results import Edge, Finding
+from ...formats import events as seen
+from ...results import Condition, Finding
 from .cache import CacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -15,7 +15,7 @@ from .schedule import ScheduleJudge
 _OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen)
 
 
-_SPOKEN_CONDITIONS: dict[str, Edge] = {
+_SPOKEN_CONDITIONS: dict[str, Condition] = {
     "n": "several-completions",
     "prompt_embeds": "prompt-embeds",
     "stop": "stop-string",

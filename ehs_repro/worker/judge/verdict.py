@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...cases import Case
-from ...events import Deadlocked, Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
-from ...protocol import NO_GRAPHS, REFUSED, Job, new_result
+from ...formats.events import Deadlocked, Event, Raised, RunnerBuilt, SchedulerBuilt, Stalled, last
+from ...formats.protocol import NO_GRAPHS, REFUSED, Job, new_result
 from ...results import Finding, RequestResult, Result, Verdict
 from ..models.base import Model
 from .oracle import Oracle

@@ -1,7 +1,7 @@
 """Watch vLLM from whichever process they are in. They only emit events."""
 
 from ...cases import Case
-from ...events import Reached
+from ...formats.events import Reached
 from .. import ranks
 from ..compat import hooks
 from ..event_log import emit

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...events import CacheWritten
+from ...formats.events import CacheWritten
 from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
 from ..event_log import emit

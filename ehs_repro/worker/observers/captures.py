@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...events import Captured
+from ...formats.events import Captured
 from ...virtual_gpu.cuda.races import unseen
 from ...virtual_gpu.replacing import around
 from ..blame import place

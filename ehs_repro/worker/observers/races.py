@@ -1,6 +1,6 @@
 """What the virtual GPU's race checker finds."""
 
-from ...events import Raced
+from ...formats.events import Raced
 from ...virtual_gpu.cuda import races, streams
 from ..blame import place
 from ..compat import hooks

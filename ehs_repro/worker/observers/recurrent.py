@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ...events import StatesSeen
+from ...formats.events import StatesSeen
 from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
 from ..event_log import emit

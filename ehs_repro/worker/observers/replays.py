@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...events import Replayed
+from ...formats.events import Replayed
 from ...virtual_gpu.replacing import around
 from ..compat.hooks import Worker
 from ..event_log import emit

@@ -1,6 +1,6 @@
 """Who holds which blocks after each schedule."""
 
-from ...events import Scheduled, Span
+from ...formats.events import Scheduled, Span
 from .. import progress
 from ..compat.hooks import Scheduler
 from ..event_log import emit, speak_for

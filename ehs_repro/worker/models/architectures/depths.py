@@ -1,6 +1,6 @@
 """How deep an architecture is once shrunk, which only the target's Transformers can say."""
 
-from ....protocol import Surveyed
+from ....formats.protocol import Surveyed
 from .blueprint import CannotBuildError, blueprint_for
 from .model import in_transformers
 

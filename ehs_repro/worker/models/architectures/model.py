@@ -11,7 +11,7 @@ import torch
 
 from ....cases import Case, Request
 from ....errors import InputError
-from ....protocol import MODEL_FILE
+from ....formats.protocol import MODEL_FILE
 from ....reference import states_and_logits
 from ..base import Model
 from ..tokenizer import make_tokenizer

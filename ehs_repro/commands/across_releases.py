@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..catalog.loading import CaseFile
-from ..protocol import Job, new_result
+from ..formats.protocol import Job, new_result
 from ..reports.console import err
 from ..reports.terminal import say
 from ..results import Result

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_result
+from ..formats.protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_result
 from ..results import Result
 from . import endings
 from .child import Child, EndedError, FloodError
@@ -27,7 +27,7 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
     result = None
     try:
         while (
-            not (job.serve and (lines or result))
+            not (job.keep_warm and (lines or result))
             and (line := child.next_marked_line(started + timeout)) != DONE
         ):
             if line.startswith(RESULT.strip()):

@@ -9,8 +9,8 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from .cases import Refusal
-from .results import Edge
+from ..cases import Refusal
+from ..results import Condition
 
 
 class _Event(BaseModel):
@@ -81,7 +81,7 @@ class Reached(_Event):
     """A condition that only the observer can tell, as on the V0 engine."""
 
     event: Literal["reached"] = "reached"
-    condition: Edge
+    condition: Condition
     request: str = ""
 
 

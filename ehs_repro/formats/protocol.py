@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from .cases import Case, Request
-from .results import Result, Verdict
+from ..cases import Case, Request
+from ..results import Result, Verdict
 
 READY = "[EHS_REPRO_READY]"
 RESULT = "[EHS_REPRO_RESULT] "
@@ -53,7 +53,8 @@ class Job(BaseModel):
     patches: list[str] = []
     connector: Connector | None = None
     trace: bool = False
-    serve: bool = False
+    keep_warm: bool = False
+    """Whether its engine stays, to run workload after workload."""
     every_id: bool = False
     """Whether the case is a template, to be tried with ids 0 to N, eager and in graphs."""
     tolerance: float | None = None

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from .cases import Case, Effect
-from .results import Finding, Result
+from ..cases import Case, Effect
+from ..results import Finding, Result
 
 Item = TypeVar("Item")
 

@@ -5,11 +5,11 @@ prompt. If vLLM and Transformers part even there, nothing is known about extract
 """
 
 from ..cases import Case, Request
-from ..protocol import Job, new_result
+from ..formats.protocol import Job, new_result
 from ..results import Result
-from .cases import Outcome, run_job
+from ..runner.jobs import Outcome, run_job
+from ..runner.workers import Workers
 from .other_order import with_other_orders
-from .workers import Workers
 
 # A wrong row beside right logits needs no control: the model was built and computed.
 _IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits"}

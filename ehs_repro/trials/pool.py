@@ -3,11 +3,11 @@
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from ..protocol import Job
-from .architectures import run_with_control
-from .cases import Outcome
+from ..formats.protocol import Job
+from ..runner.jobs import Outcome
+from ..runner.workers import Workers
+from .control import run_with_control
 from .every_id import try_every_id
-from .workers import Workers
 
 
 def run_jobs(

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case
-from ..protocol import NO_GRAPHS, Job, new_result
+from ..formats.protocol import NO_GRAPHS, Job, new_result
 from ..results import IdState, Result
-from .architectures import failed_control, is_in_doubt
-from .cases import Outcome, run_job
-from .questions import survey
-from .workers import Workers
+from ..runner.jobs import Outcome, run_job
+from ..runner.questions import survey
+from ..runner.workers import Workers
+from .control import failed_control, is_in_doubt
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
 _GRAPHS: dict[str, Any] = {

@@ -1,9 +1,9 @@
 """Plays a race the other way round, to show what it can do."""
 
-from ..protocol import Job
+from ..formats.protocol import Job
 from ..results import Finding, Result
-from .cases import run_job
-from .workers import Workers
+from ..runner.jobs import run_job
+from ..runner.workers import Workers
 
 
 def _harm(
@@ -12,7 +12,11 @@ def _harm(
     """What goes wrong only with that stream late. None if it cannot be played."""
     if job.case.ranks > 1:  # A late collective would hold up the other ranks for ever.
         return None
-    changes = {"late_stream": stream, "directory": f"{job.directory}-late-{stream}", "serve": False}
+    changes = {
+        "late_stream": stream,
+        "directory": f"{job.directory}-late-{stream}",
+        "keep_warm": False,
+    }
     result = run_job(
         workers, job.model_copy(update=changes | {"case": job.case.changed(needs=[])}), timeout
     ).result
