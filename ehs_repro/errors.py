@@ -1,4 +1,4 @@
-"""The exit statuses, and the error that means the user has something to correct."""
+"""The exit statuses, and the errors that end a command with a message."""
 
 import difflib
 from collections.abc import Iterable
@@ -17,6 +17,16 @@ class Exit(IntEnum):
 
 class InputError(Exception):
     """Its message is shown as it is, with no traceback, and the exit status is 2."""
+
+
+class UnknownArchitectureError(InputError):
+    def __init__(self, name: str, hint: str) -> None:
+        super().__init__(f"Neither vLLM nor Transformers has an architecture {name!r}.{hint}")
+        self.missing = name
+
+
+class NoVerdictError(Exception):
+    """The harness could not go on. Its message is shown as it is, and the exit status is 3."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

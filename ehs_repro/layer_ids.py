@@ -42,9 +42,9 @@ def settings_for(ids: list[int]) -> dict[str, str]:
     """By tool, its option and value. `ids` are vLLM's, and end with the final state."""
     inner = ids[:-1]
     spaced, outputs = " ".join(map(str, inner)), [layer - 1 for layer in inner]
-    no_id = "has no id for the embeddings" * (0 in inner)
-    lone = "needs an id besides the final state" * (not inner)
-    three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" * (len(inner) != 3)
+    no_id = "has no id for the embeddings" if 0 in inner else ""
+    lone = "needs an id besides the final state" if not inner else ""
+    three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" if len(inner) != 3 else ""
     return {
         "vllm": f'"eagle_aux_hidden_state_layer_ids": {ids}',
         "speculators launcher": f"--target-layer-ids {spaced or ids[-1]}",

@@ -1,10 +1,24 @@
 """What running a case gave. The worker writes this format and the controller reads it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
 Verdict = Literal["pass", "fail", "skip", "error"]
+
+Cause = Literal[
+    "vllm",
+    "not-applicable",  # The release lacks the feature, or refuses it by design.
+    "bad-input",
+    "harness",
+    "no-evidence",  # A condition did not arise, or an observer saw nothing.
+    "virtual-gpu",
+    "reference",  # The model cannot be built, or does not run right even without extraction.
+    "no-config",
+    "patch",
+    "machine",
+]
+"""Why a result is not a pass."""
 
 Kind = Literal[
     # What a wrong saved row holds.
@@ -45,6 +59,22 @@ Kind = Literal[
     "hang",
 ]
 
+Detail = Literal[
+    # Of a wrong row.
+    "embedding-only",
+    "final-only",
+    "stray-draft",
+    # Of a file.
+    "no-rows",
+    "token-ids",
+    "named-in-reply",
+    # Of a race: its later access.
+    "host-access",
+    "device-access",
+    "freed-buffer",
+]
+"""What tells a finding from others of its kind."""
+
 IdState = Literal["right", "wrong", "crashes", "refused"]
 
 WriteCause = Literal["padding-write", "double-write", "overwritten", "never-written"]
@@ -54,37 +84,55 @@ Condition = Literal[
     "abort-in-last-block",
     "abort-queued",
     "abort-running",
+    "async-scheduling",
     "block-edge",
     "block-reuse",
     "chunked-prefill",
     "cross-rank-padding",
+    "decode-step",
+    "decode-without-new-block",
     "draftless-step",
     "dummy-batch",
+    "embedding-id",
+    "final-id",
+    "fp8-cache",
     "full-cache",
     "graph-edge",
     "graph-replay",
+    "hybrid-cache",
+    "image",
     "late-arrival",
     "length-limit",
     "lookahead-past-table",
+    "missed-step",
     "one-token-in-used-state",
     "one-token-prompt",
     "output-rows",
+    "own-process",
     "padded-replay",
     "padded-short-group",
     "padded-write",
     "padding-while-last-slot-live",
+    "pipeline-stages",
     "preemption",
+    "prefill-after-prefill",
     "prefix-hit",
     "prompt-embeds",
+    "refusal",
     "repeated-block",
     "repeated-token",
+    "runner-v1",
+    "runner-v2",
+    "sequence-parallel",
     "several-completions",
     "several-prompts",
     "short-group",
     "stop-string",
     "storage-failure",
     "streamed",
+    "tensor-ranks",
 ]
+"""Something that was seen to happen in a run. In JSON, these are `edges`."""
 
 
 class _Record(BaseModel):
@@ -102,6 +150,14 @@ class Finding(_Record):
     padding_rows: int | None = None
     source: str | None = None
     """The file and line that wrote the slots, or raised the exception."""
+    function: str | None = None
+    error: str | None = None
+    """Of an exception: the function of vLLM's that raised, and the type."""
+    detail: Detail | None = None
+    bug: str | None = None
+    """The name of its record, if it has one for this release."""
+    cured_by: str | None = None
+    """The fix of that bug, where only a run with the fix has shown the finding to be of it."""
     rank: int | None = None
     """Where there are several."""
     stream: int | None = None
@@ -147,10 +203,23 @@ class CacheMap(_Record):
     holdings: list[Holding]
 
 
+class Gap(_Record):
+    """A part of a trial that has no verdict, beside a part that failed."""
+
+    cause: Cause
+    reason: str
+
+
 class Result(_Record):
     case: str
     verdict: Verdict
+    cause: Cause | None = None
     reason: str = ""
+    gaps: list[Gap] = []
+    lacks: list[str] = []
+    """The features for want of which it, or some of its ids, did not run."""
+    model: str | None = None
+    """One of the harness's own, or an architecture."""
     seconds: float = 0.0
     max_abs_diff: float | None = None
     raw_abs_diff: float | None = None
@@ -187,8 +256,19 @@ class Result(_Record):
     expectation: Literal["known", "missing", "different"] | None = None
     """With `--expect-known`: how this compares with a failure that the case records."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _older_reports_have_no_cause(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "cause" in fields:
+            return fields
+        of_an_error = "bad-input" if fields.get("bad_input") else "harness"
+        causes = {"fail": "vllm", "skip": "not-applicable", "error": of_an_error}
+        return fields | {"cause": causes.get(str(fields.get("verdict")))}
+
     @model_validator(mode="after")
     def _a_pass_is_clean(self) -> "Result":
+        if (self.verdict == "pass") != (self.cause is None):
+            raise ValueError("all but a pass has a cause")
         if self.verdict == "pass" and (self.max_abs_diff != 0 or self.findings):
             raise ValueError("a pass has a max_abs_diff of 0 and no findings")
         return self
@@ -209,3 +289,7 @@ def describe_rows(rows: list[int]) -> str:
     spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:6]]
     more = ", ..." if len(runs) > 6 else ""
     return f"{'row' if len(rows) == 1 else 'rows'} {', '.join(spans)}{more}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,19 +1,23 @@
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
 import threading
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
 
 from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
+from ehs_repro.commands.expecting import expected_of
 from ehs_repro.formats.protocol import Job
+from ehs_repro.policy import Tried, judged
 from ehs_repro.reports.console import progress
 from ehs_repro.runner.workers import Workers
-from ehs_repro.targets import NEWEST_TESTED, open_target
+from ehs_repro.targets import NEWEST_TESTED, environments, open_target
 from ehs_repro.trials.pool import run_jobs
 
 from .helpers import OLD
@@ -62,6 +66,9 @@ class Vllm:
     def run(self, case, *patches, timeout=300, **options):
         (result,) = self.run_all([self.job(case, *patches, **options)], timeout=timeout).values()
         return result
+
+    def judged(self, case, result, expect_known=True):
+        return judged(Tried(result, expected_of(load_case(str(case)), self.version, expect_known)))
 
 
 def _vllm(release, factory):
@@ -132,3 +139,44 @@ def package_index(tmp_path_factory, monkeypatch):
         yield server
         server.go_on.set()
         server.shutdown()
+
+
+@pytest.fixture
+def releases(old, newest, package_index):
+    """The two real releases, and between them one that cannot be imported."""
+    package_index.add(OLD, "0.30.0", NEWEST_TESTED)
+    for real in (old, newest):
+        python = environments.path_of(real.version) / "bin/python"
+        python.parent.mkdir(parents=True)
+        python.write_text(f'#!/bin/sh\nexec {shlex.quote(str(real.workers.target.python))} "$@"\n')
+        python.chmod(0o755)
+        (python.parents[1] / "ehs-repro-complete").touch()
+
+
+@pytest.fixture
+def edited_vllm(tmp_path):
+    """Makes a checkout of the newest release in which each old text is replaced by the new."""
+
+    def edited(replacements=None):
+        (installed,) = find_spec("vllm").submodule_search_locations
+        shutil.copytree(installed, tmp_path / "checkout/vllm", copy_function=os.symlink)
+        for link in (tmp_path / "checkout").rglob("*.py") if replacements else ():
+            before = after = link.read_text()
+            for old, new in replacements.items():
+                after = after.replace(old, new)
+            if after != before:
+                link.unlink()
+                link.write_text(after)
+        return tmp_path / "checkout"
+
+    return edited
+
+
+@pytest.fixture
+def qwen(tmp_path_factory):
+    """A user's model."""
+    import transformers  # Which `scripts/test --quick` need not wait for.
+
+    folder = tmp_path_factory.mktemp("qwen")
+    transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"]).save_pretrained(folder)
+    return folder

@@ -12,6 +12,14 @@ RELEASED = Path(__file__).parent / "released"
 COMMAND = [sys.executable, "-m", "ehs_repro"]
 REQUEST = "[[requests]]\nprompt_len = 8\n"
 SMALL_CASE = "[engine]\nenforce_eager = true\n\n[[requests]]\nprompt_len = 20\n"
+CRASH_IN_VLLM = """
+from vllm.v1.core.sched.scheduler import Scheduler
+from ehs_repro.worker.planting import around
+
+source = Scheduler.schedule.__code__.co_filename
+crash = compile("import ctypes; ctypes.string_at(0)", source, "exec")
+around(Scheduler, "update_from_output")(lambda *arguments: exec(crash))
+"""
 
 
 def cli(*arguments, env=None):

@@ -1,16 +1,17 @@
 """Real architectures, shrunk: their references, and what `models` makes of them."""
 
 import json
-import re
 
 import pytest
 import torch
 import transformers
 
 from ehs_repro.cases import Case
+from ehs_repro.commands.expecting import judged_architectures
+from ehs_repro.targets import NEWEST_TESTED
 from ehs_repro.worker.models import model_for
 
-from .helpers import OLD, ROOT, assert_refused
+from .helpers import OLD, SMALL_CASE, assert_refused
 
 FAMILIES = [
     f"{name}ForCausalLM"
@@ -20,8 +21,7 @@ FAMILIES = [
 ] + [f"{name}ForConditionalGeneration" for name in ("Qwen2_5_VL", "Qwen3VL", "KimiK25")]
 
 
-_GRID = (ROOT / "docs/models.md").read_text().split("| architecture |")[1].split("| No verdict")[0]
-JUDGED = re.findall(r"\b[A-Z]\w{3,}", _GRID)
+JUDGED = judged_architectures(NEWEST_TESTED)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,13 @@ around(Qwen3ForCausalLM, "compute_logits")(lambda compute, *args: compute(*args)
     assert [each.kind for each in newest.run(case, write("hot.py", hotter)).findings] == [
         "wrong-logits"
     ]
+
+
+def test_nothing_that_runs_beside_vllm_can_change_the_reference(newest, write):
+    spoiling = "import transformers\ntransformers.Qwen3Model.forward = None\n"
+    case = write("case.toml", 'model = "Qwen3ForCausalLM"\n' + SMALL_CASE)
+    result = newest.run(case, write("spoil.py", spoiling))
+    assert result.verdict == "pass", result.reason
 
 
 def test_what_cannot_be_built_is_no_verdict_and_a_typo_is_bad_input(warm_cli):

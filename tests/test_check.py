@@ -1,6 +1,7 @@
 """`check`, on real vLLM."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 
@@ -49,21 +50,14 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     assert "quantization (--quantization fp8)" in report["not_exercised"]
 
 
-def test_check_passes_a_safe_configuration(warm_cli, tmp_path):
-    finished = warm_cli(
-        "check",
-        "--time",
-        2,
-        "--out",
-        tmp_path,
-        "--",
-        "vllm",
-        "serve",
-        "./no/model",
-        "--no-enable-chunked-prefill",
-    )
+def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
+    reports = ("--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "report.md")
+    serve = ("vllm", "serve", qwen, "--no-enable-chunked-prefill")
+    finished = warm_cli("check", "--time", 2, "--out", tmp_path, *reports, "--", *serve)
     assert finished.returncode == 0, finished.stdout
     assert "Nothing was found" in finished.stdout
+    assert ElementTree.parse(tmp_path / "junit.xml").find("testsuite").get("failures") == "0"
+    assert "| workloads | pass |" in (tmp_path / "report.md").read_text()
 
 
 def test_arguments_are_read_by_the_targets_own_parser(vllm):

@@ -1,4 +1,3 @@
-from ehs_repro.commands.expectations import exit_status
 from ehs_repro.formats.protocol import Connector
 
 from .helpers import SCRIPTS
@@ -19,7 +18,7 @@ def test_a_faulty_outside_connector_fails(newest):
 
 
 def test_a_connector_that_is_not_there_is_bad_input(newest):
-    assert exit_status([newest.run("eager", connector=connector("Missing"))]) == 2
+    assert newest.run("eager", connector=connector("Missing")).cause == "bad-input"
 
 
 def test_a_hunt_takes_an_outside_connector(warm_cli, tmp_path, monkeypatch):

@@ -60,7 +60,10 @@ def test_run_all_on_the_newest_release_passes_and_names_the_open_cases():
     assert finished.returncode == 0, finished.stderr
     results = {result["case"]: result for result in json.loads(finished.stdout)["results"]}
     skipped = {name for name, result in results.items() if result["verdict"] == "skip"}
-    assert skipped == {"mamba-block-index", "race-async-buffers", "repeated-tokens", "runner-v1"}
+    assert skipped == {
+        "mamba-block-index",
+        *("race-async-buffers", "repeated-tokens", "runner-v1", "stale-placeholders"),
+    }
     assert all(r["max_abs_diff"] == 0 for name, r in results.items() if name not in skipped)
     assert results["graph-current"]["num_gpu_blocks_override"] == 6
     assert results["max-len-boundary"]["requests"][0]["hidden_states_shape"] == [64, 3, 256]

@@ -15,6 +15,7 @@ from ehs_repro.runner.workers import Workers
 
 from .conftest import Vllm
 from .helpers import (
+    CRASH_IN_VLLM,
     OLD,
     SMALL_CASE,
     cli,
@@ -46,19 +47,20 @@ oracle.Origin = None
 @pytest.mark.parametrize(
     ("code", "verdict", "reason"),
     [
-        ("import ctypes; ctypes.string_at(0)", "fail", "signal 11"),
+        (CRASH_IN_VLLM, "fail", "signal 11"),
+        ("import ctypes; ctypes.string_at(0)", "error", "A fault in a patch"),
         ("import os; os.kill(os.getpid(), 9)", "error", "as when memory runs out"),
-        ("import os; os._exit(0)", "fail", "status 0"),
+        ("import os; os._exit(0)", "error", "status 0"),
         ("while True: print('x' * 10**6, end='')", "error", "printing 64 MB"),
         ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),
         (f"print('[EHS_REPRO_RESULT] {PASS}')", "error", "2 result lines"),
-        (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "fail", "status 0"),
+        (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "error", "status 0"),
         (AFTER_RESULT, "error", "signal 9"),
         (IN_VLLM, "fail", "(at vllm/v1/core/sched/scheduler.py:"),
         (IN_HARNESS, "error", "A fault in the harness"),
         ("raise KeyError('oops')", "error", "The patch patch.py raised KeyError"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_broken_child_never_passes_and_stops_no_other(old, write, code, verdict, reason):
     jobs = [old.job("eager", write("patch.py", code)), old.job("max-len-boundary")]

@@ -67,7 +67,7 @@ def test_stages_run_where_vllm_takes_them(newest, write):
 
 
 def test_a_client_of_a_failing_disk_is_described(newest):
-    assert "still names a path" in newest.run("storage-full").notes[0]
+    assert [each.bug for each in newest.run("storage-full").findings] == ["unwritten-file-named"]
     assert "the engine stops" in newest.run("storage-forbidden").notes[0]
 
 

@@ -1,13 +1,8 @@
 """What is not vLLM's fault is never its failure, and says whose it is."""
 
 import json
-import os
-import shutil
-from importlib.util import find_spec
 
 import pytest
-
-from ehs_repro.commands.expectations import exit_status
 
 from .helpers import SMALL_CASE, assert_refused, cli
 
@@ -48,13 +43,13 @@ alter_rows(lambda rows: torch.ops._C_custom_ar.meta_size())
 )
 def test_a_setting_that_vllm_refuses_is_bad_input(newest, write, engine, phrases):
     result = newest.run(write("case.toml", f"[engine]\n{engine}\n{DECODE}"))
-    assert (result.verdict, exit_status([result])) == ("error", 2), result.reason
+    assert (result.verdict, result.cause) == ("error", "bad-input"), result.reason
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
 
 
 def test_a_cache_that_an_old_release_accepts_and_cannot_use_is_bad_input(old, write):
     result = old.run(write("case.toml", f"[engine]\n{EAGER}num_gpu_blocks_override = 2\n{DECODE}"))
-    assert (exit_status([result]), "cannot hold" in result.reason) == (2, True), result.reason
+    assert (result.cause, "cannot hold" in result.reason) == ("bad-input", True), result.reason
 
 
 def test_our_defaults_give_way_to_a_setting(vllm, write):
@@ -73,7 +68,7 @@ def test_our_defaults_give_way_to_a_setting(vllm, write):
 )
 def test_another_partys_fault_is_an_error_that_names_it(newest, write, code, phrases):
     result = newest.run(write("case.toml", SMALL_CASE), write("patch.py", code))
-    assert exit_status([result]) == 3, result.reason
+    assert (result.verdict, result.bad_input) == ("error", False), result.reason
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
 
 
@@ -82,12 +77,9 @@ def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write)
     assert (result.verdict, "still advancing" in result.reason) == ("error", True)
 
 
-def test_a_module_that_vllm_renames_does_not_leave_a_run_green(tmp_path):
-    (installed,) = find_spec("vllm").submodule_search_locations
-    shutil.copytree(installed, tmp_path / "vllm", copy_function=os.symlink)
-    models = tmp_path / "vllm/model_executor/models"
-    (models / "extract_hidden_states.py").rename(models / "extraction.py")
-    options = ("--vllm", tmp_path, "--json", "-")
+def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):
+    checkout = edited_vllm({'"ExtractHiddenStatesModel"': '"ExtractionModel"'})
+    options = ("--vllm", checkout, "--json", "-")
     finished = cli("run-all", "eager", "block-table-overflow", *options)
     renamed, other = json.loads(finished.stdout)["results"]
     assert (finished.returncode, other["verdict"]) == (3, "pass")
@@ -95,7 +87,7 @@ def test_a_module_that_vllm_renames_does_not_leave_a_run_green(tmp_path):
 
 
 def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_path):
-    arguments = ("./no/model", "-cc.cudagraph_mode=FULL")
+    arguments = ("-cc.cudagraph_mode=FULL",)
     finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--", *arguments)
     assert_refused(finished, "cannot be checked", "compilation_config")
     assert list(tmp_path.iterdir()) == []

@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 
 from ehs_repro.catalog.loading import find_patch
-from ehs_repro.commands.hunt.bugs import root_findings
 from ehs_repro.commands.hunt.coverage import Coverage
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
 from ehs_repro.formats.protocol import Job
 from ehs_repro.results import Result
 
-from .helpers import OLD
+from .helpers import CRASH_IN_VLLM, OLD
 
 ON_REAL_ROWS = """
 import os, pathlib
@@ -83,19 +82,27 @@ AFTER_A_FULL_CACHE = """{ prompt_len = 64 }, { prompt_len = 32 },
 
 
 @pytest.mark.parametrize(
-    ("requests", "graph", "trace", "roots"),
+    ("requests", "graph", "trace", "fixes"),
     [
-        (AFTER_A_FULL_CACHE, "24, 64", "leftover", ["missing-rows"]),
-        ("{ prompt_len = 40, n = 2 }", "88", "zeros", ["missing-path", "shifted"]),
+        (AFTER_A_FULL_CACHE, "24, 64", "leftover", []),
+        ("{ prompt_len = 40, n = 2 }", "88", "zeros", ["tell-every-path"]),
     ],
     ids=["leftovers", "second-completion"],
 )
-def test_the_padding_that_a_prefix_hit_saves_is_no_bug_of_its_own(
-    old, write, requests, graph, trace, roots
+def test_the_padding_that_a_prefix_hit_saves_goes_with_that_bugs_fix(
+    old, write, requests, graph, trace, fixes
 ):
-    result = old.run(write("hit.toml", PADDED_HIT.format(requests, graph)))
-    assert trace in [finding.kind for finding in result.findings]
-    assert [finding.kind for finding in root_findings(result)] == roots
+    case = write("hit.toml", PADDED_HIT.format(requests, graph))
+    (finding, *_) = [each for each in old.run(case).findings if each.kind == trace]
+    assert (finding.bug, finding.cured_by) == ("cached-rows-missing", "save-cached-rows")
+    assert old.run(case, "save-cached-rows", *fixes).verdict == "pass"
+
+
+def test_zeros_that_the_fix_does_not_remove_are_a_new_bug(old, write):
+    zeros = write("zeros.py", ON_REAL_ROWS.format("len(rows) == 8 and rows[-1].zero_()"))
+    result = old.judged("prefix-hit", old.run("prefix-hit", zeros))
+    assert (result.expectation, result.findings[0].kind) == ("different", "zeros")
+    assert result.findings[0].bug is None
 
 
 def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path):
@@ -119,7 +126,7 @@ def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path
 
 def test_a_hunt_on_a_sound_engine_finds_nothing(newest, tmp_path):
     tally = hunt(newest, tmp_path, 10)
-    assert (tally.workloads, tally.bugs, tally.errors) == (10, [], {})
+    assert (tally.workloads, tally.failures, tally.reasons("error")) == (10, [], {})
 
 
 def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, write, tmp_path):
@@ -127,20 +134,20 @@ def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, writ
     once = write(
         "once.py", ON_REAL_ROWS.format(f"{mark}.exists() or ({mark}.touch(), rows.zero_())")
     )
-    (bug,) = hunt(newest, tmp_path, 2, once).bugs
+    (bug,) = hunt(newest, tmp_path, 2, once).failures
     assert (bug.confirmed, bug.finding.kind) == (False, "zeros")
 
 
 def test_a_hunt_survives_a_crash(newest, write, tmp_path):
-    crash = write("crash.py", ON_REAL_ROWS.format("os.kill(os.getpid(), 11)"))
+    crash = write("crash.py", CRASH_IN_VLLM)
     tally = hunt(newest, tmp_path, 3, crash)
     assert tally.workloads == 3
-    assert [(bug.finding.kind, bug.confirmed) for bug in tally.bugs] == [("crash", True)]
+    assert [(bug.finding.kind, bug.confirmed) for bug in tally.failures] == [("crash", True)]
 
 
 def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_path):
     patches = [find_patch(name) for name in ("float-ids", "nan-value")]
-    kinds = {bug.finding.kind for bug in hunt(newest, tmp_path, 2, *patches).bugs}
+    kinds = {bug.finding.kind for bug in hunt(newest, tmp_path, 2, *patches).failures}
     assert kinds >= {"wrong-format", "nan"}
 
 

@@ -103,4 +103,4 @@ def test_the_action_runs_models_and_check(action, tmp_path):
     assert action("run", *target, command="hunt", arguments="") == 2
     summary = (tmp_path / "summary").read_text()
     assert "| LlamaForCausalLM | pass |" in summary
-    assert "    Nothing was found with these arguments." in summary
+    assert "| workloads | pass |" in summary

@@ -2,13 +2,14 @@
 
 import pytest
 
-from ehs_repro.catalog import records, shipped
-from ehs_repro.catalog.loading import load_case, shipped_cases
-from ehs_repro.commands.expectations import apply_expectation
+from ehs_repro.catalog import shipped
+from ehs_repro.catalog.fixes import fix_trials
+from ehs_repro.catalog.loading import shipped_cases
+from ehs_repro.targets import NEWEST_TESTED
 
 from .helpers import OLD
 
-FAIL_ON_OLD = {file.name for file in shipped_cases() if file.case.known_failure(OLD)}
+FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
 PLANTED = [
     ("newest", "abort-queued", "shift-rows", "shifted"),
     ("newest", "block-reuse", "skip-reused-slots", "leftover"),
@@ -61,10 +62,8 @@ def test_no_case_goes_without_a_test_that_makes_it_fail():
 
 def test_the_old_release_fails_exactly_as_recorded(old):
     files = [file for file in shipped_cases() if not file.case.slow or file.name in FAIL_ON_OLD]
-    lacking = records.lacking_features(OLD)
-    jobs = [old.job(file.name, recorded_skips=[*lacking, file.case.model]) for file in files]
-    results = old.run_all(jobs)
-    judged = {f.name: apply_expectation(results[f.name], f.case, OLD) for f in files}
+    results = old.run_all([old.job(file.name) for file in files])
+    judged = {name: old.judged(name, result) for name, result in results.items()}
     assert {name for name, result in judged.items() if result.accepted} == FAIL_ON_OLD
     others = [r for r in judged.values() if not r.accepted and r.verdict not in ("pass", "skip")]
     assert [(result.case, result.reason) for result in others] == []
@@ -77,28 +76,32 @@ def test_the_old_release_fails_exactly_as_recorded(old):
 
 
 @pytest.mark.parametrize("name", [file.name for file in shipped_cases() if file.is_open])
-def test_an_open_case_fails_on_the_newest_release_and_passes_with_its_fix(newest, name):
-    case = load_case(name).case
-    assert apply_expectation(newest.run(name), case, newest.version).accepted
-    fixed = newest.run(name, records.bug(case.bugs[0].name).fix)
-    assert fixed.verdict == "pass", fixed.reason
+def test_an_open_case_fails_on_the_newest_release(newest, name):
+    assert newest.judged(name, newest.run(name)).accepted
+
+
+@pytest.mark.parametrize(
+    ("release", "trial"),
+    [
+        pytest.param(fixture, trial, id=f"{trial.bug.name}-{release}")
+        for fixture, release in (("old", OLD), ("newest", NEWEST_TESTED))
+        for trial in fix_trials(release)
+    ],
+)
+def test_a_fix_turns_its_case_to_pass(request, release, trial):
+    """`scripts/bench fixes` does the same on the first and last release that has each bug."""
+    result = request.getfixturevalue(release).run(trial.file.name, *trial.patches)
+    assert result.verdict == "pass", result.reason
 
 
 def test_a_known_bug_does_not_excuse_another(old):
-    result = old.run("graph-current", "float-ids")
-    judged = apply_expectation(result, load_case("graph-current").case, OLD)
+    judged = old.judged("graph-current", old.run("graph-current", "float-ids"))
     assert (judged.expectation, judged.findings[0].kind) == ("different", "wrong-format")
 
 
-def test_the_repeated_token_goes_with_its_fix(old):
-    assert old.run("repeated-tokens", "feed-last-token").verdict == "pass"
-
-
 def test_embeddings_on_runner_v1_need_two_fixes(old):
-    assert "missing-rows" in [
-        f.kind for f in old.run("prompt-embeds", "placeholder-token").findings
-    ]
-    assert old.run("prompt-embeds", "placeholder-token", "count-embeddings").verdict == "pass"
+    result = old.run("prompt-embeds", "placeholder-token")
+    assert {finding.bug for finding in result.findings} == {"embeddings-save-no-rows"}
 
 
 def test_an_early_unlock_is_caught_every_time(newest):

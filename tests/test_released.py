@@ -1,18 +1,22 @@
-"""What was written for commit 011f34f still works. tests/released/ holds its files, unchanged."""
+"""What was written with a released commit still works. tests/released/ holds its files."""
 
 import hashlib
 import importlib
 import json
+import tomllib
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from ehs_repro.cases import BugRecord
+from ehs_repro.catalog import shipped
 from ehs_repro.catalog.loading import load_case
-from ehs_repro.commands.expectations import apply_expectation, exit_status
+from ehs_repro.identity import shows
 
 from .helpers import RELEASED, audit
 
+FIRST, SECOND = RELEASED / "011f34f", RELEASED / "b516b2b"
 FAILS_WITH = {
     "change_last_token": "max-len-boundary",
     "change_value": "eager",
@@ -27,23 +31,79 @@ FAILS_WITH = {
 }
 
 
-def test_its_cases_fail_as_they_record(old):
-    files = [load_case(str(path)) for path in sorted((RELEASED / "cases").rglob("*.toml"))]
-    results = old.run_all([old.job(file.path) for file in files])
-    judged = [apply_expectation(results[file.name], file.case, old.version) for file in files]
-    assert {r.case: r.reason for r in judged if r.verdict != "skip" and exit_status([r])} == {}
-    assert results["graph-current"].max_abs_diff == 10
+def run_on(vllm, files):
+    """Each file's result, which has to be as its records say."""
+    results = vllm.run_all([vllm.job(file.path) for file in files])
+    judged = [vllm.judged(file.path, results[file.name]) for file in files]
+    is_green = {r.case: r.accepted or r.verdict in ("pass", "skip") for r in judged}
+    assert {r.case: r.reason for r in judged if not is_green[r.case]} == {}
+    assert [r.case for r in judged if r.expectation == "missing"] == []
+    return results
+
+
+def cases_in(commit):
+    paths = sorted((commit / "cases").rglob("*.toml"))
+    return [load_case(str(path)) for path in paths if "records" not in path.parts]
+
+
+def test_the_first_cases_fail_as_they_record(old):
+    assert run_on(old, cases_in(FIRST))["graph-current"].max_abs_diff == 10
+
+
+def test_the_second_cases_fail_with_the_symptoms_of_their_own_records(old):
+    bugs = {
+        path.stem: BugRecord.model_validate(tomllib.loads(path.read_text()))
+        for path in (SECOND / "cases/records/bugs").iterdir()
+    }
+    failing = [f for f in cases_in(SECOND) if f.bugs_on(old.version) and not f.case.slow]
+    results = run_on(old, failing)
+    shown = {
+        name
+        for name, bug in bugs.items()
+        for result in results.values()
+        if any(shows(finding, result, bug, old.version) for finding in result.findings)
+    }
+    due = {bug.name for file in failing for bug in file.bugs_on(old.version)}
+    assert (due - shown, len(bugs)) == (set(), 42)
+    assert any(symptom.message for name in due for symptom in bugs[name].symptoms)
+
+
+# The others are still shipped as they were, and tested as such.
+SINCE_CHANGED = {
+    "add_capture": ("newest", "exaone-capture", "pass"),
+    "capture_final_state": ("newest", "glm5-final-state", "pass"),
+    "capture_streams": ("newest", "deepseek-v4", "pass"),
+    "copy_embedding": ("newest", "kimi-embedding", "pass"),
+    "drop_draft_row": ("newest", "output-tokens", "fail"),
+    "embed_in_place": ("newest", "language-model-only", "pass"),
+    "mask_padding": ("old", "graph-current", "pass"),
+    "skip_reused_slots": ("newest", "block-reuse", "fail"),
+    "unclamp_padding": ("newest", "graph-current", "fail"),
+}
+
+
+def test_each_second_patch_is_tested_here_or_still_shipped():
+    today = {path.read_bytes() for path in shipped.patch_files().values()}
+    changed = [path for path in SECOND.glob("patches/*.py") if path.read_bytes() not in today]
+    assert {path.stem for path in changed} == set(SINCE_CHANGED)
+
+
+@pytest.mark.parametrize("patch", SINCE_CHANGED)
+def test_a_second_patch_does_what_it_did(request, patch):
+    release, case, verdict = SINCE_CHANGED[patch]
+    result = request.getfixturevalue(release).run(case, SECOND / f"patches/{patch}.py")
+    assert result.verdict == verdict, result.reason
 
 
 @pytest.mark.parametrize("patch", FAILS_WITH)
 def test_its_faults_are_caught(newest, patch):
-    result = newest.run(FAILS_WITH[patch], RELEASED / f"patches/{patch}.py")
+    result = newest.run(FAILS_WITH[patch], FIRST / f"patches/{patch}.py")
     assert result.verdict == "fail", result.reason
 
 
 def test_its_fix_fixes_and_its_fault_that_raises_is_told_from_vllm(old):
-    assert old.run("graph-current", RELEASED / "patches/mask_padding.py").verdict == "pass"
-    result = old.run("gdn-partial-group", RELEASED / "patches/whole_groups_only.py")
+    assert old.run("graph-current", FIRST / "patches/mask_padding.py").verdict == "pass"
+    result = old.run("gdn-partial-group", FIRST / "patches/whole_groups_only.py")
     assert (result.verdict, "whole_groups_only.py:" in result.reason) == ("error", True)
 
 
@@ -64,16 +124,43 @@ def test_its_import_paths_stay(path):
     assert hasattr(importlib.import_module(f"ehs_repro.{module}"), name)
 
 
-def test_its_interrupted_audit_resumes(write, tmp_path, monkeypatch):
+@pytest.fixture
+def interrupted(write, tmp_path, monkeypatch):
+    """Writes sound files, and a journal as if it were of them. Gives the findings of an audit."""
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
-    file = write("corpus/0.safetensors", "")
-    save_file({"hidden_states": torch.randn(4, 2, 8), "token_ids": torch.arange(4)}, file)
-    code = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
-    name = hashlib.sha256(repr((([file.parent], False), code)).encode()).hexdigest()[:20]
-    status = file.stat()
-    key = f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    finding = {"path": str(file), "kind": "nan", "rows": [1], "detail": "from the journal"}
-    entry = {"path": str(file), "findings": [finding], "being_written": False}
-    entry |= {"dtype": "F32", "row_shape": [2, 8]}
-    write(f"cache/resume/audit-{name}.jsonl", "\n" + json.dumps([key, entry]))
-    assert [each["detail"] for each in audit(file.parent)[1]["findings"]] == ["from the journal"]
+    rules = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
+    name = hashlib.sha256(repr((([tmp_path / "corpus"], False), rules)).encode()).hexdigest()[:20]
+
+    def resume(entries, marks=None):
+        lines = []
+        for entry in entries:
+            file = write(entry["path"], "")
+            save_file({"hidden_states": torch.randn(4, 2, 8), "token_ids": torch.arange(4)}, file)
+            status = file.stat()
+            key = f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            lines.append("\n" + json.dumps([key, entry]))
+        write(f"cache/resume/audit-{name}.jsonl", "".join(lines))
+        if marks:
+            write(f"cache/resume/audit-{name}.bin", marks)
+        return audit(tmp_path / "corpus")[1]["findings"]
+
+    return resume
+
+
+def test_the_first_interrupted_audit_resumes(interrupted):
+    path = "corpus/0.safetensors"
+    finding = {"path": path, "kind": "nan", "rows": [1], "detail": "from the journal"}
+    entry = {"path": path, "findings": [finding], "being_written": False}
+    findings = interrupted([entry | {"dtype": "F32", "row_shape": [2, 8]}])
+    assert [each["detail"] for each in findings] == ["from the journal"]
+
+
+def test_the_second_interrupted_audit_resumes_with_its_marks(interrupted):
+    lines = (SECOND / "audit/journal.jsonl").read_text().strip().splitlines()
+    marks = (SECOND / "audit/journal.bin").read_bytes()
+    findings = interrupted([json.loads(line)[1] for line in lines], marks)
+    assert sorted((each["kind"], each["rows"]) for each in findings) == [
+        ("foreign-rows", [0, 1, 2, 3]),
+        ("foreign-rows", [5, 6, 7, 8]),
+        ("nan", [3]),
+    ]

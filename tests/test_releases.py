@@ -1,7 +1,6 @@
 """Matrix, bisect, and checkouts, on the two real releases."""
 
 import json
-import shlex
 import shutil
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 from ehs_repro.commands.bisection import find_boundary
 from ehs_repro.reports.console import progress
-from ehs_repro.targets import NEWEST_TESTED, checkouts, environments, open_target
+from ehs_repro.targets import NEWEST_TESTED, checkouts, open_target
 
 from .helpers import OLD, assert_refused, cli, read_until, start_cli
 
@@ -35,18 +34,6 @@ def test_the_search_brackets_the_change_whatever_cannot_be_tested(data):
     assert boundary.last_same < change <= boundary.first_different
     assert {*boundary.untestable} <= unknown
     assert len(asked) == len({*asked}) <= len(unknown) + count.bit_length()
-
-
-@pytest.fixture
-def releases(old, newest, package_index):
-    """The two real releases, and between them one that cannot be imported."""
-    package_index.add(OLD, "0.30.0", NEWEST_TESTED)
-    for real in (old, newest):
-        python = environments.path_of(real.version) / "bin/python"
-        python.parent.mkdir(parents=True)
-        python.write_text(f'#!/bin/sh\nexec {shlex.quote(str(real.workers.target.python))} "$@"\n')
-        python.chmod(0o755)
-        (python.parents[1] / "ehs-repro-complete").touch()
 
 
 def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(warm_cli, releases):

@@ -9,18 +9,7 @@ on:
 jobs:
   newest:
     runs-on: ubuntu-latest
-    strategy:
-      fail-fast: false
-      matrix:
-        include:
-          - command: run-all
-            arguments: --open --slow --races --expect-known
-          - command: models
-            arguments: --expect-known
     steps:
       - uses: actions/checkout@v6
-      - uses: ./
-        with:
-          vllm: latest
-          command: ${{ matrix.command }}
-          arguments: ${{ matrix.arguments }}
+      - run: scripts/next-release latest --work-dir "$RUNNER_TEMP/logs" | tee -a "$GITHUB_STEP_SUMMARY"
+        shell: bash # With pipefail.

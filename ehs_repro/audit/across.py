@@ -101,7 +101,8 @@ def _foreign(files: list[Scanned], groups: list[Any], suspects: set[int]) -> Ite
                 twin = next(other for other in (trusted, *group) if other["token"] != each["token"])
                 detail = f"the same bytes as row {twin['row']} of {files[twin['file']].path}"
                 is_own = twin["file"] == each["file"]
-                detail += "; nothing tells which of the two is right" * (not (is_clear or is_own))
+                if not (is_clear or is_own):
+                    detail += "; nothing tells which of the two is right"
                 found[int(each["file"])][int(each["row"])] = detail
     for number, details in sorted(found.items()):
         first = min(details)

@@ -140,7 +140,8 @@ def _judge(
             if None not in (state, wanted) and state != wanted:
                 detail = f"column {column} holds {comparison.describe(state)}"
                 detail += f", not {comparison.describe(wanted)}"
-                detail += ": the final state is one layer early" * (state + 1 == wanted == last)
+                if state + 1 == wanted == last:
+                    detail += ": the final state is one layer early"
                 yield Finding(path, "wrong-layer", detail=detail)
     if answer["wrong_rows"]:
         yield Finding(path, "wrong-rows", answer["wrong_rows"])

@@ -23,7 +23,7 @@ class ValueCheck:
         self._nan, self._inf, self._partly_zero, self._first_zero = np.zeros((4, rows), bool)
         self._zero_vectors = np.zeros(rows, np.uint16)
         self._peaks = np.zeros(columns, f"<u{self._type.width}")
-        self._copies = [list(range(columns))] * (columns > 1)
+        self._copies = [list(range(columns))] if columns > 1 else []
         """Groups of columns that have been equal so far."""
 
     def _split_copies(self, bits: Any) -> None:

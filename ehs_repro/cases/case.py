@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from ..results import Condition
 from .engine import check_engine
-from .failures import BugReference, KnownFailure, Upstream
+from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
 from .requests import Request, check_request
 from .tables import (
@@ -134,13 +134,6 @@ class Case(Table):
                 return self.changed(**changes)
         return None
 
-    def known_failures(self, release: str) -> list[KnownFailure]:
-        recorded = [self.upstream, *self.upstream.also] if self.upstream else []
-        return [failure for failure in recorded if failure.affects(release)]
-
-    def known_failure(self, release: str) -> KnownFailure | None:
-        return next(iter(self.known_failures(release)), None)
-
     @model_validator(mode="after")
     def _is_consistent(self) -> "Case":
         check_engine(self.engine)
@@ -174,7 +167,7 @@ class Case(Table):
             if not 0 <= layer <= depth:
                 raise ValueError(
                     f"layers holds {layer}, but the {self.model} model has ids 0 to {depth}"
-                    + " once it is shrunk" * self.has_architecture
+                    + (" once it is shrunk" if self.has_architecture else "")
                 )
             if self.layers.count(layer) > 1:
                 raise ValueError(f"layers holds {layer} more than once")

@@ -6,7 +6,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import AfterValidator, model_validator
 
-from ..results import Finding, Kind, WriteCause
+from ..results import Condition, Detail, Kind, WriteCause
 from .tables import Table
 
 
@@ -25,35 +25,34 @@ Effect = Literal["corrupts-data", "leaves-debris", "kills-engine"]
 
 
 class Symptom(Table):
-    """What a recorded failure looks like. Every key that is given has to match."""
+    """What a recorded bug's findings look like. Every key that is given has to match."""
 
     kind: list[Kind] = []
     cause: WriteCause | None = None
-    message: str = ""
+    detail: Detail | None = None
+    error: str | None = None
+    function: str | None = None
+    source: str = ""
+    """The start of the path of the file."""
     rows: list[int] | None = None
-
-    def matches(self, finding: Finding) -> bool:
-        return (
-            (not self.kind or finding.kind in self.kind)
-            and self.cause in (None, finding.cause)
-            and self.message in finding.message
-            and self.rows in (None, finding.rows)
-        )
+    conditions: list[Condition] = []
+    """All of which the finding's request has met."""
+    models: list[str] = []
+    message: str = ""
+    """A part of the sentence, which a later harness may word differently."""
 
 
-class KnownFailure(Table):
+class InlineRecord(Table):
+    """A bug that a case file records for itself."""
+
     name: str | None = None
-    """That of its record, if it has one."""
     report: str | None = None
     affected: Releases | None = None
     symptom: Symptom = Symptom()
 
-    def affects(self, release: str) -> bool:
-        return self.affected is not None and is_among(release, self.affected)
 
-
-class Upstream(KnownFailure):
-    also: list[KnownFailure] = []
+class Upstream(InlineRecord):
+    also: list[InlineRecord] = []
     """Other bugs that the case runs into on other releases."""
 
 
@@ -71,15 +70,20 @@ class BugReference(Table):
 
 
 class BugRecord(Table):
-    """A file in cases/records/bugs."""
+    """A known bug. Those that ship are the files in cases/records/bugs."""
 
-    summary: str
+    name: str = ""
+    """Its file's stem."""
+    summary: str = ""
     report: str | None = None
     affected: Releases
-    effect: Effect
-    cause: str
+    effect: Effect = "corrupts-data"
+    cause: str = ""
     architectures: list[str] = []
-    """Those that `models` finds it in."""
+    """Those that have it, in each of which `models` finds it."""
     fix: str | None = None
     """A shipped patch under which its cases pass."""
     symptoms: list[Symptom]
+
+    def affects(self, release: str) -> bool:
+        return is_among(release, self.affected)

@@ -55,7 +55,9 @@ class Request(Table):
 def check_request(case: "Case", index: int, request: Request) -> None:
     where = f"requests[{index}]"
     if request.prompt_len >= case.max_model_len:
-        no_room = ", which leaves no room for a token" * (request.prompt_len == case.max_model_len)
+        no_room = (
+            ", which leaves no room for a token" if request.prompt_len == case.max_model_len else ""
+        )
         raise ValueError(
             f"{where}.prompt_len is {request.prompt_len}, "
             f"but engine.max_model_len is {case.max_model_len}{no_room}"
@@ -108,7 +110,7 @@ def _check_borrowed(case: "Case", index: int, where: str, borrowed: SharedPrefix
         )
     shorter = min(case.requests[at].prompt_len for at in (index, borrowed.request))
     if (start := getattr(borrowed, "start", 0)) + borrowed.tokens > shorter:
+        offset = f" from {start}" if start else ""
         raise ValueError(
-            f"{where}.tokens is {borrowed.tokens}{f' from {start}' * bool(start)}, "
-            f"but the shorter prompt has {shorter}"
+            f"{where}.tokens is {borrowed.tokens}{offset}, but the shorter prompt has {shorter}"
         )

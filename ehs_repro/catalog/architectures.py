@@ -40,7 +40,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def trial_of(model: str, architecture: str) -> Case:
     """A batch, a chunked prompt and decode steps. The runner fills in the ids."""
     whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
-    case = Case(
+    return Case(
         summary=f"Each id of {architecture} holds its own layer, eager and in graphs",
         model=model,
         bugs=records.bugs_in(architecture),
@@ -60,4 +60,3 @@ def trial_of(model: str, architecture: str) -> Case:
         ],
         variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=[])],
     )
-    return records.with_recorded_bugs(case)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..cases import Case, is_architecture_name, is_own_model
+from ..cases import BugRecord, Case, is_architecture_name, is_own_model
 from ..errors import InputError, did_you_mean
 from . import architectures, records, shipped
 from .parsing import read_fields, read_text
@@ -20,6 +20,8 @@ class CaseFile:
     case: Case
     patches: list[Path]
     every_id: bool = False
+    is_swept: bool = False
+    """Whether it is an architecture that nobody asked for by name."""
 
     @property
     def is_open(self) -> bool:
@@ -28,6 +30,9 @@ class CaseFile:
     @property
     def is_shipped(self) -> bool:
         return self.path.is_relative_to(shipped.CASES)
+
+    def bugs_on(self, release: str) -> list[BugRecord]:
+        return [bug for bug in records.bugs_of(self.case) if bug.affects(release)]
 
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
         fields = self.case.model_dump()
@@ -77,7 +82,7 @@ def load_case(name_or_path: str) -> CaseFile:
         raise InputError(f"{path}: model is {model!r:.200}, which does not exist.")
     case = validate(fields, str(path))
     try:
-        case = records.with_recorded_bugs(case)
+        records.bugs_of(case)  # It refuses a name that has no record.
         patches = [find_patch(patch, path.parent) for patch in case.patches]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

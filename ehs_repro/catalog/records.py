@@ -1,11 +1,11 @@
-"""What is known of vLLM's releases: their bugs, and the features that they lack."""
+"""What is known of vLLM's releases: their bugs, the features that they lack, and their verdicts."""
 
 import functools
 import tomllib
 
 from packaging.specifiers import SpecifierSet
 
-from ..cases import BugRecord, BugReference, Case, KnownFailure, Upstream, is_among
+from ..cases import BugRecord, BugReference, Case, is_among
 from ..errors import InputError, did_you_mean
 from . import shipped
 
@@ -15,39 +15,54 @@ def bug(name: str) -> BugRecord:
     files = shipped.bug_files()
     if name not in files:
         raise InputError(f"bugs holds {name!r}, which is not recorded.{did_you_mean(name, files)}")
-    return BugRecord.model_validate(tomllib.loads(files[name].read_text("utf-8")))
+    return BugRecord.model_validate(tomllib.loads(files[name].read_text("utf-8")) | {"name": name})
+
+
+@functools.cache
+def all_bugs() -> list[BugRecord]:
+    return [*map(bug, shipped.bug_files())]
 
 
 def bugs_in(architecture: str) -> list[BugReference]:
-    names = [name for name in shipped.bug_files() if architecture in bug(name).architectures]
-    return [BugReference(name=name) for name in names]
-
-
-def _failures(reference: BugReference) -> list[KnownFailure]:
-    record = bug(reference.name)
-    affected = str(SpecifierSet(record.affected) & (reference.affected or ""))
-    narrower = {"rows": reference.rows} if reference.rows else {}
     return [
-        KnownFailure(
-            name=reference.name,
-            report=record.report,
-            affected=affected,
-            symptom=symptom.model_copy(update=narrower),
-        )
-        for symptom in record.symptoms
+        BugReference(name=each.name) for each in all_bugs() if architecture in each.architectures
     ]
 
 
-def with_recorded_bugs(case: Case) -> Case:
-    """The bugs that it names, written out under `upstream`."""
-    failures = [failure for reference in case.bugs for failure in _failures(reference)]
-    if not failures:
-        return case
-    first = case.upstream or Upstream(**dict(failures.pop(0)))
-    upstream = first.model_copy(update={"also": first.also + failures})
-    return case.model_copy(update={"upstream": upstream})
+def _narrowed(reference: BugReference) -> BugRecord:
+    record = bug(reference.name)
+    rows = {"rows": reference.rows} if reference.rows else {}
+    changes = {
+        "affected": str(SpecifierSet(record.affected) & (reference.affected or "")),
+        "symptoms": [symptom.model_copy(update=rows) for symptom in record.symptoms],
+    }
+    return record.model_copy(update=changes)
+
+
+def bugs_of(case: Case) -> list[BugRecord]:
+    """The records that a case names, as it narrows them, after those that it holds itself."""
+    own = [case.upstream, *case.upstream.also] if case.upstream else []
+    inline = [
+        BugRecord(
+            name=each.name or "",
+            report=each.report,
+            affected=each.affected,
+            symptoms=[each.symptom],
+        )
+        for each in own
+        if each.affected
+    ]
+    return [*inline, *map(_narrowed, case.bugs)]
 
 
 def lacking_features(release: str) -> list[str]:
     recorded = tomllib.loads(shipped.SKIPS.read_text("utf-8"))
     return [feature for feature, releases in recorded.items() if is_among(release, releases)]
+
+
+@functools.cache
+def verdicts(release: str) -> dict[str, dict[str, str]]:
+    """Under `cases` and `architectures`, what each gave. Empty for a release with no record."""
+    path = shipped.VERDICTS / f"{release}.toml"
+    recorded = tomllib.loads(path.read_text("utf-8")) if path.exists() else {}
+    return {"cases": {}, "architectures": {}} | recorded

@@ -7,6 +7,7 @@ _IN_WHEEL = _PACKAGE / "shipped_cases"
 CASES = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
 OPEN_CASES = CASES / "open"
 SKIPS = CASES / "records" / "skips.toml"
+VERDICTS = CASES / "records" / "verdicts"
 CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-table-overflow")
 
 

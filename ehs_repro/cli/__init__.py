@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import typer
 
-from ..errors import Exit, InputError
+from ..errors import Exit, InputError, NoVerdictError
 from ..system import terminal
 from . import (
     audit,
@@ -64,22 +65,23 @@ def main() -> None:
     terminal.outlive_the_reader()
     terminal.interrupt_on_signals()
     status = _run()
-    is_for_git = "--git-bisect" in sys.argv and sys.argv[1] != "exec"
-    if is_for_git and status in (Exit.BAD_INPUT, Exit.NO_VERDICT):
-        status = Exit.BISECT_ABORT  # No case was tried, and git would take 2 or 3 for "bad".
+    if "--git-bisect" in sys.argv and sys.argv[1] != "exec":
+        from ..policy import status_for_git
+
+        status = status_for_git(Exit(status or 0), is_of_this_commit=False)  # No case was tried.
     sys.exit(status)
 
 
-def _run() -> int | str | None:
+def _run() -> Any:
     try:
         return app(prog_name="ehs-repro")
     except SystemExit as ended:
         return ended.code
-    except InputError as error:
+    except (InputError, NoVerdictError) as error:
         from ..reports.console import complain
 
         complain(str(error))
-        return Exit.BAD_INPUT
+        return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.NO_VERDICT
     except Exception:
         # Python's own status would be 1, which here says that vLLM failed.
         sys.excepthook(*sys.exc_info())

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from ..commands.options import CaseName, DiskGigabytes, Full, RunOptions
 
@@ -16,4 +16,4 @@ def bisect(
     """Find the release that broke a case, or that fixed it."""
     from ..commands.bisect import run_bisect
 
-    run_bisect(name, good, bad, run, disk_budget, full)
+    raise Exit(run_bisect(name, good, bad, run, disk_budget, full))

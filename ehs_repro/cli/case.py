@@ -21,15 +21,19 @@ def case(
 ) -> None:
     """Run one case and show it in detail."""
     try:
-        status = _run(name, target, run, options, git_bisect, issue)
+        status = _run(name, target, run, options, issue)
     except InputError as error:
-        if not git_bisect:
-            raise
         from ..reports.console import complain
         from ..runner.workers import CannotStartError
 
+        if not (git_bisect and isinstance(error, CannotStartError)):
+            raise
         complain(str(error))
-        status = Exit.BISECT_SKIP if isinstance(error, CannotStartError) else Exit.BISECT_ABORT
+        status = Exit.BAD_INPUT
+    if git_bisect:
+        from ..policy import status_for_git
+
+        status = status_for_git(status, is_of_this_commit=True)
     raise typer.Exit(status)
 
 
@@ -38,7 +42,6 @@ def _run(
     target: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
-    git_bisect: bool,
     issue: bool,
 ) -> Exit:
     from ..catalog.loading import load_case
@@ -48,12 +51,6 @@ def _run(
     from ..commands.issue import run_issue
     from ..commands.suite import run_one
 
-    status = (
-        run_issue(name, file, target, run, options)
-        if issue
-        else run_one(file, target, run, options)
-    )
-    # To git, 2 and 3 would mean a bad commit.
-    return (
-        Exit.BISECT_SKIP if git_bisect and status in (Exit.BAD_INPUT, Exit.NO_VERDICT) else status
-    )
+    if issue:
+        return run_issue(name, file, target, run, options)
+    return run_one(file, target, run, options)

@@ -24,7 +24,7 @@ def list_cases(
         rows = [
             (
                 name,
-                "Open: " * shipped.is_open(path)
+                ("Open: " if shipped.is_open(path) else "")
                 + tomllib.loads(path.read_text("utf-8"))["summary"],
             )
             for name, path in shipped.case_files().items()

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ..catalog.loading import CaseFile
 from ..formats.protocol import Job, new_result
+from ..policy import Expected, Tried
 from ..reports.console import err
 from ..reports.terminal import say
-from ..results import Result
 from ..runner.workers import CannotStartError
 from ..targets import is_path
 from ..targets.budget import DiskBudget
@@ -17,8 +17,12 @@ from .session import Session
 
 
 def run_on(
-    session: Session, budget: DiskBudget, target: TargetOptions, files: list[CaseFile]
-) -> Iterator[Result]:
+    session: Session,
+    budget: DiskBudget,
+    target: TargetOptions,
+    files: list[CaseFile],
+    expect_known: bool = False,
+) -> Iterator[Tried]:
     """A release that cannot be installed or imported gives errors, and stops nothing."""
     target = replace(target, full=budget.full)
     if target.vllm and not is_path(target.vllm):
@@ -26,10 +30,11 @@ def run_on(
     waiting = {file.name: file for file in files}
     try:
         with session.workers(target) as workers:
-            for outcome in session.run(workers, files):
-                del waiting[outcome.result.case]
-                yield outcome.result
+            for tried, _ in session.run(workers, files, expect_known):
+                del waiting[tried.result.case]
+                yield tried
     except (InstallError, CannotStartError) as error:
         say(err, str(error), "yellow")
         for file in waiting.values():
-            yield new_result(Job(name=file.name, case=file.case, directory=""), "error", str(error))
+            job = Job(name=file.name, case=file.case, directory="")
+            yield Tried(new_result(job, "machine", str(error)), Expected(target.vllm or ""))

@@ -18,10 +18,12 @@ from ..audit.resume import SCAN_RULES, ResumableScan
 from ..errors import Exit, InputError
 from ..formats.audit_results import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import parse_ids
+from ..policy import exit_status
 from ..reports.audit import as_json, print_audit
 from ..reports.audit_page import as_html
 from ..reports.console import complain, console_beside, err, write_report
 from ..reports.terminal import say
+from ..results import Cause
 from ..system.journal import resuming
 from .audit_options import AuditOptions
 
@@ -108,8 +110,11 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
         comparison=comparison,
         unjudged=unjudged + (comparison.unjudged if comparison else []),
         skipped=dict(found.skipped),
-        notes=[f"An older release scanned {older} files, with fewer checks. Run it again."]
-        * bool(older),
+        notes=(
+            [f"An older release scanned {older} files, with fewer checks. Run it again."]
+            if older
+            else []
+        ),
     )
 
 
@@ -141,11 +146,15 @@ def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
         damaged = dict.fromkeys(each.path for each in audit.findings if each.kind != "missing-file")
         drawn = ((path, picture) for path in damaged if (picture := picture_of(path)))
         write_report(options.html, as_html(audit, dict(itertools.islice(drawn, _MOST_PICTURES))))
-    if audit.findings:
-        return Exit.FAILED
+    return exit_status(_causes(audit, options))
+
+
+def _causes(audit: Audit, options: AuditOptions) -> list[Cause | None]:
+    if audit.findings:  # They stand, whatever else went wrong.
+        return ["vllm"]
     if options.model and not audit.comparison:
-        return Exit.BAD_INPUT
-    return Exit.NO_VERDICT if audit.unjudged else Exit.PASSED
+        return ["bad-input"]
+    return ["no-evidence" if audit.unjudged else None]
 
 
 @contextmanager

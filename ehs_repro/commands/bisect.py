@@ -4,7 +4,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..catalog.loading import load_case
-from ..errors import InputError
+from ..errors import Exit, InputError
+from ..policy import exit_status, judged
+from ..reports.console import complain
 from ..reports.issue import bisect_report
 from ..results import Result
 from ..targets import index
@@ -17,7 +19,7 @@ from .session import Session
 
 def run_bisect(
     name: str, good: str, bad: str, run: RunOptions, disk_budget: float, full: bool
-) -> None:
+) -> Exit:
     file, session = load_case(name), Session(run)
     budget = DiskBudget(disk_budget, full or run.device == "cuda")
     passing, failing = index.resolve(good), index.resolve(bad)
@@ -29,16 +31,17 @@ def run_bisect(
     results: dict[Version, Result] = {}
 
     def verdict_on(release: Version) -> str:
-        (results[release],) = run_on(session, budget, TargetOptions(str(release)), [file])
+        (tried,) = run_on(session, budget, TargetOptions(str(release)), [file])
+        results[release] = judged(tried)
         return results[release].verdict
 
     for option, release, needed in (("--good", passing, "pass"), ("--bad", failing, "fail")):
         if (verdict := verdict_on(release)) != needed:
-            reason = results[release].reason
-            raise InputError(
-                f"{option} is {release}, but {file.name} gives {verdict} there. {reason}"
-            )
+            end = results[release]
+            complain(f"{option} is {release}, but {file.name} gives {verdict} there. {end.reason}")
+            return exit_status([end.cause if verdict == "error" else "bad-input"])
     differs = {"pass": older == failing, "fail": older == passing}
     boundary = find_boundary(releases, lambda release: differs.get(verdict_on(release)))
     print(bisect_report(boundary, results, ["ehs-repro", "case", name, *run.as_arguments()]))
     print(boundary.first_different)
+    return exit_status([None])

@@ -29,9 +29,7 @@ def _what_the_script_does(
             found, run.device.value, script, Session(run).variables, run.timeout
         )
     said = re.findall(r"^WRONG: .*", output, re.MULTILINE)
-    raised = {
-        each.message.partition(":")[0] for each in result.findings if each.kind == "exception"
-    }
+    raised = {each.error for each in result.findings if each.error}
     errors = [line for line in _LAST_ERROR.findall(output) if any(name in line for name in raised)]
     said += errors[-1:]
     where = "on the virtual GPU" if run.device == "virtual" else "on a GPU"
@@ -57,16 +55,15 @@ def run_issue(
             if is_built
             else file.case
         )
-        if why := "it takes a patch to show it" * bool(run.patch) or why_no_script(case):
+        if why := "it takes a patch to show it" if run.patch else why_no_script(case):
             seen = f"There is no standalone script, as {why}."
         else:
             (path := folder / "reproduce.py").write_text(
                 script := standalone_script(case, folder, result.steps)
             )
             seen = _what_the_script_does(path, result, target, run)
-        known = file.case.known_failures(suite.version)
-        shown = (each.name for each in known if any(map(each.symptom.matches, result.findings)))
-        bugs = [records.bug(each) for each in dict.fromkeys(shown) if each]
+        names = dict.fromkeys(finding.bug for finding in result.findings)
+        bugs = [records.bug(each) for each in names if each]
         settings = [word for setting in options.settings or () for word in ("--set", setting)]
         chosen = target.as_arguments() or ["--vllm", suite.version]
         replay = ["ehs-repro", "case", name, *chosen, *run.as_arguments(), *settings]

@@ -7,6 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..catalog.loading import CaseFile, select_cases
 from ..errors import Exit, InputError
+from ..policy import Tried, decide
 from ..reports import matrix as report
 from ..reports import words
 from ..reports.console import console_beside, err, write_report
@@ -17,9 +18,12 @@ from ..system.journal import resuming
 from ..targets import environments, index, is_path, release_for
 from ..targets.budget import DiskBudget
 from .across_releases import run_on
-from .expectations import apply_expectation, exit_status
+from .expecting import expected_of
 from .options import RunOptions, TargetOptions
 from .session import Session
+
+_Tried = dict[str, dict[str, Tried]]
+"""By release, then by case."""
 
 
 def run_matrix(
@@ -40,32 +44,25 @@ def run_matrix(
     console = console_beside(json, markdown)
     files, left_out = select_cases(names, include_open, include_slow)
     session = Session(run)
-    results: Matrix = {column: {} for column in _expand(vllm)}
+    tried: _Tried = {column: {} for column in _expand(vllm)}
+    budget = DiskBudget(disk_budget, full or run.device == "cuda")
     interrupted = False
     try:
-        _fill(
-            results,
-            files,
-            session,
-            base,
-            DiskBudget(disk_budget, full or run.device == "cuda"),
-            restart,
-        )
+        _fill(tried, files, session, base, budget, restart, expect_known)
     except KeyboardInterrupt:
         interrupted = True
-    for column, by_case in results.items():
-        if expect_known and not is_path(column):
-            for file in files:
-                if file.name in by_case:
-                    by_case[file.name] = apply_expectation(by_case[file.name], file.case, column)
+    cells = [(column, each) for column, by_case in tried.items() for each in by_case.values()]
+    decision = decide((each for _, each in cells), interrupted)
+    results: Matrix = {column: {} for column in tried}
+    for (column, _), result in zip(cells, decision.results, strict=True):
+        results[column][result.case] = result
     cases = [file.name for file in files]
     report.print_matrix(console, cases, results)
     if left_out:
         say(console, "\n" + words.left_out(left_out))
     write_report(json, report.as_json(cases, results))
     write_report(markdown, report.as_markdown(cases, results))
-    everything = [result for by_case in results.values() for result in by_case.values()]
-    return Exit.INTERRUPTED if interrupted else exit_status(everything)
+    return decision.status
 
 
 def _specifier(text: str) -> SpecifierSet:
@@ -102,29 +99,33 @@ def _expand(given: list[str]) -> list[str]:
 
 
 def _fill(
-    results: Matrix,
+    results: _Tried,
     files: list[CaseFile],
     session: Session,
     base: str | None,
     budget: DiskBudget,
     restart: bool,
+    expect_known: bool,
 ) -> None:
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
     with resuming("matrix", (inputs, session.options.as_arguments()), restart) as journal:
+        by_name = {file.name: file for file in files}
         for key, saved in journal.done.items():
             column, _, case = key.partition(" ")
-            results[column][case] = Result.model_validate(saved)
+            expected = expected_of(by_name[case], column, expect_known)
+            results[column][case] = Tried(Result.model_validate(saved), expected)
         if journal.done:
             say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")
         budget.check([c for c in results if not is_path(c) and len(results[c]) < len(files)])
         for column, by_case in results.items():
             todo = [file for file in files if file.name not in by_case]
-            # A checkout or an outside connector may have been edited since.
-            lasting = not is_path(column) and not session.connector
-            for result in (
-                run_on(session, budget, TargetOptions(column, base=base), todo) if todo else ()
-            ):
-                by_case[result.case] = result
-                if lasting and result.verdict != "error":
-                    journal.record(f"{column} {result.case}", result.model_dump())
+            if not todo:
+                continue
+            # A checkout has no records, and it or an outside connector may be edited.
+            is_release = not is_path(column)
+            target = TargetOptions(column, base=base)
+            for each in run_on(session, budget, target, todo, expect_known and is_release):
+                by_case[each.result.case] = each
+                if is_release and not session.connector and each.result.verdict != "error":
+                    journal.record(f"{column} {each.result.case}", each.result.model_dump())

@@ -71,14 +71,19 @@ Seed = Annotated[int, Option(help="The same seed gives the same workloads.")]
 JsonPath = Annotated[
     Path | None, Option("--json", help="Write a JSON report; - is standard output.")
 ]
+JunitPath = Annotated[Path | None, Option(help="Write a JUnit XML report.")]
 MarkdownPath = Annotated[Path | None, Option(help="Write a Markdown report.")]
 
 
-def _arguments(**options: str | list[str] | None) -> list[str]:
+def _arguments(**options: str | list[str] | bool | None) -> list[str]:
     words = []
     for name, given in options.items():
-        for value in [given] if isinstance(given, str) else given or []:
-            words += [f"--{name.replace('_', '-')}", value]
+        flag = f"--{name.replace('_', '-')}"
+        if given is True:
+            words.append(flag)
+        elif given:
+            for value in [given] if isinstance(given, str) else given:
+                words += [flag, value]
     return words
 
 
@@ -98,9 +103,7 @@ class TargetOptions:
     full: Full = False
 
     def as_arguments(self) -> list[str]:
-        return (
-            _arguments(vllm=self.vllm, python=self.python, base=self.base) + ["--full"] * self.full
-        )
+        return _arguments(vllm=self.vllm, python=self.python, base=self.base, full=self.full)
 
 
 @dataclass(frozen=True)
@@ -149,17 +152,15 @@ class RunOptions:
     def as_arguments(self) -> list[str]:
         """Those that change what is tested, for a command that repeats this run."""
         device = "cuda" if self.device is DeviceChoice.cuda else None
-        return (
-            _arguments(
-                device=device,
-                patch=self.patch,
-                env=self.env,
-                connector=self.connector,
-                reader=self.reader,
-                connector_config=self.connector_config,
-                tolerance=str(self.tolerance) if self.tolerance else None,
-            )
-            + ["--races"] * self.races
+        return _arguments(
+            device=device,
+            patch=self.patch,
+            env=self.env,
+            connector=self.connector,
+            reader=self.reader,
+            connector_config=self.connector_config,
+            tolerance=str(self.tolerance) if self.tolerance else None,
+            races=self.races,
         )
 
 
@@ -174,5 +175,14 @@ class CaseOptions:
         bool, Option("--trace", envvar="EHS_REPRO_TRACE", help="Show cache writes, and conditions.")
     ] = False
     json: JsonPath = None
-    junit: Annotated[Path | None, Option(help="Write a JUnit XML report.")] = None
+    junit: JunitPath = None
+    markdown: MarkdownPath = None
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    seed: Seed = 0
+    out: OutFolder = Path("ehs-repro-findings")
+    json: JsonPath = None
+    junit: JunitPath = None
     markdown: MarkdownPath = None

@@ -10,19 +10,20 @@ from pathlib import Path
 from packaging.version import Version
 
 from ..cases import Case
-from ..catalog import records
 from ..catalog.loading import CaseFile, find_patch
 from ..errors import InputError
 from ..formats.protocol import Connector, Job
+from ..policy import Tried, judged
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
-from ..runner.jobs import Outcome
+from ..results import counted
 from ..runner.variables import stray_variables
 from ..runner.workers import Workers
 from ..system.files import new_run_directory
 from ..targets import NEWEST_TESTED, Target, open_target
 from ..trials.pool import run_jobs
+from .expecting import expected_of
 from .options import DeviceChoice, RunOptions, TargetOptions
 
 
@@ -61,12 +62,19 @@ def _connector(options: RunOptions) -> Connector | None:
     )
 
 
+def later_than_tested(release: str) -> str:
+    """A sentence that says so, or nothing."""
+    if Version(release).release <= Version(NEWEST_TESTED).release:
+        return ""
+    return f"vLLM {release} is later than {NEWEST_TESTED}, the newest tested."
+
+
 @contextmanager
 def opened(options: TargetOptions, device: DeviceChoice) -> Iterator[Target]:
     full = options.full or device is DeviceChoice.cuda
     with open_target(options.vllm, options.python, progress, options.base, full) as target:
-        if Version(target.version).release > Version(NEWEST_TESTED).release:
-            say(err, f"vLLM {target.version} is later than {NEWEST_TESTED}, the newest tested.")
+        if later := later_than_tested(target.version):
+            say(err, later)
         yield target
 
 
@@ -92,7 +100,6 @@ class Session:
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
-        tested = min(workers.target.version, NEWEST_TESTED, key=Version)
         return Job(
             name=name,
             case=case.model_copy(update={"races": True}) if self.options.races else case,
@@ -100,21 +107,19 @@ class Session:
             directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
             patches=[str(patch) for patch in (patches or []) + self.patches],
             connector=self.connector,
-            recorded_skips=records.lacking_features(tested),
         )
 
     def run(
-        self, workers: Workers, files: list[CaseFile], trace: bool = False
-    ) -> Iterator[Outcome]:
-        """Outcomes as they finish, with progress shown."""
+        self, workers: Workers, files: list[CaseFile], expect_known: bool, trace: bool = False
+    ) -> Iterator[tuple[Tried, list[str]]]:
+        """Each case as it finishes, with its trace. Progress is shown."""
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):
             job.trace, job.every_id = trace, file.every_id
-            is_real = file.is_shipped and file.case.has_architecture
-            if is_real and job.recorded_skips and "architectures" in job.recorded_skips:
-                job.recorded_skips.append(file.case.model)
+        by_name = {file.name: file for file in files}
+        release = workers.target.version
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
-        count = f"{len(jobs)} case{'s' * (len(jobs) != 1)}"
+        count = counted(len(jobs), "case")
         running: list[str] = []
         with progress(
             f"Running {count} on vLLM {workers.target.version}, on {gpu}.", False
@@ -127,9 +132,11 @@ class Session:
             outcomes = run_jobs(workers, jobs, self.options.at_once, self.options.timeout, started)
             with closing(outcomes):
                 for done, outcome in enumerate(outcomes, 1):
-                    yield outcome  # First, so that what is shown as done is in the reports.
-                    result = outcome.result
+                    file = by_name[outcome.result.case]
+                    tried = Tried(outcome.result, expected_of(file, release, expect_known))
+                    yield tried, outcome.trace  # First, so that what is shown is in the reports.
+                    result = judged(tried)
                     running.remove(result.case)
                     show(", ".join(running))
-                    line = f"[{done}/{len(jobs)}] {result.case}: {result.verdict}"
+                    line = f"[{done}/{len(jobs)}] {result.case}: {words.label(result)}"
                     say(err, f"{line} ({result.seconds:.1f} s)", STYLES[words.label(result)])

@@ -10,15 +10,15 @@ from ..catalog.loading import CaseFile
 from ..catalog.parsing import parse_settings
 from ..errors import Exit
 from ..formats.protocol import ALL_RESULTS, TRACE
+from ..policy import Decision, Tried, decide
 from ..reports import documents, words
 from ..reports.cache_map import print_cache
 from ..reports.console import complain, console_beside, write_report
 from ..reports.terminal import print_detail, print_summary, say
 from ..results import Result
 from ..runner.workers import Workers
-from .expectations import apply_expectation, exit_status
 from .options import CaseOptions, RunOptions, TargetOptions
-from .session import Session
+from .session import Session, later_than_tested
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,26 @@ class Suite:
     console: Console
     options: CaseOptions
     version: str
-    results: list[Result]
-    interrupted: bool
+    decision: Decision
+
+    @property
+    def results(self) -> list[Result]:
+        return self.decision.results
 
     def finish(self) -> Exit:
         """Write the reports, print the last lines, and give the exit status."""
+        version, (results, status) = self.version, self.decision
         self.console.print()
-        stopped = "Interrupted. " * self.interrupted
-        say(self.console, f"{stopped}vLLM {self.version}: {words.tally(self.results)}.", "bold")
-        write_report(self.options.json, documents.as_json(self.version, self.results))
-        write_report(self.options.junit, documents.as_junit(self.version, self.results))
-        write_report(self.options.markdown, documents.as_markdown(self.version, self.results))
-        status = Exit.INTERRUPTED if self.interrupted else exit_status(self.results)
+        if later := later_than_tested(version):
+            for line in [later, *words.what_is_missing(results)]:
+                say(self.console, line, "yellow")
+        stopped = "Interrupted. " if status is Exit.INTERRUPTED else ""
+        say(self.console, f"{stopped}vLLM {version}: {words.tally(results)}.", "bold")
+        write_report(self.options.json, documents.as_json(version, results))
+        write_report(self.options.junit, documents.as_junit(version, results))
+        write_report(self.options.markdown, documents.as_markdown(version, results, later))
         if status is Exit.BAD_INPUT:
-            wrong = [f"{r.case}: {r.reason}" for r in self.results if r.bad_input]
+            wrong = [f"{r.case}: {r.reason}" for r in results if r.bad_input]
             complain(wrong[0] if wrong else "No case could run.")
         return status
 
@@ -48,13 +54,16 @@ class Suite:
 
 
 def run_suite(
-    chosen: list[CaseFile] | Callable[[Workers], list[CaseFile]],
+    chosen: list[CaseFile] | Callable[[Workers], tuple[list[CaseFile], list[Tried]]],
     target: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     console: Console | None = None,
 ) -> Suite:
-    """`chosen` is a function where only the target can say which cases there are."""
+    """`chosen` is a function where only the target can say which cases there are.
+
+    Beside the cases to run, it returns the results of those that cannot be.
+    """
     beside = console_beside(options.json, options.junit, options.markdown)
     console = console or beside
     settings = parse_settings(options.settings or [])
@@ -64,24 +73,24 @@ def run_suite(
 
     files = [] if callable(chosen) else with_settings(chosen)
     session = Session(run)
-    finished: dict[str, Result] = {}
+    finished: dict[str, Tried] = {}
+    untried: list[Tried] = []
     interrupted = False
     with session.workers(target) as workers:
         version = workers.target.version
         try:
-            files = with_settings(chosen(workers)) if callable(chosen) else files
-            for outcome in session.run(workers, files, options.trace):
-                finished[outcome.result.case] = outcome.result
-                for line in outcome.trace:
-                    say(console, line.replace(TRACE, f"{TRACE}case={outcome.result.case} ", 1))
+            if callable(chosen):
+                files, untried = chosen(workers)
+                files = with_settings(files)
+            for tried, trace in session.run(workers, files, options.expect_known, options.trace):
+                finished[tried.result.case] = tried
+                for line in trace:
+                    say(console, line.replace(TRACE, f"{TRACE}case={tried.result.case} ", 1))
         except KeyboardInterrupt:
             interrupted = True
-    done = [(finished[file.name], file.case) for file in files if file.name in finished]
-    results = [
-        apply_expectation(r, case, version) if options.expect_known else r for r, case in done
-    ]
+    done = [finished[file.name] for file in files if file.name in finished]
     console.print()
-    return Suite(console, options, version, results, interrupted)
+    return Suite(console, options, version, decide(done + untried, interrupted))
 
 
 def run_all(

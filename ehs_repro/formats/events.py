@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from ..cases import Refusal
-from ..results import Condition
+from ..results import Cause, Condition, Detail
 
 
 class _Event(BaseModel):
@@ -39,6 +39,9 @@ class SchedulerBuilt(_Event):
     draft_tokens: int = 0
     graph_sizes: list[int] = []
     enforce_eager: bool = False
+    pid: int = 0
+    conditions: list[Condition] = []
+    """Those that hold for all that this scheduler serves."""
 
 
 class RunnerBuilt(_Event):
@@ -49,6 +52,9 @@ class RunnerBuilt(_Event):
     has_graphs: bool = True
     cache_shape: tuple[int, int] | None = None
     """The hidden-state cache's blocks, and the slots in each."""
+    pid: int = 0
+    conditions: list[Condition] = []
+    """Those that hold for all that this rank computes."""
 
 
 class Span(BaseModel):
@@ -63,6 +69,8 @@ class Span(BaseModel):
     """For each cache group, or None where they are as in the last schedule."""
     last_groups: list[list[int]] = []
     """For each cache group, the groups that last had the blocks that it is now admitted with."""
+    inputs: list[Condition] = []
+    """At its admission: what the scheduler has of it besides token ids."""
 
 
 class Scheduled(_Event):
@@ -78,7 +86,7 @@ class Scheduled(_Event):
 
 
 class Reached(_Event):
-    """A condition that only the observer can tell, as on the V0 engine."""
+    """A condition that only an observer or a driver can tell."""
 
     event: Literal["reached"] = "reached"
     condition: Condition
@@ -174,6 +182,13 @@ class Raced(_Event):
     source: str
     stream: int
     """The one that would have to be late."""
+    detail: Detail
+
+
+class RacesChecked(_Event):
+    """The race checker has been given accesses during a batch."""
+
+    event: Literal["races-checked"] = "races-checked"
 
 
 class Deadlocked(_Event):
@@ -181,17 +196,15 @@ class Deadlocked(_Event):
     stacks: dict[str, list[str]]
 
 
-Owner = Literal[
-    "storage",
-    "vllm",
-    "input",
-    "unsupported",
-    "patch",
-    "harness",
-    "reference",
-    "virtual-gpu",
-    "machine",
-]
+Owner = Cause | Literal["storage"]
+"""Whose an exception is. The storage's is the failure that a case asks for."""
+
+_WHOSE = {
+    "patch": "A fault in a patch",
+    "harness": "A fault in the harness",
+    "virtual-gpu": "A limit of the virtual GPU",
+    "machine": "A limit of this machine",
+}
 
 
 class Raised(_Event):
@@ -200,6 +213,7 @@ class Raised(_Event):
     error: str
     text: str
     source: str
+    function: str = ""
     refusal: Refusal | None = None
     feature: str | None = None
     """What the target lacks, by its name in the record of skips."""
@@ -207,6 +221,23 @@ class Raised(_Event):
     """The case's settings that vLLM refuses."""
     missing: str | None = None
     """The stand-in that the virtual GPU lacks, or the name that the harness did not find."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.error}: {self.text} (at {self.source})"
+
+    @property
+    def reason(self) -> str:
+        """One line on why there is no verdict, for an error that is not vLLM's."""
+        if self.owner in ("reference", "no-config"):
+            return f"There is no reference: {self.text}."
+        if self.owner not in _WHOSE or self.error == "PatchError":
+            return self.text
+        if self.missing and self.owner == "virtual-gpu":
+            return f"{_WHOSE[self.owner]}: it has no stand-in for {self.missing} (at {self.source})"
+        if self.missing and self.error in ("ImportError", "ModuleNotFoundError"):
+            return f"{_WHOSE[self.owner]}: this vLLM has no {self.missing} (at {self.source})"
+        return f"{_WHOSE[self.owner]}: {self.message}"
 
 
 class Logged(_Event):
@@ -233,6 +264,7 @@ Event = Annotated[
     | Stalled
     | RankStarted
     | Raced
+    | RacesChecked
     | Deadlocked
     | Logged
     | Raised,

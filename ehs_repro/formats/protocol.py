@@ -1,18 +1,20 @@
 """What the controller and a worker say to each other.
 
-A child reads one `Job` line on standard input. It prints READY once vLLM is imported,
-one RESULT line for its case, and DONE as its last act. A serving child instead answers
-its job, and each `Workload` line after it, with one RESULT line, or with DIED and an
-exit status. Either prints ADVANCING while its work is getting somewhere.
+A child reads one `Task` line on standard input. It prints READY once vLLM is imported,
+one line with its answer, and DONE as its last act. A warm child instead answers its job,
+and each `Workload` line after it, with one RESULT line, or with DIED and an exit status.
+Either prints ADVANCING while its work is getting somewhere. One that the harness itself
+keeps from starting, or from answering a question, prints BROKEN and what was raised.
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from ..cases import Case, Request
-from ..results import Result, Verdict
+from ..cases import Case, Request, is_architecture_name, is_own_model
+from ..policy import outcome
+from ..results import Cause, Result
 
 READY = "[EHS_REPRO_READY]"
 RESULT = "[EHS_REPRO_RESULT] "
@@ -20,6 +22,7 @@ ARGUMENTS = "[EHS_REPRO_ARGUMENTS] "
 SURVEY = "[EHS_REPRO_SURVEY] "
 ADVANCING = "[EHS_REPRO_ADVANCING]"
 DIED = "[EHS_REPRO_DIED] "
+BROKEN = "[EHS_REPRO_BROKEN] "
 DONE = "[EHS_REPRO_DONE]"
 TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
@@ -47,6 +50,7 @@ class Connector(BaseModel):
 
 
 class Job(BaseModel):
+    task: Literal["case"] = "case"
     name: str
     case: Case
     directory: str
@@ -61,13 +65,12 @@ class Job(BaseModel):
     """For a connector that loses precision: a share of each vector's length."""
     late_stream: int | None = None
     """To play the other order of a race."""
-    recorded_skips: list[str] | None = None
-    """The features that this release is known to lack, or None to accept any skip."""
 
 
 class ParseJob(BaseModel):
     """Asks for `vllm serve` arguments as the target's own parser reads them."""
 
+    task: Literal["parse"] = "parse"
     arguments: list[str]
     directory: str
     """The user's own, against which the path after --config is read."""
@@ -82,7 +85,10 @@ class ParsedArguments(BaseModel):
 class SurveyJob(BaseModel):
     """Asks what the target knows of these models, or of all that support extraction."""
 
+    task: Literal["survey"] = "survey"
     models: list[str] | None
+    also: list[str] = []
+    """With no `models`: more to ask about, if the target still has their names."""
     depth: int | None = None
     directory: str
 
@@ -90,13 +96,16 @@ class SurveyJob(BaseModel):
 class Surveyed(BaseModel):
     depth: int = 0
     """Once it is shrunk."""
-    problem: str | None = None
-    """Why it cannot be tried."""
-    is_unknown: bool = False
+    cause: Cause | None = None
+    reason: str = ""
+    """Why it cannot be tried, if it cannot."""
 
 
 class Survey(BaseModel):
     models: dict[str, Surveyed]
+
+
+Task = Annotated[Job | ParseJob | SurveyJob, Field(discriminator="task")]
 
 
 class Workload(BaseModel):
@@ -105,9 +114,11 @@ class Workload(BaseModel):
     """Start from the engine as it was built, not as the last workload left it."""
 
 
-def new_result(job: Job, verdict: Verdict, reason: str, **observed: Any) -> Result:
+def new_result(job: Job, cause: Cause | None, reason: str, **observed: Any) -> Result:
     engine, lengths = job.case.engine, [request.prompt_len for request in job.case.requests]
+    model = job.case.model
     stated: dict[str, Any] = {
+        "model": model if is_own_model(model) or is_architecture_name(model) else None,
         "enforce_eager": engine.get("enforce_eager", False),
         "mask_padding": any(Path(patch).name == "mask_padding.py" for patch in job.patches),
         "prompt_lengths": lengths,
@@ -115,4 +126,4 @@ def new_result(job: Job, verdict: Verdict, reason: str, **observed: Any) -> Resu
         "block_size": engine.get("block_size"),
         "num_gpu_blocks_override": engine.get("num_gpu_blocks_override"),
     }
-    return Result(case=job.name, verdict=verdict, reason=reason, **stated | observed)
+    return Result(case=job.name, **stated | observed | outcome(cause, reason))

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..cases import Case, Effect
-from ..results import Finding, Result
+from ..identity import Signature
+from ..policy import Tried, judged
+from ..results import Finding, Result, Verdict
 
 Item = TypeVar("Item")
 
@@ -20,13 +22,21 @@ class Boundary(Generic[Item]):
 
 
 @dataclass(frozen=True)
-class Bug:
+class Failure:
+    """One finding of a search, with a case that shows it."""
+
     case: Case
     finding: Finding
     result: Result
     confirmed: bool
     """Whether a fresh child, given only the case, failed in the same way."""
     found_after: float
+    unjudged_replay: Result | None = None
+    """What that child gave, if it gave no verdict."""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.finding, self.result)
 
     @property
     def effect(self) -> Effect:
@@ -41,22 +51,26 @@ class Bug:
 class Tally:
     engines: int = 0
     workloads: int = 0
-    failures: int = 0
+    passed: int = 0
+    failed: int = 0
     seconds: float = 0.0
-    edges: Counter[str] = field(default_factory=Counter)
-    refusals: Counter[str] = field(default_factory=Counter)
-    errors: Counter[str] = field(default_factory=Counter)
-    bugs: list[Bug] = field(default_factory=list)
+    conditions: Counter[str] = field(default_factory=Counter)
+    failures: list[Failure] = field(default_factory=list)
+    others: list[Tried] = field(default_factory=list)
+    """Each engine or workload that neither passed nor failed."""
+
+    def reasons(self, verdict: Verdict) -> Counter[str]:
+        results = (result for result in map(judged, self.others) if result.verdict == verdict)
+        return Counter(result.reason for result in results)
 
 
 @dataclass(frozen=True)
 class Reported:
-    bug: Bug
+    failure: Failure
     path: Path
     replay: str
     matches: str | None
-    record: str | None = None
-    """The name of the recorded bug that it is."""
+    """The shipped case of its recorded bug."""
     is_ignored: bool = False
     avoid: list[str] | None = None
     """From `check`: the flags with which it was run again, and did not happen."""
@@ -68,5 +82,7 @@ class Checked:
     not_exercised: list[str]
     without_effect: list[str]
     parallelism: dict[str, object]
+    deployed: bool
+    """Whether a workload went through `vllm serve`."""
     architecture: str | None
     model_not_tested: str | None

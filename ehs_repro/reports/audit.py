@@ -18,9 +18,11 @@ def _limits(audit: Audit) -> str:
     if compared := audit.comparison:
         rest = audit.files - compared.files
         return (
-            f"{compared.files} files were recomputed" + f", and {rest} were not" * bool(rest) + "."
+            f"{compared.files} files were recomputed"
+            + (f", and {rest} were not" if rest else "")
+            + "."
         )
-    unread = "--quick read no values, so NaN and zeros were not looked for. " * audit.quick
+    unread = "--quick read no values, so NaN and zeros were not looked for. " if audit.quick else ""
     return unread + (
         "Without --model, a scan cannot prove that rows belong to their tokens or columns "
         "to their layers. It sees a misplaced row only if another row gives it away."

@@ -81,15 +81,16 @@ def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
 
 def _listed(title: str, lines: list[str]) -> str:
     items = "".join(f"<li>{_text(line)}</li>" for line in lines[:_MOST_LISTED])
-    more = f"<li>And {len(lines) - _MOST_LISTED} more.</li>" * (len(lines) > _MOST_LISTED)
-    state = " open" * (len(lines) < 10)
+    more = f"<li>And {len(lines) - _MOST_LISTED} more.</li>" if len(lines) > _MOST_LISTED else ""
+    state = " open" if len(lines) < 10 else ""
     return f"<details{state}><summary>{title}</summary><ul>{items}{more}</ul></details>"
 
 
 def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
     yield "<h1>Audit of hidden states</h1>"
     yield from (f"<p>{_text(line)}</p>" for line in closing_lines(audit))
-    yield "<h2>Findings</h2>" * bool(audit.findings or audit.unjudged)
+    if audit.findings or audit.unjudged:
+        yield "<h2>Findings</h2>"
     for kind, found in by_kind(audit).items():
         lines = [f"{each.path}: {describe(each)}" for each in found]
         yield _listed(f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines)

@@ -59,8 +59,10 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def as_markdown(version: str, results: list[Result]) -> str:
+def as_markdown(version: str, results: list[Result], notice: str = "") -> str:
     text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.tally(results)}\n\n"
+    if notice:
+        text += f"{markdown_text(notice)}\n\n"
     text += markdown_table(words.COLUMNS, map(words.cells, results))
     notes = [
         f"- **{markdown_text(result.case)}**: {markdown_text(line)}\n"

@@ -24,7 +24,7 @@ def untried(results: list[Result]) -> dict[str, list[str]]:
     names = defaultdict(list)
     for result in results:
         if not result.ids:
-            names[result.reason.replace(result.case, "such class")].append(result.case)
+            names[result.reason].append(result.case)
     return names
 
 
@@ -35,8 +35,8 @@ def print_grid(console: Console, results: list[Result]) -> None:
     for result in results:
         if result.ids or result.verdict == "error":
             print_explanation(console, result)
-        for note in result.notes * ("refused" in result.ids.values()):
-            if note.startswith("With "):
+        for note in result.notes:
+            if "refused" in result.ids.values() and note.startswith("With "):
                 say(console, f"{result.case}: {note}", "dim")
     skipped = untried([result for result in results if result.verdict == "skip"])
     for reason, names in skipped.items():

@@ -6,6 +6,8 @@ import shlex
 from rich.console import Console
 
 from ..formats.search_results import Reported, Tally
+from ..policy import judged
+from ..results import counted
 from .documents import SCHEMA
 from .terminal import say
 
@@ -16,24 +18,29 @@ _EFFECTS = {
 }
 
 
+def _heading(reported: Reported) -> str:
+    failure = reported.failure
+    parts = [failure.finding.bug or "new", counted(len(failure.case.requests), "request")]
+    parts.append("confirmed" if failure.confirmed else "NOT confirmed in a fresh process")
+    if reported.is_ignored:
+        parts.append("ignored")
+    return "; ".join(parts)
+
+
 def print_findings(console: Console, reported: list[Reported]) -> None:
     for number, each in enumerate(reported, 1):
-        bug = each.bug
-        count = len(bug.case.requests)
-        state = "confirmed" if bug.confirmed else "NOT confirmed in a fresh process"
-        known = f"matches the shipped case {each.matches}" if each.matches else "new"
+        failure, finding = each.failure, each.failure.finding
         console.print()
         say(
-            console,
-            f"Finding {number}: {known}; {count} request{'s' * (count != 1)}; {state}"
-            + "; ignored" * each.is_ignored,
-            "dim" if each.is_ignored else "bold red",
+            console, f"Finding {number}: {_heading(each)}", "dim" if each.is_ignored else "bold red"
         )
-        say(console, f"  {bug.finding.message}")
-        named = (
-            f"; --ignore {each.record} accepts it" if each.record and each.avoid is not None else ""
-        )
-        say(console, f"  effect: it {_EFFECTS[bug.effect]}{named}")
+        say(console, f"  {finding.message}")
+        if failure.unjudged_replay:
+            say(console, f"  Its replay has no verdict. {failure.unjudged_replay.reason}", "yellow")
+        effect = f"  effect: it {_EFFECTS[failure.effect]}"
+        if finding.bug and each.avoid is not None and failure.result.requests:
+            effect += f"; --ignore {finding.bug} accepts it"
+        say(console, effect)
         say(console, f"  replay: {each.replay}")
         if each.avoid is not None:
             how = f"{shlex.join(each.avoid)} (confirmed by running again)"
@@ -49,26 +56,33 @@ def print_coverage(console: Console, tally: Tally) -> None:
     say(
         console,
         f"{tally.workloads} workloads on {tally.engines} engines in {tally.seconds:.0f} s "
-        f"({rate:.1f} a second); {tally.failures} failed; {len(tally.edges)} conditions reached.",
+        f"({rate:.1f} a second); {tally.failed} failed; "
+        f"{len(tally.conditions)} conditions reached.",
     )
-    for reason, count in tally.refusals.most_common(4):
+    for reason, count in tally.reasons("skip").most_common(4):
         say(console, f"Engines skipped ({count}): {reason}", "dim")
-    for reason, count in tally.errors.most_common(4):
-        say(console, f"No verdict ({count}): {reason}", "yellow")
+    counts, errors = tally.reasons("error"), _errors(tally)
+    for reason, count in counts.most_common(4):
+        say(console, f"No verdict ({count}): {errors[reason]}", "yellow")
+
+
+def _errors(tally: Tally) -> dict[str, str]:
+    """By reason: that reason with the log of one run that had it."""
+    errors = [each for each in map(judged, tally.others) if each.verdict == "error"]
+    return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 
 
 def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **more: object) -> str:
     findings = [
-        each.bug.finding.model_dump()
+        each.failure.finding.model_dump()
         | {
             "case_file": str(each.path),
             "replay": each.replay,
-            "requests": len(each.bug.case.requests),
-            "confirmed": each.bug.confirmed,
+            "requests": len(each.failure.case.requests),
+            "confirmed": each.failure.confirmed,
             "matches": each.matches,
-            "found_after_seconds": round(each.bug.found_after, 1),
-            "bug": each.record,
-            "effect": each.bug.effect,
+            "found_after_seconds": round(each.failure.found_after, 1),
+            "effect": each.failure.effect,
             "ignored": each.is_ignored,
             "avoid": each.avoid,
         }
@@ -81,9 +95,9 @@ def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **m
         "seconds": round(tally.seconds, 1),
         "engines": tally.engines,
         "workloads": tally.workloads,
-        "failed_workloads": tally.failures,
-        "edges": dict(sorted(tally.edges.items())),
-        "errors": list(tally.errors),
+        "failed_workloads": tally.failed,
+        "edges": dict(sorted(tally.conditions.items())),
+        "errors": list(_errors(tally).values()),
         "findings": findings,
     }
     return json.dumps(report | more, indent=2) + "\n"

@@ -46,7 +46,7 @@ def bug_report(
     """`seen` says what came of running the script, or why there is none."""
     first = next(iter(records), None)
     causes = [
-        f"{markdown_text(record.cause)}" + f" See {record.report}." * bool(record.report)
+        f"{markdown_text(record.cause)}" + (f" See {record.report}." if record.report else "")
         for record in records
     ]
     sources = sorted({finding.source for finding in result.findings if finding.source})
@@ -70,6 +70,6 @@ def bug_report(
         f"With no GPU (this run's device: {result.device}):",
         f"    {shlex.join(replay)}",
         markdown_text(seen),
-        *[f"```python\n{script}```"] * bool(script),
+        *([f"```python\n{script}```"] if script else []),
     ]
     return "\n\n".join(paragraphs) + "\n"

@@ -15,7 +15,7 @@ Matrix = dict[str, dict[str, Result]]
 def _cell(result: Result | None) -> str:
     if result is None:
         return ""
-    return words.label(result) + "!" * (result.expectation in ("missing", "different"))
+    return words.label(result) + ("!" if result.expectation in ("missing", "different") else "")
 
 
 def _rows(cases: list[str], matrix: Matrix, columns: list[str]) -> list[list[str]]:

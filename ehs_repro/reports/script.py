@@ -1,9 +1,9 @@
 """A failure as a script that needs only vLLM and a GPU, with a small seeded model."""
 
+import ast
 import json
 import pprint
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from ..cases import Case
@@ -11,11 +11,6 @@ from ..formats.protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
 
 _PARTS = Path(__file__).with_name("script_parts")
 _OUR_OWN = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
-_WORDS = """    from tokenizers import Tokenizer, models
-
-    words = Tokenizer(models.WordLevel({f"t{n}x": n for n in range(1024)}, "t0x"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-"""
 # In place of a weightless model. Its rows have the same size, so its cache has the same shape.
 _LLAMA = {
     "vocab_size": 1000,
@@ -51,6 +46,14 @@ def _requests(case: Case, prompts: list[list[int]]) -> dict[str, dict[str, Any]]
     return requests
 
 
+def _part(name: str) -> tuple[list[str], str]:
+    """Its imports, less those of other parts, and the code below them."""
+    source = (_PARTS / f"{name}.py").read_text("utf-8")
+    imports = [n for n in ast.parse(source).body if isinstance(n, (ast.Import, ast.ImportFrom))]
+    code = "\n".join(source.splitlines()[imports[-1].end_lineno :]).strip()
+    return [ast.unparse(node) for node in imports if not getattr(node, "level", 0)], code
+
+
 def standalone_script(case: Case, folder: Path, steps: int) -> str:
     """`folder` is that of the case's run."""
     engine, prompts = (
@@ -61,27 +64,23 @@ def standalone_script(case: Case, folder: Path, steps: int) -> str:
     reference, config = "LlamaForCausalLM", _LLAMA | {"num_hidden_layers": case.num_layers}
     if case.has_architecture:
         reference, config = json.loads((folder / MODEL_FILE).read_bytes())
-    needs_words = not engine["skip_tokenizer_init"]
     variables = {"VLLM_USE_V2_MODEL_RUNNER": str(int(case.runner == "v2"))} if case.runner else {}
     if not case.uses_server:
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    literals = {
-        "config": config,
-        "engine": engine,
-        "requests": _requests(case, prompts),
-        "layers": case.layers,
-        "reference": reference,
+    settings = {
+        "REFERENCE": reference,
+        "CONFIG": config,
+        "ENGINE": engine,
+        "VARIABLES": variables,
+        "REQUESTS": _requests(case, prompts),
+        "LAYERS": case.layers,
+        "STEPS": steps + 8,
     }
-    server = "json, requests, socket, subprocess, " * case.uses_server
-    return Template((_PARTS / "frame.txt").read_text()).substitute(
-        {
-            name: pprint.pformat(value, width=100, compact=True, sort_dicts=False)
-            for name, value in literals.items()
-        },
-        imports=f"{server}glob, os, re, sys, tempfile, time",
-        vllm_import="from vllm import LLM, SamplingParams" * (not case.uses_server),
-        steps=steps + 8,
-        variables=f"os.environ.update({variables})\n" * bool(variables),
-        run=(_PARTS / ("server.txt" if case.uses_server else "offline.txt")).read_text(),
-        tokenizer=_WORDS * needs_words,
-    )
+    literals = [
+        f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
+        for name, value in settings.items()
+    ]
+    parts = [*map(_part, ("sampling", "server" if case.uses_server else "offline", "main"))]
+    imports = sorted({line for lines, _ in parts for line in lines}, key=lambda s: (s[0] == "f", s))
+    head = "\n".join([*imports, "", *literals])
+    return "\n\n\n".join([head, *(code for _, code in parts)]) + "\n"

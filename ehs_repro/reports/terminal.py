@@ -62,7 +62,7 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
         columns = ("request", "prompt", "tokens", "saved shape", "max_abs_diff", "wrong")
         rows = [
             (
-                f"{request.request_index}{' (aborted)' * request.aborted}",
+                str(request.request_index) + (" (aborted)" if request.aborted else ""),
                 str(request.prompt_len),
                 "right" if request.token_ids_match else "wrong",
                 str(request.hidden_states_shape or "-"),

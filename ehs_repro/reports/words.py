@@ -41,16 +41,30 @@ def cells(result: Result) -> tuple[str, ...]:
     )
 
 
+def _with_its_bug(finding: Finding) -> str:
+    return f"{finding.message} [{finding.bug}]" if finding.bug else finding.message
+
+
+def what_is_missing(results: list[Result]) -> list[str]:
+    """A line for each case that lacks a verdict for want of a stand-in or of a name in vLLM."""
+    return [
+        f"{result.case} has no verdict, for want of {result.missing}."
+        for result in results
+        if result.missing and result.verdict == "error" and not result.bad_input
+    ]
+
+
 def explanations(result: Result, most: int | None = 3) -> list[str]:
     """Each distinct kind of finding, however many there are, and then repeats up to `most`."""
     kinds: dict[object, Finding] = {}
     repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
     shown = [*kinds.values(), *repeats][: most and max(most, len(kinds))]
-    lines = [finding.message for finding in shown]
+    lines = [*map(_with_its_bug, shown)]
     if hidden := len(result.findings) - len(lines):
         lines.append(f"And {hidden} more; `ehs-repro case` and --json show all.")
-    if not lines and result.verdict != "pass":
-        lines.append(result.reason)
+    if result.verdict == "error" or (not lines and result.verdict != "pass"):
+        lines.insert(0, result.reason)
+    lines += [gap.reason for gap in result.gaps if gap.reason != result.reason]
     if result.expectation == "missing":
         lines.append("The case records a failure on this release, but it did not fail.")
     elif result.expectation == "different":

@@ -10,7 +10,7 @@ from ..formats.protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_re
 from ..results import Result
 from . import endings
 from .child import Child, EndedError, FloodError
-from .workers import StoppedError, Workers
+from .workers import BrokenWorkerError, StoppedError, Workers
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
 
 def _parse(job: Job, lines: list[str]) -> Result:
     if len(lines) != 1:
-        return new_result(job, "error", f"The child printed {len(lines)} result lines, not one.")
+        return new_result(job, "harness", f"The child printed {len(lines)} result lines, not one.")
     try:
         return Result.model_validate_json(lines[0])
     except ValidationError as error:
         problem = error.errors()[0]["msg"]
-        return new_result(job, "error", f"The child's result line cannot be read: {problem}.")
+        return new_result(job, "harness", f"The child's result line cannot be read: {problem}.")
 
 
 def start_job(workers: Workers, job: Job) -> Child:
@@ -71,12 +71,18 @@ def start_job(workers: Workers, job: Job) -> Child:
     return child
 
 
+def not_started(job: Job, error: Exception) -> Result:
+    if isinstance(error, BrokenWorkerError):
+        return new_result(job, error.cause, str(error), missing=error.missing, log=str(error.log))
+    reason = f"No process could be started for the case: {str(error) or 'it was killed'}."
+    return new_result(job, "machine", reason)
+
+
 def run_job(workers: Workers, job: Job, timeout: float) -> Outcome:
     try:
         child = start_job(workers, job)
-    except (EndedError, OSError) as error:
-        reason = f"No process could be started for the case: {error or 'it was killed'}."
-        return Outcome(new_result(job, "error", reason), [])
+    except (BrokenWorkerError, EndedError, OSError) as error:
+        return Outcome(not_started(job, error), [])
     try:
         return await_result(workers, child, job, timeout)
     finally:

@@ -3,14 +3,16 @@
 import os
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from ..errors import InputError
+from ..errors import InputError, NoVerdictError
 from ..formats.protocol import (
     ARGUMENTS,
+    BROKEN,
     SURVEY,
     ParsedArguments,
     ParseJob,
@@ -19,7 +21,7 @@ from ..formats.protocol import (
     SurveyJob,
 )
 from .child import EndedError
-from .workers import StoppedError, Workers
+from .workers import BrokenWorkerError, StoppedError, Workers
 
 
 def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> str:
@@ -28,11 +30,13 @@ def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> st
     child = workers.start(Path(log))
     try:
         child.send(question)
-        return child.next_marked_line(time.monotonic() + timeout)
+        if (line := child.next_marked_line(time.monotonic() + timeout)).startswith(BROKEN):
+            raise BrokenWorkerError(line, Path(log))
+        return line
     except (EndedError, TimeoutError) as error:
         if workers.stopped:
             raise StoppedError from None
-        raise InputError(f"{whom} gave no answer (log: {log}).") from error
+        raise NoVerdictError(f"{whom} gave no answer (log: {log}).") from error
     finally:
         child.close()
 
@@ -47,8 +51,12 @@ def parse_serve_arguments(workers: Workers, arguments: list[str], timeout: float
 
 
 def survey(
-    workers: Workers, models: list[str] | None, timeout: float, depth: int | None = None
+    workers: Workers,
+    models: list[str] | None,
+    timeout: float,
+    depth: int | None = None,
+    also: Iterable[str] = (),
 ) -> dict[str, Surveyed]:
-    job = SurveyJob(models=models, depth=depth, directory=str(workers.directory))
+    job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
     line = _ask(workers, "vLLM's registry of models", job, timeout)
     return Survey.model_validate_json(line.removeprefix(SURVEY)).models

@@ -3,9 +3,9 @@
 from ..cases import Request
 from ..formats.protocol import Job, Workload
 from ..results import Result
-from .child import Child
-from .jobs import await_result, start_job
-from .workers import Workers
+from .child import Child, EndedError
+from .jobs import await_result, not_started, start_job
+from .workers import BrokenWorkerError, Workers
 
 
 class WarmEngine:
@@ -22,20 +22,26 @@ class WarmEngine:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._child.close()
+        if self._child:
+            self._child.close()
 
-    def _start(self) -> tuple[Child, Result]:
+    def _start(self) -> tuple[Child | None, Result]:
         self._starts += 1
         directory = f"{self._job.directory}/{self._starts}"
-        child = start_job(self._workers, self._job.model_copy(update={"directory": directory}))
+        try:
+            child = start_job(self._workers, self._job.model_copy(update={"directory": directory}))
+        except (BrokenWorkerError, EndedError, OSError) as error:
+            return None, not_started(self._job, error)
         return child, await_result(self._workers, child, self._job, self._timeout).result
 
     def run(self, requests: list[Request], fresh: bool) -> Result:
+        assert self._child, "only an engine that was built is given requests"
         if self._child.closed or (fresh and self._used and not self.forks):
             self._child.close()
-            self._child, built = self._start()
-            if built.verdict != "pass":
+            child, built = self._start()
+            if child is None or built.cause:
                 return built
+            self._child = child
         self._used = True
         self._child.send(Workload(requests=requests, fresh=fresh))
         return await_result(self._workers, self._child, self._job, self._timeout).result

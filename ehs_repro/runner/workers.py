@@ -10,8 +10,10 @@ import weakref
 from pathlib import Path
 from typing import Literal
 
-from ..errors import InputError
-from ..formats.protocol import READY, Device
+from ..errors import InputError, NoVerdictError
+from ..formats.events import Raised
+from ..formats.protocol import BROKEN, READY, Device
+from ..results import Cause
 from ..system import lifeline
 from ..targets import Target
 from .child import Child, EndedError, FloodError
@@ -25,6 +27,16 @@ _FORK_SECONDS = 30
 
 class CannotStartError(InputError):
     """The target's vLLM cannot be imported, so no case can run."""
+
+
+class BrokenWorkerError(NoVerdictError):
+    """Something that is not vLLM's fault keeps a worker from starting, or from answering."""
+
+    def __init__(self, line: str, log: Path) -> None:
+        raised = Raised.model_validate_json(line.removeprefix(BROKEN))
+        super().__init__(raised.reason)
+        self.cause: Cause = "harness" if raised.owner == "storage" else raised.owner
+        self.missing, self.log = raised.missing, log
 
 
 class StoppedError(Exception):
@@ -50,7 +62,7 @@ class Workers:
         self._variables = worker_variables(target, device, Path(self._scratch.name), chosen)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
         self._parent: tuple[Child, socket.socket] | None = None
-        self._import_failure: CannotStartError | None = None
+        self._import_failure: Exception | None = None
         self._forking, self._tracking = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> "Workers":
@@ -88,8 +100,10 @@ class Workers:
                     raise StoppedError
                 self._children.add(child)
             deadline = time.monotonic() + seconds
-            while child.next_marked_line(deadline) != READY:
-                pass
+            while (line := child.next_marked_line(deadline)) != READY:
+                if line.startswith(BROKEN):
+                    self._import_failure = BrokenWorkerError(line, child.log)
+                    raise self._import_failure
         except BaseException:
             child.close()
             if self.stopped:

@@ -7,9 +7,8 @@ prompt. If vLLM and Transformers part even there, nothing is known about extract
 from ..cases import Case, Request
 from ..formats.protocol import Job, new_result
 from ..results import Result
-from ..runner.jobs import Outcome, run_job
+from ..runner.jobs import run_job
 from ..runner.workers import Workers
-from .other_order import with_other_orders
 
 # A wrong row beside right logits needs no control: the model was built and computed.
 _IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits"}
@@ -35,17 +34,11 @@ def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
         ],
     )
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
-    if (result := run_job(workers, plain, timeout).result).verdict == "pass":
+    result = run_job(workers, plain, timeout).result
+    if result.cause is None:
         return None
+    seen = result.model_dump(include={"log", "device", "missing", "model"})
+    if result.cause not in ("vllm", "not-applicable", "bad-input"):
+        return new_result(job, result.cause, result.reason, **seen)
     reason = f"The shrunk model does not run right even without extraction: {result.reason}"
-    is_recorded = case.model in (job.recorded_skips or ())
-    seen = {"log": result.log, "device": result.device, "missing": result.missing}
-    return new_result(job, "skip" if is_recorded else "error", reason, **seen)
-
-
-def run_with_control(workers: Workers, job: Job, timeout: float) -> Outcome:
-    outcome = run_job(workers, job, timeout)
-    needs_control = job.case.has_architecture and is_in_doubt(outcome.result)
-    if needs_control and (result := failed_control(workers, job, timeout)):
-        return Outcome(result, outcome.trace)
-    return Outcome(with_other_orders(workers, job, outcome.result, timeout), outcome.trace)
+    return new_result(job, "reference", reason, **seen)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case
+from ..errors import NoVerdictError
 from ..formats.protocol import NO_GRAPHS, Job, new_result
-from ..results import IdState, Result
-from ..runner.jobs import Outcome, run_job
+from ..results import Gap, IdState, Result
+from ..runner.jobs import Outcome, not_started, run_job
 from ..runner.questions import survey
-from ..runner.workers import Workers
+from ..runner.workers import BrokenWorkerError, Workers
 from .control import failed_control, is_in_doubt
+from .naming import named
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
 _GRAPHS: dict[str, Any] = {
@@ -20,17 +22,17 @@ _GRAPHS: dict[str, Any] = {
 }
 
 
-class _NoVerdictError(Exception):
+class _UnjudgedRunError(Exception):
     def __init__(self, result: Result) -> None:
         self.result = result
 
 
 def _stopped(result: Result) -> IdState | None:
     """How the engine stopped, if it did before it had saved anything."""
-    if result.verdict == "skip":
+    if result.cause == "not-applicable":
         return "refused"
     has_files = any(request.hidden_states_shape for request in result.requests)
-    return "crashes" if result.verdict == "fail" and not has_files else None
+    return "crashes" if result.cause == "vllm" and not has_files else None
 
 
 @dataclass
@@ -53,11 +55,7 @@ class _Trial:
             case.engine = case.engine | _GRAPHS
             case.needs = [*case.needs, "graph-replay"]
         name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
-        changes = {
-            "case": case,
-            "directory": f"{self.job.directory}/{name}",
-            "recorded_skips": None,
-        }
+        changes = {"case": case, "directory": f"{self.job.directory}/{name}"}
         return self.job.model_copy(update=changes)
 
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
@@ -70,24 +68,25 @@ class _Trial:
             self.ahead = self.spare.submit(run_job, self.workers, in_graphs, self.timeout)
         started = self.ahead if graphs else None
         result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
-        if result.verdict == "error":
-            raise _NoVerdictError(result)
+        if result.cause not in (None, "vllm", "not-applicable"):
+            raise _UnjudgedRunError(result)
         if not is_in_doubt(result):
             self.is_controlled |= not _stopped(result)
         elif not (self.is_controlled or (is_first and _stopped(result))):
             if control := failed_control(self.workers, job, self.timeout):
-                raise _NoVerdictError(control)
+                raise _UnjudgedRunError(control)
             self.is_controlled = True
         return result
 
     def note(self, ids: list[int], result: Result, where: str) -> None:
         wrong = {layer for request in result.requests for layer in request.wrong_layers}
         # A fault of the file as a whole, or of generation, is every id's.
-        wrong = wrong or {*ids * (result.verdict == "fail")}
+        if result.cause == "vllm" and not wrong:
+            wrong = set(ids)
         for layer in ids:
             state = _stopped(result) or ("wrong" if layer in wrong else "right")
             self.states[layer] = min(state, self.states.get(layer, state), key=_WORST_FIRST.index)
-        self.told.append((where, result))
+        self.told.append((where, named(self.workers, result)))
 
     def find_working_ids(self, depth: int) -> list[int]:
         """Ids 0 and N have capture code of their own, so either may stop the engine alone."""
@@ -106,20 +105,23 @@ class _Trial:
         return []
 
     def result(self) -> Result:
-        failed = [(where, each) for where, each in self.told if each.verdict == "fail"]
+        failed = [(where, each) for where, each in self.told if each.cause == "vllm"]
         findings = [
             finding.model_copy(update={"message": f"{where}: {finding.message}"})
             for where, each in failed
             for finding in each.findings
         ]
         ran = [each for _, each in self.told]
-        notes = [f"{where}: {each.reason}" for where, each in self.told if each.verdict == "skip"]
-        notes += [NO_GRAPHS] * any(NO_GRAPHS in each.notes for each in ran)
+        refusals = [(where, each) for where, each in self.told if each.cause == "not-applicable"]
+        notes = [f"{where}: {each.reason}" for where, each in refusals]
+        if any(NO_GRAPHS in each.notes for each in ran):
+            notes.append(NO_GRAPHS)
         # The run that a reader should open first.
         shown = failed[0][1] if failed else ran[0]
         changes = {
             "ids": {str(layer): self.states[layer] for layer in sorted(self.states)},
             "findings": findings,
+            "lacks": sorted({feature for each in ran for feature in each.lacks}),
             "reason": findings[0].message if findings else shown.reason,
             "notes": [*dict.fromkeys(shown.notes + notes)],
             "edges": sorted({edge for each in ran for edge in each.edges}),
@@ -129,19 +131,24 @@ class _Trial:
 
 
 def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None) -> Result:
-    (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
-    if known.problem:
-        return new_result(job, "error", known.problem, bad_input=known.is_unknown)
+    try:
+        (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
+    except BrokenWorkerError as error:
+        return not_started(job, error)
+    except NoVerdictError as error:
+        return new_result(job, "harness", str(error))
+    if known.cause:
+        return new_result(job, known.cause, known.reason)
     trial = _Trial(workers, job, timeout, spare)
     try:
         if ids := trial.find_working_ids(known.depth):
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")
-    except _NoVerdictError as error:
-        if not any(each.verdict == "fail" for _, each in trial.told):
+    except _UnjudgedRunError as error:
+        if not any(each.cause == "vllm" for _, each in trial.told):
             return error.result
-        partial = trial.result()  # What was found eagerly stands.
-        partial.notes.append(f"Graphs gave no verdict. {error.result.reason}")
-        return partial
+        assert error.result.cause
+        gap = Gap(cause=error.result.cause, reason=f"Graphs gave no verdict. {error.result.reason}")
+        return trial.result().model_copy(update={"gaps": [gap], "missing": error.result.missing})
     return trial.result()
 
 

@@ -1,6 +1,7 @@
 """Plays a race the other way round, to show what it can do."""
 
 from ..formats.protocol import Job
+from ..identity import is_same_damage
 from ..results import Finding, Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
@@ -20,10 +21,13 @@ def _harm(
     result = run_job(
         workers, job.model_copy(update=changes | {"case": job.case.changed(needs=[])}), timeout
     ).result
-    if result.verdict not in ("pass", "fail"):
+    if result.cause not in (None, "vllm"):
         return None
-    before = {(each.kind, each.request, *each.rows) for each in usual.findings}
-    return [each for each in result.findings if (each.kind, each.request, *each.rows) not in before]
+    return [
+        finding
+        for finding in result.findings
+        if not any(is_same_damage(finding, before) for before in usual.findings)
+    ]
 
 
 def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from ..formats.protocol import Job
 from ..runner.jobs import Outcome
 from ..runner.workers import Workers
-from .control import run_with_control
 from .every_id import try_every_id
+from .single import try_case
 
 
 def run_jobs(
@@ -23,7 +23,7 @@ def run_jobs(
         on_start(job)
         if job.every_id:
             return try_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
-        return run_with_control(workers, job, timeout)
+        return try_case(workers, job, timeout)
 
     with ThreadPoolExecutor(at_once) as pool:
         try:

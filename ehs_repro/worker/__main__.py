@@ -4,15 +4,22 @@ import os
 import sys
 from pathlib import Path
 
+from ..formats.protocol import BROKEN
 from ..system import shared_memory
 from ..system.variable_names import SCRATCH_VARIABLE
 from .compat.preload import import_vllm, warm_up
 from .processes import serve_forks
 
 shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
-import_vllm()
+try:
+    import_vllm()
+    from .child import run_job  # It imports vLLM, which needs the device first.
+except Exception as error:
+    from .blame import describe
 
-from .child import run_job  # noqa: E402  (It imports vLLM, which needs the device first.)
+    if (raised := describe(error)).owner != "vllm":
+        print(f"\n{BROKEN}{raised.model_dump_json()}", flush=True)
+    raise
 
 if len(sys.argv) > 1:
     warm_up()

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..errors import InputError
+from ..errors import InputError, UnknownArchitectureError
 from ..formats.events import Owner, Raised
 from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from . import gaps
 from .compat.releases import UnsupportedError, refusal_in
 from .compat.server import ServerError
-from .models.architectures.blueprint import CannotBuildError
+from .models.architectures.blueprint import CannotBuildError, NoConfigError
 
 _PACKAGE = Path(__file__).parents[1]
 _VIRTUAL_GPU = _PACKAGE / "virtual_gpu"
@@ -60,9 +60,10 @@ class StorageError(OSError):
 
 _OWNERS: dict[type, Owner] = {
     ServerError: "vllm",
-    UnsupportedError: "unsupported",
-    InputError: "input",
+    UnsupportedError: "not-applicable",
+    InputError: "bad-input",
     PatchError: "patch",
+    NoConfigError: "no-config",
     CannotBuildError: "reference",
     NoStandInError: "virtual-gpu",
     RenamedError: "harness",
@@ -152,18 +153,24 @@ def text_of(error: BaseException) -> str:
     return " ".join(said.replace("Value error, ", "").split())[:500]
 
 
+def _telling_frame(frames: traceback.StackSummary, owner: Owner) -> traceback.FrameSummary:
+    """The innermost that is the owner's, or else that is no mere machinery."""
+    owners = [frame for frame in frames if _author(frame.filename) == owner]
+    deciding = [frame for frame in frames if not is_machinery(frame.filename)]
+    return (owners or deciding or frames)[-1]
+
+
 def describe(error: BaseException) -> Raised:
     """vLLM wraps what it catches, so a cause that is not its own is looked for beneath."""
     error = next((link for link in _chain(error) if _owner(link) != "vllm"), error)
     owner, frames = _owner(error), traceback.extract_tb(error.__traceback__)
-    deciding = [frame for frame in frames if not is_machinery(frame.filename)]
-    patched = [frame for frame in frames if frame.filename in patch_files]
-    frame = (patched if owner == "patch" and patched else deciding or frames)[-1]
+    frame = _telling_frame(frames, owner)
     return Raised(
         owner=owner,
         error=type(error).__name__,
         text=text_of(error),
         source=place(frame.filename, frame.lineno),
+        function=frame.name,
         refusal=refusal_in(error) if owner == "vllm" else None,
         feature=error.feature if isinstance(error, UnsupportedError) else None,
         keys=error.keys if isinstance(error, RefusedError) else [],
@@ -171,7 +178,17 @@ def describe(error: BaseException) -> Raised:
     )
 
 
+def describe_ours(error: BaseException) -> Raised:
+    """As `describe`, for an error in work that is no test of vLLM, whichever frame raised."""
+    raised = describe(error)
+    if raised.owner in ("vllm", "storage"):
+        return raised.model_copy(update={"owner": "harness"})
+    return raised
+
+
 def _missing(error: BaseException, owner: Owner) -> str | None:
+    if isinstance(error, UnknownArchitectureError):
+        return error.missing
     if owner == "virtual-gpu":
         return gaps.missing_stand_in(error)
     if owner in ("harness", "patch"):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection
 from typing import Any
 
+from ..formats.events import Raised
 from ..formats.protocol import Job
 from . import blame, event_log, ranks
 from .compat import engine
@@ -30,14 +31,19 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
             if built := _built_without(job, model, [default]):
                 print(f"Left {default} to vLLM, because it refused the harness's: {error}")
                 return job, built
-        is_pipeline = raised.refusal == "pipeline"
-        if keys := ["pipeline_parallel_size"] * is_pipeline or _refused_keys(
-            job, model, raised.text
-        ):
-            names = ", ".join(f"engine.{key}" for key in keys)
-            why = ", as the cache cannot hold a request" * (raised.refusal == "cache-too-small")
-            raise blame.RefusedError(f"vLLM refuses {names}{why}: {raised.text}", keys) from None
+        _blame_a_setting(job, model, raised)
         raise
+
+
+def _blame_a_setting(job: Job, model: Model, raised: Raised) -> None:
+    """Raises if it is a setting of the case that vLLM refuses."""
+    is_pipeline = raised.refusal == "pipeline"
+    keys = ["pipeline_parallel_size"] if is_pipeline else _refused_keys(job, model, raised.text)
+    if keys:
+        names = ", ".join(f"engine.{key}" for key in keys)
+        if raised.refusal == "cache-too-small":
+            names += ", as the cache cannot hold a request"
+        raise blame.RefusedError(f"vLLM refuses {names}: {raised.text}", keys) from None
 
 
 def _forget_the_attempt() -> None:

@@ -3,13 +3,16 @@
 import faulthandler
 import functools
 import gc
-import json
 import os
 import sys
 import time
+import traceback
+
+from pydantic import TypeAdapter
 
 from ..formats.protocol import (
     ARGUMENTS,
+    BROKEN,
     DIED,
     DONE,
     READY,
@@ -18,12 +21,16 @@ from ..formats.protocol import (
     Job,
     ParseJob,
     SurveyJob,
+    Task,
     Workload,
 )
 from ..results import Result
+from . import blame
 from .case_runner import CaseRunner
 from .compat.preload import on_virtual_gpu
 from .processes import exit_after
+
+_TASK: TypeAdapter[Task] = TypeAdapter(Task)
 
 
 def _say(line: str) -> None:
@@ -40,30 +47,38 @@ def run_job() -> None:
     faulthandler.enable()  # The controller tells by its stack whose crash it was.
     _say(READY)
     # The controller sends a line only once the last is answered, so no read runs ahead.
-    fields = json.loads(sys.stdin.readline())
-    os.chdir(fields["directory"])
-    if "arguments" in fields:
-        from .compat.serve_arguments import parse
+    task = _TASK.validate_json(sys.stdin.readline())
+    os.chdir(task.directory)
+    if isinstance(task, Job):
+        _run(task)
+    else:
+        _say(_reply_to(task))
+    _say(DONE)
 
-        _say(ARGUMENTS + parse(ParseJob(**fields).arguments).model_dump_json())
-    elif "models" in fields:
+
+def _reply_to(question: ParseJob | SurveyJob) -> str:
+    try:
+        if isinstance(question, ParseJob):
+            from .compat.serve_arguments import parse
+
+            return ARGUMENTS + parse(question.arguments).model_dump_json()
         from .survey import survey
 
-        _say(SURVEY + survey(SurveyJob(**fields)).model_dump_json())
-    else:
-        _run(Job(**fields))
-    _say(DONE)
+        return SURVEY + survey(question).model_dump_json()
+    except Exception as error:
+        traceback.print_exception(error)
+        return BROKEN + blame.describe_ours(error).model_dump_json()
 
 
 def _run(job: Job) -> None:
     started = time.monotonic()
     runner = CaseRunner(job)
-    result = runner.built
-    if runner.is_ready:
+    result = runner.start()
+    if result.cause is None and runner.has_engine:
         if job.keep_warm:
             _answer(result)
             return _serve(runner)
-        result = runner.run()
+        result = runner.run(runner.job.case.requests)
     _answer(result.model_copy(update={"seconds": round(time.monotonic() - started, 2)}))
 
 

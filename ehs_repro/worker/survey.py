@@ -11,17 +11,20 @@ def _surveyed(depths: Apart, model: str, least: int | None) -> Surveyed:
     try:
         registry.require_known(model)
     except InputError as error:
-        return Surveyed(problem=str(error), is_unknown=True)
+        return Surveyed(cause="bad-input", reason=str(error))
     return depths.surveyed(model, least)
 
 
 def survey(job: SurveyJob) -> Survey:
-    generating = dict.fromkeys(job.models, True) if job.models else registry.extracting()
+    if job.models:
+        generating = dict.fromkeys(job.models, True)
+    else:  # One whose class no longer loads would otherwise drop out in silence.
+        generating = registry.extracting() | dict.fromkeys(filter(registry.has, job.also), True)
     depths = Apart(Depths)
-    other = Surveyed(problem="It is a drafter, or generates no text.")
+    other = Surveyed(cause="not-applicable", reason="It is a drafter, or generates no text.")
     return Survey(
         models={
             model: _surveyed(depths, model, job.depth) if generates else other
-            for model, generates in generating.items()
+            for model, generates in sorted(generating.items())
         }
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, deployments, disk, generation, hunt, hunt_rate, shrink, speed
+from . import audit, deployments, disk, fixes, generation, hunt, hunt_rate, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "models": deployments.measure_models,
     "ranks": deployments.measure_ranks,
     "races": deployments.measure_races,
+    "fixes": fixes.measure,
     "hunt": hunt.measure,
     "hunt-rate": hunt_rate.measure,
     "shrink": shrink.measure,

@@ -90,7 +90,7 @@ def measure_reach(scratch: Path) -> Rows:
                     each["hidden_states_path"] in flagged,
                 )
                 counts.update({is_wrong: 1, (is_wrong, "flagged"): is_flagged})
-                missed += [result["case"]] * (is_wrong and not is_flagged)
+                missed += [result["case"]] if is_wrong and not is_flagged else []
         cells = [counts[key] for wrong in (True, False) for key in (wrong, (wrong, "flagged"))]
         yield [ran["vllm"], *map(str, cells), ", ".join(dict.fromkeys(missed))]
 

@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ehs_repro.catalog.loading import shipped_cases
-from ehs_repro.commands.hunt.bugs import matching_case
 from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
 from ehs_repro.commands.options import RunOptions, TargetOptions
 from ehs_repro.commands.session import Session
-from ehs_repro.formats.search_results import Bug, Tally
+from ehs_repro.formats.search_results import Failure, Tally
 from ehs_repro.runner.jobs import run_job
 from ehs_repro.runner.workers import Workers
 from ehs_repro.targets import NEWEST_TESTED
@@ -19,24 +17,24 @@ from .timing import OLD, Rows
 
 _SEEDS = range(5)
 _LIMIT_SECONDS = 300
-_BUGS = ("graph-current", "prefix-hit", "late-arrival")
+_BUGS = ("padding-write", "cached-rows-missing", "batch-order")
 _FAULTS = """change-last-token change-value drop-draft-row final-state-early nan-value shift-rows
 skip-reused-slots unclamp-padding"""
 
 
 def _hunt_for(
     wanted: set[str],
-    label: Callable[[Bug], str | None],
+    label: Callable[[Failure], str | None],
     session: Session,
     workers: Workers,
     seed: int,
 ) -> dict[str, str]:
     """The search is told nothing. It is only stopped once it has what is wanted."""
-    found: dict[str, Bug] = {}
-    labelled: list[Bug] = []
+    found: dict[str, Failure] = {}
+    labelled: list[Failure] = []
 
     def look(tally: Tally) -> None:
-        for bug in [bug for bug in tally.bugs if bug not in labelled]:
+        for bug in [bug for bug in tally.failures if bug not in labelled]:
             labelled.append(bug)
             if bug.confirmed and len(bug.case.requests) <= 3 and (name := label(bug)):
                 found.setdefault(name, bug)
@@ -56,17 +54,16 @@ def measure(scratch: Path) -> Rows:
     yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
     plain = Session(RunOptions(work_dir=scratch))
     with plain.workers(TargetOptions(OLD)) as workers:
-        cases = shipped_cases()
 
-        def shipped(bug: Bug) -> str | None:
-            return matching_case(bug, cases, OLD)[0]
+        def recorded(bug: Failure) -> str | None:
+            return bug.finding.bug
 
-        by_seed = [_hunt_for({*_BUGS}, shipped, plain, workers, seed) for seed in _SEEDS]
+        by_seed = [_hunt_for({*_BUGS}, recorded, plain, workers, seed) for seed in _SEEDS]
     for name in _BUGS:
         yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]
     with plain.workers(TargetOptions()) as workers:
 
-        def blame(bug: Bug) -> str | None:
+        def blame(bug: Failure) -> str | None:
             unpatched = run_job(workers, plain.job(workers, "unpatched", bug.case), 60)
             return "patch" if unpatched.result.verdict == "pass" else None
 

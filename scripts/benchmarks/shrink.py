@@ -10,11 +10,12 @@ from hypothesis import HealthCheck, Phase, find, settings
 from hypothesis import strategies as st
 
 from ehs_repro.cases import Request, SharedPrefix
+from ehs_repro.catalog import records
 from ehs_repro.catalog.loading import load_case
-from ehs_repro.commands.hunt.bugs import root_findings
 from ehs_repro.commands.hunt.shrink import Requests, shrink_requests
 from ehs_repro.commands.options import RunOptions, TargetOptions
 from ehs_repro.commands.session import Session
+from ehs_repro.identity import root_findings, shows
 from ehs_repro.runner.warm_engine import WarmEngine
 
 from .timing import OLD, Rows
@@ -50,18 +51,18 @@ def _workloads(draw: st.DrawFn) -> Requests:
 def _shows(name: str, warm: WarmEngine, requests: Requests) -> bool:
     if any(request.prompt_len > _LONGEST for request in requests):
         return False
-    symptom = load_case(name).case.upstream.symptom.model_copy(update={"rows": None})
-    return any(map(symptom.matches, root_findings(warm.run(requests, fresh=True))))
+    bug, result = records.bug(load_case(name).case.bugs[0].name), warm.run(requests, fresh=True)
+    return any(shows(finding, result, bug, OLD) for finding in root_findings(result))
 
 
-def _compare(shows: Callable[[Requests], bool], seed: int) -> list[tuple[int, int, int]]:
+def _compare(shows_it: Callable[[Requests], bool], seed: int) -> list[tuple[int, int, int]]:
     """For Hypothesis and for ours: the tries after the first failure, and what is left."""
     tried: dict[str, bool] = {}
     first: Requests = []
 
     def fails(requests: Requests) -> bool:
         if (key := repr(requests)) not in tried:  # Neither pays twice for one workload.
-            tried[key] = shows(requests)
+            tried[key] = shows_it(requests)
         if tried[key] and not first:
             first.extend(requests)
             tried.clear()
@@ -85,7 +86,7 @@ def measure(scratch: Path) -> Rows:
     with session.workers(TargetOptions(OLD)) as workers:
         for name in _BUGS:
             with WarmEngine(workers, session.job(workers, name, load_case(name).case), 60) as warm:
-                shows = functools.partial(_shows, name, warm)
-                by_seed = [sum(_compare(shows, seed), ()) for seed in _SEEDS]
+                shows_it = functools.partial(_shows, name, warm)
+                by_seed = [sum(_compare(shows_it, seed), ()) for seed in _SEEDS]
             medians = map(statistics.median, zip(*by_seed, strict=True))
             yield [f"`{name}`", *map(str, medians)]

@@ -33,7 +33,7 @@ def _core(pythons: list[Path], floors: list[float]) -> Rows:
     row = ["Five core cases, forked"]
     for python, (_, outcomes) in zip(pythons, spawned, strict=True):
         fast, forked = _run_all(python, *shipped.CORE)
-        row.append(f"{fast:.0f} s" + ", BUT WITH OTHER RESULTS" * (forked != outcomes))
+        row.append(f"{fast:.0f} s" + (", BUT WITH OTHER RESULTS" if forked != outcomes else ""))
     yield row
 
 

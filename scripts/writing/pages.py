@@ -84,7 +84,7 @@ def bugs_text() -> str:
                 continue
             meeting = [file for file in cases if name in [each.name for each in file.case.bugs]]
             file = min(meeting, key=lambda file: file.case.bugs[0].name != name)
-            failures = file.case.known_failures
+            failures = file.bugs_on
             release = next(r for r in _TRIED if name in [each.name for each in failures(r)])
             fix = f"`--patch {bug.fix}` fixes it." if bug.fix else "No fix is shipped."
             parts.append(

@@ -1,8 +1,10 @@
 """Whose fault an exception, a death or a time limit is."""
 
 import errno
+import linecache
 import os
 import signal
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from ehs_repro.cases import Case
 from ehs_repro.formats.protocol import Job
 from ehs_repro.runner import endings
+from ehs_repro.virtual_gpu import stand_ins
 from ehs_repro.virtual_gpu.errors import CaptureError, NoStandInError, RenamedError
 from ehs_repro.worker import blame
 
@@ -17,6 +20,7 @@ from ..helpers import ROOT
 
 JOB = Job(name="job", case=Case(requests=[{"prompt_len": 1}]), directory="")
 VLLM = str(blame._vllm() / "v1/core.py")
+IMAGINED = str(blame._vllm() / "imagined.py")
 TORCH = str(blame._vllm().with_name("torch") / "nn.py")
 PATCH = "/somewhere/mine.py"
 OURS, KERNEL, MEMORY = (
@@ -49,7 +53,7 @@ def raised_through(files, error):
         ([VLLM, PATCH, TORCH], IndexError(), "patch"),
         ([VLLM, PATCH, VLLM], KeyError(), "vllm"),
         ([VLLM, OURS], TypeError(), "harness"),
-        ([VLLM, MEMORY], RenamedError(), "harness"),
+        ([VLLM, MEMORY], RenamedError("name"), "harness"),
         ([VLLM, KERNEL, TORCH], RuntimeError(), "virtual-gpu"),
         ([VLLM], NoStandInError.naming("marlin"), "virtual-gpu"),
         ([VLLM, MEMORY], RuntimeError("'x' not implemented for 'Half'"), "virtual-gpu"),
@@ -60,6 +64,47 @@ def raised_through(files, error):
 )
 def test_an_exception_has_an_owner(files, error, owner):
     assert blame.describe(raised_through(files, error)).owner == owner
+
+
+def raised_in_vllm(source, **names):
+    """A function of vLLM's with this body is called. Its source can be read, as a real one's."""
+    text = f"def function():\n{textwrap.indent(source, '    ')}\n"
+    linecache.cache[IMAGINED] = (len(text), None, text.splitlines(keepends=True), IMAGINED)
+    exec(compile(text, IMAGINED, "exec"), names)
+    with pytest.raises(Exception) as caught:
+        names["function"]()
+    return blame.describe(caught.value)
+
+
+def stand_in():
+    """It returns None where the real thing has a result."""
+
+
+stand_in.__module__ = "ehs_repro.virtual_gpu.triton.launcher"
+
+
+@pytest.mark.parametrize(
+    ("source", "owner", "missing"),
+    [
+        ("kernel = ours()\nkernel._init_handles()", "virtual-gpu", "the result of ours"),
+        ("kernel = its_own()\nkernel._init_handles()", "vllm", None),
+        ("driver.uint8_tensor()", "virtual-gpu", "the driver.uint8_tensor"),
+        (
+            "raise RuntimeError('DeepGEMM is not available')",
+            "virtual-gpu",
+            "DeepGEMM, for function",
+        ),
+        ("provided(new_argument=1)", "virtual-gpu", "this call of provide_module"),
+        ("its_own(new_argument=1)", "vllm", None),
+    ],
+)
+def test_what_a_stand_in_lacks_is_ours_though_vllms_frame_raises(source, owner, missing):
+    def its_own():
+        pass
+
+    names = {"ours": stand_in, "its_own": its_own, "provided": stand_ins.provide_module}
+    raised = raised_in_vllm(source, driver=stand_ins.stand_in_for("the driver"), **names)
+    assert (raised.owner, raised.missing) == (owner, missing)
 
 
 def test_a_wrapped_exception_is_its_causes():
@@ -76,7 +121,9 @@ def test_a_wrapped_exception_is_its_causes():
         (-signal.SIGSEGV, str(Path(MEMORY).with_name("launches.py")), "error", "virtual GPU"),
         (-signal.SIGKILL, VLLM, "error", "memory runs out"),
         (-signal.SIGXFSZ, VLLM, "error", "this machine"),
-        (0, VLLM, "fail", "status 0"),
+        (-signal.SIGSEGV, OURS, "error", "A fault in the harness"),
+        (0, VLLM, "error", "status 0"),
+        (1, VLLM, "error", "A fault in the harness"),
     ],
 )
 def test_a_death_has_an_owner(write, status, stack, verdict, reason):

@@ -105,10 +105,15 @@ def test_a_setting_past_a_limit_is_refused_as_a_file_is():
 
 
 def test_a_reference_narrows_its_record():
-    case = load_case("gdn-partial-group-padded").case
-    assert case.known_failure("0.19.1").report == records.bug("draftless-state").report
-    assert case.known_failure("0.20.0") is None
-    assert load_case("gdn-stale-state").case.known_failure("0.20.0").report.endswith("/39273")
+    narrowed, whole = load_case("gdn-partial-group-padded"), load_case("gdn-stale-state")
+    assert [bug.name for bug in narrowed.bugs_on("0.19.1")] == ["draftless-state"]
+    assert (narrowed.bugs_on("0.20.0"), len(whole.bugs_on("0.20.0"))) == ([], 1)
+
+
+def test_no_shipped_record_goes_by_a_sentence_and_no_case_without_a_condition():
+    symptoms = [(bug.name, each) for bug in records.all_bugs() for each in bug.symptoms]
+    assert [name for name, symptom in symptoms if symptom.message] == []
+    assert [file.name for file in shipped_cases() if not file.case.needs] == []
 
 
 def test_every_record_has_a_case_and_its_fix_is_shipped():

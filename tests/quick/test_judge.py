@@ -200,12 +200,12 @@ def test_a_condition_that_did_not_arise_is_no_pass():
         ("harness", "error", "A fault in the harness"),
         ("virtual-gpu", "error", "A limit of the virtual GPU"),
         ("machine", "error", "A limit of this machine"),
-        ("input", "error", "oops"),
+        ("bad-input", "error", "oops"),
     ],
 )
 def test_only_vllms_own_exception_is_a_failure(owner, verdict, reason):
     result = Scene().raises(owner).result()
-    assert (result.verdict, result.bad_input) == (verdict, owner == "input")
+    assert (result.verdict, result.bad_input) == (verdict, owner == "bad-input")
     assert result.reason.startswith(reason)
 
 
@@ -213,10 +213,28 @@ def test_an_exception_that_follows_the_machines_is_not_held_against_vllm():
     assert Scene().raises("machine").raises("vllm").result().verdict == "error"
 
 
-def test_a_skip_has_to_be_recorded():
-    scene = Scene().raises("unsupported", feature="extraction")
-    assert scene.result(recorded_skips=["extraction"]).verdict == "skip"
-    assert scene.result(recorded_skips=["runner-v1"]).verdict == "error"
+@pytest.mark.parametrize(
+    "kind", [seen.SchedulerBuilt, seen.RunnerBuilt, seen.Scheduled, seen.CacheWritten]
+)
+def test_right_files_are_no_pass_if_an_observer_saw_nothing(kind):
+    scene = Scene()
+    scene.events = [event for event in scene.events if not isinstance(event, kind)]
+    assert scene.result().cause == "no-evidence"
+
+
+@pytest.mark.parametrize(
+    ("option", "condition"),
+    [
+        ({"stream": True}, "streamed"),
+        ({"stop": True, "max_tokens": 2}, "stop-string"),
+        ({"prompt_embeds": True}, "prompt-embeds"),
+    ],
+)
+def test_a_condition_is_not_reached_by_asking_for_it(option, condition):
+    scene = Scene({"prompt_len": 20} | option, via="server")
+    assert condition not in scene.result().edges
+    scene.events.append(seen.Reached(condition=condition, request="r1"))
+    assert condition in scene.result().edges
 
 
 def test_a_refusal_keeps_the_findings_before_it():

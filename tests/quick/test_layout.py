@@ -1,82 +1,46 @@
-"""Who may import whom, read from the source, so that an import inside a function counts too."""
+"""Rules for the source that import-linter, which holds the layers, cannot state."""
 
 import ast
-from importlib.util import resolve_name
+import re
 
 import pytest
 
 from ..helpers import ROOT
 
-FORMATS = {"cases", "results", "events", "protocol", "searches", "audits", "errors", "layer_ids"}
-MAY_IMPORT = {
-    **dict.fromkeys(FORMATS, FORMATS),
-    "system": {"errors"},
-    "virtual_gpu": set(),
-    "catalog": FORMATS,
-    "reports": FORMATS | {"system"},
-    "targets": FORMATS | {"system"},
-    "reference": set(),
-    "audit": FORMATS | {"system", "reference"},
-    "runner": FORMATS | {"system", "targets"},
-    "worker": FORMATS | {"system", "virtual_gpu", "reference"},
-    "commands": FORMATS | {"system", "targets", "runner", "catalog", "reports", "audit"},
-    "cli": FORMATS | {"system", "targets", "runner", "catalog", "reports", "commands"},
-    "__init__": set(),
-    "__main__": {"cli"},
-}
+PACKAGE = ROOT / "ehs_repro"
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 
 
-def imports_of(path):
-    package = ".".join(path.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+def is_text(node):
+    return isinstance(node, ast.JoinedStr) or isinstance(getattr(node, "value", None), str)
 
 
-IMPORTS = [
-    (path.relative_to(ROOT / "ehs_repro").with_suffix("").as_posix(), name)
-    for path in (ROOT / "ehs_repro").rglob("*.py")
-    for name in imports_of(path)
-]
+def is_a_condition(node):
+    called = getattr(getattr(node, "func", None), "id", None)
+    is_negated = isinstance(getattr(node, "op", None), ast.Not)
+    name = getattr(node, "id", None) or getattr(node, "attr", "")
+    is_test = isinstance(node, (ast.Compare, ast.BoolOp)) or is_negated
+    return is_test or called in ("bool", "any", "all") or name.startswith(("is_", "has_"))
 
 
-def test_each_part_imports_only_what_lies_below_it():
-    pairs = {
-        (module.split("/")[0], name.split(".")[1])
-        for module, name in IMPORTS
-        if name.startswith("ehs_repro.")
-    }
-    assert {(own, other) for own, other in pairs if other not in MAY_IMPORT[own] | {own}} == set()
+def texts_times_conditions(source):
+    return [
+        node.lineno
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        if is_text(node.left) and is_a_condition(node.right)
+    ]
+
+
+def test_no_text_is_multiplied_by_a_condition():
+    assert texts_times_conditions('"s" * (count > 1)') == [1]
+    assert [name for name, source in SOURCES.items() if texts_times_conditions(source)] == []
 
 
 @pytest.mark.parametrize(
-    ("libraries", "allowed"),
-    [
-        (
-            ("torch.", "transformers.", "triton."),
-            ("worker/", "virtual_gpu/", "audit/recompute", "reference"),
-        ),
-        (("vllm.",), ("worker/compat/", "worker/patches/", "virtual_gpu/")),
-    ],
+    "deciding", [r"Exit\.(PASSED|FAILED)", r'verdict="|"verdict": ', r'"expectation": ']
 )
-def test_heavy_libraries_stay_in_their_folders(libraries, allowed):
-    users = {module for module, name in IMPORTS if f"{name}.".startswith(libraries)}
-    assert users
-    assert {module for module in users if not module.startswith(allowed)} == set()
-
-
-@pytest.mark.parametrize(
-    ("part", "forbidden"),
-    [
-        ("judge", ("observers", "drivers", "event_log", "compat.engine", "compat.hooks")),
-        ("observers", ("judge", "drivers")),
-    ],
-)
-def test_the_judge_and_the_observers_share_only_events(part, forbidden):
-    names = {name for module, name in IMPORTS if module.startswith(f"worker/{part}/")}
-    assert any(name.startswith("ehs_repro.events") for name in names)
-    prefixes = tuple(f"ehs_repro.worker.{each}" for each in forbidden)
-    assert {name for name in names if name.startswith(prefixes)} == set()
+def test_only_the_policy_decides(deciding):
+    assert [name for name, source in SOURCES.items() if re.search(deciding, source)] == [
+        "policy.py"
+    ]

@@ -8,46 +8,16 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from rich.console import Console
 
-from ehs_repro.catalog.loading import load_case
-from ehs_repro.commands.expectations import apply_expectation, exit_status
 from ehs_repro.reports import documents, terminal, words
 from ehs_repro.results import Finding, Result, describe_rows
 
 from ..helpers import OLD, RELEASED, ROOT
-
-PADDING = Finding(kind="zeros", cause="padding-write", rows=[63], message="padding")
 
 
 def result(verdict, *findings, name="graph-current"):
     diff = 0 if verdict == "pass" else None
     return Result(
         case=name, verdict=verdict, reason="why", max_abs_diff=diff, findings=list(findings)
-    )
-
-
-@pytest.mark.parametrize(
-    ("verdicts", "status"),
-    [("pass", 0), ("pass skip", 0), ("pass fail error", 1), ("skip skip", 2), ("pass error", 3)],
-)
-def test_exit_status(verdicts, status):
-    assert exit_status([result(verdict) for verdict in verdicts.split()]) == status
-
-
-@pytest.mark.parametrize(
-    ("seen", "release", "status"),
-    [
-        (result("fail", PADDING), OLD, 0),
-        (result("fail", PADDING), "0.35.0", 1),
-        (result("fail", Finding(kind="crash", message="crash")), OLD, 1),
-        (result("fail", PADDING, Finding(kind="nan", rows=[2], message="nan")), OLD, 1),
-        (result("pass"), OLD, 1),
-        (result("skip"), OLD, 1),
-        (result("error"), OLD, 3),
-    ],
-)
-def test_only_the_recorded_symptom_on_a_recorded_release_is_accepted(seen, release, status):
-    assert (
-        exit_status([apply_expectation(seen, load_case("graph-current").case, release)]) == status
     )
 
 
@@ -103,8 +73,9 @@ def without_added_keys(value, released):
     return value
 
 
-def test_a_released_report_opens_whole():
-    released = json.loads((RELEASED / "report.json").read_text())
+@pytest.mark.parametrize("commit", ["011f34f", "b516b2b"])
+def test_a_released_report_opens_whole(commit):
+    released = json.loads((RELEASED / commit / "report.json").read_text())
     results = [Result(**fields) for fields in released["results"]]
     again = json.loads(documents.as_json(released["vllm"], results))
     assert (again["schema"], again["vllm"]) == (released["schema"], released["vllm"])

@@ -22,7 +22,7 @@ def _check(name: str, states: Stored, rank: int) -> Stored:
 def of_safetensors(tensors: dict[str, Stored]) -> Parts:
     """vLLM's and speculators', whose fp8 files have a scale for each token."""
     if "hidden_states" not in tensors:
-        missing = "hidden_states" + " or token_ids" * ("token_ids" not in tensors)
+        missing = "hidden_states" + (" or token_ids" if "token_ids" not in tensors else "")
         raise DamagedError("missing-key", f"it has no {missing}")
     states = _check("hidden_states", tensors["hidden_states"], 3)
     if scales := tensors.get("hidden_states_scales"):

@@ -5,14 +5,20 @@ from typing import Any
 from ...errors import InputError
 
 MOST_IDS = 24
+_IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
     speculation = given.get("speculative_config") or {}
     if (method := speculation.get("method", "extract_hidden_states")) != "extract_hidden_states":
         raise InputError(f"The speculative method is {method}; check tests extract_hidden_states.")
-    config = speculation.get("draft_model_config", {}).get("hf_config", {})
-    if not (ids := config.get("eagle_aux_hidden_state_layer_ids")):
+    config = (speculation.get("draft_model_config") or {}).get("hf_config") or {}
+    if not (ids := config.get(_IDS_KEY)):
+        if speculation:
+            raise InputError(
+                f"--speculative-config has no draft_model_config.hf_config.{_IDS_KEY}, "
+                f"without which vLLM does not start."
+            )
         return None
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
         raise InputError(f"The layer ids are {ids!r:.200}, but must be a list of whole numbers.")

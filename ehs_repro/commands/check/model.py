@@ -50,9 +50,10 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
         ) from error
 
 
-def find_model(given: dict[str, Any]) -> UserModel:
+def find_model(given: dict[str, Any]) -> UserModel | None:
+    """None if the arguments name no model."""
     if not (name := given.get("hf_config_path") or given.get("model")):
-        raise NoConfigError("no model was named")
+        return None
     try:
         path = config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
     except InputError as error:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...cases import Case
+from ...identity import Signature, root_findings
 from ...results import Finding, Result
-from ..hunt.bugs import root_findings, same_kind
 from ..hunt.shrink import with_settings
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
@@ -33,19 +33,23 @@ class SideEffects:
 
     def __init__(self, probes: list[Case], run: Callable[[Case], Result]) -> None:
         self._probes, self._run = probes, run
-        self._kinds = functools.cache(self._kinds_with)
+        self._result = functools.cache(self._result_with)
 
-    def _kinds_with(self, probe: int, settings: tuple[tuple[str, Any], ...]) -> set[object]:
-        result = self._run(with_settings(self._probes[probe], dict(settings)))
-        kinds: set[object] = {(each.kind, each.cause) for each in root_findings(result)}
-        return kinds | {result.verdict} - {"pass", "fail"}
+    def _result_with(self, probe: int, settings: tuple[tuple[str, Any], ...]) -> Result:
+        return self._run(with_settings(self._probes[probe], dict(settings)))
+
+    def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
+        changed = self._result(probe, tuple(settings.items()))
+        if changed.cause is None:
+            return False
+        before = self._result(probe, ())
+        if changed.cause != "vllm":
+            return changed.cause != before.cause
+        failures = (Signature.of(finding, changed) for finding in root_findings(changed))
+        return not all(failure.found_in(before) for failure in failures)
 
     def has(self, settings: dict[str, Any]) -> bool:
-        return any(
-            (kinds := self._kinds(probe, tuple(settings.items())))
-            and kinds - self._kinds(probe, ())
-            for probe in range(len(self._probes))
-        )
+        return any(self._harms(probe, settings) for probe in range(len(self._probes)))
 
 
 def find_remedy(
@@ -59,7 +63,9 @@ def find_remedy(
 
     def is_cured(result: Result) -> bool:
         only_races = {each.kind for each in result.findings} == {"stream-race"}
-        return result.verdict == "pass" or bool(race and only_races and not same_kind(race, result))
+        if race and only_races:
+            return not Signature.of(race, failure).found_in(result)
+        return result.cause is None
 
     relevant = [
         flags

@@ -1,14 +1,17 @@
 """The runs that `check` makes once each: the user's architecture, and their deployment."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cases import Case, Request, SharedPrefix
 from ...errors import InputError
-from ...formats.search_results import Bug
+from ...formats.search_results import Failure, Tally
+from ...identity import root_findings
+from ...policy import Tried, judged
 from ...results import Result
-from ..hunt.bugs import root_findings, same_kind
+from ..expecting import accepting_a_refused_model, expected_of_model
+from ..hunt.search import after_replay
 from . import layers
 from .model import UserModel
 from .scale import Plan
@@ -20,7 +23,9 @@ _SHORT = [Request(prompt_len=5)]
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
     """`depth` is the model's once it is shrunk. Its own layers decide the size of its cache."""
     base = plan.cases[-1]
-    left_to_it = ("num_gpu_blocks_override", *["block_size"] * (not has_block_size))
+    left_to_it = ["num_gpu_blocks_override"]
+    if not has_block_size:
+        left_to_it.append("block_size")
     longest = min(base.max_model_len - 4, 50)
     return Case(
         model=str(model.config),
@@ -49,36 +54,42 @@ def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
     return base.changed(via="server", engine=base.engine | parallelism, requests=requests)
 
 
+def as_the_users_server(result: Result, release: str) -> Tried:
+    """The result with what is expected of a server. Raises if that would not start."""
+    expected = accepting_a_refused_model(expected_of_model(release, result.model))
+    tried = Tried(result, replace(expected, has_to_start=True))
+    if judged(tried).cause == "bad-input":
+        raise InputError(f"These arguments cannot be checked: {result.reason}")
+    return tried
+
+
 @dataclass
 class Trials:
     run: RunCase
-    bugs: list[Bug] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    untested: str | None = None
-    """Why the user's model was not run."""
+    release: str
+    tally: Tally
+    """That of the search, to which they add."""
 
-    def _keep(self, case: Case, result: Result, is_news: Callable[[Bug], bool]) -> None:
-        again = None
+    def try_case(self, case: Case) -> Result:
+        """Its result, with its verdict. What the search has shown already is not kept again."""
+        tried = as_the_users_server(self.run(case), self.release)
+        result = judged(tried)
+        if result.cause not in (None, "vllm"):
+            self.tally.others.append(tried)
+        replayed = None
         for finding in root_findings(result):
-            if is_news(bug := Bug(case, finding, result, False, 0)) and not any(
-                known.finding.kind == finding.kind for known in self.bugs
-            ):
-                again = again or self.run(case)
-                self.bugs.append(replace(bug, confirmed=bool(same_kind(finding, again))))
+            failure = Failure(case, finding, result, False, self.tally.seconds)
+            if not any(old.signature.explains(failure.signature) for old in self.tally.failures):
+                replayed = replayed or self.run(case)
+                self.tally.failures.append(after_replay(failure, case, replayed))
+        return result
 
-    def try_architecture(self, case: Case, is_news: Callable[[Bug], bool]) -> None:
-        """One short prompt first, which is the smallest case for most of a model's own bugs."""
+    def try_architecture(self, case: Case) -> str | None:
+        """Why it has no verdict, if it has none.
+
+        One short prompt comes first, which is the smallest case for most of a model's own bugs.
+        """
         for each in (case.model_copy(update={"requests": _SHORT}), case):
-            result = self.run(each)
-            if result.verdict in ("skip", "error"):
-                self.untested = result.reason.removesuffix(".")
-                return
-            self._keep(each, result, is_news)
-
-    def try_deployment(self, case: Case, is_news: Callable[[Bug], bool]) -> None:
-        result = self.run(case)
-        if result.bad_input or result.verdict == "skip":
-            raise InputError(f"These arguments cannot be checked: {result.reason}")
-        if result.verdict == "error":
-            self.errors.append(f"{result.reason} (log: {result.log})")
-        self._keep(case, result, is_news)
+            if (result := self.try_case(each)).cause not in (None, "vllm"):
+                return result.reason
+        return None

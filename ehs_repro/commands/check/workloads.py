@@ -46,7 +46,8 @@ def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
     """Small cases that meet what a remedy's flags turn on. Without the user's model, a Llama."""
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
     if architecture is None:
-        ends = [0] * (0 in stamped.layers) + [2] + [4] * (stamped.num_layers in stamped.layers)
+        in_the_llama = {0: 0, stamped.num_layers: 4}
+        ends = sorted({in_the_llama.get(layer, 2) for layer in stamped.layers} | {2})
         engine = {key: value for key, value in stamped.engine.items() if key != "kv_cache_dtype"}
         architecture = Case(model="llama", layers=ends, engine=engine, requests=decoding)
     return [

@@ -33,14 +33,17 @@ def rounds(
     for number in itertools.count():
         random = Random(f"{seed}/{number}")
         variety = CYCLE[0 if fixed else number % len(CYCLE)]
-        case = fixed[number % len(fixed)] if fixed else variety.change(random, draw_engine(random))
+        engine = fixed[number % len(fixed)] if fixed else draw_engine(random)
+        case, options = variety.draw(random, engine)
         shape = _Shape.of(case)
         workloads = [
-            with_options(random, case, shape.draw_workload(random))
+            with_options(random, case, options, shape.draw_workload(random))
             for _ in range(variety.workloads)
         ]
         if coverage and number >= _ROUNDS_BEFORE_LEANING:
-            others = [with_options(random, case, shape.draw_workload(random)) for _ in workloads]
+            others = [
+                with_options(random, case, options, shape.draw_workload(random)) for _ in workloads
+            ]
             novelty = functools.partial(coverage.novelty, case)
             workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
         yield Round(case, workloads, seconds_to_start=variety.seconds_to_start)

@@ -10,18 +10,23 @@ from dataclasses import dataclass, field, replace
 from ...cases import Case
 from ...errors import InputError
 from ...formats.protocol import Job
-from ...formats.search_results import Bug, Tally
+from ...formats.search_results import Failure, Tally
+from ...identity import Signature, root_findings
+from ...policy import Tried, judged
 from ...results import Finding, Result
 from ...runner.jobs import run_job
 from ...runner.warm_engine import WarmEngine
 from ...runner.workers import Workers
-from ...trials.control import run_with_control
-from .bugs import Signature, root_findings, same_kind, signature_of
+from ...trials.naming import named
+from ...trials.single import try_case
+from ..expecting import accepting_a_refused_model, expected_of_model
 from .generate import Round
 from .shrink import Requests, joined, shrink_engine, shrink_requests
 
 _SHRINK_SECONDS = 20
 _SMALL_ENOUGH = 3
+_MOST_REFUSALS, _MOST_ERRORS = 100, 3
+"""With no engine built by then, a hunt gives up."""
 
 
 def _is_valid(case: Case, requests: Requests) -> bool:
@@ -42,12 +47,14 @@ class Hunt:
     shrinks_engine: bool = True
     on_progress: Callable[[Tally], None] = lambda tally: None
     on_result: Callable[[Case, Result], None] = lambda case, result: None
-    on_bug: Callable[[Bug], None] = lambda bug: None
+    on_failure: Callable[[Failure], None] = lambda failure: None
     tally: Tally = field(default_factory=Tally)
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._following: list[Signature] = []
+        self._cured: list[Signature] = []
+        """Those that a fix has shown to be of a recorded bug."""
         self._started: float | None = None
         self._dealt = 0
 
@@ -70,7 +77,8 @@ class Hunt:
         with self._lock:
             left = None if self.most_workloads is None else self.most_workloads - self._dealt
             hopeless = not self.tally.engines and (
-                self.tally.refusals.total() > 100 or self.tally.errors.total() > 3
+                len(self.tally.others) > _MOST_REFUSALS
+                or self.tally.reasons("error").total() > _MOST_ERRORS
             )
             seconds_left = max(self.seconds - self._elapsed(), 0)
             drawn = next(each for each in self.rounds if each.seconds_to_start <= seconds_left)
@@ -94,18 +102,18 @@ class Hunt:
 
     def _play(self, drawn: Round, warm: WarmEngine) -> bool:
         """Whether the harness itself had no trouble."""
-        if warm.built.verdict != "pass":
-            return self._not_built(drawn, warm.built)
+        if warm.built.cause:
+            return self._not_built(drawn, named(self.workers, warm.built))
         with self._lock:
             self.tally.engines += 1
         history: list[tuple[Requests, int]] = []
         for workload in drawn.workloads:
-            result = warm.run(workload, fresh=not history)
+            result = named(self.workers, warm.run(workload, fresh=not history))
             history.append((workload, result.steps))
             self._count(drawn.case, result)
-            if result.verdict == "error":
+            if result.cause not in (None, "vllm"):
                 return False
-            if result.verdict == "fail":
+            if result.cause == "vllm":
                 for finding in root_findings(result):
                     self._follow_up(drawn.case, history, finding, result, warm)
                 history = []  # What it damaged would be found again, and blamed on another.
@@ -115,41 +123,50 @@ class Hunt:
                 break
         return True
 
+    def _tried(self, case: Case, result: Result) -> Tried:
+        expected = expected_of_model(self.workers.target.version, case.model)
+        expected = replace(expected, is_generated=True, is_optional=case.has_architecture)
+        return Tried(result, accepting_a_refused_model(expected))
+
     def _not_built(self, drawn: Round, result: Result) -> bool:
-        is_unknown = drawn.case.has_architecture and result.verdict == "error"
-        if result.bad_input and not (result.refused_keys or is_unknown):
+        tried = self._tried(drawn.case, result)
+        cause = judged(tried).cause
+        if cause == "bad-input":
             raise InputError(result.reason)
         with self._lock:
             self._dealt -= len(drawn.workloads)
-            if result.verdict == "skip" or result.refused_keys or is_unknown:
-                self.tally.refusals[result.reason] += 1
+            if cause == "not-applicable":
+                self.tally.others.append(tried)
                 return True
             self._dealt += 1
         self._count(drawn.case, result)
         for finding in result.findings:
             self._follow_up(drawn.case, [(drawn.case.requests, 0)], finding, result, None)
-        return result.verdict != "error"
+        return cause == "vllm"
 
     def _count(self, case: Case, result: Result) -> None:
         with self._lock:
             self.on_result(case, result)
             self.tally.workloads += 1
-            self.tally.failures += result.verdict == "fail"
-            self.tally.edges.update(result.edges)
-            if result.verdict == "error":
-                self.tally.errors[f"{result.reason} (log: {result.log})"] += 1
+            self.tally.conditions.update(result.edges)
+            if result.cause is None:
+                self.tally.passed += 1
+            elif result.cause == "vllm":
+                self.tally.failed += 1
+            else:
+                self.tally.others.append(self._tried(case, result))
             self.tally.seconds = self._elapsed()
             self.on_progress(self.tally)
 
     def _is_news(self, signature: Signature, requests: int) -> bool:
-        """A known bug is worth another look only if this may give a better case for it."""
-        if any(followed.explains(signature) for followed in self._following):
+        """A known failure is worth another look only if this may give a better case for it."""
+        if any(followed.explains(signature) for followed in self._following + self._cured):
             return False
         return all(
-            requests < len(bug.case.requests)
-            and (len(bug.case.requests) > _SMALL_ENOUGH or not bug.confirmed)
-            for bug in self.tally.bugs
-            if signature_of(bug).explains(signature)
+            requests < len(known.case.requests)
+            and (len(known.case.requests) > _SMALL_ENOUGH or not known.confirmed)
+            for known in self.tally.failures
+            if known.signature.explains(signature)
         )
 
     def _follow_up(
@@ -160,44 +177,40 @@ class Hunt:
         result: Result,
         warm: WarmEngine | None,
     ) -> None:
-        signature, found_after = Signature.of(finding, result), self._elapsed()
         case = case.model_copy(update={"requests": joined(history)})
+        failure = Failure(case, finding, result, False, self._elapsed())
+        signature = failure.signature
         with self._lock:
             if not self._is_news(signature, len(case.requests)):
                 return
             self._following.append(signature)
-        bug = Bug(case, finding, result, False, found_after)
-        is_ours = False
         try:
-            if warm:
-                case = self._shrink(case, history[-1][0], finding, warm)
-            job = self.make_job("confirm", case)
-            replayed = run_with_control(self.workers, job, self.timeout).result
-            if again := same_kind(finding, replayed):
-                bug = Bug(case, again, replayed, True, found_after)
-            is_ours = case.has_architecture and replayed.verdict == "error"
+            smaller = self._shrink(case, history[-1][0], signature, warm) if warm else case
+            replayed = try_case(
+                self.workers, self.make_job("confirm", smaller), self.timeout
+            ).result
+            failure = after_replay(failure, smaller, replayed)
         finally:  # Even when interrupted, a finding is never dropped.
             with self._lock:
                 self._following.remove(signature)
-                if is_ours:
-                    self.tally.refusals[replayed.reason] += 1
-                else:
-                    self._record(bug)
+                if failure.finding.cured_by:
+                    self._cured.append(replace(failure.signature, bug=None))
+                self._record(failure)
 
-    def _shrink(self, case: Case, last: Requests, finding: Finding, warm: WarmEngine) -> Case:
+    def _shrink(self, case: Case, last: Requests, signature: Signature, warm: WarmEngine) -> Case:
         deadline = time.monotonic() + _SHRINK_SECONDS
 
+        def shows_it(result: Result) -> bool:
+            return signature.found_in(named(self.workers, result)) is not None
+
         def fails(requests: Requests) -> bool:
-            return (
-                _is_valid(case, requests)
-                and same_kind(finding, warm.run(requests, fresh=True)) is not None
-            )
+            return _is_valid(case, requests) and shows_it(warm.run(requests, fresh=True))
 
         def engine_fails(simpler: Case) -> bool:
             if time.monotonic() > deadline:
                 return False
             job = self.make_job("shrink", simpler)
-            return same_kind(finding, run_job(self.workers, job, self.timeout).result) is not None
+            return shows_it(run_job(self.workers, job, self.timeout).result)
 
         # Alone if that is enough, or else after what the engine had served before it.
         starts = [last] if last == case.requests else [last, case.requests]
@@ -208,16 +221,30 @@ class Hunt:
         case = case.model_copy(update={"requests": requests})
         return shrink_engine(case, engine_fails) if self.shrinks_engine else case
 
-    def _record(self, bug: Bug) -> None:
-        bugs = self.tally.bugs
-        twins = [known for known in bugs if signature_of(known).explains(signature_of(bug))]
-        rank = (not bug.confirmed, len(bug.case.requests))
-        if any((not twin.confirmed, len(twin.case.requests)) <= rank for twin in twins):
+    def _record(self, failure: Failure) -> None:
+        """Keeps it, in place of those that it is a better case for."""
+        failures = self.tally.failures
+        twins = [known for known in failures if known.signature.explains(failure.signature)]
+        if any(_rank(twin) <= _rank(failure) for twin in twins):
             return
-        if bug.confirmed:
-            twins += [known for known in bugs if signature_of(bug).explains(signature_of(known))]
-        first = min(known.found_after for known in (bug, *twins))
-        bugs[:] = [known for known in bugs if known not in twins]
-        bugs.append(replace(bug, found_after=first))
+        if failure.confirmed:
+            twins += [known for known in failures if failure.signature.explains(known.signature)]
+        first = min(known.found_after for known in (failure, *twins))
+        failures[:] = [known for known in failures if known not in twins]
+        failures.append(replace(failure, found_after=first))
         if not twins:
-            self.on_bug(bug)
+            self.on_failure(failure)
+
+
+def _rank(failure: Failure) -> tuple[bool, bool, int]:
+    """The lower, the better it shows its bug."""
+    return not failure.confirmed, bool(failure.finding.cured_by), len(failure.case.requests)
+
+
+def after_replay(failure: Failure, case: Case, replayed: Result) -> Failure:
+    """The failure, confirmed if a fresh run of the case has shown it again."""
+    if again := failure.signature.found_in(replayed):
+        return Failure(case, again, replayed, True, failure.found_after)
+    if replayed.cause in (None, "vllm"):
+        return failure
+    return replace(failure, unjudged_replay=replayed)

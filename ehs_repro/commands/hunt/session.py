@@ -1,32 +1,41 @@
-"""What `hunt` and `check` share: run a search with progress shown, and report its bugs."""
+"""What `hunt` and `check` share: run a search with progress shown, and report its failures."""
 
 import functools
 import itertools
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+from rich.console import Console
 
 from ...catalog.loading import shipped_cases
 from ...errors import Exit, InputError
-from ...formats.search_results import Bug, Reported, Tally
-from ...reports.console import err, progress
+from ...formats.search_results import Failure, Reported, Tally
+from ...policy import Expected, Tried, decide, outcome
+from ...reports import documents
+from ...reports import hunt as report
+from ...reports.console import console_beside, err, progress, write_report
 from ...reports.terminal import say
+from ...results import Result
 from ...runner.workers import Workers
 from ...system.files import check_writable
-from ..session import Session
-from .bugs import matching_case, signature_of
+from ..options import SearchOptions
+from ..session import Session, later_than_tested
 from .generate import Round
+from .matching import matching_case
 from .search import Hunt
 
 _PLAIN_LINE_SECONDS = 30
 
 
-def check_out_folder(folder: Path) -> None:
-    check_writable(folder / "finding.toml")
+def console_for(options: SearchOptions) -> Console:
+    """Where people read, once it is known that everything can be written."""
+    console = console_beside(options.json, options.junit, options.markdown)
+    check_writable(options.out / "finding.toml")
+    return console
 
 
 def search(
@@ -40,7 +49,8 @@ def search(
             nonlocal shown
             if time.monotonic() - shown > (0.2 if err.is_terminal else _PLAIN_LINE_SECONDS):
                 shown = time.monotonic()
-                show(f"{tally.seconds:.0f} s, {tally.workloads} workloads, {len(tally.bugs)} found")
+                found = len(tally.failures)
+                show(f"{tally.seconds:.0f} s, {tally.workloads} workloads, {found} found")
 
         hunt = Hunt(
             workers,
@@ -49,7 +59,7 @@ def search(
             seconds,
             session.options.timeout,
             on_progress=on_progress,
-            on_bug=lambda bug: say(err, f"Found: {bug.finding.message}"),
+            on_failure=lambda failure: say(err, f"Found: {failure.finding.message}"),
             **options,
         )
         try:
@@ -57,19 +67,23 @@ def search(
         except KeyboardInterrupt:
             return hunt.tally, True
     if not hunt.tally.workloads:
-        raise InputError(f"No workload could run: {next(iter(hunt.tally.refusals), 'no engine')}")
+        why = next(iter(hunt.tally.reasons("skip")), "no engine")
+        raise InputError(f"No workload could run: {why}")
     return hunt.tally, False
 
 
-def save_case(bug: Bug, folder: Path) -> Path:
-    """Under a name that no file has yet."""
-    fields = bug.case.model_dump(exclude_defaults=True)
-    if bug.case.model != "stamped":  # Its default is another.
-        fields["layers"] = bug.case.layers
-    if bug.finding.kind == "stream-race":
+def save_case(failure: Failure, folder: Path) -> Path:
+    """Writes its case, under a name that no file has yet."""
+    case, finding = failure.case, failure.finding
+    summary = finding.message if failure.confirmed else f"Unconfirmed: {finding.message}"
+    fields = {"summary": summary} | case.model_dump(exclude_defaults=True)
+    if case.model != "stamped":  # Its default is another.
+        fields["layers"] = case.layers
+    if finding.kind == "stream-race":
         fields["races"] = True
-    fields = {"summary": "Unconfirmed: " * (not bug.confirmed) + bug.finding.message, **fields}
-    stem = "-".join([bug.finding.cause or bug.finding.kind, *sorted(signature_of(bug).triggers)])
+    stem = finding.bug or "-".join(
+        [finding.cause or finding.kind, *sorted(failure.signature.triggers)]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"{stem}-{number}.toml" for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())
@@ -78,25 +92,57 @@ def save_case(bug: Bug, folder: Path) -> Path:
     return path
 
 
-def replay_command(path: Path, options: list[str]) -> str:
-    return shlex.join(["ehs-repro", "case", str(path), *options])
-
-
-def save_findings(
-    tally: Tally, folder: Path, replay_options: list[str], release: str
-) -> list[Reported]:
+def save_findings(tally: Tally, folder: Path, replay_options: list[str]) -> list[Reported]:
     shipped = shipped_cases()
     reported = []
-    for bug in sorted(tally.bugs, key=lambda bug: bug.found_after):
-        path = save_case(bug, folder)
-        replay = replay_command(path, replay_options)
-        reported.append(Reported(bug, path, replay, *matching_case(bug, shipped, release)))
+    for failure in sorted(tally.failures, key=lambda each: each.found_after):
+        path = save_case(failure, folder)
+        replay = shlex.join(["ehs-repro", "case", str(path), *replay_options])
+        reported.append(Reported(failure, path, replay, matching_case(failure, shipped)))
     return reported
 
 
-def status_of(tally: Tally, interrupted: bool) -> Exit:
-    if interrupted:
-        return Exit.INTERRUPTED
-    if tally.bugs:
-        return Exit.FAILED
-    return Exit.NO_VERDICT if tally.errors else Exit.PASSED
+def as_tried(reported: Reported, release: str, ignored: Collection[str] = ()) -> Tried:
+    """One finding as a result of its own. With a replay that had no verdict, it has none either."""
+    failure = reported.failure
+    finding = failure.finding
+    changes = {"case": finding.bug or reported.path.stem, "findings": [finding]}
+    if replay := failure.unjudged_replay:
+        cause = "harness" if replay.cause == "not-applicable" else replay.cause
+        changes |= outcome(cause, f"Unconfirmed: {finding.message} {replay.reason}")
+    else:
+        changes["reason"] = finding.message
+    return Tried(failure.result.model_copy(update=changes), Expected(release, ignored=ignored))
+
+
+def _every_result(
+    tally: Tally, reported: list[Reported], release: str, ignored: Collection[str]
+) -> Iterator[Tried]:
+    if tally.passed:
+        passed = outcome(None, f"{tally.passed} of {tally.workloads} workloads passed.")
+        yield Tried(Result(case="workloads", seconds=tally.seconds, **passed), Expected(release))
+    for each in reported:
+        yield as_tried(each, release, ignored)
+    by_reason = {each.result.reason: each for each in tally.others}
+    for number, (result, expected) in enumerate(by_reason.values(), 1):
+        yield Tried(result.model_copy(update={"case": f"{result.case}-{number}"}), expected)
+
+
+def finish(
+    console: Console,
+    options: SearchOptions,
+    release: str,
+    tally: Tally,
+    reported: list[Reported],
+    interrupted: bool,
+    ignored: Collection[str] = (),
+    **more: object,
+) -> Exit:
+    """Writes the reports, and gives the exit status. `more` goes into the JSON."""
+    results, status = decide(_every_result(tally, reported, release, ignored), interrupted)
+    if later := later_than_tested(release):
+        say(console, later, "yellow")
+    write_report(options.json, report.as_json(release, options.seed, tally, reported, **more))
+    write_report(options.junit, documents.as_junit(release, results))
+    write_report(options.markdown, documents.as_markdown(release, results, later))
+    return status

@@ -21,9 +21,11 @@ _RANKS: tuple[dict[str, Any], ...] = (
     {"data_parallel_size": 2},
     {"distributed_executor_backend": "mp"},
 )
-# An engine is built for the options that its own first request has.
-_WITH_OPTIONS = [Request(prompt_len=1, stop=True, own_path=True)]
-_WITH_EMBEDDINGS = [Request(prompt_len=1, stop=True, own_path=True, prompt_embeds=True)]
+Option = dict[str, Any]
+_STOP: Option = {"stop": True, "max_tokens": 6}
+_OF_REQUESTS: tuple[Option, ...] = ({"n": 2}, _STOP, {"own_path": True})
+_EMBEDDINGS: Option = {"prompt_embeds": True}
+_OF_THE_SERVER: tuple[Option, ...] = ({"stream": True}, {"chat": True})
 
 
 def _changed(case: Case, engine: dict[str, Any] | None = None, **fields: Any) -> Case:
@@ -52,16 +54,22 @@ class Variety(NamedTuple):
     workloads: int
     seconds_to_start: float = 0
     """It is not begun with less time left."""
+    options: tuple[tuple[Option, ...], ...] = ((),)
+    """The sets of request options, for one of which an engine is built."""
+
+    def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
+        options = random.choice(self.options) if self.options[1:] else self.options[0]
+        case = self.change(random, case)
+        # A tokenizer, embeddings and a client's own path are switched on by a case's requests.
+        needing = [Request(prompt_len=1, **option) for option in options]
+        return (case.changed(requests=needing) if needing else case), options
 
 
 _PLAIN = Variety(lambda random, case: case, 48)
 _FP8 = Variety(lambda random, case: _changed(case, {"kv_cache_dtype": "fp8"}), 16)
-_OPTIONS = Variety(
-    lambda random, case: _changed(case, requests=random.choice((_WITH_OPTIONS, _WITH_EMBEDDINGS))),
-    32,
-)
+_OPTIONS = _PLAIN._replace(workloads=32, options=(_OF_REQUESTS, (*_OF_REQUESTS, _EMBEDDINGS)))
 _HYBRID = Variety(lambda random, case: _with_its_own_cache(case, model="hybrid"), 10, 10)
-_SERVER = Variety(lambda random, case: _changed(case, via="server", requests=_WITH_OPTIONS), 12, 20)
+_SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_OF_REQUESTS,))
 # In this order, over and over. Most of the time goes to the cheap ones.
 CYCLE = (
     *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN, Variety(_architecture, 5, 30)),
@@ -69,16 +77,18 @@ CYCLE = (
 )
 
 
-def with_options(random: Random, case: Case, requests: list[Request]) -> list[Request]:
-    """Gives one request an option that this engine was built for."""
-    built_for = case.requests[0]
-    options: list[dict[str, Any]] = [{}] * 3
-    options += [{"n": 2}, {"stop": True, "max_tokens": 6}, {"own_path": True}] * built_for.stop
-    options += [{"prompt_embeds": True}] * built_for.prompt_embeds
-    options += [{"stream": True}, {"chat": True}] * case.uses_server
-    options += [{"rank": rank} for rank in range(case.size_of("data")) if case.size_of("data") > 1]
-    if len(options) == 3:
+def with_options(
+    random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
+) -> list[Request]:
+    """The requests, one of which may get an option that this engine can take."""
+    options = [*built_for]
+    if case.uses_server:
+        options += _OF_THE_SERVER
+    if case.size_of("data") > 1:
+        options += [{"rank": rank} for rank in range(case.size_of("data"))]
+    if not options:
         return requests
+    options = [{}, {}, {}, *options]
     at, chosen = random.randrange(len(requests)), random.choice(options)
     requests = [*requests]
     requests[at] = requests[at].model_copy(update=chosen)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..cuda.launches import as_kernel, launch_on_views
 from .registry import kernel
 
 
@@ -24,3 +25,21 @@ def _rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, epsilon: float) -> 
 @kernel("_C::fused_add_rms_norm")
 def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
     x.copy_(normalised(residual.add_(x), weight, epsilon))
+
+
+def _gemma_rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    launch_on_views(_rms_norm, out := torch.empty_like(x), x, weight.float() + 1, eps)
+    return out
+
+
+def _gemma_fused_add_rmsnorm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
+) -> None:
+    launch_on_views(_fused_add_rms_norm, x, residual, weight.float() + 1, eps)
+
+
+OF_FLASHINFER = {
+    "gemma_rmsnorm": as_kernel(_gemma_rmsnorm),
+    "gemma_fused_add_rmsnorm": as_kernel(_gemma_fused_add_rmsnorm),
+}
+"""Gemma's form, whose weight is stored less one."""

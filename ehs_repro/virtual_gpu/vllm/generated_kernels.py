@@ -1,4 +1,4 @@
-"""Kernels that DeepGEMM, TileLang and the CuTe DSL would generate, and that vLLM cannot do without.
+"""Kernels that vLLM cannot do without, of DeepGEMM, FlashInfer, TileLang and the CuTe DSL.
 
 Where vLLM has a torch or Triton twin for other cards, that twin takes the kernel's place.
 """
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import deep_gemm
+from ..errors import NoStandInError
+from ..kernels import deep_gemm, norms
 from ..kernels.norms import normalised
 from ..replacing import IfPresent, replace, returning, when_imported
 from ..stand_ins import provide_module
@@ -57,6 +58,9 @@ def _mix_streams(module: ModuleType) -> None:
 
 def _compress_with_triton(compressor: ModuleType) -> None:
     def compress(store_full_kv: bool, store_full_fp8: bool, **named: Any) -> None:
+        if store_full_kv:
+            raise NoStandInError.naming("DeepSeek V4's compressor, into a cache of whole keys,")
+        named.pop("fp8_scale", None)  # It is for such a cache.
         compressor.compress_norm_rope_store_triton(**named)
 
     provide_module(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
@@ -68,6 +72,7 @@ def _query_with_triton(kernels: ModuleType) -> None:
 
 def install() -> None:
     provide_module("deep_gemm", **deep_gemm.FUNCTIONS)
+    provide_module("flashinfer.norm", **norms.OF_FLASHINFER)  # Imported with no other way out.
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # As on a machine with no CUDA compiler.
     when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(_mix_streams)
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)

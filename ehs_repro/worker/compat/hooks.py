@@ -1,11 +1,13 @@
 """Where observers attach. Each hook is set on a class, so it reaches every process that forks."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
+from ...results import Condition
 from ...virtual_gpu.replacing import around
 from . import releases, storage
 
@@ -53,6 +55,21 @@ def _is_recurrent(group: Any) -> bool:
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
 
 
+def _that_hold(conditions: dict[Condition, object]) -> list[Condition]:
+    return [condition for condition, holds in conditions.items() if holds]
+
+
+class Holding(NamedTuple):
+    """A request that holds blocks."""
+
+    name: str
+    blocks: list[list[int]]
+    computed: int
+    """Its tokens, with this step's."""
+    known: int
+    inputs: list[Condition]
+
+
 class Scheduler:
     """vLLM's scheduler, as an observer may see it."""
 
@@ -80,6 +97,13 @@ class Scheduler:
             draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
             enforce_eager=config.model_config.enforce_eager,
+            pid=os.getpid(),
+            conditions=_that_hold(
+                {
+                    "async-scheduling": config.scheduler_config.async_scheduling,
+                    "hybrid-cache": any(group.is_recurrent for group in groups),
+                }
+            ),
         )
 
     def after_each_schedule(self, observe: Callable[[dict[str, int], list[str]], None]) -> None:
@@ -95,13 +119,15 @@ class Scheduler:
             observe(tokens, sorted(preempted))
             return output
 
-    def holders(self, scheduled: dict[str, int]) -> Iterator[tuple[str, list[list[int]], int, int]]:
-        """Each one's id, blocks, computed tokens with this step's, and known tokens."""
+    def holders(self, scheduled: dict[str, int]) -> Iterator[Holding]:
         for id_, request in self._scheduler.requests.items():
             if (name := storage.sequence_name(id_)) in scheduled or request.num_computed_tokens:
                 blocks = self._scheduler.kv_cache_manager.get_block_ids(id_)
                 if any(blocks):
-                    yield name, list(blocks), request.num_computed_tokens, request.num_tokens
+                    has_embeds = request.prompt_embeds is not None
+                    inputs = _that_hold({"image": request.mm_features, "prompt-embeds": has_embeds})
+                    computed, known = request.num_computed_tokens, request.num_tokens
+                    yield Holding(name, list(blocks), computed, known, inputs)
 
     def free_blocks(self) -> int:
         return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
@@ -152,6 +178,22 @@ class Worker:
             table_columns=columns,
             cache_shape=shape,
             has_graphs=mode.name != "NONE",
+            pid=os.getpid(),
+            conditions=["runner-v2" if is_v2 else "runner-v1", *self._conditions()],
+        )
+
+    def _conditions(self) -> list[Condition]:
+        from vllm.distributed import get_pp_group, get_tp_group
+
+        dtypes = [getattr(layer, "kv_cache_dtype", "") for layer in self.layers.values()]
+        parallel = self._worker.vllm_config.parallel_config
+        return _that_hold(
+            {
+                "fp8-cache": any(str(dtype).startswith("fp8") for dtype in dtypes),
+                "tensor-ranks": get_tp_group().rank_in_group > 0,
+                "pipeline-stages": get_pp_group().rank_in_group > 0,
+                "sequence-parallel": parallel.use_sequence_parallel_moe,
+            }
         )
 
     def state_cache(self) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm import ModelRegistry
 
-from ...errors import InputError, did_you_mean
+from ...errors import UnknownArchitectureError, did_you_mean
 from ...virtual_gpu.errors import RenamedError
 
 
@@ -27,13 +27,13 @@ def model_class(architecture: str, part: str | None = None) -> Any:
 
 
 def require_known(model: str) -> None:
-    """A name that Transformers has may be one that only a later vLLM registers."""
+    """Refuses a misspelt name. One that only a later release knows merely has no config here."""
     import transformers
 
     known = ModelRegistry.get_supported_archs()
     if not (model.startswith("/") or model in known or hasattr(transformers, model)):
         hint = did_you_mean(model, known)
-        raise InputError(f"Neither vLLM nor Transformers has an architecture {model!r}.{hint}")
+        raise UnknownArchitectureError(model, hint)
 
 
 def extracting() -> dict[str, bool]:

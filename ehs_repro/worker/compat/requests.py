@@ -20,6 +20,7 @@ class Completion:
     tokens: list[int]
     """All of them so far."""
     logprobs: list[dict[int, float]]
+    stop_reason: object
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def _completion(given: Any) -> Completion:
         {token: entry.logprob for token, entry in likeliest.items()}
         for likeliest in given.logprobs or ()
     ]
-    return Completion(given.index, list(given.token_ids), logprobs)
+    return Completion(given.index, list(given.token_ids), logprobs, given.stop_reason)
 
 
 class SteppedEngine:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from typing import Any, NoReturn
 
-from ...errors import InputError
+from ...errors import InputError, did_you_mean
 from ...formats.protocol import ParsedArguments
 from . import releases
 
@@ -33,14 +33,31 @@ def _refuse(message: str) -> NoReturn:
     raise InputError(message)
 
 
-def parse(arguments: list[str]) -> ParsedArguments:
-    try:
-        from vllm import EngineArgs
+def _require_known_connector(transfer: Any) -> None:
+    """vLLM's parser takes any name, and its server then fails to start."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-        parser, serve = releases.serve_parser()
-        parser.error = serve.error = _refuse
-        defaults = vars(parser.parse_args(["serve"]))
+    if not (transfer and transfer.kv_connector) or transfer.kv_connector_module_path:
+        return
+    name, known = transfer.kv_connector, KVConnectorFactory._registry
+    if name not in known:
+        raise InputError(
+            f"it has no connector {name!r}.{did_you_mean(name, known)} One from elsewhere needs "
+            "kv_connector_module_path, or its plugin in --env VLLM_PLUGINS."
+        )
+
+
+def parse(arguments: list[str]) -> ParsedArguments:
+    from vllm import EngineArgs
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()  # They may add connectors.
+    parser, serve = releases.serve_parser()
+    parser.error = serve.error = _refuse
+    defaults = vars(parser.parse_args(["serve"]))
+    try:
         parsed = vars(parser.parse_args(["serve", *arguments]))
+        _require_known_connector(parsed.get("kv_transfer_config"))
     except SystemExit:
         return ParsedArguments(error="it printed its help, and parsed nothing")
     except Exception as error:

@@ -24,8 +24,8 @@ def command_line(arguments: dict[str, Any]) -> list[str]:
     for name, value in arguments.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            is_plain_switch = name == "disable_log_stats"
-            words += [f"--{flag}"] if value else [f"--no-{flag}"] * (not is_plain_switch)
+            if value or name != "disable_log_stats":  # That one has no negative form.
+                words.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list):
             words += [f"--{flag}", *map(str, value)]
         elif name != "model":
@@ -35,9 +35,8 @@ def command_line(arguments: dict[str, Any]) -> list[str]:
 
 class Server:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self.has_data_ranks = arguments.get("data_parallel_size", 1) > 1
-        with socket.create_server((HOST, 0)) as free:
-            self.port: int = free.getsockname()[1]
+        self._reservation = _reserve_a_port()
+        self.port: int = self._reservation.getsockname()[1]
         # More API servers would be spawned, and import vLLM again without the patches.
         own = {"host": HOST, "port": self.port, "served_model_name": MODEL_NAME}
         words = command_line(arguments | own | {"api_server_count": 1})
@@ -55,6 +54,15 @@ class Server:
     def _is_listening(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
+
+
+def _reserve_a_port() -> socket.socket:
+    """While it is held, no other case is given the port, and only vLLM can answer on it."""
+    reservation = socket.socket()
+    reservation.bind((HOST, 0))
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        reservation.setsockopt(socket.SOL_SOCKET, option, 1)
+    return reservation
 
 
 def _refuse(message: str) -> None:

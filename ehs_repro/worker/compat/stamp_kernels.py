@@ -24,7 +24,7 @@ def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]
 
 
 _PARTS: dict[str, Callable[..., Tensor]] = {
-    "final": lambda tokens, positions, _: stamps.final_rows(tokens, positions),
+    "final": lambda tokens, positions, *_: stamps.final_rows(tokens, positions),
     "features": lambda tokens, positions, _: stamps.features(tokens, positions)[:, None],
     "saved": _saved,
     "logits": lambda rows, settings: stamps.logits(rows, bool(settings[0])),
@@ -56,8 +56,10 @@ def _computed(
     return out
 
 
-def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
-    return _computed("final", [tokens.shape[0], stamps.HIDDEN_SIZE], [tokens, positions])
+def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
+    """`embeddings` is unused, but keeps in the graph the lookup that refuses a bad token id."""
+    shape = [tokens.shape[0], stamps.HIDDEN_SIZE]
+    return _computed("final", shape, [tokens, positions, embeddings])
 
 
 def features(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:

@@ -54,7 +54,7 @@ def sequence_name(engine_id: str) -> str:
     if not (found := _ENGINE_ID.match(engine_id)):
         return engine_id
     serial = int(found["serial"]) + int(found["place"] or 0)
-    return f"r{serial}" + f"c{found['completion']}" * bool(int(found["completion"] or 0))
+    return f"r{serial}" + (f"c{found['completion']}" if int(found["completion"] or 0) else "")
 
 
 def lock_of(path: Path) -> Path | None:

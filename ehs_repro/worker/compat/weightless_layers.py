@@ -39,7 +39,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return stamp_kernels.final_rows(input_ids, input_ids)
+        return stamp_kernels.final_rows(input_ids, input_ids, self.embed_tokens(input_ids))
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Where a hybrid runs its recurrent layers. Gives the positions back."""
@@ -52,10 +52,12 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         intermediate_tensors: Any = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> Any:
-        if inputs_embeds is not None:
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_tokens(input_ids)
+        else:
             input_ids = stamps.token_and_position(inputs_embeds)[0]
         positions = self.mix(input_ids, positions)
-        final = stamp_kernels.final_rows(input_ids, positions)
+        final = stamp_kernels.final_rows(input_ids, positions, inputs_embeds)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
         if not asked:
@@ -106,5 +108,7 @@ class WeightlessEagle(WeightlessLlama):
         self.model.attention = _attention(vllm_config, config.num_hidden_layers)
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **unused: Any) -> Any:
-        rows = stamp_kernels.final_rows(input_ids, positions + 1)
+        rows = stamp_kernels.final_rows(
+            input_ids, positions + 1, self.model.embed_tokens(input_ids)
+        )
         return rows, rows

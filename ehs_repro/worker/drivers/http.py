@@ -20,10 +20,10 @@ from ..compat.requests import MOST_LOGPROBS, sampling_options
 from ..compat.server import HOST, MODEL_NAME, Server, ServerError
 from ..models.tokenizer import text_of
 from .client import Client
-from .tickets import Call
+from .tickets import Call, Ticket
 
+_STREAM = "text/event-stream"
 _POLL_SECONDS = 0.01
-_QUIET_SECONDS = 0.5
 _SECONDS_TO_SETTLE = 1
 
 
@@ -57,8 +57,17 @@ def _logprobs(choice: dict[str, Any]) -> list[dict[int, float]]:
     ]
 
 
+def _take(choice: dict[str, Any], call: Call) -> Ticket:
+    ticket = call.tickets[choice["index"]]
+    finished = choice.get("finish_reason") is not None
+    ticket.answer(choice.get("token_ids") or [], _logprobs(choice), finished)
+    if call.stop and choice.get("stop_reason") == call.stop:
+        ticket.reach("stop-string")
+    return ticket
+
+
 async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-    if response.content_type != "text/event-stream":
+    if response.content_type != _STREAM:
         yield await response.json()
         return
     async for line in response.content:
@@ -67,17 +76,10 @@ async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, 
 
 
 class _Conversation:
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        client: Client,
-        with_logprobs: bool,
-        has_data_ranks: bool,
-    ) -> None:
+    def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
         self._sent: dict[Call, asyncio.Task[None]] = {}
         self._steps = self._log_position = 0
-        self._has_data_ranks = has_data_ranks
 
     async def _send(self, call: Call) -> None:
         request = call.request
@@ -85,30 +87,24 @@ class _Conversation:
         path = "/v1/chat/completions" if request.chat else "/v1/completions"
         headers = {} if request.rank is None else {"X-data-parallel-rank": str(request.rank)}
         body = _body(call, self._with_logprobs)
+        answered: set[Ticket] = set()
         async with self._session.post(path, json=body, headers=headers) as response:
+            for ticket in call.tickets if response.content_type == _STREAM else ():
+                ticket.reach("streamed")
             async for reply in _replies(response):
                 if "choices" not in reply:
                     raise ServerError(f"the server answered {reply.get('error', reply)}")
-                for choice in reply["choices"]:
-                    finished = choice.get("finish_reason") is not None
-                    tokens = choice.get("token_ids") or []
-                    call.tickets[choice["index"]].answer(tokens, _logprobs(choice), finished)
+                answered.update(_take(choice, call) for choice in reply["choices"])
                 parts = (reply, *reply["choices"])
                 told += filter(None, (part.get("kv_transfer_params") for part in parts))
+        for ticket in answered if len({each.index for each in answered}) > 1 else ():
+            ticket.reach("several-prompts")
         self._client.receive(call, told)
 
     def _step(self) -> int:
         events, self._log_position = event_log.read_from(self._log_position)
         self._steps += sum(isinstance(e, Scheduled) and e.batch is not None for e in events)
         return self._steps
-
-    async def _let_idle_ranks_rest(self) -> None:
-        """Data ranks run on for a while after the last request."""
-        seen = -1
-        while all(task.done() for task in self._sent.values()) and seen != (
-            seen := event_log.size()
-        ):
-            await asyncio.sleep(_QUIET_SECONDS * (self._has_data_ranks and bool(self._sent)))
 
     async def hold(self, calls: list[Call]) -> None:
         moments = [(call.request.arrive_step, False, call) for call in calls]
@@ -118,7 +114,6 @@ class _Conversation:
         for step, is_abort, call in sorted(moments, key=lambda moment: moment[:2]):
             while self._step() < step and not all(task.done() for task in self._sent.values()):
                 await asyncio.sleep(_POLL_SECONDS)
-            await self._let_idle_ranks_rest()
             self._steps = max(self._step(), step)
             if not is_abort:
                 call.announce()
@@ -134,7 +129,7 @@ def play(server: Server, calls: list[Call], client: Client, with_logprobs: bool)
     async def converse() -> None:
         address, for_ever = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(address, timeout=for_ever) as session:
-            await _Conversation(session, client, with_logprobs, server.has_data_ranks).hold(calls)
+            await _Conversation(session, client, with_logprobs).hold(calls)
 
     try:
         asyncio.run(converse())

@@ -20,6 +20,8 @@ def _take(output: Output, call: Call, client: Client) -> None:
         ticket = call.tickets[completion.index]
         new = slice(ticket.generated, None)
         ticket.answer(completion.tokens[new], completion.logprobs[new], output.finished)
+        if call.stop and completion.stop_reason == call.stop:
+            ticket.reach("stop-string")
     if output.finished:
         client.receive(call, [output.transfer_params or {}])
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ...cases import Case, Request
-from ...formats.events import Aborted, Added, Answered
+from ...formats.events import Aborted, Added, Answered, Reached
+from ...results import Condition
 from ..event_log import emit
 from ..models.base import Model
 from ..models.tokenizer import word
@@ -30,6 +31,9 @@ class Ticket:
     def answer(self, tokens: list[int], logprobs: list[dict[int, float]], finished: bool) -> None:
         self.generated, self.finished = self.generated + len(tokens), finished
         emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
+
+    def reach(self, condition: Condition) -> None:
+        emit(Reached(condition=condition, request=self.name))
 
 
 @dataclass(eq=False)
@@ -85,7 +89,7 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
         call = calls[-1]
         call.inputs.append(model.as_input(prompt, request))
         call.tickets += [
-            Ticket(index, name + f"c{n}" * bool(n), prompt, n) for n in range(request.n)
+            Ticket(index, name + (f"c{n}" if n else ""), prompt, n) for n in range(request.n)
         ]
         call.most_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
         if request.stop:

@@ -30,13 +30,17 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
         run.report(record, "unfinished-file", f"when {moment}, its file {state}")
 
 
-def told_of_a_failure(record: RequestRecord, saved: Saved | None) -> str:
-    """What the client of a request that the storage did not take can know."""
-    if not record.finished:
-        return "When the storage fails, the engine stops, and its clients get an error."
-    if saved and saved.was_told:
-        return "When the storage fails, the reply still names a path. A reader finds no file there."
-    return "When the storage fails, the reply names no path."
+def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> None:
+    """The client of a request that the storage did not take has to be told."""
+    if saved and saved.unreadable:
+        run.report(record, "unfinished-file", "the failure has left a broken file behind")
+    elif not record.finished:
+        run.note("When the storage fails, the engine stops, and its clients get an error.")
+    elif saved and saved.was_told:
+        text = "its write failed, but its reply names the file, and has no error"
+        run.report(record, "missing-file", text, detail="named-in-reply")
+    else:
+        run.note("When the storage fails, the reply names no path.")
 
 
 def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dtype) -> bool:
@@ -52,7 +56,8 @@ def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dty
         of_a_kind = saved.is_outside and tensor.is_floating_point() == right.is_floating_point
         if tensor.dtype != right and not of_a_kind:
             names = (str(each).removeprefix("torch.") for each in (tensor.dtype, right))
-            run.report(record, "wrong-format", "its {} are {}, not {}".format(key, *names))
+            text = "its {} are {}, not {}".format(key, *names)
+            run.report(record, "wrong-format", text, detail="token-ids" if rank == 1 else None)
         if tensor.dim() != rank and not (saved.is_outside and rank == 1):
             text = f"its {key} have shape {list(tensor.shape)}, with {tensor.dim()} axes for {rank}"
             run.report(record, "wrong-shape", text)

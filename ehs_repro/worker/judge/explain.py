@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ...formats.events import Captured
-from ...results import Finding, Kind, describe_rows
+from ...results import Detail, Finding, Kind, counted, describe_rows
 from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN
 from .records import Damage, RequestRecord
@@ -22,6 +22,7 @@ class Content:
     text: str
     offset: int | None = None
     """Added to a row's index, it gives the position that the row really belongs at."""
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Explainer:
             if content.offset is not None:
                 positions = describe_rows([row + content.offset for row in run_of_rows])
                 text = text.format(positions=positions.replace("row", "position"))
-            yield finding_for(record, run_of_rows, content.kind, text)
+            finding = finding_for(record, run_of_rows, content.kind, text)
+            yield finding.model_copy(update={"detail": content.detail})
 
     def _content(
         self,
@@ -114,7 +116,7 @@ class Explainer:
     def _capture(self, column: int) -> str:
         if not (self._captured and len(self._captured.sources) == len(self._layers)):
             return ""
-        then = ", and it was then changed in place" * self._captured.changed[column]
+        then = ", and it was then changed in place" if self._captured.changed[column] else ""
         return f". vLLM captured it at {self._captured.sources[column]}{then}"
 
     def _likeliest(
@@ -174,7 +176,7 @@ class Explainer:
             )
         if not matching:
             text = "computed as {positions}, from tokens that no request has there"
-            return Content("wrong-values", text + part, offset)
+            return Content("wrong-values", text + part, offset, "stray-draft")
         origin = matching[0]
         if origin.record is None or origin.record.last_step < record.first_step:
             return Content("leftover", f"leftovers of {origin.label}, {{positions}}{part}", offset)
@@ -208,7 +210,7 @@ def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -
     first, slots = damages[0], [damage.slot for damage in damages]
     where = describe_rows(sorted(slots)).replace("row", "slot")
     it = "it" if len(rows) == 1 else "them"
-    count = f"{first.rows} padding row{'s' * (first.rows != 1)} (slot {first.padding_slot})"
+    count = f"{counted(first.rows, 'padding row')} (slot {first.padding_slot})"
     story = {
         "padding-write": f"Step {first.step} wrote {count} over {it} in {where}",
         "double-write": f"Step {first.step} stored {first.rows + 1} rows in {where}",

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import torch
 
 from ...cases import Case
-from ...results import Finding, RequestResult, describe_rows
+from ...results import Detail, Finding, RequestResult, describe_rows
 from ..compat.storage import KEYS
 from ..models.base import Model
 from ..models.tokens import stop_token
-from .delivery import check_format, check_protocol, told_of_a_failure
+from .delivery import check_failed_write, check_format, check_protocol
 from .explain import Explainer, Origin, unseen_damage
 from .records import Files, RequestRecord, Run, Saved
 
@@ -69,9 +69,7 @@ class Oracle:
             check_protocol(run, record, saved)
         if self._case.storage and not (saved and saved.tensors):
             result.max_abs_diff = 0.0
-            if saved and saved.unreadable:
-                run.report(record, "unfinished-file", "the failure has left a broken file behind")
-            run.note(told_of_a_failure(record, saved))
+            check_failed_write(run, record, saved)
             return result
         if saved and saved.unreadable:
             text = f"its saved states cannot be read ({saved.unreadable})"
@@ -107,7 +105,7 @@ class Oracle:
         result.max_abs_diff = float(max(differences, default=0)) if len(got) == len(right) else None
         if any(differences):
             at = next(index for index, difference in enumerate(differences) if difference)
-            repeat = ", a repeat of the one before" * (at > 0 and got[at] == got[at - 1])
+            repeat = ", a repeat of the one before" if at > 0 and got[at] == got[at - 1] else ""
             text = f"generated token {at} is {got[at]}{repeat}, but should be {right[at]}"
             self._run.report(record, "wrong-tokens", text)
         elif got != right:
@@ -167,7 +165,8 @@ class Oracle:
         if missing:
             text = f"{len(states)} rows were saved for {len(tokens)} tokens"
             text += f", so {describe_rows(missing)} {'are' if missing[1:] else 'is'} missing"
-            run.report(record, "missing-rows", text, missing)
+            detail = None if len(states) else "no-rows"
+            run.report(record, "missing-rows", text, rows=missing, detail=detail)
         if len(states):
             self._compare(record, tokens[: len(states)], states, expected[: len(states)], result)
         if missing:
@@ -191,15 +190,28 @@ class Oracle:
         result.last_row_sum = _finite(states[-1].double().sum())
         result.last_row_mean = _finite(states[-1].double().mean())
         if result.mismatch_rows:
-            run.findings += self._explainer.wrong_rows(record, tokens, states, wrong)
+            for finding in self._explainer.wrong_rows(record, tokens, states, wrong):
+                finding.detail = finding.detail or self._only_end(result.wrong_layers)
+                run.findings.append(finding)
         if model.tolerance:
             result.raw_abs_diff = _finite(errors.max())
             if model.is_relative:
                 result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
             run.note(f"The saved columns hold layers {result.column_layers}.")
+        if self._layers[0] == 0:
+            run.reach("embedding-id", record)
         if self._layers[-1] == model.num_layers:
+            run.reach("final-id", record)
             self._check_final_state(record, tokens, states[:, -1])
+
+    def _only_end(self, wrong_layers: list[int]) -> Detail | None:
+        """A real model captures ids 0 and N with code of their own."""
+        if not self._model.uses_transformers:
+            return None
+        if wrong_layers == [0]:
+            return "embedding-only"
+        return "final-only" if wrong_layers == [self._model.num_layers] else None
 
     def _check_final_state(
         self, record: RequestRecord, tokens: list[int], final: torch.Tensor

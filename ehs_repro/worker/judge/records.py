@@ -1,7 +1,7 @@
 """The judge's own notes while it goes through the events. Nothing outside it changes them."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -101,6 +101,8 @@ class Run:
     by_name: dict[str, RequestRecord] = field(default_factory=dict)
     step: int = 0
     conditions: set[Condition] = field(default_factory=set)
+    settings: set[Condition] = field(default_factory=set)
+    """The conditions of the engine, which every request meets."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     trace: list[str] = field(default_factory=list)
@@ -121,20 +123,20 @@ class Run:
         if record:
             record.conditions.add(condition)
 
-    def report(
-        self, record: RequestRecord, kind: Kind, text: str, rows: list[int] | None = None
-    ) -> None:
-        message = f"request {record.index}{' (aborted)' * record.aborted}: {text}."
+    def report(self, record: RequestRecord, kind: Kind, text: str, **more: Any) -> None:
+        who = f"request {record.index} (aborted)" if record.aborted else f"request {record.index}"
         self.findings.append(
-            Finding(kind=kind, message=message, request=record.index, rows=rows or [])
+            Finding(kind=kind, message=f"{who}: {text}.", request=record.index, **more)
         )
 
-    def report_once(self, kind: Kind, message: str, record: RequestRecord | None = None) -> None:
+    def report_once(
+        self, kind: Kind, message: str, record: RequestRecord | None = None, **more: Any
+    ) -> None:
         """A broken invariant usually stays broken; only its first sighting is news."""
         request = record.index if record else None
         if not any((f.kind, f.request) == (kind, request) for f in self.findings):
             self.findings.append(
-                Finding(kind=kind, message=message, request=request, step=self.step)
+                Finding(kind=kind, message=message, request=request, step=self.step, **more)
             )
 
     def note(self, text: str) -> None:

@@ -45,7 +45,7 @@ def _check_states(run: Run, seen: StatesSeen, holders: list[Holder], real_rows: 
                 f"{who}, position {position}: step {run.step} started from "
                 f"a recurrent state that has consumed {consumed - 1} tokens, not {position}."
             )
-            run.report_once("stale-state", message, record)
+            run.report_once("stale-state", message, record, rows=[position])
 
 
 def _owner(holders: list[Holder], token: int, position: int) -> RequestRecord | None:

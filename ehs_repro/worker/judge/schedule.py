@@ -8,6 +8,9 @@ class ScheduleJudge:
     def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
         self._run, self._scheduler, self._columns = run, scheduler, runner.table_columns
         self._holding: set[RequestRecord] = set()
+        self._computed_last: set[RequestRecord] = set()
+        self._finished_a_prompt = False
+        """Both of the last batch."""
 
     def follow(self, event: Scheduled) -> list[Holder]:
         run = self._run
@@ -23,12 +26,19 @@ class ScheduleJudge:
         joined = any(not holder.is_new for holder, _ in computing)
         for holder, span in computing:
             record = holder.record
+            if not holder.is_new and record not in self._computed_last:
+                run.reach("missed-step", record)
             record.last_step, record.computed = run.step, span.end
             record.first_step = run.step if record.first_step < 0 else record.first_step
             if holder.is_new:
                 self._note_admission(record, span, joined)
-            self._note_progress(holder)
+            self._note_progress(holder, span)
             self._check_table_width(holder)
+        if computing:
+            self._computed_last = {holder.record for holder, _ in computing}
+            self._finished_a_prompt = any(
+                h.start < len(h.record.prompt) <= h.end for h, _ in computing
+            )
         if computing and not event.free_blocks:
             run.reach("full-cache")
         sizes = [size for size in self._scheduler.graph_sizes if size > 4]
@@ -53,6 +63,12 @@ class ScheduleJudge:
 
     def _note_admission(self, record: RequestRecord, span: Span, joined: bool) -> None:
         reach, size = self._run.reach, self._scheduler.block_size
+        for condition in span.inputs:
+            reach(condition, record)
+        if record.spec.n > 1:
+            self._note_completions(record)
+        if self._finished_a_prompt:
+            reach("prefill-after-prefill", record)
         if span.start:
             reach("prefix-hit", record)
         elif any(span.last_groups):
@@ -70,7 +86,13 @@ class ScheduleJudge:
                 if self._scheduler.groups[index].is_recurrent and index in last:
                     reach("one-token-in-used-state", record)
 
-    def _note_progress(self, holder: Holder) -> None:
+    def _note_completions(self, record: RequestRecord) -> None:
+        own = [each for each in self._run.by_name.values() if each.index == record.index]
+        if sum(each.first_step >= 0 for each in own) > 1:
+            for each in own:
+                self._run.reach("several-completions", each)
+
+    def _note_progress(self, holder: Holder, span: Span) -> None:
         reach, record = self._run.reach, holder.record
         at_limit = holder.end >= self._scheduler.max_model_len - 1
         drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
@@ -78,11 +100,15 @@ class ScheduleJudge:
             reach("chunked-prefill", record)
         if at_limit:
             reach("length-limit", record)
-        if holder.start >= len(record.prompt) and drafts and not holder.is_new:
-            if rows <= drafts and at_limit:
-                reach("short-group", record)
-            if rows == 1:
-                reach("draftless-step", record)
+        if holder.start < len(record.prompt) or holder.is_new:
+            return
+        reach("decode-step", record)
+        if span.blocks is None:
+            reach("decode-without-new-block", record)
+        if rows <= drafts and at_limit:
+            reach("short-group", record)
+        if drafts and rows == 1:
+            reach("draftless-step", record)
 
     def _check_table_width(self, holder: Holder) -> None:
         record, groups = holder.record, self._scheduler.groups

@@ -2,26 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from ...cases import Case
 from ...formats import events as seen
-from ...results import Condition, Finding
+from ...results import Finding
 from .cache import CacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .schedule import ScheduleJudge
 
 _OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen)
-
-
-_SPOKEN_CONDITIONS: dict[str, Condition] = {
-    "n": "several-completions",
-    "prompt_embeds": "prompt-embeds",
-    "stop": "stop-string",
-    "stream": "streamed",
-    "with_previous": "several-prompts",
-}
 
 
 class _EngineJudge:
@@ -31,6 +21,9 @@ class _EngineJudge:
         self, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
     ) -> None:
         self._run, self._scheduler = run, scheduler
+        run.settings.update(scheduler.conditions, *(runner.conditions for runner in runners))
+        if any(runner.pid != scheduler.pid for runner in runners):
+            run.settings.add("own-process")
         self.schedule = ScheduleJudge(run, scheduler, runners[0])
         self._caches = {
             runner.rank: CacheJudge(run, scheduler, runner.cache_shape)
@@ -46,6 +39,9 @@ class _EngineJudge:
             cache.after_schedule(holders)
         if replayed := any(isinstance(event, seen.Replayed) for event in effects):
             self._run.reach("graph-replay")
+            for holder in holders:
+                if holder.end > holder.start:
+                    self._run.reach("graph-replay", holder.record)
         for event in effects:
             if isinstance(event, seen.CacheWritten):
                 self._caches[event.rank].after_write(event)
@@ -77,8 +73,6 @@ def _add(run: Run, case: Case, event: seen.Added) -> None:
     spec = case.requests[event.index]
     record = RequestRecord(event.index, spec, event.prompt, event.request, event.completion)
     run.by_name[event.request] = record
-    for option in spec.model_dump(exclude_defaults=True).keys() & _SPOKEN_CONDITIONS.keys():
-        run.reach(_SPOKEN_CONDITIONS[option], record)
 
 
 def _deadlock(stacks: dict[str, list[str]]) -> Finding:
@@ -86,6 +80,18 @@ def _deadlock(stacks: dict[str, list[str]]) -> Finding:
         f" Rank {rank} waits at {', from '.join(stack[:3])}." for rank, stack in stacks.items()
     ]
     return Finding(kind="hang", message="vLLM is deadlocked." + "".join(waits), stacks=stacks)
+
+
+def _race(event: seen.Raced) -> Finding:
+    return Finding(
+        kind="stream-race",
+        message=event.message,
+        source=event.source,
+        detail=event.detail,
+        stream=event.stream,
+        rank=event.rank,
+        other_order="not-played",
+    )
 
 
 def follow(case: Case, events: Sequence[seen.Event]) -> Run:
@@ -114,20 +120,12 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record.finished |= event.finished
             case seen.Scheduled() if engine:
                 engine.follow(event, effects[event.engine, event.batch])
-                run.step += case.uses_server and event.batch is not None
+                if case.uses_server and event.batch is not None:  # A server tells of no steps.
+                    run.step += 1
             case seen.CacheWritten(is_dummy=True) if engine:
                 engine.idle(event)
             case seen.Raced():
-                where: dict[str, Any] = {
-                    "source": event.source,
-                    "stream": event.stream,
-                    "rank": event.rank,
-                }
-                races.append(
-                    Finding(
-                        kind="stream-race", message=event.message, other_order="not-played", **where
-                    )
-                )
+                races.append(_race(event))
             case seen.Deadlocked():
                 run.findings.append(_deadlock(event.stacks))
             case seen.Reached():

@@ -49,7 +49,7 @@ class Model(ABC):
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.num_layers = case.num_layers
+        self.name, self.num_layers = case.model, case.num_layers
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -120,7 +120,7 @@ class Model(ABC):
     def changed_by(self, engine: dict[str, Any]) -> list[str]:
         """The settings under which vLLM is right to compute something else."""
         lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
-        return [key for key in engine if key in _CHANGING] + ["kv_cache_dtype"] * bool(lossy)
+        return [key for key in engine if key in _CHANGING or (lossy and key == "kv_cache_dtype")]
 
     def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float | None:
         """How far the logits that a trainer would compute are from the model's, if it has any."""

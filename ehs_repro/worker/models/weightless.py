@@ -35,7 +35,7 @@ class Stamped(Model):
             ehs_echoes=self.echoes,
             ehs_narrow=self.is_relative,
             # vLLM keeps data ranks in step only for a model with experts.
-            num_experts=2 * (self.case.size_of("data") > 1),
+            num_experts=2 if self.case.size_of("data") > 1 else 0,
             **self.settings(),
         ).save_pretrained(folder)
 

@@ -1,19 +1,40 @@
 """What the virtual GPU's race checker finds."""
 
-from ...formats.events import Raced
+import contextlib
+from collections.abc import Iterator
+
+from ...formats.events import Raced, RacesChecked
+from ...results import Detail
 from ...virtual_gpu.cuda import races, streams
 from ..blame import place
 from ..compat import hooks
 from ..event_log import emit
 
 
+def _detail(race: races.Race) -> Detail:
+    if race.is_reuse:
+        return "freed-buffer"
+    return "host-access" if race.second.stream is None else "device-access"
+
+
 def _tell(race: races.Race) -> None:
     source, stream = place(*race.second.site), race.first.stream or 0
-    emit(Raced(message=race.describe(place), source=source, stream=stream))
+    emit(Raced(message=race.describe(place), source=source, stream=stream, detail=_detail(race)))
+
+
+@contextlib.contextmanager
+def _telling_of_checks() -> Iterator[None]:
+    before = races.ledger.accesses_checked
+    yield
+    if races.ledger.accesses_checked > before:
+        emit(RacesChecked())
 
 
 def watch_races(late_stream: int | None) -> None:
     """With a late stream, work is deferred, and only the results are looked at."""
-    races.enable(_tell if late_stream is None else lambda race: None)
-    if late_stream is not None:
+    if late_stream is None:
+        races.enable(_tell)
+        hooks.when_worker_is_ready(lambda worker: worker.around_forward(_telling_of_checks))
+    else:
+        races.enable(lambda race: None)
         hooks.when_worker_is_ready(lambda worker: setattr(streams.late, "number", late_stream))

@@ -17,7 +17,7 @@ class ScheduleObserver:
 
     def _observe(self, scheduled: dict[str, int], preempted: list[str]) -> None:
         spans, held = [], {}
-        for name, blocks, end, tokens in self._scheduler.holders(scheduled):
+        for name, blocks, end, tokens, inputs in self._scheduler.holders(scheduled):
             held[name] = blocks
             moved = blocks != self._held.get(name)
             spans.append(
@@ -28,6 +28,7 @@ class ScheduleObserver:
                     tokens=tokens,
                     blocks=blocks if moved else None,
                     last_groups=[] if name in self._held else [*map(self._groups_of, blocks)],
+                    inputs=inputs,
                 )
             )
             for group, own in enumerate(blocks if moved else ()):

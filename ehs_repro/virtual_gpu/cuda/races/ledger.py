@@ -83,6 +83,7 @@ _listeners: list[Callable[[Race], None]] = []
 _reported: set[tuple[Site, Site]] = set()
 _freed: list[tuple[Lane, _Page]] = []
 _lock = threading.RLock()
+accesses_checked = 0
 
 
 def report_to(listener: Callable[[Race], None]) -> None:
@@ -126,8 +127,10 @@ def _report(race: Race) -> None:
 
 
 def note(work: Work, storage: Any, footprint: Footprint, writes: bool) -> None:
+    global accesses_checked
     if (page := page_of(storage)) is None:
         return
+    accesses_checked += 1
     side = Side(work.site, writes, work.lane and work.lane[1])
     is_pinned = hasattr(storage, "pinned")
     with _lock:

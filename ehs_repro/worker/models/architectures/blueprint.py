@@ -18,6 +18,10 @@ class CannotBuildError(Exception):
     """There is no reference to hold vLLM to, which says nothing about vLLM."""
 
 
+class NoConfigError(CannotBuildError):
+    """Transformers does not know the architecture, and remote code is never run."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     name: str
@@ -47,7 +51,7 @@ def change(fields: Fields, changes: Fields) -> None:
 def _reference_class(name: str, family: Family) -> Any:
     found = getattr(transformers, family.reference or name, None)
     if not hasattr(found, "config_class"):
-        raise CannotBuildError(f"Transformers {transformers.__version__} has no {name}")
+        raise NoConfigError(f"Transformers {transformers.__version__} has no class of that name")
     return found
 
 

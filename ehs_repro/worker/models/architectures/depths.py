@@ -1,7 +1,8 @@
 """How deep an architecture is once shrunk, which only the target's Transformers can say."""
 
 from ....formats.protocol import Surveyed
-from .blueprint import CannotBuildError, blueprint_for
+from ....results import Cause
+from .blueprint import CannotBuildError, NoConfigError, blueprint_for
 from .model import in_transformers
 
 
@@ -11,4 +12,5 @@ class Depths:
             with in_transformers():
                 return Surveyed(depth=blueprint_for(model, least).depth)
         except CannotBuildError as error:
-            return Surveyed(problem=f"There is no reference: {error}.")
+            cause: Cause = "no-config" if isinstance(error, NoConfigError) else "reference"
+            return Surveyed(cause=cause, reason=f"There is no reference: {error}.")

@@ -102,3 +102,5 @@ MuseGlimmer:
   saved: {vision_config: {output_dim: 512}} # The same size, where vLLM has a config class of its own.
 Aria|GraniteDocling|OmniASR|VibeVoice:
   processor: {}
+VibeVoice:
+  renamed: {'language_model\.model\.model': language_model.model} # Transformers saves it so.

@@ -47,7 +47,7 @@ class Architecture(Model):
             self._blueprint = blueprint = blueprint_for(case.model, case.depth, is_lossy)
             self._model = weights.seeded(blueprint)
         self.num_layers, self.dtype = blueprint.depth, blueprint.dtype
-        self.card = blueprint.family.card
+        self.name, self.card = blueprint.name, blueprint.family.card
         self._check_window(case)
         self._processor = self._images = None
         has_images = any(request.image for request in case.requests)
@@ -114,7 +114,7 @@ class Architecture(Model):
         return defaults | self._blueprint.family.engine
 
     def changed_by(self, engine: dict[str, Any]) -> list[str]:
-        allowed = ["kv_cache_dtype"] * (self.tolerance >= _WITH_AN_FP8_CACHE)
+        allowed = ["kv_cache_dtype"] if self.tolerance >= _WITH_AN_FP8_CACHE else []
         return [key for key in super().changed_by(engine) if key not in allowed]
 
     def save(self, folder: Path) -> None:

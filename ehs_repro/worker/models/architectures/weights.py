@@ -34,7 +34,7 @@ def seeded(blueprint: Blueprint) -> Any:
     for name, weight in model.state_dict().items():
         if weight.is_floating_point() and weight.isfinite().all():
             # Norms and biases too, or leaving one out would not show. They keep their centre.
-            centre = _setting(family.centred, name, weight * (weight.squeeze().ndim <= 1))
+            centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
             weight.copy_((centre + _SPREAD * torch.randn_like(weight)).to(blueprint.dtype))
         elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
             weight.copy_(torch.rand(weight.shape).argsort())

@@ -1,0 +1,123 @@
+"""Which failure a finding is, for the search, the shrinker, the records and the reports."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .cases import BugRecord, Symptom
+from .results import Condition, Finding, Result
+
+_OPTIONS: frozenset[Condition] = frozenset(
+    ("prompt-embeds", "several-completions", "several-prompts", "stop-string", "streamed")
+)
+# Conditions that select a code path. Others, such as a full cache, come and go with the sizes.
+_TRIGGERS = _OPTIONS.union(
+    ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
+    ("output-rows", "preemption", "prefix-hit", "repeated-token"),
+)
+_TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A failure, less the accidents of the run in which it was seen."""
+
+    family: str
+    place: tuple[str | None, ...]
+    """Where in vLLM or in the file, for the families that this tells apart."""
+    triggers: frozenset[str]
+    bug: str | None
+    """The name of its record."""
+
+    @classmethod
+    def of(cls, finding: Finding, result: Result) -> "Signature":
+        family: str = finding.cause or finding.kind
+        if family in _TOLD_BY_THEIR_LINE:
+            return cls(family, (finding.source, finding.error), frozenset(), finding.bug)
+        if family == "missing-path":  # The request's own options say it all.
+            return cls(family, (), _OPTIONS.intersection(finding.edges), finding.bug)
+        triggers = _TRIGGERS.intersection(result.edges)
+        if is_misplaced(finding) and not finding.cause:
+            return cls("misplaced", (), triggers, finding.bug)
+        return cls(family, (finding.detail,), triggers, finding.bug)
+
+    def is_alike(self, other: "Signature") -> bool:
+        """Whether they are the same failure, as far as two workloads can show the same."""
+        return (self.family, self.place, self.bug) == (other.family, other.place, other.bug)
+
+    def explains(self, other: "Signature") -> bool:
+        """A smallest failure explains those like it that meet all of its conditions."""
+        if self.bug:
+            return self.bug == other.bug
+        return self.is_alike(other) and self.triggers <= other.triggers
+
+    def found_in(self, result: Result) -> Finding | None:
+        """The finding with which another run shows this failure again."""
+        for finding in root_findings(result):
+            as_first_seen = (
+                finding.model_copy(update={"bug": None}) if finding.cured_by else finding
+            )
+            if any(self.is_alike(Signature.of(each, result)) for each in (finding, as_first_seen)):
+                return finding
+        return None
+
+
+def is_misplaced(finding: Finding) -> bool:
+    """Which of these a row from elsewhere is, is an accident of what was nearby."""
+    kinds = ("other-request", "shifted", "leftover", "padding")
+    return finding.kind in kinds or finding.detail == "stray-draft"
+
+
+def follows_from(finding: Finding, earlier: Finding) -> bool:
+    """Whether it is only another trace of the same damage to the same request."""
+    if finding.request != earlier.request:
+        return False
+    if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
+        return finding.kind == "cache-damage" and finding.cause != "padding-write"
+    # A file that is short of its cached rows has the others out of place.
+    lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
+    return lacks_its_start and is_misplaced(finding) and not finding.cause
+
+
+def root_findings(result: Result) -> list[Finding]:
+    findings = result.findings
+    return [each for each in findings if not any(follows_from(each, root) for root in findings)]
+
+
+def is_same_damage(first: Finding, second: Finding) -> bool:
+    """For two runs of one workload: whether both hurt the same rows in the same way."""
+    return (first.kind, first.request, first.rows) == (second.kind, second.request, second.rows)
+
+
+def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
+    equal = ("cause", "detail", "error", "function", "rows")
+    return (
+        all(getattr(symptom, key) in (None, getattr(finding, key)) for key in equal)
+        and (not symptom.kind or finding.kind in symptom.kind)
+        and (not symptom.models or result.model in symptom.models)
+        and (finding.source or "").startswith(symptom.source)
+        and set(symptom.conditions) <= set(finding.edges)
+        and symptom.message in finding.message
+    )
+
+
+def shows(finding: Finding, result: Result, bug: BugRecord, release: str) -> bool:
+    """Whether the finding is that bug: on one of its releases and models, with a symptom."""
+    if not bug.affects(release) or (bug.architectures and result.model not in bug.architectures):
+        return False
+    return any(_has_symptom(finding, result, symptom) for symptom in bug.symptoms)
+
+
+def _generality(bug: BugRecord) -> tuple[bool, bool]:
+    """A cause that was seen says more than what a row happens to hold."""
+    return not bug.architectures, not any(symptom.cause for symptom in bug.symptoms)
+
+
+def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -> Result:
+    """The result, each of whose findings names the record that fits it most closely."""
+    closest_first = sorted(records, key=_generality) if result.findings else []
+
+    def named(finding: Finding) -> Finding:
+        fitting = (bug.name for bug in closest_first if shows(finding, result, bug, release))
+        return finding.model_copy(update={"bug": next(fitting, None)})
+
+    return result.model_copy(update={"findings": [*map(named, result.findings)]})

@@ -1,0 +1,34 @@
+"""Gives findings the names of their records. Where a symptom cannot tell, the bug's fix does."""
+
+from ..catalog import records, shipped
+from ..formats.protocol import Job
+from ..identity import Signature, root_findings, with_bug_names
+from ..results import Result
+from ..runner.jobs import run_job
+from ..runner.workers import Workers
+
+
+def named(workers: Workers, result: Result) -> Result:
+    return with_bug_names(result, records.all_bugs(), workers.target.version)
+
+
+def named_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
+    """A nameless finding is of a known bug in the same request, if that bug's fix removes it."""
+    result = named(workers, result)
+    for bug in map(records.bug, sorted({each.bug for each in result.findings if each.bug})):
+        hurt = {each.request for each in result.findings if each.bug == bug.name} - {None}
+        in_doubt = [each for each in root_findings(result) if not each.bug and each.request in hurt]
+        if not (in_doubt and bug.fix):
+            continue
+        changes = {
+            "patches": [*job.patches, str(shipped.patch_files()[bug.fix])],
+            "directory": f"{job.directory}-{bug.fix}",
+        }
+        fixed = named(workers, run_job(workers, job.model_copy(update=changes), timeout).result)
+        has_served = fixed.cause in (None, "vllm") and not any(
+            each.request is None for each in fixed.findings if each.kind != "stream-race"
+        )
+        for finding in in_doubt if has_served else ():
+            if not Signature.of(finding, result).found_in(fixed):
+                finding.bug, finding.cured_by = bug.name, bug.fix
+    return result

@@ -1,0 +1,89 @@
+"""Writes a ruling, and what was observed, as a result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...formats.events import Event, RunnerBuilt, SchedulerBuilt, last
+from ...formats.protocol import Job, new_result
+from ...results import Finding, RequestResult, Result
+from ..models.base import Model
+from .records import Run
+from .ruling import Ruling
+
+
+def describe(
+    job: Job,
+    model: Model | None,
+    ruling: Ruling,
+    run: Run,
+    requests: list[RequestResult],
+    events: Sequence[Event],
+) -> Result:
+    fields = _setting(model, events)
+    fields |= {
+        "lacks": ruling.lacks,
+        "refused_keys": ruling.refused_keys,
+        "missing": ruling.missing,
+    }
+    if ruling.cause in (None, "vllm", "no-evidence"):  # Otherwise it is of a run that went astray.
+        fields |= _observed(run) | _measured(requests)
+    if ruling.cause != "vllm":
+        return new_result(job, ruling.cause, ruling.reason, **fields)
+    findings = [_placed(finding, run, job.case.ranks > 1) for finding in run.findings]
+    fields |= _blamed(findings, run) | {"max_abs_diff": _largest_difference(requests)}
+    return new_result(job, "vllm", findings[0].message, **fields)
+
+
+def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
+    scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
+    if not (model and scheduler and runner):
+        return {"model": model.name} if model else {}
+    return {
+        "model": model.name,
+        "tolerance": model.tolerance or None,
+        "runner": runner.runner,
+        "block_size": scheduler.block_size,
+        "enforce_eager": scheduler.enforce_eager,
+    }
+
+
+def _observed(run: Run) -> dict[str, Any]:
+    conditions = sorted(run.conditions | run.settings)
+    return {"notes": run.notes, "edges": conditions, "steps": run.step, "cache": run.cache}
+
+
+def _measured(requests: list[RequestResult]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"requests": requests}
+    for key in ("raw_abs_diff", "relative_diff"):
+        values = [value for request in requests if (value := getattr(request, key)) is not None]
+        fields[key] = max(values, default=None)
+    return fields
+
+
+def _placed(finding: Finding, run: Run, has_ranks: bool) -> Finding:
+    """The finding with the conditions that its request met, and its rank if there are several."""
+    completions = [record for record in run.requests if record.index == finding.request]
+    met = [record.conditions for record in completions] or [run.conditions]
+    rank = completions[0].rank if completions and finding.rank is None else finding.rank
+    changes: dict[str, Any] = {"edges": sorted(run.settings.union(*met)), "rank": None}
+    if has_ranks and rank is not None:
+        changes |= {"rank": rank, "message": f"On rank {rank}: {finding.message}"}
+    return finding.model_copy(update=changes)
+
+
+def _blamed(findings: list[Finding], run: Run) -> dict[str, Any]:
+    by_index = {record.index: record for record in reversed(run.requests)}
+    blamed = [by_index[finding.request] for finding in findings if finding.request is not None]
+    return {
+        "findings": findings,
+        "mismatch_requests": sorted({record.index for record in blamed}),
+        "cache": next((record.cache for record in blamed if record.cache), run.cache),
+    }
+
+
+def _largest_difference(requests: list[RequestResult]) -> float | None:
+    """Of a failure. Never 0, so that a check for `== 0` is a check for a pass."""
+    differences = [request.max_abs_diff for request in requests]
+    if None in differences:
+        return None
+    return max(filter(None, differences), default=None)

@@ -1,0 +1,70 @@
+"""What comes before a case's engine is built: its model, the patches, its folder and observers."""
+
+import json
+import sys
+from pathlib import Path
+
+from ..cases import Case
+from ..errors import InputError
+from ..formats.protocol import PROMPTS_FILE, Job
+from ..virtual_gpu.vllm import become
+from . import observers, ranks
+from .compat import engine, registry, releases, v0_engine
+from .compat.preload import on_virtual_gpu
+from .drivers.client import Client
+from .failing_storage import fail_storage
+from .models import model_beyond_reach
+from .models.base import Model
+from .patching import apply_patches
+
+
+def for_this_engine(job: Job) -> Job:
+    variant = job.case.variant("v0-engine") if v0_engine.is_target() else None
+    return job.model_copy(update={"case": variant or job.case})
+
+
+def choose_model(job: Job) -> Model:
+    case = job.case
+    if case.has_architecture:
+        registry.require_known(case.model)
+    model = model_beyond_reach(case, job.tolerance)
+    try:
+        case.check_layers(model.num_layers)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    return model
+
+
+def require_runnable(case: Case, model: Model) -> None:
+    releases.require_features(case, model)
+    if case.has_processes and not on_virtual_gpu():
+        raise InputError("Several processes need the virtual GPU: on a real one, vLLM spawns them.")
+    if case.races and not on_virtual_gpu():
+        raise InputError("The race checker is a part of the virtual GPU; leave out --device cuda.")
+
+
+def adapt_vllm(job: Job, model: Model) -> None:
+    if model.card and on_virtual_gpu():
+        become(model.card)
+    if job.case.extracts:
+        releases.learn_cache_layout()
+    if job.connector:
+        sys.path += job.connector.import_paths
+    apply_patches(job.patches)
+
+
+def open_storage(job: Job, model: Model) -> Client:
+    prompts = model.prompts(job.case.requests, 0)  # It may refuse them.
+    Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
+    storage = engine.storage_path(job)
+    storage.mkdir()
+    if job.case.storage:
+        fail_storage(storage, job.case.storage)
+    return Client(storage, job.connector)
+
+
+def watch(job: Job) -> None:
+    if job.case.has_processes:
+        ranks.relay_exceptions()
+    if not v0_engine.is_target():
+        observers.attach(job.case, job.trace, job.late_stream)

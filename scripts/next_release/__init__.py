@@ -1,0 +1,1 @@
+"""Tries the harness on a vLLM that it has not seen."""

@@ -1,0 +1,5 @@
+"""Fault: the connector's copy stream does not wait for the model's."""
+
+from ehs_repro.worker.planting import connector, rewrite
+
+rewrite(connector(), "_submit_async_write", {"copy_stream.wait_event(ready_event)": "pass"})

@@ -1,0 +1,70 @@
+"""What users and maintainers are told of a vLLM that the harness has not seen."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from ehs_repro.targets import NEWEST_TESTED
+
+from .helpers import ROOT
+
+# By file: a line that keeps up with the newest release, and what stood there before it.
+UNDONE = {
+    "virtual_gpu/vllm/mapped_memory.py": ("    uint8_tensor =", "    _unused ="),
+    "virtual_gpu/kernels/deep_gemm.py": ('    "get_num_sms": get_num_sms,\n', ""),
+    "virtual_gpu/triton/launcher.py": (
+        "return CompiledKernel(function.fn.__name__, kwargs)",
+        "return None",
+    ),
+    "worker/compat/mixers.py": (
+        "model_class(_WITH_GDN if has_gdn else _WITH_MAMBA2)",
+        '__import__("vllm.model_executor.models.nemotron_h")',
+    ),
+}
+
+
+def test_each_gap_is_named_and_none_is_blamed_on_vllm(tmp_path):
+    for part in ("ehs_repro", "cases", "scripts", "tests/scripts"):
+        shutil.copytree(ROOT / part, tmp_path / part)
+    for name, (now, before) in UNDONE.items():
+        source = (path := tmp_path / "ehs_repro" / name).read_text()
+        assert source.count(now) == 1
+        path.write_text(source.replace(now, before))
+    chosen = ("mamba-padding", "glm5-embedding", "two-completions", "plain-script")
+    command = [sys.executable, "-m", "next_release", NEWEST_TESTED, "--work-dir", tmp_path / "logs"]
+    finished = subprocess.run(
+        [*command, *(f"--only={name}" for name in chosen)],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "scripts")},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 3, finished.stderr
+    _, names, stand_ins, changed = finished.stdout.split("####")
+    assert "vllm.model_executor.models.nemotron_h, used by mamba-padding" in names
+    for gap in ("uint8_tensor, needed by plain-script", "get_num_sms", "warmup"):
+        assert gap in stand_ins
+    assert [name for name in chosen if f"{name}: error, and was" not in changed] == []
+
+
+def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from next_release import names
+
+    checkout = edited_vllm({"KVCacheManager": "CacheManager"})
+    (checkout / "vllm/utils/vmm_driver.py").unlink()
+    assert set(names.gone(names.source_of(newest.workers.target), checkout)) == {
+        "vllm.utils.vmm_driver",
+        "vllm.v1.core.kv_cache_manager.KVCacheManager",
+    }
+
+
+def test_a_later_release_is_named_as_such_with_what_is_missing(warm_cli, write, monkeypatch):
+    monkeypatch.setattr("ehs_repro.commands.session.NEWEST_TESTED", "0.35.0")
+    moved = write("moved.py", "from vllm.v1.engine import core\ndel core.EngineCore")
+    finished = warm_cli("run-all", "eager", "--patch", moved)
+    assert finished.stdout.splitlines()[-3:-1] == [
+        f"vLLM {NEWEST_TESTED} is later than 0.35.0, the newest tested.",
+        "eager has no verdict, for want of vllm.v1.engine.core.EngineCore.",
+    ]

@@ -1,0 +1,71 @@
+"""The harness is broken at each of its seams in turn. No command exits 0 or blames vLLM."""
+
+import json
+
+import pytest
+
+from ehs_repro.targets import NEWEST_TESTED
+
+from .helpers import OLD
+
+# A fault has to look like the harness's own, and not like the patch's that plants it.
+AS_OURS = """
+import ehs_repro
+exec(compile({!r}, ehs_repro.__path__[0] + "/worker/broken.py", "exec"), {{}})
+"""
+SEAMS = {
+    "observer": """
+from ehs_repro.worker.compat import hooks
+hooks.when_worker_is_ready = lambda attach: None
+""",
+    "name": """
+from vllm.v1.engine import core
+del core.EngineCore
+""",
+    "reference": """
+from ehs_repro.worker import apart
+from ehs_repro.worker.models.weightless import Constant, Stamped
+for model in (apart.Apart, Constant, Stamped):
+    model.states = lambda *arguments: 1 / 0
+""",
+    "child": """
+import os
+from ehs_repro.worker.case_runner import CaseRunner
+CaseRunner._collect = lambda *arguments: os._exit(0)
+""",
+    "events": """
+from ehs_repro.worker import event_log
+read = event_log.read
+event_log.read = lambda: event_log.clear() or read()
+""",
+}
+COMMANDS = {
+    "run-all": ["eager", "graph-current", "--vllm", OLD, "--expect-known"],
+    "models": ["LlamaForCausalLM"],
+    "check": ["--time", 0, "--", "--enforce-eager"],
+    "hunt": ["--workloads", 2],
+    "matrix": ["eager", "--vllm", OLD, "--vllm", NEWEST_TESTED],
+}
+
+
+@pytest.fixture(params=SEAMS)
+def broken(request, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return "--patch", write("broken.py", AS_OURS.format(SEAMS[request.param]))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_has_no_verdict(warm_cli, broken, command):
+    finished = warm_cli(command, *broken, "--json", "-", *COMMANDS[command])
+    assert finished.returncode == 3, finished.stderr
+    report = json.loads(finished.stdout)
+    if command in ("check", "hunt"):
+        assert (report["findings"], bool(report["errors"])) == ([], True)
+    else:
+        results = [each for run in report.get("runs", [report]) for each in run["results"]]
+        assert {each["cause"] for each in results} in ({"harness"}, {"no-evidence"})
+
+
+def test_bisect_names_no_release(warm_cli, broken, releases):
+    finished = warm_cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED, *broken)
+    assert (finished.returncode, finished.stdout) == (3, ""), finished.stderr

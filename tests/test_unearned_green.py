@@ -1,0 +1,183 @@
+"""Runs that could end in exit 0, or in blame for vLLM, with nothing to show for it."""
+
+import json
+
+import pytest
+
+from .helpers import OLD, assert_refused, cli
+
+BLIND = """
+from ehs_repro.worker import observers
+observers.{} = lambda *arguments: None
+"""
+# The stamped model, whose rows have 256 elements, is left alone.
+ON_A_REAL_MODEL = """
+import os, pathlib
+from ehs_repro.worker.planting import around_save
+
+def spoil(save, tensors, path):
+    if tensors["hidden_states"].shape[2] != 256:
+        {}
+    save(tensors, path)
+
+around_save(spoil)
+"""
+OURS_ON_A_REAL_MODEL = """
+from ehs_repro.worker import observers
+observers.CaptureObserver = None
+"""
+
+
+def run(warm_cli, command, *arguments):
+    finished = warm_cli(command, "--json", "-", *arguments)
+    assert finished.stdout, finished.stderr
+    return finished.returncode, json.loads(finished.stdout)
+
+
+@pytest.fixture(autouse=True)
+def findings_go_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["attach", "watch_races"])
+def test_a_race_case_that_nothing_watched_does_not_pass(warm_cli, write, part):
+    blind = ("--patch", write("blind.py", BLIND.format(part)))
+    status, report = run(warm_cli, "case", "race-slot-mapping", "--vllm", OLD, *blind)
+    assert (status, report["results"][0]["verdict"]) == (3, "error")
+
+
+def test_the_stamped_model_refuses_token_minus_one(warm_cli, write):
+    case = """
+runner = "v1"
+drafts = { method = "eagle", tokens = 3 }
+requests = [
+    { prompt_len = 3, max_tokens = 20 }, { prompt_len = 2, max_tokens = 9 },
+    { prompt_len = 2, max_tokens = 20 }, { prompt_len = 1, max_tokens = 20 },
+]
+[engine]
+enforce_eager = true
+async_scheduling = true
+enable_chunked_prefill = true
+max_num_batched_tokens = 8
+max_num_seqs = 4
+"""
+    status, report = run(warm_cli, "case", write("case.toml", case), "--vllm", OLD)
+    assert (status, "IndexError" in report["results"][0]["reason"]) == (1, True)
+
+
+def test_an_exception_of_the_judge_is_not_vllms_exit(warm_cli, write):
+    broken = write(
+        "broken.py", "from ehs_repro.worker.judge import oracle\noracle.Oracle.judge = 0"
+    )
+    status, report = run(warm_cli, "case", "eager", "--vllm", OLD, "--patch", broken)
+    assert (status, "A fault in the harness" in report["results"][0]["reason"]) == (3, True)
+
+
+def test_check_is_not_green_for_a_model_that_vllm_refuses_to_extract_from(warm_cli, tmp_path):
+    import transformers
+
+    transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path / "gpt2")
+    options = ("--time", 0, "--ignore", "capture-absent", "--", "gpt2", "--enforce-eager")
+    assert_refused(warm_cli("check", *options, "--no-enable-chunked-prefill"), "vLLM refuses")
+
+
+def test_check_is_not_green_for_a_model_that_does_not_exist(warm_cli):
+    serve = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
+    assert warm_cli("check", "--time", 0, "--", *serve).returncode == 3
+
+
+def test_check_is_not_green_for_a_misspelt_connector(warm_cli):
+    transfer = {"kv_connector": "ExampleHiddenStateConnector", "kv_role": "kv_producer"}
+    serve = ("--enforce-eager", "--kv-transfer-config", json.dumps(transfer))
+    assert_refused(warm_cli("check", "--time", 0, "--", *serve), "ExampleHiddenStateConnector")
+
+
+def test_an_ignored_bug_does_not_hide_that_the_users_model_saves_no_rows(warm_cli, write, qwen):
+    empty = 'tensors["hidden_states"] = tensors["hidden_states"][:0]'
+    options = ["--time", 0, "--patch", write("empty.py", ON_A_REAL_MODEL.format(empty))]
+    options += ["--ignore", "uncomputed-rows-saved"]
+    status, report = run(warm_cli, "check", *options, "--", qwen, "--enforce-eager")
+    kinds = {(each["kind"], each["bug"], each["ignored"]) for each in report["findings"]}
+    assert (status, ("missing-rows", None, False) in kinds) == (1, True)
+    assert {bug for _, bug, is_ignored in kinds if is_ignored} == {"uncomputed-rows-saved"}
+
+
+def test_an_ignored_bug_does_not_hide_its_exception_on_a_release_that_has_fixed_it(warm_cli, write):
+    raising = """
+from vllm.v1.core.sched.scheduler import Scheduler
+from ehs_repro.worker.planting import rewrite
+rewrite(Scheduler, "finish_requests", {"assert RequestStatus.is_finished(": "{}[0]; ("})
+"""
+    options = ("--time", 0, "--patch", write("raise.py", raising))
+    serve = ("--", "--enforce-eager", "--no-enable-chunked-prefill")
+    status, report = run(warm_cli, "check", *options, "--ignore", "abort-before-schedule", *serve)
+    assert (status, [each["ignored"] for each in report["findings"]]) == (1, [False])
+    assert "KeyError" in report["findings"][0]["message"]
+
+
+def test_a_fault_of_ours_on_the_users_model_is_no_mere_note(warm_cli, write, qwen):
+    options = ("--time", 0, "--patch", write("broken.py", OURS_ON_A_REAL_MODEL))
+    serve = (qwen, "--enforce-eager", "--no-enable-chunked-prefill")
+    status, report = run(warm_cli, "check", *options, "--", *serve)
+    assert (status, report["findings"]) == (3, [])
+
+
+def test_a_sweep_with_one_pass_and_faults_of_ours_is_not_green(warm_cli, write, monkeypatch):
+    from ehs_repro.commands import models
+
+    survey, two = models.survey, ["LlamaForCausalLM", "Qwen3ForCausalLM"]
+    monkeypatch.setattr(models, "survey", lambda workers, *_, **__: survey(workers, two, 300))
+    fault = """
+import sys
+from ehs_repro.worker import observers
+from ehs_repro.worker.planting import around
+
+@around(observers, "CaptureObserver")
+def break_on_qwen(watch, worker):
+    return watch() if "vllm.model_executor.models.qwen3" in sys.modules else watch(worker)
+"""
+    status, report = run(warm_cli, "models", "--patch", write("broken.py", fault))
+    assert (status, [each["verdict"] for each in report["results"]]) == (3, ["pass", "error"])
+
+
+def test_a_known_failure_does_not_hide_a_fault_of_ours_in_graphs(warm_cli, write):
+    fault = """
+from ehs_repro.worker import observers
+observers.watch_replays = lambda worker: worker.is_eager or 1 / 0
+"""
+    options = ("--expect-known", "--patch", write("broken.py", fault))
+    assert run(warm_cli, "models", "KimiLinearForCausalLM", *options)[0] == 3
+
+
+def test_a_renamed_mixin_does_not_pass_as_a_refusal_of_id_n(edited_vllm):
+    checkout = edited_vllm({"EagleModelMixin": "CaptureMixin"})
+    finished = cli("models", "LlamaForCausalLM", "--vllm", checkout, "--json", "-")
+    (result,) = json.loads(finished.stdout)["results"]
+    assert (finished.returncode, "final-state" in result["reason"]) == (3, True)
+
+
+def test_a_finding_on_an_architecture_whose_replay_has_no_verdict_is_kept(
+    warm_cli, write, monkeypatch
+):
+    from ehs_repro.cases import Case, Request
+    from ehs_repro.commands.hunt import command, generate
+
+    requests = [Request(prompt_len=5)]
+    case = Case(model="Qwen3ForCausalLM", engine={"enforce_eager": True}, requests=requests)
+    only = generate.Round(case, [requests])
+    monkeypatch.setattr(command, "rounds", lambda *_, **__: iter(lambda: only, None))
+    once = ON_A_REAL_MODEL.format('tensors["hidden_states"].zero_(); pathlib.Path(MARK).touch()')
+    once += f"MARK = {str(write('here', '').with_name('mark'))!r}\nassert not os.path.exists(MARK)"
+    status, report = run(warm_cli, "hunt", "--workloads", 1, "--patch", write("once.py", once))
+    assert status == 3
+    assert [(each["kind"], each["confirmed"]) for each in report["findings"]] == [("zeros", False)]
+
+
+def test_a_reply_that_names_a_file_which_was_never_written_fails(warm_cli):
+    status, report = run(warm_cli, "case", "storage-full", "--vllm", OLD)
+    assert (status, report["results"][0]["findings"][0]["kind"]) == (1, "missing-file")
+
+
+def test_the_fix_of_id_0_works_where_only_some_of_its_models_exist(warm_cli):
+    options = ("--vllm", OLD, "--patch", "copy-embedding")
+    assert run(warm_cli, "case", "deepseek-embedding", *options)[0] == 0
