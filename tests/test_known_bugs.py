@@ -7,7 +7,7 @@ from ehs_repro.catalog.fixes import fix_trials
 from ehs_repro.catalog.loading import shipped_cases
 from ehs_repro.targets import NEWEST_TESTED
 
-from .helpers import OLD
+from .helpers import OLD, SCRIPTS
 
 FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
 PLANTED = [
@@ -16,8 +16,6 @@ PLANTED = [
     ("newest", "chunked-prefill", "shift-rows", "shifted"),
     ("newest", "gdn-partial-group", "whole-groups-only", "stale-state"),
     ("old", "gdn-partial-group-padded", "whole-groups-only", "stale-state"),
-    ("newest", "hybrid-extraction", "nan-value", "nan"),
-    ("newest", "hybrid-prefix", "nan-value", "nan"),
     ("old", "layer-ids-graph", "final-state-early", "other-layer"),
     ("old", "mamba-block-index", "stale-state-index", "stale-index"),
     ("old", "mamba-padding", "stale-state-index", "stale-index"),
@@ -34,9 +32,6 @@ PLANTED = [
     ("newest", "block-reuse", "early-unlock", "unfinished-file"),
     ("newest", "block-reuse", "remove-lock", "missing-lock"),
     ("newest", "repeated-block", "hash-block-alone", "wrong-context"),
-    ("newest", "draft-shape", "shift-rows", "shifted"),
-    ("newest", "fp8-cache", "shift-rows", "shifted"),
-    ("newest", "no-new-block", "shift-rows", "shifted"),
     ("old", "padding-as-prefill", "idle-rows-prefill", "stale-index"),
     ("newest", "tensor-ranks", "lose-all-reduce", "wrong-values"),
     ("newest", "sequence-parallel", "own-shard-twice", "shifted"),
@@ -53,10 +48,11 @@ PLANTED = [
         for name in ("gemma4", "qwen25-vl", "qwen3-vl")
     ),
 ]
+CONDITIONAL = ["draft-shape", "fp8-cache", "hybrid-extraction", "hybrid-prefix", "no-new-block"]
 
 
 def test_no_case_goes_without_a_test_that_makes_it_fail():
-    covered = {*shipped.CORE, *FAIL_ON_OLD, *(case for _, case, _, _ in PLANTED)}
+    covered = {*shipped.CORE, *FAIL_ON_OLD, *CONDITIONAL, *(case for _, case, _, _ in PLANTED)}
     assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 
 
@@ -117,6 +113,17 @@ def test_a_planted_fault_is_caught(request, release, case, patch, kind):
     result = request.getfixturevalue(release).run(case, patch)
     assert result.verdict == "fail", result.reason
     assert kind in {finding.kind for finding in result.findings}
+
+
+@pytest.mark.parametrize("case", CONDITIONAL)
+def test_a_fault_that_needs_a_cases_condition_is_caught_by_that_case(newest, write, case):
+    text = f"FAULT = {case!r}\n" + (SCRIPTS / "conditional_faults.py").read_text()
+    results = newest.run_all(
+        [newest.job(name, write("fault.py", text)) for name in (case, "eager")]
+    )
+    assert (results[case].verdict, results["eager"].verdict) == ("fail", "pass"), results[
+        case
+    ].reason
 
 
 def test_layer_ids_says_which_layer_each_column_holds(newest):
