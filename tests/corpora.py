@@ -27,6 +27,8 @@ def _pickled(name, inner, final, batched=False):
             final: states[..., -1, :],
             "input_ids": tokens,
         }
+        record = record if final else {inner: states.flatten(-2), "input_ids": tokens}
+        record["loss_mask"] = torch.ones_like(tokens, dtype=torch.bool)
         path = folder / name.format(number)
         with (gzip.open if name.endswith(".gz") else open)(path, "wb") as file:
             torch.save(record | {"data_id": "a", "metadata": {"range": range(3)}}, file)
@@ -35,11 +37,23 @@ def _pickled(name, inner, final, batched=False):
     return write
 
 
+def _listed(folder, number, states, tokens):
+    record = {"input_ids": tokens, "hidden_states": [each.clone() for each in states.unbind(1)]}
+    torch.save(
+        record | {"loss_mask": torch.ones_like(tokens)}, path := folder / f"data_{number}.pt"
+    )
+    return path
+
+
 LAYOUTS = {
     "plain": _plain,
     "fp8": _fp8,
+    "speculators-list": _listed,
+    "dspark": _pickled("data_{}.ckpt", "hidden_states", "target_last_hidden_states", batched=True),
     "specforge": _pickled("data_{}.ckpt", "aux_hidden_state", "hidden_state", batched=True),
     "gzip": _pickled("data_{}.ckpt.gz", "aux_hidden_state", "hidden_state", batched=True),
     "modelopt": _pickled("{}.pt", "aux_hidden_states", "hidden_states"),
     "torchspec": _pickled("s{}.pt", "hidden_states", "last_hidden_states"),
 }
+# It has no final state, so nothing in the file says where one layer ends.
+WITH_DFLASH = LAYOUTS | {"dflash": _pickled("data_{}.ckpt", "hidden_states", None, batched=True)}

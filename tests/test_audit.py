@@ -36,7 +36,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 def sample(rows=20, columns=3, dtype=torch.bfloat16):
-    torch.manual_seed(0)
+    torch.manual_seed(columns)
     states = torch.randn(rows, columns, 64).to(dtype)
     return {"hidden_states": states, "token_ids": torch.arange(rows)}
 
@@ -67,13 +67,15 @@ DAMAGED = {
     "four-layers": (save(sample(columns=4)), "odd-shape", []),
     "half": (save(sample(dtype=torch.float16)), "odd-dtype", []),
 }
-EXPECTED = {(f"{name}.safetensors", kind, str(rows)) for name, (_, kind, rows) in DAMAGED.items()}
+NAMES = {name: f"cmpl-{number}.safetensors" for number, name in enumerate(DAMAGED)}
+EXPECTED = {(NAMES[name], kind, str(rows)) for name, (_, kind, rows) in DAMAGED.items()}
+EXPECTED.add((NAMES["copies"], "prefix-conflict", str([*range(20)])))
 
 
 @pytest.fixture
 def corpus(write, tmp_path):
     for name, (data, _, _) in DAMAGED.items():
-        write(f"my corpus/{name}.safetensors", data)
+        write(f"my corpus/{NAMES[name]}", data)
     write("my corpus/deeper/sound.safetensors", save(sample()))
     return tmp_path / "my corpus"
 
@@ -92,13 +94,13 @@ def test_each_kind_of_damage_is_found_with_its_rows(corpus, tmp_path):
     assert (finished.returncode, report["schema"], report["files"]) == (1, 1, len(DAMAGED) + 1)
     assert found(report) == EXPECTED
     listed = (tmp_path / "list").read_text().splitlines()
-    assert listed == sorted(str(corpus / f"{name}.safetensors") for name in DAMAGED)
+    assert listed == sorted(str(corpus / NAMES[name]) for name in DAMAGED)
     assert "Without --model, a scan cannot prove" in finished.stderr
     assert snapshot(corpus) == before
 
 
 def test_quick_finds_what_headers_show_and_no_more(corpus):
-    in_values = {"nan", "inf", "zero-rows", "zero-layer", "duplicate-columns"}
+    in_values = {"nan", "inf", "zero-rows", "zero-layer", "duplicate-columns", "prefix-conflict"}
     assert found(audit(corpus, "--quick")[1]) == {e for e in EXPECTED if e[1] not in in_values}
 
 
@@ -108,7 +110,7 @@ def test_quick_finds_what_headers_show_and_no_more(corpus):
 )
 def test_rows_are_right_in_any_dtype_and_across_pieces(tmp_path_factory, dtype, damage):
     tensors = sample(3000, dtype=dtype)
-    tensors["hidden_states"][:, 0, 0] = torch.finfo(dtype).max
+    tensors["hidden_states"][:, 0, 0] = 65504
     for row, kind in damage.items():
         tensors["hidden_states"][row] = {"nan": torch.nan, "inf": torch.inf, "zero-rows": 0}[kind]
     save_file(tensors, path := tmp_path_factory.getbasetemp() / "drawn.safetensors")
@@ -122,13 +124,12 @@ def test_no_change_to_a_header_stops_the_scan(tmp_path_factory, at, noise):
     data[at : at + len(noise)] = noise
     (path := tmp_path_factory.getbasetemp() / "noisy.safetensors").write_bytes(data)
     scanned = scan_file(str(path), quick=False)
-    assert scanned.findings or scanned.row_shape == [3, 64]
+    assert scanned.findings or scanned.skipped or scanned.unjudged or scanned.row_shape == [3, 64]
 
 
-def test_repeated_rows_and_a_leftover_lock_raise_no_alarm(write, tmp_path):
-    repeated = spoilt((EVERY_ROW, 0), lambda states: states[0, 0].clone())
+def test_a_repeated_request_and_a_leftover_lock_raise_no_alarm(write, tmp_path):
     for name in ("a", "b"):
-        write(f"{name}.safetensors", repeated)
+        write(f"{name}.safetensors", save(sample()))
     write("a.safetensors.lock", "")
     finished, report = audit(tmp_path)
     assert (finished.returncode, report["files"], report["findings"]) == (0, 2, [])
@@ -147,15 +148,15 @@ def test_gaps_are_found_and_a_locked_file_is_being_written(write, tmp_path):
 
 def test_what_is_not_a_file_stops_nothing(write, tmp_path):
     write("sound.safetensors", save(sample()))
-    os.mkfifo(tmp_path / "pipe.safetensors")
-    (tmp_path / "dangling.safetensors").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "hs_0.safetensors")
+    (tmp_path / "hs_1.safetensors").symlink_to("nowhere")
     (tmp_path / "loop").symlink_to(tmp_path)
     _, report = audit(tmp_path)
-    assert found(report) == {(f"{n}.safetensors", "unreadable", "[]") for n in ("pipe", "dangling")}
+    assert found(report) == {(f"hs_{n}.safetensors", "unreadable", "[]") for n in (0, 1)}
 
 
 def test_a_name_that_the_terminal_cannot_show_is_escaped_and_listed_whole(write, tmp_path):
-    path, plain = write("é.safetensors", ""), {"PYTHONIOENCODING": "ascii"}
+    path, plain = write("é.safetensors", save(sample())[:-1]), {"PYTHONIOENCODING": "ascii"}
     assert r"\xe9.safetensors: truncated" in cli("audit", tmp_path, env=plain).stdout
     assert cli("audit", tmp_path, "--regenerate", "-", env=plain).stdout == f"{path}\n"
 

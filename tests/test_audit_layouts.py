@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ehs_repro.audit import joins
 from ehs_repro.audit.layouts.sample import as_floats
 from ehs_repro.audit.scan import scan_file
+from ehs_repro.reports.console import counting
 
 from .corpora import LAYOUTS
 from .helpers import COMMAND, assert_refused, audit, cli
@@ -128,6 +131,16 @@ def test_rows_of_another_request_are_found_without_a_model(tmp_path):
     assert [name[3] for name, _, _ in found(tmp_path)] == ["1", "2"]
 
 
+def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):
+    monkeypatch.setattr(joins, "_ROWS_AT_ONCE", 7)
+    keys = np.random.default_rng(0).integers(0, 9, (20, 5)).astype("u8") << np.uint64(60)
+    with joins.joining(tmp_path / "join", counting) as join:
+        join.pick("keys", 20, ({"key": row} for row in keys), "SELECT key FROM marks WHERE key > 0")
+        sizes = {group["key"][0]: len(group["key"]) for group in join.groups()}
+    assert sizes == Counter(keys[keys > 0])
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_prefix_is_judged_by_a_majority_and_only_up_to_an_image(tmp_path):
     states, tokens = drawn()
     tokens[20:30] = 7
@@ -152,12 +165,13 @@ def test_folders_share_a_numbering_unless_numbers_repeat(tmp_path):
     assert len((tmp_path / "list").read_text().splitlines()) == 99_999
 
 
-def test_a_manifest_and_a_dangling_link_show_missing_files(tmp_path):
+def test_a_manifest_shows_missing_files_and_a_dangling_link_is_not_judged(tmp_path):
     LAYOUTS["torchspec"](tmp_path, 0, *drawn())
     entries = [{"data_id": str(n), "file": f"s{n}.pt", "split": "train"} for n in (0, 1)]
     (tmp_path / "manifest.jsonl").write_text("\n".join(map(json.dumps, entries)))
     (tmp_path / "shard").symlink_to("unmounted")
-    assert found(tmp_path) == [("shard", "unreadable", []), ("s1.pt", "missing-file", [])]
+    assert found(tmp_path) == [("s1.pt", "missing-file", [])]
+    assert [Path(each["path"]).name for each in audit(tmp_path)[1]["unjudged"]] == ["shard"]
 
 
 def test_a_dataset_shows_other_rows_tokens_and_both_ends(tmp_path):

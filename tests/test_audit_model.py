@@ -38,11 +38,14 @@ def audit_saved(result, *options):
 
 
 def test_the_padding_bugs_file_is_flagged(old):
-    assert audit_saved(old.run("graph-current"))[0] == [(0, "zero-rows", [63])]
+    findings, _ = audit_saved(old.run("graph-current"))
+    # That model's layers each hold one value, which no real one's do.
+    assert [each for each in findings if each[1] != "constant"] == [(0, "zero-rows", [63])]
 
 
-def test_the_prefix_hit_bugs_file_is_flagged(old):
-    assert audit_saved(old.run("prefix-hit"))[0] == [(1, "row-count", list(range(8, 40)))]
+def test_the_prefix_hit_bugs_file_is_flagged(old, with_llama):
+    findings, _ = audit_saved(old.run(with_llama("prefix-hit")))
+    assert findings == [(1, "row-count", list(range(8, 40)))]
 
 
 def test_the_late_arrival_bugs_file_is_flagged_with_the_model(old, with_llama):

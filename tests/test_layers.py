@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehs_repro.layer_ids import Convention, from_vllm, to_vllm
+from ehs_repro.layer_ids import Convention, from_vllm, parse_ids, to_vllm
 
 from .helpers import assert_refused, cli
 
@@ -14,6 +14,9 @@ from .helpers import assert_refused, cli
         ("32 2 16 --to speculators", "[2, 16, 32]"),
         ("2 32 --to vllm --without-final", "[2]"),
         ("[2,16] --to specforge", "[1, 15, 31]"),
+        ("[2,16], --to vllm", "[2, 16, 32]"),
+        ("1,15,31 --from torchspec --to specforge --without-final", "[1, 15, 31]"),
+        ("1,15,28 --from modelopt-hf --to modelopt-vllm --without-final", "[2, 16, 29]"),
         ("31 --from SpecForge --to transformers", "[32]"),
     ],
 )
@@ -29,6 +32,7 @@ def test_ids_are_converted_with_the_final_state_last(arguments, printed):
         ("2,-1", "out of range"),
         ("2,2", "more than once"),
         ("0 --to torchspec", "no id for the embeddings"),
+        ("[]", "no layer id"),
         ("two", "whole numbers"),
     ],
 )
@@ -52,3 +56,17 @@ def test_the_table_has_each_tools_own_option():
         "model.aux_hidden_state_layer_ids: [1, 15, 28]",
     ]
     assert "exactly 3 ids" in cli("layers", "2,16", "--num-layers", 32).stdout
+
+
+def test_a_list_may_be_pasted_with_its_line_break():
+    assert parse_ids(["[2, 5,\n 10],\n"]) == [2, 5, 10]
+
+
+def test_the_last_layer_stays_an_input_where_a_list_names_layers():
+    lines = cli("layers", "1,15,31", "--from", "torchspec", "--num-layers", 32).stdout.splitlines()
+    assert [line[22:] for line in lines[3:7]] == [
+        "inference.aux_hidden_states_layers: [1, 15, 31]",
+        "model.aux_hidden_state_layer_ids: [1, 15, 31]",
+        "--aux-layers 1,15,31",
+        "cannot take the final state as an input too",
+    ]

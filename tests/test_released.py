@@ -126,7 +126,7 @@ def test_its_import_paths_stay(path):
 
 @pytest.fixture
 def interrupted(write, tmp_path, monkeypatch):
-    """Writes sound files, and a journal as if it were of them. Gives the findings of an audit."""
+    """Writes files whose row 2 is huge, and a journal as if it were of them. Gives the findings."""
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
     rules = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
     name = hashlib.sha256(repr((([tmp_path / "corpus"], False), rules)).encode()).hexdigest()[:20]
@@ -135,7 +135,8 @@ def interrupted(write, tmp_path, monkeypatch):
         lines = []
         for entry in entries:
             file = write(entry["path"], "")
-            save_file({"hidden_states": torch.randn(4, 2, 8), "token_ids": torch.arange(4)}, file)
+            states = torch.randn(4, 2, 8) * torch.tensor([1, 1, 1e30, 1])[:, None, None]
+            save_file({"hidden_states": states, "token_ids": torch.arange(4)}, file)
             status = file.stat()
             key = f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             lines.append("\n" + json.dumps([key, entry]))
@@ -152,15 +153,12 @@ def test_the_first_interrupted_audit_resumes(interrupted):
     finding = {"path": path, "kind": "nan", "rows": [1], "detail": "from the journal"}
     entry = {"path": path, "findings": [finding], "being_written": False}
     findings = interrupted([entry | {"dtype": "F32", "row_shape": [2, 8]}])
-    assert [each["detail"] for each in findings] == ["from the journal"]
+    assert [each["detail"] for each in findings] == ["", "from the journal"]
 
 
-def test_the_second_interrupted_audit_resumes_with_its_marks(interrupted):
+def test_the_second_interrupted_audit_keeps_its_findings_and_reads_the_files_again(interrupted):
     lines = (SECOND / "audit/journal.jsonl").read_text().strip().splitlines()
     marks = (SECOND / "audit/journal.bin").read_bytes()
     findings = interrupted([json.loads(line)[1] for line in lines], marks)
-    assert sorted((each["kind"], each["rows"]) for each in findings) == [
-        ("foreign-rows", [0, 1, 2, 3]),
-        ("foreign-rows", [5, 6, 7, 8]),
-        ("nan", [3]),
-    ]
+    own = [(each["kind"], each["rows"]) for each in findings if each["kind"] != "prefix-conflict"]
+    assert own == [("huge", [2])] * 3 + [("nan", [3])]

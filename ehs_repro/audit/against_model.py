@@ -1,5 +1,6 @@
 """Has a sample recomputed, and turns the comparison into findings."""
 
+import itertools
 import json
 import os
 import signal
@@ -14,7 +15,9 @@ from typing import Any
 from ..errors import InputError
 from ..formats.audit_results import Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import Convention, to_vllm
+from ..results import counted
 from ..system import lifeline
+from .runs import Files
 
 _FILES_TO_DOUBT_THE_MODEL = 3
 
@@ -23,15 +26,22 @@ class ModelError(InputError):
     """The model says nothing about the files."""
 
 
-def choose_sample(scanned: list[Scanned], size: int) -> list[Scanned]:
-    hopeless = {"missing-key", "bad-shape", "bad-token-ids"}
-    usable = [
-        f
-        for f in scanned
-        if f.row_shape and not (f.unjudged or hopeless & {x.kind for x in f.findings})
-    ]
-    usable = [f for f in usable if not any(each.detail.startswith("0 rows") for each in f.findings)]
-    return sorted(Random(0).sample(usable, min(size, len(usable))), key=lambda file: file.path)
+def choose_sample(runs: list[Files], in_doubt: set[str], size: int) -> list[Scanned]:
+    """Up to half are files that only the model can clear. Every run takes its turn."""
+    random = Random(0)
+    usable = [[file for file in run if _can_be_recomputed(file)] for run in runs]
+    shuffled = (random.sample(run, len(run)) for run in usable)
+    in_turn = [file for files in itertools.zip_longest(*shuffled) for file in files if file]
+    first = [file for file in in_turn if file.path in in_doubt][: (size + 1) // 2]
+    chosen = [*{file.path: file for file in first + in_turn}.values()][:size]
+    return sorted(chosen, key=lambda file: file.path)
+
+
+def _can_be_recomputed(file: Scanned) -> bool:
+    hopeless = ("missing-key", "bad-shape", "bad-token-ids")
+    return not file.unjudged and not any(
+        each.kind in hopeless or each.detail.startswith("0 rows") for each in file.findings
+    )
 
 
 def _recomputed(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -58,6 +68,7 @@ def _recomputed(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def compare_with_model(
     model: str,
     files: list[Scanned],
+    runs: list[Files],
     layers: list[int] | None,
     gigabytes: float | None,
     on_file: Callable[[], None],
@@ -69,36 +80,31 @@ def compare_with_model(
             f"--model {model} cannot be used: {' '.join(loaded['error'].split())[:400]}"
         )
     comparison = Comparison(loaded["num_layers"])
-    with_final = layers and to_vllm(layers, Convention.vllm, comparison.num_layers)
+    if layers:
+        to_vllm(layers, Convention.vllm, comparison.num_layers)  # It may refuse them.
     given = {}
     for answer in stream:
         given[answer.get("path")] = answer
         on_file()
     answers = [given.get(path) or given[None] | {"path": path} for path in paths]
-    compared = _sorted_out(model, answers, comparison)
-    named = [tuple(a["held"]) for a in compared if None not in a["held"]]
-    for usual, _ in Counter(named or [tuple(a["held"]) for a in compared]).most_common(1):
-        comparison.columns = list(usual)
-    may_be_normed = {file.path for file in files if file.layout != "safetensors"}
-    for answer in compared:
-        # speculators' users name the inner layers, and its launcher adds the final state.
-        asked = with_final if len(with_final or []) == len(answer["held"]) else layers
-        normed = comparison.num_layers + 1
-        if (
-            asked
-            and asked[-1] + 1 == normed
-            and answer["path"] in may_be_normed
-            and normed in comparison.columns
-        ):
-            asked = [*asked[:-1], normed]
-        comparison.findings += _judge(comparison, answer, asked)
+    tried = {answer["path"]: answer for answer in _sorted_out(model, answers, comparison)}
+    comparison.columns = _usual_states([*tried.values()])
+    for run in runs:
+        if sampled := [tried[file.path] for file in run if file.path in tried]:
+            _judge_run(comparison, run, sampled, layers)
     return comparison
+
+
+def _usual_states(answers: list[dict[str, Any]]) -> list[int | None]:
+    held = [tuple(answer["held"]) for answer in answers if "held" in answer]
+    named = [each for each in held if None not in each]
+    return [state for usual, _ in Counter(named or held).most_common(1) for state in usual]
 
 
 def _sorted_out(
     model: str, answers: list[dict[str, Any]], comparison: Comparison
 ) -> list[dict[str, Any]]:
-    """Those that were compared. The others go into `comparison`."""
+    """Those that were compared, or cannot be of this model. The others go into `comparison`."""
     compared = [answer for answer in answers if "held" in answer]
     misfits = [answer for answer in answers if "misfit" in answer]
     if misfits and not compared:
@@ -110,7 +116,6 @@ def _sorted_out(
             f"No row of {len(compared)} files is a state of {model}, so another model made them."
         )
     comparison.files = len(compared)
-    comparison.findings += [Finding(a["path"], "wrong-rows", detail=a["misfit"]) for a in misfits]
     for answer in answers:
         if "error" in answer:
             comparison.unjudged.append(
@@ -121,27 +126,65 @@ def _sorted_out(
                 f"rows from {answer['image_at']} follow an image, which token ids cannot recompute"
             )
             comparison.unjudged.append(Unjudged(answer["path"], reason))
-    return compared
+    return compared + misfits
 
 
-def _judge(
-    comparison: Comparison, answer: dict[str, Any], asked: list[int] | None
-) -> Iterator[Finding]:
-    path, held, last = answer["path"], answer["held"], comparison.num_layers
-    expected: list[int | None] = [*(asked or comparison.columns)]
-    if not asked and expected and expected[-1] == last - 1:
-        expected[-1] = last  # Trainers take the last column for the final state.
-    if asked and len(asked) != len(held):
-        yield Finding(
-            path, "wrong-layer", detail=f"it has {len(held)} columns for {len(asked)} ids"
+def _expected(
+    layers: list[int] | None, usual: list[int | None], last: int, may_be_normed: bool
+) -> list[int | None]:
+    if not layers:  # Trainers take the last column for the final state.
+        return [*usual[:-1], last] if usual[-1:] == [last - 1] else usual
+    # speculators' users name the inner layers, and its launcher adds the final state.
+    with_final = to_vllm(layers, Convention.vllm, last)
+    asked: list[int | None] = [*(with_final if len(with_final) == len(usual) else layers)]
+    if may_be_normed and asked[-1] == last and last + 1 in usual:
+        asked[-1] = last + 1
+    return asked
+
+
+def _wrong_layers(
+    comparison: Comparison, held: list[int | None], expected: list[int | None]
+) -> Iterator[str]:
+    if len(held) != len(expected):
+        yield f"it has {len(held)} columns for {len(expected)} ids"
+        return
+    for column, (state, wanted) in enumerate(zip(held, expected, strict=True)):
+        if state is not None and wanted is not None and state != wanted:
+            detail = f"column {column} holds {comparison.describe(state)}"
+            detail += f", not {comparison.describe(wanted)}"
+            if state + 1 == wanted == comparison.num_layers:
+                detail += ": the final state is one layer early"
+            yield detail
+
+
+def _judge_run(
+    comparison: Comparison, run: Files, sampled: list[dict[str, Any]], layers: list[int] | None
+) -> None:
+    """What is wrong with every sampled file alike may as well be wrong with the options."""
+    usual, last = _usual_states(sampled), comparison.num_layers
+    expected = _expected(layers, usual, last, run[0].layout != "safetensors")
+    compared = [answer for answer in sampled if "held" in answer]
+    faults = {a["path"]: [*_wrong_layers(comparison, a["held"], expected)] for a in compared}
+    ids_are_in_doubt = all(faults[a["path"]] for a in compared if None not in a["held"])
+    model_is_in_doubt = all(2 * len(a["wrong_rows"]) > a["rows"] for a in compared)
+    everything = f"all {counted(len(run), 'file')} of the run in {run[0].folder}"
+    if model_is_in_doubt:
+        comparison.notes.append(
+            f"No sampled file is --model's. Either that or {everything} are wrong."
         )
-    elif len(expected) == len(held):
-        for column, (state, wanted) in enumerate(zip(held, expected, strict=True)):
-            if None not in (state, wanted) and state != wanted:
-                detail = f"column {column} holds {comparison.describe(state)}"
-                detail += f", not {comparison.describe(wanted)}"
-                if state + 1 == wanted == last:
-                    detail += ": the final state is one layer early"
-                yield Finding(path, "wrong-layer", detail=detail)
-    if answer["wrong_rows"]:
-        yield Finding(path, "wrong-rows", answer["wrong_rows"])
+    elif ids_are_in_doubt and None not in usual:
+        fitting = ",".join(str(min(state or 0, last)) for state in usual)
+        comparison.notes.append(
+            f"No sampled file holds the expected layers. The ids that fit are {fitting}. "
+            f"If you meant others, {everything} are wrong."
+        )
+    for answer in sampled:
+        path, rows = answer["path"], answer.get("wrong_rows", [])
+        is_certain = not (model_is_in_doubt or (ids_are_in_doubt and answer.get("held") == usual))
+        for detail in faults.get(path, ()):
+            comparison.findings.append(Finding(path, "wrong-layer", [], detail, None, is_certain))
+        if rows or "misfit" in answer:
+            detail, is_certain = answer.get("misfit", ""), not model_is_in_doubt
+            comparison.findings.append(Finding(path, "wrong-rows", rows, detail, None, is_certain))
+        elif "image_at" not in answer:
+            comparison.sound.add(path)

@@ -1,4 +1,4 @@
-"""Finds a corpus's files, and those that are unlike the rest."""
+"""Finds a corpus's files."""
 
 import os
 from collections import Counter, defaultdict
@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import InputError
-from ..formats.audit_results import Finding, Scanned, Unjudged
+from ..formats.audit_results import Unjudged
 from .layouts import SUFFIXES
+from .numbering import number_of
 
 MANIFEST = "manifest.jsonl"
 
@@ -16,37 +17,62 @@ MANIFEST = "manifest.jsonl"
 @dataclass
 class Corpus:
     paths: list[str] = field(default_factory=list)
+    """One for each file, however many names it has."""
+    names: list[str] = field(default_factory=list)
+    """Those of links too, unless a folder is a mere selection of links."""
+    hard_links: dict[str, list[str]] = field(default_factory=dict)
+    """A file's other names, under which it would outlive its deletion."""
     manifests: list[Path] = field(default_factory=list)
-    dangling: list[Finding] = field(default_factory=list)
     unlisted: list[Unjudged] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
 
     def sort_out(self, folder: str, names: list[str]) -> Iterator[str]:
         for name in names:
             path = Path(folder, name)
-            # A model's weights are safetensors too, and are often kept beside its states.
-            if (
-                name.endswith(".safetensors")
-                and name.startswith("model")
-                and "config.json" in names
-            ):
-                self.skipped["a model's weights"] += 1
-            elif name.endswith(SUFFIXES):
+            # macOS keeps a file's attributes beside it, under its name with this prefix.
+            if name.endswith(SUFFIXES) and not name.startswith("._"):
                 yield name
             elif name == MANIFEST:
                 self.manifests.append(path)
             elif name.endswith(".lock"):
                 continue
             elif not os.path.exists(path) and path.is_symlink():  # It may have been a folder.
-                self.dangling.append(
-                    Finding(str(path), "unreadable", detail="it is a link to nothing")
-                )
+                self.unlisted.append(Unjudged(str(path), "it is a link to nothing"))
             else:
                 self.skipped["another kind of file"] += 1
 
+    def take(self, folders: list[list[str]]) -> None:
+        """Of a file's names, the one in the largest folder is kept, and a symbolic link last."""
+        names = [name for each in sorted(folders, key=len, reverse=True) for name in sorted(each)]
+        links = {name for name in names if Path(name).is_symlink()}
+        first_name: dict[object, str] = {}
+        for name in sorted(names, key=links.__contains__):
+            if (
+                first := first_name.setdefault(_identity(name), name)
+            ) != name and name not in links:
+                self.hard_links.setdefault(first, []).append(name)
+        self.paths = sorted(first_name.values())
+        kept = set(self.paths)
+
+        def is_selected(name: str) -> bool:
+            """A link into a store of unnamed files, as the Hub's cache has, is the file itself."""
+            if name in links:
+                return number_of(Path(name).readlink()) is not None
+            return name not in kept
+
+        whole = (each for each in folders if not all(map(is_selected, each)))
+        self.names = sorted(name for each in whole for name in each)
+
+
+def _identity(path: str) -> object:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return path
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
 
 def find_files(roots: list[Path]) -> Corpus:
-    """Each file once, however many links lead to its folder."""
     corpus, visited = Corpus(), set()
     files: dict[str, str] = {}
 
@@ -71,26 +97,8 @@ def find_files(roots: list[Path]) -> Corpus:
             visited.add(real)
             for name in corpus.sort_out(folder, names):
                 files.setdefault(f"{real}/{name}", str(Path(folder, name)))
-    corpus.paths = sorted(files.values())
+    by_folder = defaultdict(list)
+    for real_path, path in files.items():
+        by_folder[real_path.rpartition("/")[0]].append(path)
+    corpus.take([*by_folder.values()])
     return corpus
-
-
-def by_layout(scanned: list[Scanned]) -> list[list[Scanned]]:
-    groups = defaultdict(list)
-    for file in scanned:
-        if file.row_shape:
-            groups[file.layout].append(file)
-    return list(groups.values())
-
-
-def oddities(files: list[Scanned]) -> Iterator[Finding]:
-    """Among files of one layout. A part in fp8 is no more odd than another layout."""
-    wide = [file for file in files if not str(file.dtype).startswith("F8")]
-    for kind, among, of in (
-        ("odd-shape", files, lambda f: str(f.row_shape)),
-        ("odd-dtype", wide, lambda f: f.dtype),
-    ):
-        for usual, count in Counter(map(of, among)).most_common(1):
-            for file in among:
-                if of(file) != usual:
-                    yield Finding(file.path, kind, detail=f"{of(file)}, where {count} have {usual}")

@@ -1,30 +1,53 @@
 """A few bytes for each row, by which rows are compared across a corpus."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from ..formats.audit_results import Finding
+from .layouts.sample import FLOATS, Sample
+from .values import has_outlying_scale
+
 SIGN_BITS = 128
-MARK = np.dtype(
-    [
-        ("bytes", "<u8"),  # A hash of the last column's, or 0 where those say nothing.
-        ("before", "<u8"),  # A hash of the tokens before the row.
-        ("prefix", "<u8"),  # And with its own. 0 where tokens do not decide the row.
-        ("token", "<u4"),
-        ("signs", "u1", SIGN_BITS // 8),  # Of the middle column. Rounding flips few of them.
-    ]
-)
-_HASHED_VALUES = 128
+_LEAST_CHANGES = 15  # A vector of few distinct values could be anybody's.
+_LEAST_SIGNS_TO_HASH = 64
+_WINDOWS = 12  # Of layers whose width is not known. Each of up to six holds one whole.
 _PLACEHOLDER_RUN = 4  # An image is a run of one token, whatever it shows.
-_HALVES = np.random.default_rng(0).integers(0, 2**63, _HASHED_VALUES, np.uint64)
-_WEIGHTS = _HALVES * np.uint64(2) + np.uint64(1)  # Odd, so that no bit is lost.
+_NEARLY_ALL = 0.9
+_SPOILING = ("nan", "inf", "constant", "zero-rows", "partly-zero", "bad-token-ids")
+
+
+@functools.cache
+def _weights(count: int) -> Any:
+    halves = np.random.default_rng(0).integers(0, 2**63, count, np.uint64)
+    return halves * np.uint64(2) + np.uint64(1)  # Odd, so that no bit is lost.
+
+
+def _mark(columns: int) -> Any:
+    return np.dtype(
+        [
+            ("token", "<u4"),
+            ("before", "<u4"),  # A hash of the tokens before the row.
+            ("prefix", "<u8"),  # And with its own. 0 where tokens do not decide the row.
+            ("bytes", "<u8", (columns,)),  # A hash of each vector, or 0 where that says nothing.
+            ("signs", "<u8", (columns, SIGN_BITS // 64)),  # Rounding flips few of them.
+        ]
+    )
+
+
+def parsed(marks: bytes, rows: int) -> Any:
+    """The marks of a file of that many rows."""
+    per_column = _mark(2).itemsize - _mark(1).itemsize
+    columns = 1 + (len(marks) // rows - _mark(1).itemsize) // per_column if marks else 1
+    return np.frombuffer(marks, _mark(columns))
 
 
 def prefix_hashes(tokens: Any) -> Any:
     mixed = np.asarray(tokens).astype(np.uint64) + (
         np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32)
     )
-    for weight in _WEIGHTS[:3]:
+    for weight in _weights(3):
         mixed = (mixed ^ mixed >> np.uint64(31)) * weight
     return np.cumsum(mixed ^ mixed >> np.uint64(29), dtype=np.uint64)
 
@@ -33,22 +56,59 @@ def digest_of(tokens: Any) -> int:
     return int(prefix_hashes(tokens)[-1]) if len(tokens) else 0
 
 
-def new_marks(tokens: Any) -> Any:
-    marks = np.zeros(len(tokens), MARK)
-    marks["token"], marks["prefix"] = tokens, prefix_hashes(tokens)
-    marks["before"][1:] = marks["prefix"][:-1]
-    repeats = np.convolve(np.diff(tokens, append=-1) == 0, np.ones(_PLACEHOLDER_RUN - 1))
-    if (runs := np.flatnonzero(repeats == _PLACEHOLDER_RUN - 1)).size:
-        marks["prefix"][runs[0] - _PLACEHOLDER_RUN + 2 :] = 0
-    return marks
+def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
+    """Whether a column has one vector for each token. Two tokens may then share theirs."""
+    order = np.argsort(tokens)
+    repeats = np.diff(tokens[order]) == 0
+    if not repeats.any() or (np.diff(hashes[order])[repeats] == 0).mean() < _NEARLY_ALL:
+        return False
+    return bool(len(np.unique(hashes)) > np.count_nonzero(~repeats) / 2 + 1)  # Or it is stuck.
 
 
-def mark_rows(marks: Any, first: int, bits: Any) -> None:
-    own = marks[first : first + len(bits)]
-    bits, step = bits[: len(own)], max(bits.shape[2] // _HASHED_VALUES, 1)
-    last, middle = (bits[:, at, ::step][:, :_HASHED_VALUES] for at in (-1, bits.shape[1] // 2))
-    # A vector of few distinct values could be anybody's.
-    is_varied = np.count_nonzero(last[:, 1:] != last[:, :-1], axis=1) >= 15
-    own["bytes"] = last.astype(np.uint64) @ _WEIGHTS[: last.shape[1]] * is_varied
-    signs = middle >> 8 * bits.itemsize - 1
-    own["signs"] = np.packbits(signs[:, np.arange(SIGN_BITS) % signs.shape[1]].astype(bool), axis=1)
+class Marker:
+    def __init__(self, sample: Sample, tokens: Any) -> None:
+        _, columns, hidden = sample.shape
+        self._sample = sample
+        self._columns = max(min(_WINDOWS, hidden // 32), 1) if sample.is_unsplit else columns
+        # An fp8 vector's bytes depend on the rest of its row, through their one scale.
+        self._by_signs = FLOATS[sample.dtype].width == 1 and hidden >= _LEAST_SIGNS_TO_HASH
+        self._marks = marks = np.zeros(len(tokens), _mark(self._columns))
+        marks["token"], marks["prefix"] = tokens, prefix_hashes(tokens)
+        marks["before"][1:] = marks["prefix"][:-1]
+        repeats = np.convolve(np.diff(tokens, append=-1) == 0, np.ones(_PLACEHOLDER_RUN - 1))
+        if (runs := np.flatnonzero(repeats == _PLACEHOLDER_RUN - 1)).size:
+            marks["prefix"][runs[0] - _PLACEHOLDER_RUN + 2 :] = 0
+
+    def _vectors(self, bits: Any) -> Any:
+        if not self._sample.is_unsplit:
+            return bits
+        width = bits.shape[2] // self._columns
+        windows = bits[:, 0, : width * self._columns].reshape(len(bits), self._columns, width)
+        return windows[:, :, :SIGN_BITS]
+
+    def take(self, first: int, bits: Any) -> None:
+        own, vectors = self._marks[first : first + len(bits)], self._vectors(bits)
+        sign = 1 << 8 * bits.itemsize - 1
+        spread = vectors[:, :, :: max(vectors.shape[2] // SIGN_BITS, 1)][:, :, :SIGN_BITS].copy()
+        signs = np.packbits(spread >= sign, axis=2)
+        own["signs"] = signs.take(range(SIGN_BITS // 8), axis=2, mode="wrap").view("<u8")
+        hashed = spread
+        if self._by_signs:
+            hashed, spread = np.packbits(vectors >= sign, axis=2), spread >= sign
+        is_varied = (spread[:, :, 1:] != spread[:, :, :-1]).sum(axis=2) >= _LEAST_CHANGES
+        own["bytes"] = hashed.astype(np.uint64) @ _weights(hashed.shape[2]) * is_varied
+
+    def finished(self, findings: list[Finding]) -> bytes:
+        """Less the rows that could only mislead."""
+        marks = self._marks
+        for hashes in marks["bytes"].T:
+            if _is_an_embedding(marks["token"], hashes):
+                hashes[:] = 0
+        if (scales := self._sample.scales()) is not None:  # Such rows are all much alike.
+            marks["bytes"][has_outlying_scale(scales)] = 0
+        for finding in findings:
+            if finding.kind == "zero-layer":
+                return b""
+            if finding.kind in _SPOILING:
+                marks["bytes"][finding.rows] = marks["prefix"][finding.rows] = 0
+        return bytes(marks.tobytes())

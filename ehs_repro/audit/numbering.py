@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..formats.audit_results import Finding
 from .scan import is_being_written
 
-_NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.ckpt(?:\.gz)?")
+_NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.(?:pt|ckpt(?:\.gz)?)")
 _MOST_ONE_BY_ONE = 16
 
 Numbering = dict[int, Path]
@@ -37,11 +37,11 @@ def _joined(paths: list[Path], depth: int = 0) -> Iterator[Numbering]:
 
 
 def numberings(paths: list[str]) -> Iterator[Numbering]:
-    by_prefix = defaultdict(list)
+    by_kind = defaultdict(list)
     for path in map(Path, paths):
         if number_of(path) is not None:
-            by_prefix[path.name[0]].append(path)
-    for same in by_prefix.values():
+            by_kind[path.suffixes[0]].append(path)
+    for same in by_kind.values():
         yield from _joined(same)
 
 

@@ -65,10 +65,8 @@ def _read(config: Any, path: str) -> tuple[list[int], torch.Tensor, Any]:
     with layouts.opened(path) as sample:
         tokens, scales = sample.token_ids(), sample.scales()
         saved = torch.from_numpy(np.concatenate(list(sample.values())))[: len(tokens)]
-        # With no final state beside them, nothing in the file says how wide a layer is.
-        is_unsplit = sample.parts.layout != "safetensors" and saved.shape[1] == 1
     hidden = config.hidden_size
-    if saved.shape[2] != hidden and not (is_unsplit and saved.shape[2] % hidden == 0):
+    if saved.shape[2] != hidden and not (sample.is_unsplit and saved.shape[2] % hidden == 0):
         raise MisfitError(f"its hidden size is {saved.shape[2]}, and the model's {hidden}")
     floor = (
         torch.zeros(len(saved), 1) if scales is None else torch.from_numpy(scales[: len(saved), 0])
@@ -107,6 +105,7 @@ def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
     worst = torch.stack(known).amax(dim=0)
     return unchecked | {
         "held": held,
+        "rows": rows,
         "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist(),
     }
 

@@ -5,14 +5,19 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..formats.audit_results import Finding, Scanned
 from ..system.journal import Journal
+from . import marks
 from .scan import ARRIVING
 
 # Journals are filed under this, since the first release.
-SCAN_RULES = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
+JOURNAL_NAME = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
+_RULES = 2
+"""Raised whenever a scan sees more, or marks rows differently. Older entries have none."""
+# Older rules gave these to sound files too. Where they are true, reading it again finds them.
+_ONCE_TOO_EAGER = ("bad-shape", "missing-key", "unreadable", "truncated")
 _SECONDS_TO_GROW = 1
 _RECENT_SECONDS = 60
 
@@ -34,23 +39,30 @@ class ResumableScan:
         self._identities = {path: _identity(path) for path in paths}
         self._places: dict[str, tuple[int, int]] = {}
         self.done: dict[str, Scanned] = {}
-        self.with_fewer_checks = 0
+        self._found_earlier: dict[str, list[Finding]] = {}
         for path, identity in self._identities.items():
             fields = dict(journal.done.get(identity) or {})
-            findings = [Finding(**finding) for finding in fields.get("findings", ())]
-            is_old = "place" not in fields
-            # The first release took fp8, and what was past its limits, for a bad shape.
-            if fields and not (is_old and any(each.kind == "bad-shape" for each in findings)):
-                self.with_fewer_checks += is_old
-                self._places[path] = fields.pop("place", (0, 0))
-                self.done[path] = replace(Scanned(**fields), findings=findings).at(path)
+            findings = [Finding(**each | {"path": path}) for each in fields.get("findings", ())]
+            if fields.pop("rules", None) == _RULES:
+                self._places[path] = fields.pop("place")
+                self.done[path] = replace(Scanned(**fields), path=path, findings=findings)
+            elif fields:
+                self._found_earlier[path] = [f for f in findings if f.kind not in _ONCE_TOO_EAGER]
 
-    def marks_of(self, file: Scanned) -> bytes:
-        size, start = self._places.get(file.path, (0, 0))
-        return os.pread(self._store.fileno(), size, start)
+    @property
+    def by_older_rules(self) -> int:
+        """How many files are read again for that reason."""
+        return len(self._found_earlier)
+
+    def marks_of(self, file: Scanned) -> Any:
+        size, start = self._places[file.path] if file.tokens else (0, 0)
+        return marks.parsed(os.pread(self._store.fileno(), size, start), file.tokens)
 
     def finish(self, scan: Callable[[list[str]], Iterator[Scanned]]) -> Iterator[Scanned]:
         for scanned in scan([path for path in self._identities if path not in self.done]):
+            found_again = {finding.kind for finding in scanned.findings}
+            earlier = self._found_earlier.get(scanned.path, []) if scanned.row_shape else []
+            scanned.findings += [each for each in earlier if each.kind not in found_again]
             place = self._places[scanned.path] = (
                 len(scanned.marks),
                 self._store.seek(0, os.SEEK_END),
@@ -60,7 +72,7 @@ class ResumableScan:
             scanned = self.done[scanned.path] = replace(scanned, marks=b"")
             is_unreadable = any(finding.kind == "unreadable" for finding in scanned.findings)
             if not (scanned.being_written or scanned.unjudged or is_unreadable):
-                fields = asdict(scanned) | {"place": place}
+                fields = asdict(scanned) | {"place": place, "rules": _RULES}
                 del fields["marks"]
                 self._journal.record(self._identities[scanned.path], fields)
             yield scanned

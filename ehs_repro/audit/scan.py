@@ -11,9 +11,10 @@ import numpy as np
 
 from ..formats.audit_results import Scanned
 from . import layouts, marks
-from .layouts.sample import CannotTellError, DamagedError, NotStatesError, Sample
+from .layouts.sample import CannotTellError, DamagedError, NotStatesError, OnlyTokensError, Sample
 from .values import ValueCheck
 
+NO_STATES = "no hidden states in it"
 ARRIVING = "it is still being written or moved in"
 
 
@@ -52,12 +53,15 @@ def scan_file(path: str, quick: bool) -> Scanned:
     try:
         with layouts.opened(path) as sample:
             _check(scanned, sample, quick)
+    except OnlyTokensError as error:
+        scanned.shows = "tokens"
+        scanned.report(error.kind, str(error))
     except DamagedError as error:
         scanned.report(error.kind, str(error))
     except (ValueError, RecursionError) as error:
         scanned.report("unreadable", str(error))
     except NotStatesError:
-        scanned.skipped = "no hidden states in it"
+        scanned.skipped = NO_STATES
     except CannotTellError as error:
         scanned.unjudged = str(error)
     except OSError as error:
@@ -69,6 +73,8 @@ def scan_file(path: str, quick: bool) -> Scanned:
             scanned.report("unreadable", "it is a link to nothing")
         else:
             scanned.unjudged = f"it cannot be read: {error.strerror or error}"
+    if scanned.shows == "nothing" and scanned.findings and layouts.names_states(path):
+        scanned.shows = "states"
     if scanned.findings and is_being_written(path):  # A writer may have started since.
         return Scanned(path, being_written=True)
     if scanned.findings and Path(path).is_file() and _is_open_for_writing(path):
@@ -98,18 +104,29 @@ def _check_tokens(scanned: Scanned, sample: Sample) -> Any:
     return tokens
 
 
+def _check_mask(scanned: Scanned, sample: Sample) -> None:
+    if (mask := sample.loss_mask()) is None:
+        return
+    if len(mask) != scanned.tokens:
+        scanned.report("bad-mask", f"it has {len(mask)} weights for {scanned.tokens} tokens")
+    elif (odd := np.flatnonzero(~np.isfinite(mask) | (mask < 0))).size:
+        scanned.report("bad-mask", "its weights are negative or not finite", odd.tolist())
+
+
 def _check(scanned: Scanned, sample: Sample, quick: bool) -> None:
     scanned.layout, scanned.dtype = sample.parts.layout, sample.dtype
+    scanned.shows = "states" if sample.parts.token_ids else "nothing"
     rows, *scanned.row_shape = sample.shape
-    tokens = _check_tokens(scanned, sample)
+    if (tokens := _check_tokens(scanned, sample)) is not None:
+        _check_mask(scanned, sample)
     if quick or not rows:
         return
     # Where rows and tokens differ in number, nobody knows which belong together.
-    own = marks.new_marks(tokens) if tokens is not None and len(tokens) == rows else None
+    marker = marks.Marker(sample, tokens) if tokens is not None and len(tokens) == rows else None
     check = ValueCheck(sample)
     for first, bits in sample.pieces():
-        if own is not None:
-            marks.mark_rows(own, first, bits)
+        if marker:
+            marker.take(first, bits)
         check.take(first, bits)
     check.report(scanned, tokens)
-    scanned.marks = b"" if own is None else own.tobytes()
+    scanned.marks = marker.finished(scanned.findings) if marker else b""

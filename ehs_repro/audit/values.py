@@ -14,15 +14,53 @@ _LEAST_HIDDEN = 16  # In fewer elements, zeros may be chance.
 # fp8 rounds to zero what is under 0.001 of its scale. Values of this size are safely above that.
 _CLEAR_OF_UNDERFLOW = 0.1
 _OUTLYING_SCALE = 4
+# The largest activations of real models are under a million.
+_HUGE = 2.0**32
+# A rank's shard of a vector holds a whole stretch. In healthy states no stretch is of one value.
+_STRETCH, _STRETCH_OF_A_SHORT_VECTOR, _SHORT_VECTOR = 16, 8, 512
+_MOST_LAYERS = 16
+
+
+def has_outlying_scale(scales: Any) -> Any:
+    """By row. A massive activation leaves the rest of its row no bits."""
+    scales = scales.ravel()
+    sound = scales[np.isfinite(scales) & (scales > 0)]
+    return scales > _OUTLYING_SCALE * (np.median(sound) if sound.size else np.inf)
+
+
+def _layers_with_a_copy(sample: Sample) -> int:
+    """Into how many equal parts its first rows fall, of which two are the same. Otherwise 1."""
+    (_, bits), width = next(sample.pieces()), sample.shape[2]
+    for count in range(2, min(width // _LEAST_HIDDEN, _MOST_LAYERS) + 1):
+        parts = np.split(bits, count, axis=2) if width % count == 0 else []
+        filled = [part.tobytes() for part in parts if part.any()]
+        if len(set(filled)) < len(filled):
+            return count
+    return 1
+
+
+def _flat_stretches(bits: Any) -> tuple[Any, Any, Any]:
+    """The row, column and value of each stretch whose elements all have the same bits."""
+    hidden = bits.shape[2]
+    size = _STRETCH if hidden >= _SHORT_VECTOR else _STRETCH_OF_A_SHORT_VECTOR
+    stretches = bits[:, :, : hidden - hidden % size].reshape(*bits.shape[:2], hidden // size, size)
+    ends_agree = stretches[..., 0] == stretches[..., -1]
+    likely = np.unravel_index(np.flatnonzero(ends_agree), ends_agree.shape)
+    values = stretches[likely]
+    is_flat = (values == values[:, :1]).all(axis=1)
+    return likely[0][is_flat], likely[1][is_flat], values[is_flat, 0]
 
 
 class ValueCheck:
     def __init__(self, sample: Sample) -> None:
-        self._sample, self._type = sample, FLOATS[sample.dtype]
+        self._sample, self._type, self._scales = sample, FLOATS[sample.dtype], sample.scales()
         rows, columns, _ = sample.shape
+        columns = _layers_with_a_copy(sample) if sample.is_unsplit else columns
         self._nan, self._inf, self._partly_zero, self._first_zero = np.zeros((4, rows), bool)
+        self._constant = np.zeros(rows, bool)
         self._zero_vectors = np.zeros(rows, np.uint16)
         self._peaks = np.zeros(columns, f"<u{self._type.width}")
+        self._row_peaks = np.zeros(rows, self._peaks.dtype)
         self._copies = [list(range(columns))] if columns > 1 else []
         """Groups of columns that have been equal so far."""
 
@@ -30,29 +68,48 @@ class ValueCheck:
         groups = defaultdict(list)
         for number, group in enumerate(self._copies):
             for column in group:
-                groups[number, hashlib.sha1(bits[:, column].tobytes()).digest()].append(column)
+                groups[number, hashlib.sha1(bits[:, column].copy()).digest()].append(column)
         self._copies = [group for group in groups.values() if group[1:]]
 
     def take(self, first: int, bits: Any) -> None:
         """It clears the signs of `bits`."""
+        bits = bits.reshape(len(bits), len(self._peaks), -1)
+        hidden, here = bits.shape[2], slice(first, first + len(bits))
         self._split_copies(bits)
-        sizes = np.bitwise_and(bits, (1 << 8 * self._type.width - 1) - 1, out=bits)
-        peaks, hidden, here = sizes.max(axis=2), bits.shape[2], slice(first, first + len(bits))
+        rows, columns, values = _flat_stretches(bits if hidden >= _LEAST_HIDDEN else bits[:0])
+        no_sign = (1 << 8 * self._type.width - 1) - 1
+        sizes = np.bitwise_and(bits, no_sign, out=bits)
+        peaks = sizes.max(axis=2)
         self._peaks = np.maximum(self._peaks, peaks.max(axis=0))
+        self._row_peaks[here] = peaks.max(axis=1)
         if peaks.max() >= (self._type.infinity or self._type.least_nan):
             self._nan[here] = (peaks >= self._type.least_nan).any(axis=1)
             self._inf[here] = (sizes == self._type.infinity).any(axis=(1, 2))
-        if sizes.size - np.count_nonzero(sizes) < _SHARE_OF_ZEROS * hidden:
+        is_zero = values & no_sign == 0
+        self._constant[first + rows[~is_zero]] = True
+        if is_zero.any() or sizes.size - np.count_nonzero(sizes) >= _SHARE_OF_ZEROS * hidden:
+            has_zero_stretch = np.zeros(peaks.shape, bool)
+            has_zero_stretch[rows[is_zero], columns[is_zero]] = True
+            self._take_zeros(here, sizes, has_zero_stretch)
+
+    def _take_zeros(self, here: slice, sizes: Any, has_zero_stretch: Any) -> None:
+        hidden, kept = sizes.shape[2], np.count_nonzero(sizes, axis=2)
+        self._zero_vectors[here] = (kept == 0).sum(axis=1)
+        self._first_zero[here] = kept[:, 0] == 0
+        if hidden < _LEAST_HIDDEN:
             return
-        self._zero_vectors[here] = (peaks == 0).sum(axis=1)
-        self._first_zero[here] = peaks[:, 0] == 0
-        if hidden >= _LEAST_HIDDEN:
-            kept = np.count_nonzero(sizes, axis=2)
-            partly = (kept > 0) & (kept <= (1 - _SHARE_OF_ZEROS) * hidden)
-            if self._type.width == 1:
-                clear = (as_floats(sizes, self._sample.dtype) >= _CLEAR_OF_UNDERFLOW).sum(axis=2)
-                partly &= 2 * clear > kept
-            self._partly_zero[here] = partly.any(axis=1)
+        partly = (kept > 0) & (has_zero_stretch | (kept <= (1 - _SHARE_OF_ZEROS) * hidden))
+        if self._type.width == 1:
+            clear = (as_floats(sizes, self._sample.dtype) >= _CLEAR_OF_UNDERFLOW).sum(axis=2)
+            partly &= 2 * clear > kept
+        self._partly_zero[here] = partly.any(axis=1)
+
+    def _huge(self) -> Any:
+        with np.errstate(all="ignore"):
+            peaks = as_floats(self._row_peaks, self._sample.dtype).astype(float)
+            if self._scales is not None:
+                peaks *= np.nan_to_num(self._scales.ravel(), posinf=0)
+        return (peaks >= _HUGE) & ~self._nan & ~self._inf
 
     def _first_column_may_be_zero(self, tokens: Any) -> bool:
         """As an embedding may be: for the one token that pads, or by fp8's underflow."""
@@ -67,17 +124,16 @@ class ValueCheck:
         counts, zero = self._zero_vectors.astype(int), self._zero_vectors == len(self._peaks)
         if columns > 1 and self._first_zero.any() and self._first_column_may_be_zero(tokens):
             counts, zero_columns[0] = counts - self._first_zero, False
-        if (scales := self._sample.scales()) is not None:
-            scales = scales.ravel()
-            sound = np.isfinite(scales) & (scales > 0)
-            if not sound.all():
-                scanned.report("bad-scale", rows=np.flatnonzero(~sound).tolist())
-            if sound.any():  # A massive activation leaves the row's other layers no bits.
-                counts[scales > _OUTLYING_SCALE * np.median(scales[sound])] = 0
+        if self._scales is not None:
+            if (unsound := ~(np.isfinite(self._scales) & (self._scales > 0))).any():
+                scanned.report("bad-scale", rows=np.flatnonzero(unsound).tolist())
+            counts[has_outlying_scale(self._scales)] = 0
         zero |= counts > zero_columns.sum()
         masks = {
             "nan": self._nan,
             "inf": self._inf,
+            "huge": (huge := self._huge()),
+            "constant": self._constant & ~(self._nan | self._inf | huge),
             "zero-rows": zero,
             "partly-zero": self._partly_zero,
         }

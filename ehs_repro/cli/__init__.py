@@ -50,7 +50,8 @@ _PORTABLE = ("list", "layers", "audit")
 for _name, _command in _COMMANDS.items():
     # What follows exec's script is the script's, even without a `--`.
     _settings = {"allow_interspersed_args": _name != "exec"}
-    app.command(_name, context_settings=_settings)(with_option_groups(_command))
+    _class = audit.AuditCommand if _name == "audit" else None
+    app.command(_name, cls=_class, context_settings=_settings)(with_option_groups(_command))
 
 
 @app.callback()

@@ -1,9 +1,39 @@
+import os
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..commands.audit_options import AuditOptions
+from ..errors import InputError
+
+_MORE_IDS = re.compile(r"[][(),\d\s]+")
+_WHOLE_LIST = re.compile(r".*,.*\d")
+
+
+class AuditCommand(TyperCommand):
+    """It takes `--layers 2 4 5`, as speculators does."""
+
+    def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in words:
+            follows_ids = joined[-2:-1] == ["--layers"] or "".join(joined[-1:]).startswith(
+                "--layers="
+            )
+            if not (follows_ids and _MORE_IDS.fullmatch(word)):
+                joined.append(word)
+            elif not os.path.exists(word):
+                joined[-1] += f" {word}"
+            elif _WHOLE_LIST.fullmatch(joined[-1]):
+                joined.append(word)
+            else:
+                raise InputError(
+                    f"{word} after --layers may be an id or the folder of that name. "
+                    f"Join the ids with commas, or write ./{word}."
+                )
+        return super().parse_args(context, joined)
 
 
 def audit(

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import InputError
-from ..layer_ids import Convention, from_vllm, parse_ids, settings_for, to_vllm
+from ..layer_ids import Convention, from_vllm, inner_ids, parse_ids, settings_for, to_vllm
 
 
 def layers(
@@ -21,13 +21,16 @@ def layers(
     ] = False,
 ) -> None:
     """Convert layer ids, and show what to give each tool."""
-    in_vllm = to_vllm(parse_ids(ids), source, num_layers)
+    given = parse_ids(ids)
+    inner = inner_ids(given, source, num_layers)
     if target:
-        print(from_vllm(in_vllm[:-1] if without_final else in_vllm, target))
+        print(from_vllm(inner if without_final else to_vllm(given, source, num_layers), target))
         return
     if without_final:
         raise InputError("--without-final needs --to; the table has each tool's own way.")
-    for tool, setting in settings_for(in_vllm).items():
+    for tool, setting in settings_for(inner, num_layers).items():
         print(f"{tool:<22}{setting}")
     print("\nThe tools without the last id add that final state themselves. vLLM saves it")
     print("before the final norm, and Transformers' hidden_states holds it after.")
+    if num_layers in inner:
+        print(f"Id {max(given)} is the final state too, and vLLM saves it only once.")

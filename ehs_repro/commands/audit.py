@@ -3,25 +3,27 @@
 import functools
 import itertools
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.progress import Progress
-
-from ..audit import across, corpus, dataset, numbering, pools
+from ..audit import corpus, dataset, numbering, pools
+from ..audit.across import compare_files
 from ..audit.against_model import ModelError, choose_sample, compare_with_model
+from ..audit.joins import joining
 from ..audit.picture import picture_of
-from ..audit.resume import SCAN_RULES, ResumableScan
+from ..audit.recognising import recognised
+from ..audit.resume import JOURNAL_NAME, ResumableScan
+from ..audit.runs import Files, summary_of
 from ..errors import Exit, InputError
 from ..formats.audit_results import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import parse_ids
 from ..policy import exit_status
 from ..reports.audit import as_json, print_audit
 from ..reports.audit_page import as_html
-from ..reports.console import complain, console_beside, err, write_report
+from ..reports.console import complain, console_beside, counting, err, write_report
 from ..reports.terminal import say
 from ..results import Cause
 from ..system.journal import resuming
@@ -37,84 +39,89 @@ def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> 
         scan = functools.partial(pools.scan_on_ray, quick=options.quick, address=options.ray)
     if resumable.done:
         say(err, f"Resuming, with {len(resumable.done)} files from the interrupted scan.")
-    with _counting("Scanning", len(paths) - len(resumable.done)) as advance:
+    if older := resumable.by_older_rules:
+        say(err, f"An older release scanned {older} files. They are read again, with more checks.")
+    with counting("Scanning", len(paths) - len(resumable.done), "files") as advance:
         for _ in resumable.finish(scan):
-            advance()
-    return [resumable.done[path] for path in paths]
+            advance(1)
+    return recognised([resumable.done[path] for path in paths])
 
 
-def _between_files(scanned: list[Scanned], resumable: ResumableScan) -> Iterator[Finding]:
-    for files in corpus.by_layout(scanned):
-        yield from corpus.oddities(files)
-        alike = defaultdict(list)
-        for file in files:
-            alike[file.dtype, str(file.row_shape)].append(file)
-        for group in alike.values():
-            yield from across.compare_rows(group, resumable.marks_of)
-
-
-def _missing(found: corpus.Corpus, rows: Any) -> Iterator[Finding]:
+def _missing(
+    found: corpus.Corpus, numberings: list[numbering.Numbering], rows: Any
+) -> Iterator[Finding]:
     for manifest in found.manifests:
         yield from numbering.missing_from(manifest)
     if not found.unlisted:  # Otherwise any file may be in there.
-        for each in numbering.numberings(found.paths):
+        for each in numberings:
             yield from numbering.gaps(each, None if rows is None else len(rows))
 
 
 def _recompute(
-    scanned: list[Scanned], ids: list[int] | None, options: AuditOptions
+    runs: list[Files], findings: list[Finding], ids: list[int] | None, options: AuditOptions
 ) -> Comparison | None:
     assert options.model
-    chosen = choose_sample(scanned, options.sample)
+    in_doubt = {each.path for each in findings if not each.certain}
+    chosen = choose_sample(runs, in_doubt, options.sample)
     try:
-        with _counting("Recomputing", len(chosen)) as advance:
-            return compare_with_model(options.model, chosen, ids, options.max_memory, advance)
+        with counting("Recomputing", len(chosen), "files") as advance:
+            on_file = functools.partial(advance, 1)
+            return compare_with_model(options.model, chosen, runs, ids, options.max_memory, on_file)
     except ModelError as error:
         complain(str(error))  # What the scan has found still stands.
         return None
 
 
+def _with_the_models_word(findings: list[Finding], comparison: Comparison) -> list[Finding]:
+    def is_cleared(each: Finding) -> bool:
+        return each.kind == "foreign-rows" and not each.certain and each.path in comparison.sound
+
+    return [each for each in findings if not is_cleared(each)] + comparison.findings
+
+
 def _audit(folders: list[Path], options: AuditOptions) -> Audit:
-    if options.layers and not options.model:
+    if options.layers is not None and not options.model:
         raise InputError(
             "--layers needs --model: only a model can tell which layer a column holds."
         )
-    ids = parse_ids([options.layers]) if options.layers else None
+    ids = None if options.layers is None else parse_ids([options.layers])
     rows = dataset.load_tokens(options.dataset) if options.dataset else None
     found = corpus.find_files(folders)
     inputs = (sorted(folder.resolve() for folder in folders), options.quick)
     with (
-        resuming("audit", inputs, options.restart, SCAN_RULES) as journal,
+        resuming("audit", inputs, options.restart, JOURNAL_NAME) as journal,
         journal.attachment.open("a+b") as store,
     ):
         resumable = ResumableScan(journal, store, found.paths)
         scanned = _scan(resumable, found.paths, options)
-        found.skipped.update(file.skipped for file in scanned if file.skipped)
+        skipped = {file.path: file.skipped for file in scanned if file.skipped}
         scanned = [file for file in scanned if not file.skipped]
-        findings = found.dangling + [finding for file in scanned for finding in file.findings]
-        findings += [*_between_files(scanned, resumable), *_missing(found, rows)]
+        numberings = [*numbering.numberings([n for n in found.names if n not in skipped])]
+        with joining(journal.attachment.with_suffix(".join"), counting) as join:
+            runs, between = compare_files(scanned, numberings, resumable.marks_of, join)
+        findings = [finding for file in scanned for finding in file.findings]
+        findings += [*between, *_missing(found, numberings, rows)]
         findings += [] if rows is None else dataset.other_tokens(rows, scanned)
-        comparison = _recompute(scanned, ids, options) if options.model and scanned else None
+        comparison = _recompute(runs, findings, ids, options) if options.model and scanned else None
     if not (scanned or findings or found.unlisted):
         where = ", ".join(map(str, folders))
         raise InputError(
-            f"There is no .safetensors file, nor a .pt or .ckpt with states, in {where}."
+            f"There is no .safetensors file, nor a .pt or .ckpt, with states in {where}."
         )
+    findings = _with_the_models_word(findings, comparison) if comparison else findings
+    findings += [
+        replace(f, path=name) for f in findings for name in found.hard_links.get(f.path, ())
+    ]
     unjudged = found.unlisted + [Unjudged(f.path, f.unjudged) for f in scanned if f.unjudged]
-    older = resumable.with_fewer_checks
     return Audit(
         paths=[file.path for file in scanned],
-        findings=findings + (comparison.findings if comparison else []),
+        findings=findings,
         being_written=[file.path for file in scanned if file.being_written],
         quick=options.quick,
         comparison=comparison,
         unjudged=unjudged + (comparison.unjudged if comparison else []),
-        skipped=dict(found.skipped),
-        notes=(
-            [f"An older release scanned {older} files, with fewer checks. Run it again."]
-            if older
-            else []
-        ),
+        skipped=dict(found.skipped + Counter(skipped.values())),
+        runs=[*map(summary_of, runs)],
     )
 
 
@@ -155,19 +162,3 @@ def _causes(audit: Audit, options: AuditOptions) -> list[Cause | None]:
     if options.model and not audit.comparison:
         return ["bad-input"]
     return ["no-evidence" if audit.unjudged else None]
-
-
-@contextmanager
-def _counting(task: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal; elsewhere a line for each tenth."""
-
-    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
-        counter = bar.add_task(task, total=total)
-
-        def advance() -> None:
-            bar.advance(counter)
-            done = int(bar.tasks[0].completed)
-            if not err.is_terminal and (done == total or done % max(total // 10, 100) == 0):
-                err.print(f"{task}: {done} of {total} files")
-
-        yield advance

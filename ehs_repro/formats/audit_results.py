@@ -1,8 +1,10 @@
 """What an audit can say about a file, and about a corpus."""
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 MOST_LISTED = 100_000
 
@@ -15,10 +17,13 @@ KINDS = {
     "nan": "rows with NaN",
     "inf": "rows with infinity",
     "zero-rows": "rows that are zero, in all columns or some",
-    "partly-zero": "vectors that are about half zero, or more",
+    "partly-zero": "vectors with a part that is zero",
+    "constant": "vectors, or parts of them, of one value",
+    "huge": "rows with a value past four billion",
     "zero-layer": "a column that is all zero",
     "duplicate-columns": "two columns that are copies",
     "bad-token-ids": "token ids that are negative, or no integers",
+    "bad-mask": "a loss mask of another length, or not of weights",
     "bad-scale": "fp8 scales that are zero, negative or not finite",
     "foreign-rows": "rows that are also saved under other tokens",
     "prefix-conflict": "rows unlike others' after the same tokens",
@@ -39,6 +44,8 @@ class Finding:
     detail: str = ""
     numbers: tuple[int, int] | None = None
     """Of a run of missing files: the first, which `path` names, and the last."""
+    certain: bool = True
+    """Otherwise the fault may be another file's, or the options', and it is not to be deleted."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +65,18 @@ class Scanned:
     row_shape: list[int] | None = None
     """[layers, hidden]."""
     layout: str = "safetensors"
+    shows: Literal["states", "tokens", "nothing"] = "nothing"
+    """What its contents show it to be. A file of tokens alone may be a dataset."""
     unjudged: str | None = None
     skipped: str | None = None
     tokens: int = 0
     tokens_digest: int | None = None
     marks: bytes = b""
     """A few bytes for each row, by which it is compared with those of other files."""
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path) or "."  # noqa: PTH120 (A million Paths take seconds.)
 
     def report(self, kind: str, detail: str = "", rows: list[int] | None = None) -> None:
         self.findings.append(Finding(self.path, kind, rows or [], detail))
@@ -74,6 +87,16 @@ class Scanned:
         return replace(self, path=path, findings=findings)
 
 
+@dataclass(frozen=True)
+class Run:
+    """Files that were held against each other, as one run of a generator made them."""
+
+    folders: list[str]
+    files: int
+    row_shape: list[int]
+    dtype: str
+
+
 @dataclass
 class Comparison:
     num_layers: int = 0
@@ -82,6 +105,9 @@ class Comparison:
     """The state that each column holds in most files. N + 1 is the one after the final norm."""
     findings: list[Finding] = field(default_factory=list)
     unjudged: list[Unjudged] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    sound: set[str] = field(default_factory=set)
+    """The files all of whose rows are the model's."""
 
     def describe(self, state: int | None) -> str:
         if state is None:
@@ -111,7 +137,7 @@ class Audit:
     unjudged: list[Unjudged]
     skipped: dict[str, int]
     """By reason."""
-    notes: list[str]
+    runs: list[Run]
 
     @property
     def files(self) -> int:
@@ -123,9 +149,13 @@ class Audit:
         runs = (each.numbers for each in self.findings if each.numbers)
         return sum(last - first for first, last in runs) <= MOST_LISTED
 
+    @property
+    def in_doubt(self) -> set[str]:
+        return {each.path for each in self.findings} - {f.path for f in self.findings if f.certain}
+
     @cached_property
     def to_regenerate(self) -> list[str]:
-        paths = {finding.path for finding in self.findings}
+        paths = {finding.path for finding in self.findings if finding.certain}
         runs = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
         if self.lists_every_gap:
             for path, first, last in runs:

@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from ..formats.audit_results import KINDS, Audit, Finding
-from ..results import describe_rows
+from ..formats.audit_results import KINDS, Audit, Finding, Run
+from ..results import counted, describe_rows
 from .documents import SCHEMA
 from .terminal import print_table, say
 
-_EXAMPLES = 3
+_EXAMPLES, _MOST_RUNS = 3, 8
 
 
 def _limits(audit: Audit) -> str:
@@ -38,7 +38,7 @@ def by_kind(audit: Audit) -> dict[str, list[Finding]]:
 
 def describe(finding: Finding) -> str:
     parts = [finding.kind, describe_rows(finding.rows) if finding.rows else "", finding.detail]
-    return ", ".join(filter(None, parts))
+    return ", ".join(filter(None, parts)) + ("" if finding.certain else " (in doubt)")
 
 
 def _count(findings: list[Finding]) -> int:
@@ -46,14 +46,35 @@ def _count(findings: list[Finding]) -> int:
     return len({each.path for each in findings}) + sum(last - first for first, last in runs)
 
 
+def _described(run: Run) -> str:
+    first, *others = run.folders
+    where = f"{first} and {counted(len(others), 'folder')} with its numbering" if others else first
+    return f"{counted(run.files, 'file')} of {run.dtype} {run.row_shape} in {where}"
+
+
+def _grouping(runs: list[Run]) -> list[str]:
+    if len(runs) < 2:
+        return [f"Compared as one run: {_described(run)}." for run in runs]
+    lines = [f"  {_described(run)}" for run in runs[:_MOST_RUNS]]
+    more = (
+        [f"  and {len(runs) - _MOST_RUNS} more; --json lists them all"] if runs[_MOST_RUNS:] else []
+    )
+    return [f"Compared as {len(runs)} runs, each by itself:", *lines, *more]
+
+
 def closing_lines(audit: Audit) -> list[str]:
-    counts = {"being written": len(audit.being_written), "not judged": len(audit.unjudged)}
+    counts = {"in doubt": len(audit.in_doubt)}
+    counts |= {"being written": len(audit.being_written), "not judged": len(audit.unjudged)}
     others = "".join(f", {count} {name}" for name, count in counts.items() if count)
-    lines = [f"{audit.files} files, {_count(audit.findings)} to regenerate{others}."]
+    certain = [each for each in audit.findings if each.certain]
+    lines = [f"{audit.files} files, {_count(certain)} to regenerate{others}."]
+    if audit.in_doubt:
+        lines.append("A file in doubt may be sound, so --regenerate leaves it out.")
+    lines += [*(audit.comparison.notes if audit.comparison else ()), *_grouping(audit.runs)]
     if audit.skipped:
         reasons = "; ".join(f"{count} ({reason})" for reason, count in audit.skipped.items())
         lines.append(f"Skipped: {reasons}.")
-    return [*lines, *audit.notes, _limits(audit)]
+    return [*lines, _limits(audit)]
 
 
 def _print_some(console: Console, lines: list[str], what: str) -> None:
@@ -90,8 +111,10 @@ def as_json(audit: Audit) -> str:
         "being_written": audit.being_written,
         "unjudged": [asdict(each) for each in audit.unjudged],
         "skipped": audit.skipped,
+        "runs": [asdict(run) for run in audit.runs],
     }
     if compared := audit.comparison:
+        report["notes"] = compared.notes
         report["recomputed"] = compared.files
         report["columns"] = [
             {

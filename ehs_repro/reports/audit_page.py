@@ -15,7 +15,7 @@ _MOST_CELLS, _MOST_LISTED = 2000, 200
 _STATES = {
     "missing": "missing",
     "damaged": "damaged",
-    "unjudged": "not judged",
+    "unjudged": "not judged, or in doubt",
     "sound": "no finding",
 }
 _COLOURS = {"zero": "#f08c00", "nan": "#b833c4", "finding": "#d1342f"}
@@ -44,6 +44,7 @@ def _map(audit: Audit) -> Iterator[str]:
         [*(each.path for each in audit.unjudged), *audit.being_written], "unjudged"
     )
     states |= {f.path: "missing" if f.kind == "missing-file" else "damaged" for f in audit.findings}
+    states |= dict.fromkeys(audit.in_doubt, "unjudged")
     paths = sorted(states, key=_in_natural_order)
     each = math.ceil(len(paths) / _MOST_CELLS)
     unit = f"{each} files, and shows the worst" if each > 1 else "a file"

@@ -1,6 +1,7 @@
 """Where commands print. Progress goes to standard error, results to standard output."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from .terminal import say
 from .words import printable
 
 STANDARD_OUTPUT = Path("-")
+_SECONDS_BETWEEN_LINES = 5
 
 err = Console(stderr=True, highlight=False)
 
@@ -52,3 +54,23 @@ def progress(task: str, every_line: bool = True) -> Iterator[Callable[[str], Non
             yield lambda line: status.update(Text(printable(line), no_wrap=True))
     else:
         yield lambda line: say(err, f"  {line}") if every_line else None
+
+
+@contextmanager
+def counting(task: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. Elsewhere, a line now and then."""
+    from rich.progress import Progress
+
+    done, shown = 0, time.monotonic()
+    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
+        counter = bar.add_task(task, total=total)
+
+        def advance(count: int) -> None:
+            nonlocal done, shown
+            done += count
+            bar.advance(counter, count)
+            if not err.is_terminal and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+                shown = time.monotonic()
+                err.print(f"{task}: {done} of {total} {unit}")
+
+        yield advance

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "shrink": shrink.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,
+    "audit-scale": audit.measure_scale,
     "audit-reach": audit.measure_reach,
     "tolerance": audit.measure_tolerance,
 }

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,8 @@ from pathlib import Path
 from .timing import EHS_REPRO, OLD, Rows, report, run, seconds
 
 _FILES = 32
+_FATES = ("listed", "in doubt", "passed")
+_AS_PROBES_ARE = ("constant", "huge")  # The weightless models have such values on purpose.
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 _WRITE_CORPUS = """
 import sys, torch
@@ -73,9 +76,56 @@ def measure_limits(scratch: Path) -> Rows:
         yield [name, f"{seconds(EHS_REPRO, 'audit', folder, status=(1,), repeats=3):.1f} s"]
 
 
+def _write_chats(folder: Path, files: int, rows: int, is_stuck: bool = False) -> None:
+    """Narrow, so that the comparison between files is most of the work. 64 tokens are shared."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for number in range(files):
+        # Any sign and mantissa, with an exponent that makes it about 1.
+        bits = random.integers(0, 1 << 16, (rows, 4, 32), np.uint16) & 0x87FF | 0x3800
+        tokens = random.integers(0, 50_000, rows)
+        if number == 0:
+            shared = bits[:64].copy(), tokens[:64].copy()
+        bits[:64], tokens[:64] = shared
+        bits[:] = bits[0] if is_stuck else bits
+        tensors = {"hidden_states": bits.view(np.float16), "token_ids": tokens}
+        save_file(tensors, folder / f"hs_{number}.safetensors")
+
+
+def _cost(folder: Path, status: int) -> tuple[float, int]:
+    """The CPU seconds of all of an audit's processes, and the megabytes of the largest."""
+    auditing = subprocess.Popen([EHS_REPRO, "audit", folder], stdout=subprocess.DEVNULL)
+    _, ended, usage = os.wait4(auditing.pid, 0)
+    assert os.waitstatus_to_exitcode(ended) == status
+    shutil.rmtree(folder)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
+
+
+def measure_scale(scratch: Path) -> Rows:
+    yield ["Corpus", "CPU time", "Over the row above", "Largest process"]
+    for sizes in (((2_000, 2048), (20_000, 2048)), ((1, 20_000), (1, 200_000))):
+        before = None
+        for files, rows in sizes:
+            _write_chats(scratch / "corpus", files, rows, is_stuck=files == 1)
+            taken, megabytes = _cost(scratch / "corpus", status=int(files == 1))
+            name = (
+                f"{files:,} files of {rows:,} tokens" if files > 1 else f"{rows:,} identical rows"
+            )
+            yield [
+                name,
+                f"{taken:.1f} s",
+                f"{taken / before:.1f}" if before else "",
+                f"{megabytes} MB",
+            ]
+            before = taken
+
+
 def measure_reach(scratch: Path) -> Rows:
     """Of the files that the shipped cases find wrong, which does a scan with no model flag?"""
-    yield ["vLLM", "Wrong files", "Flagged", "Right files", "Flagged", "Missed in"]
+    yield ["vLLM", f"Wrong files: {' / '.join(_FATES)}", "Right files", "Missed in"]
     for release in ((), ("--vllm", OLD)):
         ran = report("run-all", "--open", "--expect-known", *release)
         counts, missed = Counter(), []
@@ -83,16 +133,17 @@ def measure_reach(scratch: Path) -> Rows:
             saved = [each for each in result["requests"] if each["hidden_states_path"]]
             if saved:
                 folder = Path(saved[0]["hidden_states_path"]).parent
-                flagged = {each["path"] for each in report("audit", folder)["findings"]}
+                findings = report("audit", folder)["findings"]
+                findings = [each for each in findings if each["kind"] not in _AS_PROBES_ARE]
+                flagged = {each["path"] for each in findings}
+                listed = {each["path"] for each in findings if each["certain"]}
             for each in saved:
-                is_wrong, is_flagged = (
-                    bool(each["mismatch_rows"]),
-                    each["hidden_states_path"] in flagged,
-                )
-                counts.update({is_wrong: 1, (is_wrong, "flagged"): is_flagged})
-                missed += [result["case"]] if is_wrong and not is_flagged else []
-        cells = [counts[key] for wrong in (True, False) for key in (wrong, (wrong, "flagged"))]
-        yield [ran["vllm"], *map(str, cells), ", ".join(dict.fromkeys(missed))]
+                is_wrong, path = bool(each["mismatch_rows"]), each["hidden_states_path"]
+                fate = "listed" if path in listed else "in doubt" if path in flagged else "passed"
+                counts[is_wrong, fate] += 1
+                missed += [result["case"]] if is_wrong and fate == "passed" else []
+        cells = [" / ".join(str(counts[wrong, fate]) for fate in _FATES) for wrong in (True, False)]
+        yield [ran["vllm"], *cells, ", ".join(dict.fromkeys(missed))]
 
 
 def measure_tolerance(scratch: Path) -> Rows:

@@ -21,6 +21,7 @@ SUFFIXES = (".safetensors", ".pt", ".ckpt", ".ckpt.gz")
 MAX_ROWS = 1 << 22
 MAX_ROW_VALUES = 1 << 24
 MAX_COLUMNS = 512
+_START_BYTES = 4096
 
 
 def _safetensors(file: BinaryIO) -> Parts:
@@ -49,6 +50,16 @@ def _unzipped(file: BinaryIO, files: contextlib.ExitStack) -> BinaryIO:
     return plain
 
 
+def names_states(path: str) -> bool:
+    """Whether its start names both states and token ids, as even a file that is cut short may."""
+    start = b""
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        if Path(path).is_file():
+            with gzip.open(path) if path.endswith(".gz") else Path(path).open("rb") as file:
+                start = file.read1(_START_BYTES)
+    return b"hidden_state" in start and (b"token_ids" in start or b"input_ids" in start)
+
+
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Sample]:
     if not stat.S_ISREG(Path(path).stat().st_mode):
@@ -61,7 +72,8 @@ def opened(path: str) -> Iterator[Sample]:
             file, _safetensors(file) if is_safetensors else readers.of_archive(read_archive(file))
         )
         rows, columns, hidden = sample.shape
-        tokens = max(sample.parts.token_ids.shape, default=0) if sample.parts.token_ids else 0
+        lists = filter(None, (sample.parts.token_ids, sample.parts.loss_mask))
+        tokens = max((size for each in lists for size in each.shape), default=0)
         if (
             max(rows, tokens) > MAX_ROWS
             or columns > MAX_COLUMNS

@@ -18,6 +18,9 @@ _DTYPES = {
     "LongStorage": "I64",
     "IntStorage": "I32",
     "ShortStorage": "I16",
+    "CharStorage": "I8",
+    "ByteStorage": "U8",
+    "BoolStorage": "BOOL",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
@@ -63,8 +66,8 @@ class _Unpickler(pickle.Unpickler):
         return Stored(dtype, tuple(shape), tuple(strides), data + offset * width)
 
 
-def read_archive(file: BinaryIO) -> dict[Any, Stored]:
-    """Raises ValueError for a file that torch could not load either."""
+def read_archive(file: BinaryIO) -> dict[Any, Any]:
+    """Its record, with each tensor as `Stored`. Raises ValueError where torch could not load it."""
     start = file.read(4)
     if start[:1] == pickle.PROTO:
         raise CannotTellError("it is a bare pickle, as torch wrote before 1.6")
@@ -75,8 +78,10 @@ def read_archive(file: BinaryIO) -> dict[Any, Stored]:
     except zipfile.BadZipFile:
         raise DamagedError("truncated", "it ends before its list of contents") from None
     pickles = [each for each in archive.infolist() if each.filename.endswith("/data.pkl")]
-    if len(pickles) != 1 or pickles[0].file_size > _MAX_PICKLE_BYTES:
+    if len(pickles) != 1:
         raise NotStatesError
+    if pickles[0].file_size > _MAX_PICKLE_BYTES:
+        raise CannotTellError(f"it holds over {_MAX_PICKLE_BYTES >> 20} MiB that are no tensors")
     try:
         record = _Unpickler(archive, file, pickles[0].filename).load()
     except (KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
@@ -87,4 +92,4 @@ def read_archive(file: BinaryIO) -> dict[Any, Stored]:
         ) from error
     if not isinstance(record, dict):
         raise NotStatesError
-    return {name: value for name, value in record.items() if isinstance(value, Stored)}
+    return record

@@ -5,7 +5,7 @@ import math
 import os
 from typing import BinaryIO
 
-from .sample import DamagedError, Stored, width_of
+from .sample import DamagedError, NotStatesError, Stored, width_of
 
 _MAX_HEADER_BYTES = 16 << 20
 
@@ -33,6 +33,8 @@ def read_header(file: BinaryIO) -> dict[str, Stored]:
     file.seek(8)
     entries = json.loads(file.read(length))
     entries.pop("__metadata__", None)
+    if not entries.keys() & {"hidden_states", "token_ids"}:  # Whole or not, it is none of ours.
+        raise NotStatesError
     tensors = {name: _stored(entry, 8 + length) for name, entry in entries.items()}
     needed = max((end for _, end in tensors.values()), default=8 + length)
     if size < needed:

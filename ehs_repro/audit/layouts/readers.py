@@ -1,14 +1,29 @@
 """Which tensors are the states in each tool's files."""
 
-from .sample import FLOATS, CannotTellError, DamagedError, NotStatesError, Parts, Stored
+from dataclasses import replace
+from typing import Any
+
+from .sample import (
+    FLOATS,
+    CannotTellError,
+    DamagedError,
+    NotStatesError,
+    OnlyTokensError,
+    Parts,
+    Stored,
+)
 
 _PLAINLY_NO_FLOATS = ("I32", "I64", "BOOL")
-# The keys of the inner layers, side by side, and of the final state. The first that fits is taken.
+# By the key of the inner layers, side by side: the layout, and the keys that its final state may
+# have. The first that fits is taken.
 _PICKLED = {
-    "specforge": ("aux_hidden_state", "hidden_state"),
-    "modelopt": ("aux_hidden_states", "hidden_states"),
-    "torchspec": ("hidden_states", "last_hidden_states"),  # And SpecForge's DFlash, with no final.
+    "aux_hidden_state": ("specforge", ["hidden_state"]),
+    "aux_hidden_states": ("modelopt", ["hidden_states"]),
+    # TorchSpec, SpecForge's DSpark and its DFlash, which has no final state.
+    "hidden_states": ("flat", ["last_hidden_states", "target_last_hidden_states"]),
+    "hidden_state": ("specforge", ["target"]),  # And speculators' first.
 }
+_MAY_BE_NONE = ("aux_hidden_state", "aux_hidden_states", "last_hidden_states")
 
 
 def _check(name: str, states: Stored, rank: int) -> Stored:
@@ -22,8 +37,7 @@ def _check(name: str, states: Stored, rank: int) -> Stored:
 def of_safetensors(tensors: dict[str, Stored]) -> Parts:
     """vLLM's and speculators', whose fp8 files have a scale for each token."""
     if "hidden_states" not in tensors:
-        missing = "hidden_states" + (" or token_ids" if "token_ids" not in tensors else "")
-        raise DamagedError("missing-key", f"it has no {missing}")
+        raise OnlyTokensError
     states = _check("hidden_states", tensors["hidden_states"], 3)
     if scales := tensors.get("hidden_states_scales"):
         if (
@@ -36,21 +50,61 @@ def of_safetensors(tensors: dict[str, Stored]) -> Parts:
             )
         if scales.shape[0] != states.shape[0]:
             raise DamagedError("bad-scale", f"{scales.shape[0]} scales for {states.shape[0]} rows")
-    return Parts("safetensors", [states], tensors.get("token_ids"), scales)
-
-
-def of_archive(tensors: dict[str, Stored]) -> Parts:
-    layout = next((name for name, (inner, _) in _PICKLED.items() if inner in tensors), None)
-    if layout is None and "hidden_state" not in tensors:
-        raise NotStatesError
-    keys = [key for key in _PICKLED[layout or "specforge"] if key in tensors]
-    blocks = [_check(key, tensors[key].unbatched(2), 2) for key in keys]
-    (rows, width), (last_rows, hidden) = blocks[0].shape, blocks[-1].shape
-    if rows != last_rows:
-        raise DamagedError("row-count", f"{keys[0]} has {rows} rows, and {keys[-1]} {last_rows}")
-    if width % hidden or blocks[0].dtype != blocks[-1].dtype:
-        raise CannotTellError(f"its {keys[0]} and {keys[-1]} differ in dtype or width")
-    ids = tensors.get("input_ids")
     return Parts(
-        layout or "specforge", [block.split(hidden) for block in blocks], ids and ids.unbatched(1)
+        "safetensors", [states], tensors.get("token_ids"), scales, tensors.get("loss_mask")
     )
+
+
+def _tensor(name: str, value: Any) -> Stored:
+    if value is None:
+        raise DamagedError("missing-key", f"its {name} is None")
+    if not isinstance(value, Stored):
+        raise CannotTellError(f"its {name} is no tensor")
+    return value
+
+
+def _block(name: str, value: Any) -> Stored:
+    block = _tensor(name, value).unbatched(2)
+    if len(block.shape) > 2:
+        raise CannotTellError(f"its {name} is {[*block.shape]}, as no known tool saves it")
+    return _check(name, block, 2)
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    """As a tool saves layers that nobody asked for."""
+    is_empty = isinstance(value, Stored) and 0 in value.shape[-1:]
+    return name in _MAY_BE_NONE and (value is None or is_empty)
+
+
+def _named_states(record: dict[Any, Any], keys: list[str]) -> dict[str, Any]:
+    """speculators' older files have a list, with a tensor for each layer."""
+    named: dict[str, Any] = {}
+    for key in keys:
+        if isinstance(record[key], (list, tuple)):
+            named |= {f"{key}[{at}]": each for at, each in enumerate(record[key])}
+        elif not _is_left_out(key, record[key]):
+            named[key] = record[key]
+    if not named:
+        raise DamagedError("missing-key", f"it has nothing under {' or '.join(keys)}")
+    return named
+
+
+def of_archive(record: dict[Any, Any]) -> Parts:
+    if (inner := next((key for key in _PICKLED if key in record), None)) is None:
+        raise OnlyTokensError if "input_ids" in record else NotStatesError
+    layout, finals = _PICKLED[inner]
+    named = _named_states(record, [key for key in (inner, *finals) if key in record])
+    blocks = {name: _block(name, value) for name, value in named.items()}
+    *_, (last_name, last) = blocks.items()
+    for name, block in blocks.items():
+        if block.shape[0] != last.shape[0]:
+            rows = f"{name} has {block.shape[0]} rows, and {last_name} {last.shape[0]}"
+            raise DamagedError("row-count", rows)
+        if block.shape[1] % last.shape[1] or block.dtype != last.dtype:
+            raise CannotTellError(f"its {name} and {last_name} differ in dtype or width")
+    parts = Parts(layout, [block.split(last.shape[1]) for block in blocks.values()], None)
+    if "input_ids" in record:
+        parts = replace(parts, token_ids=_tensor("input_ids", record["input_ids"]).unbatched(1))
+    if isinstance(mask := record.get("loss_mask"), Stored):
+        parts = replace(parts, loss_mask=mask.unbatched(1))
+    return parts

@@ -11,6 +11,7 @@ import numpy as np
 # Small enough that the passes after the read find it in the processor's cache.
 _PIECE_BYTES = 512 << 10
 INTEGERS = {"I64": "<i8", "I32": "<i4", "I16": "<i2", "U64": "<u8", "U32": "<u4", "U16": "<u2"}
+_BYTES = {"BOOL": "u1", "U8": "u1", "I8": "i1"}
 
 
 class FloatType(NamedTuple):
@@ -37,6 +38,13 @@ class DamagedError(Exception):
         self.kind = kind
 
 
+class OnlyTokensError(DamagedError):
+    """It is damaged only if it was meant to hold states too."""
+
+    def __init__(self) -> None:
+        super().__init__("missing-key", "it has no hidden states")
+
+
 class CannotTellError(Exception):
     """It may well be sound."""
 
@@ -48,7 +56,8 @@ class NotStatesError(Exception):
 def width_of(dtype: str) -> int | None:
     if dtype in FLOATS:
         return FLOATS[dtype].width
-    return np.dtype(INTEGERS[dtype]).itemsize if dtype in INTEGERS else None
+    whole = INTEGERS | _BYTES
+    return np.dtype(whole[dtype]).itemsize if dtype in whole else None
 
 
 def as_floats(bits: Any, dtype: str) -> Any:
@@ -108,6 +117,7 @@ class Parts:
     """Side by side, each [tokens, layers, hidden]."""
     token_ids: Stored | None
     scales: Stored | None = None
+    loss_mask: Stored | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,21 @@ class Sample:
     def shape(self) -> tuple[int, int, int]:
         rows, _, hidden = self.parts.states[0].shape
         return rows, sum(block.shape[1] for block in self.parts.states), hidden
+
+    @property
+    def is_unsplit(self) -> bool:
+        """With no final state beside its layers, nothing in the file says how wide one is."""
+        return self.parts.layout != "safetensors" and self.shape[1] == 1
+
+    def loss_mask(self) -> Any:
+        """None unless it is a list of numbers."""
+        mask = self.parts.loss_mask
+        if mask is None or len(mask.shape) != 1 or not width_of(mask.dtype):
+            return None
+        bits = mask.bits(self.file).copy()
+        if mask.dtype in FLOATS:
+            return as_floats(bits, mask.dtype)
+        return bits.view((INTEGERS | _BYTES)[mask.dtype])
 
     def token_ids(self) -> Any:
         """None unless they are a list of integers."""

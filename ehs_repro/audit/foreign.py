@@ -1,0 +1,95 @@
+"""A vector that is saved under two tokens, after different ones, is wrong in one place."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..formats.audit_results import Finding, Scanned
+from .joins import Columns, Join
+
+# Among billions of vectors, two hashes of 64 bits would be equal by chance.
+_SHARED = "SELECT key FROM marks GROUP BY key, signs HAVING min(token) <> max(token)"
+_MOST_TRIED = 16
+
+
+class _Claim(NamedTuple):
+    """That a vector is the state of this token, after those tokens."""
+
+    token: int
+    before: int
+
+    def excludes(self, other: "_Claim") -> bool:
+        return self.token != other.token and self.before != other.before
+
+
+_Claims = dict[_Claim, dict[int, int]]
+"""For each, the row by file."""
+
+
+def _vectors(number: int, marks: Any) -> Columns:
+    rows, columns = np.nonzero(marks["bytes"])
+    return {
+        "key": marks["bytes"][rows, columns],
+        "signs": marks["signs"][rows, columns, 0].astype("u4"),
+        "token": marks["token"][rows],
+        "before": marks["before"][rows],
+        "file": np.full(len(rows), number, "u4"),
+        "row": rows.astype("u4"),
+    }
+
+
+def _claims(group: Columns) -> _Claims:
+    claims: _Claims = defaultdict(dict)
+    fields = (group[name].tolist() for name in ("token", "before", "file", "row"))
+    for token, before, file, row in sorted(zip(*fields, strict=True)):
+        claims[_Claim(token, before)][file] = row
+    return claims
+
+
+def _shown_to_be_wrong(claims: _Claims) -> set[int]:
+    """The files that contradict themselves, or a claim that more files make."""
+    best = max(claims, key=lambda claim: len(claims[claim]))
+    first_in: dict[int, _Claim] = {}
+    return {
+        file
+        for claim, rows in claims.items()
+        for file in rows
+        if claim.excludes(first_in.setdefault(file, claim))
+        or (claim.excludes(best) and len(rows) < len(claims[best]))
+    }
+
+
+def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
+    """Each claim with a rival that is at least as well supported."""
+    support = {claim: (len(rows), not damaged.issuperset(rows)) for claim, rows in claims.items()}
+    by_token = {claim.token: claim for claim in sorted(claims, key=support.__getitem__)}
+    rivals = sorted(by_token.values(), key=support.__getitem__, reverse=True)[:_MOST_TRIED]
+    for claim in claims:
+        rival = next(filter(claim.excludes, rivals), None)
+        if rival and support[rival] >= support[claim]:
+            yield claim, rival
+
+
+def foreign_rows(
+    files: list[Scanned], marks_of: Callable[[Scanned], Any], join: Join, listed: set[str]
+) -> Iterator[Finding]:
+    """`listed` are the files that are known to be damaged already."""
+    parts = (_vectors(number, marks_of(file)) for number, file in enumerate(files))
+    join.pick("vectors", len(files), parts, _SHARED)
+    damaged = {number for number, file in enumerate(files) if file.path in listed}
+    for group in join.groups():
+        damaged |= _shown_to_be_wrong(_claims(group))
+    twins: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
+    for claims in map(_claims, join.groups()):
+        for claim, rival in _contradicted(claims, damaged):
+            for file, row in claims[claim].items():
+                twins[file][row] = next(iter(claims[rival].items()))
+    for file, by_row in sorted(twins.items()):
+        other, other_row = by_row[first := min(by_row)]
+        detail = f"row {first} has the same values as row {other_row} of {files[other].path}"
+        if file not in damaged:
+            detail += "; nothing tells which of the two is right"
+        rows = sorted(by_row)
+        yield Finding(files[file].path, "foreign-rows", rows, detail, certain=file in damaged)

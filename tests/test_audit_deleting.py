@@ -1,0 +1,295 @@
+"""`audit` on a real model's states: it lists no healthy file, and passes no damaged one."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoTokenizer
+
+from .corpora import LAYOUTS, WITH_DFLASH
+from .helpers import assert_refused
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IDS = [2, 15, 27, 30]
+QUESTIONS = [
+    "Why is the sky blue on a clear day, and why does it turn red when the sun goes down?",
+    "Write a function that returns the larger of two numbers, and then a test for that function.",
+    "My train leaves at nine and the walk to the station takes an hour. When do I have to get up?",
+    "Name three rivers in Europe, and say which of the three is the longest and where it ends.",
+    "Translate this sentence into French: the cat is asleep on the chair beside the open window.",
+    "How many eggs do I need for a cake for six people, if a cake for four takes two of them?",
+]
+plain = LAYOUTS["plain"]
+in_every_layout = pytest.mark.parametrize("layout", WITH_DFLASH)
+
+
+@pytest.fixture(scope="module")
+def every_layer():
+    """For each chat, [tokens, ids 0 to N, hidden] and its tokens. They share a system prompt."""
+    model = AutoModel.from_pretrained(PRETRAINED, dtype=torch.float32).requires_grad_(False)
+    tokenizer, final, chats = AutoTokenizer.from_pretrained(PRETRAINED), [], []
+    model.norm.register_forward_pre_hook(lambda _, args: final.extend(args))
+    for question in QUESTIONS:
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], tokenize=False
+        )
+        tokens = tokenizer(text, return_tensors="pt").input_ids
+        *inner, _ = model(tokens, output_hidden_states=True).hidden_states
+        chats.append((torch.stack([*inner, final[-1]], dim=2)[0], tokens[0]))
+    return chats
+
+
+@pytest.fixture
+def chats(every_layer):
+    def with_ids(ids=IDS, dtype=torch.bfloat16):
+        """Past the embedding, each has rounding errors of its own, as from a batch of its own."""
+        torch.manual_seed(0)
+        noise = 0.01 * (torch.tensor(ids) > 0)[:, None]
+        chosen = [(states[:, ids], tokens) for states, tokens in every_layer]
+        return [((s * (1 + noise * torch.randn(s.shape))).to(dtype), t) for s, t in chosen]
+
+    return with_ids
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    def save(samples, layout="plain", folder="run", first=0):
+        (folder := tmp_path / "corpus" / folder).mkdir(parents=True, exist_ok=True)
+        return [WITH_DFLASH[layout](folder, first + at, *each) for at, each in enumerate(samples)]
+
+    return save
+
+
+@pytest.fixture
+def audit(warm_cli, tmp_path, monkeypatch):
+    """Gives the status, the files to regenerate, and the report."""
+    from ehs_repro.audit import pools
+
+    monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
+    # A pool of processes for each of these would take minutes.
+    monkeypatch.setattr(
+        pools, "scan_locally", lambda paths, quick, workers: pools._scan_batch(paths, quick)
+    )
+
+    def run(*options, folder="corpus"):
+        reports = ("--json", "-", "--regenerate", tmp_path / "list")
+        finished = warm_cli("audit", *reports, *options, tmp_path / folder)
+        assert finished.stdout, finished.stderr
+        listed = [*map(Path, (tmp_path / "list").read_text().splitlines())]
+        return finished.returncode, listed, json.loads(finished.stdout) | {"said": finished.stderr}
+
+    return run
+
+
+def kinds(report):
+    return {finding["kind"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize("ids", [IDS, [0, 1, 3, 29, 30], [*range(1, 31)]], ids=len)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@in_every_layout
+def test_a_healthy_corpus_is_clean(audit, corpus, chats, layout, dtype, ids):
+    corpus(chats(ids, dtype), layout)
+    status, _, report = audit()
+    assert (status, report["findings"], report["files"]) == (0, [], len(QUESTIONS))
+
+
+@in_every_layout
+def test_weights_and_other_files_beside_a_corpus_are_left_alone(audit, corpus, chats, layout):
+    folder = corpus(chats(), layout)[0].parent
+    for name in ("adapter_model", "consolidated", "model-00001-of-00002"):
+        save_file({"lm_head.weight": torch.zeros(4, 4)}, folder / f"{name}.safetensors")
+    os.truncate(folder / "consolidated.safetensors", 100)
+    (folder / "._hs_0.safetensors").write_bytes(b"\0\5\x16\7" + bytes(4092))
+    torch.save({"step": torch.ones(1)}, folder / "100.pt")
+    torch.save({"input_ids": torch.ones(9).long()}, folder / "tokenized.pt")
+    status, listed, report = audit()
+    assert (status, listed, sum(report["skipped"].values())) == (0, [], 6)
+
+
+@in_every_layout
+def test_an_empty_file_is_listed_only_if_it_is_named_as_the_states_are(
+    audit, corpus, chats, layout
+):
+    paths = corpus(chats(), layout)
+    (paths[0].parent / "optimizer.pt").touch()
+    assert audit()[:2] == (3, [])
+    os.truncate(paths[2], 0)
+    assert audit()[:2] == (1, [paths[2]])
+
+
+def test_model_optimizers_files_may_have_no_inner_layers_or_the_last_one_twice(
+    audit, corpus, chats
+):
+    for path in corpus(chats(), "modelopt"):
+        record = torch.load(path, weights_only=False)
+        torch.save(record | {"aux_hidden_states": torch.empty(0)}, path)
+    assert audit()[:2] == (0, [])
+    corpus([(states[:, [0, 3, 3]], tokens) for states, tokens in chats()], "modelopt")
+    assert audit()[:2] == (1, [])
+
+
+@pytest.mark.parametrize("first", [0, len(QUESTIONS)], ids=["from-zero", "numbered-on"])
+@pytest.mark.parametrize("ids", [[8, 15, 22, 30], [2, 15, 30]], ids=["as-many", "fewer"])
+@in_every_layout
+def test_two_runs_with_other_ids_are_both_healthy(audit, corpus, chats, layout, ids, first):
+    corpus(chats(), layout, "a")
+    corpus(chats(ids)[:2], layout, "b", first)
+    status, _, report = audit()
+    assert (status, [run["files"] for run in report["runs"]]) == (0, [len(QUESTIONS), 2])
+    assert "Compared as 2 runs" in report["said"]
+
+
+def test_folders_that_go_on_with_one_numbering_are_one_run(audit, corpus, chats):
+    samples = chats()
+    samples[4] = (samples[4][0][:, [1, 0, 2, 3]], samples[4][1])
+    paths = corpus(samples[:3], folder="rows_0") + corpus(samples[3:], folder="rows_3", first=3)
+    _, listed, report = audit()
+    assert (listed, [len(run["folders"]) for run in report["runs"]]) == ([paths[4]], [2])
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@in_every_layout
+def test_a_folder_of_links_to_some_files_has_no_gaps(audit, corpus, chats, layout, link):
+    paths = corpus(chats(), layout)
+    (val := paths[0].parent.with_name("val")).mkdir()
+    for path in paths[::2]:
+        link(path, val / path.name)
+    assert (audit()[0], audit()[2]["files"]) == (0, len(paths))
+    if link is os.symlink:
+        assert audit(folder="corpus/val")[0] == 0
+    os.truncate(paths[2], 5000)
+    assert audit()[1] == [paths[2], *([val / paths[2].name] if link is os.link else [])]
+
+
+LATE = slice(30, None)
+DAMAGE = {
+    "nan-in-the-final-state": (lambda s: s[35, -1, 5].fill_(torch.nan), {"nan", "bad-scale"}),
+    "zero-final-state": (lambda s: s[:, -1].zero_(), {"zero-layer", "partly-zero"}),
+    "zero-layer": (lambda s: s[:, 1].zero_(), {"zero-layer", "partly-zero"}),
+    "copied-layer": (lambda s: s[:, 2].copy_(s[:, 0]), {"duplicate-columns"}),
+    "shard-of-4": (lambda s: s[LATE, :, 144:288].zero_(), {"partly-zero"}),
+    "shard-of-8": (lambda s: s[LATE, :, 360:432].zero_(), {"partly-zero"}),
+    "shard-of-8-in-one-layer": (lambda s: s[LATE, 2, 72:144].zero_(), {"partly-zero"}),
+    "1e38": (lambda s: s[35].fill_(1e38), {"huge"}),
+    "garbage": (lambda s: s[35].mul_(1e20), {"huge"}),
+    "constant": (lambda s: s[35].fill_(0.5), {"constant"}),
+    "constant-layer": (lambda s: s[35, 1].fill_(-3), {"constant"}),
+    "swapped-columns": (lambda s: s.copy_(s[:, [3, 1, 2, 0]]), {"prefix-conflict"}),
+    "stuck": (lambda s: s[LATE].copy_(s[29]), {"foreign-rows"}),
+    **{
+        f"stale-in-column-{at}": (
+            lambda s, at=at: s[36:39, at].copy_(s[30:33, at]),
+            {"foreign-rows"},
+        )
+        for at in range(4)
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@in_every_layout
+def test_a_damaged_file_is_listed_and_no_other(audit, corpus, chats, layout, damage):
+    (spoil, expected), samples = DAMAGE[damage], chats()
+    spoil(samples[3][0])
+    paths = corpus(samples, layout)
+    status, listed, report = audit()
+    assert (status, listed) == (1, [paths[3]]), report["findings"]
+    assert kinds(report) & expected
+
+
+@pytest.mark.parametrize("column", range(4))
+@in_every_layout
+def test_another_files_rows_in_one_column_list_no_healthy_file(
+    audit, corpus, chats, layout, column
+):
+    samples = chats()
+    samples[3][0][36:39, column] = samples[1][0][30:33, column]
+    paths = corpus(samples, layout)
+    status, listed, report = audit()
+    doubted = {(Path(each["path"]), each["certain"]) for each in report["findings"]}
+    assert (status, listed, doubted) == (1, [], {(paths[1], False), (paths[3], False)})
+    corpus(samples[1:2], layout, first=len(samples))  # The same prompt again is a witness.
+    assert audit()[1] == [paths[3]]
+
+
+@pytest.mark.parametrize(
+    ("layout", "key"),
+    [
+        ("dspark", "target_last_hidden_states"),
+        ("dspark", "hidden_states"),
+        ("dflash", "hidden_states"),
+        ("specforge", "hidden_state"),
+        ("specforge", "aux_hidden_state"),
+        ("modelopt", "hidden_states"),
+        ("torchspec", "last_hidden_states"),
+        ("torchspec", "input_ids"),
+    ],
+)
+@pytest.mark.parametrize("change", ["none", "short", "absent"])
+def test_each_tensor_that_a_trainer_reads_has_to_be_there(
+    audit, corpus, chats, layout, key, change
+):
+    paths = corpus(chats(), layout)
+    record = torch.load(paths[5], weights_only=False)
+    tensor = record.pop(key)
+    rows = tensor.dim() - 1 if key == "input_ids" else tensor.dim() - 2
+    changed = {"none": {key: None}, "short": {key: tensor.narrow(rows, 0, 9)}, "absent": {}}
+    torch.save(record | changed[change], paths[5])
+    assert audit()[:2] == (1, [paths[5]])
+
+
+def test_a_loss_mask_is_read_too(audit, corpus, chats):
+    paths = corpus(chats(), "modelopt")
+    for path, mask in ((paths[0], torch.ones(3)), (paths[1], None)):
+        record = torch.load(path, weights_only=False)
+        mask = record["loss_mask"] * torch.nan if mask is None else mask
+        torch.save(record | {"loss_mask": mask}, path)
+    _, listed, report = audit()
+    assert (listed, kinds(report)) == (paths[:2], {"bad-mask"})
+
+
+def test_states_in_a_form_that_cannot_be_read_are_not_judged(audit, corpus, chats):
+    paths = corpus(chats(), "dflash")
+    record = torch.load(paths[1], weights_only=False)
+    torch.save(record | {"input_ids": record["input_ids"].tolist()}, paths[1])
+    torch.save({"step": 1}, paths[2])
+    status, listed, report = audit()
+    assert (status, listed, len(report["unjudged"])) == (3, [], 2)
+
+
+def test_two_tokens_may_share_an_embedding(audit, corpus, chats):
+    samples = chats([0, 15, 30])
+    states, tokens = samples[0]
+    assert tokens[33] != tokens[34]
+    states[tokens == tokens[34], 0] = states[33, 0].clone()
+    corpus(samples[:1])
+    assert audit()[0] == 0
+
+
+def test_ids_that_are_off_by_one_list_nothing_and_the_ids_that_fit_are_named(audit, corpus, chats):
+    corpus(chats())
+    options = ("--model", PRETRAINED, "--sample", 3, "--layers", 3, 16, 28)
+    status, listed, report = audit(*options)
+    assert (status, listed, kinds(report)) == (1, [], {"wrong-layer"})
+    assert "The ids that fit are 2,15,27,30. If you meant others, all 6 files" in report["said"]
+
+
+def test_the_model_settles_a_doubt_and_judges_each_run_by_itself(audit, corpus, chats):
+    samples = chats()
+    samples[3][0][36:39] = samples[1][0][30:33]
+    paths = corpus(samples, "dflash")
+    corpus(chats([8, 15, 22, 30])[:1], "speculators-list", "other")
+    _, listed, report = audit("--model", PRETRAINED, "--sample", 4)
+    assert listed == [paths[3]]
+    assert {Path(each["path"]) for each in report["findings"]} == {paths[3]}
+
+
+def test_an_id_that_may_be_a_folder_is_refused(warm_cli, tmp_path, monkeypatch):
+    (tmp_path / "4").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert_refused(warm_cli("audit", "--model", "m", "--layers", 2, 4), "write ./4")
+    assert_refused(warm_cli("audit", "--model", "m", "--layers", "2,3", 4), "states in 4")
