@@ -101,6 +101,7 @@ Condition = Literal[
     "graph-replay",
     "hybrid-cache",
     "image",
+    "last-chunk-without-new-block",
     "late-arrival",
     "length-limit",
     "lookahead-past-table",

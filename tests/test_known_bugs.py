@@ -48,7 +48,14 @@ PLANTED = [
         for name in ("gemma4", "qwen25-vl", "qwen3-vl")
     ),
 ]
-CONDITIONAL = ["draft-shape", "fp8-cache", "hybrid-extraction", "hybrid-prefix", "no-new-block"]
+CONDITIONAL = [
+    "draft-shape",
+    "fp8-cache",
+    "hybrid-extraction",
+    "hybrid-prefix",
+    "last-chunk",
+    "no-new-block",
+]
 
 
 def test_no_case_goes_without_a_test_that_makes_it_fail():

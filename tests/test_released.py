@@ -76,7 +76,9 @@ SINCE_CHANGED = {
     "copy_embedding": ("newest", "kimi-embedding", "pass"),
     "drop_draft_row": ("newest", "output-tokens", "fail"),
     "embed_in_place": ("newest", "language-model-only", "pass"),
+    "feed_last_token": ("old", "repeated-tokens", "pass"),
     "mask_padding": ("old", "graph-current", "pass"),
+    "save_computed_only": ("newest", "abort-mid-prefill", "pass"),
     "skip_reused_slots": ("newest", "block-reuse", "fail"),
     "unclamp_padding": ("newest", "graph-current", "fail"),
 }

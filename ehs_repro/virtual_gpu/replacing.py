@@ -41,6 +41,7 @@ def around(
             return wrapper(original, *args, **kwargs)
 
         passing_through.__name__ = name
+        vars(passing_through)["original"] = original
         replace(owner, **{name: IfPresent(passing_through) if optional else passing_through})
 
     return install

@@ -49,7 +49,10 @@ def around_save(wrapper: Callable[..., None]) -> None:
 
 def rewrite(owner: Any, name: str, edits: dict[str, str]) -> None:
     """Edit the source of the function `owner.name`. Each old text must be there exactly once."""
-    function = inspect.unwrap(getattr(owner, name))
+    function = getattr(owner, name)
+    while hasattr(function, "original"):  # An earlier patch has put something `around` it.
+        function = function.original
+    function = inspect.unwrap(function)
     lines, first = inspect.getsourcelines(function)
     source = textwrap.dedent("".join(lines))
     for old, new in edits.items():

@@ -38,7 +38,8 @@ def measure(scratch: Path) -> Rows:
         budget.make_room_for(release)
         with session.workers(TargetOptions(release)) as workers:
             for bug, file, patches in trials:
-                job = session.job(workers, file.name, file.case, [*map(find_patch, patches)])
+                every_patch = [*file.patches, *map(find_patch, patches)]
+                job = session.job(workers, file.name, file.case, every_patch)
                 result = try_case(workers, job, session.options.timeout).result
                 uncured += result.verdict != "pass"
                 verdict = f"{result.verdict} {result.reason}".strip()

@@ -25,6 +25,11 @@ EDITS = {
         "_update_after_schedule",
         {SCHEDULED: f"{SCHEDULED}; assert not {DECODES}"},
     ),
+    "last-chunk": (
+        Scheduler,
+        "_update_after_schedule",
+        {SCHEDULED: f"{SCHEDULED}; assert {ENDS_A_BLOCK} or {DECODES}"},
+    ),
     "no-new-block": (
         Scheduler,
         "_update_after_schedule",

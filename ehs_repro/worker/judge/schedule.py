@@ -98,6 +98,8 @@ class ScheduleJudge:
         drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
         if holder.end < len(record.prompt):
             reach("chunked-prefill", record)
+        elif holder.start < len(record.prompt) and span.blocks is None:
+            reach("last-chunk-without-new-block", record)
         if at_limit:
             reach("length-limit", record)
         if holder.start < len(record.prompt) or holder.is_new:
