@@ -96,6 +96,21 @@ def test_nothing_that_runs_beside_vllm_can_change_the_reference(newest, write):
     assert result.verdict == "pass", result.reason
 
 
+def test_a_reference_that_raises_says_why_and_lives_on(newest, write):
+    asking = """
+from ehs_repro.cases import Case
+from ehs_repro.worker.models import model_beyond_reach
+
+model = model_beyond_reach(Case(model="Qwen3ForCausalLM", requests=[{"prompt_len": 1}]), None)
+try:
+    model.states([10**9], [0])
+except Exception as error:
+    raise ValueError(f"{error} {model.num_layers} layers") from None
+"""
+    reason = newest.run("eager", write("ask.py", asking)).reason
+    assert ("IndexError" in reason, "4 layers" in reason) == (True, True), reason
+
+
 def test_what_cannot_be_built_is_no_verdict_and_a_typo_is_bad_input(warm_cli):
     finished, results = models(warm_cli, "InternLM3ForCausalLM")
     assert (finished.returncode, results["InternLM3ForCausalLM"]["ids"]) == (3, {})

@@ -1,5 +1,6 @@
 """Runs a job in a child, and makes a result of whatever the child does."""
 
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,8 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
         silence, status = time.monotonic() - advanced, child.close()
         if workers.stopped:
             raise StoppedError from None
-        if isinstance(error, EndedError):
+        had_ended = isinstance(error, TimeoutError) and status not in (None, -signal.SIGKILL)
+        if isinstance(error, EndedError) or had_ended:
             result = endings.died(job, status, child.log)
         elif isinstance(error, TimeoutError):
             result = endings.timed_out(job, timeout, silence)

@@ -63,8 +63,8 @@ def _serve(connection: Connection) -> None:
                     kept = arguments[0](*arguments[1:])
                     answer = [each for each in dir(kept) if callable(getattr(kept, each))]
                 else:
-                    answer = getattr(kept, name)
-                    answer = answer if arguments is None else answer(*arguments)
+                    member = getattr(kept, name)
+                    answer = member if arguments is None else member(*arguments)
             except Exception as raised:
                 unexpected = ApartError(f"a reference raised {type(raised).__name__}: {raised}")
                 error = raised if isinstance(raised, expected) else unexpected

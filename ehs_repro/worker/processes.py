@@ -3,10 +3,12 @@
 import gc
 import os
 import select
+import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from ..formats.protocol import READY
@@ -48,6 +50,9 @@ def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
                 os.close(pipe)
         for pid in list(status_pipes):
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                # What it has started would keep its output open, and so hide that it has ended.
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
                 _report(status_pipes.pop(pid), os.waitstatus_to_exitcode(ended[1]))
 
 

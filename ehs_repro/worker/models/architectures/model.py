@@ -121,7 +121,8 @@ class Architecture(Model):
         with in_transformers():
             weights.save(self._model, self._blueprint, folder)
             if self._blueprint.family.image:  # Some releases read it even with no image.
-                make_processor(self._blueprint, self._model.config).save_pretrained(folder)
+                with contextlib.suppress(KeyError):  # An older Transformers may have none.
+                    make_processor(self._blueprint, self._model.config).save_pretrained(folder)
             defaults = json.loads(json.dumps(type(self._model.config)().to_dict(), default=str))
         own = {
             k: v
