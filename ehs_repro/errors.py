@@ -19,6 +19,14 @@ class InputError(Exception):
     """Its message is shown as it is, with no traceback, and the exit status is 2."""
 
 
+class WillNotStartError(InputError):
+    """vLLM refuses a user's arguments, connector or model."""
+
+    def __init__(self, message: str, is_of_the_class: bool = False) -> None:
+        super().__init__(message)
+        self.is_of_the_class = is_of_the_class
+
+
 class UnknownArchitectureError(InputError):
     def __init__(self, name: str, hint: str) -> None:
         super().__init__(f"Neither vLLM nor Transformers has an architecture {name!r}.{hint}")

@@ -1,7 +1,7 @@
 """Which failure a finding is, for the search, the shrinker, the records and the reports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .cases import BugRecord, Symptom
 from .results import Condition, Finding, Result
@@ -14,6 +14,7 @@ _TRIGGERS = _OPTIONS.union(
     ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
     ("output-rows", "preemption", "prefix-hit", "repeated-token"),
 )
+_BEYOND_A_FILE = ("wrong-tokens", "wrong-logits", "block-table-overflow", "stream-race")
 _TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race")
 
 
@@ -27,9 +28,15 @@ class Signature:
     triggers: frozenset[str]
     bug: str | None
     """The name of its record."""
+    is_left_by_an_abort: bool = False
 
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
+        is_left = is_left_by_an_abort(finding, result)
+        return replace(cls._of_the_damage(finding, result), is_left_by_an_abort=is_left)
+
+    @classmethod
+    def _of_the_damage(cls, finding: Finding, result: Result) -> "Signature":
         family: str = finding.cause or finding.kind
         if family in _TOLD_BY_THEIR_LINE:
             return cls(family, (finding.source, finding.error), frozenset(), finding.bug)
@@ -42,13 +49,16 @@ class Signature:
 
     def is_alike(self, other: "Signature") -> bool:
         """Whether they are the same failure, as far as two workloads can show the same."""
-        return (self.family, self.place, self.bug) == (other.family, other.place, other.bug)
+        return replace(self, triggers=other.triggers) == other
 
     def explains(self, other: "Signature") -> bool:
         """A smallest failure explains those like it that meet all of its conditions."""
+        if self.is_left_by_an_abort and not other.is_left_by_an_abort:
+            return False
         if self.bug:
             return self.bug == other.bug
-        return self.is_alike(other) and self.triggers <= other.triggers
+        is_same = (self.family, self.place, self.bug) == (other.family, other.place, other.bug)
+        return is_same and self.triggers <= other.triggers
 
     def found_in(self, result: Result) -> Finding | None:
         """The finding with which another run shows this failure again."""
@@ -59,6 +69,12 @@ class Signature:
             if any(self.is_alike(Signature.of(each, result)) for each in (finding, as_first_seen)):
                 return finding
         return None
+
+
+def is_left_by_an_abort(finding: Finding, result: Result) -> bool:
+    """Whether it is in the file of an aborted request, which no client waits for."""
+    aborted = {request.request_index for request in result.requests if request.aborted}
+    return finding.request in aborted and finding.kind not in _BEYOND_A_FILE
 
 
 def is_misplaced(finding: Finding) -> bool:

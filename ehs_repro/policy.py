@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 from .cases import BugRecord
 from .errors import Exit
-from .identity import follows_from, shows
-from .results import Cause, Gap, Result, Verdict
+from .identity import follows_from, is_left_by_an_abort, shows
+from .results import Answer, Cause, Gap, Result, Verdict
 
 _VERDICTS: dict[Cause | None, Verdict] = {None: "pass", "vllm": "fail", "not-applicable": "skip"}
+_ANSWERS: dict[Exit, Answer] = {
+    Exit.PASSED: "safe",
+    Exit.FAILED: "unsafe",
+    Exit.BAD_INPUT: "will-not-start",
+}
 _OF_AN_UNFIT_MODEL = ("reference", "virtual-gpu")
 
 
@@ -24,6 +29,8 @@ class Expected:
     """Each has to show, if it affects the release, and is then accepted."""
     ignored: Collection[str] = ()
     """The names of bugs that are accepted if they show."""
+    warns_of_aborts: bool = False
+    """Whether the file that an aborted request leaves is accepted."""
     is_optional: bool = False
     """Whether its model came with a sweep or a search, and nobody named it."""
     had_verdict: bool = False
@@ -74,6 +81,11 @@ def exit_status(causes: Collection[Cause | None]) -> Exit:
     if any(cause not in _VERDICTS for cause in causes):
         return Exit.NO_VERDICT
     return Exit.PASSED if None in causes else Exit.BAD_INPUT  # Nothing could run.
+
+
+def answer_of(status: Exit) -> Answer:
+    """What `check` says of a server."""
+    return _ANSWERS.get(status, "not-tested")
 
 
 def status_for_git(status: Exit, is_of_this_commit: bool) -> Exit:
@@ -160,5 +172,9 @@ def _against_recorded_bugs(result: Result, expected: Expected) -> Result:
 def _is_ignored(result: Result, expected: Expected) -> bool:
     """An engine that does not start is never accepted, as nothing else of it has been tested."""
     has_started = bool(result.requests)
-    bugs = {finding.bug for finding in result.findings}
-    return has_started and bool(bugs) and bugs <= set(expected.ignored)
+    accepted = [
+        finding.bug in expected.ignored
+        or (expected.warns_of_aborts and is_left_by_an_abort(finding, result))
+        for finding in result.findings
+    ]
+    return has_started and bool(accepted) and all(accepted)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _LAYER_LISTS = ("layers", "h", "blocks")
+_ENDS = "norm|ln_f|hyper_connection_mixer"
 
 
 def decoder_parts(model: Any) -> tuple[list[Any], Any]:
@@ -18,7 +19,7 @@ def decoder_parts(model: Any) -> tuple[list[Any], Any]:
         children = dict(module.named_children())
         layers = next((children[name] for name in _LAYER_LISTS if name in children), None)
         if layers is not None and any(part is embeddings for part in module.modules()):
-            norms = [part for name, part in children.items() if re.search("norm|ln_f", name)]
+            norms = [part for name, part in children.items() if re.search(_ENDS, name)]
             if norms:
                 return list(layers), children.get("norm", norms[-1])
     raise ValueError(f"no decoder layers and final norm were found in {type(model).__name__}")
@@ -34,10 +35,13 @@ def visit_states(
     """
     layers, norm = decoder_parts(model)
     seen: set[int] = set()
+    side_by_side = getattr(model.config.get_text_config(), "hc_count", None)
 
     def show(number: int, batch: torch.Tensor) -> None:
         if number not in seen:
             seen.add(number)
+            if side_by_side and number <= len(layers):
+                batch = batch.unflatten(-1, (side_by_side, -1))
             visit(number, batch[0].mean(1) if batch.dim() == 4 else batch[0])
 
     def before(number: int, module: Any, args: Any, kwargs: Any) -> None:

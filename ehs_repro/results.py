@@ -6,6 +6,10 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 Verdict = Literal["pass", "fail", "skip", "error"]
 
+Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
+Card = Literal["l40s", "h100"]
+Reference = Literal["transformers", "vllm"]
+
 Cause = Literal[
     "vllm",
     "not-applicable",  # The release lacks the feature, or refuses it by design.
@@ -114,11 +118,13 @@ Condition = Literal[
     "padded-short-group",
     "padded-write",
     "padding-while-last-slot-live",
+    "past-windows",
     "pipeline-stages",
     "preemption",
     "prefill-after-prefill",
     "prefix-hit",
     "prompt-embeds",
+    "quantized-layers",
     "refusal",
     "repeated-block",
     "repeated-token",
@@ -243,6 +249,13 @@ class Result(_Record):
     num_gpu_blocks_override: int | None = None
     total_prompt_tokens: int = 0
     runner: str | None = None
+    card: str | None = None
+    """The one that vLLM saw."""
+    attention_backend: str | None = None
+    reference: Reference | None = None
+    """For an architecture: whose states and logits it was held to."""
+    quantization: str | None = None
+    """The format of its checkpoint's weights."""
     torch: str | None = None
     cuda_runtime: str | None = None
     device: str | None = None

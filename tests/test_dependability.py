@@ -95,10 +95,12 @@ def test_twenty_runs_agree_under_load_and_any_number_of_jobs(old):
 
     first = run(1)
     assert first["graph-current"]["max_abs_diff"] == 10
-    assert all(run(2 + number % 4) == first for number in range(16))
+    for number in range(16):
+        assert run(2 + number % 4) == first
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as load:
         try:
-            assert all(run(at_once) == first for at_once in (2, 3, 5))
+            for at_once in (2, 3, 5):
+                assert run(at_once) == first
         finally:
             load.kill()
 

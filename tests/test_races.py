@@ -14,10 +14,10 @@ WAITS = {
     "skip-writer-wait": ("the host's read", CONNECTOR),
     "ready-record": ("extract_hidden_states.py", CONNECTOR),
     "done-record": ("the host's read", CONNECTOR),
-    "done-query": ("the default stream's write", CONNECTOR),
-    "done-answer": ("the default stream's write", CONNECTOR),
+    "done-query": ("write at vllm/model_executor/models/extract_hidden_states.py", CONNECTOR),
+    "done-answer": ("write at vllm/model_executor/models/extract_hidden_states.py", CONNECTOR),
     "output-wait": ("the host's read", "async_utils.py"),
-    "output-stream": ("the default stream's write", "async_utils.py"),
+    "output-stream": ("read at vllm/v1/worker/gpu/async_utils.py", "'s write"),
     "one-buffer": ("the host's write", "buffer_utils.py"),
 }
 

@@ -11,7 +11,7 @@ from .failures import (
     Upstream,
     is_among,
 )
-from .models import Model, is_architecture_name, is_own_model
+from .models import Model, is_architecture_name, is_own_model, needs_an_h100
 from .requests import Repeated, Request, SharedPrefix
 from .tables import (
     BLOCK_SIZE,
@@ -63,4 +63,5 @@ __all__ = [
     "is_among",
     "is_architecture_name",
     "is_own_model",
+    "needs_an_h100",
 ]

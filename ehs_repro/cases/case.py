@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from ..results import Condition
+from ..results import Card, Condition, Reference
 from .engine import check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
@@ -50,6 +50,9 @@ class Case(Table):
     model: ModelName = "stamped"
     depth: Annotated[int, Field(ge=4, le=MAX_DEPTH)] | None = None
     """The fewest layers to shrink an architecture to."""
+    reference: Reference | None = None
+    """For an architecture. Default: Transformers, where it has the class."""
+    card: Card | None = None
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
     runner: Literal["v1", "v2"] | None = None

@@ -30,6 +30,7 @@ _MODELS = {
 }
 # How deep it is once shrunk, only the target's Transformers can say.
 _ARCHITECTURE = Traits(depth=MAX_DEPTH, layers=(1, 2, 3))
+_OF_HOPPER = "DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next|MistralLarge4|MuseSpark"
 
 
 def is_architecture_name(name: str) -> bool:
@@ -54,3 +55,8 @@ def traits_of(model: str) -> Traits:
 
 
 ModelName = Annotated[str, AfterValidator(_is_model)]
+
+
+def needs_an_h100(architecture: str) -> bool:
+    """Whether vLLM has no kernels for it on an older card."""
+    return bool(re.match(_OF_HOPPER, architecture))

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..cases import Case, Request, Variant, is_architecture_name
+from ..cases import Case, Request, Variant, is_architecture_name, needs_an_h100
 from ..errors import InputError
+from ..results import Card
 from . import records
 
 MAX_CONFIG_BYTES = 16 << 20  # Quantized models list their modules in it.
@@ -37,14 +38,21 @@ def read_config(path: Path) -> dict[str, Any]:
     )
 
 
+def card_for(case: Case) -> Card:
+    """The one that the case names, or else the oldest that can run its model."""
+    is_config = Path(case.model).is_absolute()
+    name = read_config(Path(case.model))["architectures"][0] if is_config else case.model
+    return case.card or ("h100" if needs_an_h100(name) else "l40s")
+
+
 def trial_of(model: str, architecture: str) -> Case:
     """A batch, a chunked prompt and decode steps. The runner fills in the ids."""
     whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
     return Case(
-        summary=f"Each id of {architecture} holds its own layer, eager and in graphs",
+        summary=f"Each id of {architecture} holds its own layer: eager, in graphs and on two ranks",
         model=model,
         bugs=records.bugs_in(architecture),
-        needs=["chunked-prefill"],
+        needs=["chunked-prefill", "past-windows"],
         engine={
             "max_model_len": 64,
             "max_num_batched_tokens": 32,
@@ -58,5 +66,5 @@ def trial_of(model: str, architecture: str) -> Case:
             Request(prompt_len=5, max_tokens=4, include_output_tokens=True),
             Request(prompt_len=40, max_tokens=2, include_output_tokens=True),
         ],
-        variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=[])],
+        variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=["past-windows"])],
     )

@@ -17,8 +17,9 @@ def check(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="BUG", help="Accept this recorded bug. Repeatable.")
     ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="A warning is exit 1 too.")] = False,
 ) -> None:
     """Test your own `vllm serve` configuration. It needs no weights."""
     from ..commands.check.command import run_check
 
-    raise typer.Exit(run_check(target, run, search, arguments, seconds, ignore or []))
+    raise typer.Exit(run_check(target, run, search, arguments, seconds, ignore or [], strict))

@@ -2,7 +2,15 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import DeviceChoice, DeviceKind, Patches, Races, TargetOptions, Variables
+from ..commands.options import (
+    CardName,
+    DeviceChoice,
+    DeviceKind,
+    Patches,
+    Races,
+    TargetOptions,
+    Variables,
+)
 
 
 def exec_script(
@@ -14,20 +22,23 @@ def exec_script(
     ],
     target: TargetOptions,
     device: DeviceKind = DeviceChoice.virtual,
+    card: CardName = None,
     patch: Patches = None,
     env: Variables = None,
     races: Races = False,
 ) -> None:
     """Run your own Python on the virtual GPU, and exit with its status."""
     from ..catalog.loading import find_patch
-    from ..commands.session import chosen_variables, opened
+    from ..commands.session import chosen_variables, opened, require_the_virtual_gpu
     from ..reports.console import err
     from ..reports.terminal import say
     from ..runner.script import check_command, run_script
+    from ..system.variable_names import CARD_VARIABLE
 
+    require_the_virtual_gpu(device, card, races)
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]
-    variables = chosen_variables(env)
+    variables = chosen_variables(env) | ({CARD_VARIABLE: card.value} if card else {})
     with opened(target, device) as found:
         status, raced = run_script(found, device.value, command, patches, variables, races)
     for race in raced:

@@ -55,7 +55,7 @@ def run_issue(
             if is_built
             else file.case
         )
-        if why := "it takes a patch to show it" if run.patch else why_no_script(case):
+        if why := "it takes a patch to show it" if run.patch else why_no_script(case, result):
             seen = f"There is no standalone script, as {why}."
         else:
             (path := folder / "reproduce.py").write_text(

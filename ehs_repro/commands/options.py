@@ -16,6 +16,16 @@ class DeviceChoice(str, Enum):
     cuda = "cuda"
 
 
+class CardChoice(str, Enum):
+    l40s = "l40s"
+    h100 = "h100"
+
+
+class ReferenceChoice(str, Enum):
+    transformers = "transformers"
+    vllm = "vllm"
+
+
 class IsolationChoice(str, Enum):
     fork = "fork"
     spawn = "spawn"
@@ -45,6 +55,10 @@ DiskGigabytes = Annotated[
     float, Option("--disk-budget", metavar="GB", help="The most that new environments may take.")
 ]
 DeviceKind = Annotated[DeviceChoice, Option(metavar="KIND", help="virtual or cuda.")]
+CardName = Annotated[
+    CardChoice | None,
+    Option(metavar="NAME", help="l40s or h100. Default: an L40S, unless the model needs an H100."),
+]
 Variables = Annotated[
     list[str] | None,
     Option("--env", metavar="NAME=VALUE", help="A variable for vLLM. The shell's are ignored."),
@@ -109,6 +123,13 @@ class TargetOptions:
 @dataclass(frozen=True)
 class RunOptions:
     device: DeviceKind = DeviceChoice.virtual
+    card: CardName = None
+    reference: Annotated[
+        ReferenceChoice | None,
+        Option(
+            metavar="KIND", help="For an architecture: transformers, or vllm with no extraction."
+        ),
+    ] = None
     patch: Patches = None
     env: Variables = None
     connector: Annotated[
@@ -154,6 +175,8 @@ class RunOptions:
         device = "cuda" if self.device is DeviceChoice.cuda else None
         return _arguments(
             device=device,
+            card=self.card and self.card.value,
+            reference=self.reference and self.reference.value,
             patch=self.patch,
             env=self.env,
             connector=self.connector,

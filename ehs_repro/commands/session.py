@@ -24,7 +24,7 @@ from ..system.files import new_run_directory
 from ..targets import NEWEST_TESTED, Target, open_target
 from ..trials.pool import run_jobs
 from .expecting import expected_of
-from .options import DeviceChoice, RunOptions, TargetOptions
+from .options import CardChoice, DeviceChoice, RunOptions, TargetOptions
 
 
 def chosen_variables(given: list[str] | None) -> dict[str, str]:
@@ -37,6 +37,12 @@ def chosen_variables(given: list[str] | None) -> dict[str, str]:
     if ignored := [name for name in stray_variables() if name not in variables]:
         say(err, f"Ignoring {', '.join(ignored)} from the shell; --env passes a variable on.")
     return variables
+
+
+def require_the_virtual_gpu(device: DeviceChoice, card: CardChoice | None, races: bool) -> None:
+    if device is DeviceChoice.cuda and (card or races):
+        option = "--card" if card else "--races"
+        raise InputError(f"{option} is a part of the virtual GPU; leave out --device cuda.")
 
 
 def _connector(options: RunOptions) -> Connector | None:
@@ -82,6 +88,7 @@ class Session:
     def __init__(self, options: RunOptions) -> None:
         """Everything that can be refused without a target is refused here."""
         self.options = options
+        require_the_virtual_gpu(options.device, options.card, options.races)
         self.patches = [find_patch(patch) for patch in options.patch or []]
         self.connector = _connector(options)
         self.variables = chosen_variables(options.env)
@@ -97,12 +104,22 @@ class Session:
             ) as workers:
                 yield workers
 
+    def _with_options(self, case: Case) -> Case:
+        """What a case says for itself stays."""
+        card, reference = self.options.card, self.options.reference
+        changes = {
+            "races": case.races or self.options.races,
+            "card": case.card or (card and card.value),
+            "reference": case.reference or (reference and reference.value),
+        }
+        return case.model_copy(update=changes)
+
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
         return Job(
             name=name,
-            case=case.model_copy(update={"races": True}) if self.options.races else case,
+            case=self._with_options(case),
             tolerance=self.options.tolerance,
             directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
             patches=[str(patch) for patch in (patches or []) + self.patches],

@@ -38,6 +38,8 @@ class SchedulerBuilt(_Event):
     lookahead: int = 0
     draft_tokens: int = 0
     graph_sizes: list[int] = []
+    widest_window: int = 0
+    """Of the layers whose attention slides or is chunked."""
     enforce_eager: bool = False
     pid: int = 0
     conditions: list[Condition] = []
@@ -50,6 +52,7 @@ class RunnerBuilt(_Event):
     table_columns: list[int]
     """For each cache group, how many of the scheduler's blocks fit a row of the table."""
     has_graphs: bool = True
+    attention_backends: list[str] = []
     cache_shape: tuple[int, int] | None = None
     """The hidden-state cache's blocks, and the slots in each."""
     pid: int = 0

@@ -79,6 +79,10 @@ class ParseJob(BaseModel):
 class ParsedArguments(BaseModel):
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
+    of_the_server: list[str] = []
+    """The names of the others that do."""
+    ignored: list[str] = []
+    """What was written, and vLLM passes over without a word."""
     error: str | None = None
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..cases import Case, Effect
-from ..identity import Signature
+from ..identity import Signature, is_left_by_an_abort
 from ..policy import Tried, judged
-from ..results import Finding, Result, Verdict
+from ..results import Answer, Finding, Result, Verdict
 
 Item = TypeVar("Item")
 
@@ -42,9 +42,9 @@ class Failure:
     def effect(self) -> Effect:
         if self.finding.kind in ("exception", "crash", "hang"):
             return "kills-engine"
-        aborted = {request.request_index for request in self.result.requests if request.aborted}
-        is_debris = self.finding.kind in ("stray-file", "missing-path")
-        return "leaves-debris" if is_debris or self.finding.request in aborted else "corrupts-data"
+        is_untold = self.finding.kind in ("stray-file", "missing-path")
+        is_debris = is_untold or is_left_by_an_abort(self.finding, self.result)
+        return "leaves-debris" if is_debris else "corrupts-data"
 
 
 @dataclass
@@ -72,17 +72,29 @@ class Reported:
     matches: str | None
     """The shipped case of its recorded bug."""
     is_ignored: bool = False
+    is_warning: bool = False
     avoid: list[str] | None = None
     """From `check`: the flags with which it was run again, and did not happen."""
+    fix: str | None = None
+    """From `check`: the patch with which it was run again, and did not happen."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checked:
-    changes: list[str]
-    not_exercised: list[str]
-    without_effect: list[str]
-    parallelism: dict[str, object]
-    deployed: bool
+    """The keys that `check` adds to the JSON of a search."""
+
+    answer: Answer = "not-tested"
+    why: str = ""
+    changes: list[str] = field(default_factory=list)
+    not_exercised: list[str] = field(default_factory=list)
+    without_effect: list[str] = field(default_factory=list)
+    ignored_by_vllm: list[str] = field(default_factory=list)
+    parallelism: dict[str, object] = field(default_factory=dict)
+    deployed: bool = False
     """Whether a workload went through `vllm serve`."""
-    architecture: str | None
-    model_not_tested: str | None
+    architecture: str | None = None
+    model_not_tested: str | None = None
+    card: str | None = None
+    attention_backend: str | None = None
+    reference: str | None = None
+    quantization: str | None = None

@@ -1,32 +1,51 @@
-"""The end of a `check`: what was run, what was found, and what was not tested."""
+"""The end of a `check`: its answer, what was found, what was run and what was not tested."""
 
 from rich.console import Console
 
 from ..formats.search_results import Checked, Reported, Tally
-from . import hunt
+from ..policy import Decision
+from . import hunt, words
 from .terminal import say
 
+_STYLES = {"safe": "bold green", "not-tested": "bold yellow"}
 
-def print_check(
-    console: Console, checked: Checked, tally: Tally, reported: list[Reported], interrupted: bool
-) -> None:
-    say(console, "\n".join(["", *checked.changes]))
+
+def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
+    """The rest of the line that begins with the answer."""
+    if checked.answer == "not-tested":
+        errors = [result.reason for result in decision.results if result.verdict == "error"]
+        return next(iter(errors), "The check was interrupted.")
+    harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
+    if checked.answer == "unsafe":
+        return "; ".join(dict.fromkeys(map(hunt.harm_of, harmful))) + "."
+    subject = f"{checked.architecture}, shrunk, and " if checked.architecture else ""
+    rest = ", apart from what is ignored or only a warning" if reported else ""
+    return f"Nothing was found with {subject}these arguments{rest}."
+
+
+def print_answer(console: Console, checked: Checked) -> None:
+    answer = checked.answer.replace("-", " ").capitalize()
+    say(console, f"{answer}: {checked.why}", _STYLES.get(checked.answer, "bold red"))
+
+
+def print_check(console: Console, checked: Checked, tally: Tally, reported: list[Reported]) -> None:
+    print_answer(console, checked)
     hunt.print_findings(console, reported)
     hunt.print_coverage(console, tally)
+    say(console, "\n".join(checked.changes))
     if checked.deployed:
         flags = [
             f"--{name.replace('_', '-')}" + (f" {value}" if value is not True else "")
             for name, value in checked.parallelism.items()
         ]
         say(console, f"One workload went through {' '.join(['vllm serve', *flags])}.")
+    if checked.ignored_by_vllm:
+        say(console, f"vLLM itself ignores: {'; '.join(checked.ignored_by_vllm)}.", "yellow")
     if checked.without_effect:
         say(console, f"Left out, as they have no effect here: {', '.join(checked.without_effect)}.")
     say(console, f"Not exercised: {'; '.join(checked.not_exercised)}.")
-    is_clean = all(each.is_ignored for each in reported) and not tally.reasons("error")
-    if is_clean and not interrupted:
-        nothing = "Nothing else" if reported else "Nothing"
-        say(console, f"{nothing} was found with these arguments.", "green")
     if checked.model_not_tested:
         say(console, f"Your model was not tested: {checked.model_not_tested}.", "yellow")
     else:
-        say(console, f"Your model was tested as {checked.architecture}, shrunk.")
+        tested = f"Your model was tested as {checked.architecture}, shrunk."
+        say(console, f"{tested} {words.setting(checked)}")

@@ -36,7 +36,7 @@ def print_grid(console: Console, results: list[Result]) -> None:
         if result.ids or result.verdict == "error":
             print_explanation(console, result)
         for note in result.notes:
-            if "refused" in result.ids.values() and note.startswith("With "):
+            if note.startswith(("With id", "With any id", "With two ranks")):
                 say(console, f"{result.case}: {note}", "dim")
     skipped = untried([result for result in results if result.verdict == "skip"])
     for reason, names in skipped.items():

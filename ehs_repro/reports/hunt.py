@@ -18,12 +18,19 @@ _EFFECTS = {
 }
 
 
+def harm_of(reported: Reported) -> str:
+    failure = reported.failure
+    return f"{failure.finding.bug or 'a new bug'} {_EFFECTS[failure.effect].partition(',')[0]}"
+
+
 def _heading(reported: Reported) -> str:
     failure = reported.failure
     parts = [failure.finding.bug or "new", counted(len(failure.case.requests), "request")]
     parts.append("confirmed" if failure.confirmed else "NOT confirmed in a fresh process")
     if reported.is_ignored:
         parts.append("ignored")
+    elif reported.is_warning:
+        parts.append("only a warning, as no client waits for an aborted request's file")
     return "; ".join(parts)
 
 
@@ -31,14 +38,18 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
     for number, each in enumerate(reported, 1):
         failure, finding = each.failure, each.failure.finding
         console.print()
-        say(
-            console, f"Finding {number}: {_heading(each)}", "dim" if each.is_ignored else "bold red"
-        )
+        style = "dim" if each.is_ignored else "yellow" if each.is_warning else "bold red"
+        say(console, f"Finding {number}: {_heading(each)}", style)
         say(console, f"  {finding.message}")
         if failure.unjudged_replay:
             say(console, f"  Its replay has no verdict. {failure.unjudged_replay.reason}", "yellow")
         effect = f"  effect: it {_EFFECTS[failure.effect]}"
-        if finding.bug and each.avoid is not None and failure.result.requests:
+        if (
+            finding.bug
+            and each.avoid is not None
+            and failure.result.requests
+            and not each.is_warning
+        ):
             effect += f"; --ignore {finding.bug} accepts it"
         say(console, effect)
         say(console, f"  replay: {each.replay}")
@@ -48,6 +59,8 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
                 console,
                 f"  avoid:  {how if each.avoid else 'no flag was found that avoids it safely'}",
             )
+        if each.fix:
+            say(console, f"  fix:    --patch {each.fix} (confirmed by running again)")
 
 
 def print_coverage(console: Console, tally: Tally) -> None:
@@ -84,7 +97,9 @@ def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **m
             "found_after_seconds": round(each.failure.found_after, 1),
             "effect": each.failure.effect,
             "ignored": each.is_ignored,
+            "warning": each.is_warning,
             "avoid": each.avoid,
+            "fix": each.fix,
         }
         for each in reported
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..cases import Case
 from ..formats.protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
+from ..results import Result
 
 _PARTS = Path(__file__).with_name("script_parts")
 _OUR_OWN = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
@@ -20,11 +21,13 @@ _LLAMA = {
 }
 
 
-def why_no_script(case: Case) -> str | None:
+def why_no_script(case: Case, result: Result) -> str | None:
     if not case.extracts or case.model == "hybrid" or case.expect_refusal:
         return "it is not a wrong file that a small real model would save too"
     if case.races or case.storage or case.patches:
         return "it takes the race checker, a failing disk or a patch to show it"
+    if result.reference == "vllm" or result.quantization:
+        return "it takes a checkpoint that Transformers cannot write"
     if any(request.image for request in case.requests):
         return "it takes an image"
     return None

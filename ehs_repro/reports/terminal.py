@@ -79,6 +79,8 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
         notes.append(f"Largest error {share:.2g} of a vector; tolerance {result.tolerance}.")
     elif result.raw_abs_diff is not None:
         notes.append(f"Largest difference {result.raw_abs_diff:.2g}; tolerance {result.tolerance}.")
+    if setting := words.setting(result):
+        notes.append(setting)
     if result.edges and with_conditions:
         notes.append(f"Conditions reached: {', '.join(result.edges)}.")
     if any(notes):

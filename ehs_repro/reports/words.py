@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from ..formats.search_results import Checked
 from ..results import Finding, Result, describe_rows
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
@@ -39,6 +40,19 @@ def cells(result: Result) -> tuple[str, ...]:
         number(total if total is not None and abs(total) < _READABLE_SUM else None),
         f"{result.seconds:.1f}",
     )
+
+
+def setting(result: Result | Checked) -> str:
+    """A sentence on what it ran on, and what it was held to."""
+    references = {"transformers": "Transformers", "vllm": "vLLM alone, with no extraction"}
+    parts = {
+        "card": result.card,
+        "attention": result.attention_backend,
+        "weights": result.quantization,
+        "reference": references.get(result.reference or ""),
+    }
+    said = "; ".join(f"{name}: {value}" for name, value in parts.items() if value)
+    return f"{said[0].upper()}{said[1:]}." if said else ""
 
 
 def _with_its_bug(finding: Finding) -> str:

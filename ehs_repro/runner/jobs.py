@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from ..catalog.architectures import card_for
 from ..formats.protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_result
 from ..results import Result
 from . import endings
@@ -68,7 +69,7 @@ def _parse(job: Job, lines: list[str]) -> Result:
 
 def start_job(workers: Workers, job: Job) -> Child:
     Path(job.directory).mkdir(parents=True)
-    child = workers.start(Path(job.directory) / "vllm.log")
+    child = workers.start(Path(job.directory) / "vllm.log", card_for(job.case))
     child.send(job)
     return child
 

@@ -5,11 +5,10 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
-from ..errors import InputError, NoVerdictError
+from ..errors import NoVerdictError, WillNotStartError
 from ..formats.protocol import (
     ARGUMENTS,
     BROKEN,
@@ -41,13 +40,17 @@ def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> st
         child.close()
 
 
-def parse_serve_arguments(workers: Workers, arguments: list[str], timeout: float) -> dict[str, Any]:
+def parse_serve_arguments(
+    workers: Workers, arguments: list[str], timeout: float
+) -> ParsedArguments:
     job = ParseJob(arguments=arguments, directory=str(Path.cwd()))
     line = _ask(workers, "vLLM's parser", job, timeout)
     parsed = ParsedArguments.model_validate_json(line.removeprefix(ARGUMENTS))
     if parsed.error:
-        raise InputError(f"vLLM {workers.target.version} refuses the arguments: {parsed.error}")
-    return parsed.given
+        raise WillNotStartError(
+            f"vLLM {workers.target.version} refuses the arguments: {parsed.error}"
+        )
+    return parsed
 
 
 def survey(

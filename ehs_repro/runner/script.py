@@ -69,8 +69,6 @@ def run_script(
     races: bool,
 ) -> tuple[int, list[str]]:
     """Its status, and the races that it had."""
-    if races and device == "cuda":
-        raise InputError("The race checker is a part of the virtual GPU; leave out --device cuda.")
     if device == "cuda":
         require_gpu(target)
     with _prepared(target, device, patches, chosen) as variables:

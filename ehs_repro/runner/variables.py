@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.protocol import Device
-from ..system.variable_names import DEVICE_VARIABLE, SCRATCH_VARIABLE
+from ..system.variable_names import CARD_VARIABLE, DEVICE_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target
 
 PLUGIN = "ehs_repro_virtual_gpu"
@@ -17,6 +17,7 @@ _STRAY_PREFIXES = (
     "TORCHINDUCTOR_",
     "TORCH_COMPILE_",
     "PYDANTIC_DISABLE_",
+    CARD_VARIABLE,
 )
 _STRAY_NAMES = ("PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
 
@@ -46,6 +47,7 @@ _VIRTUAL = {
     "NUMBA_DISABLE_JIT": "1",
     "PYTORCH_JIT": "0",
 }
+_REAL = {"TRITON_F32_DEFAULT": "ieee"}  # TF32 rounds by more than float32's tolerance.
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")
 FOR_CASES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a case can script the engine's steps.
@@ -102,7 +104,7 @@ def worker_variables(
         for name, value in os.environ.items()
         if not name.startswith(_STRAY_PREFIXES) and name not in _STRAY_NAMES
     }
-    variables |= _ALWAYS | (_VIRTUAL if device == "virtual" else {}) | {DEVICE_VARIABLE: device}
+    variables |= _ALWAYS | (_VIRTUAL if device == "virtual" else _REAL) | {DEVICE_VARIABLE: device}
     for name in ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
         variables[name] = str(scratch / "cache")
     variables[SCRATCH_VARIABLE] = variables["VLLM_RPC_BASE_PATH"] = str(scratch)

@@ -8,13 +8,14 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from ..errors import InputError, NoVerdictError
 from ..formats.events import Raised
 from ..formats.protocol import BROKEN, READY, Device
-from ..results import Cause
+from ..results import Card, Cause
 from ..system import lifeline
+from ..system.variable_names import CARD_VARIABLE
 from ..targets import Target
 from .child import Child, EndedError, FloodError
 from .variables import FOR_CASES, require_gpu, worker_variables
@@ -56,14 +57,17 @@ class Workers:
         self.stopped = False
         self.imported_at = 0.0
         """By `time.monotonic`, when the parent of the forks had vLLM imported."""
-        self._isolation = isolation
+        # Nothing shows that a process which has loaded NVIDIA's driver may fork.
+        self._isolation = "spawn" if device == "cuda" else isolation
         self._scratch = tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True)
         chosen = FOR_CASES | {"TMPDIR": self._scratch.name} | (variables or {})
         self._variables = worker_variables(target, device, Path(self._scratch.name), chosen)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
-        self._parent: tuple[Child, socket.socket] | None = None
+        self._parents: dict[Card, tuple[Child, socket.socket]] = {}
+        """One for each card, since vLLM makes some of its choices as it is imported."""
         self._import_failure: Exception | None = None
-        self._forking, self._tracking = threading.Lock(), threading.Lock()
+        self._forking = {card: threading.Lock() for card in get_args(Card)}
+        self._tracking = threading.Lock()
 
     def __enter__(self) -> "Workers":
         if self.device == "cuda":
@@ -72,8 +76,9 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-        with self._forking:
-            self._drop_parent()
+        for card, forking in self._forking.items():
+            with forking:
+                self._drop_parent(card)
         self._scratch.cleanup()
 
     def stop(self) -> None:
@@ -82,16 +87,16 @@ class Workers:
             for child in self._children:
                 child.kill()
 
-    def start(self, log: Path) -> Child:
+    def start(self, log: Path, card: Card = "l40s") -> Child:
         """A child that has vLLM imported and waits for its job."""
         if self._isolation == "spawn":
-            return self._spawn(log)
-        with self._forking:
+            return self._spawn(log, card)
+        with self._forking[card]:
             try:
-                return self._fork(log)
+                return self._fork(log, card)
             except (OSError, EndedError):  # The parent has died or hangs. Another takes over.
-                self._drop_parent()
-                return self._fork(log)
+                self._drop_parent(card)
+                return self._fork(log, card)
 
     def _await_ready(self, child: Child, seconds: float) -> Child:
         try:
@@ -111,7 +116,7 @@ class Workers:
             raise
         return child
 
-    def _spawn(self, log: Path, *control: int) -> Child:
+    def _spawn(self, log: Path, card: Card, *control: int) -> Child:
         if self._import_failure:
             raise self._import_failure
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
@@ -121,7 +126,7 @@ class Workers:
             stdin=their_stdin,
             stdout=their_output,
             stderr=their_output,
-            env=self._variables,
+            env=self._variables | {CARD_VARIABLE: card},
             cwd=self._scratch.name,
         )
         os.close(their_stdin)
@@ -137,18 +142,19 @@ class Workers:
             )
             raise self._import_failure from error
 
-    def _fork(self, log: Path) -> Child:
-        if self._parent is None:
+    def _fork(self, log: Path, card: Card) -> Child:
+        if card not in self._parents:
             control, theirs = socket.socketpair()
             with theirs:
-                self._parent = self._spawn(self.directory / "import.log", theirs.fileno()), control
+                parent = self._spawn(self.directory / f"import-{card}.log", card, theirs.fileno())
+            self._parents[card] = parent, control
             self.imported_at = time.monotonic()
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
         (their_life, life), (status, their_status) = os.pipe(), os.pipe()
         child = Child(stdin, output, life, log, lambda: _read_status(status))
         theirs_all = [their_stdin, their_output, their_life, their_status]
         try:
-            socket.send_fds(self._parent[1], [b"f"], theirs_all)
+            socket.send_fds(self._parents[card][1], [b"f"], theirs_all)
         except OSError:
             pass  # With no reader, the wait below ends at once and closes the child's pipes.
         finally:
@@ -156,11 +162,9 @@ class Workers:
                 os.close(pipe)
         return self._await_ready(child, _FORK_SECONDS)
 
-    def _drop_parent(self) -> None:
-        if self._parent:
-            for part in self._parent:
-                part.close()
-        self._parent = None
+    def _drop_parent(self, card: Card) -> None:
+        for part in self._parents.pop(card, ()):
+            part.close()
 
 
 def _read_status(pipe: int) -> int | None:

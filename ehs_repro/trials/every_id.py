@@ -1,4 +1,4 @@
-"""Tries an architecture with ids 0 to N, eager and in graphs, and makes one result of it."""
+"""Tries an architecture with ids 0 to N: eager, in graphs and on two ranks. It is one result."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +12,7 @@ from ..results import Gap, IdState, Result
 from ..runner.jobs import Outcome, not_started, run_job
 from ..runner.questions import survey
 from ..runner.workers import BrokenWorkerError, Workers
-from .control import failed_control, is_in_doubt
+from .control import failed_control, failed_without_extraction, is_in_doubt
 from .naming import named
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
@@ -47,6 +47,7 @@ class _Trial:
     states: dict[int, IdState] = field(default_factory=dict)
     told: list[tuple[str, Result]] = field(default_factory=list)
     """The runs that the states come from, each with the words that place it."""
+    notes: list[str] = field(default_factory=list)
     is_controlled: bool = False
 
     def _job(self, ids: list[int], graphs: bool) -> Job:
@@ -77,6 +78,30 @@ class _Trial:
                 raise _UnjudgedRunError(control)
             self.is_controlled = True
         return result
+
+    def try_two_ranks(self) -> None:
+        """With the ids that are right on one, so that what it finds is of the ranks alone."""
+        if not (ids := sorted(layer for layer, state in self.states.items() if state == "right")):
+            return
+        case = self.job.case
+        changes = {
+            "layers": ids,
+            "engine": case.engine | {"tensor_parallel_size": 2},
+            "needs": [*case.needs, "tensor-ranks"],
+        }
+        directory = f"{self.job.directory}/ranks"
+        job = self.job.model_copy(
+            update={"case": case.model_copy(update=changes), "directory": directory}
+        )
+        result = run_job(self.workers, job, self.timeout).result
+        if result.cause == "not-applicable" or result.refused_keys == ["tensor_parallel_size"]:
+            return self.notes.append(f"With two ranks, it was not run: {result.reason}")
+        if is_in_doubt(result):
+            result = failed_without_extraction(self.workers, job, self.timeout) or result
+        if result.cause not in (None, "vllm"):
+            reason = f"On two ranks: {result.reason}"
+            raise _UnjudgedRunError(result.model_copy(update={"reason": reason}))
+        self.note(ids, result, "On two ranks")
 
     def note(self, ids: list[int], result: Result, where: str) -> None:
         wrong = {layer for request in result.requests for layer in request.wrong_layers}
@@ -113,7 +138,7 @@ class _Trial:
         ]
         ran = [each for _, each in self.told]
         refusals = [(where, each) for where, each in self.told if each.cause == "not-applicable"]
-        notes = [f"{where}: {each.reason}" for where, each in refusals]
+        notes = [f"{where}: {each.reason}" for where, each in refusals] + self.notes
         if any(NO_GRAPHS in each.notes for each in ran):
             notes.append(NO_GRAPHS)
         # The run that a reader should open first.
@@ -143,11 +168,14 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
     try:
         if ids := trial.find_working_ids(known.depth):
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")
+            trial.try_two_ranks()
     except _UnjudgedRunError as error:
         if not any(each.cause == "vllm" for _, each in trial.told):
             return error.result
         assert error.result.cause
-        gap = Gap(cause=error.result.cause, reason=f"Graphs gave no verdict. {error.result.reason}")
+        gap = Gap(
+            cause=error.result.cause, reason=f"One run gave no verdict. {error.result.reason}"
+        )
         return trial.result().model_copy(update={"gaps": [gap], "missing": error.result.missing})
     return trial.result()
 

@@ -2,7 +2,7 @@
 
 from ..catalog import records, shipped
 from ..formats.protocol import Job
-from ..identity import Signature, root_findings, with_bug_names
+from ..identity import Signature, with_bug_names
 from ..results import Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
@@ -17,7 +17,7 @@ def named_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -
     result = named(workers, result)
     for bug in map(records.bug, sorted({each.bug for each in result.findings if each.bug})):
         hurt = {each.request for each in result.findings if each.bug == bug.name} - {None}
-        in_doubt = [each for each in root_findings(result) if not each.bug and each.request in hurt]
+        in_doubt = [each for each in result.findings if not each.bug and each.request in hurt]
         if not (in_doubt and bug.fix):
             continue
         changes = {

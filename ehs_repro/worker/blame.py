@@ -17,7 +17,7 @@ from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
 from . import gaps
 from .compat.releases import UnsupportedError, refusal_in
 from .compat.server import ServerError
-from .models.architectures.blueprint import CannotBuildError, NoConfigError
+from .models.architectures.blueprint import CannotBuildError, FailedAloneError, NoConfigError
 
 _PACKAGE = Path(__file__).parents[1]
 _VIRTUAL_GPU = _PACKAGE / "virtual_gpu"
@@ -162,6 +162,8 @@ def _telling_frame(frames: traceback.StackSummary, owner: Owner) -> traceback.Fr
 
 def describe(error: BaseException) -> Raised:
     """vLLM wraps what it catches, so a cause that is not its own is looked for beneath."""
+    if isinstance(error, FailedAloneError):
+        return error.raised
     error = next((link for link in _chain(error) if _owner(link) != "vllm"), error)
     owner, frames = _owner(error), traceback.extract_tb(error.__traceback__)
     frame = _telling_frame(frames, owner)

@@ -14,10 +14,11 @@ from ..errors import InputError
 from ..formats.events import Event, Raised, RankStarted
 from ..formats.protocol import Job, new_result
 from ..results import Result
-from . import blame, event_log, preparing, progress, ranks
+from . import blame, event_log, hardware, preparing, progress, ranks
 from .building import build
 from .compat.engine import storage_path
 from .compat.preload import on_virtual_gpu
+from .compat.releases import require_features
 from .compat.requests import SteppedEngine
 from .drivers import steps
 from .drivers.tickets import Call, calls_for
@@ -66,8 +67,8 @@ class CaseRunner:
             with self._watched():
                 self.job = job = preparing.for_this_engine(self.job)
                 self._model = model = preparing.choose_model(job)
-                preparing.require_runnable(job.case, model)
-                preparing.adapt_vllm(job, model)
+                require_features(job.case, model)
+                preparing.adapt_vllm(job)
                 self._client = preparing.open_storage(job, model)
                 preparing.watch(job)
                 self.job, self._engine = build(job, model)
@@ -139,6 +140,7 @@ class CaseRunner:
             "torch": str(torch.__version__),
             "cuda_runtime": torch.version.cuda,
             "device": "virtual" if on_virtual_gpu() else "cuda",
+            "card": hardware.card(),
             "peak_memory_mb": max(own, ranks.megabytes()) if self.job.case.has_processes else own,
         }
         return result.model_copy(update=environment)

@@ -4,13 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from ..cases import Case
 from ..errors import InputError
 from ..formats.protocol import PROMPTS_FILE, Job
-from ..virtual_gpu.vllm import become
-from . import observers, ranks
+from . import hardware, observers, ranks
 from .compat import engine, registry, releases, v0_engine
-from .compat.preload import on_virtual_gpu
 from .drivers.client import Client
 from .failing_storage import fail_storage
 from .models import model_beyond_reach
@@ -27,6 +24,7 @@ def choose_model(job: Job) -> Model:
     case = job.case
     if case.has_architecture:
         registry.require_known(case.model)
+    hardware.require_for(case)
     model = model_beyond_reach(case, job.tolerance)
     try:
         case.check_layers(model.num_layers)
@@ -35,17 +33,7 @@ def choose_model(job: Job) -> Model:
     return model
 
 
-def require_runnable(case: Case, model: Model) -> None:
-    releases.require_features(case, model)
-    if case.has_processes and not on_virtual_gpu():
-        raise InputError("Several processes need the virtual GPU: on a real one, vLLM spawns them.")
-    if case.races and not on_virtual_gpu():
-        raise InputError("The race checker is a part of the virtual GPU; leave out --device cuda.")
-
-
-def adapt_vllm(job: Job, model: Model) -> None:
-    if model.card and on_virtual_gpu():
-        become(model.card)
+def adapt_vllm(job: Job) -> None:
     if job.case.extracts:
         releases.learn_cache_layout()
     if job.connector:

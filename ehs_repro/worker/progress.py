@@ -10,10 +10,15 @@ from collections.abc import Callable, Iterator
 from ..formats.protocol import ADVANCING
 
 _BEAT_SECONDS = 0.5
-# Time spent in these is the harness's or torch's, however long it takes.
+# Time spent in these is the harness's or a compiler's, however long it takes.
 _OUR_WORK = (
     "/virtual_gpu/cuda/",
     "/torch/_dynamo/convert_frame",
+    "/triton/compiler/",
+    "/torch/utils/cpp_extension",
+    "/flashinfer/jit/",
+    "/tilelang/",
+    "/cutlass/",
     "/worker/judge/",
     "/worker/apart.py",
     "<frozen importlib",

@@ -17,7 +17,7 @@ from . import blame, event_log
 from .compat import engine
 
 _SECONDS_OF_IDLENESS = 10
-_IDLE_SHARE = 0.03
+_IDLE_SHARE = 0.25  # Of a core. A rank that only waits has threads that poll.
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -74,14 +74,20 @@ def megabytes() -> int:
 class DeadlockWatch:
     def __init__(self) -> None:
         self._since, self._used = time.monotonic(), 0.0
+        self._wanted_a_core = False
 
     def are_busy(self) -> bool:
         """Once they have all been idle for long, this reports their stacks and ends them."""
-        used, now = 0.0, time.monotonic()
+        used, now, states = 0.0, time.monotonic(), set()
         for process in (others := _others()):
             with contextlib.suppress(psutil.Error):
                 used += sum(process.cpu_times()[:2])
-        if not others or abs(used - self._used) > _IDLE_SHARE * max(now - self._since, 5):
+                states.add(process.status())
+        # On a crowded machine a busy process gets little time, but it never stops asking.
+        wants_a_core = bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
+        keeps_asking, self._wanted_a_core = wants_a_core and self._wanted_a_core, wants_a_core
+        has_worked = abs(used - self._used) > _IDLE_SHARE * max(now - self._since, 5)
+        if not others or keeps_asking or has_worked:
             self._since, self._used = now, used
             return bool(others)
         if now - self._since > _SECONDS_OF_IDLENESS:

@@ -2,7 +2,7 @@
 
 from ..errors import InputError
 from ..formats.protocol import Survey, Surveyed, SurveyJob
-from .apart import Apart
+from .apart import Apart, in_the_keeper
 from .compat import registry
 from .models.architectures.depths import Depths
 
@@ -20,7 +20,7 @@ def survey(job: SurveyJob) -> Survey:
         generating = dict.fromkeys(job.models, True)
     else:  # One whose class no longer loads would otherwise drop out in silence.
         generating = registry.extracting() | dict.fromkeys(filter(registry.has, job.also), True)
-    depths = Apart(Depths)
+    depths = in_the_keeper(Depths)
     other = Surveyed(cause="not-applicable", reason="It is a drafter, or generates no text.")
     return Survey(
         models={

@@ -90,6 +90,7 @@ def _write_chats(folder: Path, files: int, rows: int, is_stuck: bool = False) ->
         if number == 0:
             shared = bits[:64].copy(), tokens[:64].copy()
         bits[:64], tokens[:64] = shared
+        tokens[64] = number  # Or some would start alike for longer, with other rows.
         bits[:] = bits[0] if is_stuck else bits
         tensors = {"hidden_states": bits.view(np.float16), "token_ids": tokens}
         save_file(tensors, folder / f"hs_{number}.safetensors")

@@ -3,7 +3,7 @@
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.buffer_utils import UvaBufferPool
 
-from ehs_repro.worker.planting import around, connector, rewrite
+from ehs_repro.worker.planting import around, connector, rewrite, skip_the_wait_for_the_drafter
 
 EDITS = {
     "ready-record": (connector(), "_submit_async_write", {"ready_event.record()": "pass"}),
@@ -20,3 +20,5 @@ if (wait := globals()["WAIT"]) == "one-buffer":
     )
 else:
     rewrite(*EDITS[wait])
+if wait == "ready-record":
+    skip_the_wait_for_the_drafter()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...errors import InputError
+from ...errors import InputError, WillNotStartError, did_you_mean
 
 MOST_IDS = 24
 _IDS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -12,20 +12,27 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
     speculation = given.get("speculative_config") or {}
     if (method := speculation.get("method", "extract_hidden_states")) != "extract_hidden_states":
         raise InputError(f"The speculative method is {method}; check tests extract_hidden_states.")
-    config = (speculation.get("draft_model_config") or {}).get("hf_config") or {}
+    draft = speculation.get("draft_model_config")
+    config = draft.get("hf_config") if isinstance(draft, dict) else None
+    config = config if isinstance(config, dict) else {}
     if not (ids := config.get(_IDS_KEY)):
         if speculation:
-            raise InputError(
-                f"--speculative-config has no draft_model_config.hf_config.{_IDS_KEY}, "
-                f"without which vLLM does not start."
+            near = [key for key in config if did_you_mean(key, [_IDS_KEY]) and key != _IDS_KEY]
+            raise WillNotStartError(
+                f"--speculative-config has no draft_model_config.hf_config.{_IDS_KEY}"
+                + (f"; it has {near[0]!r:.200}." if near else ", which lists the layer ids.")
             )
         return None
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
-        raise InputError(f"The layer ids are {ids!r:.200}, but must be a list of whole numbers.")
+        raise WillNotStartError(
+            f"The layer ids are {ids!r:.200}, but must be a list of whole numbers."
+        )
     if len(set(ids)) < len(ids) or min(ids) < 0:
         raise InputError(f"The layer ids {ids} repeat or are negative, which saves wrong columns.")
     if depth and max(ids) > depth:
-        raise InputError(f"The layer id {max(ids)} does not exist: the model has ids 0 to {depth}.")
+        raise WillNotStartError(
+            f"The layer id {max(ids)} does not exist: the model has ids 0 to {depth}."
+        )
     return ids
 
 

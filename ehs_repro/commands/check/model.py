@@ -9,6 +9,7 @@ from ...catalog.architectures import config_path, read_config
 from ...errors import InputError
 
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TOWERS = ("vision_config", "audio_config", "thinker_config")
 _DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
 
 
@@ -22,6 +23,7 @@ class UserModel:
     architecture: str
     depth: int | None
     is_quantized: bool
+    has_towers: bool
 
 
 def _depth(config: dict[str, Any]) -> int | None:
@@ -59,6 +61,10 @@ def find_model(given: dict[str, Any]) -> UserModel | None:
     except InputError as error:
         raise NoConfigError(str(error).removesuffix(".")) from error
     config = read_config(path)
-    return UserModel(
-        path, config["architectures"][0], _depth(config), "quantization_config" in config
-    )
+    tables = [
+        config,
+        *(config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict)),
+    ]
+    is_quantized = any(table.get("quantization_config") for table in tables)
+    has_towers = any(config.get(name) for name in _TOWERS)
+    return UserModel(path, config["architectures"][0], _depth(config), is_quantized, has_towers)

@@ -1,4 +1,4 @@
-"""Flags that may avoid a bug. None is offered until runs with it have passed, and met no other."""
+"""Flags and fixes that may avoid a bug. None is offered until a run with it has shown that."""
 
 import functools
 import itertools
@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ...cases import Case
+from ...catalog import records, shipped
+from ...formats.search_results import Failure
 from ...identity import Signature, root_findings
 from ...results import Finding, Result
 from ..hunt.shrink import with_settings
+from .trials import has_saved
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("--no-async-scheduling",): {"async_scheduling": False},
@@ -82,3 +85,12 @@ def find_remedy(
         if is_cured(run(with_settings(case, settings))) and not harm.has(settings):
             return [word for flags in chosen for word in flags]
     return []
+
+
+def confirmed_fix(case: Case, failure: Failure, run: Callable[..., Result]) -> str | None:
+    """The fix of its recorded bug, if with it the case saves its files and does not show it."""
+    if not (fix := failure.finding.bug and records.bug(failure.finding.bug).fix):
+        return None
+    fixed = run(case, str(shipped.patch_files()[fix]))
+    has_served = fixed.cause is None or (fixed.cause == "vllm" and has_saved(fixed))
+    return fix if has_served and not failure.signature.found_in(fixed) else None

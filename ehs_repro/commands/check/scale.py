@@ -6,7 +6,7 @@ from typing import Any
 
 from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
 from ...catalog.validation import validate
-from ...errors import InputError
+from ...errors import WillNotStartError
 from ...formats.protocol import Connector
 from . import layers
 
@@ -34,17 +34,19 @@ _SCALED = (
     "max_cudagraph_capture_size",
     "speculative_config",
     "kv_transfer_config",
-    # The cache is tried both nearly full and roomy, whatever its real size.
-    "num_gpu_blocks_override",
-    "gpu_memory_utilization",
-    "kv_cache_memory_bytes",
     # These choose the model's config.
     "model",
     "revision",
     "hf_config_path",
     "hf_token",
 )
+# These go to the user's model alone.
+_OF_THE_MODEL = ("model_impl", "language_model_only", "attention_backend", "swa_bounded_replay")
 _IRRELEVANT = (
+    # The cache is tried both nearly full and roomy, whatever its real size.
+    "num_gpu_blocks_override",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
     "served_model_name",
     "seed",
     "download_dir",
@@ -86,9 +88,10 @@ class Plan:
     ids: list[int] = field(default_factory=list)
     """As the real model numbers them."""
     parallelism: dict[str, Any] = field(default_factory=dict)
+    of_the_model: dict[str, Any] = field(default_factory=dict)
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -105,7 +108,7 @@ def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
     budget, real_limit = given.get("max_num_batched_tokens"), given.get("max_model_len")
     if budget and real_limit and real_limit > 0:
         if budget < real_limit and not chunked:
-            raise InputError(
+            raise WillNotStartError(
                 f"--max-num-batched-tokens is {budget}, less than --max-model-len {real_limit}; "
                 "vLLM refuses that without chunked prefill."
             )
@@ -142,13 +145,14 @@ def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """Two ranks of each kind, as far as the ranks go."""
     for name, (off, kind) in UNSUPPORTED_PARALLELISM.items():
         if given.get(name, off[0]) not in off:
-            plan.not_exercised.append(f"{kind} ({_flag(name)} {given[name]})")
+            plan.not_exercised.append(f"{kind} ({flag_for(name)} {given[name]})")
     wanted = [name for name in PARALLEL_SIZES if given.get(name, 1) > 1]
     # Stages first: vLLM may refuse them, and the user has to know.
     wanted.sort(key=lambda name: "pipeline" not in name)
     scaled: dict[str, Any] = dict.fromkeys(wanted[:2], 2)
     plan.not_exercised += [
-        f"{name.partition('_')[0]} parallelism ({_flag(name)} {given[name]})" for name in wanted[2:]
+        f"{name.partition('_')[0]} parallelism ({flag_for(name)} {given[name]})"
+        for name in wanted[2:]
     ]
     if given.get("enable_expert_parallel"):
         scaled["enable_expert_parallel"] = True
@@ -161,16 +165,18 @@ def _dropped(given: dict[str, Any], plan: Plan) -> None:
     known = (*_KEPT, *_SCALED, *PARALLEL_SIZES, *UNSUPPORTED_PARALLELISM, "enable_expert_parallel")
     for name, value in given.items():
         if name in _IRRELEVANT:
-            plan.without_effect.append(_flag(name))
+            plan.without_effect.append(flag_for(name))
+        elif name in _OF_THE_MODEL or (name, value) == ("quantization", "fp8"):
+            plan.of_the_model[name] = value
         elif name == "quantization":
             plan.not_exercised.append(f"quantization (--quantization {value})")
         elif name not in known:
-            plan.not_exercised.append(_flag(name))
+            plan.not_exercised.append(flag_for(name))
         elif name in _READ_OF_A_TABLE:
             unread = (key for key in value or {} if key not in _READ_OF_A_TABLE[name])
             same = {"kv_role": "kv_producer", "num_speculative_tokens": 1}
             plan.not_exercised += [
-                f"{_flag(name)} {key}" for key in unread if value[key] != same.get(key)
+                f"{flag_for(name)} {key}" for key in unread if value[key] != same.get(key)
             ]
 
 

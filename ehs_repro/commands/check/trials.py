@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cases import Case, Request, SharedPrefix
-from ...errors import InputError
+from ...errors import WillNotStartError
 from ...formats.search_results import Failure, Tally
 from ...identity import root_findings
-from ...policy import Tried, judged
+from ...policy import Tried, judged, outcome
 from ...results import Result
 from ..expecting import accepting_a_refused_model, expected_of_model
 from ..hunt.search import after_replay
@@ -18,6 +18,7 @@ from .scale import Plan
 
 RunCase = Callable[[Case], Result]
 _SHORT = [Request(prompt_len=5)]
+_LONG = 50
 
 
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
@@ -26,12 +27,14 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
     left_to_it = ["num_gpu_blocks_override"]
     if not has_block_size:
         left_to_it.append("block_size")
-    longest = min(base.max_model_len - 4, 50)
+    longest = min(base.max_model_len - 4, _LONG)
     return Case(
         model=str(model.config),
         depth=layers.depth_for(plan.ids, model.depth),
         layers=layers.mapped(plan.ids, model.depth, depth),
-        engine={key: value for key, value in base.engine.items() if key not in left_to_it},
+        needs=["past-windows"] if longest == _LONG else [],
+        engine={key: value for key, value in base.engine.items() if key not in left_to_it}
+        | plan.of_the_model,
         requests=[
             Request(prompt_len=min(5, longest), max_tokens=3, include_output_tokens=True),
             Request(prompt_len=longest),
@@ -45,21 +48,23 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
 
 
 def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
-    """Each data rank gets a request while the others idle."""
+    """Each data rank gets a request while the others idle. Only our own model has a template."""
     longest, last = min(base.max_model_len - 2, 33), parallelism.get("data_parallel_size", 1) - 1
     requests = [
         Request(prompt_len=longest, rank=last),
-        Request(prompt_len=min(5, longest), chat=True, arrive_step=8, rank=0),
+        Request(prompt_len=min(5, longest), chat=not base.has_architecture, arrive_step=8, rank=0),
     ]
-    return base.changed(via="server", engine=base.engine | parallelism, requests=requests)
+    return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
 def as_the_users_server(result: Result, release: str) -> Tried:
     """The result with what is expected of a server. Raises if that would not start."""
     expected = accepting_a_refused_model(expected_of_model(release, result.model))
+    if result.cause == "not-applicable" and not result.lacks:  # It is this machine that lacks.
+        return Tried(result.model_copy(update=outcome("machine", result.reason)), expected)
     tried = Tried(result, replace(expected, has_to_start=True))
     if judged(tried).cause == "bad-input":
-        raise InputError(f"These arguments cannot be checked: {result.reason}")
+        raise WillNotStartError(result.reason, is_of_the_class="architecture" in result.lacks)
     return tried
 
 
@@ -84,12 +89,24 @@ class Trials:
                 self.tally.failures.append(after_replay(failure, case, replayed))
         return result
 
-    def try_architecture(self, case: Case) -> str | None:
-        """Why it has no verdict, if it has none.
+    def try_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
+        """The case with the ids that leave its engine running, if any do, and the last result.
 
         One short prompt comes first, which is the smallest case for most of a model's own bugs.
+        Ids 0 and N have code of their own, and a crash there would hide what the others save.
         """
-        for each in (case.model_copy(update={"requests": _SHORT}), case):
-            if (result := self.try_case(each)).cause not in (None, "vllm"):
-                return result.reason
-        return None
+        ends = [{*case.layers} & left_out for left_out in (set(), {depth}, {0}, {0, depth})]
+        choices = dict.fromkeys(tuple(n for n in case.layers if n not in each) for each in ends)
+        for ids in filter(None, choices):
+            fewer = case.changed(layers=[*ids])
+            result = self.try_case(fewer.changed(requests=_SHORT, needs=[]))
+            if result.cause not in (None, "vllm"):
+                break
+            if has_saved(result):
+                result = self.try_case(fewer)
+                return fewer if result.cause in (None, "vllm") else None, result
+        return None, result
+
+
+def has_saved(result: Result) -> bool:
+    return any(request.hidden_states_shape for request in result.requests)

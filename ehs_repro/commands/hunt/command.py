@@ -1,6 +1,7 @@
 """Searches with generated engines, and reports."""
 
 from ...errors import Exit
+from ...policy import Expected
 from ...reports import hunt as report
 from ..options import RunOptions, SearchOptions, TargetOptions
 from ..session import Session
@@ -31,4 +32,6 @@ def run_hunt(
     reported = hunting.save_findings(tally, search.out, target.as_arguments() + run.as_arguments())
     report.print_findings(console, reported)
     report.print_coverage(console, tally)
-    return hunting.finish(console, search, workers.target.version, tally, reported, interrupted)
+    release = workers.target.version
+    decision = hunting.decision_on(tally, reported, Expected(release), interrupted)
+    return hunting.finish(console, search, release, tally, reported, decision)

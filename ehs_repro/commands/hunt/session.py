@@ -4,7 +4,7 @@ import functools
 import itertools
 import shlex
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from rich.console import Console
 from ...catalog.loading import shipped_cases
 from ...errors import Exit, InputError
 from ...formats.search_results import Failure, Reported, Tally
-from ...policy import Expected, Tried, decide, outcome
+from ...policy import Decision, Expected, Tried, decide, outcome
 from ...reports import documents
 from ...reports import hunt as report
 from ...reports.console import console_beside, err, progress, write_report
@@ -102,7 +102,7 @@ def save_findings(tally: Tally, folder: Path, replay_options: list[str]) -> list
     return reported
 
 
-def as_tried(reported: Reported, release: str, ignored: Collection[str] = ()) -> Tried:
+def as_tried(reported: Reported, expected: Expected) -> Tried:
     """One finding as a result of its own. With a replay that had no verdict, it has none either."""
     failure = reported.failure
     finding = failure.finding
@@ -112,20 +112,24 @@ def as_tried(reported: Reported, release: str, ignored: Collection[str] = ()) ->
         changes |= outcome(cause, f"Unconfirmed: {finding.message} {replay.reason}")
     else:
         changes["reason"] = finding.message
-    return Tried(failure.result.model_copy(update=changes), Expected(release, ignored=ignored))
+    return Tried(failure.result.model_copy(update=changes), expected)
 
 
-def _every_result(
-    tally: Tally, reported: list[Reported], release: str, ignored: Collection[str]
-) -> Iterator[Tried]:
+def _every_result(tally: Tally, reported: list[Reported], expected: Expected) -> Iterator[Tried]:
     if tally.passed:
         passed = outcome(None, f"{tally.passed} of {tally.workloads} workloads passed.")
-        yield Tried(Result(case="workloads", seconds=tally.seconds, **passed), Expected(release))
+        yield Tried(Result(case="workloads", seconds=tally.seconds, **passed), expected)
     for each in reported:
-        yield as_tried(each, release, ignored)
+        yield as_tried(each, expected)
     by_reason = {each.result.reason: each for each in tally.others}
-    for number, (result, expected) in enumerate(by_reason.values(), 1):
-        yield Tried(result.model_copy(update={"case": f"{result.case}-{number}"}), expected)
+    for number, (result, its_own) in enumerate(by_reason.values(), 1):
+        yield Tried(result.model_copy(update={"case": f"{result.case}-{number}"}), its_own)
+
+
+def decision_on(
+    tally: Tally, reported: list[Reported], expected: Expected, interrupted: bool
+) -> Decision:
+    return decide(_every_result(tally, reported, expected), interrupted)
 
 
 def finish(
@@ -134,15 +138,13 @@ def finish(
     release: str,
     tally: Tally,
     reported: list[Reported],
-    interrupted: bool,
-    ignored: Collection[str] = (),
+    decision: Decision,
     **more: object,
 ) -> Exit:
     """Writes the reports, and gives the exit status. `more` goes into the JSON."""
-    results, status = decide(_every_result(tally, reported, release, ignored), interrupted)
     if later := later_than_tested(release):
         say(console, later, "yellow")
     write_report(options.json, report.as_json(release, options.seed, tally, reported, **more))
-    write_report(options.junit, documents.as_junit(release, results))
-    write_report(options.markdown, documents.as_markdown(release, results, later))
-    return status
+    write_report(options.junit, documents.as_junit(release, decision.results))
+    write_report(options.markdown, documents.as_markdown(release, decision.results, later))
+    return decision.status

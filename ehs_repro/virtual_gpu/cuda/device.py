@@ -19,14 +19,15 @@ from ..stand_ins import stand_in_for
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 99 << 10
-CAPABILITIES = {"L40S": (8, 9), "H100": (9, 0)}
+CARD = os.environ.get("EHS_REPRO_CARD", "l40s")
+MAJOR, MINOR = {"l40s": (8, 9), "h100": (9, 0)}[CARD]
 MOST_CARDS = 4
 PROPERTIES = stand_in_for(
     "torch.cuda.get_device_properties()",
     name=NAME,
     total_memory=TOTAL_BYTES,
-    major=8,
-    minor=9,
+    major=MAJOR,
+    minor=MINOR,
     multi_processor_count=4,
     max_threads_per_multi_processor=1536,
     regs_per_multiprocessor=1 << 16,

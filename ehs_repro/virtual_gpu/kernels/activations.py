@@ -19,11 +19,17 @@ def _clamped_silu(
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
 
 
+def _soft_capped_silu(gate: Tensor, up: Tensor, cap: float = 1.0, up_cap: float = -1.0) -> Tensor:
+    up = up_cap * torch.tanh(up / up_cap) if up_cap > 0 else up
+    return cap * torch.tanh(gate / cap) * torch.sigmoid(gate) * up
+
+
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "gelu_new": _gelu_tanh,
     "gelu_fast": _gelu_tanh,
     "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
     "relu_squared": lambda x: x.relu().square(),
+    "muse_spark_mul_tanh_soft_cap": lambda x, scale, cap: cap * torch.tanh(x * scale / cap),
     # Gate and value alternate, where the gated ones below have a half each.
     "swigluoai_and_mul": lambda x, alpha=1.702, limit=7.0: _clamped_silu(
         x[..., ::2], x[..., 1::2], limit, alpha, 1.0
@@ -32,6 +38,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 _GATED: dict[str, Callable[..., Tensor]] = {
     "silu_and_mul": lambda gate, up: functional.silu(gate) * up,
     "silu_and_mul_with_clamp": _clamped_silu,
+    "situ_and_mul": _soft_capped_silu,
     "mul_and_silu": lambda up, gate: up * functional.silu(gate),
     "gelu_and_mul": lambda gate, up: functional.gelu(gate) * up,
     "gelu_tanh_and_mul": lambda gate, up: _gelu_tanh(gate) * up,

@@ -33,6 +33,14 @@ def indexer_parts(cache: Tensor) -> tuple[Tensor, Tensor]:
     return _parts(cache, cache.shape[1], cache.shape[-1] - 4, 4)
 
 
+@kernel("_C_cache_ops::indexer_k_quant_and_cache")
+def _store_indexer_keys(keys: Tensor, cache: Tensor, slots: Tensor, group: int, form: str) -> None:
+    scales = keys.float().abs().amax(1, keepdim=True).clamp_min(1e-4) / torch.finfo(_FP8).max
+    scales = scales.log2().ceil().exp2() if form == "ue8m0" else scales
+    for part, rows in zip(indexer_parts(cache), (to_fp8(keys / scales, _FP8), scales), strict=True):
+        store(part, rows.view(torch.uint8), slots, "auto", scales)
+
+
 @kernel("_C_cache_ops::cp_gather_indexer_k_quant_cache")
 def _gather_indexer_keys(
     cache: Tensor, keys: Tensor, scales: Tensor, table: Tensor, bounds: Tensor
@@ -80,10 +88,12 @@ def _insert(
     slots: Tensor,
     positions: Tensor,
     angles: Tensor,
-    epsilon: float,
+    epsilon: float | None,
     size: int,
 ) -> None:
-    queries, key = normalised(q, None, epsilon), key[:, None].float()
+    """With no `epsilon`, the queries have been normed already."""
+    queries = q.float() if epsilon is None else normalised(q, None, epsilon)
+    key = key[:, None].float()
     rotate(positions, queries, key, q.shape[2], angles, False, _PLAIN)
     out.zero_()[:, : q.shape[1]] = queries
     plain, rotary = key[:, 0].to(q.dtype).split([_PLAIN, _ROTARY], dim=1)
@@ -109,13 +119,41 @@ def _normalise_rotate_and_insert(
     padded_heads: int,
     epsilon: float,
     size: int,
+    norms_queries: bool = True,
     *options: bool,
 ) -> Tensor:
     if options:  # Torch leaves out those that are at their defaults.
         raise NoStandInError.naming("DeepSeek V4's cache write in another form")
     out = q.new_empty((len(q), padded_heads, q.shape[2]))
-    launch_on_views(_insert, out, q, key, cache, slots, positions, angles, epsilon, size)
+    launch_on_views(
+        _insert,
+        out,
+        q,
+        key,
+        cache,
+        slots,
+        positions,
+        angles,
+        epsilon if norms_queries else None,
+        size,
+    )
     return out
+
+
+@kernel("_C::fused_deepseek_v4_kv_rope_insert")
+def _rotate_and_insert_keys(
+    key: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    size: int,
+    *options: Any,
+) -> None:
+    if options:
+        raise NoStandInError.naming("DeepSeek V4's cache write in another form")
+    no_queries = key.new_empty((len(key), 0, key.shape[1]))
+    _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size)
 
 
 def _chosen(indices: Tensor, counts: Tensor | None, row: int, most: int) -> Tensor:

@@ -5,20 +5,20 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ..cuda import device
 from ..replacing import around, module_exists, when_imported
 from ..stand_ins import HIDDEN_PACKAGES
-from . import compiler, generated_kernels, mapped_memory, message_queues, nccl, v0_engine, warm_up
+from . import (
+    compiler,
+    generated_kernels,
+    hyper_connections,
+    mapped_memory,
+    message_queues,
+    nccl,
+    v0_engine,
+    warm_up,
+)
 
 _NEED_HIDDEN_PACKAGES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_KIMI_K3_GEMM_AR")
-
-
-def become(card: str) -> None:
-    """Act as another card, in a process that has imported vLLM but built no engine."""
-    from vllm.platforms import current_platform
-
-    device.PROPERTIES.major, device.PROPERTIES.minor = device.CAPABILITIES[card]
-    getattr(current_platform.get_device_capability, "cache_clear", lambda: None)()
 
 
 def _miss_packages_quietly(import_utils: ModuleType) -> None:
@@ -39,5 +39,13 @@ def install() -> None:
     for switch in _NEED_HIDDEN_PACKAGES:
         os.environ.setdefault(switch, "0")
     when_imported("vllm.utils.import_utils")(_miss_packages_quietly)
-    for part in (compiler, generated_kernels, mapped_memory, message_queues, nccl, warm_up):
+    for part in (
+        compiler,
+        generated_kernels,
+        hyper_connections,
+        mapped_memory,
+        message_queues,
+        nccl,
+        warm_up,
+    ):
         part.install()

@@ -5,6 +5,7 @@ receives, and the all-reduces that need memory shared between cards.
 """
 
 import os
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -110,9 +111,18 @@ class Communicator(StandIn):
     group_start = group_end = bind_stream = destroy = returning(None)
 
 
+def _deny_symmetric_memory(fabric: ModuleType) -> None:
+    """The cards cannot map each other's memory, so vLLM keeps to NCCL."""
+    if kinds := getattr(fabric, "SymmetricMemoryTopology", None):
+        replace(fabric, get_symmetric_memory_topology=returning(kinds.UNSUPPORTED))
+
+
 def install() -> None:
     for name, value in _WITHOUT_SHARED_MEMORY.items():
         os.environ.setdefault(name, value)
     when_imported("vllm.distributed.device_communicators.pynccl")(
         lambda module: replace(module, PyNcclCommunicator=Communicator)
+    )
+    when_imported("vllm.distributed.device_communicators.nvlink_fabric", optional=True)(
+        _deny_symmetric_memory
     )

@@ -34,6 +34,7 @@ _SOFT_DEFAULTS = (
     "block_size",
     "kv_cache_memory_bytes",
 )
+_SHORTCUTS = ("swa_bounded_replay", "kv_sharing_fast_prefill")
 
 
 def storage_path(job: Job) -> Path:
@@ -50,6 +51,24 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     (Path(job.directory) / ENGINE_FILE).write_text(json.dumps(given, indent=1))
     (Path(job.directory) / JOB_FILE).write_text(job.model_dump_json())
     return Server(given) if job.case.uses_server else LLM(**given).llm_engine
+
+
+def build_alone(case: Case, given: dict[str, Any]) -> LLM:
+    """An engine that takes each prompt whole and by itself, with every shortcut off."""
+    _register_models()
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    plain = {
+        "skip_tokenizer_init": True,
+        "max_model_len": (limit := max(case.max_model_len + 1, 16)),
+        "max_num_batched_tokens": max(limit, 128),
+        "max_num_seqs": 1,
+        "enforce_eager": True,
+        "enable_chunked_prefill": True,  # Some models demand it. No prompt is long enough.
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    }
+    shortcuts = dict.fromkeys(known.intersection(_SHORTCUTS), False)
+    return LLM(**_small_defaults(case, plain) | plain | given | shortcuts)
 
 
 def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, Any]:
@@ -73,7 +92,9 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
     }
     if v0_engine.is_target():
         return arguments
-    if case.uses_server or any(request.stop for request in case.requests):
+    # A real architecture's server would take our tokenizer for its own, with its special tokens.
+    has_text = any(request.stop or request.chat for request in case.requests)
+    if has_text or (case.uses_server and not case.has_architecture):
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True

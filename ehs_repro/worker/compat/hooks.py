@@ -13,6 +13,7 @@ from . import releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _CACHE_LAYER = "cache_only_layers"
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
@@ -53,6 +54,23 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
 def _is_recurrent(group: Any) -> bool:
     specs = getattr(group, "kv_cache_specs", None)
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
+
+
+def _windows(group: Any) -> Iterator[int]:
+    spec = group.kv_cache_spec if hasattr(group, "kv_cache_spec") else group
+    for each in getattr(spec, "kv_cache_specs", {"": spec}).values():
+        yield from (getattr(each, name, 0) or 0 for name in _WINDOWS)
+
+
+def _name_of_backend(kind: Any) -> str:
+    try:
+        return kind.get_name()
+    except NotImplementedError:
+        return kind.__name__
+
+
+def _is_quantized(weight: Any) -> bool:
+    return weight.dim() > 1 and (weight.itemsize == 1 or str(weight.dtype) == "torch.int32")
 
 
 def _that_hold(conditions: dict[Condition, object]) -> list[Condition]:
@@ -96,6 +114,7 @@ class Scheduler:
             lookahead=self._scheduler.num_lookahead_tokens,
             draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
+            widest_window=max(size for group in cache.kv_cache_groups for size in _windows(group)),
             enforce_eager=config.model_config.enforce_eager,
             pid=os.getpid(),
             conditions=_that_hold(
@@ -177,19 +196,27 @@ class Worker:
             runner="v2" if is_v2 else "v1",
             table_columns=columns,
             cache_shape=shape,
+            attention_backends=self._attention_backends(),
             has_graphs=mode.name != "NONE",
             pid=os.getpid(),
             conditions=["runner-v2" if is_v2 else "runner-v1", *self._conditions()],
         )
+
+    def _attention_backends(self) -> list[str]:
+        own = [layer for name, layer in self.layers.items() if name != self._cache_name]
+        kinds = {layer.get_attn_backend() for layer in own if hasattr(layer, "get_attn_backend")}
+        return sorted({_name_of_backend(kind) for kind in kinds})
 
     def _conditions(self) -> list[Condition]:
         from vllm.distributed import get_pp_group, get_tp_group
 
         dtypes = [getattr(layer, "kv_cache_dtype", "") for layer in self.layers.values()]
         parallel = self._worker.vllm_config.parallel_config
+        weights = self._worker.get_model().parameters()
         return _that_hold(
             {
                 "fp8-cache": any(str(dtype).startswith("fp8") for dtype in dtypes),
+                "quantized-layers": any(_is_quantized(weight) for weight in weights),
                 "tensor-ranks": get_tp_group().rank_in_group > 0,
                 "pipeline-stages": get_pp_group().rank_in_group > 0,
                 "sequence-parallel": parallel.use_sequence_parallel_moe,

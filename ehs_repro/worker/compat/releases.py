@@ -13,7 +13,10 @@ from ..models.base import Model
 from . import storage
 
 _REFUSALS: dict[Refusal, str] = {
-    "architecture": r"does not support EAGLE3|is only supported for|are not supported for now",
+    "architecture": (
+        r"does not support EAGLE3|is only supported for|are not supported for now"
+        r"|speculative decoding supports only"
+    ),
     "cache-too-small": r"larger than the available KV|KV cache is needed|No available memory for",
     "chunked-prefill": r"does not support chunked prefill",
     "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",

@@ -2,7 +2,10 @@
 
 import dataclasses
 import enum
+from pathlib import Path
 from typing import Any, NoReturn
+
+import yaml
 
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ParsedArguments
@@ -47,6 +50,29 @@ def _require_known_connector(transfer: Any) -> None:
         )
 
 
+def _config_file(arguments: list[str]) -> tuple[str, dict[str, Any]] | None:
+    """Its path and settings. vLLM's own error for one that is no table does not name the file."""
+    if "--config" not in arguments[:-1]:
+        return None
+    path = arguments[arguments.index("--config") + 1]
+    settings = yaml.safe_load(Path(path).read_bytes())
+    if not isinstance(settings, dict):
+        problem = "is empty" if settings is None else "is no table"
+        raise InputError(f"{path} {problem}; it needs lines such as `max-model-len: 8192`.")
+    return path, settings
+
+
+def _ignored(arguments: list[str], parsed: dict[str, Any]) -> list[str]:
+    if parsed.get("config"):  # Had vLLM read the file, the flag would be gone by now.
+        return [f"--config={parsed['config']}, which it reads only as `--config FILE`"]
+    path, settings = _config_file(arguments) or ("", {})
+    return [
+        f"`{key}: false` in {path}, for which --no-{key} goes on the command line"
+        for key, value in settings.items()
+        if value is False and parsed.get(str(key).replace("-", "_")) is not False
+    ]
+
+
 def parse(arguments: list[str]) -> ParsedArguments:
     from vllm import EngineArgs
     from vllm.plugins import load_general_plugins
@@ -56,6 +82,7 @@ def parse(arguments: list[str]) -> ParsedArguments:
     parser.error = serve.error = _refuse
     defaults = vars(parser.parse_args(["serve"]))
     try:
+        _config_file(arguments)
         parsed = vars(parser.parse_args(["serve", *arguments]))
         _require_known_connector(parsed.get("kv_transfer_config"))
     except SystemExit:
@@ -67,4 +94,9 @@ def parse(arguments: list[str]) -> ParsedArguments:
     given = {name: value for name, value in given.items() if value != _plain(defaults[name])}
     # The name may equal vLLM's default, and has an argument of its own when it comes first.
     named = parsed.get("model_tag") or given.get("model")
-    return ParsedArguments(given=given | ({"model": named} if named else {}))
+    others = parsed.keys() - {*names, "model_tag", "config"}
+    return ParsedArguments(
+        given=given | ({"model": named} if named else {}),
+        of_the_server=sorted(name for name in others if parsed[name] != defaults.get(name)),
+        ignored=_ignored(arguments, parsed),
+    )

@@ -36,10 +36,13 @@ def describe(
 
 def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
     scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
-    if not (model and scheduler and runner):
-        return {"model": model.name} if model else {}
-    return {
-        "model": model.name,
+    if model is None:
+        return {}
+    named = {"model": model.name, "reference": model.reference, "quantization": model.quantization}
+    if not (scheduler and runner):
+        return named
+    return named | {
+        "attention_backend": ", ".join(runner.attention_backends) or None,
         "tolerance": model.tolerance or None,
         "runner": runner.runner,
         "block_size": scheduler.block_size,

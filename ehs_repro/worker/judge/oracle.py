@@ -207,7 +207,7 @@ class Oracle:
 
     def _only_end(self, wrong_layers: list[int]) -> Detail | None:
         """A real model captures ids 0 and N with code of their own."""
-        if not self._model.uses_transformers:
+        if not self._model.has_real_layers:
             return None
         if wrong_layers == [0]:
             return "embedding-only"

@@ -7,6 +7,7 @@ from ...cases import Case
 from ...formats.events import (
     Deadlocked,
     Event,
+    Logged,
     Raised,
     RunnerBuilt,
     SchedulerBuilt,
@@ -71,8 +72,9 @@ def _most_telling(events: Sequence[Event]) -> Raised | None:
     raised = [event for event in events if isinstance(event, Raised)]
     # vLLM's own error may only follow from an earlier one of somebody else's.
     first = min(raised, key=lambda e: (e.owner == "storage", e.owner == "vllm"), default=None)
-    is_deadlocked = any(isinstance(event, Deadlocked) for event in events)
-    if first is None or first.owner == "storage" or is_deadlocked:
+    # A rank's error may leave the others waiting. After a deadlock, errors are of our ending them.
+    trouble = next((event for event in events if isinstance(event, (Logged, Deadlocked))), None)
+    if first is None or first.owner == "storage" or isinstance(trouble, Deadlocked):
         return None
     return first
 
@@ -160,4 +162,7 @@ def _unmet_needs(case: Case, run: Run, events: Sequence[Event]) -> list[Conditio
     if case.has_architecture and "graph-replay" in unmet and runner and not runner.has_graphs:
         run.note(NO_GRAPHS)
         unmet.remove("graph-replay")
+    scheduler = last(SchedulerBuilt, events)
+    if "past-windows" in unmet and scheduler and not scheduler.widest_window:
+        unmet.remove("past-windows")
     return unmet

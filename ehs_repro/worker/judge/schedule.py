@@ -100,6 +100,8 @@ class ScheduleJudge:
             reach("chunked-prefill", record)
         elif holder.start < len(record.prompt) and span.blocks is None:
             reach("last-chunk-without-new-block", record)
+        if 0 < self._scheduler.widest_window < min(holder.end, len(record.prompt)):
+            reach("past-windows", record)
         if at_limit:
             reach("length-limit", record)
         if holder.start < len(record.prompt) or holder.is_new:

@@ -3,10 +3,8 @@
 from typing import cast
 
 from ...cases import Case
-from ...errors import InputError
-from ..apart import Apart
-from .architectures.blueprint import CannotBuildError
-from .architectures.model import Architecture
+from ..apart import in_the_keeper
+from .architectures import assembling
 from .base import Model
 from .llama import Llama
 from .recurrent import Gdn, Hybrid, Mamba
@@ -22,16 +20,19 @@ _MODELS: dict[str, type[Model]] = {
 }
 
 
-def model_for(case: Case, tolerance: float | None = None) -> Model:
-    model = _MODELS.get(case.model, Architecture)(case)
-    if tolerance:
-        model.allow(tolerance)
-    return model
+def model_for(case: Case) -> Model:
+    """All in this process, which will do only where there is no vLLM."""
+    return assembling.here(case) if case.has_architecture else _MODELS[case.model](case)
 
 
 def model_beyond_reach(case: Case, tolerance: float | None) -> Model:
-    """The case's model, in a process of its own if Transformers computes it."""
-    if not _MODELS.get(case.model, Architecture).uses_transformers:
-        return model_for(case, tolerance)
-    expected = (InputError, CannotBuildError, OSError, MemoryError)
-    return cast(Model, Apart(model_for, case, tolerance, expected=expected))
+    """The case's model. What computes its right states is in a process of its own."""
+    if case.has_architecture:
+        model: Model = assembling.apart(case)
+    elif _MODELS[case.model].has_real_layers:
+        model = cast(Model, in_the_keeper(model_for, case, expected=assembling.EXPECTED))
+    else:
+        model = model_for(case)
+    if tolerance:
+        model.allow(tolerance)
+    return model

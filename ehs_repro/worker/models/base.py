@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
+from ...results import Reference
 from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 
@@ -39,13 +40,13 @@ class Model(ABC):
     is_relative = False
     """Whether the tolerance is a share of a vector's length, and not a bound on each element."""
     has_logits = False
-    card: str | None = None
-    """The GPU that it needs, if the usual one will not do."""
+    reference: Reference | None = None
+    quantization: str | None = None
     echoes = False
     """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
     has_cache_groups = False
     runs_on_v0 = False
-    uses_transformers = False
+    has_real_layers = False
 
     def __init__(self, case: Case) -> None:
         self.case = case

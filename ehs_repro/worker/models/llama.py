@@ -14,7 +14,7 @@ class Llama(Model):
     dtype = torch.float32
     load_format = "auto"
     tolerance = 1e-2
-    uses_transformers = True
+    has_real_layers = True
 
     def __init__(self, case: Case) -> None:
         from transformers import LlamaForCausalLM

@@ -1,16 +1,11 @@
 """Fix: DeepSeek V3.2 and GLM-5 capture id N, after their last layer."""
 
-from typing import Any
+from ehs_repro.worker.planting import rewrite_sparse_decoder
 
-from ehs_repro.worker.planting import around, model_class
+_AFTER_THE_LAYERS = "if not get_pp_group().is_last_rank:"
 
-
-@around(model_class("GlmMoeDsaForCausalLM").model_cls, "forward")
-def capture(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if model.end_layer not in model.aux_hidden_state_layers:
-        return forward(model, *args, **kwargs)
-    final: list[Any] = []
-    with model.layers[-1].register_forward_hook(lambda _, __, parts: final.append(sum(parts))):
-        output = forward(model, *args, **kwargs)
-    states, earlier = output if isinstance(output, tuple) else (output, [])
-    return states, [*earlier, *final]
+rewrite_sparse_decoder(
+    _AFTER_THE_LAYERS,
+    "if self.end_layer in self.aux_hidden_state_layers: aux_hidden_states.append({stream})\n"
+    f"    {_AFTER_THE_LAYERS}",
+)

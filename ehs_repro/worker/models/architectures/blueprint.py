@@ -1,7 +1,9 @@
 """From an architecture's name, or a config.json, to the small config that is built."""
 
+import contextlib
 import copy
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,12 @@ from typing import Any
 import torch
 import transformers
 
+from ....cases import MAX_DEPTH
+from ....errors import InputError
+from ....formats.events import Raised
 from . import shrinking
 from .families import Family, family_of, merged
+from .quantization import Quantization, quantization_of
 from .shrinking import Fields
 
 
@@ -22,14 +28,40 @@ class NoConfigError(CannotBuildError):
     """Transformers does not know the architecture, and remote code is never run."""
 
 
+class FailedAloneError(CannotBuildError):
+    """vLLM raised as the reference, and so with no extraction."""
+
+    def __init__(self, raised: Raised) -> None:
+        super().__init__(raised)
+        text = f"vLLM cannot run the shrunk model even without extraction: {raised.message}"
+        is_vllms = raised.owner == "vllm"
+        self.raised = raised.model_copy(
+            update={"owner": "reference", "text": text} if is_vllms else {}
+        )
+
+
+@contextlib.contextmanager
+def in_transformers() -> Iterator[None]:
+    try:
+        yield
+    except (CannotBuildError, InputError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        text = f"Transformers raised {type(error).__name__} on the shrunk model: {error}"
+        raise CannotBuildError(text) from error
+
+
 @dataclass(frozen=True)
 class Blueprint:
     name: str
     family: Family
-    reference: Any
-    """The Transformers class."""
+    class_name: str | None
+    """In Transformers, if it has a class whose checkpoint vLLM can load."""
     fields: Fields
     dtype: torch.dtype
+    quantization: Quantization | None
+    rounds_to_fp8: bool
+    """Whether vLLM rounds keys or activations so, which the reference need not do."""
 
     @property
     def text(self) -> Fields:
@@ -48,11 +80,32 @@ def change(fields: Fields, changes: Fields) -> None:
     text.update(merged(text, own))
 
 
-def _reference_class(name: str, family: Family) -> Any:
-    found = getattr(transformers, family.reference or name, None)
-    if not hasattr(found, "config_class"):
-        raise NoConfigError(f"Transformers {transformers.__version__} has no class of that name")
-    return found
+def _class_name(name: str, family: Family) -> str | None:
+    name = family.transformers_class or name
+    has_class = hasattr(getattr(transformers, name, None), "config_class")
+    return name if has_class and not family.own_parameters else None
+
+
+def _config_class(class_name: str | None, family: Family, given: Fields | None) -> Any:
+    """None where the fields go to vLLM as they are."""
+    if class_name:
+        return getattr(transformers, class_name).config_class
+    model_type = (family.checkpoint if given is None else given).get("model_type")
+    if model_type is None:
+        raise NoConfigError(
+            f"Transformers {transformers.__version__} has no class of that name, "
+            "so its config.json has to be given"
+        )
+    known = transformers.CONFIG_MAPPING
+    return known[model_type] if model_type in known and not family.raw_config else None
+
+
+def _whole_config(config_class: Any, family: Family, given: Fields | None) -> Fields:
+    if given is None:
+        change(given := config_class().to_dict() if config_class else {}, family.checkpoint)
+    # Through the class, which turns old spellings and periods into a list of layer types.
+    fields = config_class.from_dict(copy.deepcopy(given)).to_dict() if config_class else given
+    return json.loads(json.dumps(fields, default=str))
 
 
 def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -> Blueprint:
@@ -62,17 +115,19 @@ def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -
         given = transformers.PretrainedConfig.get_config_dict(model)[0]
     name = given["architectures"][0] if given else model
     family = family_of(name)
-    reference = _reference_class(name, family)
-    if given is None:
-        change(given := reference.config_class().to_dict(), family.checkpoint)
-    # Through the class, which turns old spellings and periods into a list of layer types.
-    fields = json.loads(json.dumps(reference.config_class.from_dict(given).to_dict(), default=str))
-    shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH))
+    class_name = _class_name(name, family)
+    fields = _whole_config(_config_class(class_name, family, given), family, given)
+    quantization = quantization_of(given) if given and class_name else None
+    shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH), bool(quantization))
     change(fields, family.shrunk)
     text = shrinking.text_of(fields)
     shrinking.fit_rotary_lists(text)
+    if (depth := shrinking.layer_count(text)) > MAX_DEPTH:
+        raise CannotBuildError(f"shrunk, it still has {depth} kinds of layer")
     routes = shrinking.has_experts(text)
-    dtype = getattr(torch, family.dtype or ("float32" if routes and not is_lossy else "float16"))
+    usual = "bfloat16" if quantization else "float32" if routes and not is_lossy else "float16"
+    dtype = getattr(torch, family.dtype or usual)
     if routes and dtype != torch.float32:
         shrinking.choose_every_expert(text)
-    return Blueprint(name, family, reference, fields, dtype)
+    rounds_to_fp8 = is_lossy or bool(quantization and quantization.rounds_activations)
+    return Blueprint(name, family, class_name, fields, dtype, quantization, rounds_to_fp8)

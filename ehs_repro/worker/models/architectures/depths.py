@@ -2,8 +2,7 @@
 
 from ....formats.protocol import Surveyed
 from ....results import Cause
-from .blueprint import CannotBuildError, NoConfigError, blueprint_for
-from .model import in_transformers
+from .blueprint import CannotBuildError, NoConfigError, blueprint_for, in_transformers
 
 
 class Depths:

@@ -15,6 +15,7 @@ class _Data(BaseModel):
 
 class Sizes(_Data):
     at_most: dict[int, list[str]]
+    quantized: dict[int, list[str]]
     depth: list[str]
     key_heads: list[str]
     experts_chosen: list[str]
@@ -23,20 +24,21 @@ class Sizes(_Data):
     lists_of_layers: dict[str, int]
     dropped: list[str]
 
-    @functools.cached_property
-    def limits(self) -> dict[str, int]:
-        return {name: size for size, names in self.at_most.items() for name in names}
+    def limits(self, is_quantized: bool = False) -> dict[str, int]:
+        tables = [self.at_most, self.quantized] if is_quantized else [self.at_most]
+        return {name: size for table in tables for size, names in table.items() for name in names}
 
 
 class Family(_Data):
     """families.yaml says what each key means."""
 
-    reference: str | None = None
+    transformers_class: str | None = None
+    own_parameters: bool = False
+    raw_config: bool = False
     checkpoint: dict[str, Any] = {}
     shrunk: dict[str, Any] = {}
     saved: dict[str, Any] = {}
     dtype: Literal["float16", "bfloat16"] | None = None
-    card: str | None = None
     engine: dict[str, Any] = {}
     renamed: dict[str, str | None] = {}
     transposed: list[str] = []

@@ -1,12 +1,13 @@
 # Each entry applies to the architectures whose names start as its pattern does. Later ones win.
 #
-#   reference    The Transformers class, where it has another name.
+#   transformers_class  Its class in Transformers, where that has another name.
+#   own_parameters      vLLM cannot load what that class saves, so the reference is vLLM's own model.
+#   raw_config          The config goes to vLLM as it is, and not through Transformers' class for it.
 #   checkpoint   What real checkpoints say and Transformers' defaults do not. It is not applied
 #                to a config that the user gives.
 #   shrunk       Fields to set once the config is shrunk, where a kernel or a check needs them.
 #   saved        Fields that only vLLM's copy of the config gets.
 #   dtype        The one that its kernels need. Otherwise float16, or float32 if it has experts.
-#   card         The GPU to act as, where vLLM cannot run it on the usual one.
 #   engine       Defaults for vllm.LLM.
 #   renamed      Patterns in the names of saved weights, and their replacements. Null drops one.
 #   transposed   Patterns of the weights that vLLM loads transposed.
@@ -19,7 +20,7 @@
 
 .:
   centred: {A_log: -3} # A recurrent state that fades slowly shows more, and rounds less.
-DeepseekV[34]|GlmMoeDsa|AXK1|KimiK25:
+DeepseekV3|GlmMoeDsa|AXK1|KimiK25:
   checkpoint: {text: {topk_method: noaux_tc, scoring_func: sigmoid}}
 DeepseekV2:
   checkpoint: {text: {num_experts_per_tok: 6, first_k_dense_replace: 1, n_group: 1, topk_group: 1}}
@@ -27,17 +28,16 @@ Deepseek|GlmMoeDsa|AXK1|Youtu|Kimi:
   dtype: bfloat16 # FlashAttention does its prefills, and in float16 vLLM rescales the states.
   shrunk: {text: {head_dim: 64}}
 DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next:
-  card: H100
   dtype: bfloat16
   engine: {block_size: 64}
 DeepseekV4:
-  checkpoint: {text: {scoring_func: sqrtsoftplus}}
+  checkpoint: {text: {scoring_func: sqrtsoftplus, topk_method: noaux_tc}}
   shrunk: {text: {head_dim: 512}}
   renamed:
     {'^model\.': '', embed_tokens: embed, 'hc_head\.hc_': hc_head_, 'attn\.norm': attn.kv_norm}
   engine: {block_size: 256, kv_cache_dtype: fp8, kernel_config: {enable_jit_warmup: false}}
 KimiK25:
-  reference: Kimi_K25ForConditionalGeneration
+  transformers_class: Kimi_K25ForConditionalGeneration
   checkpoint: {tie_word_embeddings: false}
   renamed: {'model\.blocks': model.layers, mm_projector: null}
 KimiLinear:
@@ -51,9 +51,10 @@ KimiLinear:
   shrunk: {linear_num_heads: 2, linear_attn_config: {num_heads: 2}}
   renamed: {'block_sparse_moe\.(gate|up|down)_proj': 'mlp.\1_proj'}
 Glm5Next:
+  engine: {kernel_config: {enable_jit_warmup: false}}
   checkpoint: {text: {mhc: true, indexer_rope_interleave: true, mla_use_nope: true, topk_method: noaux_tc, scoring_func: sigmoid}}
 LightOnOCR:
-  reference: LightOnOcrForConditionalGeneration
+  transformers_class: LightOnOcrForConditionalGeneration
   checkpoint: {vision_feature_layer: -1, projector_hidden_act: gelu, multimodal_projector_bias: false}
 MiniMaxM2:
   checkpoint: {text: {scoring_func: sigmoid, use_routing_bias: true, rotary_dim: 128}}
@@ -104,3 +105,101 @@ Aria|GraniteDocling|OmniASR|VibeVoice:
   processor: {}
 VibeVoice:
   renamed: {'language_model\.model\.model': language_model.model} # Transformers saves it so.
+InternLM3|IQuestCoder:
+  transformers_class: LlamaForCausalLM
+MiMoForCausalLM:
+  transformers_class: Qwen2ForCausalLM
+NemotronHPuzzle:
+  transformers_class: NemotronHForCausalLM
+Laguna:
+  own_parameters: true # vLLM finds the router's bias under none of the checkpoint's names.
+  checkpoint: {model_type: laguna}
+MiMoV2(Flash)?ForCausalLM:
+  own_parameters: true # vLLM reads the names of the remote code's config.
+  raw_config: true
+  dtype: bfloat16
+  checkpoint:
+    {model_type: mimo_v2, vocab_size: 152576, hidden_size: 4096, intermediate_size: 16384,
+     num_hidden_layers: 4, num_attention_heads: 64, num_key_value_heads: 4, head_dim: 192,
+     v_head_dim: 128, swa_num_attention_heads: 64, swa_num_key_value_heads: 8, swa_head_dim: 192,
+     swa_v_head_dim: 128, sliding_window_size: 128, sliding_window: 128, attention_bias: false,
+     add_swa_attention_sink_bias: true, attention_value_scale: 0.707, partial_rotary_factor: 0.334,
+     hybrid_layer_pattern: [0, 1, 1, 0], moe_layer_freq: [0, 1, 1, 1], hidden_act: silu,
+     layernorm_epsilon: 1.0e-5, max_position_embeddings: 262144, moe_intermediate_size: 2048,
+     n_routed_experts: 256, num_experts_per_tok: 8, n_group: 1, topk_group: 1,
+     norm_topk_prob: true, scoring_func: sigmoid, tie_word_embeddings: false}
+  shrunk: {head_dim: 192, swa_head_dim: 192, swa_v_head_dim: 128}
+DeepseekV41:
+  checkpoint:
+    model_type: deepseek_v41
+    text_config:
+      {vocab_size: 129280, hidden_size: 5120, moe_intermediate_size: 2304, num_hidden_layers: 4,
+       num_attention_heads: 64, num_key_value_heads: 1, qk_rope_head_dim: 64, q_lora_rank: 1280,
+       o_lora_rank: 1024, o_groups: 8, hidden_act: silu, swiglu_limit: 10.0, rms_norm_eps: 1.0e-20,
+       attention_bias: false, tie_word_embeddings: false, max_position_embeddings: 4096,
+       rope_theta: 10000, compress_rope_theta: 160000,
+       rope_scaling: {rope_type: yarn, factor: 16, beta_fast: 32, beta_slow: 1,
+                      original_max_position_embeddings: 256},
+       n_routed_experts: 384, n_shared_experts: 1, num_experts_per_tok: 6, norm_topk_prob: true,
+       routed_scaling_factor: 1.5, sliding_window: 128, compress_ratios: [0, 2, 1, 1],
+       kv_source_layer_ids: [1, 2], index_source_layer_ids: [1, 2], index_n_heads: 32,
+       index_head_dim: 128, index_topk: 512, hc_mult: 4, hc_sinkhorn_iters: 20, hc_eps: 1.0e-6}
+  shrunk: {text: {engram_layer_ids: [], candidate_source_layer_id: -1, index_n_heads: 32}}
+  engine: # On an H100, vLLM's own choice is written in the CuTe DSL.
+    {block_size: 64, language_model_only: true, attention_backend: FLASHMLA_SPARSE_DSV41}
+KimiK3:
+  checkpoint:
+    model_type: kimi_k3
+    vision_config: {}
+    text_config:
+      {num_hidden_layers: 4, hidden_size: 7168, intermediate_size: 33792, vocab_size: 163840,
+       num_attention_heads: 96, num_key_value_heads: 96, q_lora_rank: 1536, kv_lora_rank: 512,
+       qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128, mla_use_nope: true,
+       mla_use_output_gate: true, hidden_act: situ, activation_situ_beta: 4.0,
+       activation_situ_linear_beta: 25.0, attn_res_block_size: 12, first_k_dense_replace: 1,
+       num_experts: 896, num_experts_per_token: 16, num_shared_experts: 2,
+       moe_intermediate_size: 3072, routed_expert_hidden_size: 3584, latent_moe_use_norm: true,
+       linear_attn_config:
+         {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 96,
+          short_conv_kernel_size: 4, use_full_rank_gate: true, gate_lower_bound: -5.0}}
+  shrunk: {text: {attn_res_block_size: 2, linear_attn_config: {num_heads: 2}}}
+MistralLarge3:
+  own_parameters: true # Its checkpoints have Mistral's own names.
+  dtype: bfloat16
+  checkpoint:
+    {model_type: deepseek_v3, llama_4_scaling: {beta: 0.1, original_max_position_embeddings: 8192}}
+  shrunk: {head_dim: 64}
+MistralLarge4:
+  dtype: bfloat16
+  checkpoint:
+    {model_type: mistral_large_4, vocab_size: 204800, hidden_size: 6144, intermediate_size: 24576,
+     num_hidden_layers: 4, num_attention_heads: 64, num_key_value_heads: 64, hidden_act: silu,
+     rms_norm_eps: 1.0e-5, max_position_embeddings: 1048576, tie_word_embeddings: false,
+     rope_parameters: {rope_type: default, rope_theta: 1.0e+6}, q_lora_rank: null,
+     kv_lora_rank: 512, qk_nope_head_dim: 64, qk_rope_head_dim: 64, v_head_dim: 128,
+     moe_intermediate_size: 6144, n_routed_experts: 128, n_shared_experts: 1, n_group: 1,
+     num_experts_per_tok: 4, topk_group: 1, routed_scaling_factor: 1.0, first_k_dense_replace: 1,
+     moe_layer_freq: 1, topk_method: null, norm_topk_prob: true, scoring_func: softmax,
+     index_topk: 2048, index_n_heads: 32, index_head_dim: 128, indexer_norm_eps: 1.0e-6,
+     index_sharing: [full, full, shared, full], kv_source_layers: [0, 1, 2, 3],
+     nope_layer_flags: [false, false, false, true], indexer_ssmax_scaling: false,
+     indexer_nope_layer_flags: [false, false, false, true], ssmax_scaling: true,
+     softmax_tanh_gating: 30.0, lerope: true}
+  engine: {block_size: 64}
+MiniMaxM3:
+  dtype: bfloat16
+  checkpoint: {text: {num_hidden_layers: 4, mlp_layer_types: [dense, sparse, sparse, sparse],
+                      layer_types: [full_attention, minimax_m3_sparse, minimax_m3_sparse, minimax_m3_sparse]}}
+  shrunk: {text: {head_dim: 128, rotary_dim: 64, index_n_heads: 2, intermediate_size: 64}}
+  engine: {block_size: 128}
+MuseSpark:
+  dtype: bfloat16
+  shrunk: {out_hidden_size: 512, text: {qk_scale_factor: 1.0}} # Its own makes rounding grow.
+  saved: {text: {num_shared_experts: 0}}
+Qwen4Exp:
+  dtype: bfloat16
+  checkpoint:
+    text:
+      {output_gate_type: sigmoid, indexer_n_heads: 4, indexer_kv_heads: 1, indexer_head_dim: 128, indexer_budget: 2048,
+       indexer_compress_ratio: 4, rope_parameters: {partial_rotary_factor: 0.25,
+       mrope_section: [11, 11, 10], mrope_interleaved: true}}

@@ -1,135 +1,102 @@
-"""The model object of a real architecture."""
+"""The model object of a real architecture: a checkpoint, and a reference for it."""
 
-import contextlib
 import functools
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from ....cases import Case, Request
 from ....errors import InputError
-from ....formats.protocol import MODEL_FILE
-from ....reference import states_and_logits
 from ..base import Model
-from ..tokenizer import make_tokenizer
-from . import weights
-from .blueprint import CannotBuildError, blueprint_for
-from .images import Images, make_processor
+from .blueprint import CannotBuildError
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
-_WITH_AN_FP8_CACHE = 0.2
+_IN_FP8 = 0.2
+_SOME_TOKENS = [*range(1, 13)]
 
 
-@contextlib.contextmanager
-def in_transformers() -> Iterator[None]:
-    try:
-        yield
-    except (CannotBuildError, InputError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        text = f"Transformers raised {type(error).__name__} on the shrunk model: {error}"
-        raise CannotBuildError(text) from error
+class Reference(Protocol):
+    name: Any
+
+    def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """[tokens, ids 0 to N, hidden] and [tokens, vocabulary]."""
+
+    def embeddings(self, tokens: list[int]) -> torch.Tensor: ...
 
 
 class Architecture(Model):
-    load_format = "auto"
     is_relative = True
     has_logits = True
-    uses_transformers = True
+    has_real_layers = True
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, checkpoint: Any, reference: Reference) -> None:
         super().__init__(case)
-        is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
-        with in_transformers():
-            self._blueprint = blueprint = blueprint_for(case.model, case.depth, is_lossy)
-            self._model = weights.seeded(blueprint)
-        self.num_layers, self.dtype = blueprint.depth, blueprint.dtype
-        self.name, self.card = blueprint.name, blueprint.family.card
-        self._check_window(case)
-        self._processor = self._images = None
-        has_images = any(request.image for request in case.requests)
-        if has_images and not blueprint.family.image:
-            raise InputError(
-                f"A request has an image, but the harness has none for {blueprint.name}."
-            )
-        if has_images or (blueprint.family.processor is not None and not blueprint.family.image):
-            with in_transformers():
-                self._processor = make_processor(blueprint, self._model.config)
-                self._images = (
-                    Images(self._processor, blueprint.family.image) if has_images else None
-                )
-        self.tolerance = _WITH_AN_FP8_CACHE if is_lossy else _TOLERANCES[self.dtype]
-        self._computed = functools.lru_cache(16)(self._compute)
-        states, _ = self._compute((1, 2, 3))  # Before vLLM has the chance to be blamed.
-        weights.balance_embeddings(self._model, states)
-
-    def _check_window(self, case: Case) -> None:
-        """Past it, an indexer in fp8 and one in float32 choose other keys, and both are right."""
-        keys = self._blueprint.text.get("index_topk")
-        if keys and case.max_model_len > keys:
+        self._checkpoint, self._reference = checkpoint, reference
+        blueprint = checkpoint.blueprint
+        self.name, self.num_layers, self.dtype = blueprint.name, blueprint.depth, blueprint.dtype
+        self.load_format, self.reference = checkpoint.load_format, reference.name
+        self.quantization = blueprint.quantization and blueprint.quantization.name
+        self.tolerance = _IN_FP8 if blueprint.rounds_to_fp8 else _TOLERANCES[self.dtype]
+        # Past it, an indexer in fp8 and one in float32 choose other keys, and both are right.
+        if (keys := blueprint.text.get("index_topk")) and case.max_model_len > keys:
             raise CannotBuildError(f"its sparse attention is exact only up to {keys} tokens")
+        if any(request.image for request in case.requests) and not blueprint.family.image:
+            raise InputError(f"A request has an image, but the harness has none for {self.name}.")
+        self._computed = functools.lru_cache(16)(lambda tokens: reference.compute([*tokens]))
 
-    def _compute(self, tokens: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-        with in_transformers():
-            images, listed = self._images, list(tokens)
-            inputs = images.for_transformers(listed) if images and images.is_in(listed) else {}
-            return states_and_logits(self._model, listed, **inputs)
+    def require_distinct_states(self) -> None:
+        """If layers add nothing, or NaN, every capture agrees or none does."""
+        states = self._computed(tuple(_SOME_TOKENS))[0]
+        if not states.isfinite().all():
+            raise CannotBuildError("the shrunk model's states are not finite")
+        later, earlier = states[:, 1:], states[:, :-1]
+        faults = {
+            "a wrong layer": self.differs(earlier, later).any(dim=0),
+            "a lost residual": self.differs(later - earlier, later).any(dim=0),
+            "a shifted row": self.differs(states.roll(1, dims=0), states).any(dim=1),
+        }
+        for fault, shows in faults.items():
+            if not shows.all():
+                raise CannotBuildError(f"{fault} would pass for rounding in the shrunk model")
+
+    def require_agreement_with(self, other: Reference) -> None:
+        own, others = self._computed(tuple(_SOME_TOKENS))[0], other.compute(_SOME_TOKENS)[0]
+        if ids := self.differs(own, others).any(dim=0).nonzero().flatten().tolist():
+            raise CannotBuildError(f"vLLM alone and Transformers disagree on id {ids[0]}")
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
         prompts = super().prompts(requests, first_serial)
         for at, request in enumerate(requests):
-            if self._images and request.image:
-                if request.prompt_len < (least := len(self._images.tokens) + 2):
+            if request.image:
+                if request.prompt_len < (least := self._checkpoint.image_length() + 2):
                     raise InputError(
                         f"requests[{at}].prompt_len must be {least} or more, to hold its image."
                     )
-                prompts[at] = self._images.put_in(prompts[at])
+                prompts[at] = self._checkpoint.with_image(prompts[at])
         return prompts
 
     def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
-        if self._images and request.image:
-            return self._images.for_vllm(prompt)
+        if request.image:
+            return self._checkpoint.input_with_image(prompt)
         return super().as_input(prompt, request)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
-        return self._model.get_input_embeddings()(torch.tensor(tokens)).to(self.dtype)
-
-    def save_tokenizer(self, folder: Path) -> None:
-        if self._processor:
-            self._processor.save_pretrained(folder)
-        else:
-            make_tokenizer(self._blueprint.text["vocab_size"], {}).save_pretrained(folder)
-
-    def engine_defaults(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"skip_tokenizer_init": False} if self._processor else {}
-        if self._images:
-            defaults["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
-        if self._processor:
-            defaults["skip_mm_profiling"] = True
-        elif self._blueprint.text is not self._blueprint.fields:
-            defaults["language_model_only"] = True
-        return defaults | self._blueprint.family.engine
-
-    def changed_by(self, engine: dict[str, Any]) -> list[str]:
-        allowed = ["kv_cache_dtype"] if self.tolerance >= _WITH_AN_FP8_CACHE else []
-        return [key for key in super().changed_by(engine) if key not in allowed]
+        return self._reference.embeddings(tokens).to(self.dtype)
 
     def save(self, folder: Path) -> None:
-        with in_transformers():
-            weights.save(self._model, self._blueprint, folder)
-            if self._blueprint.family.image:  # Some releases read it even with no image.
-                with contextlib.suppress(KeyError):  # An older Transformers may have none.
-                    make_processor(self._blueprint, self._model.config).save_pretrained(folder)
-            defaults = json.loads(json.dumps(type(self._model.config)().to_dict(), default=str))
-        own = {
-            k: v
-            for k, v in self._blueprint.fields.items()
-            if v != defaults.get(k) or k == "model_type"
-        }
-        (folder.parent / MODEL_FILE).write_text(json.dumps([type(self._model).__name__, own]))
+        self._checkpoint.save(folder)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        self._checkpoint.save_tokenizer(folder)
+
+    def engine_defaults(self) -> dict[str, Any]:
+        return self._checkpoint.engine_defaults()
+
+    def changed_by(self, engine: dict[str, Any]) -> list[str]:
+        """The tolerance allows for fp8."""
+        return [key for key in super().changed_by(engine) if not str(engine[key]).startswith("fp8")]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         return self._computed(tuple(tokens))[0][:, layers]

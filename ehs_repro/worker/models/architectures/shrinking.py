@@ -11,6 +11,7 @@ Fields = dict[str, Any]
 
 LEAST_DEPTH = 4
 _TOWER_DEPTH = 2
+_EXPERTS_CHOSEN = 2
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _SPECIAL_TOKEN = re.compile(r"\w+_token_(id|index)")
 _STOPPING_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -87,19 +88,19 @@ def _capped(value: Any, limit: int) -> Any:
     return min(value, limit) if type(value) is int else value
 
 
-def _cap_sizes(fields: Fields, heads: int | None, experts_chosen: int) -> None:
+def _cap_sizes(fields: Fields, heads: int | None, limits: dict[str, int]) -> None:
     heads = fields.get("num_attention_heads") or fields.get("n_head") or heads
     for name, value in list(fields.items()):
         if name in SIZES.dropped:
             del fields[name]
         elif isinstance(value, dict):
-            _cap_sizes(value, heads, experts_chosen)
+            _cap_sizes(value, heads, limits)
         elif name in SIZES.key_heads:
             fields[name] = _capped(value, 4 if value == heads else 2)
         elif name in SIZES.experts_chosen:
-            fields[name] = _capped(value, experts_chosen)
-        elif name in SIZES.limits:
-            fields[name] = _capped(value, SIZES.limits[name])
+            fields[name] = _capped(value, _EXPERTS_CHOSEN)
+        elif name in limits:
+            fields[name] = _capped(value, limits[name])
 
 
 def _tables(fields: Fields) -> Iterator[Fields]:
@@ -141,16 +142,16 @@ def has_experts(text: Fields) -> bool:
 
 def choose_every_expert(text: Fields) -> None:
     """Half precision flips a close choice of expert, so none is left to make."""
-    count = SIZES.limits["num_experts"]
+    count = SIZES.limits()["num_experts"]
     for name in SIZES.experts_chosen:
         if text.get(name):
             text[name] = [count] * len(text[name]) if isinstance(text[name], list) else count
     text.update({name: 1 for name in ("n_group", "num_expert_group") if text.get(name)})
 
 
-def shrink(fields: Fields, least_depth: int) -> None:
+def shrink(fields: Fields, least_depth: int, is_quantized: bool) -> None:
     text = text_of(fields)
-    _cap_sizes(fields, None, experts_chosen=2)
+    _cap_sizes(fields, None, SIZES.limits(is_quantized))
     for table in list(_tables(fields)):
         _keep_each_kind_of_layer(table, least_depth if table is text else _TOWER_DEPTH)
     _move_special_tokens(fields)

@@ -10,7 +10,7 @@ at_most:
      prefix_dense_intermediate_size, projector_hidden_size, encoder_ffn_dim, projector_input_dim,
      projector_output_dim, vision_output_dim, output_proj_dims,
      text_hidden_size, projection_hidden_dim, projection_intermediate_size, moe_hidden_size,
-     audio_hidden_size, ple_embed_dim, mm_embed_dim, hidden_sizes]
+     audio_hidden_size, routed_expert_hidden_size, ple_embed_dim, mm_embed_dim, hidden_sizes]
   64:
     [moe_intermediate_size, shared_expert_intermediate_size, shared_intermediate_size,
      moe_shared_expert_intermediate_size, expert_intermediate_size, moe_latent_size,
@@ -32,6 +32,13 @@ at_most:
   1: [depths, topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
   0: [num_nextn_predict_layers, mtp_num_hidden_layers, num_mtp_modules]
 
+# In their place where weights are quantized, so that each of two ranks has whole blocks of 128.
+quantized:
+  256:
+    [intermediate_size, moe_intermediate_size, shared_expert_intermediate_size,
+     shared_intermediate_size]
+  128: [head_dim, q_lora_rank, linear_key_head_dim, linear_value_head_dim]
+
 depth: [num_hidden_layers, n_layer, num_layers, depth]
 # These keep their relation to the query heads: one, as many, or fewer.
 key_heads: [num_key_value_heads, swa_num_key_value_heads, num_global_key_value_heads]
@@ -48,8 +55,10 @@ lists_of_layers:
   full_attn_idxs: 0
   fullatt_block_indexes: 0
   deepstack_visual_indexes: 0
+  kv_source_layer_ids: 0
+  index_source_layer_ids: 0
   kda_layers: 1
   full_attn_layers: 1
 
-# Seeded weights are not quantized, and no remote code is run.
+# Transformers is given plain weights, and no remote code is run.
 dropped: [quantization_config, compression_config, auto_map, dtype, torch_dtype, _name_or_path]

@@ -1,0 +1,95 @@
+"""Activations rounded to fp8, and products of scaled fp8 matrices, which are done in float32."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .cache import to_fp8
+from .norms import normalised
+from .registry import kernel
+
+
+def _quantize(
+    out: Tensor,
+    x: Tensor,
+    scales: Tensor,
+    group: int,
+    most: Tensor | None = None,
+    least: float = 1e-10,
+    to_powers: bool = False,
+) -> None:
+    """Each `group` of neighbours shares a scale, which maps the largest to fp8's largest."""
+    groups = x.float().reshape(-1, group)
+    largest = groups.abs().amax(1, keepdim=True).clamp_min(least)
+    found = (largest if most is None else largest.minimum(most)) / torch.finfo(out.dtype).max
+    found = found.log2().ceil().exp2() if to_powers else found
+    out[: len(x)] = to_fp8(groups / found, out.dtype).view(x.shape)
+    own = scales if scales.numel() == 1 else scales[: len(x)]
+    own.copy_(found.view(own.shape))
+
+
+@kernel("_C::per_token_group_fp8_quant")
+def _by_group(
+    x: Tensor,
+    out: Tensor,
+    scales: Tensor,
+    group: int,
+    least: float,
+    low: float,
+    high: float,
+    to_powers: bool,
+    *unused: bool,
+) -> None:
+    _quantize(out, x, scales, group, None, least, to_powers)
+
+
+@kernel("_C::dynamic_scaled_fp8_quant")
+def _as_a_whole(out: Tensor, x: Tensor, scale: Tensor) -> None:
+    _quantize(out, x, scale, x.numel())
+
+
+@kernel("_C::dynamic_per_token_scaled_fp8_quant")
+def _by_token(out: Tensor, x: Tensor, scales: Tensor, most: Tensor | None) -> None:
+    _quantize(out, x, scales, x.shape[-1], most)
+
+
+@kernel("_C::rms_norm_per_block_quant")
+def _after_a_norm(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    epsilon: float,
+    most: Tensor | None,
+    residual: Tensor | None,
+    group: int,
+    *unused: bool,
+) -> None:
+    summed = x if residual is None else residual.copy_(x.float() + residual)
+    _quantize(out, normalised(summed, weight, epsilon), scales, group, most)
+
+
+@kernel("_C::silu_and_mul_per_block_quant")
+def _after_a_gate(
+    out: Tensor, x: Tensor, scales: Tensor, group: int, most: Tensor | None = None, *unused: bool
+) -> None:
+    gate, up = x.float().chunk(2, -1)
+    _quantize(out, functional.silu(gate) * up, scales, group, most)
+
+
+def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
+    """Along each side there is one scale, one for each line, or one for each block of 128."""
+    scales = scales.view(1, 1) if scales.numel() == 1 else scales
+    for side, size in enumerate(matrix.shape):
+        if 1 < scales.shape[side] < size:
+            scales = scales.repeat_interleave(128, side)
+    return matrix.float() * scales[: matrix.shape[0], : matrix.shape[1]]
+
+
+@kernel("_C::cutlass_scaled_mm")
+def _scaled_mm(
+    out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
+) -> None:
+    b_scales = b_scales.view(1, -1) if b_scales.numel() == b.shape[1] else b_scales
+    product = _dequantized(a, a_scales) @ _dequantized(b, b_scales)
+    out.copy_(product if bias is None else product + bias)

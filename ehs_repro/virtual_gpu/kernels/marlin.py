@@ -1,0 +1,128 @@
+"""Marlin's products with weights of 4 or 8 bits: dequantized, and multiplied in float32.
+
+Only Marlin reads what its repacking writes, so that keeps the order that it is given. Scales and
+biases are shuffled by vLLM's Python, and are put back here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.launches import launch_on_views
+from ..errors import NoStandInError
+from .registry import binding
+
+_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_FP8, _FP4 = (4, 3), (2, 1)  # The bits of the exponent, and of the mantissa.
+
+
+def _in_order(shuffled: Tensor, is_grouped: bool) -> Tensor:
+    if is_grouped:  # Each 64 are a transposed square.
+        return shuffled.reshape(-1, 8, 8).mT.reshape(shuffled.shape)
+    return shuffled.reshape(-1, 4, 4, 2).transpose(1, 2).reshape(shuffled.shape)
+
+
+def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
+    """[inputs, outputs]."""
+    form, offset = (type_id & 0xFF, type_id >> 8 & 0xFF), type_id >> 17 & 0xFFFFFFFF
+    bits = sum(form) + (type_id >> 16 & 1)
+    words = packed.reshape(-1, 1, scales.shape[1])
+    codes = (words >> torch.arange(0, 32, bits)[:, None] & (1 << bits) - 1).flatten(0, 1)
+    if form == _FP8:  # Its scales make up for the narrower exponent.
+        values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+        wide = scales.float() * 2.0 ** (8 - (128 if scales.dtype == torch.bfloat16 else 16))
+    elif form == _FP4:
+        values = _FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3))
+        wide = scales.float().view(-1, 2, 2).mT.reshape(scales.shape)
+    else:
+        values, wide = (codes - offset).float(), scales.float()
+    wide = _in_order(wide, is_grouped=len(scales) > 1)
+    return values * wide.repeat_interleave(len(values) // len(scales), 0)
+
+
+def _product(
+    a: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, type_id: int
+) -> Tensor:
+    product = a.float() @ _dequantized(packed, scales, type_id)
+    return product if bias is None else product + _in_order(bias, is_grouped=False)
+
+
+def _require_plain(global_scale: Tensor | None, zeros: Tensor | None) -> None:
+    if any(each is not None and each.numel() for each in (global_scale, zeros)):
+        raise NoStandInError.naming("Marlin with zero points, or with NVFP4's global scale,")
+
+
+@binding("_C::gptq_marlin_repack")
+def _repack(packed: Tensor, *sizes: Any) -> Tensor:
+    _require_the_current_form(sizes[0])
+    return packed.reshape(sizes[0] // 16, -1).clone()
+
+
+def _require_the_current_form(size: object) -> None:
+    if isinstance(size, Tensor):
+        raise NoStandInError.naming("Marlin in the form that takes an order of activations")
+
+
+@binding("_C::marlin_gemm")
+def _gemm(
+    a: Tensor,
+    out: Tensor | None,
+    packed: Tensor,
+    bias: Tensor | None,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    zeros: Tensor | None,
+    workspace: Tensor,
+    type_id: int,
+    *unused: Any,
+) -> Tensor:
+    def marlin_gemm(out: Tensor, *operands: Any) -> None:
+        out.copy_(_product(*operands))
+
+    _require_plain(global_scale, zeros)
+    out = a.new_empty((len(a), scales.shape[1])) if out is None else out
+    launch_on_views(marlin_gemm, out, a, packed, scales, bias, type_id, costly=True)
+    return out
+
+
+@binding("_moe_C::moe_wna16_marlin_gemm")
+def _gemm_of_experts(
+    a: Tensor,
+    out: Tensor | None,
+    packed: Tensor,
+    bias: Tensor | None,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    zeros: Tensor | None,
+    workspace: Tensor,
+    choices: Tensor,
+    owners: Tensor,
+    total: Tensor,
+    shares: Tensor,
+    block: int,
+    top_k: int,
+    is_weighted: bool,
+    type_id: int,
+    tokens: int,
+    *unused: Any,
+) -> Tensor:
+    def marlin_gemm_of_experts(
+        out: Tensor, a: Tensor, packed: Tensor, scales: Tensor, bias: Any, *routing: Tensor
+    ) -> None:
+        choices, owners, total, shares = routing
+        owner_of = owners.repeat_interleave(block)[: int(total)]
+        choices = choices[: int(total)].long()
+        for expert in owner_of[owner_of >= 0].unique().tolist():
+            rows = choices[(owner_of == expert) & (choices < tokens * top_k)]
+            own_bias = None if bias is None else bias[expert]
+            product = _product(a[rows // top_k], packed[expert], scales[expert], own_bias, type_id)
+            out[rows] = (product * shares.flatten()[rows, None] if is_weighted else product).to(
+                out.dtype
+            )
+
+    _require_plain(global_scale, zeros)
+    out = a.new_empty((tokens * top_k, scales.shape[2])) if out is None else out
+    routing = (choices, owners, total, shares)
+    launch_on_views(marlin_gemm_of_experts, out, a, packed, scales, bias, *routing, costly=True)
+    return out

@@ -1,0 +1,98 @@
+"""Weights for a model that only vLLM has, seeded under the names of its own parameters.
+
+The reference loads first, on one rank, and writes each parameter whole. Every later engine reads
+those, and has vLLM's own loaders split them among its ranks.
+"""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..models.architectures.blueprint import Blueprint
+from ..models.architectures.checkpoint import OWN_PARAMETERS
+
+# With attention quieter and the MLP louder, a rank's part of the MLP's output is hard to lose.
+_GAINS = {r"o_proj|wo_b|out_proj": 0.5, r"down_proj|w2_weight|\.w2\.": 2.0}
+_EXPERTS = 4
+_SIZES = ":sizes"
+
+
+def _seeded(name: str, parameter: Tensor, centres: dict[str, float]) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    if not parameter.is_floating_point():  # A table of experts by token.
+        shuffled = torch.rand((*parameter.shape[:-1], _EXPERTS), generator=generator).argsort()
+        return shuffled[..., : parameter.shape[-1]].to(parameter.dtype).contiguous()
+    noise = torch.randn(parameter.shape, generator=generator, dtype=torch.float32)
+    if sum(size > 1 for size in parameter.shape) > 1:
+        gain = next((gain for names, gain in _GAINS.items() if re.search(names, name)), 1.0)
+        spread = 1.0 if "embed" in name else gain / parameter.shape[-1] ** 0.5
+        return (spread * noise).to(parameter.dtype)
+    centres = centres | {r"norm\w*\.weight|scale": 1.0}
+    centre = next((value for names, value in centres.items() if re.search(names, name)), 0.0)
+    return (centre + 0.1 * noise).to(parameter.dtype)
+
+
+def _sizes_of_shards(model: Any) -> dict[str, Tensor]:
+    """Of each weight that holds several projections."""
+    from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+
+    return {
+        f"{name}.weight{_SIZES}": torch.tensor(
+            getattr(module, "_checkpoint_output_sizes", module.output_sizes), device="cpu"
+        )
+        for name, module in model.named_modules()
+        if isinstance(module, MergedColumnParallelLinear)
+    }
+
+
+def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
+    whole, sizes = wholes[name], wholes.get(name + _SIZES)
+    if parameter.shape == whole.shape:
+        parameter.data.copy_(whole)
+    elif sizes is not None:
+        for shard, part in enumerate(whole[: sizes.sum()].split(sizes.tolist())):
+            parameter.weight_loader(parameter, part, shard)
+    elif kind := re.search(r"\.(w13|w2)_\w+$", name):
+        shards = ("w1", "w3") if kind[1] == "w13" else ("w2",)
+        for expert, weights in enumerate(whole):
+            for shard, part in zip(shards, weights.chunk(len(shards)), strict=True):
+                parameter.weight_loader(parameter, part, name, shard, expert)
+    else:
+        parameter.weight_loader(parameter, whole)
+
+
+def _know_the_config(model_type: str) -> None:
+    """One whose class is remote code becomes a plain holder of its fields."""
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    if model_type not in _CONFIG_REGISTRY and model_type not in transformers.CONFIG_MAPPING:
+        _CONFIG_REGISTRY[model_type] = PlainConfig
+        PlainConfig.model_type = model_type
+
+
+class PlainConfig(transformers.PretrainedConfig):
+    """It is pickled by name between vLLM's processes."""
+
+
+def prepare(blueprint: Blueprint, path: Path) -> None:
+    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    _know_the_config(blueprint.fields.get("model_type", ""))
+
+    @register_model_loader(OWN_PARAMETERS)
+    class Loader(DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            parameters, centres = dict(model.named_parameters()), blueprint.family.centred
+            if not path.exists():
+                seeded = {name: _seeded(name, each, centres) for name, each in parameters.items()}
+                save_file(seeded | _sizes_of_shards(model), path)
+            wholes = load_file(path)
+            for name, parameter in parameters.items():
+                _load(name, parameter, wholes)

@@ -1,0 +1,66 @@
+"""Chooses an architecture's checkpoint and its reference, and puts each in its process."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ....cases import Case
+from ....errors import InputError
+from ... import apart as processes
+from .blueprint import CannotBuildError, NoConfigError, blueprint_for, in_transformers
+from .checkpoint import Checkpoint
+from .model import Architecture
+from .transformers_model import TransformersCheckpoint, TransformersReference
+
+EXPECTED = (InputError, CannotBuildError, OSError, MemoryError)
+
+
+def _parts(case: Case) -> Any:
+    """The checkpoint, and Transformers' reference if there is one."""
+    is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
+    is_lossy |= case.engine.get("quantization") == "fp8"
+    with in_transformers():
+        blueprint = blueprint_for(case.model, case.depth, is_lossy)
+        if blueprint.class_name is None:
+            return SimpleNamespace(checkpoint=Checkpoint(blueprint), reference=None)
+        checkpoint = TransformersCheckpoint(blueprint, any(each.image for each in case.requests))
+        return SimpleNamespace(checkpoint=checkpoint, reference=TransformersReference(checkpoint))
+
+
+def here(case: Case) -> Architecture:
+    parts = _parts(case)
+    if parts.reference is None:
+        raise NoConfigError("Transformers has no model of that name")
+    return Architecture(case, parts.checkpoint, parts.reference)
+
+
+def apart(case: Case) -> Architecture:
+    """Call it before any patch, which vLLM's own reference would inherit."""
+    from ... import hardware
+    from ...compat import own_parameters
+    from .vllm_reference import VllmReference
+
+    parts = processes.in_the_keeper(_parts, case, expected=EXPECTED)
+    checkpoint: Any = parts.part("checkpoint")
+    blueprint = checkpoint.blueprint
+    hardware.require_for_architecture(blueprint.name)
+    of_transformers: Any = parts.part("reference") if blueprint.class_name else None
+    if of_transformers and case.reference != "vllm":
+        return Architecture(case, checkpoint, of_transformers)
+    if case.reference == "transformers":
+        raise NoConfigError("Transformers has no model of that name that vLLM can load")
+    if any(request.image for request in case.requests):
+        raise CannotBuildError("vLLM's own model is a reference for text alone")
+    if not of_transformers:
+        own_parameters.prepare(blueprint, Path("parameters.safetensors").absolute())
+    checkpoint.save(folder := Path("reference").absolute())
+    arguments = {"model": str(folder), "load_format": checkpoint.load_format}
+    arguments |= checkpoint.engine_defaults()
+    of_vllm: Any = processes.in_a_fork(
+        "reference.log", VllmReference, case, blueprint, arguments, expected=EXPECTED
+    )
+    model = Architecture(case, checkpoint, of_vllm)
+    model.require_distinct_states()
+    if of_transformers:
+        model.require_agreement_with(of_transformers)
+    return model

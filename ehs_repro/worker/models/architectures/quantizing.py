@@ -1,0 +1,115 @@
+"""Quantizes a model's weights, and computes what they then stand for with none of vLLM's code."""
+
+import fnmatch
+import re
+import tempfile
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from . import weights
+from .blueprint import Blueprint
+from .quantization import Quantization
+
+Stored = tuple[dict[str, Tensor], Tensor]
+"""The tensors of a checkpoint, by what each adds to its module's name, and their value."""
+
+_PROJECTION = re.compile(
+    r"(?!.*(vis|audio)).*\.(layers|blocks)\.\d+\..*"
+    r"\.((q|k|v|o|gate|up|gate_up|down|out|[qk]v?_[ab])_proj\w*|qkv_proj|in_proj_(qkvz?|z)|w[123k]|wq_b)"
+    r"\.weight"
+)
+_FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
+_FP8 = torch.float8_e4m3fn
+_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def _scales(weight: Tensor, block: tuple[int, int], largest: float) -> tuple[Tensor, Tensor]:
+    """Powers of two, one for each block, and the same spread over the matrix."""
+    rows, columns = block
+    padded = torch.nn.functional.pad(
+        weight, (0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows)
+    )
+    blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
+    scales = (blocks.abs().amax(dim=(-3, -1)) / largest).log2().ceil().exp2()
+    if largest > 8:  # fp8 has range to spare. Unequal scales show one that is loaded out of place.
+        scales *= torch.randint(4, scales.shape).exp2()
+    spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+    return scales, spread[..., : weight.shape[-2], : weight.shape[-1]]
+
+
+def _in_fp8(weight: Tensor, block: tuple[int, int] | None) -> Stored:
+    scales, spread = _scales(weight, block or (len(weight), weight.shape[1]), torch.finfo(_FP8).max)
+    codes = (weight / spread).to(_FP8)
+    named = {".weight_scale_inv": scales} if block else {".weight_scale": scales.reshape(())}
+    return {".weight": codes} | named, codes.float() * spread
+
+
+def _packed(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Four bits each, with the first in the lowest."""
+    count = 2 * dtype.itemsize
+    return (codes.long().unflatten(-1, (-1, count)) << 4 * torch.arange(count)).sum(-1).to(dtype)
+
+
+def _in_int4(weight: Tensor, block: Any) -> Stored:
+    scales, spread = _scales(weight, block, 7)
+    codes = (weight / spread).round()
+    stored = {
+        ".weight_packed": _packed(codes + 8, torch.int32),
+        ".weight_scale": scales,
+        ".weight_shape": torch.tensor(weight.shape),
+    }
+    return stored, codes * spread
+
+
+def _in_mxfp4(experts: Tensor, block: Any) -> Stored:
+    weight = experts.mT  # Transformers has them as [experts, inputs, outputs].
+    scales, spread = _scales(weight, block, 6)
+    nearest = ((weight / spread).abs()[..., None] - _FP4_VALUES).abs().argmin(-1)
+    stored = {
+        "_blocks": _packed(nearest + 8 * (weight < 0), torch.uint8).unflatten(-1, (-1, 16)),
+        "_scales": (scales.log2() + 127).to(torch.uint8),
+    }
+    return stored, (weight.sign() * _FP4_VALUES[nearest] * spread).mT
+
+
+_FORMATS: dict[str, tuple[re.Pattern[str], Callable[[Tensor, Any], Stored]]] = {
+    "fp8": (_PROJECTION, _in_fp8),
+    "block-fp8": (_PROJECTION, _in_fp8),
+    "w4a16": (_PROJECTION, _in_int4),
+    "mxfp4": (_FUSED_EXPERTS, _in_mxfp4),
+}
+
+
+def _is_ignored(module: str, quantization: Quantization) -> bool:
+    return any(
+        re.match(pattern[3:], module)
+        if pattern.startswith("re:")
+        else fnmatch.fnmatchcase(f".{module}.", f"*.{pattern}.*")
+        for pattern in quantization.ignored
+    )
+
+
+def quantize(model: Any, blueprint: Blueprint) -> tuple[dict[str, Tensor], Any]:
+    """The checkpoint's tensors, and the model with the values that they stand for."""
+    quantization = blueprint.quantization
+    assert quantization
+    names, encode = _FORMATS[quantization.name]
+    checkpoint, plain = {}, weights.as_saved(model)
+    for name, weight in plain.items():
+        module = name.removesuffix(".weight")
+        if names.fullmatch(name) and not _is_ignored(module, quantization):
+            torch.manual_seed(zlib.crc32(name.encode()))
+            stored, value = encode(weight, quantization.block)
+            checkpoint |= {module + ending: tensor for ending, tensor in stored.items()}
+            plain[name] = value.contiguous()
+        else:
+            checkpoint[name] = weight
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(plain, f"{folder}/model.safetensors")
+        rounded = type(model).from_pretrained(folder, config=model.config, dtype=torch.float32)
+    return checkpoint, rounded.eval().requires_grad_(False)
