@@ -111,5 +111,6 @@ def quantize(model: Any, blueprint: Blueprint) -> tuple[dict[str, Tensor], Any]:
             checkpoint[name] = weight
     with tempfile.TemporaryDirectory() as folder:
         save_file(plain, f"{folder}/model.safetensors")
+        model.config.save_pretrained(folder)
         rounded = type(model).from_pretrained(folder, config=model.config, dtype=torch.float32)
     return checkpoint, rounded.eval().requires_grad_(False)
