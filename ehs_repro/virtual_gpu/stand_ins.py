@@ -7,7 +7,15 @@ from typing import Any
 
 from .errors import NoStandInError
 
-HIDDEN_PACKAGES = ("cutlass", "flashinfer", "tilelang", "vllm.cumem_allocator")
+HIDDEN_PACKAGES = (
+    "cutlass",
+    "flashinfer",
+    "humming",
+    "tilelang",
+    "triton_kernels",
+    "vllm.cumem_allocator",
+    "vllm.third_party.triton_kernels",
+)
 """Each compiles kernels or calls the driver. vLLM picks what it would where they are absent."""
 
 provided_modules: set[str] = set()

@@ -19,6 +19,7 @@ _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("--enforce-eager",): {"enforce_eager": True},
     ("--no-enable-chunked-prefill",): {"enable_chunked_prefill": False},
     ("--max-num-seqs", "1"): {"max_num_seqs": 1},
+    ("--no-swa-bounded-replay",): {"swa_bounded_replay": False},
 }
 # A flag that only moves the sizes can dodge one case and leave the bug. So each is tried
 # only if the failure met the condition that the flag removes.
@@ -28,6 +29,7 @@ _REMOVES = {
     "enable_chunked_prefill": {"chunked-prefill"},
     "max_num_seqs": {"late-arrival", "preemption"},
     "async_scheduling": {"repeated-token", "length-limit", "output-rows"},
+    "swa_bounded_replay": {"past-windows"},
 }
 
 

@@ -126,8 +126,10 @@ class UsersServer:
                 return found
             race = failure.finding if failure.finding.kind == "stream-race" else None
             case = failure.case.model_copy(update={"races": bool(race)})
-            avoid = find_remedy(case, failure.result, run, harm, race)
-            return replace(found, avoid=avoid, fix=confirmed_fix(case, failure, run))
+            fix = confirmed_fix(case, failure, run)
+            if fix and case.has_processes:  # Each flag would take a start of all the ranks.
+                return replace(found, fix=fix)
+            return replace(found, avoid=find_remedy(case, failure.result, run, harm, race), fix=fix)
 
         with ThreadPoolExecutor(self._session.options.at_once) as pool:
             return list(pool.map(with_remedy, reported))

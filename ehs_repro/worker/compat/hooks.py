@@ -57,9 +57,13 @@ def _is_recurrent(group: Any) -> bool:
 
 
 def _windows(group: Any) -> Iterator[int]:
-    spec = group.kv_cache_spec if hasattr(group, "kv_cache_spec") else group
-    for each in getattr(spec, "kv_cache_specs", {"": spec}).values():
-        yield from (getattr(each, name, 0) or 0 for name in _WINDOWS)
+    """A cache group's own manager has them, or else each of its layers."""
+    if manager := getattr(group, "manager_config", None):
+        holders = [manager.params]
+    else:
+        spec = group.kv_cache_spec
+        holders = getattr(spec, "kv_cache_specs", {"": spec}).values()
+    return (getattr(each, name, 0) or 0 for each in holders for name in _WINDOWS)
 
 
 def _name_of_backend(kind: Any) -> str:

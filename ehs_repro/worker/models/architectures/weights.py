@@ -4,6 +4,7 @@ import copy
 import math
 import re
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,12 +19,19 @@ _MOST_PARAMETERS = 30_000_000
 _LEAST_SHARE = 0.3
 _LEAST_SHARE_OF_AN_MLP = 0.55
 _MLPS = ("mlp", "feed_forward", "block_sparse_moe")
+_OF_QUERIES = r"attn\.q_(proj|b_proj|norm)"
 _SOME_TOKENS = [1, 2, 3]
 _SPREAD = 0.09  # About one over the root of the hidden size, so that a product keeps its size.
 
 
 def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
     return next((value for key, value in by_pattern.items() if re.search(key, name)), default)
+
+
+def _damping(name: str, weight: torch.Tensor) -> float:
+    """Wide products and sharp attention would blow up the rounding of activations to fp8."""
+    width = weight.shape[-1] if weight.dim() == 2 else 0
+    return (0.5 if re.search(_OF_QUERIES, name) else 1) / math.sqrt(max(width * _SPREAD**2, 1))
 
 
 def seeded(blueprint: Blueprint) -> Any:
@@ -41,11 +49,15 @@ def seeded(blueprint: Blueprint) -> Any:
         if weight.is_floating_point() and weight.isfinite().all():
             # Norms and biases too, or leaving one out would not show. They keep their centre.
             centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
-            weight.copy_((centre + _SPREAD * torch.randn_like(weight)).to(blueprint.dtype))
+            values = centre + _SPREAD * torch.randn_like(weight)
+            values *= _damping(name, weight) if blueprint.quantization else 1
+            weight.copy_(values.to(blueprint.dtype))
         elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
             weight.copy_(torch.rand(weight.shape).argsort())
-    if blueprint.dtype == torch.bfloat16 or blueprint.rounds_to_fp8:
-        _balance_mlps(model)
+    if blueprint.quantization and blueprint.rounds_to_fp8:
+        _balance_mlps(model, _factor_in_fp8)
+    elif blueprint.dtype == torch.bfloat16 or blueprint.rounds_to_fp8:
+        _balance_mlps(model, _factor_in_bfloat16)
     _balance_embeddings(model)
     return model
 
@@ -62,18 +74,28 @@ def _balance_embeddings(model: Any) -> None:
     model.get_input_embeddings().weight *= _factor(share, _LEAST_SHARE)
 
 
-def _balance_mlps(model: Any) -> None:
-    """Beside a far larger residual, the loss of one rank's part would pass for rounding."""
-    sizes: list[float] = []
+def _factor_in_bfloat16(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
+    return _factor(float(output.norm() / state.norm()), _LEAST_SHARE_OF_AN_MLP)
 
-    def note_size(module: Any, inputs: Any, output: Any) -> None:
-        sizes.append(float((output[0] if isinstance(output, tuple) else output).norm()))
+
+def _factor_in_fp8(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
+    """Only the first is loud, as each gate doubles the error of what was rounded before it."""
+    wanted = 1.8 if number == 1 else 0.4
+    return float(wanted * (state - output).norm() / output.norm())
+
+
+def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> None:
+    """Beside a far larger residual, the loss of one rank's part would pass for rounding."""
+    outputs: list[torch.Tensor] = []
+
+    def keep_output(module: Any, inputs: Any, output: Any) -> None:
+        outputs.append((output[0] if isinstance(output, tuple) else output).clone())
 
     for number, layer in enumerate(decoder_parts(model)[0], 1):
         for mlp in filter(None, (getattr(layer, name, None) for name in _MLPS)):
-            with mlp.register_forward_hook(note_size):
+            with mlp.register_forward_hook(keep_output):
                 states, _ = states_and_logits(model, _SOME_TOKENS)
-            factor = _factor(sizes[-1] / float(states[:, number].norm()), _LEAST_SHARE_OF_AN_MLP)
+            factor = factor_for(number, outputs[-1], states[:, number])
             for name, weight in mlp.named_parameters():
                 if "down_proj" in name:
                     weight *= factor
