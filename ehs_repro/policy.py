@@ -83,6 +83,12 @@ def exit_status(causes: Collection[Cause | None]) -> Exit:
     return Exit.PASSED if None in causes else Exit.BAD_INPUT  # Nothing could run.
 
 
+def worst_of(earlier: Result | None, later: Result) -> Result:
+    """Of two rounds of one scenario. Of two that are as bad, it is the later."""
+    best_first = ["skip", "pass", "error", "fail"]
+    return max(filter(None, (later, earlier)), key=lambda each: best_first.index(each.verdict))
+
+
 def answer_of(status: Exit) -> Answer:
     """What `check` says of a server."""
     return _ANSWERS.get(status, "not-tested")

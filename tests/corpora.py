@@ -57,3 +57,12 @@ LAYOUTS = {
 }
 # It has no final state, so nothing in the file says where one layer ends.
 WITH_DFLASH = LAYOUTS | {"dflash": _pickled("data_{}.ckpt", "hidden_states", None, batched=True)}
+
+
+def save_plain(path, seed):
+    """A healthy file as vLLM saves it. It returns the tokens."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(1000, (20,), generator=generator)
+    states = torch.randn((20, 3, 64), generator=generator).bfloat16()
+    save_file({"hidden_states": states, "token_ids": tokens}, path)
+    return tokens.tolist()

@@ -166,7 +166,9 @@ def test_a_finding_on_an_architecture_whose_replay_has_no_verdict_is_kept(
     case = Case(model="Qwen3ForCausalLM", engine={"enforce_eager": True}, requests=requests)
     only = generate.Round(case, [requests])
     monkeypatch.setattr(command, "rounds", lambda *_, **__: iter(lambda: only, None))
-    once = ON_A_REAL_MODEL.format('tensors["hidden_states"] = 0 * tensors["hidden_states"]; pathlib.Path(MARK).touch()')
+    once = ON_A_REAL_MODEL.format(
+        'tensors["hidden_states"] = 0 * tensors["hidden_states"]; pathlib.Path(MARK).touch()'
+    )
     once += f"MARK = {str(write('here', '').with_name('mark'))!r}\nassert not os.path.exists(MARK)"
     status, report = run(warm_cli, "hunt", "--workloads", 1, "--patch", write("once.py", once))
     assert status == 3

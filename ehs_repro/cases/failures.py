@@ -81,6 +81,8 @@ class BugRecord(Table):
     cause: str = ""
     architectures: list[str] = []
     """Those that have it, in each of which `models` finds it."""
+    avoid: list[str] = []
+    """Flags of `vllm serve` under which its cases pass."""
     fix: str | None = None
     """A shipped patch under which its cases pass."""
     symptoms: list[Symptom]

@@ -68,3 +68,19 @@ def trial_of(model: str, architecture: str) -> Case:
         ],
         variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=["past-windows"])],
     )
+
+
+def reaching_past(window: int, case: Case) -> Case:
+    """The case with its longest prompts stretched, where kernels allow no shorter window."""
+    if (longest := max(request.prompt_len for request in case.requests)) > window:
+        return case
+    more = window + 8 - longest
+    requests = [
+        each.model_copy(update={"prompt_len": longest + more})
+        if each.prompt_len == longest
+        else each
+        for each in case.requests
+    ]
+    engine: dict[str, Any] = case.engine
+    sizes = {key: engine[key] + more for key in ("max_model_len", "max_num_batched_tokens")}
+    return case.changed(requests=requests, engine=case.engine | sizes)

@@ -12,6 +12,7 @@ from ..system import terminal
 from . import (
     audit,
     bisect,
+    canary,
     case,
     check,
     envs,
@@ -34,6 +35,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.check,
+    "canary": canary.canary,
     "models": models.models,
     "layers": layers.layers,
     "audit": audit.audit,
@@ -46,11 +48,11 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "hunt": hunt.hunt,
     "envs": envs.envs,
 }
-_PORTABLE = ("list", "layers", "audit")
+_PORTABLE = ("list", "layers", "audit", "canary")
 for _name, _command in _COMMANDS.items():
     # What follows exec's script is the script's, even without a `--`.
     _settings = {"allow_interspersed_args": _name != "exec"}
-    _class = audit.AuditCommand if _name == "audit" else None
+    _class = audit.CommandWithIds if _name in ("audit", "canary") else None
     app.command(_name, cls=_class, context_settings=_settings)(with_option_groups(_command))
 
 

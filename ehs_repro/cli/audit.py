@@ -13,7 +13,7 @@ _MORE_IDS = re.compile(r"[][(),\d\s]+")
 _WHOLE_LIST = re.compile(r".*,.*\d")
 
 
-class AuditCommand(TyperCommand):
+class CommandWithIds(TyperCommand):
     """It takes `--layers 2 4 5`, as speculators does."""
 
     def parse_args(self, context: Any, words: list[str]) -> list[str]:

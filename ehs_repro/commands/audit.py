@@ -17,6 +17,7 @@ from ..audit.picture import picture_of
 from ..audit.recognising import recognised
 from ..audit.resume import JOURNAL_NAME, ResumableScan
 from ..audit.runs import Files, summary_of
+from ..audit.since import parse_time, written_since
 from ..errors import Exit, InputError
 from ..formats.audit_results import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
 from ..layer_ids import parse_ids
@@ -85,6 +86,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
             "--layers needs --model: only a model can tell which layer a column holds."
         )
     ids = None if options.layers is None else parse_ids([options.layers])
+    since = None if options.since is None else parse_time(options.since)
     rows = dataset.load_tokens(options.dataset) if options.dataset else None
     found = corpus.find_files(folders)
     inputs = (sorted(folder.resolve() for folder in folders), options.quick)
@@ -109,6 +111,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
             f"There is no .safetensors file, nor a .pt or .ckpt, with states in {where}."
         )
     findings = _with_the_models_word(findings, comparison) if comparison else findings
+    findings += [] if since is None else written_since(since, scanned)
     findings += [
         replace(f, path=name) for f in findings for name in found.hard_links.get(f.path, ())
     ]

@@ -26,6 +26,9 @@ class AuditOptions:
         float | None,
         Option(min=0.001, metavar="GB", help="Keep the rest of the model's weights on disk."),
     ] = None
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Also list every file written from then on.")
+    ] = None
     regenerate: Annotated[
         Path | None, Option(help="Write the files to regenerate here, one a line.")
     ] = None

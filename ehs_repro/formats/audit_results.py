@@ -33,6 +33,7 @@ KINDS = {
     "missing-file": "a gap in the numbering, or in a manifest",
     "wrong-layer": "a column holds another layer than it should",
     "wrong-rows": "rows unlike the model's own",
+    "since": "written at or after the time given",
 }
 
 

@@ -99,7 +99,8 @@ class SurveyJob(BaseModel):
 
 class Surveyed(BaseModel):
     depth: int = 0
-    """Once it is shrunk."""
+    window: int = 0
+    """Both once it is shrunk."""
     cause: Cause | None = None
     reason: str = ""
     """Why it cannot be tried, if it cannot."""

@@ -11,9 +11,9 @@ from . import words
 SCHEMA = 1
 
 
-def as_json(version: str, results: list[Result]) -> str:
+def as_json(version: str, results: list[Result], **more: object) -> str:
     report = {"schema": SCHEMA, "vllm": version, "results": [r.model_dump() for r in results]}
-    return json.dumps(report, indent=2, allow_nan=False) + "\n"
+    return json.dumps(report | more, indent=2, allow_nan=False) + "\n"
 
 
 def _junit_state(result: Result) -> str | None:
@@ -42,8 +42,9 @@ def as_junit(version: str, results: list[Result]) -> str:
         )
         if state:
             lines = [words.printable(line) for line in words.explanations(result, most=None)]
+            more = [f"log: {result.log}"] if result.log else result.notes
             detail = ElementTree.SubElement(test, state, message=lines[0])
-            detail.text = "\n".join([*lines, words.printable(f"log: {result.log}")])
+            detail.text = "\n".join([*lines, *map(words.printable, more)])
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
 

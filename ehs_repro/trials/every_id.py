@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case
+from ..catalog.architectures import reaching_past
 from ..errors import NoVerdictError
 from ..formats.protocol import NO_GRAPHS, Job, new_result
 from ..results import Gap, IdState, Result
@@ -98,6 +99,8 @@ class _Trial:
             return self.notes.append(f"With two ranks, it was not run: {result.reason}")
         if is_in_doubt(result):
             result = failed_without_extraction(self.workers, job, self.timeout) or result
+        if result.cause == "reference":  # vLLM cannot split this model, with extraction or not.
+            return self.notes.append(f"With two ranks, it has no verdict. {result.reason}")
         if result.cause not in (None, "vllm"):
             reason = f"On two ranks: {result.reason}"
             raise _UnjudgedRunError(result.model_copy(update={"reason": reason}))
@@ -164,6 +167,7 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
         return new_result(job, "harness", str(error))
     if known.cause:
         return new_result(job, known.cause, known.reason)
+    job = job.model_copy(update={"case": reaching_past(known.window, job.case)})
     trial = _Trial(workers, job, timeout, spare)
     try:
         if ids := trial.find_working_ids(known.depth):

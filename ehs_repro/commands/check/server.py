@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ...cases import Case
+from ...catalog.architectures import reaching_past
 from ...errors import WillNotStartError
 from ...formats.protocol import ParsedArguments
 from ...formats.search_results import Checked, Reported, Tally
@@ -90,6 +91,7 @@ class UsersServer:
         if known.cause:
             return self._model_has_no_verdict(known.cause, known.reason)
         case = architecture_case(self.plan, model, known.depth, "block_size" in self._parsed.given)
+        case = reaching_past(known.window, case) if case.needs else case
         try:
             self._architecture, result = trials.try_architecture(case, known.depth)
         except WillNotStartError as refusal:

@@ -4,6 +4,7 @@ Only Marlin reads what its repacking writes, so that keeps the order that it is 
 biases are shuffled by vLLM's Python, and are put back here.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..cuda.launches import launch_on_views
 from ..errors import NoStandInError
 from .registry import binding
 
-_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FP8, _FP4 = (4, 3), (2, 1)  # The bits of the exponent, and of the mantissa.
 
 
@@ -33,7 +34,7 @@ def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
         values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
         wide = scales.float() * 2.0 ** (8 - (128 if scales.dtype == torch.bfloat16 else 16))
     elif form == _FP4:
-        values = _FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3))
+        values = FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3))
         wide = scales.float().view(-1, 2, 2).mT.reshape(scales.shape)
     else:
         values, wide = (codes - offset).float(), scales.float()
@@ -86,6 +87,16 @@ def _gemm(
     return out
 
 
+def rows_by_expert(
+    choices: Tensor, owners: Tensor, total: Tensor, block: int, count: int
+) -> Iterator[tuple[int, Tensor]]:
+    """From the blocks into which vLLM has sorted its `count` choices."""
+    owner_of = owners.repeat_interleave(block)[: int(total)]
+    choices = choices[: int(total)].long()
+    for expert in owner_of[owner_of >= 0].unique().tolist():
+        yield expert, choices[(owner_of == expert) & (choices < count)]
+
+
 @binding("_moe_C::moe_wna16_marlin_gemm")
 def _gemm_of_experts(
     a: Tensor,
@@ -111,10 +122,7 @@ def _gemm_of_experts(
         out: Tensor, a: Tensor, packed: Tensor, scales: Tensor, bias: Any, *routing: Tensor
     ) -> None:
         choices, owners, total, shares = routing
-        owner_of = owners.repeat_interleave(block)[: int(total)]
-        choices = choices[: int(total)].long()
-        for expert in owner_of[owner_of >= 0].unique().tolist():
-            rows = choices[(owner_of == expert) & (choices < tokens * top_k)]
+        for expert, rows in rows_by_expert(choices, owners, total, block, tokens * top_k):
             own_bias = None if bias is None else bias[expert]
             product = _product(a[rows // top_k], packed[expert], scales[expert], own_bias, type_id)
             out[rows] = (product * shares.flatten()[rows, None] if is_weighted else product).to(

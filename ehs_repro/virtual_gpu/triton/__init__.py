@@ -11,6 +11,7 @@ def install() -> None:
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
     from . import (
+        assembly,
         bounds,
         cooperative,
         driver,
@@ -23,6 +24,7 @@ def install() -> None:
 
     for part in (
         language,
+        assembly,
         narrow_floats,
         bounds,
         cooperative,

@@ -51,7 +51,6 @@ def install() -> None:
     replace(interpreter.InterpretedFunction, __call__=_call_from_a_kernel)
     replace(
         interpreter.InterpreterBuilder,
-        create_inline_asm=lacking("inline assembly in a Triton kernel"),
         create_extern_elementwise=lacking("an external function in a Triton kernel"),
     )
     # These only let a kernel start before the last has ended.

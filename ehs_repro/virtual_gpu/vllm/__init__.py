@@ -10,6 +10,7 @@ from ..stand_ins import HIDDEN_PACKAGES
 from . import (
     compiler,
     generated_kernels,
+    humming_experts,
     hyper_connections,
     mapped_memory,
     message_queues,
@@ -42,6 +43,7 @@ def install() -> None:
     for part in (
         compiler,
         generated_kernels,
+        humming_experts,
         hyper_connections,
         mapped_memory,
         message_queues,

@@ -65,3 +65,6 @@ def install() -> None:
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)
     when_imported("vllm.models.deepseek_v32.common.kernels", optional=True)(_query_with_triton)
     _decline_what_needs_the_cute_dsl()
+    when_imported("vllm.models.inkling2.nvidia.ops.linear", optional=True)(
+        lambda module: replace(module, is_flashinfer_autotuning=IfPresent(returning(False)))
+    )

@@ -52,6 +52,9 @@ class Boundaries:
         self._returned: dict[object, list[Tensor]] = {}
         self._final: Any = None
         layers, norm = _decoder(self._model, depth)
+        # Inkling2 calls only its layers' parts. The last of them writes the layer's state.
+        self._is_inkling = hasattr(layers[0], "mlp_sconv")
+        layers = [getattr(layer, "mlp_sconv", layer) for layer in layers]
         for key, module in [*enumerate(layers), *([("norm", norm)] if norm else [])]:
             for name in dir(type(module)):
                 if name.startswith(_ENTRANCES):
@@ -83,6 +86,8 @@ class Boundaries:
         is_summed = self._layers_add_the_residual()
         states = [_stream(self._given[0][:1])]
         states += [_stream(self._returned[layer], is_summed) for layer in range(self._depth)]
+        if self._is_inkling:  # Its id N is what the head reads, as its own drafter wants.
+            states[0], states[-1] = self.embeddings(tokens), _copies(self._final)[0]
         with torch.inference_mode():
             logits = self._model.compute_logits(self._final[: len(tokens)])
         return torch.stack([each[: len(tokens)] for each in states], dim=1), _copies(logits)[0]

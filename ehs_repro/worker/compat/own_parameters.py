@@ -4,6 +4,7 @@ The reference loads first, on one rank, and writes each parameter whole. Every l
 those, and has vLLM's own loaders split them among its ranks.
 """
 
+import inspect
 import re
 import zlib
 from pathlib import Path
@@ -25,6 +26,10 @@ _SIZES = ":sizes"
 
 def _seeded(name: str, parameter: Tensor, centres: dict[str, float]) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    if parameter.itemsize == 1:  # NVFP4: pairs of codes, and a scale for each 16.
+        codes = torch.randint(256, parameter.shape, generator=generator)
+        scales = (1 + codes / 256) / 64
+        return (scales if parameter.is_floating_point() else codes).to(parameter.dtype)
     if not parameter.is_floating_point():  # A table of experts by token.
         shuffled = torch.rand((*parameter.shape[:-1], _EXPERTS), generator=generator).argsort()
         return shuffled[..., : parameter.shape[-1]].to(parameter.dtype).contiguous()
@@ -33,7 +38,7 @@ def _seeded(name: str, parameter: Tensor, centres: dict[str, float]) -> Tensor:
         gain = next((gain for names, gain in _GAINS.items() if re.search(names, name)), 1.0)
         spread = 1.0 if "embed" in name else gain / parameter.shape[-1] ** 0.5
         return (spread * noise).to(parameter.dtype)
-    centres = centres | {r"norm\w*\.weight|scale": 1.0}
+    centres = centres | {r"norm\w*\.weight|scale|amax": 1.0}
     centre = next((value for names, value in centres.items() if re.search(names, name)), 0.0)
     return (centre + 0.1 * noise).to(parameter.dtype)
 
@@ -55,10 +60,15 @@ def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
     whole, sizes = wholes[name], wholes.get(name + _SIZES)
     if parameter.shape == whole.shape:
         parameter.data.copy_(whole)
-    elif sizes is not None:
+        return
+    takes = inspect.signature(parameter.weight_loader).parameters
+    if sizes is not None:
         for shard, part in enumerate(whole[: sizes.sum()].split(sizes.tolist())):
             parameter.weight_loader(parameter, part, shard)
-    elif kind := re.search(r"\.(w13|w2)_\w+$", name):
+    elif name.endswith("conv1d.weight") and "loaded_shard_id" in takes:  # Queries, keys, values.
+        for shard, part in enumerate(whole.chunk(3)):
+            parameter.weight_loader(parameter, part, shard)
+    elif (kind := re.search(r"\.(w13|w2)_\w+$", name)) and "expert_id" in takes:
         shards = ("w1", "w3") if kind[1] == "w13" else ("w2",)
         for expert, weights in enumerate(whole):
             for shard, part in zip(shards, weights.chunk(len(shards)), strict=True):

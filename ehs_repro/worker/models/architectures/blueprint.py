@@ -93,7 +93,7 @@ def _config_class(class_name: str | None, family: Family, given: Fields | None) 
     model_type = (family.checkpoint if given is None else given).get("model_type")
     if model_type is None:
         raise NoConfigError(
-            f"Transformers {transformers.__version__} has no class of that name, "
+            f"Transformers {transformers.__version__} has no class of that name that will do, "
             "so its config.json has to be given"
         )
     known = transformers.CONFIG_MAPPING

@@ -9,7 +9,9 @@ class Depths:
     def surveyed(self, model: str, least: int | None) -> Surveyed:
         try:
             with in_transformers():
-                return Surveyed(depth=blueprint_for(model, least).depth)
+                blueprint = blueprint_for(model, least)
+            window = blueprint.text.get("sliding_window_size") or 0
+            return Surveyed(depth=blueprint.depth, window=window)
         except CannotBuildError as error:
             cause: Cause = "no-config" if isinstance(error, NoConfigError) else "reference"
             return Surveyed(cause=cause, reason=f"There is no reference: {error}.")

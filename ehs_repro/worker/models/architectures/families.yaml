@@ -203,3 +203,21 @@ Qwen4Exp:
       {output_gate_type: sigmoid, indexer_n_heads: 4, indexer_kv_heads: 1, indexer_head_dim: 128, indexer_budget: 2048,
        indexer_compress_ratio: 4, rope_parameters: {partial_rotary_factor: 0.25,
        mrope_section: [11, 11, 10], mrope_interleaved: true}}
+Inkling2For:
+  own_parameters: true # Its experts exist only in NVFP4 and MXFP8.
+  raw_config: true
+  dtype: bfloat16
+  checkpoint:
+    model_type: inkling2
+    text_config:
+      {vocab_size: 201024, hidden_size: 4608, num_hidden_layers: 4, num_attention_heads: 48,
+       num_key_value_heads: 8, head_dim: 128, local_layer_ids: [0, 1, 2], sliding_window_size: 1024,
+       n_routed_experts: 384, num_experts_per_tok: 8, intermediate_size: 2304,
+       mlp_gate_softcap: 4.0, mlp_up_softcap: 25.0, model_max_length: 1048576}
+  shrunk: # With 16 heads, the projections of one rank or two need no padding.
+    {text: {head_dim: 64, num_attention_heads: 16, sliding_window_size: 128, rel_extent: 128,
+            n_layers_per_attn_res_block: 2,
+            route_scale: 2.0, hidden_size: 256}}
+  engine: {tokenizer_mode: hf} # Its own renderer cannot do without a tokenizer.
+Inkling2Loop:
+  own_parameters: true

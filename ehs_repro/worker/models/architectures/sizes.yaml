@@ -51,6 +51,7 @@ counts_from_the_last: [num_kv_shared_layers]
 lists_of_layers:
   mlp_only_layers: 0
   moe_layers: 0
+  local_layer_ids: 0
   per_layer_config: 0
   full_attn_idxs: 0
   fullatt_block_indexes: 0

@@ -1,0 +1,1 @@
+"""Judges a running server from outside, with the server as its own reference."""

@@ -1,0 +1,129 @@
+"""Holds the columns to the model's own weights, which sees what is wrong every time."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, NoVerdictError
+from ..policy import outcome
+from ..results import Finding, Result
+from ..system import lifeline
+from . import judge
+from .trial import Trial
+from .verdicts import result_of
+
+COLUMNS = "columns"
+_TOKENS = 48
+_TOLERANCE = 0.2
+_OF_THE_EMBEDDING = 0.02
+_NATS = 0.2
+
+
+def _measured(request: dict[str, Any], rows: Any) -> dict[str, Any]:
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory(prefix="ehs-repro-") as scratch:
+        np.save(Path(scratch, "rows.npy"), rows)
+        Path(scratch, "request.json").write_text(json.dumps(request))
+        command = [sys.executable, "-P", "-m", f"{__package__}.first_layers", scratch]
+        options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with lifeline.running(command, env=os.environ | quiet, **options) as process:
+            said = process.communicate()[0].decode(errors="replace").strip().rpartition("\n")[2]
+        if not (answer := Path(scratch, "answer.json")).exists():
+            raise NoVerdictError(f"The model's first layers could not be run: {said:.300}")
+        measured = json.loads(answer.read_text())
+    if problem := measured.get("bad_input"):
+        raise InputError(f"--weights {request['weights']}: {problem}.")
+    return measured
+
+
+class _Columns:
+    """What the measurements say of each column."""
+
+    def __init__(self, measured: dict[str, Any], layers: list[int] | None) -> None:
+        self._measured, self._layers = measured, layers
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.checked: list[int] = []
+        for column, errors in enumerate(measured["errors"]):
+            self._against_the_first_layers(column, errors)
+        self._against_the_head(len(measured["errors"]) - 1)
+
+    def _note(self, column: int, is_right: bool, text: str, **finding: Any) -> None:
+        self.checked.append(column)
+        if is_right:
+            self.notes.append(f"Column {column} {text}.")
+        else:
+            self.findings.append(Finding(message=f"column {column} {text}.", request=0, **finding))
+
+    def _against_the_first_layers(self, column: int, errors: list[float]) -> None:
+        nearest = int(np.argmin(errors))
+        if (layer := self._layers[column] if self._layers else nearest) >= len(errors):
+            return
+        what = f"id {layer}" if layer else "the embedding"
+        apart = f"{errors[layer]:.2g} from {what} as recomputed"
+        detail = "embedding-only" if layer == 0 else None
+        if layer == nearest and errors[layer] <= (_TOLERANCE if layer else _OF_THE_EMBEDDING):
+            self._note(column, True, f"is {what}, to {errors[layer]:.2g}")
+        elif not self._layers:
+            return
+        elif nearest != layer and errors[nearest] <= _TOLERANCE:
+            text = f"holds id {nearest}, and is {apart}"
+            self._note(column, False, text, kind="other-layer", detail=detail)
+        elif self._measured["nats"] and min(self._measured["nats"][column].values()) <= _NATS:
+            text = f"holds the final state, and is {apart}"
+            self._note(column, False, text, kind="other-layer", detail=detail)
+        else:
+            kind = "wrong-values" if layer else "other-layer"
+            self._note(column, False, f"is {apart}", kind=kind, detail=detail)
+
+    def _against_the_head(self, column: int) -> None:
+        depth, is_asked = self._measured["depth"], bool(self._layers)
+        if self._layers and self._layers[-1] != depth:
+            return
+        if not self._measured["nats"]:
+            return self.notes.append("In this family, id N is not meant to give the logprobs.")
+        nats = self._measured["nats"][column]
+        side = min(nats, key=nats.get)
+        if nats[side] <= _NATS:
+            text = f"is id {depth}, {side} the final norm: it gives the server's logprobs"
+            self._note(column, True, f"{text} to {nats[side]:.2g} nats")
+        elif is_asked:
+            text = f"is not id {depth}: its logprobs are {nats[side]:.2g} nats from the server's"
+            self._note(column, False, text, kind="other-layer", detail="final-only")
+
+
+def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
+    try:
+        return [entries[at][str(tokens[at])]["logprob"] for at in range(1, len(tokens))]
+    except (LookupError, TypeError):
+        raise NoVerdictError("The server's reply has no prompt_logprobs.") from None
+
+
+def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> Result:
+    ask = trial.ask(tokens := trial.prompt(_TOKENS), prompt_logprobs=0)
+    ask.in_full = True
+    trial.send(ask)
+    if damage := [each.finding for each in judge.suspicions(trial.saved, None)]:
+        return result_of(COLUMNS, trial, None, damage)
+    assert ask.reply
+    if layers and len(layers) != ask.saved.rows.shape[1]:
+        columns = ask.saved.rows.shape[1]
+        raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} columns.")
+    logprobs = _served_logprobs(ask.reply.prompt_logprobs, tokens)
+    request = {"weights": weights, "layers": layers, "tokens": tokens, "logprobs": logprobs}
+    measured = _measured(request, ask.saved.rows)
+    found, fields = _Columns(measured, layers), {"model": measured["architecture"]}
+    if not found.checked:
+        reason = "No column is the embedding, one of the first layers or the last; give --layers."
+        fields |= outcome("no-evidence", reason)
+    result = result_of(COLUMNS, trial, None, found.findings, **fields)
+    result.notes += found.notes + measured["notes"]
+    if rest := [str(n) for n in range(len(measured["errors"])) if n not in found.checked]:
+        result.notes.append(f"Only checked against themselves: columns {', '.join(rest)}.")
+    return result

@@ -1,0 +1,172 @@
+"""Holds rows to those that the same tokens got alone. It is pure, and knows no server."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..results import Finding, Kind, describe_rows
+from .reading import Saved
+
+# An error is a share of how far a row lies from its column's centre, so another row is about 1.
+_LEAST_TOLERANCE = 0.15
+_TIMES_THE_NOISE = 6
+_MOST_OF_THE_SIGNAL = 0.75
+_FAR = 3
+_WINDOW, _DENSE = 16, 12
+_MOST_LOOKED_UP = 32
+_MOST_CANDIDATES = 4096
+
+
+def _lengths(vectors: Any) -> Any:
+    return np.linalg.norm(vectors, axis=-1)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What is usual in each column."""
+
+    centre: Any
+    spread: Any
+
+    def of(self, rows: Any) -> Any:
+        return np.maximum(_lengths(rows - self.centre), self.spread)
+
+    def errors(self, saved: Saved) -> Any:
+        """[rows, columns], for the rows that it shares with its reference. NaN is no error here."""
+        other = saved.reference
+        if not other or other.rows is None or saved.rows is None or saved.token_ids != saved.tokens:
+            return np.zeros((0, len(self.spread)))
+        if not saved.rows.shape[1:] == other.rows.shape[1:] == self.centre.shape:
+            return np.zeros((0, len(self.spread)))
+        rows, right = saved.rows[: len(other.rows)], other.rows[: len(saved.rows)]
+        with np.errstate(all="ignore"):
+            errors = np.nan_to_num(_lengths(rows - right) / self.of(right), posinf=0)
+        damaged = [row for each in (saved, other) for fault in each.faults for row in fault.rows]
+        errors[[row for row in damaged if row < len(errors)]] = 0
+        return errors
+
+
+@dataclass(frozen=True)
+class Noise:
+    scale: Scale
+    usual: Any
+    """By column: the error that three in four healthy rows stay under."""
+    signal: Any
+    """By column: how far the nearest row of another token usually is."""
+    flips: bool
+    """Whether single rows stray past the tolerance, as with a close choice of expert."""
+
+    @property
+    def tolerance(self) -> Any:
+        return np.maximum(_TIMES_THE_NOISE * self.usual, _LEAST_TOLERANCE)
+
+    @property
+    def drowned_columns(self) -> list[int]:
+        return np.flatnonzero(~(self.tolerance < _MOST_OF_THE_SIGNAL * self.signal)).tolist()
+
+
+def measure_noise(reference: Saved, prefixes: list[Saved]) -> Noise | None:
+    """None if the files are too damaged to tell."""
+    if reference.rows is None:
+        return None
+    rows, tokens = np.nan_to_num(reference.rows, posinf=0, neginf=0), np.array(reference.token_ids)
+    centre = np.median(rows, axis=0)
+    scale = Scale(centre, np.median(_lengths(rows - centre), axis=0) + 1e-30)
+    if not len(errors := np.concatenate([*map(scale.errors, prefixes)])):
+        return None
+    apart = np.stack([_lengths(rows - row) / scale.of(row) for row in rows])
+    apart[tokens[:, None] == tokens] = np.inf
+    usual, signal = np.quantile(errors, 0.75, axis=0), np.median(apart.min(axis=1), axis=0)
+    past = errors > Noise(scale, usual, signal, False).tolerance
+    return Noise(scale, usual, signal, flips=bool(past[past.any(axis=1)][1:].any()))
+
+
+class Suspicion(NamedTuple):
+    finding: Finding
+    is_plain: bool
+    """Whether no rounding could have done it. Otherwise it has to come back in the same rows."""
+    is_isolated: bool = False
+
+
+def _source_of(
+    saved: Saved, row: int, column: int, everyone: list[Saved], noise: Noise, error: float
+) -> tuple[Kind, str] | None:
+    """Whose vector it is. One of the same token in the same column may be alike by rights."""
+    vector, other = saved.rows[row, column], saved.reference
+    assert other
+    near = min(noise.tolerance[column], error / 3) * noise.scale.of(saved.rows[row])[column]
+    for elsewhere in np.flatnonzero(_lengths(other.rows[row] - vector) <= near):
+        return "other-layer", f"column {column} holds column {elsewhere}"
+    for number, owner in sorted(enumerate(everyone), key=lambda each: each[1] is not other):
+        if owner is saved or owner.rows is None or owner.rows.shape[1:] != saved.rows.shape[1:]:
+            continue
+        rows = np.r_[: min(len(owner.rows), _MOST_CANDIDATES)]
+        is_near = _lengths(owner.rows[rows, column] - vector) <= near
+        for at in rows[is_near & (np.array(owner.token_ids)[rows] != saved.tokens[row])]:
+            if owner is other:
+                return "shifted", f"row {row} holds position {at}"
+            return "other-request", f"row {row} holds position {at} of request {number}"
+    return None
+
+
+def _in_the_rows(saved: Saved, everyone: list[Saved], noise: Noise) -> Suspicion | None:
+    errors = noise.scale.errors(saved)
+    past = errors / noise.tolerance
+    is_wrong = (past > 1).any(axis=1)
+    if not (rows := np.flatnonzero(is_wrong).tolist()):
+        return None
+    worst = {row: int(past[row].argmax()) for row in rows[:_MOST_LOOKED_UP]}
+    sources = [
+        source
+        for row, column in worst.items()
+        if (source := _source_of(saved, row, column, everyone, noise, errors[row, column]))
+    ]
+    reference = next(at for at, each in enumerate(everyone) if each is saved.reference)
+    message = (
+        f"up to {errors.max():.2g} away from request {reference}, which had the same tokens; "
+        f"the tolerance is {noise.tolerance[past.max(axis=0).argmax()]:.2g}"
+    )
+    kind: Kind = "wrong-values"
+    if sources:
+        ((kind, _),) = Counter(kind for kind, _ in sources).most_common(1)
+        message = f"{dict(reversed(sources))[kind]}. They are {message}"
+    is_dense = np.convolve(is_wrong, np.ones(_WINDOW)).max() >= _DENSE
+    finding = Finding(kind=kind, message=message, rows=rows)
+    return Suspicion(finding, bool(sources) or errors.max() > _FAR, not is_dense)
+
+
+def _in_the_file(saved: Saved, noise: Noise | None) -> list[Finding]:
+    faults = [*saved.faults]
+    if saved.token_ids is not None and saved.token_ids != saved.tokens and not faults:
+        message = f"its {len(saved.token_ids)} token ids are not the {len(saved.tokens)} sent"
+        faults.append(Finding(kind="wrong-token-ids", message=message))
+    if noise and saved.shape and saved.shape[1] != len(noise.usual):
+        message = f"it has {saved.shape[1]} columns, and others have {len(noise.usual)}"
+        faults.append(Finding(kind="wrong-shape", message=message))
+    return faults
+
+
+def suspicions(everyone: list[Saved], noise: Noise | None) -> list[Suspicion]:
+    found = []
+    for number, saved in enumerate(everyone):
+        own = [Suspicion(fault, is_plain=True) for fault in _in_the_file(saved, noise)]
+        if noise and not noise.drowned_columns:
+            own += filter(None, [_in_the_rows(saved, everyone, noise)])
+        for each in own:
+            rows = f", {describe_rows(each.finding.rows)}" if each.finding.rows else ""
+            message = f"request {number}{rows}: {each.finding.message}."
+            finding = each.finding.model_copy(update={"request": number, "message": message})
+            found.append(each._replace(finding=finding))
+    return found
+
+
+def places(found: list[Suspicion], everyone: list[Saved]) -> dict[tuple[int, int], int]:
+    """Each request and row that is in doubt, with a hash of the tokens that end there."""
+    return {
+        (request, row): hash(tuple(everyone[request].tokens[max(row - _WINDOW, 0) : row + 1]))
+        for each in found
+        if (request := each.finding.request) is not None
+        for row in each.finding.rows
+    }

@@ -1,0 +1,34 @@
+"""Says which recorded bug a finding is, and what avoids it."""
+
+import shlex
+
+from ..cases import BugRecord
+from ..catalog import records
+from ..identity import with_bug_names
+from ..results import Result
+
+
+def _advice(bug: BugRecord) -> str:
+    ways = [f"serve with {shlex.join(bug.avoid)}"] if bug.avoid else []
+    ways += [f"use its fix, {bug.fix}"] if bug.fix else []
+    ways.append(f"use a release outside {bug.affected}" if "<" in bug.affected else "")
+    return f"{bug.name}: {bug.summary}. To avoid it, {', or '.join(filter(None, ways))}."
+
+
+def with_records(result: Result, release: str | None) -> Result:
+    if not (release and result.findings):
+        return result
+    result = with_bug_names(result, records.all_bugs(), release)
+    notes = [_advice(records.bug(each.bug)) for each in result.findings if each.bug]
+    # A server does not tell its ranks.
+    nameless = [each for each in result.findings if not each.bug]
+    on_ranks = [
+        each.model_copy(update={"edges": [*each.edges, "tensor-ranks"]}) for each in nameless
+    ]
+    supposed = result.model_copy(update={"findings": on_ranks})
+    notes += [
+        f"On several tensor ranks, this is {_advice(records.bug(each.bug))}"
+        for each in with_bug_names(supposed, records.all_bugs(), release).findings
+        if each.bug
+    ]
+    return result.model_copy(update={"notes": [*dict.fromkeys(notes), *result.notes]})

@@ -1,0 +1,114 @@
+"""From tries of a scenario to its result. Nothing is a failure until it has come back."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..policy import outcome
+from ..results import Finding, RequestResult, Result
+from . import judge
+from .judge import Noise, Suspicion
+from .trial import Trial
+
+_TRIES_FOR_A_PLAIN_FAULT = 3
+_TRIES_FOR_THE_SAME_ROWS = 4
+_MISPLACED = ("shifted", "other-request", "wrong-values")
+
+
+def _family(finding: Finding) -> str:
+    """Which of these a row from elsewhere is, depends on what was nearby."""
+    return "misplaced" if finding.kind in _MISPLACED else finding.kind
+
+
+def result_of(
+    name: str, trial: Trial, noise: Noise | None, findings: list[Finding], **fields: Any
+) -> Result:
+    edges = sorted(trial.conditions)
+    findings = [finding.model_copy(update={"edges": edges}) for finding in findings]
+    errors = [noise.scale.errors(saved) for saved in trial.saved] if noise else []
+    requests = [
+        RequestResult(
+            request_index=number,
+            prompt_len=len(saved.tokens),
+            token_ids_match=saved.token_ids == saved.tokens,
+            hidden_states_shape=saved.shape,
+            mismatch_rows=sorted({row for f in findings if f.request == number for row in f.rows}),
+        )
+        for number, saved in enumerate(trial.saved)
+    ]
+    verdict = outcome("vllm", findings[0].message) if findings else outcome(None, "")
+    return Result(
+        case=name,
+        findings=findings,
+        requests=requests,
+        edges=edges,
+        notes=[f"It could not confirm {what}." for what in trial.unconfirmed],
+        relative_diff=max((float(each.max()) for each in errors if each.size), default=None),
+        tolerance=round(float(noise.tolerance.max()), 3) if noise else None,
+        block_size=trial.link.facts.block,
+        **verdict | fields,
+    )
+
+
+def _without_a_verdict(reason: str) -> dict[str, Any]:
+    return outcome("no-evidence", reason) | {"max_abs_diff": None}
+
+
+def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
+    if noise is None:
+        return "The server's noise could not be measured, so no row was compared."
+    for column in noise.drowned_columns:
+        return (
+            f"Noise and signal cannot be told apart: in column {column}, the same row differs by "
+            f"{noise.usual[column]:.2g}, and the nearest other by {noise.signal[column]:.2g}."
+        )
+    return None
+
+
+class Verdicts:
+    def __init__(self) -> None:
+        self._seen_once: set[str] = set()
+        """The families of plain faults that did not come back at once, and may in a later round."""
+
+    def _comes_back(self, plain: list[Suspicion], again: Callable[[], list[Suspicion]]) -> bool:
+        families = {_family(each.finding) for each in plain}
+        was_seen = bool(families & self._seen_once)
+        self._seen_once |= families
+        return was_seen or any(
+            families & {_family(each.finding) for each in again() if each.is_plain}
+            for _ in range(_TRIES_FOR_A_PLAIN_FAULT)
+        )
+
+    def of(
+        self, name: str, play: Callable[[], Trial], noise: Noise | None, is_long: bool
+    ) -> Result:
+        first = play()
+        found = judge.suspicions(first.saved, noise)
+        findings = [each.finding for each in sorted(found, key=lambda each: not each.is_plain)]
+        if plain := [each for each in found if each.is_plain]:
+            if self._comes_back(plain, lambda: judge.suspicions(play().saved, noise)):
+                return result_of(name, first, noise, findings)
+            reason = f"This was seen once, and did not come back: {findings[0].message}"
+            return result_of(name, first, noise, [], **_without_a_verdict(reason))
+        if why := _why_rows_cannot_be_judged(noise):
+            return result_of(name, first, noise, [], **_without_a_verdict(why))
+        assert noise
+        doubted = [each for each in found if not (each.is_isolated and (noise.flips or is_long))]
+        if _stray_in_the_same_rows(judge.places(doubted, first.saved), play, noise):
+            return result_of(name, first, noise, findings)
+        result = result_of(name, first, noise, [])
+        if strays := sum(len(finding.rows) for finding in findings):
+            result.notes.append(f"Rows that strayed as with a flipped choice of expert: {strays}.")
+        return result
+
+
+def _stray_in_the_same_rows(
+    places: dict[tuple[int, int], int], play: Callable[[], Trial], noise: Noise
+) -> bool:
+    """A flipped choice of expert follows the text, and a fault stays where it is."""
+    for _ in range(_TRIES_FOR_THE_SAME_ROWS):
+        if not places:
+            return False
+        saved = play().saved
+        again = judge.places(judge.suspicions(saved, noise), saved)
+        places = {at: text for at, text in places.items() if again.get(at, text) != text}
+    return bool(places)

@@ -1,0 +1,59 @@
+"""Inkling2's binding to Humming, whose products with NVFP4 and MXFP8 experts are done in float32."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.launches import as_kernel, launch_on_views
+from ..kernels.marlin import FP4_VALUES, rows_by_expert
+from ..replacing import replace, when_imported
+
+
+def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
+    if weight.dtype == torch.uint8:
+        codes = torch.stack([weight & 15, weight >> 4], dim=-1).flatten(-2).long()
+        values, wide = FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3)), scales.float()
+    else:
+        values, wide = weight.float(), (scales.float() - 127).exp2()
+    return values * wide.repeat_interleave(values.shape[-1] // wide.shape[-1], -1)
+
+
+def _keep_the_weights(experts: Any, weights: dict[str, Any], *unused: Any) -> None:
+    """Only Humming reads what its repacking writes, so they stay as they are."""
+    keys = ("weight", "weight_scale", "weight_scale_2")
+    experts.tensors = {
+        name: {key: each for key, each in zip(keys, own, strict=True) if each is not None}
+        for name, own in weights.items()
+    }
+    experts.tunings = {name: [] for name in weights}
+    experts.num_experts = len(first := weights["w13"][0])
+    experts.locks = first.new_zeros(1, dtype=torch.int32)
+
+
+@as_kernel
+def _gemm(
+    experts: Any, name: str, inputs: Tensor, count: int, routing: Any, top_k: int, *unused: Any
+) -> Tensor:
+    def humming_gemm(
+        out: Tensor, inputs: Tensor, weight: Tensor, scales: Tensor, outer: Any, *routing: Tensor
+    ) -> None:
+        choices, owners, total = routing
+        for expert, rows in rows_by_expert(choices, owners, total, block, count):
+            product = inputs[rows // top_k].float() @ _dequantized(weight[expert], scales[expert]).T
+            out[rows] = (product if outer is None else product * outer[expert]).to(out.dtype)
+
+    own, block = experts.tensors[name], experts._block_m(name, count)
+    out = inputs.new_empty((count, own["weight"].shape[1]))
+    weights = own["weight"], own["weight_scale"], own.get("weight_scale_2")
+    launch_on_views(humming_gemm, out, inputs, *weights, *routing, costly=True)
+    return out
+
+
+def _prepare(module: ModuleType) -> None:
+    replace(module.HummingExperts, __init__=_keep_the_weights, _gemm=_gemm)
+
+
+def install() -> None:
+    when_imported("vllm.models.inkling2.nvidia.ops.moe_sm90", optional=True)(_prepare)

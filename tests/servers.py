@@ -1,0 +1,85 @@
+"""Real servers under `exec`, on loopback, and small models for them."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+
+from .helpers import COMMAND, wait_for
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save_shrunk(architecture, folder):
+    """With a tokenizer of bytes, so that it takes any text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from ehs_repro.cases import Case
+    from ehs_repro.worker.models import model_for
+
+    model = model_for(Case(model=architecture, requests=[{"prompt_len": 1}]))
+    model.save(folder)
+    alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words = alphabet + [f"a{number}e" for number in range(len(alphabet), 1024)]
+    inner = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    template = "{% for message in messages %}User: {{ message['content'] }}{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template).save_pretrained(folder)
+    return [folder, "--dtype", str(model.dtype).removeprefix("torch.")]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def extraction_flags(ids, states):
+    draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}
+    speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    transfer = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(states)},
+    }
+    return [
+        *("--speculative-config", json.dumps(speculation | {"draft_model_config": draft})),
+        *("--kv-transfer-config", json.dumps(transfer)),
+    ]
+
+
+@dataclass
+class Served:
+    url: str
+    states: Path
+
+
+@contextlib.contextmanager
+def serving(folder, ids, *flags, options=(), port=None):
+    """`options` are those of `exec`. With no ids, it does not extract."""
+    served = Served(f"http://127.0.0.1:{(port := port or free_port())}", folder / "states")
+    served.states.mkdir(parents=True, exist_ok=True)
+    serve = ["-m", "vllm.entrypoints.cli.main", "serve", *flags, "--host", "127.0.0.1"]
+    serve += ["--port", port, *(extraction_flags(ids, served.states) if ids else [])]
+
+    def is_up():
+        assert process.poll() is None, (folder / "server.log").read_text()[-4000:]
+        with contextlib.suppress(httpx2.TransportError):
+            return httpx2.get(f"{served.url}/health").is_success
+
+    with (folder / "server.log").open("w") as log:
+        command = [*map(str, (*COMMAND, "exec", *options, "--", *serve))]
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        wait_for(is_up, 900)
+        yield served
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait()
