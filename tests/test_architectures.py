@@ -10,6 +10,7 @@ from ehs_repro.cases import Case
 from ehs_repro.commands.expecting import judged_architectures
 from ehs_repro.targets import NEWEST_TESTED
 from ehs_repro.worker.models import model_for
+from ehs_repro.worker.models.architectures.blueprint import blueprint_for
 
 from .helpers import OLD, SMALL_CASE, assert_refused
 
@@ -21,7 +22,10 @@ FAMILIES = [
 ] + [f"{name}ForConditionalGeneration" for name in ("Qwen2_5_VL", "Qwen3VL", "KimiK25")]
 
 
-JUDGED = judged_architectures(NEWEST_TESTED)
+# Where vLLM's own model is the reference, each run checks this for itself.
+JUDGED = [
+    name for name in judged_architectures(NEWEST_TESTED) if blueprint_for(name, None).class_name
+]
 
 
 @pytest.mark.parametrize(
@@ -51,10 +55,12 @@ def test_glm5s_id_0_is_found_to_hold_the_final_state(warm_cli):
     finished, results = models(warm_cli, "GlmMoeDsaForCausalLM", "Qwen3MoeForCausalLM")
     glm, qwen = results.values()
     assert finished.returncode == 1
-    assert [*glm["ids"].values()] == ["wrong", "right", "right", "right", "crashes"]
+    assert [*glm["ids"].values()] == [*["wrong"] * 4, "crashes"]
     assert "holds layer 4, not layer 0, and that is the final state" in glm["reason"]
     assert "captured it at vllm/models/deepseek_v32/nvidia/model.py:" in glm["reason"]
-    assert (qwen["verdict"], "graph-replay" in qwen["edges"]) == ("pass", True)
+    assert "sparse-partial-sum" in {each["bug"] for each in glm["findings"]}
+    assert qwen["verdict"] == "pass"
+    assert {"graph-replay", "tensor-ranks"} <= {*qwen["edges"]}
 
 
 def test_dense_and_expert_models_run_on_the_old_release(warm_cli):
@@ -112,8 +118,8 @@ except Exception as error:
 
 
 def test_what_cannot_be_built_is_no_verdict_and_a_typo_is_bad_input(warm_cli):
-    finished, results = models(warm_cli, "InternLM3ForCausalLM")
-    assert (finished.returncode, results["InternLM3ForCausalLM"]["ids"]) == (3, {})
+    finished, results = models(warm_cli, "Plamo3ForCausalLM")
+    assert (finished.returncode, results["Plamo3ForCausalLM"]["ids"]) == (3, {})
     assert_refused(warm_cli("models", "Qwen3ForCasualLM"), "Did you mean 'Qwen3ForCausalLM'?")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import time
 
 import pytest
+from safetensors.torch import load, save_file
 
 from ehs_repro.canary.reading import Saved
 from ehs_repro.canary.storage import Storage
@@ -58,7 +60,12 @@ def canary(served, *options):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_shrunk("LlamaForCausalLM", tmp_path_factory.mktemp("llama") / "model")[0]
+    """With small states, beside which the 1 that `change-value` adds is past the tolerance."""
+    folder, *_ = save_shrunk("LlamaForCausalLM", tmp_path_factory.mktemp("llama") / "model")
+    weights = load((folder / "model.safetensors").read_bytes())
+    small = {name: weights[name] / 16 for name in weights if re.search("embed|o_proj|down_", name)}
+    save_file(weights | small, folder / "model.safetensors")
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,14 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import transformers
 
 from ehs_repro.commands.check import layers
 from ehs_repro.commands.check.scale import plan_for
 from ehs_repro.errors import InputError
 
 from .helpers import OLD, assert_refused
-
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from .servers import SMALL_MODEL
 
 
 def extracting(*ids):
@@ -47,7 +47,7 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     assert avoid["prefix-hit"] == ["--no-enable-prefix-caching"]
     assert avoid["late-arrival"] == ["--max-num-seqs", "1"]
     assert report["parallelism"] == {"tensor_parallel_size": 2}
-    assert "quantization (--quantization fp8)" in report["not_exercised"]
+    assert "--quantization" in report["not_exercised"]
 
 
 def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
@@ -55,7 +55,7 @@ def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
     serve = ("vllm", "serve", qwen, "--no-enable-chunked-prefill")
     finished = warm_cli("check", "--time", 2, "--out", tmp_path, *reports, "--", *serve)
     assert finished.returncode == 0, finished.stdout
-    assert "Nothing was found" in finished.stdout
+    assert finished.stdout.startswith("Safe: Nothing was found")
     assert ElementTree.parse(tmp_path / "junit.xml").find("testsuite").get("failures") == "0"
     assert "| workloads | pass |" in (tmp_path / "report.md").read_text()
 
@@ -64,7 +64,9 @@ def test_arguments_are_read_by_the_targets_own_parser(vllm):
     from ehs_repro.runner.questions import parse_serve_arguments
 
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
-    given = parse_serve_arguments(vllm.workers, words, 120)
+    parsed = parse_serve_arguments(vllm.workers, words, 120)
+    given = parsed.given
+    assert parsed.of_the_server == ["port"]
     assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
     assert given == {"model": "m", "max_model_len": 8000}
     with pytest.raises(InputError, match="--no-such-flag"):
@@ -168,3 +170,57 @@ def test_a_tolerance_lets_a_lossy_connector_pass_and_still_shows_a_shift(newest,
     assert newest.run("block-reuse", lossy).verdict == "fail"
     assert newest.run("block-reuse", lossy, tolerance=0.1).verdict == "pass"
     assert newest.run("block-reuse", lossy, "shift-rows", tolerance=0.1).verdict == "fail"
+
+
+def answer(warm_cli, tmp_path, *arguments):
+    finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--json", "-", *arguments)
+    report = json.loads(finished.stdout)
+    return finished.returncode, report["answer"], report
+
+
+def test_an_aborted_requests_file_is_a_warning_unless_strict(warm_cli, tmp_path):
+    status, said, report = answer(warm_cli, tmp_path, "--", "--enforce-eager")
+    assert (status, said, {each["warning"] for each in report["findings"]}) == (0, "safe", {True})
+    assert answer(warm_cli, tmp_path, "--strict", "--", "--enforce-eager")[:2] == (1, "unsafe")
+
+
+def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried(
+    warm_cli, tmp_path
+):
+    transformers.Glm4MoeConfig(architectures=["Glm4MoeForCausalLM"]).save_pretrained(tmp_path)
+    status, said, report = answer(warm_cli, tmp_path, "--", tmp_path, "--enforce-eager")
+    assert (status, said, report["deployed"]) == (2, "will-not-start", False)
+    assert "With --model-impl transformers it does" in report["why"]
+
+
+def test_what_fails_without_extraction_too_is_no_finding(warm_cli, qwen, tmp_path, monkeypatch):
+    from ehs_repro.commands.check import server
+
+    def broken(base, parallelism):
+        """As if our own scaffolding had spoilt the model."""
+        case = usual(base, parallelism)
+        return case.changed(engine=case.engine | {"hf_overrides": {"hidden_act": "none"}})
+
+    usual = server.deployment_case
+    monkeypatch.setattr(server, "deployment_case", broken)
+    status, said, report = answer(warm_cli, tmp_path, "--", qwen, "--enforce-eager")
+    assert (status, said, report["deployed"]) == (3, "not-tested", False), report["why"]
+    assert "even without extraction" in report["why"]
+
+
+def test_lines_that_vllm_ignores_are_listed(newest, write):
+    from ehs_repro.runner.questions import parse_serve_arguments
+
+    def ignored(*words):
+        return parse_serve_arguments(newest.workers, [*map(str, words)], 120).ignored
+
+    config = write("serve.yaml", "max-model-len: 64\n")
+    assert "reads only as `--config FILE`" in ignored("m", f"--config={config}")[0]
+    with pytest.raises(InputError, match="is empty"):
+        ignored("m", "--config", write("empty.yaml", ""))
+
+
+@pytest.mark.parametrize("config", [None, {"eagle_aux_hidden_state_layers": [1]}])
+def test_ids_that_are_not_where_vllm_looks_will_not_start(config):
+    with pytest.raises(InputError, match="has no draft_model_config"):
+        plan_for({"speculative_config": {"draft_model_config": {"hf_config": config}}})

@@ -47,6 +47,7 @@ class _Columns:
 
     def __init__(self, measured: dict[str, Any], layers: list[int] | None) -> None:
         self._measured, self._layers = measured, layers
+        self._nats = min(_NATS, measured["nats_of_a_shift"] / 4)
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.checked: list[int] = []
@@ -75,7 +76,7 @@ class _Columns:
         elif nearest != layer and errors[nearest] <= _TOLERANCE:
             text = f"holds id {nearest}, and is {apart}"
             self._note(column, False, text, kind="other-layer", detail=detail)
-        elif self._measured["nats"] and min(self._measured["nats"][column].values()) <= _NATS:
+        elif self._measured["nats"] and min(self._measured["nats"][column].values()) <= self._nats:
             text = f"holds the final state, and is {apart}"
             self._note(column, False, text, kind="other-layer", detail=detail)
         else:
@@ -90,7 +91,7 @@ class _Columns:
             return self.notes.append("In this family, id N is not meant to give the logprobs.")
         nats = self._measured["nats"][column]
         side = min(nats, key=nats.get)
-        if nats[side] <= _NATS:
+        if nats[side] <= self._nats:
             text = f"is id {depth}, {side} the final norm: it gives the server's logprobs"
             self._note(column, True, f"{text} to {nats[side]:.2g} nats")
         elif is_asked:

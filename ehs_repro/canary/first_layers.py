@@ -111,6 +111,7 @@ def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[
         "depth": depth,
         "errors": apart.nan_to_num(1e9, 1e9).median(dim=0).values.tolist(),
         "nats": [_nats(model, tokens, each, served) for each in saved.unbind(1) if has_one_stream],
+        "nats_of_a_shift": min(_nats(model, tokens, saved[:, -1].roll(1, 0), served).values()),
         "notes": notes,
     }
 

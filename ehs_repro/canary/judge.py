@@ -54,7 +54,7 @@ class Noise:
     usual: Any
     """By column: the error that three in four healthy rows stay under."""
     signal: Any
-    """By column: how far the nearest row of another token usually is."""
+    """By column: the distance that nine in ten pairs of rows of other tokens are past."""
     flips: bool
     """Whether single rows stray past the tolerance, as with a close choice of expert."""
 
@@ -77,8 +77,9 @@ def measure_noise(reference: Saved, prefixes: list[Saved]) -> Noise | None:
     if not len(errors := np.concatenate([*map(scale.errors, prefixes)])):
         return None
     apart = np.stack([_lengths(rows - row) / scale.of(row) for row in rows])
-    apart[tokens[:, None] == tokens] = np.inf
-    usual, signal = np.quantile(errors, 0.75, axis=0), np.median(apart.min(axis=1), axis=0)
+    if not len(apart := apart[tokens[:, None] != tokens]):
+        return None
+    usual, signal = np.quantile(errors, 0.75, axis=0), np.quantile(apart, 0.1, axis=0)
     past = errors > Noise(scale, usual, signal, False).tolerance
     return Noise(scale, usual, signal, flips=bool(past[past.any(axis=1)][1:].any()))
 

@@ -50,7 +50,7 @@ class Saved:
 def _sketched(values: Any) -> Any:
     """Sums with fixed random signs keep distances, and a gigabyte of rows becomes megabytes."""
     hidden = values.shape[2]
-    signed = values * np.random.default_rng(0).choice(np.float32([-1, 1]), hidden)
+    signed = values * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), hidden)
     padded = np.pad(signed, ((0, 0), (0, 0), (0, -hidden % min(hidden, _SKETCH))))
     return padded.reshape(*values.shape[:2], -1, min(hidden, _SKETCH)).sum(axis=2)
 

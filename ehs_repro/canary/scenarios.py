@@ -57,8 +57,12 @@ def _joins_a_decoding_request(trial: Trial, output_tokens: int) -> bool:
         finally:
             has_started.set()
 
+    def arrive() -> None:
+        has_started.wait()
+        trial.play(late)
+
     decoding.goes_on, decoding.owes_a_path = note_a_token, False
-    trial.together(decode, lambda: has_started.wait() and trial.play(late))
+    trial.together(decode, arrive)
     return any(was_in_time)
 
 
@@ -125,17 +129,22 @@ def streaming(trial: Trial) -> None:
     trial.conditions.add("streamed")
 
 
-def output_rows(trial: Trial) -> None:
-    prompt, wanted = trial.prompt(13), {"include_output_tokens": True}
-    ask = trial.ask(
-        prompt, max_tokens=8, ignore_eos=True, return_token_ids=True, kv_transfer_params=wanted
-    )
+def _with_output_rows(trial: Trial, prompt: list[int], **options: object) -> None:
+    options |= {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    ask = trial.ask(prompt, None, kv_transfer_params={"include_output_tokens": True}, **options)
     trial.send(ask)
     if ask.saved.token_ids == prompt:
         raise NotApplicableError("This server saves no rows for generated tokens.")
     assert ask.reply
     ask.saved.tokens = prompt + ask.reply.output[:-1]
     ask.saved.reference = trial.alone(ask.saved.tokens)
+
+
+def output_rows(trial: Trial) -> None:
+    """Extraction drafts the last token again, so only a token that repeats has a draft's row."""
+    _with_output_rows(trial, trial.prompt(13))
+    prompt = trial.prompt(13)
+    _with_output_rows(trial, prompt, allowed_token_ids=prompt[-1:])
     trial.conditions.add("output-rows")
 
 

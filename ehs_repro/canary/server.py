@@ -112,7 +112,7 @@ class Server:
                 yield response
         except httpx2.ReadTimeout:
             raise GoneError(
-                f"{self.url} sent no reply to /{path} in {self.timeout:g} s; --timeout waits longer."
+                f"{self.url} sent no reply to /{path} in {self.timeout:g} s; see --timeout."
             ) from None
         except httpx2.HTTPError as error:
             why = self._without_the_key(str(error)).removesuffix(".") or type(error).__name__
@@ -153,7 +153,8 @@ class Server:
                 raise InputError(f"{self.url} has no model {model!r}.{did_you_mean(model, served)}")
             limit = int(served[served[model].get("parent") or model]["max_model_len"])
         samples = self._samples()
-        cache = next((each.labels for each in samples if each.name == "vllm:cache_config_info"), {})
+        caches = [each.labels for each in samples if each.name == "vllm:cache_config_info"]
+        cache = caches[0] if caches else {}
         engines = {each.labels["engine"] for each in samples if each.labels.get("engine")}
         return Facts(
             release=self._release(),
@@ -175,7 +176,7 @@ class Server:
         replica: int | None,
         goes_on: Callable[[], bool] = lambda: True,
     ) -> Reply:
-        """`goes_on` is asked after each chunk of a stream, and the client hangs up if it says no."""
+        """`goes_on` is asked after each chunk of a stream, and the client hangs up at a no."""
         path = "v1/chat/completions" if "messages" in body else "v1/completions"
         headers = {"X-Request-Id": name}
         if replica is not None:

@@ -93,10 +93,10 @@ class Trial:
             link.tokens_sent += ask.files * (len(saved.tokens) + ask.options["max_tokens"])
         body = {"model": link.facts.model} | ask.options
         ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on)
-        first, *others = paths_in(ask.reply.told) or [None]
+        first, *others = paths_in(ask.reply.told) or [""]
         if first:
             link.storage.collect(name, first, saved, ask.in_full)
-        for other in filter(None, others):
+        for other in others:
             link.storage.collect(name, other, Saved(saved.tokens))
         lacks_a_path = not first or len(others) + 1 < ask.files
         if lacks_a_path and ask.owes_a_path:

@@ -59,7 +59,7 @@ def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
     for column in noise.drowned_columns:
         return (
             f"Noise and signal cannot be told apart: in column {column}, the same row differs by "
-            f"{noise.usual[column]:.2g}, and the nearest other by {noise.signal[column]:.2g}."
+            f"{noise.usual[column]:.2g}, and other rows by {noise.signal[column]:.2g}."
         )
     return None
 

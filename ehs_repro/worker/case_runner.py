@@ -14,8 +14,9 @@ from ..errors import InputError
 from ..formats.events import Event, Raised, RankStarted
 from ..formats.protocol import Job, new_result
 from ..results import Result
-from . import blame, event_log, hardware, preparing, progress, ranks
+from . import blame, event_log, preparing, progress, ranks
 from .building import build
+from .compat import hardware
 from .compat.engine import storage_path
 from .compat.preload import on_virtual_gpu
 from .compat.releases import require_features

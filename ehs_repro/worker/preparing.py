@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.protocol import PROMPTS_FILE, Job
-from . import hardware, observers, ranks
-from .compat import engine, registry, releases, v0_engine
+from . import observers, ranks
+from .compat import engine, hardware, registry, releases, v0_engine
 from .drivers.client import Client
 from .failing_storage import fail_storage
 from .models import model_beyond_reach

@@ -1,4 +1,4 @@
-"""Inkling2's binding to Humming, whose products with NVFP4 and MXFP8 experts are done in float32."""
+"""Inkling2's binding to Humming, whose products with NVFP4 and MXFP8 experts are in float32."""
 
 from types import ModuleType
 from typing import Any

@@ -62,7 +62,7 @@ def _windows(group: Any) -> Iterator[int]:
         holders = [manager.params]
     else:
         spec = group.kv_cache_spec
-        holders = getattr(spec, "kv_cache_specs", {"": spec}).values()
+        holders = [*getattr(spec, "kv_cache_specs", {"": spec}).values()]
     return (getattr(each, name, 0) or 0 for each in holders for name in _WINDOWS)
 
 

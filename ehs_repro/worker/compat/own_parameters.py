@@ -71,8 +71,8 @@ def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
     elif (kind := re.search(r"\.(w13|w2)_\w+$", name)) and "expert_id" in takes:
         shards = ("w1", "w3") if kind[1] == "w13" else ("w2",)
         for expert, weights in enumerate(whole):
-            for shard, part in zip(shards, weights.chunk(len(shards)), strict=True):
-                parameter.weight_loader(parameter, part, name, shard, expert)
+            for which, part in zip(shards, weights.chunk(len(shards)), strict=True):
+                parameter.weight_loader(parameter, part, name, which, expert)
     else:
         parameter.weight_loader(parameter, whole)
 

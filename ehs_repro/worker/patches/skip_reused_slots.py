@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from ehs_repro.worker.planting import around, extraction_module
-from ehs_repro.worker.releases import by_slot
+from ehs_repro.worker.compat.releases import by_slot, learn_cache_layout
+
+learn_cache_layout()  # It is learnt from a write, so before that is wrapped.
 
 
 @around(extraction_module(), "basic_cache")

@@ -36,8 +36,7 @@ def here(case: Case) -> Architecture:
 
 def apart(case: Case) -> Architecture:
     """Call it before any patch, which vLLM's own reference would inherit."""
-    from ... import hardware
-    from ...compat import own_parameters
+    from ...compat import hardware, own_parameters
     from .vllm_reference import VllmReference
 
     parts = processes.in_the_keeper(_parts, case, expected=EXPECTED)

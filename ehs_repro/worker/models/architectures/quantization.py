@@ -36,7 +36,7 @@ def _group_of_w4a16(config: dict[str, Any]) -> int | None:
 
 def quantization_of(fields: Fields) -> Quantization | None:
     """None for plain weights, and for a format that is not among these."""
-    config = fields.get("quantization_config") or text_of(fields).get("quantization_config")
+    config: Any = fields.get("quantization_config") or text_of(fields).get("quantization_config")
     match config:
         case {"quant_method": "fp8", "activation_scheme": "dynamic"}:
             if block := config.get("weight_block_size"):

@@ -99,7 +99,8 @@ def quantize(model: Any, blueprint: Blueprint) -> tuple[dict[str, Tensor], Any]:
     quantization = blueprint.quantization
     assert quantization
     names, encode = _FORMATS[quantization.name]
-    checkpoint, plain = {}, weights.as_saved(model)
+    checkpoint: dict[str, Tensor] = {}
+    plain = weights.as_saved(model)
     for name, weight in plain.items():
         module = name.removesuffix(".weight")
         if names.fullmatch(name) and not _is_ignored(module, quantization):

@@ -2,16 +2,16 @@
 
 import torch
 
-from ..cases import Case, needs_an_h100
-from .compat.preload import on_virtual_gpu
-from .compat.releases import UnsupportedError
+from ...cases import Case, needs_an_h100
+from .preload import on_virtual_gpu
+from .releases import UnsupportedError
 
 
 def card() -> str:
     from vllm.platforms import current_platform
 
     if on_virtual_gpu():
-        from ..virtual_gpu.cuda.device import CARD
+        from ...virtual_gpu.cuda.device import CARD
 
         return CARD
     return current_platform.get_device_name()
