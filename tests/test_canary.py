@@ -46,7 +46,6 @@ PLANTED = {
     "remove-lock": ("lengths", "missing-lock"),
     "drop-draft-row": ("output-rows", None),
     "abort-reverses-blocks": ("disconnect", None),
-    "skip-reused-slots": ("long-prompt", None),
 }
 
 
@@ -73,8 +72,9 @@ def switched(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (switch := folder / "switch").touch()
     options = ("--patch", SCRIPTS / "switched_faults.py", "--env", f"FAULT_SWITCH={switch}")
-    options += ("--env", f"FAULTS={' '.join(PLANTED)}")
+    options += ("--env", f"FAULTS=skip-reused-slots {' '.join(PLANTED)}")
     flags = (*SMALL, "--dtype", "bfloat16", "--api-key", KEY, "--max-num-batched-tokens", 128)
+    flags += ("--enable-prompt-embeds",)
     with serving(folder, [0, 2, 3, 4], llama, *flags, options=options) as served:
         yield served, switch
 
@@ -114,12 +114,13 @@ class TestOnOneServer:
         assert kind in [None, *(each["kind"] for each in results[scenario]["findings"])]
 
     def test_open_bugs_are_named(self, server):
-        only = ("--only", "two-completions", "--only", "two-prompts", "--only", "stop-string")
-        _, _, results = canary(server, *only)
+        only = ("two-completions", "two-prompts", "stop-string", "prompt-embeds")
+        _, _, results = canary(server, *(f"--only={name}" for name in only))
         assert [each["findings"][0]["bug"] for each in results.values()] == [
             "completions-share-a-path",
             "prompts-share-a-path",
             "stop-loses-path",
+            "embeddings-save-no-rows",
         ]
         assert [*server.states.iterdir()] == []
 
@@ -131,7 +132,7 @@ class TestOnOneServer:
         watching = start_cli("canary", server.url, "--every", 0, env=WITH_KEY)
         read_until(watching, "Round 2")
         save_plain(tmp_path / "after.safetensors", 2)
-        switched[1].write_text("nan-value")
+        switched[1].write_text("skip-reused-slots")
         since = read_until(watching, "--since ").rpartition("--since ")[2].partition("`")[0]
         assert watching.wait() == 1
         os.utime(tmp_path / "after.safetensors")

@@ -11,8 +11,8 @@ from .reading import Saved
 
 # An error is a share of how far a row lies from its column's centre, so another row is about 1.
 _LEAST_TOLERANCE = 0.15
-_TIMES_THE_NOISE = 6
-_MOST_OF_THE_SIGNAL = 0.75
+_TIMES_THE_NOISE, _LEAST_TIMES_THE_NOISE = 6, 3
+_MOST_OF_THE_SIGNAL = 0.6
 _FAR = 3
 _WINDOW, _DENSE = 16, 12
 _MOST_LOOKED_UP = 32
@@ -60,11 +60,13 @@ class Noise:
 
     @property
     def tolerance(self) -> Any:
-        return np.maximum(_TIMES_THE_NOISE * self.usual, _LEAST_TOLERANCE)
+        wanted = np.minimum(_TIMES_THE_NOISE * self.usual, _MOST_OF_THE_SIGNAL * self.signal)
+        return np.maximum(wanted, _LEAST_TOLERANCE)
 
     @property
     def drowned_columns(self) -> list[int]:
-        return np.flatnonzero(~(self.tolerance < _MOST_OF_THE_SIGNAL * self.signal)).tolist()
+        least = np.maximum(_LEAST_TIMES_THE_NOISE * self.usual, _LEAST_TOLERANCE)
+        return np.flatnonzero(~(least <= _MOST_OF_THE_SIGNAL * self.signal)).tolist()
 
 
 def measure_noise(reference: Saved, prefixes: list[Saved]) -> Noise | None:

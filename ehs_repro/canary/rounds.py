@@ -22,6 +22,7 @@ from .verdicts import Verdicts
 
 _LEAST_LOAD = 49_000
 _TOKENS_FOR_NOISE = 96
+_TRIES_FOR_NOISE = 3
 _SHORTEST = 24
 
 
@@ -56,6 +57,13 @@ class Canary:
         return Trial(self.link, self._rounds % count if count > 1 else None, is_light, spare_tokens)
 
     def measure_noise(self) -> None:
+        """One flipped choice in a prompt's first rows may move all that follow."""
+        for _ in range(_TRIES_FOR_NOISE):
+            self.noise = self._noise_of_one_prompt()
+            if self.noise and not self.noise.drowned_columns:
+                return
+
+    def _noise_of_one_prompt(self) -> Noise | None:
         """Each prefix is a batch of another shape, for which a GPU picks other kernels."""
         trial = self._new_trial(is_light=True)
         first = trial.ask(text := trial.prompt(_TOKENS_FOR_NOISE))
@@ -68,9 +76,7 @@ class Canary:
                 "kv_transfer_params.hidden_states_path."
             )
         lengths = (len(text) - 1, len(text) * 2 // 3, len(text) // 3 + 1)
-        self.noise = measure_noise(
-            first.saved, [trial.alone(text[:n], first.saved) for n in lengths]
-        )
+        return measure_noise(first.saved, [trial.alone(text[:n], first.saved) for n in lengths])
 
     def _require_no_risk(self, scenario: Scenario) -> None:
         release = self.facts.release

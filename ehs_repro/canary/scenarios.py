@@ -1,7 +1,11 @@
 """What is sent. Each prompt is held to a request that had the same first tokens, alone."""
 
+import base64
 import secrets
+import subprocess
+import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,8 +13,10 @@ from .trial import NotApplicableError, Trial
 
 _AROUND_GRAPHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257)
 _CROWD = (47, 33, 17, 48, 5, 16, 31, 40, 9, 24, 2, 45)
-_LIGHT_CROWD = 4
+_LIGHT_CROWD = (23, 17, 9, 5)
+_MOST_DECODED = 256
 _SHORT = 48
+_EMBEDDINGS = 5
 _OFF_THE_EDGES = 37
 _MOST_IN_A_BLOCK_SCENARIO = 4096
 
@@ -28,8 +34,8 @@ def lengths(trial: Trial) -> None:
 
 
 def crowd(trial: Trial) -> None:
-    references = [trial.alone(trial.prompt(_SHORT)) for _ in range(2)]
-    sizes = _CROWD[:_LIGHT_CROWD] if trial.is_light else _CROWD
+    sizes = _LIGHT_CROWD if trial.is_light else _CROWD
+    references = [trial.alone(trial.prompt(max(sizes[first::2]) + 1)) for first in range(2)]
     asks = [
         trial.ask(references[number % 2].tokens[:size], references[number % 2])
         for number, size in enumerate(sizes)
@@ -39,17 +45,19 @@ def crowd(trial: Trial) -> None:
     trial.confirm(0 < steps[0] < len(asks), "that requests shared a step")
 
 
-def _joins_a_decoding_request(trial: Trial, output_tokens: int) -> bool:
-    reference = trial.saved[0]
-    early = trial.prompt(8)
-    output_tokens = min(output_tokens, trial.link.facts.limit - len(early))
-    decoding = trial.ask(early, max_tokens=output_tokens, ignore_eos=True, stream=True)
-    late, has_started, was_in_time = trial.ask(reference.tokens, reference), threading.Event(), []
+def late_arrival(trial: Trial) -> None:
+    """The one decoding request is ahead of the prompt in the queue, so it misses no step."""
+    reference = trial.alone(trial.prompt(20 if trial.is_light else 40))
+    count = min(_MOST_DECODED, trial.link.facts.limit - 8)
+    decoding = trial.ask(trial.prompt(8), max_tokens=count, ignore_eos=True, stream=True)
+    late = trial.ask(reference.tokens, reference)
+    has_started, has_outlasted_it = threading.Event(), threading.Event()
 
-    def note_a_token() -> bool:
+    def until_the_late_reply() -> bool:
         has_started.set()
-        was_in_time.append(late.reply is not None)
-        return True
+        if late.reply:
+            has_outlasted_it.set()
+        return not late.reply
 
     def decode() -> None:
         try:
@@ -61,16 +69,9 @@ def _joins_a_decoding_request(trial: Trial, output_tokens: int) -> bool:
         has_started.wait()
         trial.play(late)
 
-    decoding.goes_on, decoding.owes_a_path = note_a_token, False
+    decoding.goes_on, decoding.owes_a_path = until_the_late_reply, False
     trial.together(decode, arrive)
-    return any(was_in_time)
-
-
-def late_arrival(trial: Trial) -> None:
-    """The one decoding request is ahead of the prompt in the queue, so it misses no step."""
-    trial.alone(trial.prompt(40))
-    has_joined = any(_joins_a_decoding_request(trial, count) for count in (10, 64, 512))
-    trial.confirm(has_joined, "that the prompt joined a decoding batch", "late-arrival")
+    trial.confirm(has_outlasted_it.is_set(), "that it joined a decoding batch", "late-arrival")
 
 
 def _require_a_prefix_cache(trial: Trial, blocks: int) -> int:
@@ -95,7 +96,7 @@ def _sent_after(trial: Trial, first: list[int], text: list[int]) -> None:
 def prefix_hit(trial: Trial) -> None:
     """Two blocks, as a drafter's cache gives up the last one that it hits."""
     block = _require_a_prefix_cache(trial, 2)
-    text = trial.prompt(2 * block + 11)
+    text = trial.prompt(2 * block + 5)
     _sent_after(trial, text[: 2 * block + 1], text)
 
 
@@ -161,7 +162,7 @@ def disconnect(trial: Trial) -> None:
     """It hangs up after the first token, so never on a request that is still waiting."""
     room = trial.link.facts.limit // 2
     reference = trial.alone(trial.prompt(min(trial.link.facts.block + 9, room, 1200)))
-    count = min(room, 256)
+    count = min(room, _MOST_DECODED)
     ask = trial.ask(reference.tokens, reference, max_tokens=count, ignore_eos=True, stream=True)
     ask.goes_on, ask.owes_a_path = lambda: False, False
     with trial.counted("generation_tokens_total") as generated:
@@ -211,6 +212,34 @@ def stop_string(trial: Trial) -> None:
     trial.conditions.add("stop-string")
 
 
+def early_disconnect(trial: Trial) -> None:
+    """It hangs up on long prompts at several moments, to meet one that waits or is half done."""
+    text = trial.prompt(max(trial.spare_tokens // 8, _SHORT))
+    started = time.monotonic()
+    reference = trial.alone(text)
+    seconds = time.monotonic() - started
+    for share in (0.1, 0.3, 0.6):
+        ask = trial.ask(text, reference)
+        ask.patience, ask.owes_a_path = share * seconds, False
+        trial.send(ask)
+        if ask.saved.token_ids and text[: len(ask.saved.token_ids)] == ask.saved.token_ids:
+            ask.saved.tokens = ask.saved.token_ids  # The rows that were computed will do.
+    has_gaps = any(saved.faults or saved.tokens != text for saved in trial.saved)
+    trial.confirm(has_gaps, "an abort between two chunks", "abort-running", "chunked-prefill")
+
+
+def prompt_embeds(trial: Trial) -> None:
+    """vLLM takes them only as torch saves them."""
+    if not (shape := trial.alone(trial.prompt(_EMBEDDINGS)).shape):
+        return
+    code = "import sys, torch; torch.save(torch.randn(*map(int, sys.argv[1:])), sys.stdout.buffer)"
+    command = [sys.executable, "-P", "-c", code, str(_EMBEDDINGS), str(shape[2])]
+    tensor = subprocess.run(command, capture_output=True, check=True).stdout
+    saved = trial.alone([], prompt_embeds=base64.b64encode(tensor).decode())
+    saved.tokens = saved.token_ids or []  # Any ids may stand for them.
+    trial.conditions.add("prompt-embeds")
+
+
 @dataclass(frozen=True)
 class Scenario:
     name: str
@@ -240,6 +269,8 @@ SCENARIOS = [
     Scenario("two-completions", two_completions, is_open=True),
     Scenario("two-prompts", two_prompts, is_open=True),
     Scenario("stop-string", stop_string, is_open=True, risks=_OF_DECODING),
+    Scenario("prompt-embeds", prompt_embeds, is_open=True, risks=("embeddings-kill-v1",)),
+    Scenario("early-disconnect", early_disconnect, is_open=True, risks=("abort-before-schedule",)),
     Scenario("length-limit", length_limit, is_long=True),
     Scenario("long-prompt", long_prompt, is_long=True),
 ]

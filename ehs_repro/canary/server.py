@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,10 @@ class GoneError(InputError):
 
 class RefusedError(InputError):
     """It turns a request down."""
+
+
+class _HungUpError(Exception):
+    """The client has run out of patience, as it meant to."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def _address(given: str) -> httpx2.URL:
 
 class Server:
     def __init__(self, url: str, key: str, timeout: float) -> None:
-        self._key, self.timeout, address = key.strip(), timeout, _address(url)
+        self._key, self._timeout, address = key.strip(), timeout, _address(url)
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("The API key holds a character that HTTP cannot send.")
         self.url = str(address.copy_with(username=None, password=None)).rstrip("/")
@@ -80,7 +84,6 @@ class Server:
         self._http = httpx2.Client(
             base_url=address,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx2.Timeout(timeout, connect=min(timeout, _SECONDS_TO_CONNECT)),
             # vLLM closes an idle connection, and may do so as the next request is sent.
             limits=httpx2.Limits(max_keepalive_connections=0),
         )
@@ -103,16 +106,24 @@ class Server:
         raise RefusedError(message)
 
     @contextmanager
-    def _opened(self, path: str, body: Any = None, **headers: str) -> Iterator[httpx2.Response]:
+    def _opened(
+        self, path: str, body: Any = None, headers: Any = None, patience: float | None = None
+    ) -> Iterator[httpx2.Response]:
         self.requests += 1
         method = "GET" if body is None else "POST"
+        timeout = httpx2.Timeout(self._timeout, connect=min(self._timeout, _SECONDS_TO_CONNECT))
+        timeout.read = patience or self._timeout
         try:
-            with self._http.stream(method, path, json=body, headers=headers) as response:
+            with self._http.stream(
+                method, path, json=body, headers=headers, timeout=timeout
+            ) as response:
                 self._require_success(response, path)
                 yield response
         except httpx2.ReadTimeout:
+            if patience:
+                raise _HungUpError from None
             raise GoneError(
-                f"{self.url} sent no reply to /{path} in {self.timeout:g} s; see --timeout."
+                f"{self.url} sent no reply to /{path} in {self._timeout:g} s; see --timeout."
             ) from None
         except httpx2.HTTPError as error:
             why = self._without_the_key(str(error)).removesuffix(".") or type(error).__name__
@@ -174,14 +185,15 @@ class Server:
         body: dict[str, Any],
         name: str,
         replica: int | None,
-        goes_on: Callable[[], bool] = lambda: True,
+        goes_on: Callable[[], bool],
+        patience: float | None,
     ) -> Reply:
         """`goes_on` is asked after each chunk of a stream, and the client hangs up at a no."""
         path = "v1/chat/completions" if "messages" in body else "v1/completions"
         headers = {"X-Request-Id": name}
         if replica is not None:
             headers["X-data-parallel-rank"] = str(replica)
-        with self._opened(path, body, **headers) as response:
+        with suppress(_HungUpError), self._opened(path, body, headers, patience) as response:
             if not body.get("stream"):
                 return _reply_of([json.loads(response.read())])
             chunks = []
@@ -193,3 +205,4 @@ class Server:
                     if not goes_on():
                         break
             return _reply_of(chunks)
+        return _reply_of([{}])

@@ -40,6 +40,8 @@ class Ask:
     options: dict[str, Any]
     replica: int | None
     goes_on: Callable[[], bool] = lambda: True
+    patience: float | None = None
+    """The seconds after which the client hangs up."""
     owes_a_path: bool = True
     files: int = 1
     in_full: bool = False
@@ -92,7 +94,7 @@ class Trial:
         with link.counting:
             link.tokens_sent += ask.files * (len(saved.tokens) + ask.options["max_tokens"])
         body = {"model": link.facts.model} | ask.options
-        ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on)
+        ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on, ask.patience)
         first, *others = paths_in(ask.reply.told) or [""]
         if first:
             link.storage.collect(name, first, saved, ask.in_full)

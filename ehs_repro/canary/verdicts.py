@@ -1,5 +1,6 @@
 """From tries of a scenario to its result. Nothing is a failure until it has come back."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from .judge import Noise, Suspicion
 from .trial import Trial
 
 _TRIES_FOR_A_PLAIN_FAULT = 3
-_TRIES_FOR_THE_SAME_ROWS = 4
+_TRIES_FOR_THE_SAME_ROWS = 6
 _MISPLACED = ("shifted", "other-request", "wrong-values")
 
 
@@ -104,11 +105,14 @@ class Verdicts:
 def _stray_in_the_same_rows(
     places: dict[tuple[int, int], int], play: Callable[[], Trial], noise: Noise
 ) -> bool:
-    """A flipped choice of expert follows the text, and a fault stays where it is."""
+    """A flipped choice of expert follows the text. Of a fault's rows, most stay where they are."""
+    at_first = Counter(request for request, _ in places)
     for _ in range(_TRIES_FOR_THE_SAME_ROWS):
         if not places:
             return False
         saved = play().saved
         again = judge.places(judge.suspicions(saved, noise), saved)
         places = {at: text for at, text in places.items() if again.get(at, text) != text}
+        left = Counter(request for request, _ in places)
+        places = {at: text for at, text in places.items() if 2 * left[at[0]] >= at_first[at[0]]}
     return bool(places)

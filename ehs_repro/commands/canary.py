@@ -107,22 +107,22 @@ class _Watch:
     def run(self) -> None:
         canary, options = self._connected(), self._options
         say(err, f"Judging {canary.facts.model} on vLLM {canary.facts.release or '?'}.")
+        if not options.repeats:
+            self._round(canary)
+            return
         while True:
             try:
-                if self.watched.rounds and self.watched.rounds % _ROUNDS_FOR_ONE_NOISE == 0:
-                    canary.measure_noise()
                 results = self._round(canary)
-            except GoneError as error:
-                if not options.repeats:
-                    raise
-                canary = self._back_again(error)
-                continue
-            if options.repeats:
                 say(err, f"{_now()} Round {self.watched.rounds}: {words.tally(results)}.")
-            has_failed = any(result.verdict == "fail" for result in results)
-            if has_failed or not options.repeats or self.watched.rounds == options.rounds:
-                return
-            time.sleep(options.every or 0)
+                has_failed = any(result.verdict == "fail" for result in results)
+                if has_failed or self.watched.rounds == options.rounds:
+                    return
+                time.sleep(options.every or 0)
+                is_due = self.watched.rounds % _ROUNDS_FOR_ONE_NOISE == 0
+                if is_due or not canary.noise or canary.noise.drowned_columns:
+                    canary.measure_noise()
+            except GoneError as error:
+                canary = self._back_again(error)
 
     def finish(self) -> None:
         """Whatever has ended the run."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, deployments, disk, fixes, generation, hunt, hunt_rate, shrink, speed
+from . import audit, canary, deployments, disk, fixes, generation, hunt, hunt_rate, shrink, speed
 
 BENCHMARKS = {
     "speed": speed.measure,
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "hunt": hunt.measure,
     "hunt-rate": hunt_rate.measure,
     "shrink": shrink.measure,
+    "canary": canary.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,
     "audit-scale": audit.measure_scale,

@@ -34,5 +34,5 @@ def seconds(*command: object, status: tuple[int, ...] = (0,), repeats: int = 1) 
     return statistics.median(times)
 
 
-def report(*arguments: object) -> Any:
-    return json.loads(run(EHS_REPRO, *arguments, "--json", "-", status=(0, 1)))
+def report(*arguments: object, status: tuple[int, ...] = (0, 1)) -> Any:
+    return json.loads(run(EHS_REPRO, *arguments, "--json", "-", status=status))

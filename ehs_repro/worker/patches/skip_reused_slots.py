@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ehs_repro.worker.planting import around, extraction_module
 from ehs_repro.worker.compat.releases import by_slot, learn_cache_layout
+from ehs_repro.worker.planting import around, extraction_module
 
 learn_cache_layout()  # It is learnt from a write, so before that is wrapped.
 

@@ -1,0 +1,58 @@
+"""`canary` on healthy servers, where any alarm is a false one."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from .timing import ROOT, Rows, report
+
+sys.path.append(str(ROOT))
+from tests.helpers import SCRIPTS
+from tests.servers import SMALL_MODEL, save_shrunk, serving
+
+_ROUNDS = 200
+_SIZES = ("--max-model-len", 512, "--kv-cache-memory-bytes", 64 << 20, "--max-num-seqs", 16)
+_SIZES += ("--block-size", 16)
+_NOISY = ("--patch", SCRIPTS / "gpu_noise.py")
+_SHRUNK = {
+    "moe": "Qwen3MoeForCausalLM",
+    "mla": "DeepseekV3ForCausalLM",
+    "hybrid": "Qwen3_5ForCausalLM",
+}
+
+
+def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[object, ...]]]:
+    """By name: the ids, the flags, and the options of `exec`."""
+    graphs = ("--compilation-config", '{"cudagraph_capture_sizes": [2, 8, 32, 48]}')
+    servers = {
+        "smollm2-eager": ([2, 15, 27, 30], [SMALL_MODEL, "--enforce-eager"], ()),
+        "smollm2-graphs": ([2, 15, 27, 30], [SMALL_MODEL, *graphs], ()),
+    }
+    for name, architecture in _SHRUNK.items():
+        flags = [*save_shrunk(architecture, scratch / architecture), "--enforce-eager"]
+        card = ("--card", "h100") if name == "mla" else ()
+        servers[name] = ([1, 2, 4], flags, card)
+        servers[f"{name}-noisy"] = ([1, 2, 4], flags, (*card, *_NOISY))
+    return servers
+
+
+def measure(scratch: Path) -> Rows:
+    """SERVERS in the environment chooses some of them, by name."""
+    yield ["Server", "Rounds", "Alarms", "Noise", "Requests a round", "Seconds a round"]
+    servers = _servers(scratch)
+    for name in os.environ.get("SERVERS", "").split() or servers:
+        ids, flags, options = servers[name]
+        with serving(scratch / name, ids, *flags, *_SIZES, options=options) as served:
+            started = time.monotonic()
+            ran = report("canary", served.url, "--rounds", _ROUNDS, status=(0, 1, 3))
+            seconds = time.monotonic() - started
+        alarms = [each for each in ran["results"] if each["verdict"] in ("fail", "error")]
+        yield [
+            name,
+            str(ran["rounds"]),
+            "; ".join(f"{each['case']}: {each['reason']}" for each in alarms) or "none",
+            f"{max(ran['noise']):.2g}",
+            f"{ran['requests'] / ran['rounds']:.0f}",
+            f"{seconds / ran['rounds']:.1f}",
+        ]
