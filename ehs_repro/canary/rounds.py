@@ -99,7 +99,8 @@ class Canary:
         try:
             return self._verdicts.of(scenario.name, play, self.noise, scenario.is_long)
         except RefusedError as error:
-            raise NotApplicableError(str(error)) from None
+            kind = NotApplicableError if scenario.is_optional else NoVerdictError
+            raise kind(str(error)) from None
 
     def _columns(self) -> Result:
         if not self._choices.weights:

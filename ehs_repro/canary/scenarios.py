@@ -250,6 +250,8 @@ class Scenario:
     """Whether the newest release still fails it."""
     risks: tuple[str, ...] = ()
     """The records of the bugs by which it may kill the engine."""
+    is_optional: bool = False
+    """Whether a server may rightly refuse its requests."""
     is_long: bool = False
     """Whether it takes too much of the load to be repeated for a few stray rows."""
 
@@ -263,13 +265,19 @@ SCENARIOS = [
     Scenario("repeated-block", repeated_block),
     Scenario("replicas", replicas, is_light=True),
     Scenario("streaming", streaming, risks=_OF_DECODING),
-    Scenario("output-rows", output_rows, risks=_OF_DECODING),
-    Scenario("chat", chat),
+    Scenario("output-rows", output_rows, risks=_OF_DECODING, is_optional=True),
+    Scenario("chat", chat, is_optional=True),
     Scenario("disconnect", disconnect, risks=_OF_DECODING),
     Scenario("two-completions", two_completions, is_open=True),
     Scenario("two-prompts", two_prompts, is_open=True),
     Scenario("stop-string", stop_string, is_open=True, risks=_OF_DECODING),
-    Scenario("prompt-embeds", prompt_embeds, is_open=True, risks=("embeddings-kill-v1",)),
+    Scenario(
+        "prompt-embeds",
+        prompt_embeds,
+        is_open=True,
+        is_optional=True,
+        risks=("embeddings-kill-v1",),
+    ),
     Scenario("early-disconnect", early_disconnect, is_open=True, risks=("abort-before-schedule",)),
     Scenario("length-limit", length_limit, is_long=True),
     Scenario("long-prompt", long_prompt, is_long=True),

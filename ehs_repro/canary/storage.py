@@ -154,6 +154,10 @@ class Storage:
         self.left_behind += [str(each) for each in (path, lock) if os.path.lexists(each)]
         del self.left_behind[_MOST_REMEMBERED:]
 
+    def forget_the_server(self) -> None:
+        """The next may have other settings."""
+        self._has_locks = False
+
     def forget(self, name: str) -> None:
         del self._owed[name]
 

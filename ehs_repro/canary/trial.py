@@ -12,7 +12,7 @@ from typing import Any
 from ..results import Condition
 from .prose import Prose
 from .reading import Saved
-from .server import Facts, Reply, Server
+from .server import Facts, RefusedError, Reply, Server
 from .storage import Storage, paths_in
 
 
@@ -94,7 +94,11 @@ class Trial:
         with link.counting:
             link.tokens_sent += ask.files * (len(saved.tokens) + ask.options["max_tokens"])
         body = {"model": link.facts.model} | ask.options
-        ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on, ask.patience)
+        try:
+            ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on, ask.patience)
+        except RefusedError:
+            link.storage.forget(name)
+            raise
         first, *others = paths_in(ask.reply.told) or [""]
         if first:
             link.storage.collect(name, first, saved, ask.in_full)
@@ -104,7 +108,8 @@ class Trial:
         if lacks_a_path and ask.owes_a_path:
             named = f"only {len(others) + 1} of its {ask.files} files" if first else "no file"
             saved.report("missing-path", f"its reply names {named}")
-        if lacks_a_path or not self.is_light:
+        # A folder may hold a million files, so strays are looked for only once.
+        if lacks_a_path or (not self.is_light and saved is self.saved[0]):
             for untold in link.storage.collect_untold(name, saved.tokens, lacks_a_path):
                 self._take_untold(saved, untold, lacks_a_path)
         link.storage.forget(name)

@@ -75,6 +75,7 @@ class _Watch:
     def _connected(self) -> Canary:
         self._earlier_tokens += self._canary.link.tokens_sent if self._canary else 0
         self._canary = None
+        self._storage.forget_the_server()
         self._canary = canary = Canary(self._server, self._storage, self._choices)
         self.watched.release, self.watched.model = canary.facts.release, canary.facts.model
         canary.measure_noise()

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..cases import Case
+from ..cases import Case, Request
 from ..catalog.architectures import reaching_past
 from ..errors import NoVerdictError
 from ..formats.protocol import NO_GRAPHS, Job, new_result
@@ -21,6 +21,11 @@ _GRAPHS: dict[str, Any] = {
     "enforce_eager": False,
     "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
 }
+# Each rank costs as much as a whole run on one. An odd count of tokens does not split evenly.
+_FOR_TWO_RANKS = [
+    Request(prompt_len=3, max_tokens=2, include_output_tokens=True),
+    Request(prompt_len=10),
+]
 
 
 class _UnjudgedRunError(Exception):
@@ -40,6 +45,7 @@ def _stopped(result: Result) -> IdState | None:
 class _Trial:
     workers: Workers
     job: Job
+    window: int
     timeout: float
     spare: ThreadPoolExecutor | None
     """An idle core, on which graphs start before it is known that their ids work."""
@@ -53,9 +59,11 @@ class _Trial:
 
     def _job(self, ids: list[int], graphs: bool) -> Job:
         case: Case = self.job.case.model_copy(update={"layers": ids})
-        if graphs:
+        if graphs:  # A window too wide to shrink is too slow to pass twice.
             case.engine = case.engine | _GRAPHS
-            case.needs = [*case.needs, "graph-replay"]
+            case.needs = [*(need for need in case.needs if need != "past-windows"), "graph-replay"]
+        else:
+            case = reaching_past(self.window, case)
         name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
         changes = {"case": case, "directory": f"{self.job.directory}/{name}"}
         return self.job.model_copy(update=changes)
@@ -88,7 +96,9 @@ class _Trial:
         changes = {
             "layers": ids,
             "engine": case.engine | {"tensor_parallel_size": 2},
-            "needs": [*case.needs, "tensor-ranks"],
+            "requests": _FOR_TWO_RANKS,
+            "needs": ["tensor-ranks"],
+            "variants": [each.model_copy(update={"needs": None}) for each in case.variants],
         }
         directory = f"{self.job.directory}/ranks"
         job = self.job.model_copy(
@@ -167,8 +177,7 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
         return new_result(job, "harness", str(error))
     if known.cause:
         return new_result(job, known.cause, known.reason)
-    job = job.model_copy(update={"case": reaching_past(known.window, job.case)})
-    trial = _Trial(workers, job, timeout, spare)
+    trial = _Trial(workers, job, known.window, timeout, spare)
     try:
         if ids := trial.find_working_ids(known.depth):
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")

@@ -9,11 +9,6 @@ from writing import pages
 from .timing import EHS_REPRO, Rows, report, seconds
 
 _TWO_RANKS = ("tensor-ranks", "idle-data-rank", "data-rank-padding")
-_SLOWEST = 8
-
-
-def _seconds_alone(architecture: str) -> float:
-    return report("models", architecture)["results"][0]["seconds"]
 
 
 def measure_models(scratch: Path) -> Rows:
@@ -26,11 +21,8 @@ def measure_models(scratch: Path) -> Rows:
     times = [each["seconds"] for each in judged]
     yield [f"The whole sweep, with {len(judged)} verdicts", f"{taken:.0f} s"]
     yield ["One architecture in the sweep, median", f"{statistics.median(times):.1f} s"]
-    alone = {each["case"]: _seconds_alone(each["case"]) for each in judged[-_SLOWEST:]}
-    slowest = max(alone, key=alone.__getitem__)
-    yield [f"The slowest in the sweep, {judged[-1]['case']}", f"{times[-1]:.1f} s"]
-    yield [f"The slowest after those {_SLOWEST}", f"{times[-_SLOWEST - 1]:.1f} s"]
-    yield [f"The slowest of the {_SLOWEST} when named alone, {slowest}", f"{alone[slowest]:.1f} s"]
+    for each in judged[-3:]:
+        yield [f"Among the slowest, {each['case']}", f"{each['seconds']:.0f} s"]
     yield ["The largest child", f"{max(each['peak_memory_mb'] for each in judged)} MB"]
 
 

@@ -16,6 +16,7 @@ _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
 _MINIMAX = "vllm.models.minimax_m3.nvidia.ops"
 _V41 = "vllm.models.deepseek_v41.nvidia.specialized_decode"
 _ROUTER = "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90"
+_MEMORY_OF_PEERS = "vllm.model_executor.layers.minimax_rms_norm.lamport_workspace"
 _QUERY = "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"
 
 
@@ -61,6 +62,7 @@ def install() -> None:
         bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T,
         _SM90_BF16X3_ROUTER_GEMM_KERNEL=stand_in_for("a kernel", register_warmup=returning(None)),
     )
+    provide_module(_MEMORY_OF_PEERS, get_allreduce_workspace=returning(None))  # As with no P2P.
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # As on a machine with no CUDA compiler.
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)
     when_imported("vllm.models.deepseek_v32.common.kernels", optional=True)(_query_with_triton)

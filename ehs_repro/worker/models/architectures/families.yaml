@@ -221,3 +221,18 @@ Inkling2For:
   engine: {tokenizer_mode: hf} # Its own renderer cannot do without a tokenizer.
 Inkling2Loop:
   own_parameters: true
+DeepseekForCausalLM|MiniCPMForCausalLM: # Their configs are remote code.
+  own_parameters: true
+  raw_config: true
+  checkpoint:
+    {vocab_size: 102400, hidden_size: 2048, intermediate_size: 10944, num_hidden_layers: 4,
+     num_attention_heads: 16, num_key_value_heads: 16, hidden_act: silu, rms_norm_eps: 1.0e-6,
+     max_position_embeddings: 4096, tie_word_embeddings: false,
+     rope_parameters: {rope_type: default, rope_theta: 10000.0}}
+DeepseekForCausalLM:
+  checkpoint:
+    {model_type: deepseek, n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6,
+     moe_intermediate_size: 1408, first_k_dense_replace: 1, moe_layer_freq: 1, norm_topk_prob: false}
+  shrunk: {head_dim: 32}
+MiniCPMForCausalLM:
+  checkpoint: {model_type: minicpm, scale_emb: 1, scale_depth: 1.4, dim_model_base: 256}
