@@ -105,6 +105,7 @@ Condition = Literal[
     "graph-replay",
     "hybrid-cache",
     "image",
+    "inner-ids-alone",
     "last-chunk-without-new-block",
     "late-arrival",
     "length-limit",

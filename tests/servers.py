@@ -32,6 +32,9 @@ def save_shrunk(architecture, folder):
     inner.decoder = decoders.ByteLevel()
     template = "{% for message in messages %}User: {{ message['content'] }}{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template).save_pretrained(folder)
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    # The name that Transformers 4 knows too.
+    path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     return [folder, "--dtype", str(model.dtype).removeprefix("torch.")]
 
 

@@ -108,7 +108,7 @@ def test_a_model_that_cannot_be_loaded_is_refused(tmp_path):
 def tiny(name, folder):
     """Its model on disk, and a sound file of ids 1, 2 and N, as a function of the tokens."""
     model = model_for(Case(model=name, requests=[{"prompt_len": 1}]))
-    model._model.save_pretrained(folder)
+    model._checkpoint.model.save_pretrained(folder)
     return lambda tokens: model.states(tokens, [1, 2, model.num_layers])
 
 

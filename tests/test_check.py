@@ -187,9 +187,11 @@ def test_an_aborted_requests_file_is_a_warning_unless_strict(warm_cli, tmp_path)
 def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried(
     warm_cli, tmp_path
 ):
-    transformers.Glm4MoeConfig(architectures=["Glm4MoeForCausalLM"]).save_pretrained(tmp_path)
+    transformers.Glm4MoeConfig(architectures=["Glm4MoeForCausalLM"], head_dim=128).save_pretrained(
+        tmp_path
+    )
     status, said, report = answer(warm_cli, tmp_path, "--", tmp_path, "--enforce-eager")
-    assert (status, said, report["deployed"]) == (2, "will-not-start", False)
+    assert (status, said, report["deployed"]) == (2, "will-not-start", False), report["why"]
     assert "With --model-impl transformers it does" in report["why"]
 
 
@@ -199,7 +201,7 @@ def test_what_fails_without_extraction_too_is_no_finding(warm_cli, qwen, tmp_pat
     def broken(base, parallelism):
         """As if our own scaffolding had spoilt the model."""
         case = usual(base, parallelism)
-        return case.changed(engine=case.engine | {"hf_overrides": {"hidden_act": "none"}})
+        return case.changed(engine=case.engine | {"worker_extension_cls": "no.Such"})
 
     usual = server.deployment_case
     monkeypatch.setattr(server, "deployment_case", broken)

@@ -80,6 +80,8 @@ SINCE_CHANGED = {
     "mask_padding": ("old", "graph-current", "pass"),
     "save_computed_only": ("newest", "abort-mid-prefill", "pass"),
     "skip_reused_slots": ("newest", "block-reuse", "fail"),
+    # The newest release has a second wait, which today's patch takes away too.
+    "skip_stream_wait": ("newest", "race-arrivals", "pass"),
     "unclamp_padding": ("newest", "graph-current", "fail"),
 }
 

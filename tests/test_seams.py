@@ -25,7 +25,8 @@ del core.EngineCore
     "reference": """
 from ehs_repro.worker import apart
 from ehs_repro.worker.models.weightless import Constant, Stamped
-for model in (apart.Apart, Constant, Stamped):
+from ehs_repro.worker.models.architectures.model import Architecture
+for model in (apart.Apart, Architecture, Constant, Stamped):
     model.states = lambda *arguments: 1 / 0
 """,
     "child": """

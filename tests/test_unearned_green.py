@@ -78,7 +78,7 @@ def test_check_is_not_green_for_a_model_that_vllm_refuses_to_extract_from(warm_c
 
     transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path / "gpt2")
     options = ("--time", 0, "--ignore", "capture-absent", "--", "gpt2", "--enforce-eager")
-    assert_refused(warm_cli("check", *options, "--no-enable-chunked-prefill"), "vLLM refuses")
+    assert_refused(warm_cli("check", *options, "--no-enable-chunked-prefill"), "does not extract")
 
 
 def test_check_is_not_green_for_a_model_that_does_not_exist(warm_cli):

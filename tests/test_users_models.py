@@ -110,3 +110,9 @@ hardware.require_for(Case(engine={"tensor_parallel_size": 2}, requests=[{"prompt
 
 def test_a_card_is_a_part_of_the_virtual_gpu(warm_cli):
     assert_refused(warm_cli("run-all", "--device", "cuda", "--card", "h100"), "--card")
+
+
+def test_an_h100_attends_to_an_fp8_cache(newest, write):
+    text = f'model = "Qwen3ForCausalLM"\ncard = "h100"\nengine.kv_cache_dtype = "fp8"\n{SHORT}'
+    result = newest.run(write("case.toml", text))
+    assert (result.verdict, result.attention_backend) == ("pass", "FLASH_ATTN"), result.reason

@@ -110,7 +110,9 @@ def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> Resul
     ask = trial.ask(tokens := trial.prompt(_TOKENS), prompt_logprobs=0)
     ask.in_full = True
     trial.send(ask)
-    if damage := [each.finding for each in judge.suspicions(trial.saved, None)]:
+    damage = [each.finding for each in judge.suspicions(trial.saved, None)]
+    # Of two equal columns, the weights can tell which is wrong.
+    if any(finding.kind != "other-layer" for finding in damage):
         return result_of(COLUMNS, trial, None, damage)
     assert ask.reply
     if layers and len(layers) != ask.saved.rows.shape[1]:
@@ -120,10 +122,10 @@ def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> Resul
     request = {"weights": weights, "layers": layers, "tokens": tokens, "logprobs": logprobs}
     measured = _measured(request, ask.saved.rows)
     found, fields = _Columns(measured, layers), {"model": measured["architecture"]}
-    if not found.checked:
+    if not (found.checked or damage):
         reason = "No column is the embedding, one of the first layers or the last; give --layers."
         fields |= outcome("no-evidence", reason)
-    result = result_of(COLUMNS, trial, None, found.findings, **fields)
+    result = result_of(COLUMNS, trial, None, found.findings or damage, **fields)
     result.notes += found.notes + measured["notes"]
     if rest := [str(n) for n in range(len(measured["errors"])) if n not in found.checked]:
         result.notes.append(f"Only checked against themselves: columns {', '.join(rest)}.")

@@ -84,7 +84,10 @@ class Verdicts:
     ) -> Result:
         first = play()
         found = judge.suspicions(first.saved, noise)
-        findings = [each.finding for each in sorted(found, key=lambda each: not each.is_plain)]
+        # What even the first request has, alone, is not this scenario's own.
+        usual = {each.finding.kind for each in found if each.finding.request == 0}
+        found.sort(key=lambda each: (not each.is_plain, each.finding.kind in usual))
+        findings = [each.finding for each in found]
         if plain := [each for each in found if each.is_plain]:
             if self._comes_back(plain, lambda: judge.suspicions(play().saved, noise)):
                 return result_of(name, first, noise, findings)

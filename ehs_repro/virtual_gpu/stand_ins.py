@@ -12,7 +12,6 @@ HIDDEN_PACKAGES = (
     "flashinfer",
     "humming",
     "tilelang",
-    "triton_kernels",
     "vllm.cumem_allocator",
     "vllm.third_party.triton_kernels",
 )

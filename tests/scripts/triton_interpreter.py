@@ -219,9 +219,24 @@ def test_an_address_inside_a_tensor_is_checked_too():
         touch[(1,)](addresses, 2, "indirect")
 
 
-def test_inline_assembly_has_no_stand_in():
+def test_other_inline_assembly_has_no_stand_in():
     def body(left, *rest):
         tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(left)], tl.int32, True, 1)
 
     with pytest.raises(NoStandInError, match="inline assembly"):
         run[(1,)](body, torch.zeros(1, dtype=torch.int32, device="cuda"), None, 0, 0)
+
+
+def test_inline_assembly_that_is_plain_arithmetic_is_computed():
+    @triton.jit
+    def sigmoid(values):
+        text: tl.constexpr = (
+            "{ .reg .f32 t; mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.f32 t, t; "
+            "add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
+        )
+        at = values + tl.arange(0, 4)
+        tl.store(at, tl.inline_asm_elementwise(text, "=f,f", [tl.load(at)], tl.float32, True, 1))
+
+    given = torch.tensor([-3.0, -0.5, 0.0, 2.0])
+    sigmoid[(1,)](values := given.cuda())
+    torch.testing.assert_close(values.cpu(), given.sigmoid())

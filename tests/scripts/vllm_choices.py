@@ -58,7 +58,7 @@ def test_every_other_compiled_operator_says_that_it_has_no_stand_in():
     names = torch._C._dispatch_get_all_op_names()
     compiled = [name for name in names if name.startswith(("_C:", "_C_", "_moe_C:", "_vllm_fa"))]
     lacking = [name for name in compiled if name not in STAND_INS and "support" not in name]
-    assert {"_C::marlin_gemm", "_C::awq_dequantize", "_C_custom_ar::dispose"} <= set(lacking)
+    assert {"_C::awq_dequantize", "_C_custom_ar::dispose"} <= set(lacking)
     for name in lacking:
         space, _, rest = name.partition("::")
         base, _, overload = rest.partition(".")

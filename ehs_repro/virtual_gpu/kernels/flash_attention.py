@@ -21,6 +21,12 @@ _LARGEST_HEAD = 256
 _PAGED_TILE, _LARGEST_TILE = 64, 128
 
 
+def _descaled(x: Tensor, scales: Tensor | None, sequence: int) -> Tensor:
+    if scales is None:
+        return x.float()
+    return x.float() * scales[sequence].repeat_interleave(x.shape[1] // scales.shape[1])[:, None]
+
+
 def _flash_attention(
     q: Tensor,
     k: Tensor,
@@ -36,10 +42,12 @@ def _flash_attention(
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     value_queries: Tensor | None = None,
+    *descales: Tensor | None,
 ) -> None:
     """The kernel. With no `query_starts`, each row is a sequence.
 
-    `value_queries` are scored against the values, as latent attention has it.
+    `value_queries` are scored against the values, as latent attention has it. In fp8, `descales`
+    are those of the queries, keys and values, each [sequences, key heads].
     """
     q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
     counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
@@ -56,13 +64,19 @@ def _flash_attention(
             keys, values = (x[int(key_starts[sequence]) :][oldest:count] for x in (k, v))
         else:
             keys, values = (paged_rows(x, table[sequence], oldest, count) for x in (k, v))
+        queries = q
+        if descales:
+            queries, keys, values = (
+                _descaled(x, scales, sequence)
+                for x, scales in zip((q, keys, values), descales, strict=True)
+            )
         keys = keys if value_queries is None else torch.cat([keys, values], dim=-1)
         own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
         for start in range(begin, end, _QUERIES_AT_ONCE):
             rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
             seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
             out[rows], totals[:, rows] = attend(
-                q[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
+                queries[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
             )
 
 
@@ -79,8 +93,10 @@ def _check_both_versions(
     key_starts: Tensor | None,
     key_counts: Tensor | None,
     table: Tensor | None,
+    takes_fp8: bool = False,
 ) -> None:
-    _require(q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16")
+    is_fp8 = takes_fp8 and q.dtype == torch.float8_e4m3fn
+    _require(is_fp8 or q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16")
     _require(q.dtype == k.dtype == v.dtype, "one dtype for query, key and value")
     head = q.shape[-1]
     _require(head <= _LARGEST_HEAD, f"a head of at most {_LARGEST_HEAD}, not {head}")
@@ -159,13 +175,15 @@ def _fwd(*arguments: Any) -> list[Tensor]:
     given = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
     q, k, v = given.q, given.k, given.v
     others = (given.k_new, given.seqused_q, given.kv_batch_idx, given.leftpad_k, given.rotary_cos)
-    if any(each is not None for each in others) or q.itemsize == 1 or given.cp_world_size > 1:
-        raise NoStandInError.naming("FlashAttention 3 in fp8, or with a cache that it updates,")
+    if any(each is not None for each in others) or given.cp_world_size > 1:
+        raise NoStandInError.naming("FlashAttention 3 with a cache that it updates")
     layout = (given.cu_seqlens_q, given.cu_seqlens_k, given.seqused_k, given.page_table)
-    _check_both_versions(q, k, v, *layout)
-    out = q.new_empty((*q.shape[:2], v.shape[-1])) if given.out is None else given.out
+    _check_both_versions(q, k, v, *layout, takes_fp8=True)
+    descales = (given.q_descale, given.k_descale, given.v_descale) if q.itemsize == 1 else ()
+    kind = torch.bfloat16 if descales else q.dtype
+    out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=kind) if given.out is None else given.out
     totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    more = (_scoring_of_version_3(given), len(q), None, given.s_aux, given.q_v)
+    more = (_scoring_of_version_3(given), len(q), None, given.s_aux, given.q_v, *descales)
     launch_on_views(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
     return [out, totals, totals.new_empty(0), totals.new_empty(0)]
 

@@ -49,6 +49,9 @@ def _decline_what_needs_the_cute_dsl() -> None:
     when_imported(_V41, optional=True)(
         lambda module: replace(module, records_decode_metadata=IfPresent(no))
     )
+    when_imported("vllm.vllm_flash_attn.flash_attn_interface", optional=True)(
+        lambda module: replace(module, FA4_AVAILABLE=IfPresent(False))
+    )
     when_imported("vllm.models.qwen4_exp.nvidia.ops.hc", optional=True)(
         lambda module: replace(module, hc_up_gate_mix_small_m_supported=IfPresent(no))
     )

@@ -199,6 +199,8 @@ class Oracle:
                 result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
             run.note(f"The saved columns hold layers {result.column_layers}.")
+        if self._layers[0] > 0 and self._layers[-1] < model.num_layers:
+            run.reach("inner-ids-alone", record)
         if self._layers[0] == 0:
             run.reach("embedding-id", record)
         if self._layers[-1] == model.num_layers:
