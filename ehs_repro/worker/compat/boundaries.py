@@ -52,6 +52,7 @@ class Boundaries:
         self._returned: dict[object, list[Tensor]] = {}
         self._final: Any = None
         layers, norm = _decoder(self._model, depth)
+        self._norm = norm
         # Inkling2 calls only its layers' parts. The last of them writes the layer's state.
         self._is_inkling = hasattr(layers[0], "mlp_sconv")
         layers = [getattr(layer, "mlp_sconv", layer) for layer in layers]
@@ -76,7 +77,12 @@ class Boundaries:
     def _layers_add_the_residual(self) -> bool:
         """Some layers return a residual beside the sum that holds it. The final norm tells."""
         normed, last = self._given.get("norm", []), self._returned[self._depth - 1]
-        return len(normed) == 1 and torch.equal(normed[0], last[0])
+        if len(normed) < 2 or self._norm is None:
+            return len(normed) == 1 and torch.equal(normed[0], last[0])
+        given_both = self._returned["norm"][0]  # It may take a residual, and add nothing.
+        with torch.inference_mode():
+            given_one = _copies(self._norm(normed[0].to(self._final)))[0]
+        return torch.equal(given_one, given_both)
 
     def states_and_logits(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         self._given, self._returned = {}, {}

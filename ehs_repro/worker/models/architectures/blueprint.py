@@ -116,6 +116,7 @@ def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -
     name = given["architectures"][0] if given else model
     family = family_of(name)
     class_name = _class_name(name, family)
+    is_lossy |= family.engine.get("kv_cache_dtype") == "fp8"
     fields = _whole_config(_config_class(class_name, family, given), family, given)
     quantization = quantization_of(given) if given and class_name else None
     shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH), bool(quantization))
