@@ -89,9 +89,9 @@ class _Trial:
         return result
 
     def try_two_ranks(self) -> None:
-        """With the ids that are right on one, so that what it finds is of the ranks alone."""
-        if not (ids := sorted(layer for layer, state in self.states.items() if state == "right")):
-            return
+        """With the ids that are right on one, if any, so that what it finds is the ranks' own."""
+        right = sorted(layer for layer, state in self.states.items() if state == "right")
+        ids = right or sorted(self.states)[1:-1]
         case = self.job.case
         changes = {
             "layers": ids,
@@ -181,7 +181,7 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
     try:
         if ids := trial.find_working_ids(known.depth):
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")
-            trial.try_two_ranks()
+        trial.try_two_ranks()
     except _UnjudgedRunError as error:
         if not any(each.cause == "vllm" for _, each in trial.told):
             return error.result
