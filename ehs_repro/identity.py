@@ -14,7 +14,8 @@ _TRIGGERS = _OPTIONS.union(
     ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
     ("output-rows", "preemption", "prefix-hit", "repeated-token"),
 )
-_BEYOND_A_FILE = ("wrong-tokens", "wrong-logits", "block-table-overflow", "stream-race")
+OF_DRAFTS = ("unstable-drafts", "wrong-drafter-input", "wrong-drafts")
+_BEYOND_A_FILE = ("wrong-tokens", "wrong-logits", "block-table-overflow", "stream-race", *OF_DRAFTS)
 _TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race")
 
 
@@ -88,7 +89,12 @@ def follows_from(finding: Finding, earlier: Finding) -> bool:
     if finding.request != earlier.request:
         return False
     if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
-        return finding.kind == "cache-damage" and finding.cause != "padding-write"
+        is_rewritten = finding.kind == "cache-damage" and finding.cause != "padding-write"
+        return is_rewritten or finding.kind in OF_DRAFTS
+    if earlier.kind == "wrong-logits":  # The target itself is wrong.
+        return finding.kind in OF_DRAFTS
+    if finding.kind == "unstable-drafts":
+        return earlier.kind == "wrong-drafter-input"
     # A file that is short of its cached rows has the others out of place.
     lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
     return lacks_its_start and is_misplaced(finding) and not finding.cause
@@ -110,6 +116,7 @@ def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
         all(getattr(symptom, key) in (None, getattr(finding, key)) for key in equal)
         and (not symptom.kind or finding.kind in symptom.kind)
         and (not symptom.models or result.model in symptom.models)
+        and (not symptom.drafters or result.drafter in symptom.drafters)
         and (finding.source or "").startswith(symptom.source)
         and set(symptom.conditions) <= set(finding.edges)
         and symptom.message in finding.message

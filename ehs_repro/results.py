@@ -52,6 +52,7 @@ Kind = Literal[
     # Generation and the engine.
     "wrong-tokens",
     "wrong-logits",
+    "wrong-prompt-logprobs",
     "not-refused",
     "block-table-overflow",
     "bad-group",
@@ -61,6 +62,10 @@ Kind = Literal[
     "exception",
     "crash",
     "hang",
+    # A real drafter.
+    "unstable-drafts",
+    "wrong-drafter-input",
+    "wrong-drafts",
 ]
 
 Detail = Literal[
@@ -76,8 +81,16 @@ Detail = Literal[
     "host-access",
     "device-access",
     "freed-buffer",
+    # Of a draft: the input that differs.
+    "token",
+    "position",
+    "hidden-state",
+    "carried-state",
+    "cache-slot",
 ]
 """What tells a finding from others of its kind."""
+
+DraftOracle = Literal["lossless", "invariant", "parity"]
 
 IdState = Literal["right", "wrong", "crashes", "refused"]
 
@@ -96,6 +109,9 @@ Condition = Literal[
     "decode-step",
     "decode-without-new-block",
     "draftless-step",
+    "drafts-accepted",
+    "drafts-mixed",
+    "drafts-rejected",
     "dummy-batch",
     "embedding-id",
     "final-id",
@@ -119,12 +135,14 @@ Condition = Literal[
     "padded-short-group",
     "padded-write",
     "padding-while-last-slot-live",
+    "past-drafters-limit",
     "past-windows",
     "pipeline-stages",
     "preemption",
     "prefill-after-prefill",
     "prefix-hit",
     "prompt-embeds",
+    "prompt-logprobs",
     "quantized-layers",
     "refusal",
     "repeated-block",
@@ -162,6 +180,9 @@ class Finding(_Record):
     error: str | None = None
     """Of an exception: the function of vLLM's that raised, and the type."""
     detail: Detail | None = None
+    position: int | None = None
+    depth: int | None = None
+    """Of a draft: the position that it is for, and its place in its round, from 1."""
     bug: str | None = None
     """The name of its record, if it has one for this release."""
     cured_by: str | None = None
@@ -236,6 +257,10 @@ class Result(_Record):
     tolerance: float | None = None
     ids: dict[str, IdState] = {}
     """From `models`: what came of asking for each layer id."""
+    oracles: dict[DraftOracle, Literal["right", "wrong"]] = {}
+    """With a real drafter: what each oracle that could be applied says."""
+    drafter: str | None = None
+    """vLLM's class for it."""
     mismatch_requests: list[int] = []
     requests: list[RequestResult] = []
     findings: list[Finding] = []

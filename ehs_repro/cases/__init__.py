@@ -1,6 +1,7 @@
 """The case file format."""
 
-from .case import Case, Drafts, Refusal, Variant
+from .case import Case, Refusal, Variant
+from .drafters import Drafts
 from .engine import PARALLEL_SIZES, SWITCHES, UNSUPPORTED_PARALLELISM
 from .failures import (
     BugRecord,

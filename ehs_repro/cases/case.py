@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, model_validator
 
 from ..results import Card, Condition, Reference
+from .drafters import Drafts
 from .engine import check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
@@ -24,15 +25,14 @@ from .tables import (
 )
 
 Refusal = Literal[
-    "architecture", "cache-too-small", "chunked-prefill", "layer-ids", "pipeline", "runner-feature"
+    "architecture",
+    "cache-too-small",
+    "chunked-prefill",
+    "layer-ids",
+    "parallel-eagle3",
+    "pipeline",
+    "runner-feature",
 ]
-
-
-class Drafts(Table):
-    """Speculation other than extraction, which allows only one speculative token."""
-
-    method: Literal["eagle", "ngram"]
-    tokens: Annotated[int, Field(ge=1, le=256)]
 
 
 class Variant(Table):
@@ -109,6 +109,11 @@ class Case(Table):
         return bool(self.layers) and self.drafts is None and traits_of(self.model).extracts
 
     @property
+    def real_drafts(self) -> Drafts | None:
+        """Its drafts, if they are those of one of vLLM's own drafters for a real architecture."""
+        return self.drafts if self.has_architecture else None
+
+    @property
     def max_model_len(self) -> int:
         longest = max(request.prompt_len + request.max_tokens for request in self.requests)
         given = self.engine.get("max_model_len")
@@ -143,10 +148,7 @@ class Case(Table):
         if self.ranks > MAX_RANKS:
             raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
         self.check_layers(self.num_layers)
-        if self.drafts and self.drafts.method == "eagle" and not traits_of(self.model).has_eagle:
-            raise ValueError(
-                f"drafts.method is 'eagle', but the harness has no such drafter for {self.model}"
-            )
+        self._check_drafts()
         for index, request in enumerate(self.requests):
             check_request(self, index, request)
         limit = self.max_model_len
@@ -162,6 +164,18 @@ class Case(Table):
         for variant in self.variants:
             self.model_copy(update={"variants": [variant]}).variant(variant.when)
         return self
+
+    def _check_drafts(self) -> None:
+        drafts = self.drafts
+        if drafts is None or self.has_architecture:
+            return
+        if drafts.method not in ("ngram", *traits_of(self.model).drafters):
+            raise ValueError(
+                f"drafts.method is {drafts.method!r}, but the harness has no such drafter for "
+                f"{self.model}; name an architecture as the model"
+            )
+        if drafts.drafter or drafts.config:
+            raise ValueError("drafts.drafter and drafts.config need an architecture as the model")
 
     def check_layers(self, depth: int) -> None:
         if not self.extracts or self.expect_refusal == "layer-ids":

@@ -21,7 +21,7 @@ def is_among(release: str, releases: str) -> bool:
 
 
 Releases = Annotated[str, AfterValidator(_is_specifier)]
-Effect = Literal["corrupts-data", "leaves-debris", "kills-engine"]
+Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
 
 
 class Symptom(Table):
@@ -38,6 +38,8 @@ class Symptom(Table):
     conditions: list[Condition] = []
     """All of which the finding's request has met."""
     models: list[str] = []
+    drafters: list[str] = []
+    """By vLLM's class."""
     message: str = ""
     """A part of the sentence, which a later harness may word differently."""
 
@@ -81,6 +83,8 @@ class BugRecord(Table):
     cause: str = ""
     architectures: list[str] = []
     """Those that have it, in each of which `models` finds it."""
+    drafters: list[str] = []
+    """The same, for `models --drafters`."""
     avoid: list[str] = []
     """Flags of `vllm serve` under which its cases pass."""
     fix: str | None = None

@@ -17,12 +17,12 @@ class Traits(NamedTuple):
     depth: int = 24
     layers: tuple[int, ...] = (2, 5, 10)
     extracts: bool = True
-    has_eagle: bool = False
+    drafters: tuple[str, ...] = ()
 
 
 _MODELS = {
-    "constant": Traits(has_eagle=True),
-    "stamped": Traits(has_eagle=True),
+    "constant": Traits(drafters=("eagle",)),
+    "stamped": Traits(drafters=("eagle",)),
     "llama": Traits(depth=4, layers=(1, 2, 3)),
     "gdn": Traits(extracts=False),
     "mamba": Traits(extracts=False),

@@ -38,6 +38,9 @@ class Request(Table):
     shares_prefix: SharedPrefix | None = None
     repeats: Repeated | None = None
     include_output_tokens: bool = False
+    prompt_logprobs: bool = False
+    right_drafts: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=64)] = []
+    """For each round in turn, how many of a real drafter's drafts are made right."""
     image: bool = False
     prompt_embeds: bool = False
     n: Annotated[int, Field(ge=1, le=8)] = 1
@@ -69,6 +72,12 @@ def check_request(case: "Case", index: int, request: Request) -> None:
         )
     if request.image and not case.has_architecture:
         raise ValueError(f"{where}.image is true, but the {case.model} model takes no images")
+    if request.prompt_logprobs and (case.uses_server or not case.has_architecture):
+        raise ValueError(
+            f"{where}.prompt_logprobs needs an architecture as the model, and no server"
+        )
+    if request.right_drafts and not case.real_drafts:
+        raise ValueError(f"{where}.right_drafts needs drafts, and an architecture as the model")
     for key in ("shares_prefix", "repeats"):
         if borrowed := getattr(request, key):
             _check_borrowed(case, index, f"{where}.{key}", borrowed)

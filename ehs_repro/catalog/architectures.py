@@ -10,6 +10,8 @@ from ..results import Card
 from . import records
 
 MAX_CONFIG_BYTES = 16 << 20  # Quantized models list their modules in it.
+TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
 
 
 def config_path(given: Path) -> Path:
@@ -36,6 +38,14 @@ def read_config(path: Path) -> dict[str, Any]:
     raise InputError(
         f'{path} names no architecture, as "architectures": ["Qwen3ForCausalLM"] does.'
     )
+
+
+def depth_in(config: dict[str, Any]) -> int | None:
+    for name in TEXT_CONFIGS:
+        if isinstance(config.get(name), dict):
+            return depth_in(config[name])
+    depths = [config[name] for name in _DEPTHS if isinstance(config.get(name), int)]
+    return next(iter(depths), None) or len(config.get("layers_block_type") or ()) or None
 
 
 def card_for(case: Case) -> Card:

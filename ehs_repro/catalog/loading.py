@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..cases import BugRecord, Case, is_architecture_name, is_own_model
+from ..cases.drafters import RECIPES
 from ..errors import InputError, did_you_mean
-from . import architectures, records, shipped
+from . import architectures, drafters, records, shipped
 from .parsing import read_fields, read_text
 from .validation import validate
 
@@ -22,6 +23,9 @@ class CaseFile:
     every_id: bool = False
     is_swept: bool = False
     """Whether it is an architecture that nobody asked for by name."""
+    is_drafter: bool = False
+    notes: tuple[str, ...] = ()
+    """For its result: how it differs from what the user brought."""
 
     @property
     def is_open(self) -> bool:
@@ -41,17 +45,36 @@ class CaseFile:
         return replace(self, case=validate(fields, f"{self.name}, with --set"))
 
 
-def load_architecture(name_or_path: str) -> CaseFile:
-    path = Path(name_or_path)
-    if is_architecture_name(name_or_path) and not os.path.exists(path / "config.json"):
-        name = model = name_or_path
-    elif os.path.exists(path):
-        model = str(path := architectures.config_path(path))
-        name = architectures.read_config(path)["architectures"][0]
-    else:
+def _name_or_config(given: str) -> str:
+    """An architecture's name, or the absolute path of a config."""
+    path = Path(given)
+    if is_architecture_name(given) and not os.path.exists(path / "config.json"):
+        return given
+    if os.path.exists(path):
+        return str(architectures.config_path(path))
+    raise InputError(
+        f"{given!r:.200} is neither an architecture, such as Qwen3ForCausalLM, "
+        "nor the path of a config.json or its folder."
+    )
+
+
+def load_architecture(name_or_path: str, target: str | None = None) -> CaseFile:
+    """With a `target`, it is a drafter. Otherwise its name or its config tells."""
+    name = model = _name_or_config(name_or_path)
+    path, target = Path(model), target and _name_or_config(target)
+    if name in RECIPES:
+        case = drafters.trial_of(name, drafters.drafts_named(name, target))
+        return CaseFile(name, path, case, [], is_drafter=True)
+    if path.is_absolute():
+        name = (config := architectures.read_config(path))["architectures"][0]
+        if target or drafters.is_a_drafters(config):
+            fields, notes = drafters.drafts_from(path, target, tokens=3)
+            case = drafters.trial_of(name, fields)
+            return CaseFile(name_or_path, path, case, [], is_drafter=True, notes=(*notes,))
+    elif target:
         raise InputError(
-            f"{name_or_path!r:.200} is neither an architecture, such as Qwen3ForCausalLM, "
-            "nor the path of a config.json or its folder."
+            f"{name} is no drafter that the harness can build.{did_you_mean(name, RECIPES)} "
+            "`ehs-repro models --drafters` tries each that it can."
         )
     return CaseFile(name, path, architectures.trial_of(model, name), [], every_id=True)
 

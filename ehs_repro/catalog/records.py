@@ -29,6 +29,10 @@ def bugs_in(architecture: str) -> list[BugReference]:
     ]
 
 
+def bugs_in_drafter(architecture: str | None) -> list[BugReference]:
+    return [BugReference(name=each.name) for each in all_bugs() if architecture in each.drafters]
+
+
 def _narrowed(reference: BugReference) -> BugRecord:
     record = bug(reference.name)
     rows = {"rows": reference.rows} if reference.rows else {}
@@ -62,7 +66,7 @@ def lacking_features(release: str) -> list[str]:
 
 @functools.cache
 def verdicts(release: str) -> dict[str, dict[str, str]]:
-    """Under `cases` and `architectures`, what each gave. Empty for a release with no record."""
+    """What each case, architecture and drafter gave. Empty for a release with no record."""
     path = shipped.VERDICTS / f"{release}.toml"
     recorded = tomllib.loads(path.read_text("utf-8")) if path.exists() else {}
-    return {"cases": {}, "architectures": {}} | recorded
+    return {"cases": {}, "architectures": {}, "drafters": {}} | recorded

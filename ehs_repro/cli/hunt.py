@@ -13,8 +13,11 @@ def hunt(
     workloads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Stop after this many workloads.")
     ] = None,
+    drafters: Annotated[
+        bool, typer.Option("--drafters", help="Search with real drafters alone.")
+    ] = False,
 ) -> None:
     """Search for bugs with generated engines and workloads."""
     from ..commands.hunt.command import run_hunt
 
-    raise typer.Exit(run_hunt(target, run, search, seconds, workloads))
+    raise typer.Exit(run_hunt(target, run, search, seconds, workloads, drafters))

@@ -19,6 +19,10 @@ def judged_architectures(release: str) -> list[str]:
     return [*records.verdicts(nearest_tested(release))["architectures"]]
 
 
+def judged_drafters(release: str) -> list[str]:
+    return [*records.verdicts(nearest_tested(release))["drafters"]]
+
+
 def expected_of_model(release: str, model: str | None) -> Expected:
     had_verdict = model in judged_architectures(release)
     lacking = records.lacking_features(nearest_tested(release))
@@ -37,7 +41,9 @@ def expected_of(file: CaseFile, release: str, expect_known: bool) -> Expected:
     is_ahead = (
         file.is_shipped and file.case.has_architecture and "architectures" in expected.lacking
     )
-    if file.every_id or is_ahead:
+    if file.is_drafter:
+        expected = replace(expected, had_verdict=file.name in judged_drafters(release))
+    if file.every_id or file.is_drafter or is_ahead:
         expected = accepting_a_refused_model(expected)
     bugs = file.bugs_on(release) if expect_known else []
     return replace(expected, bugs=bugs, is_optional=is_ahead or file.is_swept)

@@ -1,23 +1,28 @@
-"""Tries architectures with every layer id."""
+"""Tries architectures with every layer id, and drafters with every oracle."""
 
 from dataclasses import replace
 
+from ..cases.drafters import RECIPES
 from ..catalog.loading import CaseFile, load_architecture
 from ..errors import Exit
-from ..policy import Tried, outcome
+from ..policy import Expected, Tried, outcome
 from ..reports.console import err
 from ..reports.grid import print_grid
 from ..reports.terminal import say
 from ..results import Result
-from ..runner.questions import survey
+from ..runner.questions import drafters_of, survey
 from ..runner.workers import Workers
-from .expecting import expected_of, judged_architectures
+from .expecting import expected_of, judged_architectures, judged_drafters
 from .options import CaseOptions, RunOptions, TargetOptions
 from .suite import run_suite
 
 
 def run_models(
-    named: list[CaseFile], target: TargetOptions, run: RunOptions, options: CaseOptions
+    named: list[CaseFile],
+    of_drafters: bool,
+    target: TargetOptions,
+    run: RunOptions,
+    options: CaseOptions,
 ) -> Exit:
     def every_architecture(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
         release = workers.target.version
@@ -34,6 +39,20 @@ def run_models(
         ]
         return [files[name] for name, each in known.items() if not each.cause], untried
 
-    suite = run_suite(named or every_architecture, target, run, options)
+    def every_drafter(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
+        release = workers.target.version
+        say(err, f"Asking vLLM {release} which drafters it has.")
+        names = drafters_of(workers, run.timeout)
+        unknown = outcome("no-config", "The harness has no config for it.")
+        untried = [
+            Tried(Result(case=name, **unknown), Expected(release, is_optional=True))
+            for name in names
+            if name not in RECIPES
+        ]
+        tried = [name for name in RECIPES if name in [*names, *judged_drafters(release)]]
+        return [replace(load_architecture(name), is_swept=True) for name in tried], untried
+
+    every = every_drafter if of_drafters else every_architecture
+    suite = run_suite(named or every, target, run, options)
     print_grid(suite.console, suite.results)
     return suite.finish()

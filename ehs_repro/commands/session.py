@@ -121,7 +121,7 @@ class Session:
             name=name,
             case=self._with_options(case),
             tolerance=self.options.tolerance,
-            directory=str(workers.directory / f"{next(self._numbers):02}-{name[:100]}"),
+            directory=str(workers.directory / f"{next(self._numbers):02}-{Path(name).name[:100]}"),
             patches=[str(patch) for patch in (patches or []) + self.patches],
             connector=self.connector,
         )
@@ -133,6 +133,7 @@ class Session:
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):
             job.trace, job.every_id = trace, file.every_id
+            job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
         release = workers.target.version
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
@@ -150,6 +151,7 @@ class Session:
             with closing(outcomes):
                 for done, outcome in enumerate(outcomes, 1):
                     file = by_name[outcome.result.case]
+                    outcome.result.notes[:0] = file.notes
                     tried = Tried(outcome.result, expected_of(file, release, expect_known))
                     yield tried, outcome.trace  # First, so that what is shown is in the reports.
                     result = judged(tried)

@@ -160,6 +160,54 @@ class Answered(_Event):
     """For each of these tokens, those of the likeliest few."""
 
 
+class PromptScored(_Event):
+    event: Literal["prompt-scored"] = "prompt-scored"
+    request: str
+    logprobs: list[float]
+    """Of each of its tokens after the first."""
+
+
+class DraftInput(BaseModel):
+    """One row that a drafter was given."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    token: int | None
+    """None where it is given an embedding."""
+    position: int
+    state: list[float] = []
+    slot: int | None = None
+
+
+class Draft(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    token: int
+    logits: list[float]
+    read: list[float] = []
+    """The state that its head read."""
+    given: DraftInput | None = None
+
+
+class Drafted(_Event):
+    """One round of a real drafter for one request, whose positions from start to end it kept."""
+
+    event: Literal["drafted"] = "drafted"
+    batch: int
+    request: str
+    drafter: str
+    start: int
+    end: int
+    accepted: int = 0
+    rejected: int = 0
+    """Both of the round before."""
+    fed: list[list[float]] = []
+    """The target's states for those positions, side by side."""
+    context: list[DraftInput] = []
+    """Their rows in the drafter's first pass, if it has one for each."""
+    drafts: list[Draft] = []
+
+
 class Captured(_Event):
     """Where the model took each state that it returned, in the order of the columns."""
 
@@ -263,6 +311,8 @@ Event = Annotated[
     | Added
     | Aborted
     | Answered
+    | PromptScored
+    | Drafted
     | Captured
     | Stalled
     | RankStarted

@@ -31,6 +31,7 @@ ENGINE_FILE = "engine.json"
 """In a job's folder: the arguments that vLLM was given."""
 JOB_FILE = "job.json"
 PROMPTS_FILE = "prompts.json"
+RIGHT_DRAFTS_FILE = "right-drafts.json"
 MODEL_FILE = "reference.json"
 """Of an architecture: its class in Transformers, and how its config differs from the defaults."""
 
@@ -61,6 +62,7 @@ class Job(BaseModel):
     """Whether its engine stays, to run workload after workload."""
     every_id: bool = False
     """Whether the case is a template, to be tried with ids 0 to N, eager and in graphs."""
+    also_on_two_ranks: bool = False
     tolerance: float | None = None
     """For a connector that loses precision: a share of each vector's length."""
     late_stream: int | None = None
@@ -108,6 +110,7 @@ class Surveyed(BaseModel):
 
 class Survey(BaseModel):
     models: dict[str, Surveyed]
+    drafters: list[str]
 
 
 Task = Annotated[Job | ParseJob | SurveyJob, Field(discriminator="task")]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..cases import Case, Effect
-from ..identity import Signature, is_left_by_an_abort
+from ..identity import OF_DRAFTS, Signature, is_left_by_an_abort
 from ..policy import Tried, judged
 from ..results import Answer, Finding, Result, Verdict
 
@@ -42,6 +42,8 @@ class Failure:
     def effect(self) -> Effect:
         if self.finding.kind in ("exception", "crash", "hang"):
             return "kills-engine"
+        if self.finding.kind in OF_DRAFTS:
+            return "spoils-drafts"
         is_untold = self.finding.kind in ("stray-file", "missing-path")
         is_debris = is_untold or is_left_by_an_abort(self.finding, self.result)
         return "leaves-debris" if is_debris else "corrupts-data"
@@ -98,3 +100,4 @@ class Checked:
     attention_backend: str | None = None
     reference: str | None = None
     quantization: str | None = None
+    oracles: dict[str, str] = field(default_factory=dict)

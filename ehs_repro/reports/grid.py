@@ -1,10 +1,11 @@
-"""Architectures against layer ids."""
+"""Architectures against layer ids, and drafters against oracles."""
 
 from collections import defaultdict
+from typing import get_args
 
 from rich.console import Console
 
-from ..results import Result
+from ..results import DraftOracle, Result
 from .terminal import print_explanation, print_table, say
 
 
@@ -23,7 +24,7 @@ def untried(results: list[Result]) -> dict[str, list[str]]:
     """By reason, those that reached no verdict."""
     names = defaultdict(list)
     for result in results:
-        if not result.ids:
+        if not (result.ids or result.oracles):
             names[result.reason].append(result.case)
     return names
 
@@ -32,11 +33,15 @@ def print_grid(console: Console, results: list[Result]) -> None:
     heading, rows = grid(results)
     if rows:
         print_table(console, heading, rows, widest_first=console.width - 9 * len(heading[1:]))
+    if drafters := [result for result in results if result.oracles]:
+        oracles = get_args(DraftOracle)
+        rows = [[r.case, str(r.model), *(r.oracles.get(o, "-") for o in oracles)] for r in drafters]
+        print_table(console, ["drafter", "target", *oracles], rows, widest_first=console.width // 2)
     for result in results:
-        if result.ids or result.verdict == "error":
+        if result.verdict != "skip":
             print_explanation(console, result)
         for note in result.notes:
-            if note.startswith(("With id", "With any id", "With two ranks")):
+            if result.oracles or note.startswith(("With id", "With any id", "With two ranks")):
                 say(console, f"{result.case}: {note}", "dim")
     skipped = untried([result for result in results if result.verdict == "skip"])
     for reason, names in skipped.items():

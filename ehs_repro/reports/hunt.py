@@ -12,6 +12,7 @@ from .documents import SCHEMA
 from .terminal import say
 
 _EFFECTS = {
+    "spoils-drafts": "spoils the drafts, so that fewer are accepted",
     "corrupts-data": "corrupts delivered data",
     "leaves-debris": "leaves debris, a file that no client is told of",
     "kills-engine": "kills the engine",

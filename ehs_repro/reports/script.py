@@ -22,6 +22,8 @@ _LLAMA = {
 
 
 def why_no_script(case: Case, result: Result) -> str | None:
+    if case.drafts:
+        return "it takes a drafter"
     if not case.extracts or case.model == "hybrid" or case.expect_refusal:
         return "it is not a wrong file that a small real model would save too"
     if case.races or case.storage or case.patches:

@@ -61,5 +61,15 @@ def survey(
     also: Iterable[str] = (),
 ) -> dict[str, Surveyed]:
     job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
+    return _surveyed(workers, job, timeout).models
+
+
+def drafters_of(workers: Workers, timeout: float) -> list[str]:
+    return _surveyed(
+        workers, SurveyJob(models=[], directory=str(workers.directory)), timeout
+    ).drafters
+
+
+def _surveyed(workers: Workers, job: SurveyJob, timeout: float) -> Survey:
     line = _ask(workers, "vLLM's registry of models", job, timeout)
-    return Survey.model_validate_json(line.removeprefix(SURVEY)).models
+    return Survey.model_validate_json(line.removeprefix(SURVEY))

@@ -1,16 +1,16 @@
 """Tells "extraction is wrong" from "we cannot build or run this", by a control run.
 
-A control has no extraction and no patch. If it goes wrong too, nothing is known about extraction.
+A control has no extraction, no drafter and no patch. If it goes wrong too, nothing is known about extraction.
 """
 
-from ..cases import Case, Request
+from ..cases import Case, Drafts, Request
 from ..formats.protocol import Job, new_result
 from ..results import Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
 
 # A wrong row beside right logits needs no control: the model was built and computed.
-_IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits"}
+_IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits", "wrong-prompt-logprobs"}
 _PLAIN = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
 _PART_OF_THE_MODEL = ("model_impl", "hf_overrides", "quantization")
 _SEEN = {"log", "device", "missing", "model", "card", "reference", "quantization"}
@@ -35,12 +35,33 @@ def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
             Request(prompt_len=max(pictured, default=30), max_tokens=3, image=bool(pictured))
         ],
     )
-    return _failed(workers, job, control, "The shrunk model does not run right", timeout)
+    control.requests[0].prompt_logprobs = any(each.prompt_logprobs for each in case.requests)
+    failed = _failed(workers, job, control, "The shrunk model does not run right", timeout)
+    return failed or _failed_with_a_stock_drafter(workers, job, control, timeout)
+
+
+def _failed_with_a_stock_drafter(
+    workers: Workers, job: Job, control: Case, timeout: float
+) -> Result | None:
+    """The drafter's config is ours, where the case does not change it, and may be what is wrong."""
+    if not (drafts := job.case.drafts):
+        return None
+    stock = Drafts(method=drafts.method, tokens=drafts.tokens, drafter=drafts.drafter)
+    case = control.model_copy(update={"drafts": stock})
+    plain = Job(name=job.name, case=case, directory=f"{job.directory}-stock")
+    result = run_job(workers, plain, timeout).result
+    if not any(finding.kind in ("exception", "crash") for finding in result.findings):
+        return None
+    reason = f"The shrunk drafter does not run even alone and eager: {result.reason}"
+    return new_result(job, "reference", reason, **result.model_dump(include=_SEEN))
 
 
 def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Result | None:
-    """The job's result, if the same engine and workload do not pass with extraction off."""
-    control = job.case.model_copy(update={"layers": [], "needs": [], "races": False})
+    """The job's result, if the same engine and workload do not pass with no speculation."""
+    control = job.case.model_copy(
+        update={"layers": [], "drafts": None, "needs": [], "races": False}
+    )
+    control.requests = [each.model_copy(update={"right_drafts": []}) for each in control.requests]
     return _failed(workers, job, control, "The same engine and workload fail", timeout)
 
 
@@ -52,4 +73,5 @@ def _failed(workers: Workers, job: Job, control: Case, what: str, timeout: float
     seen = result.model_dump(include=_SEEN)
     if result.cause not in ("vllm", "not-applicable", "bad-input"):
         return new_result(job, result.cause, result.reason, **seen)
-    return new_result(job, "reference", f"{what} even without extraction: {result.reason}", **seen)
+    without = "a drafter" if job.case.drafts else "extraction"
+    return new_result(job, "reference", f"{what} even without {without}: {result.reason}", **seen)

@@ -8,6 +8,7 @@ from ..runner.jobs import Outcome
 from ..runner.workers import Workers
 from .every_id import try_every_id
 from .single import try_case
+from .two_ranks import try_on_one_rank_and_two
 
 
 def run_jobs(
@@ -23,6 +24,8 @@ def run_jobs(
         on_start(job)
         if job.every_id:
             return try_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
+        if job.also_on_two_ranks:
+            return try_on_one_rank_and_two(workers, job, timeout)
         return try_case(workers, job, timeout)
 
     with ThreadPoolExecutor(at_once) as pool:

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..formats.events import Event, Raised, RankStarted
 from ..formats.protocol import Job, new_result
 from ..results import Result
-from . import blame, event_log, preparing, progress, ranks
+from . import blame, event_log, preparing, progress, ranks, right_drafts
 from .building import build
 from .compat import hardware
 from .compat.engine import storage_path
@@ -70,6 +70,7 @@ class CaseRunner:
                 self._model = model = preparing.choose_model(job)
                 require_features(job.case, model)
                 preparing.adapt_vllm(job)
+                preparing.start_drafters_reference(job, model)
                 self._client = preparing.open_storage(job, model)
                 preparing.watch(job)
                 self.job, self._engine = build(job, model)
@@ -83,6 +84,8 @@ class CaseRunner:
         if job.keep_warm:
             self._forget_the_last_workload()
         calls = calls_for(job.case, model, len(self._served), storage_path(job))
+        if model.drafter:
+            right_drafts.write_plan(Path(job.directory), job.case, model, calls)
         got_to_the_end, raised = self._play(calls, model.has_logits)
         files = self._collect(calls, got_to_the_end)
         events = self._start_up + event_log.read() + raised

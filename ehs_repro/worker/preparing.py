@@ -7,11 +7,14 @@ from pathlib import Path
 from ..errors import InputError
 from ..formats.protocol import PROMPTS_FILE, Job
 from . import observers, ranks
-from .compat import engine, hardware, registry, releases, v0_engine
+from .apart import in_a_fork
+from .compat import engine, hardware, own_parameters, registry, releases, v0_engine
 from .drivers.client import Client
 from .failing_storage import fail_storage
 from .models import model_beyond_reach
+from .models.architectures.assembling import EXPECTED
 from .models.base import Model
+from .models.drafters.alone import DrafterAlone
 from .patching import apply_patches
 
 
@@ -41,6 +44,18 @@ def adapt_vllm(job: Job) -> None:
     apply_patches(job.patches)
 
 
+def start_drafters_reference(job: Job, model: Model) -> None:
+    """After the patches, as it is the same vLLM that has to agree with itself."""
+    if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
+        return
+    seeded = Path(job.directory, "drafter-parameters.safetensors")
+    own_parameters.prepare_drafter(None if drafter.has_weights else seeded)
+    arguments = engine.arguments_for_drafting_alone(model, Path(job.directory, "model"))
+    drafter.alone = in_a_fork("alone.log", DrafterAlone, job.case, arguments, expected=EXPECTED)
+    if job.case.ranks > 1 and not drafter.has_weights:  # Only one rank can seed them whole.
+        drafter.round_alone([1, 2])
+
+
 def open_storage(job: Job, model: Model) -> Client:
     prompts = model.prompts(job.case.requests, 0)  # It may refuse them.
     Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
@@ -55,4 +70,4 @@ def watch(job: Job) -> None:
     if job.case.has_processes:
         ranks.relay_exceptions()
     if not v0_engine.is_target():
-        observers.attach(job.case, job.trace, job.late_stream)
+        observers.attach(job)

@@ -16,7 +16,7 @@ def _surveyed(depths: Apart, model: str, least: int | None) -> Surveyed:
 
 
 def survey(job: SurveyJob) -> Survey:
-    if job.models:
+    if job.models is not None:
         generating = dict.fromkeys(job.models, True)
     else:  # One whose class no longer loads would otherwise drop out in silence.
         generating = registry.extracting() | dict.fromkeys(filter(registry.has, job.also), True)
@@ -26,5 +26,6 @@ def survey(job: SurveyJob) -> Survey:
         models={
             model: _surveyed(depths, model, job.depth) if generates else other
             for model, generates in sorted(generating.items())
-        }
+        },
+        drafters=registry.drafters(),
     )

@@ -20,17 +20,29 @@ _SHRUNK = {
     "mla": "DeepseekV3ForCausalLM",
     "hybrid": "Qwen3_5ForCausalLM",
 }
+# Each recurrent head costs as much as the rest of the model.
+_ONE_RECURRENT_HEAD = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", *["full_attention"] * 3],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 
 
 def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[object, ...]]]:
     """By name: the ids, the flags, and the options of `exec`."""
+    from transformers import Qwen3_5TextConfig
+
     graphs = ("--compilation-config", '{"cudagraph_capture_sizes": [2, 8, 32, 48]}')
     servers = {
         "smollm2-eager": ([2, 15, 27, 30], [SMALL_MODEL, "--enforce-eager"], ()),
         "smollm2-graphs": ([2, 15, 27, 30], [SMALL_MODEL, *graphs], ()),
     }
     for name, architecture in _SHRUNK.items():
-        flags = [*save_shrunk(architecture, scratch / architecture), "--enforce-eager"]
+        if name == "hybrid":
+            config = Qwen3_5TextConfig(architectures=[architecture], **_ONE_RECURRENT_HEAD)
+            config.to_json_file(architecture := str(scratch / "config.json"))
+        flags = [*save_shrunk(architecture, scratch / f"{name}-model"), "--enforce-eager"]
         card = ("--card", "h100") if name == "mla" else ()
         servers[name] = ([1, 2, 4], flags, card)
         servers[f"{name}-noisy"] = ([1, 2, 4], flags, (*card, *_NOISY))

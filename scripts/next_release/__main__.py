@@ -15,15 +15,19 @@ from ehs_repro.targets import NEWEST_TESTED, open_target
 from . import changes, names
 from .runs import PLAIN_SCRIPT, Runs
 
+_PARTS = ["cases", "models", "drafters", PLAIN_SCRIPT]
+
 
 def _run(runs: Runs, only: list[str]) -> changes.Results:
     cases = [name for name in only if name in shipped.case_files()]
-    models = [name for name in only if name not in (*cases, "cases", "models", PLAIN_SCRIPT)]
+    models = [name for name in only if name not in (*cases, *_PARTS)]
     results = {}
     if cases or "cases" in only:
         results["cases"] = runs.cases(cases)
     if models or "models" in only:
         results["architectures"] = runs.architectures(models)
+    if "drafters" in only:
+        results["drafters"] = runs.drafters()
     if PLAIN_SCRIPT in only:
         results["scripts"] = [runs.script()]
     return results
@@ -34,14 +38,13 @@ def main(
     base: Annotated[str | None, typer.Option(help="The release that a checkout runs over.")] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help=f"`cases`, `models`, `{PLAIN_SCRIPT}`, a case or an architecture."),
+        typer.Option(help=f"{', '.join(_PARTS)}, a case or an architecture."),
     ] = None,
     record: Annotated[bool, typer.Option("--record", help="Keep the verdicts.")] = False,
     work_dir: Annotated[Path | None, typer.Option(help="Where the logs go.")] = None,
 ) -> None:
     """Run the cases, `models` and a plain script, and list what is gone, missing or changed."""
-    parts = ["cases", "models", PLAIN_SCRIPT]
-    is_whole = set(only or ()) <= set(parts)
+    is_whole = set(only or ()) <= set(_PARTS)
     if record and not is_whole:
         raise InputError("--record needs whole parts; --only names a case or an architecture.")
     with (
@@ -50,7 +53,7 @@ def main(
     ):
         gone = names.gone(names.source_of(tested), names.source_of(target))
         chosen = ["--vllm", version, *(["--base", base] if base else [])]
-        results = _run(Runs(chosen, new_run_directory(work_dir)), only or parts)
+        results = _run(Runs(chosen, new_run_directory(work_dir)), only or _PARTS)
     changed = changes.changed_verdicts(NEWEST_TESTED, results, is_whole)
     print(changes.report(f"vLLM {target.version} against {NEWEST_TESTED}", gone, results, changed))
     if record:

@@ -10,13 +10,16 @@ from ehs_repro.reports.documents import markdown_text
 from ehs_repro.results import Result
 
 Results = dict[str, list[Result]]
-"""Under `cases`, `architectures` and `scripts`."""
+"""Under `cases`, `architectures`, `drafters` and `scripts`."""
 
 _NO_VERDICT = "no verdict"
 
 
 def _verdict(kind: str, result: Result) -> str:
-    """Of an architecture, what came of each layer id."""
+    """Of an architecture, what came of each layer id. Of a drafter, what each oracle said."""
+    if kind == "drafters":
+        said = [f"{oracle}={state}" for oracle, state in result.oracles.items()]
+        return " ".join(said or ["crashes"]) if result.verdict in ("pass", "fail") else _NO_VERDICT
     if kind != "architectures":
         return words.label(result)
     return " ".join(result.ids.values()) if result.verdict in ("pass", "fail") else _NO_VERDICT

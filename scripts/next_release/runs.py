@@ -30,6 +30,9 @@ class Runs:
     def architectures(self, names: list[str]) -> list[Result]:
         return self._results("models", *names)
 
+    def drafters(self) -> list[Result]:
+        return self._results("models", "--drafters")
+
     def script(self) -> Result:
         """It sizes its cache by gpu_memory_utilization, which no case does."""
         log = self.folder / "script.log"
@@ -48,6 +51,7 @@ class Runs:
 
     def _results(self, command: str, *arguments: str) -> list[Result]:
         report = self.folder / f"{command}.json"
+        report.unlink(missing_ok=True)
         options = [*self.target, "--expect-known", "--work-dir", self.folder, "--json", report]
         subprocess.call([*_HARNESS, command, *arguments, *options], stdout=subprocess.DEVNULL)
         if not report.exists():

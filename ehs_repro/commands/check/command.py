@@ -22,7 +22,7 @@ from ..session import Session
 from .server import UsersServer
 from .workloads import check_rounds
 
-_BY_HARM = ("corrupts-data", "kills-engine", "leaves-debris")
+_BY_HARM = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
 
 
 @dataclass

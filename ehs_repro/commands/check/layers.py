@@ -10,8 +10,6 @@ _IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
     speculation = given.get("speculative_config") or {}
-    if (method := speculation.get("method", "extract_hidden_states")) != "extract_hidden_states":
-        raise InputError(f"The speculative method is {method}; check tests extract_hidden_states.")
     draft = speculation.get("draft_model_config")
     config = draft.get("hf_config") if isinstance(draft, dict) else None
     config = config if isinstance(config, dict) else {}

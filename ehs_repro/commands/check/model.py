@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...catalog.architectures import config_path, read_config
+from ...catalog.architectures import TEXT_CONFIGS, config_path, depth_in, read_config
 from ...errors import InputError
 
-_TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _TOWERS = ("vision_config", "audio_config", "thinker_config")
-_DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
 
 
 class NoConfigError(Exception):
@@ -24,14 +22,6 @@ class UserModel:
     depth: int | None
     is_quantized: bool
     has_towers: bool
-
-
-def _depth(config: dict[str, Any]) -> int | None:
-    for name in _TEXT_CONFIGS:
-        if isinstance(config.get(name), dict):
-            return _depth(config[name])
-    depths = [config[name] for name in _DEPTHS if isinstance(config.get(name), int)]
-    return next(iter(depths), None) or len(config.get("layers_block_type") or ()) or None
 
 
 def _downloaded(name: str, given: dict[str, Any]) -> Path:
@@ -52,19 +42,23 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
         ) from error
 
 
+def find_config(name: str, given: dict[str, Any]) -> Path:
+    try:
+        return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
+    except InputError as error:
+        raise NoConfigError(str(error).removesuffix(".")) from error
+
+
 def find_model(given: dict[str, Any]) -> UserModel | None:
     """None if the arguments name no model."""
     if not (name := given.get("hf_config_path") or given.get("model")):
         return None
-    try:
-        path = config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
-    except InputError as error:
-        raise NoConfigError(str(error).removesuffix(".")) from error
+    path = find_config(name, given)
     config = read_config(path)
     tables = [
         config,
-        *(config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict)),
+        *(config[name] for name in TEXT_CONFIGS if isinstance(config.get(name), dict)),
     ]
     is_quantized = any(table.get("quantization_config") for table in tables)
     has_towers = any(config.get(name) for name in _TOWERS)
-    return UserModel(path, config["architectures"][0], _depth(config), is_quantized, has_towers)
+    return UserModel(path, config["architectures"][0], depth_in(config), is_quantized, has_towers)

@@ -8,7 +8,7 @@ from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
 from ...catalog.validation import validate
 from ...errors import WillNotStartError
 from ...formats.protocol import Connector
-from . import layers
+from . import drafter, layers
 
 _KEPT = (
     "enforce_eager",
@@ -89,6 +89,8 @@ class Plan:
     """As the real model numbers them."""
     parallelism: dict[str, Any] = field(default_factory=dict)
     of_the_model: dict[str, Any] = field(default_factory=dict)
+    speculation: drafter.Speculation | None = None
+    """If it drafts, and so does not extract."""
 
 
 def flag_for(name: str) -> str:
@@ -173,7 +175,9 @@ def _dropped(given: dict[str, Any], plan: Plan) -> None:
         elif name not in known:
             plan.not_exercised.append(flag_for(name))
         elif name in _READ_OF_A_TABLE:
-            unread = (key for key in value or {} if key not in _READ_OF_A_TABLE[name])
+            drafts = plan.speculation and name == "speculative_config"
+            read = ("method", *drafter.READ) if drafts else _READ_OF_A_TABLE[name]
+            unread = (key for key in value or {} if key not in read)
             same = {"kv_role": "kv_producer", "num_speculative_tokens": 1}
             plan.not_exercised += [
                 f"{flag_for(name)} {key}" for key in unread if value[key] != same.get(key)
@@ -198,10 +202,28 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
         plan.not_exercised.append(f"the connector's settings {', '.join(extra)}")
 
 
+def _extracting(
+    given: dict[str, Any], connector: Connector | None, depth: int | None, plan: Plan
+) -> dict[str, Any]:
+    plan.ids = _layers(given, depth, plan)
+    _connector(given, connector, plan)
+    return {"layers": layers.mapped(plan.ids, depth, _STAMPED_DEPTH)}
+
+
+def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    speculation = plan.speculation
+    assert speculation
+    if given.get("kv_transfer_config"):
+        plan.not_exercised.append("the connector")
+    if speculation.tokens != speculation.given.get("num_speculative_tokens"):
+        plan.changes.append(f"It drafts {speculation.tokens} tokens a round.")
+    return {"drafts": speculation.for_the_stamped_model}
+
+
 def plan_for(
     given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
 ) -> Plan:
-    plan = Plan([])
+    plan = Plan([], speculation=drafter.speculation_in(given))
     block = given.get("block_size") or BLOCK_SIZE
     limit = _scaled_limit(given.get("max_model_len"), block)
     chunked = given.get("enable_chunked_prefill", True)
@@ -217,14 +239,16 @@ def plan_for(
         engine["long_prefill_token_threshold"] = min(threshold, limit // 2)
     if not given.get("enforce_eager"):
         engine["compilation_config"] = _scaled_graphs(given, budget)
-    plan.ids = _layers(given, depth, plan)
     plan.parallelism = _parallelism(given, plan)
-    _connector(given, connector, plan)
-    for blocks in (math.ceil(limit / block) + 2, 32):
-        sized = engine | {"num_gpu_blocks_override": blocks}
-        fields: dict[str, Any] = {"engine": sized, "requests": [{"prompt_len": 1}]}
-        fields["layers"] = layers.mapped(plan.ids, depth, _STAMPED_DEPTH)
-        plan.cases.append(validate(fields, "the scaled arguments"))
+    fields = (
+        _drafting(given, plan) if plan.speculation else _extracting(given, connector, depth, plan)
+    )
+    lookahead = plan.speculation.tokens if plan.speculation else 0
+    for blocks in (math.ceil((limit + lookahead) / block) + 2, 32):
+        fields |= {"engine": engine | {"num_gpu_blocks_override": blocks}}
+        plan.cases.append(
+            validate(fields | {"requests": [{"prompt_len": 1}]}, "the scaled arguments")
+        )
     plan.changes.append(
         f"Scaled to --max-model-len {limit} --max-num-batched-tokens {budget} "
         f"--max-num-seqs {engine['max_num_seqs']}."

@@ -20,10 +20,18 @@ from ...trials.naming import named
 from ...trials.single import try_case
 from ..session import Session
 from . import layers
+from .drafter import Speculation, drafter_fields
 from .model import NoConfigError, UserModel, find_model
 from .remedies import SideEffects, confirmed_fix, find_remedy
 from .scale import Plan, flag_for, plan_for
-from .trials import Trials, architecture_case, as_the_users_server, deployment_case, has_saved
+from .trials import (
+    Trials,
+    architecture_case,
+    as_the_users_server,
+    deployment_case,
+    drafter_case,
+    has_saved,
+)
 from .workloads import probes_for
 
 
@@ -76,13 +84,17 @@ class UsersServer:
     def try_the_model(self, tally: Tally) -> None:
         """In one process, and then through `vllm serve` on its ranks."""
         trials = Trials(self._run, self._release, tally)
-        if self._model:
+        if self.plan.speculation:
+            self._try_drafter(self.plan.speculation, trials)
+        elif self._model:
             self._try_architecture(self._model, trials)
         tally.others += self._unjudged
         say(err, "Sending a workload through vllm serve.")
         base = self._architecture or self.plan.cases[-1]
         deployed = trials.try_case(deployment_case(base, self.plan.parallelism))
-        self._was_deployed = deployed.cause in (None, "vllm") and has_saved(deployed)
+        self._was_deployed = deployed.cause is None or (
+            deployed.cause == "vllm" and has_saved(deployed)
+        )
 
     def _try_architecture(self, model: UserModel, trials: Trials) -> None:
         say(err, f"Running {model.architecture}, shrunk.")
@@ -98,6 +110,29 @@ class UsersServer:
             if not refusal.is_of_the_class or "model_impl" in case.engine:
                 raise
             raise WillNotStartError(self._after_trying_transformers(model, case)) from refusal
+        self._keep_the_models(result)
+
+    def _try_drafter(self, speculation: Speculation, trials: Trials) -> None:
+        if self._unjudged:
+            return
+        try:
+            fields, notes = drafter_fields(speculation, self._model)
+        except NoConfigError as error:
+            return self._model_has_no_verdict("no-config", f"of its drafter, {error}")
+        say(err, f"Running its {fields['drafts']['method']} drafter, shrunk.")
+        case = drafter_case(self.plan, fields, "block_size" in self._parsed.given)
+        result = trials.try_case(case)
+        self._architecture = case if has_saved(result) else None
+        said = ", ".join(f"{oracle} is {state}" for oracle, state in result.oracles.items())
+        self.plan.changes += [
+            *notes,
+            *result.notes,
+            *([f"Of the drafter: {said}."] if said else []),
+        ]
+        if self._model:
+            self._keep_the_models(result)
+
+    def _keep_the_models(self, result: Result) -> None:
         has_verdict = result.cause in (None, "vllm")
         self._untested = None if has_verdict else result.reason.removesuffix(".")
         self._model_result = result if has_verdict else None
@@ -149,7 +184,7 @@ class UsersServer:
 
     def summary(self) -> Checked:
         plan, model, result = self.plan, self._model, self._model_result
-        setting = {"card", "attention_backend", "reference", "quantization"}
+        setting = {"card", "attention_backend", "reference", "quantization", "oracles"}
         of_the_server = map(flag_for, self._parsed.of_the_server)
         return Checked(
             changes=plan.changes,

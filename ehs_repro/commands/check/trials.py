@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cases import Case, Request, SharedPrefix
+from ...catalog.drafters import EVERY_OUTCOME, requests_for
 from ...errors import WillNotStartError
 from ...formats.search_results import Failure, Tally
 from ...identity import root_findings
@@ -21,20 +22,36 @@ _SHORT = [Request(prompt_len=5)]
 _LONG = 50
 
 
+def _engine_of_the_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
+    """Its own layers decide the size of its cache."""
+    left_to_it = ["num_gpu_blocks_override", *([] if has_block_size else ["block_size"])]
+    engine = plan.cases[-1].engine
+    return {key: engine[key] for key in engine if key not in left_to_it} | plan.of_the_model
+
+
+def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Case:
+    limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
+    is_roomy = limit >= _LONG
+    needs = EVERY_OUTCOME if tokens > 1 else EVERY_OUTCOME[:2]
+    return Case(
+        engine=_engine_of_the_model(plan, has_block_size),
+        requests=requests_for(limit, tokens)
+        if is_roomy
+        else [Request(prompt_len=1, max_tokens=limit)],
+        **fields | {"needs": needs if is_roomy else []},
+    )
+
+
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
-    """`depth` is the model's once it is shrunk. Its own layers decide the size of its cache."""
+    """`depth` is the model's once it is shrunk."""
     base = plan.cases[-1]
-    left_to_it = ["num_gpu_blocks_override"]
-    if not has_block_size:
-        left_to_it.append("block_size")
     longest = min(base.max_model_len - 4, _LONG)
     return Case(
         model=str(model.config),
         depth=layers.depth_for(plan.ids, model.depth),
         layers=layers.mapped(plan.ids, model.depth, depth),
         needs=["past-windows"] if longest == _LONG else [],
-        engine={key: value for key, value in base.engine.items() if key not in left_to_it}
-        | plan.of_the_model,
+        engine=_engine_of_the_model(plan, has_block_size),
         requests=[
             Request(prompt_len=min(5, longest), max_tokens=3, include_output_tokens=True),
             Request(prompt_len=longest),
@@ -54,6 +71,8 @@ def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
         Request(prompt_len=longest, rank=last),
         Request(prompt_len=min(5, longest), chat=not base.has_architecture, arrive_step=8, rank=0),
     ]
+    if base.drafts:
+        requests = [each.model_copy(update={"max_tokens": 2}) for each in requests]
     return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
@@ -109,4 +128,5 @@ class Trials:
 
 
 def has_saved(result: Result) -> bool:
-    return any(request.hidden_states_shape for request in result.requests)
+    """Whether the engine got as far as a file, or with a real drafter as far as an answer."""
+    return bool(result.oracles) or any(request.hidden_states_shape for request in result.requests)

@@ -45,6 +45,8 @@ def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
 def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
     """Small cases that meet what a remedy's flags turn on. Without the user's model, a Llama."""
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
+    if architecture is None and stamped.drafts:
+        return [stamped.model_copy(update={"requests": decoding})]
     if architecture is None:
         in_the_llama = {0: 0, stamped.num_layers: 4}
         ends = sorted({in_the_llama.get(layer, 2) for layer in stamped.layers} | {2})

@@ -8,6 +8,7 @@ from ..session import Session
 from . import session as hunting
 from .coverage import Coverage
 from .generate import rounds
+from .variety import CYCLE, WITH_A_DRAFTER
 
 
 def run_hunt(
@@ -16,15 +17,17 @@ def run_hunt(
     search: SearchOptions,
     seconds: float,
     workloads: int | None,
+    only_drafters: bool,
 ) -> Exit:
     console = hunting.console_for(search)
     session = Session(run)
+    cycle = (WITH_A_DRAFTER._replace(seconds_to_start=0),) if only_drafters else CYCLE
     with session.workers(target) as workers:
         coverage = Coverage()
         tally, interrupted = hunting.search(
             session,
             workers,
-            rounds(search.seed, coverage=coverage),
+            rounds(search.seed, coverage=coverage, cycle=cycle),
             seconds,
             most_workloads=workloads,
             on_result=coverage.note,

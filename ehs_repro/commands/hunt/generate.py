@@ -10,7 +10,7 @@ from typing import Any
 
 from ...cases import Case, Repeated, Request, SharedPrefix
 from .coverage import Coverage
-from .variety import CYCLE, with_options
+from .variety import CYCLE, Variety, with_options
 
 _ROUNDS_BEFORE_LEANING = 3
 
@@ -27,12 +27,15 @@ class Round:
 
 
 def rounds(
-    seed: int, fixed: list[Case] | None = None, coverage: Coverage | None = None
+    seed: int,
+    fixed: list[Case] | None = None,
+    coverage: Coverage | None = None,
+    cycle: tuple[Variety, ...] = CYCLE,
 ) -> Iterator[Round]:
     """Each round has its own generator. What earlier ones reached sways only its choice."""
     for number in itertools.count():
         random = Random(f"{seed}/{number}")
-        variety = CYCLE[0 if fixed else number % len(CYCLE)]
+        variety = cycle[0 if fixed else number % len(cycle)]
         engine = fixed[number % len(fixed)] if fixed else draw_engine(random)
         case, options = variety.draw(random, engine)
         shape = _Shape.of(case)

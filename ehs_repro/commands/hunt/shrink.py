@@ -13,7 +13,15 @@ from ...cases import Case, Request, SharedPrefix
 
 Requests = list[Request]
 
-_OPTIONS = ("include_output_tokens", "stop", "prompt_embeds", "own_path", "stream", "chat")
+_OPTIONS = (
+    "include_output_tokens",
+    "stop",
+    "prompt_embeds",
+    "own_path",
+    "stream",
+    "chat",
+    "prompt_logprobs",
+)
 _FEATURES_OFF = {
     "enforce_eager": True,
     "async_scheduling": False,

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from random import Random
 from typing import Any, NamedTuple
 
-from ...cases import Case, Request
+from ...cases import Case, Drafts, Request
+from ...cases.drafters import Method
 
 _ARCHITECTURES = (
     "Qwen3",
@@ -15,6 +16,10 @@ _ARCHITECTURES = (
     "DeepseekV3",
     "NemotronH",
     "Llama",
+)
+_DRAFTERS: tuple[tuple[Method, str], ...] = (
+    *(("eagle3", "Llama"), ("dflash", "Qwen3"), ("eagle", "Llama"), ("draft_model", "Qwen3")),
+    *(("eagle3", "Qwen3"), ("mtp", "DeepseekV3"), ("mtp", "Qwen3Next")),
 )
 _RANKS: tuple[dict[str, Any], ...] = (
     {"tensor_parallel_size": 2},
@@ -41,6 +46,29 @@ def _with_its_own_cache(case: Case, **fields: Any) -> Case:
 def _architecture(random: Random, case: Case) -> Case:
     model = f"{random.choice(_ARCHITECTURES)}ForCausalLM"
     return _with_its_own_cache(case, model=model, layers=random.sample(range(5), 3))
+
+
+def _drafter(random: Random, case: Case) -> Case:
+    method, target = random.choice(_DRAFTERS)
+    drafts = Drafts(method=method, tokens=random.choice((1, 2, 3, 3, 4)))
+    case = _with_its_own_cache(case, model=f"{target}ForCausalLM", layers=[], drafts=drafts)
+    engine: dict[str, Any] = case.engine
+    rows = engine["max_num_seqs"] * (drafts.tokens + 2)
+    sizes = {"max_num_batched_tokens": max(engine["max_num_batched_tokens"], rows)}
+    if "Next" not in target and random.random() < 0.5:  # So small that requests are preempted.
+        sizes["num_gpu_blocks_override"] = case.max_model_len // engine["block_size"] + 4
+    return _changed(case, sizes)
+
+
+def _with_drafts(random: Random, case: Case, request: Request) -> Request:
+    assert case.drafts
+    changes = {
+        "max_tokens": random.choice((2, 2, 4, 6)),
+        "right_drafts": [random.randint(0, case.drafts.tokens) for _ in range(2)],
+        "prompt_logprobs": random.random() < 0.2,
+        "include_output_tokens": False,
+    }
+    return request.model_copy(update=changes)
 
 
 def _ranks(random: Random, case: Case) -> Case:
@@ -70,10 +98,11 @@ _FP8 = Variety(lambda random, case: _changed(case, {"kv_cache_dtype": "fp8"}), 1
 _OPTIONS = _PLAIN._replace(workloads=32, options=(_OF_REQUESTS, (*_OF_REQUESTS, _EMBEDDINGS)))
 _HYBRID = Variety(lambda random, case: _with_its_own_cache(case, model="hybrid"), 10, 10)
 _SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_OF_REQUESTS,))
+WITH_A_DRAFTER = Variety(_drafter, 8, 30)
 # In this order, over and over. Most of the time goes to the cheap ones.
 CYCLE = (
     *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN, Variety(_architecture, 5, 30)),
-    *(_PLAIN, _FP8, _PLAIN, Variety(_ranks, 12, 30), _OPTIONS, _SERVER),
+    *(_PLAIN, _FP8, _PLAIN, Variety(_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
 )
 
 
@@ -81,6 +110,8 @@ def with_options(
     random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
 ) -> list[Request]:
     """The requests, one of which may get an option that this engine can take."""
+    if case.real_drafts:
+        return [_with_drafts(random, case, request) for request in requests]
     options = [*built_for]
     if case.uses_server:
         options += _OF_THE_SERVER

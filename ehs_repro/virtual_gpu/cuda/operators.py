@@ -31,6 +31,7 @@ _TAKEN_WHOLE = ("aten::scaled_dot_product_attention",)
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
 _PRODUCTS = ("mm", "addmm", "bmm")
 _LARGE_PRODUCT = 1 << 27
+_SEVERAL_ROWS = 8
 
 _libraries: dict[str, Any] = {}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -65,6 +66,15 @@ def _with_wider_result(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return op(*(factor.float() for factor in factors), **kwargs).to(dtype)
 
 
+def _product(op: Any, *factors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """A GPU sums halves in float32. Most CPUs also multiply several rows far faster so."""
+    left = factors[-2]
+    is_half = {factor.dtype for factor in factors} in ({torch.float16}, {torch.bfloat16})
+    if is_half and left.dim() > 1 and left.shape[-2] >= _SEVERAL_ROWS:
+        return _with_wider_result(op, *factors, left.dtype, **kwargs)
+    return op(*factors, **kwargs)
+
+
 def _as_result(view: torch.Tensor, work: ledger.Work | None) -> torch.Tensor:
     tensor = memory.on_device(view)
     if work and not ledger.page_of(storage := view.untyped_storage()):
@@ -93,6 +103,8 @@ class _Operator:
         self._forms: dict[Any, Any] = {}
         if self._name in _PRODUCTS and overload == "dtype":
             self._compute = functools.partial(_with_wider_result, self._packet)
+        elif self._name in _PRODUCTS and not overload:
+            self._compute = functools.partial(_product, self._op)
         elif self._name in ("_softmax", "_log_softmax") and not overload:
             self._compute = lambda x, dim, widen: self._op(x.float() if widen else x, dim, False)
         elif not any(

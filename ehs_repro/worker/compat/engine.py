@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 from vllm import LLM, EngineArgs, ModelRegistry
 
-from ...cases import BLOCK_SIZE, Case
+from ...cases import BLOCK_SIZE, Case, Drafts
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ..models.base import Model
@@ -46,11 +46,15 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     if v0_engine.is_target():
         return v0_engine.build(job.case, given)
     _register_models()
-    if job.case.runner:
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(job.case.runner == "v2"))
+    choose_runner(job.case)
     (Path(job.directory) / ENGINE_FILE).write_text(json.dumps(given, indent=1))
     (Path(job.directory) / JOB_FILE).write_text(job.model_dump_json())
     return Server(given) if job.case.uses_server else LLM(**given).llm_engine
+
+
+def choose_runner(case: Case) -> None:
+    if case.runner:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
 
 
 def build_alone(case: Case, given: dict[str, Any]) -> LLM:
@@ -60,7 +64,7 @@ def build_alone(case: Case, given: dict[str, Any]) -> LLM:
     plain = {
         "skip_tokenizer_init": True,
         "max_model_len": (limit := max(case.max_model_len + 1, 16)),
-        "max_num_batched_tokens": max(limit, 128),
+        "max_num_batched_tokens": max(limit, 128) + (2 * case.drafts.tokens if case.drafts else 0),
         "max_num_seqs": 1,
         "enforce_eager": True,
         "enable_chunked_prefill": True,  # Some models demand it. No prompt is long enough.
@@ -98,7 +102,7 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
-    arguments |= defaults | _speculation(job, case, folder) | copy.deepcopy(given)
+    arguments |= defaults | _speculation(job, model, folder) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
     return arguments
@@ -167,7 +171,8 @@ def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _speculation(job: Job, case: Case, folder: Path) -> dict[str, Any]:
+def _speculation(job: Job, model: Model, folder: Path) -> dict[str, Any]:
+    case = job.case
     if case.extracts:
         layers = {"eagle_aux_hidden_state_layer_ids": list(case.layers)}
         return {
@@ -180,11 +185,32 @@ def _speculation(job: Job, case: Case, folder: Path) -> dict[str, Any]:
         }
     if case.drafts is None:
         return {}
-    drafter: dict[str, Any] = {"prompt_lookup_min": 2, "prompt_lookup_max": 2}
-    if case.drafts.method == "eagle":
-        drafter = {"model": str(folder)}
-    speculation = {"method": case.drafts.method, "num_speculative_tokens": case.drafts.tokens}
-    return {"speculative_config": speculation | drafter}
+    drafter = model.drafter.save(folder) if model.drafter else folder
+    return {"speculative_config": _drafting(case.drafts, drafter)}
+
+
+def _drafting(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
+    config: dict[str, Any] = {"method": drafts.method, "num_speculative_tokens": drafts.tokens}
+    if drafts.method == "ngram":
+        config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 2}
+    elif folder:
+        config["model"] = str(folder)
+    if drafts.max_model_len:
+        config["max_model_len"] = drafts.max_model_len
+    return config | copy.deepcopy(drafts.settings)
+
+
+def arguments_for_drafting_alone(model: Model, folder: Path) -> dict[str, Any]:
+    assert model.drafter
+    model.save(folder)
+    speculation = _drafting(model.drafter.drafts, model.drafter.save(folder))
+    speculation.pop("draft_tensor_parallel_size", None)
+    return model.engine_defaults() | {
+        "model": str(folder),
+        "load_format": model.load_format,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "speculative_config": speculation,
+    }
 
 
 def _transfer(job: Job) -> dict[str, Any]:

@@ -15,16 +15,21 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ...virtual_gpu.replacing import around
 from ..models.architectures.blueprint import Blueprint
 from ..models.architectures.checkpoint import OWN_PARAMETERS
 
 # With attention quieter and the MLP louder, a rank's part of the MLP's output is hard to lose.
 _GAINS = {r"o_proj|wo_b|out_proj": 0.5, r"down_proj|w2_weight|\.w2\.": 2.0}
+# A drafter has loud attention, so that one wrong entry in its cache shows.
+_GAINS_OF_A_DRAFTER = {r"o_proj|wo_b|out_proj": 2.0}
 _EXPERTS = 4
 _SIZES = ":sizes"
 
 
-def _seeded(name: str, parameter: Tensor, centres: dict[str, float]) -> Tensor:
+def _seeded(
+    name: str, parameter: Tensor, centres: dict[str, float], gains: dict[str, float]
+) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     if parameter.itemsize == 1:  # NVFP4: pairs of codes, and a scale for each 16.
         codes = torch.randint(256, parameter.shape, generator=generator)
@@ -35,7 +40,7 @@ def _seeded(name: str, parameter: Tensor, centres: dict[str, float]) -> Tensor:
         return shuffled[..., : parameter.shape[-1]].to(parameter.dtype).contiguous()
     noise = torch.randn(parameter.shape, generator=generator, dtype=torch.float32)
     if sum(size > 1 for size in parameter.shape) > 1:
-        gain = next((gain for names, gain in _GAINS.items() if re.search(names, name)), 1.0)
+        gain = next((gain for names, gain in gains.items() if re.search(names, name)), 1.0)
         spread = 1.0 if "embed" in name else gain / parameter.shape[-1] ** 0.5
         return (spread * noise).to(parameter.dtype)
     centres = centres | {r"norm\w*\.weight|scale|amax": 1.0}
@@ -90,19 +95,37 @@ class PlainConfig(transformers.PretrainedConfig):
     """It is pickled by name between vLLM's processes."""
 
 
-def prepare(blueprint: Blueprint, path: Path) -> None:
-    from vllm.model_executor.model_loader import register_model_loader
+def _loader(path: Path, centres: dict[str, float], gains: dict[str, float]) -> Any:
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-    _know_the_config(blueprint.fields.get("model_type", ""))
-
-    @register_model_loader(OWN_PARAMETERS)
     class Loader(DummyModelLoader):
         def load_weights(self, model: Any, model_config: Any) -> None:
-            parameters, centres = dict(model.named_parameters()), blueprint.family.centred
+            parameters = dict(model.named_parameters())
             if not path.exists():
-                seeded = {name: _seeded(name, each, centres) for name, each in parameters.items()}
+                seeded = {name: _seeded(name, p, centres, gains) for name, p in parameters.items()}
                 save_file(seeded | _sizes_of_shards(model), path)
             wholes = load_file(path)
             for name, parameter in parameters.items():
                 _load(name, parameter, wholes)
+
+    return Loader
+
+
+def prepare(blueprint: Blueprint, path: Path) -> None:
+    from vllm.model_executor.model_loader import register_model_loader
+
+    _know_the_config(blueprint.fields.get("model_type", ""))
+    register_model_loader(OWN_PARAMETERS)(_loader(path, blueprint.family.centred, _GAINS))
+
+
+def prepare_drafter(path: Path | None) -> None:
+    """With no path, it has a checkpoint. Not every runner heeds `draft_load_config`."""
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
+
+    kind = _loader(path, {}, _GAINS_OF_A_DRAFTER) if path else DefaultModelLoader
+
+    @around(BaseModelLoader, "load_model")
+    def load(load_model: Any, loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:
+        loader = kind(LoadConfig()) if model_config.runner_type == "draft" else loader
+        return load_model(loader, vllm_config, model_config, **more)

@@ -7,6 +7,7 @@ from vllm import ModelRegistry
 
 from ...errors import UnknownArchitectureError, did_you_mean
 from ...virtual_gpu.errors import RenamedError
+from . import storage
 
 
 def has(architecture: str) -> bool:
@@ -48,3 +49,9 @@ def extracting() -> dict[str, bool]:
         for name, model in sorted(classes.items())
         if model and interfaces.supports_eagle3(model)
     }
+
+
+def drafters() -> list[str]:
+    from vllm.model_executor.models import registry
+
+    return sorted(set(getattr(registry, "_SPECULATIVE_DECODING_MODELS", ())) - {storage.DRAFTER})

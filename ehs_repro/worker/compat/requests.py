@@ -29,6 +29,7 @@ class Output:
     completions: list[Completion]
     finished: bool
     transfer_params: dict[str, Any] | None
+    prompt_logprobs: list[float]
 
 
 def _completion(given: Any) -> Completion:
@@ -37,6 +38,11 @@ def _completion(given: Any) -> Completion:
         for likeliest in given.logprobs or ()
     ]
     return Completion(given.index, list(given.token_ids), logprobs, given.stop_reason)
+
+
+def _prompt_logprobs(output: Any) -> list[float]:
+    scored = zip(output.prompt_token_ids or (), output.prompt_logprobs or (), strict=False)
+    return [entries[token].logprob for token, entries in scored if entries]
 
 
 class SteppedEngine:
@@ -69,6 +75,7 @@ class SteppedEngine:
                 [*map(_completion, output.outputs)],
                 output.finished,
                 getattr(output, "kv_transfer_params", None),
+                _prompt_logprobs(output),
             )
             for output in self._engine.step()
         ]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ...formats.events import Stalled, Stepped
+from ...formats.events import PromptScored, Stalled, Stepped
 from .. import progress
 from ..compat.requests import Output, SteppedEngine, sampling_options
 from ..event_log import emit
@@ -23,6 +23,8 @@ def _take(output: Output, call: Call, client: Client) -> None:
         if call.stop and completion.stop_reason == call.stop:
             ticket.reach("stop-string")
     if output.finished:
+        if call.request.prompt_logprobs:
+            emit(PromptScored(request=call.name, logprobs=output.prompt_logprobs))
         client.receive(call, [output.transfer_params or {}])
 
 
@@ -38,6 +40,7 @@ def play(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
         for call in arrivals.pop(step, []):
             call.announce()
             options = sampling_options(call.request.n, call.request.max_tokens, call.stop)
+            options |= {"prompt_logprobs": 0} if call.request.prompt_logprobs else {}
             engine.add(call.name, call.inputs[0], options, call.transfer_params)
         for call in aborts.pop(step, []):
             if call.give_up():

@@ -7,6 +7,7 @@ from ...formats.events import Event, RunnerBuilt, SchedulerBuilt, last
 from ...formats.protocol import Job, new_result
 from ...results import Finding, RequestResult, Result
 from ..models.base import Model
+from .drafts import oracles_of
 from .records import Run
 from .ruling import Ruling
 
@@ -52,7 +53,8 @@ def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
 
 def _observed(run: Run) -> dict[str, Any]:
     conditions = sorted(run.conditions | run.settings)
-    return {"notes": run.notes, "edges": conditions, "steps": run.step, "cache": run.cache}
+    seen = {"notes": run.notes, "edges": conditions, "steps": run.step, "cache": run.cache}
+    return seen | {"oracles": oracles_of(run), "drafter": run.drafter}
 
 
 def _measured(requests: list[RequestResult]) -> dict[str, Any]:

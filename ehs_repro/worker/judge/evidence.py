@@ -32,6 +32,8 @@ def unseen_in_run(
         return "the schedule"
     if job.late_stream is not None:  # Then only the results are looked at.
         return None
+    if model.drafter and (part := _unseen_of_the_drafter(job, run)):
+        return part
     # Where rows are wrong too, vLLM may really have left the write out.
     has_right_rows = not any(request.mismatch_rows for request in requests)
     due = (
@@ -42,3 +44,19 @@ def unseen_in_run(
     return next(
         (part for kind, is_due, part in due if is_due and not seen.last(kind, events)), None
     )
+
+
+def _unseen_of_the_drafter(job: Job, run: Run) -> str | None:
+    """Near a length limit, vLLM may rightly not draft. A case says by its needs that it has to."""
+    case, drafts = job.case, job.case.drafts
+    assert drafts
+    room = min(case.max_model_len, drafts.max_model_len or case.max_model_len) - drafts.tokens - 2
+    is_due = all(len(r.prompt) < room and len(r.output) > 1 for r in run.requests)
+    if not (is_due or any(need.startswith("drafts-") for need in case.needs)):
+        return None
+    if not any(record.rounds for record in run.requests):
+        return "the drafts"
+    if drafts.method != "ngram" and "invariant" not in run.oracles:
+        return "the drafter's logits"
+    is_unfed = drafts.is_fed_layers and "parity" not in run.oracles
+    return "what the drafter is fed" if is_unfed else None

@@ -62,6 +62,7 @@ class Oracle:
         self._check_tokens(record, result)
         if self._model.has_logits:
             self._check_logits(record)
+            self._check_prompt_logprobs(record)
         if not self._case.extracts:
             return result
         result.max_abs_diff = None
@@ -124,6 +125,21 @@ class Oracle:
                     f"the logits of generated token {at} are off by {error:.2g}, past {slack:.2g}"
                 )
                 return self._run.report(record, "wrong-logits", text)
+
+    def _check_prompt_logprobs(self, record: RequestRecord) -> None:
+        if (got := record.prompt_logprobs) is None:
+            return
+        run, prompt = self._run, record.prompt
+        if len(got) != len(prompt) - 1:
+            text = f"it has {len(got)} prompt logprobs for {len(prompt)} tokens"
+            return run.report(record, "wrong-prompt-logprobs", text)
+        every = self._model.logits(prompt + record.output[:-1])
+        for at, (logprob, logits) in enumerate(zip(got, every, strict=False), 1):
+            run.reach("prompt-logprobs", record)
+            error = abs(logprob - float(logits.log_softmax(0)[prompt[at]]))
+            if not error <= (slack := self._model.logit_slack(logits)):
+                text = f"the logprob of prompt token {at} is off by {error:.2g}, past {slack:.2g}"
+                return run.report(record, "wrong-prompt-logprobs", text)
 
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
         truth = self._truths[record]

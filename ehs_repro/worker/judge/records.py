@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...cases import Request
-from ...formats.events import Captured
-from ...results import CacheMap, Condition, Finding, Kind, WriteCause
+from ...formats.events import Captured, Drafted
+from ...results import CacheMap, Condition, DraftOracle, Finding, Kind, WriteCause
 
 Lock = Literal["none", "missing", "held", "granted"]
 
@@ -67,6 +67,9 @@ class RequestRecord:
     """The first of the engine that served it, which is the one that saves."""
     output: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[float] | None = None
+    rounds: list[tuple[Drafted, list[range]]] = field(default_factory=list)
+    """Those of a real drafter, each with the slots that the request then held."""
     finished: bool = False
     aborted: bool = False
     first_step: int = -1
@@ -109,6 +112,9 @@ class Run:
     cache: CacheMap | None = None
     captured: Captured | None = None
     has_data_ranks: bool = False
+    drafter: str | None = None
+    oracles: set[DraftOracle] = field(default_factory=set)
+    """Those that had something to compare."""
 
     @property
     def requests(self) -> list[RequestRecord]:

@@ -22,7 +22,7 @@ from .records import Run
 
 _CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization")
 # Ids that the case format accepts are valid ones, and a cache's size is bad input by now.
-_REFUSED_FEATURES = ("chunked-prefill", "runner-feature")
+_REFUSED_FEATURES = ("chunked-prefill", "parallel-eagle3", "runner-feature")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .schedule import ScheduleJudge
 
-_OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen)
+_OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
 
 
 class _EngineJudge:
@@ -48,6 +48,24 @@ class _EngineJudge:
                 self._note_padding(scheduled.rows, len(event.slots))
             elif isinstance(event, seen.StatesSeen):
                 judge_states(self._run, event, holders, 1 + self._scheduler.draft_tokens, replayed)
+            elif isinstance(event, seen.Drafted):
+                self._note_round(event)
+
+    def _note_round(self, event: seen.Drafted) -> None:
+        if not (record := self._run.find(event.request)):
+            return
+        held = [
+            range(block * group.block_size, (block + 1) * group.block_size)
+            for group, blocks in zip(self._scheduler.groups, record.blocks, strict=False)
+            for block in blocks
+            if block
+        ]
+        record.rounds.append((event, held))
+        self._run.drafter = event.drafter
+        if event.accepted:
+            self._run.reach("drafts-mixed" if event.rejected else "drafts-accepted", record)
+        elif event.rejected:
+            self._run.reach("drafts-rejected", record)
 
     def _note_padding(self, rows: int, padded: int) -> None:
         """Past its own graph's size, it can only have been padded to match another rank."""
@@ -118,6 +136,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record.output += event.tokens
                 record.logprobs += event.logprobs
                 record.finished |= event.finished
+            case seen.PromptScored():
+                run.by_name[event.request].prompt_logprobs = event.logprobs
             case seen.Scheduled() if engine:
                 engine.follow(event, effects[event.engine, event.batch])
                 if case.uses_server and event.batch is not None:  # A server tells of no steps.

@@ -8,6 +8,7 @@ from ...formats.protocol import Job
 from ...results import Result
 from ..models.base import Model
 from .describing import describe
+from .drafts import DraftJudge
 from .oracle import Oracle
 from .records import Files
 from .ruling import rule_on_run, rule_on_start
@@ -28,6 +29,8 @@ def judge(
     run = follow(job.case, events)
     was_cut_short = any(isinstance(event, (Raised, Stalled)) for event in events)
     requests = Oracle(job.case, model, run, earlier).judge(files, was_cut_short)
+    if model.drafter:
+        DraftJudge(job.case, model, run).judge()
     ruling = rule_on_run(job, model, run, requests, events)
     return Judged(describe(job, model, ruling, run, requests, events), run.trace)
 

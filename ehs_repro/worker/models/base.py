@@ -9,6 +9,7 @@ import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
 from ...results import Reference
+from .drafters.drafter import Drafter
 from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 
@@ -47,6 +48,7 @@ class Model(ABC):
     has_cache_groups = False
     runs_on_v0 = False
     has_real_layers = False
+    drafter: Drafter | None = None
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -106,6 +108,10 @@ class Model(ABC):
     def logits(self, tokens: list[int]) -> torch.Tensor:
         """[tokens, vocabulary], if it `has_logits`."""
         raise NotImplementedError
+
+    def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
+        """Id N after the final norm, where that is known."""
+        return None
 
     def logit_slack(self, logits: torch.Tensor) -> float:
         """How far one of a position's logits may be off: a few times the typical error."""

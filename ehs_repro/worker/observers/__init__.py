@@ -1,20 +1,25 @@
 """Watch vLLM from whichever process they are in. They only emit events."""
 
-from ...cases import Case
+from pathlib import Path
+
 from ...formats.events import Reached
+from ...formats.protocol import Job
 from .. import ranks
-from ..compat import hooks
+from ..compat import drafting, hooks
 from ..event_log import emit
+from ..right_drafts import RightDrafts
 from .cache import CacheObserver
 from .captures import CaptureObserver
+from .drafts import DraftObserver
 from .races import watch_races
 from .recurrent import watch_states
 from .replays import watch_replays
 from .schedule import ScheduleObserver
 
 
-def attach(case: Case, trace: bool, late_stream: int | None) -> None:
+def attach(job: Job) -> None:
     """Before the engine is built, and after the patches."""
+    case, trace, late_stream = job.case, job.trace, job.late_stream
 
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
@@ -30,6 +35,9 @@ def attach(case: Case, trace: bool, late_stream: int | None) -> None:
 
     if case.races:
         watch_races(late_stream)
+    if drafts := case.real_drafts:
+        choose = RightDrafts(Path(job.directory), drafts.tokens).choose
+        drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))
     hooks.when_worker_starts(ranks.enlist)
     hooks.when_scheduler_is_built(ScheduleObserver)
     hooks.when_worker_is_ready(watch)

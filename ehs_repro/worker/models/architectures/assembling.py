@@ -7,6 +7,9 @@ from typing import Any
 from ....cases import Case
 from ....errors import InputError
 from ... import apart as processes
+from ..drafters.checkpoint import DrafterCheckpoint
+from ..drafters.config import DEPTH_FOR_IDS
+from ..drafters.drafter import Drafter
 from .blueprint import CannotBuildError, NoConfigError, blueprint_for, in_transformers
 from .checkpoint import Checkpoint
 from .model import Architecture
@@ -19,12 +22,20 @@ def _parts(case: Case) -> Any:
     """The checkpoint, and Transformers' reference if there is one."""
     is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
     is_lossy |= case.engine.get("quantization") == "fp8"
+    drafts = case.drafts
+    depth = case.depth or (DEPTH_FOR_IDS if drafts and drafts.is_fed_layers else None)
+    parts = SimpleNamespace(reference=None, drafter=None)
     with in_transformers():
-        blueprint = blueprint_for(case.model, case.depth, is_lossy)
+        blueprint = blueprint_for(case.model, depth, is_lossy)
         if blueprint.class_name is None:
-            return SimpleNamespace(checkpoint=Checkpoint(blueprint), reference=None)
-        checkpoint = TransformersCheckpoint(blueprint, any(each.image for each in case.requests))
-        return SimpleNamespace(checkpoint=checkpoint, reference=TransformersReference(checkpoint))
+            parts.checkpoint = Checkpoint(blueprint)
+        else:
+            has_images = any(each.image for each in case.requests)
+            parts.checkpoint = TransformersCheckpoint(blueprint, has_images)
+            parts.reference = TransformersReference(parts.checkpoint)
+        if drafts:
+            parts.drafter = DrafterCheckpoint(drafts, blueprint, parts.checkpoint.shareable())
+    return parts
 
 
 def here(case: Case) -> Architecture:
@@ -36,10 +47,17 @@ def here(case: Case) -> Architecture:
 
 def apart(case: Case) -> Architecture:
     """Call it before any patch, which vLLM's own reference would inherit."""
+    parts = processes.in_the_keeper(_parts, case, expected=EXPECTED)
+    model = _with_its_reference(case, parts)
+    if case.drafts:
+        model.drafter = Drafter(case.drafts, parts.part("drafter"), model.name)
+    return model
+
+
+def _with_its_reference(case: Case, parts: Any) -> Architecture:
     from ...compat import hardware, own_parameters
     from .vllm_reference import VllmReference
 
-    parts = processes.in_the_keeper(_parts, case, expected=EXPECTED)
     checkpoint: Any = parts.part("checkpoint")
     blueprint = checkpoint.blueprint
     hardware.require_for_architecture(blueprint.name)

@@ -27,6 +27,10 @@ class Checkpoint:
         change(config, self.blueprint.family.saved | {"architectures": [self.blueprint.name]})
         (folder / "config.json").write_text(json.dumps(config, indent=1))
 
+    def shareable(self) -> dict[str, Any]:
+        """The weights that a drafter may leave out of its own checkpoint, by their names there."""
+        return {}
+
     def save_tokenizer(self, folder: Path) -> None:
         make_tokenizer(self.blueprint.text["vocab_size"], {}).save_pretrained(folder)
 

@@ -20,11 +20,11 @@
 
 .:
   centred: {A_log: -3} # A recurrent state that fades slowly shows more, and rounds less.
-DeepseekV3|GlmMoeDsa|AXK1|KimiK25:
+DeepseekV3|GlmMoeDsa|Glm4MoeLite|AXK1|KimiK25:
   checkpoint: {text: {topk_method: noaux_tc, scoring_func: sigmoid}}
 DeepseekV2:
   checkpoint: {text: {num_experts_per_tok: 6, first_k_dense_replace: 1, n_group: 1, topk_group: 1}}
-Deepseek|GlmMoeDsa|AXK1|Youtu|Kimi:
+Deepseek|GlmMoeDsa|Glm4MoeLite|AXK1|Youtu|Kimi:
   dtype: bfloat16 # FlashAttention does its prefills, and in float16 vLLM rescales the states.
   shrunk: {text: {head_dim: 64}}
 DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next:
@@ -94,7 +94,7 @@ Gemma4ForConditional:
   image: [image_token]
   spelled: {video_token: <|video|>}
   processor: {image_processor: {max_soft_tokens: 70}}
-HunYuan:
+HunYuan|Glm4MoeFor:
   checkpoint: {text: {head_dim: 128}}
 HunYuanMoE:
   checkpoint: {text: {num_experts: 64, moe_topk: 8}}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -100,6 +100,10 @@ class Architecture(Model):
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         return self._computed(tuple(tokens))[0][:, layers]
+
+    def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
+        is_known = self.reference == "transformers"
+        return cast(Any, self._reference).normed(final_state) if is_known else None
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
         return self._computed(tuple(tokens))[1]

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from ....formats.protocol import MODEL_FILE
-from ....reference import states_and_logits
+from ....reference import decoder_parts, states_and_logits
 from . import weights
 from .blueprint import Blueprint, in_transformers
 from .checkpoint import Checkpoint
@@ -51,6 +51,12 @@ class TransformersCheckpoint(Checkpoint):
         }
         (folder.parent / MODEL_FILE).write_text(json.dumps([blueprint.class_name, own]))
 
+    def shareable(self) -> dict[str, Any]:
+        return {
+            "embed_tokens.weight": self.model.get_input_embeddings().weight,
+            "lm_head.weight": self.model.get_output_embeddings().weight,
+        }
+
     def save_tokenizer(self, folder: Path) -> None:
         if self._processor:
             self._processor.save_pretrained(folder)
@@ -88,6 +94,10 @@ class TransformersReference:
             images = self._images
             inputs = images.for_transformers(tokens) if images and images.is_in(tokens) else {}
             return states_and_logits(self._model, tokens, **inputs)
+
+    def normed(self, final_state: torch.Tensor) -> torch.Tensor:
+        with in_transformers():
+            return decoder_parts(self._model)[1](final_state)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
         return self._model.get_input_embeddings()(torch.tensor(tokens))

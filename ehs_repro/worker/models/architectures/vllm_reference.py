@@ -17,8 +17,12 @@ from .blueprint import Blueprint, CannotBuildError, FailedAloneError
 _OF_THE_MODEL = ("model_impl", "kv_cache_dtype", "quantization")
 
 
+def of_the_model(case: Case) -> dict[str, Any]:
+    return {key: case.engine[key] for key in _OF_THE_MODEL if key in case.engine}
+
+
 @contextlib.contextmanager
-def _in_vllm() -> Iterator[None]:
+def in_vllm() -> Iterator[None]:
     try:
         yield
     except CannotBuildError:
@@ -32,17 +36,15 @@ class VllmReference:
     name = "vllm"
 
     def __init__(self, case: Case, blueprint: Blueprint, arguments: dict[str, Any]) -> None:
-        arguments = arguments | {
-            key: case.engine[key] for key in _OF_THE_MODEL if key in case.engine
-        }
+        arguments = arguments | of_the_model(case)
         arguments["dtype"] = str(blueprint.dtype).removeprefix("torch.")
-        with _in_vllm():
+        with in_vllm():
             self._boundaries = Boundaries(engine.build_alone(case, arguments), blueprint.depth)
 
     def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        with _in_vllm():
+        with in_vllm():
             return self._boundaries.states_and_logits(tokens)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
-        with _in_vllm():
+        with in_vllm():
             return self._boundaries.embeddings(tokens)

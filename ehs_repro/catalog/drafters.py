@@ -1,0 +1,145 @@
+"""A drafter that a user names, or whose config they bring, and the case that tries it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from ..cases import Case, Drafts, Request, SharedPrefix
+from ..cases.drafters import RECIPES, named_ids, rewrite_ids
+from ..errors import InputError
+from . import records
+from .architectures import depth_in, read_config
+from .validation import validate
+
+_OF_SPECULATORS = {
+    ("eagle3", "llama"): "Eagle3LlamaForCausalLM",
+    ("eagle3", "qwen3"): "Eagle3Qwen3ForCausalLM",
+    ("peagle", "llama"): "Eagle3LlamaForCausalLM",
+    ("peagle", "qwen3"): "Eagle3Qwen3ForCausalLM",
+    ("dflash", "qwen3"): "DFlashDraftModel",
+}
+_LEAST_DEPTH = 8
+_ENOUGH_FOR_THREE_IDS = 5
+EVERY_OUTCOME = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]
+
+
+def is_a_drafters(config: dict[str, Any]) -> bool:
+    own_keys = {"speculators_model_type", "draft_vocab_size", "dflash_config", "eagle_config"}
+    return config["architectures"][0] in RECIPES or bool(own_keys & config.keys())
+
+
+def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
+    """None for a plain model, which can only be a draft model."""
+    name = config["architectures"][0]
+    if kind := config.get("speculators_model_type"):
+        body = config.get("transformer_layer_config")
+        layers = body.get("model_type") if isinstance(body, dict) else None
+        if known := _OF_SPECULATORS.get((str(kind), str(layers))):
+            return known
+        raise InputError(
+            f"{path}: the harness cannot build a {kind!r:.60} of {layers!r:.60} layers."
+        )
+    is_eagle = config.get("num_hidden_layers") == 1  # Its first checkpoints have the target's name.
+    prefix = "Eagle3" if "draft_vocab_size" in config else "Eagle" if is_eagle else ""
+    prefix = "DFlash" if "dflash_config" in config else prefix
+    known = next((each for each in (name, prefix + name) if each in RECIPES), None)
+    if known is None and is_a_drafters(config):
+        raise InputError(f"{path}: the harness cannot build the drafter {name}.")
+    return known
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    """A case file cannot hold them."""
+    inner = {key: _without_nulls(each) for key, each in table.items() if isinstance(each, dict)}
+    return {key: each for key, each in table.items() if each is not None} | inner
+
+
+def shrunk_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
+    """Those that stand for them, and the depth that they need. EAGLE-3's usual ones stay usual."""
+    depth = real_depth or max(ids) + 3
+    if ids == [2, depth // 2, depth - 3] and depth >= _LEAST_DEPTH:
+        return [2, 4, 5], _LEAST_DEPTH
+    inner = sorted(set(ids) - {0, real_depth})
+    small = max(_LEAST_DEPTH, 2 * len(inner))
+    new = {0: 0, real_depth: small} | {old: 2 * rank + 1 for rank, old in enumerate(inner)}
+    return [new[each] for each in ids], small
+
+
+def drafts_from(path: Path, target: str | None, tokens: int) -> tuple[dict[str, Any], list[str]]:
+    """The fields of a case that has this config's drafter, and what to tell of how it is shrunk."""
+    config = _without_nulls(read_config(path))
+    architecture = _architecture_of(config, path)
+    drafts: dict[str, Any] = {"method": "draft_model", "tokens": tokens, "config": config}
+    if architecture:
+        drafts |= {"method": RECIPES[architecture].method, "drafter": architecture}
+    if config.get("speculators_model_type") == "peagle":
+        drafts["settings"] = {"parallel_drafting": True}
+    match config:
+        case {"speculators_config": {"verifier": {"architectures": [str(verifier), *_]}}}:
+            target = target or verifier
+    if not (target := target or (architecture and RECIPES[architecture].target)):
+        raise InputError(f"{path} is a plain model. To try it as a draft model, give --target.")
+    fields: dict[str, Any] = {"model": target, "drafts": drafts}
+    validate(fields | {"requests": [{"prompt_len": 1}]}, str(path))
+    of_the_target = read_config(Path(target)) if Path(target).is_absolute() else {}
+    if architecture:
+        _require_the_same_width(path, config, of_the_target)
+    if not (ids := named_ids(config)):
+        return fields, []
+    real_depth = depth_in(of_the_target)
+    if real_depth and max(ids) > real_depth:
+        raise InputError(f"{path} names id {max(ids)}, but the target has ids 0 to {real_depth}.")
+    small, fields["depth"] = shrunk_ids(ids, real_depth)
+    rewrite_ids(config, small)
+    return fields, [f"Its config names the ids {ids}, which are {small} in the shrunk target."]
+
+
+def _require_the_same_width(path: Path, config: dict[str, Any], target: dict[str, Any]) -> None:
+    """Shrinking would hide that they do not fit."""
+    body = config.get("transformer_layer_config", config)
+    own = config.get("target_hidden_size") or body.get("hidden_size")
+    width = (target.get("text_config") or target).get("hidden_size")
+    if own and width and own != width:
+        raise InputError(f"{path} is for states {own} wide, but the target's are {width} wide.")
+
+
+def drafts_named(name: str, target: str | None) -> dict[str, Any]:
+    recipe = RECIPES[name]
+    drafts = Drafts(method=recipe.method, tokens=3, drafter=name)
+    depth = _ENOUGH_FOR_THREE_IDS if drafts.is_fed_layers else None
+    return {"model": target or recipe.target, "drafts": drafts, "depth": depth}
+
+
+def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
+    """Each outcome of a round, a chunked prompt, one that fills its block, a hit and the limit."""
+    long = min(2 * block + 8, limit - 6)
+    again = SharedPrefix(request=1, tokens=long)
+    some = max(tokens // 2, 1)
+    return [
+        Request(prompt_len=5, max_tokens=tokens + some + 6, prompt_logprobs=True),
+        Request(prompt_len=long, max_tokens=2, right_drafts=[0]),
+        Request(prompt_len=min(block, long), max_tokens=2, arrive_step=2),
+        Request(prompt_len=long + 1, max_tokens=2, arrive_step=4, shares_prefix=again),
+        Request(prompt_len=limit - 4, max_tokens=4, arrive_step=4, right_drafts=[1]),
+    ]
+
+
+def trial_of(name: str, fields: dict[str, Any]) -> Case:
+    engine = {
+        "max_model_len": 64,
+        "max_num_batched_tokens": 48,
+        "max_num_seqs": 4,
+        "enable_chunked_prefill": True,
+        "compilation_config": {"cudagraph_capture_sizes": [4, 16]},
+    }
+    case = Case.model_validate(
+        copy.deepcopy(fields)
+        | {
+            "summary": f"{name} is lossless, drafts alike under load, and is served as trained",
+            "needs": [*EVERY_OUTCOME, "chunked-prefill", "graph-replay", "length-limit"],
+            "engine": engine,
+            "requests": requests_for(64, 3),
+        }
+    )
+    assert case.drafts
+    return case.changed(bugs=records.bugs_in_drafter(case.drafts.architecture))

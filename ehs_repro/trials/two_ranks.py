@@ -1,0 +1,34 @@
+"""Tries a drafter on one rank and, if it passes there, on two. It is one result."""
+
+from ..cases import Request
+from ..formats.protocol import Job
+from ..runner.jobs import Outcome
+from ..runner.workers import Workers
+from .control import failed_without_extraction
+from .single import try_case
+
+_REQUESTS = [
+    Request(prompt_len=3, max_tokens=4, right_drafts=[1]),
+    Request(prompt_len=10, max_tokens=2),
+]
+
+
+def try_on_one_rank_and_two(workers: Workers, job: Job, timeout: float) -> Outcome:
+    one = try_case(workers, job, timeout)
+    if one.result.cause is not None:
+        return one
+    engine = {key: job.case.engine[key] for key in job.case.engine.keys() - {"compilation_config"}}
+    case = job.case.changed(
+        engine=engine | {"tensor_parallel_size": 2, "enforce_eager": True},
+        requests=_REQUESTS,
+        needs=["tensor-ranks", "drafts-mixed"],
+    )
+    on_two = job.model_copy(update={"case": case, "directory": f"{job.directory}-ranks"})
+    two = try_case(workers, on_two, timeout, failed_without_extraction).result
+    if two.cause in ("not-applicable", "reference") or two.refused_keys:
+        one.result.notes.append(f"With two ranks, it has no verdict. {two.reason}")
+        return one
+    shown = two if two.cause else one.result
+    shown.edges = sorted({*one.result.edges, *two.edges})
+    shown.seconds = round(one.result.seconds + two.seconds, 2)
+    return Outcome(shown, one.trace)

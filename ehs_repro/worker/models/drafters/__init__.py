@@ -1,0 +1,1 @@
+"""Real drafters, shrunk and seeded, and what they should draft."""

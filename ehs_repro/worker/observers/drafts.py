@@ -1,0 +1,155 @@
+"""What a real drafter is given and what it drafts, for each request in each round."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...cases import Drafts
+from ...formats.events import Draft, Drafted, DraftInput
+from ...virtual_gpu.replacing import around
+from ..compat.drafting import Proposer, Verified
+from .tape import Entry, Tape
+
+Pass = dict[str, Tensor]
+"""What was taped from one call of the drafter up to the next."""
+Choose = Callable[[Verified, list[int]], list[int]]
+
+
+class DraftObserver:
+    def __init__(
+        self,
+        proposer: Proposer,
+        drafts: Drafts,
+        emit: Callable[[Drafted], None],
+        choose: Choose = lambda request, own: own,
+    ) -> None:
+        """`choose` gives the tokens that go on to be verified, in place of the drafter's own."""
+        self._proposer, self._drafts, self._emit, self._choose = proposer, drafts, emit, choose
+        self._tape = Tape()
+        if proposer.model and proposer.is_first_rank:
+            self._tape_the_model(proposer.model)
+        proposer.around_round(self._round)
+
+    def _tape_the_model(self, model: Any) -> None:
+        note, signature = self._tape.note, inspect.signature(model.forward)
+
+        @around(type(model), "__call__")  # Its `forward` may be compiled.
+        def call(run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            if module is not model:
+                return run(module, *args, **kwargs)
+            given = kwargs or signature.bind(*args).arguments
+            note("positions", given["positions"])
+            note("tokens", given.get("input_ids"))
+            note("states", given.get("hidden_states"))
+            note("slots", self._proposer.slots())
+            output = run(module, *args, **kwargs)
+            note("output", output[0] if isinstance(output, tuple) else output)
+            return output
+
+        @around(model, "compute_logits")
+        def logits(compute: Any, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            note("chosen", states)
+            note("logits", computed := compute(states, *args, **kwargs))
+            return computed
+
+        @around(model, "combine_hidden_states", optional=True)
+        def combine(run: Any, states: Tensor) -> Tensor:
+            note("fed", states)
+            return run(states)
+
+        for head in self._proposer.heads():
+            head.register_forward_pre_hook(lambda _, given: note("read", given[1]))
+
+    def _round(
+        self, batch: list[Verified], draft: Callable[[], list[list[int]]]
+    ) -> list[list[int]]:
+        self._tape.start()
+        own = draft()
+        entries = self._tape.stop()
+        if self._proposer.is_first_rank:
+            passes, fed = _passes(entries), _fed(entries, batch)
+            for at, request in enumerate(batch):
+                self._emit(self._drafted(request, self._rows(at, passes), own[at], fed))
+        chosen = [self._choose(request, own[at]) for at, request in enumerate(batch)]
+        return chosen + own[len(batch) :]
+
+    def _rows(self, at: int, passes: list[Pass]) -> list[tuple[Pass, int]]:
+        """For each of a request's drafts, its pass and its row among the logits of that pass."""
+        count = self._drafts.tokens
+        if self._drafts.is_parallel:
+            return [(each, at * count + depth) for each in passes for depth in range(count)]
+        return [(each, at) for each in passes]
+
+    def _drafted(
+        self, request: Verified, rows: list[tuple[Pass, int]], own: list[int], fed: Tensor | None
+    ) -> Drafted:
+        kept = request.rows - request.rejected
+        context = []
+        if rows and self._drafts.method in ("eagle", "eagle3", "mtp"):
+            last = _source_of(*rows[0])
+            span = range(last + 1 - kept, last + 1) if last is not None else ()
+            context = [_input(rows[0][0], row) for row in span]
+        if self._drafts.is_fed_layers:
+            states = [] if fed is None else fed[request.row : request.row + kept].tolist()
+        else:
+            states = [each.state for each in context]
+        return Drafted(
+            batch=self._proposer.batch,
+            request=request.name,
+            drafter=self._proposer.name,
+            start=request.start,
+            end=request.start + kept,
+            accepted=max(request.sampled - 1, 0),
+            rejected=request.rejected,
+            fed=states,
+            context=[each.model_copy(update={"state": []}) for each in context],
+            drafts=[*map(_draft, rows, own)] if request.sampled else [],
+        )
+
+
+def _passes(entries: list[Entry]) -> list[Pass]:
+    passes: list[Pass] = []
+    for label, values, _ in entries:
+        if label == "positions":
+            passes.append({})
+        if passes:
+            passes[-1][label] = values
+    return [each for each in passes if "logits" in each]
+
+
+def _fed(entries: list[Entry], batch: list[Verified]) -> Tensor | None:
+    """A row for each of the target's. A graph takes the first of them, and may run last."""
+    parts = [each for each in entries if each.label == "fed"]
+    parts.sort(key=lambda each: not each.is_replayed)
+    has_all = sum(len(each.values) for each in parts) >= sum(each.rows for each in batch)
+    return torch.cat([each.values for each in parts]) if has_all else None
+
+
+def _source_of(taped: Pass, row: int) -> int | None:
+    """The row of the pass that this row of its logits comes from, if only one can be."""
+    matches = (taped["output"] == taped["chosen"][row]).all(dim=-1).nonzero()
+    return int(matches[0]) if len(matches) == 1 else None
+
+
+def _input(taped: Pass, row: int) -> DraftInput:
+    slots = taped.get("slots", ())
+    return DraftInput(
+        token=int(taped["tokens"][row]) if "tokens" in taped else None,
+        position=int(taped["positions"][..., row].flatten()[0]),
+        state=taped["states"][row].tolist() if "states" in taped else [],
+        slot=int(slots[row]) if row < len(slots) else None,
+    )
+
+
+def _draft(place: tuple[Pass, int], token: int) -> Draft:
+    taped, row = place
+    source = _source_of(taped, row)
+    return Draft(
+        token=token,
+        logits=taped["logits"][row].tolist(),
+        read=taped["read"][row].tolist() if "read" in taped else [],
+        given=None if source is None else _input(taped, source),
+    )

@@ -1,0 +1,53 @@
+"""Makes a real drafter's drafts right where the case says so. Seeded weights get none accepted.
+
+The drafter's own logits and tokens are recorded first, and it is those that are judged.
+"""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from ..cases import Case
+from ..formats.protocol import RIGHT_DRAFTS_FILE
+from .compat.drafting import Verified
+from .drivers.tickets import Call
+from .models.base import Model
+
+
+def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> None:
+    """In a file, as the drafter may be in a process that was started before the requests."""
+    assert case.drafts
+    in_turn = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]
+    plan = {
+        ticket.name: (
+            model.continued(ticket.prompt, call.request.max_tokens, case.max_model_len),
+            call.request.right_drafts or in_turn,
+        )
+        for call in calls
+        for ticket in call.tickets
+    }
+    (directory / RIGHT_DRAFTS_FILE).write_text(json.dumps(plan))
+
+
+class RightDrafts:
+    def __init__(self, directory: Path, count: int) -> None:
+        self._path, self._count = directory / RIGHT_DRAFTS_FILE, count
+        self._plan: dict[str, tuple[list[int], list[int]]] = {}
+        self._rounds: Counter[str] = Counter()
+
+    def choose(self, request: Verified, own: list[int]) -> list[int]:
+        if request.name not in self._plan and self._path.exists():
+            self._plan = json.loads(self._path.read_text())
+        if not request.sampled or request.name not in self._plan:
+            return own
+        tokens, in_turn = self._plan[request.name]
+        right = in_turn[self._rounds[request.name] % len(in_turn)]
+        self._rounds[request.name] += 1
+        chosen = [max(token, 0) for token in own or [0] * self._count]  # An n-gram may not match.
+        first = request.start + request.rows - request.rejected + 1
+        for depth, token in enumerate(tokens[first : first + len(chosen)]):
+            if depth < right:
+                chosen[depth] = token
+            elif chosen[depth] == token:
+                chosen[depth] = token ^ 1
+        return chosen
