@@ -53,7 +53,7 @@ def test_parallel_drafting_runs_where_vllm_has_it(old, newest, write):
 
 
 def test_drafts_are_the_same_after_a_preemption_and_past_the_drafters_limit(vllm, write):
-    needs = 'needs = ["preemption", "past-drafters-limit", "drafts-rejected"]'
+    needs = 'needs = ["preemption", "past-drafters-limit", "drafts-accepted"]'
     engine = "max_model_len = 32\nnum_gpu_blocks_override = 4"
     text = case_text(
         'method = "eagle3", max_model_len = 20', engine=engine, requests=[(10, 13)] * 2, needs=needs
@@ -157,7 +157,7 @@ def test_check_tries_the_users_drafter_and_says_that_vllm_guesses(
 ):
     drafts = {"method": "eagle3", "model": str(eagle3_config()), "num_speculative_tokens": 2}
     line = [qwen, "--enforce-eager", "--speculative-config", json.dumps(drafts)]
-    finished = warm_cli("check", "--seconds", 1, "--out", tmp_path, "--json", "-", "--", *line)
+    finished = warm_cli("check", "--time", 1, "--out", tmp_path, "--json", "-", "--", *line)
     report = json.loads(finished.stdout)
     assert (report["answer"], report["oracles"], report["deployed"]) == ("safe", RIGHT, True), (
         finished.stderr
