@@ -9,7 +9,7 @@ import pytest
 
 from ehs_repro.catalog import shipped
 
-from .helpers import SMALL_CASE, cli, is_running, start_cli, wait_for
+from .helpers import SMALL_CASE, is_running, start_cli, wait_for
 
 DEADLOCK = """
 import torch.distributed
@@ -93,20 +93,21 @@ def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tm
     assert mapped & set(Path("/dev/shm").iterdir()) - shared_memory == set()
 
 
-def test_a_report_for_upstream_has_a_script_that_fails_alike(warm_cli, write):
+def test_a_report_for_upstream_has_a_script_that_fails_alike_and_a_diff_that_cures_it(warm_cli):
     report = warm_cli("case", "abort-mid-prefill", "--issue").stdout
     assert re.findall("^#### (.*)", report, re.MULTILINE) == [
         "Symptom",
         "Cause",
         "Releases",
         "To reproduce",
+        "Fix",
     ]
     script = report.partition("```python\n")[2].partition("```")[0]
     assert "ehs_repro" not in script
     assert "16 rows were saved for 60 tokens" in report
-    finished = cli("exec", "--", path := write("script.py", script))
-    assert (finished.returncode, "has 16 rows for 60 tokens" in finished.stdout) == (1, True)
-    assert cli("exec", "--patch", "save-computed-only", "--", path).returncode == 0
+    assert "it ends with: WRONG" in report
+    assert "With the diff below, it prints: All is right." in report
+    assert "```diff\n--- a/vllm/distributed/kv_transfer/" in report
 
 
 def test_a_dummy_batch_is_not_taken_for_a_requests_recurrent_state(newest, write):

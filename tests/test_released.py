@@ -74,14 +74,18 @@ SINCE_CHANGED = {
     "capture_final_state": ("newest", "glm5-final-state", "pass"),
     "capture_streams": ("newest", "deepseek-v4", "pass"),
     "copy_embedding": ("newest", "kimi-embedding", "pass"),
+    "count_embeddings": ("newest", "prompt-embeds", "pass"),
     "drop_draft_row": ("newest", "output-tokens", "fail"),
     "embed_in_place": ("newest", "language-model-only", "pass"),
     "feed_last_token": ("old", "repeated-tokens", "pass"),
     "mask_padding": ("old", "graph-current", "pass"),
+    "no_draft_for_new_prompt": ("newest", "gdn-joining-prompt", "pass"),
     "save_computed_only": ("newest", "abort-mid-prefill", "pass"),
     "skip_reused_slots": ("newest", "block-reuse", "fail"),
     # The newest release has a second wait, which today's patch takes away too.
     "skip_stream_wait": ("newest", "race-arrivals", "pass"),
+    "tell_every_path": ("newest", "two-completions", "pass"),
+    "tell_path_early": ("newest", "stop-string", "pass"),
     "unclamp_padding": ("newest", "graph-current", "fail"),
 }
 

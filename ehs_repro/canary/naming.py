@@ -4,13 +4,14 @@ import shlex
 
 from ..cases import BugRecord
 from ..catalog import records
+from ..catalog.fixes import diff_of
 from ..identity import with_bug_names
 from ..results import Result
 
 
 def _advice(bug: BugRecord) -> str:
     ways = [f"serve with {shlex.join(bug.avoid)}"] if bug.avoid else []
-    ways += [f"use its fix, {bug.fix}"] if bug.fix else []
+    ways += [f"run `ehs-repro fix {bug.name} --python PATH --apply`"] if diff_of(bug) else []
     ways.append(f"use a release outside {bug.affected}" if "<" in bug.affected else "")
     return f"{bug.name}: {bug.summary}. To avoid it, {', or '.join(filter(None, ways))}."
 

@@ -89,6 +89,10 @@ class BugRecord(Table):
     """Flags of `vllm serve` under which its cases pass."""
     fix: str | None = None
     """A shipped patch under which its cases pass."""
+    redesign: str = ""
+    """Why it has no fix."""
+    related: dict[str, str] = {}
+    """Public threads about its relatives, each with how it is related."""
     symptoms: list[Symptom]
 
     def affects(self, release: str) -> bool:

@@ -27,6 +27,13 @@ def bug_files() -> dict[str, Path]:
     return {file.stem: file for file in sorted((CASES / "records" / "bugs").glob("*.toml"))}
 
 
+def fix_files() -> dict[str, Path]:
+    """The fixes that are diffs."""
+    return {file.stem: file for file in sorted((CASES / "records" / "fixes").glob("*.toml"))}
+
+
 def patch_files() -> dict[str, Path]:
-    files = sorted((_PACKAGE / "worker" / "patches").glob("[a-z]*.py"))
-    return {file.stem.replace("_", "-"): file for file in files}
+    """All that `--patch` takes by name."""
+    files = (_PACKAGE / "worker" / "patches").glob("[a-z]*.py")
+    in_python = {file.stem.replace("_", "-"): file for file in files}
+    return dict(sorted((in_python | fix_files()).items()))

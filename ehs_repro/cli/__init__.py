@@ -17,6 +17,7 @@ from . import (
     check,
     envs,
     exec_script,
+    fix,
     hunt,
     layers,
     list_cases,
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.check,
+    "fix": fix.fix,
     "canary": canary.canary,
     "models": models.models,
     "layers": layers.layers,

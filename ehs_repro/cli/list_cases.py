@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -12,14 +13,17 @@ def list_cases(
     import ast
     import tomllib
 
+    from ..cases.fixes import read_fix
     from ..reports.console import console_beside
     from ..reports.terminal import print_table
 
+    def summary_of(patch: Path) -> str:
+        if patch.suffix == ".toml":
+            return f"Fix: {read_fix(patch).summary}."
+        return (ast.get_docstring(ast.parse(patch.read_bytes())) or "").partition("\n")[0]
+
     if patches:
-        rows = [
-            (name, (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0])
-            for name, path in shipped.patch_files().items()
-        ]
+        rows = [(name, summary_of(path)) for name, path in shipped.patch_files().items()]
     else:
         rows = [
             (

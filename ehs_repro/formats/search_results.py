@@ -81,6 +81,16 @@ class Reported:
     """From `check`: the patch with which it was run again, and did not happen."""
 
 
+@dataclass(frozen=True)
+class Advice:
+    serve: str
+    fix: str | None
+    """Both are commands."""
+    is_confirmed: bool
+    """Whether a run with both found nothing."""
+    remaining: list[str]
+
+
 @dataclass
 class Checked:
     """The keys that `check` adds to the JSON of a search."""
@@ -101,3 +111,4 @@ class Checked:
     reference: str | None = None
     quantization: str | None = None
     oracles: dict[str, str] = field(default_factory=dict)
+    advice: Advice | None = None

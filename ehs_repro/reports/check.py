@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from ..formats.search_results import Checked, Reported, Tally
+from ..formats.search_results import Advice, Checked, Reported, Tally
 from ..policy import Decision
 from . import hunt, words
 from .terminal import say
@@ -49,3 +49,21 @@ def print_check(console: Console, checked: Checked, tally: Tally, reported: list
     else:
         tested = f"Your model was tested as {checked.architecture}, shrunk."
         say(console, f"{tested} {words.setting(checked)}")
+    if checked.advice:
+        _print_advice(console, checked.advice)
+
+
+def _print_advice(console: Console, advice: Advice) -> None:
+    console.print()
+    if advice.is_confirmed:
+        say(console, "What to do (confirmed together by running again):", "bold")
+    elif advice.remaining:
+        say(
+            console, f"What to do, which still leaves {'; '.join(advice.remaining)}:", "bold yellow"
+        )
+    else:
+        say(
+            console, "What to do (NOT confirmed, as the run with it had no verdict):", "bold yellow"
+        )
+    for command in filter(None, (advice.fix, advice.serve)):
+        say(console, f"  {command}")

@@ -42,11 +42,14 @@ def bug_report(
     replay: list[str],
     script: str,
     seen: str,
+    diff: str,
 ) -> str:
     """`seen` says what came of running the script, or why there is none."""
     first = next(iter(records), None)
     causes = [
-        f"{markdown_text(record.cause)}" + (f" See {record.report}." if record.report else "")
+        f"{markdown_text(record.cause)}"
+        + (f" See {record.report}." if record.report else "")
+        + "".join(f" {url} {markdown_text(how)}." for url, how in record.related.items())
         for record in records
     ]
     sources = sorted({finding.source for finding in result.findings if finding.source})
@@ -71,5 +74,6 @@ def bug_report(
         f"    {shlex.join(replay)}",
         markdown_text(seen),
         *([f"```python\n{script}```"] if script else []),
+        *(["#### Fix", f"```diff\n{diff}```"] if diff else []),
     ]
     return "\n\n".join(paragraphs) + "\n"

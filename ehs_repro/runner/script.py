@@ -45,11 +45,16 @@ def _prepared(
 
 
 def output_of_script(
-    target: Target, device: Device, script: Path, chosen: dict[str, str], timeout: float
+    target: Target,
+    device: Device,
+    script: Path,
+    patches: list[Path],
+    chosen: dict[str, str],
+    timeout: float,
 ) -> str:
-    log = script.with_suffix(".log")
+    log = script.with_suffix(".fixed.log" if patches else ".log")
     with (
-        _prepared(target, device, [], chosen) as variables,
+        _prepared(target, device, patches, chosen) as variables,
         log.open("w") as output,
         lifeline.running(
             [target.python, script], env=variables, stdout=output, stderr=output

@@ -26,6 +26,10 @@ class Target:
     """A folder whose `vllm` package is imported in place of the environment's."""
     torch: Path | None = None
 
+    def package(self) -> Path:
+        """The folder that `import vllm` reads."""
+        return self.overlay / "vllm" if self.overlay else checkouts.installed_package(self.python)
+
 
 def is_path(vllm: str) -> bool:
     return (

@@ -64,14 +64,20 @@ def nearest_release(root: Path) -> str:
     )
 
 
-@contextmanager
-def overlay(root: Path, python: Path) -> Iterator[Path]:
-    """A tree of links: the checkout's files, and the release's build products."""
+def installed_package(python: Path) -> Path:
     code = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
     found = subprocess.run(
         [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/"
     )
-    release, source = Path(found.stdout.strip()), root / "vllm"
+    if found.returncode:
+        raise InputError(f"{python} does not find the vllm package.")
+    return Path(found.stdout.strip())
+
+
+@contextmanager
+def overlay(root: Path, python: Path) -> Iterator[Path]:
+    """A tree of links: the checkout's files, and the release's build products."""
+    release, source = installed_package(python), root / "vllm"
     files = {name: file for name, file in _files(release) if _BUILT.fullmatch(name)}
     files.update(_files(source))
     with tempfile.TemporaryDirectory(prefix="ehs-repro-overlay-") as folder:

@@ -1,6 +1,6 @@
 """Tells "extraction is wrong" from "we cannot build or run this", by a control run.
 
-A control has no extraction, no drafter and no patch. If it goes wrong too, nothing is known about extraction.
+A control has no speculation and no patch. If it goes wrong too, nothing is known about either.
 """
 
 from ..cases import Case, Drafts, Request

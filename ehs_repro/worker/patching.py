@@ -1,15 +1,34 @@
 """Applies the patches of a case, or of `exec`."""
 
+import importlib
 import runpy
 import traceback
 from pathlib import Path
 
+from ..cases.fixes import UnrecognisedError, changes, read_fix
 from . import blame
 from .compat.releases import UnsupportedError
+from .live_edits import edit_module
+
+
+def _apply_fixes(paths: list[str]) -> None:
+    import vllm
+
+    fixes = [read_fix(Path(path)) for path in dict.fromkeys(paths)]
+    try:
+        changed = changes(fixes, Path(vllm.__file__).parent)
+    except UnrecognisedError as error:
+        raise blame.PatchError(str(error)) from error
+    for file, (before, after) in changed.items():
+        if "/amd/" not in file:  # Only that card's packages can import it.
+            name = f"vllm.{file.removesuffix('.py').replace('/', '.')}"
+            edit_module(importlib.import_module(name), before, after)
 
 
 def apply_patches(paths: list[str]) -> None:
-    for path in paths:
+    """The diffs come first, as they would if they were in vLLM's files."""
+    _apply_fixes(diffs := [path for path in paths if path.endswith(".toml")])
+    for path in (each for each in paths if each not in diffs):
         blame.patch_files.add(path)
         try:
             runpy.run_path(path, run_name=f"ehs_repro_patch_{Path(path).stem}")

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from ..cases import Case
+from ..cases import Case, Drafts
 from ..formats.protocol import RIGHT_DRAFTS_FILE
 from .compat.drafting import Verified
 from .drivers.tickets import Call
@@ -30,8 +30,8 @@ def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> 
 
 
 class RightDrafts:
-    def __init__(self, directory: Path, count: int) -> None:
-        self._path, self._count = directory / RIGHT_DRAFTS_FILE, count
+    def __init__(self, directory: Path, drafts: Drafts) -> None:
+        self._path, self._drafts = directory / RIGHT_DRAFTS_FILE, drafts
         self._plan: dict[str, tuple[list[int], list[int]]] = {}
         self._rounds: Counter[str] = Counter()
 
@@ -43,10 +43,12 @@ class RightDrafts:
         tokens, in_turn = self._plan[request.name]
         right = in_turn[self._rounds[request.name] % len(in_turn)]
         self._rounds[request.name] += 1
-        chosen = [max(token, 0) for token in own or [0] * self._count]  # An n-gram may not match.
+        chosen = [*own]
+        if self._drafts.method == "ngram":  # Random text has no match.
+            chosen = [max(token, 0) for token in own] + [0] * (self._drafts.tokens - len(own))
         first = request.start + request.rows - request.rejected + 1
         for depth, token in enumerate(tokens[first : first + len(chosen)]):
-            if depth < right:
+            if depth < right and chosen[depth] >= 0:
                 chosen[depth] = token
             elif chosen[depth] == token:
                 chosen[depth] = token ^ 1

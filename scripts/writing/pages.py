@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ehs_repro.catalog import records, shipped
+from ehs_repro.catalog.fixes import diff_of
 from ehs_repro.catalog.loading import shipped_cases
 from ehs_repro.reports import grid
 from ehs_repro.reports.documents import markdown_table
@@ -86,9 +87,18 @@ def bugs_text() -> str:
             file = min(meeting, key=lambda file: file.case.bugs[0].name != name)
             failures = file.bugs_on
             release = next(r for r in _TRIED if name in [each.name for each in failures(r)])
-            fix = f"`--patch {bug.fix}` fixes it." if bug.fix else "No fix is shipped."
+            fix = (
+                f"`--patch {bug.fix}` fixes it."
+                if bug.fix
+                else bug.redesign or "No fix is shipped."
+            )
+            fix = f"`ehs-repro fix {name}` prints its fix." if diff_of(bug) else fix
+            related = "".join(
+                f" [vLLM {url.rpartition('/')[2]}]({url}) {how}."
+                for url, how in bug.related.items()
+            )
             parts.append(
-                f"**{bug.summary}** (`{name}`, on `{bug.affected}`). {bug.cause} {fix}\n\n"
+                f"**{bug.summary}** (`{name}`, on `{bug.affected}`). {bug.cause}{related} {fix}\n\n"
                 f"    ehs-repro case {file.name} --vllm {release}"
             )
     return "\n\n".join(parts)

@@ -1,4 +1,4 @@
-"""Has speculators write drafters into a folder, and prints how far our model of them is from theirs."""
+"""Has speculators write drafters and prints how far our model of them is from theirs."""
 
 import json
 import sys

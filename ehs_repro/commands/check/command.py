@@ -1,14 +1,17 @@
 """Reads the arguments, scales them down, searches, and tries remedies."""
 
-from dataclasses import dataclass, replace
+import copy
+import shlex
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
 
-from ...catalog import shipped
+from ...catalog import records, shipped
+from ...catalog.fixes import diffs_of
 from ...catalog.loading import load_case
 from ...errors import Exit, InputError, NoVerdictError, WillNotStartError, did_you_mean
-from ...formats.search_results import Checked, Reported, Tally
+from ...formats.search_results import Advice, Checked, Failure, Reported, Tally
 from ...policy import Expected, Tried, answer_of, decide, judged, outcome
 from ...reports import check as summary
 from ...reports.console import err
@@ -19,6 +22,7 @@ from ...runner.workers import Workers
 from ..hunt import session as hunting
 from ..options import RunOptions, SearchOptions, TargetOptions
 from ..session import Session
+from .advice import advise
 from .server import UsersServer
 from .workloads import check_rounds
 
@@ -33,6 +37,8 @@ class _Check:
     search: SearchOptions
     expected: Expected
     replay_options: list[str]
+    python: str
+    """As the advice is to name the server's environment."""
 
     def run(self, arguments: list[str], seconds: float) -> Exit:
         release = self.expected.release
@@ -46,9 +52,11 @@ class _Check:
         checked = server.summary()
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
+        if checked.answer == "unsafe" and not interrupted:
+            checked.advice = self._advice(arguments, reported)
         summary.print_check(self.console, checked, tally, reported)
         return hunting.finish(
-            self.console, self.search, release, tally, reported, decision, **vars(checked)
+            self.console, self.search, release, tally, reported, decision, **asdict(checked)
         )
 
     def _try(self, server: UsersServer, seconds: float) -> tuple[Tally, bool]:
@@ -72,13 +80,40 @@ class _Check:
         tally.others += own.others
         return tally, interrupted
 
+    def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
+        harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
+
+        def retry(flags: list[str], bugs: list[str]) -> list[Failure] | None:
+            say(
+                err, f"Running again with {', '.join([*filter(None, [shlex.join(flags)]), *bugs])}."
+            )
+            session = copy.copy(self.session)
+            fixes = diffs_of([*map(records.bug, bugs)])
+            session.patches = [*session.patches, *(shipped.fix_files()[fix.name] for fix in fixes)]
+            try:
+                parsed = parse_serve_arguments(
+                    self.workers, arguments + flags, session.options.timeout
+                )
+                server = UsersServer(session, self.workers, parsed)
+                server.try_the_model(tally := Tally())
+                server.replay([each.failure for each in harmful], flags, tally)
+            except WillNotStartError:
+                return None
+            left = [each for each in tally.failures if not self._is_accepted(each, self.expected)]
+            return left if left or not tally.reasons("error") else None
+
+        return advise(arguments, self.python, harmful, retry)
+
+    def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
+        return judged(hunting.as_tried(Reported(failure, Path(), "", None), expected)).accepted
+
     def _reported(self, tally: Tally) -> list[Reported]:
         """The worst first."""
 
         def marked(each: Reported) -> Reported:
             strictly = replace(self.expected, warns_of_aborts=False)
-            is_ignored = judged(hunting.as_tried(each, strictly)).accepted
-            is_accepted = judged(hunting.as_tried(each, self.expected)).accepted
+            is_ignored = self._is_accepted(each.failure, strictly)
+            is_accepted = self._is_accepted(each.failure, self.expected)
             return replace(each, is_ignored=is_ignored, is_warning=is_accepted and not is_ignored)
 
         reported = map(marked, hunting.save_findings(tally, self.search.out, self.replay_options))
@@ -93,7 +128,13 @@ class _Check:
         checked = Checked(answer=answer_of(decision.status), why=reason)
         summary.print_answer(self.console, checked)
         hunting.finish(
-            self.console, self.search, self.expected.release, Tally(), [], decision, **vars(checked)
+            self.console,
+            self.search,
+            self.expected.release,
+            Tally(),
+            [],
+            decision,
+            **asdict(checked),
         )
 
 
@@ -113,7 +154,8 @@ def run_check(
     session = Session(replace(run, races=run.device == "virtual"))
     with session.workers(target) as workers:
         expected = Expected(workers.target.version, ignored=ignored, warns_of_aborts=not strict)
-        check = _Check(session, workers, console, search, expected, replay_options)
+        python = "YOUR_SERVERS_PYTHON" if target.vllm else str(workers.target.python)
+        check = _Check(session, workers, console, search, expected, replay_options, python)
         try:
             return check.run(_after_serve(arguments or []), seconds)
         except (WillNotStartError, NoVerdictError) as error:

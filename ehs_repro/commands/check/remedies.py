@@ -33,6 +33,11 @@ _REMOVES = {
 }
 
 
+def settings_of(flags: list[str]) -> dict[str, Any]:
+    chosen = (settings for words, settings in _REMEDIES.items() if words[0] in flags)
+    return {name: value for settings in chosen for name, value in settings.items()}
+
+
 class SideEffects:
     """Whether settings lead into a bug that the user does not have now."""
 

@@ -7,7 +7,7 @@ from ...cases import Case
 from ...catalog.architectures import reaching_past
 from ...errors import WillNotStartError
 from ...formats.protocol import ParsedArguments
-from ...formats.search_results import Checked, Reported, Tally
+from ...formats.search_results import Checked, Failure, Reported, Tally
 from ...policy import Expected, Tried, outcome
 from ...reports.console import err
 from ...reports.terminal import say
@@ -18,11 +18,12 @@ from ...runner.workers import Workers
 from ...trials.control import failed_without_extraction, is_in_doubt
 from ...trials.naming import named
 from ...trials.single import try_case
+from ..hunt.shrink import with_settings
 from ..session import Session
 from . import layers
 from .drafter import Speculation, drafter_fields
 from .model import NoConfigError, UserModel, find_model
-from .remedies import SideEffects, confirmed_fix, find_remedy
+from .remedies import SideEffects, confirmed_fix, find_remedy, settings_of
 from .scale import Plan, flag_for, plan_for
 from .trials import (
     Trials,
@@ -152,6 +153,12 @@ class UsersServer:
             if control := failed_without_extraction(self._workers, job, self._timeout):
                 tally.failures.remove(failure)
                 tally.others.append(Tried(control, Expected(self._release)))
+
+    def replay(self, failures: list[Failure], flags: list[str], tally: Tally) -> None:
+        """Those that the search found, with the flags. The user's model has had its own runs."""
+        trials = Trials(self._run, self._release, tally)
+        for case in (each.case for each in failures if not each.case.has_architecture):
+            trials.try_case(with_settings(case, settings_of(flags)))
 
     def with_remedies(self, reported: list[Reported]) -> list[Reported]:
         run = self._run_as_written

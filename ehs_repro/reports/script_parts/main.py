@@ -46,6 +46,8 @@ def problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[str]:
     for path in sorted(out.glob("*.safetensors")):
         saved = load_file(path)
         states, tokens = saved["hidden_states"].float(), saved["token_ids"].tolist()
+        if not tokens:  # Of a prompt of embeddings, vLLM knows none.
+            tokens = next((r["prompt"] for r in REQUESTS.values() if r.get("prompt_embeds")), [])
         if len(states) != len(tokens) or not tokens:
             yield f"{path.name} has {len(states)} rows for {len(tokens)} tokens"
             continue

@@ -160,7 +160,8 @@ class Oracle:
         assert saved.tensors
         run, (states, ids) = self._run, (saved.tensors[key] for key in KEYS)
         token_ids = ids.flatten().tolist()
-        tokens = self._tokens_to_save(record, len(token_ids), holds_outputs)
+        count = len(states if record.spec.prompt_embeds else token_ids)
+        tokens = self._tokens_to_save(record, count, holds_outputs)
         result.hidden_states_path = saved.path
         result.hidden_states_shape = list(states.shape)
         if token_ids != tokens and not record.spec.prompt_embeds:  # Then vLLM knows none.

@@ -36,7 +36,7 @@ def attach(job: Job) -> None:
     if case.races:
         watch_races(late_stream)
     if drafts := case.real_drafts:
-        choose = RightDrafts(Path(job.directory), drafts.tokens).choose
+        choose = RightDrafts(Path(job.directory), drafts).choose
         drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))
     hooks.when_worker_starts(ranks.enlist)
     hooks.when_scheduler_is_built(ScheduleObserver)

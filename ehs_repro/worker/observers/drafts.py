@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -106,8 +107,13 @@ class DraftObserver:
             rejected=request.rejected,
             fed=states,
             context=[each.model_copy(update={"state": []}) for each in context],
-            drafts=[*map(_draft, rows, own)] if request.sampled else [],
+            drafts=[*map(_draft, rows, takewhile(_is_a_token, own))] if request.sampled else [],
         )
+
+
+def _is_a_token(draft: int) -> bool:
+    """vLLM gives -1 for one that it will not verify."""
+    return draft >= 0
 
 
 def _passes(entries: list[Entry]) -> list[Pass]:

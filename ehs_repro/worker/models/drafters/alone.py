@@ -11,7 +11,7 @@ from ..architectures.vllm_reference import in_vllm, of_the_model
 
 
 class DrafterAlone:
-    """It is built when first asked, so that a drafter that cannot start fails in the case itself."""
+    """It is built when first asked, so that a drafter that cannot start fails in the case."""
 
     def __init__(self, case: Case, arguments: dict[str, Any]) -> None:
         assert case.drafts

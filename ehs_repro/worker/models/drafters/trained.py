@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash as their trainers compute them, in plain PyTorch. Tests hold it to speculators."""
+"""EAGLE-3 and DFlash as their trainers compute them, in plain PyTorch."""
 
 import copy
 import zlib
@@ -19,7 +19,7 @@ _GAINS = {"o_proj": 2.0, "down_proj": 0.5}
 
 
 class Trained:
-    """A weight that is not given is seeded when it is first used, so one pass makes a checkpoint."""
+    """A weight that is not given is seeded when first used, so one pass makes a checkpoint."""
 
     _SWITCHES: tuple[str, ...] = ()
 

@@ -1,0 +1,116 @@
+"""A fix: a few edits to vLLM's source, from which both its diff and its `--patch` are made."""
+
+import ast
+import difflib
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import model_validator
+
+from ..errors import InputError
+from .tables import Table
+
+
+class UnrecognisedError(InputError):
+    """The source is not what a fix was written for."""
+
+
+class Edit(Table):
+    file: str
+    """Below the `vllm` package."""
+    within: str | None = None
+    """The class or function, as `Class.method`, in which its old text has to be exactly once."""
+    replace: str | None = None
+    before: str | None = None
+    after: str | None = None
+    """The old text. With the last two it stays, and `new` goes before or after its whole lines."""
+    new: str
+    if_it_has: str = ""
+    unless_it_has: str | None = None
+    """Both tell by a text of the file which releases it is for."""
+    may_lack_the_file: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> "Edit":
+        if [self.replace, self.before, self.after].count(None) != 2:
+            raise ValueError("needs one of replace, before and after")
+        return self
+
+    def _scope(self, source: str) -> tuple[int, int]:
+        if not self.within:
+            return 0, len(source)
+        try:
+            node: ast.stmt | ast.Module = ast.parse(source)
+        except SyntaxError as error:
+            raise UnrecognisedError(f"vllm/{self.file} is not valid Python: {error}") from error
+        for name in self.within.split("."):
+            found = [
+                each for each in getattr(node, "body", ()) if getattr(each, "name", "") == name
+            ]
+            if not found:
+                raise UnrecognisedError(f"vllm/{self.file} has no {self.within}")
+            node = found[-1]
+        assert isinstance(node, ast.stmt)
+        lines = source.split("\n")
+        start, end = (len("\n".join(lines[:count])) for count in (node.lineno - 1, node.end_lineno))
+        return start, end + 1
+
+    def applied_to(self, source: str) -> str:
+        """The source as it is, if that has the edit already or is of another release."""
+        if self.if_it_has not in source or (self.unless_it_has and self.unless_it_has in source):
+            return source
+        start, end = self._scope(source)
+        scope, old = source[start:end], self.replace or self.before or self.after or ""
+        if self.new in scope:
+            return source
+        if (count := scope.count(old)) != 1:
+            first = old.strip().partition("\n")[0]
+            raise UnrecognisedError(f"vllm/{self.file} has `{first}` {count} times, and not once")
+        at = start + scope.index(old)
+        if self.before:
+            at = until = source.rfind("\n", 0, at) + 1
+        elif self.after:
+            at = until = source.index("\n", at + len(old) - 1) + 1
+        else:
+            until = at + len(old)
+        return source[:at] + self.new + source[until:]
+
+
+class Fix(Table):
+    name: str
+    summary: str
+    edits: list[Edit]
+
+
+def read_fix(path: Path) -> Fix:
+    return Fix.model_validate(tomllib.loads(path.read_text("utf-8")) | {"name": path.stem})
+
+
+def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
+    """For each file of the package that they change, its text before and after."""
+    texts: dict[str, tuple[str, str]] = {}
+    for fix in sorted(fixes, key=lambda fix: fix.name):
+        for edit in fix.edits:
+            path = package / edit.file
+            if edit.may_lack_the_file and not path.exists():
+                continue
+            try:
+                before, latest = texts.get(edit.file) or (path.read_bytes().decode(),) * 2
+                texts[edit.file] = before, edit.applied_to(latest)
+            except (OSError, UnicodeError, UnrecognisedError) as error:
+                why = error if isinstance(error, InputError) else f"vllm/{edit.file} cannot be read"
+                raise UnrecognisedError(
+                    f"The fix {fix.name} does not fit this vLLM: {why}."
+                ) from error
+    return {file: pair for file, pair in sorted(texts.items()) if pair[0] != pair[1]}
+
+
+def as_diff(changed: dict[str, tuple[str, str]]) -> str:
+    return "".join(
+        line
+        for file, (before, after) in changed.items()
+        for line in difflib.unified_diff(
+            before.splitlines(True), after.splitlines(True), f"a/vllm/{file}", f"b/vllm/{file}"
+        )
+    )
