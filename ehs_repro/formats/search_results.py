@@ -42,7 +42,8 @@ class Failure:
     def effect(self) -> Effect:
         if self.finding.kind in ("exception", "crash", "hang"):
             return "kills-engine"
-        if self.finding.kind in OF_DRAFTS:
+        is_drafters_race = self.case.drafts and self.finding.other_order == "harmless"
+        if self.finding.kind in OF_DRAFTS or is_drafters_race:
             return "spoils-drafts"
         is_untold = self.finding.kind in ("stray-file", "missing-path")
         is_debris = is_untold or is_left_by_an_abort(self.finding, self.result)
