@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -92,3 +94,12 @@ def stable(result):
     return result.model_dump(
         exclude={"seconds": True, "log": True, "peak_memory_mb": True, "requests": paths}
     )
+
+
+def linked_environment(folder):
+    """Its Python and its vLLM, whose files are links to the tests' own, as uv's are to its cache."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (site,), ours = folder.glob("lib/python*/site-packages"), Path(sysconfig.get_path("purelib"))
+    (site / "the-rest.pth").write_text(str(ours))
+    shutil.copytree(ours / "vllm", site / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a))
+    return folder / "bin/python", site / "vllm"

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ehs_repro.catalog.fixes import diff_of
 from ehs_repro.errors import InputError
 from ehs_repro.targets import NEWEST_TESTED, fixing
 
-from .helpers import OLD, assert_refused, cli
+from .helpers import OLD, assert_refused, cli, linked_environment
 
 INSTALLED = Path(find_spec("vllm").origin).parent
 FIXES = {name: read_fix(path) for name, path in shipped.fix_files().items()}
@@ -66,12 +65,7 @@ def package(tmp_path):
 
 @pytest.fixture
 def environment(tmp_path):
-    """A user's own, whose files are links to those of the tests' vLLM, as uv's are to its cache."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    (site,) = (tmp_path / "env/lib").glob("python*/site-packages")
-    (site / "the-rest.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.copytree(INSTALLED, site / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a))
-    return tmp_path / "env/bin/python", site / "vllm"
+    return linked_environment(tmp_path / "env")
 
 
 def test_every_open_bug_has_a_diff_or_says_why_not():

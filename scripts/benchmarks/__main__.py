@@ -5,7 +5,19 @@ from pathlib import Path
 
 from ehs_repro.reports.documents import markdown_table
 
-from . import audit, canary, deployments, disk, fixes, generation, hunt, hunt_rate, shrink, speed
+from . import (
+    audit,
+    canary,
+    deployments,
+    diffs,
+    disk,
+    fixes,
+    generation,
+    hunt,
+    hunt_rate,
+    shrink,
+    speed,
+)
 
 BENCHMARKS = {
     "speed": speed.measure,
@@ -17,6 +29,9 @@ BENCHMARKS = {
     "ranks": deployments.measure_ranks,
     "races": deployments.measure_races,
     "fixes": fixes.measure,
+    "diffs": diffs.measure_cases,
+    "diffs-scripts": diffs.measure_scripts,
+    "diffs-upstream": diffs.measure_upstream,
     "hunt": hunt.measure,
     "hunt-rate": hunt_rate.measure,
     "shrink": shrink.measure,

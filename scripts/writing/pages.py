@@ -21,6 +21,7 @@ _TRIED = (NEWEST_TESTED, "0.22.0", "0.31.0", "0.19.1")
 _EFFECTS = {
     "corrupts-data": "Wrong data",
     "kills-engine": "The engine stops",
+    "spoils-drafts": "Worse drafts",
     "leaves-debris": "Files that nobody is told of",
 }
 

@@ -1,0 +1,49 @@
+"""Downloads the tests of the installed vLLM, and runs them under `exec`."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from ehs_repro.system.files import cache_root
+from ehs_repro.targets import index
+
+FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
+
+
+def downloaded_tests() -> Path:
+    """Without the distribution's `vllm` folder, which would be imported in the wheel's place."""
+    release = version("vllm")
+    root = cache_root() / "upstream" / release
+    if not root.exists():
+        root.parent.mkdir(parents=True, exist_ok=True)
+        finder = index.finder(no_binary=("vllm",))
+        found = finder.find_best_match(f"vllm=={release}").best
+        if found is None:
+            sys.exit(f"error: the package index has no source distribution of vLLM {release}.")
+        with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+            source = finder.download_and_unpack(found.link, Path(scratch, "source"))
+            shutil.rmtree(source / "vllm")
+            source.rename(root)
+    return root
+
+
+def run_tests(chosen: Sequence[str], *options: object) -> list[dict[str, str]]:
+    """Each test's id, outcome and cause. `options` are those of `exec`."""
+    root = downloaded_tests()
+    if missing := [path for path in chosen if not (root / path).exists()]:
+        sys.exit(f"error: vLLM's source distribution has no {missing[0]}.")
+    record = root / "outcomes.jsonl"
+    record.write_text("")
+    with tempfile.TemporaryDirectory() as no_models:
+        offline = ["--env", "HF_HUB_OFFLINE=1", "--env", f"HF_HOME={no_models}"]
+        offline += ["--env", "CUDA_VISIBLE_DEVICES=0"]  # Some would use two cards in one process.
+        script = [Path(__file__).with_name("run_files.py"), record, *chosen]
+        command = [sys.executable, "-m", "ehs_repro", "exec", *options, *offline, "--", *script]
+        subprocess.run([*map(str, command)], cwd=root, check=True)
+    lines = record.read_text().splitlines()
+    return [*{test["id"]: test for test in map(json.loads, lines)}.values()]
