@@ -97,7 +97,7 @@ def stable(result):
 
 
 def linked_environment(folder):
-    """Its Python and its vLLM, whose files are links to the tests' own, as uv's are to its cache."""
+    """Its Python, and its vLLM, whose files are links, as uv's are to its cache."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     (site,), ours = folder.glob("lib/python*/site-packages"), Path(sysconfig.get_path("purelib"))
     (site / "the-rest.pth").write_text(str(ours))

@@ -106,3 +106,14 @@ def test_stand_ins_need_no_import_of_vllm():
     finished = cli("exec", "--vllm", OLD, "--", "-c", code)
     assert finished.stdout == "[[3.0, 3.0, 3.0, 3.0]] [[2.0, 2.0, 2.0, 2.0]]\n"
     assert "torch.ops._C.gptq_shuffle has no stand-in" in finished.stderr
+
+
+def test_kernels_in_lockstep_do_what_they_do_one_program_at_a_time(vllm, write, tmp_path):
+    (compared := tmp_path / "compared").touch()
+    text = f"COMPARED = {str(compared)!r}\n{(SCRIPTS / 'both_ways.py').read_text()}"
+    case = 'model = "Qwen3NextForCausalLM"\ndrafts = { method = "ngram", tokens = 2 }\n'
+    case += "[engine]\nenforce_eager = true\n"
+    case += "".join(f"[[requests]]\nprompt_len = {n}\nmax_tokens = 2\n" for n in (3, 9, 5))
+    result = vllm.run(write("case.toml", case), write("both_ways.py", text))
+    assert result.verdict == "pass", result.reason
+    assert {"fused_moe_kernel", "_causal_conv1d_fwd_kernel"} <= {*compared.read_text().split()}

@@ -112,22 +112,24 @@ def drafts_named(name: str, target: str | None) -> dict[str, Any]:
 
 def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
     """Each outcome of a round, a chunked prompt, one that fills its block, a hit and the limit."""
-    long = min(2 * block + 8, limit - 6)
+    long = min(2 * block + 2, limit - 6)
     again = SharedPrefix(request=1, tokens=long)
     some = max(tokens // 2, 1)
     return [
         Request(prompt_len=5, max_tokens=tokens + some + 6, prompt_logprobs=True),
         Request(prompt_len=long, max_tokens=2, right_drafts=[0]),
-        Request(prompt_len=min(block, long), max_tokens=2, arrive_step=2),
-        Request(prompt_len=long + 1, max_tokens=2, arrive_step=4, shares_prefix=again),
-        Request(prompt_len=limit - 4, max_tokens=4, arrive_step=4, right_drafts=[1]),
+        # A second chance of a whole round, as a tie in the target spoils the first one's plan.
+        Request(prompt_len=min(block, long), max_tokens=tokens + 3, arrive_step=2),
+        Request(
+            prompt_len=limit - 3, max_tokens=3, arrive_step=4, shares_prefix=again, right_drafts=[1]
+        ),
     ]
 
 
 def trial_of(name: str, fields: dict[str, Any]) -> Case:
     engine = {
-        "max_model_len": 64,
-        "max_num_batched_tokens": 48,
+        "max_model_len": 40,
+        "max_num_batched_tokens": 32,
         "max_num_seqs": 4,
         "enable_chunked_prefill": True,
         "compilation_config": {"cudagraph_capture_sizes": [4, 16]},
@@ -138,7 +140,7 @@ def trial_of(name: str, fields: dict[str, Any]) -> Case:
             "summary": f"{name} is lossless, drafts alike under load, and is served as trained",
             "needs": [*EVERY_OUTCOME, "chunked-prefill", "graph-replay", "length-limit"],
             "engine": engine,
-            "requests": requests_for(64, 3),
+            "requests": requests_for(40, 3),
         }
     )
     assert case.drafts

@@ -1,4 +1,4 @@
-"""The diffs of the bugs that are open: in a real environment, in reports, and under vLLM's tests."""
+"""The diffs of open bugs: in a real environment, in reports, and under vLLM's own tests."""
 
 import re
 import sys

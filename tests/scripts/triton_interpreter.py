@@ -1,4 +1,4 @@
-"""What only the virtual GPU's Triton has: its short cuts, and its check of addresses."""
+"""What only the virtual GPU's Triton has: its short cuts, its lockstep, and its check of addresses."""
 
 import contextlib
 import inspect
@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from triton.language.semantic import IncompatibleTypeErrorImpl
 
 from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
+from ehs_repro.virtual_gpu.triton.lockstep import running
 from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -240,3 +241,68 @@ def test_inline_assembly_that_is_plain_arithmetic_is_computed():
     given = torch.tensor([-3.0, -0.5, 0.0, 2.0])
     sigmoid[(1,)](values := given.cuda())
     torch.testing.assert_close(values.cpu(), given.sigmoid())
+
+
+@triton.jit
+def count_twice(counts, lengths, HOW: tl.constexpr):
+    program = tl.program_id(0)
+    tl.store(counts + program, tl.load(counts + program) + 1)
+    length = tl.load(lengths + program)
+    if HOW == "loop":
+        for step in range(program, program + length):
+            tl.store(counts + program, tl.load(counts + program) + step)
+    elif HOW == "atomic":
+        tl.atomic_add(counts + program, length)
+    elif length > 1:
+        tl.store(counts + program, tl.load(counts + program) + length)
+
+
+@pytest.mark.parametrize("how", ["loop", "branch", "atomic"])
+@seeded
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=80))
+def test_programs_that_part_ways_store_nothing_twice(how, lengths):
+    counts = torch.zeros(len(lengths), dtype=torch.int32, device="cuda")
+    with mock.patch.object(running, "_refusing", set()):
+        count_twice[(len(lengths),)](counts, torch.tensor(lengths, dtype=torch.int32).cuda(), how)
+    added = {
+        "loop": [sum(range(at, at + n)) for at, n in enumerate(lengths)],
+        "branch": [n * (n > 1) for n in lengths],
+        "atomic": lengths,
+    }
+    assert counts.tolist() == [1 + each for each in added[how]]
+
+
+@triton.jit
+def reshaping(values, out, HOW: tl.constexpr):
+    lanes = tl.arange(0, 4)
+    block = tl.load(values + tl.program_id(0) * 16 + lanes[:, None] * 4 + lanes[None, :])
+    tl.store(out + tl.program_id(0) * 4 + lanes, HOW(block))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        lambda x: tl.sum(x.T, -1),
+        lambda x: tl.argmax(x, 1) + tl.min(x) + x.shape[1] + x.numel,
+        lambda x: tl.sum(tl.cumsum(x, 0) * tl.max(x, 1, keep_dims=True), 1),
+        lambda x: tl.sum(tl.split(tl.reshape(x, (4, 2, 2)))[1], 1),
+        lambda x: tl.sum(tl.permute(tl.join(x, tl.zeros_like(x) + 2), 2, 1, 0).reshape(8, 4), 0),
+        lambda x: tl.sum(tl.broadcast_to(tl.sum(x, 0)[None, :], 2, 4), 0),
+        lambda x: tl.sum(tl.broadcast(tl.sum(x, 0)[None, :], x)[0], 0),
+        lambda x: tl.xor_sum(x, 0),
+    ],
+)
+def test_shapes_in_lockstep(how):
+    values = torch.randperm(80, generator=torch.Generator().manual_seed(0)).int().cuda()
+    together, apart = torch.zeros(2, 20, dtype=torch.int32, device="cuda")
+    with mock.patch.object(running, "_refusing", set()):
+        reshaping[(5,)](values, together, how)
+    with mock.patch.object(running, "_refusing", {"reshaping"}):
+        reshaping[(5,)](values, apart, how)
+    assert together.tolist() == apart.tolist() != [0] * 20
+
+
+def test_an_access_outside_is_found_in_lockstep_too():
+    lengths, counts = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 5))
+    with mock.patch.object(running, "_refusing", set()), pytest.raises(IllegalAddressError):
+        count_twice[(5,)](counts, lengths, "branch")

@@ -1,7 +1,7 @@
 """Triton kernels, run from their source by Triton's own interpreter.
 
 Kept: each kernel's types, its pointer arithmetic and its place in a captured graph.
-Dropped: parallelism. Programs run in grid order, so races between them do not show.
+Dropped: the order of programs. They run in lockstep or one by one, and always the same way.
 """
 
 import os
@@ -21,6 +21,7 @@ def install() -> None:
         narrow_floats,
         shortcuts,
     )
+    from .lockstep import shapes
 
     for part in (
         language,
@@ -32,5 +33,6 @@ def install() -> None:
         launcher,
         driver,
         shortcuts,
+        shapes,
     ):
         part.install()

@@ -17,14 +17,14 @@ from ..errors import IllegalAddressError
 from ..replacing import replace
 
 _MACHINERY = (str(Path(triton.__file__).parent), str(Path(__file__).parents[1]))
-_raw = interpreter._interpreter
+raw = interpreter._interpreter
 
 
 class Launch:
     """The kernel that is running, and the allocations that it is known to reach."""
 
     def __init__(self, name: str, storages: list[Any]) -> None:
-        self._name = name
+        self.name = name
         self._storages = storages  # So that a graph never replays into freed host memory.
         self._spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
         self.touched: dict[tuple[int, int, bool], list[Any]] | None = None
@@ -43,16 +43,16 @@ class Launch:
         return end
 
     def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
-        if addresses.size == 1:
-            used = addresses
-            low = high = addresses.item()
-            if not mask.item():
-                return
-        else:
-            used = addresses[mask]
-            if not used.size:
-                return
+        if addresses.size > 1 or mask.item():
+            self.check_each(access, addresses[mask] if addresses.size > 1 else addresses, width)
+
+    def check_each(self, access: str, used: Any, width: int) -> None:
+        if used.size == 1:
+            low = high = used.item()
+        elif used.size:
             low, high = int(np.minimum.reduce(used)), int(np.maximum.reduce(used))
+        else:
+            return
         while True:
             end = self._end_of(low)
             if self.touched is not None:
@@ -61,8 +61,7 @@ class Launch:
                 return
             if low + width > end:
                 raise IllegalAddressError(
-                    f"the Triton kernel {self._name} {access} outside every allocation, "
-                    f"at {_line()}"
+                    f"the Triton kernel {self.name} {access} outside every allocation, at {_line()}"
                 )
             used = used[used > end - width]
             low = int(used.min())
@@ -85,25 +84,25 @@ running = Launch("", [])
 
 def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:
     running.check("loads", addresses, np.asarray(mask, bool), dtype.itemsize)
-    return _raw.load(addresses, mask, other, dtype)
+    return raw.load(addresses, mask, other, dtype)
 
 
 def _store(addresses: Any, values: Any, mask: Any) -> Any:
     running.check("stores", addresses, np.asarray(mask, bool), values.itemsize)
-    return _raw.store(addresses, values, mask)
+    return raw.store(addresses, values, mask)
 
 
 def _atomic_rmw(kind: Any, addresses: Any, values: Any, mask: Any, order: Any) -> Any:
     running.check("updates memory", addresses, np.asarray(mask, bool), values.itemsize)
-    return _raw.atomic_rmw(kind, addresses, values, mask, order)
+    return raw.atomic_rmw(kind, addresses, values, mask, order)
 
 
 def _atomic_cas(addresses: Any, expected: Any, values: Any, order: Any) -> Any:
     running.check("updates memory", addresses, np.ones(addresses.shape, bool), values.itemsize)
-    return _raw.atomic_cas(addresses, expected, values, order)
+    return raw.atomic_cas(addresses, expected, values, order)
 
 
 def install() -> None:
-    checked = SimpleNamespace(**vars(_raw))
+    checked = SimpleNamespace(**vars(raw))
     replace(checked, load=_load, store=_store, atomic_rmw=_atomic_rmw, atomic_cas=_atomic_cas)
     replace(interpreter, _interpreter=checked)

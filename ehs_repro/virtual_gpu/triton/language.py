@@ -11,6 +11,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ..replacing import lacking, replace, returning
+from .lockstep import lanes
+from .shortcuts.values import tensor_of
 
 
 def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
@@ -22,8 +24,13 @@ def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     for tensor in tensors:
         dtype = semantic.integer_promote_impl(dtype, tensor.dtype)
     kind = interpreter._get_np_dtype(dtype)
-    for value in range(*(tensor.handle.data.item() for tensor in tensors)):
-        yield tl.tensor(interpreter.TensorHandle(np.array([value], kind), dtype), dtype)
+    data = [tensor.handle.data for tensor in tensors]
+    if all(each.size == 1 for each in data):
+        values: Any = ([value] for value in range(*(each.item() for each in data)))
+    else:
+        values = lanes.steps(*((*data, 1)[:3] if data[1:] else (0, *data, 1)))
+    for value in values:
+        yield tensor_of(np.array(value, kind), dtype, False)
 
 
 class _Transformer(interpreter.ASTTransformer):

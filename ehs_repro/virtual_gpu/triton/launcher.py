@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..errors import HostPointerError, NoStandInError
 from ..replacing import replace
 from . import bounds, cooperative
 from .compiled import CompiledKernel
+from .lockstep import running
 
 _signature = functools.cache(inspect.signature)
 
@@ -66,18 +66,15 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
 def run_grid(
     program: Callable[[], object], grid: tuple[int, ...], reach: Any, is_cooperative: bool
 ) -> None:
-    builder = interpreter.interpreter_builder
-    builder.set_grid_dim(*grid)
+    interpreter.interpreter_builder.set_grid_dim(*grid)
     bounds.running, work = reach, running_work()
     reach.touched = {} if work else None
-    indices = itertools.product(*map(range, grid))
+    places = np.indices(grid, np.int32).reshape(3, -1).T
     if is_cooperative:
-        cooperative.run_together(program, list(indices))
+        cooperative.run_together(program, [*map(tuple, places.tolist())])
     else:
         with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
-            for index in indices:
-                builder.set_grid_idx(*index)
-                program()
+            running.run(reach.name, program, places)
     if work:
         reach.note_accesses(work)
 

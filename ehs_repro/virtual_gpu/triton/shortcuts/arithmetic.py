@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from ..lockstep import lanes
 from ..narrow_floats import narrowed, widened
 from .values import ELEMENTS, INTEGERS, exactly, integer, literal, tensor_of
 
@@ -14,7 +15,7 @@ OPERATORS = {
     "sub": np.subtract,
     "mul": np.multiply,
     "truediv": np.divide,
-    "floordiv": lambda left, right: (left - np.fmod(left, right)) // right,  # Towards zero.
+    "floordiv": lambda x, y, order: (x - np.fmod(x, y, order=order)) // y,  # Towards zero.
     "mod": np.fmod,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -48,13 +49,15 @@ def operating(function: Any, reflected: bool, usual: Callable[..., Any]) -> Call
     def operate(tensor: Any, other: Any, **options: Any) -> Any:
         left, right = _operands(function, tensor, other)
         if left and right:
-            data = function(right[0], left[0]) if reflected else function(left[0], right[0])
+            first, second = (right, left) if reflected else (left, right)
+            data = function(first[0], second[0], order=lanes.order)
             return tensor_of(data, _SCALARS[data.dtype.str[1:]], left[1] or right[1])
         moves = function is np.add or (function is np.subtract and not reflected)
         if moves and tensor.dtype.is_ptr() and (right := integer(other)):
             offsets = right[0] if function is np.add else -right[0]
             step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
-            data = tensor.handle.data + offsets.astype(np.uint64) * np.uint64(step)
+            in_bytes = offsets.astype(np.uint64) * np.uint64(step)
+            data = np.add(tensor.handle.data, in_bytes, order=lanes.order)
             return tensor_of(data, tensor.dtype, tensor.type.is_block() or right[1])
         return usual(tensor, other, **options)
 
@@ -67,8 +70,9 @@ def indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
         is_plain = type(axes) is tuple and all(
             axis is None or (type(axis) is slice and axis == slice(None)) for axis in axes
         )
-        if is_plain and tensor.type.is_block() and len(axes) - axes.count(None) == data.ndim:
-            return tensor_of(data[axes], tensor.dtype, True)
+        rank = data.ndim - 1 if lanes.is_on else data.ndim * tensor.type.is_block()
+        if is_plain and rank and len(axes) - axes.count(None) == rank:
+            return tensor_of(data[axes], tensor.dtype, not lanes.is_on)
         return usual(tensor, axes, **options)
 
     return index
@@ -121,7 +125,7 @@ def counting(usual: Callable[..., Any]) -> Callable[..., Any]:
 
     def arange(start: Any, end: Any, **options: Any) -> Any:
         ends = getattr(start, "value", start), getattr(end, "value", end)
-        if type(ends[0]) is not int or type(ends[1]) is not int:
+        if lanes.is_on or type(ends[0]) is not int or type(ends[1]) is not int:
             return usual(start, end, **options)
         if ends not in known:
             known[ends] = usual(start, end, **options).handle.data

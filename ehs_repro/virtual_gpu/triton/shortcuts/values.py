@@ -7,6 +7,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from ..lockstep import lanes
+
 INTEGERS = {"int32": np.int32, "int64": np.int64}
 ELEMENTS = INTEGERS | {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16}
 _templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
@@ -67,7 +69,7 @@ def literal(value: Any, kind: Any) -> Any:
 
 
 def filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
-    filled = np.empty(shape, kind)
+    filled = np.empty(shape, kind, "F" if lanes.is_on else "C")
     filled[...] = values
     return filled
 

@@ -22,6 +22,8 @@
   centred: {A_log: -3} # A recurrent state that fades slowly shows more, and rounds less.
 DeepseekV3|GlmMoeDsa|Glm4MoeLite|AXK1|KimiK25:
   checkpoint: {text: {topk_method: noaux_tc, scoring_func: sigmoid}}
+Glm4MoeLite:
+  checkpoint: {text: {first_k_dense_replace: 1}}
 DeepseekV2:
   checkpoint: {text: {num_experts_per_tok: 6, first_k_dense_replace: 1, n_group: 1, topk_group: 1}}
 Deepseek|GlmMoeDsa|Glm4MoeLite|AXK1|Youtu|Kimi:
@@ -63,7 +65,7 @@ Afmoe:
   checkpoint: {text: {score_func: sigmoid, route_norm: true, n_group: 1, topk_group: 1}}
 Apertus:
   dtype: bfloat16 # vLLM's activation keeps its parameters in bfloat16.
-Cohere2Moe:
+Cohere2(Moe|For):
   saved: {sliding_window: 7} # vLLM's window is one token wider than Transformers'.
 CohereCompass:
   checkpoint: {tie_word_embeddings: true, text: {logit_scale: 0.25, rope_parameters: {full_attention: null}}}

@@ -1,0 +1,56 @@
+"""Splits a grid into the groups of programs that take the same branches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from triton.runtime import interpreter
+
+from . import lanes
+from .accesses import Accesses
+
+Program = Callable[[], object]
+_FEWEST, _MOST = 3, 64
+"""With fewer, a split costs more than is saved. With more, blocks outgrow the processor's cache."""
+_refusing: set[str] = set()
+
+
+def one_by_one(program: Program, places: Any) -> None:
+    for place in places.tolist():
+        interpreter.interpreter_builder.set_grid_idx(*place)
+        program()
+
+
+def _side_by_side(program: Program, places: Any) -> None:
+    """If it raises, memory is as it was."""
+    usual, interpreter._interpreter = interpreter._interpreter, (accesses := Accesses())
+    interpreter.interpreter_builder.grid_idx = None  # Whatever still asks the builder raises.
+    lanes.is_on, lanes.ids, lanes.order = True, places.T.copy(), "F"
+    try:
+        program()
+    except Exception:
+        accesses.undo()
+        raise
+    finally:
+        interpreter._interpreter = usual
+        lanes.is_on, lanes.order = False, "K"
+
+
+def _run_group(name: str, program: Program, places: Any) -> None:
+    if len(places) < _FEWEST or name in _refusing:
+        return one_by_one(program, places)
+    try:
+        return _side_by_side(program, places)
+    except lanes.DivergedError as diverged:
+        choices = dict.fromkeys(diverged.choices.tolist())
+        groups = [places[diverged.choices == choice] for choice in choices]
+    except Exception:  # If the kernel is at fault, the interpreter raises it again.
+        _refusing.add(name)
+        groups = [places]
+    for group in groups:
+        _run_group(name, program, group)
+
+
+def run(name: str, program: Program, places: Any) -> None:
+    """`places` is [programs, 3]."""
+    for start in range(0, len(places), _MOST):
+        _run_group(name, program, places[start : start + _MOST])
