@@ -54,7 +54,8 @@ class _Editor:
             elif isinstance(old, ast.ClassDef) and not _has_new_fields(old, new):
                 self._edit_class(getattr(owner, new.name), old, new)
             else:
-                self._run(new, defined := {})
+                defined: dict[str, Any] = {}
+                self._run(new, defined)
                 for name, value in defined.items():
                     setattr(owner, name, value)
 

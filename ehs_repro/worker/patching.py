@@ -12,11 +12,9 @@ from .live_edits import edit_module
 
 
 def _apply_fixes(paths: list[str]) -> None:
-    import vllm
-
     fixes = [read_fix(Path(path)) for path in dict.fromkeys(paths)]
     try:
-        changed = changes(fixes, Path(vllm.__file__).parent)
+        changed = changes(fixes, Path(importlib.import_module("vllm").__path__[0]))
     except UnrecognisedError as error:
         raise blame.PatchError(str(error)) from error
     for file, (before, after) in changed.items():

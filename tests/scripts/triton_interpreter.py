@@ -1,4 +1,4 @@
-"""What only the virtual GPU's Triton has: its short cuts, its lockstep, and its check of addresses."""
+"""What only the virtual GPU's Triton has: short cuts, lockstep, and a check of addresses."""
 
 import contextlib
 import inspect

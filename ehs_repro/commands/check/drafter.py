@@ -61,7 +61,9 @@ def drafter_fields(
     speculation: Speculation, model: UserModel | None
 ) -> tuple[dict[str, Any], list[str]]:
     """Those of a case, and what to tell of them. With no model, the drafter's usual target."""
-    method, given, target = speculation.method, speculation.given, model and str(model.config)
+    method, given = speculation.method, speculation.given
+    target = str(model.config) if model else None
+    fields: dict[str, Any]
     notes: list[str] = []
     if method in ("mtp", "ngram"):
         if model and method == "mtp":

@@ -33,13 +33,11 @@ def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Ca
     limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
     is_roomy = limit >= _LONG
     needs = EVERY_OUTCOME if tokens > 1 else EVERY_OUTCOME[:2]
-    return Case(
-        engine=_engine_of_the_model(plan, has_block_size),
-        requests=requests_for(limit, tokens)
-        if is_roomy
-        else [Request(prompt_len=1, max_tokens=limit)],
-        **fields | {"needs": needs if is_roomy else []},
+    requests = (
+        requests_for(limit, tokens) if is_roomy else [Request(prompt_len=1, max_tokens=limit)]
     )
+    fields = fields | {"needs": needs if is_roomy else []}
+    return Case(engine=_engine_of_the_model(plan, has_block_size), requests=requests, **fields)
 
 
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:

@@ -62,7 +62,7 @@ class Proposer:
         self._runner = runner = worker.model_runner
         self._speculator = getattr(runner, "speculator", None)
         holder = self._speculator or runner.drafter
-        model = getattr(holder, "model", None)
+        model: Any = getattr(holder, "model", None)
         self.model: Any = model.unwrap() if hasattr(model, "unwrap") else model
         """None for one that has no weights."""
         self.name = type(self.model or holder).__name__

@@ -181,7 +181,7 @@ class DFlash(Trained):
         return self._head(self._norm("norm", rows[-len(drafts) :]))
 
     def _is_causal(self, number: int) -> bool:
-        kinds = body_of(self._config).get("layer_types")
+        kinds = body_of(self._config).get("layer_types") or []
         slides = bool(kinds) and kinds[number] == "sliding_attention"
         if is_of_speculators(self._config):
             slides = slides and not self._option("sliding_window_non_causal")
