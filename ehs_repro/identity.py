@@ -111,13 +111,14 @@ def is_same_damage(first: Finding, second: Finding) -> bool:
 
 
 def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
-    equal = ("cause", "detail", "error", "function", "rows")
+    equal = ("cause", "detail", "error", "function", "misread", "rows")
     return (
         all(getattr(symptom, key) in (None, getattr(finding, key)) for key in equal)
         and (not symptom.kind or finding.kind in symptom.kind)
         and (not symptom.models or result.model in symptom.models)
         and (not symptom.drafters or result.drafter in symptom.drafters)
         and (finding.source or "").startswith(symptom.source)
+        and (finding.earlier_source or "").startswith(symptom.earlier_source)
         and set(symptom.conditions) <= set(finding.edges)
         and symptom.message in finding.message
     )

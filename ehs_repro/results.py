@@ -183,6 +183,8 @@ class Finding(_Record):
     position: int | None = None
     depth: int | None = None
     """Of a draft: the position that it is for, and its place in its round, from 1."""
+    misread: str | None = None
+    """Of a draft: what vLLM takes its config to say, as `is_causal = true`, or `layer-ids`."""
     bug: str | None = None
     """The name of its record, if it has one for this release."""
     cured_by: str | None = None
@@ -190,7 +192,8 @@ class Finding(_Record):
     rank: int | None = None
     """Where there are several."""
     stream: int | None = None
-    """Of a race: the stream of the earlier access."""
+    earlier_source: str | None = None
+    """Of a race: the stream of the earlier access, and its file and line."""
     other_order: Literal["harmful", "harmless", "not-played"] | None = None
     """Of a race: what came of running that stream as late as its waits allow."""
     stacks: dict[str, list[str]] = {}

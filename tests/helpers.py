@@ -7,6 +7,8 @@ import sysconfig
 import time
 from pathlib import Path
 
+from uv import find_uv_bin
+
 OLD = "0.22.0"
 ROOT = Path(__file__).parents[1]
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -103,3 +105,12 @@ def linked_environment(folder):
     (site / "the-rest.pth").write_text(str(ours))
     shutil.copytree(ours / "vllm", site / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a))
     return folder / "bin/python", site / "vllm"
+
+
+def with_speculators(folder):
+    """Installs it there, and gives the environment in which our own Python finds it."""
+    packages = ["speculators==0.9.0", "hs-connectors==0.9.0", "datasets", "pyarrow", "pandas"]
+    packages += ["xxhash", "multiprocess", "python-dateutil", "six"]
+    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", folder]
+    subprocess.run([find_uv_bin(), *install, *packages], check=True)
+    return os.environ | {"PYTHONPATH": str(folder)}

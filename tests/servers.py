@@ -13,18 +13,24 @@ import httpx2
 from .helpers import COMMAND, wait_for
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM_SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")
 
 
 def save_shrunk(architecture, folder):
-    """With a tokenizer of bytes, so that it takes any text."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     from ehs_repro.cases import Case
     from ehs_repro.worker.models import model_for
 
     model = model_for(Case(model=architecture, requests=[{"prompt_len": 1}]))
     model.save(folder)
+    save_tokenizer_of_bytes(folder)
+    return [folder, "--dtype", str(model.dtype).removeprefix("torch.")]
+
+
+def save_tokenizer_of_bytes(folder):
+    """It takes any text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
     alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words = alphabet + [f"a{number}e" for number in range(len(alphabet), 1024)]
     inner = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
@@ -35,7 +41,6 @@ def save_shrunk(architecture, folder):
     settings = json.loads((path := folder / "tokenizer_config.json").read_text())
     # The name that Transformers 4 knows too.
     path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
-    return [folder, "--dtype", str(model.dtype).removeprefix("torch.")]
 
 
 def free_port():
@@ -65,11 +70,11 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, ids, *flags, options=(), port=None):
-    """`options` are those of `exec`. With no ids, it does not extract."""
+def serving(folder, ids, *flags, options=(), port=None, program=VLLM_SERVE):
+    """`options` are those of `exec`. With no ids, it adds no flags to extract."""
     served = Served(f"http://127.0.0.1:{(port := port or free_port())}", folder / "states")
     served.states.mkdir(parents=True, exist_ok=True)
-    serve = ["-m", "vllm.entrypoints.cli.main", "serve", *flags, "--host", "127.0.0.1"]
+    serve = [*program, *flags, "--host", "127.0.0.1"]
     serve += ["--port", port, *(extraction_flags(ids, served.states) if ids else [])]
 
     def is_up():

@@ -1,23 +1,19 @@
 """Real drafters: each oracle is seen to fail, and users' drafters get an answer."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
-from uv import find_uv_bin
 
 from ehs_repro.catalog.drafters import shrunk_ids
 from ehs_repro.catalog.loading import load_case
 from ehs_repro.errors import InputError
 
-from .helpers import SCRIPTS, assert_refused
+from .helpers import SCRIPTS, assert_refused, with_speculators
 
 RIGHT = {"lossless": "right", "invariant": "right", "parity": "right"}
 EVERY_OUTCOME = 'needs = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]'
-SPECULATORS = ("speculators==0.9.0", "hs-connectors==0.9.0", "datasets", "pyarrow", "pandas")
-SPECULATORS += ("xxhash", "multiprocess", "python-dateutil", "six")
 
 
 def case_text(drafts, model="LlamaForCausalLM", engine="", requests=((6, 9),), needs=EVERY_OUTCOME):
@@ -111,11 +107,9 @@ def test_a_drafter_that_is_not_seen_gives_no_verdict(newest, write):
 def trained(tmp_path_factory):
     """Drafters that speculators wrote, and how far the harness's model of each is from its own."""
     packages, folder = tmp_path_factory.mktemp("packages"), tmp_path_factory.mktemp("trained")
-    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", packages]
-    subprocess.run([find_uv_bin(), *install, *SPECULATORS], check=True)
     printed = subprocess.check_output(
         [sys.executable, SCRIPTS / "speculators_parity.py", folder],
-        env=os.environ | {"PYTHONPATH": str(packages)},
+        env=with_speculators(packages),
     )
     return folder, json.loads(printed.splitlines()[-1])
 

@@ -32,8 +32,10 @@ class Symptom(Table):
     detail: Detail | None = None
     error: str | None = None
     function: str | None = None
+    misread: str | None = None
     source: str = ""
-    """The start of the path of the file."""
+    earlier_source: str = ""
+    """Each is the start of the path of the file."""
     rows: list[int] | None = None
     conditions: list[Condition] = []
     """All of which the finding's request has met."""

@@ -38,5 +38,6 @@ def fix(
     if apply:
         raise typer.Exit(command.apply(names or [], target, run, options))
     if revert:
-        raise typer.Exit(command.revert(target, run, options))
-    raise typer.Exit(command.show(names or [], target, run, options))
+        command.revert(target, run, options)
+    else:
+        command.show(names or [], target, run, options)

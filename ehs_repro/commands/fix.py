@@ -50,7 +50,7 @@ def _recorded_for(target: Target) -> list[BugRecord]:
     return [bug for bug in records.all_bugs() if bug.affects(target.version)]
 
 
-def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
+def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
     console = console_beside(options.json, options.junit, options.markdown)
     with opened(chosen, run.device) as target:
         bugs = _bugs(names, target) if names else _recorded_for(target)
@@ -66,7 +66,6 @@ def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: Case
         sys.stdout.buffer.write(diff.encode())
     else:
         say(err, f"vLLM {target.version} has that already, so the diff is empty.")
-    return Exit.PASSED
 
 
 def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
@@ -84,10 +83,9 @@ def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: Cas
     return suite.finish()
 
 
-def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
+def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
     console = console_beside(options.json, options.junit, options.markdown)
     with opened(chosen, run.device) as target:
         restored = fixing.revert(package := target.package())
         _report(_recorded_for(target), target, options)
     say(console, f"Restored {counted(len(restored), 'file')} in {package}.")
-    return Exit.PASSED

@@ -231,6 +231,7 @@ class Raced(_Event):
     event: Literal["raced"] = "raced"
     message: str
     source: str
+    earlier_source: str
     stream: int
     """The one that would have to be late."""
     detail: Detail

@@ -8,6 +8,8 @@ from ehs_repro.reports.documents import markdown_table
 from . import (
     audit,
     canary,
+    canary_beside,
+    canary_catches,
     deployments,
     diffs,
     disk,
@@ -36,6 +38,8 @@ BENCHMARKS = {
     "hunt-rate": hunt_rate.measure,
     "shrink": shrink.measure,
     "canary": canary.measure,
+    "canary-catches": canary_catches.measure,
+    "canary-beside": canary_beside.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,
     "audit-scale": audit.measure_scale,

@@ -18,7 +18,7 @@ _NOISY = ("--patch", SCRIPTS / "gpu_noise.py")
 _SHRUNK = {
     "moe": "Qwen3MoeForCausalLM",
     "mla": "DeepseekV3ForCausalLM",
-    "hybrid": "Qwen3_5ForCausalLM",
+    "hybrid": "hybrid",
 }
 # Each recurrent head costs as much as the rest of the model.
 _ONE_RECURRENT_HEAD = {
@@ -29,20 +29,26 @@ _ONE_RECURRENT_HEAD = {
 }
 
 
-def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[object, ...]]]:
-    """By name: the ids, the flags, and the options of `exec`."""
+def save_model(name: str, folder: Path) -> list[object]:
+    """An architecture or `hybrid`, shrunk, with the flags that serve it."""
     from transformers import Qwen3_5TextConfig
 
+    folder.mkdir(parents=True)
+    if name == "hybrid":
+        config = Qwen3_5TextConfig(architectures=["Qwen3_5ForCausalLM"], **_ONE_RECURRENT_HEAD)
+        config.to_json_file(name := str(folder / "whole.json"))
+    return save_shrunk(name, folder)
+
+
+def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[object, ...]]]:
+    """By name: the ids, the flags, and the options of `exec`."""
     graphs = ("--compilation-config", '{"cudagraph_capture_sizes": [2, 8, 32, 48]}')
     servers = {
         "smollm2-eager": ([2, 15, 27, 30], [SMALL_MODEL, "--enforce-eager"], ()),
         "smollm2-graphs": ([2, 15, 27, 30], [SMALL_MODEL, *graphs], ()),
     }
     for name, architecture in _SHRUNK.items():
-        if name == "hybrid":
-            config = Qwen3_5TextConfig(architectures=[architecture], **_ONE_RECURRENT_HEAD)
-            config.to_json_file(architecture := str(scratch / "config.json"))
-        flags = [*save_shrunk(architecture, scratch / f"{name}-model"), "--enforce-eager"]
+        flags = [*save_model(architecture, scratch / f"{name}-model"), "--enforce-eager"]
         card = ("--card", "h100") if name == "mla" else ()
         servers[name] = ([1, 2, 4], flags, card)
         servers[f"{name}-noisy"] = ([1, 2, 4], flags, (*card, *_NOISY))

@@ -30,6 +30,7 @@ class _Fault(NamedTuple):
     """Counted from 0."""
     text: str
     detail: Detail | None = None
+    misread: str | None = None
 
 
 def oracles_of(run: Run) -> dict[DraftOracle, Literal["right", "wrong"]]:
@@ -102,6 +103,7 @@ class DraftJudge:
                 position=position,
                 depth=depth,
                 detail=fault.detail,
+                misread=fault.misread,
             )
         )
 
@@ -113,8 +115,8 @@ class DraftJudge:
         self, tokens: list[int], of: Drafted, drafts: list[Draft]
     ) -> Iterator[_Fault]:
         """EAGLE and MTP take the state of a position with the token of the next."""
-        if of.fed and (text := self._wrong_states(tokens, of)):
-            yield _Fault(0, text, "hidden-state")
+        if of.fed and (fault := self._wrong_states(tokens, of)):
+            yield fault
         is_fed_back = of.context and not self._drafts.is_parallel
         later = [each.given for each in drafts[1:]] if is_fed_back else []
         right = [*tokens[of.start + 1 : of.end + 1], *(each.token for each in drafts)]
@@ -133,7 +135,7 @@ class DraftJudge:
                 text = "its hidden state is not the last step's after the final norm"
                 yield _Fault(depth, text, "carried-state")
 
-    def _wrong_states(self, tokens: list[int], of: Drafted) -> str | None:
+    def _wrong_states(self, tokens: list[int], of: Drafted) -> _Fault | None:
         model, rows = self._model, slice(of.start, of.end)
         if not self._drafts.is_fed_layers:
             final = model.states(tokens[:-1], [model.num_layers])[:, 0]
@@ -141,8 +143,11 @@ class DraftJudge:
                 return None
             self._run.oracles.add("parity")
             wrong = model.differs(torch.tensor(of.fed), right[rows]).nonzero()
-            text = "its hidden state for position {} is not the target's final one"
-            return text.format(of.start + int(wrong[0])) if len(wrong) else None
+            if not len(wrong):
+                return None
+            position = of.start + int(wrong[0])
+            text = f"its hidden state for position {position} is not the target's final one"
+            return _Fault(0, text, "hidden-state")
         self._run.oracles.add("parity")
         every = model.states(tokens[:-1], [*range(model.num_layers + 1)])[rows]
         fed = torch.tensor(of.fed).unflatten(-1, (-1, every.shape[-1]))
@@ -156,10 +161,11 @@ class DraftJudge:
         if holds == self._ids:
             return None
         if None not in holds:
-            return f"it is fed the ids {holds}, but its config names {self._ids}"
-        return (
-            f"column {holds.index(None)} of its hidden states from position {of.start} is no id's"
-        )
+            text = f"it is fed the ids {holds}, but its config names {self._ids}"
+            return _Fault(0, text, "hidden-state", "layer-ids")
+        column = holds.index(None)
+        text = f"column {column} of its hidden states from position {of.start} is no id's"
+        return _Fault(0, text, "hidden-state")
 
     def _unlike_alone(
         self, drafts: list[Draft], alone: list[Draft], held: list[range], misfed: _Fault | None
@@ -214,7 +220,8 @@ class DraftJudge:
         text = f"from the same inputs, its logits are {error:.2g} from its trainer's"
         for words, logits in self._drafter.misread_logits(*given).items():
             if not self._first_wrong(alone.drafts, logits):
-                return _Fault(depth, f"{text}. They are those of a drafter with {words}")
+                text += f". They are those of a drafter with {words}"
+                return _Fault(depth, text, misread=words)
         return _Fault(depth, text)
 
     def _first_wrong(self, drafts: list[Draft], right: Tensor) -> tuple[int, float] | None:

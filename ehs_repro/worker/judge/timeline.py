@@ -105,6 +105,7 @@ def _race(event: seen.Raced) -> Finding:
         kind="stream-race",
         message=event.message,
         source=event.source,
+        earlier_source=event.earlier_source,
         detail=event.detail,
         stream=event.stream,
         rank=event.rank,

@@ -18,8 +18,15 @@ def _detail(race: races.Race) -> Detail:
 
 
 def _tell(race: races.Race) -> None:
-    source, stream = place(*race.second.site), race.first.stream or 0
-    emit(Raced(message=race.describe(place), source=source, stream=stream, detail=_detail(race)))
+    emit(
+        Raced(
+            message=race.describe(place),
+            source=place(*race.second.site),
+            earlier_source=place(*race.first.site),
+            stream=race.first.stream or 0,
+            detail=_detail(race),
+        )
+    )
 
 
 @contextlib.contextmanager
