@@ -1,5 +1,6 @@
 """Which failure a finding is, for the search, the shrinker, the records and the reports."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ _TRIGGERS = _OPTIONS.union(
 )
 OF_DRAFTS = ("unstable-drafts", "wrong-drafter-input", "wrong-drafts")
 _BEYOND_A_FILE = ("wrong-tokens", "wrong-logits", "block-table-overflow", "stream-race", *OF_DRAFTS)
-_TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race")
+_TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race", "leak")
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,14 @@ def follows_from(finding: Finding, earlier: Finding) -> bool:
 
 
 def root_findings(result: Result) -> list[Finding]:
-    findings = result.findings
-    return [each for each in findings if not any(follows_from(each, root) for root in findings)]
+    by_request = defaultdict(list)
+    for finding in result.findings:
+        by_request[finding.request].append(finding)
+    return [
+        each
+        for each in result.findings
+        if not any(follows_from(each, root) for root in by_request[each.request])
+    ]
 
 
 def is_same_damage(first: Finding, second: Finding) -> bool:

@@ -62,6 +62,7 @@ Kind = Literal[
     "exception",
     "crash",
     "hang",
+    "leak",
     # A real drafter.
     "unstable-drafts",
     "wrong-drafter-input",
@@ -119,6 +120,8 @@ Condition = Literal[
     "full-cache",
     "graph-edge",
     "graph-replay",
+    "high-block",
+    "high-token-id",
     "hybrid-cache",
     "image",
     "inner-ids-alone",
@@ -126,6 +129,8 @@ Condition = Literal[
     "late-arrival",
     "length-limit",
     "lookahead-past-table",
+    "long-prompt",
+    "many-sequences",
     "missed-step",
     "one-token-in-used-state",
     "one-token-prompt",
@@ -175,7 +180,7 @@ class Finding(_Record):
     step: int | None = None
     padding_rows: int | None = None
     source: str | None = None
-    """The file and line that wrote the slots, or raised the exception."""
+    """The file and line that wrote the slots, or raised the exception. Of a leak, what grows."""
     function: str | None = None
     error: str | None = None
     """Of an exception: the function of vLLM's that raised, and the type."""

@@ -114,3 +114,10 @@ def with_speculators(folder):
     install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", folder]
     subprocess.run([find_uv_bin(), *install, *packages], check=True)
     return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def size_fault(name, folder):
+    """The path of a patch that plants it."""
+    patch = folder / f"{name}.py"
+    patch.write_text(f"{(SCRIPTS / 'size_faults.py').read_text()}\n\n{name}()\n")
+    return patch

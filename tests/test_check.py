@@ -25,7 +25,9 @@ def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_pa
     options = [word for fault in faults for word in ("--patch", fault)]
     options += ["--time", 0, "--out", tmp_path, "--json", "-"]
     arguments = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
-    findings = json.loads(warm_cli("check", *options, "--", *arguments).stdout)["findings"]
+    findings = json.loads(warm_cli("check", "--scaled-only", *options, "--", *arguments).stdout)[
+        "findings"
+    ]
     assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
 
 
@@ -37,7 +39,14 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     )
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
     finished = warm_cli(
-        "check", *options, "--", "./no/model", "--config", config, "--no-enable-chunked-prefill"
+        "check",
+        "--scaled-only",
+        *options,
+        "--",
+        "./no/model",
+        "--config",
+        config,
+        "--no-enable-chunked-prefill",
     )
     assert finished.returncode == 1
     report = json.loads(finished.stdout)
@@ -53,9 +62,12 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
 def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
     reports = ("--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "report.md")
     serve = ("vllm", "serve", qwen, "--no-enable-chunked-prefill")
-    finished = warm_cli("check", "--time", 2, "--out", tmp_path, *reports, "--", *serve)
+    finished = warm_cli(
+        "check", "--scaled-only", "--time", 2, "--out", tmp_path, *reports, "--", *serve
+    )
     assert finished.returncode == 0, finished.stdout
     assert finished.stdout.startswith("Safe: Nothing was found")
+    assert "your real sizes" in finished.stdout
     assert ElementTree.parse(tmp_path / "junit.xml").find("testsuite").get("failures") == "0"
     assert "| workloads | pass |" in (tmp_path / "report.md").read_text()
 
@@ -92,7 +104,7 @@ def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
     ]
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-", *accepted)
     serve = (SMALL_MODEL, "--enforce-eager", "--no-async-scheduling", *extracting(0, 2, 15, 30))
-    report = json.loads(warm_cli("check", *options, "--", *serve).stdout)
+    report = json.loads(warm_cli("check", "--scaled-only", *options, "--", *serve).stdout)
     by_bug = {finding["bug"]: finding for finding in report["findings"]}
     assert (report["architecture"], report["model_not_tested"]) == ("LlamaForCausalLM", None)
     assert by_bug["embedding-overwritten"]["effect"] == "corrupts-data"
@@ -103,9 +115,13 @@ def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
 
 
 def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
-    finished = warm_cli("check", "--vllm", OLD, "--", SMALL_MODEL, *extracting(2, 18, 33, 36))
+    finished = warm_cli(
+        "check", "--scaled-only", "--vllm", OLD, "--", SMALL_MODEL, *extracting(2, 18, 33, 36)
+    )
     assert_refused(finished, "36 does not exist", "0 to 30")
-    assert_refused(warm_cli("check", "--ignore", "padding-writ"), "'padding-write'?")
+    assert_refused(
+        warm_cli("check", "--scaled-only", "--ignore", "padding-writ"), "'padding-write'?"
+    )
 
 
 def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
@@ -173,7 +189,9 @@ def test_a_tolerance_lets_a_lossy_connector_pass_and_still_shows_a_shift(newest,
 
 
 def answer(warm_cli, tmp_path, *arguments):
-    finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--json", "-", *arguments)
+    finished = warm_cli(
+        "check", "--scaled-only", "--time", 0, "--out", tmp_path, "--json", "-", *arguments
+    )
     report = json.loads(finished.stdout)
     return finished.returncode, report["answer"], report
 

@@ -88,7 +88,7 @@ def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):
 
 def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_path):
     arguments = ("-cc.cudagraph_mode=FULL",)
-    finished = warm_cli("check", "--time", 0, "--out", tmp_path, "--", *arguments)
+    finished = warm_cli("check", "--scaled-only", "--time", 0, "--out", tmp_path, "--", *arguments)
     assert_refused(finished, "vLLM refuses", "compilation_config")
     assert finished.stdout.startswith("Will not start")
     assert list(tmp_path.iterdir()) == []

@@ -179,7 +179,8 @@ def test_doing_what_check_prints_makes_the_server_safe(environment, write, tmp_p
         "--api-key",
         "s3cret",
     ]
-    check = ["check", "--python", python, "--time", 0, "--out", tmp_path, "--json", "-", "--"]
+    check = ["check", "--scaled-only", "--python", python, "--time", 0]
+    check += ["--out", tmp_path, "--json", "-", "--"]
     unsafe = cli(*check, *line)
     advice = json.loads(unsafe.stdout)["advice"]
     assert (unsafe.returncode, advice["is_confirmed"]) == (1, True), unsafe.stderr

@@ -96,7 +96,7 @@ def test_the_action_posts_the_table_and_fails_the_job(action, old, tmp_path):
 
 def test_the_action_runs_models_and_check(action, tmp_path):
     target = (Path(sys.prefix), NEWEST_TESTED)
-    serve = "--time 0 -- --enforce-eager --no-enable-chunked-prefill"
+    serve = "--scaled-only --time 0 -- --enforce-eager --no-enable-chunked-prefill"
     assert action("install", *target) == 0
     assert action("run", *target, command="models", arguments="LlamaForCausalLM") == 0
     assert action("run", *target, command="check", arguments=serve) == 0

@@ -43,7 +43,7 @@ event_log.read = lambda: event_log.clear() or read()
 COMMANDS = {
     "run-all": ["eager", "graph-current", "--vllm", OLD, "--expect-known"],
     "models": ["LlamaForCausalLM"],
-    "check": ["--time", 0, "--", "--enforce-eager"],
+    "check": ["--scaled-only", "--time", 0, "--", "--enforce-eager"],
     "hunt": ["--workloads", 2],
     "matrix": ["eager", "--vllm", OLD, "--vllm", NEWEST_TESTED],
 }

@@ -78,25 +78,32 @@ def test_check_is_not_green_for_a_model_that_vllm_refuses_to_extract_from(warm_c
 
     transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path / "gpt2")
     options = ("--time", 0, "--ignore", "capture-absent", "--", "gpt2", "--enforce-eager")
-    assert_refused(warm_cli("check", *options, "--no-enable-chunked-prefill"), "does not extract")
+    assert_refused(
+        warm_cli("check", "--scaled-only", *options, "--no-enable-chunked-prefill"),
+        "does not extract",
+    )
 
 
 def test_check_is_not_green_for_a_model_that_does_not_exist(warm_cli):
     serve = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
-    assert warm_cli("check", "--time", 0, "--", *serve).returncode == 3
+    assert warm_cli("check", "--scaled-only", "--time", 0, "--", *serve).returncode == 3
 
 
 def test_check_is_not_green_for_a_misspelt_connector(warm_cli):
     transfer = {"kv_connector": "ExampleHiddenStateConnector", "kv_role": "kv_producer"}
     serve = ("--enforce-eager", "--kv-transfer-config", json.dumps(transfer))
-    assert_refused(warm_cli("check", "--time", 0, "--", *serve), "ExampleHiddenStateConnector")
+    assert_refused(
+        warm_cli("check", "--scaled-only", "--time", 0, "--", *serve), "ExampleHiddenStateConnector"
+    )
 
 
 def test_an_ignored_bug_does_not_hide_that_the_users_model_saves_no_rows(warm_cli, write, qwen):
     empty = 'tensors["hidden_states"] = tensors["hidden_states"][:0]'
     options = ["--time", 0, "--patch", write("empty.py", ON_A_REAL_MODEL.format(empty))]
     options += ["--ignore", "uncomputed-rows-saved"]
-    status, report = run(warm_cli, "check", *options, "--", qwen, "--enforce-eager")
+    status, report = run(
+        warm_cli, "check", "--scaled-only", *options, "--", qwen, "--enforce-eager"
+    )
     kinds = {(each["kind"], each["bug"], each["ignored"]) for each in report["findings"]}
     assert (status, ("missing-rows", None, False) in kinds) == (1, True)
     assert {bug for _, bug, is_ignored in kinds if is_ignored} == {"uncomputed-rows-saved"}
@@ -110,7 +117,9 @@ rewrite(Scheduler, "finish_requests", {"assert RequestStatus.is_finished(": "{}[
 """
     options = ("--time", 0, "--patch", write("raise.py", raising))
     serve = ("--", "--enforce-eager", "--no-enable-chunked-prefill")
-    status, report = run(warm_cli, "check", *options, "--ignore", "abort-before-schedule", *serve)
+    status, report = run(
+        warm_cli, "check", "--scaled-only", *options, "--ignore", "abort-before-schedule", *serve
+    )
     assert (status, [each["ignored"] for each in report["findings"]]) == (1, [False])
     assert "KeyError" in report["findings"][0]["message"]
 
@@ -118,7 +127,7 @@ rewrite(Scheduler, "finish_requests", {"assert RequestStatus.is_finished(": "{}[
 def test_a_fault_of_ours_on_the_users_model_is_no_mere_note(warm_cli, write, qwen):
     options = ("--time", 0, "--patch", write("broken.py", OURS_ON_A_REAL_MODEL))
     serve = (qwen, "--enforce-eager", "--no-enable-chunked-prefill")
-    status, report = run(warm_cli, "check", *options, "--", *serve)
+    status, report = run(warm_cli, "check", "--scaled-only", *options, "--", *serve)
     assert (status, report["findings"]) == (3, [])
 
 

@@ -58,6 +58,11 @@ class Case(Table):
     runner: Literal["v1", "v2"] | None = None
     via: Literal["engine", "server"] = "engine"
     storage: Literal["full", "forbidden"] | None = None
+    used_cache: bool = False
+    """Whether its free blocks are in no order, as after long use."""
+    high_token_ids: bool = False
+    soak: Annotated[int, Field(ge=8, le=10_000)] | None = None
+    """How many times one engine serves the requests, each time with other tokens."""
     races: bool = False
     slow: bool = False
     patches: list[str] = []
@@ -149,6 +154,7 @@ class Case(Table):
             raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
         self.check_layers(self.num_layers)
         self._check_drafts()
+        self._check_size_and_age()
         for index, request in enumerate(self.requests):
             check_request(self, index, request)
         limit = self.max_model_len
@@ -176,6 +182,15 @@ class Case(Table):
             )
         if drafts.drafter or drafts.config:
             raise ValueError("drafts.drafter and drafts.config need an architecture as the model")
+
+    def _check_size_and_age(self) -> None:
+        if self.soak and (self.has_processes or self.real_drafts or self.storage):
+            raise ValueError("soak needs one process, no real drafter and a storage that works")
+        has_text = self.uses_server or any(r.stop or r.prompt_embeds for r in self.requests)
+        if self.high_token_ids and (self.model != "stamped" or self.drafts or has_text):
+            raise ValueError(
+                "high_token_ids needs the stamped model, with no drafts, server, stop or embeddings"
+            )
 
     def check_layers(self, depth: int) -> None:
         if not self.extracts or self.expect_refusal == "layer-ids":

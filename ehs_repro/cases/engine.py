@@ -2,7 +2,7 @@
 
 from pydantic import JsonValue
 
-from .tables import MAX_CACHE_BYTES, MAX_MODEL_LEN, MAX_RANKS
+from .tables import MAX_BLOCKS, MAX_CACHE_BYTES, MAX_MODEL_LEN, MAX_RANKS, MAX_SEQUENCES
 
 # The harness owns these arguments of vllm.LLM; the value says what to use instead.
 _RESERVED = {
@@ -17,9 +17,9 @@ PARALLEL_SIZES = ("tensor_parallel_size", "data_parallel_size", "pipeline_parall
 _ENGINE_LIMITS = {
     "max_model_len": MAX_MODEL_LEN,
     "max_num_batched_tokens": MAX_MODEL_LEN,
-    "max_num_seqs": 1024,
+    "max_num_seqs": MAX_SEQUENCES,
     "block_size": 1024,
-    "num_gpu_blocks_override": 65_536,
+    "num_gpu_blocks_override": MAX_BLOCKS,
     "kv_cache_memory_bytes": MAX_CACHE_BYTES,
     **dict.fromkeys(PARALLEL_SIZES, MAX_RANKS),
 }

@@ -5,13 +5,15 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_MODEL_LEN = 32_768
-MAX_REQUESTS = 900  # Below the vocabulary size, so that each has its own token at a position.
-MAX_TOTAL_TOKENS = 262_144
+MAX_REQUESTS = 16_384
+MAX_SEQUENCES = 1024
+MAX_TOTAL_TOKENS = 1 << 20
+MAX_BLOCKS = 1 << 20
 MAX_VARIANTS = 16
 MAX_DEPTH = 32
 MAX_RANKS = 4
 MAX_STEP = 100_000
-MAX_CACHE_BYTES = 2 << 30
+MAX_CACHE_BYTES = 4 << 30
 BLOCK_SIZE = 16
 ROW_BYTES = 512  # One layer of one token, in the weightless models.
 

@@ -18,8 +18,13 @@ def check(
         list[str] | None, typer.Option(metavar="BUG", help="Accept this recorded bug. Repeatable.")
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="A warning is exit 1 too.")] = False,
+    scaled_only: Annotated[
+        bool, typer.Option("--scaled-only", help="Leave out your real sizes and the soak.")
+    ] = False,
 ) -> None:
     """Test your own `vllm serve` configuration. It needs no weights."""
     from ..commands.check.command import run_check
 
-    raise typer.Exit(run_check(target, run, search, arguments, seconds, ignore or [], strict))
+    raise typer.Exit(
+        run_check(target, run, search, arguments, seconds, ignore or [], strict, scaled_only)
+    )

@@ -20,7 +20,7 @@ from ..reports.terminal import STYLES, say
 from ..results import counted
 from ..runner.variables import stray_variables
 from ..runner.workers import Workers
-from ..system.files import new_run_directory
+from ..system.run_folders import new_run_directory
 from ..targets import NEWEST_TESTED, Target, open_target
 from ..trials.pool import run_jobs
 from .expecting import expected_of

@@ -324,7 +324,8 @@ Event = Annotated[
     | Raised,
     Field(discriminator="event"),
 ]
-EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+# A cache of the requests' names would look like a leak in a soak.
+EVENT: TypeAdapter[Event] = TypeAdapter(Event, config=ConfigDict(cache_strings="keys"))
 
 _Kind = TypeVar("_Kind")
 

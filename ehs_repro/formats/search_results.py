@@ -40,7 +40,7 @@ class Failure:
 
     @property
     def effect(self) -> Effect:
-        if self.finding.kind in ("exception", "crash", "hang"):
+        if self.finding.kind in ("exception", "crash", "hang", "leak"):
             return "kills-engine"
         is_drafters_race = self.case.drafts and self.finding.other_order == "harmless"
         if self.finding.kind in OF_DRAFTS or is_drafters_race:

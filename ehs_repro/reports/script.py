@@ -28,6 +28,8 @@ def why_no_script(case: Case, result: Result) -> str | None:
         return "it is not a wrong file that a small real model would save too"
     if case.races or case.storage or case.patches:
         return "it takes the race checker, a failing disk or a patch to show it"
+    if case.soak or case.used_cache or case.high_token_ids:
+        return "it takes a soak, a used cache or a large vocabulary"
     if result.reference == "vllm" or result.quantization:
         return "it takes a checkpoint that Transformers cannot write"
     if any(request.image for request in case.requests):

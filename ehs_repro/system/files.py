@@ -1,8 +1,6 @@
 """Where the harness keeps things, and how it writes files that others read."""
 
 import os
-import tempfile
-import time
 from pathlib import Path
 
 from ..errors import InputError
@@ -38,14 +36,3 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def new_run_directory(work_dir: Path | None) -> Path:
-    """Always a new folder, so that no older file is overwritten or taken for a result."""
-    try:
-        if work_dir:
-            work_dir.mkdir(parents=True, exist_ok=True)
-        prefix = time.strftime("ehs-repro-%Y%m%d-%H%M%S-")
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=work_dir)).absolute()
-    except OSError as error:
-        raise InputError(f"--work-dir {work_dir} cannot be used: {error.strerror}.") from error

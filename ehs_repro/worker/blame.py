@@ -89,6 +89,10 @@ def is_machinery(filename: str) -> bool:
     return standard or not path.is_absolute() or bool({"torch", "triton", "numpy"} & {*path.parts})
 
 
+def is_under_test(filename: str) -> bool:
+    return _author(filename) in ("vllm", "patch")
+
+
 def place(filename: str, line: int | None) -> str:
     path = Path(filename)
     for package in (_vllm(), _PACKAGE):

@@ -1,5 +1,6 @@
 """An engine with its observers, ready to play workloads and have them judged."""
 
+import functools
 import resource
 import shutil
 import traceback
@@ -26,6 +27,7 @@ from .drivers.tickets import Call, calls_for
 from .judge.records import Files
 from .judge.verdict import judge, judge_start
 from .models.base import Model
+from .soak import soak
 
 
 class CaseRunner:
@@ -34,8 +36,9 @@ class CaseRunner:
         self._model: Model | None = None
         self._engine: Any = None
         self._start_up: list[Event] = []
+        self._count_served = 0
         self._served: list[list[int]] = []
-        """The tokens of the requests of earlier workloads."""
+        """The tokens of the requests of earlier workloads. A soak keeps only its last round's."""
 
     @property
     def has_engine(self) -> bool:
@@ -57,7 +60,8 @@ class CaseRunner:
         case = self.job.case.model_copy(update={"requests": requests})
         try:
             with self._watched():
-                result = self._run(self.job.model_copy(update={"case": case}))
+                play = functools.partial(self._run, self.job.model_copy(update={"case": case}))
+                result = soak(self._engine, play, case.soak, len(requests)) if case.soak else play()
         except Exception as error:
             result = self._broken_by(error)
         return self._with_environment(result)
@@ -81,9 +85,9 @@ class CaseRunner:
     def _run(self, job: Job) -> Result:
         model = self._model
         assert model, "only an engine that was built is given requests"
-        if job.keep_warm:
+        if job.keep_warm or job.case.soak:
             self._forget_the_last_workload()
-        calls = calls_for(job.case, model, len(self._served), storage_path(job))
+        calls = calls_for(job.case, model, self._count_served, storage_path(job))
         if model.drafter:
             right_drafts.write_plan(Path(job.directory), job.case, model, calls)
         got_to_the_end, raised = self._play(calls, model.has_logits)
@@ -92,8 +96,9 @@ class CaseRunner:
         judged = judge(job, model, events, files, self._served)
         if job.trace:
             print(*judged.trace, sep="\n", flush=True)
-        if job.keep_warm:
-            self._served += [
+        if job.keep_warm or job.case.soak:
+            self._count_served += len(job.case.requests)
+            self._served = ([] if job.case.soak else self._served) + [
                 model.continued(ticket.prompt, call.request.max_tokens, job.case.max_model_len)
                 for call in calls
                 for ticket in call.tickets[:: call.request.n]

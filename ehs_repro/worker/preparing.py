@@ -1,6 +1,7 @@
 """What comes before a case's engine is built: its model, the patches, its folder and observers."""
 
 import json
+import resource
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from ..errors import InputError
 from ..formats.protocol import PROMPTS_FILE, Job
 from . import observers, ranks
 from .apart import in_a_fork
-from .compat import engine, hardware, own_parameters, registry, releases, v0_engine
+from .compat import engine, hardware, hooks, own_parameters, registry, releases, v0_engine
 from .drivers.client import Client
 from .failing_storage import fail_storage
 from .models import model_beyond_reach
@@ -42,6 +43,8 @@ def adapt_vllm(job: Job) -> None:
     if job.connector:
         sys.path += job.connector.import_paths
     apply_patches(job.patches)
+    if job.case.used_cache:
+        hooks.when_scheduler_is_built(hooks.Scheduler.shuffle_free_blocks)
 
 
 def start_drafters_reference(job: Job, model: Model) -> None:
@@ -61,6 +64,9 @@ def open_storage(job: Job, model: Model) -> Client:
     Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
     storage = engine.storage_path(job)
     storage.mkdir()
+    # Each running request holds a lock file open. `vllm serve` lifts this limit for itself.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if job.case.storage:
         fail_storage(storage, job.case.storage)
     return Client(storage, job.connector)

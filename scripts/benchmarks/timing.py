@@ -34,5 +34,5 @@ def seconds(*command: object, status: tuple[int, ...] = (0,), repeats: int = 1) 
     return statistics.median(times)
 
 
-def report(*arguments: object, status: tuple[int, ...] = (0, 1)) -> Any:
-    return json.loads(run(EHS_REPRO, *arguments, "--json", "-", status=status))
+def report(command: str, *arguments: object, status: tuple[int, ...] = (0, 1)) -> Any:
+    return json.loads(run(EHS_REPRO, command, "--json", "-", *arguments, status=status))

@@ -9,7 +9,7 @@ from ehs_repro.errors import Exit, InputError, NoVerdictError
 from ehs_repro.policy import outcome, status_of
 from ehs_repro.reports.console import complain, progress
 from ehs_repro.results import Result
-from ehs_repro.system.files import new_run_directory
+from ehs_repro.system.run_folders import new_run_directory
 from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from . import changes, names

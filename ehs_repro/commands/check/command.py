@@ -39,6 +39,7 @@ class _Check:
     replay_options: list[str]
     python: str
     """As the advice is to name the server's environment."""
+    scaled_only: bool
 
     def run(self, arguments: list[str], seconds: float) -> Exit:
         release = self.expected.release
@@ -69,6 +70,8 @@ class _Check:
         try:
             if not interrupted:
                 server.drop_what_fails_without_extraction(tally)
+                if not self.scaled_only:
+                    server.try_real_sizes(tally)
         except KeyboardInterrupt:
             interrupted = True
         searched = [failure.signature for failure in tally.failures]
@@ -146,6 +149,7 @@ def run_check(
     seconds: float,
     ignore: list[str],
     strict: bool,
+    scaled_only: bool,
 ) -> Exit:
     console = hunting.console_for(search)
     ignored = [*map(_bug_named, ignore)]
@@ -155,7 +159,9 @@ def run_check(
     with session.workers(target) as workers:
         expected = Expected(workers.target.version, ignored=ignored, warns_of_aborts=not strict)
         python = "YOUR_SERVERS_PYTHON" if target.vllm else str(workers.target.python)
-        check = _Check(session, workers, console, search, expected, replay_options, python)
+        check = _Check(
+            session, workers, console, search, expected, replay_options, python, scaled_only
+        )
         try:
             return check.run(_after_serve(arguments or []), seconds)
         except (WillNotStartError, NoVerdictError) as error:

@@ -22,6 +22,7 @@ class UserModel:
     depth: int | None
     is_quantized: bool
     has_towers: bool
+    length_limit: int | None
 
 
 def _downloaded(name: str, given: dict[str, Any]) -> Path:
@@ -61,4 +62,7 @@ def find_model(given: dict[str, Any]) -> UserModel | None:
     ]
     is_quantized = any(table.get("quantization_config") for table in tables)
     has_towers = any(config.get(name) for name in _TOWERS)
-    return UserModel(path, config["architectures"][0], depth_in(config), is_quantized, has_towers)
+    limits = [table.get("max_position_embeddings") for table in tables]
+    limit = next((each for each in limits if isinstance(each, int) and each > 1), None)
+    name = config["architectures"][0]
+    return UserModel(path, name, depth_in(config), is_quantized, has_towers, limit)

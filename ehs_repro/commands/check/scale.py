@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...cases import BLOCK_SIZE, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
+from ...cases import BLOCK_SIZE, MAX_MODEL_LEN, PARALLEL_SIZES, UNSUPPORTED_PARALLELISM, Case
 from ...catalog.validation import validate
 from ...errors import WillNotStartError
 from ...formats.protocol import Connector
@@ -120,16 +120,22 @@ def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
     return limit * 3 // 4 if chunked else 2 * limit
 
 
-def _scaled_graphs(given: dict[str, Any], budget: int) -> dict[str, Any]:
-    """Small sizes stay. Larger ones become the token budget, so big batches are padded too."""
+def graph_sizes(given: dict[str, Any], budget: int) -> list[int]:
+    """Those past the token budget become the budget, so that big batches are padded too."""
     config = given.get("compilation_config") or {}
-    scaled = {key: config[key] for key in ("mode", "cudagraph_mode") if config.get(key) is not None}
     sizes = given.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
     most = given.get("max_cudagraph_capture_size") or config.get("max_cudagraph_capture_size")
     if not sizes:
         most = most or min(2 * 2 * given.get("max_num_seqs", 256), 512)
-        sizes = [size for size in (1, 2, 4, *range(8, 513, 8)) if size <= most]
-    return scaled | {"cudagraph_capture_sizes": sorted({min(size, budget) for size in sizes})}
+        usual = (1, 2, 4, *range(8, 256, 8), *range(256, min(most, MAX_MODEL_LEN) + 1, 16))
+        sizes = [size for size in usual if size <= most]
+    return sorted({min(size, budget) for size in sizes})
+
+
+def _scaled_graphs(given: dict[str, Any], budget: int) -> dict[str, Any]:
+    config = given.get("compilation_config") or {}
+    scaled = {key: config[key] for key in ("mode", "cudagraph_mode") if config.get(key) is not None}
+    return scaled | {"cudagraph_capture_sizes": graph_sizes(given, budget)}
 
 
 def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:

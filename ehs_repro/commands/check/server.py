@@ -23,6 +23,7 @@ from ..session import Session
 from . import layers
 from .drafter import Speculation, drafter_fields
 from .model import NoConfigError, UserModel, find_model
+from .real_sizes import RealSizes, real_sizes
 from .remedies import SideEffects, confirmed_fix, find_remedy, settings_of
 from .scale import Plan, flag_for, plan_for
 from .trials import (
@@ -46,6 +47,7 @@ class UsersServer:
         self._model_result: Result | None = None
         self._untested: str | None = "no model was named"
         self._was_deployed = False
+        self._real_sizes: RealSizes | None = None
         self._unjudged: list[Tried] = []
         try:
             self._model = find_model(parsed.given)
@@ -60,6 +62,7 @@ class UsersServer:
 
     def _run(self, case: Case) -> Result:
         job = self._session.job(self._workers, "check", case)
+        job.case.races &= not case.soak  # It would only see the same accesses again.
         return try_case(self._workers, job, self._timeout, failed_without_extraction).result
 
     def _run_as_written(self, case: Case, *patches: str) -> Result:
@@ -96,6 +99,20 @@ class UsersServer:
         self._was_deployed = deployed.cause is None or (
             deployed.cause == "vllm" and has_saved(deployed)
         )
+
+    def try_real_sizes(self, tally: Tally) -> None:
+        say(err, "Running the stamped model at your sizes.")
+        limit = self._model.length_limit if self._model else None
+        sizes = real_sizes(self.plan.cases[-1], self._parsed.given, limit)
+        trials = Trials(self._run, self._release, tally)
+        with ThreadPoolExecutor(self._session.options.at_once) as pool:
+            try:
+                results = [*pool.map(trials.try_case, sizes.cases)]
+            except KeyboardInterrupt:
+                self._workers.stop()
+                raise
+        if all(result.cause in (None, "vllm") for result in results):
+            self._real_sizes = sizes
 
     def _try_architecture(self, model: UserModel, trials: Trials) -> None:
         say(err, f"Running {model.architecture}, shrunk.")
@@ -171,7 +188,8 @@ class UsersServer:
             race = failure.finding if failure.finding.kind == "stream-race" else None
             case = failure.case.model_copy(update={"races": bool(race)})
             fix = confirmed_fix(case, failure, run)
-            if fix and case.has_processes:  # Each flag would take a start of all the ranks.
+            # Each flag would take a start of all the ranks, or a run at the real sizes.
+            if (fix and case.has_processes) or case.used_cache:
                 return replace(found, fix=fix)
             return replace(found, avoid=find_remedy(case, failure.result, run, harm, race), fix=fix)
 
@@ -193,10 +211,12 @@ class UsersServer:
         plan, model, result = self.plan, self._model, self._model_result
         setting = {"card", "attention_backend", "reference", "quantization", "oracles"}
         of_the_server = map(flag_for, self._parsed.of_the_server)
+        sizes = self._real_sizes
         return Checked(
-            changes=plan.changes,
+            changes=[*plan.changes, *([sizes.summary] if sizes else [])],
             not_exercised=[
                 *plan.not_exercised,
+                *(sizes.too_large if sizes else ["your real sizes, and a long run"]),
                 *self._left_out_of_the_model(),
                 "the model's weights and compiled kernels",
             ],

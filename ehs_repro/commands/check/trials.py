@@ -1,5 +1,6 @@
 """The runs that `check` makes once each: the user's architecture, and their deployment."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -98,13 +99,18 @@ class Trials:
         result = judged(tried)
         if result.cause not in (None, "vllm"):
             self.tally.others.append(tried)
-        replayed = None
+        replay = functools.cache(lambda: self.run(case))
         for finding in root_findings(result):
             failure = Failure(case, finding, result, False, self.tally.seconds)
-            if not any(old.signature.explains(failure.signature) for old in self.tally.failures):
-                replayed = replayed or self.run(case)
-                self.tally.failures.append(after_replay(failure, case, replayed))
+            if self._is_new(failure):
+                failure = after_replay(failure, case, replay())
+                if self._is_new(failure):  # A trial beside this one may have been sooner.
+                    self.tally.failures.append(failure)
         return result
+
+    def _is_new(self, failure: Failure) -> bool:
+        signature = failure.signature
+        return not any(old.signature.explains(signature) for old in self.tally.failures)
 
     def try_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
         """The case with the ids that leave its engine running, if any do, and the last result.

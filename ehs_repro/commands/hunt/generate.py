@@ -38,18 +38,20 @@ def rounds(
         variety = cycle[0 if fixed else number % len(cycle)]
         engine = fixed[number % len(fixed)] if fixed else draw_engine(random)
         case, options = variety.draw(random, engine)
-        shape = _Shape.of(case)
+        draw = variety.draw_workload or _small_workload
         workloads = [
-            with_options(random, case, options, shape.draw_workload(random))
+            with_options(random, case, options, draw(random, case))
             for _ in range(variety.workloads)
         ]
         if coverage and number >= _ROUNDS_BEFORE_LEANING:
-            others = [
-                with_options(random, case, options, shape.draw_workload(random)) for _ in workloads
-            ]
+            others = [with_options(random, case, options, draw(random, case)) for _ in workloads]
             novelty = functools.partial(coverage.novelty, case)
             workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
         yield Round(case, workloads, seconds_to_start=variety.seconds_to_start)
+
+
+def _small_workload(random: Random, case: Case) -> list[Request]:
+    return _Shape.of(case).draw_workload(random)
 
 
 def _near(random: Random, edge: int, low: int, high: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ...cases import Case, Drafts, Request
 from ...cases.drafters import Method
+from .sizes import large_engine, large_workload
 
 _ARCHITECTURES = (
     "Qwen3",
@@ -84,6 +85,8 @@ class Variety(NamedTuple):
     """It is not begun with less time left."""
     options: tuple[tuple[Option, ...], ...] = ((),)
     """The sets of request options, for one of which an engine is built."""
+    draw_workload: Callable[[Random, Case], list[Request]] | None = None
+    """In place of the usual ones."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
         options = random.choice(self.options) if self.options[1:] else self.options[0]
@@ -99,10 +102,12 @@ _OPTIONS = _PLAIN._replace(workloads=32, options=(_OF_REQUESTS, (*_OF_REQUESTS, 
 _HYBRID = Variety(lambda random, case: _with_its_own_cache(case, model="hybrid"), 10, 10)
 _SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_OF_REQUESTS,))
 WITH_A_DRAFTER = Variety(_drafter, 8, 30)
+_LARGE = Variety(large_engine, 4, 30, draw_workload=large_workload)
 # In this order, over and over. Most of the time goes to the cheap ones.
 CYCLE = (
     *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN, Variety(_architecture, 5, 30)),
     *(_PLAIN, _FP8, _PLAIN, Variety(_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
+    _LARGE,
 )
 
 

@@ -1,6 +1,7 @@
 """Where observers attach. Each hook is set on a class, so it reaches every process that forks."""
 
 import os
+import random
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -93,7 +94,7 @@ class Holding(NamedTuple):
 
 
 class Scheduler:
-    """vLLM's scheduler, as an observer may see it."""
+    """vLLM's scheduler, as the harness may see it."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -151,6 +152,13 @@ class Scheduler:
                     inputs = _that_hold({"image": request.mm_features, "prompt-embeds": has_embeds})
                     computed, known = request.num_computed_tokens, request.num_tokens
                     yield Holding(name, list(blocks), computed, known, inputs)
+
+    def shuffle_free_blocks(self) -> None:
+        """By taking them all and giving them back. The highest is the next to be handed out."""
+        pool = self._scheduler.kv_cache_manager.block_pool
+        *others, highest = pool.get_new_blocks(self.free_blocks())
+        random.Random(0).shuffle(others)
+        pool.free_blocks([highest, *others])
 
     def free_blocks(self) -> int:
         return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

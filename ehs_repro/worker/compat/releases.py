@@ -45,7 +45,8 @@ def require_features(case: Case, model: Model) -> None:
     if case.extracts and not _extracts():
         raise UnsupportedError("this vLLM cannot extract hidden states", "extraction")
     if not module_exists("vllm.v1"):
-        if not (case.drafts and case.drafts.method == "ngram" and model.runs_on_v0):
+        is_ngram = case.drafts and case.drafts.method == "ngram"
+        if not (is_ngram and model.runs_on_v0) or case.soak or case.used_cache:
             text = "the V0 engine runs only the stamped model, with ngram drafts"
             raise UnsupportedError(text, "v1-engine")
         return

@@ -35,6 +35,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         self.start_layer, self.end_layer = 0, config.num_hidden_layers
         self.is_constant, self.has_context = config.ehs_constant, config.ehs_context
         self.heads, self.is_narrow = config.ehs_heads, config.ehs_narrow
+        self.first_token = config.ehs_first_token
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList([_attention(vllm_config, 0)] if self.heads else [])
 
@@ -56,6 +57,8 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
             inputs_embeds = self.embed_tokens(input_ids)
         else:
             input_ids = stamps.token_and_position(inputs_embeds)[0]
+        if self.first_token:
+            input_ids = input_ids - self.first_token * (input_ids > self.first_token)
         positions = self.mix(input_ids, positions)
         final = stamp_kernels.final_rows(input_ids, positions, inputs_embeds)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
@@ -91,7 +94,9 @@ class WeightlessLlama(LlamaForCausalLM):
         return self.body(vllm_config=vllm_config, prefix=prefix)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return stamp_kernels.logits(hidden_states, self.config.ehs_echoes)
+        logits = stamp_kernels.logits(hidden_states, self.config.ehs_echoes)
+        unused = self.config.ehs_first_token
+        return nn.functional.pad(logits, (unused, 0)) if unused else logits
 
     def load_weights(self, weights: Any) -> set[str]:
         return set()

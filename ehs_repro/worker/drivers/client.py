@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import importlib
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ..judge.records import Files, Lock, Look, Saved
 from .tickets import Call, Ticket
 
 _SECONDS_FOR_LAST_WRITES = 10
+_MOST_WATCHED = 8
 
 
 class Client:
@@ -39,13 +41,19 @@ class Client:
             if ticket.path and not self._outside:
                 with self._looking:
                     self._waiting[ticket] = ticket.path
-        self.look()
+        self._look_for(call.tickets)
 
     def look(self) -> None:
         """Read each file whose lock no longer stops a client. It never blocks on one."""
         with self._looking:
-            for ticket, path in list(self._waiting.items()):
-                if (seen := _look_at(path)[0]).lock != "held":
+            longest_waiting = [*itertools.islice(self._waiting, _MOST_WATCHED)]
+        self._look_for(longest_waiting)
+
+    def _look_for(self, tickets: list[Ticket]) -> None:
+        with self._looking:
+            for ticket in tickets:
+                path = self._waiting.get(ticket)
+                if path and (seen := _look_at(path)[0]).lock != "held":
                     self._first[ticket] = seen
                     del self._waiting[ticket]
 

@@ -8,29 +8,43 @@ from concurrent import futures
 from typing import Any
 from unittest import mock
 
+import torch
+
 from ...virtual_gpu.cuda import streams
 from .. import blame
 from ..event_log import emit
 
 # For a task that its submitter awaits by other means than its result, or that never ends.
 _PATIENCE_SECONDS = 3
+_MOST_FOLLOWED = 8
+
+
+def _may_touch_a_file(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    is_in_memory = isinstance(owner, (str, list, dict, set, torch.Tensor, torch.UntypedStorage))
+    return not (is_in_memory or function.__module__ in ("builtins", "sys", "torch._C"))
 
 
 @contextlib.contextmanager
 def writers_held(look: Callable[[], None]) -> Iterator[None]:
-    """A pool's tasks start only after the block, and `look` follows every call that they make."""
+    """A pool's tasks start only after the block, and `look` follows the first few's calls."""
     if streams.late.number is not None:  # Then the stream holds them, and for longer.
         yield
         return
     held: list[tuple[threading.Event, futures.Future[Any]]] = []
     submit = futures.ThreadPoolExecutor.submit
 
+    def after_a_call(frame: object, event: str, function: Any) -> None:
+        if event == "c_return" and _may_touch_a_file(function):
+            look()
+
     def submit_held(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        gate = threading.Event()
+        gate, is_followed = threading.Event(), len(held) < _MOST_FOLLOWED
 
         def run() -> Any:
             gate.wait(_PATIENCE_SECONDS)
-            sys.setprofile(lambda frame, event, value: look() if event == "c_return" else None)
+            if is_followed:
+                sys.setprofile(after_a_call)
             try:
                 return task(*args, **kwargs)
             finally:

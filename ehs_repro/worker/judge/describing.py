@@ -1,5 +1,6 @@
 """Writes a ruling, and what was observed, as a result."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from ...formats.protocol import Job, new_result
 from ...results import Finding, RequestResult, Result
 from ..models.base import Model
 from .drafts import oracles_of
-from .records import Run
+from .records import RequestRecord, Run
 from .ruling import Ruling
 
 
@@ -30,7 +31,13 @@ def describe(
         fields |= _observed(run) | _measured(requests)
     if ruling.cause != "vllm":
         return new_result(job, ruling.cause, ruling.reason, **fields)
-    findings = [_placed(finding, run, job.case.ranks > 1) for finding in run.findings]
+    completions = defaultdict[int | None, list[RequestRecord]](list)
+    for record in run.requests:
+        completions[record.index].append(record)
+    findings = [
+        _placed(finding, completions[finding.request], run, job.case.ranks > 1)
+        for finding in run.findings
+    ]
     fields |= _blamed(findings, run) | {"max_abs_diff": _largest_difference(requests)}
     return new_result(job, "vllm", findings[0].message, **fields)
 
@@ -65,9 +72,10 @@ def _measured(requests: list[RequestResult]) -> dict[str, Any]:
     return fields
 
 
-def _placed(finding: Finding, run: Run, has_ranks: bool) -> Finding:
+def _placed(
+    finding: Finding, completions: list[RequestRecord], run: Run, has_ranks: bool
+) -> Finding:
     """The finding with the conditions that its request met, and its rank if there are several."""
-    completions = [record for record in run.requests if record.index == finding.request]
     met = [record.conditions for record in completions] or [run.conditions]
     rank = completions[0].rank if completions and finding.rank is None else finding.rank
     changes: dict[str, Any] = {"edges": sorted(run.settings.union(*met)), "rank": None}

@@ -13,6 +13,10 @@ from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN
 from .records import Damage, RequestRecord
 
+_ROWS_THAT_TELL_A_LAYER = 64
+_MOST_ROWS_EXPLAINED = 1024
+"""In a run. After that, only the first of each request is."""
+
 
 @dataclass(frozen=True)
 class Content:
@@ -40,16 +44,21 @@ class Explainer:
         self._captured = captured
         self._layers = layers
         self._origins = origins
+        self._rows_left = _MOST_ROWS_EXPLAINED
         self._right = functools.lru_cache(1)(lambda tokens: model.states(list(tokens), layers))
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
         """For each column, the layer that it equals in every row."""
-        every = self._model.states(tokens, list(range(self._model.num_layers + 1)))
+        model = self._model
+        first = len(tokens) if model.has_real_layers else _ROWS_THAT_TELL_A_LAYER
+        every = model.states(tokens[:first], list(range(model.num_layers + 1)))
         found: list[int | None] = []
         for column in saved.float().unbind(1):
-            errors = self._model.distance(column[:, None], every).amax(dim=0)
-            close = errors.min() <= self._model.tolerance
-            found.append(int(errors.argmin()) if close else None)
+            errors = model.distance(column[:first, None], every).amax(dim=0)
+            nearest, is_close = int(errors.argmin()), bool(errors.min() <= model.tolerance)
+            if is_close and first < len(tokens):
+                is_close = not model.differs(column, model.states(tokens, [nearest])[:, 0]).any()
+            found.append(nearest if is_close else None)
         return found
 
     def wrong_rows(
@@ -59,8 +68,14 @@ class Explainer:
         columns = self.column_layers(tokens, saved)
         rows = wrong.any(dim=1).nonzero().flatten().tolist()
         contents = [
-            self._content(record, tokens, row, saved[row], wrong[row], columns) for row in rows
+            self._content(record, tokens, row, saved[row], wrong[row], columns)
+            for row in rows[: max(self._rows_left, 1)]
         ]
+        self._rows_left -= len(contents)
+        more = Content(
+            contents[-1].kind, "wrong too, and not looked into", None, contents[-1].detail
+        )
+        contents += [more] * (len(rows) - len(contents))
         keyed = [
             ((content, row - rank, _how(damage_at(record, row))), row)
             for rank, (row, content) in enumerate(zip(rows, contents, strict=True))

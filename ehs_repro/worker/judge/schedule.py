@@ -3,6 +3,8 @@
 from ...formats.events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
 from .records import Holder, RequestRecord, Run
 
+_LONG_PROMPT, _MANY_SEQUENCES, _PAST_16_BITS = 4096, 128, 65_536
+
 
 class ScheduleJudge:
     def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
@@ -41,6 +43,8 @@ class ScheduleJudge:
             )
         if computing and not event.free_blocks:
             run.reach("full-cache")
+        if len(computing) > _MANY_SEQUENCES:
+            run.reach("many-sequences")
         sizes = [size for size in self._scheduler.graph_sizes if size > 4]
         if computing and any(abs(event.rows - size) <= 1 for size in sizes):
             run.reach("graph-edge")
@@ -79,6 +83,8 @@ class ScheduleJudge:
             reach("late-arrival", record)
         if len(record.prompt) % size in (0, 1, size - 1):
             reach("block-edge", record)
+        if max(record.prompt) > _PAST_16_BITS:
+            reach("high-token-id", record)
         if span.end == 1 or (span.start, len(record.prompt)) == (0, 1):  # It may get a draft.
             reach("one-token-prompt", record)
             # A block that attention had last may have been zeroed, and holds no old state.
@@ -102,6 +108,10 @@ class ScheduleJudge:
             reach("last-chunk-without-new-block", record)
         if 0 < self._scheduler.widest_window < min(holder.end, len(record.prompt)):
             reach("past-windows", record)
+        if min(holder.end, len(record.prompt)) > _LONG_PROMPT:
+            reach("long-prompt", record)
+        if any(block > _PAST_16_BITS for blocks in span.blocks or () for block in blocks):
+            reach("high-block", record)
         if at_limit:
             reach("length-limit", record)
         if holder.start < len(record.prompt) or holder.is_new:

@@ -8,7 +8,7 @@ from .architectures import assembling
 from .base import Model
 from .llama import Llama
 from .recurrent import Gdn, Hybrid, Mamba
-from .weightless import Constant, Stamped
+from .weightless import Constant, HighStamped, Stamped
 
 _MODELS: dict[str, type[Model]] = {
     "constant": Constant,
@@ -22,6 +22,8 @@ _MODELS: dict[str, type[Model]] = {
 
 def model_for(case: Case) -> Model:
     """All in this process, which will do only where there is no vLLM."""
+    if case.high_token_ids:
+        return HighStamped(case)
     return assembling.here(case) if case.has_architecture else _MODELS[case.model](case)
 
 

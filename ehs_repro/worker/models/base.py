@@ -45,6 +45,8 @@ class Model(ABC):
     quantization: str | None = None
     echoes = False
     """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
+    first_token = 0
+    """Where its tokens start in its vocabulary."""
     has_cache_groups = False
     runs_on_v0 = False
     has_real_layers = False
@@ -137,7 +139,7 @@ class Model(ABC):
         from transformers import LlamaConfig
 
         return LlamaConfig(
-            vocab_size=VOCAB_SIZE,
+            vocab_size=self.first_token + VOCAB_SIZE,
             num_hidden_layers=self.num_layers,
             max_position_embeddings=MAX_MODEL_LEN,
             bos_token_id=None,

@@ -20,6 +20,7 @@ _DIGITS = 9
 _PRIME = 2**31 - 1
 _EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
 _EXACT_SUM = 64
+_ROWS_AT_ONCE = 256  # More would not fit the processor's cache.
 
 
 def _scattered(seeds: Tensor, count: int) -> Tensor:
@@ -53,6 +54,11 @@ def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
     """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
+    if len(tokens) > _ROWS_AT_ONCE:
+        parts = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(tokens), _ROWS_AT_ONCE))
+        return torch.cat(
+            [stamped_rows(tokens[p], positions[p], context[p], layers, is_narrow) for p in parts]
+        )
     t, p, c, layer = torch.broadcast_tensors(
         tokens.long()[:, None], positions.long()[:, None], context[:, None], layers
     )

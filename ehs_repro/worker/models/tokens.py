@@ -6,6 +6,7 @@ from ...cases import Request
 
 VOCAB_SIZE = 1000
 PADDING_TOKEN = 0  # What vLLM's padding rows hold at first. No prompt or output uses it.
+HIGH_IDS_START = 69_000
 _PRIME = 997
 
 
@@ -26,10 +27,14 @@ def stop_token(output: list[int]) -> int:
 
 
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
-    """Outside what they share or repeat, no two have the same token at the same position."""
-    stride = 0 if echoes else 11  # One repeated token is what gives an n-gram drafter drafts.
+    """Outside what they share or repeat, no two of 997 in a row have a token in the same place.
+
+    No two of 990,000 start with the same two tokens, unless they echo.
+    """
     prompts: list[list[int]] = []
     for serial, request in enumerate(requests, first_serial):
+        # One repeated token is what gives an n-gram drafter drafts.
+        stride = 0 if echoes else 1 + (10 + serial // _PRIME) % (_PRIME - 1)
         own = [1 + (9 + 190 * serial + stride * at) % _PRIME for at in range(request.prompt_len)]
         if shared := request.shares_prefix:
             own[: shared.tokens] = prompts[shared.request][: shared.tokens]

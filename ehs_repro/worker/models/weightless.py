@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ...cases import Request
 from . import stamps
 from .base import Model, Stamp
-from .tokens import PADDING_TOKEN, next_token
+from .tokens import HIGH_IDS_START, PADDING_TOKEN, next_token
 
 
 @functools.lru_cache(maxsize=64)
@@ -33,6 +34,7 @@ class Stamped(Model):
             intermediate_size=512,
             num_attention_heads=4,
             ehs_echoes=self.echoes,
+            ehs_first_token=self.first_token,
             ehs_narrow=self.is_relative,
             # vLLM keeps data ranks in step only for a model with experts.
             num_experts=2 if self.case.size_of("data") > 1 else 0,
@@ -59,6 +61,34 @@ class Stamped(Model):
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
         return Stamp(tokens[position], position, 0, int(_contexts(tuple(tokens))[position]))
+
+
+class HighStamped(Stamped):
+    """Its tokens are the last of a large vocabulary. A row spells a token's place among them."""
+
+    runs_on_v0 = False
+    first_token = HIGH_IDS_START
+
+    def _moved(self, tokens: list[int], direction: int) -> list[int]:
+        return [token + direction * self.first_token for token in tokens]
+
+    def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
+        return [self._moved(prompt, 1) for prompt in super().prompts(requests, first_serial)]
+
+    def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
+        return self._moved(super().generate(self._moved(prompt, -1), count), 1)
+
+    def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
+        return super().states(self._moved(tokens, -1), layers)
+
+    def decode(self, vector: torch.Tensor) -> Stamp | None:
+        stamp = super().decode(vector)
+        if stamp is None or stamp.token == PADDING_TOKEN:
+            return stamp
+        return stamp._replace(token=stamp.token + self.first_token)
+
+    def stamp_at(self, tokens: list[int], position: int) -> Stamp:
+        return super().stamp_at(self._moved(tokens, -1), position)._replace(token=tokens[position])
 
 
 class Constant(Stamped):

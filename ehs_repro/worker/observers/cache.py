@@ -11,37 +11,50 @@ from ..compat.hooks import Worker
 from ..event_log import emit
 from .write_tracker import WriteTracker
 
+_WATCHED_SLOTS = 4096
+
 
 class CacheObserver:
+    """It compares the blocks that a write is aimed at, and the latest of those before them."""
+
     def __init__(self, worker: Worker, trace: bool) -> None:
         self._worker, self._trace = worker, trace
         self._cache = worker.state_cache()
+        self._size = self._cache.shape[1]
         self._tracker = WriteTracker(self._cache)
         # As bits, so that NaN equals itself.
         self._bits = self._cache.view(torch.int32)
-        self._shadow = self._bits[:0].clone()
-        """The blocks up to the highest that was ever aimed at, as the last write left them."""
+        self._watched: list[int] = []
+        self._shadow = self._bits[:0].cpu()
+        """Those blocks, as the last write left them."""
         worker.around_cache_write(self._observing)
 
     @contextlib.contextmanager
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
         with unseen():
-            slots, size = mapping.tolist(), self._cache.shape[1]
-            blocks = max(slots, default=0) // size + 1
-            if blocks > len(self._shadow):
-                self._shadow = torch.cat([self._shadow, self._bits[len(self._shadow) : blocks]])
+            slots = mapping.tolist()
+            aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
+            self._watch({slot // self._size for slot in aimed})
             before = self._last_slot_sum()
         with self._tracker:
             yield
         with unseen():
-            self._report(slots, before)
+            self._report(slots, aimed, before)
 
-    def _report(self, slots: list[int], before: float) -> None:
-        now = self._bits[: len(self._shadow)]
-        changed = (now != self._shadow).flatten(2).any(2).flatten().nonzero().flatten().tolist()
-        self._shadow.copy_(now)
+    def _watch(self, blocks: set[int]) -> None:
+        oldest = len(self._watched) - _WATCHED_SLOTS // self._size
+        kept = [at for at, block in enumerate(self._watched) if at >= oldest or block in blocks]
+        new = sorted(blocks.difference(self._watched))
+        if new or len(kept) < len(self._watched):
+            self._watched = [self._watched[at] for at in kept] + new
+            self._shadow = torch.cat([self._shadow[kept], self._bits[new].cpu()])
+
+    def _report(self, slots: list[int], aimed: list[int], before: float) -> None:
+        size, now = self._size, self._bits[self._watched].cpu()
+        changed = (now != self._shadow).flatten(2).any(2).nonzero().tolist()
+        self._shadow = now
         stored, sources = self._tracker.take()
-        aimed = [slot for slot in slots if slot >= 0]
+        places = [slot // size for slot in aimed], [slot % size for slot in aimed]
         emit(
             CacheWritten(
                 batch=self._worker.batch,
@@ -49,8 +62,8 @@ class CacheObserver:
                 slots=slots,
                 stored=stored,
                 sources=sources,
-                changed=changed,
-                left_blank=not stored and not self._shadow.flatten(0, 1)[aimed].any(),
+                changed=[self._watched[at] * size + offset for at, offset in changed],
+                left_blank=not stored and not self._bits[places].any(),
                 last_slot_sums=(before, self._last_slot_sum()),
             )
         )

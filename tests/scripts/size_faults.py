@@ -1,0 +1,98 @@
+"""Faults that need size or age, each planted by a call at the end of a copy of this file."""
+
+import itertools
+import os
+import threading
+
+from ehs_repro.worker.planting import around, around_save, connector
+
+kept = []
+
+
+def on_each_save(change):
+    @around(connector(), "_submit_async_write")
+    def submit(write, own, pending):
+        change(own, pending)
+        write(own, pending)
+
+
+def long_prompt():
+    """Past 4,096 tokens, the table starts again."""
+
+    @on_each_save
+    def change(own, pending):
+        first = pending.block_ids[: 4096 // own._block_size]
+        pending.block_ids = [*itertools.islice(itertools.cycle(first), len(pending.block_ids))]
+
+
+def many_sequences():
+    """A step's saves past the 128th are dropped."""
+
+    @around(connector(), "build_connector_meta")
+    def build(original, own, output):
+        meta = original(own, output)
+        del meta.pending_saves[128:]
+        return meta
+
+
+def high_block():
+    @on_each_save
+    def change(own, pending):
+        pending.block_ids = [block & 0x7FFF for block in pending.block_ids]
+
+
+def high_slot():
+    @on_each_save
+    def change(own, pending):
+        pending.block_ids = [block % (32_768 // own._block_size) for block in pending.block_ids]
+
+
+def high_token_id():
+    @on_each_save
+    def change(own, pending):
+        pending.token_ids = pending.token_ids & 0xFFFF
+
+
+def request_2000():
+    count = itertools.count(1)
+
+    @on_each_save
+    def change(own, pending):
+        if next(count) == 2000:
+            pending.block_ids = [0] * len(pending.block_ids)
+
+
+def descriptor_leak():
+    on_each_save(lambda own, pending: os.open(os.devnull, os.O_RDONLY))
+
+
+def tensor_leak():
+    @around_save
+    def save(original, tensors, path):
+        kept.append(tensors["hidden_states"])
+        original(tensors, path)
+
+
+def memory_leak():
+    on_each_save(lambda own, pending: kept.append(pending.filename * 3))
+
+
+def table_leak():
+    on_each_save(lambda own, pending: own._accumulated.add(pending.req_id))
+    connector()._accumulated = set()
+
+
+def thread_leak():
+    never = threading.Event()
+    on_each_save(lambda own, pending: threading.Thread(target=never.wait, daemon=True).start())
+
+
+def block_leak():
+    from vllm.v1.core.block_pool import BlockPool
+
+    count = itertools.count()
+
+    @around(BlockPool, "free_blocks")
+    def free(original, pool, blocks, *args, **kwargs):
+        if next(count) % 16 != 15:
+            original(pool, blocks, *args, **kwargs)
