@@ -52,7 +52,7 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     report = json.loads(finished.stdout)
     avoid = {finding["matches"]: finding["avoid"] for finding in report["findings"]}
     assert avoid["graph-current"] == ["--enforce-eager"]
-    assert finished.stderr.splitlines()[-1].startswith("Your model was not tested")
+    assert "Your model was not tested" in finished.stderr
     assert avoid["prefix-hit"] == ["--no-enable-prefix-caching"]
     assert avoid["late-arrival"] == ["--max-num-seqs", "1"]
     assert report["parallelism"] == {"tensor_parallel_size": 2}

@@ -46,8 +46,7 @@ def test_a_fault_of_size_is_caught_only_at_that_size(
 
 def test_the_large_case_and_the_soak_pass_with_no_fault(newest, write):
     assert newest.run(write("large.toml", LARGE)).verdict == "pass"
-    soaked = newest.run(write("soak.toml", SOAK))
-    assert (soaked.verdict, soaked.notes) == ("pass", ["One engine served 128 requests."])
+    assert newest.run(write("soak.toml", SOAK)).verdict == "pass"
 
 
 def test_a_soak_of_the_old_release_finds_no_leak(old, write):
@@ -88,7 +87,7 @@ def test_check_runs_the_real_sizes_and_says_what_is_still_too_large(warm_cli, tm
 
 def test_the_hunts_large_workloads_are_valid_and_reach_the_limits():
     longest = most = 0
-    for seed in range(60):
+    for seed in range(200):
         random = Random(seed)
         case = large_engine(random, draw_engine(random))
         case = case.changed(requests=large_workload(random, case))

@@ -65,14 +65,14 @@ def large_workload(random: Random, case: Case) -> list[Request]:
     if random.random() < 0.5:
         count = _near_a_power_of_two(random, 32, engine["max_num_seqs"] + 1)
         return crowd(case, count, random.choice((1, 2, 3)))
+    longest = case.max_model_len - 1
+    lengths = [_near_a_power_of_two(random, 256, longest) for _ in range(random.randint(0, 2))]
     return [
         Request(
-            prompt_len=min(
-                _near_a_power_of_two(random, 256, case.max_model_len + 1), case.max_model_len - 1
-            ),
+            prompt_len=length,
             max_tokens=random.choice((1, 1, 3)),
             arrive_step=random.choice((0, 0, 1)),
             include_output_tokens=random.random() < 0.3,
         )
-        for _ in range(random.choice((1, 2, 3)))
+        for length in lengths or [longest - random.randint(0, 2)]
     ]
