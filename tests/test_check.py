@@ -38,16 +38,8 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
         "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
     )
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
-    finished = warm_cli(
-        "check",
-        "--scaled-only",
-        *options,
-        "--",
-        "./no/model",
-        "--config",
-        config,
-        "--no-enable-chunked-prefill",
-    )
+    serve = ("./no/model", "--config", config, "--no-enable-chunked-prefill")
+    finished = warm_cli("check", "--scaled-only", *options, "--", *serve)
     assert finished.returncode == 1
     report = json.loads(finished.stdout)
     avoid = {finding["matches"]: finding["avoid"] for finding in report["findings"]}
