@@ -1,5 +1,6 @@
 """`canary` on servers that have a recorded bug or a planted fault, beyond those of the tests."""
 
+import json
 import os
 import shlex
 import sys
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .canary import save_model
-from .timing import ROOT, Rows, report
+from .timing import OLD, ROOT, Rows, report
 
 sys.path.append(str(ROOT))
 from tests.helpers import SCRIPTS
@@ -18,6 +19,7 @@ _CHUNKED = "--enable-chunked-prefill --max-num-batched-tokens 20"
 _GRAPHS = """--no-enforce-eager --compilation-config '{"cudagraph_capture_sizes": [8, 48]}'"""
 _GLM, _TWO_RANKS = "GlmMoeDsaForCausalLM", "--tensor-parallel-size 2"
 _V41 = "DeepseekV41ForCausalLM"
+_DOCLING = "GraniteDoclingForConditionalGeneration"
 _FOR_V41 = "--block-size 64 --language-model-only --attention-backend FLASHMLA_SPARSE_DSV41"
 
 
@@ -42,7 +44,7 @@ _TRIALS = [
     Trial(
         "embeddings-move",
         "lengths",
-        model="GraniteDoclingForConditionalGeneration",
+        model=_DOCLING,
         ids="1,2,3",
         flags=f"--language-model-only {_GRAPHS}",
     ),
@@ -94,9 +96,13 @@ def _save_config_alone(folder: Path) -> list[object]:
 def _row(trial: Trial, scratch: Path) -> list[str]:
     folder = scratch / "model"
     model = _save_config_alone(folder) if trial.model == _V41 else save_model(trial.model, folder)
+    if trial.model == _DOCLING:  # With a tokenizer, vLLM builds its whole processor.
+        processor = {"image_processor_type": "GraniteDoclingImageProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     options = ["--card", trial.card, *(["--vllm", trial.release] if trial.release else [])]
     options += ["--patch", trial.patch] if trial.patch else []
-    flags, ids = shlex.split(f"{_USUAL} {trial.flags}"), [*map(int, trial.ids.split(","))]
+    whole = "--no-enable-chunked-prefill" if trial.release == OLD else ""
+    flags, ids = shlex.split(f"{_USUAL} {whole} {trial.flags}"), [*map(int, trial.ids.split(","))]
     weights = ["--weights", model[0], "--layers", trial.ids] * (trial.scenario == "columns")
     with serving(scratch, ids, *model, *flags, options=options) as served:
         only = ("--only", trial.scenario, "--risky")
