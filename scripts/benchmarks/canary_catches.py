@@ -55,6 +55,7 @@ _TRIALS = [
     Trial(
         "stale-dummy-slots",
         "replicas",
+        model="Qwen3MoeForCausalLM",  # Only with experts do idle ranks run dummy batches.
         flags=f"--data-parallel-size 2 --no-async-scheduling {_GRAPHS}",
         patch="stale-dummy-slots",
     ),

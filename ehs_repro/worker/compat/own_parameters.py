@@ -95,14 +95,24 @@ class PlainConfig(transformers.PretrainedConfig):
     """It is pickled by name between vLLM's processes."""
 
 
-def _loader(path: Path, centres: dict[str, float], gains: dict[str, float]) -> Any:
+def _norms_that_add_one(model: Any) -> dict[str, float]:
+    """Centred on 1, they would double queries and keys, and attention would magnify rounding."""
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+
+    names = (name for name, each in model.named_modules() if isinstance(each, GemmaRMSNorm))
+    return {re.escape(f"{name}.weight"): 0.0 for name in names}
+
+
+def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float]) -> Any:
+    """With no `centres`, the model's own classes tell them."""
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     class Loader(DummyModelLoader):
         def load_weights(self, model: Any, model_config: Any) -> None:
             parameters = dict(model.named_parameters())
             if not path.exists():
-                seeded = {name: _seeded(name, p, centres, gains) for name, p in parameters.items()}
+                own = _norms_that_add_one(model) if centres is None else centres
+                seeded = {name: _seeded(name, p, own, gains) for name, p in parameters.items()}
                 save_file(seeded | _sizes_of_shards(model), path)
             wholes = load_file(path)
             for name, parameter in parameters.items():
@@ -123,7 +133,7 @@ def prepare_drafter(path: Path | None) -> None:
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
-    kind = _loader(path, {}, _GAINS_OF_A_DRAFTER) if path else DefaultModelLoader
+    kind = _loader(path, None, _GAINS_OF_A_DRAFTER) if path else DefaultModelLoader
 
     @around(BaseModelLoader, "load_model")
     def load(load_model: Any, loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:
