@@ -14,7 +14,6 @@ from pathlib import Path
 from .timing import EHS_REPRO, OLD, Rows, report, run, seconds
 
 _FILES = 32
-_FATES = ("listed", "in doubt", "passed")
 _AS_PROBES_ARE = ("constant", "huge")  # The weightless models have such values on purpose.
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 _WRITE_CORPUS = """
@@ -126,7 +125,7 @@ def measure_scale(scratch: Path) -> Rows:
 
 def measure_reach(scratch: Path) -> Rows:
     """Of the files that the shipped cases find wrong, which does a scan with no model flag?"""
-    yield ["vLLM", f"Wrong files: {' / '.join(_FATES)}", "Right files", "Missed in"]
+    yield ["vLLM", "Wrong files", "Flagged", "Right files", "Flagged", "Missed in"]
     for release in ((), ("--vllm", OLD)):
         ran = report("run-all", "--open", "--expect-known", *release)
         counts, missed = Counter(), []
@@ -135,15 +134,14 @@ def measure_reach(scratch: Path) -> Rows:
             if saved:
                 folder = Path(saved[0]["hidden_states_path"]).parent
                 findings = report("audit", folder)["findings"]
-                findings = [each for each in findings if each["kind"] not in _AS_PROBES_ARE]
-                flagged = {each["path"] for each in findings}
-                listed = {each["path"] for each in findings if each["certain"]}
+                flagged = {each["path"] for each in findings if each["kind"] not in _AS_PROBES_ARE}
             for each in saved:
-                is_wrong, path = bool(each["mismatch_rows"]), each["hidden_states_path"]
-                fate = "listed" if path in listed else "in doubt" if path in flagged else "passed"
-                counts[is_wrong, fate] += 1
-                missed += [result["case"]] if is_wrong and fate == "passed" else []
-        cells = [" / ".join(str(counts[wrong, fate]) for fate in _FATES) for wrong in (True, False)]
+                is_wrong = bool(each["mismatch_rows"])
+                is_flagged = each["hidden_states_path"] in flagged
+                counts[is_wrong] += 1
+                counts[is_wrong, "flagged"] += is_flagged
+                missed += [result["case"]] if is_wrong and not is_flagged else []
+        cells = [str(counts[key]) for wrong in (True, False) for key in (wrong, (wrong, "flagged"))]
         yield [ran["vllm"], *cells, ", ".join(dict.fromkeys(missed))]
 
 

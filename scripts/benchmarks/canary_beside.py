@@ -15,10 +15,12 @@ from tests.servers import save_shrunk, serving
 
 _SIZES = ("--enforce-eager", "--max-model-len", 300, "--kv-cache-memory-bytes", 32 << 20)
 _WRITE_DATASET = """
-import random, sys, datasets
+import random, sys, datasets, pyarrow
 random.seed(0)
 prompts = [random.choices(range(1, 1024), k=random.randint(20, 200)) for _ in range(300)]
-datasets.Dataset.from_dict({"input_ids": prompts}).with_format("torch").save_to_disk(sys.argv[1])
+# It is given a fingerprint, as dill cannot pickle the tables of a recent pyarrow.
+dataset = datasets.Dataset(pyarrow.table({"input_ids": prompts}), fingerprint="prompts")
+dataset.with_format("torch").save_to_disk(sys.argv[1])
 """
 
 
