@@ -118,8 +118,13 @@ def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
     return [
         Request(prompt_len=5, max_tokens=tokens + some + 6, prompt_logprobs=True),
         Request(prompt_len=long, max_tokens=2, right_drafts=[0]),
-        # A second chance of a whole round, as a tie in the target spoils the first one's plan.
-        Request(prompt_len=min(block, long), max_tokens=tokens + 3, arrive_step=2),
+        # A second chance of those rounds, as a tie in the target spoils the first one's plan.
+        Request(
+            prompt_len=min(block, long),
+            max_tokens=tokens + some + 4,
+            arrive_step=2,
+            right_drafts=[tokens, some],
+        ),
         Request(
             prompt_len=limit - 3, max_tokens=3, arrive_step=4, shares_prefix=again, right_drafts=[1]
         ),

@@ -55,6 +55,22 @@ with side:
 del freed
 torch.empty(8, device="cuda")  # races
 
+
+def copy_out_and_free():
+    torch.cuda.synchronize()
+    values = torch.ones(8, device="cuda")
+    side.wait_stream(main)
+    with side:
+        copy = values.to("cpu", non_blocking=True)
+    return copy
+
+
+copy_out_and_free()
+torch.empty(8, device="cuda")
+copied = copy_out_and_free()
+torch.empty(8, device="cuda")  # races
+torch.cuda.synchronize()
+
 host = torch.zeros(8, pin_memory=True)
 array = host.numpy()
 kept.copy_(host, non_blocking=True)

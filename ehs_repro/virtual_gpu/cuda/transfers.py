@@ -58,6 +58,9 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         of = of.clone() if is_staged and target.is_cuda else of
         waits = not non_blocking or bool(is_staged and source.is_cuda)
     launch(functools.partial(to.copy_, of))
+    is_noted = clocks.is_watching() and target.numel() and not (stream.capture or stream.is_late)
+    if is_noted and source.is_cuda and not target.is_cuda:
+        ledger.note_destination(of.untyped_storage(), stream.lane, to.untyped_storage())
     if waits:
         stream.make_host_wait("a copy")
     return target

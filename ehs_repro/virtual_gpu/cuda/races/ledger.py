@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +70,8 @@ class _Access(NamedTuple):
     tick: int
     side: Side
     footprint: Footprint
+    copied_to: "weakref.ref[Any] | None" = None
+    """The host's storage, if it is a copy to one."""
 
 
 @dataclass
@@ -148,6 +151,23 @@ def note(work: Work, storage: Any, footprint: Footprint, writes: bool) -> None:
             _forget_what_is_done(own, clocks.thread.clock.get(work.lane, 0), is_pinned)
 
 
+def note_destination(source: Any, lane: Lane, destination: Any) -> None:
+    """The lane's last access to `source` has copied it to the host."""
+    with _lock:
+        if (page := page_of(source)) and (accesses := page.by_lane.get(lane)):
+            accesses[-1] = accesses[-1]._replace(copied_to=weakref.ref(destination))
+
+
+def _is_abandoned(access: _Access, lane: Lane) -> bool:
+    """Whether it is a copy that was dropped with no wait, so that nobody sees what it reads."""
+    is_dropped = access.copied_to is not None and access.copied_to() is None
+    return is_dropped and access.tick > clocks.any_thread.get(lane, 0)
+
+
+def _last_that_matters(page: _Page, lane: Lane) -> _Access | None:
+    return next((old for old in reversed(page.by_lane[lane]) if not _is_abandoned(old, lane)), None)
+
+
 def _forget_what_is_done(accesses: list[_Access], known: int, is_pinned: bool) -> None:
     """Another thread may not know yet what this one does, so a few writes to the host stay."""
     if accesses[0].tick <= known:
@@ -176,11 +196,12 @@ def note_allocation(work: Work, size: int) -> None:
         for entry in [entry for entry in _freed if entry[0] == work.lane]:
             lane, page = entry
             pending = [
-                accesses[-1]
-                for other, accesses in page.by_lane.items()
+                last
+                for other in page.by_lane
                 if other != lane
                 and other not in page.recorded_for
-                and accesses[-1].tick > work.clock.get(other, 0)
+                and (last := _last_that_matters(page, other))
+                and last.tick > work.clock.get(other, 0)
             ]
             if pending and size > max(page.size, _SMALLEST_BLOCK):
                 continue
