@@ -103,6 +103,7 @@ Condition = Literal[
     "abort-queued",
     "abort-running",
     "async-scheduling",
+    "beside-the-limit",
     "block-edge",
     "block-reuse",
     "chunked-prefill",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from upstream.running import FOLDERS, run_tests
@@ -40,8 +41,11 @@ def measure_upstream(scratch: Path) -> Rows:
     yield ["Passed without the diffs", "With them", "Lost"]
     python, package = linked_environment(scratch / "env")
     fixing.apply(diffs_of(_with_a_diff()), package)
-    before, after = (
-        {test["id"] for test in run_tests(FOLDERS, *options) if test["outcome"] == "passed"}
-        for options in ((), ("--python", python))
-    )
+
+    def passed(*options: object, only: Sequence[str] = ()) -> set[str]:
+        tests = run_tests(FOLDERS, *options, only=only)
+        return {test["id"] for test in tests if test["outcome"] == "passed"}
+
+    before = passed()
+    after = passed("--python", python, only=[*before])
     yield [str(len(before)), str(len(after)), ", ".join(sorted(before - after)) or "none"]

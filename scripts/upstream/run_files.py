@@ -33,6 +33,10 @@ class Recorder:
         with self._record.open("a") as file:
             print(json.dumps({"id": test, "outcome": outcome, "cause": cause[:150]}), file=file)
 
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        if only := json.loads(self._record.with_name("only.json").read_text()):
+            items[:] = [item for item in items if item.nodeid in only]
+
     def pytest_collection_finish(self, session: Any) -> None:
         for item in session.items:
             self._write(item.nodeid, "failed", "the process died in or before it")

@@ -32,13 +32,16 @@ def downloaded_tests() -> Path:
     return root
 
 
-def run_tests(chosen: Sequence[str], *options: object) -> list[dict[str, str]]:
-    """Each test's id, outcome and cause. `options` are those of `exec`."""
+def run_tests(
+    chosen: Sequence[str], *options: object, only: Sequence[str] = ()
+) -> list[dict[str, str]]:
+    """Each test's id, outcome and cause. `options` are those of `exec`, and `only` has ids."""
     root = downloaded_tests()
     if missing := [path for path in chosen if not (root / path).exists()]:
         sys.exit(f"error: vLLM's source distribution has no {missing[0]}.")
     record = root / "outcomes.jsonl"
     record.write_text("")
+    record.with_name("only.json").write_text(json.dumps(only))
     with tempfile.TemporaryDirectory() as no_models:
         offline = ["--env", "HF_HUB_OFFLINE=1", "--env", f"HF_HOME={no_models}"]
         offline += ["--env", "CUDA_VISIBLE_DEVICES=0"]  # Some would use two cards in one process.

@@ -35,6 +35,8 @@ def _seeded(
         codes = torch.randint(256, parameter.shape, generator=generator)
         scales = (1 + codes / 256) / 64
         return (scales if parameter.is_floating_point() else codes).to(parameter.dtype)
+    if name.endswith("draft_id_to_target_id"):  # Offsets, with which each id stays itself.
+        return torch.zeros_like(parameter, device="cpu")
     if not parameter.is_floating_point():  # A table of experts by token.
         shuffled = torch.rand((*parameter.shape[:-1], _EXPERTS), generator=generator).argsort()
         return shuffled[..., : parameter.shape[-1]].to(parameter.dtype).contiguous()

@@ -41,6 +41,11 @@ class ScheduleJudge:
             self._finished_a_prompt = any(
                 h.start < len(h.record.prompt) <= h.end for h, _ in computing
             )
+        room = self._scheduler.max_model_len - self._scheduler.draft_tokens
+        if self._scheduler.draft_tokens and any(holder.end > room for holder, _ in computing):
+            for holder, _ in computing:
+                if holder.end <= room:
+                    run.reach("beside-the-limit", holder.record)
         if computing and not event.free_blocks:
             run.reach("full-cache")
         if len(computing) > _MANY_SEQUENCES:
