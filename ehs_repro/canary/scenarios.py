@@ -1,6 +1,7 @@
 """What is sent. Each prompt is held to a request that had the same first tokens, alone."""
 
 import base64
+import functools
 import secrets
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .trial import NotApplicableError, Trial
+from .trial import Ask, NotApplicableError, Trial
 
 _AROUND_GRAPHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257)
 _CROWD = (47, 33, 17, 48, 5, 16, 31, 40, 9, 24, 2, 45)
@@ -46,11 +47,14 @@ def crowd(trial: Trial) -> None:
 
 
 def late_arrival(trial: Trial) -> None:
-    """The one decoding request is ahead of the prompt in the queue, so it misses no step."""
     reference = trial.alone(trial.prompt(20 if trial.is_light else 40))
+    _beside_a_decode(trial, trial.ask(reference.tokens, reference))
+
+
+def _beside_a_decode(trial: Trial, late: Ask) -> None:
+    """The one decoding request is ahead of the prompt in the queue, so it misses no step."""
     count = min(_MOST_DECODED, trial.link.facts.limit - 8)
     decoding = trial.ask(trial.prompt(8), max_tokens=count, ignore_eos=True, stream=True)
-    late = trial.ask(reference.tokens, reference)
     has_started, has_outlasted_it = threading.Event(), threading.Event()
 
     def until_the_late_reply() -> bool:
@@ -186,7 +190,7 @@ def length_limit(trial: Trial) -> None:
     salt = secrets.token_hex(16)
     reference = trial.alone(trial.prompt(limit - 1), cache_salt=salt)
     with trial.counted("prefix_cache_hits_total") as hits:
-        trial.alone(reference.tokens, reference, cache_salt=salt)
+        _beside_a_decode(trial, trial.ask(reference.tokens, reference, cache_salt=salt))
     trial.conditions.add("length-limit")
     if trial.link.facts.caches_prefixes is not False:
         trial.confirm(hits[0] > 0, "a prefix hit at the limit", "prefix-hit")
@@ -213,17 +217,24 @@ def stop_string(trial: Trial) -> None:
 
 
 def early_disconnect(trial: Trial) -> None:
-    """It hangs up on long prompts at several moments, to meet one that waits or is half done."""
+    """It hangs up on long prompts that are half done, and on one that waits behind another."""
     text = trial.prompt(max(trial.spare_tokens // 8, _SHORT))
     started = time.monotonic()
     reference = trial.alone(text)
     seconds = time.monotonic() - started
-    for share in (0.1, 0.3, 0.6):
+
+    def hang_up(share: float, delay: float = 0) -> None:
+        time.sleep(delay * seconds)
         ask = trial.ask(text, reference)
         ask.patience, ask.owes_a_path = share * seconds, False
-        trial.send(ask)
+        trial.play(ask)
         if ask.saved.token_ids and text[: len(ask.saved.token_ids)] == ask.saved.token_ids:
             ask.saved.tokens = ask.saved.token_ids  # The rows that were computed will do.
+
+    for share in (0.1, 0.3, 0.6):
+        trial.together(functools.partial(hang_up, share))
+    ahead = trial.ask(text, reference)
+    trial.together(lambda: trial.play(ahead), lambda: hang_up(0.2, delay=0.2))
     has_gaps = any(saved.faults or saved.tokens != text for saved in trial.saved)
     trial.confirm(has_gaps, "an abort between two chunks", "abort-running", "chunked-prefill")
 
@@ -279,6 +290,6 @@ SCENARIOS = [
         risks=("embeddings-kill-v1",),
     ),
     Scenario("early-disconnect", early_disconnect, is_open=True, risks=("abort-before-schedule",)),
-    Scenario("length-limit", length_limit, is_long=True),
+    Scenario("length-limit", length_limit, risks=_OF_DECODING, is_long=True),
     Scenario("long-prompt", long_prompt, is_long=True),
 ]

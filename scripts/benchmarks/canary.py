@@ -18,7 +18,7 @@ _NOISY = ("--patch", SCRIPTS / "gpu_noise.py")
 _SHRUNK = {
     "moe": "Qwen3MoeForCausalLM",
     "mla": "DeepseekV3ForCausalLM",
-    "hybrid": "hybrid",
+    "hybrid": "Qwen3_5ForCausalLM",
 }
 # Each recurrent head costs as much as the rest of the model.
 _ONE_RECURRENT_HEAD = {
@@ -30,12 +30,13 @@ _ONE_RECURRENT_HEAD = {
 
 
 def save_model(name: str, folder: Path) -> list[object]:
-    """An architecture or `hybrid`, shrunk, with the flags that serve it."""
-    from transformers import Qwen3_5TextConfig
+    """An architecture, shrunk, with the flags that serve it."""
+    from transformers import Qwen3_5TextConfig, Qwen3NextConfig
 
     folder.mkdir(parents=True)
-    if name == "hybrid":
-        config = Qwen3_5TextConfig(architectures=["Qwen3_5ForCausalLM"], **_ONE_RECURRENT_HEAD)
+    hybrids = {"Qwen3_5ForCausalLM": Qwen3_5TextConfig, "Qwen3NextForCausalLM": Qwen3NextConfig}
+    if name in hybrids:
+        config = hybrids[name](architectures=[name], **_ONE_RECURRENT_HEAD)
         config.to_json_file(name := str(folder / "whole.json"))
     return save_shrunk(name, folder)
 

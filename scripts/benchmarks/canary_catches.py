@@ -19,6 +19,7 @@ _CHUNKED = "--enable-chunked-prefill --max-num-batched-tokens 20"
 _GRAPHS = """--no-enforce-eager --compilation-config '{"cudagraph_capture_sizes": [8, 48]}'"""
 _GLM, _TWO_RANKS = "GlmMoeDsaForCausalLM", "--tensor-parallel-size 2"
 _V41 = "DeepseekV41ForCausalLM"
+_HYBRID = "Qwen3NextForCausalLM"
 _DOCLING = "GraniteDoclingForConditionalGeneration"
 _FOR_V41 = "--block-size 64 --language-model-only --attention-backend FLASHMLA_SPARSE_DSV41"
 
@@ -68,10 +69,10 @@ _TRIALS = [
         "engine-block-size",
         "lengths",
         "0.24.0",
-        "hybrid",
+        _HYBRID,
         flags="--distributed-executor-backend mp --no-enable-prefix-caching",
     ),
-    Trial("one-token-state", "lengths", "0.24.0", "hybrid", flags="--no-enable-prefix-caching"),
+    Trial("one-token-state", "lengths", "0.24.0", _HYBRID, flags="--no-enable-prefix-caching"),
     Trial("abort-before-schedule", "early-disconnect", "0.26.0", flags=_CHUNKED),
     Trial(
         "last-row-unwritten",
@@ -79,7 +80,7 @@ _TRIALS = [
         "0.26.0",
         flags="--max-model-len 50 --no-async-scheduling",
     ),
-    Trial("hybrid-state-index", "prefix-hit", "0.31.0", "hybrid", flags="--enable-prefix-caching"),
+    Trial("hybrid-state-index", "prefix-hit", "0.31.0", _HYBRID, flags="--enable-prefix-caching"),
 ]
 
 
