@@ -19,6 +19,8 @@ _CHUNKED = "--enable-chunked-prefill --max-num-batched-tokens 20"
 _GRAPHS = """--no-enforce-eager --compilation-config '{"cudagraph_capture_sizes": [8, 48]}'"""
 _GLM, _TWO_RANKS = "GlmMoeDsaForCausalLM", "--tensor-parallel-size 2"
 _V41 = "DeepseekV41ForCausalLM"
+_FULL_DISK = SCRIPTS / "disk_fills_up.py"
+_FOUR_BLOCKS = "--max-model-len 49 --num-gpu-blocks-override 5"
 _HYBRID = "Qwen3NextForCausalLM"
 _DOCLING = "GraniteDoclingForConditionalGeneration"
 _FOR_V41 = "--block-size 64 --language-model-only --attention-backend FLASHMLA_SPARSE_DSV41"
@@ -33,7 +35,7 @@ class Trial:
     model: str = "LlamaForCausalLM"
     ids: str = "1,2,4"
     flags: str = ""
-    patch: str | Path = ""
+    patches: tuple[str | Path, ...] = ()
     card: str = "l40s"
 
 
@@ -50,15 +52,19 @@ _TRIALS = [
         flags=f"--language-model-only {_GRAPHS}",
     ),
     Trial("uncomputed-rows-saved", "early-disconnect", flags=_CHUNKED),
-    Trial("unwritten-file-named", "crowd", patch=SCRIPTS / "disk_fills_up.py"),
-    Trial("hash-block-alone", "repeated-block", patch="hash-block-alone"),
-    Trial("lose-all-reduce", "columns", flags=_TWO_RANKS, patch="lose-all-reduce"),
+    Trial("unwritten-file-named", "crowd", patches=(_FULL_DISK,)),
+    Trial("keep-lock-on-error", "crowd", patches=(_FULL_DISK, "keep-lock-on-error")),
+    Trial("leave-empty-file", "crowd", patches=(_FULL_DISK, "leave-empty-file")),
+    Trial("own-shard-twice", "lengths", flags=_TWO_RANKS, patches=("own-shard-twice",)),
+    Trial("padding-write", "lengths", "0.22.0", flags=f"{_GRAPHS} {_FOUR_BLOCKS}"),
+    Trial("hash-block-alone", "repeated-block", patches=("hash-block-alone",)),
+    Trial("lose-all-reduce", "columns", flags=_TWO_RANKS, patches=("lose-all-reduce",)),
     Trial(
         "stale-dummy-slots",
         "replicas",
         model="Qwen3MoeForCausalLM",  # Only with experts do idle ranks run dummy batches.
         flags=f"--data-parallel-size 2 --no-async-scheduling {_GRAPHS}",
-        patch="stale-dummy-slots",
+        patches=("stale-dummy-slots",),
     ),
     Trial("deepseek-final-state-missing", "columns", "0.22.0", "DeepseekV3ForCausalLM", "1,4"),
     Trial("unchecked-layer-ids", "crowd", "0.22.0", ids="2,25"),
@@ -102,16 +108,17 @@ def _row(trial: Trial, scratch: Path) -> list[str]:
         processor = {"image_processor_type": "GraniteDoclingImageProcessor"}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     options = ["--card", trial.card, *(["--vllm", trial.release] if trial.release else [])]
-    options += ["--patch", trial.patch] if trial.patch else []
+    options += [word for patch in trial.patches for word in ("--patch", patch)]
     whole = "--no-enable-chunked-prefill" if trial.release == OLD else ""
     flags, ids = shlex.split(f"{_USUAL} {whole} {trial.flags}"), [*map(int, trial.ids.split(","))]
     weights = ["--weights", model[0], "--layers", trial.ids] * (trial.scenario == "columns")
     with serving(scratch, ids, *model, *flags, options=options) as served:
-        only = ("--only", trial.scenario, "--risky")
+        only = ("--only", trial.scenario, "--risky", "--timeout", 60)
         ran = report("canary", served.url, *only, *weights, status=(0, 1, 3))
     (result,) = ran["results"]
     named = sorted({each["bug"] for each in result["findings"] if each["bug"]})
-    return [ran["release"], trial.scenario, result["verdict"], ", ".join(named), result["reason"]]
+    said = result["reason"] or " ".join(result["notes"])
+    return [ran["release"], trial.scenario, result["verdict"], ", ".join(named), said]
 
 
 def measure(scratch: Path) -> Rows:
