@@ -12,6 +12,7 @@ from .trial import Trial
 
 _TRIES_FOR_A_PLAIN_FAULT = 3
 _TRIES_FOR_THE_SAME_ROWS = 6
+_RUN = 4
 _MISPLACED = ("shifted", "other-request", "wrong-values")
 
 
@@ -97,7 +98,10 @@ class Verdicts:
             return result_of(name, first, noise, [], **_without_a_verdict(why))
         assert noise
         doubted = [each for each in found if not (each.is_isolated and (noise.flips or is_long))]
-        if _stray_in_the_same_rows(judge.places(doubted, first.saved), play, noise):
+        # How far a wrong state moves the rows after it depends on their text.
+        is_a_run = not noise.flips and any(_has_a_run(each.finding.rows) for each in doubted)
+        may_miss = _TRIES_FOR_THE_SAME_ROWS // 2 if is_a_run else 0
+        if _stray_in_the_same_rows(judge.places(doubted, first.saved), play, noise, may_miss):
             return result_of(name, first, noise, findings)
         result = result_of(name, first, noise, [])
         if strays := sum(len(finding.rows) for finding in findings):
@@ -105,8 +109,14 @@ class Verdicts:
         return result
 
 
+def _has_a_run(rows: list[int]) -> bool:
+    return any(
+        last - first == _RUN - 1 for first, last in zip(rows, rows[_RUN - 1 :], strict=False)
+    )
+
+
 def _stray_in_the_same_rows(
-    places: dict[tuple[int, int], int], play: Callable[[], Trial], noise: Noise
+    places: dict[tuple[int, int], int], play: Callable[[], Trial], noise: Noise, may_miss: int
 ) -> bool:
     """A flipped choice of expert follows the text. Of a fault's rows, most stay where they are."""
     at_first = Counter(request for request, _ in places)
@@ -115,7 +125,11 @@ def _stray_in_the_same_rows(
             return False
         saved = play().saved
         again = judge.places(judge.suspicions(saved, noise), saved)
-        places = {at: text for at, text in places.items() if again.get(at, text) != text}
-        left = Counter(request for request, _ in places)
-        places = {at: text for at, text in places.items() if 2 * left[at[0]] >= at_first[at[0]]}
+        back = {at: text for at, text in places.items() if again.get(at, text) != text}
+        left = Counter(request for request, _ in back)
+        back = {at: text for at, text in back.items() if 2 * left[at[0]] >= at_first[at[0]]}
+        if back or not may_miss:
+            places = back
+        else:
+            may_miss -= 1
     return bool(places)

@@ -29,6 +29,8 @@ def describe(
     }
     if ruling.cause in (None, "vllm", "no-evidence"):  # Otherwise it is of a run that went astray.
         fields |= _observed(run) | _measured(requests)
+        if (drafts := job.case.real_drafts) and not run.drafter:  # It never drafted.
+            fields["drafter"] = drafts.architecture
     if ruling.cause != "vllm":
         return new_result(job, ruling.cause, ruling.reason, **fields)
     completions = defaultdict[int | None, list[RequestRecord]](list)
