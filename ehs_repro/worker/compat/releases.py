@@ -22,7 +22,7 @@ _REFUSALS: dict[Refusal, str] = {
     "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
     "parallel-eagle3": r"parallel_drafting is not supported by|P-EAGLE .* is not supported",
     "pipeline": r"(?i)pipeline.parallel\w* .*not supported|not support.* pipeline.parallel",
-    "runner-feature": r"(?i)model.runner.*does not yet support|is not supported yet\.",
+    "runner-feature": r"(?i)model.runner.*does not yet support|is not supported (yet\.|for DFlash)",
 }
 
 

@@ -4,7 +4,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from vllm.v1.spec_decode.llm_base_proposer import SpecDecodeBaseProposer
+from vllm.v1.spec_decode.eagle import SpecDecodeBaseProposer
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from ehs_repro.worker.planting import around
