@@ -213,6 +213,12 @@ def _synchronize(device: object = None) -> None:
         _host_learns(stream.clock)
 
 
+def _empty_cache() -> None:
+    """Giving memory back to the driver waits for the device. There is taken to be some to give."""
+    if not any(stream.capture for stream in _every):
+        _synchronize()
+
+
 def install() -> None:
     replace(torch, Event=IfPresent(Event), Stream=Stream)
     for module in (torch.cuda, torch.cuda.streams):
@@ -223,7 +229,10 @@ def install() -> None:
         default_stream=returning(DEFAULT),
         set_stream=set_stream,
         _sleep=returning(None),
+        empty_cache=_empty_cache,
     )
+    if hasattr(torch, "accelerator"):
+        replace(torch.accelerator, empty_cache=IfPresent(_empty_cache))
     replace(
         torch._C,
         _cuda_synchronize=_synchronize,
