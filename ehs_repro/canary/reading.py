@@ -26,6 +26,7 @@ _KINDS: dict[str, Kind] = {
     "row-count": "missing-rows",
     "truncated": "unfinished-file",
 }
+_EXPONENT = 0x7C00
 _BEYOND_BFLOAT16 = 0b111  # The bits of a float16 that a bfloat16 has no room for.
 
 
@@ -55,13 +56,20 @@ def _sketched(values: Any) -> Any:
     return padded.reshape(*values.shape[:2], -1, min(hidden, _SKETCH)).sum(axis=2)
 
 
+def _fits_bfloat16(bits: Any) -> bool:
+    """The tiniest values are left out, as float16 shifts their digits down."""
+    normal = bits[bits & _EXPONENT != 0]
+    return bool(normal.size) and not (normal & _BEYOND_BFLOAT16).any()
+
+
 def _check_what_every_file_would_share(saved: Saved, sample: Sample) -> None:
     """No comparison can see these."""
     _, bits = next(sample.pieces())
     first, second = np.array_split(bits, 2, axis=2)
     if bits.any() and np.array_equal(first, second):
         saved.report("wrong-values", "the second half of each vector is a copy of the first")
-    if sample.dtype == "F16" and bits.any() and not (bits & _BEYOND_BFLOAT16).any():
+    # A lone column may be the embedding, which rightly has the bits of a bfloat16 checkpoint.
+    if sample.dtype == "F16" and sample.shape[1] > 1 and _fits_bfloat16(bits):
         saved.report(
             "wrong-format", "it is float16 made from bfloat16, where large values overflow"
         )
