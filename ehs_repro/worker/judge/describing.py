@@ -40,7 +40,7 @@ def describe(
         _placed(finding, completions[finding.request], run, job.case.ranks > 1)
         for finding in run.findings
     ]
-    fields |= _blamed(findings, run) | {"max_abs_diff": _largest_difference(requests)}
+    fields |= _blamed(findings, completions, run) | {"max_abs_diff": _largest_difference(requests)}
     return new_result(job, "vllm", findings[0].message, **fields)
 
 
@@ -86,9 +86,10 @@ def _placed(
     return finding.model_copy(update=changes)
 
 
-def _blamed(findings: list[Finding], run: Run) -> dict[str, Any]:
-    by_index = {record.index: record for record in reversed(run.requests)}
-    blamed = [by_index[finding.request] for finding in findings if finding.request is not None]
+def _blamed(
+    findings: list[Finding], completions: dict[int | None, list[RequestRecord]], run: Run
+) -> dict[str, Any]:
+    blamed = [completions[each.request][0] for each in findings if each.request is not None]
     return {
         "findings": findings,
         "mismatch_requests": sorted({record.index for record in blamed}),

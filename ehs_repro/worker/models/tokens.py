@@ -27,9 +27,10 @@ def stop_token(output: list[int]) -> int:
 
 
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
-    """Outside what they share or repeat, no two of 997 in a row have a token in the same place.
+    """Outside what they share or repeat, no two in a set of 997 have a token in the same place.
 
-    No two of 990,000 start with the same two tokens, unless they echo.
+    The sets follow the serial numbers. No two of 990,000 start with the same two tokens,
+    unless they echo.
     """
     prompts: list[list[int]] = []
     for serial, request in enumerate(requests, first_serial):
