@@ -31,7 +31,10 @@ def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
     if tensor.device.type != "cpu":
         return False
     storage = tensor.untyped_storage()
-    return hasattr(storage, "pinned") or hasattr(memory.allocation_at(storage.data_ptr()), "pinned")
+    if hasattr(storage, "pinned"):
+        return True
+    # One that can be resized owns its memory, so it lies in no other.
+    return not storage.resizable() and hasattr(memory.allocation_at(storage.data_ptr()), "pinned")
 
 
 def _pinned_copy(tensor: torch.Tensor, device: object = None) -> torch.Tensor:

@@ -21,6 +21,7 @@ def install() -> None:
         narrow_floats,
         shortcuts,
     )
+    from .direct import calls
     from .lockstep import shapes
 
     for part in (
@@ -34,5 +35,6 @@ def install() -> None:
         driver,
         shortcuts,
         shapes,
+        calls,
     ):
         part.install()

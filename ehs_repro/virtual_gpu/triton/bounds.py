@@ -42,6 +42,10 @@ class Launch:
             bisect.insort(self._spans, (start, end))
         return end
 
+    def holds(self, start: int, end: int) -> bool:
+        """Whether one allocation has all these bytes."""
+        return 0 < end <= self._end_of(start)
+
     def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
         if addresses.size > 1 or mask.item():
             self.check_each(access, addresses[mask] if addresses.size > 1 else addresses, width)

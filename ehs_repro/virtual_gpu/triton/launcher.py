@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +19,30 @@ from ..errors import HostPointerError, NoStandInError
 from ..replacing import replace
 from . import bounds, cooperative
 from .compiled import CompiledKernel
+from .direct import calls
+from .direct import values as bare
 from .lockstep import running
 
-_signature = functools.cache(inspect.signature)
+_MOST_DIRECT_PROGRAMS = 16  # More are faster in lockstep.
+_ELEMENTS = {
+    getattr(torch, element.memory.dtype.name): element for element in bare.ELEMENTS.values()
+}
+
+
+@functools.cache
+def _places(function: Any, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
+    """For each parameter: its place among the arguments, its keyword, or else [its default]."""
+    signature = inspect.signature(function)
+    named = {name: name for name in keywords if name in signature.parameters}
+    given = signature.bind(*range(count), **named).arguments
+    return {name: given.get(name, [each.default]) for name, each in signature.parameters.items()}
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: args[at] if type(at) is int else kwargs[at] if type(at) is str else at[0]
+        for name, at in _places(function, len(args), tuple(kwargs)).items()
+    }
 
 
 @functools.cache
@@ -36,7 +59,11 @@ def _scalar(value: Any, dtype: Any) -> Any:
 
 
 def _converted(name: str, value: Any, declared: str | None, storages: list[Any]) -> Any:
-    """`storages` collects the memory that the arguments point into."""
+    """Bare, where it has such a form. `storages` collects the memory that it points into."""
+    if value is None:
+        return None
+    if not declared and bare.kind_of(value) is int:
+        return np.int32(value)
     tensor = (
         value.base
         if isinstance(value, (jit.TensorWrapper, interpreter.TensorDescriptor))
@@ -51,29 +78,51 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
             raise HostPointerError(
                 f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
             )
+        element = _ELEMENTS.get(tensor.dtype) if tensor is value else None
+        if element and not (address := tensor.data_ptr()) % element.size:
+            return bare.Pointer(element, address)
     elif isinstance(value, tuple):
-        parts = [_converted(name, part, None, storages) for part in value]
+        parts = [bare.boxed(_converted(name, part, None, storages)) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     elif isinstance(value, (int, float)):
         # The interpreter ignores a declared type, and leaves a float as Python's.
         if declared in jit.type_canonicalisation_dict.values():
-            return _scalar(value, tl.str_to_ty(declared, None))
+            return bare.bare(_scalar(value, tl.str_to_ty(declared, None)))
         if isinstance(value, (bool, float)):
-            return _scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
+            return bare.bare(_scalar(value, tl.int1 if isinstance(value, bool) else tl.float32))
     return interpreter._implicit_cvt(value)
 
 
+def _direct_version(function: Any, arguments: dict[str, Any], programs: int) -> Any:
+    """None if the interpreter is to run it."""
+    if programs > _MOST_DIRECT_PROGRAMS or tl.tensor in map(type, arguments.values()):
+        return None
+    return calls.rewritten(function.fn)
+
+
 def run_grid(
-    program: Callable[[], object], grid: tuple[int, ...], reach: Any, is_cooperative: bool
+    function: Any,
+    arguments: dict[str, Any],
+    grid: tuple[int, ...],
+    reach: bounds.Launch,
+    is_cooperative: bool,
 ) -> None:
     interpreter.interpreter_builder.set_grid_dim(*grid)
     bounds.running, work = reach, running_work()
     reach.touched = {} if work else None
-    places = np.indices(grid, np.int32).reshape(3, -1).T
-    if is_cooperative:
-        cooperative.run_together(program, [*map(tuple, places.tolist())])
-    else:
-        with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
+    is_plain = not (work or is_cooperative)  # The race checker is told by the interpreter.
+    with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
+        if direct := is_plain and _direct_version(function, arguments, math.prod(grid)):
+            for place in itertools.product(*map(range, grid)):
+                interpreter.interpreter_builder.grid_idx = place
+                direct(**arguments)
+            return
+        tensors = {name: bare.boxed(value) for name, value in arguments.items()}
+        program = functools.partial(function.rewrite(), **tensors)
+        places = np.indices(grid, np.int32).reshape(3, -1).T
+        if is_cooperative:
+            cooperative.run_together(program, [*map(tuple, places.tolist())])
+        else:
             running.run(reach.name, program, places)
     if work:
         reach.note_accesses(work)
@@ -82,23 +131,21 @@ def run_grid(
 def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
     for hook in function.pre_run_hooks:
         hook(*args, **kwargs)
-    signature, declared = _signature(function.fn), _declared_types(function.fn)
-    bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
-    bound.apply_defaults()
+    given, declared = _bound(function.fn, args, kwargs), _declared_types(function.fn)
     # A grid function may change the arguments, as that of causal_conv1d does.
-    sizes = grid(bound.arguments) if callable(grid) else grid
-    sizes = tuple(int(size) for size in (*sizes, 1, 1)[:3])
+    sizes = grid(given) if callable(grid) else grid
+    sizes = tuple(map(int, (*sizes, 1, 1)[:3]))
     storages: list[Any] = []
     arguments = {
         name: value
-        if declared.get(name) == "constexpr"
-        else _converted(name, value, declared.get(name), storages)
-        for name, value in bound.arguments.items()
+        if (kind := declared.get(name)) == "constexpr"
+        else _converted(name, value, kind, storages)
+        for name, value in given.items()
     }
     reach = bounds.Launch(function.fn.__name__, storages)
-    program = functools.partial(function.rewrite(), **arguments)
     is_cooperative = kwargs.get("launch_cooperative_grid", False)
-    launch(functools.partial(run_grid, program, sizes, reach, is_cooperative), costly=True)
+    run = functools.partial(run_grid, function, arguments, sizes, reach, is_cooperative)
+    launch(run, costly=True)
 
 
 _run_hidden = as_kernel(_run)

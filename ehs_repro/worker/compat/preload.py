@@ -86,8 +86,10 @@ def warm_up() -> None:
         configure_logging_if_needed(LoggingConfig())
     torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
     torch._dynamo.reset()
+    from ...virtual_gpu.triton.direct import calls
+
     for name in _KERNELS_OF_EVERY_STEP.split():
         module = sys.modules.get(f"vllm.v1.worker.{name}")
         for kernel in list(vars(module).values()) if module else []:
             if type(kernel).__name__ == "InterpretedFunction":
-                kernel.rewrite()
+                calls.rewritten(kernel.fn)

@@ -16,23 +16,27 @@ HIDDEN_SIZE = 256
 FEATURES = 64
 CONSTANT_PADDING = -1
 _BASE = 128
-_DIGITS = 9
+_DIGITS, _LAYER_DIGIT = 9, 5
+_SIGN_AND_MANTISSA = 0x807F
 _PRIME = 2**31 - 1
+_LANE_STEP = 8_388_593
+_ODD_FACTORS = (0x2C1B3C6D, 0x297A2D39, 0x6F4F2A35)
 _EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
 _EXACT_SUM = 64
 _ROWS_AT_ONCE = 256  # More would not fit the processor's cache.
 
 
 def _scattered(seeds: Tensor, count: int) -> Tensor:
-    """`count` unrelated numbers below the prime for each seed."""
-    lanes = torch.arange(1, count + 1, device=seeds.device)
-    mixed = (seeds[..., None] % _PRIME + lanes) * (lanes**3 * 48271 % _PRIME) % _PRIME
-    return (mixed * mixed + mixed) % _PRIME
+    """`count` unrelated int32 for each seed. Products wrap, as a remainder costs ten of them."""
+    lanes = torch.arange(0, count * _LANE_STEP, _LANE_STEP, dtype=torch.int32, device=seeds.device)
+    mixed = (seeds % _PRIME).int().mul_(_ODD_FACTORS[0]).unsqueeze(-1) ^ lanes
+    mixed.mul_(_ODD_FACTORS[1])
+    return mixed.bitwise_xor_(mixed >> 15).mul_(_ODD_FACTORS[2])
 
 
 def features(tokens: Tensor, positions: Tensor) -> Tensor:
     """1 or -1. Attention that weighs all alike gives their mean over the tokens so far."""
-    return (_scattered(positions.long() * 1021 + tokens, FEATURES) >> 9 & 1) * 2 - 1
+    return _scattered(tokens.add(positions.long(), alpha=1021), FEATURES) >> 31 | 1
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
@@ -59,16 +63,18 @@ def stamped_rows(
         return torch.cat(
             [stamped_rows(tokens[p], positions[p], context[p], layers, is_narrow) for p in parts]
         )
-    t, p, c, layer = torch.broadcast_tensors(
-        tokens.long()[:, None], positions.long()[:, None], context[:, None], layers
-    )
-    packed = torch.stack([t >> 7, t, p >> 14, p >> 7, p, layer, c >> 14, c >> 7, c], dim=-1)
-    digits = (packed % _BASE + 1).to(torch.bfloat16)
-    bits = _scattered(((c * 32771 + p) * 1021 + t) * 67 + layer, HIDDEN_SIZE - _DIGITS)
-    exponent = (bits >> 8) % (2 * _EXPONENTS + 1) + 127 - _EXPONENTS
-    exponent = exponent % 2 + 127 + 6 if is_narrow else exponent
-    pattern = (exponent << 7 | bits & 127) - (bits << 8 & 0x8000)
-    return torch.cat([digits, pattern.to(torch.int16).view(torch.bfloat16)], dim=-1)
+    t, p, c = tokens.long(), positions.long(), context
+    spelled = torch.stack([t >> 7, t, p >> 14, p >> 7, p, p, c >> 14, c >> 7, c], dim=-1)
+    seeds = t.add(p.add(c, alpha=32771), alpha=1021)
+    bits = _scattered(layers.add(seeds[:, None], alpha=67), HIDDEN_SIZE) >> 8
+    if is_narrow:
+        exponent = (bits >> 16 & 1) + (127 + 6)
+    else:
+        exponent = ((bits >> 16 & 255) * (2 * _EXPONENTS + 1) >> 8) + (127 - _EXPONENTS)
+    rows = (bits & _SIGN_AND_MANTISSA).add_(exponent, alpha=128).short().view(torch.bfloat16)
+    rows[..., :_DIGITS] = (spelled % _BASE + 1)[:, None]
+    rows[..., _LAYER_DIGIT] = layers % _BASE + 1
+    return rows
 
 
 def constant_rows(
@@ -83,7 +89,7 @@ def _spelled(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     position, context = (
         (digit[at] * _BASE + digit[at + 1]) * _BASE + digit[at + 2] for at in (2, 6)
     )
-    return digit[0] * _BASE + digit[1], position, digit[5], context
+    return digit[0] * _BASE + digit[1], position, digit[_LAYER_DIGIT], context
 
 
 def read_stamp(vector: Tensor) -> Stamp | None:

@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 from ...formats.events import CacheWritten
+from ...virtual_gpu.cuda import memory
 from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
+from ..compat.preload import on_virtual_gpu
 from ..event_log import emit
 from .write_tracker import WriteTracker
 
@@ -23,11 +27,16 @@ class CacheObserver:
         self._size = self._cache.shape[1]
         self._tracker = WriteTracker(self._cache)
         # As bits, so that NaN equals itself.
-        self._bits = self._cache.view(torch.int32)
+        bits = self._cache.view(torch.int32)
+        self._bits: Any = memory.on_host(bits).numpy() if on_virtual_gpu() else bits
         self._watched: list[int] = []
-        self._shadow = self._bits[:0].cpu()
+        self._shadow = self._read([])
         """Those blocks, as the last write left them."""
         worker.around_cache_write(self._observing)
+
+    def _read(self, blocks: list[int]) -> Any:
+        bits = self._bits[blocks]
+        return bits if on_virtual_gpu() else bits.cpu().numpy()
 
     @contextlib.contextmanager
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
@@ -47,11 +56,11 @@ class CacheObserver:
         new = sorted(blocks.difference(self._watched))
         if new or len(kept) < len(self._watched):
             self._watched = [self._watched[at] for at in kept] + new
-            self._shadow = torch.cat([self._shadow[kept], self._bits[new].cpu()])
+            self._shadow = np.concatenate([self._shadow[kept], self._read(new)])
 
     def _report(self, slots: list[int], aimed: list[int], before: float) -> None:
-        size, now = self._size, self._bits[self._watched].cpu()
-        changed = (now != self._shadow).flatten(2).any(2).nonzero().tolist()
+        size, now = self._size, self._read(self._watched)
+        changed = np.argwhere((now != self._shadow).any((2, 3))).tolist()
         self._shadow = now
         stored, sources = self._tracker.take()
         places = [slot // size for slot in aimed], [slot % size for slot in aimed]

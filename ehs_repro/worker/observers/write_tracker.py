@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...virtual_gpu.cuda import memory
 from ...virtual_gpu.cuda.races import unseen
 from ..blame import is_machinery, place
+from ..compat.preload import on_virtual_gpu
 
 
 @functools.lru_cache(maxsize=8)
@@ -26,13 +28,17 @@ def _vector_offsets(view: torch.Tensor) -> torch.Tensor:
     return _offsets(tuple(view.shape), view.stride(), int(view.storage_offset()))
 
 
+def _on_host(index: torch.Tensor) -> torch.Tensor:
+    return memory.on_host(index) if index.is_cuda and on_virtual_gpu() else index.cpu()
+
+
 def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
     """None for an operation whose destination only a change of value can show."""
     if name in ("index_put_", "_index_put_impl_") and len(args[1]) < args[0].dim():
-        indices = [None if index is None else index.cpu() for index in args[1]]
+        indices = [None if index is None else _on_host(index) for index in args[1]]
         return torch.ops.aten.index(_vector_offsets(args[0]), indices)
     if name == "index_copy_" and 0 <= args[1] < args[0].dim() - 1:
-        return _vector_offsets(args[0]).index_select(args[1], args[2].cpu())
+        return _vector_offsets(args[0]).index_select(args[1], _on_host(args[2]))
     if name in ("copy_", "fill_", "zero_"):
         return _vector_offsets(args[0])
     return None
@@ -45,7 +51,8 @@ class WriteTracker(TorchDispatchMode):
         super().__init__()
         self._address = cache_by_slot.untyped_storage().data_ptr()
         self._layers = cache_by_slot.shape[2]
-        self._starts, self._vectors = _vector_offsets(cache_by_slot).flatten().sort()
+        ordered = _vector_offsets(cache_by_slot).flatten().sort()
+        self._starts, self._vectors = ordered.values.numpy(), ordered.indices.numpy()
         self._stored: Counter[int] = Counter()
         self._sources: dict[int, str] = {}
 
@@ -65,7 +72,7 @@ class WriteTracker(TorchDispatchMode):
             with unseen():
                 offsets = _stored_offsets(name, args)
             if offsets is not None:
-                self._count(offsets.flatten(), sys._getframe())
+                self._count(offsets.numpy().ravel(), sys._getframe())
         return result
 
     def _is_cache(self, value: object) -> bool:
@@ -73,8 +80,8 @@ class WriteTracker(TorchDispatchMode):
             isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() == self._address
         )
 
-    def _count(self, offsets: torch.Tensor, frame: FrameType) -> None:
-        nearest = torch.searchsorted(self._starts, offsets.contiguous(), right=True) - 1
+    def _count(self, offsets: Any, frame: FrameType) -> None:
+        nearest = self._starts.searchsorted(offsets, "right") - 1
         vectors = self._vectors[nearest[self._starts[nearest] == offsets]].tolist()
         self._stored.update(vectors)
         while is_machinery(frame.f_code.co_filename) and frame.f_back:

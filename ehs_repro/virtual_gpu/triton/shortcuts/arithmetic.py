@@ -142,13 +142,14 @@ def random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
         if not all(type(word) is tl.tensor and word.dtype == tl.uint32 for word in words):
             return usual(*arguments)
         wide = np.broadcast_arrays(*(word.handle.data.astype(np.uint64) for word in words))
-        (a, b, c, d), (low_key, high_key) = wide[:4], wide[4:]
+        a, b, c, d, low_key, high_key = [w.item() for w in wide] if wide[0].size == 1 else wide
         for turn in range(int(getattr(rounds, "value", rounds))):
             left, right = a * 0xD2511F53, c * 0xCD9E8D57
             a = ((right >> 32) ^ b ^ (low_key + turn * 0x9E3779B9)) & 0xFFFFFFFF
             c = ((left >> 32) ^ d ^ (high_key + turn * 0xBB67AE85)) & 0xFFFFFFFF
             b, d = right & 0xFFFFFFFF, left & 0xFFFFFFFF
         is_block = any(word.type.is_block() for word in words)
-        return tuple(tensor_of(x.astype(np.uint32), tl.uint32, is_block) for x in (a, b, c, d))
+        drawn = np.array([a, b, c, d], np.uint32).reshape(4, *wide[0].shape)
+        return tuple(tensor_of(word, tl.uint32, is_block) for word in drawn)
 
     return philox

@@ -79,8 +79,6 @@ def converting(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
     pointer_types: dict[Any, Any] = {}
 
     def convert(argument: Any) -> Any:
-        if type(argument) is int and (small := integer(argument)) and argument != 1:
-            return tensor_of(small[0], tl.int32, False)
         if not hasattr(argument, "data_ptr"):
             return usual(argument)
         if argument.dtype not in pointer_types:

@@ -1,0 +1,91 @@
+"""What a rewritten kernel calls, and the rewritten kernels themselves."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from .. import language
+from . import accesses, arithmetic
+from .rewriting import NAMESPACE, NotFlatError, Transformer
+from .values import assigned, bare, boxed, interpreted, kind_of, tested
+
+Function = Callable[..., Any]
+_OPERATORS: dict[str, Function] = arithmetic.OPERATORS | {
+    "USub": functools.partial(interpreted, operator.neg),
+    "Invert": functools.partial(interpreted, operator.invert),
+}
+# Before 2, the type of a result depended on a scalar's value.
+_PROMOTES_AS_TRITON = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+_versions: dict[int, Function] = {}
+"""By the identity of a function of Triton's language."""
+
+
+@functools.cache
+def rewritten(source: Function) -> Function | None:
+    """None for a kernel that is left to the interpreter."""
+    if not _PROMOTES_AS_TRITON or source.__module__.startswith("triton."):
+        return None
+    rewriter = interpreter.FunctionRewriter(source)
+    rewriter.ast_transformer = Transformer(_OPERATORS, source.__code__.co_varnames)
+    try:
+        function = rewriter.rewrite_ast()
+    except NotFlatError:
+        return None
+    return None if function is source else function
+
+
+def version_of(function: Any) -> Function:
+    """The one that takes and gives bare values."""
+    if version := _versions.get(id(function)):
+        return version
+    if type(function) is interpreter.InterpretedFunction and (version := rewritten(function.fn)):
+        return version
+    return functools.partial(interpreted, function)
+
+
+def _typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    kinds = {kind_of(bound) if type(bound) is not np.ndarray else None for bound in bounds}
+    if not hints and kinds <= {int, np.int32, np.int64}:
+        return map(np.int64 if np.int64 in kinds else np.int32, range(*bounds))
+    return map(bare, interpreted(language.typed_range, *bounds, **hints))
+
+
+def _of_the_grid(field: str) -> Function:
+    builder = interpreter.interpreter_builder
+    return lambda axis: np.int32(getattr(builder, field)[axis]) if type(axis) is int else None
+
+
+def _where_it_applies(rule: Function, usual: Function) -> Function:
+    names = inspect.signature(rule).parameters.keys()
+
+    def version(*args: Any, **kwargs: Any) -> Any:
+        fits = len(args) <= len(names) and kwargs.keys() <= names
+        result = rule(*args, **kwargs) if fits else None
+        return interpreted(usual, *args, **kwargs) if result is None else result
+
+    return version
+
+
+def install() -> None:
+    """Call it once the language has its final functions."""
+    rules = arithmetic.FUNCTIONS | {
+        "load": accesses.load,
+        "store": accesses.store,
+        "program_id": _of_the_grid("grid_idx"),
+        "num_programs": _of_the_grid("grid_dim"),
+    }
+    for name, rule in rules.items():
+        usual = getattr(tl, name)
+        _versions[id(usual)] = _where_it_applies(rule, usual)
+    _versions[id(float)] = lambda value: float(boxed(value))
+    helpers = (assigned, bare, boxed, interpreted, tested, version_of, arithmetic.to)
+    named = {each.__name__: each for each in helpers} | {"typed_range": _typed_range}
+    # A rewritten kernel sees the interpreter's globals.
+    setattr(interpreter, NAMESPACE, SimpleNamespace(**named, **_OPERATORS))
