@@ -93,6 +93,7 @@ def is_under_test(filename: str) -> bool:
     return _author(filename) in ("vllm", "patch")
 
 
+@functools.lru_cache(maxsize=1024)
 def place(filename: str, line: int | None) -> str:
     path = Path(filename)
     for package in (_vllm(), _PACKAGE):

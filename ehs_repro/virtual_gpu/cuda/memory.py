@@ -6,6 +6,7 @@ hands a freed block to the next capture. Dropped: the caching allocator's other 
 
 import bisect
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -21,20 +22,40 @@ _empty = torch.empty
 _storage_at = torch._C._construct_storage_from_data_pointer
 _device_tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata
 
-_reachable: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-"""By address, the host storages that a kernel may touch: the device's and pinned ones."""
+
+class _Allocation(weakref.ref[Any]):
+    """A host storage that a kernel may touch: the device's, or a pinned one."""
+
+    __slots__ = ("end", "start")
+    start: int
+    end: int
 
 
-def make_reachable(storage: Any) -> None:
-    _reachable[storage.data_ptr()] = storage
+_reachable: dict[int, _Allocation] = {}
+"""By where each starts."""
+
+
+def _forget(allocation: _Allocation) -> None:
+    if _reachable.get(allocation.start) is allocation:
+        _reachable.pop(allocation.start, None)
+
+
+def make_reachable(storage: Any) -> _Allocation:
+    allocation = _Allocation(storage, _forget)
+    allocation.start = start = storage.data_ptr()
+    allocation.end = start + storage.nbytes()
+    _reachable[start] = allocation
+    return allocation
 
 
 def allocation_at(address: int) -> Any:
     """The reachable storage that holds this address, if any."""
-    if (storage := _reachable.get(address)) is not None:
-        return storage
-    holding = (s for start, s in list(_reachable.items()) if 0 <= address - start < s.nbytes())
-    return next(holding, None)
+    if allocation := _reachable.get(address):
+        return allocation()
+    for allocation in list(_reachable.values()):
+        if allocation.start <= address < allocation.end:
+            return allocation()
+    return None
 
 
 def host_storage(tensor: torch.Tensor) -> Any:
@@ -55,9 +76,8 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def device_storage(host: Any) -> Any:
-    address = host.data_ptr()
-    _reachable[address] = host
-    storage = _storage_at(address, device.current(), host.nbytes())
+    held = make_reachable(host)
+    storage = _storage_at(held.start, device.current(), held.end - held.start)
     storage.host = host
     return storage
 
@@ -86,7 +106,7 @@ def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
 
 
 def span_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    last = sum(map(operator.mul, shape, strides)) - sum(strides)
     return (last + 1) * dtype.itemsize if math.prod(shape) else 0
 
 

@@ -16,7 +16,7 @@ _METHODS = "new_empty new_full new_ones new_tensor new_zeros"
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     """In place, so only for memory that nothing else has seen."""
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     storage = tensor.untyped_storage()
     storage.pinned = True
@@ -28,7 +28,7 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
     """By address, as the driver tells: a tensor made from pinned NumPy memory is pinned."""
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         return False
     storage = tensor.untyped_storage()
     if hasattr(storage, "pinned"):

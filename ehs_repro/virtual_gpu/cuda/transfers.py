@@ -20,9 +20,14 @@ _META = torch.device("meta")
 _LARGE_BYTES = 1 << 20
 
 
+@functools.lru_cache(maxsize=1024)
+def _strides(*shape: int, memory_format: Any = None) -> tuple[int, ...]:
+    return _aten.empty.memory_format(shape, device=_META, memory_format=memory_format).stride()
+
+
 def _empty(shape: list[int], dtype: Any = None, memory_format: Any = None, **unused: Any) -> Any:
-    form = _aten.empty.memory_format(shape, device=_META, memory_format=memory_format)
-    return allocate(shape, form.stride(), dtype or torch.get_default_dtype())
+    strides = _strides(*shape, memory_format=memory_format)
+    return allocate(shape, strides, dtype or torch.get_default_dtype())
 
 
 def _empty_strided(shape: list[int], strides: list[int], dtype: Any = None, **unused: Any) -> Any:
@@ -44,7 +49,8 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    to, of = (memory.on_host(t) if t.is_cuda else t.detach() for t in (target, source))
+    to = memory.on_host(target) if target.is_cuda else target.detach()
+    of = memory.on_host(source) if source.is_cuda else source.detach()
     stream, waits = current_stream(), False
     if target.is_cuda != source.is_cuda and target.numel():
         if stream.capture and not non_blocking:
@@ -87,7 +93,7 @@ def _copy_each(targets: list[Any], sources: list[Any], non_blocking: bool = Fals
 def _resize(tensor: torch.Tensor, shape: list[int], memory_format: Any = None) -> torch.Tensor:
     if list(tensor.shape) == shape and memory_format is None:
         return tensor
-    strides = _aten.empty.memory_format(shape, device=_META, memory_format=memory_format).stride()
+    strides = _strides(*shape, memory_format=memory_format)
     offset = tensor.storage_offset()
     held = tensor.untyped_storage().nbytes() // tensor.itemsize - offset
     if memory.span_bytes(shape, strides, tensor.dtype) <= held * tensor.itemsize:
@@ -99,7 +105,7 @@ def _resize(tensor: torch.Tensor, shape: list[int], memory_format: Any = None) -
 
 
 def _set(tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: Any = ()) -> Any:
-    strides = strides or _aten.empty.memory_format(shape, device=_META).stride()
+    strides = strides or _strides(*shape)
     tensor.data = memory.tensor_in(storage, offset, shape, strides, tensor.dtype)
     return tensor
 

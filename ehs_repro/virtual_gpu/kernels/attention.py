@@ -38,38 +38,46 @@ def attend(
 
     Gives the output, and the log of each softmax's sum as [heads, tokens].
     """
-    grouped = q.float().unflatten(1, (k.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * scoring.scale
+    (queries, _, size), (keys, heads, _) = q.shape, k.shape
+    grouped = q.transpose(0, 1).float().reshape(heads, -1, size)
+    scores = torch.bmm(grouped, k.float().permute(1, 2, 0)).mul_(scoring.scale)
+    scores = scores.unflatten(1, (-1, queries))
     if scoring.softcap:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    behind = torch.arange(first, first + len(q))[:, None] - torch.arange(len(k))
+    behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
     if slopes is not None:
-        scores -= slopes.view(k.shape[1], -1, 1, 1) * behind.abs()
+        scores -= slopes.view(heads, -1, 1, 1) * behind.abs()
     if scoring.causal or scoring.right >= 0:
         scores.masked_fill_(behind < (0 if scoring.causal else -scoring.right), -torch.inf)
     if scoring.left >= 0:
         scores.masked_fill_(behind > scoring.left, -torch.inf)
     of_keys = scores.logsumexp(-1)
     # A sink takes its share of each softmax, and has no value.
-    whole = of_keys if sinks is None else of_keys.logaddexp(sinks.float().view(k.shape[1], -1, 1))
-    weights = (scores - _positive_if_empty(whole)[..., None]).exp()
-    total = whole if scoring.reports_whole_sum else _positive_if_empty(of_keys)
-    return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2), total.flatten(0, 1)
+    whole = of_keys if sinks is None else of_keys.logaddexp(sinks.float().view(heads, -1, 1))
+    divisor = _positive_if_empty(whole)
+    weights = scores.sub_(divisor.unsqueeze(-1)).exp_()
+    out = torch.bmm(weights.flatten(1, 2), v.float().transpose(0, 1))
+    if scoring.reports_whole_sum:
+        total = whole
+    else:
+        total = divisor if sinks is None else _positive_if_empty(of_keys)
+    return out.view(-1, queries, v.shape[2]).transpose(0, 1), total.flatten(0, 1)
 
 
 def _positive_if_empty(total: Tensor) -> Tensor:
-    return total.masked_fill(total == -torch.inf, torch.inf)
+    return total.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
 def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
-    size = cache.shape[1]
-    used = blocks[start // size : -(-end // size)].long()
-    if end > len(blocks) * size or not ((used >= 0) & (used < len(cache))).all():
+    (count, size), room = cache.shape[:2], blocks.shape[0] * cache.shape[1]
+    used = blocks[start // size : -(-end // size)]
+    numbers = used.tolist()
+    if end > room or min(numbers, default=0) < 0 or max(numbers, default=0) >= count:
         raise IllegalAddressError(
-            f"attention over {end} tokens reads blocks {used.tolist()} of {len(cache)}, "
-            f"through a table that has room for {len(blocks) * size} tokens"
+            f"attention over {end} tokens reads blocks {numbers} of {count}, "
+            f"through a table that has room for {room} tokens"
         )
-    return cache[used].flatten(0, 1)[start % size :][: end - start]
+    return cache.index_select(0, used).flatten(0, 1)[start % size : start % size + end - start]
 
 
 @kernel("_C::merge_attn_states")

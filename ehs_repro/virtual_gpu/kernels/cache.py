@@ -25,8 +25,11 @@ def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor) -> None:
     """`cache` is viewed as [blocks, block size, ...]."""
-    real = slots >= 0
-    rows, slots = rows[: len(slots)][real], slots[real]
+    numbers = slots.tolist()
+    rows = rows[: len(numbers)]
+    if min(numbers, default=0) < 0:
+        real = (slots >= 0).nonzero().view(-1)
+        rows, slots = rows.index_select(0, real), slots.index_select(0, real)
     if cache_dtype in FP8_TYPES:
         by_head = scale.view(-1, *[1] * (rows.dim() - 2))
         rows = to_fp8(rows.float() / by_head, FP8_TYPES[cache_dtype]).view(torch.uint8)
@@ -34,9 +37,10 @@ def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: T
     elif cache_dtype not in ("auto", "float16", "bfloat16"):
         raise NoStandInError.naming(f"a write to a KV cache of type {cache_dtype}")
     blocks, size = cache.shape[:2]
-    if len(slots) and (last := int(slots.max())) >= blocks * size:
+    if (last := max(numbers, default=-1)) >= blocks * size:
         raise IllegalAddressError(f"a write to slot {last}, in a cache of {blocks * size} slots")
-    cache[slots // size, slots % size] = rows.view(len(rows), *cache.shape[2:]).to(cache.dtype)
+    places = slots.div(size, rounding_mode="trunc"), slots.fmod(size)
+    cache.index_put_(places, rows.reshape(rows.shape[0], *cache.shape[2:]).to(cache.dtype))
 
 
 @kernel("_C_cache_ops::reshape_and_cache_flash")

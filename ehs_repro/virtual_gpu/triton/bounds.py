@@ -26,7 +26,7 @@ class Launch:
     def __init__(self, name: str, storages: list[Any]) -> None:
         self.name = name
         self._storages = storages  # So that a graph never replays into freed host memory.
-        self._spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
+        self._spans = sorted([(start := s.data_ptr(), start + s.nbytes()) for s in storages])
         self.touched: dict[tuple[int, int, bool], list[Any]] | None = None
         """For the race checker: addresses, by allocation's end, width and whether written."""
 

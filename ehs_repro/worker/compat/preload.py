@@ -1,6 +1,7 @@
 """Work that every case needs, done once so that forked children inherit it."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -26,6 +27,7 @@ gpu.spec_decode.rejection_sampler_utils
 """
 
 
+@functools.cache
 def on_virtual_gpu() -> bool:
     return os.environ[DEVICE_VARIABLE] == "virtual"
 

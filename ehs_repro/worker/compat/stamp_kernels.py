@@ -3,6 +3,7 @@
 It is a hundred small operations, which would cost more to trace and launch than vLLM's own step.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -15,11 +16,17 @@ from ..models.tokens import VOCAB_SIZE
 from .preload import on_virtual_gpu
 
 
+@functools.cache
+def _on(device: torch.device, *layers: int) -> Tensor:
+    """Kept from the first eager batch, as a capture allows no copy from the host."""
+    return torch.tensor(layers, device=device)
+
+
 def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]) -> Tensor:
     is_constant, is_narrow, *layers = settings
     rows = stamps.constant_rows if is_constant else stamps.stamped_rows
     context = stamps.context_from_means(means, positions) if means.dim() == 2 else positions
-    numbers = torch.stack([positions.new_full((), layer) for layer in layers])
+    numbers = _on(positions.device, *layers)
     return rows(tokens, positions, context, numbers, bool(is_narrow)).transpose(0, 1)
 
 

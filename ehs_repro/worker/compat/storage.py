@@ -57,6 +57,7 @@ def sequence_name(engine_id: str) -> str:
     return f"r{serial}" + (f"c{found['completion']}" if int(found["completion"] or 0) else "")
 
 
+@functools.lru_cache(maxsize=64)
 def lock_of(path: Path) -> Path | None:
     """Locks came with a reader that opens one. Before that, a returned path was a whole file."""
     promised = hasattr(connector_module(), "load_hidden_states")

@@ -119,7 +119,7 @@ def _look_at(path: Path) -> tuple[Look, bytes | None]:
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
         try:
-            with lock_path.open() as file:
+            with lock_path.open("rb", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             lock = "granted"
         except FileNotFoundError:

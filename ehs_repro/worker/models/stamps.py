@@ -1,11 +1,15 @@
 """What the weightless models put in a row. Every value is exact in bfloat16.
 
 A stamped row starts with nine small digits that spell its token, position, layer and
-context. Each later element is a hash of those and of its own index, with any sign, any
+context. The later elements are drawn by a hash of those, each with any sign, any
 mantissa and nearly any exponent. So no part of a row can stand in for another, and no
 narrower type can hold it.
 """
 
+import functools
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,37 +21,60 @@ FEATURES = 64
 CONSTANT_PADDING = -1
 _BASE = 128
 _DIGITS, _LAYER_DIGIT = 9, 5
-_SIGN_AND_MANTISSA = 0x807F
 _PRIME = 2**31 - 1
-_LANE_STEP = 8_388_593
-_ODD_FACTORS = (0x2C1B3C6D, 0x297A2D39, 0x6F4F2A35)
 _EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
 _EXACT_SUM = 64
-_ROWS_AT_ONCE = 256  # More would not fit the processor's cache.
+_CHOICES = 256  # Of a row, in each table.
+_ODD_FACTOR = 0x2C1B3C6D
 
 
-def _scattered(seeds: Tensor, count: int) -> Tensor:
-    """`count` unrelated int32 for each seed. Products wrap, as a remainder costs ten of them."""
-    lanes = torch.arange(0, count * _LANE_STEP, _LANE_STEP, dtype=torch.int32, device=seeds.device)
-    mixed = (seeds % _PRIME).int().mul_(_ODD_FACTORS[0]).unsqueeze(-1) ^ lanes
-    mixed.mul_(_ODD_FACTORS[1])
-    return mixed.bitwise_xor_(mixed >> 15).mul_(_ODD_FACTORS[2])
+class _Tables(NamedTuple):
+    """Three rows, one of each table, combine into one of 16 million."""
+
+    signs: Tensor
+    wide_bits: Tensor
+    narrow_bits: Tensor
+    weights: Tensor
+    choice_shifts: Tensor
+    table_starts: Tensor
+
+
+@functools.cache
+def _tables(device: torch.device) -> _Tables:
+    draw = np.random.RandomState(0).randint  # Its numbers are the same in every NumPy.
+    signs = draw(2, size=(3 * _CHOICES, FEATURES)) * 2 - 1
+    wide = draw(2**16, size=(3 * _CHOICES, HIDDEN_SIZE)) & 0x807F  # A sign and a mantissa.
+    narrow, first = wide.copy(), (_CHOICES, HIDDEN_SIZE)
+    wide[:_CHOICES] |= draw(127 - _EXPONENTS, 128 + _EXPONENTS, first) << 7
+    narrow[:_CHOICES] |= draw(127 + 6, 127 + 8, first) << 7
+    bits = (each.astype(np.int16) for each in (wide, narrow))
+    parts = signs, *bits, draw(_PRIME, size=FEATURES), [7, 15, 23], np.arange(3) * _CHOICES
+    return _Tables(*(torch.as_tensor(part, device=device) for part in parts))
+
+
+def _drawn(seeds: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """For each seed, a row of each of three tables."""
+    tables = _tables(seeds.device)
+    mixed = (seeds % _PRIME).mul_(_ODD_FACTOR).remainder_(_PRIME).square_().remainder_(_PRIME)
+    choices = (mixed.unsqueeze(-1) >> tables.choice_shifts).bitwise_and_(_CHOICES - 1)
+    return torch.embedding(rows, choices.add_(tables.table_starts)).unbind(-2)
 
 
 def features(tokens: Tensor, positions: Tensor) -> Tensor:
     """1 or -1. Attention that weighs all alike gives their mean over the tokens so far."""
-    return _scattered(tokens.add(positions.long(), alpha=1021), FEATURES) >> 31 | 1
+    a, b, c = _drawn(tokens.add(positions.long(), alpha=1021), _tables(tokens.device).signs)
+    return (a * b).mul_(c)
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
     """Sums are clamped to where a mean in bfloat16 still tells them exactly."""
-    weights = _scattered(sums.new_ones(()), FEATURES)
-    return (sums.clamp(-_EXACT_SUM, _EXACT_SUM) * weights).sum(-1) % _PRIME % _BASE**3
+    weighted = sums.clamp(-_EXACT_SUM, _EXACT_SUM).mul_(_tables(sums.device).weights)
+    return weighted.sum(-1).remainder_(_BASE**3)
 
 
 def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
-    sums = means.float().nan_to_num(0, 0, 0).clamp(-1, 1) * (positions[:, None] + 1)
-    return context_from_sums(sums.round().long())
+    sums = means.float().nan_to_num(0, 0, 0).clamp_(-1, 1).mul_(positions.unsqueeze(1) + 1)
+    return context_from_sums(sums.round_().long())
 
 
 def contexts(tokens: Tensor) -> Tensor:
@@ -58,21 +85,12 @@ def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
     """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
-    if len(tokens) > _ROWS_AT_ONCE:
-        parts = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(tokens), _ROWS_AT_ONCE))
-        return torch.cat(
-            [stamped_rows(tokens[p], positions[p], context[p], layers, is_narrow) for p in parts]
-        )
-    t, p, c = tokens.long(), positions.long(), context
+    t, p, c, tables = tokens.long(), positions.long(), context, _tables(tokens.device)
+    seeds = layers.add(t.add(p.add(c, alpha=32771), alpha=1021).unsqueeze(1), alpha=67)
+    first, second, third = _drawn(seeds, tables.narrow_bits if is_narrow else tables.wide_bits)
+    rows = (first ^ second).bitwise_xor_(third).view(torch.bfloat16)
     spelled = torch.stack([t >> 7, t, p >> 14, p >> 7, p, p, c >> 14, c >> 7, c], dim=-1)
-    seeds = t.add(p.add(c, alpha=32771), alpha=1021)
-    bits = _scattered(layers.add(seeds[:, None], alpha=67), HIDDEN_SIZE) >> 8
-    if is_narrow:
-        exponent = (bits >> 16 & 1) + (127 + 6)
-    else:
-        exponent = ((bits >> 16 & 255) * (2 * _EXPONENTS + 1) >> 8) + (127 - _EXPONENTS)
-    rows = (bits & _SIGN_AND_MANTISSA).add_(exponent, alpha=128).short().view(torch.bfloat16)
-    rows[..., :_DIGITS] = (spelled % _BASE + 1)[:, None]
+    rows[..., :_DIGITS] = spelled.remainder_(_BASE).add_(1).unsqueeze(1)
     rows[..., _LAYER_DIGIT] = layers % _BASE + 1
     return rows
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from ..shortcuts.arithmetic import philox_rounds
 from .values import NUMPY_TYPES, Pointer, assigned, boxed, interpreted, kind_of, pointer_to
 
 _WHOLE = (np.int32, np.int64)
@@ -15,6 +16,8 @@ _INTEGERS = {*itertools.product((*_WHOLE, int), repeat=2)} - {(int, int)}
 _NUMBERS = _INTEGERS | {(np.float32, np.float32)}
 _MASKS = {(np.bool_, np.bool_)}
 _LITERALS = (int, float, bool, str, type(None))
+_PHILOX_ROUNDS = 10
+_BELOW_ONE_IN_2_TO_THE_31 = np.nextafter(np.float32(2**-31), np.float32(0))
 Rule = Callable[[Any, Any], Any]
 
 
@@ -42,7 +45,12 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
+    # Only an array or a literal has a kind other than its class.
+    of_scalars = {pair: rule for pair, rule in rules.items() if int not in pair}
+
     def operate(left: Any, right: Any) -> Any:
+        if rule := of_scalars.get((type(left), type(right))):
+            return rule(left, right)
         if rule := rules.get((kind_of(left), kind_of(right))):
             return rule(left, right)
         return interpreted(usual, left, right)
@@ -130,6 +138,14 @@ def _full(shape: Any, value: Any, dtype: Any) -> Any:
     return _converted(assigned(value), dtype) if shape == () and kind_of(value) is int else None
 
 
+def _rand(seed: Any, offset: Any) -> Any:
+    if type(seed) not in _WHOLE or type(offset) not in _WHOLE or not 0 <= offset < 2**31:
+        return None
+    high_key, low_key = divmod(int(seed) % 2**64, 2**32)
+    bits, *_ = philox_rounds((int(offset), 0, 0, 0, low_key, high_key), _PHILOX_ROUNDS)
+    return np.float32(min(bits, 2**32 - 1 - bits)) * _BELOW_ONE_IN_2_TO_THE_31
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cast": _converted,
     "where": _where,
@@ -140,6 +156,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "argmax": _argmax,
     "arange": _arange,
     "full": _full,
+    "rand": _rand,
     "zeros": lambda shape, dtype: _full(shape, 0, dtype),
     "multiple_of": lambda value, of: value if type(value) is Pointer and type(of) is int else None,
 }

@@ -63,10 +63,11 @@ def _of_the_grid(field: str) -> Function:
 
 
 def _where_it_applies(rule: Function, usual: Function) -> Function:
-    names = inspect.signature(rule).parameters.keys()
+    names = frozenset(inspect.signature(rule).parameters)
+    most = len(names)
 
     def version(*args: Any, **kwargs: Any) -> Any:
-        fits = len(args) <= len(names) and kwargs.keys() <= names
+        fits = len(args) <= most and names.issuperset(kwargs)
         result = rule(*args, **kwargs) if fits else None
         return interpreted(usual, *args, **kwargs) if result is None else result
 

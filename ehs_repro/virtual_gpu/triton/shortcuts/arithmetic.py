@@ -1,6 +1,6 @@
 """Operators, casts and choices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,17 @@ def counting(usual: Callable[..., Any]) -> Callable[..., Any]:
     return arange
 
 
+def philox_rounds(words: Sequence[Any], rounds: int) -> tuple[Any, ...]:
+    """Four counters and two keys of 32 bits, each in a type with room for 64."""
+    a, b, c, d, low_key, high_key = words
+    for turn in range(rounds):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a = ((right >> 32) ^ b ^ (low_key + turn * 0x9E3779B9)) & 0xFFFFFFFF
+        c = ((left >> 32) ^ d ^ (high_key + turn * 0xBB67AE85)) & 0xFFFFFFFF
+        b, d = right & 0xFFFFFFFF, left & 0xFFFFFFFF
+    return a, b, c, d
+
+
 def random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
     """Philox 4x32, which is a hundred operations for each number that a sampler draws."""
 
@@ -142,14 +153,8 @@ def random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
         if not all(type(word) is tl.tensor and word.dtype == tl.uint32 for word in words):
             return usual(*arguments)
         wide = np.broadcast_arrays(*(word.handle.data.astype(np.uint64) for word in words))
-        a, b, c, d, low_key, high_key = [w.item() for w in wide] if wide[0].size == 1 else wide
-        for turn in range(int(getattr(rounds, "value", rounds))):
-            left, right = a * 0xD2511F53, c * 0xCD9E8D57
-            a = ((right >> 32) ^ b ^ (low_key + turn * 0x9E3779B9)) & 0xFFFFFFFF
-            c = ((left >> 32) ^ d ^ (high_key + turn * 0xBB67AE85)) & 0xFFFFFFFF
-            b, d = right & 0xFFFFFFFF, left & 0xFFFFFFFF
+        a, b, c, d = philox_rounds(wide, int(getattr(rounds, "value", rounds)))
         is_block = any(word.type.is_block() for word in words)
-        drawn = np.array([a, b, c, d], np.uint32).reshape(4, *wide[0].shape)
-        return tuple(tensor_of(word, tl.uint32, is_block) for word in drawn)
+        return tuple(tensor_of(x.astype(np.uint32), tl.uint32, is_block) for x in (a, b, c, d))
 
     return philox
