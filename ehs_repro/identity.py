@@ -145,7 +145,7 @@ def _generality(bug: BugRecord) -> tuple[bool, bool]:
 
 def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -> Result:
     """The result, each of whose findings names the record that fits it most closely."""
-    closest_first = sorted(records, key=_generality) if result.findings else []
+    closest_first = sorted(records, key=_generality)
 
     def named(finding: Finding) -> Finding:
         fitting = (bug.name for bug in closest_first if shows(finding, result, bug, release))

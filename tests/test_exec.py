@@ -38,7 +38,7 @@ def test_real_cuda_behaves_so_too():
 
 
 def test_triton_and_the_stand_ins_give_right_numbers():
-    under_pytest(*ON_BOTH, "triton_interpreter.py", "surfaces.py")
+    under_pytest(*ON_BOTH, "triton_interpreter.py", "triton_direct.py", "surfaces.py")
 
 
 def test_vllm_makes_its_own_choices():
@@ -108,7 +108,7 @@ def test_stand_ins_need_no_import_of_vllm():
     assert "torch.ops._C.gptq_shuffle has no stand-in" in finished.stderr
 
 
-def test_kernels_in_lockstep_do_what_they_do_one_program_at_a_time(vllm, write, tmp_path):
+def test_kernels_do_what_the_interpreter_does_one_program_at_a_time(vllm, write, tmp_path):
     (compared := tmp_path / "compared").touch()
     text = f"COMPARED = {str(compared)!r}\n{(SCRIPTS / 'both_ways.py').read_text()}"
     case = 'model = "Qwen3NextForCausalLM"\ndrafts = { method = "ngram", tokens = 2 }\n'
@@ -116,4 +116,6 @@ def test_kernels_in_lockstep_do_what_they_do_one_program_at_a_time(vllm, write, 
     case += "".join(f"[[requests]]\nprompt_len = {n}\nmax_tokens = 2\n" for n in (3, 9, 5))
     result = vllm.run(write("case.toml", case), write("both_ways.py", text))
     assert result.verdict == "pass", result.reason
-    assert {"fused_moe_kernel", "_causal_conv1d_fwd_kernel"} <= {*compared.read_text().split()}
+    ways = {"lockstep:fused_moe_kernel", "lockstep:_causal_conv1d_fwd_kernel"}
+    ways |= {"direct:_compute_slot_mappings_kernel", "direct:_post_update_kernel"}
+    assert ways <= {*compared.read_text().split()}

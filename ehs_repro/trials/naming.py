@@ -9,6 +9,8 @@ from ..runner.workers import Workers
 
 
 def named(workers: Workers, result: Result) -> Result:
+    if not result.findings:  # The records take a tenth of a second to read.
+        return result
     return with_bug_names(result, records.all_bugs(), workers.target.version)
 
 

@@ -1,6 +1,7 @@
-"""A patch: each launch runs in lockstep and then, from the same memory, one program at a time.
+"""A patch: each launch runs the fast way and, from the same memory, one program at a time.
 
-It raises unless both touch the same addresses and leave the same values. The test sets COMPARED.
+It raises unless both leave the same values, and in lockstep touch the same addresses. The test
+sets COMPARED.
 """
 
 from collections import defaultdict
@@ -9,9 +10,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import torch
 
+from ehs_repro.virtual_gpu.cuda import memory
 from ehs_repro.virtual_gpu.replacing import around
-from ehs_repro.virtual_gpu.triton import bounds
+from ehs_repro.virtual_gpu.triton import bounds, launcher
 from ehs_repro.virtual_gpu.triton.lockstep import running
 
 raw = bounds.raw
@@ -48,6 +51,17 @@ def observed(play):
     return told, {kind: values for kind, values in left.items() if len(values)}, stores
 
 
+def bytes_of(allocation):
+    view = torch.empty(0, dtype=torch.uint8, device="cpu")
+    storage = allocation()
+    return view if storage is None or len(storage) > 1 << 20 else view.set_(storage)
+
+
+def note(name):
+    with Path(globals()["COMPARED"]).open("a") as names:
+        print(name, file=names)
+
+
 def are_alike(ours, theirs):
     """Floats may be summed in another order."""
     if ours.dtype == np.uint16:  # The bits of a bfloat16.
@@ -73,5 +87,26 @@ def both_ways(run, name, program, places):
     rightly_told, rightly_left, _ = observed(lambda: running.one_by_one(program, places))
     assert told == rightly_told, (name, len(told), len(rightly_told), min(told ^ rightly_told))
     assert all(are_alike(left[kind], rightly_left[kind]) for kind in rightly_left), name
-    with Path(globals()["COMPARED"]).open("a") as names:
-        print(name, file=names)
+    note(f"lockstep:{name}")
+
+
+@around(launcher, "run_grid")
+def also_interpreted(run_grid, function, arguments, grid, reach, is_cooperative):
+    def play():
+        run_grid(function, arguments, grid, reach, is_cooperative)
+
+    if is_cooperative or not launcher._direct_version(function, arguments, np.prod(grid)):
+        return play()
+    # Its arguments need not be all that it writes to.
+    memory_before = [
+        (each, each.clone()) for each in map(bytes_of, list(memory._reachable.values()))
+    ]
+    with mock.patch.object(launcher, "_MOST_DIRECT_PROGRAMS", 0):
+        play()
+    rightly_left = [now.clone() for now, _ in memory_before]
+    for now, before in memory_before:
+        now.copy_(before)
+    play()
+    for (now, _), right in zip(memory_before, rightly_left, strict=True):
+        assert torch.equal(now, right), reach.name
+    note(f"direct:{reach.name}")

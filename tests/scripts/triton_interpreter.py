@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from triton.language.semantic import IncompatibleTypeErrorImpl
 
 from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
+from ehs_repro.virtual_gpu.triton import launcher
 from ehs_repro.virtual_gpu.triton.lockstep import running
 from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
 
@@ -28,6 +29,7 @@ TYPES = (
     torch.float16,
     torch.bfloat16,
 )
+REFUSALS = (IncompatibleTypeErrorImpl, ValueError, TypeError, OverflowError, AssertionError)
 EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
 numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
 tensors = st.builds(
@@ -39,6 +41,17 @@ forms = st.sampled_from(["block", "column", "scalar", "literal", "argument"])
 OPERATORS = [name.strip("_") for owner, name, _ in SHORTCUTS if owner is tl.tensor]
 OPERATORS = [name for name in OPERATORS if name not in ("getitem", "to")]
 scalars = numbers | st.sampled_from([0.0, -0.0, 0.1, -1.5, 1e-30, 1e30, -float("inf")])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def interpreted():
+    with mock.patch.object(launcher, "_MOST_DIRECT_PROGRAMS", 0):
+        yield
+
+
+@pytest.fixture(params=[0, 1], ids=["interpreted", "direct"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(launcher, "_MOST_DIRECT_PROGRAMS", request.param)
 
 
 @triton.jit
@@ -60,7 +73,7 @@ def outcome(body, left, right, number):
     seen, left, right = [], left.clone(), right.clone()
     try:
         run[(1,)](lambda *given: seen.extend(body(*given)), left, right, number, number)
-    except (IncompatibleTypeErrorImpl, ValueError, TypeError, OverflowError, AssertionError):
+    except REFUSALS:
         return "refused"
     tensors = [value for value in seen if isinstance(value, tl.tensor)]
     # The interpreter keeps some masks as int8, with the same bytes.
@@ -198,6 +211,7 @@ def touch(pointer, offset, HOW: tl.constexpr):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 @pytest.mark.parametrize("offset", [-1, 1, 1 << 40])
 @pytest.mark.parametrize("how", ["load", "store", "atomic"])
+@pytest.mark.usefixtures("either_way")
 def test_an_access_outside_every_allocation_names_the_kernel_and_line(how, offset, dtype):
     lines, first = inspect.getsourcelines(touch.fn)
     line = first + next(at for at, text in enumerate(lines) if text.endswith(f"# {how}\n"))
@@ -211,6 +225,7 @@ def test_an_access_outside_every_allocation_names_the_kernel_and_line(how, offse
     touch[(1,)](values, offset, "masked")
 
 
+@pytest.mark.usefixtures("either_way")
 def test_an_address_inside_a_tensor_is_checked_too():
     target = torch.zeros(5, dtype=torch.int64, device="cuda")
     addresses = torch.tensor([target.data_ptr()], device="cuda")

@@ -5,10 +5,11 @@ hands a freed block to the next capture. Dropped: the caching allocator's other 
 """
 
 import bisect
+import functools
 import math
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from . import device
 POISON_BYTE = 0x5A
 _MOST_FILLED_BYTES = 256 << 20  # A larger block is a new mapping: zeros, and free until touched.
 _CPU = torch.device("cpu")
-_empty = torch.empty
+_empty, _full = torch.empty, torch.full
 _storage_at = torch._C._construct_storage_from_data_pointer
 _device_tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata
 
@@ -66,10 +67,15 @@ def host_storage(tensor: torch.Tensor) -> Any:
     return storage.host
 
 
+@functools.cache
+def _blank_tensors(dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    return _empty(0, dtype=dtype, device=_CPU).new
+
+
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A device tensor's bytes as a host tensor. It pins the address, not the tensor."""
     dtype = tensor.dtype
-    view = _empty(0, dtype=dtype, device=_CPU).set_(
+    view = _blank_tensors(dtype)().set_(
         host_storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
     return view.conj() if dtype.is_complex and tensor.is_conj() else view
@@ -97,12 +103,13 @@ def tensor_in(
 
 def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
     """Poison is NaN for floats. Whole numbers are far too large to index anything."""
-    block = _empty(size, dtype=torch.uint8, device=_CPU)
-    if size <= _MOST_FILLED_BYTES:
-        is_float = dtype.is_floating_point or dtype.is_complex
-        poison = 0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE
-        block.fill_(0 if is_blank else poison)
-    return block.untyped_storage()
+    if size > _MOST_FILLED_BYTES:
+        return _empty(size, dtype=torch.uint8, device=_CPU).untyped_storage()
+    is_float = dtype.is_floating_point or dtype.is_complex
+    poison = 0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE
+    return _full(
+        [size], 0 if is_blank else poison, dtype=torch.uint8, device=_CPU
+    ).untyped_storage()
 
 
 def span_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:

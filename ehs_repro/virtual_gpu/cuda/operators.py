@@ -89,7 +89,7 @@ class _Operator:
         self._name, _, overload = rest.partition(".")
         self._packet = getattr(getattr(torch.ops, space), self._name)
         self._op = self._compute = getattr(self._packet, overload or "default")
-        parameters = self._op._schema.arguments
+        self._label, parameters = str(self._op), self._op._schema.arguments
         self._written = [
             (at, p.name)
             for at, p in enumerate(parameters)
@@ -114,19 +114,19 @@ class _Operator:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stream = current_stream()
-        written = [
-            tensor
-            for at, name in self._written
-            for tensor in _tensors(args[at] if at < len(args) else kwargs.get(name))
-        ]
-        if not all(tensor.is_cuda for tensor in written):
-            raise wrong_side(str(self._op))
+        written: list[torch.Tensor] = []
+        for at, name in self._written:
+            written += _tensors(args[at] if at < len(args) else kwargs.get(name))
+        for tensor in written:
+            if not tensor.is_cuda:
+                raise wrong_side(self._label)
         if waits := self._makes_host_wait(args, kwargs):
-            stream.make_host_wait(str(self._op))
+            stream.make_host_wait(self._label)
         compute = self._compute
-        # Torch hands back a Python number as it came, which only the Scalar overload takes.
-        if any(not isinstance(args[at], torch.Tensor) for at in self._places_in(args)):
-            compute = self._packet
+        for at in self._tensor_places:
+            # Torch hands back a Python number as it came, which only the Scalar overload takes.
+            if at < len(args) and not isinstance(args[at], torch.Tensor):
+                compute = self._packet
         if stream.capture or (stream.is_late and not waits) or self._is_wasted(args):
             return self._launch_later(compute, args, kwargs, written)
         given: dict[int, torch.Tensor] = {}
@@ -147,11 +147,8 @@ class _Operator:
 
         result = _mapped(lifted, result)
         if waits and work and torch.Tag.data_dependent_output in self._op.tags:
-            stream.make_host_wait(str(self._op))  # It has read the value itself.
+            stream.make_host_wait(self._label)  # It has read the value itself.
         return result
-
-    def _places_in(self, args: tuple[Any, ...]) -> list[int]:
-        return [at for at in self._tensor_places if at < len(args)]
 
     def _makes_host_wait(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._name in _INDEXING:
@@ -179,7 +176,7 @@ class _Operator:
                 return view
             is_index = self._name in _INDEXING and any(tensor is index for index in args[1])
             if tensor.dim() and not is_index:
-                raise wrong_side(str(self._op))
+                raise wrong_side(self._label)
             return tensor.clone()  # A host scalar is passed by value.
 
         named = {name: _mapped(lowered, value) for name, value in kwargs.items()}

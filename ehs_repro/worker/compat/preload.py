@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import gc
-import importlib
+import importlib.metadata
 import os
 import sys
+from typing import Any
 
 from ...results import CacheMap, Finding, Holding, RequestResult, Result
 from ...system.variable_names import DEVICE_VARIABLE
@@ -20,10 +21,12 @@ vllm.v1.attention.backends.flex_attention vllm.model_executor.models.extract_hid
 vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector
 vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.base
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
+vllm.v1.attention.backends.turboquant_attn vllm.distributed.elastic_ep.elastic_execute
+vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm_plans vllm.model_inspection numpy.ctypeslib
 """
 _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
-gpu.spec_decode.rejection_sampler_utils
+gpu.spec_decode.rejection_sampler gpu.spec_decode.rejection_sampler_utils
 """
 
 
@@ -73,8 +76,6 @@ def _import_late_modules() -> None:
 
 def warm_up() -> None:
     """Pay before any fork for validators, logging, Dynamo's tables and the parsing of kernels."""
-    import torch
-
     from . import v0_engine
 
     for record in (Result, RequestResult, Finding, CacheMap, Holding):
@@ -86,8 +87,36 @@ def warm_up() -> None:
         from vllm.logger import configure_logging_if_needed
 
         configure_logging_if_needed(LoggingConfig())
-    torch.compile(lambda x: torch.stack([x + 1]), backend="eager", dynamic=True)(torch.ones(2))
+    _warm_up_dynamo()
+    _remember_entry_points()
+    _parse_kernels()
+
+
+def _warm_up_dynamo() -> None:
+    import torch
+
+    def like_a_model(input_ids: Any, weight: Any) -> Any:
+        rows = torch.nn.functional.embedding(input_ids.long(), weight)
+        parts = [rows.new_empty((rows.shape[0], 8)), torch.zeros_like(rows), rows + 1]
+        return torch.stack(parts).view(-1, 2, 4)
+
+    torch._dynamo.mark_dynamic(tokens := torch.zeros(5, dtype=torch.int32), 0)
+    torch.compile(like_a_model, backend="eager")(tokens, torch.ones(2, 8))
     torch._dynamo.reset()
+    # Each process group clears its tables, in case they were made before torch was whole.
+    torch._dynamo.trace_rules.clear_lru_cache = lambda: None
+
+
+def _remember_entry_points() -> None:
+    """vLLM asks for them four times as it starts, and each time every package's are read."""
+    read = functools.cache(lambda path: usual(importlib.metadata.PathDistribution(path)))
+    usual = vars(importlib.metadata.Distribution)["entry_points"].fget
+    kept = property(lambda distribution: read(distribution._path))
+    importlib.metadata.PathDistribution.entry_points = kept  # type: ignore[method-assign]
+    importlib.metadata.entry_points()
+
+
+def _parse_kernels() -> None:
     from ...virtual_gpu.triton.direct import calls
 
     for name in _KERNELS_OF_EVERY_STEP.split():

@@ -4,7 +4,7 @@ It is a hundred small operations, which would cost more to trace and launch than
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,53 +25,63 @@ def _on(device: torch.device, *layers: int) -> Tensor:
 def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]) -> Tensor:
     is_constant, is_narrow, *layers = settings
     rows = stamps.constant_rows if is_constant else stamps.stamped_rows
-    context = stamps.context_from_means(means, positions) if means.dim() == 2 else positions
-    numbers = _on(positions.device, *layers)
-    return rows(tokens, positions, context, numbers, bool(is_narrow)).transpose(0, 1)
+    context = positions
+    if means.dim() == 2:
+        context = stamps.context_from_means(means[:, : stamps.FEATURES], positions)
+    return rows(tokens, positions, context, _on(positions.device, *layers), bool(is_narrow))
 
 
-_PARTS: dict[str, Callable[..., Tensor]] = {
-    "final": lambda tokens, positions, *_: stamps.final_rows(tokens, positions),
-    "features": lambda tokens, positions, _: stamps.features(tokens, positions)[:, None],
-    "saved": _saved,
-    "logits": lambda rows, settings: stamps.logits(rows, bool(settings[0])),
+def _features(tokens: Tensor, positions: Tensor, settings: list[int]) -> Tensor:
+    features = stamps.features(tokens, positions)
+    return features if settings == [1] else features.repeat(1, *settings)
+
+
+_PARTS: dict[str, Callable[..., Sequence[Tensor]]] = {
+    "final": lambda tokens, positions, *_: [stamps.final_rows(tokens, positions)],
+    "features": lambda *arguments: [_features(*arguments)],
+    "saved": lambda *arguments: _saved(*arguments).unbind(1),
+    "logits": lambda rows, settings: [stamps.logits(rows, bool(settings[0]))],
 }
 
 
-def _stamp(out: Tensor, part: str, inputs: list[Tensor], settings: list[int]) -> None:
-    def compute(out: Tensor, *inputs: Tensor) -> None:
-        out.copy_(_PARTS[part](*inputs, settings))
+def _stamp(outs: list[Tensor], part: str, inputs: list[Tensor], settings: list[int]) -> None:
+    count = len(outs)
+
+    def compute(*tensors: Tensor) -> None:
+        for out, value in zip(tensors, _PARTS[part](*tensors[count:], settings), strict=False):
+            out.copy_(value)
 
     if on_virtual_gpu():
-        launch_on_views(compute, out, *inputs)
+        launch_on_views(compute, *outs, *inputs)
     else:
-        compute(out, *inputs)
+        compute(*outs, *inputs)
 
 
-direct_register_custom_op("ehs_stamp", _stamp, ["out"], lambda *args, **kwargs: None)
+direct_register_custom_op("ehs_stamp", _stamp, ["outs"], lambda *args, **kwargs: None)
 
 
 def _computed(
     part: str,
-    shape: list[int],
+    width: int,
     inputs: list[Tensor],
     *settings: int,
+    count: int = 1,
     dtype: torch.dtype = torch.bfloat16,
-) -> Tensor:
-    out = inputs[0].new_empty(shape, dtype=dtype)
-    torch.ops.vllm.ehs_stamp(out, part, inputs, [*map(int, settings)])
-    return out
+) -> list[Tensor]:
+    """`count` tensors, each with a row for each of the first input's."""
+    shape = (inputs[0].shape[0], width)
+    outs = [inputs[0].new_empty(shape, dtype=dtype) for _ in range(count)]
+    torch.ops.vllm.ehs_stamp.default(outs, part, inputs, [*map(int, settings)])
+    return outs
 
 
 def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
     """`embeddings` is unused, but keeps in the graph the lookup that refuses a bad token id."""
-    shape = [tokens.shape[0], stamps.HIDDEN_SIZE]
-    return _computed("final", shape, [tokens, positions, embeddings])
+    return _computed("final", stamps.HIDDEN_SIZE, [tokens, positions, embeddings])[0]
 
 
 def features(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:
-    shape = [tokens.shape[0], heads, stamps.FEATURES]
-    return _computed("features", shape, [tokens, positions]).flatten(1)
+    return _computed("features", heads * stamps.FEATURES, [tokens, positions], heads)[0]
 
 
 def saved_rows(
@@ -84,11 +94,10 @@ def saved_rows(
     is_narrow: bool,
 ) -> list[Tensor]:
     """One tensor for each layer. `means` is what attention made of the features, if it ran."""
-    shape = [len(layers), tokens.shape[0], stamps.HIDDEN_SIZE]
-    inputs = [tokens, positions, positions if means is None else means[:, : stamps.FEATURES]]
-    saved = _computed("saved", shape, inputs, is_constant, is_narrow, *layers)
-    return [layer.clone() for layer in saved.unbind()]
+    inputs = [tokens, positions, positions if means is None else means]
+    settings = (is_constant, is_narrow, *layers)
+    return _computed("saved", stamps.HIDDEN_SIZE, inputs, *settings, count=len(layers))
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    return _computed("logits", [rows.shape[0], VOCAB_SIZE], [rows], echoes, dtype=torch.float32)
+    return _computed("logits", VOCAB_SIZE, [rows], echoes, dtype=torch.float32)[0]

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import importlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -115,12 +116,19 @@ class Client:
             return Saved(path, unreadable=f"{type(error).__name__}: {error}")
 
 
+def _try_lock(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
+
+
 def _look_at(path: Path) -> tuple[Look, bytes | None]:
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
         try:
-            with lock_path.open("rb", buffering=0) as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _try_lock(lock_path)
             lock = "granted"
         except FileNotFoundError:
             lock = "missing"

@@ -6,23 +6,26 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
-from unittest import mock
 
+import numpy as np
 import torch
 
 from ...virtual_gpu.cuda import streams
+from ...virtual_gpu.replacing import replace
 from .. import blame
 from ..event_log import emit
 
 # For a task that its submitter awaits by other means than its result, or that never ends.
 _PATIENCE_SECONDS = 3
 _MOST_FOLLOWED = 8
+_IN_MEMORY = (str, list, dict, set, torch.Tensor, torch.UntypedStorage, np.ufunc, np.integer)
+_MODULES_WITH_NO_FILES = ("builtins", "sys", "torch._C", "_ctypes")
 
 
 def _may_touch_a_file(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
-    is_in_memory = isinstance(owner, (str, list, dict, set, torch.Tensor, torch.UntypedStorage))
-    return not (is_in_memory or function.__module__ in ("builtins", "sys", "torch._C"))
+    is_in_memory = isinstance(owner, _IN_MEMORY) or function is np.asarray
+    return not (is_in_memory or function.__module__ in _MODULES_WITH_NO_FILES)
 
 
 @contextlib.contextmanager
@@ -60,10 +63,11 @@ def writers_held(look: Callable[[], None]) -> Iterator[None]:
         held.append((gate, future))
         return future
 
+    replace(futures.ThreadPoolExecutor, submit=submit_held)
     try:
-        with mock.patch.object(futures.ThreadPoolExecutor, "submit", submit_held):
-            yield
+        yield
     finally:
+        replace(futures.ThreadPoolExecutor, submit=submit)
         for gate, future in held:
             gate.set()
             _await(future)

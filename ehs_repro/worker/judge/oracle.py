@@ -199,8 +199,9 @@ class Oracle:
         result: RequestResult,
     ) -> None:
         model, run = self._model, self._run
-        errors = (states.float() - expected.float()).abs().amax(dim=2)
-        wrong = model.differs(states, expected)
+        saved, wanted = states.float(), expected.float()
+        errors = (saved - wanted).abs_().amax(dim=2)
+        wrong = model.differs(saved, wanted)
         result.max_abs_diff = _finite(torch.where(wrong, errors, 0).max())
         result.mismatch_rows = wrong.any(dim=1).nonzero().flatten().tolist()
         result.wrong_layers = [self._layers[at] for at in wrong.any(dim=0).nonzero().flatten()]
