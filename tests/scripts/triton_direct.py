@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton.language as tl
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from triton.runtime.errors import InterpreterError
 from triton_interpreter import REFUSALS, floats, numbers, scalars, seeded
@@ -35,9 +35,10 @@ def kernel(see: tl.constexpr, p, q, n, N: tl.constexpr, A: tl.constexpr, B: tl.c
     lanes = tl.arange(0, 4)
     {statement}
 """
-OPERATORS = "+ - * / // % & | ^ << >> < <= > >= == !="
+OPERATORS = "+ - * / // % & | ^ < <= > >= == !="
 STATEMENTS = [
     *(f"see($a {operator} $b)" for operator in OPERATORS.split()),
+    "see($a << ($b & 7), $a >> ($b & 7))",
     "see(-$a); see(~$b)",
     "x = $a; y = x; x += $b; see(x, y)",
     "see(1 if $a else 2, not $b, $a and $b)",
@@ -90,7 +91,7 @@ def outcome(kernel, left, right, number, *forms):
         kernel[(1,)](
             lambda *values: seen.append(described(values)), left, right, number, number, *forms
         )
-    except (*REFUSALS, InterpreterError, AttributeError, IllegalAddressError):
+    except (*REFUSALS, InterpreterError, AttributeError, ZeroDivisionError, IllegalAddressError):
         return "refused"
     return seen, left.view(torch.uint8).tolist(), right.view(torch.uint8).tolist()
 
@@ -102,6 +103,7 @@ def test_a_statement(statement):
 
     @settings(seeded, max_examples=120)
     @given(st.tuples(tensors, tensors, scalars, forms, forms))
+    @example((*torch.ones(2, 4, dtype=torch.int32).cuda(), -(2**31), "literal", "literal"))
     def compare(arguments):
         with mock.patch.object(launcher, "_MOST_DIRECT_PROGRAMS", 0):
             interpreted = outcome(kernel, *arguments)

@@ -112,7 +112,7 @@ def _remember_entry_points() -> None:
     read = functools.cache(lambda path: usual(importlib.metadata.PathDistribution(path)))
     usual = vars(importlib.metadata.Distribution)["entry_points"].fget
     kept = property(lambda distribution: read(distribution._path))
-    importlib.metadata.PathDistribution.entry_points = kept  # type: ignore[method-assign]
+    importlib.metadata.PathDistribution.entry_points = kept  # type: ignore[method-assign, assignment]
     importlib.metadata.entry_points()
 
 

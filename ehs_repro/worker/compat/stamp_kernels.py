@@ -15,6 +15,8 @@ from ..models import stamps
 from ..models.tokens import VOCAB_SIZE
 from .preload import on_virtual_gpu
 
+Outputs = Sequence[Tensor]
+
 
 @functools.cache
 def _on(device: torch.device, *layers: int) -> Tensor:
@@ -22,24 +24,25 @@ def _on(device: torch.device, *layers: int) -> Tensor:
     return torch.tensor(layers, device=device)
 
 
-def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]) -> Tensor:
+def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]) -> Outputs:
     is_constant, is_narrow, *layers = settings
     rows = stamps.constant_rows if is_constant else stamps.stamped_rows
     context = positions
     if means.dim() == 2:
         context = stamps.context_from_means(means[:, : stamps.FEATURES], positions)
-    return rows(tokens, positions, context, _on(positions.device, *layers), bool(is_narrow))
+    numbers = _on(positions.device, *layers)
+    return rows(tokens, positions, context, numbers, bool(is_narrow)).unbind(1)
 
 
-def _features(tokens: Tensor, positions: Tensor, settings: list[int]) -> Tensor:
+def _features(tokens: Tensor, positions: Tensor, settings: list[int]) -> Outputs:
     features = stamps.features(tokens, positions)
-    return features if settings == [1] else features.repeat(1, *settings)
+    return [features if settings == [1] else features.repeat(1, *settings)]
 
 
-_PARTS: dict[str, Callable[..., Sequence[Tensor]]] = {
-    "final": lambda tokens, positions, *_: [stamps.final_rows(tokens, positions)],
-    "features": lambda *arguments: [_features(*arguments)],
-    "saved": lambda *arguments: _saved(*arguments).unbind(1),
+_PARTS: dict[str, Callable[..., Outputs]] = {
+    "final": lambda *given: [stamps.final_rows(*given[:2])],
+    "features": _features,
+    "saved": _saved,
     "logits": lambda rows, settings: [stamps.logits(rows, bool(settings[0]))],
 }
 

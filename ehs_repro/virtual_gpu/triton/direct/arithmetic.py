@@ -41,7 +41,7 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     if usual is operator.add:
         rules |= {(Pointer, kind): _moved for kind in (*_WHOLE, int)}
     elif usual is operator.sub:
-        rules[Pointer, int] = lambda pointer, by: _moved(pointer, -by)
+        rules[Pointer, int] = lambda pointer, by: _moved(pointer, -np.int32(by))
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
