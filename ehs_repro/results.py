@@ -323,6 +323,10 @@ class Result(_Record):
         return self
 
     @property
+    def engine_died(self) -> bool:
+        return any(finding.kind in ("exception", "hang") for finding in self.findings)
+
+    @property
     def accepted(self) -> bool:
         return self.expectation == "known"
 

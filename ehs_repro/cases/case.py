@@ -131,7 +131,11 @@ class Case(Table):
         block_size = engine.get("block_size", BLOCK_SIZE)
         blocks = 4 * (self.max_model_len // block_size + 2)
         slots = max(blocks, engine.get("num_gpu_blocks_override", 0)) * block_size
-        return max(slots * max(len(self.layers), 2) * ROW_BYTES, 8 << 20)
+        return max(slots * self.slot_bytes, 8 << 20)
+
+    @property
+    def slot_bytes(self) -> int:
+        return max(len(self.layers), 2) * ROW_BYTES
 
     def changed(self, **fields: Any) -> "Case":
         """Unlike a copy, it is validated."""

@@ -38,8 +38,7 @@ class _Soak:
             message = f"After {self.served:,} earlier requests: {finding.message}"
             dated = finding.model_copy(update={"message": message})
             self.found.setdefault(Signature.of(finding, result), dated)
-        has_died = any(finding.kind in ("exception", "hang") for finding in result.findings)
-        if has_died or result.cause not in (None, "vllm"):
+        if result.engine_died or result.cause not in (None, "vllm"):
             raise _CutShortError
         self.served += self.requests
 

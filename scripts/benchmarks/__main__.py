@@ -14,6 +14,7 @@ from . import (
     deployments,
     diffs,
     disk,
+    earlier_cases,
     fixes,
     generation,
     hunt,
@@ -25,6 +26,7 @@ from . import (
 BENCHMARKS = {
     "speed": speed.measure,
     "core": speed.measure_core,
+    "earlier-cases": earlier_cases.measure,
     "start": disk.measure_start,
     "disk": disk.measure_environments,
     "generation": generation.measure,

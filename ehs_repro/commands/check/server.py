@@ -111,7 +111,7 @@ class UsersServer:
             except KeyboardInterrupt:
                 self._workers.stop()
                 raise
-        if all(result.cause in (None, "vllm") for result in results):
+        if all(each.cause in (None, "vllm") and not each.engine_died for each in results):
             self._real_sizes = sizes
 
     def _try_architecture(self, model: UserModel, trials: Trials) -> None:

@@ -4,7 +4,7 @@ import math
 from random import Random
 from typing import Any
 
-from ...cases import MAX_MODEL_LEN, MAX_SEQUENCES, ROW_BYTES, Case, Request
+from ...cases import MAX_MODEL_LEN, MAX_SEQUENCES, Case, Request
 
 _BLOCKS = 70_000  # Past what 16 bits can number.
 _CACHE_BYTES = 3 << 30
@@ -13,8 +13,7 @@ _STEPS_TO_FINISH = 2
 
 
 def with_a_large_cache(case: Case, engine: dict[str, Any]) -> Case:
-    block_bytes = engine["block_size"] * max(len(case.layers), 2) * ROW_BYTES
-    blocks = min(_BLOCKS, _CACHE_BYTES // block_bytes)
+    blocks = min(_BLOCKS, _CACHE_BYTES // (engine["block_size"] * case.slot_bytes))
     return case.changed(engine=engine | {"num_gpu_blocks_override": blocks}, used_cache=True)
 
 
