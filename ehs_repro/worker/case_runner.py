@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..cases import Request
+from ..cases import Case, Request
 from ..errors import InputError
 from ..formats.events import Event, Raised, RankStarted
 from ..formats.protocol import Job, new_result
@@ -50,7 +50,7 @@ class CaseRunner:
             event_log.open_in(Path(self.job.directory))
             raised = self._build()
             self._start_up = [e for e in event_log.read() if not isinstance(e, RankStarted)]
-            _clear_events()
+            _clear_events(self.job.case)
             result = judge_start(self.job, self._model, self._start_up + raised)
         except Exception as error:
             result = self._broken_by(error)
@@ -109,7 +109,7 @@ class CaseRunner:
         """Every fork of this engine saves to one folder, under the same names."""
         shutil.rmtree(storage_path(self.job))
         storage_path(self.job).mkdir()
-        _clear_events()
+        _clear_events(self.job.case)
 
     def _play(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:
         """Whether the engine got to the end, and what was raised."""
@@ -161,8 +161,10 @@ def _noted(error: BaseException) -> Raised:
     return blame.describe(error) if isinstance(error, InputError) else ranks.first_cause(error)[0]
 
 
-def _clear_events() -> None:
-    ranks_started = [event for event in event_log.read() if isinstance(event, RankStarted)]
+def _clear_events(case: Case) -> None:
+    """All but which ranks have started."""
+    events = event_log.read() if case.has_processes else []
     event_log.clear()
-    for event in ranks_started:
-        event_log.emit(event)
+    for event in events:
+        if isinstance(event, RankStarted):
+            event_log.emit(event)

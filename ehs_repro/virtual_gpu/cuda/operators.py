@@ -56,7 +56,7 @@ def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, (list, tuple)):
-        return type(value)(_mapped(change, item) for item in value)
+        return type(value)([_mapped(change, item) for item in value])
     return value
 
 

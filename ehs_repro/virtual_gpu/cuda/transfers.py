@@ -16,6 +16,7 @@ from .races import clocks, ledger
 from .streams import current_stream
 
 _aten = torch.ops.aten
+_empty_like = torch._C._VariableFunctions.empty_like
 _META = torch.device("meta")
 _LARGE_BYTES = 1 << 20
 
@@ -79,7 +80,7 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
 
 def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     options.pop("pin_memory", None)
-    target = _aten.empty_like.default(source, **options)
+    target = _empty_like(source, **options)
     if non_blocking and target.device.type == "cpu":
         pinned.pin(target)
     return target if target.is_meta else _copy(target, source, non_blocking)

@@ -24,6 +24,7 @@ from .direct import values as bare
 from .lockstep import running
 
 _MOST_DIRECT_PROGRAMS = 16  # More are faster in lockstep.
+_WRAPPERS = (jit.TensorWrapper, interpreter.TensorDescriptor)
 _ELEMENTS = {
     getattr(torch, element.memory.dtype.name): element for element in bare.ELEMENTS.values()
 }
@@ -62,13 +63,9 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
     """Bare, where it has such a form. `storages` collects the memory that it points into."""
     if value is None:
         return None
-    if not declared and bare.kind_of(value) is int:
+    if type(value) is int and not declared and -(2**31) <= value < 2**31:
         return np.int32(value)
-    tensor = (
-        value.base
-        if isinstance(value, (jit.TensorWrapper, interpreter.TensorDescriptor))
-        else value
-    )
+    tensor = value.base if isinstance(value, _WRAPPERS) else value
     if isinstance(tensor, torch.Tensor):
         if tensor.is_cuda:
             storages.append(memory.host_storage(tensor))
@@ -80,7 +77,7 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
             )
         element = _ELEMENTS.get(tensor.dtype) if tensor is value else None
         if element and not (address := tensor.data_ptr()) % element.size:
-            return bare.Pointer(element, address)
+            return bare.new_pointer((element, address, None))
     elif isinstance(value, tuple):
         parts = [bare.boxed(_converted(name, part, None, storages)) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)

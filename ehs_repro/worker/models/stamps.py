@@ -21,11 +21,11 @@ FEATURES = 64
 CONSTANT_PADDING = -1
 _BASE = 128
 _DIGITS, _LAYER_DIGIT = 9, 5
-_PRIME = 2**31 - 1
 _EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
 _EXACT_SUM = 64
 _CHOICES = 256  # Of a row, in each table.
-_ODD_FACTOR = 0x2C1B3C6D
+_GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are evenly spread.
+_DIGIT_SHIFTS = [7, 0, 14, 7, 0, 0, 14, 7, 0]
 
 
 class _Tables(NamedTuple):
@@ -37,6 +37,7 @@ class _Tables(NamedTuple):
     weights: Tensor
     choice_shifts: Tensor
     table_starts: Tensor
+    digit_shifts: Tensor
 
 
 @functools.cache
@@ -48,15 +49,15 @@ def _tables(device: torch.device) -> _Tables:
     wide[:_CHOICES] |= draw(127 - _EXPONENTS, 128 + _EXPONENTS, first) << 7
     narrow[:_CHOICES] |= draw(127 + 6, 127 + 8, first) << 7
     bits = (each.astype(np.int16) for each in (wide, narrow))
-    parts = signs, *bits, draw(_PRIME, size=FEATURES), [7, 15, 23], np.arange(3) * _CHOICES
+    weights, starts = draw(2**31, size=FEATURES), np.arange(3) * _CHOICES
+    parts = signs.astype(np.int8), *bits, weights, [40, 48, 56], starts, _DIGIT_SHIFTS
     return _Tables(*(torch.as_tensor(part, device=device) for part in parts))
 
 
 def _drawn(seeds: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
     """For each seed, a row of each of three tables."""
     tables = _tables(seeds.device)
-    mixed = (seeds % _PRIME).mul_(_ODD_FACTOR).remainder_(_PRIME).square_().remainder_(_PRIME)
-    choices = (mixed.unsqueeze(-1) >> tables.choice_shifts).bitwise_and_(_CHOICES - 1)
+    choices = ((seeds * _GOLDEN).unsqueeze(-1) >> tables.choice_shifts).bitwise_and_(_CHOICES - 1)
     return torch.embedding(rows, choices.add_(tables.table_starts)).unbind(-2)
 
 
@@ -81,6 +82,13 @@ def contexts(tokens: Tensor) -> Tensor:
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
+def _digits(*numbers: Tensor) -> Tensor:
+    """One digit of each, from the first place in a row on."""
+    stacked = torch.stack(numbers, dim=-1)
+    shifts = _tables(stacked.device).digit_shifts[: len(numbers)]
+    return (stacked >> shifts).bitwise_and_(_BASE - 1).add_(1)
+
+
 def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
@@ -89,8 +97,7 @@ def stamped_rows(
     seeds = layers.add(t.add(p.add(c, alpha=32771), alpha=1021).unsqueeze(1), alpha=67)
     first, second, third = _drawn(seeds, tables.narrow_bits if is_narrow else tables.wide_bits)
     rows = (first ^ second).bitwise_xor_(third).view(torch.bfloat16)
-    spelled = torch.stack([t >> 7, t, p >> 14, p >> 7, p, p, c >> 14, c >> 7, c], dim=-1)
-    rows[..., :_DIGITS] = spelled.remainder_(_BASE).add_(1).unsqueeze(1)
+    rows[..., :_DIGITS] = _digits(t, t, p, p, p, p, c, c, c).unsqueeze(1)
     rows[..., _LAYER_DIGIT] = layers % _BASE + 1
     return rows
 
@@ -121,14 +128,14 @@ def read_stamp(vector: Tensor) -> Stamp | None:
 def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
     """What the logits are computed from. Only its first digits are read."""
     t, p = tokens.long(), positions.long()
-    digits = torch.stack([t >> 7, t, p >> 14, p >> 7, p], dim=-1) % _BASE + 1
-    return torch.nn.functional.pad(digits.to(torch.bfloat16), (0, HIDDEN_SIZE - 5))
+    return torch.constant_pad_nd(_digits(t, t, p, p, p).bfloat16(), (0, HIDDEN_SIZE - 5))
 
 
 def token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Of `final_rows`."""
     digit = (rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1).unbind(1)
-    return digit[0] * _BASE + digit[1], (digit[2] * _BASE + digit[3]) * _BASE + digit[4]
+    upper = digit[3].add(digit[2], alpha=_BASE)
+    return digit[1].add(digit[0], alpha=_BASE), digit[4].add(upper, alpha=_BASE)
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...cases import Request
@@ -15,7 +16,7 @@ from .tokens import HIGH_IDS_START, PADDING_TOKEN, next_token
 
 @functools.lru_cache(maxsize=64)
 def _contexts(tokens: tuple[int, ...]) -> torch.Tensor:
-    return stamps.contexts(torch.tensor(tokens))
+    return stamps.contexts(torch.from_numpy(np.array(tokens, np.int64)))
 
 
 class Stamped(Model):
@@ -49,9 +50,8 @@ class Stamped(Model):
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         context, positions = _contexts(tuple(tokens)), torch.arange(len(tokens))
-        return self.rows(
-            torch.tensor(tokens), positions, context, torch.tensor(layers), self.is_relative
-        )
+        ids = torch.from_numpy(np.array(tokens, np.int64))  # Far faster than torch.tensor.
+        return self.rows(ids, positions, context, torch.tensor(layers), self.is_relative)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
         return stamps.final_rows(torch.tensor(tokens), torch.tensor(tokens))

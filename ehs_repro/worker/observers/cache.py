@@ -13,7 +13,7 @@ from ...virtual_gpu.cuda.races import unseen
 from ..compat.hooks import Worker
 from ..compat.preload import on_virtual_gpu
 from ..event_log import emit
-from .write_tracker import WriteTracker
+from .write_tracker import WriteTracker, on_host
 
 _WATCHED_SLOTS = 4096
 
@@ -41,7 +41,7 @@ class CacheObserver:
     @contextlib.contextmanager
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
         with unseen():
-            slots = mapping.tolist()
+            slots = on_host(mapping).tolist()
             aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
             self._watch({slot // self._size for slot in aimed})
             before = self._last_slot_sum()

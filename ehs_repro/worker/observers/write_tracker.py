@@ -28,17 +28,17 @@ def _vector_offsets(view: torch.Tensor) -> torch.Tensor:
     return _offsets(tuple(view.shape), view.stride(), int(view.storage_offset()))
 
 
-def _on_host(index: torch.Tensor) -> torch.Tensor:
+def on_host(index: torch.Tensor) -> torch.Tensor:
     return memory.on_host(index) if index.is_cuda and on_virtual_gpu() else index.cpu()
 
 
 def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
     """None for an operation whose destination only a change of value can show."""
     if name in ("index_put_", "_index_put_impl_") and len(args[1]) < args[0].dim():
-        indices = [None if index is None else _on_host(index) for index in args[1]]
+        indices = [None if index is None else on_host(index) for index in args[1]]
         return torch.ops.aten.index(_vector_offsets(args[0]), indices)
     if name == "index_copy_" and 0 <= args[1] < args[0].dim() - 1:
-        return _vector_offsets(args[0]).index_select(args[1], _on_host(args[2]))
+        return _vector_offsets(args[0]).index_select(args[1], on_host(args[2]))
     if name in ("copy_", "fill_", "zero_"):
         return _vector_offsets(args[0])
     return None
@@ -61,7 +61,8 @@ class WriteTracker(TorchDispatchMode):
         rows: dict[int, int] = {}
         for vector, count in self._stored.items():
             slot = vector // self._layers
-            rows[slot] = max(rows.get(slot, 0), count)
+            if count > rows.get(slot, 0):
+                rows[slot] = count
         self._stored.clear()
         return rows, {slot: self._sources[slot] for slot in rows}
 
@@ -82,9 +83,9 @@ class WriteTracker(TorchDispatchMode):
 
     def _count(self, offsets: Any, frame: FrameType) -> None:
         nearest = self._starts.searchsorted(offsets, "right") - 1
-        vectors = self._vectors[nearest[self._starts[nearest] == offsets]].tolist()
-        self._stored.update(vectors)
+        vectors = self._vectors[nearest[self._starts[nearest] == offsets]]
+        self._stored.update(vectors.tolist())
         while is_machinery(frame.f_code.co_filename) and frame.f_back:
             frame = frame.f_back
         source = place(frame.f_code.co_filename, frame.f_lineno)
-        self._sources.update((vector // self._layers, source) for vector in vectors)
+        self._sources |= dict.fromkeys((vectors // self._layers).tolist(), source)

@@ -14,9 +14,9 @@ def _places(pointer: Any, mask: Any) -> Any:
     """The enabled ones, in the array of all memory, if a single allocation holds them all."""
     if type(pointer) is not Pointer:
         return None
-    address, lanes, size = pointer.address, pointer.lanes, pointer.element.size
+    (_, size, _, _), address, lanes = pointer
     if type(mask) is np.ndarray:
-        if lanes is None or mask.shape != lanes.shape or kind_of(mask) is not np.bool_:
+        if lanes is None or mask.shape != lanes.shape or mask.dtype.type is not np.bool_:
             return None
         lanes = lanes[mask]
     elif mask is not None:
@@ -37,6 +37,8 @@ def _places(pointer: Any, mask: Any) -> Any:
 
 def _element(value: Any, kind: Any) -> Any:
     """As that type, if it has it or is a whole number that becomes another."""
+    if type(value) is kind:
+        return value
     source = kind_of(value := assigned(value))
     if source is kind:
         return value

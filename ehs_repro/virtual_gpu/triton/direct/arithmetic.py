@@ -1,5 +1,6 @@
 """Operators, casts and reductions of bare values, where NumPy and Triton agree on them."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -9,7 +10,16 @@ import numpy as np
 import triton.language as tl
 
 from ..shortcuts.arithmetic import philox_rounds
-from .values import NUMPY_TYPES, Pointer, assigned, boxed, interpreted, kind_of, pointer_to
+from .values import (
+    NUMPY_TYPES,
+    Pointer,
+    assigned,
+    boxed,
+    interpreted,
+    kind_of,
+    new_pointer,
+    pointer_to,
+)
 
 _WHOLE = (np.int32, np.int64)
 _INTEGERS = {*itertools.product((*_WHOLE, int), repeat=2)} - {(int, int)}
@@ -27,11 +37,11 @@ def _quotient(left: Any, right: Any) -> Any:
 
 
 def _moved(pointer: Pointer, by: Any) -> Pointer:
-    element, lanes = pointer.element, pointer.lanes
+    element, address, lanes = pointer
     if type(by) is not np.ndarray:
-        return Pointer(element, pointer.address + int(by) * element.size, lanes)
+        return new_pointer((element, address + int(by) * element.size, lanes))
     lanes = by if lanes is None else np.add(lanes, by, dtype=np.int64)
-    return Pointer(element, pointer.address, lanes)
+    return new_pointer((element, address, lanes))
 
 
 def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
@@ -45,13 +55,16 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
-    # Only an array or a literal has a kind other than its class.
-    of_scalars = {pair: rule for pair, rule in rules.items() if int not in pair}
-
     def operate(left: Any, right: Any) -> Any:
-        if rule := of_scalars.get((type(left), type(right))):
-            return rule(left, right)
-        if rule := rules.get((kind_of(left), kind_of(right))):
+        # `kind_of`, written out, as this is the most frequent call of all.
+        if (first := type(left)) is np.ndarray:
+            first = left.dtype.type
+        if (second := type(right)) is np.ndarray:
+            second = right.dtype.type
+        is_wide = (second is int and not -(2**31) <= right < 2**31) or (
+            first is int and not -(2**31) <= left < 2**31
+        )
+        if not is_wide and (rule := rules.get((first, second))):
             return rule(left, right)
         return interpreted(usual, left, right)
 
@@ -128,10 +141,18 @@ def _argmax(block: Any, axis: Any) -> Any:
     return (found := _highest(block, axis, True)) and found[1]
 
 
+@functools.cache
+def _lanes(start: int, end: int) -> Any:
+    """Shared, as no rule changes an array in place."""
+    if not (0 <= start < end <= min(start + 2**20, 2**31 - 1) and (end - start).bit_count() == 1):
+        return None
+    lanes = np.arange(start, end, dtype=np.int32)
+    lanes.flags.writeable = False
+    return lanes
+
+
 def _arange(start: Any, end: Any) -> Any:
-    is_plain = kind_of(start) is kind_of(end) is int and 0 <= start < end <= start + 2**20
-    is_power_of_two = is_plain and (end - start).bit_count() == 1
-    return np.arange(start, end, dtype=np.int32) if is_power_of_two else None
+    return _lanes(start, end) if type(start) is type(end) is int else None
 
 
 def _full(shape: Any, value: Any, dtype: Any) -> Any:

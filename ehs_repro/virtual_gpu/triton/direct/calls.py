@@ -23,8 +23,7 @@ _OPERATORS: dict[str, Function] = arithmetic.OPERATORS | {
 }
 # Before 2, the type of a result depended on a scalar's value.
 _PROMOTES_AS_TRITON = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
-_versions: dict[int, Function] = {}
-"""By the identity of a function of Triton's language."""
+_signatures: dict[str, inspect.Signature] = {}
 
 
 @functools.cache
@@ -33,7 +32,7 @@ def rewritten(source: Function) -> Function | None:
     if not _PROMOTES_AS_TRITON or source.__module__.startswith("triton."):
         return None
     rewriter = interpreter.FunctionRewriter(source)
-    rewriter.ast_transformer = Transformer(_OPERATORS, source.__code__.co_varnames)
+    rewriter.ast_transformer = Transformer(source, _OPERATORS, _signatures)
     try:
         function = rewriter.rewrite_ast()
     except NotFlatError:
@@ -41,10 +40,14 @@ def rewritten(source: Function) -> Function | None:
     return None if function is source else function
 
 
+def _float(value: Any) -> float:
+    return float(boxed(value))
+
+
 def version_of(function: Any) -> Function:
     """The one that takes and gives bare values."""
-    if version := _versions.get(id(function)):
-        return version
+    if function is float:
+        return _float
     if type(function) is interpreter.InterpretedFunction and (version := rewritten(function.fn)):
         return version
     return functools.partial(interpreted, function)
@@ -63,12 +66,8 @@ def _of_the_grid(field: str) -> Function:
 
 
 def _where_it_applies(rule: Function, usual: Function) -> Function:
-    names = frozenset(inspect.signature(rule).parameters)
-    most = len(names)
-
     def version(*args: Any, **kwargs: Any) -> Any:
-        fits = len(args) <= most and names.issuperset(kwargs)
-        result = rule(*args, **kwargs) if fits else None
+        result = rule(*args, **kwargs)
         return interpreted(usual, *args, **kwargs) if result is None else result
 
     return version
@@ -82,11 +81,9 @@ def install() -> None:
         "program_id": _of_the_grid("grid_idx"),
         "num_programs": _of_the_grid("grid_dim"),
     }
-    for name, rule in rules.items():
-        usual = getattr(tl, name)
-        _versions[id(usual)] = _where_it_applies(rule, usual)
-    _versions[id(float)] = lambda value: float(boxed(value))
+    _signatures.update({name: inspect.signature(rule) for name, rule in rules.items()})
+    versions = {f"tl_{name}": _where_it_applies(r, getattr(tl, name)) for name, r in rules.items()}
     helpers = (assigned, bare, boxed, interpreted, tested, version_of, arithmetic.to)
     named = {each.__name__: each for each in helpers} | {"typed_range": _typed_range}
     # A rewritten kernel sees the interpreter's globals.
-    setattr(interpreter, NAMESPACE, SimpleNamespace(**named, **_OPERATORS))
+    setattr(interpreter, NAMESPACE, SimpleNamespace(**named, **versions, **_OPERATORS))

@@ -1,7 +1,10 @@
 """Turns each operator, call and assignment in a kernel's source into a call of ours."""
 
 import ast
+from collections.abc import Container
 from typing import Any
+
+import triton.language as tl
 
 NAMESPACE = "_direct"
 """The global through which the rewritten source reaches `calls`."""
@@ -23,8 +26,10 @@ def _ours(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
 
 
 class Transformer(ast.NodeTransformer):
-    def __init__(self, operators: Any, local_names: tuple[str, ...]) -> None:
-        self._operators, self._local_names = operators, local_names
+    def __init__(self, source: Any, operators: Container[str], rules: dict[str, Any]) -> None:
+        """`rules` has the signature of each function of the language that has a version of ours."""
+        self._operators, self._local_names = operators, source.__code__.co_varnames
+        self._rules = rules if source.__globals__.get("tl") is tl else {}
 
     def visit_Module(self, module: ast.Module) -> ast.Module:
         function: Any = module.body[0]
@@ -80,10 +85,22 @@ class Transformer(ast.NodeTransformer):
         owner = _ours("boxed", self.visit(node.value))
         return _ours("bare", ast.Attribute(owner, node.attr, ast.Load()))
 
+    def _rule_for(self, call: ast.Call) -> str | None:
+        owner, _, name = ast.unparse(call.func).partition(".")
+        if owner != "tl" or name not in self._rules or not self._is_global(call.func):
+            return None
+        try:
+            self._rules[name].bind(*call.args, **{str(each.arg): None for each in call.keywords})
+        except TypeError:
+            return None
+        return name
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         callee, args = node.func, [*map(self.visit, node.args)]
         keywords = [*map(self.visit, node.keywords)]
-        if self._is_global(callee):
+        if name := self._rule_for(node):
+            call = _ours(f"tl_{name}", *args, keywords=keywords)
+        elif self._is_global(callee):
             call = ast.Call(_ours("version_of", callee), args, keywords)
         elif isinstance(callee, ast.Attribute) and callee.attr == "to":
             call = _ours("to", self.visit(callee.value), *args, keywords=keywords)

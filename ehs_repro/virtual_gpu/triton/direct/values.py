@@ -1,5 +1,6 @@
 """The bare forms of Triton's values, and the way to the interpreter's tensors and back."""
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -47,13 +48,17 @@ def _element(kind: Any, dtype: Any) -> Element:
 ELEMENTS = {dtype.name: _element(kind, dtype) for kind, dtype in TRITON_TYPES.items()}
 
 
-class Pointer:
+class Pointer(NamedTuple):
     """An aligned address. A block of pointers has `lanes`, which count elements from it."""
 
-    __slots__ = ("address", "element", "lanes")
+    element: Element
+    address: int
+    lanes: Any = None
 
-    def __init__(self, element: Element, address: int, lanes: Any = None) -> None:
-        self.element, self.address, self.lanes = element, address, lanes
+
+new_pointer = functools.partial(tuple.__new__, Pointer)
+"""From all three fields, without a call of Python's."""
+_BARE_CLASSES = frozenset((*TRITON_TYPES, np.ndarray, Pointer))
 
 
 def boxed(value: Any) -> Any:
@@ -106,10 +111,11 @@ def kind_of(value: Any) -> Any:
 
 def assigned(value: Any) -> Any:
     """The interpreter makes a tensor of a number that is given a name."""
-    kind = type(value)
+    if (kind := type(value)) in _BARE_CLASSES:
+        return value
     if kind is bool:
         return np.bool_(value)
-    if kind is int and kind_of(value) is int:
+    if kind is int and -(2**31) <= value < 2**31:
         return np.int32(value)
     if kind is float and value in (0, np.inf, -np.inf):
         return np.float32(value or 0)
