@@ -13,6 +13,7 @@ from ehs_repro.commands.hunt.generate import rounds
 from ehs_repro.commands.hunt.search import Hunt
 from ehs_repro.formats.protocol import Job
 from ehs_repro.results import Result
+from ehs_repro.trials.naming import named
 
 from .helpers import CRASH_IN_VLLM, OLD
 
@@ -174,3 +175,26 @@ def test_a_hunt_leans_toward_what_it_has_not_reached():
 
     others = ["late-arrival", "output-rows", "prefix-hit", "repeated-block"]
     assert aborts(others) > aborts(["abort-running"])
+
+
+def test_uncomputed_rows_are_named_even_if_a_reused_block_makes_them_right(newest, write):
+    case = """
+    [engine]
+    block_size = 64
+    max_num_batched_tokens = 33
+    enable_chunked_prefill = true
+    enable_prefix_caching = false
+    async_scheduling = false
+    enforce_eager = true
+    [[requests]]
+    prompt_len = 47
+    [[requests]]
+    prompt_len = 47
+    arrive_step = 5
+    abort_step = 6
+    shares_prefix = { request = 0, tokens = 47 }
+    """
+    path = write("case.toml", case)
+    (finding,) = named(newest.workers, newest.run(path)).findings
+    assert (finding.kind, finding.bug) == ("cache-damage", "uncomputed-rows-saved")
+    assert newest.run(path, "save-computed-only").verdict == "pass"
