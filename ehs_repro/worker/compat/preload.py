@@ -109,10 +109,10 @@ def _warm_up_dynamo() -> None:
 
 def _remember_entry_points() -> None:
     """vLLM asks for them four times as it starts, and each time every package's are read."""
-    read = functools.cache(lambda path: usual(importlib.metadata.PathDistribution(path)))
-    usual = vars(importlib.metadata.Distribution)["entry_points"].fget
-    kept = property(lambda distribution: read(distribution._path))
-    importlib.metadata.PathDistribution.entry_points = kept  # type: ignore[method-assign, assignment]
+    on_disk: Any = importlib.metadata.PathDistribution
+    usual = on_disk.entry_points.fget
+    read = functools.cache(lambda path: usual(on_disk(path)))
+    on_disk.entry_points = property(lambda distribution: read(distribution._path))
     importlib.metadata.entry_points()
 
 

@@ -23,6 +23,7 @@ _BASE = 128
 _DIGITS, _LAYER_DIGIT = 9, 5
 _EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
 _EXACT_SUM = 64
+_ROWS_AT_ONCE = 512  # More would not fit the processor's cache.
 _CHOICES = 256  # Of a row, in each table.
 _GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are evenly spread.
 _DIGIT_SHIFTS = [7, 0, 14, 7, 0, 0, 14, 7, 0]
@@ -93,6 +94,9 @@ def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
     """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
+    if tokens.numel() > _ROWS_AT_ONCE:
+        parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
+        return torch.cat([stamped_rows(*part, layers, is_narrow) for part in parts])
     t, p, c, tables = tokens.long(), positions.long(), context, _tables(tokens.device)
     seeds = layers.add(t.add(p.add(c, alpha=32771), alpha=1021).unsqueeze(1), alpha=67)
     first, second, third = _drawn(seeds, tables.narrow_bits if is_narrow else tables.wide_bits)
