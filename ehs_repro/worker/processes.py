@@ -14,6 +14,8 @@ from typing import NoReturn
 from ..formats.protocol import READY
 from ..system.lifeline import arm
 
+_POLL_SECONDS = 0.005  # The next case waits for the last one's end to be seen.
+
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
     """End a forked process without returning into its parent's stack."""
@@ -35,7 +37,7 @@ def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
     gc.freeze()  # Otherwise each child's collections walk, and so copy, the whole heap.
     print(READY, flush=True)
     while True:
-        if select.select([control], [], [], 0.02)[0]:
+        if select.select([control], [], [], _POLL_SECONDS if status_pipes else None)[0]:
             _, pipes, _, _ = socket.recv_fds(control, 1, 4)
             if not pipes:
                 return

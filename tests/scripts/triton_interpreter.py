@@ -1,8 +1,11 @@
 """What only the virtual GPU's Triton has: short cuts, lockstep, and a check of addresses."""
 
+import ast
 import contextlib
+import gc
 import inspect
 import operator
+import textwrap
 from unittest import mock
 
 import pytest
@@ -12,9 +15,10 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.language.semantic import IncompatibleTypeErrorImpl
+from triton.runtime.interpreter import InterpretedFunction
 
 from ehs_repro.virtual_gpu.errors import IllegalAddressError, NoStandInError
-from ehs_repro.virtual_gpu.triton import launcher
+from ehs_repro.virtual_gpu.triton import launcher, sources
 from ehs_repro.virtual_gpu.triton.lockstep import running
 from ehs_repro.virtual_gpu.triton.shortcuts import SHORTCUTS
 
@@ -321,3 +325,20 @@ def test_an_access_outside_is_found_in_lockstep_too():
     lengths, counts = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 5))
     with mock.patch.object(running, "_refusing", set()), pytest.raises(IllegalAddressError):
         count_twice[(5,)](counts, lengths, "branch")
+
+
+def test_the_source_of_each_of_vllms_kernels_is_found_as_inspect_finds_it():
+    import vllm.model_executor.layers.fused_moe.fused_moe
+    import vllm.v1.worker.gpu.model_runner  # noqa: F401
+
+    kernels = [each.fn for each in gc.get_objects() if type(each) is InterpretedFunction]
+    assert len(kernels) > 100
+    for kernel in kernels:
+        lines, first = inspect.getsourcelines(kernel)
+        (right,) = ast.parse(textwrap.dedent("".join(lines))).body
+        found = sources.definition_of(kernel)
+        assert (found.lineno, found.end_lineno, len(found.body)) == (
+            right.lineno + first - 1,
+            right.end_lineno + first - 1,
+            len(right.body),
+        )

@@ -20,6 +20,7 @@ def install() -> None:
         libdevice,
         narrow_floats,
         shortcuts,
+        sources,
     )
     from .direct import calls
     from .lockstep import shapes
@@ -35,6 +36,7 @@ def install() -> None:
         driver,
         shortcuts,
         shapes,
+        sources,
         calls,
     ):
         part.install()

@@ -23,6 +23,8 @@ vllm.entrypoints.common.cli_args vllm.model_executor.layers.quantization.online.
 vllm.v1.worker.gpu.spec_decode.extract_hidden_states vllm.v1.attention.backends.gdn_attn
 vllm.v1.attention.backends.turboquant_attn vllm.distributed.elastic_ep.elastic_execute
 vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm_plans vllm.model_inspection numpy.ctypeslib
+vllm.distributed.localization vllm.v1.worker.gpu.spec_decode.extract_hidden_states_config
+vllm.v1.worker.gpu.model_states.default vllm.v1.worker.gpu.model_states.mamba_hybrid
 """
 _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
@@ -76,6 +78,9 @@ def _import_late_modules() -> None:
 
 def warm_up() -> None:
     """Pay before any fork for validators, logging, Dynamo's tables and the parsing of kernels."""
+    import torch
+
+    from ..models import stamps
     from . import v0_engine
 
     for record in (Result, RequestResult, Finding, CacheMap, Holding):
@@ -90,6 +95,7 @@ def warm_up() -> None:
     _warm_up_dynamo()
     _remember_entry_points()
     _parse_kernels()
+    stamps.contexts(torch.zeros(1, dtype=torch.long))
 
 
 def _warm_up_dynamo() -> None:
@@ -105,14 +111,20 @@ def _warm_up_dynamo() -> None:
     torch._dynamo.reset()
     # Each process group clears its tables, in case they were made before torch was whole.
     torch._dynamo.trace_rules.clear_lru_cache = lambda: None
+    # It would tokenize each file that it traces, to name a function in a comment.
+    torch._dynamo.symbolic_convert.get_funcname = lambda filename, lineno: None
 
 
 def _remember_entry_points() -> None:
     """vLLM asks for them four times as it starts, and each time every package's are read."""
     on_disk: Any = importlib.metadata.PathDistribution
-    usual = on_disk.entry_points.fget
-    read = functools.cache(lambda path: usual(on_disk(path)))
-    on_disk.entry_points = property(lambda distribution: read(distribution._path))
+
+    def remembered(usual: property) -> property:
+        read = functools.cache(lambda path: usual.__get__(on_disk(path)))
+        return property(lambda distribution: read(distribution._path))
+
+    for name in ("entry_points", "_normalized_name"):
+        setattr(on_disk, name, remembered(getattr(on_disk, name)))
     importlib.metadata.entry_points()
 
 
