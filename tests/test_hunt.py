@@ -177,24 +177,46 @@ def test_a_hunt_leans_toward_what_it_has_not_reached():
     assert aborts(others) > aborts(["abort-running"])
 
 
-def test_uncomputed_rows_are_named_even_if_a_reused_block_makes_them_right(newest, write):
-    case = """
+RIGHT_BY_A_REUSED_BLOCK = """
+block_size = 64
+max_num_batched_tokens = 33
+enable_chunked_prefill = true
+[[requests]]
+prompt_len = 47
+[[requests]]
+prompt_len = 47
+arrive_step = 5
+abort_step = 6
+shares_prefix = { request = 0, tokens = 47 }
+"""
+ABORTED_WHILE_PREEMPTED = """
+max_model_len = 96
+max_num_batched_tokens = 192
+num_gpu_blocks_override = 12
+enable_chunked_prefill = false
+[[requests]]
+prompt_len = 79
+max_tokens = 8
+[[requests]]
+prompt_len = 79
+max_tokens = 8
+abort_step = 4
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "kind"),
+    [(RIGHT_BY_A_REUSED_BLOCK, "cache-damage"), (ABORTED_WHILE_PREEMPTED, "missing-rows")],
+    ids=["reused", "preempted"],
+)
+def test_uncomputed_rows_are_named_in_their_rarer_forms(newest, write, rest, kind):
+    engine = """
     [engine]
-    block_size = 64
-    max_num_batched_tokens = 33
-    enable_chunked_prefill = true
     enable_prefix_caching = false
     async_scheduling = false
     enforce_eager = true
-    [[requests]]
-    prompt_len = 47
-    [[requests]]
-    prompt_len = 47
-    arrive_step = 5
-    abort_step = 6
-    shares_prefix = { request = 0, tokens = 47 }
     """
-    path = write("case.toml", case)
+    path = write("case.toml", engine + rest)
     (finding,) = named(newest.workers, newest.run(path)).findings
-    assert (finding.kind, finding.bug) == ("cache-damage", "uncomputed-rows-saved")
+    assert (finding.kind, finding.bug) == (kind, "uncomputed-rows-saved")
     assert newest.run(path, "save-computed-only").verdict == "pass"
