@@ -45,6 +45,17 @@ def test_vllm_makes_its_own_choices():
     under_pytest("vllm_choices.py")
 
 
+@pytest.mark.parametrize(("first", "is_loaded"), [("torch", "False"), ("tvm_ffi", "True")])
+def test_what_the_import_is_spared_is_there_for_whoever_asks(first, is_loaded):
+    code = (
+        f"import {first}, inspect, sys, tvm_ffi\n"
+        "print('ml_dtypes' in sys.modules, inspect.getmodule(inspect.currentframe()).__name__)\n"
+        "import ml_dtypes; print(ml_dtypes.bfloat16(1.5))"
+    )
+    finished = cli("exec", "--", "-c", code)
+    assert finished.stdout.split() == [is_loaded, "__main__", "1.5"], finished.stderr
+
+
 def test_a_driver_on_the_machine_is_never_loaded(tmp_path):
     for name in ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"):
         shutil.copy(_ctypes.__file__, tmp_path / name)

@@ -6,10 +6,13 @@ writes it into a temporary folder that only its own processes have on their path
 
 import functools
 
+from . import imports
+
 
 @functools.cache
 def install() -> None:
     """Call it before anything imports vLLM or defines a Triton kernel."""
+    imports.install()
     # Dynamo keys its handlers on the original functions, so it has to see them first.
     import torch._dynamo  # noqa: F401
 

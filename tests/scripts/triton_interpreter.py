@@ -4,7 +4,9 @@ import ast
 import contextlib
 import gc
 import inspect
+import linecache
 import operator
+import runpy
 import textwrap
 from unittest import mock
 
@@ -342,3 +344,24 @@ def test_the_source_of_each_of_vllms_kernels_is_found_as_inspect_finds_it():
             right.end_lineno + first - 1,
             len(right.body),
         )
+
+
+def test_a_rewritten_kernel_is_shared_only_while_its_text_is_the_same(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    path = tmp_path / "kernel.py"
+
+    def stored(number):
+        body = f"@triton.jit\ndef kernel(out):\n    tl.store(out, {number})\n"
+        path.write_text(f"import triton\nimport triton.language as tl\n{body}")
+        linecache.clearcache()
+        out = torch.zeros(1, dtype=torch.int32, device="cuda")
+        runpy.run_path(str(path))["kernel"][(1,)](out)
+        return out.item()
+
+    with (
+        mock.patch.object(sources, "shared_folder", shared),
+        mock.patch.object(launcher, "_MOST_DIRECT_PROGRAMS", 0),
+        mock.patch.object(sources, "_compiled", wraps=sources._compiled) as compiled,
+    ):
+        assert [stored(1), stored(1), stored(2)] == [1, 1, 2]
+    assert compiled.call_count == 2

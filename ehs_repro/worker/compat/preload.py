@@ -6,10 +6,16 @@ import gc
 import importlib.metadata
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+from unittest import mock
+
+from pydantic import BaseModel, ConfigDict
 
 from ...results import CacheMap, Finding, Holding, RequestResult, Result
-from ...system.variable_names import DEVICE_VARIABLE
+from ...system.variable_names import DEVICE_VARIABLE, SCRATCH_VARIABLE
 
 # Modules that vLLM imports only while it builds or first steps an engine.
 _LATE_IMPORTS = """
@@ -49,14 +55,22 @@ def import_vllm() -> None:
 
         virtual_gpu.install()
     _start_keeper_of_references()
-    from vllm import LLM  # noqa: F401
+    with _validators_deferred():
+        from vllm import LLM  # noqa: F401
 
-    if not v0_engine.is_target():
-        _import_late_modules()
+        if not v0_engine.is_target():
+            _import_late_modules()
     gc.freeze()
     gc.enable()
     # vLLM thaws the heap to collect it during start-up, which costs a second each time.
     gc.unfreeze = lambda: None
+
+
+@contextlib.contextmanager
+def _validators_deferred() -> Iterator[None]:
+    """The server's hundreds of models get theirs when first used, and few cases use any."""
+    with mock.patch.object(BaseModel, "model_config", ConfigDict(defer_build=True)):
+        yield
 
 
 def _start_keeper_of_references() -> None:
@@ -129,8 +143,10 @@ def _remember_entry_points() -> None:
 
 
 def _parse_kernels() -> None:
+    from ...virtual_gpu.triton import sources
     from ...virtual_gpu.triton.direct import calls
 
+    sources.shared_folder = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
     for name in _KERNELS_OF_EVERY_STEP.split():
         module = sys.modules.get(f"vllm.v1.worker.{name}")
         for kernel in list(vars(module).values()) if module else []:

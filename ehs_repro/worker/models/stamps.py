@@ -96,7 +96,7 @@ def stamped_rows(
     """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
     if tokens.numel() > _ROWS_AT_ONCE:
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
-        return torch.cat([stamped_rows(*part, layers, is_narrow) for part in parts])
+        return torch.cat([stamped_rows(t, p, c, layers, is_narrow) for t, p, c in parts])
     t, p, c, tables = tokens.long(), positions.long(), context, _tables(tokens.device)
     seeds = layers.add(t.add(p.add(c, alpha=32771), alpha=1021).unsqueeze(1), alpha=67)
     first, second, third = _drawn(seeds, tables.narrow_bits if is_narrow else tables.wide_bits)
