@@ -1,6 +1,8 @@
 """Process groups: gloo takes NCCL's place, and stores listen on loopback alone."""
 
+import functools
 import importlib
+import os
 import socket
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..replacing import around, replace
 
 LOOPBACK = "127.0.0.1"
 _TCPStore: Any = torch.distributed.TCPStore
+_Gloo: Any = torch.distributed.ProcessGroupGloo
 
 
 class LoopbackStore(_TCPStore):
@@ -42,7 +45,25 @@ def _on_gloo(
     return create(size, rank, ranks, backend, *rest, **named)
 
 
+@functools.cache
+def _gloo_device(process: int) -> Any:
+    """Its thread does not survive a fork."""
+    return _Gloo.create_device(hostname=LOOPBACK)
+
+
+def _sharing_a_device(
+    init: Any, group: Any, store: Any, rank: int, size: int, *rest: Any, **named: Any
+) -> None:
+    """Each device has a thread that polls, and a lone rank is in a dozen groups."""
+    if size > 1 or rest:
+        return init(group, store, rank, size, *rest, **named)
+    options = _Gloo._Options()
+    options._devices = [_gloo_device(os.getpid())]
+    return init(group, store, rank, size, options)
+
+
 def install() -> None:
+    around(_Gloo, "__init__")(_sharing_a_device)
     around(distributed_c10d, "_new_process_group_helper")(_on_gloo)
     for module in (torch.distributed, importlib.import_module("torch.distributed.rendezvous")):
         replace(module, TCPStore=LoopbackStore)

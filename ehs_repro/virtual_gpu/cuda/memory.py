@@ -5,6 +5,7 @@ hands a freed block to the next capture. Dropped: the caching allocator's other 
 """
 
 import bisect
+import ctypes
 import functools
 import math
 import operator
@@ -19,7 +20,7 @@ from . import device
 POISON_BYTE = 0x5A
 _MOST_FILLED_BYTES = 256 << 20  # A larger block is a new mapping: zeros, and free until touched.
 _CPU = torch.device("cpu")
-_empty, _full = torch.empty, torch.full
+_empty = torch.empty
 _storage_at = torch._C._construct_storage_from_data_pointer
 _device_tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata
 
@@ -61,10 +62,12 @@ def allocation_at(address: int) -> Any:
 
 def host_storage(tensor: torch.Tensor) -> Any:
     storage = tensor.untyped_storage()
-    if not hasattr(storage, "host"):  # Made from a bare pointer, as by DLPack.
+    try:
+        return storage.host
+    except AttributeError:  # Made from a bare pointer, as by DLPack.
         storage.host = _storage_at(storage.data_ptr(), _CPU, storage.nbytes())
         storage.host.owner = allocation_at(storage.data_ptr())
-    return storage.host
+        return storage.host
 
 
 @functools.cache
@@ -107,9 +110,9 @@ def new_block(size: int, dtype: torch.dtype, is_blank: bool) -> Any:
         return _empty(size, dtype=torch.uint8, device=_CPU).untyped_storage()
     is_float = dtype.is_floating_point or dtype.is_complex
     poison = 0xFF if is_float else 1 if dtype is torch.bool else POISON_BYTE
-    return _full(
-        [size], 0 if is_blank else poison, dtype=torch.uint8, device=_CPU
-    ).untyped_storage()
+    block = torch._C.StorageBase.__new__(torch.UntypedStorage, size)
+    ctypes.memset(block.data_ptr(), 0 if is_blank else poison, size)
+    return block
 
 
 def span_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:

@@ -88,7 +88,8 @@ class _Operator:
         space, _, rest = full_name.partition("::")
         self._name, _, overload = rest.partition(".")
         self._packet = getattr(getattr(torch.ops, space), self._name)
-        self._op = self._compute = getattr(self._packet, overload or "default")
+        self._op = getattr(self._packet, overload or "default")
+        self._compute = self._op._op
         self._label, parameters = str(self._op), self._op._schema.arguments
         self._written = [
             (at, p.name)
@@ -101,6 +102,7 @@ class _Operator:
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*self._op.tags}
         )
         self._forms: dict[Any, Any] = {}
+        self._is_special = self._name in (*_PRODUCTS, *_INDEXING, "repeat_interleave")
         if self._name in _PRODUCTS and overload == "dtype":
             self._compute = functools.partial(_with_wider_result, self._packet)
         elif self._name in _PRODUCTS and not overload:
@@ -120,14 +122,18 @@ class _Operator:
         for tensor in written:
             if not tensor.is_cuda:
                 raise wrong_side(self._label)
-        if waits := self._makes_host_wait(args, kwargs):
+        if waits := (self._makes_host_wait(args, kwargs) if self._is_special else self._waits):
             stream.make_host_wait(self._label)
         compute = self._compute
         for at in self._tensor_places:
             # Torch hands back a Python number as it came, which only the Scalar overload takes.
             if at < len(args) and not isinstance(args[at], torch.Tensor):
                 compute = self._packet
-        if stream.capture or (stream.is_late and not waits) or self._is_wasted(args):
+        if (
+            stream.capture
+            or (stream.is_late and not waits)
+            or (self._is_special and self._is_wasted(args))
+        ):
             return self._launch_later(compute, args, kwargs, written)
         given: dict[int, torch.Tensor] = {}
         views, named = self._lower(args, kwargs, given)
@@ -179,6 +185,9 @@ class _Operator:
                 raise wrong_side(self._label)
             return tensor.clone()  # A host scalar is passed by value.
 
+        views = [lowered(v) if type(v) is torch.Tensor else _mapped(lowered, v) for v in args]
+        if not (kwargs or self._draws):
+            return views, kwargs
         named = {name: _mapped(lowered, value) for name, value in kwargs.items()}
         if "device" in named:
             named["device"] = _CPU
@@ -186,7 +195,7 @@ class _Operator:
             generator = named["generator"] = named.get("generator") or device.DEFAULT_GENERATOR
             if not device.draws_on_device(generator):
                 raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        return [_mapped(lowered, value) for value in args], named
+        return views, named
 
     def _launch_later(
         self, compute: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]

@@ -18,6 +18,7 @@ from .streams import current_stream
 _aten = torch.ops.aten
 _empty_like = torch._C._VariableFunctions.empty_like
 _META = torch.device("meta")
+_DENSE = (None, torch.strided)
 _LARGE_BYTES = 1 << 20
 
 
@@ -80,8 +81,13 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
 
 def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     options.pop("pin_memory", None)
-    target = _empty_like(source, **options)
-    if non_blocking and target.device.type == "cpu":
+    goes_to = options.get("device") or source.device
+    keeps_form = options.get("memory_format") is None and options.get("layout") in _DENSE
+    if goes_to.type == "cuda" and keeps_form and source.is_contiguous():  # Spares a dispatch.
+        target = allocate(source.shape, source.stride(), options.get("dtype") or source.dtype)
+    else:
+        target = _empty_like(source, **options)
+    if non_blocking and target.is_cpu:
         pinned.pin(target)
     return target if target.is_meta else _copy(target, source, non_blocking)
 

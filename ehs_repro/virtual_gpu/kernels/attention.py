@@ -44,13 +44,9 @@ def attend(
     scores = scores.unflatten(1, (-1, queries))
     if scoring.softcap:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
-    if slopes is not None:
-        scores -= slopes.view(heads, -1, 1, 1) * behind.abs()
-    if scoring.causal or scoring.right >= 0:
-        scores.masked_fill_(behind < (0 if scoring.causal else -scoring.right), -torch.inf)
-    if scoring.left >= 0:
-        scores.masked_fill_(behind > scoring.left, -torch.inf)
+    is_all_behind = scoring.causal and first >= keys - 1  # As in each step of a decode.
+    if slopes is not None or scoring.left >= 0 or not is_all_behind:
+        _weigh_distance(scores, first, scoring, slopes)
     of_keys = scores.logsumexp(-1)
     # A sink takes its share of each softmax, and has no value.
     whole = of_keys if sinks is None else of_keys.logaddexp(sinks.float().view(heads, -1, 1))
@@ -62,6 +58,17 @@ def attend(
     else:
         total = divisor if sinks is None else _positive_if_empty(of_keys)
     return out.view(-1, queries, v.shape[2]).transpose(0, 1), total.flatten(0, 1)
+
+
+def _weigh_distance(scores: Tensor, first: int, scoring: Scoring, slopes: Tensor | None) -> None:
+    heads, _, queries, keys = scores.shape
+    behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
+    if slopes is not None:
+        scores -= slopes.view(heads, -1, 1, 1) * behind.abs()
+    if scoring.causal or scoring.right >= 0:
+        scores.masked_fill_(behind < (0 if scoring.causal else -scoring.right), -torch.inf)
+    if scoring.left >= 0:
+        scores.masked_fill_(behind > scoring.left, -torch.inf)
 
 
 def _positive_if_empty(total: Tensor) -> Tensor:

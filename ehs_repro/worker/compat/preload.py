@@ -36,6 +36,7 @@ _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
 gpu.spec_decode.rejection_sampler gpu.spec_decode.rejection_sampler_utils
 """
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # With Python's 700, most of a step's are seen alive.
 
 
 @functools.cache
@@ -61,6 +62,7 @@ def import_vllm() -> None:
         if not v0_engine.is_target():
             _import_late_modules()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     # vLLM thaws the heap to collect it during start-up, which costs a second each time.
     gc.unfreeze = lambda: None
@@ -127,6 +129,8 @@ def _warm_up_dynamo() -> None:
     torch._dynamo.trace_rules.clear_lru_cache = lambda: None
     # It would tokenize each file that it traces, to name a function in a comment.
     torch._dynamo.symbolic_convert.get_funcname = lambda filename, lineno: None
+    # It would flush the processor's cache, to time its guards for a log.
+    torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
 
 def _remember_entry_points() -> None:

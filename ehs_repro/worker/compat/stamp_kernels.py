@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ...virtual_gpu.cuda.launches import launch_on_views
+from ...virtual_gpu.cuda.launches import allocate, launch_on_views
 from ..models import stamps
 from ..models.tokens import VOCAB_SIZE
 from .preload import on_virtual_gpu
@@ -47,35 +47,41 @@ _PARTS: dict[str, Callable[..., Outputs]] = {
 }
 
 
-def _stamp(outs: list[Tensor], part: str, inputs: list[Tensor], settings: list[int]) -> None:
-    count = len(outs)
+def _blank(
+    part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
+) -> list[Tensor]:
+    """`count` tensors, each with a row for each of the first input's."""
+    shape = (inputs[0].shape[0], width)
+    return [inputs[0].new_empty(shape, dtype=_dtype_of(part)) for _ in range(count)]
 
+
+def _dtype_of(part: str) -> torch.dtype:
+    return torch.float32 if part == "logits" else torch.bfloat16
+
+
+def _stamp(
+    part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
+) -> list[Tensor]:
     def compute(*tensors: Tensor) -> None:
         for out, value in zip(tensors, _PARTS[part](*tensors[count:], settings), strict=False):
             out.copy_(value)
 
     if on_virtual_gpu():
+        shape = (inputs[0].shape[0], width)
+        outs = [allocate(shape, (width, 1), _dtype_of(part)) for _ in range(count)]
         launch_on_views(compute, *outs, *inputs)
     else:
-        compute(*outs, *inputs)
+        compute(*(outs := _blank(part, inputs, settings, count, width)), *inputs)
+    return outs
 
 
-direct_register_custom_op("ehs_stamp", _stamp, ["outs"], lambda *args, **kwargs: None)
+direct_register_custom_op("ehs_stamp", _stamp, [], _blank)
 
 
 def _computed(
-    part: str,
-    width: int,
-    inputs: list[Tensor],
-    *settings: int,
-    count: int = 1,
-    dtype: torch.dtype = torch.bfloat16,
+    part: str, width: int, inputs: list[Tensor], *settings: int, count: int = 1
 ) -> list[Tensor]:
-    """`count` tensors, each with a row for each of the first input's."""
-    shape = (inputs[0].shape[0], width)
-    outs = [inputs[0].new_empty(shape, dtype=dtype) for _ in range(count)]
-    torch.ops.vllm.ehs_stamp.default(outs, part, inputs, [*map(int, settings)])
-    return outs
+    return torch.ops.vllm.ehs_stamp.default(part, inputs, [*map(int, settings)], count, width)
 
 
 def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
@@ -103,4 +109,4 @@ def saved_rows(
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    return _computed("logits", VOCAB_SIZE, [rows], echoes, dtype=torch.float32)[0]
+    return _computed("logits", VOCAB_SIZE, [rows], echoes)[0]
