@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ...cases import Case
@@ -22,6 +23,11 @@ from .records import Files, RequestRecord, Run, Saved
 
 def _finite(value: torch.Tensor) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+def _has_the_bits_of(expected: torch.Tensor, states: torch.Tensor) -> bool:
+    bits = (each.contiguous().view(torch.uint8).numpy() for each in (expected, states))
+    return states.dtype == expected.dtype and np.array_equal(*bits)
 
 
 class Oracle:
@@ -199,14 +205,35 @@ class Oracle:
         result: RequestResult,
     ) -> None:
         model, run = self._model, self._run
+        if model.tolerance or not _has_the_bits_of(expected, states):
+            self._find_differences(record, tokens, states, expected, result)
+        else:
+            result.max_abs_diff = 0.0
+        last_row = states[-1].double()
+        result.last_row_sum, result.last_row_mean = map(_finite, (last_row.sum(), last_row.mean()))
+        if self._layers[0] > 0 and self._layers[-1] < model.num_layers:
+            run.reach("inner-ids-alone", record)
+        if self._layers[0] == 0:
+            run.reach("embedding-id", record)
+        if self._layers[-1] == model.num_layers:
+            run.reach("final-id", record)
+            self._check_final_state(record, tokens, states[:, -1])
+
+    def _find_differences(
+        self,
+        record: RequestRecord,
+        tokens: list[int],
+        states: torch.Tensor,
+        expected: torch.Tensor,
+        result: RequestResult,
+    ) -> None:
+        model, run = self._model, self._run
         saved, wanted = states.float(), expected.float()
         errors = (saved - wanted).abs_().amax(dim=2)
         wrong = model.differs(saved, wanted)
         result.max_abs_diff = _finite(torch.where(wrong, errors, 0).max())
         result.mismatch_rows = wrong.any(dim=1).nonzero().flatten().tolist()
         result.wrong_layers = [self._layers[at] for at in wrong.any(dim=0).nonzero().flatten()]
-        result.last_row_sum = _finite(states[-1].double().sum())
-        result.last_row_mean = _finite(states[-1].double().mean())
         if result.mismatch_rows:
             for finding in self._explainer.wrong_rows(record, tokens, states, wrong):
                 finding.detail = finding.detail or self._only_end(result.wrong_layers)
@@ -217,13 +244,6 @@ class Oracle:
                 result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
             run.note(f"The saved columns hold layers {result.column_layers}.")
-        if self._layers[0] > 0 and self._layers[-1] < model.num_layers:
-            run.reach("inner-ids-alone", record)
-        if self._layers[0] == 0:
-            run.reach("embedding-id", record)
-        if self._layers[-1] == model.num_layers:
-            run.reach("final-id", record)
-            self._check_final_state(record, tokens, states[:, -1])
 
     def _only_end(self, wrong_layers: list[int]) -> Detail | None:
         """A real model captures ids 0 and N with code of their own."""

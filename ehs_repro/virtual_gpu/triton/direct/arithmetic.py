@@ -55,16 +55,22 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
+    of_scalars = {pair: rule for pair, rule in rules.items() if int not in pair}
+
     def operate(left: Any, right: Any) -> Any:
         # `kind_of`, written out, as this is the most frequent call of all.
-        if (first := type(left)) is np.ndarray:
+        first, second = type(left), type(right)
+        if rule := of_scalars.get((first, second)):
+            return rule(left, right)
+        if first is np.ndarray:
             first = left.dtype.type
-        if (second := type(right)) is np.ndarray:
+        elif first is int and not -(2**31) <= left < 2**31:
+            first = None
+        if second is np.ndarray:
             second = right.dtype.type
-        is_wide = (second is int and not -(2**31) <= right < 2**31) or (
-            first is int and not -(2**31) <= left < 2**31
-        )
-        if not is_wide and (rule := rules.get((first, second))):
+        elif second is int and not -(2**31) <= right < 2**31:
+            second = None
+        if rule := rules.get((first, second)):
             return rule(left, right)
         return interpreted(usual, left, right)
 
