@@ -1,6 +1,7 @@
 """An engine with its observers, ready to play workloads and have them judged."""
 
 import functools
+import os
 import resource
 import shutil
 import traceback
@@ -107,8 +108,8 @@ class CaseRunner:
 
     def _forget_the_last_workload(self) -> None:
         """Every fork of this engine saves to one folder, under the same names."""
-        shutil.rmtree(storage_path(self.job))
-        storage_path(self.job).mkdir()
+        for entry in list(os.scandir(storage_path(self.job))):
+            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
         _clear_events(self.job.case)
 
     def _play(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:

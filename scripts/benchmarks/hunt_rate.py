@@ -8,7 +8,7 @@ from ehs_repro.commands.hunt.generate import rounds
 from .earlier import EARLIER, side_by_side
 from .timing import Rows
 
-_ENGINES, _WORKLOADS, _SEEDS = 3, 144, 4
+_ENGINES, _WORKLOADS, _SEEDS = 3, 144, 10
 
 
 def _finds_nothing(seed: int) -> bool:

@@ -58,6 +58,8 @@ class SteppedEngine:
         if transfer:
             options["extra_args"] = {"kv_transfer_params": transfer}
         sampling = SamplingParams(**options)
+        if hasattr(sampling, "skip_clone"):  # As the server's are, which are also made anew.
+            sampling.skip_clone = True
         if sampling.n > 1:  # As LLM.generate asks for them.
             sampling.output_kind = type(sampling.output_kind).FINAL_ONLY
         self._engine.add_request(name, prompt, sampling)
