@@ -192,23 +192,16 @@ class Oracle:
             run.report(record, "missing-rows", text, rows=missing, detail=detail)
         if len(states):
             self._compare(record, tokens[: len(states)], states, expected[: len(states)], result)
+            self._check_ends(record, tokens[: len(states)], states, result)
         if missing:
             result.mismatch_rows += missing
             result.max_abs_diff = result.max_abs_diff or None
 
-    def _compare(
-        self,
-        record: RequestRecord,
-        tokens: list[int],
-        states: torch.Tensor,
-        expected: torch.Tensor,
-        result: RequestResult,
+    def _check_ends(
+        self, record: RequestRecord, tokens: list[int], states: torch.Tensor, result: RequestResult
     ) -> None:
+        """The last row, and the first and last columns."""
         model, run = self._model, self._run
-        if model.tolerance or not _has_the_bits_of(expected, states):
-            self._find_differences(record, tokens, states, expected, result)
-        else:
-            result.max_abs_diff = 0.0
         last_row = states[-1].double()
         result.last_row_sum, result.last_row_mean = map(_finite, (last_row.sum(), last_row.mean()))
         if self._layers[0] > 0 and self._layers[-1] < model.num_layers:
@@ -219,7 +212,7 @@ class Oracle:
             run.reach("final-id", record)
             self._check_final_state(record, tokens, states[:, -1])
 
-    def _find_differences(
+    def _compare(
         self,
         record: RequestRecord,
         tokens: list[int],
@@ -228,6 +221,9 @@ class Oracle:
         result: RequestResult,
     ) -> None:
         model, run = self._model, self._run
+        if not model.tolerance and _has_the_bits_of(expected, states):
+            result.max_abs_diff = 0.0
+            return
         saved, wanted = states.float(), expected.float()
         errors = (saved - wanted).abs_().amax(dim=2)
         wrong = model.differs(saved, wanted)

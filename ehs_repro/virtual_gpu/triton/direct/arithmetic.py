@@ -65,11 +65,11 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
         if first is np.ndarray:
             first = left.dtype.type
         elif first is int and not -(2**31) <= left < 2**31:
-            first = None
+            return interpreted(usual, left, right)
         if second is np.ndarray:
             second = right.dtype.type
         elif second is int and not -(2**31) <= right < 2**31:
-            second = None
+            return interpreted(usual, left, right)
         if rule := rules.get((first, second)):
             return rule(left, right)
         return interpreted(usual, left, right)
