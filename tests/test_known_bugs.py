@@ -7,7 +7,7 @@ from ehs_repro.catalog.fixes import fix_trials
 from ehs_repro.catalog.loading import shipped_cases
 from ehs_repro.targets import NEWEST_TESTED
 
-from .helpers import OLD, SCRIPTS
+from .helpers import OLD, SCRIPTS, cli
 
 FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
 PLANTED = [
@@ -95,6 +95,12 @@ def test_a_fix_turns_its_case_to_pass(request, release, trial):
     """`scripts/bench fixes` does the same on the first and last release that has each bug."""
     result = request.getfixturevalue(release).run(trial.file.name, *trial.patches)
     assert result.verdict == "pass", result.reason
+
+
+def test_the_oldest_release_overflows_its_block_table_as_was_reported():
+    finished = cli("case", "block-table-overflow", "--vllm", "0.5.0")
+    assert finished.returncode == 1, finished.stdout + finished.stderr
+    assert "from shape (513,) into shape (512,)" in finished.stdout
 
 
 def test_a_known_bug_does_not_excuse_another(old):

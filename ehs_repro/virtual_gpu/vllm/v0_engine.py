@@ -19,6 +19,8 @@ def _blocks_that_fit(worker: Any) -> tuple[int, int]:
 def install() -> None:
     os.environ.pop("TRITON_INTERPRET", None)  # It breaks importing 0.6.
     os.environ["USE_LIBUV"] = "0"  # In torch 2.4, that store cannot take our loopback socket.
+    if hasattr(torch.cuda.device_count, "cache_clear"):  # Torch 2.3 remembers that it found none.
+        torch.cuda.device_count.cache_clear()
     when_imported("vllm.worker.worker")(
         lambda module: replace(module.Worker, determine_num_available_blocks=_blocks_that_fit)
     )

@@ -3,17 +3,20 @@
 import torch
 
 from ...cases import Case, needs_an_h100
+from . import v0_engine
 from .preload import on_virtual_gpu
 from .releases import UnsupportedError
 
 
 def card() -> str:
-    from vllm.platforms import current_platform
-
     if on_virtual_gpu():
         from ...virtual_gpu.cuda.device import CARD
 
         return CARD
+    if v0_engine.is_target():
+        return torch.cuda.get_device_name()
+    from vllm.platforms import current_platform
+
     return current_platform.get_device_name()
 
 
