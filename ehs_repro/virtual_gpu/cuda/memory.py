@@ -54,9 +54,13 @@ def allocation_at(address: int) -> Any:
     """The reachable storage that holds this address, if any."""
     if allocation := _reachable.get(address):
         return allocation()
-    for allocation in list(_reachable.values()):
-        if allocation.start <= address < allocation.end:
-            return allocation()
+    starts = sorted(_reachable)
+    for start in reversed(starts[: bisect.bisect(starts, address)]):
+        if (allocation := _reachable.get(start)) and (storage := allocation()) is not None:
+            if address < allocation.end:
+                return storage
+            if storage.resizable() and storage.data_ptr() == start:
+                break  # It owns its memory, so no lower one reaches past it.
     return None
 
 

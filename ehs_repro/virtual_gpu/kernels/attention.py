@@ -62,13 +62,15 @@ def attend(
 
 def _weigh_distance(scores: Tensor, first: int, scoring: Scoring, slopes: Tensor | None) -> None:
     heads, _, queries, keys = scores.shape
-    behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
     if slopes is not None:
+        behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
         scores -= slopes.view(heads, -1, 1, 1) * behind.abs()
+    every = torch.ones(queries, keys, dtype=torch.bool)
     if scoring.causal or scoring.right >= 0:
-        scores.masked_fill_(behind < (0 if scoring.causal else -scoring.right), -torch.inf)
+        ahead = 0 if scoring.causal else scoring.right
+        scores.masked_fill_(every.triu(first + ahead + 1), -torch.inf)
     if scoring.left >= 0:
-        scores.masked_fill_(behind > scoring.left, -torch.inf)
+        scores.masked_fill_(every.tril(first - scoring.left - 1), -torch.inf)
 
 
 def _positive_if_empty(total: Tensor) -> Tensor:

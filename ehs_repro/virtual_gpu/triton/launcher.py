@@ -63,9 +63,11 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
     """Bare, where it has such a form. `storages` collects the memory that it points into."""
     if value is None:
         return None
-    if type(value) is int and not declared and -(2**31) <= value < 2**31:
+    if (kind := type(value)) is int and not declared and -(2**31) <= value < 2**31:
         return np.int32(value)
-    tensor = value.base if isinstance(value, _WRAPPERS) else value
+    if kind is bool and not declared:
+        return np.bool_(value)
+    tensor = value.base if kind is not torch.Tensor and isinstance(value, _WRAPPERS) else value
     if isinstance(tensor, torch.Tensor):
         if tensor.is_cuda:
             storages.append(memory.host_storage(tensor))
@@ -97,6 +99,7 @@ def _direct_version(function: Any, arguments: dict[str, Any], programs: int) -> 
     return calls.rewritten(function.fn)
 
 
+@np.errstate(all="ignore")  # A GPU overflows and divides by zero in silence.
 def run_grid(
     function: Any,
     arguments: dict[str, Any],
@@ -108,19 +111,18 @@ def run_grid(
     bounds.running, work = reach, running_work()
     reach.touched = {} if work else None
     is_plain = not (work or is_cooperative)  # The race checker is told by the interpreter.
-    with np.errstate(all="ignore"):  # A GPU overflows and divides by zero in silence.
-        if direct := is_plain and _direct_version(function, arguments, math.prod(grid)):
-            for place in itertools.product(*map(range, grid)):
-                interpreter.interpreter_builder.grid_idx = place
-                direct(**arguments)
-            return
-        tensors = {name: bare.boxed(value) for name, value in arguments.items()}
-        program = functools.partial(function.rewrite(), **tensors)
-        places = np.indices(grid, np.int32).reshape(3, -1).T
-        if is_cooperative:
-            cooperative.run_together(program, [*map(tuple, places.tolist())])
-        else:
-            running.run(reach.name, program, places)
+    if direct := is_plain and _direct_version(function, arguments, math.prod(grid)):
+        for place in itertools.product(*map(range, grid)):
+            interpreter.interpreter_builder.grid_idx = place
+            direct(**arguments)
+        return
+    tensors = {name: bare.boxed(value) for name, value in arguments.items()}
+    program = functools.partial(function.rewrite(), **tensors)
+    places = np.indices(grid, np.int32).reshape(3, -1).T
+    if is_cooperative:
+        cooperative.run_together(program, [*map(tuple, places.tolist())])
+    else:
+        running.run(reach.name, program, places)
     if work:
         reach.note_accesses(work)
 

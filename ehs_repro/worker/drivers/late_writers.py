@@ -23,9 +23,9 @@ _MODULES_WITH_NO_FILES = ("builtins", "sys", "torch._C", "_ctypes")
 
 
 def _may_touch_a_file(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    is_in_memory = isinstance(owner, _IN_MEMORY) or function is np.asarray
-    return not (is_in_memory or function.__module__ in _MODULES_WITH_NO_FILES)
+    if function.__module__ in _MODULES_WITH_NO_FILES or function is np.asarray:
+        return False
+    return not isinstance(getattr(function, "__self__", None), _IN_MEMORY)
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
         rules |= {(Pointer, kind): _moved for kind in (*_WHOLE, int)}
     elif usual is operator.sub:
         rules[Pointer, int] = lambda pointer, by: _moved(pointer, -np.int32(by))
+        rules |= {(Pointer, kind): lambda pointer, by: _moved(pointer, -by) for kind in _WHOLE}
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
@@ -118,6 +119,8 @@ def to(value: Any, *args: Any, **options: Any) -> Any:
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
     x, y = assigned(x), assigned(y)
+    if type(condition) is np.bool_ and type(x) is type(y) and (type(x), type(y)) in _NUMBERS:
+        return x if condition else y
     if kind_of(condition) is np.bool_ and (kind_of(x), kind_of(y)) in _NUMBERS:
         return np.where(condition, x, y)[()]
     return None
