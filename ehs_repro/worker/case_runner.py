@@ -48,7 +48,8 @@ class CaseRunner:
     def start(self) -> Result:
         """Builds the engine. It is a pass if that worked, or was refused as the case expects."""
         try:
-            event_log.open_in(Path(self.job.directory))
+            if self.job.case.has_processes:
+                event_log.share_in(Path(self.job.directory))
             raised = self._build()
             self._start_up = [e for e in event_log.read() if not isinstance(e, RankStarted)]
             _clear_events(self.job.case)

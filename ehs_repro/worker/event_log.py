@@ -1,15 +1,17 @@
-"""The file that every process of a case appends its events to. A fork inherits it."""
+"""Where a case's events go: a list, or a file that every process inherits and appends to."""
 
 import os
 from pathlib import Path
 
 from ..formats.events import EVENT, Event
 
-_descriptor = -1
+_descriptor: int | None = None
+_kept: list[Event] = []
 _origin: dict[str, int] = {}
 
 
-def open_in(directory: Path) -> None:
+def share_in(directory: Path) -> None:
+    """From now on, with the processes that this one forks."""
     global _descriptor
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 
@@ -20,24 +22,26 @@ def speak_for(engine: int, rank: int) -> None:
 
 
 def emit(event: Event) -> None:
-    """One write, so that the lines of two processes never mingle."""
     event = event.model_copy(update=_origin) if any(_origin.values()) else event
+    if _descriptor is None:
+        return _kept.append(event)
+    # One write, so that the lines of two processes never mingle.
     line = event.model_dump_json().encode() + b"\n"
     if (written := os.write(_descriptor, line)) < len(line):
         os.write(_descriptor, line[written:])  # Only a full disk does that; this says so.
 
 
 def clear() -> None:
-    os.ftruncate(_descriptor, 0)
-
-
-def size() -> int:
-    return os.fstat(_descriptor).st_size
+    _kept.clear()
+    if _descriptor is not None:
+        os.ftruncate(_descriptor, 0)
 
 
 def read_from(start: int) -> tuple[list[Event], int]:
-    """The whole lines from this byte on, and where the next one starts."""
-    *lines, _ = os.pread(_descriptor, size() - start, start).split(b"\n")
+    """The events from this place on, and the place of the next."""
+    if _descriptor is None:
+        return _kept[start:], len(_kept)
+    *lines, _ = os.pread(_descriptor, os.fstat(_descriptor).st_size - start, start).split(b"\n")
     return [*map(EVENT.validate_json, lines)], start + sum(len(line) + 1 for line in lines)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import NoStandInError
 from ..replacing import around
-from . import device, forms, memory, transfers
+from . import device, forms, in_place, memory, transfers
 from .launches import allocate, as_kernel, begin, in_dummy_batch, launch, own, wrong_side
 from .races import clocks, footprints, ledger
 from .races.watcher import note_operator
@@ -248,10 +248,11 @@ def _is_ours(name: str) -> bool:
 
 def install() -> None:
     operator = functools.cache(_Operator)
-    run = as_kernel(lambda name, /, *args, **kwargs: operator(name)(args, kwargs))
+
+    def twin_of(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: operator(name)(args, kwargs)
+
     names = [*filter(_is_ours, torch._C._dispatch_get_all_op_names()), *_TAKEN_WHOLE]
-    for name in set(names) - transfers.OPERATORS.keys():
-        override(name, functools.partial(run, name))
-    for name, kernel in transfers.OPERATORS.items():
-        override(name, as_kernel(kernel))
+    for name, kernel in ({name: twin_of(name) for name in names} | transfers.OPERATORS).items():
+        override(name, as_kernel(in_place.reporting(name, kernel)))
     around(torch.UntypedStorage, "clone")(transfers.clone_storage)

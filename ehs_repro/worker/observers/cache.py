@@ -45,7 +45,7 @@ class CacheObserver:
             aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
             self._watch({slot // self._size for slot in aimed})
             before = self._last_slot_sum()
-        with self._tracker:
+        with self._tracker.watching():
             yield
         with unseen():
             self._report(slots, aimed, before)

@@ -3,13 +3,14 @@
 import functools
 import sys
 from collections import Counter
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...virtual_gpu.cuda import memory
+from ...virtual_gpu.cuda import in_place, memory
 from ...virtual_gpu.cuda.races import unseen
 from ..blame import is_machinery, place
 from ..compat.preload import on_virtual_gpu
@@ -44,11 +45,24 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
     return None
 
 
-class WriteTracker(TorchDispatchMode):
-    """While entered, counts the rows stored in each slot, repeated indices included."""
+class WatchedInDispatch(TorchDispatchMode):
+    """What `in_place.watched_by` does, on any device."""
+
+    def __init__(self, watcher: in_place.Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if (name := op.overloadpacket.__name__).endswith("_"):
+            self._watcher(name, args)
+        return result
+
+
+class WriteTracker:
+    """Counts the rows stored in each slot, repeated indices included."""
 
     def __init__(self, cache_by_slot: torch.Tensor) -> None:
-        super().__init__()
         self._address = cache_by_slot.untyped_storage().data_ptr()
         self._layers = cache_by_slot.shape[2]
         ordered = _vector_offsets(cache_by_slot).flatten().sort()
@@ -66,15 +80,15 @@ class WriteTracker(TorchDispatchMode):
         self._stored.clear()
         return rows, {slot: self._sources[slot] for slot in rows}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__
-        if name.endswith("_") and self._is_cache(args[0]):
+    def watching(self) -> AbstractContextManager[object]:
+        return (in_place.watched_by if on_virtual_gpu() else WatchedInDispatch)(self.note)
+
+    def note(self, name: str, args: Any) -> None:
+        if self._is_cache(args[0]):
             with unseen():
                 offsets = _stored_offsets(name, args)
             if offsets is not None:
                 self._count(offsets.numpy().ravel(), sys._getframe())
-        return result
 
     def _is_cache(self, value: object) -> bool:
         return (
