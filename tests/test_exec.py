@@ -38,7 +38,8 @@ def test_real_cuda_behaves_so_too():
 
 
 def test_triton_and_the_stand_ins_give_right_numbers():
-    under_pytest(*ON_BOTH, "triton_interpreter.py", "triton_direct.py", "surfaces.py")
+    only_here = ("triton_interpreter.py", "triton_direct.py", "surfaces.py", "bookkeeping.py")
+    under_pytest(*ON_BOTH, *only_here)
 
 
 def test_vllm_makes_its_own_choices():

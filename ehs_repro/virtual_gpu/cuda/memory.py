@@ -54,14 +54,14 @@ def allocation_at(address: int) -> Any:
     """The reachable storage that holds this address, if any."""
     if allocation := _reachable.get(address):
         return allocation()
-    starts = sorted(_reachable)
+    starts, outermost = sorted(_reachable), None
     for start in reversed(starts[: bisect.bisect(starts, address)]):
         if (allocation := _reachable.get(start)) and (storage := allocation()) is not None:
             if address < allocation.end:
-                return storage
+                outermost = storage
             if storage.resizable() and storage.data_ptr() == start:
                 break  # It owns its memory, so no lower one reaches past it.
-    return None
+    return outermost
 
 
 def host_storage(tensor: torch.Tensor) -> Any:

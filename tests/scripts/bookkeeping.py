@@ -1,0 +1,55 @@
+"""What the virtual GPU knows of memory, and of writes to it. It is run by pytest."""
+
+import pytest
+import torch
+
+from ehs_repro.virtual_gpu.cuda import in_place, memory
+from ehs_repro.worker.observers.write_tracker import WatchedInDispatch, WriteTracker
+
+
+def on_device(*numbers):
+    return torch.tensor(numbers, device="cuda")
+
+
+WRITES = {
+    "repeated index": (
+        lambda cache, row: cache.index_put_((on_device(0, 0, 1), on_device(1, 1, 2)), row),
+        {1: 2, 6: 1},
+    ),
+    "assignment": (
+        lambda cache, row: cache.__setitem__((on_device(2), on_device(3)), row),
+        {11: 1},
+    ),
+    "index_copy_": (
+        lambda cache, row: cache.flatten(0, 1).index_copy_(0, on_device(5), row[None]),
+        {5: 1},
+    ),
+    "copy": (lambda cache, row: cache[1, 0].copy_(row), {4: 1}),
+    "copy of a number": (lambda cache, row: torch.ops.aten.copy_.default(cache[1, 1], 2), {5: 1}),
+    "fill": (lambda cache, row: cache[0, 2:].fill_(1), {2: 1, 3: 1}),
+    "zero": (lambda cache, row: cache[2, 0].zero_(), {8: 1}),
+    "elsewhere": (lambda cache, row: cache.clone()[0, 0].copy_(row), {}),
+}
+
+
+@pytest.mark.parametrize("watching", [in_place.watched_by, WatchedInDispatch])
+@pytest.mark.parametrize("name", WRITES)
+def test_both_ways_of_watching_count_the_rows_that_a_write_stores(name, watching):
+    write, stored = WRITES[name]
+    cache, row = torch.zeros(3, 4, 2, 8, device="cuda"), torch.ones(2, 8, device="cuda")
+    tracker = WriteTracker(cache)
+    with watching(tracker.note):
+        write(cache, row)
+    write(cache, row)
+    assert tracker.take()[0] == stored
+
+
+def test_an_address_belongs_to_the_outermost_allocation_that_holds_it():
+    outer = torch.zeros(256, dtype=torch.uint8, pin_memory=True)
+    inner = memory.on_device(torch.from_numpy(outer.numpy()[64:128]))
+    start = outer.data_ptr()
+    assert inner.data_ptr() == start + 64
+    for offset in (0, 1, 65, 128, 255):
+        assert memory.allocation_at(start + offset).data_ptr() == start
+    beyond = memory.allocation_at(start + 256)
+    assert beyond is None or beyond.data_ptr() == start + 256
