@@ -1,9 +1,10 @@
-"""What the virtual GPU knows of memory, and of writes to it. It is run by pytest."""
+"""The harness's fast ways, held to the plain ones. It is run by pytest, on the virtual GPU."""
 
 import pytest
 import torch
 
 from ehs_repro.virtual_gpu.cuda import in_place, memory
+from ehs_repro.worker.models import stamps
 from ehs_repro.worker.observers.write_tracker import WatchedInDispatch, WriteTracker
 
 
@@ -53,3 +54,25 @@ def test_an_address_belongs_to_the_outermost_allocation_that_holds_it():
         assert memory.allocation_at(start + offset).data_ptr() == start
     beyond = memory.allocation_at(start + 256)
     assert beyond is None or beyond.data_ptr() == start + 256
+
+
+def test_stamps_are_the_same_on_the_host_and_on_a_device():
+    def stamped(device):
+        tokens, positions = (torch.arange(start, start + 40, device=device) for start in (9, 16370))
+        features = stamps.features(tokens, positions)
+        context = stamps.context_from_means(features / 3, positions % 50)
+        rows = stamps.stamped_rows(tokens, positions, context, torch.tensor([0, 7], device=device))
+        final = stamps.final_rows(tokens, positions)
+        return features, rows, final, stamps.tokens_in(final), stamps.logits(final, echoes=False)
+
+    for on_host, on_the_device in zip(stamped("cpu"), stamped("cuda"), strict=True):
+        assert on_the_device.is_cuda
+        assert torch.equal(on_host, on_the_device.cpu())
+
+
+def test_a_copy_onto_a_part_of_its_source_is_refused():
+    numbers = on_device(1, 2, 3, 4)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        numbers[1:].copy_(numbers[:-1])
+    numbers[2:].copy_(numbers[:2])
+    assert numbers.tolist() == [1, 2, 1, 2]

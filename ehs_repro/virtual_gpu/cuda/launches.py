@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from ..errors import CudaError
 from . import memory
@@ -101,6 +102,22 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return torch._dynamo.disable(hidden)
+
+
+def as_operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A faster `as_kernel` for what only the dispatcher calls, and so Dynamo never traces."""
+
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
+        watching = set_eval_frame(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        finally:
+            if watching is not None:
+                set_eval_frame(watching)
+
+    torch._dynamo.eval_frame.skip_code(unwatched.__code__)
+    return unwatched
 
 
 def wrong_side(what: str) -> CudaError:

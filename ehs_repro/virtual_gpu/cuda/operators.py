@@ -14,7 +14,7 @@ import torch
 from ..errors import NoStandInError
 from ..replacing import around
 from . import device, forms, in_place, memory, transfers
-from .launches import allocate, as_kernel, begin, in_dummy_batch, launch, own, wrong_side
+from .launches import allocate, as_operator, begin, in_dummy_batch, launch, own, wrong_side
 from .races import clocks, footprints, ledger
 from .races.watcher import note_operator
 from .streams import current_stream, late
@@ -254,5 +254,5 @@ def install() -> None:
 
     names = [*filter(_is_ours, torch._C._dispatch_get_all_op_names()), *_TAKEN_WHOLE]
     for name, kernel in ({name: twin_of(name) for name in names} | transfers.OPERATORS).items():
-        override(name, as_kernel(in_place.reporting(name, kernel)))
+        override(name, as_operator(in_place.reporting(name, kernel)))
     around(torch.UntypedStorage, "clone")(transfers.clone_storage)

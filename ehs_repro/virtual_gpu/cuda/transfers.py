@@ -1,5 +1,6 @@
 """Allocation and copies: the operators that know of more than one side."""
 
+import ctypes
 import functools
 import math
 import os
@@ -46,14 +47,31 @@ def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
     return own(zeros) if clocks.is_watching() else zeros
 
 
+def _moved_as_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether the copy was plain enough to be made so, which most of a step's are."""
+    dtype = target.dtype
+    if source.dtype is not dtype or dtype.is_complex or source.shape != target.shape:
+        return False
+    if target.is_meta or not (target.is_contiguous() and source.is_contiguous()):
+        return False
+    to, of, size = target.data_ptr(), source.data_ptr(), target.nbytes
+    if is_apart := bool(to and of and 0 < size <= abs(to - of)):
+        ctypes.memmove(to, of, size)
+    return is_apart
+
+
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    stream, waits = current_stream(), False
+    if not (stream.capture or clocks.is_on) and _moved_as_bytes(target, source):
+        if target.is_cuda != source.is_cuda and not non_blocking:
+            stream.make_host_wait("a copy")
+        return target
     to = memory.on_host(target) if target.is_cuda else target.detach()
     of = memory.on_host(source) if source.is_cuda else source.detach()
-    stream, waits = current_stream(), False
     if target.is_cuda != source.is_cuda and target.numel():
         if stream.capture and not non_blocking:
             raise CaptureError("a blocking copy between host and device")

@@ -26,8 +26,10 @@ def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
 def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor) -> None:
     """`cache` is viewed as [blocks, block size, ...]."""
     numbers = slots.tolist()
-    rows = rows[: len(numbers)]
-    if min(numbers, default=0) < 0:
+    count = sum(number >= 0 for number in numbers)
+    if min(numbers[:count], default=0) >= 0:  # Any padding is at the end.
+        rows, slots = rows[:count], slots[:count]
+    else:
         real = (slots >= 0).nonzero().view(-1)
         rows, slots = rows.index_select(0, real), slots.index_select(0, real)
     if cache_dtype in FP8_TYPES:

@@ -31,6 +31,8 @@ vllm.v1.attention.backends.turboquant_attn vllm.distributed.elastic_ep.elastic_e
 vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm_plans vllm.model_inspection numpy.ctypeslib
 vllm.distributed.localization vllm.v1.worker.gpu.spec_decode.extract_hidden_states_config
 vllm.v1.worker.gpu.model_states.default vllm.v1.worker.gpu.model_states.mamba_hybrid
+vllm.device_allocator.alloc_conf vllm.model_executor.models.expert_substitution
+vllm.utils.jit_monitor vllm.distributed.device_communicators.xpu_communicator
 """
 _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
@@ -117,13 +119,15 @@ def warm_up() -> None:
 def _warm_up_dynamo() -> None:
     import torch
 
-    def like_a_model(input_ids: Any, weight: Any) -> Any:
+    def like_a_model(input_ids: Any, positions: Any, weight: Any) -> Any:
         rows = torch.nn.functional.embedding(input_ids.long(), weight)
-        parts = [rows.new_empty((rows.shape[0], 8)), torch.zeros_like(rows), rows + 1]
-        return torch.stack(parts).view(-1, 2, 4)
+        parts = [positions.new_empty((rows.shape[0], 64)), torch.empty(rows.shape), rows]
+        return [part.view(-1, 1, 64).view(-1, 64) for part in parts]
 
-    torch._dynamo.mark_dynamic(tokens := torch.zeros(5, dtype=torch.int32), 0)
-    torch.compile(like_a_model, backend="eager")(tokens, torch.ones(2, 8))
+    inputs = [torch.zeros(8, dtype=kind)[:5] for kind in (torch.int32, torch.int64)]
+    for each in inputs:
+        torch._dynamo.mark_dynamic(each, 0)
+    torch.compile(like_a_model, backend="eager")(*inputs, torch.ones(2, 64))
     torch._dynamo.reset()
     # Each process group clears its tables, in case they were made before torch was whole.
     torch._dynamo.trace_rules.clear_lru_cache = lambda: None

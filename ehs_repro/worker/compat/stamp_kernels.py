@@ -24,25 +24,28 @@ def _on(device: torch.device, *layers: int) -> Tensor:
     return torch.tensor(layers, device=device)
 
 
-def _saved(tokens: Tensor, positions: Tensor, means: Tensor, settings: list[int]) -> Outputs:
+def _final_and_saved(
+    tokens: Tensor, positions: Tensor, embeddings: Tensor, means: Tensor, settings: list[int]
+) -> Outputs:
     is_constant, is_narrow, *layers = settings
     rows = stamps.constant_rows if is_constant else stamps.stamped_rows
     context = positions
     if means.dim() == 2:
         context = stamps.context_from_means(means[:, : stamps.FEATURES], positions)
     numbers = _on(positions.device, *layers)
-    return rows(tokens, positions, context, numbers, bool(is_narrow)).unbind(1)
+    saved = rows(tokens, positions, context, numbers, bool(is_narrow)).unbind(1)
+    return [stamps.final_rows(tokens, positions), *saved]
 
 
 def _features(tokens: Tensor, positions: Tensor, settings: list[int]) -> Outputs:
     features = stamps.features(tokens, positions)
-    return [features if settings == [1] else features.repeat(1, *settings)]
+    return [features if settings == [1] else features.repeat(1, *settings), features.new_zeros(())]
 
 
 _PARTS: dict[str, Callable[..., Outputs]] = {
     "final": lambda *given: [stamps.final_rows(*given[:2])],
     "features": _features,
-    "saved": _saved,
+    "saved": _final_and_saved,
     "logits": lambda rows, settings: [stamps.logits(rows, bool(settings[0]))],
 }
 
@@ -89,23 +92,25 @@ def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
     return _computed("final", stamps.HIDDEN_SIZE, [tokens, positions, embeddings])[0]
 
 
-def features(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:
-    return _computed("features", heads * stamps.FEATURES, [tokens, positions], heads)[0]
+def features(tokens: Tensor, positions: Tensor, heads: int) -> list[Tensor]:
+    """Attention's values, and zeros for its queries and keys."""
+    return _computed("features", heads * stamps.FEATURES, [tokens, positions], heads, count=2)
 
 
-def saved_rows(
+def final_and_saved_rows(
     tokens: Tensor,
     positions: Tensor,
+    embeddings: Tensor,
     means: Tensor | None,
     layers: list[int],
     *,
     is_constant: bool,
     is_narrow: bool,
 ) -> list[Tensor]:
-    """One tensor for each layer. `means` is what attention made of the features, if it ran."""
-    inputs = [tokens, positions, positions if means is None else means]
+    """`final_rows`, then each layer's. `means` is attention's of the features, if it ran."""
+    inputs = [tokens, positions, embeddings, positions if means is None else means]
     settings = (is_constant, is_narrow, *layers)
-    return _computed("saved", stamps.HIDDEN_SIZE, inputs, *settings, count=len(layers))
+    return _computed("saved", stamps.HIDDEN_SIZE, inputs, *settings, count=1 + len(layers))
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:

@@ -56,29 +56,29 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
         else:
-            input_ids = stamps.token_and_position(inputs_embeds)[0]
+            input_ids = stamps.tokens_in(inputs_embeds)
         if self.first_token:
             input_ids = input_ids - self.first_token * (input_ids > self.first_token)
         positions = self.mix(input_ids, positions)
-        final = stamp_kernels.final_rows(input_ids, positions, inputs_embeds)
         # As in a real model: ascending, once each, and nothing for a layer that is not there.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
         if not asked:
-            return final
+            return stamp_kernels.final_rows(input_ids, positions, inputs_embeds)
         means = self._attended(input_ids, positions) if self.has_context else None
-        return final, stamp_kernels.saved_rows(
+        final, *saved = stamp_kernels.final_and_saved_rows(
             input_ids,
             positions,
+            inputs_embeds,
             means,
             asked,
             is_constant=self.is_constant,
             is_narrow=self.is_narrow,
         )
+        return final, saved
 
     def _attended(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """It comes through vLLM's own attention, so a wrong block or a false hit changes it."""
-        values = stamp_kernels.features(input_ids, positions, self.heads)
-        alike = torch.zeros_like(values)
+        values, alike = stamp_kernels.features(input_ids, positions, self.heads)
         return self.layers[0](alike, alike, values)
 
 

@@ -7,7 +7,7 @@ narrower type can hold it.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,19 +26,24 @@ _EXACT_SUM = 64
 _ROWS_AT_ONCE = 512  # More would not fit the processor's cache.
 _CHOICES = 256  # Of a row, in each table.
 _GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are evenly spread.
-_DIGIT_SHIFTS = [7, 0, 14, 7, 0, 0, 14, 7, 0]
+_DIGIT_SHIFTS = [7, 0, 28, 21, 14, 0, 49, 42, 35]
+"""Where each digit lies in a number that holds the token, the position and the context."""
+Array = Any
+"""NumPy's on the host, as that is far faster for a few rows, and a tensor on a device."""
 
 
 class _Tables(NamedTuple):
     """Three rows, one of each table, combine into one of 16 million."""
 
-    signs: Tensor
-    wide_bits: Tensor
-    narrow_bits: Tensor
-    weights: Tensor
-    choice_shifts: Tensor
-    table_starts: Tensor
-    digit_shifts: Tensor
+    signs: Array
+    wide_bits: Array
+    narrow_bits: Array
+    weights: Array
+    choice_shifts: Array
+    table_starts: Array
+    digit_shifts: Array
+    digit_bits: Array
+    vocabulary: Array
 
 
 @functools.cache
@@ -49,45 +54,65 @@ def _tables(device: torch.device) -> _Tables:
     narrow, first = wide.copy(), (_CHOICES, HIDDEN_SIZE)
     wide[:_CHOICES] |= draw(127 - _EXPONENTS, 128 + _EXPONENTS, first) << 7
     narrow[:_CHOICES] |= draw(127 + 6, 127 + 8, first) << 7
-    bits = (each.astype(np.int16) for each in (wide, narrow))
-    weights, starts = draw(2**31, size=FEATURES), np.arange(3) * _CHOICES
-    parts = signs.astype(np.int8), *bits, weights, [40, 48, 56], starts, _DIGIT_SHIFTS
-    return _Tables(*(torch.as_tensor(part, device=device) for part in parts))
+    digits = np.arange(1, _BASE + 1, dtype=np.float32).view(np.int32) >> 16
+    tables = _Tables(
+        signs=signs.astype(np.int8),
+        wide_bits=wide.astype(np.int16),
+        narrow_bits=narrow.astype(np.int16),
+        weights=draw(2**31, size=FEATURES),
+        choice_shifts=np.array([[40], [48], [56]]),
+        table_starts=np.arange(3)[:, None] * _CHOICES,
+        digit_shifts=np.array(_DIGIT_SHIFTS),
+        digit_bits=digits.astype(np.int16),
+        vocabulary=np.arange(VOCAB_SIZE),
+    )
+    if device.type == "cpu":
+        return tables
+    return _Tables(*(torch.as_tensor(table, device=device) for table in tables))
 
 
-def _drawn(seeds: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
-    """For each seed, a row of each of three tables."""
-    tables = _tables(seeds.device)
-    choices = ((seeds * _GOLDEN).unsqueeze(-1) >> tables.choice_shifts).bitwise_and_(_CHOICES - 1)
-    return torch.embedding(rows, choices.add_(tables.table_starts)).unbind(-2)
+def _numbers(tensor: Tensor) -> Array:
+    """A copy by torch, so that the race checker sees the tensor being read."""
+    numbers = tensor.to(torch.long, copy=True)
+    return numbers.numpy() if numbers.device.type == "cpu" else numbers
+
+
+def _tensor(array: Array) -> Tensor:
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+
+
+def _drawn(seeds: Array, rows: Array, tables: _Tables) -> Array:
+    """[3, seeds, width]: for each seed, a row of each of three tables."""
+    choices = (seeds * _GOLDEN >> tables.choice_shifts) & (_CHOICES - 1)
+    return rows[choices + tables.table_starts]
 
 
 def features(tokens: Tensor, positions: Tensor) -> Tensor:
     """1 or -1. Attention that weighs all alike gives their mean over the tokens so far."""
-    a, b, c = _drawn(tokens.add(positions.long(), alpha=1021), _tables(tokens.device).signs)
-    return (a * b).mul_(c)
+    tables = _tables(tokens.device)
+    a, b, c = _drawn(_numbers(tokens) + 1021 * _numbers(positions), tables.signs, tables)
+    return _tensor(a * b * c)
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
     """Sums are clamped to where a mean in bfloat16 still tells them exactly."""
-    weighted = sums.clamp(-_EXACT_SUM, _EXACT_SUM).mul_(_tables(sums.device).weights)
-    return weighted.sum(-1).remainder_(_BASE**3)
+    weighted = _numbers(sums.clamp(-_EXACT_SUM, _EXACT_SUM)) * _tables(sums.device).weights
+    return _tensor(weighted.sum(-1) % _BASE**3)
 
 
 def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
     sums = means.float().nan_to_num(0, 0, 0).clamp_(-1, 1).mul_(positions.unsqueeze(1) + 1)
-    return context_from_sums(sums.round_().long())
+    return context_from_sums(sums.round_())
 
 
 def contexts(tokens: Tensor) -> Tensor:
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
-def _digits(*numbers: Tensor) -> Tensor:
-    """One digit of each, from the first place in a row on."""
-    stacked = torch.stack(numbers, dim=-1)
-    shifts = _tables(stacked.device).digit_shifts[: len(numbers)]
-    return (stacked >> shifts).bitwise_and_(_BASE - 1).add_(1)
+def _digits(token: Array, position: Array, context: Array, tables: _Tables) -> Array:
+    """The bits of the first places in a row, all but the layer's."""
+    packed = token % _BASE**2 | position % _BASE**3 << 14 | context % _BASE**3 << 35
+    return tables.digit_bits[(packed[:, None] >> tables.digit_shifts) & (_BASE - 1)]
 
 
 def stamped_rows(
@@ -97,13 +122,15 @@ def stamped_rows(
     if tokens.numel() > _ROWS_AT_ONCE:
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
         return torch.cat([stamped_rows(t, p, c, layers, is_narrow) for t, p, c in parts])
-    t, p, c, tables = tokens.long(), positions.long(), context, _tables(tokens.device)
-    seeds = layers.add(t.add(p.add(c, alpha=32771), alpha=1021).unsqueeze(1), alpha=67)
-    first, second, third = _drawn(seeds, tables.narrow_bits if is_narrow else tables.wide_bits)
-    rows = (first ^ second).bitwise_xor_(third).view(torch.bfloat16)
-    rows[..., :_DIGITS] = _digits(t, t, p, p, p, p, c, c, c).unsqueeze(1)
-    rows[..., _LAYER_DIGIT] = layers % _BASE + 1
-    return rows
+    t, p, c, numbers = map(_numbers, (tokens, positions, context, layers))
+    tables = _tables(tokens.device)
+    seeds = numbers + 67 * (t + 1021 * (p + 32771 * c))[:, None]
+    table = tables.narrow_bits if is_narrow else tables.wide_bits
+    first, second, third = _drawn(seeds.reshape(-1), table, tables)
+    bits = (first ^ second ^ third).reshape(*seeds.shape, HIDDEN_SIZE)
+    bits[..., :_DIGITS] = _digits(t, p, c, tables)[:, None]
+    bits[..., _LAYER_DIGIT] = tables.digit_bits[numbers % _BASE]
+    return _tensor(bits).view(torch.bfloat16)
 
 
 def constant_rows(
@@ -131,17 +158,22 @@ def read_stamp(vector: Tensor) -> Stamp | None:
 
 def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
     """What the logits are computed from. Only its first digits are read."""
-    t, p = tokens.long(), positions.long()
-    return torch.constant_pad_nd(_digits(t, t, p, p, p).bfloat16(), (0, HIDDEN_SIZE - 5))
+    bits = _digits(_numbers(tokens), _numbers(positions), 0, _tables(tokens.device))[:, :5]
+    return torch.constant_pad_nd(_tensor(bits), (0, HIDDEN_SIZE - 5)).view(torch.bfloat16)
 
 
-def token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _token_and_position(rows: Tensor) -> tuple[Array, Array]:
     """Of `final_rows`."""
-    digit = (rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1).unbind(1)
-    upper = digit[3].add(digit[2], alpha=_BASE)
-    return digit[1].add(digit[0], alpha=_BASE), digit[4].add(upper, alpha=_BASE)
+    digit = _numbers(rows[:, :5].float().nan_to_num(0, 0, 0)) - 1
+    position = (digit[:, 2] * _BASE + digit[:, 3]) * _BASE + digit[:, 4]
+    return digit[:, 0] * _BASE + digit[:, 1], position
+
+
+def tokens_in(rows: Tensor) -> Tensor:
+    """Of `final_rows`."""
+    return _tensor(_token_and_position(rows)[0])
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    chosen = next_token(*token_and_position(rows), echoes)
-    return (torch.arange(VOCAB_SIZE, device=rows.device) == chosen[:, None]).float() * 30
+    chosen = next_token(*_token_and_position(rows), echoes)
+    return _tensor(_tables(rows.device).vocabulary == chosen[:, None]).float().mul_(30)
