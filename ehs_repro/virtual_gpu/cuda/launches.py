@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
 
 from ..errors import CudaError
 from . import memory
@@ -106,6 +105,7 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def as_operator(function: Callable[..., Any]) -> Callable[..., Any]:
     """A faster `as_kernel` for what only the dispatcher calls, and so Dynamo never traces."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
     def unwatched(*args: Any, **kwargs: Any) -> Any:
         watching = set_eval_frame(None)
