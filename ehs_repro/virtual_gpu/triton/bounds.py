@@ -44,8 +44,7 @@ class Launch:
 
     def holds(self, start: int, end: int) -> bool:
         """Whether one allocation has all these bytes."""
-        at = bisect.bisect(self._spans, (start + 1,))
-        return 0 < end <= (self._spans[at - 1][1] if at else 0) or 0 < end <= self._end_of(start)
+        return 0 < end <= self._end_of(start)
 
     def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
         if addresses.size > 1 or mask.item():

@@ -63,11 +63,9 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
     """Bare, where it has such a form. `storages` collects the memory that it points into."""
     if value is None:
         return None
-    if (kind := type(value)) is int and not declared and -(2**31) <= value < 2**31:
+    if type(value) is int and not declared and -(2**31) <= value < 2**31:
         return np.int32(value)
-    if kind is bool and not declared:
-        return np.bool_(value)
-    tensor = value.base if kind is not torch.Tensor and isinstance(value, _WRAPPERS) else value
+    tensor = value.base if isinstance(value, _WRAPPERS) else value
     if isinstance(tensor, torch.Tensor):
         if tensor.is_cuda:
             storages.append(memory.host_storage(tensor))
@@ -87,8 +85,10 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
         # The interpreter ignores a declared type, and leaves a float as Python's.
         if declared in jit.type_canonicalisation_dict.values():
             return bare.bare(_scalar(value, tl.str_to_ty(declared, None)))
-        if isinstance(value, (bool, float)):
-            return bare.bare(_scalar(value, tl.int1 if isinstance(value, bool) else tl.float32))
+        if isinstance(value, bool):
+            return np.bool_(value)
+        if isinstance(value, float):
+            return bare.bare(_scalar(value, tl.float32))
     return interpreter._implicit_cvt(value)
 
 

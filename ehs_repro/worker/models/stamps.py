@@ -29,7 +29,7 @@ _GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are e
 _DIGIT_SHIFTS = [7, 0, 28, 21, 14, 0, 49, 42, 35]
 """Where each digit lies in a number that holds the token, the position and the context."""
 Array = Any
-"""NumPy's on the host, as that is far faster for a few rows, and a tensor on a device."""
+"""NumPy's on the host, as that is a little faster for a few rows, and a tensor on a device."""
 
 
 class _Tables(NamedTuple):

@@ -44,6 +44,10 @@ def _moved(pointer: Pointer, by: Any) -> Pointer:
     return new_pointer((element, address, lanes))
 
 
+def _moved_back(pointer: Pointer, by: Any) -> Pointer:
+    return _moved(pointer, -assigned(by))
+
+
 def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     """`rule` is NumPy's way to it, where that is not the operator itself."""
     rules = dict.fromkeys(pairs, rule or usual)
@@ -51,8 +55,7 @@ def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
     if usual is operator.add:
         rules |= {(Pointer, kind): _moved for kind in (*_WHOLE, int)}
     elif usual is operator.sub:
-        rules[Pointer, int] = lambda pointer, by: _moved(pointer, -np.int32(by))
-        rules |= {(Pointer, kind): lambda pointer, by: _moved(pointer, -by) for kind in _WHOLE}
+        rules |= {(Pointer, kind): _moved_back for kind in (*_WHOLE, int)}
     elif usual in (operator.eq, operator.ne):
         rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
 
