@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,11 @@ def decoder_parts(model: Any) -> tuple[list[Any], Any]:
 
 
 def visit_states(
-    model: Any, tokens: list[int], visit: Callable[[int, Any], object], **inputs: Any
+    model: Any,
+    tokens: list[int],
+    visit: Callable[[int, Any], object],
+    skip_logits: bool = False,
+    **inputs: Any,
 ) -> Any:
     """Runs it. `visit` gets ids 0 to N, and as N + 1 the state after the final norm.
 
@@ -34,6 +39,8 @@ def visit_states(
     residual with several streams, each id is their mean.
     """
     layers, norm = decoder_parts(model)
+    if skip_logits and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        inputs["logits_to_keep"] = 1
     seen: set[int] = set()
     side_by_side = getattr(model.config.get_text_config(), "hc_count", None)
 

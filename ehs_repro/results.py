@@ -1,5 +1,6 @@
 """What running a case gave. The worker writes this format and the controller reads it."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -331,7 +332,7 @@ class Result(_Record):
         return self.expectation == "known"
 
 
-def describe_rows(rows: list[int]) -> str:
+def describe_rows(rows: Iterable[int]) -> str:
     """`[3, 4, 5, 9]` as "rows 3-5, 9"."""
     runs: list[list[int]] = []
     for row in rows:
@@ -341,7 +342,8 @@ def describe_rows(rows: list[int]) -> str:
             runs.append([row, row])
     spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:6]]
     more = ", ..." if len(runs) > 6 else ""
-    return f"{'row' if len(rows) == 1 else 'rows'} {', '.join(spans)}{more}"
+    is_one_row = len(runs) == 1 and runs[0][0] == runs[0][1]
+    return f"{'row' if is_one_row else 'rows'} {', '.join(spans)}{more}"
 
 
 def counted(count: int, noun: str) -> str:

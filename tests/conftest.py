@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -6,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -112,6 +114,28 @@ def warm_cli(request, monkeypatch, capsys):
             patch.setattr("sys.argv", ["ehs-repro", *map(str, arguments)])
             main()
         return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def audit_in_process(warm_cli, tmp_path, monkeypatch):
+    """Gives the status, the files to regenerate, and the report."""
+    from ehs_repro.audit import pools
+    from ehs_repro.audit.scan import scan_file
+
+    monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
+    # A pool of processes for each of these would take minutes.
+    monkeypatch.setattr(
+        pools, "scan_locally", lambda paths, quick, workers: (scan_file(p, quick) for p in paths)
+    )
+
+    def run(*options, folder="corpus"):
+        reports = ("--json", "-", "--regenerate", tmp_path / "list")
+        finished = warm_cli("audit", *reports, *options, tmp_path / folder)
+        assert finished.stdout, finished.stderr
+        listed = [*map(Path, (tmp_path / "list").read_text().splitlines())]
+        return finished.returncode, listed, json.loads(finished.stdout) | {"said": finished.stderr}
 
     return run
 

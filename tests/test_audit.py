@@ -67,6 +67,7 @@ DAMAGED = {
     "four-layers": (save(sample(columns=4)), "odd-shape", []),
     "half": (save(sample(dtype=torch.float16)), "odd-dtype", []),
 }
+IN_DOUBT = {"flat", "four-layers", "half"}
 NAMES = {name: f"cmpl-{number}.safetensors" for number, name in enumerate(DAMAGED)}
 EXPECTED = {(NAMES[name], kind, str(rows)) for name, (_, kind, rows) in DAMAGED.items()}
 EXPECTED.add((NAMES["copies"], "prefix-conflict", str([*range(20)])))
@@ -94,7 +95,7 @@ def test_each_kind_of_damage_is_found_with_its_rows(corpus, tmp_path):
     assert (finished.returncode, report["schema"], report["files"]) == (1, 1, len(DAMAGED) + 1)
     assert found(report) == EXPECTED
     listed = (tmp_path / "list").read_text().splitlines()
-    assert listed == sorted(str(corpus / NAMES[name]) for name in DAMAGED)
+    assert listed == sorted(str(corpus / NAMES[name]) for name in DAMAGED.keys() - IN_DOUBT)
     assert "Without --model, a scan cannot prove" in finished.stderr
     assert snapshot(corpus) == before
 

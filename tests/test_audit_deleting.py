@@ -1,6 +1,5 @@
 """`audit` on a real model's states: it lists no healthy file, and passes no damaged one."""
 
-import json
 import os
 from pathlib import Path
 
@@ -64,24 +63,8 @@ def corpus(tmp_path):
 
 
 @pytest.fixture
-def audit(warm_cli, tmp_path, monkeypatch):
-    """Gives the status, the files to regenerate, and the report."""
-    from ehs_repro.audit import pools
-
-    monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
-    # A pool of processes for each of these would take minutes.
-    monkeypatch.setattr(
-        pools, "scan_locally", lambda paths, quick, workers: pools._scan_batch(paths, quick)
-    )
-
-    def run(*options, folder="corpus"):
-        reports = ("--json", "-", "--regenerate", tmp_path / "list")
-        finished = warm_cli("audit", *reports, *options, tmp_path / folder)
-        assert finished.stdout, finished.stderr
-        listed = [*map(Path, (tmp_path / "list").read_text().splitlines())]
-        return finished.returncode, listed, json.loads(finished.stdout) | {"said": finished.stderr}
-
-    return run
+def audit(audit_in_process):
+    return audit_in_process
 
 
 def kinds(report):
@@ -145,7 +128,7 @@ def test_two_runs_with_other_ids_are_both_healthy(audit, corpus, chats, layout, 
 
 def test_folders_that_go_on_with_one_numbering_are_one_run(audit, corpus, chats):
     samples = chats()
-    samples[4] = (samples[4][0][:, [1, 0, 2, 3]], samples[4][1])
+    samples[4][0][5] = samples[4][0][5, [1, 0, 2, 3]]
     paths = corpus(samples[:3], folder="rows_0") + corpus(samples[3:], folder="rows_3", first=3)
     _, listed, report = audit()
     assert (listed, [len(run["folders"]) for run in report["runs"]]) == ([paths[4]], [2])
@@ -178,7 +161,7 @@ DAMAGE = {
     "garbage": (lambda s: s[35].mul_(1e20), {"huge"}),
     "constant": (lambda s: s[35].fill_(0.5), {"constant"}),
     "constant-layer": (lambda s: s[35, 1].fill_(-3), {"constant"}),
-    "swapped-columns": (lambda s: s.copy_(s[:, [3, 1, 2, 0]]), {"prefix-conflict"}),
+    "swapped-in-a-row": (lambda s: s[5].copy_(s[5, [3, 1, 2, 0]]), {"prefix-conflict"}),
     "stuck": (lambda s: s[LATE].copy_(s[29]), {"foreign-rows"}),
     **{
         f"stale-in-column-{at}": (
@@ -199,6 +182,21 @@ def test_a_damaged_file_is_listed_and_no_other(audit, corpus, chats, layout, dam
     status, listed, report = audit()
     assert (status, listed) == (1, [paths[3]]), report["findings"]
     assert kinds(report) & expected
+
+
+@in_every_layout
+def test_swapped_columns_may_be_another_runs_ids(audit, corpus, chats, layout):
+    samples = chats()
+    samples[3][0].copy_(samples[3][0][:, [3, 1, 2, 0]])
+    corpus(samples, layout)
+    status, listed, report = audit()
+    assert (status, listed, kinds(report)) == (1, [], {"prefix-conflict"})
+
+
+@pytest.mark.parametrize("other", [[2, 16, 27, 30], [3, 15, 27, 30], [2, 11, 29, 30]], ids=str)
+def test_a_file_of_nearby_layers_in_the_same_folder_is_not_listed(audit, corpus, chats, other):
+    corpus([*chats()[:5], chats(other)[5]])
+    assert audit()[1] == []
 
 
 @pytest.mark.parametrize("column", range(4))
@@ -239,7 +237,10 @@ def test_each_tensor_that_a_trainer_reads_has_to_be_there(
     rows = tensor.dim() - 1 if key == "input_ids" else tensor.dim() - 2
     changed = {"none": {key: None}, "short": {key: tensor.narrow(rows, 0, 9)}, "absent": {}}
     torch.save(record | changed[change], paths[5])
-    assert audit()[:2] == (1, [paths[5]])
+    # Without one of its two blocks of states, a file may be a healthy one of another layout.
+    may_be_healthy = change == "absent" and key != "input_ids" and layout != "dflash"
+    may_be_healthy |= change == "none" and key in ("aux_hidden_state", "last_hidden_states")
+    assert audit()[:2] == (1, [] if may_be_healthy else [paths[5]])
 
 
 def test_a_loss_mask_is_read_too(audit, corpus, chats):

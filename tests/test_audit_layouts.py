@@ -61,7 +61,7 @@ def test_each_check_applies_to_each_layout(tmp_path, layout, damage):
     spoil, expected = DAMAGE[damage]
     spoil(*(sample := drawn()))
     scanned = scan_file(str(LAYOUTS[layout](tmp_path, 0, *sample)), quick=False)
-    assert [(each.kind, each.rows) for each in scanned.findings] == expected
+    assert [(each.kind, [*each.rows]) for each in scanned.findings] == expected
     assert (scanned.row_shape, scanned.unjudged) == ([4, 64], None)
 
 
@@ -87,7 +87,7 @@ def test_a_bad_scale_is_found(tmp_path, scale):
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     tensors["hidden_states_scales"][3] = scale
     save_file(tensors, path)
-    assert [(each.kind, each.rows) for each in scan_file(str(path), False).findings] == [
+    assert [(each.kind, [*each.rows]) for each in scan_file(str(path), False).findings] == [
         ("bad-scale", [3])
     ]
 
@@ -123,12 +123,12 @@ def test_rows_of_another_request_are_found_without_a_model(tmp_path):
     for number, sample in enumerate((first, second, third, bystander)):
         plain(tmp_path, number, *sample)
     assert [(name[3], rows) for name, _, rows in found(tmp_path)] == [
+        ("2", [5, 20]),
         ("0", [10, 11]),
         ("1", [0, 1]),
-        ("2", [5, 20]),
     ]
     plain(tmp_path, 4, *first)  # A second witness clears the first.
-    assert [name[3] for name, _, _ in found(tmp_path)] == ["1", "2"]
+    assert [name[3] for name, _, _ in found(tmp_path)] == ["2", "1"]
 
 
 def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):

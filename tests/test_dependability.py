@@ -186,10 +186,10 @@ def test_a_users_own_vllm_never_sees_the_virtual_gpu():
 def test_a_reader_never_sees_half_a_report(tmp_path):
     from ehs_repro.system.files import write_atomically
 
-    path, versions = tmp_path / "report", ["a" * 10**6, "b" * 10**6]
-    write_atomically(path, versions[0])
-    writer = threading.Thread(target=lambda: [write_atomically(path, v) for v in versions * 40])
+    path, versions = tmp_path / "report", [b"a" * 10**6, b"b" * 10**6]
+    write_atomically(path, versions[:1])
+    writer = threading.Thread(target=lambda: [write_atomically(path, [v]) for v in versions * 40])
     writer.start()
     while writer.is_alive():
-        assert path.read_text() in versions
+        assert path.read_bytes() in versions
     assert list(tmp_path.iterdir()) == [path]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..formats.audit_results import Finding, Scanned
-from . import runs
+from . import conventions, runs
 from .foreign import foreign_rows
 from .joins import Join
 from .numbering import Numbering
@@ -31,10 +31,12 @@ def compare_files(
         if len(parts := runs.without_other_runs(files, conflicts)) > 1:
             waiting[:0] = parts
             continue
-        runs.doubt_a_layer_asked_for_twice(files)
+        conventions.doubt_shared_conventions(files)
         settled.append(files)
         findings += [*runs.oddities(files), *conflicts]
+    conventions.doubt_single_padding_rows(scanned)
     own = (finding for file in scanned for finding in file.findings)
     listed = {finding.path for finding in (*own, *findings) if finding.certain}
+    outvoted = {finding.path for finding in findings if finding.kind == "prefix-conflict"}
     # Whichever run made them, two rows with different tokens do not have the same values.
-    return settled, [*findings, *foreign_rows(scanned, marks_of, join, listed)]
+    return settled, [*findings, *foreign_rows(scanned, marks_of, join, listed, outvoted)]

@@ -9,17 +9,22 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from random import Random
 from typing import Any
 
 from ..errors import InputError
 from ..formats.audit_results import Comparison, Finding, Scanned, Unjudged
+from ..formats.row_ranges import RowRanges
 from ..layer_ids import Convention, to_vllm
 from ..results import counted
 from ..system import lifeline
+from .numbering import number_of
 from .runs import Files
 
 _FILES_TO_DOUBT_THE_MODEL = 3
+_NEIGHBOURS = 32
 
 
 class ModelError(InputError):
@@ -42,6 +47,25 @@ def _can_be_recomputed(file: Scanned) -> bool:
     return not file.unjudged and not any(
         each.kind in hopeless or each.detail.startswith("0 rows") for each in file.findings
     )
+
+
+def _write_order(path: str) -> tuple[int, float]:
+    with suppress(OSError):
+        return number_of(Path(path)) or 0, Path(path).stat().st_mtime
+    return 0, 0
+
+
+def _neighbours(paths: list[str], runs: list[Files]) -> dict[str, list[str]]:
+    """For each path, return it and the files that may have shared its batch, nearest first."""
+    neighbours = {path: [path] for path in paths}
+    for run in runs:
+        ordered = sorted((file.path for file in run), key=_write_order)
+        for at, path in enumerate(ordered):
+            if path in neighbours:
+                near = range(max(at - _NEIGHBOURS, 0), min(at + _NEIGHBOURS + 1, len(ordered)))
+                by_distance = sorted((abs(other - at), other) for other in near)
+                neighbours[path] = [ordered[other] for _, other in by_distance]
+    return neighbours
 
 
 def _recomputed(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -74,7 +98,8 @@ def compare_with_model(
     on_file: Callable[[], None],
 ) -> Comparison:
     layers, paths = layers and sorted(layers), [file.path for file in files]
-    stream = _recomputed({"model": model, "paths": paths, "layers": layers, "gigabytes": gigabytes})
+    request = {"model": model, "layers": layers, "gigabytes": gigabytes}
+    stream = _recomputed(request | {"neighbours": _neighbours(paths, runs)})
     if "error" in (loaded := next(stream)):
         raise ModelError(
             f"--model {model} cannot be used: {' '.join(loaded['error'].split())[:400]}"
@@ -82,10 +107,11 @@ def compare_with_model(
     comparison = Comparison(loaded["num_layers"])
     if layers:
         to_vllm(layers, Convention.vllm, comparison.num_layers)  # It may refuse them.
-    given = {}
+    given: dict[str | None, dict[str, Any]] = {}
     for answer in stream:
-        given[answer.get("path")] = answer
-        on_file()
+        given.setdefault(answer.get("path"), {}).update(answer)
+        if "misplaced" not in answer:
+            on_file()
     answers = [given.get(path) or given[None] | {"path": path} for path in paths]
     tried = {answer["path"]: answer for answer in _sorted_out(model, answers, comparison)}
     comparison.columns = _usual_states([*tried.values()])
@@ -111,7 +137,8 @@ def _sorted_out(
         raise ModelError(
             f"{misfits[0]['path']} does not fit --model {model}: {misfits[0]['misfit']}."
         )
-    if len(compared) >= _FILES_TO_DOUBT_THE_MODEL and all({*a["held"]} == {None} for a in compared):
+    has_a_state = any({*each["held"]} != {None} or "misplaced" in each for each in compared)
+    if len(compared) >= _FILES_TO_DOUBT_THE_MODEL and not has_a_state:
         raise ModelError(
             f"No row of {len(compared)} files is a state of {model}, so another model made them."
         )
@@ -160,13 +187,16 @@ def _wrong_layers(
 def _judge_run(
     comparison: Comparison, run: Files, sampled: list[dict[str, Any]], layers: list[int] | None
 ) -> None:
-    """What is wrong with every sampled file alike may as well be wrong with the options."""
+    """Add the findings of one run's sampled files, and a note if the options seem wrong."""
     usual, last = _usual_states(sampled), comparison.num_layers
     expected = _expected(layers, usual, last, run[0].layout != "safetensors")
     compared = [answer for answer in sampled if "held" in answer]
     faults = {a["path"]: [*_wrong_layers(comparison, a["held"], expected)] for a in compared}
     ids_are_in_doubt = all(faults[a["path"]] for a in compared if None not in a["held"])
-    model_is_in_doubt = all(2 * len(a["wrong_rows"]) > a["rows"] for a in compared)
+    model_is_in_doubt = all(
+        2 * len(a["wrong_rows"]) > a["rows"] and "misplaced" not in a and not a["is_damaged"]
+        for a in compared
+    )
     everything = f"all {counted(len(run), 'file')} of the run in {run[0].folder}"
     if model_is_in_doubt:
         comparison.notes.append(
@@ -178,13 +208,32 @@ def _judge_run(
             f"No sampled file holds the expected layers. The ids that fit are {fitting}. "
             f"If you meant others, {everything} are wrong."
         )
+    # EAGLE trains on rows that are shifted against their tokens, and a tool may save them so.
+    shifts = {_shift_of(answer) for answer in compared}
+    may_be_meant = len(compared) > 1 and shifts in ({1}, {-1})
     for answer in sampled:
-        path, rows = answer["path"], answer.get("wrong_rows", [])
-        is_certain = not (model_is_in_doubt or (ids_are_in_doubt and answer.get("held") == usual))
-        for detail in faults.get(path, ()):
-            comparison.findings.append(Finding(path, "wrong-layer", [], detail, None, is_certain))
-        if rows or "misfit" in answer:
-            detail, is_certain = answer.get("misfit", ""), not model_is_in_doubt
-            comparison.findings.append(Finding(path, "wrong-rows", rows, detail, None, is_certain))
+        path = answer["path"]
+        for detail in faults.get(path, ()):  # Right states of other layers may be another run's.
+            finding = Finding(path, "wrong-layer", detail=detail, certain=False)
+            comparison.findings.append(finding)
+        if answer.get("wrong_rows") or "misfit" in answer:
+            comparison.findings.append(_wrong_rows(answer, may_be_meant))
         elif "image_at" not in answer:
             comparison.sound.add(path)
+
+
+def _shift_of(answer: dict[str, Any]) -> int | None:
+    """Return how far the file's rows are from their own tokens, if that is what is wrong."""
+    found = answer.get("misplaced")
+    return found["position"] - found["row"] if found and found["owner"] == answer["path"] else None
+
+
+def _wrong_rows(answer: dict[str, Any], may_be_meant: bool) -> Finding:
+    """A file in which no row is the model's is in doubt, unless its rows fit other tokens."""
+    path, rows = answer["path"], RowRanges.from_rows(answer.get("wrong_rows", ()))
+    if found := answer.get("misplaced"):
+        owner = "its own tokens" if found["owner"] == path else f"the tokens of {found['owner']}"
+        detail = f"row {found['row']} belongs at position {found['position']} of {owner}"
+        return Finding(path, "wrong-rows", rows, detail, certain=not may_be_meant)
+    is_certain = answer.get("is_damaged", False)
+    return Finding(path, "wrong-rows", rows, answer.get("misfit", ""), certain=is_certain)

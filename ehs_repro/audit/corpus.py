@@ -12,6 +12,7 @@ from .layouts import SUFFIXES
 from .numbering import number_of
 
 MANIFEST = "manifest.jsonl"
+_HUB_BOOKKEEPING = ".cache/huggingface"  # A download leaves a lock there for each file.
 
 
 @dataclass
@@ -22,6 +23,8 @@ class Corpus:
     """Those of links too, unless a folder is a mere selection of links."""
     hard_links: dict[str, list[str]] = field(default_factory=dict)
     """A file's other names, under which it would outlive its deletion."""
+    only_locked: list[str] = field(default_factory=list)
+    """Files that have a lock but do not exist. vLLM leaves that when a write fails."""
     manifests: list[Path] = field(default_factory=list)
     unlisted: list[Unjudged] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -35,11 +38,16 @@ class Corpus:
             elif name == MANIFEST:
                 self.manifests.append(path)
             elif name.endswith(".lock"):
-                continue
+                if name.endswith(".safetensors.lock") and _HUB_BOOKKEEPING not in folder:
+                    self._note_lock(str(path).removesuffix(".lock"))
             elif not os.path.exists(path) and path.is_symlink():  # It may have been a folder.
                 self.unlisted.append(Unjudged(str(path), "it is a link to nothing"))
             else:
                 self.skipped["another kind of file"] += 1
+
+    def _note_lock(self, locked: str) -> None:
+        if not os.path.lexists(locked):
+            self.only_locked.append(locked)
 
     def take(self, folders: list[list[str]]) -> None:
         """Of a file's names, the one in the largest folder is kept, and a symbolic link last."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formats.audit_results import Finding, Scanned
+from ..formats.row_ranges import RowCollector
 from .joins import Columns, Join
 
 # Among billions of vectors, two hashes of 64 bits would be equal by chance.
@@ -48,22 +49,24 @@ def _claims(group: Columns) -> _Claims:
     return claims
 
 
-def _shown_to_be_wrong(claims: _Claims) -> set[int]:
-    """The files that contradict themselves, or a claim that more files make."""
-    best = max(claims, key=lambda claim: len(claims[claim]))
-    first_in: dict[int, _Claim] = {}
+def _shown_to_be_wrong(claims: _Claims, unreliable: set[int]) -> set[int]:
+    """Return the files that contradict a claim which more files make.
+
+    Unreliable files have no vote, or two with the same stale vector would outvote its owner.
+    """
+    votes = {claim: len(rows.keys() - unreliable) for claim, rows in claims.items()}
+    best = max(claims, key=votes.__getitem__)
     return {
         file
         for claim, rows in claims.items()
+        if claim.excludes(best) and max(votes[claim], 1) < votes[best]
         for file in rows
-        if claim.excludes(first_in.setdefault(file, claim))
-        or (claim.excludes(best) and len(rows) < len(claims[best]))
     }
 
 
 def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
     """Each claim with a rival that is at least as well supported."""
-    support = {claim: (len(rows), not damaged.issuperset(rows)) for claim, rows in claims.items()}
+    support = {claim: len(rows.keys() - damaged) for claim, rows in claims.items()}
     by_token = {claim.token: claim for claim in sorted(claims, key=support.__getitem__)}
     rivals = sorted(by_token.values(), key=support.__getitem__, reverse=True)[:_MOST_TRIED]
     for claim in claims:
@@ -73,23 +76,32 @@ def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, 
 
 
 def foreign_rows(
-    files: list[Scanned], marks_of: Callable[[Scanned], Any], join: Join, listed: set[str]
+    files: list[Scanned],
+    marks_of: Callable[[Scanned], Any],
+    join: Join,
+    listed: set[str],
+    outvoted: set[str],
 ) -> Iterator[Finding]:
-    """`listed` are the files that are known to be damaged already."""
+    """`listed` are the files known to be damaged, and `outvoted` those with a prefix conflict."""
     parts = (_vectors(number, marks_of(file)) for number, file in enumerate(files))
     join.pick("vectors", len(files), parts, _SHARED)
     damaged = {number for number, file in enumerate(files) if file.path in listed}
+    unreliable = damaged | {number for number, file in enumerate(files) if file.path in outvoted}
     for group in join.groups():
-        damaged |= _shown_to_be_wrong(_claims(group))
-    twins: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
+        damaged |= _shown_to_be_wrong(_claims(group), unreliable)
+    unreliable |= damaged
+    shared_rows: dict[int, RowCollector] = defaultdict(RowCollector)
+    first_match: dict[int, tuple[int, int, int]] = {}
     for claims in map(_claims, join.groups()):
-        for claim, rival in _contradicted(claims, damaged):
+        for claim, rival in _contradicted(claims, unreliable):
+            other, other_row = next(iter(claims[rival].items()))
             for file, row in claims[claim].items():
-                twins[file][row] = next(iter(claims[rival].items()))
-    for file, by_row in sorted(twins.items()):
-        other, other_row = by_row[first := min(by_row)]
+                shared_rows[file].add(row)
+                match = (row, other, other_row)
+                first_match[file] = min(first_match.get(file, match), match)
+    for file, (first, other, other_row) in sorted(first_match.items()):
         detail = f"row {first} has the same values as row {other_row} of {files[other].path}"
         if file not in damaged:
             detail += "; nothing tells which of the two is right"
-        rows = sorted(by_row)
+        rows = shared_rows[file].ranges()
         yield Finding(files[file].path, "foreign-rows", rows, detail, certain=file in damaged)

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.audit_results import Finding
+from ..formats.audit_results import Scanned
+from ..formats.row_ranges import RowRanges
 from .layouts.sample import FLOATS, Sample
+from .padding import Padding
 from .values import has_outlying_scale
 
 SIGN_BITS = 128
@@ -15,7 +17,6 @@ _LEAST_SIGNS_TO_HASH = 64
 _WINDOWS = 12  # Of layers whose width is not known. Each of up to six holds one whole.
 _PLACEHOLDER_RUN = 4  # An image is a run of one token, whatever it shows.
 _NEARLY_ALL = 0.9
-_SPOILING = ("nan", "inf", "constant", "zero-rows", "partly-zero", "bad-token-ids")
 
 
 @functools.cache
@@ -65,10 +66,23 @@ def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
     return bool(len(np.unique(hashes)) > np.count_nonzero(~repeats) / 2 + 1)  # Or it is stuck.
 
 
+def _repeats(marks: Any, hashes: Any) -> tuple[Any, Any]:
+    """Return the rows whose vector an earlier row has under another token, and those earlier rows.
+
+    Every later copy of such a vector is among the rows, whatever its token.
+    """
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    earlier = first[inverse]
+    is_contradicted = np.zeros(len(hashes), bool)
+    is_contradicted[earlier[(hashes != 0) & (marks["token"] != marks["token"][earlier])]] = True
+    rows = np.flatnonzero(is_contradicted[earlier] & (earlier != np.arange(len(hashes))))
+    return rows, earlier[rows]
+
+
 class Marker:
     def __init__(self, sample: Sample, tokens: Any) -> None:
         _, columns, hidden = sample.shape
-        self._sample = sample
+        self._sample, self._has_bad_id = sample, tokens < 0
         self._columns = max(min(_WINDOWS, hidden // 32), 1) if sample.is_unsplit else columns
         # An fp8 vector's bytes depend on the rest of its row, through their one scale.
         self._by_signs = FLOATS[sample.dtype].width == 1 and hidden >= _LEAST_SIGNS_TO_HASH
@@ -98,17 +112,29 @@ class Marker:
         is_varied = (spread[:, :, 1:] != spread[:, :, :-1]).sum(axis=2) >= _LEAST_CHANGES
         own["bytes"] = hashed.astype(np.uint64) @ _weights(hashed.shape[2]) * is_varied
 
-    def finished(self, findings: list[Finding]) -> bytes:
-        """Less the rows that could only mislead."""
+    def finish(self, scanned: Scanned, is_unusable: Any, padding: Padding) -> bytes:
+        """Return the fingerprints, with those of the rows that could only mislead set to 0."""
         marks = self._marks
+        if (is_unusable := is_unusable | self._has_bad_id | padding.declared).all():
+            return b""
         for hashes in marks["bytes"].T:
             if _is_an_embedding(marks["token"], hashes):
                 hashes[:] = 0
         if (scales := self._sample.scales()) is not None:  # Such rows are all much alike.
             marks["bytes"][has_outlying_scale(scales)] = 0
-        for finding in findings:
-            if finding.kind == "zero-layer":
-                return b""
-            if finding.kind in _SPOILING:
-                marks["bytes"][finding.rows] = marks["prefix"][finding.rows] = 0
+        marks["bytes"][is_unusable] = marks["prefix"][is_unusable] = 0
+        marks["bytes"][padding.possible] = 0
+        self._report_repeated_vectors(scanned)
         return bytes(marks.tobytes())
+
+    def _report_repeated_vectors(self, scanned: Scanned) -> None:
+        """Keep one copy of each, so that a stuck buffer does not fill the corpus-wide join."""
+        is_involved, detail = np.zeros(len(self._marks), bool), ""
+        for hashes in self._marks["bytes"].T:
+            if len(distinct := np.sort(hashes[hashes != 0])) and not np.diff(distinct).all():
+                rows, earlier = _repeats(self._marks, hashes)
+                hashes[rows], is_involved[rows], is_involved[earlier] = 0, True, True
+                if rows.size and not detail:
+                    detail = f"row {earlier[0]} has the same values as row {rows[0]}"
+        if detail:
+            scanned.report("foreign-rows", detail, RowRanges.from_mask(is_involved))

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import InputError
@@ -65,6 +65,14 @@ def gaps(numbering: Numbering, length: int | None) -> Iterator[Finding]:
 
 def _is_on_its_way(path: Path) -> bool:
     return os.path.lexists(path) or is_being_written(str(path))
+
+
+def only_locked(paths: Iterable[str]) -> Iterator[Finding]:
+    """Report files that have only a lock, in doubt, since a client may have moved them."""
+    detail = "only its lock exists, as after a failed write"
+    for path in sorted(paths):
+        if not _is_on_its_way(Path(path)):
+            yield Finding(path, "missing-file", detail=detail, certain=False)
 
 
 def missing_from(manifest: Path) -> Iterator[Finding]:

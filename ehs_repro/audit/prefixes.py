@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from ..formats.audit_results import Finding, Scanned
+from ..formats.row_ranges import RowCollector
 from .joins import Columns, Join
 from .marks import SIGN_BITS
 from .runs import ENOUGH_TO_BE_MEANT
 
 _UNLIKE_BITS = 0.3 * SIGN_BITS  # Unrelated rows differ in about half.
+_SAME_RUN_BITS = 0.04 * SIGN_BITS  # About what an error of 0.1 of a vector's length flips.
+_LEAST_AGREEING_ROWS = 2
 _LEAST_VOTERS = 3
+_MOST_WITNESSES = 2
 _MOST_COMPARED = 16
 _DISPUTED = f"""
 SELECT DISTINCT key FROM marks JOIN (
@@ -54,17 +58,35 @@ def _most_alike(signs: Any) -> Any:
     return max((bits <= _UNLIKE_BITS for bits in apart), key=np.count_nonzero)
 
 
-def _outvoted(group: Columns, folders: Any) -> Iterator[tuple[int, int, bool]]:
-    """The file and row of each that is unlike a majority, and whether it is surely wrong."""
+def _outvoted(group: Columns) -> Iterator[tuple[int, int, list[int]]]:
+    """Yield the file and row of each vector that is unlike the majority, and some of the winners.
+
+    There are no winners to check against if several files differ in the same way, as a run would.
+    """
     signs = np.stack([group["low"], group["high"]], axis=1).view("u1")
     agrees = _most_alike(signs)
     if agrees.all() or 2 * agrees.sum() <= len(agrees):
         return
-    files, rows = group["file"][~agrees], group["row"][~agrees]
+    winners = np.sort(group["file"][agrees])[:_MOST_WITNESSES].tolist()
     may_be_meant = _most_alike(signs[~agrees])
     may_be_meant &= may_be_meant.sum() >= ENOUGH_TO_BE_MEANT
-    is_certain = np.isin(folders[files], folders[group["file"][agrees]]) & ~may_be_meant
-    yield from zip(files.tolist(), rows.tolist(), is_certain.tolist(), strict=True)
+    files, rows = group["file"][~agrees].tolist(), group["row"][~agrees].tolist()
+    for file, row, is_meant in zip(files, rows, may_be_meant.tolist(), strict=True):
+        yield file, row, [] if is_meant else winners
+
+
+def _are_of_one_run(own: Any, other: Any) -> bool:
+    """Return True if the two files' shared rows, apart from the conflicts, are nearly identical.
+
+    A neighbouring layer or a fine-tuned model gives rows that are only roughly alike. Row 0 does
+    not count, since an attention sink's state is much the same in every layer.
+    """
+    own, other = own[1 : len(other)], other[1 : len(own)]
+    shared = (own["prefix"] == other["prefix"]) & (own["prefix"] != 0)
+    differing = (own["signs"][shared] ^ other["signs"][shared]).view("u1")
+    bits = np.unpackbits(differing, axis=2).sum(axis=2).max(axis=1, initial=0)
+    identical = np.count_nonzero(bits <= _SAME_RUN_BITS)
+    return bool(identical >= max(_LEAST_AGREEING_ROWS, np.count_nonzero(bits <= _UNLIKE_BITS) / 2))
 
 
 def prefix_conflicts(
@@ -76,20 +98,19 @@ def prefix_conflicts(
     shared = [(at, rows) for at, rows in enumerate(_shared_lengths(files, marks_of)) if rows]
     parts = (_signs(at, marks_of(files[at])[:rows]) for at, rows in shared)
     join.pick("shared prefixes", len(shared), parts, _DISPUTED)
-    _, folders = np.unique([file.folder for file in files], return_inverse=True)
-    conflicts: dict[int, set[int]] = defaultdict(set)
-    certain: set[int] = set()
+    conflicts: dict[int, RowCollector] = defaultdict(RowCollector)
+    witnesses: dict[int, tuple[int, list[int]]] = {}
     for group in join.groups():
-        for file, row, is_certain in _outvoted(group, folders):
+        for file, row, winners in _outvoted(group):
             conflicts[file].add(row)
-            certain.update([file] if is_certain else [])
+            if winners:  # Those at its last conflict share the longest prefix with it.
+                witnesses[file] = max(witnesses.get(file, (row, winners)), (row, winners))
     findings = []
     for file, rows in sorted(conflicts.items()):
+        own, (_, winners) = marks_of(files[file]), witnesses.get(file, (0, []))
+        is_certain = any(_are_of_one_run(own, marks_of(files[winner])) for winner in winners)
         detail = "other files agree on what follows these tokens, and this one does not"
-        if file not in certain:
-            detail += "; it may be of another run"
+        detail += "" if is_certain else "; it may be of another run"
         path = files[file].path
-        findings.append(
-            Finding(path, "prefix-conflict", sorted(rows), detail, certain=file in certain)
-        )
+        findings.append(Finding(path, "prefix-conflict", rows.ranges(), detail, certain=is_certain))
     return findings

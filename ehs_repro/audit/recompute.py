@@ -1,13 +1,16 @@
 """Recomputes saved files with Transformers. It runs as a subprocess, as it needs torch.
 
-Reads one JSON object, and prints one line of JSON for the model and one for each file.
+Reads one JSON object. Prints a line of JSON for the model, one for each file, and another for
+each file whose wrong rows turn out to belong to other tokens.
 """
 
 import importlib.util
-import inspect
+import itertools
 import json
 import sys
 import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +19,17 @@ import transformers
 
 from ..reference import decoder_parts, visit_states
 from . import layouts
+from .misplaced import Window, find_windows, windows_of
+from .padding import find_padding, masked_out
 
 # A row is wrong when its distance from the model's, over the model's length, passes this.
 # docs/audit.md has the measurement behind it.
 TOLERANCE = 0.2
+# Rounding moves single rows of GPT-2 by up to 0.6, and a fine-tuned model moves all rows a little.
+# So wrong rows prove damage only if one is further off than that, and the right ones are close.
+_BEYOND_ROUNDING, _CLOSE = 0.65, 0.1
+_WRONG_IN_A_ROW, _LEAST_RIGHT_ROWS = 8, 2
+_MOST_CANDIDATES = 80
 _FP8_FLOOR = 2.0**-10  # Of its scale: what is smaller becomes zero.
 _PLACEHOLDERS = [
     f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")
@@ -56,58 +66,120 @@ def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0
         errors = torch.stack([(column - state).norm(dim=1) for column in saved.unbind(1)], dim=1)
         each.append((errors - floor).clamp_min(0) / state.norm(dim=1, keepdim=True).clamp_min(1e-6))
 
-    has_head = "logits_to_keep" in inspect.signature(model.forward).parameters
-    visit_states(model, tokens, measure, **({"logits_to_keep": 1} if has_head else {}))
+    visit_states(model, tokens, measure, skip_logits=True)
     return torch.stack(each, dim=2).nan_to_num(1e9, 1e9)
 
 
-def _read(config: Any, path: str) -> tuple[list[int], torch.Tensor, Any]:
-    with layouts.opened(path) as sample:
-        tokens, scales = sample.token_ids(), sample.scales()
-        saved = torch.from_numpy(np.concatenate(list(sample.values())))[: len(tokens)]
-    hidden = config.hidden_size
-    if saved.shape[2] != hidden and not (sample.is_unsplit and saved.shape[2] % hidden == 0):
-        raise MisfitError(f"its hidden size is {saved.shape[2]}, and the model's {hidden}")
-    floor = (
-        torch.zeros(len(saved), 1) if scales is None else torch.from_numpy(scales[: len(saved), 0])
-    )
-    return (
-        tokens[: len(saved)].tolist(),
-        saved.view(len(saved), -1, hidden),
-        floor * _FP8_FLOOR * hidden**0.5,
-    )
+@dataclass
+class _Contents:
+    """The rows of a file that token ids can recompute, which excludes padding and images."""
+
+    tokens: list[int]
+    rows: Any
+    """The number in the file of each token's row."""
+    may_be_padding: Any
+    may_be_zero: Any
+    image_at: int | None
 
 
-def compare(model: Any, path: str, layers: list[int] | None) -> dict[str, Any]:
-    config = model.config.get_text_config()
-    tokens, saved, floor = _read(config, path)
-    placeholders = {getattr(model.config, name, None) for name in _PLACEHOLDERS}
-    rows = next((at for at, token in enumerate(tokens) if token in placeholders), len(tokens))
-    unchecked: dict[str, Any] = {"image_at": rows} if rows < len(tokens) else {}
-    if not rows:
-        return unchecked
-    if max(tokens[:rows]) >= config.vocab_size:
+def _contents(model: Any, sample: Any) -> _Contents:
+    tokens = sample.token_ids()
+    count, padding = min(len(tokens), sample.shape[0]), find_padding(sample, tokens)
+    is_kept = ~masked_out(sample.attention_mask(), sample.shape[0])
+    is_kept[np.flatnonzero(~padding.declared)[-1:].sum() + 1 :] = False
+    rows = np.flatnonzero(is_kept[:count])
+    placeholders = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
+    images = rows[np.isin(tokens[rows], [each for each in placeholders if each is not None])]
+    image_at = int(images[0]) if images.size else None
+    rows = rows if image_at is None else rows[rows < image_at]
+    if rows.size and tokens[rows].max() >= model.config.get_text_config().vocab_size:
         raise MisfitError("it has token ids outside the model's vocabulary")
-    apart, columns = distances(model, tokens[:rows], saved[:rows], floor[:rows]), saved.shape[1]
+    possible, may_be_zero = padding.possible[rows], (padding.possible | padding.without_loss)[rows]
+    return _Contents(tokens[rows].tolist(), rows, possible, may_be_zero, image_at)
+
+
+def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]:
+    """Return [rows, columns, hidden], and the error that each row's format cannot avoid."""
+    width = sample.shape[2]
+    if width != hidden and not (sample.is_unsplit and width % hidden == 0):
+        raise MisfitError(f"its hidden size is {width}, and the model's {hidden}")
+    saved, scales = np.concatenate(list(sample.values())), sample.scales()
+    floor = np.zeros((len(rows), 1), np.float32) if scales is None else scales[rows, 0]
+    by_column = torch.from_numpy(saved.reshape(len(saved), -1, hidden)[rows])
+    return by_column, torch.from_numpy(floor) * _FP8_FLOOR * hidden**0.5
+
+
+def _states_held(apart: torch.Tensor, layers: list[int] | None) -> list[int | None]:
+    """For each column, return the model's state that most of its rows are nearest to."""
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
-    nearest = apart.argmin(dim=2)
-    close = apart.amin(dim=2) <= TOLERANCE
+    nearest, close, columns = apart.argmin(dim=2), apart.amin(dim=2) <= TOLERANCE, apart.shape[1]
     held: list[int | None] = []
     for column in range(columns):
         votes = nearest[close[:, column], column].bincount(minlength=apart.shape[2])
         asked = layers[column] if layers and len(layers) == columns else None
         tied = asked is not None and votes[asked] == votes.max()
         held.append(None if not votes.any() else asked if tied else int(votes.argmax()))
+    return held
+
+
+def _shows_damage(errors: Any) -> bool:
+    """Return True if some rows are surely this model's and others surely are not."""
+    right = errors[1:][errors[1:] <= TOLERANCE]  # An attention sink's row is alike in many models.
+    if len(right) < _LEAST_RIGHT_ROWS or np.median(right) > _CLOSE:
+        return False
+    in_a_row = np.convolve(errors > TOLERANCE, np.ones(_WRONG_IN_A_ROW)).max()
+    return bool(errors.max() > _BEYOND_ROUNDING or in_a_row == _WRONG_IN_A_ROW)
+
+
+def compare(
+    model: Any, path: str, layers: list[int] | None, windows: list[Window]
+) -> dict[str, Any]:
+    """Compare one file with the model. If that leaves doubt, add its wrong rows to `windows`."""
+    with layouts.opened(path) as sample:
+        contents = _contents(model, sample)
+        hidden = model.config.get_text_config().hidden_size
+        saved, floor = _saved_rows(sample, contents.rows, hidden)
+    answer: dict[str, Any] = {} if contents.image_at is None else {"image_at": contents.image_at}
+    if not contents.tokens:
+        return answer
+    apart = distances(model, contents.tokens, saved, floor)
+    held = _states_held(apart, layers)
     known = [
         apart[:, c, state] if state is not None else apart[:, c].amin(1)
         for c, state in enumerate(held)
     ]
-    worst = torch.stack(known).amax(dim=0)
-    return unchecked | {
+    errors = torch.stack(known).amax(dim=0).numpy()
+    is_judged = ~contents.may_be_zero | saved.flatten(1).any(dim=1).numpy()
+    wrong = np.flatnonzero((errors > TOLERANCE) & is_judged)
+    # Left padding with no mask changes what the recomputed rows attend to.
+    has_left_padding = contents.may_be_padding[:2].all()
+    is_real = is_judged & ~contents.may_be_padding
+    is_damaged = not has_left_padding and _shows_damage(errors[is_real])
+    if not is_damaged:
+        windows += windows_of(path, contents.tokens, saved, wrong.tolist())
+    return answer | {
         "held": held,
-        "rows": rows,
-        "wrong_rows": (worst > TOLERANCE).nonzero().flatten().tolist(),
+        "rows": len(errors),
+        "wrong_rows": contents.rows[wrong].tolist(),
+        "is_damaged": is_damaged,
     }
+
+
+def _locate(model: Any, windows: list[Window], neighbours: dict[str, list[str]]) -> None:
+    """Say, for each file with windows, whose tokens its rows belong to, if anyone's."""
+    nearest_first = itertools.zip_longest(*(neighbours[each.path] for each in windows))
+    candidates = dict.fromkeys(path for paths in nearest_first for path in paths if path)
+    for owner in itertools.islice(candidates, _MOST_CANDIDATES):
+        with suppress(Exception):  # The scan reports a file that cannot be read.
+            with layouts.opened(owner) as sample:
+                tokens = _contents(model, sample).tokens
+            for window, position, states in find_windows(model, tokens, windows, TOLERANCE):
+                if any(each is window for each in windows):
+                    found = {"row": window.first_row, "owner": owner, "position": position}
+                    _say({"path": window.path, "misplaced": found, "held": states})
+                    windows = [each for each in windows if each.path != window.path]
+        if not windows:
+            return
 
 
 def _say(fields: dict[str, Any]) -> None:
@@ -122,9 +194,10 @@ def main() -> None:
             _say({"num_layers": len(decoder_parts(model)[0])})
         except Exception as error:
             return _say({"error": str(error) or type(error).__name__})
-        for path in request["paths"]:
+        windows: list[Window] = []
+        for path in request["neighbours"]:
             try:
-                _say({"path": path, **compare(model, path, request["layers"])})
+                _say({"path": path, **compare(model, path, request["layers"], windows)})
             except MisfitError as error:
                 _say({"path": path, "misfit": str(error)})
             except Exception as error:
@@ -134,6 +207,7 @@ def main() -> None:
                         "error": f"recomputing it raised {type(error).__name__}: {error}",
                     }
                 )
+        _locate(model, windows, request["neighbours"])
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..formats.audit_results import Finding, Scanned
+from ..formats.row_ranges import RowRanges
 from ..system.journal import Journal
 from . import marks
 from .scan import ARRIVING
 
 # Journals are filed under this, since the first release.
 JOURNAL_NAME = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
-_RULES = 2
+_RULES = 3
 """Raised whenever a scan sees more, or marks rows differently. Older entries have none."""
 # Older rules gave these to sound files too. Where they are true, reading it again finds them.
 _ONCE_TOO_EAGER = ("bad-shape", "missing-key", "unreadable", "truncated")
@@ -31,6 +32,23 @@ def _identity(path: str) -> str:
     return f"{Path(path).absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def _saved_fields(scanned: Scanned) -> dict[str, Any]:
+    fields = asdict(scanned)
+    del fields["marks"]
+    for saved, finding in zip(fields["findings"], scanned.findings, strict=True):
+        del saved["rows"]
+        saved["row_ranges"] = finding.rows.bounds
+    return fields
+
+
+def _finding(path: str, saved: dict[str, Any]) -> Finding:
+    """Entries of rules 1 and 2 list every row, and later ones list ranges."""
+    ranges = saved.pop("row_ranges", None)
+    rows = RowRanges.from_rows(saved["rows"]) if ranges is None else RowRanges.from_bounds(ranges)
+    saved.update(path=path, rows=rows)
+    return Finding(**saved)
+
+
 class ResumableScan:
     """The rows' marks go to `store`, beside the journal, as they would not fit in memory."""
 
@@ -41,13 +59,15 @@ class ResumableScan:
         self.done: dict[str, Scanned] = {}
         self._found_earlier: dict[str, list[Finding]] = {}
         for path, identity in self._identities.items():
-            fields = dict(journal.done.get(identity) or {})
-            findings = [Finding(**each | {"path": path}) for each in fields.get("findings", ())]
+            fields = journal.done.pop(identity, None) or {}
+            findings = [_finding(path, each) for each in fields.get("findings", ())]
             if fields.pop("rules", None) == _RULES:
                 self._places[path] = fields.pop("place")
                 self.done[path] = replace(Scanned(**fields), path=path, findings=findings)
             elif fields:
-                self._found_earlier[path] = [f for f in findings if f.kind not in _ONCE_TOO_EAGER]
+                # Reading the file again decides what is certain by today's rules.
+                kept = (each for each in findings if each.kind not in _ONCE_TOO_EAGER)
+                self._found_earlier[path] = [replace(each, certain=False) for each in kept]
 
     @property
     def by_older_rules(self) -> int:
@@ -72,8 +92,7 @@ class ResumableScan:
             scanned = self.done[scanned.path] = replace(scanned, marks=b"")
             is_unreadable = any(finding.kind == "unreadable" for finding in scanned.findings)
             if not (scanned.being_written or scanned.unjudged or is_unreadable):
-                fields = asdict(scanned) | {"place": place, "rules": _RULES}
-                del fields["marks"]
+                fields = _saved_fields(scanned) | {"place": place, "rules": _RULES}
                 self._journal.record(self._identities[scanned.path], fields)
             yield scanned
         self._set_aside_what_changes()

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ..formats.audit_results import Finding, Run, Scanned
@@ -53,7 +52,7 @@ def without_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
 
 
 def oddities(files: Files) -> Iterator[Finding]:
-    """A part in fp8 is not odd."""
+    """Report files of an unusual shape or dtype, in doubt, as another run may have made them."""
     wide = [file for file in files if not str(file.dtype).startswith("F8")]
     for kind, among, of in (
         ("odd-shape", files, lambda f: str(f.row_shape)),
@@ -63,19 +62,7 @@ def oddities(files: Files) -> Iterator[Finding]:
         for usual, count in counts.most_common(1):
             for file in (file for file in among if of(file) != usual):
                 detail = f"{of(file)}, where {count} have {usual}"
-                is_certain = counts[of(file)] < min(count, ENOUGH_TO_BE_MEANT)
-                yield Finding(file.path, kind, detail=detail, certain=is_certain)
-
-
-def doubt_a_layer_asked_for_twice(files: Files) -> None:
-    """Model-Optimizer saves the last layer again as the final state, if it is among the ids."""
-    columns = _usual_form(files)[1][0]
-    last_two = ("duplicate-columns", f"columns {columns - 2} and {columns - 1}")
-    copies = [each for f in files for each in f.findings if (each.kind, each.detail) == last_two]
-    if files[0].layout == "modelopt" and len(copies) == len(files):
-        for file, copy in zip(files, copies, strict=True):
-            doubted = replace(copy, detail=f"{copy.detail}, as in every file", certain=False)
-            file.findings[file.findings.index(copy)] = doubted
+                yield Finding(file.path, kind, detail=detail, certain=False)
 
 
 def summary_of(files: Files) -> Run:

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..formats.audit_results import Scanned
+from ..formats.row_ranges import RowRanges
 from .layouts.sample import FLOATS, Sample, as_floats
+from .magnitudes import large_and_small_rows, sampled_medians
+from .padding import Padding, end_runs
 
 _SHARE_OF_ZEROS = 0.45
 _LEAST_HIDDEN = 16  # In fewer elements, zeros may be chance.
@@ -52,7 +55,9 @@ def _flat_stretches(bits: Any) -> tuple[Any, Any, Any]:
 
 
 class ValueCheck:
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, tokens: Any, padding: Padding) -> None:
+        """`tokens` is None unless there is one for each row."""
+        self._tokens, self._padding = tokens, padding
         self._sample, self._type, self._scales = sample, FLOATS[sample.dtype], sample.scales()
         rows, columns, _ = sample.shape
         columns = _layers_with_a_copy(sample) if sample.is_unsplit else columns
@@ -61,6 +66,7 @@ class ValueCheck:
         self._zero_vectors = np.zeros(rows, np.uint16)
         self._peaks = np.zeros(columns, f"<u{self._type.width}")
         self._row_peaks = np.zeros(rows, self._peaks.dtype)
+        self._medians = np.zeros((rows, columns), self._peaks.dtype)
         self._copies = [list(range(columns))] if columns > 1 else []
         """Groups of columns that have been equal so far."""
 
@@ -82,6 +88,7 @@ class ValueCheck:
         peaks = sizes.max(axis=2)
         self._peaks = np.maximum(self._peaks, peaks.max(axis=0))
         self._row_peaks[here] = peaks.max(axis=1)
+        self._medians[here] = sampled_medians(sizes)
         if peaks.max() >= (self._type.infinity or self._type.least_nan):
             self._nan[here] = (peaks >= self._type.least_nan).any(axis=1)
             self._inf[here] = (sizes == self._type.infinity).any(axis=(1, 2))
@@ -104,46 +111,72 @@ class ValueCheck:
             partly &= 2 * clear > kept
         self._partly_zero[here] = partly.any(axis=1)
 
-    def _huge(self) -> Any:
+    def _as_values(self, bits: Any) -> Any:
+        """Convert [rows, columns] of magnitudes' bits to floats, with any fp8 scales applied."""
         with np.errstate(all="ignore"):
-            peaks = as_floats(self._row_peaks, self._sample.dtype).astype(float)
-            if self._scales is not None:
-                peaks *= np.nan_to_num(self._scales.ravel(), posinf=0)
-        return (peaks >= _HUGE) & ~self._nan & ~self._inf
+            values = as_floats(bits, self._sample.dtype).astype(float)
+            return values if self._scales is None else values * self._scales[:, 0]
 
-    def _first_column_may_be_zero(self, tokens: Any) -> bool:
+    def _first_column_may_be_zero(self) -> bool:
         """As an embedding may be: for the one token that pads, or by fp8's underflow."""
         if self._type.width == 1 and as_floats(self._peaks[:1], self._sample.dtype)[0] < 1:
             return True
-        if tokens is None or len(tokens) != len(self._first_zero):
+        if (tokens := self._tokens) is None:
             return False
         return bool(np.array_equal(tokens == tokens[self._first_zero.argmax()], self._first_zero))
 
-    def report(self, scanned: Scanned, tokens: Any) -> None:
+    def _zero_rows_and_columns(self) -> tuple[Any, Any]:
         columns, zero_columns = len(self._peaks), self._peaks == 0
-        counts, zero = self._zero_vectors.astype(int), self._zero_vectors == len(self._peaks)
-        if columns > 1 and self._first_zero.any() and self._first_column_may_be_zero(tokens):
+        counts, zero = self._zero_vectors.astype(int), self._zero_vectors == columns
+        if columns > 1 and self._first_zero.any() and self._first_column_may_be_zero():
             counts, zero_columns[0] = counts - self._first_zero, False
         if self._scales is not None:
-            if (unsound := ~(np.isfinite(self._scales) & (self._scales > 0))).any():
-                scanned.report("bad-scale", rows=np.flatnonzero(unsound).tolist())
             counts[has_outlying_scale(self._scales)] = 0
-        zero |= counts > zero_columns.sum()
-        masks = {
-            "nan": self._nan,
-            "inf": self._inf,
-            "huge": (huge := self._huge()),
-            "constant": self._constant & ~(self._nan | self._inf | huge),
-            "zero-rows": zero,
-            "partly-zero": self._partly_zero,
-        }
-        for kind, mask in masks.items():
-            if mask.any():
-                scanned.report(kind, rows=np.flatnonzero(mask).tolist())
-        if (zero | self._nan).all():
-            return
+        return zero | (counts > zero_columns.sum()), zero_columns
+
+    def _report_rows(self, scanned: Scanned, kind: str, rows: Any, certain: Any = True) -> None:
+        """`certain` may be a mask of the rows that no healthy file could have."""
+        if rows.any():
+            is_in_real_rows = (rows & ~self._padding.possible).any()
+            is_certain = bool((rows & certain & ~self._padding.possible).any())
+            detail = "" if is_in_real_rows else "they may be padding"
+            scanned.report(kind, detail, RowRanges.from_mask(rows), is_certain)
+
+    def _report_columns(self, scanned: Scanned, zero_columns: Any) -> None:
         for column in np.flatnonzero(zero_columns).tolist():
             scanned.report("zero-layer", f"column {column}")
         for one, *others in self._copies:
             for other in others if self._peaks[one] else ():
                 scanned.report("duplicate-columns", f"columns {one} and {other}")
+
+    def _note_zeroed_end(self, scanned: Scanned, zero: Any) -> None:
+        for run in end_runs(self._tokens) if self._tokens is not None else ():
+            if zero[run].all() and zero.sum() == run.stop - run.start:
+                scanned.zeroed_end = int(self._tokens[run.start]), int(zero.sum())
+
+    def report(self, scanned: Scanned) -> Any:
+        """Add the findings. Return a mask of the rows that are not worth comparing with others."""
+        zero, zero_columns = self._zero_rows_and_columns()
+        is_real = ~self._padding.declared
+        if zero[self._padding.without_loss].all():
+            is_real &= ~self._padding.without_loss
+        is_finite = ~(self._nan | self._inf)
+        if self._scales is not None:
+            has_scale = (np.isfinite(self._scales) & (self._scales > 0)).ravel()
+            self._report_rows(scanned, "bad-scale", ~has_scale & is_real)
+            is_finite &= has_scale
+        past_any_model = self._as_values(self._row_peaks[:, None])[:, 0] >= _HUGE
+        large, small = large_and_small_rows(self._as_values(self._medians))
+        huge = (past_any_model | large.suspicious) & is_finite & is_real
+        # NaN in padding is reported, in doubt, since a loss that is masked by zero is still NaN.
+        self._report_rows(scanned, "nan", self._nan)
+        self._report_rows(scanned, "inf", self._inf)
+        self._report_rows(scanned, "huge", huge, past_any_model | large.impossible)
+        self._report_rows(scanned, "tiny", small.suspicious & is_finite & is_real, small.impossible)
+        self._report_rows(scanned, "constant", self._constant & is_finite & is_real & ~huge)
+        self._report_rows(scanned, "zero-rows", zero & is_real)
+        self._report_rows(scanned, "partly-zero", self._partly_zero & is_real)
+        self._note_zeroed_end(scanned, zero)
+        if not (zero | self._nan).all():
+            self._report_columns(scanned, zero_columns)
+        return ~is_finite | zero | self._constant | self._partly_zero | zero_columns.any()

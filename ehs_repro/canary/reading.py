@@ -79,7 +79,7 @@ def _report_damage(saved: Saved, damage: audit_results.Finding, rows: int | None
     details = {"bad-token-ids": "token-ids"} | ({"row-count": "no-rows"} if rows == 0 else {})
     message = audit_results.KINDS[damage.kind] + (f" ({damage.detail})" if damage.detail else "")
     kind = _KINDS.get(damage.kind, "wrong-format")
-    saved.report(kind, f"its file: {message}", rows=damage.rows, detail=details.get(damage.kind))
+    saved.report(kind, f"its file: {message}", rows=[*damage.rows], detail=details.get(damage.kind))
 
 
 def read(path: Path, saved: Saved, in_full: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..system.redaction import remember_settings
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -54,6 +55,7 @@ def _parse(text: str) -> dict[str, Any]:
         level = [part for each in lists if isinstance(each, (list, ValuesView)) for part in each]
     if level:
         raise too_deep
+    remember_settings(fields)
     return fields
 
 

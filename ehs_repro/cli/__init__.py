@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from ..errors import Exit, InputError, NoVerdictError
-from ..system import terminal
+from ..system import redaction, terminal
 from . import (
     audit,
     bisect,
@@ -67,7 +67,9 @@ def _require_linux(context: typer.Context) -> None:
 def main() -> None:
     # To find its plugins, pydantic would read the metadata of every package beside vLLM.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    terminal.outlive_the_reader()
+    redaction.remember_environment()
+    redaction.remember_arguments(sys.argv[1:])
+    terminal.wrap_standard_streams()
     terminal.interrupt_on_signals()
     status = _run()
     if "--git-bisect" in sys.argv and sys.argv[1] != "exec":

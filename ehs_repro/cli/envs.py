@@ -13,12 +13,12 @@ def envs(
     remove_all: Annotated[bool, Option("--remove-all", help="Remove every one.")] = False,
 ) -> None:
     """List or remove the cached vLLM environments."""
-    from ..reports.console import console_beside
+    from ..reports.outputs import Outputs
     from ..reports.terminal import print_table, say
     from ..system.files import cache_root
     from ..targets import environments, slim
 
-    console = console_beside()
+    console = Outputs().console
     doomed = environments.present() if remove_all else list(dict.fromkeys(remove or []))
     for release in doomed:
         if release not in environments.present():

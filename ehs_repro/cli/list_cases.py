@@ -14,7 +14,7 @@ def list_cases(
     import tomllib
 
     from ..cases.fixes import read_fix
-    from ..reports.console import console_beside
+    from ..reports.outputs import Outputs
     from ..reports.terminal import print_table
 
     def summary_of(patch: Path) -> str:
@@ -33,4 +33,4 @@ def list_cases(
             )
             for name, path in shipped.case_files().items()
         ]
-    print_table(console_beside(), ("patch" if patches else "case", "summary"), rows)
+    print_table(Outputs().console, ("patch" if patches else "case", "summary"), rows)

@@ -24,7 +24,8 @@ from ..layer_ids import parse_ids
 from ..policy import exit_status
 from ..reports.audit import as_json, print_audit
 from ..reports.audit_page import as_html
-from ..reports.console import complain, console_beside, counting, err, write_report
+from ..reports.console import complain, counting, err
+from ..reports.outputs import Outputs
 from ..reports.terminal import say
 from ..results import Cause
 from ..system.journal import resuming
@@ -51,11 +52,12 @@ def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> 
 def _missing(
     found: corpus.Corpus, numberings: list[numbering.Numbering], rows: Any
 ) -> Iterator[Finding]:
-    for manifest in found.manifests:
-        yield from numbering.missing_from(manifest)
+    missing = [each for manifest in found.manifests for each in numbering.missing_from(manifest)]
     if not found.unlisted:  # Otherwise any file may be in there.
         for each in numberings:
-            yield from numbering.gaps(each, None if rows is None else len(rows))
+            missing += numbering.gaps(each, None if rows is None else len(rows))
+    yield from missing
+    yield from numbering.only_locked({*found.only_locked} - {each.path for each in missing})
 
 
 def _recompute(
@@ -144,18 +146,19 @@ def _list_to_regenerate(audit: Audit, null: bool) -> str:
 
 
 def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
-    console = console_beside(options.json, options.regenerate, options.html)
+    paths = {"json": options.json, "regenerate": options.regenerate, "html": options.html}
+    outputs = Outputs([*folders, options.dataset], **paths)
     if options.null and not options.regenerate:
         raise InputError("--null needs --regenerate.")
     audit = _audit(folders, options)
-    print_audit(console, audit)
-    write_report(options.json, as_json(audit))
+    print_audit(outputs.console, audit)
+    outputs.write("json", as_json(audit))
     if options.regenerate:
-        write_report(options.regenerate, _list_to_regenerate(audit, options.null))
+        outputs.write("regenerate", _list_to_regenerate(audit, options.null))
     if options.html:
         damaged = dict.fromkeys(each.path for each in audit.findings if each.kind != "missing-file")
         drawn = ((path, picture) for path in damaged if (picture := picture_of(path)))
-        write_report(options.html, as_html(audit, dict(itertools.islice(drawn, _MOST_PICTURES))))
+        outputs.write("html", as_html(audit, dict(itertools.islice(drawn, _MOST_PICTURES))))
     return exit_status(_causes(audit, options))
 
 

@@ -16,7 +16,7 @@ from ..layer_ids import parse_ids
 from ..policy import Expected, Tried, decide, worst_of
 from ..reports import documents, words
 from ..reports.canary import print_canary
-from ..reports.console import console_beside, err, write_report
+from ..reports.console import err
 from ..reports.terminal import STYLES, say
 from ..results import Result
 from .canary_options import CanaryOptions
@@ -143,7 +143,7 @@ class _Watch:
 
 
 def run_canary(url: str, options: CanaryOptions) -> Exit:
-    console = console_beside(options.json, options.junit, options.markdown)
+    outputs = options.outputs()
     watch, interrupted = _Watch(url, options), False
     try:
         watch.run()
@@ -154,8 +154,7 @@ def run_canary(url: str, options: CanaryOptions) -> Exit:
     release = watch.watched.release or "unknown"
     tried = [Tried(result, Expected(release)) for result in watch.results.values()]
     results, status = decide(tried, interrupted)
-    print_canary(console, results, watch.watched, options.repeats)
-    write_report(options.json, documents.as_json(release, results, **vars(watch.watched)))
-    write_report(options.junit, documents.as_junit(release, results))
-    write_report(options.markdown, documents.as_markdown(release, results))
+    print_canary(outputs.console, results, watch.watched, options.repeats)
+    json = documents.as_json(release, results, **vars(watch.watched))
+    outputs.write_results(release, results, json=json)
     return status

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import JsonPath, JunitPath, MarkdownPath
+from .options import ReportOptions
 
 
 @dataclass(frozen=True)
-class CanaryOptions:
+class CanaryOptions(ReportOptions):
     model: Annotated[
         str | None, Option(metavar="NAME", help="The served name, where there are several.")
     ] = None
@@ -41,9 +41,6 @@ class CanaryOptions:
     timeout: Annotated[
         float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each reply and each lock.")
     ] = 300
-    json: JsonPath = None
-    junit: JunitPath = None
-    markdown: MarkdownPath = None
 
     @property
     def repeats(self) -> bool:

@@ -10,8 +10,7 @@ from ..catalog import records
 from ..catalog.fixes import bugs_named, cases_for, diff_of, diffs_of
 from ..errors import Exit
 from ..policy import outcome
-from ..reports import documents
-from ..reports.console import console_beside, err, write_report
+from ..reports.console import err
 from ..reports.terminal import print_summary, print_table, say
 from ..results import Result, counted
 from ..targets import Target, fixing
@@ -40,9 +39,7 @@ def _report(bugs: list[BugRecord], target: Target, options: CaseOptions) -> list
         Result(case=bug.name, **outcome("not-applicable", _state(diff_of(bug), package)))
         for bug in bugs
     ]
-    write_report(options.json, documents.as_json(release, results))
-    write_report(options.junit, documents.as_junit(release, results))
-    write_report(options.markdown, documents.as_markdown(release, results))
+    options.outputs().write_results(release, results)
     return results
 
 
@@ -51,7 +48,7 @@ def _recorded_for(target: Target) -> list[BugRecord]:
 
 
 def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
-    console = console_beside(options.json, options.junit, options.markdown)
+    console = options.outputs().console
     with opened(chosen, run.device) as target:
         bugs = _bugs(names, target) if names else _recorded_for(target)
         diff = as_diff(changes(diffs_of(bugs), target.package())) if names else ""
@@ -69,7 +66,7 @@ def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: Case
 
 
 def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
-    console = console_beside(options.json, options.junit, options.markdown)
+    console = options.outputs().console
     Session(run)  # It refuses bad options, which has to come before any change.
     with opened(chosen, run.device) as target:
         bugs, package = _bugs(names, target), target.package()
@@ -84,7 +81,7 @@ def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: Cas
 
 
 def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
-    console = console_beside(options.json, options.junit, options.markdown)
+    console = options.outputs().console
     with opened(chosen, run.device) as target:
         restored = fixing.revert(package := target.package())
         _report(_recorded_for(target), target, options)

@@ -1,5 +1,6 @@
 """Cases against releases, resumable."""
 
+from json import loads
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -10,11 +11,13 @@ from ..errors import Exit, InputError
 from ..policy import Tried, decide
 from ..reports import matrix as report
 from ..reports import words
-from ..reports.console import console_beside, err, write_report
+from ..reports.console import err
 from ..reports.matrix import Matrix
+from ..reports.outputs import Outputs
 from ..reports.terminal import say
 from ..results import Result
 from ..system.journal import resuming
+from ..system.redaction import redact
 from ..targets import environments, index, is_path, release_for
 from ..targets.budget import DiskBudget
 from .across_releases import run_on
@@ -41,7 +44,7 @@ def run_matrix(
     json: Path | None,
     markdown: Path | None,
 ) -> Exit:
-    console = console_beside(json, markdown)
+    outputs = Outputs(json=json, markdown=markdown)
     files, left_out = select_cases(names, include_open, include_slow)
     session = Session(run)
     tried: _Tried = {column: {} for column in _expand(vllm)}
@@ -57,11 +60,11 @@ def run_matrix(
     for (column, _), result in zip(cells, decision.results, strict=True):
         results[column][result.case] = result
     cases = [file.name for file in files]
-    report.print_matrix(console, cases, results)
+    report.print_matrix(outputs.console, cases, results)
     if left_out:
-        say(console, "\n" + words.left_out(left_out))
-    write_report(json, report.as_json(cases, results))
-    write_report(markdown, report.as_markdown(cases, results))
+        say(outputs.console, "\n" + words.left_out(left_out))
+    outputs.write("json", report.as_json(cases, results))
+    outputs.write("markdown", report.as_markdown(cases, results))
     return decision.status
 
 
@@ -128,4 +131,5 @@ def _fill(
             for each in run_on(session, budget, target, todo, expect_known and is_release):
                 by_case[each.result.case] = each
                 if is_release and not session.connector and each.result.verdict != "error":
-                    journal.record(f"{column} {each.result.case}", each.result.model_dump())
+                    saved = loads(redact(each.result.model_dump_json()))
+                    journal.record(f"{column} {each.result.case}", saved)

@@ -4,11 +4,14 @@ import os
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..catalog import shipped
+
+if TYPE_CHECKING:
+    from ..reports.outputs import Outputs
 
 
 class DeviceChoice(str, Enum):
@@ -187,8 +190,20 @@ class RunOptions:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    json: JsonPath = None
+    junit: JunitPath = None
+    markdown: MarkdownPath = None
+
+    def outputs(self) -> "Outputs":
+        from ..reports.outputs import Outputs
+
+        return Outputs(json=self.json, junit=self.junit, markdown=self.markdown)
+
+
 @dataclass(frozen=True)
-class CaseOptions:
+class CaseOptions(ReportOptions):
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Override a key of the case's engine table."),
@@ -197,15 +212,9 @@ class CaseOptions:
     trace: Annotated[
         bool, Option("--trace", envvar="EHS_REPRO_TRACE", help="Show cache writes, and conditions.")
     ] = False
-    json: JsonPath = None
-    junit: JunitPath = None
-    markdown: MarkdownPath = None
 
 
 @dataclass(frozen=True)
-class SearchOptions:
+class SearchOptions(ReportOptions):
     seed: Seed = 0
     out: OutFolder = Path("ehs-repro-findings")
-    json: JsonPath = None
-    junit: JunitPath = None
-    markdown: MarkdownPath = None

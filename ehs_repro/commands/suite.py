@@ -11,9 +11,10 @@ from ..catalog.parsing import parse_settings
 from ..errors import Exit
 from ..formats.protocol import ALL_RESULTS, TRACE
 from ..policy import Decision, Tried, decide
-from ..reports import documents, words
+from ..reports import words
 from ..reports.cache_map import print_cache
-from ..reports.console import complain, console_beside, write_report
+from ..reports.console import complain
+from ..reports.outputs import Outputs
 from ..reports.terminal import print_detail, print_summary, say
 from ..results import Result
 from ..runner.workers import Workers
@@ -24,7 +25,7 @@ from .session import Session, later_than_tested
 @dataclass(frozen=True)
 class Suite:
     console: Console
-    options: CaseOptions
+    outputs: Outputs
     version: str
     decision: Decision
 
@@ -41,9 +42,7 @@ class Suite:
                 say(self.console, line, "yellow")
         stopped = "Interrupted. " if status is Exit.INTERRUPTED else ""
         say(self.console, f"{stopped}vLLM {version}: {words.tally(results)}.", "bold")
-        write_report(self.options.json, documents.as_json(version, results))
-        write_report(self.options.junit, documents.as_junit(version, results))
-        write_report(self.options.markdown, documents.as_markdown(version, results, later))
+        self.outputs.write_results(version, results, later)
         if status is Exit.BAD_INPUT:
             wrong = [f"{r.case}: {r.reason}" for r in results if r.bad_input]
             complain(wrong[0] if wrong else "No case could run.")
@@ -64,8 +63,8 @@ def run_suite(
 
     Beside the cases to run, it returns the results of those that cannot be.
     """
-    beside = console_beside(options.json, options.junit, options.markdown)
-    console = console or beside
+    outputs = options.outputs()
+    console = console or outputs.console
     settings = parse_settings(options.settings or [])
 
     def with_settings(files: list[CaseFile]) -> list[CaseFile]:
@@ -90,7 +89,7 @@ def run_suite(
             interrupted = True
     done = [finished[file.name] for file in files if file.name in finished]
     console.print()
-    return Suite(console, options, version, decide(done + untried, interrupted))
+    return Suite(console, outputs, version, decide(done + untried, interrupted))
 
 
 def run_all(

@@ -6,11 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from .row_ranges import RowRanges
+
 MOST_LISTED = 100_000
+NO_ROWS = RowRanges()
 
 KINDS = {
     "unreadable": "is not a valid file of its kind",
     "truncated": "shorter than its header says",
+    "bad-checksum": "contents that fail the file's own checksum",
     "missing-key": "lacks its states or its token ids",
     "bad-shape": "not [tokens, layers, hidden] floats",
     "row-count": "rows and token ids differ in number",
@@ -19,10 +23,11 @@ KINDS = {
     "zero-rows": "rows that are zero, in all columns or some",
     "partly-zero": "vectors with a part that is zero",
     "constant": "vectors, or parts of them, of one value",
-    "huge": "rows with a value past four billion",
+    "huge": "rows with far too large values",
+    "tiny": "rows with far too small values",
     "zero-layer": "a column that is all zero",
     "duplicate-columns": "two columns that are copies",
-    "bad-token-ids": "token ids that are negative, or no integers",
+    "bad-token-ids": "token ids that are negative, zeroed, or not integers",
     "bad-mask": "a loss mask of another length, or not of weights",
     "bad-scale": "fp8 scales that are zero, negative or not finite",
     "foreign-rows": "rows that are also saved under other tokens",
@@ -30,23 +35,23 @@ KINDS = {
     "wrong-tokens": "tokens other than its row's in the dataset",
     "odd-shape": "layers or hidden size unlike the rest",
     "odd-dtype": "a dtype unlike the rest",
-    "missing-file": "a gap in the numbering, or in a manifest",
+    "missing-file": "a gap in the numbering or a manifest, or a lock with no file",
     "wrong-layer": "a column holds another layer than it should",
     "wrong-rows": "rows unlike the model's own",
     "since": "written at or after the time given",
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Finding:
     path: str
     kind: str
-    rows: list[int] = field(default_factory=list)
+    rows: RowRanges = NO_ROWS
     detail: str = ""
     numbers: tuple[int, int] | None = None
     """Of a run of missing files: the first, which `path` names, and the last."""
     certain: bool = True
-    """Otherwise the fault may be another file's, or the options', and it is not to be deleted."""
+    """Whether no healthy file could show this. Only then does --regenerate list the file."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Unjudged:
     reason: str
 
 
-@dataclass
+@dataclass(slots=True)
 class Scanned:
     path: str
     findings: list[Finding] = field(default_factory=list)
@@ -72,6 +77,8 @@ class Scanned:
     skipped: str | None = None
     tokens: int = 0
     tokens_digest: int | None = None
+    zeroed_end: tuple[int, int] | None = None
+    """If its only zero rows are a run of one token at one end: that token, and the run's length."""
     marks: bytes = b""
     """A few bytes for each row, by which it is compared with those of other files."""
 
@@ -79,8 +86,10 @@ class Scanned:
     def folder(self) -> str:
         return os.path.dirname(self.path) or "."  # noqa: PTH120 (A million Paths take seconds.)
 
-    def report(self, kind: str, detail: str = "", rows: list[int] | None = None) -> None:
-        self.findings.append(Finding(self.path, kind, rows or [], detail))
+    def report(
+        self, kind: str, detail: str = "", rows: RowRanges = NO_ROWS, certain: bool = True
+    ) -> None:
+        self.findings.append(Finding(self.path, kind, rows, detail, certain=certain))
 
     def at(self, path: str) -> "Scanned":
         """The same, for another spelling of its path."""

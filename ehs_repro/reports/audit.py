@@ -1,7 +1,9 @@
 """What an audit found, for the terminal and as JSON."""
 
+import itertools
 import json
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from rich.console import Console
@@ -12,6 +14,7 @@ from .documents import SCHEMA
 from .terminal import print_table, say
 
 _EXAMPLES, _MOST_RUNS = 3, 8
+_FINDING_KEYS = ("path", "kind", "rows", "detail", "numbers", "certain")
 
 
 def _limits(audit: Audit) -> str:
@@ -77,11 +80,11 @@ def closing_lines(audit: Audit) -> list[str]:
     return [*lines, _limits(audit)]
 
 
-def _print_some(console: Console, lines: list[str], what: str) -> None:
-    for line in lines[:_EXAMPLES]:
+def _print_some(console: Console, lines: Iterable[str], count: int, what: str) -> None:
+    for line in itertools.islice(lines, _EXAMPLES):
         say(console, line.replace("\n", "\\n"))
-    if len(lines) > _EXAMPLES:
-        say(console, f"and {len(lines) - _EXAMPLES} more {what}; --json lists them all", "dim")
+    if count > _EXAMPLES:
+        say(console, f"and {count - _EXAMPLES} more {what}; --json lists them all", "dim")
 
 
 def print_audit(console: Console, audit: Audit) -> None:
@@ -90,12 +93,10 @@ def print_audit(console: Console, audit: Audit) -> None:
         print_table(console, ("kind", "files", "meaning"), rows)
         console.print()
     for kind, found in groups.items():
-        _print_some(console, [f"{each.path}: {describe(each)}" for each in found], f"of {kind}")
-    _print_some(
-        console,
-        [f"{each.path}: not judged, as {each.reason}" for each in audit.unjudged],
-        "not judged",
-    )
+        lines = (f"{each.path}: {describe(each)}" for each in found)
+        _print_some(console, lines, len(found), f"of {kind}")
+    lines = (f"{each.path}: not judged, as {each.reason}" for each in audit.unjudged)
+    _print_some(console, lines, len(audit.unjudged), "not judged")
     if compared := audit.comparison:
         for column, state in enumerate(compared.columns):
             say(console, f"Column {column} holds {compared.describe(state)}.")
@@ -103,11 +104,9 @@ def print_audit(console: Console, audit: Audit) -> None:
         say(console, line, "" if number else "bold")
 
 
-def as_json(audit: Audit) -> str:
-    report = {
-        "schema": SCHEMA,
-        "files": audit.files,
-        "findings": [vars(finding) for finding in audit.findings],
+def as_json(audit: Audit) -> Iterator[str]:
+    """Yield the report in pieces, since spelling out every row of every finding takes gigabytes."""
+    report: dict[str, object] = {
         "being_written": audit.being_written,
         "unjudged": [asdict(each) for each in audit.unjudged],
         "skipped": audit.skipped,
@@ -123,4 +122,8 @@ def as_json(audit: Audit) -> str:
             }
             for state in compared.columns
         ]
-    return json.dumps(report) + "\n"
+    yield f'{{"schema": {SCHEMA}, "files": {audit.files}, "findings": ['
+    for number, finding in enumerate(audit.findings):
+        entry = {name: getattr(finding, name) for name in _FINDING_KEYS}
+        yield ", " * bool(number) + json.dumps(entry, default=list)
+    yield f"], {json.dumps(report)[1:]}\n"

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
+from itertools import islice
 from pathlib import Path
 
 from ..formats.audit_results import KINDS, Audit, Finding, Picture
@@ -80,10 +81,10 @@ def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
     yield _label(columns + 1, _LEFT + _WIDTH, f"row {picture.rows - 1}", "end") + "</svg>"
 
 
-def _listed(title: str, lines: list[str]) -> str:
-    items = "".join(f"<li>{_text(line)}</li>" for line in lines[:_MOST_LISTED])
-    more = f"<li>And {len(lines) - _MOST_LISTED} more.</li>" if len(lines) > _MOST_LISTED else ""
-    state = " open" if len(lines) < 10 else ""
+def _listed(title: str, lines: Iterable[str], count: int) -> str:
+    items = "".join(f"<li>{_text(line)}</li>" for line in islice(lines, _MOST_LISTED))
+    more = f"<li>And {count - _MOST_LISTED} more.</li>" if count > _MOST_LISTED else ""
+    state = " open" if count < 10 else ""
     return f"<details{state}><summary>{title}</summary><ul>{items}{more}</ul></details>"
 
 
@@ -93,11 +94,11 @@ def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
     if audit.findings or audit.unjudged:
         yield "<h2>Findings</h2>"
     for kind, found in by_kind(audit).items():
-        lines = [f"{each.path}: {describe(each)}" for each in found]
-        yield _listed(f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines)
+        lines = (f"{each.path}: {describe(each)}" for each in found)
+        yield _listed(f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines, len(found))
     if audit.unjudged:
-        lines = [f"{each.path}: {each.reason}" for each in audit.unjudged]
-        yield _listed(f"<b>not judged</b> ({len(lines)})", lines)
+        lines = (f"{each.path}: {each.reason}" for each in audit.unjudged)
+        yield _listed(f"<b>not judged</b> ({len(audit.unjudged)})", lines, len(audit.unjudged))
     yield from _map(audit)
     if pictures:
         yield "<h2>Damaged files</h2>" + _key(

@@ -1,44 +1,18 @@
 """Where commands print. Progress goes to standard error, results to standard output."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from ..errors import InputError
-from ..system.files import check_writable, write_atomically
 from .terminal import say
 from .words import printable
 
-STANDARD_OUTPUT = Path("-")
 _SECONDS_BETWEEN_LINES = 5
 
 err = Console(stderr=True, highlight=False)
-
-
-def console_beside(*reports: Path | None) -> Console:
-    """Check the reports' paths. If one takes standard output, people read standard error."""
-    named = [report for report in reports if report]
-    if len({report.resolve() for report in named}) < len(named):
-        raise InputError("Two reports cannot be written to one place.")
-    for report in named:
-        if report != STANDARD_OUTPUT:
-            check_writable(report)
-    return err if STANDARD_OUTPUT in named else Console(highlight=False)
-
-
-def write_report(path: Path | None, text: str) -> None:
-    if path == STANDARD_OUTPUT:
-        sys.stdout.buffer.write(text.encode("utf-8", "surrogateescape"))
-    elif path:
-        try:
-            write_atomically(path, text)
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def complain(message: str) -> None:

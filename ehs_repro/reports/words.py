@@ -5,6 +5,7 @@ from collections import Counter
 
 from ..formats.search_results import Checked
 from ..results import Finding, Result, describe_rows
+from ..system.redaction import redact
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
 _READABLE_SUM = 1e9  # A stamped row holds hashes, whose sum tells a reader nothing.
@@ -12,8 +13,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes: a terminal would obey them, and XML forbids them."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, which a terminal would obey and XML forbids.
+
+    Secrets are redacted here too, since wrapping or escaping would make them unrecognisable.
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], redact(text))
 
 
 def number(value: float | None) -> str:

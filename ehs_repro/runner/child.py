@@ -11,6 +11,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ..system.redaction import redact
+
 MAX_OUTPUT_BYTES = 64 << 20
 _MARKER = b"[EHS_REPRO"
 
@@ -63,13 +65,18 @@ class Child:
         self._printed += len(chunk)
         if self._printed > MAX_OUTPUT_BYTES:
             raise FloodError
-        self._log.write(chunk)
         self._unfinished += chunk
         if b"\n" in chunk:
             *lines, self._unfinished = self._unfinished.split(b"\n")
+            self._write_log(b"\n".join([*lines, b""]))
             self._marked += (
                 line.decode(errors="replace") for line in lines if line.startswith(_MARKER)
             )
+
+    def _write_log(self, whole_lines: bytes | bytearray) -> None:
+        """A secret may be split between two chunks, so only whole lines can be redacted."""
+        text = whole_lines.decode(errors="surrogateescape")
+        self._log.write(redact(text).encode(errors="surrogateescape"))
 
     def kill(self) -> None:
         """Safe from any thread. Takes whatever the process started with it."""
@@ -84,5 +91,6 @@ class Child:
         with suppress(BrokenPipeError):
             self._stdin.close()
         self._output.close()
-        self._log.close()
+        with suppress(OSError), self._log:
+            self._write_log(self._unfinished)
         return self._status()

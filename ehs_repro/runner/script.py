@@ -12,6 +12,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..formats.protocol import Device
 from ..system import lifeline
+from ..system.redaction import redact
 from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE, SCRATCH_VARIABLE
 from ..targets import Target
 from .variables import require_gpu, worker_variables
@@ -52,17 +53,22 @@ def output_of_script(
     chosen: dict[str, str],
     timeout: float,
 ) -> str:
-    log = script.with_suffix(".fixed.log" if patches else ".log")
+    """Run a generated script. Return its output, which is also saved beside it."""
     with (
         _prepared(target, device, patches, chosen) as variables,
-        log.open("w") as output,
-        lifeline.running(
-            [target.python, script], env=variables, stdout=output, stderr=output
-        ) as process,
-        contextlib.suppress(subprocess.TimeoutExpired),
+        tempfile.TemporaryFile("w+", errors="replace") as output,
     ):
-        process.wait(timeout)
-    return log.read_text(errors="replace")
+        with (
+            lifeline.running(
+                [target.python, script], env=variables, stdout=output, stderr=output
+            ) as process,
+            contextlib.suppress(subprocess.TimeoutExpired),
+        ):
+            process.wait(timeout)
+        output.seek(0)
+        text = redact(output.read())
+    script.with_suffix(".fixed.log" if patches else ".log").write_text(text)
+    return text
 
 
 def run_script(

@@ -1,6 +1,7 @@
 """Where the harness keeps things, and how it writes files that others read."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import InputError
@@ -22,17 +23,17 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path} cannot be written: {folder} is not a writable folder.")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
     """A reader sees the old file or the new one, never a part of either."""
-    data = text.encode("utf-8", "surrogateescape")
     if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
-        path.write_bytes(data)
-        return
+        with path.open("wb") as file:
+            return file.writelines(pieces)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.writelines(pieces)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

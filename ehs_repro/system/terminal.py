@@ -1,10 +1,12 @@
-"""Keeps a run going, and its status right, when nobody reads its output any more."""
+"""Sets up the standard streams and the signals of the command-line process."""
 
 import errno
 import io
 import signal
 import sys
 from typing import Any
+
+from .redaction import redact
 
 
 class _Forgiving(io.FileIO):
@@ -17,12 +19,20 @@ class _Forgiving(io.FileIO):
             return len(data)
 
 
-def outlive_the_reader() -> None:
+class _Redacting(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        # Click tells a text stream from a binary one by whether it refuses bytes.
+        super().write(redact(text) if isinstance(text, str) else text)
+        return len(text)
+
+
+def wrap_standard_streams() -> None:
+    """Redact secrets on stdout and stderr, and let a run finish after its reader has gone."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream and stream is getattr(sys, f"__{name}__"):
             raw = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
-            text = io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+            text = _Redacting(raw, stream.encoding, "backslashreplace", line_buffering=True)
             setattr(sys, name, text)
 
 

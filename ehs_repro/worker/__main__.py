@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 from ..formats.protocol import BROKEN
-from ..system import shared_memory
+from ..system import redaction, shared_memory
 from ..system.variable_names import SCRATCH_VARIABLE
 from .compat.preload import import_vllm, warm_up
 from .processes import serve_forks
 
+redaction.remember_environment()
 shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
 try:
     import_vllm()

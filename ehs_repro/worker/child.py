@@ -25,6 +25,7 @@ from ..formats.protocol import (
     Workload,
 )
 from ..results import Result
+from ..system import redaction
 from . import blame
 from .case_runner import CaseRunner
 from .compat.preload import on_virtual_gpu
@@ -49,6 +50,7 @@ def run_job() -> None:
     # The controller sends a line only once the last is answered, so no read runs ahead.
     task = _TASK.validate_json(sys.stdin.readline())
     os.chdir(task.directory)
+    redaction.remember_settings(task.model_dump())
     if isinstance(task, Job):
         _run(task)
     else:

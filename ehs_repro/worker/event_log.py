@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ..formats.events import EVENT, Event
+from ..system.redaction import redact
 
 _descriptor: int | None = None
 _kept: list[Event] = []
@@ -26,7 +27,7 @@ def emit(event: Event) -> None:
     if _descriptor is None:
         return _kept.append(event)
     # One write, so that the lines of two processes never mingle.
-    line = event.model_dump_json().encode() + b"\n"
+    line = redact(event.model_dump_json()).encode() + b"\n"
     if (written := os.write(_descriptor, line)) < len(line):
         os.write(_descriptor, line[written:])  # Only a full disk does that; this says so.
 

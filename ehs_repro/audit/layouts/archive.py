@@ -5,11 +5,13 @@ import io
 import pickle
 import struct
 import zipfile
+import zlib
 from typing import Any, BinaryIO
 
 from .sample import CannotTellError, DamagedError, NotStatesError, Stored, width_of
 
 _MAX_PICKLE_BYTES = 16 << 20
+_BYTES_PER_READ = 512 << 10
 _DTYPES = {
     "BFloat16Storage": "BF16",
     "HalfStorage": "F16",
@@ -66,6 +68,19 @@ class _Unpickler(pickle.Unpickler):
         return Stored(dtype, tuple(shape), tuple(strides), data + offset * width)
 
 
+def verify_checksums(file: BinaryIO) -> None:
+    """Raise DamagedError if a member of the zip archive fails its CRC-32."""
+    with zipfile.ZipFile(file) as archive:
+        # With torch.serialization.set_crc32_options(False), every checksum is 0.
+        for member in (each for each in archive.infolist() if each.CRC):
+            try:
+                with archive.open(member) as contents:
+                    while contents.read(_BYTES_PER_READ):
+                        pass
+            except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+                raise DamagedError("bad-checksum", str(error)) from error
+
+
 def read_archive(file: BinaryIO) -> dict[Any, Any]:
     """Its record, with each tensor as `Stored`. Raises ValueError where torch could not load it."""
     start = file.read(4)
@@ -77,6 +92,9 @@ def read_archive(file: BinaryIO) -> dict[Any, Any]:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile:
         raise DamagedError("truncated", "it ends before its list of contents") from None
+    for member in archive.infolist():
+        if not member.CRC:  # Saved without checksums. zipfile verifies only one that is there.
+            del member.CRC
     pickles = [each for each in archive.infolist() if each.filename.endswith("/data.pkl")]
     if len(pickles) != 1:
         raise NotStatesError

@@ -33,16 +33,16 @@ FLOATS = {
 
 
 class DamagedError(Exception):
-    def __init__(self, kind: str, detail: str) -> None:
+    def __init__(self, kind: str, detail: str, certain: bool = True) -> None:
         super().__init__(detail)
-        self.kind = kind
+        self.kind, self.certain = kind, certain
 
 
 class OnlyTokensError(DamagedError):
     """It is damaged only if it was meant to hold states too."""
 
-    def __init__(self) -> None:
-        super().__init__("missing-key", "it has no hidden states")
+    def __init__(self, certain: bool) -> None:
+        super().__init__("missing-key", "it has no hidden states", certain)
 
 
 class CannotTellError(Exception):
@@ -118,6 +118,9 @@ class Parts:
     token_ids: Stored | None
     scales: Stored | None = None
     loss_mask: Stored | None = None
+    attention_mask: Stored | None = None
+    has_unknown_tensors: bool = False
+    """Whether it has tensors under other keys, one of which may replace a missing one."""
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,13 @@ class Sample:
         return self.parts.layout != "safetensors" and self.shape[1] == 1
 
     def loss_mask(self) -> Any:
-        """None unless it is a list of numbers."""
-        mask = self.parts.loss_mask
+        return self._mask(self.parts.loss_mask)
+
+    def attention_mask(self) -> Any:
+        return self._mask(self.parts.attention_mask)
+
+    def _mask(self, mask: Stored | None) -> Any:
+        """Return None unless it is a list of numbers."""
         if mask is None or len(mask.shape) != 1 or not width_of(mask.dtype):
             return None
         bits = mask.bits(self.file).copy()

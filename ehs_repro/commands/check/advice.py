@@ -8,8 +8,6 @@ from ...catalog import records
 from ...catalog.fixes import diff_of
 from ...formats.search_results import Advice, Failure, Reported
 
-_SECRETS = ("--api-key", "--hf-token")
-
 Retry = Callable[[list[str], list[str]], list[Failure] | None]
 """From more flags and the bugs to fix, what still fails. None if the run has no verdict."""
 
@@ -40,23 +38,6 @@ class _Remedies:
         return [word for flag, values in self.flags.items() for word in (flag, *values)]
 
 
-def _without_secrets(arguments: list[str]) -> list[str]:
-    words, is_secret = [], False
-    for word in arguments:
-        if word.startswith("-"):
-            flag, equals, _ = word.partition("=")
-            spelt = flag.replace(
-                "_", "-"
-            )  # vLLM takes that, and any start of a flag that is unique.
-            is_secret = len(spelt) > len("--hf") and any(
-                each.startswith(spelt) for each in _SECRETS
-            )
-            words.append(f"{flag}=HIDDEN" if is_secret and equals else word)
-        else:
-            words.append("HIDDEN" if is_secret else word)
-    return words
-
-
 def advise(
     arguments: list[str], python: str, harmful: list[Reported], retry: Retry
 ) -> Advice | None:
@@ -79,7 +60,7 @@ def advise(
         return None
     fix = ["ehs-repro", "fix", *remedies.bugs, "--python", python, "--apply"]
     return Advice(
-        serve=shlex.join(["vllm", "serve", *_without_secrets(arguments), *remedies.words]),
+        serve=shlex.join(["vllm", "serve", *arguments, *remedies.words]),
         fix=shlex.join(fix) if remedies.bugs else None,
         is_confirmed=left == [],
         remaining=[*dict.fromkeys(f.finding.bug or f.finding.message for f in left or ())],

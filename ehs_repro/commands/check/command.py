@@ -2,23 +2,25 @@
 
 import copy
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-
-from rich.console import Console
 
 from ...catalog import records, shipped
 from ...catalog.fixes import diffs_of
 from ...catalog.loading import load_case
+from ...catalog.parsing import read_text
 from ...errors import Exit, InputError, NoVerdictError, WillNotStartError, did_you_mean
 from ...formats.search_results import Advice, Checked, Failure, Reported, Tally
 from ...policy import Expected, Tried, answer_of, decide, judged, outcome
 from ...reports import check as summary
 from ...reports.console import err
+from ...reports.outputs import Outputs
 from ...reports.terminal import say
 from ...results import Cause, Result
 from ...runner.questions import parse_serve_arguments
 from ...runner.workers import Workers
+from ...system.redaction import remember_yaml
 from ..hunt import session as hunting
 from ..options import RunOptions, SearchOptions, TargetOptions
 from ..session import Session
@@ -33,7 +35,7 @@ _BY_HARM = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
 class _Check:
     session: Session
     workers: Workers
-    console: Console
+    outputs: Outputs
     search: SearchOptions
     expected: Expected
     replay_options: list[str]
@@ -55,9 +57,9 @@ class _Check:
         checked.why = summary.why(checked, reported, decision)
         if checked.answer == "unsafe" and not interrupted:
             checked.advice = self._advice(arguments, reported)
-        summary.print_check(self.console, checked, tally, reported)
+        summary.print_check(self.outputs.console, checked, tally, reported)
         return hunting.finish(
-            self.console, self.search, release, tally, reported, decision, **asdict(checked)
+            self.outputs, self.search.seed, release, tally, reported, decision, **asdict(checked)
         )
 
     def _try(self, server: UsersServer, seconds: float) -> tuple[Tally, bool]:
@@ -129,10 +131,10 @@ class _Check:
         result = Result(case="arguments", **outcome(cause, reason))
         decision = decide([Tried(result, self.expected)])
         checked = Checked(answer=answer_of(decision.status), why=reason)
-        summary.print_answer(self.console, checked)
+        summary.print_answer(self.outputs.console, checked)
         hunting.finish(
-            self.console,
-            self.search,
+            self.outputs,
+            self.search.seed,
             self.expected.release,
             Tally(),
             [],
@@ -151,7 +153,8 @@ def run_check(
     strict: bool,
     scaled_only: bool,
 ) -> Exit:
-    console = hunting.console_for(search)
+    outputs = hunting.outputs_for(search)
+    _remember_secrets_of_config_files(arguments or [])
     ignored = [*map(_bug_named, ignore)]
     # A finding's case file turns the race checker on for itself.
     replay_options = target.as_arguments() + replace(run, races=False).as_arguments()
@@ -160,7 +163,7 @@ def run_check(
         expected = Expected(workers.target.version, ignored=ignored, warns_of_aborts=not strict)
         python = "YOUR_SERVERS_PYTHON" if target.vllm else str(workers.target.python)
         check = _Check(
-            session, workers, console, search, expected, replay_options, python, scaled_only
+            session, workers, outputs, search, expected, replay_options, python, scaled_only
         )
         try:
             return check.run(_after_serve(arguments or []), seconds)
@@ -168,6 +171,14 @@ def run_check(
             is_refusal = isinstance(error, WillNotStartError)
             check.end_early("bad-input" if is_refusal else "harness", str(error))
             raise
+
+
+def _remember_secrets_of_config_files(arguments: list[str]) -> None:
+    """A file that cannot be read is reported later, by vLLM's parser."""
+    for word in arguments:
+        if word.endswith((".yaml", ".yml")):
+            with suppress(InputError):
+                remember_yaml(read_text(Path(word.removeprefix("--config="))))
 
 
 def _bug_named(name: str) -> str:

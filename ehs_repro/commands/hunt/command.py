@@ -19,7 +19,7 @@ def run_hunt(
     workloads: int | None,
     only_drafters: bool,
 ) -> Exit:
-    console = hunting.console_for(search)
+    outputs = hunting.outputs_for(search)
     session = Session(run)
     cycle = (WITH_A_DRAFTER._replace(seconds_to_start=0),) if only_drafters else CYCLE
     with session.workers(target) as workers:
@@ -33,8 +33,8 @@ def run_hunt(
             on_result=coverage.note,
         )
     reported = hunting.save_findings(tally, search.out, target.as_arguments() + run.as_arguments())
-    report.print_findings(console, reported)
-    report.print_coverage(console, tally)
+    report.print_findings(outputs.console, reported)
+    report.print_coverage(outputs.console, tally)
     release = workers.target.version
     decision = hunting.decision_on(tally, reported, Expected(release), interrupted)
-    return hunting.finish(console, search, release, tally, reported, decision)
+    return hunting.finish(outputs, search.seed, release, tally, reported, decision)

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from rich.console import Console
 
 from ...catalog.loading import shipped_cases
 from ...errors import Exit, InputError
 from ...formats.search_results import Failure, Reported, Tally
 from ...policy import Decision, Expected, Tried, decide, outcome
-from ...reports import documents
 from ...reports import hunt as report
-from ...reports.console import console_beside, err, progress, write_report
+from ...reports.console import err, progress
+from ...reports.outputs import Outputs
 from ...reports.terminal import say
 from ...results import Result
 from ...runner.workers import Workers
 from ...system.files import check_writable
+from ...system.redaction import redact
 from ..options import SearchOptions
 from ..session import Session, later_than_tested
 from .generate import Round
@@ -31,11 +31,11 @@ from .search import Hunt
 _PLAIN_LINE_SECONDS = 30
 
 
-def console_for(options: SearchOptions) -> Console:
-    """Where people read, once it is known that everything can be written."""
-    console = console_beside(options.json, options.junit, options.markdown)
+def outputs_for(options: SearchOptions) -> Outputs:
+    """Check that the reports and the findings' case files can be written."""
+    outputs = options.outputs()
     check_writable(options.out / "finding.toml")
-    return console
+    return outputs
 
 
 def search(
@@ -87,8 +87,8 @@ def save_case(failure: Failure, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"{stem}-{number}.toml" for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())
-    with path.open("xb") as file:
-        tomli_w.dump(fields, file)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(redact(tomli_w.dumps(fields)))
     return path
 
 
@@ -133,8 +133,8 @@ def decision_on(
 
 
 def finish(
-    console: Console,
-    options: SearchOptions,
+    outputs: Outputs,
+    seed: int,
     release: str,
     tally: Tally,
     reported: list[Reported],
@@ -143,8 +143,7 @@ def finish(
 ) -> Exit:
     """Writes the reports, and gives the exit status. `more` goes into the JSON."""
     if later := later_than_tested(release):
-        say(console, later, "yellow")
-    write_report(options.json, report.as_json(release, options.seed, tally, reported, **more))
-    write_report(options.junit, documents.as_junit(release, decision.results))
-    write_report(options.markdown, documents.as_markdown(release, decision.results, later))
+        say(outputs.console, later, "yellow")
+    json = report.as_json(release, seed, tally, reported, **more)
+    outputs.write_results(release, decision.results, later, json)
     return decision.status

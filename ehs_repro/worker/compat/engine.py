@@ -18,6 +18,7 @@ from vllm import LLM, EngineArgs, ModelRegistry
 from ...cases import BLOCK_SIZE, Case, Drafts
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
+from ...system.redaction import redact
 from ..models.base import Model
 from . import storage, v0_engine
 from .server import Server
@@ -47,8 +48,8 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
         return v0_engine.build(job.case, given)
     _register_models()
     choose_runner(job.case)
-    (Path(job.directory) / ENGINE_FILE).write_text(json.dumps(given, indent=1))
-    (Path(job.directory) / JOB_FILE).write_text(job.model_dump_json())
+    (Path(job.directory) / ENGINE_FILE).write_text(redact(json.dumps(given, indent=1)))
+    (Path(job.directory) / JOB_FILE).write_text(redact(job.model_dump_json()))
     return Server(given) if job.case.uses_server else LLM(**given).llm_engine
 
 

@@ -1,0 +1,127 @@
+"""Keeps API keys, tokens and passwords out of everything that the harness prints or saves.
+
+Each source of user input (the command line, the environment, a config or case file) is shown to a
+`remember_*` function, which picks out the secrets by their names. Each output passes through
+`redact`. The values that go to vLLM and to the Hub are not changed.
+"""
+
+import difflib
+import functools
+import json
+import os
+import re
+import shlex
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+HIDDEN = "HIDDEN"
+
+_NAME_ENDINGS = ("key", "token", "secret", "password", "passwd", "credentials", "authorization")
+_VLLM_FLAGS = ("apikey", "hftoken")
+_SHORTEST_ABBREVIATION = 3
+_MISSPELLING_SIMILARITY = 0.8
+_URL_CREDENTIALS = re.compile(r"(?:://|^(?=[^/\s]*:))(?:([^/\s:@]*):)?([^/\s]+)@")
+_JSON_TEXT_FIELD = re.compile(r"""\b([\w-]{1,64})["']?\s*[:=]\s*["']([^"']{1,4096})""")
+_SHORTEST_UNIQUE, _SHORTEST_UNIQUE_WORD = 8, 11
+
+_patterns: dict[str, re.Pattern[str]] = {}
+"""For each spelling of a secret, a pattern whose group 1 is the context that stays."""
+
+
+@functools.cache
+def _is_secret_name(name: str) -> bool:
+    letters = re.sub("[^a-z]", "", name.lower())
+    is_abbreviation = len(letters) >= _SHORTEST_ABBREVIATION and any(
+        flag.startswith(letters) for flag in _VLLM_FLAGS
+    )
+    is_misspelt = difflib.get_close_matches(letters[:40], _VLLM_FLAGS, 1, _MISSPELLING_SIMILARITY)
+    return letters.endswith(_NAME_ENDINGS) or is_abbreviation or bool(is_misspelt)
+
+
+def _may_be_ordinary_text(value: str) -> bool:
+    return len(value) < (_SHORTEST_UNIQUE_WORD if value.isalpha() else _SHORTEST_UNIQUE)
+
+
+def remember(secret: str, after: str = "") -> None:
+    """Hide this value from now on.
+
+    A short value such as "test" is hidden only where it follows a secret's name or the word
+    `after`, because replacing it everywhere would corrupt paths and JSON keys.
+    """
+    if not (secret := secret.strip()) or secret == HIDDEN:
+        return
+    names = "|".join([*_NAME_ENDINGS, "bearer", *filter(None, [re.escape(after)])])
+    quoted = shlex.quote(f" {secret}")[2:-1]
+    for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quoted):
+        pattern = f"(){re.escape(spelling)}"
+        if _may_be_ordinary_text(secret):
+            pattern = rf"""((?i:{names})[\\"' =:\[]{{1,8}}){re.escape(spelling)}(?!\w)"""
+        _patterns[spelling] = re.compile(pattern)
+
+
+def remember_settings(value: object, name: str = "") -> None:
+    """Remember the secrets in a setting, which may be a table, a list, JSON text or a URL."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            remember_settings(item, str(key))
+    elif isinstance(value, list):
+        for item in value:
+            remember_settings(item, name)
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        # Not parsed, since an error message may quote JSON that is malformed.
+        for key, text in _JSON_TEXT_FIELD.findall(value):
+            remember_settings(text, key)
+        with suppress(ValueError, RecursionError):
+            remember_settings(json.loads(value))
+    elif isinstance(value, str):
+        if _is_secret_name(name) and not os.path.exists(value):  # A key file's path is no secret.
+            remember(value, name)
+        for user, password in _URL_CREDENTIALS.findall(value) if "@" in value else ():
+            remember(password, user)
+            remember(urllib.parse.unquote(password), user)
+
+
+def remember_arguments(words: Sequence[str]) -> None:
+    """Remember the secrets in a command line: `--flag VALUE...`, `--flag=VALUE`, `NAME=VALUE`."""
+    flag = previous = ""
+    for word in words:
+        value = word
+        if word.startswith("--"):
+            flag, _, value = word.partition("=")
+        elif re.fullmatch(r"-[a-zA-Z]{1,4}", word):
+            flag = value = ""
+        remember_settings(value, flag)
+        # vLLM's --api-key takes several values. Any other flag's secret is the first.
+        if value and not flag.startswith("--api"):
+            flag = ""
+        elif value and not word.startswith("--") and _is_secret_name(flag):
+            remember(value, previous)
+        name, equals, assigned = value.partition("=")
+        if equals:
+            remember_settings(assigned.strip("\"' "), name)
+        previous = word
+
+
+def remember_yaml(text: str) -> None:
+    """Remember the secrets in a config file, even one that a syntax error's message will quote."""
+    import yaml
+
+    for name, value in re.findall(r"^\s*([\w-]+)\s*[:=]\s*(\S+)", text, re.MULTILINE):
+        remember_settings(value.strip("\"'[],") if value != "-" else "", name)
+    with suppress(yaml.YAMLError, RecursionError):
+        remember_settings(yaml.load(text, yaml.BaseLoader))  # Every scalar stays text.
+
+
+def remember_environment() -> None:
+    """Remember the secrets in environment variables, except short ones that nobody passed to us."""
+    remember_settings({k: v for k, v in os.environ.items() if not _may_be_ordinary_text(v)})
+
+
+def redact(text: str) -> str:
+    """Return the text with every remembered secret replaced by HIDDEN."""
+    # The longest first, as one secret may contain another. The last first, as it may follow one.
+    present = [spelling for spelling in reversed([*_patterns]) if spelling in text]
+    for spelling in sorted(present, key=len, reverse=True):
+        text = _patterns[spelling].sub(rf"\1{HIDDEN}", text)
+    return text
