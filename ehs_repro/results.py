@@ -325,7 +325,7 @@ class Result(_Record):
 
     @property
     def engine_died(self) -> bool:
-        return any(finding.kind in ("exception", "hang") for finding in self.findings)
+        return any(finding.kind in ("exception", "crash", "hang") for finding in self.findings)
 
     @property
     def accepted(self) -> bool:

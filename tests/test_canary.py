@@ -42,11 +42,17 @@ PLANTED = {
     "float-ids": ("lengths", "wrong-format"),
     "float16-states": ("lengths", "wrong-format"),
     "extra-file": ("lengths", "stray-file"),
+    "stale_last_column": ("changed-token", "leftover"),
+    "rare_foreign_file": ("many-files", None),
     "early-unlock": ("lengths", "unfinished-file"),
     "remove-lock": ("lengths", "missing-lock"),
     "drop-draft-row": ("output-rows", None),
     "abort-reverses-blocks": ("disconnect", None),
 }
+
+
+def _patch_of(fault):
+    return str(SCRIPTS / f"{fault}.py") if "_" in fault else fault
 
 
 def canary(served, *options):
@@ -72,7 +78,7 @@ def switched(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (switch := folder / "switch").touch()
     options = ("--patch", SCRIPTS / "switched_faults.py", "--env", f"FAULT_SWITCH={switch}")
-    options += ("--env", f"FAULTS=skip-reused-slots {' '.join(PLANTED)}")
+    options += ("--env", f"FAULTS=skip-reused-slots {' '.join(map(_patch_of, PLANTED))}")
     flags = (*SMALL, "--dtype", "bfloat16", "--api-key", KEY, "--max-num-batched-tokens", 128)
     flags += ("--enable-prompt-embeds",)
     with serving(folder, [0, 2, 3, 4], llama, *flags, options=options) as served:
@@ -100,6 +106,14 @@ class TestOnOneServer:
         assert "prefix-hit" in results["prefix-hit"]["edges"]
         assert "Column 3 is id 4, before the final norm" in finished.stderr
         assert "Only checked against themselves: columns 2." in finished.stderr
+
+    def test_a_last_column_that_is_not_recognised_is_said_to_be_unchecked(
+        self, switched, server, llama
+    ):
+        switched[1].write_text("stale_last_column")
+        _, _, results = canary(server, "--only", "columns", "--weights", llama)
+        assert results["last-column"]["verdict"] == "skip"
+        assert "give its ids with --layers" in results["last-column"]["reason"]
 
     def test_columns_that_are_not_the_ids_given_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")
@@ -152,7 +166,8 @@ class TestOnOneServer:
         wrong = cli("canary", server.url, env={"VLLM_API_KEY": "not-the-key"})
         assert_refused(wrong, "refuses the key")
         assert "not-the-key" not in wrong.stderr
-        elsewhere = cli("canary", f"{server.url}/v1/", "--states", tmp_path, env=WITH_KEY)
+        options = ("--states", tmp_path, "--timeout", 3)
+        elsewhere = cli("canary", f"{server.url}/v1/", *options, env=WITH_KEY)
         assert_refused(elsewhere, "does not have it here", "--states")
         assert_refused(cli("canary", server.url, "--model", "x", env=WITH_KEY), "has no model 'x'")
 
@@ -204,7 +219,8 @@ def test_no_server_and_no_reply_get_one_sentence():
 @pytest.mark.parametrize("named", ["theirs", "other tokens", "link", "pipe"])
 def test_only_a_file_with_our_name_and_tokens_is_removed(tmp_path, named):
     storage, tokens = Storage(None, 0.1), save_plain(theirs := tmp_path / "theirs.safetensors", 1)
-    name = storage.new_name([[7, 7] if named == "other tokens" else tokens])
+    os.utime(theirs, (0, time.time() - 1))
+    name = storage.new_name([7, 7] if named == "other tokens" else tokens)
     path = theirs if named == "theirs" else tmp_path / f"{name}.safetensors"
     if named == "other tokens":
         path.write_bytes(theirs.read_bytes())
@@ -214,7 +230,7 @@ def test_only_a_file_with_our_name_and_tokens_is_removed(tmp_path, named):
         os.mkfifo(path)
     with contextlib.suppress(InputError):
         storage.collect(name, str(path), Saved(tokens))
-    storage.clean_up()
+    storage.clean_up(is_final=True)
     assert {*tmp_path.iterdir()} == {theirs, path}
 
 

@@ -151,7 +151,7 @@ def test_check_tries_the_users_drafter_and_says_that_vllm_guesses(
 ):
     drafts = {"method": "eagle3", "model": str(eagle3_config()), "num_speculative_tokens": 2}
     line = [qwen, "--enforce-eager", "--speculative-config", json.dumps(drafts)]
-    options = ["--scaled-only", "--time", 1, "--ignore", "draft-settings-rewritten"]
+    options = ["--scaled-only", "--time", 1]
     finished = warm_cli("check", *options, "--out", tmp_path, "--json", "-", "--", *line)
     report = json.loads(finished.stdout)
     assert (report["answer"], report["oracles"], report["deployed"]) == ("safe", RIGHT, True), (

@@ -72,6 +72,21 @@ def test_another_partys_fault_is_an_error_that_names_it(newest, write, code, phr
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
 
 
+def test_rows_that_are_recomputed_after_a_prefix_hit_need_not_be_stored_again(newest, write):
+    case = """
+        model = "DeepseekV41ForCausalLM"
+        layers = [1, 3]
+        needs = ["prefix-hit"]
+        engine = { enforce_eager = true, enable_prefix_caching = true }
+        requests = [
+            { prompt_len = 80 },
+            { prompt_len = 80, arrive_step = 6, shares_prefix = { request = 0, tokens = 70 } },
+        ]
+    """
+    result = newest.run(write("replayed.toml", case), "replay-every-row")
+    assert result.verdict == "pass", result.reason
+
+
 def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write):
     result = newest.run(write("long.toml", SMALL_CASE + "max_tokens = 32000\n"), timeout=12)
     assert (result.verdict, "still advancing" in result.reason) == ("error", True)

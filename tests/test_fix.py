@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -90,7 +91,7 @@ def test_fix_prints_the_diff_and_nothing_else():
         cli("fix", name) for name in ("sparse-partial-sum", "glm5-ranks", "reduce-capture")
     )
     assert by_record.stdout == by_case.stdout == by_fix.stdout
-    assert by_fix.stdout.startswith("--- a/vllm/models/deepseek_v32/nvidia/model.py\n+++ b/vllm/")
+    assert by_fix.stdout.startswith("--- a/vllm/models/deepseek_v32/amd/model.py\n+++ b/vllm/")
     assert "stop-loses-path" in cli("fix").stdout
 
 
@@ -119,10 +120,64 @@ def test_applying_writes_through_no_link_and_reverting_restores_every_byte(packa
     shutil.copytree(package, tmp_path / "cache", copy_function=lambda a, b: Path(b).hardlink_to(a))
     for fixes in ([FIXES["save-computed-only"]], FIXES.values()):
         assert fixing.apply(fixes, package)
-    assert (changes(FIXES.values(), package), fixing.apply(FIXES.values(), package)) == ({}, [])
+    assert (changes(FIXES.values(), package), fixing.apply(FIXES.values(), package)) == ({}, {})
     assert contents(tmp_path / "cache") == before
     fixing.revert(package)
     assert contents(package) == before
+
+
+def test_relative_links_are_restored_as_they_were(package, tmp_path):
+    def link(source, path):
+        Path(path).symlink_to(os.path.relpath(source, Path(path).parent))
+
+    linked = shutil.copytree(package, tmp_path / "linked/vllm", copy_function=link)
+    before = {path: path.readlink() for path in linked.rglob("*.py*")}
+    fixing.apply(FIXES.values(), linked)
+    fixing.revert(linked)
+    assert {path: path.readlink() for path in linked.rglob("*.py*")} == before
+
+
+@pytest.mark.parametrize("folder", [".", "v1", "v1/core/sched/__pycache__"])
+def test_a_folder_that_is_a_link_is_not_written_through(package, tmp_path, folder):
+    (package / folder).mkdir(exist_ok=True)
+    shared = (package / folder).rename(tmp_path / "shared")
+    (package / folder).symlink_to(shared)
+    before = contents(shared)
+    with pytest.raises(InputError, match="is a link to"):
+        fixing.apply([FIXES["tell-path-early"]], package)
+    assert contents(shared) == before
+
+
+def test_a_roll_back_keeps_earlier_fixes(package):
+    original = contents(package)
+    fixing.apply([FIXES["save-computed-only"]], package)
+    before = {file: (package / file).read_bytes() for file in FILES}
+    fixing.roll_back(fixing.apply(FIXES.values(), package), package)
+    assert {file: (package / file).read_bytes() for file in FILES} == before
+    fixing.revert(package)
+    assert contents(package) == original
+
+
+def test_a_fix_whose_case_fails_is_rolled_back(environment):
+    python, package = environment
+    finished = cli(
+        "fix", "abort-mid-prefill", "--python", python, "--apply", "--patch", "nan-value"
+    )
+    assert (finished.returncode, "rolled back" in finished.stdout) == (1, True), finished.stderr
+    assert all((package / file).is_symlink() for file in FILES)
+    assert not (package / ".ehs-repro-originals").exists()
+
+
+def test_each_other_platforms_copy_of_a_fixed_capture_is_fixed_too():
+    unfixed = set()
+    for fix in FIXES.values():
+        edited = {INSTALLED / edit.file for edit in fix.edits}
+        for edit in (each for each in fix.edits if "/nvidia/" in each.file):
+            old, family = edit.replace or edit.before or edit.after, edit.file.split("/nvidia/")[0]
+            for path in {*(INSTALLED / family).glob("*/*.py")} - edited:
+                if ("aux_hidden" in old or "cut" in old) and old in path.read_text():
+                    unfixed.add((fix.name, str(path.relative_to(INSTALLED))))
+    assert unfixed == set()
 
 
 def test_source_that_is_not_recognised_changes_nothing(package):

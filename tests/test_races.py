@@ -1,5 +1,8 @@
 """The race checker, on real vLLM with one wait taken out at a time."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from ehs_repro.catalog import records, shipped
@@ -72,6 +75,30 @@ def test_the_other_order_shows_the_rows_that_change(old):
 def test_the_old_releases_races_go_with_their_fixes(old, name):
     result = old.run(name, records.bug(load_case(name).case.bugs[0].name).fix)
     assert result.verdict == "pass", result.reason
+
+
+DRAFTING_WITH_REUSED_SLOTS = """
+model = "LlamaForCausalLM"
+runner = "v2"
+races = true
+drafts = { method = "eagle3", tokens = 2, settings = { draft_sample_method = "probabilistic" } }
+engine = { async_scheduling = true, enforce_eager = true, max_num_seqs = 4 }
+""" + "".join(f"[[requests]]\nprompt_len = 6\nmax_tokens = {n}\n" for n in (24, 1, 1, *[1, 2] * 8))
+
+
+@pytest.mark.parametrize("changes_a_running_request", [False, True])
+def test_a_late_drafter_changes_drafts_only_if_a_running_requests_settings_change(
+    newest, write, changes_a_running_request
+):
+    """vLLM never changes them, which is why `draft-settings-rewritten` is withdrawn."""
+    text = (SCRIPTS / "sampled_outputs.py").read_text()
+    patch = write("sampled.py", text.replace("= False", f"= {changes_a_running_request}", 1))
+    case = write("drafting.toml", DRAFTING_WITH_REUSED_SLOTS)
+    jobs = [newest.job(case, patch, late_stream=stream) for stream in (None, 2)]
+    jobs[1].name = "late"
+    newest.run_all(jobs)
+    in_order, late = (json.loads(Path(job.directory, "sampled.json").read_text()) for job in jobs)
+    assert (len(in_order["tokens"]), in_order != late) == (19, changes_a_running_request)
 
 
 def test_twenty_runs_find_the_same(old):

@@ -40,7 +40,9 @@ def large_and_small_rows(medians: Any) -> tuple[Outliers, Outliers]:
     ratios = medians / np.array(usual)
     has_no_usual_row = ~is_usual.any(axis=0)
     large = Outliers(
-        ((ratios >= _SUSPICIOUS_RATIO) | (has_no_usual_row & (medians > _SUSPICIOUSLY_LARGE))).any(axis=1),
+        ((ratios >= _SUSPICIOUS_RATIO) | (has_no_usual_row & (medians > _SUSPICIOUSLY_LARGE))).any(
+            axis=1
+        ),
         (ratios >= _IMPOSSIBLE_RATIO).any(axis=1),
     )
     # The first column may be the embedding, which for an untrained token is about 1e-21.

@@ -19,6 +19,7 @@ from .values import ValueCheck
 
 NO_STATES = "no hidden states in it"
 ARRIVING = "it is still being written or moved in"
+ZEROED_IDS = "they are all 0"
 _IDS_IN_A_DISK_BLOCK = 512
 
 
@@ -119,7 +120,7 @@ def _check_token_values(scanned: Scanned, tokens: Any, padding: Padding) -> None
     shortest = max(min(len(tokens), _IDS_IN_A_DISK_BLOCK), 2)
     runs = RowRanges.from_mask((tokens == 0) & is_real).bounds
     if holes := [(start, end) for start, end in runs if end - start >= shortest]:
-        scanned.report("bad-token-ids", "they are all 0", RowRanges.from_bounds(holes), False)
+        scanned.report("bad-token-ids", ZEROED_IDS, RowRanges.from_bounds(holes), False)
 
 
 def _check_mask(scanned: Scanned, sample: Sample) -> None:

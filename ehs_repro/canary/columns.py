@@ -18,7 +18,7 @@ from . import judge
 from .trial import Trial
 from .verdicts import result_of
 
-COLUMNS = "columns"
+COLUMNS, LAST_COLUMN = "columns", "last-column"
 _TOKENS = 48
 _TOLERANCE = 0.2
 _OF_THE_EMBEDDING = 0.02
@@ -106,14 +106,23 @@ def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
         raise NoVerdictError("The server's reply has no prompt_logprobs.") from None
 
 
-def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> Result:
+def _unchecked_last_column(column: int, depth: int) -> Result:
+    """Trainers take the last column for the final state, so that gap gets a result of its own."""
+    reason = (
+        f"Not checked: column {column}, the last, was not recognised as the final state. If the "
+        f"server saves id {depth}, give its ids with --layers, and a wrong column will fail."
+    )
+    return Result(case=LAST_COLUMN, **outcome("not-applicable", reason))
+
+
+def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> list[Result]:
     ask = trial.ask(tokens := trial.prompt(_TOKENS), prompt_logprobs=0)
     ask.in_full = True
     trial.send(ask)
     damage = [each.finding for each in judge.suspicions(trial.saved, None)]
     # Of two equal columns, the weights can tell which is wrong.
     if any(finding.kind != "other-layer" for finding in damage):
-        return result_of(COLUMNS, trial, None, damage)
+        return [result_of(COLUMNS, trial, None, damage)]
     assert ask.reply
     if layers and len(layers) != ask.saved.rows.shape[1]:
         columns = ask.saved.rows.shape[1]
@@ -129,4 +138,7 @@ def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> Resul
     result.notes += found.notes + measured["notes"]
     if rest := [str(n) for n in range(len(measured["errors"])) if n not in found.checked]:
         result.notes.append(f"Only checked against themselves: columns {', '.join(rest)}.")
-    return result
+    last = len(measured["errors"]) - 1
+    if layers or last in found.checked:
+        return [result]
+    return [result, _unchecked_last_column(last, measured["depth"])]

@@ -1,19 +1,24 @@
 """Holds rows to those that the same tokens got alone. It is pure, and knows no server."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..results import Finding, Kind, describe_rows
+from ..results import Finding, Kind, counted, describe_rows
 from .reading import Saved
 
 # An error is a share of how far a row lies from its column's centre, so another row is about 1.
 _LEAST_TOLERANCE = 0.15
 _TIMES_THE_NOISE, _LEAST_TIMES_THE_NOISE = 6, 3
 _MOST_OF_THE_SIGNAL = 0.6
-_FAR = 3
+_BEYOND_ANY_ROW = 3
+# With 1% of routing choices flipped in a four-expert model, the furthest of 250,000 rows was 1.05
+# of the signal away in one column and 0.71 in all. No two consecutive rows passed 0.6.
+_FOREIGN_RUN, _FOREIGN_IN_EVERY_COLUMN = 4, 0.9
+_UNCHANGED_TIMES_THE_NOISE, _LEAST_CHANGE, _MOST_UNCHANGED_OF_LENGTH = 2, 0.02, 0.3
 _WINDOW, _DENSE = 16, 12
 _MOST_LOOKED_UP = 32
 _MOST_CANDIDATES = 4096
@@ -40,7 +45,8 @@ class Scale:
             return np.zeros((0, len(self.spread)))
         if not saved.rows.shape[1:] == other.rows.shape[1:] == self.centre.shape:
             return np.zeros((0, len(self.spread)))
-        rows, right = saved.rows[: len(other.rows)], other.rows[: len(saved.rows)]
+        shared = min(len(saved.rows) - saved.has_other_last_token, len(other.rows))
+        rows, right = saved.rows[:shared], other.rows[:shared]
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(_lengths(rows - right) / self.of(right), posinf=0)
         damaged = [row for each in (saved, other) for fault in each.faults for row in fault.rows]
@@ -88,8 +94,8 @@ def measure_noise(reference: Saved, prefixes: list[Saved]) -> Noise | None:
 
 class Suspicion(NamedTuple):
     finding: Finding
-    is_plain: bool
-    """Whether no rounding could have done it. Otherwise it has to come back in the same rows."""
+    is_certain: bool
+    """Whether it is beyond any noise. Otherwise it has to come back in the same rows."""
     is_isolated: bool = False
 
 
@@ -112,6 +118,63 @@ def _source_of(
                 return "shifted", f"row {row} holds position {at}"
             return "other-request", f"row {row} holds position {at} of request {number}"
     return None
+
+
+def _has_run(is_wrong: Any, length: int) -> bool:
+    return bool(len(is_wrong) and np.convolve(is_wrong, np.ones(length)).max() >= length)
+
+
+def _is_far_outside(errors: Any, noise: Noise) -> bool:
+    """Return True if rows are as far off as another token's, in a way that no routing flip is."""
+    is_far = errors > np.maximum(noise.tolerance, _MOST_OF_THE_SIGNAL * noise.signal)
+    is_foreign = (errors > _FOREIGN_IN_EVERY_COLUMN * noise.signal).all(axis=1)
+    return bool(
+        _has_run(is_far.any(axis=1), _FOREIGN_RUN)
+        or (errors.shape[1] > 1 and is_foreign.any())
+        or errors.max() > _BEYOND_ANY_ROW
+    )
+
+
+def _columns_that_ignore_the_last_token(saved: Saved, noise: Noise) -> Any:
+    """Return a mask of the columns whose last row is the reference's, despite another token."""
+    other, last = saved.reference, len(saved.tokens) - 1
+    if not len(noise.scale.errors(saved)) or saved.faults or not other or other.faults:
+        return np.zeros(len(noise.usual), bool)
+    distance = _lengths(saved.rows[last] - other.rows[last])
+    most = np.maximum(_UNCHANGED_TIMES_THE_NOISE * noise.usual, _LEAST_CHANGE)
+    # Where the noise is as large as the rows themselves, no two rows can be called the same.
+    is_close = distance <= _MOST_UNCHANGED_OF_LENGTH * _lengths(other.rows[last])
+    return is_close & (distance <= most * noise.scale.of(other.rows[last]))
+
+
+def _stale_rows(everyone: list[Saved], noise: Noise) -> Iterator[Suspicion]:
+    """Two tokens may have similar states, so a column is stale only if it ignores every change."""
+    changed = [number for number, each in enumerate(everyone) if each.has_other_last_token]
+    masks = [_columns_that_ignore_the_last_token(everyone[number], noise) for number in changed]
+    if masks and (columns := np.flatnonzero(np.all(masks, axis=0)).tolist()):
+        row = len(everyone[changed[0]].tokens) - 1
+        message = (
+            f"request {changed[0]}, row {row}: in {counted(len(columns), 'column')} "
+            f"({', '.join(map(str, columns))}), the row stays the same when its token is changed, "
+            f"in all {len(changed)} prompts that were tried. The rows are stale or shifted."
+        )
+        finding = Finding(kind="leftover", message=message, request=changed[0], rows=[row])
+        yield Suspicion(finding, is_certain=True)
+
+
+def are_repeats(first: Saved, second: Saved) -> bool:
+    """Return True if two files of one prompt agree, by their own scale and not an earlier one."""
+    noise = measure_noise(first, [replace(second, reference=first)])
+    return noise is not None and not noise.drowned_columns
+
+
+def count_compared(everyone: list[Saved], noise: Noise | None) -> int:
+    """Return how many files would have shown wrong rows: those compared, and their references."""
+    if noise is None or noise.drowned_columns:
+        return 0
+    compared = [saved for saved in everyone if len(noise.scale.errors(saved))]
+    files = {id(each) for saved in compared for each in (saved, saved.reference)}
+    return sum(id(saved) in files for saved in everyone)
 
 
 def _in_the_rows(saved: Saved, everyone: list[Saved], noise: Noise) -> Suspicion | None:
@@ -137,7 +200,7 @@ def _in_the_rows(saved: Saved, everyone: list[Saved], noise: Noise) -> Suspicion
         message = f"{dict(reversed(sources))[kind]}. They are {message}"
     is_dense = np.convolve(is_wrong, np.ones(_WINDOW)).max() >= _DENSE
     finding = Finding(kind=kind, message=message, rows=rows)
-    return Suspicion(finding, bool(sources) or errors.max() > _FAR, not is_dense)
+    return Suspicion(finding, bool(sources) or _is_far_outside(errors, noise), not is_dense)
 
 
 def _in_the_file(saved: Saved, noise: Noise | None) -> list[Finding]:
@@ -154,7 +217,7 @@ def _in_the_file(saved: Saved, noise: Noise | None) -> list[Finding]:
 def suspicions(everyone: list[Saved], noise: Noise | None) -> list[Suspicion]:
     found = []
     for number, saved in enumerate(everyone):
-        own = [Suspicion(fault, is_plain=True) for fault in _in_the_file(saved, noise)]
+        own = [Suspicion(fault, is_certain=True) for fault in _in_the_file(saved, noise)]
         if noise and not noise.drowned_columns:
             own += filter(None, [_in_the_rows(saved, everyone, noise)])
         for each in own:
@@ -162,7 +225,7 @@ def suspicions(everyone: list[Saved], noise: Noise | None) -> list[Suspicion]:
             message = f"request {number}{rows}: {each.finding.message}."
             finding = each.finding.model_copy(update={"request": number, "message": message})
             found.append(each._replace(finding=finding))
-    return found
+    return [*found, *(_stale_rows(everyone, noise) if noise else ())]
 
 
 def places(found: list[Suspicion], everyone: list[Saved]) -> dict[tuple[int, int], int]:

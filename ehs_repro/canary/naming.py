@@ -13,7 +13,9 @@ def _advice(bug: BugRecord) -> str:
     ways = [f"serve with {shlex.join(bug.avoid)}"] if bug.avoid else []
     ways += [f"run `ehs-repro fix {bug.name} --python PATH --apply`"] if diff_of(bug) else []
     ways.append(f"use a release outside {bug.affected}" if "<" in bug.affected else "")
-    return f"{bug.name}: {bug.summary}. To avoid it, {', or '.join(filter(None, ways))}."
+    avoidance = ", or ".join(filter(None, ways))
+    advice = f"To avoid it, {avoidance}." if avoidance else "No flag, fix or release avoids it."
+    return f"{bug.name}: {bug.summary}. {advice}"
 
 
 def with_records(result: Result, release: str | None) -> Result:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..audit import layouts
 from ..audit.layouts.sample import Sample
-from ..audit.scan import scan_file
+from ..audit.scan import ZEROED_IDS, scan_file
 from ..errors import NoVerdictError
 from ..formats import audit_results
 from ..results import Finding, Kind
@@ -22,6 +22,8 @@ _KINDS: dict[str, Kind] = {
     "zero-layer": "zeros",
     "constant": "wrong-values",
     "huge": "wrong-values",
+    "tiny": "wrong-values",
+    "foreign-rows": "shifted",
     "duplicate-columns": "other-layer",
     "row-count": "missing-rows",
     "truncated": "unfinished-file",
@@ -43,6 +45,8 @@ class Saved:
     shape: list[int] | None = None
     reference: "Saved | None" = None
     """A request with the same first tokens that was sent alone."""
+    has_other_last_token: bool = False
+    """Whether its last token differs from the reference's, so that its last row has to differ."""
 
     def report(self, kind: Kind, message: str, **fields: Any) -> None:
         self.faults.append(Finding(kind=kind, message=message, **fields))
@@ -75,6 +79,12 @@ def _check_what_every_file_would_share(saved: Saved, sample: Sample) -> None:
         )
 
 
+def _is_a_fault_of_a_server(damage: audit_results.Finding) -> bool:
+    """Most of audit's doubts are about other tools' layouts, and vLLM's own layout is known."""
+    may_be_the_models = damage.kind in ("huge", "tiny") or damage.detail == ZEROED_IDS
+    return damage.certain or not may_be_the_models
+
+
 def _report_damage(saved: Saved, damage: audit_results.Finding, rows: int | None) -> None:
     details = {"bad-token-ids": "token-ids"} | ({"row-count": "no-rows"} if rows == 0 else {})
     message = audit_results.KINDS[damage.kind] + (f" ({damage.detail})" if damage.detail else "")
@@ -96,5 +106,5 @@ def read(path: Path, saved: Saved, in_full: bool) -> None:
                 saved.rows = np.concatenate([*(pieces if in_full else map(_sketched, pieces))])
     elif not scanned.findings:
         saved.report("wrong-format", "its file holds no hidden states")
-    for damage in scanned.findings:
+    for damage in filter(_is_a_fault_of_a_server, scanned.findings):
         _report_damage(saved, damage, saved.shape[0] if saved.shape else None)

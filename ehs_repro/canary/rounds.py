@@ -9,20 +9,19 @@ from random import Random
 from ..catalog import records
 from ..errors import InputError, NoVerdictError
 from ..policy import outcome
-from ..results import Finding, Result
+from ..results import Result
+from .baseline import BASELINE, Baseline
 from .columns import COLUMNS, check_columns
-from .judge import Noise, measure_noise
 from .naming import with_records
 from .prose import Prose
 from .scenarios import SCENARIOS, Scenario
-from .server import GoneError, RefusedError, Server
-from .storage import Storage, paths_in
+from .server import RefusedError, Server
+from .storage import Storage
 from .trial import Link, NotApplicableError, Trial
-from .verdicts import Verdicts
+from .verdicts import judge_scenario
 
-_LEAST_LOAD = 49_000
-_TOKENS_FOR_NOISE = 96
-_TRIES_FOR_NOISE = 3
+_LEAST_LOAD, _RESERVED_TOKENS = 49_000, 96
+_TRIES_TO_RECUR = 3
 _SHORTEST = 24
 
 
@@ -38,7 +37,7 @@ class Choices:
 
 class Canary:
     def __init__(self, server: Server, storage: Storage, choices: Choices) -> None:
-        self._choices, self._verdicts = choices, Verdicts()
+        self._choices = choices
         self.facts = facts = server.describe(choices.model)
         if (longest := min(choices.max_tokens, facts.limit - 1)) < _SHORTEST:
             raise InputError(f"Prompts may have {longest} tokens, and {_SHORTEST} are needed.")
@@ -47,36 +46,16 @@ class Canary:
             return server.tokenize(facts.model, prompt=text, add_special_tokens=is_whole)
 
         self.link = Link(server, storage, facts, Prose(tokenize, Random()), longest)
-        self.noise: Noise | None = None
+        self.running = BASELINE
+        """The name of the scenario that was started last."""
         self._rounds = 0
         self._sent_before_the_round = 0
+        self.baseline = Baseline(functools.partial(self._new_trial, is_light=True))
 
     def _new_trial(self, is_light: bool, spare_tokens: int = 0) -> Trial:
         """A round stays on one replica, or its requests would not meet."""
         count = self.facts.replicas or 1
         return Trial(self.link, self._rounds % count if count > 1 else None, is_light, spare_tokens)
-
-    def measure_noise(self) -> None:
-        """One flipped choice in a prompt's first rows may move all that follow."""
-        for _ in range(_TRIES_FOR_NOISE):
-            self.noise = self._noise_of_one_prompt()
-            if self.noise and not self.noise.drowned_columns:
-                return
-
-    def _noise_of_one_prompt(self) -> Noise | None:
-        """Each prefix is a batch of another shape, for which a GPU picks other kernels."""
-        trial = self._new_trial(is_light=True)
-        first = trial.ask(text := trial.prompt(_TOKENS_FOR_NOISE))
-        first.owes_a_path = False
-        trial.send(first)
-        assert first.reply
-        if not paths_in(first.reply.told):
-            raise InputError(
-                f"{self.link.server.url} does not extract hidden states: its reply has no "
-                "kv_transfer_params.hidden_states_path."
-            )
-        lengths = (len(text) - 1, len(text) * 2 // 3, len(text) // 3 + 1)
-        return measure_noise(first.saved, [trial.alone(text[:n], first.saved) for n in lengths])
 
     def _require_no_risk(self, scenario: Scenario) -> None:
         release = self.facts.release
@@ -87,9 +66,9 @@ class Canary:
                     f"({bug.name}); --risky sends it."
                 )
 
-    def _scenario(self, scenario: Scenario, is_light: bool) -> Result:
+    def _scenario(self, scenario: Scenario, is_light: bool) -> list[Result]:
         self._require_no_risk(scenario)
-        load = max(_LEAST_LOAD, 3 * self._choices.max_tokens - _TOKENS_FOR_NOISE)
+        load = max(_LEAST_LOAD, 3 * self._choices.max_tokens - _RESERVED_TOKENS)
         spare = load - (self.link.tokens_sent - self._sent_before_the_round)
 
         def play() -> Trial:
@@ -97,50 +76,45 @@ class Canary:
             return trial
 
         try:
-            return self._verdicts.of(scenario.name, play, self.noise, scenario.is_long)
+            return [judge_scenario(scenario.name, play, self.baseline.noise, scenario.is_long)]
         except RefusedError as error:
             kind = NotApplicableError if scenario.is_optional else NoVerdictError
             raise kind(str(error)) from None
 
-    def _columns(self) -> Result:
+    def _columns(self) -> list[Result]:
         if not self._choices.weights:
             raise NotApplicableError(
                 "With no --weights, every column is checked only against itself."
             )
         return check_columns(self._new_trial(True), self._choices.weights, self._choices.layers)
 
-    def _result(self, name: str, run: Callable[[], Result]) -> Result:
+    def _results(self, name: str, run: Callable[[], list[Result]]) -> list[Result]:
         started = time.monotonic()
         try:
-            result = with_records(run(), self.facts.release)
+            results = [with_records(result, self.facts.release) for result in run()]
         except NotApplicableError as error:
-            result = Result(case=name, **outcome("not-applicable", str(error)))
+            results = [Result(case=name, **outcome("not-applicable", str(error)))]
         except NoVerdictError as error:
-            result = Result(case=name, **outcome("no-evidence", str(error)))
-        result.seconds = round(time.monotonic() - started, 2)
-        return result
+            results = [Result(case=name, **outcome("no-evidence", str(error)))]
+        results[0].seconds = round(time.monotonic() - started, 2)
+        return results
 
-    def round(self, is_light: bool) -> Iterator[Result]:
-        """A light one lets a server's end through. Any other reports it, and stops."""
+    def run_round(self, is_light: bool) -> Iterator[Result]:
+        """Run each selected scenario once. Raise GoneError if the server goes away."""
+        yield from self.baseline.take_failures()
         if self._rounds == 0 and COLUMNS in self._choices.scenarios:
-            yield self._result(COLUMNS, self._columns)
+            self.running = COLUMNS
+            yield from self._results(COLUMNS, self._columns)
         for each in SCENARIOS:
             if each.name in self._choices.scenarios:
-                try:
-                    yield self._result(each.name, functools.partial(self._scenario, each, is_light))
-                except GoneError as error:
-                    if is_light:
-                        raise
-                    yield _stopped_in(each.name, error)
-                    return
+                self.running = each.name
+                run = functools.partial(self._scenario, each, is_light)
+                yield from self._results(each.name, run)
         self._rounds += 1
         self._sent_before_the_round = self.link.tokens_sent
 
-
-def _stopped_in(name: str, error: GoneError) -> Result:
-    """Only the server's own word shows that it has failed. A network may be at fault too."""
-    reason = f"The scenarios end here. {error}"
-    if not error.has_failed:
-        return Result(case=name, **outcome("no-evidence", reason))
-    findings = [Finding(kind="crash", message=reason)]
-    return Result(case=name, findings=findings, **outcome("vllm", reason))
+    def fails_every_time(self, name: str) -> bool:
+        """Repeat a scenario that has failed, to tell a lasting fault from a rare one."""
+        runs = [functools.partial(self._scenario, s, True) for s in SCENARIOS if s.name == name]
+        results = (self._results(name, run)[0] for run in runs * _TRIES_TO_RECUR)
+        return bool(runs) and all(result.verdict == "fail" for result in results)

@@ -15,6 +15,8 @@ from .trial import Ask, NotApplicableError, Trial
 _AROUND_GRAPHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257)
 _CROWD = (47, 33, 17, 48, 5, 16, 31, 40, 9, 24, 2, 45)
 _LIGHT_CROWD = (23, 17, 9, 5)
+_CHANGED_POSITIONS = (3, 6, 11)
+_BATCHES_OF_FILES, _BATCH_OF_FILES = 8, (6, 8, 9, 11, 12, 15, 18)
 _MOST_DECODED = 256
 _SHORT = 48
 _EMBEDDINGS = 5
@@ -44,6 +46,23 @@ def crowd(trial: Trial) -> None:
     with trial.counted("iteration_tokens_total_count") as steps:
         trial.send(*asks)
     trial.confirm(0 < steps[0] < len(asks), "that requests shared a step")
+
+
+def changed_token(trial: Trial) -> None:
+    """A server that saves the same rows for every prompt agrees with itself in all other ways."""
+    reference = trial.alone(text := trial.prompt(max(_CHANGED_POSITIONS) + 1))
+    for position in _CHANGED_POSITIONS:
+        others = (token for token in trial.prompt(_SHORT)[::-1] if token != text[position])
+        ask = trial.ask([*text[:position], next(others)], reference)
+        ask.saved.has_other_last_token = True
+        trial.send(ask)
+
+
+def many_files(trial: Trial) -> None:
+    """Send enough short prompts that a fault in one file of twenty is unlikely to miss them all."""
+    for _ in range(_BATCHES_OF_FILES):
+        reference = trial.alone(trial.prompt(max(_BATCH_OF_FILES)))
+        trial.send(*(trial.ask(reference.tokens[:size], reference) for size in _BATCH_OF_FILES))
 
 
 def late_arrival(trial: Trial) -> None:
@@ -271,6 +290,8 @@ _OF_DECODING = ("no-new-block", "draft-shape")
 SCENARIOS = [
     Scenario("lengths", lengths),
     Scenario("crowd", crowd, is_light=True),
+    Scenario("changed-token", changed_token, is_light=True),
+    Scenario("many-files", many_files),
     Scenario("late-arrival", late_arrival, is_light=True, risks=_OF_DECODING),
     Scenario("prefix-hit", prefix_hit, is_light=True),
     Scenario("repeated-block", repeated_block),

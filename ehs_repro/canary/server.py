@@ -1,10 +1,11 @@
-"""A vLLM server, as a client sees it. No message from here holds the key."""
+"""A vLLM server, as a client sees it."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx2
@@ -12,9 +13,12 @@ from packaging.version import InvalidVersion, Version
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..errors import InputError, did_you_mean
+from ..system.redaction import redact, remember
 
 _USUAL_BLOCK = 16
 _SECONDS_TO_CONNECT = 10
+# Only a reply says where a file is, so a late one is still awaited for this long, to remove it.
+_SECONDS_FOR_A_LATE_REPLY = 10
 
 
 class GoneError(InputError):
@@ -23,6 +27,10 @@ class GoneError(InputError):
     def __init__(self, message: str, has_failed: bool = False) -> None:
         super().__init__(message)
         self.has_failed = has_failed
+
+
+class NoReplyError(GoneError):
+    """The server took longer than --timeout, and may still write the request's file."""
 
 
 class RefusedError(InputError):
@@ -42,6 +50,10 @@ class Facts:
     caches_prefixes: bool | None
     replicas: int | None
     """The last three come from /metrics, which a server may have switched off."""
+    weights: str | None = None
+    """The folder or Hub name that the model was loaded from."""
+    started_at: float | None = field(default=None, compare=False)
+    """When its process started, if /metrics says so."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class Reply:
     output: list[int]
     prompt_logprobs: list[Any]
     cached_tokens: int
+    is_late: bool = False
 
 
 def _reply_of(chunks: list[dict[str, Any]]) -> Reply:
@@ -79,6 +92,7 @@ class Server:
         self._key, self._timeout, address = key.strip(), timeout, _address(url)
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("The API key holds a character that HTTP cannot send.")
+        remember(self._key)
         self.url = str(address.copy_with(username=None, password=None)).rstrip("/")
         self.requests = 0
         self._http = httpx2.Client(
@@ -88,18 +102,18 @@ class Server:
             limits=httpx2.Limits(max_keepalive_connections=0),
         )
 
-    def _without_the_key(self, text: str) -> str:
-        return text.replace(self._key, "...") if self._key else text
+    def no_reply(self, path: str) -> NoReplyError:
+        return NoReplyError(
+            f"{self.url} sent no reply to /{path} in {self._timeout:g} s; see --timeout."
+        )
 
     def _require_success(self, response: httpx2.Response, path: str) -> None:
         if response.is_success:
             return
         if response.status_code in (401, 403):
             problem = "refuses the key" if self._key else "wants a key"
-            raise InputError(
-                f"{self.url} {problem}; set VLLM_API_KEY or OPENAI_API_KEY to its own."
-            )
-        said = " ".join(self._without_the_key(response.read().decode(errors="replace")).split())
+            raise InputError(f"{self.url} {problem}; set VLLM_API_KEY to the server's key.")
+        said = " ".join(redact(response.read().decode(errors="replace")).split())
         message = f"{self.url} answers /{path} with {response.status_code}: {said:.300}"
         if response.is_server_error:
             raise GoneError(message, has_failed=response.status_code == 500)
@@ -112,7 +126,7 @@ class Server:
         self.requests += 1
         method = "GET" if body is None else "POST"
         timeout = httpx2.Timeout(self._timeout, connect=min(self._timeout, _SECONDS_TO_CONNECT))
-        timeout.read = patience or self._timeout
+        timeout.read = patience or self._timeout + (_SECONDS_FOR_A_LATE_REPLY if headers else 0)
         try:
             with self._http.stream(
                 method, path, json=body, headers=headers, timeout=timeout
@@ -122,11 +136,9 @@ class Server:
         except httpx2.ReadTimeout:
             if patience:
                 raise _HungUpError from None
-            raise GoneError(
-                f"{self.url} sent no reply to /{path} in {self._timeout:g} s; see --timeout."
-            ) from None
+            raise self.no_reply(path) from None
         except httpx2.HTTPError as error:
-            why = self._without_the_key(str(error)).removesuffix(".") or type(error).__name__
+            why = str(error).removesuffix(".") or type(error).__name__
             raise GoneError(f"No server answers at {self.url}: {why}.") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RefusedError(f"{self.url} does not answer /{path} as vLLM does.") from None
@@ -167,6 +179,7 @@ class Server:
         caches = [each.labels for each in samples if each.name == "vllm:cache_config_info"]
         cache = caches[0] if caches else {}
         engines = {each.labels["engine"] for each in samples if each.labels.get("engine")}
+        starts = [each.value for each in samples if each.name == "process_start_time_seconds"]
         return Facts(
             release=self._release(),
             model=model,
@@ -174,6 +187,8 @@ class Server:
             block=int(size) if (size := cache.get("block_size", "")).isdigit() else _USUAL_BLOCK,
             caches_prefixes=cache.get("enable_prefix_caching") != "False" if cache else None,
             replicas=len(engines) or None,
+            weights=served[model].get("root"),
+            started_at=min(starts, default=None),
         )
 
     def tokenize(self, model: str, **what: Any) -> list[int]:
@@ -193,9 +208,11 @@ class Server:
         headers = {"X-Request-Id": name}
         if replica is not None:
             headers["X-data-parallel-rank"] = str(replica)
+        deadline = time.monotonic() + self._timeout
         with suppress(_HungUpError), self._opened(path, body, headers, patience) as response:
+            is_late = time.monotonic() > deadline
             if not body.get("stream"):
-                return _reply_of([json.loads(response.read())])
+                return replace(_reply_of([json.loads(response.read())]), is_late=is_late)
             chunks = []
             for line in response.iter_lines():
                 if line.startswith("data: {"):
@@ -204,5 +221,5 @@ class Server:
                         raise GoneError(f"{self.url} ended a stream with an error.", True)
                     if not goes_on():
                         break
-            return _reply_of(chunks)
+            return replace(_reply_of(chunks), is_late=is_late)
         return _reply_of([{}])

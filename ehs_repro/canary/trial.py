@@ -12,7 +12,7 @@ from typing import Any
 from ..results import Condition
 from .prose import Prose
 from .reading import Saved
-from .server import Facts, RefusedError, Reply, Server
+from .server import Facts, NoReplyError, RefusedError, Reply, Server
 from .storage import Storage, paths_in
 
 
@@ -31,6 +31,7 @@ class Link:
     longest: int
     """Of a prompt."""
     tokens_sent: int = 0
+    files_compared: int = 0
     counting: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -90,7 +91,7 @@ class Trial:
 
     def play(self, ask: Ask) -> None:
         link, saved = self.link, ask.saved
-        name = link.storage.new_name([saved.tokens])
+        name = link.storage.new_name(saved.tokens)
         with link.counting:
             link.tokens_sent += ask.files * (len(saved.tokens) + ask.options["max_tokens"])
         body = {"model": link.facts.model} | ask.options
@@ -98,6 +99,9 @@ class Trial:
             ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on, ask.patience)
         except RefusedError:
             link.storage.forget(name)
+            raise
+        except NoReplyError:
+            link.storage.note_unanswered(name)
             raise
         first, *others = paths_in(ask.reply.told) or [""]
         if first:
@@ -112,7 +116,10 @@ class Trial:
         if lacks_a_path or (not self.is_light and saved is self.saved[0]):
             for untold in link.storage.collect_untold(name, saved.tokens, lacks_a_path):
                 self._take_untold(saved, untold, lacks_a_path)
-        link.storage.forget(name)
+        if saved.shape:  # Otherwise its file may still come.
+            link.storage.forget(name)
+        if ask.reply.is_late:
+            raise link.server.no_reply("v1/completions")
 
     def _take_untold(self, saved: Saved, untold: Saved, was_expected: bool) -> None:
         saved.faults += untold.faults

@@ -1,4 +1,8 @@
-"""From tries of a scenario to its result. Nothing is a failure until it has come back."""
+"""Turns attempts at a scenario into its result.
+
+Damage beyond any noise fails at once. A smaller deviation fails only if it comes back in the same
+rows with other text.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,18 +11,11 @@ from typing import Any
 from ..policy import outcome
 from ..results import Finding, RequestResult, Result
 from . import judge
-from .judge import Noise, Suspicion
+from .judge import Noise
 from .trial import Trial
 
-_TRIES_FOR_A_PLAIN_FAULT = 3
 _TRIES_FOR_THE_SAME_ROWS = 6
 _RUN = 4
-_MISPLACED = ("shifted", "other-request", "wrong-values")
-
-
-def _family(finding: Finding) -> str:
-    """Which of these a row from elsewhere is, depends on what was nearby."""
-    return "misplaced" if finding.kind in _MISPLACED else finding.kind
 
 
 def result_of(
@@ -66,47 +63,44 @@ def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
     return None
 
 
-class Verdicts:
-    def __init__(self) -> None:
-        self._seen_once: set[str] = set()
-        """The families of plain faults that did not come back at once, and may in a later round."""
+def judge_scenario(
+    name: str, play: Callable[[], Trial], noise: Noise | None, is_long: bool
+) -> Result:
+    first = play()
+    first.link.files_compared += judge.count_compared(first.saved, noise)
+    found = judge.suspicions(first.saved, noise)
+    # What even the first request has, alone, is not this scenario's own.
+    usual = {each.finding.kind for each in found if each.finding.request == 0}
+    found.sort(key=lambda each: (not each.is_certain, each.finding.kind in usual))
+    findings = [each.finding for each in found]
+    if any(each.is_certain for each in found):
+        return result_of(name, first, noise, findings)
+    if why := _why_rows_cannot_be_judged(noise):
+        return result_of(name, first, noise, [], **_without_a_verdict(why))
+    assert noise
+    doubted = [each for each in found if not (each.is_isolated and (noise.flips or is_long))]
+    # How far a wrong state moves the rows after it depends on their text.
+    is_a_run = not noise.flips and any(_has_a_run(each.finding.rows) for each in doubted)
+    may_miss = _TRIES_FOR_THE_SAME_ROWS // 2 if is_a_run else 0
+    repeats = [first]
 
-    def _comes_back(self, plain: list[Suspicion], again: Callable[[], list[Suspicion]]) -> bool:
-        families = {_family(each.finding) for each in plain}
-        was_seen = bool(families & self._seen_once)
-        self._seen_once |= families
-        return was_seen or any(
-            families & {_family(each.finding) for each in again() if each.is_plain}
-            for _ in range(_TRIES_FOR_A_PLAIN_FAULT)
-        )
+    def play_again() -> Trial:
+        repeats.append(play())
+        return repeats[-1]
 
-    def of(
-        self, name: str, play: Callable[[], Trial], noise: Noise | None, is_long: bool
-    ) -> Result:
-        first = play()
-        found = judge.suspicions(first.saved, noise)
-        # What even the first request has, alone, is not this scenario's own.
-        usual = {each.finding.kind for each in found if each.finding.request == 0}
-        found.sort(key=lambda each: (not each.is_plain, each.finding.kind in usual))
-        findings = [each.finding for each in found]
-        if plain := [each for each in found if each.is_plain]:
-            if self._comes_back(plain, lambda: judge.suspicions(play().saved, noise)):
-                return result_of(name, first, noise, findings)
-            reason = f"This was seen once, and did not come back: {findings[0].message}"
-            return result_of(name, first, noise, [], **_without_a_verdict(reason))
-        if why := _why_rows_cannot_be_judged(noise):
-            return result_of(name, first, noise, [], **_without_a_verdict(why))
-        assert noise
-        doubted = [each for each in found if not (each.is_isolated and (noise.flips or is_long))]
-        # How far a wrong state moves the rows after it depends on their text.
-        is_a_run = not noise.flips and any(_has_a_run(each.finding.rows) for each in doubted)
-        may_miss = _TRIES_FOR_THE_SAME_ROWS // 2 if is_a_run else 0
-        if _stray_in_the_same_rows(judge.places(doubted, first.saved), play, noise, may_miss):
-            return result_of(name, first, noise, findings)
-        result = result_of(name, first, noise, [])
-        if strays := sum(len(finding.rows) for finding in findings):
-            result.notes.append(f"Rows that strayed as with a flipped choice of expert: {strays}.")
-        return result
+    if _stray_in_the_same_rows(judge.places(doubted, first.saved), play_again, noise, may_miss):
+        return result_of(name, first, noise, findings)
+    for repeat in repeats[1:]:
+        if certain := certain_findings(repeat, noise):
+            return result_of(name, repeat, noise, certain)
+    result = result_of(name, first, noise, [])
+    if strays := sum(len(finding.rows) for finding in findings):
+        result.notes.append(f"Rows that strayed as with a flipped choice of expert: {strays}.")
+    return result
+
+
+def certain_findings(trial: Trial, noise: Noise | None) -> list[Finding]:
+    return [each.finding for each in judge.suspicions(trial.saved, noise) if each.is_certain]
 
 
 def _has_a_run(rows: list[int]) -> bool:

@@ -93,9 +93,11 @@ class BugRecord(Table):
     """A shipped patch under which its cases pass."""
     redesign: str = ""
     """Why it has no fix."""
+    withdrawn: str = ""
+    """Why it turned out to be no bug. It then affects no release, and its name stays valid."""
     related: dict[str, str] = {}
     """Public threads about its relatives, each with how it is related."""
     symptoms: list[Symptom]
 
     def affects(self, release: str) -> bool:
-        return is_among(release, self.affected)
+        return not self.withdrawn and is_among(release, self.affected)

@@ -9,7 +9,7 @@ def canary(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, with or without /v1.")],
     options: CanaryOptions,
 ) -> None:
-    """Judge your running server. The key comes from VLLM_API_KEY or OPENAI_API_KEY."""
+    """Judge your running server. The key comes from VLLM_API_KEY."""
     from ..commands.canary import run_canary
 
     raise typer.Exit(run_canary(url, options))

@@ -1,32 +1,19 @@
 """Runs one full round against a server, or light ones for as long as asked, and reports."""
 
 import os
-import time
-from contextlib import suppress
-from datetime import datetime, timezone
 
 from ..canary.columns import COLUMNS
-from ..canary.rounds import Canary, Choices
+from ..canary.monitor import Monitor
+from ..canary.rounds import Choices
 from ..canary.scenarios import SCENARIOS
-from ..canary.server import GoneError, RefusedError, Server
+from ..canary.server import Server
 from ..canary.storage import Storage
 from ..errors import Exit, InputError, did_you_mean
-from ..formats.canary_results import Watched
 from ..layer_ids import parse_ids
-from ..policy import Expected, Tried, decide, worst_of
-from ..reports import documents, words
-from ..reports.canary import print_canary
-from ..reports.console import err
-from ..reports.terminal import STYLES, say
-from ..results import Result
+from ..policy import Expected, Tried, decide
+from ..reports import documents
+from ..reports.canary import print_canary, sensitivity
 from .canary_options import CanaryOptions
-
-_ROUNDS_FOR_ONE_NOISE = 100
-_SECONDS_BETWEEN_CALLS = 2
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _scenarios(options: CanaryOptions) -> list[str]:
@@ -60,101 +47,29 @@ def _choices(options: CanaryOptions) -> Choices:
     )
 
 
-class _Watch:
-    def __init__(self, url: str, options: CanaryOptions) -> None:
-        self._options, self._choices = options, _choices(options)
-        key = os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY", "")
-        self._server = Server(url, key, options.timeout)
-        self._storage = Storage(options.states, options.timeout)
-        self._canary: Canary | None = None
-        self._earlier_tokens = 0
-        self.results: dict[str, Result] = {}
-        """For each scenario, the worst so far."""
-        self.watched = Watched(self._server.url)
-
-    def _connected(self) -> Canary:
-        self._earlier_tokens += self._canary.link.tokens_sent if self._canary else 0
-        self._canary = None
-        self._storage.forget_the_server()
-        self._canary = canary = Canary(self._server, self._storage, self._choices)
-        self.watched.release, self.watched.model = canary.facts.release, canary.facts.model
-        canary.measure_noise()
-        return canary
-
-    def _round(self, canary: Canary) -> list[Result]:
-        started, results = _now(), []
-        for result in canary.round(is_light=self._options.repeats):
-            results.append(result)
-            self.results[result.case] = worst_of(self.results.get(result.case), result)
-            if not self._options.repeats:
-                line = f"{result.case}: {result.verdict} ({result.seconds:.1f} s)"
-                say(err, line, STYLES[result.verdict])
-        self.watched.rounds += 1
-        if all(result.verdict in ("pass", "skip") for result in results):
-            self.watched.last_good_round = started
-        return results
-
-    def _back_again(self, error: GoneError) -> Canary:
-        say(err, f"{_now()} {error} Waiting for it.", "yellow")
-        while True:
-            time.sleep(max(self._options.every or 0, _SECONDS_BETWEEN_CALLS))
-            with suppress(GoneError, RefusedError):
-                canary = self._connected()
-                self._storage.clean_up()
-                self.watched.restarts += 1
-                return canary
-            self._storage.clean_up()
-
-    def run(self) -> None:
-        canary, options = self._connected(), self._options
-        say(err, f"Judging {canary.facts.model} on vLLM {canary.facts.release or '?'}.")
-        if not options.repeats:
-            self._round(canary)
-            return
-        while True:
-            try:
-                results = self._round(canary)
-                say(err, f"{_now()} Round {self.watched.rounds}: {words.tally(results)}.")
-                has_failed = any(result.verdict == "fail" for result in results)
-                if has_failed or self.watched.rounds == options.rounds:
-                    return
-                time.sleep(options.every or 0)
-                is_due = self.watched.rounds % _ROUNDS_FOR_ONE_NOISE == 0
-                if is_due or not canary.noise or canary.noise.drowned_columns:
-                    canary.measure_noise()
-            except GoneError as error:
-                canary = self._back_again(error)
-
-    def finish(self) -> None:
-        """Whatever has ended the run."""
-        self._storage.clean_up()
-        watched, canary, options = self.watched, self._canary, self._options
-        watched.requests, watched.left_behind = self._server.requests, self._storage.left_behind
-        watched.tokens = self._earlier_tokens + (canary.link.tokens_sent if canary else 0)
-        watched.noise = [*map(float, canary.noise.usual)] if canary and canary.noise else []
-        watched.left_out = [
-            f"{each.name} (--open)" if each.is_open else each.name
-            for each in SCENARIOS
-            if each.name not in self.results
-        ]
-        watched.left_out.append("a full cache, and preemption")
-        if canary and options.max_tokens < canary.facts.limit - 1:
-            watched.left_out.append(f"prompts of over {options.max_tokens} tokens")
-
-
 def run_canary(url: str, options: CanaryOptions) -> Exit:
     outputs = options.outputs()
-    watch, interrupted = _Watch(url, options), False
+    server = Server(url, os.environ.get("VLLM_API_KEY", ""), options.timeout)
+    monitor = Monitor(server, Storage(options.states, options.timeout), _choices(options))
+    interrupted, refusal = False, None
     try:
-        watch.run()
+        if options.repeats:
+            monitor.run_rounds(options.every or 0, options.rounds, options.timeout)
+        else:
+            monitor.run_once()
     except KeyboardInterrupt:
         interrupted = True
+    except InputError as error:  # What was seen until then is still reported.
+        monitor.stop_for(refusal := error)
     finally:
-        watch.finish()
-    release = watch.watched.release or "unknown"
-    tried = [Tried(result, Expected(release)) for result in watch.results.values()]
+        watched = monitor.finish()
+    release = watched.release or "unknown"
+    tried = [Tried(result, Expected(release)) for result in monitor.results.values()]
     results, status = decide(tried, interrupted)
-    print_canary(outputs.console, results, watch.watched, options.repeats)
-    json = documents.as_json(release, results, **vars(watch.watched))
-    outputs.write_results(release, results, json=json)
+    if len(results) > bool(refusal) or watched.left_behind:
+        print_canary(outputs.console, results, watched)
+    json = documents.as_json(release, results, **vars(watched))
+    outputs.write_results(release, results, sensitivity(watched), json)
+    if refusal:
+        raise refusal
     return status

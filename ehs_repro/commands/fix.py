@@ -74,10 +74,27 @@ def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: Cas
     say(console, f"Changed {counted(len(changed), 'file')} in {package}.")
     for file in changed:
         say(console, f"  {file}")
-    say(console, "A running server has to be restarted. --revert takes the fixes out again.")
-    suite = run_suite(cases_for(bugs, target.version), chosen, run, options)
-    print_summary(suite.console, suite.results)
+    is_confirmed = False
+    try:
+        suite = run_suite(cases_for(bugs, target.version), chosen, run, options)
+        is_confirmed = suite.decision.status != Exit.INTERRUPTED and all(
+            _shows_the_fix_works(result, bugs) for result in suite.results
+        )
+        print_summary(suite.console, suite.results)
+    finally:
+        if changed and not is_confirmed:
+            fixing.roll_back(changed, package)
+            say(console, "The cases did not confirm the fixes, so they were rolled back.", "yellow")
+        elif changed:
+            say(console, "Restart any running server. --revert takes the fixes out again.")
     return suite.finish()
+
+
+def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
+    """Return True for a pass, or a failure that is wholly of recorded bugs that were not named."""
+    names = {None, *(bug.name for bug in fixed)}
+    is_of_others = result.verdict == "fail" and names.isdisjoint(f.bug for f in result.findings)
+    return result.verdict == "pass" or is_of_others
 
 
 def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:

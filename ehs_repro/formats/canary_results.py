@@ -20,3 +20,12 @@ class Watched:
     """By column."""
     left_out: list[str] = field(default_factory=list)
     left_behind: list[str] = field(default_factory=list)
+    suspect_since: str | None = None
+    """After a failure in repeated rounds: the start of the time that was not shown to be clean."""
+    is_intermittent: bool | None = None
+    """After such a failure: whether a repeat of its scenario passed."""
+    server_changes: list[dict[str, str]] = field(default_factory=list)
+    """For each time that the server came back as another model: `time` and `change`."""
+    files_compared: int = 0
+    smallest_detectable_fault_rate: float | None = None
+    """The share of corrupt files at which a run of this size sees one, 19 times in 20."""

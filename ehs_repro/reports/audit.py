@@ -125,5 +125,5 @@ def as_json(audit: Audit) -> Iterator[str]:
     yield f'{{"schema": {SCHEMA}, "files": {audit.files}, "findings": ['
     for number, finding in enumerate(audit.findings):
         entry = {name: getattr(finding, name) for name in _FINDING_KEYS}
-        yield ", " * bool(number) + json.dumps(entry, default=list)
+        yield (", " if number else "") + json.dumps(entry, default=list)
     yield f"], {json.dumps(report)[1:]}\n"

@@ -51,12 +51,12 @@ def remember(secret: str, after: str = "") -> None:
     """
     if not (secret := secret.strip()) or secret == HIDDEN:
         return
-    names = "|".join([*_NAME_ENDINGS, "bearer", *filter(None, [re.escape(after)])])
+    names = "|".join([*_NAME_ENDINGS, "bearer", HIDDEN, *filter(None, [re.escape(after)])])
     quoted = shlex.quote(f" {secret}")[2:-1]
     for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quoted):
         pattern = f"(){re.escape(spelling)}"
         if _may_be_ordinary_text(secret):
-            pattern = rf"""((?i:{names})[\\"' =:\[]{{1,8}}){re.escape(spelling)}(?!\w)"""
+            pattern = rf"""((?i:{names})[\\"' =:,\[]{{1,8}}){re.escape(spelling)}(?!\w)"""
         _patterns[spelling] = re.compile(pattern)
 
 
@@ -84,7 +84,7 @@ def remember_settings(value: object, name: str = "") -> None:
 
 def remember_arguments(words: Sequence[str]) -> None:
     """Remember the secrets in a command line: `--flag VALUE...`, `--flag=VALUE`, `NAME=VALUE`."""
-    flag = previous = ""
+    flag = ""
     for word in words:
         value = word
         if word.startswith("--"):
@@ -95,12 +95,9 @@ def remember_arguments(words: Sequence[str]) -> None:
         # vLLM's --api-key takes several values. Any other flag's secret is the first.
         if value and not flag.startswith("--api"):
             flag = ""
-        elif value and not word.startswith("--") and _is_secret_name(flag):
-            remember(value, previous)
         name, equals, assigned = value.partition("=")
         if equals:
             remember_settings(assigned.strip("\"' "), name)
-        previous = word
 
 
 def remember_yaml(text: str) -> None:
@@ -120,8 +117,9 @@ def remember_environment() -> None:
 
 def redact(text: str) -> str:
     """Return the text with every remembered secret replaced by HIDDEN."""
-    # The longest first, as one secret may contain another. The last first, as it may follow one.
-    present = [spelling for spelling in reversed([*_patterns]) if spelling in text]
-    for spelling in sorted(present, key=len, reverse=True):
+    # The longest first, as one secret may contain another.
+    present = sorted((each for each in [*_patterns] if each in text), key=len, reverse=True)
+    # Repeated, as a short secret in a list is recognised only once the one before it is hidden.
+    for spelling in present * len(present):
         text = _patterns[spelling].sub(rf"\1{HIDDEN}", text)
     return text

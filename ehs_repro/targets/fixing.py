@@ -22,6 +22,9 @@ from ..system.files import cache_root
 
 _KEPT = ".ehs-repro-originals"
 
+Changes = dict[str, tuple[str, str]]
+"""For each file, its text before and after."""
+
 
 class _Journal(BaseModel):
     version: Literal[1] = 1
@@ -35,6 +38,26 @@ def _digest(data: bytes) -> str:
 
 def _bytecode_of(source: Path) -> list[Path]:
     return sorted((source.parent / "__pycache__").glob(f"{source.stem}.*.pyc"))
+
+
+def _is_unchanged(path: Path, original: Path) -> bool:
+    """Links are compared by their text, since a relative one leads nowhere from the saved copy."""
+    if original.is_symlink() or path.is_symlink():
+        are_links = original.is_symlink() and path.is_symlink()
+        return are_links and original.readlink() == path.readlink()
+    return path.exists() and filecmp.cmp(original, path, shallow=False)
+
+
+def _require_own_folders(package: Path, files: Iterable[str]) -> None:
+    """Refuse a file that is reached through a link to a folder, which something else may share."""
+    caches = [Path(file).with_name("__pycache__") for file in files]
+    for folder in (package / each for cache in caches for each in (*cache.parents, cache)):
+        leads_out = folder == package or not folder.resolve().is_relative_to(package.resolve())
+        if folder.is_symlink() and leads_out:
+            raise InputError(
+                f"{folder} is a link to {folder.resolve()}, so a fix would change that folder too. "
+                "Replace the link with a copy, or name the environment that owns it with --python."
+            )
 
 
 class _Package:
@@ -57,7 +80,7 @@ class _Package:
                     f"installed again, remove {self.kept}, which has the earlier originals."
                 )
 
-    def keep(self, changed: dict[str, tuple[str, str]]) -> None:
+    def keep(self, changed: Changes) -> None:
         for file, (before, after) in changed.items():
             if file not in self.journal.files:
                 for path in (self.folder / file, *_bytecode_of(self.folder / file)):
@@ -73,22 +96,32 @@ class _Package:
             stale.unlink()
         self._put(path, text)
 
-    def undo(self, changed: dict[str, tuple[str, str]]) -> None:
+    def undo(self, changed: Changes) -> None:
+        """Take out one application of fixes, and leave those that were applied before it."""
         for file, (before, _) in changed.items():
-            if (self.folder / file).read_bytes() != before.encode():
+            if self.journal.files[file][0] == _digest(before.encode()):
+                self._restore_file(file)
+                del self.journal.files[file]
+            elif (self.folder / file).read_bytes() != before.encode():
                 self.write(file, before)
+        if self.journal.files:
+            self._put(self._journal_path, self.journal.model_dump_json())
+        else:
+            self.restore()
+
+    def _restore_file(self, file: str) -> None:
+        """A file that could not be replaced cannot be put back either, and need not be."""
+        originals = [self.kept / file, *_bytecode_of(self.kept / file)]
+        for stale in _bytecode_of(self.folder / file):
+            if self.kept / stale.relative_to(self.folder) not in originals:
+                stale.unlink()
+        for original in originals:
+            if not _is_unchanged(path := self.folder / original.relative_to(self.kept), original):
+                self._copy(original, path)
 
     def restore(self) -> None:
-        """A file that could not be replaced cannot be put back either, and need not be."""
         for file in self.journal.files:
-            originals = [self.kept / file, *_bytecode_of(self.kept / file)]
-            for stale in _bytecode_of(self.folder / file):
-                if self.kept / stale.relative_to(self.folder) not in originals:
-                    stale.unlink()
-            for original in originals:
-                path = self.folder / original.relative_to(self.kept)
-                if not (path.exists() and filecmp.cmp(original, path, shallow=False)):
-                    self._copy(original, path)
+            self._restore_file(file)
         self._journal_path.unlink(missing_ok=True)
         shutil.rmtree(self.kept, ignore_errors=True)
 
@@ -130,23 +163,26 @@ def _opened(folder: Path) -> Iterator[_Package]:
         os.close(descriptor)
 
 
-def apply(fixes: Iterable[Fix], folder: Path) -> list[str]:
-    """The files that it has changed: all that the fixes need, or none."""
+def apply(fixes: Iterable[Fix], folder: Path) -> Changes:
+    """Change all the files that the fixes need, or none, and return the changes."""
     with _opened(folder) as package:
         if not (changed := changes(fixes, folder)):
-            return []
-        was_untouched = not package.journal.files
+            return {}
+        _require_own_folders(folder, changed)
         package.keep(changed)
         try:
             for file, (_, after) in changed.items():
                 package.write(file, after)
         except BaseException:
-            if was_untouched:
-                package.restore()
-            else:
-                package.undo(changed)
+            package.undo(changed)
             raise
-        return [*changed]
+        return changed
+
+
+def roll_back(changed: Changes, folder: Path) -> None:
+    """Take out the changes that `apply` returned."""
+    with _opened(folder) as package:
+        package.undo(changed)
 
 
 def revert(folder: Path) -> list[str]:

@@ -10,6 +10,8 @@ from . import blame
 from .compat.releases import UnsupportedError
 from .live_edits import edit_module
 
+_OTHER_PLATFORMS = {"amd", "cpu", "xpu"}  # Their files cannot be imported with a CUDA build.
+
 
 def _apply_fixes(paths: list[str]) -> None:
     fixes = [read_fix(Path(path)) for path in dict.fromkeys(paths)]
@@ -18,7 +20,7 @@ def _apply_fixes(paths: list[str]) -> None:
     except UnrecognisedError as error:
         raise blame.PatchError(str(error)) from error
     for file, (before, after) in changed.items():
-        if "/amd/" not in file:  # Only that card's packages can import it.
+        if _OTHER_PLATFORMS.isdisjoint(Path(file).parts):
             name = f"vllm.{file.removesuffix('.py').replace('/', '.')}"
             edit_module(importlib.import_module(name), before, after)
 

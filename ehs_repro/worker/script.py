@@ -31,8 +31,11 @@ def _install(torch: ModuleType) -> None:
     virtual_gpu.install()
     if path := os.environ.get(RACES_VARIABLE):
         from ..virtual_gpu.cuda import races
+        from .compat.harmless_races import is_harmless
 
         def write_down(race: races.Race) -> None:
+            if is_harmless(race):
+                return
             with Path(path).open("a") as file:
                 print(race.describe(lambda name, line: f"{name}:{line}"), file=file)
 

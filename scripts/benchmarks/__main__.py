@@ -42,11 +42,13 @@ BENCHMARKS = {
     "check-sizes": check_sizes.measure,
     "shrink": shrink.measure,
     "canary": canary.measure,
+    "canary-rare": canary.measure_rare_fault,
     "canary-catches": canary_catches.measure,
     "canary-beside": canary_beside.measure,
     "audit": audit.measure_speed,
     "audit-limits": audit.measure_limits,
     "audit-scale": audit.measure_scale,
+    "audit-damage": audit.measure_damage,
     "audit-reach": audit.measure_reach,
     "tolerance": audit.measure_tolerance,
 }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .timing import EHS_REPRO, OLD, Rows, report, run, seconds
 
-_FILES = 32
+_FILES, _DAMAGED_FILES = 32, 100_000
 _AS_PROBES_ARE = ("constant", "huge")  # The weightless models have such values on purpose.
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 _WRITE_CORPUS = """
@@ -95,9 +95,10 @@ def _write_chats(folder: Path, files: int, rows: int, is_stuck: bool = False) ->
         save_file(tensors, folder / f"hs_{number}.safetensors")
 
 
-def _cost(folder: Path, status: int) -> tuple[float, int]:
+def _cost(folder: Path, status: int, *options: object) -> tuple[float, int]:
     """The CPU seconds of all of an audit's processes, and the megabytes of the largest."""
-    auditing = subprocess.Popen([EHS_REPRO, "audit", folder], stdout=subprocess.DEVNULL)
+    command = [*map(str, (EHS_REPRO, "audit", folder, *options))]
+    auditing = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, ended, usage = os.wait4(auditing.pid, 0)
     assert os.waitstatus_to_exitcode(ended) == status
     shutil.rmtree(folder)
@@ -121,6 +122,22 @@ def measure_scale(scratch: Path) -> Rows:
                 f"{megabytes} MB",
             ]
             before = taken
+
+
+def measure_damage(scratch: Path) -> Rows:
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    yield ["Corpus", "CPU time", "Largest process"]
+    (folder := scratch / "corpus").mkdir()
+    states, random = np.full((4096, 1, 4), np.nan, np.float16), np.random.default_rng(0)
+    for number in range(_DAMAGED_FILES):
+        tokens = random.integers(1, 30_000, len(states), np.uint16)
+        tensors = {"hidden_states": states, "token_ids": tokens}
+        save_file(tensors, folder / f"hs_{number}.safetensors")
+    reports = ("--json", os.devnull, "--regenerate", scratch / "list")
+    taken, megabytes = _cost(folder, 1, *reports)
+    yield [f"{_DAMAGED_FILES:,} files of 4,096 rows of NaN", f"{taken:.0f} s", f"{megabytes} MB"]
 
 
 def measure_reach(scratch: Path) -> Rows:

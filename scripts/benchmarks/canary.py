@@ -11,7 +11,7 @@ sys.path.append(str(ROOT))
 from tests.helpers import SCRIPTS
 from tests.servers import SMALL_MODEL, save_shrunk, serving
 
-_ROUNDS = 200
+_ROUNDS, _RUNS = 200, 20
 _SIZES = ("--max-model-len", 512, "--kv-cache-memory-bytes", 64 << 20, "--max-num-seqs", 16)
 _SIZES += ("--block-size", 16)
 _NOISY = ("--patch", SCRIPTS / "gpu_noise.py")
@@ -54,6 +54,19 @@ def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[ob
         servers[name] = ([1, 2, 4], flags, card)
         servers[f"{name}-noisy"] = ([1, 2, 4], flags, (*card, *_NOISY))
     return servers
+
+
+def measure_rare_fault(scratch: Path) -> Rows:
+    """Default runs against a noisy server that corrupts one file in 20, at random."""
+    yield ["Runs", "Failed", "Files compared in a run", "Smallest rate that a run detects"]
+    ids, flags, options = _servers(scratch)["moe-noisy"]
+    options += ("--patch", SCRIPTS / "rare_foreign_file.py")
+    with serving(scratch / "server", ids, *flags, *_SIZES, options=options) as served:
+        runs = [report("canary", served.url, status=(0, 1, 3)) for _ in range(_RUNS)]
+    failed = sum(any(each["verdict"] == "fail" for each in run["results"]) for run in runs)
+    fewest = min(runs, key=lambda run: run["files_compared"])
+    rate = fewest["smallest_detectable_fault_rate"]
+    yield [str(_RUNS), str(failed), f"at least {fewest['files_compared']}", f"{rate:.1%}"]
 
 
 def measure(scratch: Path) -> Rows:

@@ -2,10 +2,10 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from upstream.running import FOLDERS, run_tests
+from upstream.running import downloaded_tests, run_tests
 
 from ehs_repro.cases import BugRecord
 from ehs_repro.catalog import records
@@ -37,15 +37,28 @@ def measure_scripts(scratch: Path) -> Rows:
         yield [file.name, *re.findall("(?:This script|There is no standalone script).*", text)]
 
 
-def measure_upstream(scratch: Path) -> Rows:
-    yield ["Passed without the diffs", "With them", "Lost"]
-    python, package = linked_environment(scratch / "env")
-    fixing.apply(diffs_of(_with_a_diff()), package)
+def _tests_of_changed_files(changed: Iterable[str]) -> list[str]:
+    """Return vLLM's test files that name a changed module, and its tests of connectors."""
+    modules = ["vllm." + file.removesuffix(".py").replace("/", ".") for file in changed]
+    patterns = [rf"{re.escape(module)}\b" for module in modules]
+    patterns += [r"from {} import [^)]{{0,200}}?\b{}\b".format(*m.rsplit(".", 1)) for m in modules]
+    names_one, root = re.compile("|".join(patterns)), downloaded_tests()
+    files = [file for file in root.glob("tests/**/test_*.py") if names_one.search(file.read_text())]
+    files += root.glob("tests/v1/kv_connector/unit/test_*.py")
+    return sorted({str(file.relative_to(root)) for file in files})
 
-    def passed(*options: object, only: Sequence[str] = ()) -> set[str]:
-        tests = run_tests(FOLDERS, *options, only=only)
+
+def measure_upstream(scratch: Path) -> Rows:
+    yield ["Test files", "Passed without the diffs", "With them", "Lost"]
+    python, package = linked_environment(scratch / "env")
+    files = _tests_of_changed_files(fixing.apply(diffs_of(_with_a_diff()), package))
+
+    def passed(chosen: list[str], *options: object, only: Sequence[str] = ()) -> set[str]:
+        tests = run_tests(chosen, *options, only=only)
         return {test["id"] for test in tests if test["outcome"] == "passed"}
 
-    before = passed()
-    after = passed("--python", python, only=[*before])
-    yield [str(len(before)), str(len(after)), ", ".join(sorted(before - after)) or "none"]
+    before = passed(files)
+    with_a_pass = sorted({test.partition("::")[0] for test in before})
+    after = passed(with_a_pass, "--python", python, only=[*before])
+    lost = ", ".join(sorted(before - after)) or "none"
+    yield [str(len(files)), str(len(before)), str(len(after)), lost]

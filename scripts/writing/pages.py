@@ -82,7 +82,7 @@ def bugs_text() -> str:
         parts.append(f"## {title}")
         for name in shipped.bug_files():
             bug = records.bug(name)
-            if bug.report or bug.effect != effect:
+            if bug.report or bug.withdrawn or bug.effect != effect:
                 continue
             meeting = [file for file in cases if name in [each.name for each in file.case.bugs]]
             file = min(meeting, key=lambda file: file.case.bugs[0].name != name)
@@ -102,6 +102,12 @@ def bugs_text() -> str:
                 f"**{bug.summary}** (`{name}`, on `{bug.affected}`). {bug.cause}{related} {fix}\n\n"
                 f"    ehs-repro case {file.name} --vllm {release}"
             )
+    parts.append("## Withdrawn")
+    parts += [
+        f"**{bug.summary}** (`{bug.name}`) is no bug. {bug.withdrawn}"
+        for bug in records.all_bugs()
+        if bug.withdrawn
+    ]
     return "\n\n".join(parts)
 
 

@@ -130,3 +130,8 @@ def test_a_record_matches_by_release_source_and_symptom(release, change, exit_st
 def test_an_ignored_bug_does_not_excuse_an_engine_that_never_started():
     seen = result("vllm", PADDING.model_copy(update={"bug": "padding-write"}), requests=[])
     assert status(seen, expected=Expected(OLD, ignored=["padding-write"])) == 1
+
+
+@pytest.mark.parametrize("kind", ["exception", "crash", "hang"])
+def test_each_way_for_an_engine_to_end_counts_as_its_death(kind):
+    assert Result(case="a", verdict="fail", findings=[Finding(kind=kind, message="")]).engine_died

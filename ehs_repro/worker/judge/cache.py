@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ...formats.events import CacheWritten, SchedulerBuilt
 from ...formats.protocol import TRACE
 from ...results import CacheMap, Holding, WriteCause
-from .records import Damage, Holder, Run
+from .records import Damage, Holder, RequestRecord, Run
 
 
 class CacheJudge:
@@ -21,6 +21,8 @@ class CacheJudge:
         """By slot, its last write, if that was not its owner's alone."""
         self._altered: set[int] = set()
         """The slots that have changed since their last rightful write."""
+        self._filled_by: dict[int, tuple[RequestRecord, int]] = {}
+        """By block, the last request that was given it to write, and its place in that request."""
 
     def _slots(self, holder: Holder, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Each of these positions that has a slot, and that slot."""
@@ -43,11 +45,30 @@ class CacheJudge:
             record = holder.record
             if holder.is_new:  # What lies before its start is a prefix hit, written by another.
                 record.unwritten.clear()
-                record.slots_given = holder.start
+                record.slots_given = self._end_of_prefix_hit(holder)
             given = len(record.blocks[self._group]) * self._size
             record.unwritten.update(self._slots(holder, record.slots_given, given))
+            first_new = record.slots_given // self._size
+            for place, block in enumerate(record.blocks[self._group][first_new:], first_new):
+                self._filled_by[block] = record, place
             record.slots_given = given
         self._remember_layout()
+
+    def _end_of_prefix_hit(self, holder: Holder) -> int:
+        """Return the position up to which its blocks already hold the rows of its own tokens.
+
+        That may be past its start: DeepSeek V4.1 recomputes the last window of a hit, to rebuild
+        its sliding-window cache, and rightly stores none of those rows.
+        """
+        record, size, end = holder.record, self._size, holder.start
+        for place in range(end // size, len(record.prompt) // size) if end else ():
+            block, after = record.blocks[self._group][place : place + 1], (place + 1) * size
+            owner, its_place = self._filled_by.get(block[0] if block else -1, (record, -1))
+            is_filled = its_place == place and min(owner.unwritten, default=after) >= after
+            if owner is record or not is_filled or owner.prompt[:after] != record.prompt[:after]:
+                break
+            end = after
+        return end
 
     def after_write(self, write: CacheWritten) -> None:
         rows = sum(holder.end - holder.start for holder in self._holders)

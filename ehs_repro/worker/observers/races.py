@@ -8,6 +8,7 @@ from ...results import Detail
 from ...virtual_gpu.cuda import races, streams
 from ..blame import place
 from ..compat import hooks
+from ..compat.harmless_races import is_harmless
 from ..event_log import emit
 
 
@@ -18,6 +19,8 @@ def _detail(race: races.Race) -> Detail:
 
 
 def _tell(race: races.Race) -> None:
+    if is_harmless(race):
+        return
     emit(
         Raced(
             message=race.describe(place),
