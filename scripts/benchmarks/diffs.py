@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from upstream.running import downloaded_tests, run_tests
+from upstream.running import FOLDERS, downloaded_tests, run_tests
 
 from ehs_repro.cases import BugRecord
 from ehs_repro.catalog import records
@@ -38,13 +38,15 @@ def measure_scripts(scratch: Path) -> Rows:
 
 
 def _tests_of_changed_files(changed: Iterable[str]) -> list[str]:
-    """Return vLLM's test files that name a changed module, and its tests of connectors."""
+    """Return vLLM's test files that name a changed module, or test the runner or connectors."""
     modules = ["vllm." + file.removesuffix(".py").replace("/", ".") for file in changed]
     patterns = [rf"{re.escape(module)}\b" for module in modules]
-    patterns += [r"from {} import [^)]{{0,200}}?\b{}\b".format(*m.rsplit(".", 1)) for m in modules]
+    for package, _, name in (module.rpartition(".") for module in modules):
+        patterns.append(rf"from {package} import (\([^)]*|[^\n(]*)\b{name}\b")
     names_one, root = re.compile("|".join(patterns)), downloaded_tests()
     files = [file for file in root.glob("tests/**/test_*.py") if names_one.search(file.read_text())]
-    files += root.glob("tests/v1/kv_connector/unit/test_*.py")
+    for folder in (*FOLDERS, "tests/v1/kv_connector/unit"):
+        files += (root / folder).rglob("test_*.py")
     return sorted({str(file.relative_to(root)) for file in files})
 
 

@@ -17,6 +17,8 @@ from ehs_repro.worker.compat.preload import import_vllm
 
 CPU_SECONDS_FOR_A_TEST = 10  # Not by the clock, so that a busy machine gives the same count.
 SECONDS_FOR_A_HANG = 600
+LOCAL_HOSTS = (None, "", "localhost", "::1", "0.0.0.0", "::")
+RAY = re.compile(r"ray(\.|$)")
 MOST_BYTES = 10 << 30
 NO_DOWNLOAD = re.compile(
     "LocalEntryNotFound|OfflineModeIsEnabled|Invalid repository ID|HF_HUB_OFFLINE|couldn't connect"
@@ -73,6 +75,17 @@ class Recorder:
             self._write(report.nodeid, "passed")
 
 
+def stay_on_loopback(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook. Some of vLLM's tests would download files, or look up their own address."""
+    host = None
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "socket.getaddrinfo":
+        host = arguments[0]
+    if host not in LOCAL_HOSTS and not str(host).startswith("127."):
+        raise OSError(f"couldn't connect to {host}, as these tests stay on loopback")
+
+
 def run_file(file: Path, record: str) -> None:
     log = Path("logs", file).with_suffix(".log")
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -80,6 +93,9 @@ def run_file(file: Path, record: str) -> None:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    sys.addaudithook(stay_on_loopback)
+    # A Ray cluster that a test started would dial cloud metadata addresses.
+    sys.modules.update({name: None for name in [*sys.modules, "ray"] if RAY.match(name)})
     options = ["-v", "--tb=short", "-pno:cacheprovider", f"--timeout={SECONDS_FOR_A_HANG}"]
     pytest.main([*options, str(file)], plugins=[Recorder(record)])
     sys.stdout.flush()
