@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..formats.protocol import Job, new_result
 from ..results import Cause, Finding, Kind, Result
+from ..virtual_gpu.origins import Origin, origin_of
 from .child import MAX_OUTPUT_BYTES, FloodError
 
 _LEAST_SILENCE_SECONDS = 3
@@ -13,6 +14,11 @@ _ENOUGH_SILENCE_SECONDS = 60
 _BY_THE_MACHINE = (signal.SIGKILL, signal.SIGXFSZ, signal.SIGXCPU)
 _CRASHED_IN = re.compile(r"Current thread .*\n((?:  File .*\n)+)")
 _FILE = re.compile(r'File "(.*)", line')
+_CAUSES: dict[Origin, Cause] = {
+    Origin.HARNESS: "harness",
+    Origin.VIRTUAL_GPU: "virtual-gpu",
+    Origin.VLLM: "vllm",
+}
 _OF_A_CRASH: dict[Cause, str] = {
     "patch": "A fault in a patch: the process {how} in it.",
     "virtual-gpu": "A fault in the virtual GPU: a kernel {how}.",
@@ -28,13 +34,10 @@ def _whose_crash(job: Job, log: Path) -> Cause:
     """By the innermost frame that is no library's, in the stack that a fatal signal prints."""
     stacks = _CRASHED_IN.findall(log.read_text(errors="replace"))
     for file in _FILE.findall(stacks[-1]) if stacks else ():
-        folders = Path(file.rpartition("site-packages/")[2]).parts[:-1]
         if file in job.patches:
             return "patch"
-        if "ehs_repro" in folders:
-            return "virtual-gpu" if "virtual_gpu" in folders else "harness"
-        if "vllm" in folders:
-            return "vllm"
+        if cause := _CAUSES.get(origin_of(file)):
+            return cause
     return "harness"
 
 

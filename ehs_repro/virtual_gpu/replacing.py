@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .errors import NoStandInError, RenamedError
@@ -45,6 +45,12 @@ def around(
         replace(owner, **{name: IfPresent(passing_through) if optional else passing_through})
 
     return install
+
+
+def is_wrapper_call(frame: FrameType) -> bool:
+    """Return True for the frame in which `around` calls a wrapper."""
+    outer = (each for each in around.__code__.co_consts if isinstance(each, CodeType))
+    return any(frame.f_code in each.co_consts for each in outer)
 
 
 def returning(value: object) -> Callable[..., Any]:

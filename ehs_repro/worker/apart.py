@@ -17,7 +17,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..virtual_gpu.origins import Role, declare_role
 from .processes import exit_after
+
+declare_role(__file__, Role.OVERHEAD)
 
 _to_keeper: socket.socket | None = None
 

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import importlib.util
 import os
 import re
 import traceback
@@ -13,33 +12,19 @@ from pydantic import ValidationError
 
 from ..errors import InputError, UnknownArchitectureError
 from ..formats.events import Owner, Raised
-from ..virtual_gpu.errors import CudaError, NoStandInError, RenamedError
-from . import gaps
+from ..virtual_gpu.diagnosis import is_virtual_gpu_error, missing_name, missing_stand_in
+from ..virtual_gpu.errors import NoStandInError, RenamedError
+from ..virtual_gpu.origins import Origin, Role, only_relays, origin_of, package_root, roles_of
+from ..virtual_gpu.replacing import is_wrapper_call
 from .compat.releases import UnsupportedError, refusal_in
 from .compat.server import ServerError
 from .models.architectures.blueprint import CannotBuildError, FailedAloneError, NoConfigError
 
-_PACKAGE = Path(__file__).parents[1]
-_VIRTUAL_GPU = _PACKAGE / "virtual_gpu"
-# These only pass on what vLLM asked for, so an error in them is the caller's.
-_PASSING_THROUGH = (
-    _VIRTUAL_GPU,
-    *(_PACKAGE / "worker/observers" / name for name in ("write_tracker.py", "replays.py")),
-    _PACKAGE / "worker/drivers/late_writers.py",
-    _PACKAGE / "worker/compat/server.py",
-)
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE = re.compile(
     "|".join([*map(os.strerror, _SHORTAGES), "can't allocate memory", "can't start new thread"])
 )
-_NEEDS_A_GPU = re.compile(
-    r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu"
-    r"|halted; None in sys\.modules|use --full"
-)
-_LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
-
-patch_files: set[str] = set()
-"""Those that have been applied in this process."""
+_AUTHORS: dict[Origin, Owner] = {Origin.VLLM: "vllm", Origin.HARNESS: "harness"}
 
 
 class PatchError(Exception):
@@ -71,60 +56,24 @@ _OWNERS: dict[type, Owner] = {
 }
 
 
-@functools.cache
-def _vllm() -> Path:
-    spec = importlib.util.find_spec("vllm")
-    assert spec and spec.origin
-    return Path(spec.origin).parent
-
-
-@functools.cache
-def is_machinery(filename: str) -> bool:
-    path = Path(filename)
-    if any(path.is_relative_to(part) for part in _PASSING_THROUGH):
-        return True
-    if path.is_relative_to(_vllm()) or path.is_relative_to(_PACKAGE):
-        return False
-    standard = path.is_relative_to(Path(traceback.__file__).parent)
-    return standard or not path.is_absolute() or bool({"torch", "triton", "numpy"} & {*path.parts})
-
-
 def is_under_test(filename: str) -> bool:
     return _author(filename) in ("vllm", "patch")
 
 
 @functools.lru_cache(maxsize=1024)
 def place(filename: str, line: int | None) -> str:
+    """Return `file:line`, with the path from the package on for vLLM's files and our own."""
     path = Path(filename)
-    for package in (_vllm(), _PACKAGE):
-        if path.is_relative_to(package):
-            return f"{path.relative_to(package.parent)}:{line}"
+    if root := package_root(filename, "ehs_repro") or package_root(filename, "vllm"):
+        return f"{path.relative_to(root.parent)}:{line}"
     return f"{path.name}:{line}"
 
 
 def _author(filename: str) -> Owner | None:
-    """None for a library, which does what it is told."""
-    if filename in patch_files:
+    """Return None for code that does what it is told."""
+    if Role.PATCH in roles_of(filename):
         return "patch"
-    if is_machinery(filename):
-        return None
-    folders: dict[Path, Owner] = {_vllm(): "vllm", _PACKAGE: "harness"}
-    return next((who for top, who in folders.items() if Path(filename).is_relative_to(top)), None)
-
-
-def _is_the_virtual_gpus(error: BaseException, frames: traceback.StackSummary) -> bool:
-    if isinstance(error, CudaError):
-        return False
-    inside = {
-        Path(frame.filename).relative_to(_VIRTUAL_GPU).parts[0]
-        for frame in frames
-        if Path(frame.filename).is_relative_to(_VIRTUAL_GPU)
-    }
-    # A kernel's own assertion fails on a GPU too. Any other error may be the interpreter's.
-    asserted = isinstance(error, AssertionError) and "assert" in frames[-1].name
-    if "kernels" in inside or ("triton" in inside and not asserted):
-        return True
-    return bool("cuda" in inside and _LACKING_ON_CPU.search(str(error)))
+    return None if only_relays(filename) else _AUTHORS.get(origin_of(filename))
 
 
 def _owner(error: BaseException) -> Owner:
@@ -135,11 +84,11 @@ def _owner(error: BaseException) -> Owner:
         return "machine"
     if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:
         return known[0]
-    if gaps.missing_stand_in(error):
-        return "virtual-gpu"
-    if isinstance(error, TypeError) and frames[-1].name == "passing_through":
+    innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    is_bad_call = isinstance(error, TypeError) and any(map(is_wrapper_call, innermost))
+    if is_bad_call and not missing_stand_in(error):
         return "harness"  # A wrapper from `around` does not take what vLLM now passes.
-    if _NEEDS_A_GPU.search(str(error)) or _is_the_virtual_gpus(error, frames):
+    if is_virtual_gpu_error(error):
         return "virtual-gpu"
     return next(filter(None, (_author(frame.filename) for frame in reversed(frames))), "vllm")
 
@@ -161,7 +110,7 @@ def text_of(error: BaseException) -> str:
 def _telling_frame(frames: traceback.StackSummary, owner: Owner) -> traceback.FrameSummary:
     """The innermost that is the owner's, or else that is no mere machinery."""
     owners = [frame for frame in frames if _author(frame.filename) == owner]
-    deciding = [frame for frame in frames if not is_machinery(frame.filename)]
+    deciding = [frame for frame in frames if not only_relays(frame.filename)]
     return (owners or deciding or frames)[-1]
 
 
@@ -197,7 +146,7 @@ def _missing(error: BaseException, owner: Owner) -> str | None:
     if isinstance(error, UnknownArchitectureError):
         return error.missing
     if owner == "virtual-gpu":
-        return gaps.missing_stand_in(error)
+        return missing_stand_in(error)
     if owner in ("harness", "patch"):
-        return next(filter(None, map(gaps.missing_name, _chain(error))), None)
+        return next(filter(None, map(missing_name, _chain(error))), None)
     return None

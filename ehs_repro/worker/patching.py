@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 from ..cases.fixes import UnrecognisedError, changes, read_fix
+from ..virtual_gpu.origins import Role, declare_role
 from . import blame
 from .compat.releases import UnsupportedError
 from .live_edits import edit_module
@@ -29,7 +30,7 @@ def apply_patches(paths: list[str]) -> None:
     """The diffs come first, as they would if they were in vLLM's files."""
     _apply_fixes(diffs := [path for path in paths if path.endswith(".toml")])
     for path in (each for each in paths if each not in diffs):
-        blame.patch_files.add(path)
+        declare_role(path, Role.PATCH)
         try:
             runpy.run_path(path, run_name=f"ehs_repro_patch_{Path(path).stem}")
         except UnsupportedError:

@@ -1,5 +1,6 @@
 """What comes before a case's engine is built: its model, the patches, its folder and observers."""
 
+import importlib.util
 import json
 import resource
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.protocol import PROMPTS_FILE, Job
+from ..virtual_gpu.origins import Role, declare_role
 from . import observers, ranks
 from .apart import in_a_fork
 from .compat import engine, hardware, hooks, own_parameters, registry, releases, v0_engine
@@ -42,6 +44,9 @@ def adapt_vllm(job: Job) -> None:
         releases.learn_cache_layout()
     if job.connector:
         sys.path += job.connector.import_paths
+        spec = importlib.util.find_spec(job.connector.module.partition(".")[0])
+        if spec and spec.origin and spec.name != "vllm":
+            declare_role(spec.origin, Role.INSTALLED_PLUGIN)
     apply_patches(job.patches)
     if job.case.used_cache:
         hooks.when_scheduler_is_built(hooks.Scheduler.shuffle_free_blocks)

@@ -8,19 +8,17 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from ..formats.protocol import ADVANCING
+from ..virtual_gpu.origins import Role, roles_of
 
 _BEAT_SECONDS = 0.5
-# Time spent in these is the harness's or a compiler's, however long it takes.
-_OUR_WORK = (
-    "/virtual_gpu/cuda/",
+# However long these take, vLLM is not hanging.
+_COMPILERS_AND_IMPORTS = (
     "/torch/_dynamo/convert_frame",
     "/triton/compiler/",
     "/torch/utils/cpp_extension",
     "/flashinfer/jit/",
     "/tilelang/",
     "/cutlass/",
-    "/worker/judge/",
-    "/worker/apart.py",
     "<frozen importlib",
 )
 
@@ -36,7 +34,9 @@ def count_batch() -> int:
 
 def _is_at_our_work(thread: int) -> bool:
     frames = traceback.walk_stack(sys._current_frames()[thread])
-    return any(part in frame.f_code.co_filename for frame, _ in frames for part in _OUR_WORK)
+    files = {frame.f_code.co_filename for frame, _ in frames}
+    is_overhead = any(Role.OVERHEAD in roles_of(file) for file in files)
+    return is_overhead or any(part in file for file in files for part in _COMPILERS_AND_IMPORTS)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from ..formats.events import Deadlocked, Logged, Raised, RankStarted
+from ..virtual_gpu.origins import only_relays
 from . import blame, event_log
 from .compat import engine
 
@@ -111,7 +112,7 @@ def _stacks() -> dict[str, list[str]]:
         str(rank): [
             f"{blame.place(file, int(line))} in {function}"
             for file, line, function in _FRAME.findall(dump)
-            if not blame.is_machinery(file)
+            if not only_relays(file)
         ]
         for rank, dump in dumps.items()
     }

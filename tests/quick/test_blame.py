@@ -5,6 +5,7 @@ import linecache
 import os
 import signal
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,25 +14,51 @@ from ehs_repro.cases import Case
 from ehs_repro.formats.protocol import Job
 from ehs_repro.runner import endings
 from ehs_repro.virtual_gpu import stand_ins
+from ehs_repro.virtual_gpu.cuda import memory
 from ehs_repro.virtual_gpu.errors import CaptureError, NoStandInError, RenamedError
+from ehs_repro.virtual_gpu.kernels import norms
+from ehs_repro.virtual_gpu.origins import Origin, Role, declare_role, origin_of
 from ehs_repro.worker import blame
 
 from ..helpers import ROOT
 
 JOB = Job(name="job", case=Case(requests=[{"prompt_len": 1}]), directory="")
-VLLM = str(blame._vllm() / "v1/core.py")
-IMAGINED = str(blame._vllm() / "imagined.py")
-TORCH = str(blame._vllm().with_name("torch") / "nn.py")
+INSTALLED = Path(find_spec("vllm").origin).parent
+VLLM, IMAGINED = str(INSTALLED / "v1/core.py"), str(INSTALLED / "imagined.py")
+TORCH = str(INSTALLED.with_name("torch") / "nn.py")
 PATCH = "/somewhere/mine.py"
-OURS, KERNEL, MEMORY = (
-    str(ROOT / "ehs_repro" / name)
-    for name in ("worker/judge/x.py", "virtual_gpu/kernels/x.py", "virtual_gpu/cuda/x.py")
+OURS, KERNEL, MEMORY = endings.__file__, norms.__file__, memory.__file__
+declare_role(PATCH, Role.PATCH)
+
+
+@pytest.mark.parametrize(
+    ("filename", "origin"),
+    [
+        (OURS, Origin.HARNESS),
+        (MEMORY, Origin.VIRTUAL_GPU),
+        (VLLM, Origin.VLLM),
+        (PATCH, Origin.PLUGIN),
+        (TORCH, Origin.LIBRARY),
+        (os.__file__, Origin.LIBRARY),
+        ("<frozen importlib._bootstrap>", Origin.LIBRARY),
+        ("/another/lib/site-packages/triton/jit.py", Origin.LIBRARY),
+        ("/home/me/vllm/ehs_repro/virtual_gpu/torch/mine.py", Origin.PLUGIN),
+    ],
 )
+def test_each_file_has_an_origin(filename, origin):
+    assert origin_of(filename) is origin
 
 
-@pytest.fixture(autouse=True)
-def one_patch(monkeypatch):
-    monkeypatch.setattr(blame, "patch_files", {PATCH})
+def test_an_origin_follows_packages_and_links_and_not_names(write, tmp_path):
+    (tmp_path / "linked").symlink_to(ROOT / "ehs_repro")
+    assert origin_of(str(tmp_path / "linked/errors.py")) is Origin.HARNESS
+    write("vllm/vllm/__init__.py", "")
+    assert origin_of(str(tmp_path / "vllm/vllm/v1/core.py")) is Origin.VLLM
+    assert origin_of(str(tmp_path / "vllm/tests/test_core.py")) is Origin.PLUGIN
+    plugin = str(write("site-packages/mine/__init__.py", ""))
+    assert origin_of(plugin) is Origin.LIBRARY
+    declare_role(plugin, Role.INSTALLED_PLUGIN)
+    assert origin_of(plugin.replace("__init__", "connector")) is Origin.PLUGIN
 
 
 def raised_through(files, error):
@@ -80,7 +107,7 @@ def stand_in():
     """It returns None where the real thing has a result."""
 
 
-stand_in.__module__ = "ehs_repro.virtual_gpu.triton.launcher"
+stand_in.__module__ = memory.__name__
 
 
 @pytest.mark.parametrize(
@@ -118,7 +145,7 @@ def test_a_wrapped_exception_is_its_causes():
     ("status", "stack", "verdict", "reason"),
     [
         (-signal.SIGSEGV, VLLM, "fail", "signal 11"),
-        (-signal.SIGSEGV, str(Path(MEMORY).with_name("launches.py")), "error", "virtual GPU"),
+        (-signal.SIGSEGV, MEMORY, "error", "virtual GPU"),
         (-signal.SIGKILL, VLLM, "error", "memory runs out"),
         (-signal.SIGXFSZ, VLLM, "error", "this machine"),
         (-signal.SIGSEGV, OURS, "error", "A fault in the harness"),

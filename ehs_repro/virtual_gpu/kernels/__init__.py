@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..cuda.operators import override
+from ..origins import Role, declare_role
 from ..replacing import lacking
 from . import (  # noqa: F401
     activations,
@@ -26,6 +27,8 @@ from . import (  # noqa: F401
     views,
 )
 from .registry import STAND_INS
+
+declare_role(__file__, Role.KERNEL)
 
 _LIBRARIES = ("_*.so", "vllm_flash_attn/_*.so")
 _KEYS = ("CUDA", "CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")

@@ -6,6 +6,10 @@ Dropped: the order of programs. They run in lockstep or one by one, and always t
 
 import os
 
+from ..origins import Role, declare_role
+
+declare_role(__file__, Role.INTERPRETER)
+
 
 def install() -> None:
     if os.environ.get("TRITON_INTERPRET") != "1":

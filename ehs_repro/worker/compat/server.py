@@ -8,8 +8,11 @@ import sys
 import time
 from typing import Any
 
+from ...virtual_gpu.origins import Role, declare_role
 from ..processes import exit_after
 from . import releases
+
+declare_role(__file__, Role.RELAY)
 
 HOST = "127.0.0.1"
 MODEL_NAME = "model"

@@ -11,9 +11,12 @@ import numpy as np
 import torch
 
 from ...virtual_gpu.cuda import streams
+from ...virtual_gpu.origins import Role, declare_role
 from ...virtual_gpu.replacing import replace
 from .. import blame
 from ..event_log import emit
+
+declare_role(__file__, Role.RELAY)
 
 # For a task that its submitter awaits by other means than its result, or that never ends.
 _PATIENCE_SECONDS = 3

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 
 from ...formats.events import Replayed
+from ...virtual_gpu.origins import Role, declare_role
 from ...virtual_gpu.replacing import around
 from ..compat.hooks import Worker
 from ..event_log import emit
+
+declare_role(__file__, Role.RELAY)
 
 
 def watch_replays(worker: Worker) -> None:

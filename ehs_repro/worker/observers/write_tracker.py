@@ -12,8 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...virtual_gpu.cuda import in_place, memory
 from ...virtual_gpu.cuda.races import unseen
-from ..blame import is_machinery, place
+from ...virtual_gpu.origins import Role, declare_role, only_relays
+from ..blame import place
 from ..compat.preload import on_virtual_gpu
+
+declare_role(__file__, Role.RELAY)
 
 
 @functools.lru_cache(maxsize=8)
@@ -99,7 +102,7 @@ class WriteTracker:
         nearest = self._starts.searchsorted(offsets, "right") - 1
         vectors = self._vectors[nearest[self._starts[nearest] == offsets]]
         self._stored.update(vectors.tolist())
-        while is_machinery(frame.f_code.co_filename) and frame.f_back:
+        while only_relays(frame.f_code.co_filename) and frame.f_back:
             frame = frame.f_back
         source = place(frame.f_code.co_filename, frame.f_lineno)
         self._sources |= dict.fromkeys((vectors // self._layers).tolist(), source)

@@ -1,20 +1,18 @@
 """For each allocation, the device's accesses that may still be under way."""
 
-import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ...origins import only_relays
 from . import clocks
 from .clocks import Clock, Lane
 from .footprints import Footprint, overlap
 
-_LIBRARIES = {"torch", "triton", "numpy", "safetensors", "virtual_gpu"}
 _KEPT_WRITES = 64
 _SMALLEST_BLOCK = 512  # The caching allocator rounds up to this.
 
@@ -93,22 +91,10 @@ def report_to(listener: Callable[[Race], None]) -> None:
     _listeners.append(listener)
 
 
-@functools.cache
-def _only_relays(filename: str) -> bool:
-    path = Path(filename)
-    is_standard = (
-        path.parent.is_relative_to(Path(threading.__file__).parent)
-        and "site-packages" not in path.parts
-    )
-    return (
-        is_standard or filename.startswith("<f") or bool(_LIBRARIES.intersection(path.parts[-5:-1]))
-    )
-
-
 def caller() -> Site:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and (
-        _only_relays(frame.f_code.co_filename) or frame.f_code.co_name == "__torch_dispatch__"
+        only_relays(frame.f_code.co_filename) or frame.f_code.co_name == "__torch_dispatch__"
     ):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -1,4 +1,4 @@
-"""Tells from an exception what the harness lacks, or what it needs of vLLM and cannot find.
+"""Tells from an exception whether it shows a limit of the virtual GPU, and what is missing.
 
 The frame that raises may well be vLLM's: it calls a stand-in with a new argument, or uses a
 None that a stand-in gave it.
@@ -8,6 +8,7 @@ import ast
 import functools
 import inspect
 import re
+import sys
 import textwrap
 import traceback
 from collections.abc import Iterator
@@ -16,9 +17,9 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from .. import virtual_gpu
-from ..virtual_gpu.errors import NoStandInError, RenamedError
-from ..virtual_gpu.stand_ins import HIDDEN_PACKAGES, provided_modules
+from .errors import CudaError, NoStandInError, RenamedError
+from .origins import Origin, Role, origin_of, roles_of
+from .stand_ins import HIDDEN_PACKAGES, provided_modules
 
 _WRONG_CALL = re.compile(r"([\w.<>]+)\(\) (?:got|takes|missing) ")
 _PACKAGE_NAMES = "|".join([*map(re.escape, HIDDEN_PACKAGES), "deep_?gemm"])
@@ -26,6 +27,26 @@ _ABSENT_PACKAGE = re.compile(
     rf"(?i)\b({_PACKAGE_NAMES})\b.*\b(not installed|not available|unavailable|halted)"
 )
 _NO_SUCH_NAME = re.compile(r"cannot import name '(\w+)'")
+_NEEDS_A_GPU = re.compile(
+    r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu"
+    r"|halted; None in sys\.modules|use --full"
+)
+_LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
+
+
+def is_virtual_gpu_error(error: BaseException) -> bool:
+    """Return True if the same code might not have raised this error on a real GPU."""
+    if missing_stand_in(error) or _NEEDS_A_GPU.search(str(error)):
+        return True
+    if isinstance(error, CudaError):
+        return False
+    frames = traceback.extract_tb(error.__traceback__)
+    inside = {role for frame in frames for role in roles_of(frame.filename)}
+    # A kernel's own assertion fails on a GPU too. Any other error may be the interpreter's.
+    asserted = isinstance(error, AssertionError) and "assert" in frames[-1].name
+    if Role.KERNEL in inside or (Role.INTERPRETER in inside and not asserted):
+        return True
+    return bool(Role.DEVICE in inside and _LACKING_ON_CPU.search(str(error)))
 
 
 def missing_stand_in(error: BaseException) -> str | None:
@@ -79,7 +100,7 @@ def _qualified_names(node: ast.AST, prefix: str = "") -> Iterator[str]:
 @functools.cache
 def _our_functions() -> set[str]:
     """A call that does not bind leaves no frame, so only its name tells whose function it was."""
-    sources = Path(virtual_gpu.__file__).parent.rglob("*.py")
+    sources = Path(__file__).parent.rglob("*.py")
     return {name for path in sources for name in _qualified_names(ast.parse(path.read_bytes()))}
 
 
@@ -95,10 +116,11 @@ def _value_of(node: ast.expr, frame: FrameType) -> Any:
 
 
 def _is_a_stand_in(function: Any) -> bool:
-    if getattr(function, "__qualname__", "").startswith("around."):  # vLLM's own, wrapped.
+    if "original" in getattr(function, "__dict__", ()):  # vLLM's own, wrapped by `around`.
         return False
     module = getattr(function, "__module__", None) or ""
-    return module.startswith((virtual_gpu.__name__, "triton.runtime"))
+    filename = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.startswith("triton.runtime") or origin_of(filename) is Origin.VIRTUAL_GPU
 
 
 def _result_that_was_none(error: BaseException) -> str | None:
