@@ -15,8 +15,6 @@ _TRIGGERS = _OPTIONS.union(
     ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
     ("output-rows", "preemption", "prefix-hit", "repeated-token"),
 )
-OF_DRAFTS = ("unstable-drafts", "wrong-drafter-input", "wrong-drafts")
-_BEYOND_A_FILE = ("wrong-tokens", "wrong-logits", "block-table-overflow", "stream-race", *OF_DRAFTS)
 _TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race", "leak")
 
 
@@ -45,7 +43,7 @@ class Signature:
         if family == "missing-path":  # The request's own options say it all.
             return cls(family, (), _OPTIONS.intersection(finding.edges), finding.bug)
         triggers = _TRIGGERS.intersection(result.edges)
-        if is_misplaced(finding) and not finding.cause:
+        if finding.is_misplaced and not finding.cause:
             return cls("misplaced", (), triggers, finding.bug)
         return cls(family, (finding.detail,), triggers, finding.bug)
 
@@ -65,9 +63,7 @@ class Signature:
     def found_in(self, result: Result) -> Finding | None:
         """The finding with which another run shows this failure again."""
         for finding in root_findings(result):
-            as_first_seen = (
-                finding.model_copy(update={"bug": None}) if finding.cured_by else finding
-            )
+            as_first_seen = finding.changed(bug=None) if finding.cured_by else finding
             if any(self.is_alike(Signature.of(each, result)) for each in (finding, as_first_seen)):
                 return finding
         return None
@@ -76,13 +72,7 @@ class Signature:
 def is_left_by_an_abort(finding: Finding, result: Result) -> bool:
     """Whether it is in the file of an aborted request, which no client waits for."""
     aborted = {request.request_index for request in result.requests if request.aborted}
-    return finding.request in aborted and finding.kind not in _BEYOND_A_FILE
-
-
-def is_misplaced(finding: Finding) -> bool:
-    """Which of these a row from elsewhere is, is an accident of what was nearby."""
-    kinds = ("other-request", "shifted", "leftover", "padding")
-    return finding.kind in kinds or finding.detail == "stray-draft"
+    return finding.request in aborted and not finding.traits.outlives_an_abort
 
 
 def follows_from(finding: Finding, earlier: Finding) -> bool:
@@ -91,14 +81,14 @@ def follows_from(finding: Finding, earlier: Finding) -> bool:
         return False
     if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
         is_rewritten = finding.kind == "cache-damage" and finding.cause != "padding-write"
-        return is_rewritten or finding.kind in OF_DRAFTS
+        return is_rewritten or finding.traits.is_of_drafts
     if earlier.kind == "wrong-logits":  # The target itself is wrong.
-        return finding.kind in OF_DRAFTS
+        return finding.traits.is_of_drafts
     if finding.kind == "unstable-drafts":
         return earlier.kind == "wrong-drafter-input"
     # A file that is short of its cached rows has the others out of place.
     lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
-    return lacks_its_start and is_misplaced(finding) and not finding.cause
+    return lacks_its_start and finding.is_misplaced and not finding.cause
 
 
 def root_findings(result: Result) -> list[Finding]:
@@ -149,6 +139,6 @@ def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -
 
     def named(finding: Finding) -> Finding:
         fitting = (bug.name for bug in closest_first if shows(finding, result, bug, release))
-        return finding.model_copy(update={"bug": next(fitting, None)})
+        return finding.changed(bug=next(fitting, None))
 
-    return result.model_copy(update={"findings": [*map(named, result.findings)]})
+    return result.changed(findings=[*map(named, result.findings)])

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 from .cases import BugRecord
 from .errors import Exit
 from .identity import follows_from, is_left_by_an_abort, shows
-from .results import Answer, Cause, Gap, Result, Verdict
+from .outcomes import CAUSES
+from .results import Answer, Cause, Gap, Result
 
-_VERDICTS: dict[Cause | None, Verdict] = {None: "pass", "vllm": "fail", "not-applicable": "skip"}
 _ANSWERS: dict[Exit, Answer] = {
     Exit.PASSED: "safe",
     Exit.FAILED: "unsafe",
     Exit.BAD_INPUT: "will-not-start",
 }
-_OF_AN_UNFIT_MODEL = ("reference", "virtual-gpu")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def exit_status(causes: Collection[Cause | None]) -> Exit:
         return Exit.BAD_INPUT
     if "vllm" in causes:
         return Exit.FAILED
-    if any(cause not in _VERDICTS for cause in causes):
+    if any(CAUSES[cause].verdict == "error" for cause in causes):
         return Exit.NO_VERDICT
     return Exit.PASSED if None in causes else Exit.BAD_INPUT  # Nothing could run.
 
@@ -103,13 +102,13 @@ def status_for_git(status: Exit, is_of_this_commit: bool) -> Exit:
 
 def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
     """The fields of a result that follow from its cause."""
-    verdict = _VERDICTS.get(cause, "error")
+    verdict = CAUSES[cause].verdict
     fields = {"cause": cause, "reason": reason, "verdict": verdict}
     return fields | {"bad_input": cause == "bad-input"} | ({} if cause else {"max_abs_diff": 0.0})
 
 
 def _because(result: Result, cause: Cause, reason: str, **changes: Any) -> Result:
-    return result.model_copy(update=outcome(cause, reason) | {"max_abs_diff": None} | changes)
+    return result.changed(**outcome(cause, reason) | {"max_abs_diff": None} | changes)
 
 
 def _counts_as(result: Result) -> Cause | None:
@@ -123,25 +122,25 @@ def _held_to_recorded_skips(result: Result, expected: Expected) -> Result:
     unrecorded = [feature for feature in result.lacks if feature not in expected.lacking]
     if not unrecorded:
         return result
-    why = result.reason if result.cause == "not-applicable" else f"it seems to lack {unrecorded[0]}"
+    why = result.reason if result.skipped else f"it seems to lack {unrecorded[0]}"
     reason = f"The case would skip, but no such skip is recorded for this release: {why}"
-    if result.cause == "vllm":
+    if result.failed:
         gaps = [*result.gaps, Gap(cause="harness", reason=reason)]
-        return result.model_copy(update={"gaps": gaps})
+        return result.changed(gaps=gaps)
     return _because(result, "harness", reason)
 
 
 def _excused_or_refused(result: Result, expected: Expected) -> Result:
-    is_unknown = result.cause == "bad-input" and bool(result.missing)
-    is_unfit = result.cause in _OF_AN_UNFIT_MODEL or is_unknown
+    is_unknown = result.bad_input and bool(result.missing)
+    is_unfit = CAUSES[result.cause].model_cannot_run or is_unknown
     if expected.is_optional and is_unfit and expected.had_verdict:
         reason = f"It has had a verdict, and has lost it. {result.reason}"
-        return result.model_copy(update={"reason": reason})
+        return result.changed(reason=reason)
     if expected.is_optional and (is_unfit or result.cause == "no-config"):
         return _because(result, "not-applicable", result.reason)
     if expected.is_generated and result.refused_keys:
         return _because(result, "not-applicable", result.reason)
-    if expected.has_to_start and result.cause == "not-applicable":
+    if expected.has_to_start and result.skipped:
         return _because(result, "bad-input", result.reason)
     return result
 
@@ -149,14 +148,14 @@ def _excused_or_refused(result: Result, expected: Expected) -> Result:
 def _against_recorded_bugs(result: Result, expected: Expected) -> Result:
     """Every finding has to be explained, and every recorded bug has to show."""
     bugs = [bug for bug in expected.bugs if bug.affects(expected.release)]
-    if result.cause == "vllm" and _is_ignored(result, expected):
-        return result.model_copy(update={"expectation": "known"})
+    if result.failed and _is_ignored(result, expected):
+        return result.changed(expectation="known")
     # Whether a model has a reference depends on the Transformers beside vLLM.
-    is_excused = result.cause == "not-applicable" and expected.is_optional
-    if not bugs or result.verdict == "error" or is_excused:
+    is_excused = result.skipped and expected.is_optional
+    if not bugs or result.errored or is_excused:
         return result
-    if result.cause != "vllm":
-        return result.model_copy(update={"expectation": "missing"})
+    if not result.failed:
+        return result.changed(expectation="missing")
     pairs = [
         (finding, bug)
         for finding in result.findings
@@ -172,7 +171,7 @@ def _against_recorded_bugs(result: Result, expected: Expected) -> Result:
     is_known = not others and {bug.name for _, bug in pairs} == {bug.name for bug in bugs}
     findings = others + [finding for finding in result.findings if finding not in others]
     expectation = "known" if is_known else "different"
-    return result.model_copy(update={"expectation": expectation, "findings": findings})
+    return result.changed(expectation=expectation, findings=findings)
 
 
 def _is_ignored(result: Result, expected: Expected) -> bool:

@@ -3,72 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import ConfigDict, model_validator
 
-Verdict = Literal["pass", "fail", "skip", "error"]
+from .base_model import ValidatedModel
+from .outcomes import CAUSES, KINDS, Cause, Kind, KindTraits, Verdict
 
 Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
 Card = Literal["l40s", "h100"]
 Reference = Literal["transformers", "vllm"]
-
-Cause = Literal[
-    "vllm",
-    "not-applicable",  # The release lacks the feature, or refuses it by design.
-    "bad-input",
-    "harness",
-    "no-evidence",  # A condition did not arise, or an observer saw nothing.
-    "virtual-gpu",
-    "reference",  # The model cannot be built, or does not run right even without extraction.
-    "no-config",
-    "patch",
-    "machine",
-]
-"""Why a result is not a pass."""
-
-Kind = Literal[
-    # What a wrong saved row holds.
-    "zeros",
-    "nan",
-    "padding",
-    "other-request",
-    "shifted",
-    "other-layer",
-    "leftover",
-    "wrong-context",
-    "wrong-values",
-    # The saved file as a whole.
-    "missing-file",
-    "missing-path",
-    "missing-rows",
-    "wrong-shape",
-    "wrong-token-ids",
-    "wrong-format",
-    "stray-file",
-    # What a client meets when it reads.
-    "missing-lock",
-    "lock-held",
-    "unfinished-file",
-    # Damage in the cache that reached no file.
-    "cache-damage",
-    # Generation and the engine.
-    "wrong-tokens",
-    "wrong-logits",
-    "wrong-prompt-logprobs",
-    "not-refused",
-    "block-table-overflow",
-    "bad-group",
-    "stale-state",
-    "stale-index",
-    "stream-race",
-    "exception",
-    "crash",
-    "hang",
-    "leak",
-    # A real drafter.
-    "unstable-drafts",
-    "wrong-drafter-input",
-    "wrong-drafts",
-]
 
 Detail = Literal[
     # Of a wrong row.
@@ -168,7 +110,7 @@ Condition = Literal[
 """Something that was seen to happen in a run. In JSON, these are `edges`."""
 
 
-class _Record(BaseModel):
+class _Record(ValidatedModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # To start quickly.
 
 
@@ -207,6 +149,18 @@ class Finding(_Record):
     """Of a deadlock: each rank's, innermost first."""
     edges: list[Condition] = []
     """The conditions that this request met, or the whole run if no request is named."""
+
+    @property
+    def traits(self) -> KindTraits:
+        return KINDS[self.kind]
+
+    @property
+    def is_misplaced(self) -> bool:
+        return self.traits.is_misplaced or self.detail == "stray-draft"
+
+    @property
+    def is_race(self) -> bool:
+        return self.kind == "stream-race"
 
 
 class RequestResult(_Record):
@@ -324,8 +278,33 @@ class Result(_Record):
         return self
 
     @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "fail"
+
+    @property
+    def skipped(self) -> bool:
+        return self.verdict == "skip"
+
+    @property
+    def errored(self) -> bool:
+        return self.verdict == "error"
+
+    @property
+    def has_verdict(self) -> bool:
+        """Whether it passed or failed."""
+        return CAUSES[self.cause].has_verdict
+
+    @property
     def engine_died(self) -> bool:
-        return any(finding.kind in ("exception", "crash", "hang") for finding in self.findings)
+        return any(finding.traits.kills_engine for finding in self.findings)
+
+    @property
+    def needs_control(self) -> bool:
+        return any(finding.traits.needs_control for finding in self.findings)
 
     @property
     def accepted(self) -> bool:

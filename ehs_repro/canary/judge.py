@@ -223,7 +223,7 @@ def suspicions(everyone: list[Saved], noise: Noise | None) -> list[Suspicion]:
         for each in own:
             rows = f", {describe_rows(each.finding.rows)}" if each.finding.rows else ""
             message = f"request {number}{rows}: {each.finding.message}."
-            finding = each.finding.model_copy(update={"request": number, "message": message})
+            finding = each.finding.changed(request=number, message=message)
             found.append(each._replace(finding=finding))
     return [*found, *(_stale_rows(everyone, noise) if noise else ())]
 

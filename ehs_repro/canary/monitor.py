@@ -33,7 +33,7 @@ def _identity(facts: Facts) -> str:
 
 
 def _is_good(results: list[Result]) -> bool:
-    return all(result.verdict in ("pass", "skip") for result in results)
+    return all(result.passed or result.skipped for result in results)
 
 
 class Monitor:
@@ -119,7 +119,7 @@ class Monitor:
         return has_failed and self._canary.running == scenario != BASELINE
 
     def _failed(self) -> list[str]:
-        return [name for name, result in self.results.items() if result.verdict == "fail"]
+        return [name for name, result in self.results.items() if result.failed]
 
     def _prepare_round(self, after_outage: bool) -> None:
         self._canary.running = BASELINE

@@ -25,13 +25,11 @@ def with_records(result: Result, release: str | None) -> Result:
     notes = [_advice(records.bug(each.bug)) for each in result.findings if each.bug]
     # A server does not tell its ranks.
     nameless = [each for each in result.findings if not each.bug]
-    on_ranks = [
-        each.model_copy(update={"edges": [*each.edges, "tensor-ranks"]}) for each in nameless
-    ]
-    supposed = result.model_copy(update={"findings": on_ranks})
+    on_ranks = [each.changed(edges=[*each.edges, "tensor-ranks"]) for each in nameless]
+    supposed = result.changed(findings=on_ranks)
     notes += [
         f"On several tensor ranks, this is {_advice(records.bug(each.bug))}"
         for each in with_bug_names(supposed, records.all_bugs(), release).findings
         if each.bug
     ]
-    return result.model_copy(update={"notes": [*dict.fromkeys(notes), *result.notes]})
+    return result.changed(notes=[*dict.fromkeys(notes), *result.notes])

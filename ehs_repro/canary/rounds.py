@@ -117,4 +117,4 @@ class Canary:
         """Repeat a scenario that has failed, to tell a lasting fault from a rare one."""
         runs = [functools.partial(self._scenario, s, True) for s in SCENARIOS if s.name == name]
         results = (self._results(name, run)[0] for run in runs * _TRIES_TO_RECUR)
-        return bool(runs) and all(result.verdict == "fail" for result in results)
+        return bool(runs) and all(result.failed for result in results)

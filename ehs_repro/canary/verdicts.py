@@ -22,7 +22,7 @@ def result_of(
     name: str, trial: Trial, noise: Noise | None, findings: list[Finding], **fields: Any
 ) -> Result:
     edges = sorted(trial.conditions)
-    findings = [finding.model_copy(update={"edges": edges}) for finding in findings]
+    findings = [finding.changed(edges=edges) for finding in findings]
     errors = [noise.scale.errors(saved) for saved in trial.saved] if noise else []
     requests = [
         RequestResult(

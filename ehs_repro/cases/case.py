@@ -137,19 +137,18 @@ class Case(Table):
     def slot_bytes(self) -> int:
         return max(len(self.layers), 2) * ROW_BYTES
 
-    def changed(self, **fields: Any) -> "Case":
-        """Unlike a copy, it is validated."""
-        return Case(**dict(self) | fields)
-
     def variant(self, when: str) -> "Case | None":
+        """Return the case as its first variant for this refusal changes it, if it has one."""
         for variant in self.variants:
             if variant.when == when:
-                changes = {name: value for name, value in variant if value is not None}
-                del changes["when"]
-                changes["engine"] = self.engine | variant.engine
-                changes["variants"] = [other for other in self.variants if other is not variant]
-                return self.changed(**changes)
+                return self._with(variant, [each for each in self.variants if each is not variant])
         return None
+
+    def _with(self, variant: Variant, remaining: list[Variant]) -> "Case":
+        changes = {name: value for name, value in variant if value is not None and name != "when"}
+        return self.changed(
+            **changes | {"engine": self.engine | variant.engine}, variants=remaining
+        )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Case":
@@ -172,7 +171,7 @@ class Case(Table):
                 f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}"
             )
         for variant in self.variants:
-            self.model_copy(update={"variants": [variant]}).variant(variant.when)
+            self._with(variant, [])
         return self
 
     def _check_drafts(self) -> None:

@@ -1,11 +1,12 @@
 """Recorded failures: in a case, and in the records of bugs."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import AfterValidator, model_validator
 
+from ..outcomes import Effect
 from ..results import Condition, Detail, Kind, WriteCause
 from .tables import Table
 
@@ -21,7 +22,6 @@ def is_among(release: str, releases: str) -> bool:
 
 
 Releases = Annotated[str, AfterValidator(_is_specifier)]
-Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
 
 
 class Symptom(Table):

@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
+
+from ..base_model import ValidatedModel
 
 MAX_MODEL_LEN = 32_768
 MAX_REQUESTS = 16_384
@@ -21,7 +23,7 @@ Length = Annotated[int, Field(ge=1, le=MAX_MODEL_LEN)]
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
 
-class Table(BaseModel):
+class Table(ValidatedModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, protected_namespaces=(), defer_build=True
     )

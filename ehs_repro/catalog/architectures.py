@@ -86,9 +86,7 @@ def reaching_past(window: int, case: Case) -> Case:
         return case
     more = window + 8 - longest
     requests = [
-        each.model_copy(update={"prompt_len": longest + more})
-        if each.prompt_len == longest
-        else each
+        each.changed(prompt_len=longest + more) if each.prompt_len == longest else each
         for each in case.requests
     ]
     engine: dict[str, Any] = case.engine

@@ -38,9 +38,9 @@ def _narrowed(reference: BugReference) -> BugRecord:
     rows = {"rows": reference.rows} if reference.rows else {}
     changes = {
         "affected": str(SpecifierSet(record.affected) & (reference.affected or "")),
-        "symptoms": [symptom.model_copy(update=rows) for symptom in record.symptoms],
+        "symptoms": [symptom.changed(**rows) for symptom in record.symptoms],
     }
-    return record.model_copy(update=changes)
+    return record.changed(**changes)
 
 
 def bugs_of(case: Case) -> list[BugRecord]:

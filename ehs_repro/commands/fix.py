@@ -93,8 +93,8 @@ def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: Cas
 def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
     """Return True for a pass, or a failure that is wholly of recorded bugs that were not named."""
     names = {None, *(bug.name for bug in fixed)}
-    is_of_others = result.verdict == "fail" and names.isdisjoint(f.bug for f in result.findings)
-    return result.verdict == "pass" or is_of_others
+    is_of_others = result.failed and names.isdisjoint(f.bug for f in result.findings)
+    return result.passed or is_of_others
 
 
 def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:

@@ -66,7 +66,7 @@ def run_issue(
     suite = run_suite([file], target, run, options, console=err)
     status = suite.finish()
     for result in suite.results:
-        if result.verdict != "fail":
+        if not result.failed:
             say(err, f"There is no failure to report: {result.reason or 'the case passes.'}")
             continue
         # As it ran: of an architecture's trials, the first that failed.

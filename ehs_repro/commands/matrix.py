@@ -130,6 +130,6 @@ def _fill(
             target = TargetOptions(column, base=base)
             for each in run_on(session, budget, target, todo, expect_known and is_release):
                 by_case[each.result.case] = each
-                if is_release and not session.connector and each.result.verdict != "error":
+                if is_release and not session.connector and not each.result.errored:
                     saved = loads(redact(each.result.model_dump_json()))
                     journal.record(f"{column} {each.result.case}", saved)

@@ -112,7 +112,7 @@ class Session:
             "card": case.card or (card and card.value),
             "reference": case.reference or (reference and reference.value),
         }
-        return case.model_copy(update=changes)
+        return case.changed(**changes)
 
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None

@@ -7,13 +7,14 @@ is given, so an event from any process can be put beside the schedule that cause
 from collections.abc import Sequence
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
+from ..base_model import ValidatedModel
 from ..cases import Refusal
 from ..results import Cause, Condition, Detail
 
 
-class _Event(BaseModel):
+class _Event(ValidatedModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     engine: int = 0
@@ -22,7 +23,7 @@ class _Event(BaseModel):
     """Counted over all kinds of parallelism. A scheduler has that of its first worker."""
 
 
-class CacheGroup(BaseModel):
+class CacheGroup(ValidatedModel):
     block_size: int
     is_recurrent: bool = False
     holds_states: bool = False
@@ -60,7 +61,7 @@ class RunnerBuilt(_Event):
     """Those that hold for all that this rank computes."""
 
 
-class Span(BaseModel):
+class Span(ValidatedModel):
     """One request that holds blocks. This step computes its positions from start to end."""
 
     request: str
@@ -111,7 +112,7 @@ class CacheWritten(_Event):
     stored: dict[int, int]
     """By slot, how many rows went there. A write made by a kernel shows none."""
     sources: dict[int, str] = {}
-    changed: list[int] = []
+    changed_slots: list[int] = []
     """The slots whose bytes are not as the last write left them."""
     left_blank: bool = False
     """Whether every slot that was aimed at is all zeros."""
@@ -167,7 +168,7 @@ class PromptScored(_Event):
     """Of each of its tokens after the first."""
 
 
-class DraftInput(BaseModel):
+class DraftInput(ValidatedModel):
     """One row that a drafter was given."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -179,7 +180,7 @@ class DraftInput(BaseModel):
     slot: int | None = None
 
 
-class Draft(BaseModel):
+class Draft(ValidatedModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     token: int
@@ -213,7 +214,7 @@ class Captured(_Event):
 
     event: Literal["captured"] = "captured"
     sources: list[str]
-    changed: list[bool]
+    were_changed: list[bool]
     """Whether its values had changed by the time that the model returned."""
 
 

@@ -10,8 +10,9 @@ keeps from starting, or from answering a question, prints BROKEN and what was ra
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from ..base_model import ValidatedModel
 from ..cases import Case, Request, is_architecture_name, is_own_model
 from ..policy import outcome
 from ..results import Cause, Result
@@ -41,7 +42,7 @@ NO_GRAPHS = "With extraction, vLLM turns graphs off for this model."
 Device = Literal["virtual", "cuda"]
 
 
-class Connector(BaseModel):
+class Connector(ValidatedModel):
     module: str
     name: str
     reader: str
@@ -50,7 +51,7 @@ class Connector(BaseModel):
     import_paths: list[str] = []
 
 
-class Job(BaseModel):
+class Job(ValidatedModel):
     task: Literal["case"] = "case"
     name: str
     case: Case
@@ -68,8 +69,12 @@ class Job(BaseModel):
     late_stream: int | None = None
     """To play the other order of a race."""
 
+    def follow_up(self, suffix: str, **fields: object) -> "Job":
+        """Return the job for one more run, whose folder is this one's with a suffix."""
+        return self.changed(directory=f"{self.directory}{suffix}", **fields)
 
-class ParseJob(BaseModel):
+
+class ParseJob(ValidatedModel):
     """Asks for `vllm serve` arguments as the target's own parser reads them."""
 
     task: Literal["parse"] = "parse"
@@ -78,7 +83,7 @@ class ParseJob(BaseModel):
     """The user's own, against which the path after --config is read."""
 
 
-class ParsedArguments(BaseModel):
+class ParsedArguments(ValidatedModel):
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
     of_the_server: list[str] = []
@@ -88,7 +93,7 @@ class ParsedArguments(BaseModel):
     error: str | None = None
 
 
-class SurveyJob(BaseModel):
+class SurveyJob(ValidatedModel):
     """Asks what the target knows of these models, or of all that support extraction."""
 
     task: Literal["survey"] = "survey"
@@ -99,7 +104,7 @@ class SurveyJob(BaseModel):
     directory: str
 
 
-class Surveyed(BaseModel):
+class Surveyed(ValidatedModel):
     depth: int = 0
     window: int = 0
     """Both once it is shrunk."""
@@ -108,7 +113,7 @@ class Surveyed(BaseModel):
     """Why it cannot be tried, if it cannot."""
 
 
-class Survey(BaseModel):
+class Survey(ValidatedModel):
     models: dict[str, Surveyed]
     drafters: list[str]
 
@@ -116,7 +121,7 @@ class Survey(BaseModel):
 Task = Annotated[Job | ParseJob | SurveyJob, Field(discriminator="task")]
 
 
-class Workload(BaseModel):
+class Workload(ValidatedModel):
     requests: list[Request]
     fresh: bool = False
     """Start from the engine as it was built, not as the last workload left it."""

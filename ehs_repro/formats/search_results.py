@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..cases import Case, Effect
-from ..identity import OF_DRAFTS, Signature, is_left_by_an_abort
+from ..identity import Signature, is_left_by_an_abort
 from ..policy import Tried, judged
 from ..results import Answer, Finding, Result, Verdict
 
@@ -40,14 +40,11 @@ class Failure:
 
     @property
     def effect(self) -> Effect:
-        if self.finding.kind in ("exception", "crash", "hang", "leak"):
-            return "kills-engine"
-        is_drafters_race = self.case.drafts and self.finding.other_order == "harmless"
-        if self.finding.kind in OF_DRAFTS or is_drafters_race:
+        effect = self.finding.traits.effect
+        if self.case.drafts and self.finding.other_order == "harmless":
             return "spoils-drafts"
-        is_untold = self.finding.kind in ("stray-file", "missing-path")
-        is_debris = is_untold or is_left_by_an_abort(self.finding, self.result)
-        return "leaves-debris" if is_debris else "corrupts-data"
+        is_orphan = effect == "corrupts-data" and is_left_by_an_abort(self.finding, self.result)
+        return "leaves-debris" if is_orphan else effect
 
 
 @dataclass

@@ -13,7 +13,7 @@ _STYLES = {"safe": "bold green", "not-tested": "bold yellow"}
 def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
     """The rest of the line that begins with the answer."""
     if checked.answer == "not-tested":
-        errors = [result.reason for result in decision.results if result.verdict == "error"]
+        errors = [result.reason for result in decision.results if result.errored]
         return next(iter(errors), "The check was interrupted.")
     harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
     if checked.answer == "unsafe":

@@ -38,12 +38,12 @@ def print_grid(console: Console, results: list[Result]) -> None:
         rows = [[r.case, str(r.model), *(r.oracles.get(o, "-") for o in oracles)] for r in drafters]
         print_table(console, ["drafter", "target", *oracles], rows, widest_first=console.width // 2)
     for result in results:
-        if result.verdict != "skip":
+        if not result.skipped:
             print_explanation(console, result)
         for note in result.notes:
             if result.oracles or note.startswith(("With id", "With any id", "With two ranks")):
                 say(console, f"{result.case}: {note}", "dim")
-    skipped = untried([result for result in results if result.verdict == "skip"])
+    skipped = untried([result for result in results if result.skipped])
     for reason, names in skipped.items():
         console.print()
         say(console, f"No verdict on {len(names)}: {', '.join(names)}", "yellow")

@@ -82,7 +82,7 @@ def print_coverage(console: Console, tally: Tally) -> None:
 
 def _errors(tally: Tally) -> dict[str, str]:
     """By reason: that reason with the log of one run that had it."""
-    errors = [each for each in map(judged, tally.others) if each.verdict == "error"]
+    errors = [each for each in map(judged, tally.others) if each.errored]
     return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 
 

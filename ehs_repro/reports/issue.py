@@ -15,7 +15,7 @@ def bisect_report(
     boundary: Boundary[Version], results: dict[Version, Result], replay: list[str]
 ) -> str:
     before, after = boundary.last_same, boundary.first_different
-    broke = results[after].verdict == "fail"
+    broke = results[after].failed
     failing = after if broke else before
     result = results[failing]
     change = "starts to fail" if broke else "is fixed"

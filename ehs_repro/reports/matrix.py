@@ -32,7 +32,7 @@ def print_matrix(console: Console, cases: list[str], matrix: Matrix) -> None:
         print_table(console, ["case", *columns], _rows(cases, matrix, columns))
     for column, by_case in matrix.items():
         for result in by_case.values():
-            if result.verdict == "error" or _cell(result).endswith("!"):
+            if result.errored or _cell(result).endswith("!"):
                 say(
                     console, f"{result.case} on {column}: {' '.join(words.explanations(result, 1))}"
                 )

@@ -45,7 +45,7 @@ def print_explanation(console: Console, result: Result, most: int | None = 3) ->
                 console.print(Padding(Text(words.printable(line)), (0, 0, 0, 2), expand=False))
             else:
                 say(console, f"  {line}")
-        if result.log and result.verdict in ("fail", "error"):
+        if result.log and (result.failed or result.errored):
             say(console, f"  log: {result.log}", "dim")
 
 
@@ -72,7 +72,7 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
             for request in result.requests
         ]
         print_table(console, columns, rows)
-    notes = [*result.notes, result.reason if result.verdict == "pass" else ""]
+    notes = [*result.notes, result.reason if result.passed else ""]
     if result.ids:
         notes.append(f"Ids: {', '.join(map(' '.join, result.ids.items()))}.")
     if (share := result.relative_diff) is not None:

@@ -68,7 +68,7 @@ def what_is_missing(results: list[Result]) -> list[str]:
     return [
         f"{result.case} has no verdict, for want of {result.missing}."
         for result in results
-        if result.missing and result.verdict == "error" and not result.bad_input
+        if result.missing and result.errored and not result.bad_input
     ]
 
 
@@ -80,7 +80,7 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
     lines = [*map(_with_its_bug, shown)]
     if hidden := len(result.findings) - len(lines):
         lines.append(f"And {hidden} more; `ehs-repro case` and --json show all.")
-    if result.verdict == "error" or (not lines and result.verdict != "pass"):
+    if result.errored or (not lines and not result.passed):
         lines.insert(0, result.reason)
     lines += [gap.reason for gap in result.gaps if gap.reason != result.reason]
     if result.expectation == "missing":

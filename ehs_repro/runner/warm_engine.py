@@ -11,7 +11,7 @@ from .workers import BrokenWorkerError, Workers
 class WarmEngine:
     def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
         self._workers, self._timeout = workers, timeout
-        self._job = job.model_copy(update={"keep_warm": True})
+        self._job = job.changed(keep_warm=True)
         self.forks = workers.device == "virtual" and not job.case.has_processes
         """Where it cannot, a fresh engine takes a new child."""
         self._starts = 0
@@ -27,9 +27,8 @@ class WarmEngine:
 
     def _start(self) -> tuple[Child | None, Result]:
         self._starts += 1
-        directory = f"{self._job.directory}/{self._starts}"
         try:
-            child = start_job(self._workers, self._job.model_copy(update={"directory": directory}))
+            child = start_job(self._workers, self._job.follow_up(f"/{self._starts}"))
         except (BrokenWorkerError, EndedError, OSError) as error:
             return None, not_started(self._job, error)
         return child, await_result(self._workers, child, self._job, self._timeout).result

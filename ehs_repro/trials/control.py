@@ -5,19 +5,14 @@ A control has no speculation and no patch. If it goes wrong too, nothing is know
 
 from ..cases import Case, Drafts, Request
 from ..formats.protocol import Job, new_result
+from ..outcomes import CAUSES
 from ..results import Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
 
-# A wrong row beside right logits needs no control: the model was built and computed.
-_IN_DOUBT = {"exception", "crash", "hang", "wrong-tokens", "wrong-logits", "wrong-prompt-logprobs"}
 _PLAIN = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
 _PART_OF_THE_MODEL = ("model_impl", "hf_overrides", "quantization")
 _SEEN = {"log", "device", "missing", "model", "card", "reference", "quantization"}
-
-
-def is_in_doubt(result: Result) -> bool:
-    return any(finding.kind in _IN_DOUBT for finding in result.findings)
 
 
 def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
@@ -47,7 +42,7 @@ def _failed_with_a_stock_drafter(
     if not (drafts := job.case.drafts):
         return None
     stock = Drafts(method=drafts.method, tokens=drafts.tokens, drafter=drafts.drafter)
-    case = control.model_copy(update={"drafts": stock})
+    case = control.changed(drafts=stock)
     plain = Job(name=job.name, case=case, directory=f"{job.directory}-stock")
     result = run_job(workers, plain, timeout).result
     if not any(finding.kind in ("exception", "crash") for finding in result.findings):
@@ -58,20 +53,18 @@ def _failed_with_a_stock_drafter(
 
 def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Result | None:
     """The job's result, if the same engine and workload do not pass with no speculation."""
-    control = job.case.model_copy(
-        update={"layers": [], "drafts": None, "needs": [], "races": False}
-    )
-    control.requests = [each.model_copy(update={"right_drafts": []}) for each in control.requests]
+    control = job.case.changed(layers=[], drafts=None, needs=[], races=False)
+    control.requests = [each.changed(right_drafts=[]) for each in control.requests]
     return _failed(workers, job, control, "The same engine and workload fail", timeout)
 
 
 def _failed(workers: Workers, job: Job, control: Case, what: str, timeout: float) -> Result | None:
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
     result = run_job(workers, plain, timeout).result
-    if result.cause is None:
+    if result.passed:
         return None
     seen = result.model_dump(include=_SEEN)
-    if result.cause not in ("vllm", "not-applicable", "bad-input"):
+    if not CAUSES[result.cause].is_vllms_answer:
         return new_result(job, result.cause, result.reason, **seen)
     without = "a drafter" if job.case.drafts else "extraction"
     return new_result(job, "reference", f"{what} even without {without}: {result.reason}", **seen)

@@ -13,7 +13,7 @@ from ..results import Gap, IdState, Result
 from ..runner.jobs import Outcome, not_started, run_job
 from ..runner.questions import survey
 from ..runner.workers import BrokenWorkerError, Workers
-from .control import failed_control, failed_without_extraction, is_in_doubt
+from .control import failed_control, failed_without_extraction
 from .naming import named
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
@@ -35,10 +35,10 @@ class _UnjudgedRunError(Exception):
 
 def _stopped(result: Result) -> IdState | None:
     """How the engine stopped, if it did before it had saved anything."""
-    if result.cause == "not-applicable":
+    if result.skipped:
         return "refused"
     has_files = any(request.hidden_states_shape for request in result.requests)
-    return "crashes" if result.cause == "vllm" and not has_files else None
+    return "crashes" if result.failed and not has_files else None
 
 
 @dataclass
@@ -58,15 +58,14 @@ class _Trial:
     is_controlled: bool = False
 
     def _job(self, ids: list[int], graphs: bool) -> Job:
-        case: Case = self.job.case.model_copy(update={"layers": ids})
+        case: Case = self.job.case.changed(layers=ids)
         if graphs:  # A window too wide to shrink is too slow to pass twice.
             case.engine = case.engine | _GRAPHS
             case.needs = [*(need for need in case.needs if need != "past-windows"), "graph-replay"]
         else:
             case = reaching_past(self.window, case)
         name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
-        changes = {"case": case, "directory": f"{self.job.directory}/{name}"}
-        return self.job.model_copy(update=changes)
+        return self.job.follow_up(f"/{name}", case=case)
 
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
         """If the first stops, the control waits, as a sound run with fewer ids will serve."""
@@ -78,9 +77,9 @@ class _Trial:
             self.ahead = self.spare.submit(run_job, self.workers, in_graphs, self.timeout)
         started = self.ahead if graphs else None
         result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
-        if result.cause not in (None, "vllm", "not-applicable"):
+        if result.errored:
             raise _UnjudgedRunError(result)
-        if not is_in_doubt(result):
+        if not result.needs_control:
             self.is_controlled |= not _stopped(result)
         elif not (self.is_controlled or (is_first and _stopped(result))):
             if control := failed_control(self.workers, job, self.timeout):
@@ -98,28 +97,25 @@ class _Trial:
             "engine": case.engine | {"tensor_parallel_size": 2},
             "requests": _FOR_TWO_RANKS,
             "needs": ["tensor-ranks"],
-            "variants": [each.model_copy(update={"needs": None}) for each in case.variants],
+            "variants": [each.changed(needs=None) for each in case.variants],
         }
-        directory = f"{self.job.directory}/ranks"
-        job = self.job.model_copy(
-            update={"case": case.model_copy(update=changes), "directory": directory}
-        )
+        job = self.job.follow_up("/ranks", case=case.changed(**changes))
         result = run_job(self.workers, job, self.timeout).result
-        if result.cause == "not-applicable" or result.refused_keys == ["tensor_parallel_size"]:
+        if result.skipped or result.refused_keys == ["tensor_parallel_size"]:
             return self.notes.append(f"With two ranks, it was not run: {result.reason}")
-        if is_in_doubt(result):
+        if result.needs_control:
             result = failed_without_extraction(self.workers, job, self.timeout) or result
         if result.cause == "reference":  # vLLM cannot split this model, with extraction or not.
             return self.notes.append(f"With two ranks, it has no verdict. {result.reason}")
-        if result.cause not in (None, "vllm"):
+        if not result.has_verdict:
             reason = f"On two ranks: {result.reason}"
-            raise _UnjudgedRunError(result.model_copy(update={"reason": reason}))
+            raise _UnjudgedRunError(result.changed(reason=reason))
         self.note(ids, result, "On two ranks")
 
     def note(self, ids: list[int], result: Result, where: str) -> None:
         wrong = {layer for request in result.requests for layer in request.wrong_layers}
         # A fault of the file as a whole, or of generation, is every id's.
-        if result.cause == "vllm" and not wrong:
+        if result.failed and not wrong:
             wrong = set(ids)
         for layer in ids:
             state = _stopped(result) or ("wrong" if layer in wrong else "right")
@@ -143,14 +139,14 @@ class _Trial:
         return []
 
     def result(self) -> Result:
-        failed = [(where, each) for where, each in self.told if each.cause == "vllm"]
+        failed = [(where, each) for where, each in self.told if each.failed]
         findings = [
-            finding.model_copy(update={"message": f"{where}: {finding.message}"})
+            finding.changed(message=f"{where}: {finding.message}")
             for where, each in failed
             for finding in each.findings
         ]
         ran = [each for _, each in self.told]
-        refusals = [(where, each) for where, each in self.told if each.cause == "not-applicable"]
+        refusals = [(where, each) for where, each in self.told if each.skipped]
         notes = [f"{where}: {each.reason}" for where, each in refusals] + self.notes
         if any(NO_GRAPHS in each.notes for each in ran):
             notes.append(NO_GRAPHS)
@@ -165,7 +161,7 @@ class _Trial:
             "edges": sorted({edge for each in ran for edge in each.edges}),
             "peak_memory_mb": max(each.peak_memory_mb or 0 for each in ran),
         }
-        return shown.model_copy(update=changes)
+        return shown.changed(**changes)
 
 
 def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None) -> Result:
@@ -183,13 +179,13 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
             trial.note(ids, trial.run(ids, graphs=True), "In graphs")
         trial.try_two_ranks()
     except _UnjudgedRunError as error:
-        if not any(each.cause == "vllm" for _, each in trial.told):
+        if not any(each.failed for _, each in trial.told):
             return error.result
         assert error.result.cause
         gap = Gap(
             cause=error.result.cause, reason=f"One run gave no verdict. {error.result.reason}"
         )
-        return trial.result().model_copy(update={"gaps": [gap], "missing": error.result.missing})
+        return trial.result().changed(gaps=[gap], missing=error.result.missing)
     return trial.result()
 
 

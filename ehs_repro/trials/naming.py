@@ -22,13 +22,11 @@ def named_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -
         in_doubt = [each for each in result.findings if not each.bug and each.request in hurt]
         if not (in_doubt and bug.fix):
             continue
-        changes = {
-            "patches": [*job.patches, str(shipped.patch_files()[bug.fix])],
-            "directory": f"{job.directory}-{bug.fix}",
-        }
-        fixed = named(workers, run_job(workers, job.model_copy(update=changes), timeout).result)
-        has_served = fixed.cause in (None, "vllm") and not any(
-            each.request is None for each in fixed.findings if each.kind != "stream-race"
+        patches = [*job.patches, str(shipped.patch_files()[bug.fix])]
+        with_fix = job.follow_up(f"-{bug.fix}", patches=patches)
+        fixed = named(workers, run_job(workers, with_fix, timeout).result)
+        has_served = fixed.has_verdict and not any(
+            each.request is None for each in fixed.findings if not each.is_race
         )
         for finding in in_doubt if has_served else ():
             if not Signature.of(finding, result).found_in(fixed):

@@ -13,15 +13,10 @@ def _harm(
     """What goes wrong only with that stream late. None if it cannot be played."""
     if job.case.ranks > 1:  # A late collective would hold up the other ranks for ever.
         return None
-    changes = {
-        "late_stream": stream,
-        "directory": f"{job.directory}-late-{stream}",
-        "keep_warm": False,
-    }
-    result = run_job(
-        workers, job.model_copy(update=changes | {"case": job.case.changed(needs=[])}), timeout
-    ).result
-    if result.cause not in (None, "vllm"):
+    case = job.case.changed(needs=[])
+    late = job.follow_up(f"-late-{stream}", case=case, late_stream=stream, keep_warm=False)
+    result = run_job(workers, late, timeout).result
+    if not result.has_verdict:
         return None
     return [
         finding
@@ -31,7 +26,7 @@ def _harm(
 
 
 def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
-    races = [finding for finding in result.findings if finding.kind == "stream-race"]
+    races = [finding for finding in result.findings if finding.is_race]
     streams = sorted({race.stream or 0 for race in races})
     harms = {stream: _harm(workers, job, result, stream, timeout) for stream in streams}
     for race in races:
@@ -43,4 +38,4 @@ def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float
         else:
             race.other_order = "harmless"
             race.message += " Played with that stream late, no row or token changed."
-    return result.model_copy(update={"reason": result.findings[0].message}) if races else result
+    return result.changed(reason=result.findings[0].message) if races else result

@@ -15,7 +15,7 @@ _REQUESTS = [
 
 def try_on_one_rank_and_two(workers: Workers, job: Job, timeout: float) -> Outcome:
     one = try_case(workers, job, timeout)
-    if one.result.cause is not None:
+    if not one.result.passed:
         return one
     engine = {key: job.case.engine[key] for key in job.case.engine.keys() - {"compilation_config"}}
     case = job.case.changed(
@@ -23,7 +23,7 @@ def try_on_one_rank_and_two(workers: Workers, job: Job, timeout: float) -> Outco
         requests=_REQUESTS,
         needs=["tensor-ranks", "drafts-mixed"],
     )
-    on_two = job.model_copy(update={"case": case, "directory": f"{job.directory}-ranks"})
+    on_two = job.follow_up("-ranks", case=case)
     two = try_case(workers, on_two, timeout, failed_without_extraction).result
     if two.cause in ("not-applicable", "reference") or two.refused_keys:
         one.result.notes.append(f"With two ranks, it has no verdict. {two.reason}")

@@ -138,7 +138,7 @@ def describe_ours(error: BaseException) -> Raised:
     """As `describe`, for an error in work that is no test of vLLM, whichever frame raised."""
     raised = describe(error)
     if raised.owner in ("vllm", "storage"):
-        return raised.model_copy(update={"owner": "harness"})
+        return raised.changed(owner="harness")
     return raised
 
 

@@ -22,7 +22,7 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
         if variant := job.case.variant(raised.refusal or ""):
             print(f"Trying the case's variant, because vLLM refused: {error}")
             _forget_the_attempt()
-            return build(job.model_copy(update={"case": variant}), model)
+            return build(job.changed(case=variant), model)
         # A refusal with a name is a skip, a failure or the case's aim. A small cache is a setting.
         named = raised.refusal and (raised.refusal not in _OF_A_SETTING or job.case.expect_refusal)
         if named or raised.owner != "vllm" or not is_refusal:

@@ -59,10 +59,10 @@ class CaseRunner:
         return self._with_environment(result)
 
     def run(self, requests: list[Request]) -> Result:
-        case = self.job.case.model_copy(update={"requests": requests})
+        case = self.job.case.changed(requests=requests)
         try:
             with self._watched():
-                play = functools.partial(self._run, self.job.model_copy(update={"case": case}))
+                play = functools.partial(self._run, self.job.changed(case=case))
                 result = soak(self._engine, play, case.soak, len(requests)) if case.soak else play()
         except Exception as error:
             result = self._broken_by(error)
@@ -154,7 +154,7 @@ class CaseRunner:
             "card": hardware.card(),
             "peak_memory_mb": max(own, ranks.megabytes()) if self.job.case.has_processes else own,
         }
-        return result.model_copy(update=environment)
+        return result.changed(**environment)
 
 
 def _noted(error: BaseException) -> Raised:

@@ -76,12 +76,12 @@ def _run(job: Job) -> None:
     started = time.monotonic()
     runner = CaseRunner(job)
     result = runner.start()
-    if result.cause is None and runner.has_engine:
+    if result.passed and runner.has_engine:
         if job.keep_warm:
             _answer(result)
             return _serve(runner)
         result = runner.run(runner.job.case.requests)
-    _answer(result.model_copy(update={"seconds": round(time.monotonic() - started, 2)}))
+    _answer(result.changed(seconds=round(time.monotonic() - started, 2)))
 
 
 def _next_workload() -> Workload | None:

@@ -23,7 +23,7 @@ def speak_for(engine: int, rank: int) -> None:
 
 
 def emit(event: Event) -> None:
-    event = event.model_copy(update=_origin) if any(_origin.values()) else event
+    event = event.changed(**_origin) if any(_origin.values()) else event
     if _descriptor is None:
         return _kept.append(event)
     # One write, so that the lines of two processes never mingle.

@@ -23,7 +23,7 @@ from .patching import apply_patches
 
 def for_this_engine(job: Job) -> Job:
     variant = job.case.variant("v0-engine") if v0_engine.is_target() else None
-    return job.model_copy(update={"case": variant or job.case})
+    return job.changed(case=variant or job.case)
 
 
 def choose_model(job: Job) -> Model:

@@ -49,7 +49,7 @@ def first_cause(error: BaseException) -> tuple[Raised, bool]:
     """What lies behind an error that the driver has seen, and whether it is a refusal."""
     for event in event_log.read():
         if isinstance(event, Logged):
-            return event.raised.model_copy(update={"rank": event.rank}), event.is_refusal
+            return event.raised.changed(rank=event.rank), event.is_refusal
     return blame.describe(error), engine.is_refusal(error)
 
 

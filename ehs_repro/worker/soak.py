@@ -36,9 +36,9 @@ class _Soak:
             self.result = result
         for finding in root_findings(result):
             message = f"After {self.served:,} earlier requests: {finding.message}"
-            dated = finding.model_copy(update={"message": message})
+            dated = finding.changed(message=message)
             self.found.setdefault(Signature.of(finding, result), dated)
-        if result.engine_died or result.cause not in (None, "vllm"):
+        if result.engine_died or not result.has_verdict:
             raise _CutShortError
         self.served += self.requests
 
@@ -80,4 +80,4 @@ def soak(engine: Any, play: Callable[[], Result], rounds: int, requests: int) ->
     if not (findings := [*run.found.values(), *leaked]):
         return result
     fields = outcome("vllm", findings[0].message) | {"max_abs_diff": result.max_abs_diff or None}
-    return result.model_copy(update=fields | {"findings": findings})
+    return result.changed(**fields | {"findings": findings})

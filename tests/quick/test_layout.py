@@ -1,7 +1,7 @@
 """Rules for the source that import-linter, which holds the layers, cannot state."""
 
 import ast
-import re
+import functools
 
 import pytest
 
@@ -37,10 +37,32 @@ def test_no_text_is_multiplied_by_a_condition():
     assert [name for name, source in SOURCES.items() if texts_times_conditions(source)] == []
 
 
+@functools.cache
+def names_used(source):
+    return {*_names_in(source)}
+
+
+def _names_in(source):
+    """Each attribute access in the source, such as `Exit.PASSED`, and each keyword argument."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            yield from (node.attr, f"{getattr(node.value, 'id', '')}.{node.attr}")
+        elif isinstance(node, ast.keyword) and isinstance(node.value, ast.Constant):
+            yield f"{node.arg}="
+        elif isinstance(node, ast.Dict):
+            yield from (f"{key.value}=" for key in node.keys if isinstance(key, ast.Constant))
+
+
 @pytest.mark.parametrize(
-    "deciding", [r"Exit\.(PASSED|FAILED)", r'verdict="|"verdict": ', r'"expectation": ']
+    ("name", "example", "users"),
+    [
+        ("Exit.PASSED", "status = Exit.PASSED", ["policy.py"]),
+        ("Exit.FAILED", "return (\n Exit\n.FAILED)", ["policy.py"]),
+        ("verdict=", "Result(verdict = 'pass')", ["policy.py"]),
+        ("expectation=", "result.changed(**{'expectation': known})", ["policy.py"]),
+        ("model_copy", "copy = result.model_copy", []),
+    ],
 )
-def test_only_the_policy_decides(deciding):
-    assert [name for name, source in SOURCES.items() if re.search(deciding, source)] == [
-        "policy.py"
-    ]
+def test_only_the_policy_decides_and_every_copy_is_validated(name, example, users):
+    assert name in names_used(example)
+    assert [file for file, source in SOURCES.items() if name in names_used(source)] == users

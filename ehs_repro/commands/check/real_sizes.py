@@ -48,7 +48,7 @@ def _of_a_soak(case: Case) -> list[Request]:
     requests = crowd(case, _SOAK_REQUESTS, max_tokens=1)
     for at in range(0, len(requests), 8):
         changes = {"max_tokens": 4, "abort_step": 2 if at % 32 else None}
-        requests[at] = requests[at].model_copy(update=changes)
+        requests[at] = requests[at].changed(**changes)
     return requests
 
 

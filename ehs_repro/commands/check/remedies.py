@@ -50,10 +50,10 @@ class SideEffects:
 
     def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
         changed = self._result(probe, tuple(settings.items()))
-        if changed.cause is None:
+        if changed.passed:
             return False
         before = self._result(probe, ())
-        if changed.cause != "vllm":
+        if not changed.failed:
             return changed.cause != before.cause
         failures = (Signature.of(finding, changed) for finding in root_findings(changed))
         return not all(failure.found_in(before) for failure in failures)
@@ -75,7 +75,7 @@ def find_remedy(
         only_races = {each.kind for each in result.findings} == {"stream-race"}
         if race and only_races:
             return not Signature.of(race, failure).found_in(result)
-        return result.cause is None
+        return result.passed
 
     relevant = [
         flags
@@ -99,5 +99,5 @@ def confirmed_fix(case: Case, failure: Failure, run: Callable[..., Result]) -> s
     if not (fix := failure.finding.bug and records.bug(failure.finding.bug).fix):
         return None
     fixed = run(case, str(shipped.patch_files()[fix]))
-    has_served = fixed.cause is None or (fixed.cause == "vllm" and has_saved(fixed))
+    has_served = fixed.passed or (fixed.failed and has_saved(fixed))
     return fix if has_served and not failure.signature.found_in(fixed) else None

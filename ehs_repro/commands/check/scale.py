@@ -201,7 +201,7 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
             f"{chosen.name if chosen else _BUILT_IN_CONNECTOR} was added."
         )
     if chosen:
-        plan.connector = chosen.model_copy(update={"extra_config": extra | chosen.extra_config})
+        plan.connector = chosen.changed(extra_config=extra | chosen.extra_config)
     elif name != _BUILT_IN_CONNECTOR:
         plan.not_exercised.append(f"the connector {name} (name it with --connector)")
     elif extra:

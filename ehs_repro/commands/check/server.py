@@ -15,7 +15,7 @@ from ...results import Cause, Result
 from ...runner.jobs import run_job
 from ...runner.questions import survey
 from ...runner.workers import Workers
-from ...trials.control import failed_without_extraction, is_in_doubt
+from ...trials.control import failed_without_extraction
 from ...trials.naming import named
 from ...trials.single import try_case
 from ..hunt.shrink import with_settings
@@ -68,7 +68,7 @@ class UsersServer:
     def _run_as_written(self, case: Case, *patches: str) -> Result:
         """With no race checker unless the case has it: one bug's remedy need not cure the races."""
         job = self._session.job(self._workers, "remedy", case)
-        job.case = job.case.model_copy(update={"races": case.races})
+        job.case = job.case.changed(races=case.races)
         job.patches += [patch for patch in patches if patch not in job.patches]
         return named(self._workers, run_job(self._workers, job, self._timeout).result)
 
@@ -96,9 +96,7 @@ class UsersServer:
         say(err, "Sending a workload through vllm serve.")
         base = self._architecture or self.plan.cases[-1]
         deployed = trials.try_case(deployment_case(base, self.plan.parallelism))
-        self._was_deployed = deployed.cause is None or (
-            deployed.cause == "vllm" and has_saved(deployed)
-        )
+        self._was_deployed = deployed.passed or (deployed.failed and has_saved(deployed))
 
     def try_real_sizes(self, tally: Tally) -> None:
         say(err, "Running the stamped model at your sizes.")
@@ -111,7 +109,7 @@ class UsersServer:
             except KeyboardInterrupt:
                 self._workers.stop()
                 raise
-        if all(each.cause in (None, "vllm") and not each.engine_died for each in results):
+        if all(each.has_verdict and not each.engine_died for each in results):
             self._real_sizes = sizes
 
     def _try_architecture(self, model: UserModel, trials: Trials) -> None:
@@ -151,21 +149,21 @@ class UsersServer:
             self._keep_the_models(result)
 
     def _keep_the_models(self, result: Result) -> None:
-        has_verdict = result.cause in (None, "vllm")
+        has_verdict = result.has_verdict
         self._untested = None if has_verdict else result.reason.removesuffix(".")
         self._model_result = result if has_verdict else None
 
     def _after_trying_transformers(self, model: UserModel, case: Case) -> str:
         result = self._run(case.changed(engine=case.engine | {"model_impl": "transformers"}))
         refusal = f"vLLM {self._release} does not extract from its {model.architecture}."
-        if result.cause is None:
+        if result.passed:
             return f"{refusal} With --model-impl transformers it does, and the states are right."
-        verb = "fails" if result.cause == "vllm" else "could not be tested"
+        verb = "fails" if result.failed else "could not be tested"
         return f"{refusal} With --model-impl transformers it {verb}: {result.reason}"
 
     def drop_what_fails_without_extraction(self, tally: Tally) -> None:
         """Of the search's failures. Those of the user's model have had their control."""
-        for failure in [each for each in tally.failures if is_in_doubt(each.result)]:
+        for failure in [each for each in tally.failures if each.result.needs_control]:
             job = self._session.job(self._workers, "check", failure.case)
             if control := failed_without_extraction(self._workers, job, self._timeout):
                 tally.failures.remove(failure)
@@ -185,8 +183,8 @@ class UsersServer:
             failure = found.failure
             if found.is_ignored or failure.unjudged_replay:
                 return found
-            race = failure.finding if failure.finding.kind == "stream-race" else None
-            case = failure.case.model_copy(update={"races": bool(race)})
+            race = failure.finding if failure.finding.is_race else None
+            case = failure.case.changed(races=bool(race))
             fix = confirmed_fix(case, failure, run)
             # Each flag would take a start of all the ranks, or a run at the real sizes.
             if (fix and case.has_processes) or case.used_cache:

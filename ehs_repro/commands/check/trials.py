@@ -71,15 +71,15 @@ def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
         Request(prompt_len=min(5, longest), chat=not base.has_architecture, arrive_step=8, rank=0),
     ]
     if base.drafts:
-        requests = [each.model_copy(update={"max_tokens": 2}) for each in requests]
+        requests = [each.changed(max_tokens=2) for each in requests]
     return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
 def as_the_users_server(result: Result, release: str) -> Tried:
     """The result with what is expected of a server. Raises if that would not start."""
     expected = accepting_a_refused_model(expected_of_model(release, result.model))
-    if result.cause == "not-applicable" and not result.lacks:  # It is this machine that lacks.
-        return Tried(result.model_copy(update=outcome("machine", result.reason)), expected)
+    if result.skipped and not result.lacks:  # It is this machine that lacks.
+        return Tried(result.changed(**outcome("machine", result.reason)), expected)
     tried = Tried(result, replace(expected, has_to_start=True))
     if judged(tried).cause == "bad-input":
         raise WillNotStartError(result.reason, is_of_the_class="architecture" in result.lacks)
@@ -97,7 +97,7 @@ class Trials:
         """Its result, with its verdict. What the search has shown already is not kept again."""
         tried = as_the_users_server(self.run(case), self.release)
         result = judged(tried)
-        if result.cause not in (None, "vllm"):
+        if not result.has_verdict:
             self.tally.others.append(tried)
         replay = functools.cache(lambda: self.run(case))
         for finding in root_findings(result):
@@ -123,11 +123,11 @@ class Trials:
         for ids in filter(None, choices):
             fewer = case.changed(layers=[*ids])
             result = self.try_case(fewer.changed(requests=_SHORT, needs=[]))
-            if result.cause not in (None, "vllm"):
+            if not result.has_verdict:
                 break
             if has_saved(result):
                 result = self.try_case(fewer)
-                return fewer if result.cause in (None, "vllm") else None, result
+                return fewer if result.has_verdict else None, result
         return None, result
 
 

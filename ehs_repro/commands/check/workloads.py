@@ -27,7 +27,7 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
             Request(prompt_len=longest),
             Request(prompt_len=longest, arrive_step=6, shares_prefix=again),
         ],
-        [decoding.model_copy(update={"max_tokens": 4}), Request(prompt_len=short, arrive_step=1)],
+        [decoding.changed(max_tokens=4), Request(prompt_len=short, arrive_step=1)],
         [decoding],
         [Request(prompt_len=max(longest - 3, 1), max_tokens=8, include_output_tokens=True)],
         [Request(prompt_len=longest, max_tokens=4, abort_step=1)],
@@ -46,15 +46,13 @@ def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
     """Small cases that meet what a remedy's flags turn on. Without the user's model, a Llama."""
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
     if architecture is None and stamped.drafts:
-        return [stamped.model_copy(update={"requests": decoding})]
+        return [stamped.changed(requests=decoding)]
     if architecture is None:
         in_the_llama = {0: 0, stamped.num_layers: 4}
         ends = sorted({in_the_llama.get(layer, 2) for layer in stamped.layers} | {2})
         engine = {key: value for key, value in stamped.engine.items() if key != "kv_cache_dtype"}
         architecture = Case(model="llama", layers=ends, engine=engine, requests=decoding)
     return [
-        stamped.model_copy(update={"requests": decoding}),
-        architecture.model_copy(
-            update={"requests": [decoding[0].model_copy(update={"max_tokens": 1})]}
-        ),
+        stamped.changed(requests=decoding),
+        architecture.changed(requests=[decoding[0].changed(max_tokens=1)]),
     ]

@@ -111,9 +111,9 @@ class Hunt:
             result = named(self.workers, warm.run(workload, fresh=not history))
             history.append((workload, result.steps))
             self._count(drawn.case, result)
-            if result.cause not in (None, "vllm"):
+            if not result.has_verdict:
                 return False
-            if result.cause == "vllm":
+            if result.failed:
                 for finding in root_findings(result):
                     self._follow_up(drawn.case, history, finding, result, warm)
                 history = []  # What it damaged would be found again, and blamed on another.
@@ -149,9 +149,9 @@ class Hunt:
             self.on_result(case, result)
             self.tally.workloads += 1
             self.tally.conditions.update(result.edges)
-            if result.cause is None:
+            if result.passed:
                 self.tally.passed += 1
-            elif result.cause == "vllm":
+            elif result.failed:
                 self.tally.failed += 1
             else:
                 self.tally.others.append(self._tried(case, result))
@@ -177,7 +177,10 @@ class Hunt:
         result: Result,
         warm: WarmEngine | None,
     ) -> None:
-        case = case.model_copy(update={"requests": joined(history)})
+        try:
+            case = case.changed(requests=joined(history))
+        except ValueError:  # Together, the workloads are past the limits of a case file.
+            case = case.changed(requests=history[-1][0])
         failure = Failure(case, finding, result, False, self._elapsed())
         signature = failure.signature
         with self._lock:
@@ -218,7 +221,7 @@ class Hunt:
         if start is None:
             return case
         requests = shrink_requests(start, fails, lambda: time.monotonic() > deadline)
-        case = case.model_copy(update={"requests": requests})
+        case = case.changed(requests=requests)
         return shrink_engine(case, engine_fails) if self.shrinks_engine else case
 
     def _record(self, failure: Failure) -> None:
@@ -245,6 +248,6 @@ def after_replay(failure: Failure, case: Case, replayed: Result) -> Failure:
     """The failure, confirmed if a fresh run of the case has shown it again."""
     if again := failure.signature.found_in(replayed):
         return Failure(case, again, replayed, True, failure.found_after)
-    if replayed.cause in (None, "vllm"):
+    if replayed.has_verdict:
         return failure
     return replace(failure, unjudged_replay=replayed)

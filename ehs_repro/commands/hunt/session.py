@@ -79,7 +79,7 @@ def save_case(failure: Failure, folder: Path) -> Path:
     fields = {"summary": summary} | case.model_dump(exclude_defaults=True)
     if case.model != "stamped":  # Its default is another.
         fields["layers"] = case.layers
-    if finding.kind == "stream-race":
+    if finding.is_race:
         fields["races"] = True
     stem = finding.bug or "-".join(
         [finding.cause or finding.kind, *sorted(failure.signature.triggers)]
@@ -112,7 +112,7 @@ def as_tried(reported: Reported, expected: Expected) -> Tried:
         changes |= outcome(cause, f"Unconfirmed: {finding.message} {replay.reason}")
     else:
         changes["reason"] = finding.message
-    return Tried(failure.result.model_copy(update=changes), expected)
+    return Tried(failure.result.changed(**changes), expected)
 
 
 def _every_result(tally: Tally, reported: list[Reported], expected: Expected) -> Iterator[Tried]:
@@ -123,7 +123,7 @@ def _every_result(tally: Tally, reported: list[Reported], expected: Expected) ->
         yield as_tried(each, expected)
     by_reason = {each.result.reason: each for each in tally.others}
     for number, (result, its_own) in enumerate(by_reason.values(), 1):
-        yield Tried(result.model_copy(update={"case": f"{result.case}-{number}"}), its_own)
+        yield Tried(result.changed(case=f"{result.case}-{number}"), its_own)
 
 
 def decision_on(

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...cases import Case, Request, SharedPrefix
+from ...cases import MAX_MODEL_LEN, Case, Request, SharedPrefix
 
 Requests = list[Request]
 
@@ -38,22 +38,18 @@ def joined(history: list[tuple[Requests, int]]) -> Requests:
         first = len(requests)
         for request in workload:
             borrowed = {
-                key: span.model_copy(update={"request": span.request + first})
+                key: span.changed(request=span.request + first)
                 for key in ("shares_prefix", "repeats")
                 if (span := getattr(request, key))
             }
-            requests.append(_changed(_delayed(request, start), **borrowed))
+            requests.append(_delayed(request, start).changed(**borrowed))
         start += steps
     return requests
 
 
-def _changed(request: Request, **fields: Any) -> Request:
-    return request.model_copy(update=fields)
-
-
 def _delayed(request: Request, steps: int) -> Request:
     abort = None if request.abort_step is None else request.abort_step + steps
-    return _changed(request, arrive_step=request.arrive_step + steps, abort_step=abort)
+    return request.changed(arrive_step=request.arrive_step + steps, abort_step=abort)
 
 
 def _keeping(requests: Requests, kept: list[int]) -> Requests:
@@ -73,8 +69,8 @@ def _keeping(requests: Requests, kept: list[int]) -> Requests:
         if (span := request.repeats) and span.request in kept:
             room = min(request.prompt_len, requests[span.request].prompt_len) - span.start
             fitted = {"request": kept.index(span.request), "tokens": min(span.tokens, room)}
-            repeated = span.model_copy(update=fitted) if room > 0 else None
-        result.append(_changed(request, shares_prefix=shared, repeats=repeated))
+            repeated = span.changed(**fitted) if room > 0 else None
+        result.append(request.changed(shares_prefix=shared, repeats=repeated))
     return result
 
 
@@ -88,8 +84,10 @@ def _fewer(requests: Requests) -> Iterator[Requests]:
     if count <= 8:  # Two requests may matter only for the blocks that they take between them.
         for index in range(count - 1):
             length = requests[index].prompt_len + requests[index + 1].prompt_len
+            if length > MAX_MODEL_LEN:
+                continue
             merged = [*requests]
-            merged[index] = _changed(requests[index], prompt_len=length)
+            merged[index] = requests[index].changed(prompt_len=length)
             yield _keeping(merged, [i for i in range(count) if i != index + 1])
 
 
@@ -120,7 +118,7 @@ def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
     changes += [{"max_tokens": count} for count in _steps_down(request.max_tokens, 1)]
     changes += [{"prompt_len": length} for length in _steps_down(request.prompt_len, 1)]
     for change in changes:
-        if (simpler := _changed(request, **change)) != request:
+        if (simpler := request.changed(**change)) != request:
             replaced = [*requests[:index], simpler, *requests[index + 1 :]]
             yield _keeping(replaced, list(range(len(requests))))
 
@@ -158,10 +156,10 @@ def with_settings(case: Case, settings: dict[str, Any]) -> Case:
     """Together with what else has to change for vLLM to accept them."""
     engine = case.engine | settings
     if "enable_chunked_prefill" in settings:
-        engine["max_num_batched_tokens"] = max(2 * case.max_model_len, 128)
+        engine["max_num_batched_tokens"] = min(max(2 * case.max_model_len, 128), MAX_MODEL_LEN)
     if "enforce_eager" in settings:
         engine.pop("compilation_config", None)
-    return case.model_copy(update={"engine": engine})
+    return case.changed(engine=engine)
 
 
 def shrink_engine(case: Case, fails: Callable[[Case], bool]) -> Case:

@@ -23,7 +23,7 @@ def in_turn(case: Case, requests: list[Request]) -> list[Request]:
     chunk = engine.get("long_prefill_token_threshold") or engine["max_num_batched_tokens"]
     spaced, step = [], 0
     for request in requests:
-        spaced.append(request.model_copy(update={"arrive_step": step}))
+        spaced.append(request.changed(arrive_step=step))
         step += math.ceil(request.prompt_len / chunk) + request.max_tokens - 1 + _STEPS_TO_FINISH
     return spaced
 

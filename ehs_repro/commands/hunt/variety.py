@@ -69,7 +69,7 @@ def _with_drafts(random: Random, case: Case, request: Request) -> Request:
         "prompt_logprobs": random.random() < 0.2,
         "include_output_tokens": False,
     }
-    return request.model_copy(update=changes)
+    return request.changed(**changes)
 
 
 def _ranks(random: Random, case: Case) -> Case:
@@ -127,12 +127,12 @@ def with_options(
     options = [{}, {}, {}, *options]
     at, chosen = random.randrange(len(requests)), random.choice(options)
     requests = [*requests]
-    requests[at] = requests[at].model_copy(update=chosen)
+    requests[at] = requests[at].changed(**chosen)
     if (
         case.uses_server
         and random.random() < 0.1
         and not {"chat", "own_path", "stop"} & chosen.keys()
         and at == len(requests) - 1
     ):
-        requests.append(requests[at].model_copy(update={"with_previous": True}))
+        requests.append(requests[at].changed(with_previous=True))
     return requests

@@ -83,7 +83,7 @@ class CacheJudge:
             if slot in real
         }
         self._note_strays(write, claimed, real, padding)
-        self._altered = self._altered.union(write.changed) - claimed
+        self._altered = self._altered.union(write.changed_slots) - claimed
         # A write made by a kernel shows no stores. The oracle still judges its values.
         written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed
         for holder, slots in zip(self._holders, open_slots, strict=True):
@@ -98,7 +98,7 @@ class CacheJudge:
     def after_dummy_write(self, write: CacheWritten) -> None:
         """It has no real row, so whatever it stores is a stray. A prefix hit may meet it later."""
         self._note_strays(write, set(), Counter(), write.slots)
-        self._altered.update(write.changed)
+        self._altered.update(write.changed_slots)
 
     def _note_strays(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...formats.events import Event, RunnerBuilt, SchedulerBuilt, last
 from ...formats.protocol import Job, new_result
+from ...outcomes import CAUSES
 from ...results import Finding, RequestResult, Result
 from ..models.base import Model
 from .drafts import oracles_of
@@ -27,7 +28,7 @@ def describe(
         "refused_keys": ruling.refused_keys,
         "missing": ruling.missing,
     }
-    if ruling.cause in (None, "vllm", "no-evidence"):  # Otherwise it is of a run that went astray.
+    if CAUSES[ruling.cause].keeps_observations:
         fields |= _observed(run) | _measured(requests)
         if (drafts := job.case.real_drafts) and not run.drafter:  # It never drafted.
             fields["drafter"] = drafts.architecture
@@ -83,7 +84,7 @@ def _placed(
     changes: dict[str, Any] = {"edges": sorted(run.settings.union(*met)), "rank": None}
     if has_ranks and rank is not None:
         changes |= {"rank": rank, "message": f"On rank {rank}: {finding.message}"}
-    return finding.model_copy(update=changes)
+    return finding.changed(**changes)
 
 
 def _blamed(

@@ -87,7 +87,7 @@ class Explainer:
                 positions = describe_rows([row + content.offset for row in run_of_rows])
                 text = text.format(positions=positions.replace("row", "position"))
             finding = finding_for(record, run_of_rows, content.kind, text)
-            yield finding.model_copy(update={"detail": content.detail})
+            yield finding.changed(detail=content.detail)
 
     def _content(
         self,
@@ -131,7 +131,7 @@ class Explainer:
     def _capture(self, column: int) -> str:
         if not (self._captured and len(self._captured.sources) == len(self._layers)):
             return ""
-        then = ", and it was then changed in place" if self._captured.changed[column] else ""
+        then = ", and it was then changed in place" if self._captured.were_changed[column] else ""
         return f". vLLM captured it at {self._captured.sources[column]}{then}"
 
     def _likeliest(
@@ -234,14 +234,12 @@ def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -
     }[first.cause]
     if first.is_dummy:
         story = f"After step {first.step}, a dummy batch wrote over {it} in {where}"
-    return finding.model_copy(
-        update={
-            "message": f"{message} {story}{f', at {first.source}' if first.source else ''}.",
-            "cause": first.cause,
-            "slots": slots,
-            "step": first.step,
-            "padding_rows": first.rows if first.cause == "padding-write" else None,
-            "source": first.source,
-            "rank": first.rank,
-        }
+    return finding.changed(
+        message=f"{message} {story}{f', at {first.source}' if first.source else ''}.",
+        cause=first.cause,
+        slots=slots,
+        step=first.step,
+        padding_rows=first.rows if first.cause == "padding-write" else None,
+        source=first.source,
+        rank=first.rank,
     )

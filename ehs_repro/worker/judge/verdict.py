@@ -46,6 +46,6 @@ def _as_watched(job: Job, events: Sequence[Event]) -> Sequence[Event]:
     if job.late_stream is None:
         return events
     return [
-        event.model_copy(update={"cache_shape": None}) if isinstance(event, RunnerBuilt) else event
+        event.changed(cache_shape=None) if isinstance(event, RunnerBuilt) else event
         for event in events
     ]

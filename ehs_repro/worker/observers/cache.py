@@ -71,7 +71,7 @@ class CacheObserver:
                 slots=slots,
                 stored=stored,
                 sources=sources,
-                changed=[self._watched[at] * size + offset for at, offset in changed],
+                changed_slots=[self._watched[at] * size + offset for at, offset in changed],
                 left_blank=not stored and not self._bits[places].any(),
                 last_slot_sums=(before, self._last_slot_sum()),
             )

@@ -61,7 +61,7 @@ class CaptureObserver:
         taken = self._taken.values()
         with unseen():
             changed = [not state.nan_to_num().equal(then.nan_to_num()) for state, then, _ in taken]
-        emit(Captured(sources=[source for *_, source in taken], changed=changed))
+        emit(Captured(sources=[source for *_, source in taken], were_changed=changed))
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if _names_the_list(frame.f_code):

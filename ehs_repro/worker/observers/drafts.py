@@ -106,7 +106,7 @@ class DraftObserver:
             accepted=max(request.sampled - 1, 0),
             rejected=request.rejected,
             fed=states,
-            context=[each.model_copy(update={"state": []}) for each in context],
+            context=[each.changed(state=[]) for each in context],
             drafts=[*map(_draft, rows, takewhile(_is_a_token, own))] if request.sampled else [],
         )
 

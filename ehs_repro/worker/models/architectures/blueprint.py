@@ -35,9 +35,7 @@ class FailedAloneError(CannotBuildError):
         super().__init__(raised)
         text = f"vLLM cannot run the shrunk model even without extraction: {raised.message}"
         is_vllms = raised.owner == "vllm"
-        self.raised = raised.model_copy(
-            update={"owner": "reference", "text": text} if is_vllms else {}
-        )
+        self.raised = raised.changed(**({"owner": "reference", "text": text} if is_vllms else {}))
 
 
 @contextlib.contextmanager

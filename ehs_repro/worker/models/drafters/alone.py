@@ -18,7 +18,7 @@ class DrafterAlone:
         self._drafts, self._arguments = case.drafts, arguments | of_the_model(case)
         self._room = case.drafts.tokens + 2  # vLLM does not draft for a request that is ending.
         roomier = case.engine | {"max_model_len": case.max_model_len + self._room}
-        self._case = case.model_copy(update={"engine": roomier})
+        self._case = case.changed(engine=roomier)
         self._rounds: list[Drafted] = []
         self._engine: SteppedEngine | None = None
         self._asked = 0
