@@ -14,13 +14,13 @@ from hypothesis import settings
 
 from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
-from ehs_repro.commands.expecting import expected_of
+from ehs_repro.followups.pool import run_jobs
 from ehs_repro.formats.protocol import Job
 from ehs_repro.policy import Tried, judged
 from ehs_repro.reports.console import progress
 from ehs_repro.runner.workers import Workers
+from ehs_repro.session.expectations import expected_of
 from ehs_repro.targets import NEWEST_TESTED, environments, open_target
-from ehs_repro.trials.pool import run_jobs
 
 from .helpers import OLD
 from .package_index import PackageIndex
@@ -109,7 +109,7 @@ def warm_cli(request, monkeypatch, capsys):
 
     def run(*arguments):
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
-            patch.setattr("ehs_repro.commands.session.Workers", workers)
+            patch.setattr("ehs_repro.session.Workers", workers)
             patch.setattr("signal.signal", lambda *args: None)
             patch.setattr("sys.argv", ["ehs-repro", *map(str, arguments)])
             main()
@@ -122,7 +122,7 @@ def warm_cli(request, monkeypatch, capsys):
 def audit_in_process(warm_cli, tmp_path, monkeypatch):
     """Gives the status, the files to regenerate, and the report."""
     from ehs_repro.audit import pools
-    from ehs_repro.audit.scan import scan_file
+    from ehs_repro.saved_files.scan import scan_file
 
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
     # A pool of processes for each of these would take minutes.

@@ -18,7 +18,7 @@ VLLM_SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")
 
 def save_shrunk(architecture, folder):
     from ehs_repro.cases import Case
-    from ehs_repro.worker.models import model_for
+    from ehs_repro.worker.references.factory import model_for
 
     model = model_for(Case(model=architecture, requests=[{"prompt_len": 1}]))
     model.save(folder)

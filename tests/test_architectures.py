@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from ehs_repro.cases import Case
-from ehs_repro.commands.expecting import judged_architectures
+from ehs_repro.session.expectations import judged_architectures
 from ehs_repro.targets import NEWEST_TESTED
-from ehs_repro.worker.models import model_for
-from ehs_repro.worker.models.architectures.blueprint import blueprint_for
+from ehs_repro.worker.models.architectures.model_spec import blueprint_for
+from ehs_repro.worker.references.factory import model_for
 
 from .helpers import OLD, SMALL_CASE, assert_refused
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from ehs_repro.audit.scan import scan_file
+from ehs_repro.saved_files.scan import scan_file
 from ehs_repro.system import lifeline
 
 from .helpers import (

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ehs_repro.audit import joins
-from ehs_repro.audit.layouts.sample import as_floats
-from ehs_repro.audit.scan import scan_file
 from ehs_repro.reports.console import counting
+from ehs_repro.saved_files.layouts.sample import as_floats
+from ehs_repro.saved_files.scan import scan_file
 
 from .corpora import LAYOUTS
 from .helpers import COMMAND, assert_refused, audit, cli

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from ehs_repro.cases import Case
 from ehs_repro.catalog import shipped
-from ehs_repro.worker.models import model_for
+from ehs_repro.worker.references.factory import model_for
 
 from .corpora import LAYOUTS
 from .helpers import assert_refused, audit, cli

@@ -235,5 +235,5 @@ def test_only_a_file_with_our_name_and_tokens_is_removed(tmp_path, named):
 
 
 def test_it_imports_neither_torch_nor_vllm():
-    code = "import sys, ehs_repro.commands.canary; print({'torch', 'vllm'} & {*sys.modules})"
+    code = "import sys, ehs_repro.canary.command; print({'torch', 'vllm'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

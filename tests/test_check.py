@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 import transformers
 
-from ehs_repro.commands.check import layers
-from ehs_repro.commands.check.scale import plan_for
+from ehs_repro.check import layers
+from ehs_repro.check.scale import plan_for
 from ehs_repro.errors import InputError
 
 from .helpers import OLD, assert_refused
@@ -117,8 +117,8 @@ def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
 
 
 def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
-    from ehs_repro.commands.check.remedies import SideEffects
-    from ehs_repro.commands.check.workloads import probes_for
+    from ehs_repro.check.remedies import SideEffects
+    from ehs_repro.check.workloads import probes_for
 
     def harms(*ids):
         given = {
@@ -206,7 +206,7 @@ def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried
 
 
 def test_what_fails_without_extraction_too_is_no_finding(warm_cli, qwen, tmp_path, monkeypatch):
-    from ehs_repro.commands.check import server
+    from ehs_repro.check import server
 
     def broken(base, parallelism):
         """As if our own scaffolding had spoilt the model."""

@@ -29,7 +29,7 @@ from .helpers import (
 
 PASS = Result(case="eager", verdict="pass", max_abs_diff=0).model_dump_json()
 AFTER_RESULT = """
-import os, ehs_repro.worker.child as child
+import os, ehs_repro.worker.run.child as child
 answer = child._answer
 child._answer = lambda result: (answer(result), os.kill(os.getpid(), 9))
 """

@@ -96,7 +96,10 @@ def test_a_wrong_draft_that_is_accepted_is_not_lossless(newest, write):
 
 
 def test_a_drafter_that_is_not_seen_gives_no_verdict(newest, write):
-    blind = "from ehs_repro.worker.observers.tape import Tape\nTape.note = lambda *given: None"
+    blind = (
+        "from ehs_repro.worker.observers.recorded_launches import Tape\n"
+        "Tape.note = lambda *given: None"
+    )
     result = newest.run(
         write("case.toml", case_text('method = "eagle3"')), write("blind.py", blind)
     )

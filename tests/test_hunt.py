@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from ehs_repro.catalog.loading import find_patch
-from ehs_repro.commands.hunt.coverage import Coverage
-from ehs_repro.commands.hunt.generate import rounds
-from ehs_repro.commands.hunt.search import Hunt
+from ehs_repro.followups.naming import named
 from ehs_repro.formats.protocol import Job
 from ehs_repro.results import Result
-from ehs_repro.trials.naming import named
+from ehs_repro.search.coverage import Coverage
+from ehs_repro.search.generate import rounds
+from ehs_repro.search.hunt import Hunt
 
 from .helpers import CRASH_IN_VLLM, OLD
 

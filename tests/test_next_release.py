@@ -61,7 +61,7 @@ def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeyp
 
 
 def test_a_later_release_is_named_as_such_with_what_is_missing(warm_cli, write, monkeypatch):
-    monkeypatch.setattr("ehs_repro.commands.session.NEWEST_TESTED", "0.35.0")
+    monkeypatch.setattr("ehs_repro.session.NEWEST_TESTED", "0.35.0")
     moved = write("moved.py", "from vllm.v1.engine import core\ndel core.EngineCore")
     finished = warm_cli("run-all", "eager", "--patch", moved)
     assert finished.stdout.splitlines()[-3:-1] == [

@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from ehs_repro.commands.hunt.generate import draw_engine
-from ehs_repro.commands.hunt.sizes import large_engine, large_workload
+from ehs_repro.search.generate import draw_engine
+from ehs_repro.search.sizes import large_engine, large_workload
 
 from .helpers import size_fault
 

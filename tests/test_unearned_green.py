@@ -169,12 +169,13 @@ def test_a_finding_on_an_architecture_whose_replay_has_no_verdict_is_kept(
     warm_cli, write, monkeypatch
 ):
     from ehs_repro.cases import Case, Request
-    from ehs_repro.commands.hunt import command, generate
+    from ehs_repro.commands import hunt
+    from ehs_repro.search import generate
 
     requests = [Request(prompt_len=5)]
     case = Case(model="Qwen3ForCausalLM", engine={"enforce_eager": True}, requests=requests)
     only = generate.Round(case, [requests])
-    monkeypatch.setattr(command, "rounds", lambda *_, **__: iter(lambda: only, None))
+    monkeypatch.setattr(hunt, "rounds", lambda *_, **__: iter(lambda: only, None))
     once = ON_A_REAL_MODEL.format(
         'tensors["hidden_states"] = 0 * tensors["hidden_states"]; pathlib.Path(MARK).touch()'
     )

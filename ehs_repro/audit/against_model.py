@@ -1,12 +1,6 @@
 """Has a sample recomputed, and turns the comparison into findings."""
 
 import itertools
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,8 +12,8 @@ from ..errors import InputError
 from ..formats.audit_results import Comparison, Finding, Scanned, Unjudged
 from ..formats.row_ranges import RowRanges
 from ..layer_ids import Convention, to_vllm
+from ..recompute import recompute
 from ..results import counted
-from ..system import lifeline
 from .numbering import number_of
 from .runs import Files
 
@@ -68,27 +62,6 @@ def _neighbours(paths: list[str], runs: list[Files]) -> dict[str, list[str]]:
     return neighbours
 
 
-def _recomputed(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """If the process dies, the last answer says so, and names no file."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.recompute"]
-    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        lifeline.running(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=quiet
-        ) as process,
-    ):
-        assert process.stdin and process.stdout
-        with process.stdin:
-            json.dump(request, process.stdin)
-        yield from (json.loads(line) for line in process.stdout if line.startswith('{"'))
-        if (status := process.wait()) == -signal.SIGKILL:
-            yield {"error": "the process was killed, as when memory runs out; try --max-memory"}
-        elif status:
-            log.seek(0)
-            yield {"error": f"the process ended with status {status}: {log.read()[-300:]}"}
-
-
 def compare_with_model(
     model: str,
     files: list[Scanned],
@@ -98,12 +71,16 @@ def compare_with_model(
     on_file: Callable[[], None],
 ) -> Comparison:
     layers, paths = layers and sorted(layers), [file.path for file in files]
-    request = {"model": model, "layers": layers, "gigabytes": gigabytes}
-    stream = _recomputed(request | {"neighbours": _neighbours(paths, runs)})
+    stream = recompute(
+        "whole_files",
+        may_use_gpu=True,
+        model_name=model,
+        layers=layers,
+        gigabytes=gigabytes,
+        neighbours=_neighbours(paths, runs),
+    )
     if "error" in (loaded := next(stream)):
-        raise ModelError(
-            f"--model {model} cannot be used: {' '.join(loaded['error'].split())[:400]}"
-        )
+        raise ModelError(f"--model {model} cannot be used: {loaded['error']:.400}")
     comparison = Comparison(loaded["num_layers"])
     if layers:
         to_vllm(layers, Convention.vllm, comparison.num_layers)  # It may refuse them.

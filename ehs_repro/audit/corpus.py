@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.audit_results import Unjudged
-from .layouts import SUFFIXES
+from ..saved_files.layouts import SUFFIXES
 from .numbering import number_of
 
 MANIFEST = "manifest.jsonl"

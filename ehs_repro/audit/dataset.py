@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..formats.audit_results import Finding, Scanned
-from .marks import digest_of
+from ..saved_files.fingerprints import digest_of
 from .numbering import number_of
 
 _COLUMNS = ("input_ids", "token_ids")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.audit_results import Finding
-from .scan import is_being_written
+from ..saved_files.scan import is_being_written
 
 _NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.(?:pt|ckpt(?:\.gz)?)")
 _MOST_ONE_BY_ONE = 16

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..formats.audit_results import Picture
-from . import layouts
-from .layouts.sample import CannotTellError, DamagedError
+from ..saved_files import layouts
+from ..saved_files.layouts.sample import CannotTellError, DamagedError
 
 _MOST_BANDS, _MOST_COLUMNS = 128, 32
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.audit_results import Scanned
-from .scan import scan_file
+from ..saved_files.scan import scan_file
 
 _PR_SET_PDEATHSIG = 1
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..formats.audit_results import Finding, Scanned
 from ..formats.row_ranges import RowCollector
+from ..saved_files.fingerprints import SIGN_BITS
 from .joins import Columns, Join
-from .marks import SIGN_BITS
 from .runs import ENOUGH_TO_BE_MEANT
 
 _UNLIKE_BITS = 0.3 * SIGN_BITS  # Unrelated rows differ in about half.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..formats.audit_results import Scanned
-from .scan import NO_STATES
+from ..saved_files.scan import NO_STATES
 
 _ONLY_FOR_STATES = re.compile(r"hs_\d+\.safetensors|data_\d+\.ckpt(\.gz)?")
 _SERIAL = re.compile(r"[0-9a-f]{6,}|\d+")

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 from ..formats.audit_results import Finding, Scanned
 from ..formats.row_ranges import RowRanges
+from ..saved_files import fingerprints
+from ..saved_files.scan import ARRIVING
 from ..system.journal import Journal
-from . import marks
-from .scan import ARRIVING
 
 # Journals are filed under this, since the first release.
 JOURNAL_NAME = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
@@ -76,7 +76,7 @@ class ResumableScan:
 
     def marks_of(self, file: Scanned) -> Any:
         size, start = self._places[file.path] if file.tokens else (0, 0)
-        return marks.parsed(os.pread(self._store.fileno(), size, start), file.tokens)
+        return fingerprints.parsed(os.pread(self._store.fileno(), size, start), file.tokens)
 
     def finish(self, scan: Callable[[list[str]], Iterator[Scanned]]) -> Iterator[Scanned]:
         for scanned in scan([path for path in self._identities if path not in self.done]):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from ..errors import InputError
 from ..results import Result
 from . import judge
+from .attempt import Trial
 from .judge import Noise, measure_noise
 from .reading import Saved
 from .storage import paths_in
-from .trial import Trial
 from .verdicts import certain_findings, result_of
 
 BASELINE = "baseline"

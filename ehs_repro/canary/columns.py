@@ -1,21 +1,15 @@
 """Holds the columns to the model's own weights, which sees what is wrong every time."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, NoVerdictError
 from ..policy import outcome
+from ..recompute import recompute
 from ..results import Finding, Result
-from ..system import lifeline
 from . import judge
-from .trial import Trial
+from .attempt import Trial
 from .verdicts import result_of
 
 COLUMNS, LAST_COLUMN = "columns", "last-column"
@@ -25,20 +19,12 @@ _OF_THE_EMBEDDING = 0.02
 _NATS = 0.2
 
 
-def _measured(request: dict[str, Any], rows: Any) -> dict[str, Any]:
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryDirectory(prefix="ehs-repro-") as scratch:
-        np.save(Path(scratch, "rows.npy"), rows)
-        Path(scratch, "request.json").write_text(json.dumps(request))
-        command = [sys.executable, "-P", "-m", f"{__package__}.first_layers", scratch]
-        options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with lifeline.running(command, env=os.environ | quiet, **options) as process:
-            said = process.communicate()[0].decode(errors="replace").strip().rpartition("\n")[2]
-        if not (answer := Path(scratch, "answer.json")).exists():
-            raise NoVerdictError(f"The model's first layers could not be run: {said:.300}")
-        measured = json.loads(answer.read_text())
+def _measured(weights: str, **arguments: Any) -> dict[str, Any]:
+    measured, *_ = recompute("first_layers", may_use_gpu=False, weights=weights, **arguments)
+    if error := measured.get("error"):
+        raise NoVerdictError(f"The model's first layers could not be run: {error:.300}")
     if problem := measured.get("bad_input"):
-        raise InputError(f"--weights {request['weights']}: {problem}.")
+        raise InputError(f"--weights {weights}: {problem}.")
     return measured
 
 
@@ -128,8 +114,8 @@ def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> list[
         columns = ask.saved.rows.shape[1]
         raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} columns.")
     logprobs = _served_logprobs(ask.reply.prompt_logprobs, tokens)
-    request = {"weights": weights, "layers": layers, "tokens": tokens, "logprobs": logprobs}
-    measured = _measured(request, ask.saved.rows)
+    rows = ask.saved.rows
+    measured = _measured(weights, rows=rows, layers=layers, tokens=tokens, logprobs=logprobs)
     found, fields = _Columns(measured, layers), {"model": measured["architecture"]}
     if not (found.checked or damage):
         reason = "No column is the embedding, one of the first layers or the last; give --layers."

@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import datetime, timezone
 
 from ..errors import InputError
-from ..formats.canary_results import Watched
 from ..policy import outcome, worst_of
 from ..reports import words
 from ..reports.console import err
@@ -16,6 +15,7 @@ from .rounds import Canary, Choices
 from .scenarios import SCENARIOS
 from .server import Facts, GoneError, RefusedError, Server
 from .storage import Storage
+from .summary import Watched
 
 _ROUNDS_FOR_ONE_NOISE = 100
 _SECONDS_BETWEEN_CALLS = 2

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..audit import layouts
-from ..audit.layouts.sample import Sample
-from ..audit.scan import ZEROED_IDS, scan_file
 from ..errors import NoVerdictError
 from ..formats import audit_results
 from ..results import Finding, Kind
+from ..saved_files import layouts
+from ..saved_files.layouts.sample import Sample
+from ..saved_files.scan import ZEROED_IDS, scan_file
 
 _SKETCH = 256
 _KINDS: dict[str, Kind] = {

@@ -10,6 +10,7 @@ from ..catalog import records
 from ..errors import InputError, NoVerdictError
 from ..policy import outcome
 from ..results import Result
+from .attempt import Link, NotApplicableError, Trial
 from .baseline import BASELINE, Baseline
 from .columns import COLUMNS, check_columns
 from .naming import with_records
@@ -17,7 +18,6 @@ from .prose import Prose
 from .scenarios import SCENARIOS, Scenario
 from .server import RefusedError, Server
 from .storage import Storage
-from .trial import Link, NotApplicableError, Trial
 from .verdicts import judge_scenario
 
 _LEAST_LOAD, _RESERVED_TOKENS = 49_000, 96

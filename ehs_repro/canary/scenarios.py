@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .trial import Ask, NotApplicableError, Trial
+from .attempt import Ask, NotApplicableError, Trial
 
 _AROUND_GRAPHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257)
 _CROWD = (47, 33, 17, 48, 5, 16, 31, 40, 9, 24, 2, 45)

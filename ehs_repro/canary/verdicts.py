@@ -11,8 +11,8 @@ from typing import Any
 from ..policy import outcome
 from ..results import Finding, RequestResult, Result
 from . import judge
+from .attempt import Trial
 from .judge import Noise
-from .trial import Trial
 
 _TRIES_FOR_THE_SAME_ROWS = 6
 _RUN = 4

@@ -10,7 +10,8 @@ from .drafters import Drafts
 from .engine import check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
-from .requests import Request, check_request
+from .request_checks import check_request
+from .requests import Request
 from .tables import (
     BLOCK_SIZE,
     MAX_CACHE_BYTES,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..commands.audit_options import AuditOptions
+from ..audit.options import AuditOptions
 from ..errors import InputError
 
 _MORE_IDS = re.compile(r"[][(),\d\s]+")
@@ -43,6 +43,6 @@ def audit(
     options: AuditOptions,
 ) -> None:
     """Scan saved hidden states for damage. It only reads, and resumes if interrupted."""
-    from ..commands.audit import run_audit
+    from ..audit.command import run_audit
 
     raise typer.Exit(run_audit(folders, options))

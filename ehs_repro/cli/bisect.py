@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from ..commands.options import CaseName, DiskGigabytes, Full, RunOptions
+from ..options import CaseName, DiskGigabytes, Full, RunOptions
 
 
 def bisect(

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.canary_options import CanaryOptions
+from ..canary.options import CanaryOptions
 
 
 def canary(
@@ -10,6 +10,6 @@ def canary(
     options: CanaryOptions,
 ) -> None:
     """Judge your running server. The key comes from VLLM_API_KEY."""
-    from ..commands.canary import run_canary
+    from ..canary.command import run_canary
 
     raise typer.Exit(run_canary(url, options))

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import CaseName, CaseOptions, RunOptions, TargetOptions
 from ..errors import Exit, InputError
+from ..options import CaseName, CaseOptions, RunOptions, TargetOptions
 
 
 def case(

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import RunOptions, SearchOptions, Seconds, TargetOptions
+from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
 
 
 def check(
@@ -23,7 +23,7 @@ def check(
     ] = False,
 ) -> None:
     """Test your own `vllm serve` configuration. It needs no weights."""
-    from ..commands.check.command import run_check
+    from ..check.command import run_check
 
     raise typer.Exit(
         run_check(target, run, search, arguments, seconds, ignore or [], strict, scaled_only)

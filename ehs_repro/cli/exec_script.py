@@ -2,15 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import (
-    CardName,
-    DeviceChoice,
-    DeviceKind,
-    Patches,
-    Races,
-    TargetOptions,
-    Variables,
-)
+from ..options import CardName, DeviceChoice, DeviceKind, Patches, Races, TargetOptions, Variables
 
 
 def exec_script(
@@ -29,16 +21,16 @@ def exec_script(
 ) -> None:
     """Run your own Python on the virtual GPU, and exit with its status."""
     from ..catalog.loading import find_patch
-    from ..commands.session import chosen_variables, opened, require_the_virtual_gpu
     from ..reports.console import err
     from ..reports.terminal import say
     from ..runner.script import check_command, run_script
-    from ..system.variable_names import CARD_VARIABLE
+    from ..session import chosen_variables, opened, require_the_virtual_gpu
+    from ..virtual_gpu import GPU_MODEL_VARIABLE
 
     require_the_virtual_gpu(device, card, races)
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]
-    variables = chosen_variables(env) | ({CARD_VARIABLE: card.value} if card else {})
+    variables = chosen_variables(env) | ({GPU_MODEL_VARIABLE: card.value} if card else {})
     with opened(target, device) as found:
         status, raced = run_script(found, device.value, command, patches, variables, races)
     for race in raced:

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import RunOptions, SearchOptions, Seconds, TargetOptions
+from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
 
 
 def hunt(
@@ -18,6 +18,6 @@ def hunt(
     ] = False,
 ) -> None:
     """Search for bugs with generated engines and workloads."""
-    from ..commands.hunt.command import run_hunt
+    from ..commands.hunt import run_hunt
 
     raise typer.Exit(run_hunt(target, run, search, seconds, workloads, drafters))

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import (
+from ..options import (
     CaseNames,
     DiskGigabytes,
     ExpectKnown,

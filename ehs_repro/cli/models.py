@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from ..commands.options import CaseOptions, RunOptions, TargetOptions
 from ..errors import InputError
+from ..options import CaseOptions, RunOptions, TargetOptions
 
 
 def models(

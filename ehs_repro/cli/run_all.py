@@ -1,13 +1,6 @@
 import typer
 
-from ..commands.options import (
-    CaseNames,
-    CaseOptions,
-    IncludeOpen,
-    IncludeSlow,
-    RunOptions,
-    TargetOptions,
-)
+from ..options import CaseNames, CaseOptions, IncludeOpen, IncludeSlow, RunOptions, TargetOptions
 
 
 def run_all(

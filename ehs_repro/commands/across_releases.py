@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from ..catalog.loading import CaseFile
 from ..formats.protocol import Job, new_result
+from ..options import TargetOptions
 from ..policy import Expected, Tried
 from ..reports.console import err
 from ..reports.terminal import say
 from ..runner.workers import CannotStartError
+from ..session import Session
 from ..targets import is_path
 from ..targets.budget import DiskBudget
 from ..targets.environments import InstallError
-from .options import TargetOptions
-from .session import Session
 
 
 def run_on(

@@ -5,16 +5,16 @@ from packaging.version import Version
 
 from ..catalog.loading import load_case
 from ..errors import Exit, InputError
+from ..options import RunOptions, TargetOptions
 from ..policy import exit_status, judged
 from ..reports.console import complain
 from ..reports.issue import bisect_report
 from ..results import Result
+from ..session import Session
 from ..targets import index
 from ..targets.budget import DiskBudget
 from .across_releases import run_on
 from .bisection import find_boundary
-from .options import RunOptions, TargetOptions
-from .session import Session
 
 
 def run_bisect(

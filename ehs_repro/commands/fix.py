@@ -9,13 +9,13 @@ from ..cases.fixes import Fix, UnrecognisedError, as_diff, changes
 from ..catalog import records
 from ..catalog.fixes import bugs_named, cases_for, diff_of, diffs_of
 from ..errors import Exit
+from ..options import CaseOptions, RunOptions, TargetOptions
 from ..policy import outcome
 from ..reports.console import err
 from ..reports.terminal import print_summary, print_table, say
 from ..results import Result, counted
+from ..session import Session, opened
 from ..targets import Target, fixing
-from .options import CaseOptions, RunOptions, TargetOptions
-from .session import Session, opened
 from .suite import run_suite
 
 State = Literal["applies", "applied", "does not fit", "no diff"]

@@ -10,15 +10,15 @@ from ..catalog.fixes import diff_of
 from ..catalog.loading import CaseFile
 from ..errors import Exit
 from ..formats.protocol import JOB_FILE, Job
+from ..options import CaseOptions, RunOptions, TargetOptions
 from ..reports.console import err
 from ..reports.issue import bug_report
 from ..reports.script import standalone_script, why_no_script
 from ..reports.terminal import say
 from ..results import Result
 from ..runner.script import output_of_script
+from ..session import Session, opened
 from ..targets import Target
-from .options import CaseOptions, RunOptions, TargetOptions
-from .session import Session, opened
 from .suite import run_suite
 
 _ALL_RIGHT = "All is right."

@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..catalog.loading import CaseFile, select_cases
 from ..errors import Exit, InputError
+from ..options import RunOptions, TargetOptions
 from ..policy import Tried, decide
 from ..reports import matrix as report
 from ..reports import words
@@ -16,14 +17,13 @@ from ..reports.matrix import Matrix
 from ..reports.outputs import Outputs
 from ..reports.terminal import say
 from ..results import Result
+from ..session import Session
+from ..session.expectations import expected_of
 from ..system.journal import resuming
 from ..system.redaction import redact
 from ..targets import environments, index, is_path, release_for
 from ..targets.budget import DiskBudget
 from .across_releases import run_on
-from .expecting import expected_of
-from .options import RunOptions, TargetOptions
-from .session import Session
 
 _Tried = dict[str, dict[str, Tried]]
 """By release, then by case."""

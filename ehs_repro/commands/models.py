@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..cases.drafters import RECIPES
 from ..catalog.loading import CaseFile, load_architecture
 from ..errors import Exit
+from ..options import CaseOptions, RunOptions, TargetOptions
 from ..policy import Expected, Tried, outcome
 from ..reports.console import err
 from ..reports.grid import print_grid
@@ -12,8 +13,7 @@ from ..reports.terminal import say
 from ..results import Result
 from ..runner.questions import drafters_of, survey
 from ..runner.workers import Workers
-from .expecting import expected_of, judged_architectures, judged_drafters
-from .options import CaseOptions, RunOptions, TargetOptions
+from ..session.expectations import expected_of, judged_architectures, judged_drafters
 from .suite import run_suite
 
 

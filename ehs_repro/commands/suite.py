@@ -10,6 +10,7 @@ from ..catalog.loading import CaseFile
 from ..catalog.parsing import parse_settings
 from ..errors import Exit
 from ..formats.protocol import ALL_RESULTS, TRACE
+from ..options import CaseOptions, RunOptions, TargetOptions
 from ..policy import Decision, Tried, decide
 from ..reports import words
 from ..reports.cache_map import print_cache
@@ -18,8 +19,7 @@ from ..reports.outputs import Outputs
 from ..reports.terminal import print_detail, print_summary, say
 from ..results import Result
 from ..runner.workers import Workers
-from .options import CaseOptions, RunOptions, TargetOptions
-from .session import Session, later_than_tested
+from ..session import Session, later_than_tested
 
 
 @dataclass(frozen=True)

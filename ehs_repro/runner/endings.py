@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..formats.protocol import Job, new_result
 from ..results import Cause, Finding, Kind, Result
-from ..virtual_gpu.origins import Origin, origin_of
+from ..virtual_gpu import Origin, origin_of
 from .child import MAX_OUTPUT_BYTES, FloodError
 
 _LEAST_SILENCE_SECONDS = 3

@@ -19,7 +19,7 @@ from .variables import require_gpu, worker_variables
 
 _SECONDS_TO_CLEAN_UP = 5
 # Python runs this at start-up, so it also reaches every interpreter that the script starts.
-_SITE_CUSTOMIZE = "from ehs_repro.worker.script import prepare\n\nprepare()\n"
+_SITE_CUSTOMIZE = "from ehs_repro.worker.exec_setup import prepare\n\nprepare()\n"
 
 
 def check_command(command: list[str]) -> list[str]:
@@ -36,13 +36,11 @@ def _prepared(
 ) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
         Path(scratch, "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
-        own_path = chosen.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        chosen = chosen | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [scratch, own_path])),
-            PATCHES_VARIABLE: json.dumps([str(patch) for patch in patches]),
-            RACES_VARIABLE: "",
-        }
-        yield worker_variables(target, device, Path(scratch), chosen)
+        own = {PATCHES_VARIABLE: json.dumps([*map(str, patches)]), RACES_VARIABLE: ""}
+        inherited = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        variables = worker_variables(target, device, Path(scratch), inherited | chosen | own)
+        # First, so that this sitecustomize is the one that Python finds.
+        yield variables | {"PYTHONPATH": os.pathsep.join([scratch, variables["PYTHONPATH"]])}
 
 
 def output_of_script(

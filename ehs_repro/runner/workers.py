@@ -15,8 +15,8 @@ from ..formats.events import Raised
 from ..formats.protocol import BROKEN, READY, Device
 from ..results import Card, Cause
 from ..system import lifeline
-from ..system.variable_names import CARD_VARIABLE
 from ..targets import Target
+from ..virtual_gpu import GPU_MODEL_VARIABLE
 from .child import Child, EndedError, FloodError
 from .variables import FOR_CASES, require_gpu, worker_variables
 
@@ -126,7 +126,7 @@ class Workers:
             stdin=their_stdin,
             stdout=their_output,
             stderr=their_output,
-            env=self._variables | {CARD_VARIABLE: card},
+            env=self._variables | {GPU_MODEL_VARIABLE: card},
             cwd=self._scratch.name,
         )
         os.close(their_stdin)

@@ -1,7 +1,5 @@
 """The environment variables through which the controller speaks to a new interpreter."""
 
-CARD_VARIABLE = "EHS_REPRO_CARD"
-DEVICE_VARIABLE = "EHS_REPRO_DEVICE"
 PATCHES_VARIABLE = "EHS_REPRO_PATCHES"
 SCRATCH_VARIABLE = "EHS_REPRO_SCRATCH"
 RACES_VARIABLE = "EHS_REPRO_RACES"

@@ -12,10 +12,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..errors import InputError
+from ..virtual_gpu import is_build_product
 from . import environments, index
-
-# What a build adds to the source tree. Anything else that a checkout lacks, it has deleted.
-_BUILT = re.compile(r"_version\.py|.*\.so|(third_party|vllm_flash_attn)/.*|.*_pb2\w*\.py")
 
 
 @contextmanager
@@ -78,7 +76,7 @@ def installed_package(python: Path) -> Path:
 def overlay(root: Path, python: Path) -> Iterator[Path]:
     """A tree of links: the checkout's files, and the release's build products."""
     release, source = installed_package(python), root / "vllm"
-    files = {name: file for name, file in _files(release) if _BUILT.fullmatch(name)}
+    files = {name: file for name, file in _files(release) if is_build_product(name)}
     files.update(_files(source))
     with tempfile.TemporaryDirectory(prefix="ehs-repro-overlay-") as folder:
         for name, file in files.items():

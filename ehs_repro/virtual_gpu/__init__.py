@@ -1,30 +1,88 @@
-"""An NVIDIA GPU made of host memory, on which vLLM's own CUDA platform runs unchanged.
+"""An NVIDIA GPU made of host memory, on which torch's and vLLM's CUDA code runs unchanged.
 
-The entry point that names `activate` is not in this package's metadata. The runner
-writes it into a temporary folder that only its own processes have on their path.
+Turn it on with `pytest --virtual-gpu` or `python -m ehs_repro.virtual_gpu script.py`, or start a
+process with `environment_variables()`. The names in `__all__` are its whole API, which
+docs/virtual-gpu-api.md describes. Importing this package does not import torch.
 """
 
-import functools
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from . import imports
+from .build_products import is_build_product
+from .diagnosis import is_virtual_gpu_error, missing_implementation, missing_name
+from .environment import GPU_MODEL_VARIABLE, GPU_MODELS, environment_variables, gpu_model
+from .errors import (
+    CaptureError,
+    CudaError,
+    HostPointerError,
+    IllegalAddressError,
+    NoStandInError,
+    RenamedError,
+)
+from .fast_paths import FAST_PATHS_VARIABLE, uses_fast_path
+from .installing import install, install_on_import, is_active
+from .origins import Origin, Role, declare_role, only_relays, origin_of, package_root, roles_of
+from .replacing import around, is_wrapper_call, module_exists, replace, returning, when_imported
+
+if TYPE_CHECKING:
+    from .torch_api import (
+        Race,
+        RaceChecker,
+        cpu_kernel,
+        hidden_from_race_checker,
+        hide_triton_from_tracers,
+        host_view,
+        launch_on_host,
+        prepare_triton_kernels,
+        watching_in_place_operators,
+    )
+
+__all__ = [
+    "FAST_PATHS_VARIABLE",
+    "GPU_MODELS",
+    "GPU_MODEL_VARIABLE",
+    "CaptureError",
+    "CudaError",
+    "HostPointerError",
+    "IllegalAddressError",
+    "NoStandInError",
+    "Origin",
+    "Race",
+    "RaceChecker",
+    "RenamedError",
+    "Role",
+    "around",
+    "cpu_kernel",
+    "declare_role",
+    "environment_variables",
+    "gpu_model",
+    "hidden_from_race_checker",
+    "hide_triton_from_tracers",
+    "host_view",
+    "install",
+    "install_on_import",
+    "is_active",
+    "is_build_product",
+    "is_virtual_gpu_error",
+    "is_wrapper_call",
+    "launch_on_host",
+    "missing_implementation",
+    "missing_name",
+    "module_exists",
+    "only_relays",
+    "origin_of",
+    "package_root",
+    "prepare_triton_kernels",
+    "replace",
+    "returning",
+    "roles_of",
+    "uses_fast_path",
+    "watching_in_place_operators",
+    "when_imported",
+]
 
 
-@functools.cache
-def install() -> None:
-    """Call it before anything imports vLLM or defines a Triton kernel."""
-    imports.install()
-    # Dynamo keys its handlers on the original functions, so it has to see them first.
-    import torch._dynamo  # noqa: F401
-
-    from . import cuda, kernels, triton, vllm
-
-    cuda.install()
-    kernels.install()
-    vllm.install()
-    triton.install()
-
-
-def activate() -> str:
-    """vLLM's platform plugin hook. Left alone, vLLM would look for a card through NVML."""
-    install()
-    return "vllm.platforms.cuda.NonNvmlCudaPlatform"
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".torch_api", __name__), name)

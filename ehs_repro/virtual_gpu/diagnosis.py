@@ -19,7 +19,7 @@ from typing import Any
 
 from .errors import CudaError, NoStandInError, RenamedError
 from .origins import Origin, Role, origin_of, roles_of
-from .stand_ins import HIDDEN_PACKAGES, provided_modules
+from .stubs import HIDDEN_PACKAGES, provided_modules
 
 _WRONG_CALL = re.compile(r"([\w.<>]+)\(\) (?:got|takes|missing) ")
 _PACKAGE_NAMES = "|".join([*map(re.escape, HIDDEN_PACKAGES), "deep_?gemm"])
@@ -36,7 +36,7 @@ _LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CP
 
 def is_virtual_gpu_error(error: BaseException) -> bool:
     """Return True if the same code might not have raised this error on a real GPU."""
-    if missing_stand_in(error) or _NEEDS_A_GPU.search(str(error)):
+    if missing_implementation(error) or _NEEDS_A_GPU.search(str(error)):
         return True
     if isinstance(error, CudaError):
         return False
@@ -49,7 +49,7 @@ def is_virtual_gpu_error(error: BaseException) -> bool:
     return bool(Role.DEVICE in inside and _LACKING_ON_CPU.search(str(error)))
 
 
-def missing_stand_in(error: BaseException) -> str | None:
+def missing_implementation(error: BaseException) -> str | None:
     """What the virtual GPU was asked for and does not have, if that is what this error is."""
     if isinstance(error, NoStandInError):
         return error.missing

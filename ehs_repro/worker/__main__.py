@@ -1,5 +1,6 @@
 """With no argument, runs one job. Given a socket's descriptor, forks a child for each."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,13 +9,27 @@ from ..formats.protocol import BROKEN
 from ..system import redaction, shared_memory
 from ..system.variable_names import SCRATCH_VARIABLE
 from .compat.preload import import_vllm, warm_up
-from .processes import serve_forks
+from .process import subprocesses
+from .process.fork_server import serve_forks
+
+
+def _start_reference_server() -> None:
+    """Fork the process that builds Transformers' models, while vLLM has not yet changed them."""
+    import transformers.models.llama.modeling_llama  # noqa: F401  (Once, for both sides.)
+
+    from .references import factory  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    subprocesses.start_keeper()
+    gc.disable()
+
 
 redaction.remember_environment()
 shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
 try:
-    import_vllm()
-    from .child import run_job  # It imports vLLM, which needs the device first.
+    import_vllm(_start_reference_server)
+    from .run.child import run_job
 except Exception as error:
     from .blame import describe
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..virtual_gpu.replacing import around, returning
+from ..virtual_gpu import around, returning
 from .compat.registry import has as has_architecture
 from .compat.registry import model_class
 from .compat.storage import connector_class, connector_module, extraction_module
-from .live_edits import innermost, set_source
+from .patching.live_edits import innermost, set_source
 
 __all__ = [
     "alter_rows",

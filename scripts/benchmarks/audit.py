@@ -166,7 +166,7 @@ def measure_tolerance(scratch: Path) -> Rows:
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    from ehs_repro.audit.recompute import TOLERANCE, distances
+    from ehs_repro.recompute.whole_files import TOLERANCE, distances
     from ehs_repro.reference import visit_states
 
     yield [

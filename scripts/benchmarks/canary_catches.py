@@ -92,8 +92,8 @@ _TRIALS = [
 
 def _save_config_alone(folder: Path) -> list[object]:
     """Transformers cannot write this model's weights, so vLLM draws them."""
-    from ehs_repro.worker.models.architectures.blueprint import blueprint_for
     from ehs_repro.worker.models.architectures.checkpoint import Checkpoint
+    from ehs_repro.worker.models.architectures.model_spec import blueprint_for
 
     folder.mkdir(parents=True)
     Checkpoint(blueprint_for(_V41, None, False)).save(folder)

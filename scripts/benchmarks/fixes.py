@@ -7,11 +7,11 @@ from packaging.specifiers import SpecifierSet
 
 from ehs_repro.catalog.fixes import FixTrial, fix_trials
 from ehs_repro.catalog.loading import find_patch
-from ehs_repro.commands.options import RunOptions, TargetOptions
-from ehs_repro.commands.session import Session
+from ehs_repro.followups.single import try_case
+from ehs_repro.options import RunOptions, TargetOptions
+from ehs_repro.session import Session
 from ehs_repro.targets import NEWEST_TESTED, index
 from ehs_repro.targets.budget import DiskBudget
-from ehs_repro.trials.single import try_case
 
 from .timing import Rows
 

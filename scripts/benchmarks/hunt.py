@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ehs_repro.commands.hunt.generate import rounds
-from ehs_repro.commands.hunt.search import Hunt
-from ehs_repro.commands.options import RunOptions, TargetOptions
-from ehs_repro.commands.session import Session
 from ehs_repro.formats.search_results import Failure, Tally
+from ehs_repro.options import RunOptions, TargetOptions
 from ehs_repro.runner.jobs import run_job
 from ehs_repro.runner.workers import Workers
+from ehs_repro.search.generate import rounds
+from ehs_repro.search.hunt import Hunt
+from ehs_repro.session import Session
 from ehs_repro.targets import NEWEST_TESTED
 
 from .timing import OLD, Rows

@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from ehs_repro.commands.hunt.generate import rounds
+from ehs_repro.search.generate import rounds
 
 from .earlier import EARLIER, side_by_side
 from .timing import Rows

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from ehs_repro.cases import Request, SharedPrefix
 from ehs_repro.catalog import records
 from ehs_repro.catalog.loading import load_case
-from ehs_repro.commands.hunt.shrink import Requests, shrink_requests
-from ehs_repro.commands.options import RunOptions, TargetOptions
-from ehs_repro.commands.session import Session
 from ehs_repro.identity import root_findings, shows
+from ehs_repro.options import RunOptions, TargetOptions
 from ehs_repro.runner.warm_engine import WarmEngine
+from ehs_repro.search.minimise import Requests, shrink_requests
+from ehs_repro.session import Session
 
 from .timing import OLD, Rows
 

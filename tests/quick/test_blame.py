@@ -13,7 +13,7 @@ import pytest
 from ehs_repro.cases import Case
 from ehs_repro.formats.protocol import Job
 from ehs_repro.runner import endings
-from ehs_repro.virtual_gpu import stand_ins
+from ehs_repro.virtual_gpu import stubs
 from ehs_repro.virtual_gpu.cuda import memory
 from ehs_repro.virtual_gpu.errors import CaptureError, NoStandInError, RenamedError
 from ehs_repro.virtual_gpu.kernels import norms
@@ -129,8 +129,8 @@ def test_what_a_stand_in_lacks_is_ours_though_vllms_frame_raises(source, owner, 
     def its_own():
         pass
 
-    names = {"ours": stand_in, "its_own": its_own, "provided": stand_ins.provide_module}
-    raised = raised_in_vllm(source, driver=stand_ins.stand_in_for("the driver"), **names)
+    names = {"ours": stand_in, "its_own": its_own, "provided": stubs.provide_module}
+    raised = raised_in_vllm(source, driver=stubs.stand_in_for("the driver"), **names)
     assert (raised.owner, raised.missing) == (owner, missing)
 
 

@@ -10,7 +10,8 @@ from ehs_repro.formats import events as seen
 from ehs_repro.formats.protocol import Job
 from ehs_repro.worker.judge.records import Files, Look, Saved
 from ehs_repro.worker.judge.verdict import judge
-from ehs_repro.worker.models import model_for, stamps
+from ehs_repro.worker.models import stamps
+from ehs_repro.worker.references.factory import model_for
 
 WHOLE = Look("granted", "whole")
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from ehs_repro.catalog import records
 from ehs_repro.catalog.loading import load_architecture, load_case
-from ehs_repro.commands.expecting import expected_of
 from ehs_repro.identity import with_bug_names
 from ehs_repro.policy import Expected, Tried, decide, outcome
 from ehs_repro.results import Cause, Finding, Gap, RequestResult, Result
+from ehs_repro.session.expectations import expected_of
 from ehs_repro.targets import NEWEST_TESTED
 
 from ..helpers import OLD

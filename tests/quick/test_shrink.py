@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.cases import Case, Request
-from ehs_repro.commands.hunt.generate import rounds
-from ehs_repro.commands.hunt.shrink import joined, shrink_requests
 from ehs_repro.identity import Signature
 from ehs_repro.results import Finding, Result
+from ehs_repro.search.generate import rounds
+from ehs_repro.search.minimise import joined, shrink_requests
 
 
 def first_rounds(seed, count):

@@ -33,7 +33,7 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("watching", [in_place.watched_by, WatchedInDispatch])
+@pytest.mark.parametrize("watching", [in_place.watching_in_place_operators, WatchedInDispatch])
 @pytest.mark.parametrize("name", WRITES)
 def test_both_ways_of_watching_count_the_rows_that_a_write_stores(name, watching):
     write, stored = WRITES[name]
@@ -65,9 +65,9 @@ def test_stamps_are_the_same_on_the_host_and_on_a_device():
         final = stamps.final_rows(tokens, positions)
         return features, rows, final, stamps.tokens_in(final), stamps.logits(final, echoes=False)
 
-    for on_host, on_the_device in zip(stamped("cpu"), stamped("cuda"), strict=True):
+    for host_view, on_the_device in zip(stamped("cpu"), stamped("cuda"), strict=True):
         assert on_the_device.is_cuda
-        assert torch.equal(on_host, on_the_device.cpu())
+        assert torch.equal(host_view, on_the_device.cpu())
 
 
 def test_a_copy_onto_a_part_of_its_source_is_refused():

@@ -11,7 +11,7 @@ from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.train.cli import create_transformer_layer_config
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ehs_repro.worker.models.drafters.trained import DFlash, Eagle3
+from ehs_repro.worker.drafters.trained import DFlash, Eagle3
 
 WIDTH, VOCABULARY, KEPT, IDS, STEPS, ROWS = 64, 1024, 64, [1, 3, 6], 3, 12
 folder = Path(sys.argv[1])

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
+from ..environment import GPU_MODELS, gpu_model
 from ..replacing import IfPresent, around, lacking, replace, returning
-from ..stand_ins import stand_in_for
+from ..stubs import stand_in_for
 
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
 SHARED_BYTES = 99 << 10
-CARD = os.environ.get("EHS_REPRO_CARD", "l40s")
-MAJOR, MINOR = {"l40s": (8, 9), "h100": (9, 0)}[CARD]
+MAJOR, MINOR = GPU_MODELS[gpu_model()]
 MOST_CARDS = 4
 PROPERTIES = stand_in_for(
     "torch.cuda.get_device_properties()",

@@ -14,7 +14,7 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import replace, returning
-from ..stand_ins import StandIn
+from ..stubs import StandIn
 from . import streams
 from .launches import as_kernel, run
 from .memory import Pool

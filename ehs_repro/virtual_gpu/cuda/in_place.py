@@ -17,7 +17,7 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def watched_by(watcher: Watcher | None) -> Iterator[None]:
+def watching_in_place_operators(watcher: Watcher | None) -> Iterator[None]:
     before, _thread.watcher = _thread.watcher, watcher
     try:
         yield
@@ -31,7 +31,9 @@ def reporting(full_name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not (watcher := _thread.watcher):
             return kernel(*args, **kwargs)
-        with watched_by(None):  # The operators that it is made of do no further work.
+        with watching_in_place_operators(
+            None
+        ):  # The operators that it is made of do no further work.
             result = kernel(*args, **kwargs)
             watcher(name, args)
         return result

@@ -10,7 +10,9 @@ import torch
 
 from ..errors import CudaError
 from . import memory
-from .races import clocks, ledger
+from .races import clocks
+from .races.access_log import Ownership, Site, Work, access_log, caller, open_page, page_of
+from .races.clocks import host_clocks
 from .races.watcher import Watcher
 from .streams import current_stream, late
 
@@ -21,13 +23,13 @@ _running = threading.local()
 def launch(kernel: Callable[[], object], costly: bool = False) -> None:
     """`kernel` holds host views only, so that a graph keeps addresses and not tensors."""
     if capture := current_stream().capture:
-        capture.tape.append((kernel, ledger.caller() if clocks.is_on else None))
+        capture.tape.append((kernel, caller() if host_clocks.is_on else None))
     elif not (costly and in_dummy_batch()):
         run(kernel)
 
 
-def run(kernel: Callable[[], object], site: ledger.Site | None = None) -> None:
-    if not clocks.is_watching():
+def run(kernel: Callable[[], object], site: Site | None = None) -> None:
+    if not host_clocks.is_watching():
         if late.waiting:  # An observer sees the stream's work as done.
             late.catch_up(current_stream().clock)
         kernel()
@@ -39,28 +41,30 @@ def run(kernel: Callable[[], object], site: ledger.Site | None = None) -> None:
             kernel()
 
 
-def begin(site: ledger.Site | None = None) -> ledger.Work:
+def begin(site: Site | None = None) -> Work:
     """Under the race checker, one piece of work on the current stream."""
     stream = current_stream()
     if late.waiting:
         late.catch_up(stream.clock)
-    return ledger.Work(site or ledger.caller(), stream.tick(), stream.lane)
+    return Work(site or caller(), stream.tick(), stream.lane)
 
 
-def running_work() -> ledger.Work | None:
+def running_work() -> Work | None:
     """For a kernel that touches memory by other means than torch."""
-    return getattr(_running, "work", None) if clocks.is_watching() and late.number is None else None
+    return (
+        getattr(_running, "work", None)
+        if host_clocks.is_watching() and late.number is None
+        else None
+    )
 
 
-def own(tensor: torch.Tensor, site: ledger.Site | None = None) -> torch.Tensor:
+def own(tensor: torch.Tensor, site: Site | None = None) -> torch.Tensor:
     """A new allocation belongs to the stream that is current."""
     storage, stream = tensor.untyped_storage(), current_stream()
-    work = ledger.Work(
-        site or ledger.caller(), clocks.join(stream.clock, clocks.thread.clock), stream.lane
-    )
-    ledger.note_allocation(work, storage.nbytes())
-    ledger.open_page(storage.host, work.site)
-    storage.ownership = ledger.Ownership(stream.lane, storage.host)
+    work = Work(site or caller(), clocks.join(stream.clock, host_clocks.thread.clock), stream.lane)
+    access_log.note_allocation(work, storage.nbytes())
+    open_page(storage.host, work.site)
+    storage.ownership = Ownership(stream.lane, storage.host)
     return tensor
 
 
@@ -84,13 +88,13 @@ def allocate(
     """An output that a capture has not computed is zeros if it is new, as vLLM's tests expect."""
     if capture := current_stream().capture:
         tensor = capture.pool.allocate(shape, strides, dtype, is_output)
-        if clocks.is_on and not ledger.page_of(block := memory.host_storage(tensor)):
-            ledger.open_page(block, ledger.caller())
+        if host_clocks.is_on and not page_of(block := memory.host_storage(tensor)):
+            open_page(block, caller())
         return tensor
     # In a dummy batch, a skipped kernel would leave poison where a GPU leaves numbers.
     storage = memory.new_block(memory.span_bytes(shape, strides, dtype), dtype, in_dummy_batch())
     tensor = memory.tensor_in(memory.device_storage(storage), 0, shape, strides, dtype)
-    return own(tensor) if clocks.is_watching() else tensor
+    return own(tensor) if host_clocks.is_watching() else tensor
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,7 +131,7 @@ def wrong_side(what: str) -> CudaError:
     )
 
 
-def launch_on_views(
+def launch_on_host(
     kernel: Callable[..., object], *args: Any, costly: bool = False, **kwargs: Any
 ) -> None:
     """Launch a function of host tensors on the bytes of these device tensors."""
@@ -137,7 +141,7 @@ def launch_on_views(
             return value
         if not value.is_cuda:
             raise wrong_side(kernel.__name__.lstrip("_"))
-        return memory.on_host(value)
+        return memory.host_view(value)
 
     named = {name: lowered(value) for name, value in kwargs.items()}
     launch(functools.partial(kernel, *map(lowered, args), **named), costly)

@@ -79,7 +79,7 @@ def _blank_tensors(dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     return _empty(0, dtype=dtype, device=_CPU).new
 
 
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
+def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A device tensor's bytes as a host tensor. It pins the address, not the tensor."""
     dtype = tensor.dtype
     view = _blank_tensors(dtype)().set_(

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
-from ..errors import NoStandInError
+from ..errors import NoStandInError, RenamedError
 from ..replacing import around
 from . import device, forms, in_place, memory, transfers
 from .launches import allocate, as_operator, begin, in_dummy_batch, launch, own, wrong_side
-from .races import clocks, footprints, ledger
+from .races import footprints
+from .races.access_log import Work, access_log, page_of
+from .races.clocks import host_clocks
 from .races.watcher import note_operator
 from .streams import current_stream, late
 
@@ -75,16 +77,16 @@ def _product(op: Any, *factors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     return op(*factors, **kwargs)
 
 
-def _as_result(view: torch.Tensor, work: ledger.Work | None) -> torch.Tensor:
+def _as_result(view: torch.Tensor, work: Work | None) -> torch.Tensor:
     tensor = memory.on_device(view)
-    if work and not ledger.page_of(storage := view.untyped_storage()):
+    if work and not page_of(storage := view.untyped_storage()):
         own(tensor, work.site)
-        ledger.note(work, storage, footprints.of_tensor(view), writes=True)
+        access_log.note(work, storage, footprints.of_tensor(view), writes=True)
     return tensor
 
 
 class _Operator:
-    def __init__(self, full_name: str) -> None:
+    def __init__(self, full_name: str, kernel: Callable[..., Any] | None = None) -> None:
         space, _, rest = full_name.partition("::")
         self._name, _, overload = rest.partition(".")
         self._packet = getattr(getattr(torch.ops, space), self._name)
@@ -103,7 +105,10 @@ class _Operator:
         )
         self._forms: dict[Any, Any] = {}
         self._is_special = self._name in (*_PRODUCTS, *_INDEXING, "repeat_interleave")
-        if self._name in _PRODUCTS and overload == "dtype":
+        self._kernel = kernel
+        if kernel:
+            self._compute, self._tensor_places, self._is_special = kernel, [], False
+        elif self._name in _PRODUCTS and overload == "dtype":
             self._compute = functools.partial(_with_wider_result, self._packet)
         elif self._name in _PRODUCTS and not overload:
             self._compute = functools.partial(_product, self._op)
@@ -138,7 +143,7 @@ class _Operator:
         given: dict[int, torch.Tensor] = {}
         views, named = self._lower(args, kwargs, given)
         work = None
-        if clocks.is_watching():
+        if host_clocks.is_watching():
             note_operator(work := begin(), self._op, views, named)
         elif late.waiting:
             late.catch_up(stream.clock)
@@ -178,7 +183,7 @@ class _Operator:
     ) -> tuple[list[Any], dict[str, Any]]:
         def lowered(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:
-                given[id(view := memory.on_host(tensor))] = tensor
+                given[id(view := memory.host_view(tensor))] = tensor
                 return view
             is_index = self._name in _INDEXING and any(tensor is index for index in args[1])
             if tensor.dim() and not is_index:
@@ -201,21 +206,21 @@ class _Operator:
         self, compute: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
         """Give the outputs their place now, without computing anything."""
-        returns = len(self._op._schema.returns)
+        returns, on_meta = len(self._op._schema.returns), self._op if self._kernel else compute
         result: Any = None
         outputs: list[torch.Tensor] = []
         if returns and returns == len(written):
             if not all(tensor.numel() for tensor in written):
-                shaped = _tensors(forms.of_result(compute, args, kwargs, self._forms))
+                shaped = _tensors(forms.of_result(on_meta, args, kwargs, self._forms))
                 for tensor, form in zip(written, shaped, strict=True):
                     tensor.resize_(form.shape)
             result = tuple(written) if returns > 1 else written[0]
         elif returns:
-            shaped = forms.of_result(compute, args, kwargs, self._forms)
+            shaped = forms.of_result(on_meta, args, kwargs, self._forms)
             result = _mapped(
                 lambda t: allocate(t.shape, t.stride(), t.dtype, is_output=True), shaped
             )
-            outputs = [memory.on_host(tensor) for tensor in _tensors(result)]
+            outputs = [memory.host_view(tensor) for tensor in _tensors(result)]
         views, named = self._lower(args, kwargs, {})
         launch(functools.partial(_compute_into, outputs, compute, views, named), costly=True)
         return result
@@ -244,6 +249,19 @@ def _is_ours(name: str) -> bool:
     picks_device = "Device?" in takes and "Tensor" in takes.partition("(")[2]
     *_, tags = torch._C._get_operation_overload(f"{space}::{base}", overload)
     return not (picks_device or _BY_PARTS.intersection(tags))
+
+
+def implement_on_cpu(name: str, kernel: Callable[..., Any]) -> None:
+    """Make a function of host tensors the CUDA kernel of an operator that is already defined."""
+    try:
+        operator = _Operator(name, kernel)
+    except AttributeError as error:
+        raise RenamedError(f"operator {name}") from error
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return operator(args, kwargs)
+
+    override(name, as_operator(in_place.reporting(name, run)))
 
 
 def install() -> None:

@@ -7,7 +7,8 @@ from torch.utils import _device
 
 from ..replacing import around, replace
 from . import memory
-from .races import clocks, host
+from .races import host
+from .races.clocks import host_clocks
 
 _FACTORIES = """arange empty empty_like empty_strided full full_like ones ones_like rand rand_like
 randint randn randn_like randperm tensor zeros zeros_like"""
@@ -21,7 +22,7 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     storage.pinned = True
     memory.make_reachable(storage)
-    if clocks.is_on:
+    if host_clocks.is_on:
         host.watch(tensor)
     return tensor
 

@@ -19,11 +19,12 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import IfPresent, replace, returning
-from ..stand_ins import StandIn
+from ..stubs import StandIn
 from . import device as card
 from .memory import Pool
 from .races import clocks
-from .races.ledger import Site
+from .races.access_log import Site
+from .races.clocks import host_clocks
 
 _TorchStream: Any = torch.Stream
 _CUDA_TYPE = 1
@@ -57,9 +58,9 @@ late = LateStream()
 
 
 def _host_learns(clock: clocks.Clock) -> None:
-    if clocks.is_watching():
-        clocks.join(clocks.thread.clock, clock)
-        clocks.join(clocks.any_thread, clock)
+    if host_clocks.is_watching():
+        clocks.join(host_clocks.thread.clock, clock)
+        clocks.join(host_clocks.any_thread, clock)
     if late.number is not None:
         late.catch_up(clock)
 
@@ -91,7 +92,7 @@ class Event(StandIn):
     def record(self, stream: "Stream | None" = None) -> None:
         stream = stream or current_stream()
         self._capture, self._was_asked = stream.capture, False
-        self._clock = clocks.join(dict(stream.clock), clocks.thread.clock)
+        self._clock = clocks.join(dict(stream.clock), host_clocks.thread.clock)
 
     def wait(self, stream: "Stream | None" = None) -> None:
         if self._is_captured():
@@ -108,7 +109,7 @@ class Event(StandIn):
         if self._is_captured():
             raise CaptureError("Event.query")
         # Not done at the first asking, so that a caller who ignores the answer is found out.
-        is_done = self._was_asked or clocks.covers(clocks.thread.clock, self._clock)
+        is_done = self._was_asked or clocks.covers(host_clocks.thread.clock, self._clock)
         self._was_asked = True
         if is_done:
             _host_learns(self._clock)
@@ -143,11 +144,13 @@ class Stream(_TorchStream, StandIn):
 
     @property
     def is_late(self) -> bool:
-        return self.cuda_stream == late.number and clocks.is_watching()
+        return self.cuda_stream == late.number and host_clocks.is_watching()
 
     def tick(self) -> clocks.Clock:
         """Count one more launch, which comes after all that its thread knows to be done."""
-        clocks.join(self.clock, clocks.thread.clock)[self.lane] = self.clock.get(self.lane, 0) + 1
+        clocks.join(self.clock, host_clocks.thread.clock)[self.lane] = (
+            self.clock.get(self.lane, 0) + 1
+        )
         return self.clock
 
     @staticmethod

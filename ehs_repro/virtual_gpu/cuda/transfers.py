@@ -13,7 +13,8 @@ import torch
 from ..errors import CaptureError
 from . import memory, pinned
 from .launches import allocate, launch, own
-from .races import clocks, ledger
+from .races.access_log import access_log, page_of
+from .races.clocks import host_clocks
 from .streams import current_stream
 
 _aten = torch.ops.aten
@@ -44,7 +45,7 @@ def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
     if size < _LARGE_BYTES or current_stream().capture:
         return _empty(shape, dtype).zero_()
     zeros = memory.on_device(torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape))
-    return own(zeros) if clocks.is_watching() else zeros
+    return own(zeros) if host_clocks.is_watching() else zeros
 
 
 def _moved_as_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
@@ -66,16 +67,16 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     stream, waits = current_stream(), False
-    if not (stream.capture or clocks.is_on) and _moved_as_bytes(target, source):
+    if not (stream.capture or host_clocks.is_on) and _moved_as_bytes(target, source):
         if target.is_cuda != source.is_cuda and not non_blocking:
             stream.make_host_wait("a copy")
         return target
-    to = memory.on_host(target) if target.is_cuda else target.detach()
-    of = memory.on_host(source) if source.is_cuda else source.detach()
+    to = memory.host_view(target) if target.is_cuda else target.detach()
+    of = memory.host_view(source) if source.is_cuda else source.detach()
     if target.is_cuda != source.is_cuda and target.numel():
         if stream.capture and not non_blocking:
             raise CaptureError("a blocking copy between host and device")
-        is_staged = (stream.capture or clocks.is_on) and not pinned.is_pinned(
+        is_staged = (stream.capture or host_clocks.is_on) and not pinned.is_pinned(
             of if target.is_cuda else to
         )
         if stream.capture and is_staged:
@@ -84,16 +85,18 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         of = of.clone() if is_staged and target.is_cuda else of
         waits = not non_blocking or bool(is_staged and source.is_cuda)
     launch(functools.partial(to.copy_, of))
-    is_noted = clocks.is_watching() and target.numel() and not (stream.capture or stream.is_late)
+    is_noted = (
+        host_clocks.is_watching() and target.numel() and not (stream.capture or stream.is_late)
+    )
     if is_noted and source.is_cuda and not target.is_cuda:
-        ledger.note_destination(of.untyped_storage(), stream.lane, to.untyped_storage())
+        access_log.note_destination(of.untyped_storage(), stream.lane, to.untyped_storage())
     if waits:
         stream.make_host_wait("a copy")
     return target
 
 
 def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
-    if page := ledger.page_of(memory.host_storage(tensor)):
+    if page := page_of(memory.host_storage(tensor)):
         page.recorded_for.add((os.getpid(), stream.stream_id))
 
 

@@ -1,12 +1,11 @@
 """Stand-ins for vLLM's compiled operators, under the schemas of the wheel's own libraries."""
 
 import ctypes
-import importlib.util
 import os
-from pathlib import Path
 
 import torch
 
+from ..build_products import package_with_extensions
 from ..cuda.operators import override
 from ..origins import Role, declare_role
 from ..replacing import lacking
@@ -36,8 +35,7 @@ _KEYS = ("CUDA", "CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd"
 
 def _load_libraries() -> set[str]:
     """The names of the operators that they define."""
-    spec = importlib.util.find_spec("vllm")
-    package = Path(spec.origin).parent if spec and spec.origin else None
+    package = package_with_extensions()
     before = set(torch._C._dispatch_get_all_op_names())
     for library in (file for pattern in _LIBRARIES if package for file in package.glob(pattern)):
         # Lazily, as the driver's functions are not there. `ctypes.CDLL` would bind them all.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cuda import device
-from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
 from .attention import paged_rows
 from .sparse import indexer_parts
@@ -37,7 +37,7 @@ def fp8_fp4_mqa_logits(
             )
 
     out = weights.new_empty((len(starts), width or len(keys[0])), dtype=torch.float32)
-    launch_on_views(mqa_logits, out, _plain(q), *keys, weights, starts, ends, costly=True)
+    launch_on_host(mqa_logits, out, _plain(q), *keys, weights, starts, ends, costly=True)
     return out
 
 
@@ -62,7 +62,7 @@ def fp8_fp4_paged_mqa_logits(
             )
 
     out = weights.new_empty((lengths.numel(), width), dtype=torch.float32)
-    launch_on_views(paged_mqa_logits, out, _plain(q), cache, weights, lengths, table, costly=True)
+    launch_on_host(paged_mqa_logits, out, _plain(q), cache, weights, lengths, table, costly=True)
     return out
 
 

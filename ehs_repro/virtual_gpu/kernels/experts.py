@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..cuda.launches import launch_on_views
+from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
 from .registry import binding, kernel
 
@@ -128,7 +128,7 @@ def _grouped_topk(
 
     weights = logits.new_empty((len(logits), count), dtype=torch.float32)
     experts = torch.empty_like(weights, dtype=torch.int32)
-    launch_on_views(grouped_topk, weights, experts, logits, bias, is_padding)
+    launch_on_host(grouped_topk, weights, experts, logits, bias, is_padding)
     return weights, experts
 
 

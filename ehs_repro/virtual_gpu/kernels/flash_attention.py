@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.launches import launch_on_views
+from ..cuda.launches import launch_on_host
 from ..errors import CudaError, NoStandInError
 from .attention import Scoring, attend, paged_rows
 from .registry import binding
@@ -151,7 +151,7 @@ def _varlen_fwd(
     layout = (None if is_regrouped else query_starts, key_starts, key_counts, table)
     tile = _LARGEST_TILE if table is None else _PAGED_TILE
     covered = -(-longest_query // tile) * tile  # By the grid, which leaves later rows unwritten.
-    launch_on_views(
+    launch_on_host(
         _flash_attention, q, k, v, out, totals, *layout, scoring, covered, slopes, costly=True
     )
     return [out, totals]
@@ -184,7 +184,7 @@ def _fwd(*arguments: Any) -> list[Tensor]:
     out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=kind) if given.out is None else given.out
     totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     more = (_scoring_of_version_3(given), len(q), None, given.s_aux, given.q_v, *descales)
-    launch_on_views(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
+    launch_on_host(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
     return [out, totals, totals.new_empty(0), totals.new_empty(0)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.launches import launch_on_views
+from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
 from .registry import binding
 
@@ -83,7 +83,7 @@ def _gemm(
 
     _require_plain(global_scale, zeros)
     out = a.new_empty((len(a), scales.shape[1])) if out is None else out
-    launch_on_views(marlin_gemm, out, a, packed, scales, bias, type_id, costly=True)
+    launch_on_host(marlin_gemm, out, a, packed, scales, bias, type_id, costly=True)
     return out
 
 
@@ -132,5 +132,5 @@ def _gemm_of_experts(
     _require_plain(global_scale, zeros)
     out = a.new_empty((tokens * top_k, scales.shape[2])) if out is None else out
     routing = (choices, owners, total, shares)
-    launch_on_views(marlin_gemm_of_experts, out, a, packed, scales, bias, *routing, costly=True)
+    launch_on_host(marlin_gemm_of_experts, out, a, packed, scales, bias, *routing, costly=True)
     return out

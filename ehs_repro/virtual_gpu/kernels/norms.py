@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.launches import as_kernel, launch_on_host
 from .registry import kernel
 
 
@@ -28,14 +28,14 @@ def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, epsi
 
 
 def _gemma_rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    launch_on_views(_rms_norm, out := torch.empty_like(x), x, weight.float() + 1, eps)
+    launch_on_host(_rms_norm, out := torch.empty_like(x), x, weight.float() + 1, eps)
     return out
 
 
 def _gemma_fused_add_rmsnorm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> None:
-    launch_on_views(_fused_add_rms_norm, x, residual, weight.float() + 1, eps)
+    launch_on_host(_fused_add_rms_norm, x, residual, weight.float() + 1, eps)
 
 
 OF_FLASHINFER = {

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.launches import as_kernel, launch_on_host
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,7 +25,7 @@ def kernel(name: str) -> Callable[[Function], Function]:
     """An operator that is one launch and returns nothing. It gets its tensors as host views."""
 
     def register(function: Function) -> Function:
-        binding(name)(functools.partial(launch_on_views, function))
+        binding(name)(functools.partial(launch_on_host, function))
         return function
 
     return register

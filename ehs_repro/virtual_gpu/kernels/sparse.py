@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.launches import launch_on_views
+from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
 from .attention import Scoring, attend, paged_rows
 from .cache import store, to_fp8
@@ -125,7 +125,7 @@ def _normalise_rotate_and_insert(
     if options:  # Torch leaves out those that are at their defaults.
         raise NoStandInError.naming("DeepSeek V4's cache write in another form")
     out = q.new_empty((len(q), padded_heads, q.shape[2]))
-    launch_on_views(
+    launch_on_host(
         _insert,
         out,
         q,
@@ -197,7 +197,7 @@ def _sparse_prefill(
 
     out = q.new_empty((*q.shape[:2], width)) if out is None else out
     largest, totals = q.new_empty((2, *q.shape[:2]), dtype=torch.float32)  # vLLM reads no largest.
-    launch_on_views(sparse_prefill, q, keys, out, totals, indices, counts, sinks, costly=True)
+    launch_on_host(sparse_prefill, q, keys, out, totals, indices, counts, sinks, costly=True)
     return [out, largest, totals]
 
 
@@ -230,5 +230,5 @@ def _sparse_decode(
     out = q.new_empty((*q.shape[:3], width)) if out is None else out
     totals = q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32)
     sources = (cache, indices, counts, other_cache, other_indices, other_counts)
-    launch_on_views(sparse_decode, q, out, totals, sinks, *sources, costly=True)
+    launch_on_host(sparse_decode, q, out, totals, sinks, *sources, costly=True)
     return out, totals, plan, splits

@@ -10,7 +10,7 @@ from .registry import binding
 @binding("_C::weak_ref_tensor")
 def _weak_ref_tensor(tensor: Tensor) -> Tensor:
     """The same address, with no claim on it: a graph's pool may hand it out again."""
-    return memory.on_device(memory.on_host(tensor))
+    return memory.on_device(memory.host_view(tensor))
 
 
 @binding("_C::get_cuda_view_from_cpu_tensor")

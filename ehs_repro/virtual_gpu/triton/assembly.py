@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 
 from ..errors import NoStandInError
 from ..replacing import replace
-from ..stand_ins import stand_in_for
+from ..stubs import stand_in_for
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,

@@ -11,7 +11,7 @@ import triton
 from triton.runtime import interpreter
 
 from ..cuda import memory
-from ..cuda.races import ledger
+from ..cuda.races.access_log import Work, access_log
 from ..cuda.races.footprints import Scattered
 from ..errors import IllegalAddressError
 from ..replacing import replace
@@ -70,10 +70,12 @@ class Launch:
             used = used[used > end - width]
             low = int(used.min())
 
-    def note_accesses(self, work: ledger.Work) -> None:
+    def note_accesses(self, work: Work) -> None:
         starts = {end: start for start, end in self._spans}
         for (end, width, writes), parts in (self.touched or {}).items():
-            ledger.note(work, memory.allocation_at(starts[end]), Scattered(parts, width), writes)
+            access_log.note(
+                work, memory.allocation_at(starts[end]), Scattered(parts, width), writes
+            )
 
 
 def _line() -> str:

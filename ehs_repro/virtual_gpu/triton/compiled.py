@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..replacing import lacking
-from ..stand_ins import StandIn, stand_in_for
+from ..stubs import StandIn, stand_in_for
 
 _DEFAULT_WARPS = 4
 _MOST_REGISTERS = 255

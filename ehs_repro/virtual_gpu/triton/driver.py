@@ -9,7 +9,7 @@ from triton.runtime import autotuner, driver
 
 from ..cuda import device
 from ..replacing import replace, returning
-from ..stand_ins import stand_in_for
+from ..stubs import stand_in_for
 
 
 def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:

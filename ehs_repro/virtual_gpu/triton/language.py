@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ..replacing import lacking, replace, returning
-from .lockstep import lanes
+from .lockstep import programs
 from .shortcuts.values import tensor_of
 
 
@@ -28,7 +28,7 @@ def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     if all(each.size == 1 for each in data):
         values: Any = ([value] for value in range(*(each.item() for each in data)))
     else:
-        values = lanes.steps(*((*data, 1)[:3] if data[1:] else (0, *data, 1)))
+        values = programs.steps(*((*data, 1)[:3] if data[1:] else (0, *data, 1)))
     for value in values:
         yield tensor_of(np.array(value, kind), dtype, False)
 

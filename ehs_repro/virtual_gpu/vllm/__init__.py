@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ..replacing import around, module_exists, when_imported
-from ..stand_ins import HIDDEN_PACKAGES
+from ..stubs import HIDDEN_PACKAGES
 from . import (
     compiler,
     generated_kernels,

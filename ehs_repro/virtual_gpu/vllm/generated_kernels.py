@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import NoStandInError
 from ..kernels import deep_gemm, norms
 from ..replacing import IfPresent, lacking, replace, returning, when_imported
-from ..stand_ins import provide_module, stand_in_for
+from ..stubs import provide_module, stand_in_for
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
 _MINIMAX = "vllm.models.minimax_m3.nvidia.ops"

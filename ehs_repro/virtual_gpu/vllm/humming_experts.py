@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.launches import as_kernel, launch_on_host
 from ..kernels.marlin import FP4_VALUES, rows_by_expert
 from ..replacing import replace, when_imported
 
@@ -47,7 +47,7 @@ def _gemm(
     own, block = experts.tensors[name], experts._block_m(name, count)
     out = inputs.new_empty((count, own["weight"].shape[1]))
     weights = own["weight"], own["weight_scale"], own.get("weight_scale_2")
-    launch_on_views(humming_gemm, out, inputs, *weights, *routing, costly=True)
+    launch_on_host(humming_gemm, out, inputs, *weights, *routing, costly=True)
     return out
 
 

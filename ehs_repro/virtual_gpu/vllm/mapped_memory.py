@@ -8,9 +8,10 @@ import mmap
 import torch
 
 from ..cuda import device, memory
-from ..cuda.races import clocks, ledger
+from ..cuda.races.access_log import caller, open_page
+from ..cuda.races.clocks import host_clocks
 from ..replacing import lacking, replace, returning, when_imported
-from ..stand_ins import StandIn
+from ..stubs import StandIn
 
 _DLPACK_CUDA = 2
 
@@ -31,8 +32,8 @@ class _Driver(StandIn):
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         everything = torch.frombuffer(pages, dtype=torch.uint8)
         memory.make_reachable(everything.untyped_storage())
-        if clocks.is_on:
-            ledger.open_page(everything.untyped_storage(), ledger.caller())
+        if host_clocks.is_on:
+            open_page(everything.untyped_storage(), caller())
         self._reserved[everything.data_ptr()] = (pages, everything)
         return everything.data_ptr()
 

@@ -5,21 +5,25 @@ from types import ModuleType
 from typing import Any
 
 from ..cuda.races import clocks
+from ..cuda.races.clocks import host_clocks
 from ..replacing import around, replace, when_imported
 
 
 def _send_clock(enqueue: Any, queue: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
     """One thread of a rank waits for a step, and another hears of it only through the engine."""
     return enqueue(
-        queue, (clocks.thread.clock, message) if clocks.is_on else message, *args, **kwargs
+        queue,
+        (host_clocks.thread.clock, message) if host_clocks.is_on else message,
+        *args,
+        **kwargs,
     )
 
 
 def _receive_clock(dequeue: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
     message = dequeue(queue, *args, **kwargs)
-    if clocks.is_on:
+    if host_clocks.is_on:
         clock, message = message
-        clocks.join(clocks.thread.clock, clock)
+        clocks.join(host_clocks.thread.clock, clock)
     return message
 
 

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..cuda.launches import as_kernel, launch_on_views
+from ..cuda.launches import as_kernel, launch_on_host
 from ..cuda.races import clocks
+from ..cuda.races.clocks import host_clocks
 from ..cuda.streams import current_stream
 from ..errors import NoStandInError
 from ..replacing import replace, returning, when_imported
-from ..stand_ins import StandIn
+from ..stubs import StandIn
 
 _SUM = dist.ReduceOp.SUM
 _WITHOUT_SHARED_MEMORY = {
@@ -25,7 +26,7 @@ _WITHOUT_SHARED_MEMORY = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
-_launch = as_kernel(launch_on_views)
+_launch = as_kernel(launch_on_host)
 
 
 class Communicator(StandIn):
@@ -41,7 +42,7 @@ class Communicator(StandIn):
 
     def _meet(self) -> None:
         """A collective ends only after every rank's stream has reached it."""
-        if clocks.is_on:
+        if host_clocks.is_on:
             clock = current_stream().clock
             theirs: list[Any] = [None] * self.world_size
             dist.all_gather_object(theirs, clock, self.group)

@@ -7,7 +7,7 @@ import torch
 
 from ..cuda.device import TOTAL_BYTES
 from ..replacing import lacking, replace, when_imported
-from ..stand_ins import provide_module
+from ..stubs import provide_module
 
 
 def _blocks_that_fit(worker: Any) -> tuple[int, int]:

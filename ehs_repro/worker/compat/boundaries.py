@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 
-from ...virtual_gpu.replacing import around
-from ..models.architectures.blueprint import CannotBuildError
+from ...virtual_gpu import around
+from ..errors import CannotBuildError
 
 _LAYER_LISTS = ("layers", "h", "blocks")
 # Torch's hooks would miss a model that calls a layer's parts by name.

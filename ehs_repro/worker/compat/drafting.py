@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu import around
 from . import storage
 
 

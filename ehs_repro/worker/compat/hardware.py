@@ -2,17 +2,15 @@
 
 import torch
 
+from ... import virtual_gpu
 from ...cases import Case, needs_an_h100
 from . import v0_engine
-from .preload import on_virtual_gpu
 from .releases import UnsupportedError
 
 
 def card() -> str:
-    if on_virtual_gpu():
-        from ...virtual_gpu.cuda.device import CARD
-
-        return CARD
+    if virtual_gpu.is_active():
+        return virtual_gpu.gpu_model()
     if v0_engine.is_target():
         return torch.cuda.get_device_name()
     from vllm.platforms import current_platform
@@ -21,7 +19,7 @@ def card() -> str:
 
 
 def require_for(case: Case) -> None:
-    if case.races and not on_virtual_gpu():
+    if case.races and not virtual_gpu.is_active():
         raise UnsupportedError("the race checker is a part of the virtual GPU")
     if case.ranks > (cards := torch.cuda.device_count()):
         raise UnsupportedError(f"it needs {case.ranks} cards, and this machine has {cards}")

@@ -2,7 +2,7 @@
 
 import traceback
 
-from ...virtual_gpu.cuda.races import Race
+from ...virtual_gpu import Race
 
 _SAMPLING_STATES = "vllm/v1/worker/gpu/sample/states.py"
 _DRAFTERS = "vllm/v1/worker/gpu/spec_decode/"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...results import Condition
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu import around
 from . import releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")

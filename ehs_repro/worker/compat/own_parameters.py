@@ -15,9 +15,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ...virtual_gpu.replacing import around
-from ..models.architectures.blueprint import Blueprint
+from ...virtual_gpu import around
 from ..models.architectures.checkpoint import OWN_PARAMETERS
+from ..models.architectures.model_spec import Blueprint
 
 # With attention quieter and the MLP louder, a rank's part of the MLP's output is hard to lose.
 _GAINS = {r"o_proj|wo_b|out_proj": 0.5, r"down_proj|w2_weight|\.w2\.": 2.0}

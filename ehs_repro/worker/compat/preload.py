@@ -7,15 +7,16 @@ import importlib.metadata
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from pydantic import BaseModel, ConfigDict
 
+from ... import virtual_gpu
 from ...results import CacheMap, Finding, Holding, RequestResult, Result
-from ...system.variable_names import DEVICE_VARIABLE, SCRATCH_VARIABLE
+from ...system.variable_names import SCRATCH_VARIABLE
 
 # Modules that vLLM imports only while it builds or first steps an engine.
 _LATE_IMPORTS = """
@@ -41,23 +42,17 @@ gpu.spec_decode.rejection_sampler gpu.spec_decode.rejection_sampler_utils
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # With Python's 700, most of a step's are seen alive.
 
 
-@functools.cache
-def on_virtual_gpu() -> bool:
-    return os.environ[DEVICE_VARIABLE] == "virtual"
-
-
-def import_vllm() -> None:
+def import_vllm(before_vllm: Callable[[], None] = lambda: None) -> None:
+    """Install the virtual GPU, call `before_vllm`, and import vLLM."""
     gc.disable()  # An import makes millions of objects and no garbage.
     import torch
 
     from . import v0_engine
 
     torch.set_num_threads(1)  # With more, a write to a repeated index is a race.
-    if on_virtual_gpu():
-        from ... import virtual_gpu
-
+    if virtual_gpu.is_active():
         virtual_gpu.install()
-    _start_keeper_of_references()
+    before_vllm()
     with _validators_deferred():
         from vllm import LLM  # noqa: F401
 
@@ -77,17 +72,6 @@ def _validators_deferred() -> Iterator[None]:
         yield
 
 
-def _start_keeper_of_references() -> None:
-    import transformers.models.llama.modeling_llama  # noqa: F401  (Once, for both sides.)
-
-    from .. import apart, models  # noqa: F401
-
-    gc.freeze()
-    gc.enable()
-    apart.start_keeper()
-    gc.disable()
-
-
 def _import_late_modules() -> None:
     for name in _LATE_IMPORTS.split():
         with contextlib.suppress(ImportError):  # Not every release has every one.
@@ -103,7 +87,7 @@ def warm_up() -> None:
 
     for record in (Result, RequestResult, Finding, CacheMap, Holding):
         record.model_rebuild()
-    if not on_virtual_gpu() or v0_engine.is_target():
+    if not virtual_gpu.is_active() or v0_engine.is_target():
         return
     with contextlib.suppress(ImportError):  # Where there is one, it visits every logger.
         from vllm.config.logging import LoggingConfig
@@ -151,12 +135,6 @@ def _remember_entry_points() -> None:
 
 
 def _parse_kernels() -> None:
-    from ...virtual_gpu.triton import sources
-    from ...virtual_gpu.triton.direct import calls
-
-    sources.shared_folder = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
-    for name in _KERNELS_OF_EVERY_STEP.split():
-        module = sys.modules.get(f"vllm.v1.worker.{name}")
-        for kernel in list(vars(module).values()) if module else []:
-            if type(kernel).__name__ == "InterpretedFunction":
-                calls.rewritten(kernel.fn)
+    modules = (sys.modules.get(f"vllm.v1.worker.{name}") for name in _KERNELS_OF_EVERY_STEP.split())
+    cache = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
+    virtual_gpu.prepare_triton_kernels(filter(None, modules), cache)

@@ -3,22 +3,27 @@
 import sys
 from typing import Any
 
-from vllm import ModelRegistry
-
 from ...errors import UnknownArchitectureError, did_you_mean
-from ...virtual_gpu.errors import RenamedError
-from . import storage
+from ...virtual_gpu import RenamedError
+
+EXTRACTION_DRAFTER = "ExtractHiddenStatesModel"
+
+
+def _registry() -> Any:
+    from vllm import ModelRegistry
+
+    return ModelRegistry
 
 
 def has(architecture: str) -> bool:
-    return architecture in ModelRegistry.models
+    return architecture in _registry().models
 
 
 def model_class(architecture: str, part: str | None = None) -> Any:
     """The class that vLLM runs for an architecture, or the class `part` that it is built from."""
     if not has(architecture):
         raise RenamedError(f"{architecture} in vLLM's registry")
-    model = ModelRegistry.models[architecture].load_model_cls()
+    model = _registry().models[architecture].load_model_cls()
     if part is None:
         return model
     for base in model.__mro__:
@@ -31,7 +36,7 @@ def require_known(model: str) -> None:
     """Refuses a misspelt name. One that only a later release knows merely has no config here."""
     import transformers
 
-    known = ModelRegistry.get_supported_archs()
+    known = _registry().get_supported_archs()
     if not (model.startswith("/") or model in known or hasattr(transformers, model)):
         hint = did_you_mean(model, known)
         raise UnknownArchitectureError(model, hint)
@@ -41,7 +46,7 @@ def extracting() -> dict[str, bool]:
     """Those that say they can return hidden states, and whether each generates text itself."""
     from vllm.model_executor.models import interfaces, interfaces_base, registry
 
-    classes = {name: ModelRegistry._try_load_model_cls(name) for name in ModelRegistry.models}
+    classes = {name: _registry()._try_load_model_cls(name) for name in _registry().models}
     return {
         name: interfaces_base.is_text_generation_model(model)
         and name not in registry._SPECULATIVE_DECODING_MODELS
@@ -54,4 +59,4 @@ def extracting() -> dict[str, bool]:
 def drafters() -> list[str]:
     from vllm.model_executor.models import registry
 
-    return sorted(set(getattr(registry, "_SPECULATIVE_DECODING_MODELS", ())) - {storage.DRAFTER})
+    return sorted(set(getattr(registry, "_SPECULATIVE_DECODING_MODELS", ())) - {EXTRACTION_DRAFTER})

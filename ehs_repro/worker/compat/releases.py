@@ -2,43 +2,16 @@
 
 import dataclasses
 import functools
-import re
 from typing import Any
 
 import torch
 
-from ...cases import Case, Refusal
-from ...virtual_gpu.replacing import module_exists
+from ...cases import Case
+from ...virtual_gpu import module_exists
+from ..errors import UnsupportedError
 from ..models.base import Model
 from . import storage
-
-_REFUSALS: dict[Refusal, str] = {
-    "architecture": (
-        r"does not support EAGLE3|is only supported for|are not supported for now"
-        r"|speculative decoding supports only"
-    ),
-    "cache-too-small": r"larger than the available KV|KV cache is needed|No available memory for",
-    "chunked-prefill": r"does not support chunked prefill",
-    "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
-    "parallel-eagle3": r"parallel_drafting is not supported by|P-EAGLE .* is not supported",
-    "pipeline": r"(?i)pipeline.parallel\w* .*not supported|not support.* pipeline.parallel",
-    "runner-feature": r"(?i)model.runner.*does not yet support|is not supported (yet\.|for DFlash)",
-}
-
-
-class UnsupportedError(Exception):
-    """The target lacks a feature that the case needs. A patch may raise it too."""
-
-    def __init__(self, message: str, feature: str | None = None) -> None:
-        super().__init__(message)
-        self.feature = feature
-
-
-def refusal_in(error: BaseException) -> Refusal | None:
-    """Which refusal by design this is, if the harness knows it by its message."""
-    if not isinstance(error, (ValueError, RuntimeError)):
-        return None
-    return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)
+from .registry import EXTRACTION_DRAFTER
 
 
 def require_features(case: Case, model: Model) -> None:
@@ -71,7 +44,7 @@ def require_features(case: Case, model: Model) -> None:
 def _extracts() -> bool:
     from vllm import ModelRegistry
 
-    return storage.DRAFTER in ModelRegistry.get_supported_archs()
+    return EXTRACTION_DRAFTER in ModelRegistry.get_supported_archs()
 
 
 def _v2_extracts() -> bool:

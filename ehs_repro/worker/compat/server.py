@@ -8,18 +8,15 @@ import sys
 import time
 from typing import Any
 
-from ...virtual_gpu.origins import Role, declare_role
-from ..processes import exit_after
+from ...virtual_gpu import Role, declare_role
+from ..errors import ServerError
+from ..process.fork_server import exit_after
 from . import releases
 
 declare_role(__file__, Role.RELAY)
 
 HOST = "127.0.0.1"
 MODEL_NAME = "model"
-
-
-class ServerError(Exception):
-    """The server ended, or answered with an error. Its own log says why."""
 
 
 def command_line(arguments: dict[str, Any]) -> list[str]:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ...virtual_gpu.cuda.launches import allocate, launch_on_views
+from ... import virtual_gpu
 from ..models import stamps
 from ..models.tokens import VOCAB_SIZE
-from .preload import on_virtual_gpu
 
 Outputs = Sequence[Tensor]
 
@@ -69,12 +68,11 @@ def _stamp(
         for out, value in zip(tensors, _PARTS[part](*tensors[count:], settings), strict=False):
             out.copy_(value)
 
-    if on_virtual_gpu():
-        shape = (inputs[0].shape[0], width)
-        outs = [allocate(shape, (width, 1), _dtype_of(part)) for _ in range(count)]
-        launch_on_views(compute, *outs, *inputs)
+    outs = _blank(part, inputs, settings, count, width)
+    if virtual_gpu.is_active():
+        virtual_gpu.launch_on_host(compute, *outs, *inputs)
     else:
-        compute(*(outs := _blank(part, inputs, settings, count, width)), *inputs)
+        compute(*outs, *inputs)
     return outs
 
 

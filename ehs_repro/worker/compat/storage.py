@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .registry import EXTRACTION_DRAFTER, model_class
+
 CONNECTOR = "ExampleHiddenStatesConnector"
-DRAFTER = "ExtractHiddenStatesModel"
 KEYS = ("hidden_states", "token_ids")
 _SUFFIX = ".safetensors"
 _ENGINE_ID = re.compile(
@@ -27,9 +28,7 @@ def connector_module() -> Any:
 
 
 def extraction_module() -> Any:
-    from .registry import model_class
-
-    return sys.modules[model_class(DRAFTER).__module__]
+    return sys.modules[model_class(EXTRACTION_DRAFTER).__module__]
 
 
 def supports_cache_groups() -> bool:

@@ -11,10 +11,10 @@ import torch
 
 from ...cases import BLOCK_SIZE, Case
 from ...formats.events import Reached, RunnerBuilt, SchedulerBuilt
-from ...virtual_gpu.replacing import around, module_exists
-from .. import progress
-from ..event_log import emit
+from ...virtual_gpu import around, module_exists
 from ..models import stamps
+from ..process import progress
+from ..process.event_log import emit
 
 
 @functools.cache

@@ -1,13 +1,10 @@
 """Whether anything goes on growing while an engine serves the same requests again and again."""
 
 import itertools
-from typing import Literal, NamedTuple
 
 from ...results import Finding
+from ..compat.resource_counters import Gauge, Reading, Unit
 
-Unit = Literal[
-    "blocks", "entries", "descriptors", "threads", "bytes", "traced", "objects", "resident"
-]
 _HINTS = ("objects", "resident")
 """These count the harness's memory too, so they are only a reason to trace."""
 
@@ -22,14 +19,6 @@ _MOST_SETTLING: dict[Unit, int] = {
     "objects": 512,
     "resident": 8 << 20,
 }
-
-
-class Gauge(NamedTuple):
-    unit: Unit
-    name: str
-
-
-Reading = dict[Gauge, int]
 
 
 def growing(readings: list[Reading]) -> dict[Gauge, int]:

@@ -9,7 +9,7 @@ import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
 from ...results import Reference
-from .drafters.drafter import Drafter
+from .drafter import Drafter
 from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from ...formats.events import Reached
 from ...formats.protocol import Job
-from .. import ranks
 from ..compat import drafting, hooks
-from ..event_log import emit
-from ..right_drafts import RightDrafts
+from ..process import ranks
+from ..process.event_log import emit
 from .cache import CacheObserver
 from .captures import CaptureObserver
 from .drafts import DraftObserver
 from .races import watch_races
 from .recurrent import watch_states
 from .replays import watch_replays
+from .right_drafts import RightDrafts
 from .schedule import ScheduleObserver
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import virtual_gpu
 from ...formats.events import CacheWritten
-from ...virtual_gpu.cuda import memory
-from ...virtual_gpu.cuda.races import unseen
+from ...virtual_gpu import hidden_from_race_checker
 from ..compat.hooks import Worker
-from ..compat.preload import on_virtual_gpu
-from ..event_log import emit
+from ..process.event_log import emit
 from .write_tracker import WriteTracker, on_host
 
 _WATCHED_SLOTS = 4096
@@ -28,7 +27,7 @@ class CacheObserver:
         self._tracker = WriteTracker(self._cache)
         # As bits, so that NaN equals itself.
         bits = self._cache.view(torch.int32)
-        self._bits: Any = memory.on_host(bits).numpy() if on_virtual_gpu() else bits
+        self._bits: Any = virtual_gpu.host_view(bits).numpy() if virtual_gpu.is_active() else bits
         self._watched: list[int] = []
         self._shadow = self._read([])
         """Those blocks, as the last write left them."""
@@ -36,18 +35,18 @@ class CacheObserver:
 
     def _read(self, blocks: list[int]) -> Any:
         bits = self._bits[blocks]
-        return bits if on_virtual_gpu() else bits.cpu().numpy()
+        return bits if virtual_gpu.is_active() else bits.cpu().numpy()
 
     @contextlib.contextmanager
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
-        with unseen():
+        with hidden_from_race_checker():
             slots = on_host(mapping).tolist()
             aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
             self._watch({slot // self._size for slot in aimed})
             before = self._last_slot_sum()
         with self._tracker.watching():
             yield
-        with unseen():
+        with hidden_from_race_checker():
             self._report(slots, aimed, before)
 
     def _watch(self, blocks: set[int]) -> None:

@@ -13,28 +13,17 @@ from typing import Any
 
 import torch
 
+from ... import virtual_gpu
 from ...formats.events import Captured
-from ...virtual_gpu.cuda.races import unseen
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu import hidden_from_race_checker
 from ..blame import place
 from ..compat.hooks import CAPTURE_LIST, Worker
-from ..compat.preload import on_virtual_gpu
-from ..event_log import emit
+from ..process.event_log import emit
 
 
 @functools.cache
 def _names_the_list(code: CodeType) -> bool:
     return any(map(CAPTURE_LIST.search, code.co_varnames + code.co_names))
-
-
-def _untraced(function: Any, *arguments: Any) -> None:
-    """An interpreted kernel makes a million calls, and captures nothing."""
-    tracer = sys.gettrace()
-    sys.settrace(None)
-    try:
-        function(*arguments)
-    finally:
-        sys.settrace(tracer)
 
 
 class CaptureObserver:
@@ -43,10 +32,8 @@ class CaptureObserver:
         self._taken: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
         self._lines: dict[FrameType, int] = {}
         worker.around_model(self._tracing)
-        if on_virtual_gpu():
-            from ...virtual_gpu.triton import launcher
-
-            around(launcher, "run_grid")(_untraced)
+        if virtual_gpu.is_active():
+            virtual_gpu.hide_triton_from_tracers()
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -59,7 +46,7 @@ class CaptureObserver:
         finally:
             sys.settrace(None)
         taken = self._taken.values()
-        with unseen():
+        with hidden_from_race_checker():
             changed = [not state.nan_to_num().equal(then.nan_to_num()) for state, then, _ in taken]
         emit(Captured(sources=[source for *_, source in taken], were_changed=changed))
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...cases import Drafts
 from ...formats.events import Draft, Drafted, DraftInput
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu import around
 from ..compat.drafting import Proposer, Verified
-from .tape import Entry, Tape
+from .recorded_launches import Entry, Tape
 
 Pass = dict[str, Tensor]
 """What was taped from one call of the drafter up to the next."""

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator
 
 from ...formats.events import StatesSeen
-from ...virtual_gpu.cuda.races import unseen
+from ...virtual_gpu import hidden_from_race_checker
 from ..compat.hooks import Worker
-from ..event_log import emit
 from ..models.recurrent import BLOCK_INDICES, Probe
+from ..process.event_log import emit
 
 
 def watch_states(worker: Worker) -> None:
     probes = [layer.probe for layer in worker.layers.values() if hasattr(layer, "probe")]
 
     def report(probe: Probe) -> None:
-        with unseen():
+        with hidden_from_race_checker():
             seen = probe.take()
         blocks = {name: seen.pop(name) for name in BLOCK_INDICES}
         if any(seen.values()):
@@ -22,7 +22,7 @@ def watch_states(worker: Worker) -> None:
 
     @contextlib.contextmanager
     def reporting() -> Iterator[None]:
-        with unseen():
+        with hidden_from_race_checker():
             for probe in probes:
                 probe.take()  # Warm-up runs and dummy batches have left their marks.
         yield

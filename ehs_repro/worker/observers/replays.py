@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from ...formats.events import Replayed
-from ...virtual_gpu.origins import Role, declare_role
-from ...virtual_gpu.replacing import around
+from ...virtual_gpu import Role, around, declare_role
 from ..compat.hooks import Worker
-from ..event_log import emit
+from ..process.event_log import emit
 
 declare_role(__file__, Role.RELAY)
 

@@ -1,9 +1,9 @@
 """Who holds which blocks after each schedule."""
 
 from ...formats.events import Scheduled, Span
-from .. import progress
 from ..compat.hooks import Scheduler
-from ..event_log import emit, speak_for
+from ..process import progress
+from ..process.event_log import emit, speak_for
 
 
 class ScheduleObserver:

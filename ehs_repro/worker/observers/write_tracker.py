@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -10,11 +11,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...virtual_gpu.cuda import in_place, memory
-from ...virtual_gpu.cuda.races import unseen
-from ...virtual_gpu.origins import Role, declare_role, only_relays
+from ... import virtual_gpu
+from ...virtual_gpu import Role, declare_role, hidden_from_race_checker, only_relays
 from ..blame import place
-from ..compat.preload import on_virtual_gpu
 
 declare_role(__file__, Role.RELAY)
 
@@ -33,7 +32,9 @@ def _vector_offsets(view: torch.Tensor) -> torch.Tensor:
 
 
 def on_host(index: torch.Tensor) -> torch.Tensor:
-    return memory.on_host(index) if index.is_cuda and on_virtual_gpu() else index.cpu()
+    return (
+        virtual_gpu.host_view(index) if index.is_cuda and virtual_gpu.is_active() else index.cpu()
+    )
 
 
 def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
@@ -49,9 +50,9 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
 
 
 class WatchedInDispatch(TorchDispatchMode):
-    """What `in_place.watched_by` does, on any device."""
+    """What `watching_in_place_operators` does, on any device."""
 
-    def __init__(self, watcher: in_place.Watcher) -> None:
+    def __init__(self, watcher: Callable[[str, Any], None]) -> None:
         super().__init__()
         self._watcher = watcher
 
@@ -84,11 +85,15 @@ class WriteTracker:
         return rows, {slot: self._sources[slot] for slot in rows}
 
     def watching(self) -> AbstractContextManager[object]:
-        return (in_place.watched_by if on_virtual_gpu() else WatchedInDispatch)(self.note)
+        return (
+            virtual_gpu.watching_in_place_operators
+            if virtual_gpu.is_active()
+            else WatchedInDispatch
+        )(self.note)
 
     def note(self, name: str, args: Any) -> None:
         if self._is_cache(args[0]):
-            with unseen():
+            with hidden_from_race_checker():
                 offsets = _stored_offsets(name, args)
             if offsets is not None:
                 self._count(offsets.numpy().ravel(), sys._getframe())

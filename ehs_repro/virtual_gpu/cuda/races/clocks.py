@@ -17,32 +17,36 @@ Lane = tuple[int, int]
 """A process, and one of its streams."""
 Clock = dict[Lane, int]
 
-is_on = False
-any_thread: Clock = {}
-"""What at least one thread has waited for."""
 
-
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.clock: Clock = {}
-        self.is_unseen = False
+        self.is_hidden = False
 
 
-thread = _Thread()
+class HostClocks:
+    """What the host's threads know to be done on the device."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.thread = _ThreadState()
+        self.any_thread: Clock = {}
+        """What at least one thread has waited for."""
+
+    def is_watching(self) -> bool:
+        return self.is_on and not self.thread.is_hidden
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Hide this thread's reads and waits from the race checker, as an observer's must be."""
+        before, self.thread.is_hidden = self.thread.is_hidden, True
+        try:
+            yield
+        finally:
+            self.thread.is_hidden = before
 
 
-def is_watching() -> bool:
-    return is_on and not thread.is_unseen
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """For an observer, whose reads are no accesses and whose waits would hide a race."""
-    before, thread.is_unseen = thread.is_unseen, True
-    try:
-        yield
-    finally:
-        thread.is_unseen = before
+host_clocks = HostClocks()
 
 
 def join(clock: Clock, other: Clock) -> Clock:
@@ -57,50 +61,49 @@ def covers(clock: Clock, other: Clock) -> bool:
 
 
 def _start(start: Any, new: Any) -> None:
-    new.clock = dict(thread.clock)
+    new.clock = dict(host_clocks.thread.clock)
     start(new)
 
 
 def _begin(run: Any, own: Any) -> None:
-    thread.clock = getattr(own, "clock", {})
+    host_clocks.thread.clock = getattr(own, "clock", {})
     run(own)
 
 
 def _after_waiting(wait: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
     value = wait(awaited, *args, **kwargs)
-    join(thread.clock, getattr(awaited, "clock", {}))
+    join(host_clocks.thread.clock, getattr(awaited, "clock", {}))
     return value
 
 
 def _before_telling(tell: Any, awaited: Any, *args: Any) -> Any:
-    awaited.clock = dict(thread.clock)
+    awaited.clock = dict(host_clocks.thread.clock)
     return tell(awaited, *args)
 
 
 def _submit(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    known = dict(thread.clock)
+    known = dict(host_clocks.thread.clock)
 
     def run() -> Any:
-        thread.clock = known  # Not what an earlier task has taught this thread.
+        host_clocks.thread.clock = known  # Not what an earlier task has taught this thread.
         return task(*args, **kwargs)
 
     return submit(pool, run)
 
 
 def _put(put: Any, fifo: Any, item: Any) -> None:
-    vars(fifo).setdefault("clocks", collections.deque()).append(dict(thread.clock))
+    vars(fifo).setdefault("clocks", collections.deque()).append(dict(host_clocks.thread.clock))
     put(fifo, item)
 
 
 def _get(get: Any, fifo: Any) -> Any:
     if clocks := getattr(fifo, "clocks", None):
-        join(thread.clock, clocks.popleft())
+        join(host_clocks.thread.clock, clocks.popleft())
     return get(fifo)
 
 
 def install() -> None:
-    global is_on
-    is_on = True
+    host_clocks.is_on = True
     around(threading.Thread, "start")(_start)
     around(threading.Thread, "_bootstrap_inner")(_begin)
     around(futures.ThreadPoolExecutor, "submit")(_submit)

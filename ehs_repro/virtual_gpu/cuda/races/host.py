@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import clocks, ledger
+from .access_log import Work, access_log, caller, open_page
+from .clocks import host_clocks
 from .footprints import Strided, of_tensor
 from .watcher import Watcher
 
@@ -26,8 +27,8 @@ _READING_METHODS = (
 _WRITING_FUNCTIONS = (np.copyto, np.put, np.putmask)
 
 
-def _work() -> ledger.Work:
-    return ledger.Work(ledger.caller(), clocks.thread.clock)
+def _work() -> Work:
+    return Work(caller(), host_clocks.thread.clock)
 
 
 class _Array(np.ndarray):
@@ -37,13 +38,13 @@ class _Array(np.ndarray):
         self.storage = None if self.flags.owndata else getattr(parent, "storage", None)
 
     def note(self, writes: bool, index: Any = ...) -> None:
-        if self.storage is not None and self.size and clocks.is_watching():
+        if self.storage is not None and self.size and host_clocks.is_watching():
             strides = [stride // self.itemsize for stride in self.strides]
             indices = index if isinstance(index, tuple) else (index,)
             footprint = Strided(
                 self.ctypes.data, self.shape, strides, self.itemsize, _plain(indices)
             )
-            ledger.note(_work(), self.storage, footprint, writes)
+            access_log.note(_work(), self.storage, footprint, writes)
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
@@ -98,7 +99,7 @@ class _Tensor(torch.Tensor):
     ) -> Any:
         name = getattr(function, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            if name in ("__get__", "numpy") or not clocks.is_watching():
+            if name in ("__get__", "numpy") or not host_clocks.is_watching():
                 result = function(*args, **(kwargs or {}))
             else:
                 with Watcher(work := _work()):
@@ -108,7 +109,7 @@ class _Tensor(torch.Tensor):
                     name == "data_ptr" and threading.current_thread() is not threading.main_thread()
                 )
                 if name in ("tolist", "__reduce_ex__") or is_handed_on:
-                    ledger.note(work, args[0].untyped_storage(), of_tensor(args[0]), False)
+                    access_log.note(work, args[0].untyped_storage(), of_tensor(args[0]), False)
             if name == "numpy":
                 result = result.view(_Array)
                 result.storage = args[0].untyped_storage()
@@ -125,7 +126,7 @@ class _Tensor(torch.Tensor):
 
 
 def watch(pinned: torch.Tensor) -> None:
-    ledger.open_page(pinned.untyped_storage(), ledger.caller())
+    open_page(pinned.untyped_storage(), caller())
     pinned.__class__ = _Tensor
 
 

@@ -5,17 +5,17 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import ledger
+from .access_log import Work, access_log
 from .footprints import touched_by
 
 
-def note_operator(work: ledger.Work, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def note_operator(work: Work, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
     for storage, footprint, writes in touched_by(op, args, kwargs):
-        ledger.note(work, storage, footprint, writes)
+        access_log.note(work, storage, footprint, writes)
 
 
 class Watcher(TorchDispatchMode):
-    def __init__(self, work: ledger.Work) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
         self._work = work
 

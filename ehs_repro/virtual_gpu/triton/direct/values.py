@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ..shortcuts.values import tensor_of
+from ..tensors import tensor_of
 
 TRITON_TYPES: dict[Any, Any] = {
     np.int32: tl.int32,

@@ -5,7 +5,7 @@ from typing import Any
 
 from triton.runtime import interpreter
 
-from . import lanes
+from . import programs
 from .accesses import Accesses
 
 Program = Callable[[], object]
@@ -24,7 +24,7 @@ def _side_by_side(program: Program, places: Any) -> None:
     """If it raises, memory is as it was."""
     usual, interpreter._interpreter = interpreter._interpreter, (accesses := Accesses())
     interpreter.interpreter_builder.grid_idx = None  # Whatever still asks the builder raises.
-    lanes.is_on, lanes.ids, lanes.order = True, places.T.copy(), "F"
+    programs.is_on, programs.ids, programs.order = True, places.T.copy(), "F"
     try:
         program()
     except Exception:
@@ -32,7 +32,7 @@ def _side_by_side(program: Program, places: Any) -> None:
         raise
     finally:
         interpreter._interpreter = usual
-        lanes.is_on, lanes.order = False, "K"
+        programs.is_on, programs.order = False, "K"
 
 
 def _run_group(name: str, program: Program, places: Any) -> None:
@@ -40,7 +40,7 @@ def _run_group(name: str, program: Program, places: Any) -> None:
         return one_by_one(program, places)
     try:
         return _side_by_side(program, places)
-    except lanes.DivergedError as diverged:
+    except programs.DivergedError as diverged:
         choices = dict.fromkeys(diverged.choices.tolist())
         groups = [places[diverged.choices == choice] for choice in choices]
     except Exception:  # If the kernel is at fault, the interpreter raises it again.

@@ -11,8 +11,8 @@ from triton.runtime import interpreter
 
 from ...replacing import around, replace
 from ..narrow_floats import widened
-from ..shortcuts.values import tensor_of
-from . import lanes
+from ..tensors import tensor_of
+from . import programs
 
 _ONE = tl.constexpr(1)
 _ONE_AT_A_TIME = (
@@ -33,11 +33,11 @@ class _Semantic:
     """In lockstep, these take the place of `TritonSemantic`'s own."""
 
     def program_id(self, axis: int) -> Any:
-        return tensor_of(lanes.ids[axis], tl.int32, False)
+        return tensor_of(programs.ids[axis], tl.int32, False)
 
     def arange(self, start: int, end: int) -> Any:
         if (end - start).bit_count() != 1:
-            lanes.refuse()
+            programs.refuse()
         return tensor_of(np.arange(start, end, dtype=np.int32)[:, None], tl.int32, False)
 
     def splat(self, value: Any, shape: Any) -> Any:
@@ -48,7 +48,7 @@ class _Semantic:
 
     def expand_dims(self, value: Any, axis: int) -> Any:
         if axis >= value.handle.data.ndim:
-            lanes.refuse()
+            programs.refuse()
         return _like(value, value.handle.data[(slice(None),) * axis + (None,)])
 
     def reshape(self, value: Any, shape: Any, can_reorder: bool) -> Any:
@@ -70,7 +70,7 @@ class _Semantic:
         a, b = widened(left.handle).data, widened(right.handle).data
         is_usual = left.dtype == right.dtype and result == tl.float32 and a.ndim == b.ndim == 3
         if not (is_usual and a.dtype in (np.float16, np.float32)):
-            lanes.refuse()
+            programs.refuse()
         product = np.matmul(b.T, a.T, dtype=np.float32).T
         return tensor_of(product if total is None else product + total.handle.data, result, False)
 
@@ -82,39 +82,39 @@ def _shape(sizes: tuple[int, ...]) -> Any:
 
 def _measured(name: str, measure: Any) -> property:
     def get(tensor: Any) -> Any:
-        return measure(tensor.handle.data.shape[:-1]) if lanes.is_on else vars(tensor)[name]
+        return measure(tensor.handle.data.shape[:-1]) if programs.is_on else vars(tensor)[name]
 
     return property(get, lambda tensor, value: vars(tensor).update({name: value}))
 
 
 def _new_tensor(usual: Any, tensor: Any, handle: Any, form: Any) -> None:
-    if not lanes.is_on:
+    if not programs.is_on:
         return usual(tensor, handle, form)
     if form.is_block():  # It comes from an operation that `_Semantic` does not know.
-        lanes.refuse()
+        programs.refuse()
     vars(tensor).update(handle=handle, type=form, dtype=form, shape=_shape(()), numel=_ONE)
 
 
 def _truth(usual: Any, tensor: Any) -> bool:
     data = tensor.handle.data
-    if not lanes.is_on or data.size != data.shape[-1]:
+    if not programs.is_on or data.size != data.shape[-1]:
         return usual(tensor)
-    return lanes.agreed(data.ravel() != 0)
+    return programs.agreed(data.ravel() != 0)
 
 
 def _index(usual: Any, tensor: Any) -> int:
     data = tensor.handle.data
-    return int(lanes.agreed(data.reshape(data.shape[-1]))) if lanes.is_on else usual(tensor)
+    return int(programs.agreed(data.reshape(data.shape[-1]))) if programs.is_on else usual(tensor)
 
 
 def _fold(usual: Any, operation: Any, given: Any) -> Any:
     """A reduction or a scan, whose axis must not be the programs'."""
-    if not (lanes.is_on and type(given) is tuple):
+    if not (programs.is_on and type(given) is tuple):
         return usual(operation, given)
     data = given[0].handle.data
     if operation.axis is None:
         if getattr(operation, "keep_dims", False):
-            lanes.refuse()
+            programs.refuse()
         operation.axis, given = 0, (_like(given[0], data.reshape(-1, data.shape[-1])),)
     elif operation.axis < 0:
         operation.axis += data.ndim - 1
@@ -122,31 +122,31 @@ def _fold(usual: Any, operation: Any, given: Any) -> Any:
 
 
 def _folded(usual: Any, operation: Any, data: Any, dtype: Any) -> Any:
-    if not lanes.is_on:
+    if not programs.is_on:
         return usual(operation, data, dtype)
     return tensor_of(data.astype(interpreter._get_np_dtype(dtype)), dtype, False)
 
 
 def _in_lockstep(owner: object, name: str, stand_in: Any) -> None:
     usual = getattr(owner, name)
-    replace(owner, **{name: lambda *a, **k: (stand_in if lanes.is_on else usual)(*a, **k)})
+    replace(owner, **{name: lambda *a, **k: (stand_in if programs.is_on else usual)(*a, **k)})
 
 
 def install() -> None:
     # On the class, as some releases of Triton make an instance for each function.
     for name in (each for each in dir(TritonSemantic) if each[0] != "_"):
         if name.startswith(_ONE_AT_A_TIME) or hasattr(_Semantic, name):
-            _in_lockstep(TritonSemantic, name, getattr(_Semantic, name, lanes.refuse))
+            _in_lockstep(TritonSemantic, name, getattr(_Semantic, name, programs.refuse))
     tl.tensor.shape = _measured("shape", _shape)
     tl.tensor.numel = _measured("numel", lambda sizes: tl.constexpr(math.prod(sizes)))
     transposed = tl.tensor.T.fget
-    replace(tl.tensor, T=property(lambda x: tl.trans(x) if lanes.is_on else transposed(x)))
+    replace(tl.tensor, T=property(lambda x: tl.trans(x) if programs.is_on else transposed(x)))
     around(tl.tensor, "__init__")(_new_tensor)
     around(tl.tensor, "__bool__")(_truth)
     around(tl.tensor, "__index__")(_index)
     around(interpreter.ReduceScanOpInterface, "apply")(_fold)
     around(interpreter.ReduceScanOpInterface, "to_tensor")(_folded)
-    _in_lockstep(interpreter.ReduceOps, "generic_reduce", lanes.refuse)
-    _in_lockstep(interpreter.ScanOps, "generic_scan", lanes.refuse)
+    _in_lockstep(interpreter.ReduceOps, "generic_reduce", programs.refuse)
+    _in_lockstep(interpreter.ScanOps, "generic_scan", programs.refuse)
     for module in (tl, tl.core):  # Here it would leave both as they are.
-        _in_lockstep(module, "broadcast", lanes.refuse)
+        _in_lockstep(module, "broadcast", programs.refuse)

@@ -7,8 +7,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from ..tensors import tensor_of
 from .arithmetic import converted
-from .values import ELEMENTS, INTEGERS, exactly, filled, integer, literal, tensor_of
+from .values import ELEMENTS, INTEGERS, exactly, filled, integer, literal
 
 
 def _plain_mask(pointer: Any, mask: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from ..lockstep import lanes
+from ..lockstep import programs
 from ..narrow_floats import narrowed, widened
-from .values import ELEMENTS, INTEGERS, exactly, integer, literal, tensor_of
+from ..tensors import tensor_of
+from .values import ELEMENTS, INTEGERS, exactly, integer, literal
 
 OPERATORS = {
     "add": np.add,
@@ -50,14 +51,14 @@ def operating(function: Any, reflected: bool, usual: Callable[..., Any]) -> Call
         left, right = _operands(function, tensor, other)
         if left and right:
             first, second = (right, left) if reflected else (left, right)
-            data = function(first[0], second[0], order=lanes.order)
+            data = function(first[0], second[0], order=programs.order)
             return tensor_of(data, _SCALARS[data.dtype.str[1:]], left[1] or right[1])
         moves = function is np.add or (function is np.subtract and not reflected)
         if moves and tensor.dtype.is_ptr() and (right := integer(other)):
             offsets = right[0] if function is np.add else -right[0]
             step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
             in_bytes = offsets.astype(np.uint64) * np.uint64(step)
-            data = np.add(tensor.handle.data, in_bytes, order=lanes.order)
+            data = np.add(tensor.handle.data, in_bytes, order=programs.order)
             return tensor_of(data, tensor.dtype, tensor.type.is_block() or right[1])
         return usual(tensor, other, **options)
 
@@ -70,9 +71,9 @@ def indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
         is_plain = type(axes) is tuple and all(
             axis is None or (type(axis) is slice and axis == slice(None)) for axis in axes
         )
-        rank = data.ndim - 1 if lanes.is_on else data.ndim * tensor.type.is_block()
+        rank = data.ndim - 1 if programs.is_on else data.ndim * tensor.type.is_block()
         if is_plain and rank and len(axes) - axes.count(None) == rank:
-            return tensor_of(data[axes], tensor.dtype, not lanes.is_on)
+            return tensor_of(data[axes], tensor.dtype, not programs.is_on)
         return usual(tensor, axes, **options)
 
     return index
@@ -125,7 +126,7 @@ def counting(usual: Callable[..., Any]) -> Callable[..., Any]:
 
     def arange(start: Any, end: Any, **options: Any) -> Any:
         ends = getattr(start, "value", start), getattr(end, "value", end)
-        if lanes.is_on or type(ends[0]) is not int or type(ends[1]) is not int:
+        if programs.is_on or type(ends[0]) is not int or type(ends[1]) is not int:
             return usual(start, end, **options)
         if ends not in known:
             known[ends] = usual(start, end, **options).handle.data

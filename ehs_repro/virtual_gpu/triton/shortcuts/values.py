@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
 
-from ..lockstep import lanes
+from ..lockstep import programs
+from ..tensors import tensor_of
 
 INTEGERS = {"int32": np.int32, "int64": np.int64}
 ELEMENTS = INTEGERS | {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16}
-_templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
 _numpy_types: dict[str, Any] = {}
 
 
@@ -23,18 +22,6 @@ def remembering(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return _numpy_types[scalar.name]
 
     return numpy_type
-
-
-def tensor_of(data: Any, scalar: Any, is_block: bool) -> Any:
-    handle = object.__new__(interpreter.TensorHandle)
-    handle.data, handle.dtype, handle.attr = data, scalar, {}
-    key = (scalar.name, data.shape if is_block else None)
-    if key not in _templates:
-        full_type = tl.block_type(scalar, list(data.shape)) if is_block else scalar
-        _templates[key] = vars(tl.tensor(handle, full_type))
-    tensor = object.__new__(tl.tensor)
-    tensor.__dict__.update(_templates[key], handle=handle)
-    return tensor
 
 
 def integer(value: Any) -> tuple[Any, bool] | None:
@@ -69,7 +56,7 @@ def literal(value: Any, kind: Any) -> Any:
 
 
 def filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
-    filled = np.empty(shape, kind, "F" if lanes.is_on else "C")
+    filled = np.empty(shape, kind, "F" if programs.is_on else "C")
     filled[...] = values
     return filled
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..tokenizer import make_tokenizer
-from .blueprint import Blueprint, change
+from .model_spec import Blueprint, change
 
 OWN_PARAMETERS = "ehs_repro_parameters"
 """The load format in which weights are seeded under the names of vLLM's own parameters."""

@@ -2,7 +2,8 @@
 
 from ....formats.protocol import Surveyed
 from ....results import Cause
-from .blueprint import CannotBuildError, NoConfigError, blueprint_for, in_transformers
+from ...errors import CannotBuildError, NoConfigError
+from .model_spec import blueprint_for, in_transformers
 
 
 class Depths:

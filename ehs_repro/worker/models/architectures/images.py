@@ -7,7 +7,7 @@ from PIL import Image
 from transformers.models import auto
 
 from ..tokenizer import make_tokenizer, word
-from .blueprint import Blueprint
+from .model_spec import Blueprint
 
 _PARTS = {
     "image_processor": "IMAGE_PROCESSOR_MAPPING",

@@ -9,8 +9,8 @@ import torch
 
 from ....cases import Case, Request
 from ....errors import InputError
+from ...errors import CannotBuildError
 from ..base import Model
-from .blueprint import CannotBuildError
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
 _IN_FP8 = 0.2

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from . import weights
-from .blueprint import Blueprint
+from .model_spec import Blueprint
 from .quantization import Quantization
 
 Stored = tuple[dict[str, Tensor], Tensor]

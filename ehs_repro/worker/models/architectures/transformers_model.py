@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from ....formats.protocol import MODEL_FILE
 from ....reference import decoder_parts, states_and_logits
 from . import weights
-from .blueprint import Blueprint, in_transformers
 from .checkpoint import Checkpoint
 from .images import Images, make_processor
+from .model_spec import Blueprint, in_transformers
 from .quantizing import quantize
 
 

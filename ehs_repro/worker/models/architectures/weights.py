@@ -12,8 +12,9 @@ import transformers
 from safetensors.torch import load_file
 
 from ....reference import decoder_parts, states_and_logits
-from .blueprint import Blueprint, CannotBuildError
+from ...errors import CannotBuildError
 from .families import Family
+from .model_spec import Blueprint
 
 _MOST_PARAMETERS = 30_000_000
 _LEAST_SHARE = 0.3

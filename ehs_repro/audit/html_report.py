@@ -1,0 +1,125 @@
+"""An audit as one HTML page, with no script and nothing to fetch."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from html import escape
+from itertools import islice
+from pathlib import Path
+
+from ..formats.audit_results import KINDS, Audit, Finding, Picture
+from ..reports.words import printable
+from .report import by_kind, closing_lines, describe
+
+_MOST_CELLS, _MOST_LISTED = 2000, 200
+_STATES = {
+    "missing": "missing",
+    "damaged": "damaged",
+    "unjudged": "not judged, or in doubt",
+    "sound": "no finding",
+}
+_COLOURS = {"zero": "#f08c00", "nan": "#b833c4", "finding": "#d1342f"}
+_LEFT, _WIDTH, _LINE = 64, 880, 14
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))
+
+
+def _key(names: dict[str, str]) -> str:
+    return (
+        '<p class="key">'
+        + "".join(f'<i class="{c}"></i>{name}' for c, name in names.items())
+        + "</p>"
+    )
+
+
+def _in_natural_order(path: str) -> list[tuple[str, int]]:
+    return [(text, int(digits[:18] or 0)) for text, digits in re.findall(r"(\D*)(\d*)", path)]
+
+
+def _map(audit: Audit) -> Iterator[str]:
+    states = dict.fromkeys(audit.paths, "sound")
+    states |= dict.fromkeys(
+        [*(each.path for each in audit.unjudged), *audit.being_written], "unjudged"
+    )
+    states |= {f.path: "missing" if f.kind == "missing-file" else "damaged" for f in audit.findings}
+    states |= dict.fromkeys(audit.in_doubt, "unjudged")
+    paths = sorted(states, key=_in_natural_order)
+    each = math.ceil(len(paths) / _MOST_CELLS)
+    unit = f"{each} files, and shows the worst" if each > 1 else "a file"
+    yield f"<h2>The corpus</h2><p>A square is {unit}.</p>"
+    yield '<div class="map">'
+    for start in range(0, len(paths), each):
+        worst = min(paths[start : start + each], key=lambda path: [*_STATES].index(states[path]))
+        yield f'<i class="{states[worst]}" title="{_text(worst)}"></i>'
+    yield "</div>" + _key(_STATES)
+
+
+def _box(line: int, band: int, bands: int, cell: float | str) -> str:
+    colour = _COLOURS[cell] if isinstance(cell, str) else f"hsl(211 55% {89 - 51 * cell:.0f}%)"
+    place = f'x="{_LEFT + band * _WIDTH / bands:.1f}" y="{_LINE * line}"'
+    return f'<rect {place} width="{_WIDTH / bands + 0.1:.1f}" height="13" fill="{colour}"/>'
+
+
+def _label(line: int, x: int, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{_LINE * line + 11}" text-anchor="{anchor}">{text}</text>'
+
+
+def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
+    columns, bands = len(picture.cells), len(picture.cells[0])
+    yield f'<svg viewBox="0 0 {_LEFT + _WIDTH} {_LINE * (columns + 2)}" role="img">'
+    for column, cells in enumerate(picture.cells):
+        yield _label(column, 0, f"column {column}")
+        yield from (_box(column, band, bands, cell) for band, cell in enumerate(cells))
+    rows = {row for finding in findings for row in finding.rows if row < picture.rows}
+    yield _label(columns, 0, "findings")
+    for band in sorted({row * bands // picture.rows for row in rows}):
+        yield _box(columns, band, bands, "finding")
+    yield _label(columns + 1, _LEFT, "row 0")
+    yield _label(columns + 1, _LEFT + _WIDTH, f"row {picture.rows - 1}", "end") + "</svg>"
+
+
+def _listed(title: str, lines: Iterable[str], count: int) -> str:
+    items = "".join(f"<li>{_text(line)}</li>" for line in islice(lines, _MOST_LISTED))
+    more = f"<li>And {count - _MOST_LISTED} more.</li>" if count > _MOST_LISTED else ""
+    state = " open" if count < 10 else ""
+    return f"<details{state}><summary>{title}</summary><ul>{items}{more}</ul></details>"
+
+
+def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
+    yield "<h1>Audit of hidden states</h1>"
+    yield from (f"<p>{_text(line)}</p>" for line in closing_lines(audit))
+    if audit.findings or audit.unjudged:
+        yield "<h2>Findings</h2>"
+    for kind, found in by_kind(audit).items():
+        lines = (f"{each.path}: {describe(each)}" for each in found)
+        yield _listed(f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines, len(found))
+    if audit.unjudged:
+        lines = (f"{each.path}: {each.reason}" for each in audit.unjudged)
+        yield _listed(f"<b>not judged</b> ({len(audit.unjudged)})", lines, len(audit.unjudged))
+    yield from _map(audit)
+    if pictures:
+        yield "<h2>Damaged files</h2>" + _key(
+            {"size": "small to large values", "zero": "zeros", "nan": "NaN or infinity"}
+        )
+    by_path = defaultdict(list)
+    for finding in audit.findings:
+        by_path[finding.path].append(finding)
+    for path, picture in pictures.items():
+        yield f"<figure><h3>{_text(path)}</h3>"
+        yield from (f"<p>{_text(describe(finding))}</p>" for finding in by_path[path][:5])
+        yield from _drawing(picture, by_path[path])
+        yield "</figure>"
+
+
+def as_html(audit: Audit, pictures: dict[str, Picture]) -> str:
+    style = Path(__file__).with_suffix(".css").read_text("utf-8")
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += f"<title>Audit of hidden states</title><style>{style}</style>"
+    return (
+        f'<!doctype html>\n<html lang="en">{head}\n'
+        + "\n".join(_body(audit, pictures))
+        + "\n</html>\n"
+    )

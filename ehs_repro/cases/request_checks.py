@@ -1,0 +1,102 @@
+"""Checks that a request fits the case that holds it."""
+
+from typing import Protocol
+
+from .drafters import Drafts
+from .requests import Request, SharedPrefix
+
+_NEED_THE_SERVER = ("stream", "chat", "with_previous", "rank")
+_EXCLUSIVE = (
+    ("chat", "prompt_embeds"),
+    ("image", "prompt_embeds"),
+    ("own_path", "n"),
+    ("own_path", "with_previous"),
+    ("stop", "with_previous"),
+)
+
+
+class Case(Protocol):
+    """What these checks need to know of a case."""
+
+    model: str
+    requests: list[Request]
+
+    @property
+    def max_model_len(self) -> int: ...
+    @property
+    def has_architecture(self) -> bool: ...
+    @property
+    def uses_server(self) -> bool: ...
+    @property
+    def real_drafts(self) -> Drafts | None: ...
+    def size_of(self, parallelism: str) -> int: ...
+
+
+def check_request(case: Case, index: int, request: Request) -> None:
+    where = f"requests[{index}]"
+    if request.prompt_len >= case.max_model_len:
+        no_room = (
+            ", which leaves no room for a token" if request.prompt_len == case.max_model_len else ""
+        )
+        raise ValueError(
+            f"{where}.prompt_len is {request.prompt_len}, "
+            f"but engine.max_model_len is {case.max_model_len}{no_room}"
+        )
+    if request.abort_step is not None and request.abort_step < request.arrive_step:
+        raise ValueError(
+            f"{where}.abort_step is {request.abort_step}, "
+            f"but the request arrives at step {request.arrive_step}"
+        )
+    if request.image and not case.has_architecture:
+        raise ValueError(f"{where}.image is true, but the {case.model} model takes no images")
+    if request.prompt_logprobs and (case.uses_server or not case.has_architecture):
+        raise ValueError(
+            f"{where}.prompt_logprobs needs an architecture as the model, and no server"
+        )
+    if request.right_drafts and not case.real_drafts:
+        raise ValueError(f"{where}.right_drafts needs drafts, and an architecture as the model")
+    for key in ("shares_prefix", "repeats"):
+        if borrowed := getattr(request, key):
+            _check_borrowed(case, index, f"{where}.{key}", borrowed)
+    _check_options(case, index, where, request)
+
+
+def _check_options(case: Case, index: int, where: str, request: Request) -> None:
+    given = request.model_dump(exclude_defaults=True)
+    for key in _NEED_THE_SERVER:
+        if key in given and not case.uses_server:
+            raise ValueError(f'{where}.{key} needs via = "server"')
+    if request.image and case.uses_server:
+        raise ValueError(f"{where}.image is true, but images are not sent through the server")
+    for first, second in _EXCLUSIVE:
+        if first in given and second in given:
+            raise ValueError(f"{where} cannot have both {first} and {second}")
+    if (request.rank or 0) >= (size := case.size_of("data")):
+        raise ValueError(f"{where}.rank is {request.rank}, but the data ranks are 0 to {size - 1}")
+    if request.with_previous:
+        own = {"prompt_len", "with_previous", "shares_prefix", "repeats"}
+        before = case.requests[index - 1]
+        if (
+            not index
+            or before.chat
+            or before.model_dump(exclude=own) != request.model_dump(exclude=own)
+        ):
+            raise ValueError(
+                f"{where}.with_previous must follow a completion with the same options"
+            )
+        shorter, longer = sorted((before.prompt_len, request.prompt_len))
+        if shorter < longer > case.max_model_len - request.max_tokens:
+            raise ValueError(f"{where}.max_tokens does not fit after the longer of its prompts")
+
+
+def _check_borrowed(case: Case, index: int, where: str, borrowed: SharedPrefix) -> None:
+    if borrowed.request >= index:
+        raise ValueError(
+            f"{where}.request is {borrowed.request}, but must name a request listed before it"
+        )
+    shorter = min(case.requests[at].prompt_len for at in (index, borrowed.request))
+    if (start := getattr(borrowed, "start", 0)) + borrowed.tokens > shorter:
+        offset = f" from {start}" if start else ""
+        raise ValueError(
+            f"{where}.tokens is {borrowed.tokens}{offset}, but the shorter prompt has {shorter}"
+        )

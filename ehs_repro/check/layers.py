@@ -1,0 +1,52 @@
+"""The user's layer ids, and those that stand for them in a shallower model."""
+
+from typing import Any
+
+from ..errors import InputError, WillNotStartError, did_you_mean
+
+MOST_IDS = 24
+_IDS_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
+    speculation = given.get("speculative_config") or {}
+    draft = speculation.get("draft_model_config")
+    config = draft.get("hf_config") if isinstance(draft, dict) else None
+    config = config if isinstance(config, dict) else {}
+    if not (ids := config.get(_IDS_KEY)):
+        if speculation:
+            near = [key for key in config if did_you_mean(key, [_IDS_KEY]) and key != _IDS_KEY]
+            raise WillNotStartError(
+                f"--speculative-config has no draft_model_config.hf_config.{_IDS_KEY}"
+                + (f"; it has {near[0]!r:.200}." if near else ", which lists the layer ids.")
+            )
+        return None
+    if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
+        raise WillNotStartError(
+            f"The layer ids are {ids!r:.200}, but must be a list of whole numbers."
+        )
+    if len(set(ids)) < len(ids) or min(ids) < 0:
+        raise InputError(f"The layer ids {ids} repeat or are negative, which saves wrong columns.")
+    if depth and max(ids) > depth:
+        raise WillNotStartError(
+            f"The layer id {max(ids)} does not exist: the model has ids 0 to {depth}."
+        )
+    return ids
+
+
+def thinned(ids: list[int]) -> list[int]:
+    """Both ends have code of their own, so they stay."""
+    kept = {*sorted(ids)[: MOST_IDS - 1], max(ids)}
+    return [each for each in ids if each in kept]
+
+
+def depth_for(ids: list[int], real_depth: int | None) -> int:
+    return max(len(set(ids) - {0, real_depth}) + 1, 4)
+
+
+def mapped(ids: list[int], real_depth: int | None, depth: int) -> list[int]:
+    """In the same order. 0 stays 0, and the final state stays the final state."""
+    inner = sorted(set(ids) - {0, real_depth})
+    fits = not inner or inner[-1] < depth
+    new = {old: old if fits else rank for rank, old in enumerate(inner, 1)}
+    return [0 if old == 0 else new.get(old, depth) for old in ids]

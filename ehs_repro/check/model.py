@@ -1,0 +1,68 @@
+"""The user's model, of which only config.json is ever read."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..catalog.architectures import TEXT_CONFIGS, config_path, depth_in, read_config
+from ..errors import InputError
+
+_TOWERS = ("vision_config", "audio_config", "thinker_config")
+
+
+class NoConfigError(Exception):
+    """The rest can still be checked."""
+
+
+@dataclass(frozen=True)
+class UserModel:
+    config: Path
+    architecture: str
+    depth: int | None
+    is_quantized: bool
+    has_towers: bool
+    length_limit: int | None
+
+
+def _downloaded(name: str, given: dict[str, Any]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        options: dict[str, Any] = {
+            "revision": given.get("revision"),
+            "token": given.get("hf_token"),
+        }
+        return Path(hf_hub_download(name, "config.json", **options))
+    except Exception as error:
+        why = type(error).__name__
+        raise NoConfigError(
+            f"{name} is no folder, and the Hub gave no config.json ({why})"
+        ) from error
+
+
+def find_config(name: str, given: dict[str, Any]) -> Path:
+    try:
+        return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
+    except InputError as error:
+        raise NoConfigError(str(error).removesuffix(".")) from error
+
+
+def find_model(given: dict[str, Any]) -> UserModel | None:
+    """None if the arguments name no model."""
+    if not (name := given.get("hf_config_path") or given.get("model")):
+        return None
+    path = find_config(name, given)
+    config = read_config(path)
+    tables = [
+        config,
+        *(config[name] for name in TEXT_CONFIGS if isinstance(config.get(name), dict)),
+    ]
+    is_quantized = any(table.get("quantization_config") for table in tables)
+    has_towers = any(config.get(name) for name in _TOWERS)
+    limits = [table.get("max_position_embeddings") for table in tables]
+    limit = next((each for each in limits if isinstance(each, int) and each > 1), None)
+    name = config["architectures"][0]
+    return UserModel(path, name, depth_in(config), is_quantized, has_towers, limit)

@@ -1,0 +1,103 @@
+"""Flags and fixes that may avoid a bug. None is offered until a run with it has shown that."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ..cases import Case
+from ..catalog import records, shipped
+from ..formats.search_results import Failure
+from ..identity import Signature, root_findings
+from ..results import Finding, Result
+from ..search.minimise import with_settings
+from .runs import has_saved
+
+_REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
+    ("--no-async-scheduling",): {"async_scheduling": False},
+    ("--no-enable-prefix-caching",): {"enable_prefix_caching": False},
+    ("--enforce-eager",): {"enforce_eager": True},
+    ("--no-enable-chunked-prefill",): {"enable_chunked_prefill": False},
+    ("--max-num-seqs", "1"): {"max_num_seqs": 1},
+    ("--no-swa-bounded-replay",): {"swa_bounded_replay": False},
+}
+# A flag that only moves the sizes can dodge one case and leave the bug. So each is tried
+# only if the failure met the condition that the flag removes.
+_REMOVES = {
+    "enable_prefix_caching": {"prefix-hit"},
+    "enforce_eager": {"graph-replay", "padded-write"},
+    "enable_chunked_prefill": {"chunked-prefill"},
+    "max_num_seqs": {"late-arrival", "preemption"},
+    "async_scheduling": {"repeated-token", "length-limit", "output-rows"},
+    "swa_bounded_replay": {"past-windows"},
+}
+
+
+def settings_of(flags: list[str]) -> dict[str, Any]:
+    chosen = (settings for words, settings in _REMEDIES.items() if words[0] in flags)
+    return {name: value for settings in chosen for name, value in settings.items()}
+
+
+class SideEffects:
+    """Whether settings lead into a bug that the user does not have now."""
+
+    def __init__(self, probes: list[Case], run: Callable[[Case], Result]) -> None:
+        self._probes, self._run = probes, run
+        self._result = functools.cache(self._result_with)
+
+    def _result_with(self, probe: int, settings: tuple[tuple[str, Any], ...]) -> Result:
+        return self._run(with_settings(self._probes[probe], dict(settings)))
+
+    def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
+        changed = self._result(probe, tuple(settings.items()))
+        if changed.passed:
+            return False
+        before = self._result(probe, ())
+        if not changed.failed:
+            return changed.cause != before.cause
+        failures = (Signature.of(finding, changed) for finding in root_findings(changed))
+        return not all(failure.found_in(before) for failure in failures)
+
+    def has(self, settings: dict[str, Any]) -> bool:
+        return any(self._harms(probe, settings) for probe in range(len(self._probes)))
+
+
+def find_remedy(
+    case: Case,
+    failure: Result,
+    run: Callable[[Case], Result],
+    harm: SideEffects,
+    race: Finding | None = None,
+) -> list[str]:
+    """The first flag, or else pair of flags, under which the case passes or its race is gone."""
+
+    def is_cured(result: Result) -> bool:
+        only_races = {each.kind for each in result.findings} == {"stream-race"}
+        if race and only_races:
+            return not Signature.of(race, failure).found_in(result)
+        return result.passed
+
+    relevant = [
+        flags
+        for flags, settings in _REMEDIES.items()
+        for name, value in settings.items()
+        if case.engine.get(name) != value and _REMOVES[name].intersection(failure.edges)
+    ]
+    if race and case.engine.get("async_scheduling") is not False:
+        relevant = [*dict.fromkeys([("--no-async-scheduling",), *relevant])]
+    if len(case.requests) > 1 and case.engine.get("max_num_seqs") != 1:
+        relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
+    for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
+        settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
+        if is_cured(run(with_settings(case, settings))) and not harm.has(settings):
+            return [word for flags in chosen for word in flags]
+    return []
+
+
+def confirmed_fix(case: Case, failure: Failure, run: Callable[..., Result]) -> str | None:
+    """The fix of its recorded bug, if with it the case saves its files and does not show it."""
+    if not (fix := failure.finding.bug and records.bug(failure.finding.bug).fix):
+        return None
+    fixed = run(case, str(shipped.patch_files()[fix]))
+    has_served = fixed.passed or (fixed.failed and has_saved(fixed))
+    return fix if has_served and not failure.signature.found_in(fixed) else None

@@ -1,0 +1,40 @@
+"""Searches with generated engines, and reports."""
+
+from ..errors import Exit
+from ..options import RunOptions, SearchOptions, TargetOptions
+from ..policy import Expected
+from ..search import report
+from ..search import running as hunting
+from ..search.coverage import Coverage
+from ..search.generate import rounds
+from ..search.variety import CYCLE, WITH_A_DRAFTER
+from ..session import Session
+
+
+def run_hunt(
+    target: TargetOptions,
+    run: RunOptions,
+    search: SearchOptions,
+    seconds: float,
+    workloads: int | None,
+    only_drafters: bool,
+) -> Exit:
+    outputs = hunting.outputs_for(search)
+    session = Session(run)
+    cycle = (WITH_A_DRAFTER._replace(seconds_to_start=0),) if only_drafters else CYCLE
+    with session.workers(target) as workers:
+        coverage = Coverage()
+        tally, interrupted = hunting.search(
+            session,
+            workers,
+            rounds(search.seed, coverage=coverage, cycle=cycle),
+            seconds,
+            most_workloads=workloads,
+            on_result=coverage.note,
+        )
+    reported = hunting.save_findings(tally, search.out, target.as_arguments() + run.as_arguments())
+    report.print_findings(outputs.console, reported)
+    report.print_coverage(outputs.console, tally)
+    release = workers.target.version
+    decision = hunting.decision_on(tally, reported, Expected(release), interrupted)
+    return hunting.finish(outputs, search.seed, release, tally, reported, decision)

@@ -1,0 +1,171 @@
+"""Engines and workloads, drawn with a lean towards limits. Nothing here knows of any bug."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from ..cases import Case, Repeated, Request, SharedPrefix
+from .coverage import Coverage
+from .variety import CYCLE, Variety, with_options
+
+_ROUNDS_BEFORE_LEANING = 3
+
+
+@dataclass(frozen=True)
+class Round:
+    """One engine, and the workloads that it serves in turn."""
+
+    case: Case
+    workloads: list[list[Request]]
+    is_required: bool = False
+    """Whether it is run to its end, however little time is left."""
+    seconds_to_start: float = 0
+
+
+def rounds(
+    seed: int,
+    fixed: list[Case] | None = None,
+    coverage: Coverage | None = None,
+    cycle: tuple[Variety, ...] = CYCLE,
+) -> Iterator[Round]:
+    """Each round has its own generator. What earlier ones reached sways only its choice."""
+    for number in itertools.count():
+        random = Random(f"{seed}/{number}")
+        variety = cycle[0 if fixed else number % len(cycle)]
+        engine = fixed[number % len(fixed)] if fixed else draw_engine(random)
+        case, options = variety.draw(random, engine)
+        draw = variety.draw_workload or _small_workload
+        workloads = [
+            with_options(random, case, options, draw(random, case))
+            for _ in range(variety.workloads)
+        ]
+        if coverage and number >= _ROUNDS_BEFORE_LEANING:
+            others = [with_options(random, case, options, draw(random, case)) for _ in workloads]
+            novelty = functools.partial(coverage.novelty, case)
+            workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
+        yield Round(case, workloads, seconds_to_start=variety.seconds_to_start)
+
+
+def _small_workload(random: Random, case: Case) -> list[Request]:
+    return _Shape.of(case).draw_workload(random)
+
+
+def _near(random: Random, edge: int, low: int, high: int) -> int:
+    return min(max(edge + random.choice((-1, 0, 0, 1)), low), high)
+
+
+def draw_engine(random: Random) -> Case:
+    block = random.choice((16, 16, 16, 32, 64))
+    limit = _near(random, random.choice((32, 48, 64, 64, 96, 128, 256)), 8, 512)
+    limit += random.randint(0, 1)
+    sequences = random.choice((1, 2, 3, 4, 4, 8))
+    chunked = random.random() < 0.45
+    budgets = (16, 17, 24, 32, 33, 64, 128) if chunked else (limit, limit + 1, 2 * limit, 4 * limit)
+    budget = max(random.choice(budgets), 2 * sequences)
+    spare_blocks = random.choice((0, 0, 1, 1, 2, 4, 24))
+    engine: dict[str, Any] = {
+        "block_size": block,
+        "num_gpu_blocks_override": math.ceil(limit / block) + 1 + spare_blocks,
+        "max_model_len": limit,
+        "max_num_batched_tokens": budget,
+        "max_num_seqs": sequences,
+        "enable_chunked_prefill": chunked,
+        "enable_prefix_caching": random.random() < 0.5,
+        "async_scheduling": random.random() < 0.5,
+    }
+    if random.random() < 0.4:
+        engine["enforce_eager"] = True
+    else:
+        sizes = [size for size in (2, 4, 8, 16, 24, 32, 48, 64, 128, 256) if size <= budget]
+        chosen = {sizes[-1], *random.sample(sizes, random.randint(0, 3))}
+        engine["compilation_config"] = {"cudagraph_capture_sizes": sorted(chosen)}
+    return Case(
+        layers=random.sample(range(25), random.choice((1, 2, 3, 3, 4, 5))),
+        runner=random.choice((None, None, None, None, "v1", "v2")),
+        engine=engine,
+        requests=[Request(prompt_len=1)],
+    )
+
+
+def repeating_a_block(block: int, number: int) -> list[Request]:
+    """The last prompt has the second's first `number` blocks, and then the first's next one."""
+    start = number * block
+    again = Request(
+        prompt_len=start + block + 1,
+        arrive_step=8,
+        shares_prefix=SharedPrefix(request=1, tokens=start),
+        repeats=Repeated(request=0, start=start, tokens=block),
+    )
+    return [Request(prompt_len=start + block), Request(prompt_len=start), again]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The sizes of an engine at which something changes."""
+
+    limit: int
+    block: int
+    usable_blocks: int
+    edges: list[int]
+
+    @classmethod
+    def of(cls, case: Case) -> "_Shape":
+        engine: dict[str, Any] = case.engine
+        limit, block = case.max_model_len, engine["block_size"]
+        graphs = engine.get("compilation_config", {}).get("cudagraph_capture_sizes", [])
+        edges = [1, limit - 1, limit - 2, engine["max_num_batched_tokens"], *graphs]
+        edges += range(block, limit + 1, block)
+        return cls(
+            limit, block, engine["num_gpu_blocks_override"] - 1, [e for e in edges if e <= limit]
+        )
+
+    def draw_workload(self, random: Random) -> list[Request]:
+        if (share := random.random()) < 0.15:
+            return self._fill_the_cache(random)
+        if share < 0.22 and self.limit > 2 * self.block + 1:
+            return repeating_a_block(
+                self.block, random.randint(1, (self.limit - 2) // self.block - 1)
+            )
+        requests: list[Request] = []
+        staggered = random.random() < 0.5
+        for _ in range(random.choice((1, 1, 2, 2, 2, 3, 3, 3, 4, 8))):
+            arrival = requests[-1].arrive_step + random.choice((0, 1, 2, 5)) if requests else 0
+            requests.append(self._draw_request(random, requests, arrival * staggered))
+        return requests
+
+    def _fill_the_cache(self, random: Random) -> list[Request]:
+        requests: list[Request] = []
+        left, most = self.usable_blocks, max((self.limit - 1) // self.block, 1)
+        while left and len(requests) < 8:
+            blocks = min(left, random.choice((most, most, random.randint(1, most))))
+            left -= blocks
+            length = blocks * self.block - random.choice((0, 0, 0, 1, 3))
+            requests.append(
+                Request(prompt_len=min(length, self.limit - 1), max_tokens=random.choice((1, 1, 3)))
+            )
+        return requests
+
+    def _draw_request(self, random: Random, earlier: list[Request], arrival: int) -> Request:
+        length = _near(random, random.choice(self.edges), 1, self.limit - 1)
+        if random.random() < 0.3:
+            length = random.randint(1, self.limit - 1)
+        shared = None
+        if earlier and random.random() < 0.3:
+            source = random.randrange(len(earlier))
+            if random.random() < 0.5:
+                length = earlier[source].prompt_len
+            common = min(length, earlier[source].prompt_len)
+            tokens = _near(random, random.choice((common, common, self.block)), 1, common)
+            shared = SharedPrefix(request=source, tokens=tokens)
+        return Request(
+            prompt_len=length,
+            max_tokens=random.choice((1, 1, 1, 1, 1, 2, 2, 3, 4, 8)),
+            arrive_step=arrival,
+            abort_step=arrival + random.randint(0, 3) if random.random() < 0.1 else None,
+            shares_prefix=shared,
+            include_output_tokens=random.random() < 0.3,
+        )

@@ -1,0 +1,138 @@
+"""The costlier kinds of engine, and the request options, that a hunt mixes in."""
+
+from collections.abc import Callable
+from random import Random
+from typing import Any, NamedTuple
+
+from ..cases import Case, Drafts, Request
+from ..cases.drafters import Method
+from .sizes import large_engine, large_workload
+
+_ARCHITECTURES = (
+    "Qwen3",
+    "Qwen3Moe",
+    "Qwen3Next",
+    "GptOss",
+    "Gemma4",
+    "DeepseekV3",
+    "NemotronH",
+    "Llama",
+)
+_DRAFTERS: tuple[tuple[Method, str], ...] = (
+    *(("eagle3", "Llama"), ("dflash", "Qwen3"), ("eagle", "Llama"), ("draft_model", "Qwen3")),
+    *(("eagle3", "Qwen3"), ("mtp", "DeepseekV3"), ("mtp", "Qwen3Next")),
+)
+_RANKS: tuple[dict[str, Any], ...] = (
+    {"tensor_parallel_size": 2},
+    {"data_parallel_size": 2},
+    {"distributed_executor_backend": "mp"},
+)
+Option = dict[str, Any]
+_STOP: Option = {"stop": True, "max_tokens": 6}
+_OF_REQUESTS: tuple[Option, ...] = ({"n": 2}, _STOP, {"own_path": True})
+_EMBEDDINGS: Option = {"prompt_embeds": True}
+_OF_THE_SERVER: tuple[Option, ...] = ({"stream": True}, {"chat": True})
+
+
+def _changed(case: Case, engine: dict[str, Any] | None = None, **fields: Any) -> Case:
+    return case.changed(engine=case.engine | (engine or {}), **fields)
+
+
+def _with_its_own_cache(case: Case, **fields: Any) -> Case:
+    """Its blocks are of several kinds and sizes, so a count of them says little."""
+    case = _changed(case, {"num_gpu_blocks_override": 64, "block_size": 16}, **fields)
+    return _changed(case, {"max_model_len": min(case.max_model_len, 97)})
+
+
+def _architecture(random: Random, case: Case) -> Case:
+    model = f"{random.choice(_ARCHITECTURES)}ForCausalLM"
+    return _with_its_own_cache(case, model=model, layers=random.sample(range(5), 3))
+
+
+def _drafter(random: Random, case: Case) -> Case:
+    method, target = random.choice(_DRAFTERS)
+    drafts = Drafts(method=method, tokens=random.choice((1, 2, 3, 3, 4)))
+    case = _with_its_own_cache(case, model=f"{target}ForCausalLM", layers=[], drafts=drafts)
+    engine: dict[str, Any] = case.engine
+    rows = engine["max_num_seqs"] * (drafts.tokens + 2)
+    sizes = {"max_num_batched_tokens": max(engine["max_num_batched_tokens"], rows)}
+    if "Next" not in target and random.random() < 0.5:  # So small that requests are preempted.
+        sizes["num_gpu_blocks_override"] = case.max_model_len // engine["block_size"] + 4
+    return _changed(case, sizes)
+
+
+def _with_drafts(random: Random, case: Case, request: Request) -> Request:
+    assert case.drafts
+    changes = {
+        "max_tokens": random.choice((2, 2, 4, 6)),
+        "right_drafts": [random.randint(0, case.drafts.tokens) for _ in range(2)],
+        "prompt_logprobs": random.random() < 0.2,
+        "include_output_tokens": False,
+    }
+    return request.changed(**changes)
+
+
+def _ranks(random: Random, case: Case) -> Case:
+    model = random.choice(("stamped", "stamped", "hybrid"))
+    ranks = random.choice(_RANKS[1:] if model == "hybrid" else _RANKS)
+    return _changed(_with_its_own_cache(case, model=model) if model == "hybrid" else case, ranks)
+
+
+class Variety(NamedTuple):
+    change: Callable[[Random, Case], Case]
+    workloads: int
+    seconds_to_start: float = 0
+    """It is not begun with less time left."""
+    options: tuple[tuple[Option, ...], ...] = ((),)
+    """The sets of request options, for one of which an engine is built."""
+    draw_workload: Callable[[Random, Case], list[Request]] | None = None
+    """In place of the usual ones."""
+
+    def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
+        options = random.choice(self.options) if self.options[1:] else self.options[0]
+        case = self.change(random, case)
+        # A tokenizer, embeddings and a client's own path are switched on by a case's requests.
+        needing = [Request(prompt_len=1, **option) for option in options]
+        return (case.changed(requests=needing) if needing else case), options
+
+
+_PLAIN = Variety(lambda random, case: case, 48)
+_FP8 = Variety(lambda random, case: _changed(case, {"kv_cache_dtype": "fp8"}), 16)
+_OPTIONS = _PLAIN._replace(workloads=32, options=(_OF_REQUESTS, (*_OF_REQUESTS, _EMBEDDINGS)))
+_HYBRID = Variety(lambda random, case: _with_its_own_cache(case, model="hybrid"), 10, 10)
+_SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_OF_REQUESTS,))
+WITH_A_DRAFTER = Variety(_drafter, 8, 30)
+_LARGE = Variety(large_engine, 4, 30, draw_workload=large_workload)
+# In this order, over and over. Most of the time goes to the cheap ones.
+CYCLE = (
+    *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN, Variety(_architecture, 5, 30)),
+    *(_PLAIN, _FP8, _PLAIN, Variety(_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
+    _LARGE,
+)
+
+
+def with_options(
+    random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
+) -> list[Request]:
+    """The requests, one of which may get an option that this engine can take."""
+    if case.real_drafts:
+        return [_with_drafts(random, case, request) for request in requests]
+    options = [*built_for]
+    if case.uses_server:
+        options += _OF_THE_SERVER
+    if case.size_of("data") > 1:
+        options += [{"rank": rank} for rank in range(case.size_of("data"))]
+    if not options:
+        return requests
+    options = [{}, {}, {}, *options]
+    at, chosen = random.randrange(len(requests)), random.choice(options)
+    requests = [*requests]
+    requests[at] = requests[at].changed(**chosen)
+    if (
+        case.uses_server
+        and random.random() < 0.1
+        and not {"chat", "own_path", "stop"} & chosen.keys()
+        and at == len(requests) - 1
+    ):
+        requests.append(requests[at].changed(with_previous=True))
+    return requests

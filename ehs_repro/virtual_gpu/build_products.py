@@ -1,0 +1,64 @@
+"""Lets a vLLM checkout that was never built borrow the installed wheel's compiled files."""
+
+import functools
+import importlib.abc
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+_BUILD_PRODUCT = re.compile(r"_version\.py|.*\.so|(third_party|vllm_flash_attn)/.*|.*_pb2\w*\.py")
+
+
+def is_build_product(name: str) -> bool:
+    """Return True if building vLLM adds this file, given by its path below the package."""
+    return bool(_BUILD_PRODUCT.fullmatch(name))
+
+
+def _has_extensions(package: Path) -> bool:
+    return any(package.glob("_*.so"))
+
+
+@functools.cache
+def _installed_package() -> Path | None:
+    """A checkout may have metadata of its own, so each distribution of that name is tried."""
+    found = (
+        Path(str(d.locate_file("vllm"))) for d in importlib.metadata.distributions(name="vllm")
+    )
+    return next(filter(_has_extensions, found), None)
+
+
+def package_with_extensions() -> Path | None:
+    """Return the folder from which vLLM's compiled extensions are loaded."""
+    spec = importlib.util.find_spec("vllm")
+    if spec and spec.origin and _has_extensions(package := Path(spec.origin).parent):
+        return package
+    return _installed_package()
+
+
+@functools.cache
+def _lender() -> Path | None:
+    """Return the installed package if the vLLM that was imported lacks its own extensions."""
+    return None if _has_extensions(Path(sys.modules["vllm"].__path__[0])) else _installed_package()
+
+
+class _BuildProductFinder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("vllm.") or not (lender := _lender()):
+            return None
+        if (own := PathFinder.find_spec(name, path)) and own.origin:
+            return None
+        spec = PathFinder.find_spec(name, [str(lender.joinpath(*name.split(".")[1:-1]))])
+        places = [spec.origin] if spec and spec.origin else []
+        places += [f"{each}/x" for each in (spec and spec.submodule_search_locations) or ()]
+        # Anything else that the checkout lacks, it has deleted.
+        is_built = any(is_build_product(str(Path(each).relative_to(lender))) for each in places)
+        return spec if is_built else None
+
+
+@functools.cache
+def install() -> None:
+    sys.meta_path.insert(0, _BuildProductFinder())

@@ -1,0 +1,72 @@
+"""The part of the virtual GPU's API that needs torch, which is imported on first use."""
+
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from .cuda.in_place import watching_in_place_operators
+from .cuda.launches import launch_on_host
+from .cuda.memory import host_view
+from .cuda.operators import implement_on_cpu
+from .cuda.race_checker import RaceChecker, hidden_from_race_checker
+from .cuda.races.access_log import Race
+from .installing import install, is_active
+from .replacing import around
+
+__all__ = [
+    "Race",
+    "RaceChecker",
+    "cpu_kernel",
+    "hidden_from_race_checker",
+    "hide_triton_from_tracers",
+    "host_view",
+    "launch_on_host",
+    "prepare_triton_kernels",
+    "watching_in_place_operators",
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cpu_kernel(operator: str) -> Callable[[Function], Function]:
+    """Register the decorated function as the virtual GPU's kernel for `namespace::name`.
+
+    The function gets the operator's arguments, with each CUDA tensor replaced by a host view of
+    the same bytes. Register it after the extension that defines the operator is loaded. Without
+    the virtual GPU, the decorator does nothing.
+    """
+
+    def register(function: Function) -> Function:
+        if is_active():
+            install()
+            implement_on_cpu(operator, function)
+        return function
+
+    return register
+
+
+def hide_triton_from_tracers() -> None:
+    """Suspend `sys.settrace` while a Triton kernel is interpreted, which makes a million calls."""
+    from .triton import launcher
+
+    @around(launcher, "run_grid")
+    def run_untraced(run: Any, *arguments: Any) -> None:
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            run(*arguments)
+        finally:
+            sys.settrace(tracer)
+
+
+def prepare_triton_kernels(modules: Iterable[ModuleType], cache: Path) -> None:
+    """Parse these modules' Triton kernels now, and share later ones with forks through `cache`."""
+    from .triton import sources
+    from .triton.direct import calls
+
+    sources.shared_folder = cache
+    for kernel in [value for module in modules for value in vars(module).values()]:
+        if type(kernel).__name__ == "InterpretedFunction":
+            calls.rewritten(kernel.fn)

@@ -1,0 +1,20 @@
+"""Wraps a NumPy array in a Triton tensor, without the type checks of `tl.tensor`."""
+
+from typing import Any
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+_templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
+
+
+def tensor_of(data: Any, scalar: Any, is_block: bool) -> Any:
+    handle = object.__new__(interpreter.TensorHandle)
+    handle.data, handle.dtype, handle.attr = data, scalar, {}
+    key = (scalar.name, data.shape if is_block else None)
+    if key not in _templates:
+        full_type = tl.block_type(scalar, list(data.shape)) if is_block else scalar
+        _templates[key] = vars(tl.tensor(handle, full_type))
+    tensor = object.__new__(tl.tensor)
+    tensor.__dict__.update(_templates[key], handle=handle)
+    return tensor

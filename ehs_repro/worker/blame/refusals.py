@@ -1,0 +1,25 @@
+"""Recognises, by their messages, the errors with which vLLM refuses something by design."""
+
+import re
+
+from ...cases import Refusal
+
+_REFUSALS: dict[Refusal, str] = {
+    "architecture": (
+        r"does not support EAGLE3|is only supported for|are not supported for now"
+        r"|speculative decoding supports only"
+    ),
+    "cache-too-small": r"larger than the available KV|KV cache is needed|No available memory for",
+    "chunked-prefill": r"does not support chunked prefill",
+    "layer-ids": r"Expected \d+ auxiliary hidden states|aux\w* (hidden state )?layer",
+    "parallel-eagle3": r"parallel_drafting is not supported by|P-EAGLE .* is not supported",
+    "pipeline": r"(?i)pipeline.parallel\w* .*not supported|not support.* pipeline.parallel",
+    "runner-feature": r"(?i)model.runner.*does not yet support|is not supported (yet\.|for DFlash)",
+}
+
+
+def refusal_in(error: BaseException) -> Refusal | None:
+    """Which refusal by design this is, if the harness knows it by its message."""
+    if not isinstance(error, (ValueError, RuntimeError)):
+        return None
+    return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)

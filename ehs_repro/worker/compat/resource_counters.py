@@ -1,0 +1,84 @@
+"""How much an idle engine holds, of each thing that has to come back after a request."""
+
+import gc
+import inspect
+import sys
+import threading
+import tracemalloc
+from collections import deque
+from typing import Any, Literal, NamedTuple
+
+import psutil
+import torch
+
+from ..blame import is_under_test, place
+
+Unit = Literal[
+    "blocks", "entries", "descriptors", "threads", "bytes", "traced", "objects", "resident"
+]
+
+
+class Gauge(NamedTuple):
+    unit: Unit
+    name: str
+
+
+Reading = dict[Gauge, int]
+
+
+def _at_rest(engine: Any) -> Any:
+    """Its core, with nothing held that it may rightly keep."""
+    core = engine.engine_core.engine_core
+    core.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
+    gc.collect()
+    return core
+
+
+def read(engine: Any) -> Reading:
+    core = _at_rest(engine)
+    pool = core.scheduler.kv_cache_manager.block_pool
+    process = psutil.Process()
+    return {
+        Gauge("blocks", "cache blocks in use"): pool.num_gpu_blocks - pool.get_num_free_blocks(),
+        Gauge("threads", "threads"): threading.active_count(),
+        Gauge("descriptors", "open file descriptors"): process.num_fds(),
+        Gauge("bytes", "bytes in device or pinned tensors"): _bytes_in_tensors(),
+        Gauge("objects", "Python's allocations"): sys.getallocatedblocks(),
+        Gauge("resident", "resident bytes"): process.memory_info().rss,
+        **_tables(engine, core),
+    }
+
+
+def _tables(engine: Any, core: Any) -> Reading:
+    from vllm.distributed import kv_transfer
+
+    runner = core.model_executor.driver_worker.model_runner
+    owners = [core.scheduler, core.scheduler.connector, runner, engine.output_processor]
+    owners += [kv_transfer.get_kv_transfer_group()] if kv_transfer.has_kv_transfer_group() else []
+    sizes: Reading = {}
+    for owner in filter(None, owners):
+        for name, table in {**vars(type(owner)), **vars(owner)}.items():
+            if isinstance(table, (dict, list, set, deque)):
+                gauge = Gauge("entries", f"entries in {type(owner).__name__}.{name}")
+                sizes[gauge] = sizes.get(gauge, 0) + len(table)
+    return sizes
+
+
+def _bytes_in_tensors() -> int:
+    """The harness keeps its own in plain host memory."""
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    storages = (each.untyped_storage() for each in tensors if each.is_cuda or each.is_pinned())
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def read_traced_memory(engine: Any) -> Reading:
+    """By line of vLLM, a patch or a connector, what `tracemalloc` has seen."""
+    connector = _at_rest(engine).scheduler.connector
+    its_file = inspect.getfile(type(connector)) if connector else None
+    sizes: Reading = {}
+    for line in tracemalloc.take_snapshot().statistics("lineno"):
+        frame = line.traceback[0]
+        if is_under_test(frame.filename) or frame.filename == its_file:
+            name = f"bytes allocated at {place(frame.filename, frame.lineno)}"
+            sizes[Gauge("traced", name)] = line.size
+    return sizes

@@ -1,0 +1,122 @@
+"""The small config of a drafter, to go with a shrunk target."""
+
+import copy
+from typing import Any
+
+from ...cases import Drafts
+from ...cases.drafters import RECIPES, named_ids, rewrite_ids
+from ..models.architectures import shrinking
+from ..models.architectures.families import merged
+from ..models.architectures.model_spec import Blueprint, blueprint_for
+from ..models.architectures.shrinking import Fields
+
+DEPTH_FOR_IDS = 8
+"""Of a target whose layers are fed. The ids below are then none of those that vLLM would guess."""
+_IDS = [1, 3, 4]
+_BODY = "transformer_layer_config"
+_DRAFT_VOCABULARY = 256
+_WINDOW = 24
+_MASK_TOKEN = 1010
+_OF_A_BODY = {
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 32768,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    "tie_word_embeddings": False,
+}
+
+
+def body_of(config: Fields) -> Fields:
+    """The table that describes its layers."""
+    return config.get(_BODY, config)
+
+
+def is_of_speculators(config: Fields) -> bool:
+    return "speculators_model_type" in config
+
+
+def _like_the_target(target: Blueprint) -> Fields:
+    """With the target's first kind of layer alone."""
+    body = copy.deepcopy(target.text)
+    for name, value in body.items():
+        if name.endswith("layer_types") and value:
+            body[name] = value[:1]
+    return body | {"num_hidden_layers": 1}
+
+
+def _stock(drafts: Drafts, target: Blueprint) -> Fields:
+    """As its trainers publish it: flat, or in the layout of speculators."""
+    recipe = RECIPES[str(drafts.architecture)]
+    kind = recipe.body
+    layers = 2 if drafts.method == "dflash" else 1
+    body = _OF_A_BODY | {"model_type": kind, "num_hidden_layers": layers}
+    body = body if kind else _like_the_target(target)
+    body["vocab_size"] = target.text["vocab_size"]
+    own: Fields = {"architectures": [drafts.architecture], **dict(recipe.keys)}
+    ids = None if named_ids(drafts.config) else _IDS
+    if drafts.method == "eagle3":
+        own |= {"eagle_aux_hidden_state_layer_ids": ids} if ids else {}
+        own |= {"draft_vocab_size": _DRAFT_VOCABULARY} if kind else {}
+        own |= {"ptd_token_id": _MASK_TOKEN} if drafts.is_parallel else {}
+    elif drafts.method == "dflash" and is_of_speculators(drafts.config):
+        own |= {"mask_token_id": _MASK_TOKEN, "draft_vocab_size": _DRAFT_VOCABULARY}
+        own |= {"aux_hidden_state_layer_ids": ids} if ids else {}
+    elif drafts.method == "dflash":
+        own["dflash_config"] = {"mask_token_id": _MASK_TOKEN}
+        own["dflash_config"] |= {"target_layer_ids": [each - 1 for each in ids]} if ids else {}
+    return own | {_BODY: body} if is_of_speculators(drafts.config) else body | own
+
+
+def _shrunk(given: Fields, target: Blueprint) -> Fields:
+    config, ids = copy.deepcopy(given), named_ids(given)
+    body = body_of(config)
+    has_map = (config.get("draft_vocab_size") or 0) not in (0, body.get("vocab_size"))
+    has_window = bool(body.get("sliding_window"))
+    rewrite_ids(config, [])  # A list as long as the layers would be taken for a list of layers.
+    shrinking.shrink(config, 2, is_quantized=False)
+    shrinking.fit_rotary_lists(body)
+    rewrite_ids(config, ids or [])
+    body["vocab_size"] = target.text["vocab_size"]
+    body |= {"sliding_window": _WINDOW} if has_window else {}
+    if "draft_vocab_size" in config:
+        config["draft_vocab_size"] = _DRAFT_VOCABULARY if has_map else body["vocab_size"]
+    return config
+
+
+def _with_its_target(config: Fields, drafts: Drafts, target: Blueprint) -> None:
+    width = target.text["hidden_size"]
+    body_of(config)["hidden_size"] = width
+    config |= {"target_hidden_size": width} if config.get("target_hidden_size") else {}
+    if is_of_speculators(config):
+        proposal = {"proposal_type": "greedy", "speculative_tokens": drafts.tokens}
+        config["speculators_config"] = {
+            "algorithm": drafts.method,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": {"name_or_path": "model", "architectures": [target.name]},
+        }
+
+
+def config_for(drafts: Drafts, target: Blueprint) -> Fields | None:
+    """None for a drafter that is a part of the target's checkpoint, or has no weights."""
+    given: dict[str, Any] = copy.deepcopy(drafts.config)
+    if drafts.method in ("mtp", "ngram"):
+        return None
+    if drafts.method == "draft_model" and "architectures" in given:
+        config = _shrunk(given, target)
+    elif drafts.method == "draft_model":
+        own = blueprint_for(drafts.drafter, None) if drafts.drafter else target
+        config = merged(own.fields | {"architectures": [own.name]}, given)
+    else:
+        is_whole = "architectures" in given
+        config = _shrunk(given, target) if is_whole else merged(_stock(drafts, target), given)
+        _with_its_target(config, drafts, target)
+    if drafts.method == "draft_model" and drafts.is_parallel:
+        config.setdefault("pard_token", _MASK_TOKEN)
+    if drafts.max_model_len:
+        shrinking.text_of(body_of(config))["max_position_embeddings"] = drafts.max_model_len
+    return config

@@ -1,0 +1,188 @@
+"""EAGLE-3 and DFlash as their trainers compute them, in plain PyTorch."""
+
+import copy
+import zlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from ...cases.drafters import named_ids
+from ..models.architectures.shrinking import Fields
+from .config import body_of, is_of_speculators
+
+# With attention loud, one wrong entry in the cache is hard to lose.
+_GAINS = {"o_proj": 2.0, "down_proj": 0.5}
+
+
+class Trained:
+    """A weight that is not given is seeded when first used, so one pass makes a checkpoint."""
+
+    _SWITCHES: tuple[str, ...] = ()
+
+    def __init__(self, config: Fields, dtype: torch.dtype, weights: dict[str, Tensor]) -> None:
+        self.weights, self._dtype, self._config = weights, dtype, config
+        self._body = body = AutoConfig.for_model(**body_of(config))
+        self._rotary = LlamaRotaryEmbedding(body)
+        self._misread: dict[str, bool] = {}
+        self.columns = len(named_ids(config) or range(3))
+        self.window: int | None = body_of(config).get("sliding_window")
+        """Past it, trainers and vLLM count differently, by a few keys in thousands."""
+
+    def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
+        """[drafts, the target's vocabulary]. `states` has a row for all but the last token."""
+        raise NotImplementedError
+
+    def misreadings(self) -> Iterator[tuple[str, "Trained"]]:
+        """Itself with one option of its config the other way, and the words for that."""
+        for name in self._SWITCHES:
+            for value in (False, True):
+                other = copy.copy(self)
+                other.weights, other._misread = dict(self.weights), {name: value}
+                yield f"{name} = {str(value).lower()}", other
+
+    def _option(self, name: str, default: object = None) -> object:
+        if name in self._misread:
+            return self._misread[name]
+        nested = (self._config.get("eagle_config") or {}) | (
+            self._config.get("dflash_config") or {}
+        )
+        return (body_of(self._config) | self._config | nested).get(name, default)
+
+    def _weight(self, name: str, *shape: int, centre: float = 0, spread: float = 1) -> Tensor:
+        if name not in self.weights:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            values = centre + spread * torch.randn(shape, generator=generator)
+            self.weights[name] = values.to(self._dtype)
+        return self.weights[name].float()
+
+    def _linear(self, name: str, rows: Tensor, width: int, has_bias: bool = False) -> Tensor:
+        spread = _GAINS.get(name.rpartition(".")[2], 1) / rows.shape[-1] ** 0.5
+        weight = self._weight(f"{name}.weight", width, rows.shape[-1], spread=spread)
+        bias = self._weight(f"{name}.bias", width, spread=0.1) if has_bias else None
+        return functional.linear(rows, weight, bias)
+
+    def _norm(self, name: str, rows: Tensor) -> Tensor:
+        weight = self._weight(f"{name}.weight", rows.shape[-1], centre=1, spread=0.3)
+        return functional.rms_norm(rows, weight.shape, weight, self._body.rms_norm_eps)
+
+    def _embedded(self, tokens: list[int]) -> Tensor:
+        body = self._body
+        return self._weight("embed_tokens.weight", body.vocab_size, body.hidden_size)[tokens]
+
+    def _rotated(self, heads: Tensor, first: int) -> Tensor:
+        positions = torch.arange(first, first + heads.shape[1])[None]
+        cos, sin = (each[0].chunk(2, -1)[0] for each in self._rotary(heads, positions))
+        if self._option("is_neox_style", True):
+            one, other = heads.chunk(2, -1)
+        else:
+            one, other = heads[..., ::2], heads[..., 1::2]
+        # Queries and keys are reordered alike, which their product does not see.
+        return torch.cat([one * cos - other * sin, other * cos + one * sin], -1)
+
+    def _attention(self, layer: str, rows: Tensor, queries: int, is_causal: bool) -> Tensor:
+        """Of the last `queries` rows, each of which is at the position of its number."""
+        body, name = self._body, f"{layer}.self_attn"
+        has_bias = getattr(body, "attention_bias", False)
+
+        def heads(part: str, of: Tensor, count: int) -> Tensor:
+            split = self._linear(f"{name}.{part}_proj", of, count * body.head_dim, has_bias)
+            split = split.unflatten(-1, (count, -1)).transpose(0, 1)
+            if part != "v" and body.model_type != "llama":
+                split = self._norm(f"{name}.{part}_norm", split)
+            return split if part == "v" else self._rotated(split, len(rows) - len(of))
+
+        query = heads("q", rows[-queries:], body.num_attention_heads)
+        key, value = (heads(part, rows, body.num_key_value_heads) for part in "kv")
+        mask = torch.ones(queries, len(rows), dtype=torch.bool)
+        mask = mask.tril(len(rows) - queries) if is_causal else mask
+        mixed = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        mixed = mixed.transpose(0, 1).flatten(1)
+        return self._linear(f"{name}.o_proj", mixed, body.hidden_size, has_bias)
+
+    def _with_mlp(self, layer: str, rows: Tensor) -> Tensor:
+        normed = self._norm(f"{layer}.post_attention_layernorm", rows)
+        gate, up = (
+            self._linear(f"{layer}.mlp.{part}_proj", normed, self._body.intermediate_size)
+            for part in ("gate", "up")
+        )
+        gated = functional.silu(gate) * up
+        return rows + self._linear(f"{layer}.mlp.down_proj", gated, rows.shape[-1])
+
+    def _head(self, normed: Tensor) -> Tensor:
+        whole = self._body.vocab_size
+        size = self._config.get("draft_vocab_size") or whole
+        logits = self._linear("lm_head", normed, size)
+        if size == whole:
+            return logits
+        if "d2t" not in self.weights:
+            kept = torch.randperm(whole, generator=torch.Generator().manual_seed(0))[:size].sort()[
+                0
+            ]
+            self.weights["d2t"] = kept - torch.arange(size)
+            self.weights["t2d"] = torch.zeros(whole, dtype=torch.bool).index_fill(0, kept, True)
+        mapped = torch.full((len(logits), whole), -torch.inf)
+        return mapped.index_copy(1, torch.arange(size) + self.weights["d2t"], logits)
+
+
+class Eagle3(Trained):
+    _SWITCHES = ("norm_output", "norm_before_fc", "fc_norm", "norm_before_residual")
+
+    def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
+        given, read = self._combined(states), []
+        for depth in range(len(drafts)):
+            last = self._layers(given, [*tokens[1:], *drafts[:depth]])[-1:]
+            read.append(self._norm("norm", last))
+            given = torch.cat([given, read[-1] if self._option("norm_output") else last])
+        return self._head(torch.cat(read))
+
+    def _combined(self, states: Tensor) -> Tensor:
+        if self._option("norm_before_fc"):
+            states = self._norm("input_norm", states)
+        if self._option("fc_norm"):
+            columns = enumerate(states.chunk(self.columns, -1))
+            states = torch.cat([self._norm(f"fc_norm.{at}", each) for at, each in columns], -1)
+        return self._linear("fc", states, self._body.hidden_size)
+
+    def _layers(self, given: Tensor, tokens: list[int]) -> Tensor:
+        normed = self._norm("layers.0.hidden_norm", given)
+        rows = (
+            normed
+            if self._option("norm_before_residual", is_of_speculators(self._config))
+            else given
+        )
+        embedded = self._norm("layers.0.input_layernorm", self._embedded(tokens))
+        for number in range(self._body.num_hidden_layers):
+            layer = f"layers.{number}"
+            inputs = (
+                self._norm(f"{layer}.input_layernorm", rows)
+                if number
+                else torch.cat([embedded, normed], -1)
+            )
+            rows = self._with_mlp(layer, rows + self._attention(layer, inputs, len(rows), True))
+        return rows
+
+
+class DFlash(Trained):
+    _SWITCHES = ("is_causal", "sample_from_anchor", "is_neox_style")
+
+    def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
+        context = self._norm("hidden_norm", self._linear("fc", states, self._body.hidden_size))
+        masks = len(drafts) - bool(self._option("sample_from_anchor"))
+        rows = self._embedded([tokens[-1], *[int(str(self._option("mask_token_id")))] * masks])
+        for number in range(self._body.num_hidden_layers):
+            layer = f"layers.{number}"
+            inputs = torch.cat([context, self._norm(f"{layer}.input_layernorm", rows)])
+            mixed = self._attention(layer, inputs, len(rows), self._is_causal(number))
+            rows = self._with_mlp(layer, rows + mixed)
+        return self._head(self._norm("norm", rows[-len(drafts) :]))
+
+    def _is_causal(self, number: int) -> bool:
+        kinds = body_of(self._config).get("layer_types") or []
+        slides = bool(kinds) and kinds[number] == "sliding_attention"
+        if is_of_speculators(self._config):
+            slides = slides and not self._option("sliding_window_non_causal")
+        return bool(self._option("is_causal", self._option("causal", slides)))

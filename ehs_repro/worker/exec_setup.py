@@ -1,0 +1,46 @@
+"""Prepares an interpreter that `ehs-repro exec` started, without importing torch itself.
+
+A script may set variables before it imports torch or vLLM, so each is prepared only
+once the script has imported it.
+"""
+
+import json
+import os
+from pathlib import Path
+from types import ModuleType
+
+from .. import virtual_gpu
+from ..system import shared_memory
+from ..system.variable_names import (
+    PATCHES_VARIABLE,
+    RACES_VARIABLE,
+    SCRATCH_VARIABLE,
+)
+from ..virtual_gpu import when_imported
+
+
+def _apply_patches(vllm: ModuleType) -> None:
+    if paths := json.loads(os.environ[PATCHES_VARIABLE]):
+        from .patching.applying import apply_patches
+
+        apply_patches(paths)
+
+
+def _record_races(torch: ModuleType) -> None:
+    from .compat.harmless_races import is_harmless
+
+    def write_down(race: "virtual_gpu.Race") -> None:
+        if not is_harmless(race):
+            with Path(os.environ[RACES_VARIABLE]).open("a") as file:
+                print(race.describe(lambda name, line: f"{name}:{line}"), file=file)
+
+    virtual_gpu.RaceChecker(write_down).enable()
+
+
+def prepare() -> None:
+    shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
+    if virtual_gpu.is_active():
+        virtual_gpu.install_on_import()
+        if os.environ.get(RACES_VARIABLE):
+            when_imported("torch", optional=True)(_record_races)
+    when_imported("vllm")(_apply_patches)

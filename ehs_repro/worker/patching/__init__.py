@@ -1,0 +1,1 @@
+"""Applies patches and fixes to a vLLM that is already imported."""

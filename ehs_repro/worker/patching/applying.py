@@ -1,0 +1,45 @@
+"""Applies the patches of a case, or of `exec`."""
+
+import importlib
+import runpy
+import traceback
+from pathlib import Path
+
+from ...cases.fixes import UnrecognisedError, changes, read_fix
+from ...virtual_gpu import Role, declare_role
+from .. import blame
+from ..compat.releases import UnsupportedError
+from ..errors import PatchError
+from .live_edits import edit_module
+
+_OTHER_PLATFORMS = {"amd", "cpu", "xpu"}  # Their files cannot be imported with a CUDA build.
+
+
+def _apply_fixes(paths: list[str]) -> None:
+    fixes = [read_fix(Path(path)) for path in dict.fromkeys(paths)]
+    try:
+        changed = changes(fixes, Path(importlib.import_module("vllm").__path__[0]))
+    except UnrecognisedError as error:
+        raise PatchError(str(error)) from error
+    for file, (before, after) in changed.items():
+        if _OTHER_PLATFORMS.isdisjoint(Path(file).parts):
+            name = f"vllm.{file.removesuffix('.py').replace('/', '.')}"
+            edit_module(importlib.import_module(name), before, after)
+
+
+def apply_patches(paths: list[str]) -> None:
+    """The diffs come first, as they would if they were in vLLM's files."""
+    _apply_fixes(diffs := [path for path in paths if path.endswith(".toml")])
+    for path in (each for each in paths if each not in diffs):
+        declare_role(path, Role.PATCH)
+        try:
+            runpy.run_path(path, run_name=f"ehs_repro_patch_{Path(path).stem}")
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            lines = [
+                f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path
+            ]
+            message = f"The patch {Path(path).name} raised {type(error).__name__}: {error}"
+            where = f" (at {blame.place(path, lines[-1])})" if lines else ""
+            raise PatchError(message + where) from error

@@ -1,0 +1,1 @@
+"""Builds a case's model with its reference, each in the process where it is safe."""

@@ -1,0 +1,1 @@
+"""Builds an engine and runs one case on it."""
