@@ -21,12 +21,25 @@ from ehs_repro.reports.console import progress
 from ehs_repro.runner.workers import Workers
 from ehs_repro.session.expectations import expected_of
 from ehs_repro.targets import NEWEST_TESTED, environments, open_target
+from ehs_repro.virtual_gpu import is_active
 
 from .helpers import OLD
 from .package_index import PackageIndex
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/virtual_gpu runs with --virtual-gpu, and the other tests run without it."""
+    is_test = collection_path.name.startswith("test_")
+    return (is_test and ("virtual_gpu" in collection_path.parts[-2:]) != is_active()) or None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"newest", "old", "vllm"} & {*item.fixturenames}:
+            item.add_marker("engine")
 
 
 @pytest.fixture(scope="session", autouse=True)

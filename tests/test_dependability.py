@@ -12,6 +12,7 @@ import pytest
 from ehs_repro.catalog import shipped
 from ehs_repro.results import Result
 from ehs_repro.runner.workers import Workers
+from ehs_repro.virtual_gpu import FAST_PATHS_VARIABLE
 
 from .conftest import Vllm
 from .helpers import (
@@ -193,3 +194,22 @@ def test_a_reader_never_sees_half_a_report(tmp_path):
     while writer.is_alive():
         assert path.read_bytes() in versions
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_results_are_the_same_with_every_fast_path_off(newest, monkeypatch, tmp_path):
+    faults = {"graph-current": ["unclamp-padding"], "gdn-partial-group": [], "output-tokens": []}
+
+    def results(vllm):
+        jobs = [vllm.job(case, *patches) for case, patches in faults.items()]
+        return {name: stable(result) for name, result in vllm.run_all(jobs).items()}
+
+    fast = results(newest)
+    monkeypatch.setenv(FAST_PATHS_VARIABLE, "1")
+    with Workers(newest.workers.target, tmp_path) as workers:
+        slow = Vllm(workers)
+        assert results(slow) == fast
+        (proof := tmp_path / "is_slow.py").write_text(
+            "import triton.language as tl; assert not hasattr(tl.load, 'usual')"
+        )
+        assert [each.run("eager", proof).verdict for each in (slow, newest)] == ["pass", "error"]
+    assert [fast[case]["verdict"] for case in faults] == ["fail", "pass", "pass"]

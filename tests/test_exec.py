@@ -11,39 +11,25 @@ import pytest
 from ehs_repro.virtual_gpu.errors import RenamedError
 from ehs_repro.virtual_gpu.replacing import IfPresent, around, replace, when_imported
 
-from .helpers import OLD, SCRIPTS, cli
+from .helpers import OLD, ROOT, SCRIPTS, assert_refused, cli
 
-ON_BOTH = ("triton_kernels.py", "stand_ins.py")
-
-
-def under_pytest(*names, device="virtual"):
-    options = ("-p", "no:cacheprovider", "--noconftest", "--tb=short", "--show-capture=no")
-    files = [SCRIPTS / name for name in names]
-    finished = cli("exec", "--device", device, "--", "-m", "pytest", *options, *files)
-    assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]
-    assert "skipped" not in finished.stdout.splitlines()[-1]
+BEHAVIOUR = ROOT / "tests/virtual_gpu/test_cuda_behaviour.py"
 
 
-@pytest.mark.parametrize("target", [(), ("--vllm", OLD)], ids=["newest", "old"])
-def test_the_virtual_gpu_behaves_as_cuda_does(target):
-    finished = cli("exec", *target, "--", SCRIPTS / "cuda_behaviour.py")
+def test_the_virtual_gpu_behaves_as_cuda_does_with_the_old_releases_torch():
+    finished = cli("exec", "--vllm", OLD, "--", BEHAVIOUR)
     assert (finished.returncode, finished.stderr.splitlines()[-1]) == (0, "OK"), finished.stderr
 
 
-def test_real_cuda_behaves_so_too():
-    if cli("exec", "--device", "cuda", "--", "-c", "pass").returncode:
-        pytest.skip("there is no GPU")
-    assert subprocess.call([sys.executable, SCRIPTS / "cuda_behaviour.py"]) == 0
-    under_pytest(*ON_BOTH, device="cuda")
-
-
-def test_triton_and_the_stand_ins_give_right_numbers():
-    only_here = ("triton_interpreter.py", "triton_direct.py", "surfaces.py", "bookkeeping.py")
-    under_pytest(*ON_BOTH, *only_here)
-
-
-def test_vllm_makes_its_own_choices():
-    under_pytest("vllm_choices.py")
+def test_real_cuda_behaves_so_too_or_is_refused_for_want_of_a_gpu():
+    files = [BEHAVIOUR.with_name(f"test_{name}_kernels.py") for name in ("triton", "compiled")]
+    under_pytest = ("-m", "pytest", "-p", "no:cacheprovider", "--noconftest", BEHAVIOUR, *files)
+    finished = cli("exec", "--device", "cuda", "--", *under_pytest)
+    if subprocess.call([sys.executable, "-c", "import torch; torch.cuda.init()"]):
+        assert_refused(finished, "needs an NVIDIA GPU")
+    else:
+        assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]
+        assert "skipped" not in finished.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("first", "is_loaded"), [("torch", "False"), ("tvm_ffi", "True")])

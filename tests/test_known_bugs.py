@@ -7,59 +7,65 @@ from ehs_repro.catalog.fixes import fix_trials
 from ehs_repro.catalog.loading import shipped_cases
 from ehs_repro.targets import NEWEST_TESTED
 
-from .helpers import OLD, SCRIPTS, cli
+from .helpers import OLD, SCRIPTS, SMALL_CASE, cli
 
 FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
-PLANTED = [
-    ("newest", "abort-queued", "shift-rows", "shifted"),
+# Each of these faults needs what its case does, so one short request passes with it.
+NEED_THEIR_CASE = [
     ("newest", "block-reuse", "skip-reused-slots", "leftover"),
-    ("newest", "chunked-prefill", "shift-rows", "shifted"),
     ("newest", "gdn-partial-group", "whole-groups-only", "stale-state"),
     ("old", "gdn-partial-group-padded", "whole-groups-only", "stale-state"),
-    ("old", "layer-ids-graph", "final-state-early", "other-layer"),
     ("old", "mamba-block-index", "stale-state-index", "stale-index"),
     ("old", "mamba-padding", "stale-state-index", "stale-index"),
     ("newest", "mamba-padding", "stale-state-index", "stale-index"),
     ("newest", "output-tokens", "drop-draft-row", "zeros"),
     ("newest", "preemption", "skip-reused-slots", "other-request"),
-    ("old", "runner-v1", "shift-rows", "shifted"),
-    ("newest", "runner-v2", "shift-rows", "shifted"),
     ("newest", "abort-decoding", "abort-reverses-blocks", "shifted"),
-    ("newest", "block-reuse", "half-twice", "wrong-values"),
-    ("newest", "block-reuse", "float16-states", "wrong-format"),
-    ("newest", "block-reuse", "float-ids", "wrong-format"),
-    ("newest", "block-reuse", "extra-file", "stray-file"),
-    ("newest", "block-reuse", "early-unlock", "unfinished-file"),
-    ("newest", "block-reuse", "remove-lock", "missing-lock"),
     ("newest", "repeated-block", "hash-block-alone", "wrong-context"),
     ("old", "padding-as-prefill", "idle-rows-prefill", "stale-index"),
     ("newest", "tensor-ranks", "lose-all-reduce", "wrong-values"),
     ("newest", "sequence-parallel", "own-shard-twice", "shifted"),
     ("newest", "idle-data-rank", "stale-dummy-slots", "padding"),
-    ("newest", "data-rank-padding", "shift-rows", "shifted"),
     ("newest", "hybrid-own-process", "engine-block-size", "exception"),
     ("newest", "pipeline-stages", "accept-stages", "exception"),
-    ("newest", "server", "half-twice", "wrong-values"),
     ("newest", "storage-full", "keep-lock-on-error", "lock-held"),
     ("newest", "storage-forbidden", "leave-empty-file", "unfinished-file"),
     ("newest", "race-arrivals", "skip-stream-wait", "stream-race"),
-    *(
-        ("newest", f"image-{name}", "shift-rows", "shifted")
-        for name in ("gemma4", "qwen25-vl", "qwen3-vl")
-    ),
+    # The rest are named in scripts/conditional_faults.py.
+    ("newest", "draft-shape", "@decode", "exception"),
+    ("newest", "fp8-cache", "@fp8-cache", "nan"),
+    ("newest", "hybrid-extraction", "@cache-groups", "zeros"),
+    ("old", "layer-ids-graph", "@padding", "wrong-values"),
+    ("newest", "race-draft-settings", "@output-copy", "stream-race"),
+    ("newest", "hybrid-prefix", "@recurrent-prefix", "stale-state"),
+    ("newest", "last-chunk", "@chunk-inside-a-block", "exception"),
+    ("newest", "no-new-block", "@step-inside-a-block", "exception"),
+    ("newest", "abort-queued", "@never-scheduled", "exception"),
+    ("newest", "chunked-prefill", "@later-chunk", "exception"),
+    ("old", "runner-v1", "@padding", "shifted"),
+    ("newest", "runner-v2", "@padding", "shifted"),
+    ("newest", "data-rank-padding", "@padding", "shifted"),
+    ("newest", "server", "@chat", "exception"),
+    ("newest", "image-gemma4", "@image", "wrong-values"),
+    ("newest", "image-qwen25-vl", "@image", "wrong-values"),
+    ("newest", "image-qwen3-vl", "@image", "wrong-values"),
 ]
-CONDITIONAL = [
-    "draft-shape",
-    "fp8-cache",
-    "hybrid-extraction",
-    "hybrid-prefix",
-    "last-chunk",
-    "no-new-block",
-]
+FAIL_ANY_CASE = {
+    "shift-rows": "shifted",
+    "half-twice": "wrong-values",
+    "float16-states": "wrong-format",
+    "float-ids": "wrong-format",
+    "extra-file": "stray-file",
+    "remove-lock": "missing-lock",
+}
 
 
 def test_no_case_goes_without_a_test_that_makes_it_fail():
-    covered = {*shipped.CORE, *FAIL_ON_OLD, *CONDITIONAL, *(case for _, case, _, _ in PLANTED)}
+    covered = {
+        *shipped.CORE,
+        *FAIL_ON_OLD,
+        *(row[1] for row in NEED_THEIR_CASE),
+    }
     assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 
 
@@ -114,29 +120,29 @@ def test_embeddings_on_runner_v1_need_two_fixes(old):
 
 
 def test_an_early_unlock_is_caught_every_time(newest):
-    jobs = [
-        newest.job("eager", "early-unlock").model_copy(update={"name": str(n)}) for n in range(8)
-    ]
+    jobs = [newest.job("eager", "early-unlock").changed(name=str(n)) for n in range(8)]
     kinds = [[each.kind for each in r.findings] for r in newest.run_all(jobs, at_once=4).values()]
     assert kinds == [["unfinished-file"] * 2] * 8
 
 
-@pytest.mark.parametrize(("release", "case", "patch", "kind"), PLANTED)
-def test_a_planted_fault_is_caught(request, release, case, patch, kind):
-    result = request.getfixturevalue(release).run(case, patch)
-    assert result.verdict == "fail", result.reason
+@pytest.mark.parametrize(("patch", "kind"), FAIL_ANY_CASE.items())
+def test_a_fault_in_every_file_is_caught(newest, write, patch, kind):
+    result = newest.run(write("small.toml", SMALL_CASE), patch)
+    assert (result.verdict, kind in {each.kind for each in result.findings}) == ("fail", True)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("release", "case", "patch", "kind"), NEED_THEIR_CASE)
+def test_a_fault_that_needs_a_cases_condition_is_caught_by_that_case(
+    request, write, release, case, patch, kind
+):
+    if patch.startswith("@"):
+        text = (SCRIPTS / "conditional_faults.py").read_text()
+        patch = write("fault.py", f"CONDITION = {patch[1:]!r}\n{text}")
+    vllm = request.getfixturevalue(release)
+    result, control = vllm.run(case, patch), vllm.run(write("small.toml", SMALL_CASE), patch)
+    assert (result.verdict, control.verdict) == ("fail", "pass"), (result.reason, control.reason)
     assert kind in {finding.kind for finding in result.findings}
-
-
-@pytest.mark.parametrize("case", CONDITIONAL)
-def test_a_fault_that_needs_a_cases_condition_is_caught_by_that_case(newest, write, case):
-    text = f"FAULT = {case!r}\n" + (SCRIPTS / "conditional_faults.py").read_text()
-    results = newest.run_all(
-        [newest.job(name, write("fault.py", text)) for name in (case, "eager")]
-    )
-    assert (results[case].verdict, results["eager"].verdict) == ("fail", "pass"), results[
-        case
-    ].reason
 
 
 def test_layer_ids_says_which_layer_each_column_holds(newest):

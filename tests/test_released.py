@@ -1,22 +1,29 @@
 """What was written with a released commit still works. tests/released/ holds its files."""
 
+import ast
 import hashlib
 import importlib
 import json
+import shutil
 import tomllib
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from ehs_repro.canary.summary import Watched
 from ehs_repro.cases import BugRecord
+from ehs_repro.cases.fixes import changes, read_fix
 from ehs_repro.catalog import shipped
 from ehs_repro.catalog.loading import load_case
 from ehs_repro.identity import shows
+from ehs_repro.targets import fixing
 
 from .helpers import RELEASED, audit
 
-FIRST, SECOND = RELEASED / "011f34f", RELEASED / "b516b2b"
+FIRST, SECOND, THIRD = (RELEASED / commit for commit in ("011f34f", "b516b2b", "1b3be2e"))
 FAILS_WITH = {
     "change_last_token": "max-len-boundary",
     "change_value": "eager",
@@ -82,18 +89,67 @@ SINCE_CHANGED = {
     "no_draft_for_new_prompt": ("newest", "gdn-joining-prompt", "pass"),
     "save_computed_only": ("newest", "abort-mid-prefill", "pass"),
     "skip_reused_slots": ("newest", "block-reuse", "fail"),
-    # The newest release has a second wait, which today's patch takes away too.
-    "skip_stream_wait": ("newest", "race-arrivals", "pass"),
     "tell_every_path": ("newest", "two-completions", "pass"),
     "tell_path_early": ("newest", "stop-string", "pass"),
     "unclamp_padding": ("newest", "graph-current", "fail"),
 }
 
 
-def test_each_second_patch_is_tested_here_or_still_shipped():
-    today = {path.read_bytes() for path in shipped.patch_files().values()}
-    changed = [path for path in SECOND.glob("patches/*.py") if path.read_bytes() not in today]
-    assert {path.stem for path in changed} == set(SINCE_CHANGED)
+def code_of(patch):
+    """Without its docstring, and whatever its functions are called."""
+    statements = ast.parse(patch.read_bytes()).body[1:]
+    for function in (each for each in statements if isinstance(each, ast.FunctionDef)):
+        function.name = ""
+    return tuple(map(ast.dump, statements))
+
+
+@pytest.mark.parametrize(
+    ("commit", "tested"), [(SECOND, {*SINCE_CHANGED, "skip_stream_wait"}), (THIRD, set())]
+)
+def test_each_patch_is_tested_here_or_still_shipped(commit, tested):
+    today = {code_of(path) for path in shipped.patch_files().values() if path.suffix == ".py"}
+    patches = [*commit.glob("patches/*.py")]
+    assert len(patches) > 40
+    assert {path.stem for path in patches if code_of(path) not in today} <= tested
+
+
+def test_the_second_patch_that_skips_a_wait_still_causes_a_race(newest, write):
+    """The newest release has a second wait, and either one orders the copy."""
+    text = "from ehs_repro.worker import planting\nplanting.skip_the_wait_for_the_drafter()"
+    patches = [write("second_wait.py", text), SECOND / "patches/skip_stream_wait.py"]
+    assert newest.run("race-arrivals", patches[0]).verdict == "pass"
+    assert newest.run("race-arrivals", *patches).findings[0].kind == "stream-race"
+
+
+def test_the_third_cases_mean_what_todays_do():
+    """Today's are all run by other tests."""
+    released = cases_in(THIRD)
+    assert len(released) > 90
+    for file in released:
+        today = load_case(file.name)
+        assert file.case.changed(summary="") == today.case.changed(summary=""), file.name
+
+
+def test_the_third_records_and_fix_files_open():
+    bugs = [tomllib.loads(path.read_text()) for path in THIRD.glob("cases/records/bugs/*")]
+    fixes = {path.stem: read_fix(path) for path in THIRD.glob("cases/records/fixes/*")}
+    assert {BugRecord.model_validate(bug).fix for bug in bugs} >= fixes.keys()
+    (installed,) = find_spec("vllm").submodule_search_locations
+    assert all(changes([fix], Path(installed)) for fix in fixes.values())
+    assert len(fixes) == 19
+
+
+def test_originals_that_the_third_fix_saved_are_restored(tmp_path):
+    package = shutil.copytree(THIRD / "fixed-package", tmp_path / "vllm")
+    assert fixing.revert(package) == ["sub/limits.txt"]
+    assert (package / "sub/limits.txt").read_text() == "rows = 1\ncolumns = 1\n"
+    assert [path.name for path in package.iterdir()] == ["sub"]
+
+
+def test_the_third_canary_report_has_no_key_that_todays_lacks():
+    report = json.loads((THIRD / "canary.json").read_text())
+    own = {key: report[key] for key in report.keys() - {"schema", "vllm", "results"}}
+    assert vars(Watched(**own)).items() >= own.items()
 
 
 @pytest.mark.parametrize("patch", SINCE_CHANGED)
@@ -123,6 +179,8 @@ def test_its_fix_fixes_and_its_fault_that_raises_is_told_from_vllm(old):
         "layer_ids:to_vllm",
         "worker.planting:alter_rows",
         "worker.releases:by_slot",
+        "worker.compat.releases:learn_cache_layout",
+        "worker.compat.storage:connector_class",
         "worker.models.recurrent:BLOCK_INDICES",
         "virtual_gpu.errors:NoStandInError",
     ],
@@ -164,9 +222,12 @@ def test_the_first_interrupted_audit_resumes(interrupted):
     assert [each["detail"] for each in findings] == ["", "from the journal"]
 
 
-def test_the_second_interrupted_audit_keeps_its_findings_and_reads_the_files_again(interrupted):
-    lines = (SECOND / "audit/journal.jsonl").read_text().strip().splitlines()
-    marks = (SECOND / "audit/journal.bin").read_bytes()
+@pytest.mark.parametrize("commit", [SECOND, THIRD])
+def test_a_later_interrupted_audit_keeps_its_findings_and_reads_the_files_again(
+    interrupted, commit
+):
+    lines = (commit / "audit/journal.jsonl").read_text().strip().splitlines()
+    marks = (commit / "audit/journal.bin").read_bytes()
     findings = interrupted([json.loads(line)[1] for line in lines], marks)
     own = [(each["kind"], each["rows"]) for each in findings if each["kind"] != "prefix-conflict"]
     assert own == [("huge", [2])] * 3 + [("nan", [3])]

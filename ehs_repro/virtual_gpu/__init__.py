@@ -34,7 +34,6 @@ if TYPE_CHECKING:
         host_view,
         launch_on_host,
         prepare_triton_kernels,
-        watching_in_place_operators,
     )
 
 __all__ = [
@@ -77,7 +76,6 @@ __all__ = [
     "returning",
     "roles_of",
     "uses_fast_path",
-    "watching_in_place_operators",
     "when_imported",
 ]
 

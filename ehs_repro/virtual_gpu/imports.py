@@ -5,6 +5,7 @@ import sys
 from types import FrameType, ModuleType
 from typing import Any
 
+from .fast_paths import uses_fast_path
 from .replacing import around, when_imported
 
 
@@ -27,8 +28,9 @@ def _module_of(usual: Any, thing: object, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     # It takes a second to register its types, and TVM has them only for compiled kernels.
-    if "tvm_ffi" not in sys.modules:
+    if uses_fast_path("ml-dtypes") and "tvm_ffi" not in sys.modules:
         when_imported("tvm_ffi.libinfo", optional=True)(_hide_ml_dtypes)
         when_imported("tvm_ffi", optional=True)(_show_ml_dtypes)
     # Torch asks it of each fake operator's author, and Python would resolve every module's path.
-    around(inspect, "getmodule")(_module_of)
+    if uses_fast_path("getmodule"):
+        around(inspect, "getmodule")(_module_of)

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from .cuda.in_place import watching_in_place_operators
 from .cuda.launches import launch_on_host
 from .cuda.memory import host_view
 from .cuda.operators import implement_on_cpu
@@ -24,7 +23,6 @@ __all__ = [
     "host_view",
     "launch_on_host",
     "prepare_triton_kernels",
-    "watching_in_place_operators",
 ]
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -17,6 +17,8 @@ from .timing import EHS_REPRO, ROOT, Rows, report, run
 sys.path.append(str(ROOT))
 from tests.helpers import linked_environment
 
+_MOST_NAMED = 10
+
 
 def _with_a_diff() -> list[BugRecord]:
     return [bug for bug in records.all_bugs() if bug.affects(NEWEST_TESTED) and diff_of(bug)]
@@ -62,5 +64,5 @@ def measure_upstream(scratch: Path) -> Rows:
     before = passed(files)
     with_a_pass = sorted({test.partition("::")[0] for test in before})
     after = passed(with_a_pass, "--python", python, only=[*before])
-    lost = ", ".join(sorted(before - after)) or "none"
+    lost = ", ".join(sorted(before - after)[:_MOST_NAMED]) or "none"
     yield [str(len(files)), str(len(before)), str(len(after)), lost]

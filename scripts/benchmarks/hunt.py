@@ -13,7 +13,7 @@ from ehs_repro.search.hunt import Hunt
 from ehs_repro.session import Session
 from ehs_repro.targets import NEWEST_TESTED
 
-from .timing import OLD, Rows
+from .timing import OLD, Rows, report
 
 _SEEDS = range(5)
 _LIMIT_SECONDS = 300
@@ -71,3 +71,11 @@ def measure(scratch: Path) -> Rows:
             patched = Session(RunOptions(patch=[fault]))
             found = _hunt_for({"patch"}, blame, patched, workers, _SEEDS[0])
             yield [f"`{fault}`", NEWEST_TESTED, found["patch"], *[""] * len(_SEEDS[1:])]
+
+
+def measure_rate(scratch: Path) -> Rows:
+    """Five minutes of the default hunt, which also builds engines and minimises what it finds."""
+    yield ["Workloads", "Engines", "Workloads a second"]
+    hunted = report("hunt", "--seed", 2026, "--minutes", 5, "--out", scratch / "findings")
+    rate = hunted["workloads"] / hunted["seconds"]
+    yield [str(hunted["workloads"]), str(hunted["engines"]), f"{rate:.1f}"]

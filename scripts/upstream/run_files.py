@@ -1,5 +1,6 @@
 """Under `exec`: pytest on each file in a fork of its own, as the tests leave state behind."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ import pytest
 from ehs_repro.worker.compat.preload import import_vllm
 
 CPU_SECONDS_FOR_A_TEST = 10  # Not by the clock, so that a busy machine gives the same count.
-SECONDS_FOR_A_HANG = 600
+SECONDS_FOR_A_HANG = 180
 LOCAL_HOSTS = (None, "", "localhost", "::1", "0.0.0.0", "::")
 RAY = re.compile(r"ray(\.|$)")
 MOST_BYTES = 10 << 30
@@ -32,6 +33,8 @@ class Recorder:
         self._record = Path(record)
 
     def _write(self, test: str, outcome: str, cause: str = "") -> None:
+        # This also ends a hang in compiled code, which pytest-timeout cannot interrupt.
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_HANG, exit=True, file=sys.__stderr__)
         with self._record.open("a") as file:
             print(json.dumps({"id": test, "outcome": outcome, "cause": cause[:150]}), file=file)
 
@@ -96,7 +99,7 @@ def run_file(file: Path, record: str) -> None:
     sys.addaudithook(stay_on_loopback)
     # A Ray cluster that a test started would dial cloud metadata addresses.
     sys.modules.update({name: None for name in [*sys.modules, "ray"] if RAY.match(name)})
-    options = ["-v", "--tb=short", "-pno:cacheprovider", f"--timeout={SECONDS_FOR_A_HANG}"]
+    options = ["-v", "--tb=short", "-pno:cacheprovider", "-pno:faulthandler"]
     pytest.main([*options, str(file)], plugins=[Recorder(record)])
     sys.stdout.flush()
     os._exit(0)

@@ -1,43 +1,65 @@
-"""A patch whose fault needs one condition to show. Tests put `FAULT = "case"` before it."""
+"""A patch whose fault needs one condition to show. Tests put `CONDITION = "name"` before it."""
+
+from pkgutil import resolve_name
 
 import torch
+from vllm.model_executor.models import utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from ehs_repro.worker.planting import alter_rows, around, connector, rewrite
+from ehs_repro.worker.planting import alter_rows, around, connector, extraction_module, rewrite
 
 SCHEDULED = "request = self.requests[req_id]"
 DECODES = "request.num_output_tokens > 0"
 ENDS_A_BLOCK = "request.num_computed_tokens % 16 == 0"
 EDITS = {
-    "hybrid-extraction": (
+    "cache-groups": (
         connector(),
         "request_finished_all_groups",
         {"block_ids[self._cache_kv_group_id]": "block_ids[self._cache_kv_group_id - 1] * 99"},
     ),
-    "hybrid-prefix": (
-        MambaHybridModelState,
+    "recurrent-prefix": (
+        "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState",
         "add_request",
         {"(new_req_data.num_computed_tokens - 1) // mamba_block_size": "-1"},
     ),
-    "draft-shape": (
+    "decode": (
         Scheduler,
         "_update_after_schedule",
         {SCHEDULED: f"{SCHEDULED}; assert not {DECODES}"},
     ),
-    "last-chunk": (
+    "chunk-inside-a-block": (
         Scheduler,
         "_update_after_schedule",
         {SCHEDULED: f"{SCHEDULED}; assert {ENDS_A_BLOCK} or {DECODES}"},
     ),
-    "no-new-block": (
+    "later-chunk": (
+        Scheduler,
+        "_update_after_schedule",
+        {SCHEDULED: f"{SCHEDULED}; assert request.num_computed_tokens == 0 or {DECODES}"},
+    ),
+    "never-scheduled": (
+        connector(),
+        "request_finished",
+        {"_request_filenames.pop(req_id, None)": "_request_filenames.pop(req_id)"},
+    ),
+    "chat": (
+        connector(),
+        "request_finished",
+        {"req_id = request.request_id": "req_id = request.request_id; assert 'chat' not in req_id"},
+    ),
+    "output-copy": (
+        "vllm.v1.worker.gpu.async_utils:AsyncOutput",
+        "__init__",
+        {"copy_stream.wait_stream(main_stream)": "pass"},
+    ),
+    "step-inside-a-block": (
         Scheduler,
         "_update_after_schedule",
         {SCHEDULED: f"{SCHEDULED}; assert {ENDS_A_BLOCK} or request.num_computed_tokens == 0"},
     ),
 }
 
-if (fault := globals()["FAULT"]) == "fp8-cache":
+if (condition := globals()["CONDITION"]) == "fp8-cache":
 
     @around(Scheduler, "__init__")
     def round_as_the_cache_does(build, scheduler, *arguments, **named):
@@ -45,5 +67,18 @@ if (fault := globals()["FAULT"]) == "fp8-cache":
         if scheduler.cache_config.cache_dtype.startswith("fp8"):
             alter_rows(lambda rows: rows.copy_(rows.to(torch.float8_e5m2)))
 
+elif condition == "padding":
+
+    @around(extraction_module(), "basic_cache")
+    def shift_a_padded_batch(write, rows, cache, slots):
+        write(torch.where((slots < 0).any(), rows.roll(1, 0), rows), cache, slots)
+
+elif condition == "image":
+
+    @around(utils, "_merge_multimodal_embeddings")
+    def leave_the_placeholders(merge, inputs_embeds, *arguments, **named):
+        return inputs_embeds
+
 else:
-    rewrite(*EDITS[fault])
+    owner, name, edits = EDITS[condition]
+    rewrite(resolve_name(owner) if isinstance(owner, str) else owner, name, edits)

@@ -107,23 +107,6 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(hidden)
 
 
-def as_operator(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A faster `as_kernel` for what only the dispatcher calls, and so Dynamo never traces."""
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-
-    def unwatched(*args: Any, **kwargs: Any) -> Any:
-        watching = set_eval_frame(None)
-        try:
-            with torch._C.DisableTorchFunction():
-                return function(*args, **kwargs)
-        finally:
-            if watching is not None:
-                set_eval_frame(watching)
-
-    torch._dynamo.eval_frame.skip_code(unwatched.__code__)
-    return unwatched
-
-
 def wrong_side(what: str) -> CudaError:
     return CudaError(
         "Expected all tensors to be on the same device, but found at least two devices, "

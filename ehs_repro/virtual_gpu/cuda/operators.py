@@ -13,8 +13,8 @@ import torch
 
 from ..errors import NoStandInError, RenamedError
 from ..replacing import around
-from . import device, forms, in_place, memory, transfers
-from .launches import allocate, as_operator, begin, in_dummy_batch, launch, own, wrong_side
+from . import device, forms, memory, transfers
+from .launches import allocate, as_kernel, begin, in_dummy_batch, launch, own, wrong_side
 from .races import footprints
 from .races.access_log import Work, access_log, page_of
 from .races.clocks import host_clocks
@@ -258,10 +258,7 @@ def implement_on_cpu(name: str, kernel: Callable[..., Any]) -> None:
     except AttributeError as error:
         raise RenamedError(f"operator {name}") from error
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return operator(args, kwargs)
-
-    override(name, as_operator(in_place.reporting(name, run)))
+    override(name, as_kernel(lambda *args, **kwargs: operator(args, kwargs)))
 
 
 def install() -> None:
@@ -272,5 +269,5 @@ def install() -> None:
 
     names = [*filter(_is_ours, torch._C._dispatch_get_all_op_names()), *_TAKEN_WHOLE]
     for name, kernel in ({name: twin_of(name) for name in names} | transfers.OPERATORS).items():
-        override(name, as_operator(in_place.reporting(name, kernel)))
+        override(name, as_kernel(kernel))
     around(torch.UntypedStorage, "clone")(transfers.clone_storage)

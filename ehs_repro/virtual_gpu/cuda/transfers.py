@@ -1,6 +1,5 @@
 """Allocation and copies: the operators that know of more than one side."""
 
-import ctypes
 import functools
 import math
 import os
@@ -20,7 +19,6 @@ from .streams import current_stream
 _aten = torch.ops.aten
 _empty_like = torch._C._VariableFunctions.empty_like
 _META = torch.device("meta")
-_DENSE = (None, torch.strided)
 _LARGE_BYTES = 1 << 20
 
 
@@ -48,29 +46,12 @@ def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
     return own(zeros) if host_clocks.is_watching() else zeros
 
 
-def _moved_as_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Whether the copy was plain enough to be made so, which most of a step's are."""
-    dtype = target.dtype
-    if source.dtype is not dtype or dtype.is_complex or source.shape != target.shape:
-        return False
-    if target.is_meta or not (target.is_contiguous() and source.is_contiguous()):
-        return False
-    to, of, size = target.data_ptr(), source.data_ptr(), target.nbytes
-    if is_apart := bool(to and of and 0 < size <= abs(to - of)):
-        ctypes.memmove(to, of, size)
-    return is_apart
-
-
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     stream, waits = current_stream(), False
-    if not (stream.capture or host_clocks.is_on) and _moved_as_bytes(target, source):
-        if target.is_cuda != source.is_cuda and not non_blocking:
-            stream.make_host_wait("a copy")
-        return target
     to = memory.host_view(target) if target.is_cuda else target.detach()
     of = memory.host_view(source) if source.is_cuda else source.detach()
     if target.is_cuda != source.is_cuda and target.numel():
@@ -102,12 +83,7 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
 
 def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     options.pop("pin_memory", None)
-    goes_to = options.get("device") or source.device
-    keeps_form = options.get("memory_format") is None and options.get("layout") in _DENSE
-    if goes_to.type == "cuda" and keeps_form and source.is_contiguous():  # Spares a dispatch.
-        target = allocate(source.shape, source.stride(), options.get("dtype") or source.dtype)
-    else:
-        target = _empty_like(source, **options)
+    target = _empty_like(source, **options)
     if non_blocking and target.is_cpu:
         pinned.pin(target)
     return target if target.is_meta else _copy(target, source, non_blocking)

@@ -6,6 +6,7 @@ Dropped: the order of programs. They run in lockstep or one by one, and always t
 
 import os
 
+from ..fast_paths import uses_fast_path
 from ..origins import Role, declare_role
 
 declare_role(__file__, Role.INTERPRETER)
@@ -38,9 +39,12 @@ def install() -> None:
         libdevice,
         launcher,
         driver,
-        shortcuts,
-        shapes,
-        sources,
-        calls,
     ):
         part.install()
+    if uses_fast_path("triton-shortcuts"):
+        shortcuts.install()
+    if uses_fast_path("triton-lockstep"):
+        shapes.install()
+    if uses_fast_path("triton-cache"):
+        sources.install()
+    calls.install()

@@ -1,6 +1,7 @@
 """bfloat16 and fp8, which NumPy lacks. The interpreter would do integer sums on their bits.
 
 Here every operation widens to float32, computes, and rounds once to nearest even.
+ml_dtypes is not used: it takes half a second to import, and where a GPU saturates fp8 it gives NaN.
 """
 
 import functools

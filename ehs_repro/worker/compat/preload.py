@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from ... import virtual_gpu
 from ...results import CacheMap, Finding, Holding, RequestResult, Result
 from ...system.variable_names import SCRATCH_VARIABLE
+from ...virtual_gpu import uses_fast_path
 
 # Modules that vLLM imports only while it builds or first steps an engine.
 _LATE_IMPORTS = """
@@ -39,12 +40,15 @@ _KERNELS_OF_EVERY_STEP = """
 block_table gpu.block_table gpu.buffer_utils gpu.input_batch gpu.sample.gumbel
 gpu.spec_decode.rejection_sampler gpu.spec_decode.rejection_sampler_utils
 """
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # With Python's 700, most of a step's are seen alive.
 
 
 def import_vllm(before_vllm: Callable[[], None] = lambda: None) -> None:
     """Install the virtual GPU, call `before_vllm`, and import vLLM."""
-    gc.disable()  # An import makes millions of objects and no garbage.
+    with _without_garbage_collection():
+        _import_vllm(before_vllm)
+
+
+def _import_vllm(before_vllm: Callable[[], None]) -> None:
     import torch
 
     from . import v0_engine
@@ -56,19 +60,29 @@ def import_vllm(before_vllm: Callable[[], None] = lambda: None) -> None:
     with _validators_deferred():
         from vllm import LLM  # noqa: F401
 
-        if not v0_engine.is_target():
+        if uses_fast_path("late-imports") and not v0_engine.is_target():
             _import_late_modules()
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """An import creates millions of objects and no garbage, so they are never scanned."""
+    if is_fast := uses_fast_path("gc"):
+        gc.disable()
+    yield
+    if is_fast:
+        gc.freeze()
+        # vLLM unfreezes the heap to collect it during start-up, which costs a second each time.
+        gc.unfreeze = lambda: None
     gc.enable()
-    # vLLM thaws the heap to collect it during start-up, which costs a second each time.
-    gc.unfreeze = lambda: None
 
 
 @contextlib.contextmanager
 def _validators_deferred() -> Iterator[None]:
     """The server's hundreds of models get theirs when first used, and few cases use any."""
-    with mock.patch.object(BaseModel, "model_config", ConfigDict(defer_build=True)):
+    with mock.patch.object(
+        BaseModel, "model_config", ConfigDict(defer_build=uses_fast_path("validators"))
+    ):
         yield
 
 
@@ -89,15 +103,23 @@ def warm_up() -> None:
         record.model_rebuild()
     if not virtual_gpu.is_active() or v0_engine.is_target():
         return
-    with contextlib.suppress(ImportError):  # Where there is one, it visits every logger.
+    steps = {
+        "logging": _configure_logging,
+        "dynamo": _warm_up_dynamo,
+        "entry-points": _remember_entry_points,
+        "triton-cache": _parse_kernels,
+    }
+    for name in filter(uses_fast_path, steps):
+        steps[name]()
+    stamps.contexts(torch.zeros(1, dtype=torch.long))
+
+
+def _configure_logging() -> None:
+    with contextlib.suppress(ImportError):  # In releases that have this, it visits every logger.
         from vllm.config.logging import LoggingConfig
         from vllm.logger import configure_logging_if_needed
 
         configure_logging_if_needed(LoggingConfig())
-    _warm_up_dynamo()
-    _remember_entry_points()
-    _parse_kernels()
-    stamps.contexts(torch.zeros(1, dtype=torch.long))
 
 
 def _warm_up_dynamo() -> None:

@@ -7,7 +7,7 @@ narrower type can hold it.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,22 +28,20 @@ _CHOICES = 256  # Of a row, in each table.
 _GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are evenly spread.
 _DIGIT_SHIFTS = [7, 0, 28, 21, 14, 0, 49, 42, 35]
 """Where each digit lies in a number that holds the token, the position and the context."""
-Array = Any
-"""NumPy's on the host, as that is a little faster for a few rows, and a tensor on a device."""
 
 
 class _Tables(NamedTuple):
     """Three rows, one of each table, combine into one of 16 million."""
 
-    signs: Array
-    wide_bits: Array
-    narrow_bits: Array
-    weights: Array
-    choice_shifts: Array
-    table_starts: Array
-    digit_shifts: Array
-    digit_bits: Array
-    vocabulary: Array
+    signs: Tensor
+    wide_bits: Tensor
+    narrow_bits: Tensor
+    weights: Tensor
+    choice_shifts: Tensor
+    table_starts: Tensor
+    digit_shifts: Tensor
+    digit_bits: Tensor
+    vocabulary: Tensor
 
 
 @functools.cache
@@ -55,33 +53,21 @@ def _tables(device: torch.device) -> _Tables:
     wide[:_CHOICES] |= draw(127 - _EXPONENTS, 128 + _EXPONENTS, first) << 7
     narrow[:_CHOICES] |= draw(127 + 6, 127 + 8, first) << 7
     digits = np.arange(1, _BASE + 1, dtype=np.float32).view(np.int32) >> 16
-    tables = _Tables(
-        signs=signs.astype(np.int8),
-        wide_bits=wide.astype(np.int16),
-        narrow_bits=narrow.astype(np.int16),
-        weights=draw(2**31, size=FEATURES),
-        choice_shifts=np.array([[40], [48], [56]]),
-        table_starts=np.arange(3)[:, None] * _CHOICES,
-        digit_shifts=np.array(_DIGIT_SHIFTS),
-        digit_bits=digits.astype(np.int16),
-        vocabulary=np.arange(VOCAB_SIZE),
-    )
-    if device.type == "cpu":
-        return tables
-    return _Tables(*(torch.as_tensor(table, device=device) for table in tables))
+    arrays = {
+        "signs": signs.astype(np.int8),
+        "wide_bits": wide.astype(np.int16),
+        "narrow_bits": narrow.astype(np.int16),
+        "weights": draw(2**31, size=FEATURES),
+        "choice_shifts": np.array([[40], [48], [56]]),
+        "table_starts": np.arange(3)[:, None] * _CHOICES,
+        "digit_shifts": np.array(_DIGIT_SHIFTS),
+        "digit_bits": digits.astype(np.int16),
+        "vocabulary": np.arange(VOCAB_SIZE),
+    }
+    return _Tables(**{name: torch.as_tensor(arrays[name], device=device) for name in arrays})
 
 
-def _numbers(tensor: Tensor) -> Array:
-    """A copy by torch, so that the race checker sees the tensor being read."""
-    numbers = tensor.to(torch.long, copy=True)
-    return numbers.numpy() if numbers.device.type == "cpu" else numbers
-
-
-def _tensor(array: Array) -> Tensor:
-    return array if isinstance(array, Tensor) else torch.from_numpy(array)
-
-
-def _drawn(seeds: Array, rows: Array, tables: _Tables) -> Array:
+def _drawn(seeds: Tensor, rows: Tensor, tables: _Tables) -> Tensor:
     """[3, seeds, width]: for each seed, a row of each of three tables."""
     choices = (seeds * _GOLDEN >> tables.choice_shifts) & (_CHOICES - 1)
     return rows[choices + tables.table_starts]
@@ -90,14 +76,14 @@ def _drawn(seeds: Array, rows: Array, tables: _Tables) -> Array:
 def features(tokens: Tensor, positions: Tensor) -> Tensor:
     """1 or -1. Attention that weighs all alike gives their mean over the tokens so far."""
     tables = _tables(tokens.device)
-    a, b, c = _drawn(_numbers(tokens) + 1021 * _numbers(positions), tables.signs, tables)
-    return _tensor(a * b * c)
+    a, b, c = _drawn(tokens.long() + 1021 * positions.long(), tables.signs, tables)
+    return a * b * c
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
     """Sums are clamped to where a mean in bfloat16 still tells them exactly."""
-    weighted = _numbers(sums.clamp(-_EXACT_SUM, _EXACT_SUM)) * _tables(sums.device).weights
-    return _tensor(weighted.sum(-1) % _BASE**3)
+    weighted = sums.clamp(-_EXACT_SUM, _EXACT_SUM).long() * _tables(sums.device).weights
+    return weighted.sum(-1) % _BASE**3
 
 
 def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
@@ -109,7 +95,7 @@ def contexts(tokens: Tensor) -> Tensor:
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
-def _digits(token: Array, position: Array, context: Array, tables: _Tables) -> Array:
+def _digits(token: Tensor, position: Tensor, context: Tensor | int, tables: _Tables) -> Tensor:
     """The bits of the first places in a row, all but the layer's."""
     packed = token % _BASE**2 | position % _BASE**3 << 14 | context % _BASE**3 << 35
     return tables.digit_bits[(packed[:, None] >> tables.digit_shifts) & (_BASE - 1)]
@@ -122,7 +108,7 @@ def stamped_rows(
     if tokens.numel() > _ROWS_AT_ONCE:
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
         return torch.cat([stamped_rows(t, p, c, layers, is_narrow) for t, p, c in parts])
-    t, p, c, numbers = map(_numbers, (tokens, positions, context, layers))
+    t, p, c, numbers = map(Tensor.long, (tokens, positions, context, layers))
     tables = _tables(tokens.device)
     seeds = numbers + 67 * (t + 1021 * (p + 32771 * c))[:, None]
     table = tables.narrow_bits if is_narrow else tables.wide_bits
@@ -130,7 +116,7 @@ def stamped_rows(
     bits = (first ^ second ^ third).reshape(*seeds.shape, HIDDEN_SIZE)
     bits[..., :_DIGITS] = _digits(t, p, c, tables)[:, None]
     bits[..., _LAYER_DIGIT] = tables.digit_bits[numbers % _BASE]
-    return _tensor(bits).view(torch.bfloat16)
+    return bits.view(torch.bfloat16)
 
 
 def constant_rows(
@@ -158,22 +144,22 @@ def read_stamp(vector: Tensor) -> Stamp | None:
 
 def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
     """What the logits are computed from. Only its first digits are read."""
-    bits = _digits(_numbers(tokens), _numbers(positions), 0, _tables(tokens.device))[:, :5]
-    return torch.constant_pad_nd(_tensor(bits), (0, HIDDEN_SIZE - 5)).view(torch.bfloat16)
+    bits = _digits(tokens.long(), positions.long(), 0, _tables(tokens.device))[:, :5]
+    return torch.constant_pad_nd(bits, (0, HIDDEN_SIZE - 5)).view(torch.bfloat16)
 
 
-def _token_and_position(rows: Tensor) -> tuple[Array, Array]:
+def _token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Of `final_rows`."""
-    digit = _numbers(rows[:, :5].float().nan_to_num(0, 0, 0)) - 1
+    digit = rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1
     position = (digit[:, 2] * _BASE + digit[:, 3]) * _BASE + digit[:, 4]
     return digit[:, 0] * _BASE + digit[:, 1], position
 
 
 def tokens_in(rows: Tensor) -> Tensor:
     """Of `final_rows`."""
-    return _tensor(_token_and_position(rows)[0])
+    return _token_and_position(rows)[0]
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
     chosen = next_token(*_token_and_position(rows), echoes)
-    return _tensor(_tables(rows.device).vocabulary == chosen[:, None]).float().mul_(30)
+    return (_tables(rows.device).vocabulary == chosen[:, None]).float().mul_(30)

@@ -44,7 +44,7 @@ class CacheObserver:
             aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
             self._watch({slot // self._size for slot in aimed})
             before = self._last_slot_sum()
-        with self._tracker.watching():
+        with self._tracker:
             yield
         with hidden_from_race_checker():
             self._report(slots, aimed, before)

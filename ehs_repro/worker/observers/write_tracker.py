@@ -3,8 +3,6 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -49,24 +47,11 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
     return None
 
 
-class WatchedInDispatch(TorchDispatchMode):
-    """What `watching_in_place_operators` does, on any device."""
-
-    def __init__(self, watcher: Callable[[str, Any], None]) -> None:
-        super().__init__()
-        self._watcher = watcher
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if (name := op.overloadpacket.__name__).endswith("_"):
-            self._watcher(name, args)
-        return result
-
-
-class WriteTracker:
-    """Counts the rows stored in each slot, repeated indices included."""
+class WriteTracker(TorchDispatchMode):
+    """While entered, counts the rows stored in each slot, repeated indices included."""
 
     def __init__(self, cache_by_slot: torch.Tensor) -> None:
+        super().__init__()
         self._address = cache_by_slot.untyped_storage().data_ptr()
         self._layers = cache_by_slot.shape[2]
         ordered = _vector_offsets(cache_by_slot).flatten().sort()
@@ -84,19 +69,14 @@ class WriteTracker:
         self._stored.clear()
         return rows, {slot: self._sources[slot] for slot in rows}
 
-    def watching(self) -> AbstractContextManager[object]:
-        return (
-            virtual_gpu.watching_in_place_operators
-            if virtual_gpu.is_active()
-            else WatchedInDispatch
-        )(self.note)
-
-    def note(self, name: str, args: Any) -> None:
-        if self._is_cache(args[0]):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if (name := op.overloadpacket.__name__).endswith("_") and self._is_cache(args[0]):
             with hidden_from_race_checker():
                 offsets = _stored_offsets(name, args)
             if offsets is not None:
                 self._count(offsets.numpy().ravel(), sys._getframe())
+        return result
 
     def _is_cache(self, value: object) -> bool:
         return (

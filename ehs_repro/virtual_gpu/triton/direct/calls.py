@@ -11,6 +11,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from ...fast_paths import uses_fast_path
 from .. import language
 from . import accesses, arithmetic
 from .rewriting import NAMESPACE, NotFlatError, Transformer
@@ -29,7 +30,8 @@ _signatures: dict[str, inspect.Signature] = {}
 @functools.cache
 def rewritten(source: Function) -> Function | None:
     """None for a kernel that is left to the interpreter."""
-    if not _PROMOTES_AS_TRITON or source.__module__.startswith("triton."):
+    is_usable = _PROMOTES_AS_TRITON and uses_fast_path("triton-direct")
+    if not is_usable or source.__module__.startswith("triton."):
         return None
     rewriter = interpreter.FunctionRewriter(source)
     rewriter.ast_transformer = Transformer(source, _OPERATORS, _signatures)

@@ -1,10 +1,12 @@
 """Splits a grid into the groups of programs that take the same branches."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from triton.runtime import interpreter
 
+from ...fast_paths import uses_fast_path
 from . import programs
 from .accesses import Accesses
 
@@ -12,6 +14,10 @@ Program = Callable[[], object]
 _FEWEST, _MOST = 3, 64
 """With fewer, a split costs more than is saved. With more, blocks outgrow the processor's cache."""
 _refusing: set[str] = set()
+
+
+class LockstepWarning(RuntimeWarning):
+    """A correct kernel raised in lockstep: `shapes` lacks an operation, or should refuse it."""
 
 
 def one_by_one(program: Program, places: Any) -> None:
@@ -36,18 +42,23 @@ def _side_by_side(program: Program, places: Any) -> None:
 
 
 def _run_group(name: str, program: Program, places: Any) -> None:
-    if len(places) < _FEWEST or name in _refusing:
+    if len(places) < _FEWEST or name in _refusing or not uses_fast_path("triton-lockstep"):
         return one_by_one(program, places)
+    groups, unexpected = [places], None
     try:
         return _side_by_side(program, places)
     except programs.DivergedError as diverged:
         choices = dict.fromkeys(diverged.choices.tolist())
         groups = [places[diverged.choices == choice] for choice in choices]
-    except Exception:  # If the kernel is at fault, the interpreter raises it again.
+    except programs.NotInLockstepError:
         _refusing.add(name)
-        groups = [places]
-    for group in groups:
+    except Exception as error:
+        _refusing.add(name)
+        unexpected = repr(error)
+    for group in groups:  # If the kernel is at fault, the interpreter raises that here.
         _run_group(name, program, group)
+    if unexpected:
+        warnings.warn(f"{name} ran one program at a time, after {unexpected}", LockstepWarning, 1)
 
 
 def run(name: str, program: Program, places: Any) -> None:

@@ -1,0 +1,26 @@
+name: tests
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+jobs:
+  quick:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v6
+      - run: scripts/test --quick
+
+  all:
+    needs: quick
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - name: Make room for the vLLM environments
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - uses: actions/checkout@v6
+      - run: scripts/test

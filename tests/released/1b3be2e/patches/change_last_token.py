@@ -1,0 +1,19 @@
+"""Fault: a step that the length limit cuts to one token samples the wrong one."""
+
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from ehs_repro.worker.planting import around
+
+
+@around(Scheduler, "update_from_output")
+def spoil(
+    update: Any, scheduler: Any, scheduled: Any, output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    for engine_id, count in scheduled.num_scheduled_tokens.items():
+        request = scheduler.requests.get(engine_id)
+        if request and count == 1 and request.num_tokens == scheduler.max_model_len - 1:
+            sampled = output.sampled_token_ids[output.req_ids.index(engine_id)]
+            sampled[:] = [token + 1 for token in sampled]
+    return update(scheduler, scheduled, output, *args, **kwargs)

@@ -1,0 +1,15 @@
+"""Fault: in a batch of two rows, as when a draft is verified, the second is not stored."""
+
+from typing import Any
+
+import torch
+
+from ehs_repro.worker.planting import around, extraction_module
+
+
+@around(extraction_module(), "basic_cache")
+def write_first_row(
+    write: Any, rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
+) -> None:
+    kept = 1 if len(rows) == 2 else len(rows)
+    write(rows[:kept], cache, slots[:kept])

@@ -1,0 +1,12 @@
+"""Fault: the writer gives up its lock before it writes."""
+
+import os
+from typing import Any
+
+from ehs_repro.worker.planting import around, connector
+
+
+@around(connector(), "_write_tensors")
+def unlock_first(write: Any, _: Any, tensors: Any, event: Any, path: str, lock: int) -> None:
+    os.close(lock)
+    write(tensors, event, path, None)

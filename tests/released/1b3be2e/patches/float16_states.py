@@ -1,0 +1,10 @@
+"""Fault: states are saved as float16, whatever the model's type."""
+
+from typing import Any
+
+from ehs_repro.worker.planting import around_save
+
+
+@around_save
+def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+    save(tensors | {"hidden_states": tensors["hidden_states"].half()}, path)

@@ -1,0 +1,10 @@
+"""Fault: token ids are saved as floats."""
+
+from typing import Any
+
+from ehs_repro.worker.planting import around_save
+
+
+@around_save
+def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+    save(tensors | {"token_ids": tensors["token_ids"].float()}, path)

@@ -1,0 +1,11 @@
+"""Fault: the second half of each saved vector is a copy of the first."""
+
+from typing import Any
+
+from ehs_repro.worker.planting import around_save
+
+
+@around_save
+def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+    first, _ = tensors["hidden_states"].chunk(2, dim=-1)
+    save(tensors | {"hidden_states": first.repeat(1, 1, 2)}, path)

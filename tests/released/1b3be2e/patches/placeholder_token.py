@@ -1,0 +1,13 @@
+"""Fix: runner V1 takes a placeholder for the id of a token that came as an embedding."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu_input_batch import CachedRequestState
+
+from ehs_repro.worker.planting import around
+
+
+@around(CachedRequestState, "get_token_id")
+def or_placeholder(get: Any, request: Any, index: int) -> int:
+    is_embedded = request.prompt_token_ids is None and index < request.num_prompt_tokens
+    return 0 if is_embedded else get(request, index)

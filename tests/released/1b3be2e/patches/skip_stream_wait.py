@@ -1,0 +1,6 @@
+"""Fault: the connector's copy stream does not wait for the model's."""
+
+from ehs_repro.worker.planting import connector, rewrite, skip_the_wait_for_the_drafter
+
+rewrite(connector(), "_submit_async_write", {"copy_stream.wait_event(ready_event)": "pass"})
+skip_the_wait_for_the_drafter()

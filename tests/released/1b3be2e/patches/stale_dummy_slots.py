@@ -1,0 +1,9 @@
+"""Fault: a dummy batch writes through the slots of the last real one."""
+
+from vllm.v1.worker.gpu.block_table import BlockTables
+
+from ehs_repro.worker.planting import around
+
+around(BlockTables, "get_dummy_slot_mappings")(
+    lambda clear, tables, rows, *rest: tables.slot_mappings[:, :rows]
+)

@@ -1,0 +1,14 @@
+"""Fault: padding's slot -1 indexes the last slot, as before the upstream fix."""
+
+import torch
+
+from ehs_repro.worker.planting import extraction_module
+from ehs_repro.worker.releases import by_slot
+
+
+def write_every_row(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
+    blocks = by_slot(cache)
+    blocks[slots // blocks.shape[1], slots % blocks.shape[1]] = rows
+
+
+extraction_module().basic_cache = write_every_row

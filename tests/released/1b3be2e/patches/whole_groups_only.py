@@ -1,0 +1,15 @@
+"""Fault: GDN finds the last accepted state only for a batch of whole speculative groups."""
+
+from typing import Any
+
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+
+from ehs_repro.worker.planting import around
+
+
+@around(GDNAttentionMetadataBuilder, "build")
+def forget_accepted(build: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
+    metadata = build(builder, *args, **kwargs)
+    if metadata.num_spec_decode_tokens != metadata.num_spec_decodes * (builder.num_spec + 1):
+        metadata.num_accepted_tokens.fill_(1)
+    return metadata
