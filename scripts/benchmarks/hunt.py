@@ -76,6 +76,6 @@ def measure(scratch: Path) -> Rows:
 def measure_rate(scratch: Path) -> Rows:
     """Five minutes of the default hunt, which also builds engines and minimises what it finds."""
     yield ["Workloads", "Engines", "Workloads a second"]
-    hunted = report("hunt", "--seed", 2026, "--minutes", 5, "--out", scratch / "findings")
+    hunted = report("hunt", "--seed", 2026, "--time", 300, "--out", scratch / "findings")
     rate = hunted["workloads"] / hunted["seconds"]
     yield [str(hunted["workloads"]), str(hunted["engines"]), f"{rate:.1f}"]
