@@ -1,1 +1,4 @@
-"""Runs in the target's interpreter, so it may import only what vLLM itself installs."""
+"""The worker: the code that runs in the Python interpreter of the vLLM under test.
+
+Modules in this package may import only the packages that vLLM itself installs.
+"""

@@ -1,4 +1,8 @@
-"""With no argument, runs one job. Given a socket's descriptor, forks a child for each."""
+"""Entry point of a worker process, which imports vLLM and then runs jobs.
+
+With no argument, the process runs one job. Given the file descriptor of a socket, it becomes a fork
+server and forks one child for each job.
+"""
 
 import gc
 import os
@@ -14,14 +18,15 @@ from .process.fork_server import serve_forks
 
 
 def _start_reference_server() -> None:
-    """Fork the process that builds Transformers' models, while vLLM has not yet changed them."""
-    import transformers.models.llama.modeling_llama  # noqa: F401  (Once, for both sides.)
+    """Fork the server that builds Transformers models, before importing vLLM modifies them."""
+    # Import before the fork, so that the two processes pay for these imports only once.
+    import transformers.models.llama.modeling_llama  # noqa: F401
 
     from .references import factory  # noqa: F401
 
     gc.freeze()
     gc.enable()
-    subprocesses.start_keeper()
+    subprocesses.start_reference_server()
     gc.disable()
 
 

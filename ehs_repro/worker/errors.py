@@ -1,11 +1,15 @@
-"""The errors that the worker raises itself. `blame` turns each into the cause of a result."""
+"""Exceptions that the worker raises. The `blame` package maps each to a result's cause."""
 
 from ..errors import InputError
 from ..formats.events import Raised
 
 
 class UnsupportedError(Exception):
-    """The target lacks a feature that the case needs. A patch may raise it too."""
+    """The vLLM under test, or the hardware, does not support something that the case needs.
+
+    The case is skipped. A patch may also raise this error. `feature` is the feature's name in
+    cases/records/skips.toml, if it has one.
+    """
 
     def __init__(self, message: str, feature: str | None = None) -> None:
         super().__init__(message)
@@ -13,15 +17,15 @@ class UnsupportedError(Exception):
 
 
 class ServerError(Exception):
-    """The server ended, or answered with an error. Its own log says why."""
+    """`vllm serve` exited or returned an error. The server's log has the reason."""
 
 
 class PatchError(Exception):
-    """A patch could not be applied, which says nothing about vLLM."""
+    """A patch could not be applied, so the run says nothing about vLLM."""
 
 
 class RefusedError(InputError):
-    """vLLM refuses a setting of the case."""
+    """vLLM rejected settings of the case. `keys` names them, as keys of the `engine` table."""
 
     def __init__(self, message: str, keys: list[str]) -> None:
         super().__init__(message)
@@ -29,22 +33,28 @@ class RefusedError(InputError):
 
 
 class StorageError(OSError):
-    """The failure of the storage that a case asks for."""
+    """The write failure that is injected when a case sets `storage`."""
 
 
 class CannotBuildError(Exception):
-    """There is no reference to hold vLLM to, which says nothing about vLLM."""
+    """The reference could not be built, so there is nothing to compare vLLM's output with."""
 
 
 class NoConfigError(CannotBuildError):
-    """Transformers does not know the architecture, and remote code is never run."""
+    """Transformers does not know the architecture, and the harness never runs remote code."""
 
 
 class FailedAloneError(CannotBuildError):
-    """vLLM raised as the reference, and so with no extraction."""
+    """vLLM raised an exception while it ran as the reference, with extraction turned off.
+
+    The failure is therefore not an extraction bug. `raised` describes the exception, and attributes
+    it to the reference if it came from vLLM's code.
+    """
 
     def __init__(self, raised: Raised) -> None:
         super().__init__(raised)
-        text = f"vLLM cannot run the shrunk model even without extraction: {raised.message}"
-        is_vllms = raised.owner == "vllm"
-        self.raised = raised.changed(**({"owner": "reference", "text": text} if is_vllms else {}))
+        text = f"vLLM cannot run the scaled-down model even without extraction: {raised.message}"
+        is_from_vllm = raised.owner == "vllm"
+        self.raised = raised.changed(
+            **({"owner": "reference", "text": text} if is_from_vllm else {})
+        )

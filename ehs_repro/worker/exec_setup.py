@@ -1,7 +1,7 @@
-"""Prepares an interpreter that `ehs-repro exec` started, without importing torch itself.
+"""Sets up the virtual GPU and patches in an interpreter started by `ehs-repro exec`.
 
-A script may set variables before it imports torch or vLLM, so each is prepared only
-once the script has imported it.
+The user's script may set environment variables before it imports torch or vLLM. This module
+therefore imports neither, and sets each up only once the script has imported it.
 """
 
 import json
@@ -27,17 +27,19 @@ def _apply_patches(vllm: ModuleType) -> None:
 
 
 def _record_races(torch: ModuleType) -> None:
+    """Enable the race checker, and append each race to the file that the controller reads."""
     from .compat.harmless_races import is_harmless
 
-    def write_down(race: "virtual_gpu.Race") -> None:
+    def record(race: "virtual_gpu.Race") -> None:
         if not is_harmless(race):
             with Path(os.environ[RACES_VARIABLE]).open("a") as file:
                 print(race.describe(lambda name, line: f"{name}:{line}"), file=file)
 
-    virtual_gpu.RaceChecker(write_down).enable()
+    virtual_gpu.RaceChecker(record).enable()
 
 
 def prepare() -> None:
+    """Register the import hooks. The `sitecustomize` module that `exec` generates calls this."""
     shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
     if virtual_gpu.is_active():
         virtual_gpu.install_on_import()

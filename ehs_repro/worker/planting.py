@@ -1,4 +1,4 @@
-"""Helpers for patches, which plant a fault or make a fix."""
+"""Helpers for writing patches, which inject a fault into vLLM or fix one of its bugs."""
 
 import inspect
 import textwrap
@@ -27,7 +27,11 @@ __all__ = [
 
 
 def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
-    """Let `alter` change a copy of each batch, [rows, layers, hidden], before it is cached."""
+    """Call `alter` on each batch of hidden states before vLLM writes it to the cache.
+
+    `alter` modifies its argument in place. The argument is a copy of the batch, with the shape
+    [rows, layers, hidden].
+    """
 
     @around(extraction_module(), "basic_cache")
     def write_altered(write: Any, rows: torch.Tensor, *rest: torch.Tensor) -> None:
@@ -37,12 +41,15 @@ def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
 
 
 def connector() -> Any:
-    """The class of vLLM's own connector."""
+    """Return the class of vLLM's built-in connector, ExampleHiddenStatesConnector."""
     return connector_class()
 
 
 def around_save(wrapper: Callable[..., None]) -> None:
-    """`wrapper(save, tensors, path)` takes the place of the connector's write to a file."""
+    """Replace the connector's file write with `wrapper(save, tensors, path)`.
+
+    `save` is the original function, which takes `tensors` and `path`.
+    """
     module = connector_module()
     around(module if hasattr(module, "save_file") else module.safetensors.torch, "save_file")(
         wrapper
@@ -50,18 +57,29 @@ def around_save(wrapper: Callable[..., None]) -> None:
 
 
 def skip_the_wait_for_the_drafter() -> None:
-    """Where a step's output waits for the drafter's writes, the connector's own wait is spare."""
+    """Stop a step's output from waiting for the drafter's stream, in releases where it does.
+
+    That wait makes the connector's own wait redundant. A patch that removes the connector's wait
+    must remove this one too, or the patch has no effect.
+    """
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
     around(AsyncOutput, "wait_for_stream", optional=True)(returning(None))
 
 
 def rewrite(owner: Any, name: str, edits: dict[str, str]) -> None:
-    """Edit the source of the function `owner.name`. Each old text must be there exactly once."""
+    """Edit the source of the function `owner.name`, and recompile the function in place.
+
+    `edits` maps old text to new text. Each old text must occur exactly once, or ValueError is
+    raised.
+    """
     function = innermost(getattr(owner, name))
     source = vars(function).get("edited_source") or textwrap.dedent(inspect.getsource(function))
     for old, new in edits.items():
         if source.count(old) != 1:
-            raise ValueError(f"{function.__qualname__} has {old!r} {source.count(old)} times")
+            raise ValueError(
+                f"{function.__qualname__} contains {old!r} {source.count(old)} times, "
+                "but the text to replace must occur exactly once"
+            )
         source = source.replace(old, new)
     set_source(function, source)

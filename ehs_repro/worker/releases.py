@@ -1,4 +1,4 @@
-"""For patches: what they need of the differences between releases."""
+"""The names that a patch imports to handle differences between vLLM releases."""
 
 from .compat.releases import UnsupportedError, by_slot
 

@@ -1,1 +1,4 @@
-"""Every vLLM path, private name and release difference. Each is told by feature."""
+"""Adapters for vLLM's internals: its module paths, private names and release differences.
+
+Differences between releases are detected by feature, and not by version number.
+"""

@@ -1,4 +1,7 @@
-"""Copies the residual stream between the layers of a vLLM model, with none of its capture code."""
+"""Copies the residual stream between the layers of a vLLM model.
+
+The copies serve as a reference, so none of vLLM's own hidden-state capture code is used.
+"""
 
 import functools
 from typing import Any
@@ -11,30 +14,38 @@ from ...virtual_gpu import around
 from ..errors import CannotBuildError
 
 _LAYER_LISTS = ("layers", "h", "blocks")
-# Torch's hooks would miss a model that calls a layer's parts by name.
-_ENTRANCES = ("forward", "input_norm")
-_PLAIN = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+# Layer methods with these prefixes are wrapped. PyTorch's forward hooks would miss a model that
+# calls a layer's methods directly.
+_LAYER_METHODS = ("forward", "input_norm")
+_ONE_GREEDY_TOKEN = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
 
 
 def _decoder(model: Any, depth: int) -> tuple[list[Any], Any]:
-    """Its layers, and its final norm if it has one of the usual name."""
+    """Return the model's decoder layers, and its final norm if that is named `norm`."""
     for module in model.modules():
         for name in _LAYER_LISTS:
             layers = getattr(module, name, None)
             if isinstance(layers, torch.nn.ModuleList) and len(layers) == depth:
                 return [*layers], getattr(module, "norm", None)
-    raise CannotBuildError(f"no list of {depth} layers was found in {type(model).__name__}")
+    raise CannotBuildError(f"no list of {depth} decoder layers was found in {type(model).__name__}")
 
 
 def _copies(values: Any) -> list[Tensor]:
-    """Of the states among them. They are changed in place later."""
+    """Return float32 CPU copies of the hidden-state tensors among `values`.
+
+    Copies are needed because vLLM later modifies these tensors in place.
+    """
     values = values if isinstance(values, (tuple, list)) else [values]
     states = [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
     return [each.to("cpu", torch.float32, copy=True) for each in states if each.dim() > 1]
 
 
 def _stream(parts: list[Tensor], is_summed: bool = False) -> Tensor:
-    """[tokens, hidden], from what a layer passes on. Of several streams, it is their mean."""
+    """Return the residual stream, [tokens, hidden], from the tensors that a layer passes on.
+
+    For a model with several residual streams, return their mean. `is_summed` means that the first
+    tensor already includes the residual.
+    """
     first, *rest = parts
     if first.dim() == 3:
         return first.mean(1)
@@ -45,28 +56,31 @@ def _stream(parts: list[Tensor], is_summed: bool = False) -> Tensor:
 
 
 class Boundaries:
+    """Records the inputs and outputs of each decoder layer in a single-rank vLLM engine."""
+
     def __init__(self, llm: Any, depth: int) -> None:
         self._llm, self._depth = llm, depth
         (self._model,) = llm.apply_model(lambda model: model)
-        self._given: dict[object, list[Tensor]] = {}
-        self._returned: dict[object, list[Tensor]] = {}
+        self._inputs: dict[object, list[Tensor]] = {}
+        self._outputs: dict[object, list[Tensor]] = {}
         self._final: Any = None
         layers, norm = _decoder(self._model, depth)
         self._norm = norm
-        # Inkling2 calls only its layers' parts. The last of them writes the layer's state.
+        # Inkling2 calls each layer's submodules and never the layer itself. The last submodule,
+        # `mlp_sconv`, produces the layer's hidden state.
         self._is_inkling = hasattr(layers[0], "mlp_sconv")
         layers = [getattr(layer, "mlp_sconv", layer) for layer in layers]
         for key, module in [*enumerate(layers), *([("norm", norm)] if norm else [])]:
             for name in dir(type(module)):
-                if name.startswith(_ENTRANCES):
-                    around(module, name)(functools.partial(self._watch, key))
+                if name.startswith(_LAYER_METHODS):
+                    around(module, name)(functools.partial(self._record_call, key))
         around(self._model, "forward")(self._keep_the_output)
 
-    def _watch(self, key: object, call: Any, *args: Any, **kwargs: Any) -> Any:
-        """The first call's input counts, and the last call's output."""
-        self._given.setdefault(key, _copies([*args, *kwargs.values()]))
+    def _record_call(self, key: object, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call a layer's method, keeping the first call's inputs and the last call's outputs."""
+        self._inputs.setdefault(key, _copies([*args, *kwargs.values()]))
         output = call(*args, **kwargs)
-        self._returned[key] = _copies(output)
+        self._outputs[key] = _copies(output)
         return output
 
     def _keep_the_output(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,24 +89,34 @@ class Boundaries:
         return output
 
     def _layers_add_the_residual(self) -> bool:
-        """Some layers return a residual beside the sum that holds it. The final norm tells."""
-        normed, last = self._given.get("norm", []), self._returned[self._depth - 1]
+        """Return True if a layer's first output already includes the residual.
+
+        Some layers return both the sum and the residual. The way that the final norm treats its
+        inputs shows which convention the model uses.
+        """
+        normed, last = self._inputs.get("norm", []), self._outputs[self._depth - 1]
         if len(normed) < 2 or self._norm is None:
             return len(normed) == 1 and torch.equal(normed[0], last[0])
-        given_both = self._returned["norm"][0]  # It may take a residual, and add nothing.
+        # The norm may accept a residual without adding it, so compare its output with and without
+        # one.
+        with_residual = self._outputs["norm"][0]
         with torch.inference_mode():
-            given_one = _copies(self._norm(normed[0].to(self._final)))[0]
-        return torch.equal(given_one, given_both)
+            without_residual = _copies(self._norm(normed[0].to(self._final)))[0]
+        return torch.equal(without_residual, with_residual)
 
     def states_and_logits(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        self._given, self._returned = {}, {}
-        self._llm.generate({"prompt_token_ids": tokens}, _PLAIN, use_tqdm=False)
-        if not (self._given.get(0) and all(map(self._returned.get, range(self._depth)))):
-            raise CannotBuildError("its layers pass on their state in a way that is not known")
+        """Run a prompt, and return its hidden states, [tokens, depth + 1, hidden], and logits."""
+        self._inputs, self._outputs = {}, {}
+        self._llm.generate({"prompt_token_ids": tokens}, _ONE_GREEDY_TOKEN, use_tqdm=False)
+        if not (self._inputs.get(0) and all(map(self._outputs.get, range(self._depth)))):
+            raise CannotBuildError(
+                "the harness does not recognise how this model's layers pass on their hidden states"
+            )
         is_summed = self._layers_add_the_residual()
-        states = [_stream(self._given[0][:1])]
-        states += [_stream(self._returned[layer], is_summed) for layer in range(self._depth)]
-        if self._is_inkling:  # Its id N is what the head reads, as its own drafter wants.
+        states = [_stream(self._inputs[0][:1])]
+        states += [_stream(self._outputs[layer], is_summed) for layer in range(self._depth)]
+        # For Inkling2, the last layer id means the LM head's input, which its drafter expects.
+        if self._is_inkling:
             states[0], states[-1] = self.embeddings(tokens), _copies(self._final)[0]
         with torch.inference_mode():
             logits = self._model.compute_logits(self._final[: len(tokens)])

@@ -1,4 +1,4 @@
-"""Where a real drafter is watched, on either model runner."""
+"""Hooks for observing a real drafter, on model runner V1 or V2."""
 
 import inspect
 from collections.abc import Callable
@@ -12,24 +12,30 @@ from . import storage
 
 
 class Verified(NamedTuple):
-    """One request in the target's batch, as the drafter finds it."""
+    """One request in the batch that the target model has just run, as the drafter sees it."""
 
     name: str
     row: int
+    """The index of the request's first row in the batch."""
     start: int
-    """Its first row in the batch, and the position of that row."""
+    """The position of that row's token in the request's sequence."""
     rows: int
+    """The number of rows that the request has in the batch."""
     sampled: int
-    """0 in the middle of a prompt."""
+    """The number of tokens sampled in this step, which is 0 in the middle of a prompt."""
     rejected: int
+    """The number of drafts rejected in this step."""
 
 
 Steer = Callable[[list[Verified], Callable[[], list[list[int]]]], list[list[int]]]
-"""It gets the batch and a call that drafts, and gives the drafts that are to be verified."""
+"""A callback that takes the batch and a function that runs the drafter.
+
+The callback returns, for each request, the drafts that vLLM should verify.
+"""
 
 
 def when_drafter_is_loaded(attach: Callable[["Proposer"], object]) -> None:
-    """That is before any graph is captured."""
+    """Call `attach` on each rank once its models are loaded, before any graph is captured."""
     from vllm.v1.worker import gpu_worker
 
     @around(gpu_worker.Worker, "load_model")
@@ -39,7 +45,7 @@ def when_drafter_is_loaded(attach: Callable[["Proposer"], object]) -> None:
 
 
 def _steered(steer: Steer, batch: list[Verified], propose: Callable[[], Any]) -> Any:
-    """In the type that vLLM's drafter gave."""
+    """Run one drafting step through `steer`, and return the drafts in the type vLLM expects."""
     own = None
 
     def draft() -> list[list[int]]:
@@ -54,7 +60,7 @@ def _steered(steer: Steer, batch: list[Verified], propose: Callable[[], Any]) ->
 
 
 class Proposer:
-    """One rank's drafter, as an observer may see it."""
+    """The interface through which an observer accesses one rank's drafter."""
 
     def __init__(self, worker: Any) -> None:
         from vllm.distributed import get_tp_group
@@ -64,7 +70,7 @@ class Proposer:
         holder = self._speculator or runner.drafter
         model: Any = getattr(holder, "model", None)
         self.model: Any = model.unwrap() if hasattr(model, "unwrap") else model
-        """None for one that has no weights."""
+        """The drafter's module, or None for a drafter without weights, such as ngram."""
         self.name = type(self.model or holder).__name__
         self.is_first_rank = get_tp_group().rank_in_group == 0
         self.batch, self._is_real = -1, False
@@ -72,11 +78,15 @@ class Proposer:
         @around(worker, "execute_model")
         def count(execute: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
             self.batch += scheduled.total_num_scheduled_tokens > 0
-            self._is_real = True  # Runner V2 warms up past the worker.
+            # Runner V2's warm-up bypasses the worker, so only real batches get here.
+            self._is_real = True
             return execute(scheduled, *args, **kwargs)
 
     def slots(self) -> Tensor | None:
-        """Within a pass of the drafter: where its first attention layer writes each row."""
+        """Return the slot mapping of the drafter's first attention layer.
+
+        Call this during the drafter's forward pass.
+        """
         from vllm.forward_context import get_forward_context
 
         by_layer = get_forward_context().slot_mapping or {}
@@ -84,16 +94,18 @@ class Proposer:
         return next((by_layer[name] for name in names if name in by_layer), None)
 
     def heads(self) -> list[Any]:
-        """The modules that are called with a head and the states that it is to read."""
+        """Return the drafter's LogitsProcessor modules, which take an LM head and its input."""
         return [each for each in self.model.modules() if type(each).__name__ == "LogitsProcessor"]
 
     def around_round(self, steer: Steer) -> None:
+        """Route every drafting step through `steer`, except in warm-up and dummy runs."""
         if self._speculator:
             owner, name, batch_of = self._speculator, "propose", self._batch_of_v2
         else:
             owner, name, batch_of = self._runner, "propose_draft_token_ids", self._batch_of_v1
         original = getattr(type(owner), name)
-        while hasattr(original, "original"):  # A patch has put something `around` it.
+        # Unwrap any `around` wrappers that patches have added.
+        while hasattr(original, "original"):
             original = original.original
         signature = inspect.signature(original)
 

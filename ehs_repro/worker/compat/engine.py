@@ -23,11 +23,13 @@ from ..models.base import Model
 from . import storage, v0_engine
 from .server import Server
 
-if not v0_engine.is_target():
+if not v0_engine.is_in_use():
     from . import recurrent_layers, weightless_layers
 
 
-_PAST_THE_ARGUMENTS = re.compile(r"vllm/v1/(engine/core|executor/|worker/)")
+# A traceback that includes these files comes from after vLLM validated its arguments.
+_ENGINE_INTERNALS = re.compile(r"vllm/v1/(engine/core|executor/|worker/)")
+# The harness's defaults for these settings are dropped if vLLM refuses them.
 _SOFT_DEFAULTS = (
     "enable_chunked_prefill",
     "max_num_batched_tokens",
@@ -35,16 +37,22 @@ _SOFT_DEFAULTS = (
     "block_size",
     "kv_cache_memory_bytes",
 )
+# These optimizations skip some computation, so a reference engine turns them off.
 _SHORTCUTS = ("swa_bounded_replay", "kv_sharing_fast_prefill")
 
 
 def storage_path(job: Job) -> Path:
+    """Return the folder in which the connector saves the job's hidden states."""
     return Path(job.directory) / "hidden_states"
 
 
 def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
+    """Return the job's engine, or a running Server if the case goes through `vllm serve`.
+
+    `without` lists settings to leave out, as in `arguments_of`.
+    """
     given = arguments_of(job, model, without)
-    if v0_engine.is_target():
+    if v0_engine.is_in_use():
         return v0_engine.build(job.case, given)
     _register_models()
     choose_runner(job.case)
@@ -54,12 +62,13 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
 
 
 def choose_runner(case: Case) -> None:
+    """Make vLLM use the model runner, V1 or V2, that the case asks for, if any."""
     if case.runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(case.runner == "v2"))
 
 
-def build_alone(case: Case, given: dict[str, Any]) -> LLM:
-    """An engine that takes each prompt whole and by itself, with every shortcut off."""
+def build_reference(case: Case, given: dict[str, Any]) -> LLM:
+    """Build a reference engine: eager, one unchunked prompt at a time, and no prefix caching."""
     _register_models()
     known = {field.name for field in dataclasses.fields(EngineArgs)}
     plain = {
@@ -68,7 +77,8 @@ def build_alone(case: Case, given: dict[str, Any]) -> LLM:
         "max_num_batched_tokens": max(limit, 128) + (2 * case.drafts.tokens if case.drafts else 0),
         "max_num_seqs": 1,
         "enforce_eager": True,
-        "enable_chunked_prefill": True,  # Some models demand it. No prompt is long enough.
+        # Some models require chunked prefill. No prompt is long enough to be chunked.
+        "enable_chunked_prefill": True,
         "enable_prefix_caching": False,
         "async_scheduling": False,
     }
@@ -77,7 +87,11 @@ def build_alone(case: Case, given: dict[str, Any]) -> LLM:
 
 
 def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, Any]:
-    """`without` names keys to leave out: the case's where it has them, or else our defaults."""
+    """Save the model, and return the keyword arguments for vLLM's `LLM` class.
+
+    For each key in `without`, the case's value is left out. If the case does not set that key, the
+    harness's default is left out.
+    """
     case = job.case
     _check_keys(case.engine)
     given = {key: value for key, value in case.engine.items() if key not in without}
@@ -95,36 +109,44 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
         "dtype": str(model.dtype).removeprefix("torch."),
         "max_model_len": case.max_model_len,
     }
-    if v0_engine.is_target():
+    if v0_engine.is_in_use():
         return arguments
-    # A real architecture's server would take our tokenizer for its own, with its special tokens.
+    # A server normally gets the generated tokenizer. A real architecture gets it only if a request
+    # needs text, because vLLM would expect that architecture's special tokens in it.
     has_text = any(request.stop or request.chat for request in case.requests)
     if has_text or (case.uses_server and not case.has_architecture):
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
-    arguments |= defaults | _speculation(job, model, folder) | copy.deepcopy(given)
+    arguments |= defaults | _speculative_arguments(job, model, folder) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
     return arguments
 
 
 def default_keys(case: Case) -> list[str]:
+    """Return the keys of the harness's defaults that may be dropped if vLLM refuses them."""
     return [key for key in _SOFT_DEFAULTS if key not in case.engine]
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Any error while the arguments are read; after that, only one that vLLM spells out."""
+    """Return True if `error` is vLLM rejecting its arguments, as opposed to crashing.
+
+    Any exception during argument processing counts. After that, only a ValueError or
+    NotImplementedError that is raised explicitly counts.
+    """
     frames = traceback.extract_tb(error.__traceback__)
-    if not any(_PAST_THE_ARGUMENTS.search(frame.filename) for frame in frames):
+    if not any(_ENGINE_INTERNALS.search(frame.filename) for frame in frames):
         return True
-    if "/kv_transfer/" in frames[-1].filename:  # The connector's checks are of its own doing.
+    # The connector's checks fail because of its own state, and not the user's arguments.
+    if "/kv_transfer/" in frames[-1].filename:
         return False
     is_raised = isinstance(error, ValidationError) or (frames[-1].line or "").startswith("raise")
     return is_raised and isinstance(error, (ValueError, NotImplementedError))
 
 
 def _check_keys(engine: dict[str, Any]) -> None:
+    """Raise InputError if the case's `engine` table has a key that this vLLM does not accept."""
     known = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
     own = inspect.signature(LLM.__init__).parameters.keys() - {"self", "kwargs"}
     what = "an argument of this vLLM's LLM class"
@@ -132,6 +154,7 @@ def _check_keys(engine: dict[str, Any]) -> None:
 
 
 def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what: str) -> None:
+    """Check the keys of `table` against `known`, recursing into nested config dataclasses."""
     for key, value in table.items():
         if key not in known:
             raise InputError(f"{where}.{key} is not {what}.{did_you_mean(key, known)}")
@@ -142,7 +165,11 @@ def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what:
 
 
 def _register_models() -> None:
-    """Classes, not names: vLLM inspects a named model in a subprocess, which takes seconds."""
+    """Register the weightless models with vLLM, and make vLLM inspect models in-process.
+
+    They are registered as classes. vLLM inspects a model that is registered by name in a
+    subprocess, which takes seconds.
+    """
     models = {
         "WeightlessLlama": weightless_layers.WeightlessLlama,
         "EagleWeightlessLlama": weightless_layers.WeightlessEagle,
@@ -157,7 +184,7 @@ def _register_models() -> None:
 
 
 def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's own sizes suit a data-centre GPU. Its other defaults are left alone."""
+    """Return small batch and cache sizes to replace vLLM's, which suit a data-centre GPU."""
     rows_each = 1 + (case.drafts.tokens if case.drafts else 1)
     enough = max(case.max_model_len, 128, given.get("max_num_seqs", 0) * rows_each)
     token_budget = given.get("max_num_batched_tokens", enough)
@@ -165,14 +192,18 @@ def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
         "max_num_batched_tokens": token_budget,
         "max_num_seqs": min(16, token_budget),
         "block_size": BLOCK_SIZE,
-        "enable_chunked_prefill": False,  # Some releases refuse it with extraction.
-        "kv_cache_memory_bytes": case.cache_bytes * 3 // 2,  # The model's attention needs some.
-        "gpu_memory_utilization": 0.1,  # On a real GPU, vLLM checks that this share is free.
+        # Some releases refuse chunked prefill together with extraction.
+        "enable_chunked_prefill": False,
+        # The extra half is for the KV cache of the model's attention layers.
+        "kv_cache_memory_bytes": case.cache_bytes * 3 // 2,
+        # On a real GPU, vLLM checks that this fraction of memory is free.
+        "gpu_memory_utilization": 0.1,
         "disable_log_stats": True,
     }
 
 
-def _speculation(job: Job, model: Model, folder: Path) -> dict[str, Any]:
+def _speculative_arguments(job: Job, model: Model, folder: Path) -> dict[str, Any]:
+    """Return the engine arguments that turn on the case's extraction or drafter."""
     case = job.case
     if case.extracts:
         layers = {"eagle_aux_hidden_state_layer_ids": list(case.layers)}
@@ -182,15 +213,16 @@ def _speculation(job: Job, model: Model, folder: Path) -> dict[str, Any]:
                 "num_speculative_tokens": 1,
                 "draft_model_config": {"hf_config": layers},
             },
-            "kv_transfer_config": _transfer(job),
+            "kv_transfer_config": _kv_transfer_config(job),
         }
     if case.drafts is None:
         return {}
     drafter = model.drafter.save(folder) if model.drafter else folder
-    return {"speculative_config": _drafting(case.drafts, drafter)}
+    return {"speculative_config": _drafter_config(case.drafts, drafter)}
 
 
-def _drafting(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
+def _drafter_config(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
+    """Return the `speculative_config` for a drafter whose checkpoint is in `folder`."""
     config: dict[str, Any] = {"method": drafts.method, "num_speculative_tokens": drafts.tokens}
     if drafts.method == "ngram":
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 2}
@@ -201,10 +233,11 @@ def _drafting(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
     return config | copy.deepcopy(drafts.settings)
 
 
-def arguments_for_drafting_alone(model: Model, folder: Path) -> dict[str, Any]:
+def drafter_reference_arguments(model: Model, folder: Path) -> dict[str, Any]:
+    """Save the model and its drafter, and return the drafter reference's engine arguments."""
     assert model.drafter
     model.save(folder)
-    speculation = _drafting(model.drafter.drafts, model.drafter.save(folder))
+    speculation = _drafter_config(model.drafter.drafts, model.drafter.save(folder))
     speculation.pop("draft_tensor_parallel_size", None)
     return model.engine_defaults() | {
         "model": str(folder),
@@ -214,7 +247,8 @@ def arguments_for_drafting_alone(model: Model, folder: Path) -> dict[str, Any]:
     }
 
 
-def _transfer(job: Job) -> dict[str, Any]:
+def _kv_transfer_config(job: Job) -> dict[str, Any]:
+    """Return the `kv_transfer_config` for vLLM's connector or the job's custom one."""
     connector = job.connector
     extra: dict[str, object] = {"shared_storage_path": str(storage_path(job))}
     if any(request.own_path for request in job.case.requests):

@@ -1,4 +1,4 @@
-"""The cards that vLLM sees, and whether they will do for a case."""
+"""Identifies the GPUs that vLLM sees, and checks that they can run a case."""
 
 import torch
 
@@ -8,10 +8,11 @@ from . import v0_engine
 from .releases import UnsupportedError
 
 
-def card() -> str:
+def gpu_model() -> str:
+    """Return the name of the GPU model, whether virtual or real."""
     if virtual_gpu.is_active():
         return virtual_gpu.gpu_model()
-    if v0_engine.is_target():
+    if v0_engine.is_in_use():
         return torch.cuda.get_device_name()
     from vllm.platforms import current_platform
 
@@ -19,21 +20,25 @@ def card() -> str:
 
 
 def require_for(case: Case) -> None:
+    """Raise UnsupportedError, which skips the case, if the available GPUs cannot run it."""
     if case.races and not virtual_gpu.is_active():
-        raise UnsupportedError("the race checker is a part of the virtual GPU")
-    if case.ranks > (cards := torch.cuda.device_count()):
-        raise UnsupportedError(f"it needs {case.ranks} cards, and this machine has {cards}")
+        raise UnsupportedError(
+            "the case needs the race checker, which runs only on the virtual GPU"
+        )
+    if case.ranks > (gpus := torch.cuda.device_count()):
+        raise UnsupportedError(f"the case needs {case.ranks} GPUs, but this machine has {gpus}")
     if case.card == "h100":
-        _require_an_h100("it")
+        _require_an_h100("the case")
 
 
 def require_for_architecture(name: str) -> None:
+    """Raise UnsupportedError if the architecture needs an H100 and the GPU is older."""
     if needs_an_h100(name):
         _require_an_h100(name)
 
 
-def _require_an_h100(who: str) -> None:
+def _require_an_h100(subject: str) -> None:
     from vllm.platforms import current_platform
 
     if not current_platform.has_device_capability(90):
-        raise UnsupportedError(f"{who} needs an H100, and the card is {card()}")
+        raise UnsupportedError(f"{subject} needs an H100, but the GPU is {gpu_model()}")

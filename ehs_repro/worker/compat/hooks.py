@@ -1,4 +1,7 @@
-"""Where observers attach. Each hook is set on a class, so it reaches every process that forks."""
+"""Hooks through which observers attach to vLLM's scheduler and workers.
+
+The `when_*` hooks are installed on vLLM's classes, so every forked process inherits them.
+"""
 
 import os
 import random
@@ -18,6 +21,7 @@ _WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
+    """Call `attach` with each engine core's scheduler, once the core is initialised."""
     from vllm.v1.engine.core import EngineCore
 
     @around(EngineCore, "__init__")
@@ -27,22 +31,26 @@ def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
 
 
 def when_worker_starts(attach: Callable[[int, int], object]) -> None:
-    """`attach` gets its data rank, and its rank among all."""
+    """Call `attach(data_parallel_rank, global_rank)` in each worker, before device setup."""
     from vllm.v1.worker import gpu_worker
 
     @around(gpu_worker.Worker, "init_device")
     def start(initialise: Any, worker: Any) -> Any:
-        attach(*_place(worker.vllm_config, worker.rank))
+        attach(*_ranks(worker.vllm_config, worker.rank))
         return initialise(worker)
 
 
-def _place(config: Any, worker: int = 0) -> tuple[int, int]:
-    parallel = config.parallel_config  # A dense model's engines each take themselves for rank 0.
+def _ranks(config: Any, worker: int = 0) -> tuple[int, int]:
+    """Return the data-parallel rank and the global rank of one of an engine's workers."""
+    # For a dense model every engine reports `data_parallel_rank` 0, so prefer
+    # `data_parallel_index`.
+    parallel = config.parallel_config
     engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
     return engine, engine * parallel.world_size + worker
 
 
 def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
+    """Call `attach` with each worker, after its warm-up and graph capture."""
     from vllm.v1.worker import gpu_worker
 
     @around(gpu_worker.Worker, "compile_or_warm_up_model")
@@ -58,7 +66,10 @@ def _is_recurrent(group: Any) -> bool:
 
 
 def _windows(group: Any) -> Iterator[int]:
-    """A cache group's own manager has them, or else each of its layers."""
+    """Yield the attention window sizes of a KV-cache group, with 0 where there is no window.
+
+    The sizes come from the group's manager config if it has one, and otherwise from its layers.
+    """
     if manager := getattr(group, "manager_config", None):
         holders = [manager.params]
     else:
@@ -78,29 +89,34 @@ def _is_quantized(weight: Any) -> bool:
     return weight.dim() > 1 and (weight.itemsize == 1 or str(weight.dtype) == "torch.int32")
 
 
-def _that_hold(conditions: dict[Condition, object]) -> list[Condition]:
+def _true_conditions(conditions: dict[Condition, object]) -> list[Condition]:
+    """Return the conditions whose values are true."""
     return [condition for condition, holds in conditions.items() if holds]
 
 
-class Holding(NamedTuple):
-    """A request that holds blocks."""
+class BlockHolder(NamedTuple):
+    """A request that holds KV-cache blocks."""
 
     name: str
     blocks: list[list[int]]
+    """The block ids in each KV-cache group."""
     computed: int
-    """Its tokens, with this step's."""
+    """The number of computed tokens, including those scheduled in this step."""
     known: int
+    """The number of prompt and output tokens so far."""
     inputs: list[Condition]
+    """The conditions that describe its input, such as an image or prompt embeddings."""
 
 
 class Scheduler:
-    """vLLM's scheduler, as the harness may see it."""
+    """The interface through which the harness accesses vLLM's scheduler."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.place = _place(scheduler.vllm_config)
+        self.place = _ranks(scheduler.vllm_config)
 
     def describe(self) -> SchedulerBuilt:
+        """Return an event with the scheduler's cache layout and settings."""
         config, cache = self._scheduler.vllm_config, self._scheduler.kv_cache_config
         speculation = config.speculative_config
         groups = [
@@ -122,7 +138,7 @@ class Scheduler:
             widest_window=max(size for group in cache.kv_cache_groups for size in _windows(group)),
             enforce_eager=config.model_config.enforce_eager,
             pid=os.getpid(),
-            conditions=_that_hold(
+            conditions=_true_conditions(
                 {
                     "async-scheduling": config.scheduler_config.async_scheduling,
                     "hybrid-cache": any(group.is_recurrent for group in groups),
@@ -131,7 +147,7 @@ class Scheduler:
         )
 
     def after_each_schedule(self, observe: Callable[[dict[str, int], list[str]], None]) -> None:
-        """`observe` gets the tokens scheduled for each request, and who was preempted."""
+        """Call `observe(tokens_by_request, preempted_requests)` after each scheduling step."""
 
         @around(self._scheduler, "schedule")
         def schedule(decide: Any, *args: Any, **kwargs: Any) -> Any:
@@ -143,29 +159,40 @@ class Scheduler:
             observe(tokens, sorted(preempted))
             return output
 
-    def holders(self, scheduled: dict[str, int]) -> Iterator[Holding]:
+    def holders(self, scheduled: dict[str, int]) -> Iterator[BlockHolder]:
+        """Yield each scheduled or partly computed request that holds blocks."""
         for id_, request in self._scheduler.requests.items():
             if (name := storage.sequence_name(id_)) in scheduled or request.num_computed_tokens:
                 blocks = self._scheduler.kv_cache_manager.get_block_ids(id_)
                 if any(blocks):
                     has_embeds = request.prompt_embeds is not None
-                    inputs = _that_hold({"image": request.mm_features, "prompt-embeds": has_embeds})
+                    inputs = _true_conditions(
+                        {"image": request.mm_features, "prompt-embeds": has_embeds}
+                    )
                     computed, known = request.num_computed_tokens, request.num_tokens
-                    yield Holding(name, list(blocks), computed, known, inputs)
+                    yield BlockHolder(name, list(blocks), computed, known, inputs)
 
     def shuffle_free_blocks(self) -> None:
-        """By taking them all and giving them back. The highest is the next to be handed out."""
+        """Shuffle the free-block queue, as long use would, by allocating and freeing every block.
+
+        The block with the highest id will be allocated next.
+        """
         pool = self._scheduler.kv_cache_manager.block_pool
         *others, highest = pool.get_new_blocks(self.free_blocks())
         random.Random(0).shuffle(others)
         pool.free_blocks([highest, *others])
 
     def free_blocks(self) -> int:
+        """Return the number of free KV-cache blocks."""
         return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
 
 class Worker:
-    """One rank's worker, as an observer may see it."""
+    """The interface through which an observer accesses one rank's vLLM worker.
+
+    `batch` is the index of the latest non-empty batch. `is_idling` is True during a dummy batch.
+    `holds_states` is True if this rank has the hidden-state cache.
+    """
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
@@ -181,6 +208,8 @@ class Worker:
             return execute(scheduled, *args, **kwargs)
 
     def before_dummy_batch(self, observe: Callable[[], None]) -> None:
+        """Call `observe` before each dummy batch, which an idle data-parallel rank runs."""
+
         @around(self._worker, "execute_dummy_batch")
         def idle(execute: Any, *args: Any, **kwargs: Any) -> Any:
             observe()
@@ -191,6 +220,7 @@ class Worker:
                 self.is_idling = False
 
     def describe(self) -> RunnerBuilt:
+        """Return an event with the model runner's version, table sizes and attention backends."""
         runner = self._worker.model_runner
         is_v2 = hasattr(runner, "block_tables")
         if is_v2:
@@ -225,7 +255,7 @@ class Worker:
         dtypes = [getattr(layer, "kv_cache_dtype", "") for layer in self.layers.values()]
         parallel = self._worker.vllm_config.parallel_config
         weights = self._worker.get_model().parameters()
-        return _that_hold(
+        return _true_conditions(
             {
                 "fp8-cache": any(str(dtype).startswith("fp8") for dtype in dtypes),
                 "quantized-layers": any(_is_quantized(weight) for weight in weights),
@@ -236,25 +266,31 @@ class Worker:
         )
 
     def state_cache(self) -> Any:
-        assert self._cache_name, "vLLM has built no layer for the hidden states"
+        """Return the hidden-state cache, viewed as [blocks, block size, layers, hidden]."""
+        assert self._cache_name, "vLLM did not build a cache layer for the hidden states"
         return releases.by_slot(releases.layer_cache(self.layers[self._cache_name]))
 
     def around_forward(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        """Run each of the worker's `execute_model` calls inside `context()`."""
+
         @around(self._worker, "execute_model")
         def within(execute: Any, *args: Any, **kwargs: Any) -> Any:
             with context():
                 return execute(*args, **kwargs)
 
     def around_model(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        """Run each call of the target model's `forward` inside `context()`."""
+
         @around(self._worker.get_model(), "forward")
         def within(forward: Any, *args: Any, **kwargs: Any) -> Any:
             with context():
                 return forward(*args, **kwargs)
 
     def around_cache_write(self, context: Callable[[Any], AbstractContextManager[object]]) -> None:
-        """At the layer, outside every function that a patch to the write replaces.
+        """Run each write to the hidden-state cache inside `context(slot_mapping)`.
 
-        `context` gets the slot mapping.
+        The hook wraps the cache layer's `forward`, so it still runs when a patch replaces one of
+        the functions that perform the write.
         """
         from vllm.forward_context import get_forward_context
 

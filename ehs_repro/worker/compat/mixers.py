@@ -1,4 +1,4 @@
-"""Builds vLLM's own recurrent layers, wherever a release keeps them."""
+"""Builds vLLM's recurrent layers (mixers), whose location differs between releases."""
 
 import inspect
 from typing import Any
@@ -9,13 +9,16 @@ _WITH_GDN, _WITH_MAMBA2 = "Qwen3NextForCausalLM", "NemotronHForCausalLM"
 
 
 def build(kind: str, vllm_config: Any, prefix: str) -> Any:
+    """Return a new mixer of the given kind: "GDN_ATTN", "SHORT_CONV", or otherwise Mamba2."""
     config = vllm_config.model_config.hf_config
     shared = {
         "model_config": vllm_config.model_config,
         "cache_config": vllm_config.cache_config,
         "prefix": f"{prefix}.mixer",
     }
-    if kind == "GDN_ATTN":  # Its class and its arguments change often. Those of its owner do not.
+    # The GDN class and its arguments often change between releases. The decoder layer that contains
+    # it is stable, so build that layer and take its mixer.
+    if kind == "GDN_ATTN":
         layer = model_class(_WITH_GDN, "Qwen3NextDecoderLayer")
         return layer(vllm_config, "linear_attention", prefix).linear_attn
     if kind == "SHORT_CONV":
@@ -40,17 +43,18 @@ def build(kind: str, vllm_config: Any, prefix: str) -> Any:
 
 
 def writes_output(mixer: Any) -> bool:
-    """Whether it is given a tensor to fill, and returns none."""
+    """Return True if the mixer writes to an `output` argument instead of returning a tensor."""
     return "output" in inspect.signature(getattr(mixer, "forward_cuda", mixer.forward)).parameters
 
 
 def largest_state(vllm_config: Any) -> Any:
-    """The model of vLLM's that knows the shape of that state."""
+    """Return the vLLM model class that gives the shape and dtype of the largest mixer state."""
     has_gdn = "GDN_ATTN" in vllm_config.model_config.hf_config.ehs_mixers
     return model_class(_WITH_GDN if has_gdn else _WITH_MAMBA2)
 
 
 def state_copiers(kind: str = "") -> tuple[Any, ...]:
+    """Return vLLM's functions for copying the state of this kind of mixer."""
     from vllm.model_executor.layers.mamba import mamba_utils
 
     both = (mamba_utils.get_conv_copy_spec, mamba_utils.get_temporal_copy_spec)

@@ -1,7 +1,8 @@
-"""Weights for a model that only vLLM has, seeded under the names of its own parameters.
+"""Generates seeded weights for a model that vLLM implements and Transformers does not.
 
-The reference loads first, on one rank, and writes each parameter whole. Every later engine reads
-those, and has vLLM's own loaders split them among its ranks.
+There is no checkpoint for such a model, so the weights are keyed by vLLM's parameter names. The
+reference engine loads first, on one rank, and saves each parameter unsharded. Later engines read
+that file, and vLLM's own weight loaders shard the parameters across ranks.
 """
 
 import inspect
@@ -19,10 +20,11 @@ from ...virtual_gpu import around
 from ..models.architectures.checkpoint import OWN_PARAMETERS
 from ..models.architectures.model_spec import Blueprint
 
-# With attention quieter and the MLP louder, a rank's part of the MLP's output is hard to lose.
+# Scale attention's output down and the MLP's up, so that a rank's missing share of the MLP output
+# is easy to detect.
 _GAINS = {r"o_proj|wo_b|out_proj": 0.5, r"down_proj|w2_weight|\.w2\.": 2.0}
-# A drafter has loud attention, so that one wrong entry in its cache shows.
-_GAINS_OF_A_DRAFTER = {r"o_proj|wo_b|out_proj": 2.0}
+# In a drafter, scale attention's output up, so that one wrong KV-cache entry is easy to detect.
+_DRAFTER_GAINS = {r"o_proj|wo_b|out_proj": 2.0}
 _EXPERTS = 4
 _SIZES = ":sizes"
 
@@ -30,14 +32,21 @@ _SIZES = ":sizes"
 def _seeded(
     name: str, parameter: Tensor, centres: dict[str, float], gains: dict[str, float]
 ) -> Tensor:
+    """Return random values for a parameter, seeded by its name.
+
+    `centres` maps name patterns to the mean of a vector, and `gains` maps name patterns to the
+    scale of a matrix.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    if parameter.itemsize == 1:  # NVFP4: pairs of codes, and a scale for each 16.
+    # NVFP4 stores two 4-bit codes in each byte, and one scale for every 16 values.
+    if parameter.itemsize == 1:
         codes = torch.randint(256, parameter.shape, generator=generator)
         scales = (1 + codes / 256) / 64
         return (scales if parameter.is_floating_point() else codes).to(parameter.dtype)
-    if name.endswith("draft_id_to_target_id"):  # Offsets, with which each id stays itself.
+    # These are offsets, so zeros map each token id to itself.
+    if name.endswith("draft_id_to_target_id"):
         return torch.zeros_like(parameter, device="cpu")
-    if not parameter.is_floating_point():  # A table of experts by token.
+    if not parameter.is_floating_point():  # This table routes each token id to its experts.
         shuffled = torch.rand((*parameter.shape[:-1], _EXPERTS), generator=generator).argsort()
         return shuffled[..., : parameter.shape[-1]].to(parameter.dtype).contiguous()
     noise = torch.randn(parameter.shape, generator=generator, dtype=torch.float32)
@@ -51,7 +60,7 @@ def _seeded(
 
 
 def _sizes_of_shards(model: Any) -> dict[str, Tensor]:
-    """Of each weight that holds several projections."""
+    """Return the output sizes of the projections in each fused (merged) linear weight."""
     from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
     return {
@@ -63,8 +72,9 @@ def _sizes_of_shards(model: Any) -> dict[str, Tensor]:
     }
 
 
-def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
-    whole, sizes = wholes[name], wholes.get(name + _SIZES)
+def _load(name: str, parameter: Any, unsharded: dict[str, Tensor]) -> None:
+    """Load this rank's shard of a parameter from the unsharded weights."""
+    whole, sizes = unsharded[name], unsharded.get(name + _SIZES)
     if parameter.shape == whole.shape:
         parameter.data.copy_(whole)
         return
@@ -72,7 +82,8 @@ def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
     if sizes is not None:
         for shard, part in enumerate(whole[: sizes.sum()].split(sizes.tolist())):
             parameter.weight_loader(parameter, part, shard)
-    elif name.endswith("conv1d.weight") and "loaded_shard_id" in takes:  # Queries, keys, values.
+    elif name.endswith("conv1d.weight") and "loaded_shard_id" in takes:
+        # This convolution weight holds the queries, keys and values, in that order.
         for shard, part in enumerate(whole.chunk(3)):
             parameter.weight_loader(parameter, part, shard)
     elif (kind := re.search(r"\.(w13|w2)_\w+$", name)) and "expert_id" in takes:
@@ -84,8 +95,8 @@ def _load(name: str, parameter: Any, wholes: dict[str, Tensor]) -> None:
         parameter.weight_loader(parameter, whole)
 
 
-def _know_the_config(model_type: str) -> None:
-    """One whose class is remote code becomes a plain holder of its fields."""
+def _register_config(model_type: str) -> None:
+    """Register PlainConfig for a model type whose config class exists only as remote code."""
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
     if model_type not in _CONFIG_REGISTRY and model_type not in transformers.CONFIG_MAPPING:
@@ -94,11 +105,18 @@ def _know_the_config(model_type: str) -> None:
 
 
 class PlainConfig(transformers.PretrainedConfig):
-    """It is pickled by name between vLLM's processes."""
+    """A config that only stores its fields.
+
+    The class is at module level because vLLM pickles configs to send them between processes.
+    """
 
 
 def _norms_that_add_one(model: Any) -> dict[str, float]:
-    """Centred on 1, they would double queries and keys, and attention would magnify rounding."""
+    """Return a mean of 0 for the weight of each GemmaRMSNorm, keyed by name pattern.
+
+    These norms multiply by 1 + weight. Weights near 1 would double the queries and keys, and
+    attention would then amplify rounding error.
+    """
     from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
     names = (name for name, each in model.named_modules() if isinstance(each, GemmaRMSNorm))
@@ -106,7 +124,10 @@ def _norms_that_add_one(model: Any) -> dict[str, float]:
 
 
 def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float]) -> Any:
-    """With no `centres`, the model's own classes tell them."""
+    """Return a vLLM loader class that reads weights from `path`, generating them if needed.
+
+    If `centres` is None, the means of the norm weights are derived from the model's norm classes.
+    """
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     class Loader(DummyModelLoader):
@@ -116,26 +137,30 @@ def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float
                 own = _norms_that_add_one(model) if centres is None else centres
                 seeded = {name: _seeded(name, p, own, gains) for name, p in parameters.items()}
                 save_file(seeded | _sizes_of_shards(model), path)
-            wholes = load_file(path)
+            unsharded = load_file(path)
             for name, parameter in parameters.items():
-                _load(name, parameter, wholes)
+                _load(name, parameter, unsharded)
 
     return Loader
 
 
-def prepare(blueprint: Blueprint, path: Path) -> None:
+def prepare(spec: Blueprint, path: Path) -> None:
+    """Register the load format that gives the target model seeded weights, stored at `path`."""
     from vllm.model_executor.model_loader import register_model_loader
 
-    _know_the_config(blueprint.fields.get("model_type", ""))
-    register_model_loader(OWN_PARAMETERS)(_loader(path, blueprint.family.centred, _GAINS))
+    _register_config(spec.fields.get("model_type", ""))
+    register_model_loader(OWN_PARAMETERS)(_loader(path, spec.family.centred, _GAINS))
 
 
 def prepare_drafter(path: Path | None) -> None:
-    """With no path, it has a checkpoint. Not every runner heeds `draft_load_config`."""
+    """Make vLLM load the drafter's seeded weights from `path`, or its checkpoint if None.
+
+    This wraps the loader because some model runners ignore `draft_load_config`.
+    """
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
-    kind = _loader(path, None, _GAINS_OF_A_DRAFTER) if path else DefaultModelLoader
+    kind = _loader(path, None, _DRAFTER_GAINS) if path else DefaultModelLoader
 
     @around(BaseModelLoader, "load_model")
     def load(load_model: Any, loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:

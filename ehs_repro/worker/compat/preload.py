@@ -1,4 +1,4 @@
-"""Work that every case needs, done once so that forked children inherit it."""
+"""Imports and warms up vLLM once in the fork server, so that every case inherits the work."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from ...results import CacheMap, Finding, Holding, RequestResult, Result
 from ...system.variable_names import SCRATCH_VARIABLE
 from ...virtual_gpu import uses_fast_path
 
-# Modules that vLLM imports only while it builds or first steps an engine.
+# vLLM imports these modules only when it builds an engine or runs its first step.
 _LATE_IMPORTS = """
 vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.v1.worker.gpu_model_runner
 vllm.v1.engine.core vllm.v1.core.sched.async_scheduler vllm.v1.executor.uniproc_executor
@@ -53,33 +53,40 @@ def _import_vllm(before_vllm: Callable[[], None]) -> None:
 
     from . import v0_engine
 
-    torch.set_num_threads(1)  # With more, a write to a repeated index is a race.
+    torch.set_num_threads(1)  # With several threads, writes to a repeated index would race.
     if virtual_gpu.is_active():
         virtual_gpu.install()
     before_vllm()
     with _validators_deferred():
         from vllm import LLM  # noqa: F401
 
-        if uses_fast_path("late-imports") and not v0_engine.is_target():
+        if uses_fast_path("late-imports") and not v0_engine.is_in_use():
             _import_late_modules()
 
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """An import creates millions of objects and no garbage, so they are never scanned."""
+    """Disable garbage collection inside the block, and then freeze the objects it created.
+
+    Importing vLLM creates millions of objects and almost no garbage, so scanning them wastes time.
+    """
     if is_fast := uses_fast_path("gc"):
         gc.disable()
     yield
     if is_fast:
         gc.freeze()
-        # vLLM unfreezes the heap to collect it during start-up, which costs a second each time.
+        # During engine start-up vLLM unfreezes and collects the heap, which would take a second in
+        # every case.
         gc.unfreeze = lambda: None
     gc.enable()
 
 
 @contextlib.contextmanager
 def _validators_deferred() -> Iterator[None]:
-    """The server's hundreds of models get theirs when first used, and few cases use any."""
+    """Make pydantic models that are defined in the block build their validators on first use.
+
+    vLLM's server defines hundreds of such models, and few cases use any of them.
+    """
     with mock.patch.object(
         BaseModel, "model_config", ConfigDict(defer_build=uses_fast_path("validators"))
     ):
@@ -88,12 +95,12 @@ def _validators_deferred() -> Iterator[None]:
 
 def _import_late_modules() -> None:
     for name in _LATE_IMPORTS.split():
-        with contextlib.suppress(ImportError):  # Not every release has every one.
+        with contextlib.suppress(ImportError):  # Some releases do not have this module.
             importlib.import_module(name)
 
 
 def warm_up() -> None:
-    """Pay before any fork for validators, logging, Dynamo's tables and the parsing of kernels."""
+    """Do the one-time setup of validators, logging, Dynamo and Triton kernels before forking."""
     import torch
 
     from ..models import stamps
@@ -101,12 +108,12 @@ def warm_up() -> None:
 
     for record in (Result, RequestResult, Finding, CacheMap, Holding):
         record.model_rebuild()
-    if not virtual_gpu.is_active() or v0_engine.is_target():
+    if not virtual_gpu.is_active() or v0_engine.is_in_use():
         return
     steps = {
         "logging": _configure_logging,
         "dynamo": _warm_up_dynamo,
-        "entry-points": _remember_entry_points,
+        "entry-points": _cache_entry_points,
         "triton-cache": _parse_kernels,
     }
     for name in filter(uses_fast_path, steps):
@@ -115,7 +122,8 @@ def warm_up() -> None:
 
 
 def _configure_logging() -> None:
-    with contextlib.suppress(ImportError):  # In releases that have this, it visits every logger.
+    """Configure vLLM's logging now, which is slow because it visits every logger."""
+    with contextlib.suppress(ImportError):  # Some releases do not have this function.
         from vllm.config.logging import LoggingConfig
         from vllm.logger import configure_logging_if_needed
 
@@ -123,6 +131,7 @@ def _configure_logging() -> None:
 
 
 def _warm_up_dynamo() -> None:
+    """Compile a small function to fill Dynamo's caches, and disable some slow Dynamo work."""
     import torch
 
     def like_a_model(input_ids: Any, positions: Any, weight: Any) -> Any:
@@ -135,28 +144,33 @@ def _warm_up_dynamo() -> None:
         torch._dynamo.mark_dynamic(each, 0)
     torch.compile(like_a_model, backend="eager")(*inputs, torch.ones(2, 64))
     torch._dynamo.reset()
-    # Each process group clears its tables, in case they were made before torch was whole.
+    # Creating a process group clears Dynamo's rule tables, in case they were built before torch was
+    # fully imported. Keep the tables.
     torch._dynamo.trace_rules.clear_lru_cache = lambda: None
-    # It would tokenize each file that it traces, to name a function in a comment.
+    # Dynamo would tokenize each file that it traces, only to name a function in a comment.
     torch._dynamo.symbolic_convert.get_funcname = lambda filename, lineno: None
-    # It would flush the processor's cache, to time its guards for a log.
+    # Dynamo would flush the CPU cache, only to time its guards for a log message.
     torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
 
-def _remember_entry_points() -> None:
-    """vLLM asks for them four times as it starts, and each time every package's are read."""
+def _cache_entry_points() -> None:
+    """Cache the entry points of the installed packages.
+
+    vLLM queries them four times during start-up, and each query reads every package's metadata.
+    """
     on_disk: Any = importlib.metadata.PathDistribution
 
-    def remembered(usual: property) -> property:
-        read = functools.cache(lambda path: usual.__get__(on_disk(path)))
+    def cached(original: property) -> property:
+        read = functools.cache(lambda path: original.__get__(on_disk(path)))
         return property(lambda distribution: read(distribution._path))
 
     for name in ("entry_points", "_normalized_name"):
-        setattr(on_disk, name, remembered(getattr(on_disk, name)))
+        setattr(on_disk, name, cached(getattr(on_disk, name)))
     importlib.metadata.entry_points()
 
 
 def _parse_kernels() -> None:
+    """Parse the Triton kernels that every engine step uses."""
     modules = (sys.modules.get(f"vllm.v1.worker.{name}") for name in _KERNELS_OF_EVERY_STEP.split())
     cache = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
     virtual_gpu.prepare_triton_kernels(filter(None, modules), cache)

@@ -1,4 +1,4 @@
-"""The hybrid models, as classes that vLLM runs. Their recurrent layers are vLLM's own."""
+"""The vLLM model classes for the weightless hybrid models, with vLLM's real recurrent layers."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from .weightless_layers import Body, WeightlessLlama
 
 
 def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor, name: str) -> None:
+    """Record a mixer's token counts and batch metadata in its probe, for the observer to read."""
     context = get_forward_context()
     if (batch := (context.attn_metadata or {}).get(name)) is None:
         return
@@ -28,14 +29,15 @@ def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor,
         probe.show(**{field: getattr(batch, field, None) for field in BLOCK_INDICES})
 
 
-# Opaque, and a place to split the graph, so that it sees the metadata that the mixer saw.
-# It claims to change the positions, so that no compiler drops it as unused.
+# The op is opaque to the compiler and is a graph split point, like attention, so it sees the same
+# metadata as the mixer. It declares that it mutates `positions`, so that the compiler does not
+# remove it as dead code.
 direct_register_custom_op("ehs_report", _report, ["positions"], lambda *args, **kwargs: None)
 CompilationConfig._attention_ops.append("vllm::ehs_report")
 
 
 class CountingLayer(nn.Module):
-    """A mixer with weights under which its output is the number of tokens in its state."""
+    """A recurrent layer whose weights make it output the number of tokens in its state."""
 
     def __init__(self, vllm_config: Any, kind: str, layer: int) -> None:
         super().__init__()
@@ -57,6 +59,8 @@ class CountingLayer(nn.Module):
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class RecurrentBody(Body):
+    """The weightless decoder, with a CountingLayer for each mixer that the config lists."""
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         kinds = enumerate(self.config.ehs_mixers, 1)
@@ -70,9 +74,12 @@ class RecurrentBody(Body):
 
 
 class WeightlessHybrid(WeightlessLlama):
+    """The weightless model with recurrent layers, which vLLM treats as a hybrid model."""
+
     body = RecurrentBody
     has_inner_state = True
-    is_hybrid = True  # Without it the runner never tracks how many drafts were accepted.
+    # Without this flag the model runner does not track how many drafts were accepted.
+    is_hybrid = True
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> Any:
@@ -97,4 +104,7 @@ class WeightlessHybrid(WeightlessLlama):
 
 
 class WeightlessMamba(WeightlessHybrid):
-    supports_mamba_prefix_caching = True  # GDN does not, and would be given a mode that it lacks.
+    """The hybrid model without GDN layers, which can use Mamba prefix caching."""
+
+    # The base class omits this flag, or vLLM would choose a cache mode that GDN does not support.
+    supports_mamba_prefix_caching = True

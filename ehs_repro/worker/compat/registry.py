@@ -1,4 +1,4 @@
-"""The architectures that the target's vLLM knows."""
+"""Queries the model registry of the vLLM under test."""
 
 import sys
 from typing import Any
@@ -16,11 +16,16 @@ def _registry() -> Any:
 
 
 def has(architecture: str) -> bool:
+    """Return True if vLLM's registry has this architecture."""
     return architecture in _registry().models
 
 
 def model_class(architecture: str, part: str | None = None) -> Any:
-    """The class that vLLM runs for an architecture, or the class `part` that it is built from."""
+    """Return the class that vLLM runs for an architecture.
+
+    With `part`, return the class of that name from the module that defines the model or one of its
+    base classes. Raise RenamedError if the class is not found.
+    """
     if not has(architecture):
         raise RenamedError(f"{architecture} in vLLM's registry")
     model = _registry().models[architecture].load_model_cls()
@@ -33,7 +38,11 @@ def model_class(architecture: str, part: str | None = None) -> Any:
 
 
 def require_known(model: str) -> None:
-    """Refuses a misspelt name. One that only a later release knows merely has no config here."""
+    """Raise UnknownArchitectureError for a name that neither vLLM nor Transformers knows.
+
+    A name that only Transformers knows is accepted here, because it is not a typo and a later vLLM
+    release may support it. An absolute path is also accepted.
+    """
     import transformers
 
     known = _registry().get_supported_archs()
@@ -43,7 +52,10 @@ def require_known(model: str) -> None:
 
 
 def extracting() -> dict[str, bool]:
-    """Those that say they can return hidden states, and whether each generates text itself."""
+    """Map each architecture that declares EAGLE-3 support to whether it generates text.
+
+    These are the architectures that can return hidden states. Drafters map to False.
+    """
     from vllm.model_executor.models import interfaces, interfaces_base, registry
 
     classes = {name: _registry()._try_load_model_cls(name) for name in _registry().models}
@@ -57,6 +69,7 @@ def extracting() -> dict[str, bool]:
 
 
 def drafters() -> list[str]:
+    """Return the drafter architectures that vLLM registers, except the one for extraction."""
     from vllm.model_executor.models import registry
 
     return sorted(set(getattr(registry, "_SPECULATIVE_DECODING_MODELS", ())) - {EXTRACTION_DRAFTER})

@@ -1,4 +1,4 @@
-"""Where vLLM's releases differ, each told by feature and never by version number."""
+"""Handles differences between vLLM releases, detected by feature and not by version number."""
 
 import dataclasses
 import functools
@@ -15,12 +15,13 @@ from .registry import EXTRACTION_DRAFTER
 
 
 def require_features(case: Case, model: Model) -> None:
+    """Raise UnsupportedError if the case needs a feature that this vLLM does not have."""
     if case.extracts and not _extracts():
         raise UnsupportedError("this vLLM cannot extract hidden states", "extraction")
     if not module_exists("vllm.v1"):
         is_ngram = case.drafts and case.drafts.method == "ngram"
         if not (is_ngram and model.runs_on_v0) or case.soak or case.used_cache:
-            text = "the V0 engine runs only the stamped model, with ngram drafts"
+            text = "on vLLM's V0 engine, the harness runs only the stamped model with ngram drafts"
             raise UnsupportedError(text, "v1-engine")
         return
     if case.runner == "v1" and not module_exists("vllm.v1.worker.gpu_model_runner"):
@@ -29,13 +30,13 @@ def require_features(case: Case, model: Model) -> None:
         text = "model runner V2 cannot extract hidden states in this vLLM"
         raise UnsupportedError(text, "runner-v2")
     if case.extracts and model.num_layers in case.layers and not eagle_mixin():
-        text = "this vLLM cannot save the state after the last layer"
+        text = "this vLLM cannot save the hidden state after the last layer"
         raise UnsupportedError(text, "final-state")
     if case.engine.get("mamba_cache_mode") == "all" and not _mamba_has_block_indices():
-        text = "this vLLM has no Mamba cache mode with block indices"
+        text = "this vLLM does not have the block indices that mamba_cache_mode 'all' uses"
         raise UnsupportedError(text, "mamba-block-indices")
     if "output-rows" in case.needs and not storage.saves_output_rows():
-        raise UnsupportedError("this vLLM has no include_output_tokens", "output-rows")
+        raise UnsupportedError("this vLLM does not support include_output_tokens", "output-rows")
     if case.extracts and model.has_cache_groups and not storage.supports_cache_groups():
         text = "this vLLM's connector does not support hybrid caches"
         raise UnsupportedError(text, "hybrid-extraction")
@@ -59,6 +60,7 @@ def _mamba_has_block_indices() -> bool:
 
 
 def eagle_mixin() -> tuple[type, ...]:
+    """Return vLLM's EagleModelMixin as a tuple of base classes, empty if the release has none."""
     from vllm.model_executor.models import interfaces
 
     return (interfaces.EagleModelMixin,) if hasattr(interfaces, "EagleModelMixin") else ()
@@ -66,7 +68,11 @@ def eagle_mixin() -> tuple[type, ...]:
 
 @functools.cache
 def _layers_come_before_slots() -> bool:
-    """Ask vLLM's own write. The first call must come before any patch replaces it."""
+    """Return True if the hidden-state cache is laid out as [blocks, layers, block size, hidden].
+
+    The layout is found by calling vLLM's cache write on a tiny tensor. The answer is cached, and
+    the first call must come before a patch replaces that function.
+    """
     basic_cache = storage.extraction_module().basic_cache
     with torch.device("cuda"):
         cache = torch.zeros(1, 2, 2, 1)
@@ -75,23 +81,27 @@ def _layers_come_before_slots() -> bool:
 
 
 def learn_cache_layout() -> None:
+    """Detect the hidden-state cache's layout now, before a patch replaces vLLM's cache write."""
     _layers_come_before_slots()
 
 
 def by_slot(cache: torch.Tensor) -> torch.Tensor:
-    """The hidden-state cache viewed as [blocks, block size, layers, hidden]."""
+    """Return a view of the hidden-state cache as [blocks, block size, layers, hidden]."""
     return cache.transpose(1, 2) if _layers_come_before_slots() else cache
 
 
 def layer_cache(layer: Any) -> Any:
-    """Older releases keep a list, with a cache for each pipeline stage's virtual engine."""
+    """Return a layer's KV cache.
+
+    Older releases wrap the cache in a list, with one entry for each virtual engine of the pipeline.
+    """
     cache = layer.kv_cache
     nested = isinstance(cache, list) and len(cache) == 1
     return cache[0] if nested else cache
 
 
 def serve_parser() -> tuple[Any, Any]:
-    """The parser of the `vllm` command, and that of its `serve`."""
+    """Return the argument parsers of the `vllm` command and of its `serve` subcommand."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -1,30 +1,37 @@
-"""The in-process engine's calls for adding, aborting and stepping requests."""
+"""Adds, aborts and steps requests on an in-process vLLM engine."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from vllm import SamplingParams
 
-MOST_LOGPROBS = 20  # vLLM's own default limit.
+MAX_LOGPROBS = 20  # This is vLLM's default limit on logprobs per token.
 
 
 def sampling_options(count: int, max_tokens: int, stop: str | None) -> dict[str, Any]:
-    """The engine and the server share these names. Neither gives several greedy completions."""
+    """Return greedy sampling options for `count` completions, for the engine or the server.
+
+    vLLM rejects temperature 0 with several completions, so those use `top_k=1` instead.
+    """
     greedy = {"temperature": 0} if count == 1 else {"temperature": 1, "top_k": 1}
     return greedy | {"n": count, "max_tokens": max_tokens, "stop": stop, "ignore_eos": True}
 
 
 @dataclass(frozen=True)
 class Completion:
+    """One completion of a request, as generated so far."""
+
     index: int
     tokens: list[int]
-    """All of them so far."""
+    """All tokens generated so far, including those of earlier steps."""
     logprobs: list[dict[int, float]]
     stop_reason: object
 
 
 @dataclass(frozen=True)
 class Output:
+    """The parts of vLLM's RequestOutput that the harness uses."""
+
     name: str
     completions: list[Completion]
     finished: bool
@@ -34,8 +41,8 @@ class Output:
 
 def _completion(given: Any) -> Completion:
     logprobs = [
-        {token: entry.logprob for token, entry in likeliest.items()}
-        for likeliest in given.logprobs or ()
+        {token: entry.logprob for token, entry in top_logprobs.items()}
+        for top_logprobs in given.logprobs or ()
     ]
     return Completion(given.index, list(given.token_ids), logprobs, given.stop_reason)
 
@@ -46,21 +53,25 @@ def _prompt_logprobs(output: Any) -> list[float]:
 
 
 class SteppedEngine:
+    """A wrapper for vLLM's LLMEngine that the harness advances one step at a time."""
+
     def __init__(self, engine: Any, with_logprobs: bool) -> None:
         self._engine, self._with_logprobs = engine, with_logprobs
 
     def add(
         self, name: str, prompt: Any, options: dict[str, Any], transfer: dict[str, Any]
     ) -> None:
+        """Add a request with these sampling options, and `transfer` as its `kv_transfer_params`."""
         options = options | {"detokenize": bool(options["stop"])}
         if self._with_logprobs:
-            options["logprobs"] = MOST_LOGPROBS
+            options["logprobs"] = MAX_LOGPROBS
         if transfer:
             options["extra_args"] = {"kv_transfer_params": transfer}
         sampling = SamplingParams(**options)
-        if hasattr(sampling, "skip_clone"):  # As the server's are, which are also made anew.
+        # Skip the copy, as the server does, because these parameters are not shared.
+        if hasattr(sampling, "skip_clone"):
             sampling.skip_clone = True
-        if sampling.n > 1:  # As LLM.generate asks for them.
+        if sampling.n > 1:  # Ask for final outputs only, as LLM.generate does.
             sampling.output_kind = type(sampling.output_kind).FINAL_ONLY
         self._engine.add_request(name, prompt, sampling)
 

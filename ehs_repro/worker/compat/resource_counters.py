@@ -1,4 +1,4 @@
-"""How much an idle engine holds, of each thing that has to come back after a request."""
+"""Measures the resources that an idle engine holds, so that a soak can detect leaks."""
 
 import gc
 import inspect
@@ -19,6 +19,8 @@ Unit = Literal[
 
 
 class Gauge(NamedTuple):
+    """A resource that is counted. `name` is the text that a leak finding shows."""
+
     unit: Unit
     name: str
 
@@ -26,8 +28,11 @@ class Gauge(NamedTuple):
 Reading = dict[Gauge, int]
 
 
-def _at_rest(engine: Any) -> Any:
-    """Its core, with nothing held that it may rightly keep."""
+def _release_caches(engine: Any) -> Any:
+    """Empty the prefix cache, collect garbage, and return the engine core.
+
+    This releases what an idle engine may legitimately keep, so that it is not counted as a leak.
+    """
     core = engine.engine_core.engine_core
     core.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
     gc.collect()
@@ -35,7 +40,8 @@ def _at_rest(engine: Any) -> Any:
 
 
 def read(engine: Any) -> Reading:
-    core = _at_rest(engine)
+    """Return the current value of every resource counter for an idle engine."""
+    core = _release_caches(engine)
     pool = core.scheduler.kv_cache_manager.block_pool
     process = psutil.Process()
     return {
@@ -45,11 +51,12 @@ def read(engine: Any) -> Reading:
         Gauge("bytes", "bytes in device or pinned tensors"): _bytes_in_tensors(),
         Gauge("objects", "Python's allocations"): sys.getallocatedblocks(),
         Gauge("resident", "resident bytes"): process.memory_info().rss,
-        **_tables(engine, core),
+        **_container_sizes(engine, core),
     }
 
 
-def _tables(engine: Any, core: Any) -> Reading:
+def _container_sizes(engine: Any, core: Any) -> Reading:
+    """Return the container sizes in the scheduler, connector, runner and output processor."""
     from vllm.distributed import kv_transfer
 
     runner = core.model_executor.driver_worker.model_runner
@@ -59,26 +66,32 @@ def _tables(engine: Any, core: Any) -> Reading:
     for owner in filter(None, owners):
         for name, table in {**vars(type(owner)), **vars(owner)}.items():
             if isinstance(table, (dict, list, set, deque)):
-                gauge = Gauge("entries", f"entries in {type(owner).__name__}.{name}")
-                sizes[gauge] = sizes.get(gauge, 0) + len(table)
+                counter = Gauge("entries", f"entries in {type(owner).__name__}.{name}")
+                sizes[counter] = sizes.get(counter, 0) + len(table)
     return sizes
 
 
 def _bytes_in_tensors() -> int:
-    """The harness keeps its own in plain host memory."""
+    """Return the total size of all live device tensors and pinned tensors.
+
+    The harness keeps its own tensors in ordinary host memory, so they are not counted.
+    """
     tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
     storages = (each.untyped_storage() for each in tensors if each.is_cuda or each.is_pinned())
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def read_traced_memory(engine: Any) -> Reading:
-    """By line of vLLM, a patch or a connector, what `tracemalloc` has seen."""
-    connector = _at_rest(engine).scheduler.connector
-    its_file = inspect.getfile(type(connector)) if connector else None
+    """Return the live bytes that tracemalloc attributes to each line of the code under test.
+
+    The code under test is vLLM, the patches and the connector.
+    """
+    connector = _release_caches(engine).scheduler.connector
+    connector_file = inspect.getfile(type(connector)) if connector else None
     sizes: Reading = {}
     for line in tracemalloc.take_snapshot().statistics("lineno"):
         frame = line.traceback[0]
-        if is_under_test(frame.filename) or frame.filename == its_file:
+        if is_under_test(frame.filename) or frame.filename == connector_file:
             name = f"bytes allocated at {place(frame.filename, frame.lineno)}"
             sizes[Gauge("traced", name)] = line.size
     return sizes

@@ -20,11 +20,12 @@ MODEL_NAME = "model"
 
 
 def command_line(arguments: dict[str, Any]) -> list[str]:
+    """Convert engine keyword arguments to the arguments of the `vllm` command."""
     words = ["serve", arguments["model"]]
     for name, value in arguments.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            if value or name != "disable_log_stats":  # That one has no negative form.
+            if value or name != "disable_log_stats":  # vLLM has no --no-disable-log-stats flag.
                 words.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list):
             words += [f"--{flag}", *map(str, value)]
@@ -34,10 +35,13 @@ def command_line(arguments: dict[str, Any]) -> list[str]:
 
 
 class Server:
+    """A `vllm serve` process on a loopback port. The constructor waits until it is listening."""
+
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._reservation = _reserve_a_port()
         self.port: int = self._reservation.getsockname()[1]
-        # More API servers would be spawned, and import vLLM again without the patches.
+        # Use one API server. vLLM would spawn additional ones, which would import vLLM again
+        # without the patches.
         own = {"host": HOST, "port": self.port, "served_model_name": MODEL_NAME}
         words = command_line(arguments | own | {"api_server_count": 1})
         parser, serve = releases.serve_parser()
@@ -48,7 +52,7 @@ class Server:
             exit_after(lambda: _serve(parsed))
         while not self._is_listening():
             if os.waitpid(pid, os.WNOHANG)[0]:
-                raise ServerError("vllm serve ended before it listened")
+                raise ServerError("vllm serve exited before it started to accept connections")
             time.sleep(0.05)
 
     def _is_listening(self) -> bool:
@@ -57,7 +61,10 @@ class Server:
 
 
 def _reserve_a_port() -> socket.socket:
-    """While it is held, no other case is given the port, and only vLLM can answer on it."""
+    """Return a socket that is bound to a free port but does not listen.
+
+    While the socket is open, no other case is given the port, and vLLM can still bind to it.
+    """
     reservation = socket.socket()
     reservation.bind((HOST, 0))
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):

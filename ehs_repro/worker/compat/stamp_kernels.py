@@ -1,6 +1,7 @@
-"""The weightless models' arithmetic, each part as one kernel.
+"""Wraps the weightless models' arithmetic in a custom op, with one kernel launch per part.
 
-It is a hundred small operations, which would cost more to trace and launch than vLLM's own step.
+The arithmetic consists of about a hundred small operations. Tracing and launching them separately
+would take longer than the rest of vLLM's step.
 """
 
 import functools
@@ -18,8 +19,12 @@ Outputs = Sequence[Tensor]
 
 
 @functools.cache
-def _on(device: torch.device, *layers: int) -> Tensor:
-    """Kept from the first eager batch, as a capture allows no copy from the host."""
+def _layer_ids_on(device: torch.device, *layers: int) -> Tensor:
+    """Return the layer ids as a tensor on `device`.
+
+    The tensor is cached from the first eager batch, because a host-to-device copy is not allowed
+    during graph capture.
+    """
     return torch.tensor(layers, device=device)
 
 
@@ -31,7 +36,7 @@ def _final_and_saved(
     context = positions
     if means.dim() == 2:
         context = stamps.context_from_means(means[:, : stamps.FEATURES], positions)
-    numbers = _on(positions.device, *layers)
+    numbers = _layer_ids_on(positions.device, *layers)
     saved = rows(tokens, positions, context, numbers, bool(is_narrow)).unbind(1)
     return [stamps.final_rows(tokens, positions), *saved]
 
@@ -49,10 +54,13 @@ _PARTS: dict[str, Callable[..., Outputs]] = {
 }
 
 
-def _blank(
+def _empty_outputs(
     part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
 ) -> list[Tensor]:
-    """`count` tensors, each with a row for each of the first input's."""
+    """Allocate the op's `count` outputs, each [rows of the first input, width].
+
+    This is also the op's fake implementation for tracing.
+    """
     shape = (inputs[0].shape[0], width)
     return [inputs[0].new_empty(shape, dtype=_dtype_of(part)) for _ in range(count)]
 
@@ -64,11 +72,13 @@ def _dtype_of(part: str) -> torch.dtype:
 def _stamp(
     part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
 ) -> list[Tensor]:
+    """Implement the custom op: compute the entry `part` of `_PARTS` as one kernel."""
+
     def compute(*tensors: Tensor) -> None:
         for out, value in zip(tensors, _PARTS[part](*tensors[count:], settings), strict=False):
             out.copy_(value)
 
-    outs = _blank(part, inputs, settings, count, width)
+    outs = _empty_outputs(part, inputs, settings, count, width)
     if virtual_gpu.is_active():
         virtual_gpu.launch_on_host(compute, *outs, *inputs)
     else:
@@ -76,23 +86,28 @@ def _stamp(
     return outs
 
 
-direct_register_custom_op("ehs_stamp", _stamp, [], _blank)
+direct_register_custom_op("ehs_stamp", _stamp, [], _empty_outputs)
 
 
-def _computed(
+def _call_op(
     part: str, width: int, inputs: list[Tensor], *settings: int, count: int = 1
 ) -> list[Tensor]:
+    """Call the custom op for `part`, and return its `count` outputs of `width` columns."""
     return torch.ops.vllm.ehs_stamp.default(part, inputs, [*map(int, settings)], count, width)
 
 
 def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
-    """`embeddings` is unused, but keeps in the graph the lookup that refuses a bad token id."""
-    return _computed("final", stamps.HIDDEN_SIZE, [tokens, positions, embeddings])[0]
+    """Return the model's final hidden states.
+
+    The values of `embeddings` are unused. Passing it keeps the embedding lookup in the graph, and
+    that lookup raises on an invalid token id.
+    """
+    return _call_op("final", stamps.HIDDEN_SIZE, [tokens, positions, embeddings])[0]
 
 
 def features(tokens: Tensor, positions: Tensor, heads: int) -> list[Tensor]:
-    """Attention's values, and zeros for its queries and keys."""
-    return _computed("features", heads * stamps.FEATURES, [tokens, positions], heads, count=2)
+    """Return the values for attention, and a tensor of zeros to use as its queries and keys."""
+    return _call_op("features", heads * stamps.FEATURES, [tokens, positions], heads, count=2)
 
 
 def final_and_saved_rows(
@@ -105,11 +120,16 @@ def final_and_saved_rows(
     is_constant: bool,
     is_narrow: bool,
 ) -> list[Tensor]:
-    """`final_rows`, then each layer's. `means` is attention's of the features, if it ran."""
+    """Return the final hidden states, followed by the hidden states of each of `layers`.
+
+    `means` is the attention layer's output, the running mean of the features, or None if attention
+    did not run.
+    """
     inputs = [tokens, positions, embeddings, positions if means is None else means]
     settings = (is_constant, is_narrow, *layers)
-    return _computed("saved", stamps.HIDDEN_SIZE, inputs, *settings, count=1 + len(layers))
+    return _call_op("saved", stamps.HIDDEN_SIZE, inputs, *settings, count=1 + len(layers))
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    return _computed("logits", VOCAB_SIZE, [rows], echoes)[0]
+    """Return the logits for these final hidden states, as `stamps.logits` computes them."""
+    return _call_op("logits", VOCAB_SIZE, [rows], echoes)[0]

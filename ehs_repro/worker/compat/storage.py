@@ -1,4 +1,4 @@
-"""What vLLM's own connector promises its clients: names, keys and locks."""
+"""The client protocol of vLLM's built-in connector: file names, tensor keys and lock files."""
 
 import functools
 import re
@@ -18,6 +18,7 @@ _ENGINE_ID = re.compile(
 
 @functools.cache
 def connector_class() -> Any:
+    """Return vLLM's ExampleHiddenStatesConnector class."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     return KVConnectorFactory.get_connector_class_by_name(CONNECTOR)
@@ -28,28 +29,45 @@ def connector_module() -> Any:
 
 
 def extraction_module() -> Any:
+    """Return the vLLM module that defines the extraction drafter and its cache write."""
     return sys.modules[model_class(EXTRACTION_DRAFTER).__module__]
 
 
 def supports_cache_groups() -> bool:
+    """Return True if the connector supports several KV-cache groups, as hybrid models need."""
     return hasattr(connector_class(), "request_finished_all_groups")
 
 
 def saves_output_rows() -> bool:
-    """Output rows came with saving after a request ends, which is what PendingSave is for."""
+    """Return True if the connector can save the hidden states of generated tokens.
+
+    That feature arrived together with saving after a request finishes, which PendingSave
+    implements.
+    """
     return hasattr(connector_module(), "PendingSave")
 
 
-def paths_in(told: Any) -> list[Path]:
-    """Wherever in a reply they are, so that any way of naming several files will do."""
-    if isinstance(told, (dict, list)):
-        parts = told.values() if isinstance(told, dict) else told
+def paths_in(reply_params: Any) -> list[Path]:
+    """Return the distinct safetensors paths anywhere in a reply's `kv_transfer_params`.
+
+    Nested dicts and lists are searched, so any format for returning several files is accepted.
+    """
+    if isinstance(reply_params, (dict, list)):
+        parts = reply_params.values() if isinstance(reply_params, dict) else reply_params
         return list(dict.fromkeys(path for part in parts for path in paths_in(part)))
-    return [Path(told)] if isinstance(told, str) and told.endswith(_SUFFIX) else []
+    return (
+        [Path(reply_params)]
+        if isinstance(reply_params, str) and reply_params.endswith(_SUFFIX)
+        else []
+    )
 
 
 def sequence_name(engine_id: str) -> str:
-    """Our name for it. vLLM adds the completion, the API, the prompt's place and a random word."""
+    """Convert a vLLM request id to the harness's name for the sequence, such as "r3" or "r3c1".
+
+    vLLM adds to the harness's name the completion index, an API prefix, the prompt's index within
+    the call and a random suffix. An id in any other format is returned unchanged.
+    """
     if not (found := _ENGINE_ID.match(engine_id)):
         return engine_id
     serial = int(found["serial"]) + int(found["place"] or 0)
@@ -58,16 +76,25 @@ def sequence_name(engine_id: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def lock_of(path: Path) -> Path | None:
-    """Locks came with a reader that opens one. Before that, a returned path was a whole file."""
-    promised = hasattr(connector_module(), "load_hidden_states")
-    return path.with_name(f"{path.name}.lock") if promised else None
+    """Return the lock file for a saved file, or None if this release does not use locks.
+
+    Locks arrived together with the `load_hidden_states` reader. In earlier releases, a file had to
+    be complete by the time its path was returned.
+    """
+    uses_locks = hasattr(connector_module(), "load_hidden_states")
+    return path.with_name(f"{path.name}.lock") if uses_locks else None
 
 
 def files_of(path: Path) -> set[Path]:
+    """Return a saved file's path together with its lock file's, if the release uses locks."""
     return {path, lock_of(path) or path}
 
 
 def left_behind(storage: Path, request: str) -> Path | None:
+    """Return the path of a file in `storage` that is named after `request`, or None.
+
+    A lock file also counts, and gives the path of the file that it guards.
+    """
     names = (file.name.removesuffix(".lock") for file in storage.glob(f"*{_SUFFIX}*"))
     names = (name for name in names if sequence_name(name) == request)
     name = min(names, key=len, default=None)

@@ -1,7 +1,7 @@
-"""The V0 engine of 0.5 and 0.6, which has no platform plugins. All its support is here.
+"""Support for the V0 engine of vLLM 0.5 and 0.6, which has no platform plugins.
 
-Its scheduler, block manager, speculative worker and model runner run unchanged. The
-model has no attention, so none of the compiled kernels of that time is needed.
+V0's scheduler, block manager, speculative worker and model runner run unchanged. The model has no
+attention layer, so none of the compiled kernels of those releases is needed.
 """
 
 import functools
@@ -18,11 +18,14 @@ from ..process.event_log import emit
 
 
 @functools.cache
-def is_target() -> bool:
+def is_in_use() -> bool:
+    """Return True if the vLLM under test has only the V0 engine."""
     return module_exists("vllm") and not module_exists("vllm.v1")
 
 
 class StampedModel(torch.nn.Module):
+    """The stamped model, with the interface that the V0 engine expects."""
+
     def __init__(self, config: Any, **unused: Any) -> None:
         from vllm.model_executor.layers.sampler import Sampler
 
@@ -40,9 +43,10 @@ class StampedModel(torch.nn.Module):
 
 
 def build(case: Case, arguments: dict[str, Any]) -> Any:
+    """Build a V0 engine that drafts with ngram, and attach an observer to its scheduler."""
     from vllm import LLM, ModelRegistry
 
-    assert case.drafts, "require_features lets only ngram cases through"
+    assert case.drafts, "require_features allows only ngram cases on the V0 engine"
     ModelRegistry.register_model("WeightlessLlama", StampedModel)
     speculation = {
         "speculative_model": "[ngram]",
@@ -59,6 +63,7 @@ def build(case: Case, arguments: dict[str, Any]) -> Any:
 
 
 def _watch_schedule(engine: Any) -> None:
+    """Log the engine's settings, and log each sequence that overflows a graph's block table."""
     scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
     config, size = engine.model_config, engine.cache_config.block_size
     captured = config.max_seq_len_to_capture

@@ -1,4 +1,4 @@
-"""The weightless models, as classes that vLLM runs."""
+"""The vLLM model classes for the weightless models, which compute their states from a formula."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-# By path, as the registry may give the Transformers backend under this name.
+# Import from the module, because the registry may map this name to the Transformers backend.
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from ..models import stamps
@@ -16,7 +16,11 @@ from . import releases, stamp_kernels
 
 
 def _attention(vllm_config: Any, layer: int) -> nn.Module:
-    """Called or not, it makes vLLM allocate a KV cache and build its metadata."""
+    """Return an attention layer.
+
+    Even if the layer is never called, it makes vLLM allocate a KV cache and build attention
+    metadata.
+    """
     heads = vllm_config.model_config.hf_config.ehs_heads
     name = f"model.layers.{layer}.self_attn.attn"
     return Attention(
@@ -25,6 +29,8 @@ def _attention(vllm_config: Any, layer: int) -> nn.Module:
 
 
 class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
+    """The decoder of a weightless model, which takes the place of vLLM's LlamaModel."""
+
     aux_hidden_state_layers: tuple[int, ...] = ()
     make_empty_intermediate_tensors = None
     dynamic_arguments = {"input_ids": 0, "positions": 0, "inputs_embeds": 0}
@@ -43,7 +49,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return stamp_kernels.final_rows(input_ids, input_ids, self.embed_tokens(input_ids))
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Where a hybrid runs its recurrent layers. Gives the positions back."""
+        """Run the recurrent layers, which only a hybrid subclass has, and return the positions."""
         return positions
 
     def forward(
@@ -60,7 +66,8 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         if self.first_token:
             input_ids = input_ids - self.first_token * (input_ids > self.first_token)
         positions = self.mix(input_ids, positions)
-        # As in a real model: ascending, once each, and nothing for a layer that is not there.
+        # Like a real model, return the requested layers in ascending order, once each, and ignore
+        # ids that are out of range.
         asked = [i for i in range(self.end_layer + 1) if i in self.aux_hidden_state_layers]
         if not asked:
             return stamp_kernels.final_rows(input_ids, positions, inputs_embeds)
@@ -77,17 +84,22 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return final, saved
 
     def _attended(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """It comes through vLLM's own attention, so a wrong block or a false hit changes it."""
-        values, alike = stamp_kernels.features(input_ids, positions, self.heads)
-        return self.layers[0](alike, alike, values)
+        """Return the mean of the features of each token's context, computed by vLLM's attention.
+
+        The result depends on the KV cache, so a wrong block or a false prefix cache hit changes it.
+        """
+        values, zeros = stamp_kernels.features(input_ids, positions, self.heads)
+        return self.layers[0](zeros, zeros, values)
 
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class CompiledBody(Body):
-    pass
+    """The weightless decoder, with vLLM's torch.compile support turned on."""
 
 
 class WeightlessLlama(LlamaForCausalLM):
+    """vLLM's Llama model, with the decoder and the logits replaced by weightless ones."""
+
     body: type[Body] = CompiledBody
 
     def _init_model(self, vllm_config: Any, prefix: str = "", **unused: Any) -> Body:
@@ -103,7 +115,10 @@ class WeightlessLlama(LlamaForCausalLM):
 
 
 class WeightlessEagle(WeightlessLlama):
-    """A drafter that knows the next-token function. EAGLE shifts its tokens by one."""
+    """A weightless EAGLE drafter that computes the target model's next-token function.
+
+    EAGLE shifts its input tokens by one, so `forward` adds 1 to the positions.
+    """
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         nn.Module.__init__(self)

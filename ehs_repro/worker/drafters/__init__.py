@@ -1,1 +1,1 @@
-"""Real drafters, shrunk and seeded, and what they should draft."""
+"""Builds scaled-down real drafters with seeded weights, and computes their expected logits."""

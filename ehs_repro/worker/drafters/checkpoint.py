@@ -1,4 +1,4 @@
-"""The folder that vLLM is given for a drafter, and what its trainer would compute from it."""
+"""Writes a drafter's checkpoint for vLLM, and computes the logits that its trainer would."""
 
 import json
 from pathlib import Path
@@ -11,32 +11,44 @@ from ...cases import Drafts
 from ...cases.drafters import RECIPES, named_ids
 from ..models.architectures.model_spec import Blueprint, change, in_transformers
 from ..models.architectures.shrinking import Fields
-from .config import body_of, config_for, is_of_speculators
+from .config import body_of, config_for, is_speculators_format
 from .trained import DFlash, Eagle3, Trained
 
 _ONE_MTP_MODULE = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1, "num_mtp_modules": 1}
 
 
 class DrafterCheckpoint:
-    def __init__(self, drafts: Drafts, target: Blueprint, of_the_target: dict[str, Tensor]) -> None:
-        """`of_the_target` has its embedding and its head, where their values are known."""
+    """A scaled-down drafter's config and weights.
+
+    `target_weights` holds the target model's embedding and LM head, if their values are known. Some
+    drafters share these and leave them out of their own checkpoint.
+    """
+
+    def __init__(
+        self, drafts: Drafts, target: Blueprint, target_weights: dict[str, Tensor]
+    ) -> None:
         self._drafts, self._config = drafts, config_for(drafts, target)
         self.ids = named_ids(self._config or {})
         self._trained: Trained | None = None
         self._shared: dict[str, Tensor] = {}
         recipe = RECIPES.get(drafts.architecture or "")
         if self._config and recipe and recipe.body:
-            self._train(self._config, target, of_the_target)
+            self._generate_weights(self._config, target, target_weights)
         self.has_weights = self._trained is not None
-        """If not, they are seeded under the names of vLLM's own parameters."""
+        """If False, the weights are generated when vLLM loads the drafter (see `own_parameters`).
+        """
 
-    def _train(self, config: Fields, target: Blueprint, of_the_target: dict[str, Tensor]) -> None:
-        is_dflash, whole = self._drafts.method == "dflash", body_of(config)["vocab_size"]
+    def _generate_weights(
+        self, config: Fields, target: Blueprint, target_weights: dict[str, Tensor]
+    ) -> None:
+        """Build the training-side model, and run it once to generate all of its weights."""
+        is_dflash, vocab_size = self._drafts.method == "dflash", body_of(config)["vocab_size"]
         shares = {
-            "embed_tokens.weight": is_dflash or not is_of_speculators(config),
-            "lm_head.weight": is_dflash and (config.get("draft_vocab_size") or whole) == whole,
+            "embed_tokens.weight": is_dflash or not is_speculators_format(config),
+            "lm_head.weight": is_dflash
+            and (config.get("draft_vocab_size") or vocab_size) == vocab_size,
         }
-        self._shared = {name: weight for name, weight in of_the_target.items() if shares[name]}
+        self._shared = {name: weight for name, weight in target_weights.items() if shares[name]}
         self._trained = trained = (DFlash if is_dflash else Eagle3)(
             config, target.dtype, dict(self._shared)
         )
@@ -45,7 +57,11 @@ class DrafterCheckpoint:
             trained.weights["mask_hidden"] = trained.weights["fc.weight"][:1].clone()[None]
 
     def save(self, target_folder: Path) -> Path | None:
-        """Its own folder, if it has one. The target has been saved."""
+        """Write the drafter's folder and return it, or return None if the drafter needs no folder.
+
+        The target model must already be saved in `target_folder`. An MTP drafter is part of the
+        target model, so this method edits the config there.
+        """
         if self._drafts.method == "mtp":
             config = json.loads((path := target_folder / "config.json").read_text())
             change(config, {"text": _ONE_MTP_MODULE | self._drafts.config})
@@ -60,7 +76,11 @@ class DrafterCheckpoint:
         return folder
 
     def trained_logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor | None:
-        """None where the harness has no model of the trainer's."""
+        """Return the logits that the drafter's trainer would compute for each draft.
+
+        Return None if the harness has no training-side model for this drafter, or if the sequence
+        is longer than the drafter's sliding window.
+        """
         trained = self._trained
         if trained is None or (self._drafts.is_parallel and isinstance(trained, Eagle3)):
             return None
@@ -72,9 +92,14 @@ class DrafterCheckpoint:
     def misread_logits(
         self, states: Tensor, tokens: list[int], drafts: list[int]
     ) -> dict[str, Tensor]:
+        """Return the trainer's logits with each boolean config option forced to each value.
+
+        The keys are texts such as "norm_output = false". If vLLM's logits match an entry, its key
+        shows which option vLLM misread.
+        """
         assert self._trained
         with in_transformers():
             return {
-                words: other.logits(states, tokens, drafts)
-                for words, other in self._trained.misreadings()
+                setting: other.logits(states, tokens, drafts)
+                for setting, other in self._trained.misreadings()
             }

@@ -1,4 +1,4 @@
-"""The small config of a drafter, to go with a shrunk target."""
+"""Builds a scaled-down drafter config that fits a scaled-down target model."""
 
 import copy
 from typing import Any
@@ -11,13 +11,17 @@ from ..models.architectures.model_spec import Blueprint, blueprint_for
 from ..models.architectures.shrinking import Fields
 
 DEPTH_FOR_IDS = 8
-"""Of a target whose layers are fed. The ids below are then none of those that vLLM would guess."""
+"""The target model's depth for a drafter that reads intermediate layers.
+
+At this depth `_IDS` differs from the ids that vLLM guesses by default, so a config that vLLM
+ignores is detected.
+"""
 _IDS = [1, 3, 4]
 _BODY = "transformer_layer_config"
 _DRAFT_VOCABULARY = 256
 _WINDOW = 24
 _MASK_TOKEN = 1010
-_OF_A_BODY = {
+_DEFAULT_BODY = {
     "intermediate_size": 128,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -31,16 +35,17 @@ _OF_A_BODY = {
 
 
 def body_of(config: Fields) -> Fields:
-    """The table that describes its layers."""
+    """Return the part of a drafter's config that describes its decoder layers."""
     return config.get(_BODY, config)
 
 
-def is_of_speculators(config: Fields) -> bool:
+def is_speculators_format(config: Fields) -> bool:
+    """Return True if the config is in the format of the speculators library."""
     return "speculators_model_type" in config
 
 
 def _like_the_target(target: Blueprint) -> Fields:
-    """With the target's first kind of layer alone."""
+    """Return a one-layer copy of the target model's text config, with its first layer type."""
     body = copy.deepcopy(target.text)
     for name, value in body.items():
         if name.endswith("layer_types") and value:
@@ -48,12 +53,12 @@ def _like_the_target(target: Blueprint) -> Fields:
     return body | {"num_hidden_layers": 1}
 
 
-def _stock(drafts: Drafts, target: Blueprint) -> Fields:
-    """As its trainers publish it: flat, or in the layout of speculators."""
+def _default_config(drafts: Drafts, target: Blueprint) -> Fields:
+    """Return a default config for the drafter, in the flat or the speculators format."""
     recipe = RECIPES[str(drafts.architecture)]
     kind = recipe.body
     layers = 2 if drafts.method == "dflash" else 1
-    body = _OF_A_BODY | {"model_type": kind, "num_hidden_layers": layers}
+    body = _DEFAULT_BODY | {"model_type": kind, "num_hidden_layers": layers}
     body = body if kind else _like_the_target(target)
     body["vocab_size"] = target.text["vocab_size"]
     own: Fields = {"architectures": [drafts.architecture], **dict(recipe.keys)}
@@ -62,21 +67,24 @@ def _stock(drafts: Drafts, target: Blueprint) -> Fields:
         own |= {"eagle_aux_hidden_state_layer_ids": ids} if ids else {}
         own |= {"draft_vocab_size": _DRAFT_VOCABULARY} if kind else {}
         own |= {"ptd_token_id": _MASK_TOKEN} if drafts.is_parallel else {}
-    elif drafts.method == "dflash" and is_of_speculators(drafts.config):
+    elif drafts.method == "dflash" and is_speculators_format(drafts.config):
         own |= {"mask_token_id": _MASK_TOKEN, "draft_vocab_size": _DRAFT_VOCABULARY}
         own |= {"aux_hidden_state_layer_ids": ids} if ids else {}
     elif drafts.method == "dflash":
         own["dflash_config"] = {"mask_token_id": _MASK_TOKEN}
         own["dflash_config"] |= {"target_layer_ids": [each - 1 for each in ids]} if ids else {}
-    return own | {_BODY: body} if is_of_speculators(drafts.config) else body | own
+    return own | {_BODY: body} if is_speculators_format(drafts.config) else body | own
 
 
-def _shrunk(given: Fields, target: Blueprint) -> Fields:
+def _scaled_down(given: Fields, target: Blueprint) -> Fields:
+    """Return a scaled-down copy of a complete drafter config that the case supplies."""
     config, ids = copy.deepcopy(given), named_ids(given)
     body = body_of(config)
     has_map = (config.get("draft_vocab_size") or 0) not in (0, body.get("vocab_size"))
     has_window = bool(body.get("sliding_window"))
-    rewrite_ids(config, [])  # A list as long as the layers would be taken for a list of layers.
+    # Hide the ids while scaling down. A list with as many entries as there are layers would be
+    # mistaken for a per-layer setting.
+    rewrite_ids(config, [])
     shrinking.shrink(config, 2, is_quantized=False)
     shrinking.fit_rotary_lists(body)
     rewrite_ids(config, ids or [])
@@ -87,11 +95,12 @@ def _shrunk(given: Fields, target: Blueprint) -> Fields:
     return config
 
 
-def _with_its_target(config: Fields, drafts: Drafts, target: Blueprint) -> None:
+def _match_target_model(config: Fields, drafts: Drafts, target: Blueprint) -> None:
+    """Set the fields of `config` that must match the target model, in place."""
     width = target.text["hidden_size"]
     body_of(config)["hidden_size"] = width
     config |= {"target_hidden_size": width} if config.get("target_hidden_size") else {}
-    if is_of_speculators(config):
+    if is_speculators_format(config):
         proposal = {"proposal_type": "greedy", "speculative_tokens": drafts.tokens}
         config["speculators_config"] = {
             "algorithm": drafts.method,
@@ -102,19 +111,27 @@ def _with_its_target(config: Fields, drafts: Drafts, target: Blueprint) -> None:
 
 
 def config_for(drafts: Drafts, target: Blueprint) -> Fields | None:
-    """None for a drafter that is a part of the target's checkpoint, or has no weights."""
+    """Return the contents of the drafter's config.json.
+
+    Return None for MTP, which is part of the target model's checkpoint, and for ngram, which has no
+    weights.
+    """
     given: dict[str, Any] = copy.deepcopy(drafts.config)
     if drafts.method in ("mtp", "ngram"):
         return None
     if drafts.method == "draft_model" and "architectures" in given:
-        config = _shrunk(given, target)
+        config = _scaled_down(given, target)
     elif drafts.method == "draft_model":
         own = blueprint_for(drafts.drafter, None) if drafts.drafter else target
         config = merged(own.fields | {"architectures": [own.name]}, given)
     else:
-        is_whole = "architectures" in given
-        config = _shrunk(given, target) if is_whole else merged(_stock(drafts, target), given)
-        _with_its_target(config, drafts, target)
+        is_complete = "architectures" in given
+        config = (
+            _scaled_down(given, target)
+            if is_complete
+            else merged(_default_config(drafts, target), given)
+        )
+        _match_target_model(config, drafts, target)
     if drafts.method == "draft_model" and drafts.is_parallel:
         config.setdefault("pard_token", _MASK_TOKEN)
     if drafts.max_model_len:

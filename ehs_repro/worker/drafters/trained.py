@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash as their trainers compute them, in plain PyTorch."""
+"""Plain PyTorch implementations of EAGLE-3 and DFlash, as their trainers compute them."""
 
 import copy
 import zlib
@@ -12,14 +12,20 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ...cases.drafters import named_ids
 from ..models.architectures.shrinking import Fields
-from .config import body_of, is_of_speculators
+from .config import body_of, is_speculators_format
 
-# With attention loud, one wrong entry in the cache is hard to lose.
+# Scale attention's output up and the MLP's down, so that one wrong KV-cache entry visibly changes
+# the logits.
 _GAINS = {"o_proj": 2.0, "down_proj": 0.5}
 
 
 class Trained:
-    """A weight that is not given is seeded when first used, so one pass makes a checkpoint."""
+    """Base class for the training-side model of a drafter.
+
+    A weight that is missing from `weights` is generated from a seed on first use, so one forward
+    pass produces a whole checkpoint. `_SWITCHES` lists the boolean config options that vLLM might
+    misread.
+    """
 
     _SWITCHES: tuple[str, ...] = ()
 
@@ -30,14 +36,20 @@ class Trained:
         self._misread: dict[str, bool] = {}
         self.columns = len(named_ids(config) or range(3))
         self.window: int | None = body_of(config).get("sliding_window")
-        """Past it, trainers and vLLM count differently, by a few keys in thousands."""
+        """The sliding window's size. Logits are not compared for longer sequences.
+
+        Trainers and vLLM place the window's edge differently, by a few keys in thousands.
+        """
 
     def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
-        """[drafts, the target's vocabulary]. `states` has a row for all but the last token."""
+        """Return the logits of each draft, with the shape [drafts, target vocabulary].
+
+        `states` has a row of the target model's hidden states for every token but the last.
+        """
         raise NotImplementedError
 
     def misreadings(self) -> Iterator[tuple[str, "Trained"]]:
-        """Itself with one option of its config the other way, and the words for that."""
+        """Yield (description, copy of this model) for each value of each option in `_SWITCHES`."""
         for name in self._SWITCHES:
             for value in (False, True):
                 other = copy.copy(self)
@@ -45,6 +57,7 @@ class Trained:
                 yield f"{name} = {str(value).lower()}", other
 
     def _option(self, name: str, default: object = None) -> object:
+        """Return a config option, from whichever table of the config holds it."""
         if name in self._misread:
             return self._misread[name]
         nested = (self._config.get("eagle_config") or {}) | (
@@ -53,6 +66,7 @@ class Trained:
         return (body_of(self._config) | self._config | nested).get(name, default)
 
     def _weight(self, name: str, *shape: int, centre: float = 0, spread: float = 1) -> Tensor:
+        """Return a weight in float32. If it is missing, generate it with a seed from its name."""
         if name not in self.weights:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = centre + spread * torch.randn(shape, generator=generator)
@@ -74,17 +88,19 @@ class Trained:
         return self._weight("embed_tokens.weight", body.vocab_size, body.hidden_size)[tokens]
 
     def _rotated(self, heads: Tensor, first: int) -> Tensor:
+        """Apply rotary embeddings to `heads`, whose first row is at position `first`."""
         positions = torch.arange(first, first + heads.shape[1])[None]
         cos, sin = (each[0].chunk(2, -1)[0] for each in self._rotary(heads, positions))
         if self._option("is_neox_style", True):
             one, other = heads.chunk(2, -1)
         else:
             one, other = heads[..., ::2], heads[..., 1::2]
-        # Queries and keys are reordered alike, which their product does not see.
+        # This may reorder the dimensions, but queries and keys are reordered in the same way, so
+        # their dot product is unchanged.
         return torch.cat([one * cos - other * sin, other * cos + one * sin], -1)
 
     def _attention(self, layer: str, rows: Tensor, queries: int, is_causal: bool) -> Tensor:
-        """Of the last `queries` rows, each of which is at the position of its number."""
+        """Return attention's output for the last `queries` rows. Row i is at position i."""
         body, name = self._body, f"{layer}.self_attn"
         has_bias = getattr(body, "attention_bias", False)
 
@@ -104,6 +120,7 @@ class Trained:
         return self._linear(f"{name}.o_proj", mixed, body.hidden_size, has_bias)
 
     def _with_mlp(self, layer: str, rows: Tensor) -> Tensor:
+        """Return `rows` plus the output of the layer's MLP."""
         normed = self._norm(f"{layer}.post_attention_layernorm", rows)
         gate, up = (
             self._linear(f"{layer}.mlp.{part}_proj", normed, self._body.intermediate_size)
@@ -113,22 +130,27 @@ class Trained:
         return rows + self._linear(f"{layer}.mlp.down_proj", gated, rows.shape[-1])
 
     def _head(self, normed: Tensor) -> Tensor:
-        whole = self._body.vocab_size
-        size = self._config.get("draft_vocab_size") or whole
+        """Apply the LM head, and map a reduced draft vocabulary to the target vocabulary."""
+        vocab_size = self._body.vocab_size
+        size = self._config.get("draft_vocab_size") or vocab_size
         logits = self._linear("lm_head", normed, size)
-        if size == whole:
+        if size == vocab_size:
             return logits
         if "d2t" not in self.weights:
-            kept = torch.randperm(whole, generator=torch.Generator().manual_seed(0))[:size].sort()[
-                0
-            ]
+            kept = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(0))[
+                :size
+            ].sort()[0]
             self.weights["d2t"] = kept - torch.arange(size)
-            self.weights["t2d"] = torch.zeros(whole, dtype=torch.bool).index_fill(0, kept, True)
-        mapped = torch.full((len(logits), whole), -torch.inf)
+            self.weights["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill(
+                0, kept, True
+            )
+        mapped = torch.full((len(logits), vocab_size), -torch.inf)
         return mapped.index_copy(1, torch.arange(size) + self.weights["d2t"], logits)
 
 
 class Eagle3(Trained):
+    """EAGLE-3, which drafts one token per pass and feeds its own state into the next pass."""
+
     _SWITCHES = ("norm_output", "norm_before_fc", "fc_norm", "norm_before_residual")
 
     def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
@@ -140,6 +162,7 @@ class Eagle3(Trained):
         return self._head(torch.cat(read))
 
     def _combined(self, states: Tensor) -> Tensor:
+        """Project the target model's concatenated hidden states to the drafter's hidden size."""
         if self._option("norm_before_fc"):
             states = self._norm("input_norm", states)
         if self._option("fc_norm"):
@@ -151,7 +174,7 @@ class Eagle3(Trained):
         normed = self._norm("layers.0.hidden_norm", given)
         rows = (
             normed
-            if self._option("norm_before_residual", is_of_speculators(self._config))
+            if self._option("norm_before_residual", is_speculators_format(self._config))
             else given
         )
         embedded = self._norm("layers.0.input_layernorm", self._embedded(tokens))
@@ -167,6 +190,8 @@ class Eagle3(Trained):
 
 
 class DFlash(Trained):
+    """DFlash, which drafts all tokens in one pass over a block of mask tokens."""
+
     _SWITCHES = ("is_causal", "sample_from_anchor", "is_neox_style")
 
     def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
@@ -183,6 +208,6 @@ class DFlash(Trained):
     def _is_causal(self, number: int) -> bool:
         kinds = body_of(self._config).get("layer_types") or []
         slides = bool(kinds) and kinds[number] == "sliding_attention"
-        if is_of_speculators(self._config):
+        if is_speculators_format(self._config):
             slides = slides and not self._option("sliding_window_non_causal")
         return bool(self._option("is_causal", self._option("causal", slides)))

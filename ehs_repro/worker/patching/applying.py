@@ -1,4 +1,4 @@
-"""Applies the patches of a case, or of `exec`."""
+"""Applies the patches and fixes that a case or `ehs-repro exec` asks for."""
 
 import importlib
 import runpy
@@ -12,10 +12,12 @@ from ..compat.releases import UnsupportedError
 from ..errors import PatchError
 from .live_edits import edit_module
 
-_OTHER_PLATFORMS = {"amd", "cpu", "xpu"}  # Their files cannot be imported with a CUDA build.
+# vLLM's files for these platforms cannot be imported in a CUDA build.
+_OTHER_PLATFORMS = {"amd", "cpu", "xpu"}
 
 
 def _apply_fixes(paths: list[str]) -> None:
+    """Apply the source edits in these fix files to vLLM's modules, in memory only."""
     fixes = [read_fix(Path(path)) for path in dict.fromkeys(paths)]
     try:
         changed = changes(fixes, Path(importlib.import_module("vllm").__path__[0]))
@@ -28,9 +30,13 @@ def _apply_fixes(paths: list[str]) -> None:
 
 
 def apply_patches(paths: list[str]) -> None:
-    """The diffs come first, as they would if they were in vLLM's files."""
-    _apply_fixes(diffs := [path for path in paths if path.endswith(".toml")])
-    for path in (each for each in paths if each not in diffs):
+    """Apply each fix (a .toml file), and then run each patch (a Python file) in order.
+
+    Fixes go first, so that patches see the same code as if the fixes were in vLLM's files. An
+    exception in a patch becomes a PatchError, except for UnsupportedError, which skips the case.
+    """
+    _apply_fixes(fixes := [path for path in paths if path.endswith(".toml")])
+    for path in (each for each in paths if each not in fixes):
         declare_role(path, Role.PATCH)
         try:
             runpy.run_path(path, run_name=f"ehs_repro_patch_{Path(path).stem}")

@@ -1,6 +1,7 @@
-"""Gives a module that is already imported the source of a fix.
+"""Applies a fix's source edits to a module that is already imported.
 
-One import of vLLM serves every case, whatever its patches, so their files cannot differ.
+All cases are forked from one import of vLLM, and each case may have different fixes. So a fix
+cannot be applied by editing files on disk.
 """
 
 import ast
@@ -12,15 +13,17 @@ from typing import Any
 
 
 def innermost(function: Any) -> Any:
-    """Under its decorators, and whatever has been put `around` it."""
+    """Return the plain function beneath its decorators and any `around` wrappers."""
     while hasattr(function, "original"):
         function = function.original
     return inspect.unwrap(function)
 
 
 def set_source(function: Any, source: str) -> None:
+    """Replace the code of `function` with the result of compiling `source`, in place."""
     code = function.__code__
-    # Inside a function that has its free names, such as the `__class__` that super() needs.
+    # Compile inside an outer function that defines the same free variables, such as the `__class__`
+    # that super() needs.
     outer = f"def outer({', '.join(code.co_freevars)}):" + "\n" * max(code.co_firstlineno - 1, 1)
     module = compile(outer + textwrap.indent(source, " "), code.co_filename, "exec")
     inner = next(c for c in module.co_consts if hasattr(c, "co_consts")).co_consts
@@ -29,7 +32,10 @@ def set_source(function: Any, source: str) -> None:
 
 
 def _changed(before: list[ast.stmt], after: list[ast.stmt]) -> Iterator[tuple[Any, Any]]:
-    """Each statement that is new or different, after the old one of its name if there is one."""
+    """Yield (old, new) for each statement of `after` that is new or has changed.
+
+    `old` is the function or class of the same name in `before`, or None if there is none.
+    """
     unchanged = set(map(ast.dump, before))
     by_name = {getattr(each, "name", None): each for each in before}
     for statement in after:
@@ -38,6 +44,8 @@ def _changed(before: list[ast.stmt], after: list[ast.stmt]) -> Iterator[tuple[An
 
 
 class _Editor:
+    """Updates the objects of an imported module to match the module's new source."""
+
     def __init__(self, module: ModuleType, source: str) -> None:
         self._module, self._lines = module, source.splitlines(True)
 
@@ -46,6 +54,7 @@ class _Editor:
         exec(code, vars(self._module), names)
 
     def edit(self, owner: Any, before: list[ast.stmt], after: list[ast.stmt]) -> None:
+        """Apply to `owner`, a module or class, the differences between two versions of its body."""
         for old, new in _changed(before, after):
             if isinstance(old, ast.FunctionDef):
                 first = min(each.lineno for each in (new, *new.decorator_list))
@@ -60,23 +69,31 @@ class _Editor:
                     setattr(owner, name, value)
 
     def _function(self, owner: Any, name: str) -> Any:
-        """A class decorator of vLLM's may have closed over the one that was written there."""
+        """Return the function that the module's source defines as `owner.name`.
+
+        One of vLLM's class decorators may have replaced that function with a closure. The original
+        is then found in the closure's cells.
+        """
         function = innermost(getattr(owner, name))
         if function.__code__.co_filename == self._module.__file__:
             return function
-        held = (cell.cell_contents for cell in function.__closure__ or ())
-        return next(each for each in held if getattr(each, "__name__", "") == name)
+        captured = (cell.cell_contents for cell in function.__closure__ or ())
+        return next(each for each in captured if getattr(each, "__name__", "") == name)
 
-    def _edit_class(self, kind: type, old: ast.ClassDef, new: ast.ClassDef) -> None:
+    def _edit_class(self, cls: type, old: ast.ClassDef, new: ast.ClassDef) -> None:
         for base in new.bases[len(old.bases) :]:
-            kind.__bases__ += (eval(ast.unparse(base), vars(self._module)),)
-        self.edit(kind, old.body, new.body)
+            cls.__bases__ += (eval(ast.unparse(base), vars(self._module)),)
+        self.edit(cls, old.body, new.body)
 
 
 def _has_new_fields(old: ast.ClassDef, new: ast.ClassDef) -> bool:
-    """Then it is a dataclass, which has to be made again."""
+    """Return True if an annotated field was added to the class or changed.
+
+    Such a class is taken to be a dataclass, which must be redefined and cannot be edited in place.
+    """
     return any(isinstance(each, ast.AnnAssign) for _, each in _changed(old.body, new.body))
 
 
 def edit_module(module: ModuleType, before: str, after: str) -> None:
+    """Update `module`, which was imported from the source `before`, to match the source `after`."""
     _Editor(module, after).edit(module, ast.parse(before).body, ast.parse(after).body)

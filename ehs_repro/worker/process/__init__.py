@@ -1,1 +1,1 @@
-"""The worker's processes: the fork server, subprocesses, vLLM's ranks and the event log."""
+"""Process management in the worker: forking, subprocesses, vLLM's ranks and the event log."""

@@ -1,4 +1,8 @@
-"""Where a case's events go: a list, or a file that every process inherits and appends to."""
+"""The log of events that observers record during a case, and that the judge reads afterwards.
+
+The log is a list in memory. When vLLM runs in several processes, it is a file that they all inherit
+and append to.
+"""
 
 import os
 from pathlib import Path
@@ -7,41 +11,43 @@ from ...formats.events import EVENT, Event
 from ...system.redaction import redact
 
 _descriptor: int | None = None
-_kept: list[Event] = []
+_in_memory: list[Event] = []
 _origin: dict[str, int] = {}
 
 
 def share_in(directory: Path) -> None:
-    """From now on, with the processes that this one forks."""
+    """Switch to a log file in `directory`, shared with every process that is forked later."""
     global _descriptor
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 
 
 def speak_for(engine: int, rank: int) -> None:
-    """From now on, in this process."""
+    """Label this process's later events with its data-parallel engine and its global rank."""
     _origin.update(engine=engine, rank=rank)
 
 
 def emit(event: Event) -> None:
+    """Append an event to the log."""
     event = event.changed(**_origin) if any(_origin.values()) else event
     if _descriptor is None:
-        return _kept.append(event)
-    # One write, so that the lines of two processes never mingle.
+        return _in_memory.append(event)
+    # Use a single write, so that lines from different processes never interleave.
     line = redact(event.model_dump_json()).encode() + b"\n"
     if (written := os.write(_descriptor, line)) < len(line):
-        os.write(_descriptor, line[written:])  # Only a full disk does that; this says so.
+        # A short write means that the disk is full. Writing the rest raises that error.
+        os.write(_descriptor, line[written:])
 
 
 def clear() -> None:
-    _kept.clear()
+    _in_memory.clear()
     if _descriptor is not None:
         os.ftruncate(_descriptor, 0)
 
 
 def read_from(start: int) -> tuple[list[Event], int]:
-    """The events from this place on, and the place of the next."""
+    """Return the events from offset `start` on, and the offset to pass to the next call."""
     if _descriptor is None:
-        return _kept[start:], len(_kept)
+        return _in_memory[start:], len(_in_memory)
     *lines, _ = os.pread(_descriptor, os.fstat(_descriptor).st_size - start, start).split(b"\n")
     return [*map(EVENT.validate_json, lines)], start + sum(len(line) + 1 for line in lines)
 

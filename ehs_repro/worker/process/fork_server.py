@@ -1,4 +1,4 @@
-"""Forks children from the process that has imported vLLM."""
+"""The fork server, which imports vLLM once and forks a child process for each job."""
 
 import gc
 import os
@@ -14,11 +14,12 @@ from typing import NoReturn
 from ...formats.protocol import READY
 from ...system.lifeline import arm
 
-_POLL_SECONDS = 0.005  # The next case waits for the last one's end to be seen.
+# The poll interval is short because the next case cannot start until a child's exit is noticed.
+_POLL_SECONDS = 0.005
 
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
-    """End a forked process without returning into its parent's stack."""
+    """Run `work` in a forked process and exit, so that it never returns into the parent's code."""
     status = 1
     try:
         work()
@@ -31,10 +32,15 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
 
 
 def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
-    """Fork once for each set of pipes received, and write back how each child ended."""
+    """Fork a child that runs `work` for each request on the control socket, until it closes.
+
+    A request carries four pipes: the child's stdin, its output, its lifeline, and a pipe to which
+    this function writes the child's exit status.
+    """
     control = socket.socket(fileno=control_fd)
     status_pipes: dict[int, int] = {}
-    gc.freeze()  # Otherwise each child's collections walk, and so copy, the whole heap.
+    # Without this, garbage collection in each child would touch, and so copy, the whole heap.
+    gc.freeze()
     print(READY, flush=True)
     while True:
         if select.select([control], [], [], _POLL_SECONDS if status_pipes else None)[0]:
@@ -52,13 +58,15 @@ def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
                 os.close(pipe)
         for pid in list(status_pipes):
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                # What it has started would keep its output open, and so hide that it has ended.
+                # Kill the child's descendants. They would keep its output pipe open, and the
+                # controller would not see that the child has exited.
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
-                _report(status_pipes.pop(pid), os.waitstatus_to_exitcode(ended[1]))
+                _write_exit_status(status_pipes.pop(pid), os.waitstatus_to_exitcode(ended[1]))
 
 
 def _become_child(stdin: int, output: int, lifeline: int) -> None:
+    """Start a new session, arm the lifeline, and redirect the standard streams to the pipes."""
     os.setsid()
     arm(lifeline, os.getpid())
     for pipe, standard in ((stdin, 0), (output, 1), (output, 2)):
@@ -67,10 +75,10 @@ def _become_child(stdin: int, output: int, lifeline: int) -> None:
     os.close(output)
 
 
-def _report(pipe: int, status: int) -> None:
+def _write_exit_status(pipe: int, status: int) -> None:
     try:
         os.write(pipe, str(status).encode())
     except BrokenPipeError:
-        pass  # The controller had its answer and has moved on.
+        pass  # The controller already has its answer and has closed the pipe.
     finally:
         os.close(pipe)

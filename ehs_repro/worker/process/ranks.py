@@ -1,4 +1,4 @@
-"""vLLM's other processes: how much memory they take, and whether they are deadlocked."""
+"""Monitors the processes that vLLM starts: their memory use, and whether they are deadlocked."""
 
 import contextlib
 import faulthandler
@@ -16,69 +16,83 @@ from .. import blame
 from . import event_log
 
 _SECONDS_OF_IDLENESS = 10
-_IDLE_SHARE = 0.25  # Of a core. A rank that only waits has threads that poll.
+# Below this fraction of a core the processes count as idle. The threshold is above zero because a
+# waiting rank still has threads that poll.
+_IDLE_SHARE = 0.25
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def enlist(data_rank: int, rank: int) -> None:
-    """In a rank's own process, which inherits the case's folder as its own."""
+    """Register the calling process as a rank, and make it dump its stack on SIGUSR2.
+
+    Call this in the rank's own process. The stack file goes to the working directory, which is the
+    case's folder.
+    """
     event_log.speak_for(data_rank, rank)
     faulthandler.register(signal.SIGUSR2, Path(f"stack-{rank}.txt").open("w"))  # noqa: SIM115
     event_log.emit(RankStarted(pid=os.getpid()))
 
 
-def _others() -> list[psutil.Process]:
+def _descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def end_others() -> None:
-    for process in _others():
+def kill_descendants() -> None:
+    """Kill every descendant of this process."""
+    for process in _descendants():
         with contextlib.suppress(psutil.Error):
             process.kill()
 
 
 def megabytes() -> int:
-    """Of all of them together, with a shared page counted once."""
+    """Return the memory used by this process and its descendants, counting shared pages once."""
     total = 0
-    for process in (psutil.Process(), *_others()):
+    for process in (psutil.Process(), *_descendants()):
         with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss
     return total >> 20
 
 
 class DeadlockWatch:
+    """Detects that all of vLLM's processes have stopped using the CPU."""
+
     def __init__(self) -> None:
         self._since, self._used = time.monotonic(), 0.0
-        self._wanted_a_core = False
+        self._was_runnable = False
 
     def are_busy(self) -> bool:
-        """Once they have all been idle for long, this reports their stacks and ends them."""
+        """Return True if vLLM's processes are doing work.
+
+        Once they have all been idle for `_SECONDS_OF_IDLENESS`, log a Deadlocked event with their
+        stacks, and kill them.
+        """
         used, now, states = 0.0, time.monotonic(), set()
-        for process in (others := _others()):
+        for process in (others := _descendants()):
             with contextlib.suppress(psutil.Error):
                 used += sum(process.cpu_times()[:2])
                 states.add(process.status())
-        # On a crowded machine a busy process gets little time, but it never stops asking.
-        wants_a_core = bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
-        keeps_asking, self._wanted_a_core = wants_a_core and self._wanted_a_core, wants_a_core
+        # On an overloaded machine a busy process gets little CPU time, but it stays runnable.
+        is_runnable = bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
+        stays_runnable, self._was_runnable = is_runnable and self._was_runnable, is_runnable
         has_worked = abs(used - self._used) > _IDLE_SHARE * max(now - self._since, 5)
-        if not others or keeps_asking or has_worked:
+        if not others or stays_runnable or has_worked:
             self._since, self._used = now, used
             return bool(others)
         if now - self._since > _SECONDS_OF_IDLENESS:
             event_log.emit(Deadlocked(stacks=_stacks()))
-            end_others()
+            kill_descendants()
             self._since = now
         return False
 
 
 def _stacks() -> dict[str, list[str]]:
+    """Return the stack of each rank's main thread, keyed by rank."""
     ranks = {e.rank: e.pid for e in event_log.read() if isinstance(e, RankStarted)}
-    alive = {process.pid for process in _others()}
+    alive = {process.pid for process in _descendants()}
     for pid in alive.intersection(ranks.values()):
         os.kill(pid, signal.SIGUSR2)
     time.sleep(1)
-    # The main thread is the oldest, and so the last.
+    # faulthandler prints the oldest thread last, and that is the main thread.
     dumps = {
         rank: Path(f"stack-{rank}.txt").read_text().split("\n\n")[-1] for rank in sorted(ranks)
     }

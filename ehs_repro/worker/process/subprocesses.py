@@ -1,7 +1,8 @@
-"""Objects that live in a process of their own, where nothing under test can change them.
+"""Keeps reference objects in subprocesses, where the code under test cannot modify them.
 
-vLLM changes Transformers' classes in place, and a patch may change anything. So Transformers'
-models are built by a keeper that is forked before vLLM is imported.
+vLLM modifies Transformers' classes in place, and a patch may modify anything. So Transformers
+models are built in children of the reference server, a fork server that starts before vLLM is
+imported.
 """
 
 import functools
@@ -22,44 +23,56 @@ from .fork_server import exit_after
 
 declare_role(__file__, Role.OVERHEAD)
 
-_to_keeper: socket.socket | None = None
+_server_socket: socket.socket | None = None
 
 
-class ApartError(Exception):
-    """The process of a reference has ended, or raised what nobody expects."""
+class SubprocessError(Exception):
+    """A reference's subprocess exited, or raised an exception of an unexpected type."""
 
 
-def start_keeper() -> None:
-    """Every later fork of this process can use it. It ends when they all have."""
-    global _to_keeper
-    _to_keeper, keepers_end = socket.socketpair()
-    _detached(lambda: _keep(keepers_end))
-    keepers_end.close()
+def start_reference_server() -> None:
+    """Start the reference server. Call this before vLLM is imported.
+
+    This process and all of its later forks can use the server, which exits when they all have.
+    """
+    global _server_socket
+    _server_socket, server_end = socket.socketpair()
+    _run_detached(lambda: _run_reference_server(server_end))
+    server_end.close()
 
 
-def _detached(work: Callable[[], None]) -> None:
-    """It forks twice, or it would be counted and ended with vLLM's own children."""
+def _run_detached(work: Callable[[], None]) -> None:
+    """Run `work` in a process that is not a descendant of this one.
+
+    Forking twice detaches the process. Otherwise it would be measured and killed along with the
+    processes that vLLM starts.
+    """
     sys.stdout.flush()
-    if (between := os.fork()) == 0:
+    if (intermediate := os.fork()) == 0:
         if os.fork() == 0:
             exit_after(work)
         os._exit(0)
-    os.waitpid(between, 0)
+    os.waitpid(intermediate, 0)
 
 
-def _print_to(path: str) -> None:
-    """The controller tells by the end of its output that a worker has died."""
+def _redirect_output(path: str) -> None:
+    """Redirect stdout and stderr to `path`, and stdin to /dev/null.
+
+    The controller detects a dead worker by the end of its output, so a subprocess must not keep the
+    worker's pipes open.
+    """
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     for standard in (1, 2):
         os.dup2(output, standard)
 
 
-def _keep(requests: socket.socket) -> None:
-    assert _to_keeper and "vllm" not in sys.modules
+def _run_reference_server(requests: socket.socket) -> None:
+    """Run the reference server: fork a child for each connection received on `requests`."""
+    assert _server_socket and "vllm" not in sys.modules
     sys.modules["vllm"] = None  # type: ignore[assignment]
-    _to_keeper.close()
-    _print_to(os.devnull)
+    _server_socket.close()
+    _redirect_output(os.devnull)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         if os.fork() == 0:
@@ -69,56 +82,72 @@ def _keep(requests: socket.socket) -> None:
 
 
 def _serve(connection: Connection) -> None:
-    """Builds the object, and then answers each request with a value or an error."""
-    kept = None
+    """Build an object, and answer requests for its attributes and methods until EOF.
+
+    The request `__init__` builds the object, and `__dir__` lists methods. Any other request is the
+    dotted name of an attribute to read or, if it has arguments, to call.
+    """
+    root = None
     with suppress(EOFError):
         while True:
             name, arguments, expected = pickle.loads(connection.recv_bytes())
             answer = error = stack = None
             try:
                 if name == "__init__":
-                    kept = arguments[0](*arguments[1:])
+                    root = arguments[0](*arguments[1:])
                 elif name == "__dir__":
-                    part = functools.reduce(getattr, arguments, kept)
+                    part = functools.reduce(getattr, arguments, root)
                     answer = [each for each in dir(part) if callable(getattr(part, each))]
                 else:
-                    member = operator.attrgetter(name)(kept)
+                    member = operator.attrgetter(name)(root)
                     answer = member if arguments is None else member(*arguments)
             except Exception as raised:
-                unexpected = ApartError(f"a reference raised {type(raised).__name__}: {raised}")
+                unexpected = SubprocessError(
+                    f"the reference raised {type(raised).__name__}: {raised}"
+                )
                 error = raised if isinstance(raised, expected) else unexpected
                 stack = traceback.format_exc()
             connection.send_bytes(pickle.dumps((answer, error, stack)))
 
 
-def in_the_keeper(
+def in_clean_subprocess(
     make: Callable[..., object], *arguments: object, expected: tuple[type, ...] = ()
 ) -> "Apart":
-    """What `make` returns, in a process that vLLM has never been in."""
-    assert _to_keeper, "start_keeper comes before the import of vLLM"
-    ours, theirs = socket.socketpair()
-    with theirs:
-        socket.send_fds(_to_keeper, [b"f"], [theirs.fileno()])
-    return _made(Connection(ours.detach()), (make, *arguments), expected)
+    """Call `make(*arguments)` in a subprocess without vLLM, and return a proxy for the result.
+
+    Exceptions of the `expected` types keep their type. Any other becomes a SubprocessError.
+    """
+    assert _server_socket, "call start_reference_server() before importing vLLM"
+    local, remote = socket.socketpair()
+    with remote:
+        socket.send_fds(_server_socket, [b"f"], [remote.fileno()])
+    return _build_remotely(Connection(local.detach()), (make, *arguments), expected)
 
 
 def in_a_fork(
     log: str, make: Callable[..., object], *arguments: object, expected: tuple[type, ...] = ()
 ) -> "Apart":
-    """What `make` returns, in a copy of this process as it is now."""
-    ours, theirs = socket.socketpair()
+    """Call `make(*arguments)` in a fork of this process, and return a proxy for the result.
+
+    The fork inherits vLLM and the patches applied so far, and prints to the file `log`. Exceptions
+    of the `expected` types keep their type. Any other becomes a SubprocessError.
+    """
+    local, remote = socket.socketpair()
 
     def serve() -> None:
-        ours.close()
-        _print_to(log)
-        _serve(Connection(theirs.detach()))
+        local.close()
+        _redirect_output(log)
+        _serve(Connection(remote.detach()))
 
-    with theirs:
-        _detached(serve)
-    return _made(Connection(ours.detach()), (make, *arguments), expected)
+    with remote:
+        _run_detached(serve)
+    return _build_remotely(Connection(local.detach()), (make, *arguments), expected)
 
 
-def _made(connection: Connection, call: tuple[object, ...], expected: tuple[type, ...]) -> "Apart":
+def _build_remotely(
+    connection: Connection, call: tuple[object, ...], expected: tuple[type, ...]
+) -> "Apart":
+    """Build the object in the subprocess from `call`, and return a proxy for it."""
     ask = functools.partial(_ask, connection, expected)
     ask("__init__", call)
     return Apart(ask)
@@ -130,12 +159,15 @@ def _ask(
     name: str,
     arguments: tuple[object, ...] | None,
 ) -> Any:
-    """Errors of the `expected` kinds keep their type."""
+    """Send one request to the subprocess, and return its answer or raise its exception.
+
+    Exceptions of the `expected` types keep their type. Any other becomes a SubprocessError.
+    """
     try:
         connection.send_bytes(pickle.dumps((name, arguments, expected)))
         answer, error, stack = pickle.loads(connection.recv_bytes())
     except (EOFError, ConnectionError):
-        raise ApartError("the process of the reference has ended") from None
+        raise SubprocessError("the subprocess that computes the reference has exited") from None
     if error:
         print(stack, file=sys.stderr)
         raise error
@@ -143,17 +175,21 @@ def _ask(
 
 
 class Apart:
-    """Stands for an object in another process. `path` leads from that object to a part of it."""
+    """A proxy for an object in a subprocess, which forwards attribute reads and method calls.
+
+    `path` is the chain of attribute names from the subprocess's root object to the proxied one.
+    """
 
     def __init__(self, ask: Callable[..., Any], *path: str) -> None:
         self._ask, self._path = ask, path
         self._methods = ask("__dir__", path)
 
     def part(self, name: str) -> "Apart":
+        """Return a proxy for the attribute `name`, which stays in the subprocess."""
         return Apart(self._ask, *self._path, name)
 
     def __getattr__(self, name: str) -> Any:
-        whole = ".".join([*self._path, name])
+        dotted_name = ".".join([*self._path, name])
         if name in self._methods:
-            return lambda *arguments: self._ask(whole, arguments)
-        return self._ask(whole, None)
+            return lambda *arguments: self._ask(dotted_name, arguments)
+        return self._ask(dotted_name, None)

@@ -1,1 +1,1 @@
-"""Builds a case's model with its reference, each in the process where it is safe."""
+"""Builds a case's model, and a reference that is isolated from the code under test."""

@@ -1,4 +1,4 @@
-"""Builds the model that a case names. Nothing else knows the models by name."""
+"""Builds the model that a case names. This is the only place that maps names to models."""
 
 from typing import cast
 
@@ -7,7 +7,7 @@ from ..models.base import Model
 from ..models.llama import Llama
 from ..models.recurrent import Gdn, Hybrid, Mamba
 from ..models.weightless import Constant, HighStamped, Stamped
-from ..process.subprocesses import in_the_keeper
+from ..process.subprocesses import in_clean_subprocess
 from . import assembling
 
 _MODELS: dict[str, type[Model]] = {
@@ -21,18 +21,28 @@ _MODELS: dict[str, type[Model]] = {
 
 
 def model_for(case: Case) -> Model:
-    """All in this process, which will do only where there is no vLLM."""
+    """Build the model and its reference in this process.
+
+    For a model with real layers, do not call this once vLLM is imported, because vLLM patches
+    Transformers. Use `isolated_model` there.
+    """
     if case.high_token_ids:
         return HighStamped(case)
-    return assembling.here(case) if case.has_architecture else _MODELS[case.model](case)
+    return assembling.build_in_process(case) if case.has_architecture else _MODELS[case.model](case)
 
 
 def model_beyond_reach(case: Case, tolerance: float | None) -> Model:
-    """The case's model. What computes its right states is in a process of its own."""
+    """Return the case's model, with any reference that runs real layers in a subprocess.
+
+    vLLM and patches cannot modify the reference there. `tolerance`, if given, is the relative error
+    to allow in saved hidden states.
+    """
     if case.has_architecture:
-        model: Model = assembling.apart(case)
+        model: Model = assembling.build_in_subprocess(case)
     elif _MODELS[case.model].has_real_layers:
-        model = cast(Model, in_the_keeper(model_for, case, expected=assembling.EXPECTED))
+        model = cast(
+            Model, in_clean_subprocess(model_for, case, expected=assembling.EXPECTED_ERRORS)
+        )
     else:
         model = model_for(case)
     if tolerance:

@@ -1,4 +1,7 @@
-"""The same vLLM as the reference for a round of drafts: one whole prompt, eager, on one rank."""
+"""Uses a second engine of the vLLM under test as the reference for a drafting step.
+
+That engine runs one unchunked prompt at a time, in eager mode, on one rank.
+"""
 
 from typing import Any
 
@@ -7,37 +10,46 @@ from ...formats.events import Drafted
 from ..compat import drafting, engine
 from ..compat.requests import SteppedEngine, sampling_options
 from ..observers.drafts import DraftObserver
-from .vllm_model import in_vllm, of_the_model
+from .vllm_model import as_reference_failure, model_settings
 
 
-class DrafterAlone:
-    """It is built when first asked, so that a drafter that cannot start fails in the case."""
+class DrafterReference:
+    """Computes what the drafter proposes for a sequence that is the only one in its batch.
+
+    The engine is built on first use. A drafter that cannot start therefore fails first in the
+    engine under test, where the failure is reported as a finding.
+    """
 
     def __init__(self, case: Case, arguments: dict[str, Any]) -> None:
         assert case.drafts
-        self._drafts, self._arguments = case.drafts, arguments | of_the_model(case)
-        self._room = case.drafts.tokens + 2  # vLLM does not draft for a request that is ending.
+        self._drafts, self._arguments = case.drafts, arguments | model_settings(case)
+        # vLLM does not draft for a request that is about to finish, so leave room for more tokens.
+        self._room = case.drafts.tokens + 2
         roomier = case.engine | {"max_model_len": case.max_model_len + self._room}
         self._case = case.changed(engine=roomier)
-        self._rounds: list[Drafted] = []
+        self._drafting_steps: list[Drafted] = []
         self._engine: SteppedEngine | None = None
-        self._asked = 0
+        self._request_count = 0
 
     def _build(self) -> SteppedEngine:
         engine.choose_runner(self._case)
         drafting.when_drafter_is_loaded(
-            lambda proposer: DraftObserver(proposer, self._drafts, self._rounds.append)
+            lambda proposer: DraftObserver(proposer, self._drafts, self._drafting_steps.append)
         )
-        return SteppedEngine(engine.build_alone(self._case, self._arguments).llm_engine, False)
+        return SteppedEngine(engine.build_reference(self._case, self._arguments).llm_engine, False)
 
     def round_after(self, tokens: list[int]) -> Drafted | None:
-        """None if it generates another last token, as it may in a tie."""
-        with in_vllm():
+        """Return the drafting step that follows `tokens`.
+
+        The engine is given all but the last token, and must generate that token itself. Return None
+        if it generates a different one, which can happen when logits tie.
+        """
+        with as_reference_failure():
             stepped = self._engine = self._engine or self._build()
-            self._rounds.clear()
-            self._asked += 1
-            name, options = f"alone{self._asked}", sampling_options(1, self._room, None)
+            self._drafting_steps.clear()
+            self._request_count += 1
+            name, options = f"alone{self._request_count}", sampling_options(1, self._room, None)
             stepped.add(name, {"prompt_token_ids": tokens[:-1]}, options, {})
             (output,) = stepped.step()
             stepped.abort(name)
-        return self._rounds[0] if output.completions[0].tokens == tokens[-1:] else None
+        return self._drafting_steps[0] if output.completions[0].tokens == tokens[-1:] else None

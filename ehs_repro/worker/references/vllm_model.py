@@ -1,4 +1,7 @@
-"""vLLM's own model as the reference: on one rank, eager, with no extraction and no patch."""
+"""Uses vLLM's implementation of a model as the reference.
+
+The reference engine runs on one rank, in eager mode, with no extraction and no patches.
+"""
 
 import contextlib
 import traceback
@@ -14,16 +17,19 @@ from ..compat.boundaries import Boundaries
 from ..errors import CannotBuildError, FailedAloneError
 from ..models.architectures.model_spec import Blueprint
 
-# These are a part of the model, where the case's other settings are what is under test.
-_OF_THE_MODEL = ("model_impl", "kv_cache_dtype", "quantization")
+# These engine settings define the model, so the reference uses them too. The case's other settings
+# are under test.
+_MODEL_SETTINGS = ("model_impl", "kv_cache_dtype", "quantization")
 
 
-def of_the_model(case: Case) -> dict[str, Any]:
-    return {key: case.engine[key] for key in _OF_THE_MODEL if key in case.engine}
+def model_settings(case: Case) -> dict[str, Any]:
+    """Return the case's engine settings that the reference must also use."""
+    return {key: case.engine[key] for key in _MODEL_SETTINGS if key in case.engine}
 
 
 @contextlib.contextmanager
-def in_vllm() -> Iterator[None]:
+def as_reference_failure() -> Iterator[None]:
+    """Convert an exception in a reference engine to FailedAloneError, so it is not a finding."""
     try:
         yield
     except CannotBuildError:
@@ -34,18 +40,21 @@ def in_vllm() -> Iterator[None]:
 
 
 class VllmReference:
+    """Computes expected hidden states by copying them between the layers of a vLLM model."""
+
     name = "vllm"
 
-    def __init__(self, case: Case, blueprint: Blueprint, arguments: dict[str, Any]) -> None:
-        arguments = arguments | of_the_model(case)
-        arguments["dtype"] = str(blueprint.dtype).removeprefix("torch.")
-        with in_vllm():
-            self._boundaries = Boundaries(engine.build_alone(case, arguments), blueprint.depth)
+    def __init__(self, case: Case, spec: Blueprint, arguments: dict[str, Any]) -> None:
+        arguments = arguments | model_settings(case)
+        arguments["dtype"] = str(spec.dtype).removeprefix("torch.")
+        with as_reference_failure():
+            self._boundaries = Boundaries(engine.build_reference(case, arguments), spec.depth)
 
     def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        with in_vllm():
+        """Return the hidden states, [tokens, depth + 1, hidden], and the logits for a prompt."""
+        with as_reference_failure():
             return self._boundaries.states_and_logits(tokens)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
-        with in_vllm():
+        with as_reference_failure():
             return self._boundaries.embeddings(tokens)

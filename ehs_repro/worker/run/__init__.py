@@ -1,1 +1,1 @@
-"""Builds an engine and runs one case on it."""
+"""Builds a vLLM engine and runs a case on it."""

@@ -1,4 +1,7 @@
-"""Builds a case's engine. When vLLM refuses, finds out by trying whose setting it refuses."""
+"""Builds a case's engine and, if vLLM rejects the arguments, finds the setting responsible.
+
+The setting is found by building the engine again with settings left out.
+"""
 
 import contextlib
 from collections.abc import Collection
@@ -12,56 +15,73 @@ from ..models.base import Model
 from ..process import event_log, ranks
 from . import remote_errors
 
-_OF_A_SETTING = ("cache-too-small", "pipeline")
+# These recognised refusals are caused by an engine setting, and not by an unsupported feature.
+_SETTING_REFUSALS = ("cache-too-small", "pipeline")
 
 
 def build(job: Job, model: Model) -> tuple[Job, Any]:
-    """The job as it was built, which may be a variant, and the engine."""
+    """Build the engine, and return (job, engine).
+
+    If vLLM rejects the arguments, try the case's variant for that refusal, and then try dropping
+    each of the harness's defaults. The returned job holds the variant if one was used. Raise
+    RefusedError if one of the case's own settings is responsible.
+    """
     try:
         return job, engine.build(job, model)
     except Exception as error:
         raised, is_refusal = remote_errors.first_cause(error)
         if variant := job.case.variant(raised.refusal or ""):
-            print(f"Trying the case's variant, because vLLM refused: {error}")
-            _forget_the_attempt()
+            print(f"Trying the case's variant, because vLLM refused the original case: {error}")
+            _discard_failed_build()
             return build(job.changed(case=variant), model)
-        # A refusal with a name is a skip, a failure or the case's aim. A small cache is a setting.
-        named = raised.refusal and (raised.refusal not in _OF_A_SETTING or job.case.expect_refusal)
+        # A recognised refusal is left to the judge, as a skip, a failure or the refusal that the
+        # case expects. The exception is one caused by a setting, such as a cache that is too small.
+        named = raised.refusal and (
+            raised.refusal not in _SETTING_REFUSALS or job.case.expect_refusal
+        )
         if named or raised.owner != "vllm" or not is_refusal:
             raise
         for default in engine.default_keys(job.case) if raised.refusal != "pipeline" else ():
             if built := _built_without(job, model, [default]):
-                print(f"Left {default} to vLLM, because it refused the harness's: {error}")
+                print(
+                    f"Using vLLM's default for {default}. It refused the harness's value: {error}"
+                )
                 return job, built
-        _blame_a_setting(job, model, raised)
+        _raise_if_setting_refused(job, model, raised)
         raise
 
 
-def _blame_a_setting(job: Job, model: Model, raised: Raised) -> None:
-    """Raises if it is a setting of the case that vLLM refuses."""
+def _raise_if_setting_refused(job: Job, model: Model, raised: Raised) -> None:
+    """Raise RefusedError if vLLM's refusal is caused by the case's own engine settings."""
     is_pipeline = raised.refusal == "pipeline"
     keys = ["pipeline_parallel_size"] if is_pipeline else _refused_keys(job, model, raised.text)
     if keys:
         names = ", ".join(f"engine.{key}" for key in keys)
         if raised.refusal == "cache-too-small":
-            names += ", as the cache cannot hold a request"
+            names += ", because the cache cannot hold a request"
         raise RefusedError(f"vLLM refuses {names}: {raised.text}", keys) from None
 
 
-def _forget_the_attempt() -> None:
-    ranks.end_others()
+def _discard_failed_build() -> None:
+    """Kill the processes and drop the events that a failed engine build left behind."""
+    ranks.kill_descendants()
     event_log.clear()
 
 
 def _built_without(job: Job, model: Model, keys: Collection[str]) -> Any:
-    _forget_the_attempt()
+    """Return an engine built without the settings in `keys`, or None if that fails too."""
+    _discard_failed_build()
     with contextlib.suppress(Exception):
         return engine.build(job, model, without=keys)
     return None
 
 
 def _refused_keys(job: Job, model: Model, message: str) -> list[str]:
-    """Empty if vLLM refuses even without the case's settings, which is then its own failure."""
+    """Return the keys of the case's engine settings that vLLM refuses.
+
+    The list is empty if the engine fails to build even without those settings. The failure is then
+    a bug in vLLM.
+    """
     keys, words = list(job.case.engine), message.replace("-", "_")
     mentioned = [key for key in keys if key in words]
     for key in dict.fromkeys(mentioned + keys):

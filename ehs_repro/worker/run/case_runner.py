@@ -1,4 +1,4 @@
-"""An engine with its observers, ready to play workloads and have them judged."""
+"""Builds an engine with observers attached, runs workloads on it, and judges the results."""
 
 import functools
 import os
@@ -34,6 +34,8 @@ from .soak import soak
 
 
 class CaseRunner:
+    """Runs one job. Call `start` once to build the engine, and then `run` for each workload."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self._model: Model | None = None
@@ -41,14 +43,18 @@ class CaseRunner:
         self._start_up: list[Event] = []
         self._count_served = 0
         self._served: list[list[int]] = []
-        """The tokens of the requests of earlier workloads. A soak keeps only its last round's."""
+        """The token sequences of earlier workloads. A soak keeps only its latest repetition."""
 
     @property
     def has_engine(self) -> bool:
         return self._engine is not None
 
     def start(self) -> Result:
-        """Builds the engine. It is a pass if that worked, or was refused as the case expects."""
+        """Build the engine, and return the result of doing so.
+
+        The result is a pass if the engine was built, or if vLLM refused in the way that the case
+        expects. `has_engine` distinguishes the two.
+        """
         try:
             if self.job.case.has_processes:
                 event_log.share_in(Path(self.job.directory))
@@ -57,45 +63,51 @@ class CaseRunner:
             _clear_events(self.job.case)
             result = judge_start(self.job, self._model, self._start_up + raised)
         except Exception as error:
-            result = self._broken_by(error)
+            result = self._error_result(error)
         return self._with_environment(result)
 
     def run(self, requests: list[Request]) -> Result:
+        """Run the requests on the engine, repeatedly for a soak, and return the judged result."""
         case = self.job.case.changed(requests=requests)
         try:
-            with self._watched():
-                play = functools.partial(self._run, self.job.changed(case=case))
-                result = soak(self._engine, play, case.soak, len(requests)) if case.soak else play()
+            with self._monitored():
+                run_once = functools.partial(self._run, self.job.changed(case=case))
+                result = (
+                    soak(self._engine, run_once, case.soak, len(requests))
+                    if case.soak
+                    else run_once()
+                )
         except Exception as error:
-            result = self._broken_by(error)
+            result = self._error_result(error)
         return self._with_environment(result)
 
     def _build(self) -> list[Event]:
-        """What was raised, if anything."""
+        """Build the model and the engine. Return a list with the exception's event, if any."""
         try:
-            with self._watched():
+            with self._monitored():
                 self.job = job = preparing.for_this_engine(self.job)
                 self._model = model = preparing.choose_model(job)
                 require_features(job.case, model)
                 preparing.adapt_vllm(job)
-                preparing.start_drafters_reference(job, model)
+                preparing.start_drafter_reference(job, model)
                 self._client = preparing.open_storage(job, model)
-                preparing.watch(job)
+                preparing.attach_observers(job)
                 self.job, self._engine = build(job, model)
         except (Exception, SystemExit) as error:
-            return [_noted(error)]
+            return [_exception_event(error)]
         return []
 
     def _run(self, job: Job) -> Result:
+        """Send the job's requests once, read the saved files, and judge them."""
         model = self._model
-        assert model, "only an engine that was built is given requests"
+        assert model, "start() must build the engine before run() is called"
         if job.keep_warm or job.case.soak:
-            self._forget_the_last_workload()
+            self._clear_previous_workload()
         calls = calls_for(job.case, model, self._count_served, storage_path(job))
         if model.drafter:
             draft_plan.write_plan(Path(job.directory), job.case, model, calls)
-        got_to_the_end, raised = self._play(calls, model.has_logits)
-        files = self._collect(calls, got_to_the_end)
+        engine_finished, raised = self._send_calls(calls, model.has_logits)
+        files = self._collect(calls, engine_finished)
         events = self._start_up + event_log.read() + raised
         judged = judge(job, model, events, files, self._served)
         if job.trace:
@@ -103,20 +115,23 @@ class CaseRunner:
         if job.keep_warm or job.case.soak:
             self._count_served += len(job.case.requests)
             self._served = ([] if job.case.soak else self._served) + [
-                model.continued(ticket.prompt, call.request.max_tokens, job.case.max_model_len)
+                model.continued(expected.prompt, call.request.max_tokens, job.case.max_model_len)
                 for call in calls
-                for ticket in call.tickets[:: call.request.n]
+                for expected in call.outputs[:: call.request.n]
             ]
         return judged.result
 
-    def _forget_the_last_workload(self) -> None:
-        """Every fork of this engine saves to one folder, under the same names."""
+    def _clear_previous_workload(self) -> None:
+        """Delete the previous workload's files and events.
+
+        All forks of this engine save to the same folder and use the same file names.
+        """
         for entry in list(os.scandir(storage_path(self.job))):
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
         _clear_events(self.job.case)
 
-    def _play(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:
-        """Whether the engine got to the end, and what was raised."""
+    def _send_calls(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:
+        """Send the calls. Return whether the engine finished, and any exception as an event."""
         try:
             if self.job.case.uses_server:
                 from .drivers import http
@@ -124,43 +139,50 @@ class CaseRunner:
                 return http.play(self._engine, calls, self._client, with_logprobs), []
             return steps.play(SteppedEngine(self._engine, with_logprobs), calls, self._client), []
         except (Exception, SystemExit) as error:
-            return False, [_noted(error)]
+            return False, [_exception_event(error)]
 
-    def _collect(self, calls: list[Call], got_to_the_end: bool) -> Files:
+    def _collect(self, calls: list[Call], engine_finished: bool) -> Files:
+        """Read the hidden states that were saved for the calls."""
         case = self.job.case
         if not case.extracts:
             return Files()
-        # With a failing storage, what a dead engine has left behind is the question.
-        owes_nothing = not (got_to_the_end or case.storage)
-        tickets = [ticket for call in calls for ticket in call.tickets]
-        return self._client.collect(tickets, engine_died=owes_nothing)
+        # After an engine failure, only the files already delivered are read. A case with failing
+        # storage is different: it tests exactly what a dead engine leaves behind.
+        engine_died = not (engine_finished or case.storage)
+        outputs = [expected for call in calls for expected in call.outputs]
+        return self._client.collect(outputs, engine_died=engine_died)
 
-    def _watched(self) -> AbstractContextManager[None]:
+    def _monitored(self) -> AbstractContextManager[None]:
+        """Return a context that sends heartbeats and, with several processes, detects deadlocks."""
         if self.job.case.has_processes:
-            return progress.reported(ranks.DeadlockWatch().are_busy)
-        return progress.reported()
+            return progress.heartbeat(ranks.DeadlockWatch().are_busy)
+        return progress.heartbeat()
 
-    def _broken_by(self, error: Exception) -> Result:
-        """The result of an error outside the engine's work, which cannot be vLLM's failure."""
+    def _error_result(self, error: Exception) -> Result:
+        """Return the result for an exception raised outside the engine, never blaming vLLM."""
         traceback.print_exception(error)
         raised = blame.describe_ours(error)
         assert raised.owner != "storage"
         return new_result(self.job, raised.owner, raised.reason, missing=raised.missing)
 
     def _with_environment(self, result: Result) -> Result:
+        """Add the torch and CUDA versions, the device and the peak memory use to a result."""
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         environment = {
             "torch": str(torch.__version__),
             "cuda_runtime": torch.version.cuda,
             "device": "virtual" if virtual_gpu.is_active() else "cuda",
-            "card": hardware.card(),
+            "card": hardware.gpu_model(),
             "peak_memory_mb": max(own, ranks.megabytes()) if self.job.case.has_processes else own,
         }
         return result.changed(**environment)
 
 
-def _noted(error: BaseException) -> Raised:
-    """The event for it, which does not go through the log, as a full disk would not take it."""
+def _exception_event(error: BaseException) -> Raised:
+    """Print an exception and return its event.
+
+    The event bypasses the event log, because the log cannot be written when the disk is full.
+    """
     traceback.print_exception(error)
     return (
         blame.describe(error)
@@ -170,7 +192,7 @@ def _noted(error: BaseException) -> Raised:
 
 
 def _clear_events(case: Case) -> None:
-    """All but which ranks have started."""
+    """Clear the event log, but keep the RankStarted events."""
     events = event_log.read() if case.has_processes else []
     event_log.clear()
     for event in events:

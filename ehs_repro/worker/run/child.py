@@ -1,4 +1,4 @@
-"""One child's life: read a job, run it, print what came of it."""
+"""The main function of a worker's child process: read a job, run it and print the result."""
 
 import faulthandler
 import functools
@@ -34,31 +34,36 @@ from .case_runner import CaseRunner
 _TASK: TypeAdapter[Task] = TypeAdapter(Task)
 
 
-def _say(line: str) -> None:
+def _print_protocol_line(line: str) -> None:
+    """Print one protocol line for the controller."""
     sys.stdout.flush()
-    # On a line of its own, whatever vLLM left unfinished.
+    # Start with a newline, in case vLLM's output ended in the middle of a line.
     print(f"\n{line}\n", end="", file=sys.__stdout__, flush=True)
 
 
 def _answer(result: Result) -> None:
-    _say(RESULT + result.model_dump_json())
+    _print_protocol_line(RESULT + result.model_dump_json())
 
 
 def run_job() -> None:
-    faulthandler.enable()  # The controller tells by its stack whose crash it was.
-    _say(READY)
-    # The controller sends a line only once the last is answered, so no read runs ahead.
+    """Read one task from stdin, carry it out, and print the answer for the controller."""
+    # After a crash, the controller reads the stack dump to decide whose code crashed.
+    faulthandler.enable()
+    _print_protocol_line(READY)
+    # The controller sends a line only after the previous one is answered, so a buffered read never
+    # consumes a later line.
     task = _TASK.validate_json(sys.stdin.readline())
     os.chdir(task.directory)
     redaction.remember_settings(task.model_dump())
     if isinstance(task, Job):
         _run(task)
     else:
-        _say(_reply_to(task))
-    _say(DONE)
+        _print_protocol_line(_reply_to(task))
+    _print_protocol_line(DONE)
 
 
 def _reply_to(question: ParseJob | SurveyJob) -> str:
+    """Return the protocol line that answers a request to parse arguments or survey models."""
     try:
         if isinstance(question, ParseJob):
             from ..compat.serve_arguments import parse
@@ -73,6 +78,7 @@ def _reply_to(question: ParseJob | SurveyJob) -> str:
 
 
 def _run(job: Job) -> None:
+    """Build the engine. Then run the case's requests or, with `keep_warm`, serve workloads."""
     started = time.monotonic()
     runner = CaseRunner(job)
     result = runner.start()
@@ -90,12 +96,18 @@ def _next_workload() -> Workload | None:
 
 
 def _serve(runner: CaseRunner) -> None:
-    """Run workloads in forks of the engine as built, so that a fresh one costs a fork."""
-    if runner.job.case.has_processes or not virtual_gpu.is_active():  # Neither survives a fork.
+    """Run each workload that arrives on stdin, until stdin closes.
+
+    Where possible, workloads run in a fork of the newly built engine, so that a fresh engine costs
+    only a fork.
+    """
+    # An engine with several processes, or on a real GPU, does not survive a fork.
+    if runner.job.case.has_processes or not virtual_gpu.is_active():
         while workload := _next_workload():
             _answer(runner.run(workload.requests))
         return
-    gc.freeze()  # A collection in a fork would touch, and so copy, every page.
+    # Without this, garbage collection in a fork would touch, and so copy, every page.
+    gc.freeze()
     workload = _next_workload()
     while workload:
         reader, writer = os.pipe()
@@ -106,11 +118,15 @@ def _serve(runner: CaseRunner) -> None:
             line = handed_back.readline()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if not line:
-            _say(f"{DIED}{status}")
+            _print_protocol_line(f"{DIED}{status}")
         workload = Workload.model_validate_json(line) if line else _next_workload()
 
 
 def _serve_until_fresh(runner: CaseRunner, first: Workload, hand_back: int) -> None:
+    """Run workloads in this fork until one asks for a fresh engine.
+
+    That workload is written to the pipe `hand_back`, for the parent to run in a new fork.
+    """
     _answer(runner.run(first.requests))
     while (workload := _next_workload()) and not workload.fresh:
         _answer(runner.run(workload.requests))

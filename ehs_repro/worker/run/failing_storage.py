@@ -1,4 +1,7 @@
-"""Makes the connector's folder full, or closed to it. As root, a real mode would stop nothing."""
+"""Simulates a full disk or a permission error in the connector's output folder.
+
+The errors are injected in Python because real file permissions do not stop the root user.
+"""
 
 import errno
 import os
@@ -15,6 +18,8 @@ _CODES = {"full": errno.ENOSPC, "forbidden": errno.EACCES}
 
 
 def fail_storage(folder: Path, how: str) -> None:
+    """Make the connector's writes under `folder` fail. `how` is "full" or "forbidden"."""
+
     def refuse(path: object) -> NoReturn:
         emit(Reached(condition="storage-failure"))
         raise StorageError(_CODES[how], os.strerror(_CODES[how]), str(path))
@@ -28,5 +33,7 @@ def fail_storage(folder: Path, how: str) -> None:
             refuse(arguments[0])
 
     around_save(lambda save, tensors, path: refuse(path))
-    if how == "forbidden":  # A full disk still has room for an empty lock file.
+    # Only a permission error also stops lock files, because a full disk still accepts an empty
+    # file.
+    if how == "forbidden":
         sys.addaudithook(on_open)

@@ -1,4 +1,4 @@
-"""What comes before a case's engine is built: its model, the patches, its folder and observers."""
+"""The steps before an engine is built: the model, patches, output folder and observers."""
 
 import importlib.util
 import json
@@ -14,20 +14,22 @@ from ..compat import engine, hardware, hooks, own_parameters, registry, releases
 from ..models.base import Model
 from ..patching.applying import apply_patches
 from ..process.subprocesses import in_a_fork
-from ..references.assembling import EXPECTED
+from ..references.assembling import EXPECTED_ERRORS
 from ..references.factory import model_beyond_reach
-from ..references.vllm_drafter import DrafterAlone
+from ..references.vllm_drafter import DrafterReference
 from . import remote_errors
 from .drivers.client import Client
 from .failing_storage import fail_storage
 
 
 def for_this_engine(job: Job) -> Job:
-    variant = job.case.variant("v0-engine") if v0_engine.is_target() else None
+    """Return the job, with the case's V0 variant if it has one and vLLM has only the V0 engine."""
+    variant = job.case.variant("v0-engine") if v0_engine.is_in_use() else None
     return job.changed(case=variant or job.case)
 
 
 def choose_model(job: Job) -> Model:
+    """Check the case's architecture, hardware needs and layer ids, and return its model."""
     case = job.case
     if case.has_architecture:
         registry.require_known(case.model)
@@ -41,6 +43,7 @@ def choose_model(job: Job) -> Model:
 
 
 def adapt_vllm(job: Job) -> None:
+    """Make a custom connector importable, apply the patches, and set up `used_cache`."""
     if job.case.extracts:
         releases.learn_cache_layout()
     if job.connector:
@@ -53,24 +56,34 @@ def adapt_vllm(job: Job) -> None:
         hooks.when_scheduler_is_built(hooks.Scheduler.shuffle_free_blocks)
 
 
-def start_drafters_reference(job: Job, model: Model) -> None:
-    """After the patches, as it is the same vLLM that has to agree with itself."""
+def start_drafter_reference(job: Job, model: Model) -> None:
+    """Fork the reference process for the case's drafter, if the drafter is a real model.
+
+    Call this after applying patches. The drafter is compared with the same vLLM, patches included,
+    running one request at a time.
+    """
     if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
         return
     seeded = Path(job.directory, "drafter-parameters.safetensors")
     own_parameters.prepare_drafter(None if drafter.has_weights else seeded)
-    arguments = engine.arguments_for_drafting_alone(model, Path(job.directory, "model"))
-    drafter.alone = in_a_fork("alone.log", DrafterAlone, job.case, arguments, expected=EXPECTED)
-    if job.case.ranks > 1 and not drafter.has_weights:  # Only one rank can seed them whole.
+    arguments = engine.drafter_reference_arguments(model, Path(job.directory, "model"))
+    drafter.alone = in_a_fork(
+        "alone.log", DrafterReference, job.case, arguments, expected=EXPECTED_ERRORS
+    )
+    # Run the single-rank reference now, because only it can generate the unsharded weights.
+    if job.case.ranks > 1 and not drafter.has_weights:
         drafter.round_alone([1, 2])
 
 
 def open_storage(job: Job, model: Model) -> Client:
-    prompts = model.prompts(job.case.requests, 0)  # It may refuse them.
+    """Write the prompts file, create the output folder, and return a client that reads it."""
+    # This raises if the model cannot take the requests.
+    prompts = model.prompts(job.case.requests, 0)
     Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
     storage = engine.storage_path(job)
     storage.mkdir()
-    # Each running request holds a lock file open. `vllm serve` lifts this limit for itself.
+    # Each running request keeps a lock file open, so raise the limit on open files as `vllm serve`
+    # does.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if job.case.storage:
@@ -78,8 +91,9 @@ def open_storage(job: Job, model: Model) -> Client:
     return Client(storage, job.connector)
 
 
-def watch(job: Job) -> None:
+def attach_observers(job: Job) -> None:
+    """Attach the observers, and log exceptions that occur in vLLM's other processes."""
     if job.case.has_processes:
         remote_errors.relay_exceptions()
-    if not v0_engine.is_target():
+    if not v0_engine.is_in_use():
         observers.attach(job)

@@ -1,4 +1,4 @@
-"""Passes the exceptions of vLLM's other processes to the one that drives the case."""
+"""Passes exceptions from vLLM's other processes to the process that runs the case."""
 
 import logging
 import os
@@ -11,10 +11,15 @@ from ..process import event_log
 
 
 def relay_exceptions() -> None:
-    """vLLM logs another process's exception there, and passes on only its text."""
+    """Copy each exception that another vLLM process logs into the event log.
+
+    vLLM logs an exception in the process where it occurs and forwards only its text, which is not
+    enough to decide whose code raised it.
+    """
     make, driver = logging.getLogRecordFactory(), os.getpid()
 
-    def noting(*args: Any, **kwargs: Any) -> logging.LogRecord:  # vLLM would drop a handler.
+    # Use a record factory, because vLLM's logging setup would remove a handler.
+    def make_and_relay(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
         error = record.exc_info and record.exc_info[1]
         if error and record.levelno >= logging.ERROR and os.getpid() != driver:
@@ -23,11 +28,14 @@ def relay_exceptions() -> None:
             )
         return record
 
-    logging.setLogRecordFactory(noting)
+    logging.setLogRecordFactory(make_and_relay)
 
 
 def first_cause(error: BaseException) -> tuple[Raised, bool]:
-    """What lies behind an error that the driver has seen, and whether it is a refusal."""
+    """Return the root cause of `error`, and whether it is vLLM rejecting its arguments.
+
+    The root cause is the first exception that another process logged, or else `error` itself.
+    """
     for event in event_log.read():
         if isinstance(event, Logged):
             return event.raised.changed(rank=event.rank), event.is_refusal

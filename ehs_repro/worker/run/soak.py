@@ -1,4 +1,4 @@
-"""Serves a case's requests round after round on one engine, and looks for what grows."""
+"""Runs a soak: repeats a case's requests on one engine, and checks for resource leaks."""
 
 import functools
 import gc
@@ -19,20 +19,23 @@ _TRACED_READINGS = 3
 
 
 class _CutShortError(Exception):
-    """The engine can serve no more, or a round has no verdict."""
+    """The soak must stop, because the engine died or a repetition had no verdict."""
 
 
 @dataclass
 class _Soak:
-    play: Callable[[], Result]
+    """The state of a soak. `requests` is the number of requests in one repetition."""
+
+    run_once: Callable[[], Result]
     requests: int
     served: int = 0
     result: Result | None = None
-    """Of the first round that failed, or else of the latest."""
+    """The result of the first repetition that did not pass, or else of the latest one."""
     found: dict[Signature, Finding] = field(default_factory=dict)
 
-    def round(self) -> None:
-        result = self.play()
+    def repeat_once(self) -> None:
+        """Run the workload once, and keep any finding that has not been seen before."""
+        result = self.run_once()
         if not (self.result and self.result.cause):
             self.result = result
         for finding in root_findings(result):
@@ -44,24 +47,34 @@ class _Soak:
         self.served += self.requests
 
     def growth(
-        self, rounds: int, readings: int, read: Callable[[], Reading]
+        self, repetitions: int, readings: int, read: Callable[[], Reading]
     ) -> tuple[dict[Gauge, int], int]:
-        """What kept growing, and over how many requests."""
-        read_after = [rounds * part // readings for part in range(1, readings + 1)]
+        """Run the repetitions, and call `read` `readings` times at even intervals.
+
+        Return how much each steadily growing counter grew, and the number of requests served
+        between the first and last readings.
+        """
+        read_after = [repetitions * part // readings for part in range(1, readings + 1)]
         taken = []
-        for number in range(1, rounds + 1):
-            self.round()
+        for number in range(1, repetitions + 1):
+            self.repeat_once()
             if number in read_after:
                 taken.append(read())
-        return growing(taken), (rounds - read_after[0]) * self.requests
+        return growing(taken), (repetitions - read_after[0]) * self.requests
 
-    def leaks(self, engine: Any, rounds: int) -> list[Finding]:
+    def leaks(self, engine: Any, repetitions: int) -> list[Finding]:
+        """Run the soak, and return a finding for each leak.
+
+        If only the process's overall memory grew, run a few more repetitions under tracemalloc to
+        see whether the code under test allocated it.
+        """
         grown, requests = self.growth(
-            rounds, _READINGS, functools.partial(resource_counters.read, engine)
+            repetitions, _READINGS, functools.partial(resource_counters.read, engine)
         )
         if (found := leaks(grown, requests)) or not grown:
             return found
-        tracemalloc.start()  # Only now, as it makes a round several times slower.
+        # Tracing starts this late because it makes a repetition several times slower.
+        tracemalloc.start()
         try:
             read = functools.partial(resource_counters.read_traced_memory, engine)
             return leaks(*self.growth(_TRACED_READINGS, _TRACED_READINGS, read))
@@ -69,12 +82,12 @@ class _Soak:
             tracemalloc.stop()
 
 
-def soak(engine: Any, play: Callable[[], Result], rounds: int, requests: int) -> Result:
-    """One round's result, with each different finding of any round, and the leaks."""
-    gc.freeze()  # What the engine was built with is then left out of every walk of the heap.
-    run = _Soak(play, requests)
+def soak(engine: Any, run_once: Callable[[], Result], repetitions: int, requests: int) -> Result:
+    """Call `run_once` repeatedly, and return one result with all distinct findings and leaks."""
+    gc.freeze()  # Exclude the objects created while building the engine from later heap scans.
+    run = _Soak(run_once, requests)
     try:
-        leaked = run.leaks(engine, rounds)
+        leaked = run.leaks(engine, repetitions)
     except _CutShortError:
         leaked = []
     result = run.result

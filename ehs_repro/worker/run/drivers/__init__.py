@@ -1,1 +1,1 @@
-"""Play a case's requests, and read what is saved as a client would."""
+"""Sends a case's requests to vLLM, and reads the saved hidden states as a client would."""

@@ -1,4 +1,8 @@
-"""Reads what a connector saved, as the release's own client does, and as soon as it may."""
+"""Reads the files that a connector saved, following the protocol of the release's own client.
+
+Each file is read at the earliest moment that the protocol allows, and again at the end, so that the
+judge can detect a file that was exposed before it was complete.
+"""
 
 import fcntl
 import hashlib
@@ -18,92 +22,112 @@ from ....errors import InputError
 from ....formats.protocol import Connector
 from ...compat import storage as layout
 from ...judge.records import Files, Lock, Look, Saved
-from .expected_outputs import Call, Ticket
+from .expected_outputs import Call, ExpectedOutput
 
 _SECONDS_FOR_LAST_WRITES = 10
-_MOST_WATCHED = 8
+_MAX_POLLED = 8
 
 
 class Client:
+    """Collects each request's saved hidden states, from files or through a custom reader."""
+
     def __init__(self, storage: Path, connector: Connector | None) -> None:
         self._storage = storage
-        self._outside = _import_reader(connector) if connector else None
-        self._waiting: dict[Ticket, Path] = {}
-        self._first: dict[Ticket, Look] = {}
-        self._looking = threading.Lock()
+        self._custom_reader = _import_reader(connector) if connector else None
+        self._waiting: dict[ExpectedOutput, Path] = {}
+        self._first_attempts: dict[ExpectedOutput, Look] = {}
+        self._mutex = threading.Lock()
 
-    def receive(self, call: Call, told: list[dict[str, Any]]) -> None:
-        """`told` has every `kv_transfer_params` of its reply."""
-        paths = layout.paths_in(told)
+    def receive(self, call: Call, reply_params: list[dict[str, Any]]) -> None:
+        """Record the paths in a call's reply, and try to read those files at once.
+
+        `reply_params` holds every `kv_transfer_params` value in the reply.
+        """
+        paths = layout.paths_in(reply_params)
         named = {layout.sequence_name(path.name): path for path in paths}
-        for ticket in call.tickets:
-            ticket.transfer_params = told[-1] if told else {}
-            ticket.path = named.get(ticket.name) if call.tickets[1:] else next(iter(paths), None)
-            if ticket.path and not self._outside:
-                with self._looking:
-                    self._waiting[ticket] = ticket.path
-        self._look_for(call.tickets)
+        for expected in call.outputs:
+            expected.transfer_params = reply_params[-1] if reply_params else {}
+            expected.path = (
+                named.get(expected.name) if call.outputs[1:] else next(iter(paths), None)
+            )
+            if expected.path and not self._custom_reader:
+                with self._mutex:
+                    self._waiting[expected] = expected.path
+        self._poll_outputs(call.outputs)
 
-    def look(self) -> None:
-        """Read each file whose lock no longer stops a client. It never blocks on one."""
-        with self._looking:
-            longest_waiting = [*itertools.islice(self._waiting, _MOST_WATCHED)]
-        self._look_for(longest_waiting)
+    def poll(self) -> None:
+        """Read the longest-waiting files, skipping those that are still locked."""
+        with self._mutex:
+            longest_waiting = [*itertools.islice(self._waiting, _MAX_POLLED)]
+        self._poll_outputs(longest_waiting)
 
-    def _look_for(self, tickets: list[Ticket]) -> None:
-        with self._looking:
-            for ticket in tickets:
-                path = self._waiting.get(ticket)
-                if path and (seen := _look_at(path)[0]).lock != "held":
-                    self._first[ticket] = seen
-                    del self._waiting[ticket]
+    def _poll_outputs(self, outputs: list[ExpectedOutput]) -> None:
+        """Record the first read attempt for each of these outputs whose lock is not held."""
+        with self._mutex:
+            for expected in outputs:
+                path = self._waiting.get(expected)
+                if path and (seen := _try_read(path)[0]).lock != "held":
+                    self._first_attempts[expected] = seen
+                    del self._waiting[expected]
 
-    def collect(self, tickets: list[Ticket], engine_died: bool = False) -> Files:
-        """A dead engine owes nothing more, so only what was already delivered is read."""
-        if self._outside:
-            found = {t: self._ask_reader(t) for t in tickets if t.finished and not engine_died}
+    def collect(self, outputs: list[ExpectedOutput], engine_died: bool = False) -> Files:
+        """Return the saved states of each output, and the names of files that belong to none.
+
+        If the engine died, no more files are expected, so only those already delivered are read.
+        """
+        if self._custom_reader:
+            found = {t: self._ask_reader(t) for t in outputs if t.finished and not engine_died}
         elif engine_died:
-            found = {ticket: self._read(ticket, 0) for ticket in tickets if ticket in self._first}
+            found = {
+                expected: self._read(expected, 0)
+                for expected in outputs
+                if expected in self._first_attempts
+            }
         else:
             deadline = time.monotonic() + _SECONDS_FOR_LAST_WRITES
-            found = {ticket: self._read(ticket, deadline) for ticket in tickets}
-        saved = {ticket.name: each for ticket, each in found.items() if each}
+            found = {expected: self._read(expected, deadline) for expected in outputs}
+        saved = {expected.name: each for expected, each in found.items() if each}
         owned = {
             file
             for each in saved.values()
             if each.path
             for file in layout.files_of(Path(each.path))
         }
-        everything = () if self._outside or engine_died else self._storage.rglob("*")
-        strays = sorted(file.name for file in everything if file not in owned and not file.is_dir())
+        everything = () if self._custom_reader or engine_died else self._storage.rglob("*")
+        orphans = sorted(
+            file.name for file in everything if file not in owned and not file.is_dir()
+        )
         self._waiting.clear()
-        self._first.clear()
-        return Files(saved, strays, layout.saves_output_rows())
+        self._first_attempts.clear()
+        return Files(saved, orphans, layout.saves_output_rows())
 
-    def _read(self, ticket: Ticket, deadline: float) -> Saved | None:
-        # Whoever reads the folder will find a file that no client was told of.
-        path = ticket.path or layout.left_behind(self._storage, ticket.name)
+    def _read(self, expected: ExpectedOutput, deadline: float) -> Saved | None:
+        """Read an output's file, if it has one, waiting until `deadline` for the lock."""
+        # Also check a file whose path was never returned, because a tool that scans the folder
+        # would still find it.
+        path = expected.path or layout.left_behind(self._storage, expected.name)
         if path is None:
             return None
-        last, data = _look_at(path)
+        last, data = _try_read(path)
         while last.lock == "held" and time.monotonic() < deadline:
             time.sleep(0.01)
-            last, data = _look_at(path)
-        looks: dict[str, Any] = {
-            "first": self._first.get(ticket),
+            last, data = _try_read(path)
+        attempts: dict[str, Any] = {
+            "first": self._first_attempts.get(expected),
             "last": last,
-            "was_told": bool(ticket.path),
+            "was_told": bool(expected.path),
         }
         try:
-            return Saved(str(path), None if data is None else load(data), **looks)
+            return Saved(str(path), None if data is None else load(data), **attempts)
         except Exception as error:
-            return Saved(str(path), unreadable=f"{type(error).__name__}: {error}", **looks)
+            return Saved(str(path), unreadable=f"{type(error).__name__}: {error}", **attempts)
 
-    def _ask_reader(self, ticket: Ticket) -> Saved | None:
-        assert self._outside
-        path = ticket.transfer_params.get("hidden_states_path")
+    def _ask_reader(self, expected: ExpectedOutput) -> Saved | None:
+        """Read an output through the custom connector's reader function."""
+        assert self._custom_reader
+        path = expected.transfer_params.get("hidden_states_path")
         try:
-            given = self._outside(ticket.name, ticket.transfer_params, self._storage)
+            given = self._custom_reader(expected.name, expected.transfer_params, self._storage)
             if given is None:
                 return None
             tensors = {
@@ -117,6 +141,7 @@ class Client:
 
 
 def _try_lock(path: Path) -> None:
+    """Take and release a shared lock on `path`. Raise BlockingIOError if a writer holds it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -124,7 +149,8 @@ def _try_lock(path: Path) -> None:
         os.close(descriptor)
 
 
-def _look_at(path: Path) -> tuple[Look, bytes | None]:
+def _try_read(path: Path) -> tuple[Look, bytes | None]:
+    """Try once to read a file. Return a record of the attempt, and the bytes if any were read."""
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
         try:
@@ -142,9 +168,13 @@ def _look_at(path: Path) -> tuple[Look, bytes | None]:
 
 
 def _import_reader(connector: Connector) -> Callable[..., Any]:
+    """Check that the custom connector can be imported, and return its reader function."""
     module, _, function = connector.reader.partition(":")
     try:
         getattr(importlib.import_module(connector.module), connector.name)
         return getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"The connector or its reader cannot be loaded: {error}.") from error
+        raise InputError(
+            f"The connector or its reader cannot be loaded: {error}. "
+            "Check the names given to --connector and --reader."
+        ) from error

@@ -1,4 +1,7 @@
-"""Writes down which of a real drafter's drafts the observers are to replace with right ones."""
+"""Writes the plan for which drafts the observers replace with correct tokens.
+
+A drafter with random weights would otherwise never have a draft accepted.
+"""
 
 import json
 from pathlib import Path
@@ -10,15 +13,19 @@ from .expected_outputs import Call
 
 
 def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> None:
-    """In a file, as the drafter may be in a process that was started before the requests."""
+    """Write each sequence's correct tokens, and how many drafts to get right at each step.
+
+    The plan goes in a file because the drafter may run in a process that started before the
+    requests were known.
+    """
     assert case.drafts
-    in_turn = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]
+    default_counts = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]
     plan = {
-        ticket.name: (
-            model.continued(ticket.prompt, call.request.max_tokens, case.max_model_len),
-            call.request.right_drafts or in_turn,
+        expected.name: (
+            model.continued(expected.prompt, call.request.max_tokens, case.max_model_len),
+            call.request.right_drafts or default_counts,
         )
         for call in calls
-        for ticket in call.tickets
+        for expected in call.outputs
     }
     (directory / RIGHT_DRAFTS_FILE).write_text(json.dumps(plan))

@@ -1,4 +1,4 @@
-"""A case's requests, as the calls that a client makes and the sequences that it expects back."""
+"""Turns a case's requests into the calls that a client makes and the outputs that it expects."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +14,12 @@ from ...process.event_log import emit
 
 
 @dataclass(eq=False)
-class Ticket:
-    """One completion of one prompt."""
+class ExpectedOutput:
+    """One completion of one prompt, and what has been received for it so far.
+
+    `index` is the request's index in the case, `completion` is the index among that request's `n`
+    completions, and `generated` counts the tokens received.
+    """
 
     index: int
     name: str
@@ -26,31 +30,38 @@ class Ticket:
     aborted: bool = False
     transfer_params: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
-    """The one that its client was told."""
+    """The path of the saved file, as returned to the client."""
 
     def answer(self, tokens: list[int], logprobs: list[dict[int, float]], finished: bool) -> None:
+        """Record newly generated tokens, and log them as an event."""
         self.generated, self.finished = self.generated + len(tokens), finished
         emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
 
     def reach(self, condition: Condition) -> None:
+        """Log that a condition occurred for this output."""
         emit(Reached(condition=condition, request=self.name))
 
 
 @dataclass(eq=False)
 class Call:
+    """One API call, which may carry several prompts and ask for several completions of each."""
+
     request: Request
-    tickets: list[Ticket] = field(default_factory=list)
-    """In the order of the reply's choices."""
+    outputs: list[ExpectedOutput] = field(default_factory=list)
+    """The expected outputs, in the order of the reply's choices."""
     inputs: list[dict[str, Any]] = field(default_factory=list)
-    most_tokens: int = 1
-    """What fits under the length limit. The server refuses more, where the engine stops short."""
+    max_tokens: int = 1
+    """`max_tokens`, capped to fit the model's length limit.
+
+    The server rejects a larger value, whereas the offline engine just stops early.
+    """
     stop: str | None = None
     path: Path | None = None
-    """The one that it asks for."""
+    """The path at which the call asks vLLM to save its hidden states, if it asks for one."""
 
     @property
     def name(self) -> str:
-        return self.tickets[0].name
+        return self.outputs[0].name
 
     @property
     def transfer_params(self) -> dict[str, Any]:
@@ -60,7 +71,8 @@ class Call:
         )
 
     def announce(self) -> None:
-        for each in self.tickets:
+        """Log an Added event for each expected output."""
+        for each in self.outputs:
             emit(
                 Added(
                     request=each.name,
@@ -70,16 +82,17 @@ class Call:
                 )
             )
 
-    def give_up(self) -> bool:
-        """Whether any of it was still to come."""
-        waiting = [ticket for ticket in self.tickets if not ticket.finished]
-        for ticket in waiting:
-            ticket.aborted = True
-            emit(Aborted(request=ticket.name))
+    def abort(self) -> bool:
+        """Mark the unfinished outputs as aborted. Return True if there were any."""
+        waiting = [expected for expected in self.outputs if not expected.finished]
+        for expected in waiting:
+            expected.aborted = True
+            emit(Aborted(request=expected.name))
         return bool(waiting)
 
 
 def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> list[Call]:
+    """Return the calls for the case's requests, which are numbered from `first_serial`."""
     calls: list[Call] = []
     prompts = model.prompts(case.requests, first_serial)
     for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True)):
@@ -88,10 +101,11 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
             calls.append(Call(request))
         call = calls[-1]
         call.inputs.append(model.as_input(prompt, request))
-        call.tickets += [
-            Ticket(index, name + (f"c{n}" if n else ""), prompt, n) for n in range(request.n)
+        call.outputs += [
+            ExpectedOutput(index, name + (f"c{n}" if n else ""), prompt, n)
+            for n in range(request.n)
         ]
-        call.most_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
+        call.max_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
         if request.stop:
             right = model.continued(prompt, request.max_tokens, case.max_model_len)
             call.stop = word(stop_token(right[len(prompt) :]))

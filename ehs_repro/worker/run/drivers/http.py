@@ -1,7 +1,8 @@
 """Sends a case's requests to `vllm serve`, as completions and chat completions.
 
-A server's steps cannot be scripted. So a request arrives, or its client disconnects, once that
-many batches have been scheduled, or sooner if nothing else is under way.
+The harness cannot step a server's engine. So `arrive_step` and `abort_step` count scheduled
+batches: a request is sent, or its connection is closed, once that many batches have been scheduled.
+It happens sooner if no other request is in flight.
 """
 
 import asyncio
@@ -15,13 +16,13 @@ import aiohttp
 import torch
 
 from ....formats.events import Scheduled
-from ...compat.requests import MOST_LOGPROBS, sampling_options
+from ...compat.requests import MAX_LOGPROBS, sampling_options
 from ...compat.server import HOST, MODEL_NAME, Server
 from ...errors import ServerError
 from ...models.tokenizer import text_of
 from ...process import event_log
 from .client import Client
-from .expected_outputs import Call, Ticket
+from .expected_outputs import Call, ExpectedOutput
 
 _STREAM = "text/event-stream"
 _POLL_SECONDS = 0.01
@@ -29,13 +30,15 @@ _SECONDS_TO_SETTLE = 1
 
 
 def _encoded(embeddings: torch.Tensor) -> str:
+    """Encode prompt embeddings as the API expects them: `torch.save` output in base64."""
     torch.save(embeddings, buffer := io.BytesIO())
     return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
+    """Return the JSON body of the HTTP request for a call."""
     request = call.request
-    body = sampling_options(request.n, call.most_tokens, call.stop) | {
+    body = sampling_options(request.n, call.max_tokens, call.stop) | {
         "model": MODEL_NAME,
         "request_id": call.name,
         "stream": request.stream,
@@ -44,8 +47,8 @@ def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
         "kv_transfer_params": call.transfer_params or None,
     }
     if request.chat:
-        return body | {"messages": [{"role": "user", "content": text_of(call.tickets[0].prompt)}]}
-    body["logprobs"] = MOST_LOGPROBS if with_logprobs else None
+        return body | {"messages": [{"role": "user", "content": text_of(call.outputs[0].prompt)}]}
+    body["logprobs"] = MAX_LOGPROBS if with_logprobs else None
     if request.prompt_embeds:
         return body | {"prompt_embeds": [_encoded(each["prompt_embeds"]) for each in call.inputs]}
     return body | {"prompt": [each["prompt_token_ids"] for each in call.inputs]}
@@ -53,21 +56,23 @@ def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
 
 def _logprobs(choice: dict[str, Any]) -> list[dict[int, float]]:
     return [
-        {int(token.removeprefix("token_id:")): value for token, value in likeliest.items()}
-        for likeliest in (choice.get("logprobs") or {}).get("top_logprobs", ())
+        {int(token.removeprefix("token_id:")): value for token, value in top_logprobs.items()}
+        for top_logprobs in (choice.get("logprobs") or {}).get("top_logprobs", ())
     ]
 
 
-def _take(choice: dict[str, Any], call: Call) -> Ticket:
-    ticket = call.tickets[choice["index"]]
+def _record_choice(choice: dict[str, Any], call: Call) -> ExpectedOutput:
+    """Record one choice from a reply, and return the expected output that it belongs to."""
+    expected = call.outputs[choice["index"]]
     finished = choice.get("finish_reason") is not None
-    ticket.answer(choice.get("token_ids") or [], _logprobs(choice), finished)
+    expected.answer(choice.get("token_ids") or [], _logprobs(choice), finished)
     if call.stop and choice.get("stop_reason") == call.stop:
-        ticket.reach("stop-string")
-    return ticket
+        expected.reach("stop-string")
+    return expected
 
 
 async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Yield the response's JSON body or, for a streamed response, each of its chunks."""
     if response.content_type != _STREAM:
         yield await response.json()
         return
@@ -77,6 +82,8 @@ async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, 
 
 
 class _Conversation:
+    """Sends and aborts one workload's calls over an HTTP session."""
+
     def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
         self._sent: dict[Call, asyncio.Task[None]] = {}
@@ -84,30 +91,32 @@ class _Conversation:
 
     async def _send(self, call: Call) -> None:
         request = call.request
-        told: list[dict[str, Any]] = []
+        reply_params: list[dict[str, Any]] = []
         path = "/v1/chat/completions" if request.chat else "/v1/completions"
         headers = {} if request.rank is None else {"X-data-parallel-rank": str(request.rank)}
         body = _body(call, self._with_logprobs)
-        answered: set[Ticket] = set()
+        answered: set[ExpectedOutput] = set()
         async with self._session.post(path, json=body, headers=headers) as response:
-            for ticket in call.tickets if response.content_type == _STREAM else ():
-                ticket.reach("streamed")
+            for expected in call.outputs if response.content_type == _STREAM else ():
+                expected.reach("streamed")
             async for reply in _replies(response):
                 if "choices" not in reply:
-                    raise ServerError(f"the server answered {reply.get('error', reply)}")
-                answered.update(_take(choice, call) for choice in reply["choices"])
+                    raise ServerError(f"the server returned an error: {reply.get('error', reply)}")
+                answered.update(_record_choice(choice, call) for choice in reply["choices"])
                 parts = (reply, *reply["choices"])
-                told += filter(None, (part.get("kv_transfer_params") for part in parts))
-        for ticket in answered if len({each.index for each in answered}) > 1 else ():
-            ticket.reach("several-prompts")
-        self._client.receive(call, told)
+                reply_params += filter(None, (part.get("kv_transfer_params") for part in parts))
+        for expected in answered if len({each.index for each in answered}) > 1 else ():
+            expected.reach("several-prompts")
+        self._client.receive(call, reply_params)
 
     def _step(self) -> int:
+        """Return the current step: the count of scheduled batches, plus any steps skipped."""
         events, self._log_position = event_log.read_from(self._log_position)
         self._steps += sum(isinstance(e, Scheduled) and e.batch is not None for e in events)
         return self._steps
 
-    async def hold(self, calls: list[Call]) -> None:
+    async def run(self, calls: list[Call]) -> None:
+        """Send or abort each call at its step, and wait for all the replies."""
         moments = [(call.request.arrive_step, False, call) for call in calls]
         moments += [
             (at, True, call) for call in calls if (at := call.request.abort_step) is not None
@@ -119,21 +128,24 @@ class _Conversation:
             if not is_abort:
                 call.announce()
                 self._sent[call] = asyncio.create_task(self._send(call))
-            elif call.give_up():
+            elif call.abort():
                 self._sent.pop(call).cancel()
         await asyncio.gather(*self._sent.values())
-        if len(self._sent) < len(calls):  # Nothing tells when the server has noticed.
+        # The server gives no signal when it notices a closed connection, so wait a moment.
+        if len(self._sent) < len(calls):
             await asyncio.sleep(_SECONDS_TO_SETTLE)
 
 
 def play(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
+    """Send the calls to the server and return True. Raise ServerError if the server fails."""
+
     async def converse() -> None:
-        address, for_ever = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
-        async with aiohttp.ClientSession(address, timeout=for_ever) as session:
-            await _Conversation(session, client, with_logprobs).hold(calls)
+        address, no_timeout = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(address, timeout=no_timeout) as session:
+            await _Conversation(session, client, with_logprobs).run(calls)
 
     try:
         asyncio.run(converse())
     except aiohttp.ClientError as error:
-        raise ServerError(f"the connection broke: {error}") from error
+        raise ServerError(f"the connection to the server failed: {error}") from error
     return True

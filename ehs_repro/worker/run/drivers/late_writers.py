@@ -1,4 +1,8 @@
-"""Forces the order that is worst for a client: writers start late, and the client is instant."""
+"""Delays the connector's writer threads, to force the worst timing for a client.
+
+Writers start only after the engine's step has returned, and the client tries to read between the
+writer's calls. This exposes a file that is readable before it is complete.
+"""
 
 import contextlib
 import sys
@@ -16,23 +20,30 @@ from ...process.event_log import emit
 
 declare_role(__file__, Role.RELAY)
 
-# For a task that its submitter awaits by other means than its result, or that never ends.
-_PATIENCE_SECONDS = 3
-_MOST_FOLLOWED = 8
+# The timeout for a task that never ends, or whose submitter waits for it without calling
+# `Future.result`.
+_TIMEOUT_SECONDS = 3
+_MAX_PROFILED = 8
 _IN_MEMORY = (str, list, dict, set, torch.Tensor, torch.UntypedStorage, np.ufunc, np.integer)
 _MODULES_WITH_NO_FILES = ("builtins", "sys", "torch._C", "_ctypes")
 
 
 def _may_touch_a_file(function: Any) -> bool:
+    """Return False for a C function that is known not to access files."""
     if function.__module__ in _MODULES_WITH_NO_FILES or function is np.asarray:
         return False
     return not isinstance(getattr(function, "__self__", None), _IN_MEMORY)
 
 
 @contextlib.contextmanager
-def writers_held(look: Callable[[], None]) -> Iterator[None]:
-    """A pool's tasks start only after the block, and `look` follows the first few's calls."""
-    if RaceChecker.delays_a_stream():  # Then the stream holds them, and for longer.
+def delay_writers(poll: Callable[[], None]) -> Iterator[None]:
+    """Delay the thread-pool tasks that are submitted inside the block until the block ends.
+
+    A task starts earlier if its result is requested. In the first few tasks, `poll` is called after
+    each C call that may have accessed a file.
+    """
+    # The delayed stream already holds the writers back, and for longer.
+    if RaceChecker.delays_a_stream():
         yield
         return
     held: list[tuple[threading.Event, futures.Future[Any]]] = []
@@ -40,14 +51,14 @@ def writers_held(look: Callable[[], None]) -> Iterator[None]:
 
     def after_a_call(frame: object, event: str, function: Any) -> None:
         if event == "c_return" and _may_touch_a_file(function):
-            look()
+            poll()
 
     def submit_held(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        gate, is_followed = threading.Event(), len(held) < _MOST_FOLLOWED
+        gate, is_profiled = threading.Event(), len(held) < _MAX_PROFILED
 
         def run() -> Any:
-            gate.wait(_PATIENCE_SECONDS)
-            if is_followed:
+            gate.wait(_TIMEOUT_SECONDS)
+            if is_profiled:
                 sys.setprofile(after_a_call)
             try:
                 return task(*args, **kwargs)
@@ -75,8 +86,12 @@ def writers_held(look: Callable[[], None]) -> Iterator[None]:
 
 
 def _await(future: "futures.Future[Any]") -> None:
-    """vLLM only logs a writer's error. If it is not vLLM's, a missing file proves nothing."""
+    """Wait for a writer task, and log its exception as an event unless vLLM caused it.
+
+    vLLM only logs a writer's exception. If the harness or the machine caused it, the missing file
+    must not be blamed on vLLM.
+    """
     with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
-        error = future.exception(_PATIENCE_SECONDS)
+        error = future.exception(_TIMEOUT_SECONDS)
         if error and (raised := blame.describe(error)).owner != "vllm":
             emit(raised)

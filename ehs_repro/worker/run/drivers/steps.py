@@ -1,4 +1,4 @@
-"""Feeds requests to an engine in this process, step by step, as a case scripts them."""
+"""Steps an in-process engine, adding and aborting requests at the steps that the case gives."""
 
 from collections import defaultdict
 
@@ -8,20 +8,22 @@ from ...process import progress
 from ...process.event_log import emit
 from .client import Client
 from .expected_outputs import Call
-from .late_writers import writers_held
+from .late_writers import delay_writers
 
-# A connector saves a step or two after a request ends, and frees its blocks after that.
+# Keep stepping after the last request finishes. A connector saves a step or two later, and frees
+# the request's blocks after that.
 _STEPS_TO_SAVE = 4
 _STEPS_WITHOUT_WORK = 200
 
 
-def _take(output: Output, call: Call, client: Client) -> None:
+def _record_output(output: Output, call: Call, client: Client) -> None:
+    """Record the new tokens in an engine output, and pass a finished reply to the client."""
     for completion in output.completions:
-        ticket = call.tickets[completion.index]
-        new = slice(ticket.generated, None)
-        ticket.answer(completion.tokens[new], completion.logprobs[new], output.finished)
+        expected = call.outputs[completion.index]
+        new = slice(expected.generated, None)
+        expected.answer(completion.tokens[new], completion.logprobs[new], output.finished)
         if call.stop and completion.stop_reason == call.stop:
-            ticket.reach("stop-string")
+            expected.reach("stop-string")
     if output.finished:
         if call.request.prompt_logprobs:
             emit(PromptScored(request=call.name, logprobs=output.prompt_logprobs))
@@ -29,7 +31,7 @@ def _take(output: Output, call: Call, client: Client) -> None:
 
 
 def play(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
-    """Whether the engine got to the end."""
+    """Run the calls to completion. Return False if the engine stopped scheduling their work."""
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for call in calls:
         arrivals[call.request.arrive_step].append(call)
@@ -43,13 +45,13 @@ def play(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
             options |= {"prompt_logprobs": 0} if call.request.prompt_logprobs else {}
             engine.add(call.name, call.inputs[0], options, call.transfer_params)
         for call in aborts.pop(step, []):
-            if call.give_up():
+            if call.abort():
                 engine.abort(call.name)
         busy, before = engine.is_busy(), progress.batches
-        with writers_held(client.look):
+        with delay_writers(client.poll):
             for output in engine.step():
-                _take(output, by_name[output.name], client)
-            client.look()
+                _record_output(output, by_name[output.name], client)
+            client.poll()
         emit(Stepped())
         step += 1
         quiet_steps = 0 if busy else quiet_steps + 1
