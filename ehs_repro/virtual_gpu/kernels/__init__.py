@@ -1,4 +1,8 @@
-"""Stand-ins for vLLM's compiled operators, under the schemas of the wheel's own libraries."""
+"""CPU implementations of vLLM's compiled CUDA operators.
+
+The wheel's own libraries are loaded to get the operators' schemas, and `install` then replaces each
+operator's kernel. The other modules register their implementations when they are imported.
+"""
 
 import ctypes
 import os
@@ -30,31 +34,39 @@ from .registry import STAND_INS
 declare_role(__file__, Role.KERNEL)
 
 _LIBRARIES = ("_*.so", "vllm_flash_attn/_*.so")
-_KEYS = ("CUDA", "CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_DISPATCH_KEYS = ("CUDA", "CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 
 
 def _load_libraries() -> set[str]:
-    """The names of the operators that they define."""
+    """Load vLLM's compiled libraries, and return the names of the operators that they define."""
     package = package_with_extensions()
     before = set(torch._C._dispatch_get_all_op_names())
     for library in (file for pattern in _LIBRARIES if package for file in package.glob(pattern)):
-        # Lazily, as the driver's functions are not there. `ctypes.CDLL` would bind them all.
-        # A library that does not load is left for vLLM's own import to report.
+        # Bind symbols lazily, because the CUDA driver's functions do not exist here and
+        # `ctypes.CDLL(library)` would try to bind them all. If a library fails to load, vLLM's
+        # own import reports that later.
         ctypes.CDLL(None).dlopen(os.fsencode(library), os.RTLD_LAZY)
     return set(torch._C._dispatch_get_all_op_names()) - before
 
 
-def _only_asks(name: str) -> bool:
-    """Whether it is a test of a compute capability, which the host answers."""
+def _is_capability_query(name: str) -> bool:
+    """Return True if the operator only reports whether a compute capability is supported.
+
+    Such an operator runs on the host, so it needs no replacement.
+    """
     base, _, overload = name.partition(".")
     schema = torch._C._get_schema(base, overload)
     return "support" in base and "Tensor" not in str(schema)
 
 
 def install() -> None:
+    """Replace each compiled operator's kernel with its CPU implementation.
+
+    An operator with no CPU implementation raises NoStandInError when it is called.
+    """
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in _load_libraries():
-        if not _only_asks(name):
+        if not _is_capability_query(name):
             missing = lacking(f"the compiled kernel torch.ops.{name.replace('::', '.')}")
-            for key in (key for key in _KEYS if has_kernel(name, key)):
+            for key in (key for key in _DISPATCH_KEYS if has_kernel(name, key)):
                 override(name, STAND_INS.get(name, missing), key)

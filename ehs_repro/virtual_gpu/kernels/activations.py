@@ -1,4 +1,4 @@
-"""Activations. Each writes `out` and leaves its input alone. They compute in float32."""
+"""Activation kernels. Each computes in float32, writes `out` and leaves its input unchanged."""
 
 import functools
 from collections.abc import Callable
@@ -24,13 +24,13 @@ def _soft_capped_silu(gate: Tensor, up: Tensor, cap: float = 1.0, up_cap: float 
     return cap * torch.tanh(gate / cap) * torch.sigmoid(gate) * up
 
 
-_PLAIN: dict[str, Callable[..., Tensor]] = {
+_UNSPLIT: dict[str, Callable[..., Tensor]] = {
     "gelu_new": _gelu_tanh,
     "gelu_fast": _gelu_tanh,
     "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
     "relu_squared": lambda x: x.relu().square(),
     "muse_spark_mul_tanh_soft_cap": lambda x, scale, cap: cap * torch.tanh(x * scale / cap),
-    # Gate and value alternate, where the gated ones below have a half each.
+    # Here the gate and up values are interleaved. In `_GATED`, each takes half of the input.
     "swigluoai_and_mul": lambda x, alpha=1.702, limit=7.0: _clamped_silu(
         x[..., ::2], x[..., 1::2], limit, alpha, 1.0
     ),
@@ -47,11 +47,13 @@ _GATED: dict[str, Callable[..., Tensor]] = {
 
 
 def _register(name: str, function: Callable[..., Tensor], parts: int) -> None:
+    """Register the operator `_C::name`, which splits its last dimension into `parts` arguments."""
+
     @kernel(f"_C::{name}")
     def activation(out: Tensor, x: Tensor, *settings: float) -> None:
         out.copy_(function(*x.float().chunk(parts, -1), *settings).view(out.shape))
 
 
-for _parts, _table in ((1, _PLAIN), (2, _GATED)):
+for _parts, _table in ((1, _UNSPLIT), (2, _GATED)):
     for _name, _function in _table.items():
         _register(_name, _function, _parts)

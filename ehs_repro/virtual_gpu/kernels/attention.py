@@ -1,7 +1,7 @@
-"""Attention's arithmetic, which the stand-ins for FlashAttention and FlashMLA share.
+"""The attention arithmetic shared by the CPU implementations of FlashAttention and FlashMLA.
 
-Kept: masks align with the end of the keys, and a query that sees no key gives zeros.
-Dropped: tiling, and so the order of rounding.
+As in the real kernels, masks are aligned with the end of the keys, and a query that attends to no
+key produces zeros. Tiling is not reproduced, so rounding can differ from a GPU's.
 """
 
 from dataclasses import dataclass
@@ -15,14 +15,20 @@ from .registry import kernel
 
 @dataclass(frozen=True)
 class Scoring:
+    """The settings that turn query-key products into attention scores."""
+
     scale: float
     causal: bool
     left: int = -1
     right: int = -1
-    """How far a query sees to each side, or -1 for all the way."""
+    """`left` and `right` are the sliding window's extent on each side. -1 means no limit."""
     softcap: float = 0.0
-    reports_whole_sum: bool = False
-    """As in version 3: the log-sum-exp has the sink, and is -inf for no keys, not +inf."""
+    fa3_lse: bool = False
+    """Whether to report the log-sum-exp as FlashAttention 3 does.
+
+    If True, it includes the attention sink, and is -inf when there is nothing to sum. If False, it
+    excludes the sink, and is +inf when there are no keys.
+    """
 
 
 def attend(
@@ -34,9 +40,10 @@ def attend(
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each is [tokens, heads, size], and query 0 is at position `first` among the keys.
+    """Compute attention for one sequence, and return the output and the log-sum-exp.
 
-    Gives the output, and the log of each softmax's sum as [heads, tokens].
+    `q`, `k`, `v` and the output are [tokens, heads, head size]. The log-sum-exp is [heads, tokens].
+    `first` is the position of query 0 among the keys, and `slopes` are ALiBi slopes.
     """
     (queries, _, size), (keys, heads, _) = q.shape, k.shape
     grouped = q.transpose(0, 1).float().reshape(heads, -1, size)
@@ -44,23 +51,29 @@ def attend(
     scores = scores.unflatten(1, (-1, queries))
     if scoring.softcap:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    is_all_behind = scoring.causal and first >= keys - 1  # As in each step of a decode.
-    if slopes is not None or scoring.left >= 0 or not is_all_behind:
-        _weigh_distance(scores, first, scoring, slopes)
-    of_keys = scores.logsumexp(-1)
-    # A sink takes its share of each softmax, and has no value.
-    whole = of_keys if sinks is None else of_keys.logaddexp(sinks.float().view(heads, -1, 1))
-    divisor = _positive_if_empty(whole)
+    # No causal mask is needed if every query sees every key, as in a decode step.
+    sees_every_key = scoring.causal and first >= keys - 1
+    if slopes is not None or scoring.left >= 0 or not sees_every_key:
+        _apply_bias_and_masks(scores, first, scoring, slopes)
+    keys_lse = scores.logsumexp(-1)
+    # A sink adds to the softmax's denominator, but contributes no value to the output.
+    lse_with_sink = (
+        keys_lse if sinks is None else keys_lse.logaddexp(sinks.float().view(heads, -1, 1))
+    )
+    divisor = _positive_if_empty(lse_with_sink)
     weights = scores.sub_(divisor.unsqueeze(-1)).exp_()
     out = torch.bmm(weights.flatten(1, 2), v.float().transpose(0, 1))
-    if scoring.reports_whole_sum:
-        total = whole
+    if scoring.fa3_lse:
+        total = lse_with_sink
     else:
-        total = divisor if sinks is None else _positive_if_empty(of_keys)
+        total = divisor if sinks is None else _positive_if_empty(keys_lse)
     return out.view(-1, queries, v.shape[2]).transpose(0, 1), total.flatten(0, 1)
 
 
-def _weigh_distance(scores: Tensor, first: int, scoring: Scoring, slopes: Tensor | None) -> None:
+def _apply_bias_and_masks(
+    scores: Tensor, first: int, scoring: Scoring, slopes: Tensor | None
+) -> None:
+    """Apply the ALiBi bias, the causal mask and the sliding window to `scores`, in place."""
     heads, _, queries, keys = scores.shape
     if slopes is not None:
         behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
@@ -74,17 +87,23 @@ def _weigh_distance(scores: Tensor, first: int, scoring: Scoring, slopes: Tensor
 
 
 def _positive_if_empty(total: Tensor) -> Tensor:
+    """Replace -inf, which is the log-sum-exp over no keys, with +inf."""
     return total.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
 def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
+    """Return the rows of tokens `start` to `end` of one sequence from a paged cache.
+
+    `blocks` is the sequence's row of the block table. Raise IllegalAddressError if that row is too
+    short, or names a block outside the cache.
+    """
     (count, size), room = cache.shape[:2], blocks.shape[0] * cache.shape[1]
     used = blocks[start // size : -(-end // size)]
     numbers = used.tolist()
     if end > room or min(numbers, default=0) < 0 or max(numbers, default=0) >= count:
         raise IllegalAddressError(
-            f"attention over {end} tokens reads blocks {numbers} of {count}, "
-            f"through a table that has room for {room} tokens"
+            f"attention over {end} tokens reads out of bounds: it uses blocks {numbers} of a "
+            f"cache with {count} blocks, and its block table has room for {room} tokens"
         )
     return cache.index_select(0, used).flatten(0, 1)[start % size : start % size + end - start]
 
@@ -100,9 +119,12 @@ def _merge_attn_states(
     rows_with_prefix: int | None = None,
     out_scale: Tensor | None = None,
 ) -> None:
-    """Joins attention over two runs of keys. An infinite total marks a run with none."""
+    """Merge the attention outputs over a prefix and a suffix of the keys.
+
+    Each `*_total` is a log-sum-exp. An infinite value means that the part has no keys.
+    """
     if out_scale is not None:
-        raise NoStandInError.naming("merge_attn_states into fp8")
+        raise NoStandInError.naming("merge_attn_states with fp8 output")
     totals = torch.stack([prefix_total, suffix_total])[..., : len(out)]
     totals = totals.masked_fill(totals.isinf(), -torch.inf)
     if rows_with_prefix is not None:

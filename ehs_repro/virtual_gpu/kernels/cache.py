@@ -1,7 +1,7 @@
-"""Writes to the KV cache.
+"""Kernels that write to the KV cache.
 
-There is a row for each entry of the slot mapping, however many rows the keys have. A row
-whose slot is negative is padding, and is not written.
+The slot mapping decides how many rows are written, even if the key tensor has more. A row with a
+negative slot is padding, and is skipped.
 """
 
 import torch
@@ -18,16 +18,20 @@ FP8_TYPES = {
 
 
 def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A GPU saturates, where torch would give NaN."""
+    """Convert to fp8, saturating as a GPU does. A plain torch cast would overflow to NaN."""
     largest = torch.finfo(dtype).max
     return values.clamp(-largest, largest).to(dtype)
 
 
 def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor) -> None:
-    """`cache` is viewed as [blocks, block size, ...]."""
+    """Write each row to its slot of `cache`, which is viewed as [blocks, block size, ...].
+
+    For an fp8 cache the rows are first divided by `scale`. Otherwise `scale` is unused.
+    """
     numbers = slots.tolist()
     count = sum(number >= 0 for number in numbers)
-    if min(numbers[:count], default=0) >= 0:  # Any padding is at the end.
+    # If all padding rows are at the end, a slice is enough to drop them.
+    if min(numbers[:count], default=0) >= 0:
         rows, slots = rows[:count], slots[:count]
     else:
         real = (slots >= 0).nonzero().view(-1)
@@ -40,7 +44,9 @@ def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: T
         raise NoStandInError.naming(f"a write to a KV cache of type {cache_dtype}")
     blocks, size = cache.shape[:2]
     if (last := max(numbers, default=-1)) >= blocks * size:
-        raise IllegalAddressError(f"a write to slot {last}, in a cache of {blocks * size} slots")
+        raise IllegalAddressError(
+            f"a write to slot {last} is outside the KV cache, which has {blocks * size} slots"
+        )
     places = slots.div(size, rounding_mode="trunc"), slots.fmod(size)
     cache.index_put_(places, rows.reshape(rows.shape[0], *cache.shape[2:]).to(cache.dtype))
 
@@ -72,7 +78,11 @@ def _reshape_and_cache(
     value_scale: Tensor,
     interleaved_values: bool = False,
 ) -> None:
-    """Keys are [blocks, heads, head / x, slots, x], and values [blocks, heads, head, slots]."""
+    """Write keys and values to a cache in the PagedAttention layout.
+
+    The key cache is [blocks, heads, head size / x, block size, x], and the value cache is
+    [blocks, heads, head size, block size].
+    """
     if interleaved_values:
         raise NoStandInError.naming("reshape_and_cache with interleaved values")
     store(key_cache.movedim(3, 1), key, slots, cache_dtype, key_scale)
@@ -81,9 +91,12 @@ def _reshape_and_cache(
 
 @kernel("_C::static_scaled_fp8_quant")
 def _static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group: object = None) -> None:
-    """Queries pass through this on their way to an fp8 cache. A scale covers a tile of `x`."""
+    """Quantize `x` to fp8 with given scales, each of which covers one tile of `x`.
+
+    vLLM applies this to the queries when the KV cache is in fp8.
+    """
     if scale.dim() == 1 and scale.numel() > 1:
-        assert isinstance(group, (list, tuple)), "a row of scales needs a group shape"
+        assert isinstance(group, (list, tuple)), "a 1-D scale tensor requires a group shape"
         scale = scale[None] if group[0] == -1 else scale[:, None]
     if scale.numel() > 1:
         for dim in (0, 1):

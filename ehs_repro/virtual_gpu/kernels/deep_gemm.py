@@ -1,6 +1,6 @@
-"""The indexer's scores, which vLLM takes from DeepGEMM.
+"""CPU implementations of the DeepGEMM functions that score keys for a sparse-attention indexer.
 
-A score is the weighted sum, over the heads, of each product that is above zero.
+A key's score is the weighted sum over the heads of `relu(query @ key)`.
 """
 
 from typing import Any
@@ -19,7 +19,8 @@ def _scores(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
     return weights.float() @ (q.float() @ keys.view(q.dtype).float().T).relu() * scales.flatten()
 
 
-def _plain(q: Any) -> Tensor:
+def _unscaled_queries(q: Any) -> Tensor:
+    """Return the values from a `(values, scales)` pair of queries. Scales are not supported."""
     if q[1] is not None:
         raise NoStandInError.naming("DeepGEMM with scaled queries")
     return q[0]
@@ -29,6 +30,11 @@ def _plain(q: Any) -> Tensor:
 def fp8_fp4_mqa_logits(
     q: Any, keys: Any, weights: Tensor, starts: Tensor, ends: Tensor, width: int = 0, **unused: Any
 ) -> Tensor:
+    """Return each query's scores for the keys in its range, from `starts` to `ends`.
+
+    If `width` is set, each row's scores start at index 0 instead of at the row's start.
+    """
+
     def mqa_logits(out: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> None:
         for row, (weights, start, end) in enumerate(zip(*rest, strict=False)):
             seen = slice(start, end)
@@ -37,7 +43,7 @@ def fp8_fp4_mqa_logits(
             )
 
     out = weights.new_empty((len(starts), width or len(keys[0])), dtype=torch.float32)
-    launch_on_host(mqa_logits, out, _plain(q), *keys, weights, starts, ends, costly=True)
+    launch_on_host(mqa_logits, out, _unscaled_queries(q), *keys, weights, starts, ends, costly=True)
     return out
 
 
@@ -52,6 +58,8 @@ def fp8_fp4_paged_mqa_logits(
     width: int,
     **unused: Any,
 ) -> Tensor:
+    """Return each query's scores for its sequence's keys, which are read from a paged cache."""
+
     def paged_mqa_logits(out: Tensor, q: Tensor, cache: Tensor, *rest: Tensor) -> None:
         weights, lengths, table = rest
         for row, end in enumerate(lengths.flatten().tolist()):
@@ -62,12 +70,14 @@ def fp8_fp4_paged_mqa_logits(
             )
 
     out = weights.new_empty((lengths.numel(), width), dtype=torch.float32)
-    launch_on_host(paged_mqa_logits, out, _plain(q), cache, weights, lengths, table, costly=True)
+    launch_on_host(
+        paged_mqa_logits, out, _unscaled_queries(q), cache, weights, lengths, table, costly=True
+    )
     return out
 
 
 def get_paged_mqa_logits_metadata(lengths: Tensor, size: int, units: int, **unused: Any) -> Tensor:
-    """It only spreads the work."""
+    """Return zeros. The real metadata only schedules the GPU's work, and affects no result."""
     return lengths.new_zeros((units + 1, 2))
 
 
@@ -81,3 +91,4 @@ FUNCTIONS = {
     "get_paged_mqa_logits_metadata": get_paged_mqa_logits_metadata,
     "get_num_sms": get_num_sms,
 }
+"""The functions that the stub `deep_gemm` module provides."""

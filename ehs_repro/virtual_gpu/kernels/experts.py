@@ -1,6 +1,6 @@
-"""Routing for mixtures of experts. The experts themselves are vLLM's Triton kernel.
+"""Routing kernels for mixture-of-experts layers. The experts run in vLLM's own Triton kernel.
 
-A padding row is routed to expert -1, which the sort and the sum then leave out.
+A padding row is routed to expert -1, which `moe_align_block_size` and `moe_sum` then skip.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from ..errors import NoStandInError
 from .registry import binding, kernel
 
 
-def _best(preference: Tensor, count: int) -> Tensor:
-    """Of two that tie, the kernels take the lower index."""
+def _top_indices(preference: Tensor, count: int) -> Tensor:
+    """Return each row's top `count` indices. As on a GPU, the lower index wins a tie."""
     return preference.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
@@ -28,7 +28,10 @@ def _route(
     scale: float,
     is_padding: Tensor | None,
 ) -> None:
-    """A bias sways the choice, but not the weights."""
+    """Write the `chosen` expert ids to `experts`, and their routing weights to `weights`.
+
+    `scores` must not include the routing bias, which affects only the choice of experts.
+    """
     picked = scores.gather(1, chosen)
     total = picked.sum(1, keepdim=True)
     weights.copy_(scale * picked / (torch.where(total > 0, total, 1) if renormalize else 1))
@@ -45,7 +48,7 @@ def _top_k(
     scale: float,
     is_padding: Tensor | None,
 ) -> None:
-    chosen = _best(scores if bias is None else scores + bias, experts.shape[1])
+    chosen = _top_indices(scores if bias is None else scores + bias, experts.shape[1])
     _route(weights, experts, scores, chosen, renormalize, scale, is_padding)
     sources.copy_(torch.arange(sources.numel()).view(sources.shape[::-1]).T)
 
@@ -119,9 +122,13 @@ def _grouped_topk(
     ) -> None:
         scores = logits.float().sigmoid() if needs_sigmoid else logits.float()
         by_group = (scores + bias).unflatten(1, (groups, -1))
-        merit = by_group.topk(min(2, by_group.shape[2])).values.sum(2)
-        dropped = torch.ones_like(merit, dtype=torch.bool).scatter(1, _best(merit, kept_groups), 0)
-        chosen = _best(by_group.masked_fill(dropped[..., None], -torch.inf).flatten(1), count)
+        group_scores = by_group.topk(min(2, by_group.shape[2])).values.sum(2)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(
+            1, _top_indices(group_scores, kept_groups), 0
+        )
+        chosen = _top_indices(
+            by_group.masked_fill(dropped[..., None], -torch.inf).flatten(1), count
+        )
         _route(weights, experts, scores, chosen, renormalize, scale, is_padding)
         if is_padding is not None:
             weights[is_padding] = 0
@@ -132,9 +139,10 @@ def _grouped_topk(
     return weights, experts
 
 
-def _local(experts: Tensor, local_ids: Tensor | None) -> Tensor:
-    """-1 for padding, and for an expert of another rank."""
-    experts = experts.int()  # Unsigned ids mark padding with the same bits.
+def _local_expert_ids(experts: Tensor, local_ids: Tensor | None) -> Tensor:
+    """Return this rank's local expert ids, with -1 for padding and for other ranks' experts."""
+    # Unsigned ids mark padding with all bits set, which this cast turns into -1.
+    experts = experts.int()
     if local_ids is None:
         return experts
     return torch.where(experts < 0, -1, local_ids[experts.clamp_min(0)])
@@ -151,9 +159,13 @@ def _moe_align_block_size(
     local_ids: Tensor | None = None,
     kept: Tensor | None = None,
 ) -> None:
-    """Sorts choices by expert into whole blocks. A spare row is one past the last choice."""
+    """Sort the (token, expert) pairs by expert, and pad each expert's pairs to whole blocks.
+
+    `rows` receives the pairs' flat indices, with the number of pairs as the padding value. `owners`
+    receives each block's expert, and `total` the padded length.
+    """
     flat = experts.flatten().int()
-    flat = _local(flat.masked_fill(flat >= count, -1), local_ids)
+    flat = _local_expert_ids(flat.masked_fill(flat >= count, -1), local_ids)
     rows.fill_(len(flat))
     owners.fill_(-1)
     block = 0
@@ -173,5 +185,5 @@ def _moe_sum(
     parts: Tensor, out: Tensor, experts: Tensor | None = None, local_ids: Tensor | None = None
 ) -> None:
     if experts is not None:
-        parts = parts.masked_fill(_local(experts, local_ids)[..., None] < 0, 0)
+        parts = parts.masked_fill(_local_expert_ids(experts, local_ids)[..., None] < 0, 0)
     out.copy_(parts.float().sum(1))

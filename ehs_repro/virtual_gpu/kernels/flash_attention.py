@@ -1,7 +1,8 @@
-"""FlashAttention 2 and 3, for batches of varying length, paged or not.
+"""CPU implementations of FlashAttention 2 and 3 for variable-length batches, paged or not.
 
-Kept: what the host refuses, and what it decides from the longest query and key, which a graph
-then keeps. Rows that belong to no sequence are not written.
+They reject the inputs that the real host code rejects. They also make the same host-side decisions
+from the maximum query and key lengths, so a CUDA graph freezes those decisions at capture. Output
+rows that belong to no sequence are left unwritten.
 """
 
 import itertools
@@ -22,6 +23,7 @@ _PAGED_TILE, _LARGEST_TILE = 64, 128
 
 
 def _descaled(x: Tensor, scales: Tensor | None, sequence: int) -> Tensor:
+    """Return `x` in float32, multiplied by this sequence's per-head fp8 scales if it has any."""
     if scales is None:
         return x.float()
     return x.float() * scales[sequence].repeat_interleave(x.shape[1] // scales.shape[1])[:, None]
@@ -44,10 +46,12 @@ def _flash_attention(
     value_queries: Tensor | None = None,
     *descales: Tensor | None,
 ) -> None:
-    """The kernel. With no `query_starts`, each row is a sequence.
+    """Compute attention for a batch, writing the output to `out` and the log-sum-exp to `totals`.
 
-    `value_queries` are scored against the values, as latent attention has it. In fp8, `descales`
-    are those of the queries, keys and values, each [sequences, key heads].
+    If `query_starts` is None, each row of `q` is its own sequence. Only the first `most_queries`
+    rows of each sequence are computed. `value_queries` are multiplied with the values and added to
+    the scores, as MLA requires. For fp8 inputs, `descales` holds the scales of the queries, keys
+    and values, each [sequences, key heads].
     """
     q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
     counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
@@ -58,7 +62,7 @@ def _flash_attention(
         count = counts[sequence]
         first = count - (end - begin)
         end = min(end, begin + most_queries)
-        # Blocks that have left a sliding window are freed, and may hold anything.
+        # Skip blocks before the sliding window. vLLM frees them, so they may hold anything.
         oldest = max(first - scoring.left, 0) if scoring.left >= 0 else 0
         if table is None:
             keys, values = (x[int(key_starts[sequence]) :][oldest:count] for x in (k, v))
@@ -82,7 +86,7 @@ def _flash_attention(
 
 def _require(holds: bool, what: str) -> None:
     if not holds:
-        raise CudaError(f"FlashAttention needs {what}")
+        raise CudaError(f"FlashAttention requires {what}")
 
 
 def _check_both_versions(
@@ -95,14 +99,15 @@ def _check_both_versions(
     table: Tensor | None,
     takes_fp8: bool = False,
 ) -> None:
+    """Raise CudaError for inputs that both FlashAttention 2 and 3 reject."""
     is_fp8 = takes_fp8 and q.dtype == torch.float8_e4m3fn
-    _require(is_fp8 or q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16")
-    _require(q.dtype == k.dtype == v.dtype, "one dtype for query, key and value")
+    _require(is_fp8 or q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16 inputs")
+    _require(q.dtype == k.dtype == v.dtype, "the same dtype for query, key and value")
     head = q.shape[-1]
-    _require(head <= _LARGEST_HEAD, f"a head of at most {_LARGEST_HEAD}, not {head}")
-    _require(head % 8 == v.shape[-1] % 8 == 0, "a head that is a multiple of 8")
+    _require(head <= _LARGEST_HEAD, f"a head size of at most {_LARGEST_HEAD}, not {head}")
+    _require(head % 8 == v.shape[-1] % 8 == 0, "a head size that is a multiple of 8")
     indices = [each for each in (query_starts, key_starts, key_counts, table) if each is not None]
-    _require(all(each.dtype == torch.int32 for each in indices), "indices in int32")
+    _require(all(each.dtype == torch.int32 for each in indices), "int32 index tensors")
     batch = len(query_starts) - 1
     for name, given in (("the block table", table), ("seqused_k", key_counts)):
         if given is not None:
@@ -135,13 +140,14 @@ def _varlen_fwd(
     if dropout or left_padding is not None:
         raise NoStandInError.naming("FlashAttention with dropout or left padding")
     _check_both_versions(q, k, v, query_starts, key_starts, key_counts, table)
-    _require(q.shape[-1] == v.shape[-1], "one size for the heads of queries and values")
+    _require(q.shape[-1] == v.shape[-1], "the same head size for queries and values")
     _require(table is None or k.shape[1] % 16 == 0, "a block size that is a multiple of 16")
     is_decoding = longest_query == 1 and slopes is None
-    # Then it takes a group's heads for a sequence's queries, and never reads where they start.
+    # In a grouped-query decode, the real kernel treats the heads of a group as the queries of one
+    # sequence. It then never reads `query_starts`.
     is_regrouped = is_decoding and q.shape[1] > k.shape[-2] and left < 0 and right < 0
     if is_regrouped:
-        _require(len(q) == len(query_starts) - 1, "one row for each sequence of a grouped decode")
+        _require(len(q) == len(query_starts) - 1, "one query per sequence in a GQA decode")
     out = torch.empty_like(q) if out is None else out
     totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     if zero_first:
@@ -150,14 +156,16 @@ def _varlen_fwd(
     scoring = Scoring(scale, causal and not is_decoding, left, right, softcap)
     layout = (None if is_regrouped else query_starts, key_starts, key_counts, table)
     tile = _LARGEST_TILE if table is None else _PAGED_TILE
-    covered = -(-longest_query // tile) * tile  # By the grid, which leaves later rows unwritten.
+    # The real launch grid covers only this many queries per sequence. Later rows stay unwritten.
+    covered = -(-longest_query // tile) * tile
     launch_on_host(
         _flash_attention, q, k, v, out, totals, *layout, scoring, covered, slopes, costly=True
     )
     return [out, totals]
 
 
-def _scoring_of_version_3(given: SimpleNamespace) -> Scoring:
+def _fa3_scoring(given: SimpleNamespace) -> Scoring:
+    """Return the mask settings, simplified by sequence length as FlashAttention 3's host does."""
     left, right = given.window_size_left, given.window_size_right
     if given.max_seqlen_k is not None and left >= given.max_seqlen_k - 1:
         left = -1
@@ -166,7 +174,7 @@ def _scoring_of_version_3(given: SimpleNamespace) -> Scoring:
     stays_causal = given.page_table is not None and 64 < given.q.shape[-1] <= 128
     is_unmasked = given.max_seqlen_q == 1 and left == right == -1 and not stays_causal
     causal = given.is_causal and not is_unmasked
-    return Scoring(given.softmax_scale, causal, left, right, given.softcap, reports_whole_sum=True)
+    return Scoring(given.softmax_scale, causal, left, right, given.softcap, fa3_lse=True)
 
 
 @binding("_vllm_fa3_C::fwd")
@@ -176,18 +184,21 @@ def _fwd(*arguments: Any) -> list[Tensor]:
     q, k, v = given.q, given.k, given.v
     others = (given.k_new, given.seqused_q, given.kv_batch_idx, given.leftpad_k, given.rotary_cos)
     if any(each is not None for each in others) or given.cp_world_size > 1:
-        raise NoStandInError.naming("FlashAttention 3 with a cache that it updates")
+        raise NoStandInError.naming(
+            "FlashAttention 3 with context parallelism or its KV-cache update arguments"
+        )
     layout = (given.cu_seqlens_q, given.cu_seqlens_k, given.seqused_k, given.page_table)
     _check_both_versions(q, k, v, *layout, takes_fp8=True)
     descales = (given.q_descale, given.k_descale, given.v_descale) if q.itemsize == 1 else ()
     kind = torch.bfloat16 if descales else q.dtype
     out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=kind) if given.out is None else given.out
     totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    more = (_scoring_of_version_3(given), len(q), None, given.s_aux, given.q_v, *descales)
+    more = (_fa3_scoring(given), len(q), None, given.s_aux, given.q_v, *descales)
     launch_on_host(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
     return [out, totals, totals.new_empty(0), totals.new_empty(0)]
 
 
 @binding("_vllm_fa3_C::get_scheduler_metadata")
-def _plan_tiles(*unused: Any) -> Tensor:
+def _get_scheduler_metadata(*unused: Any) -> Tensor:
+    """Return a placeholder for the tile schedule, which the CPU implementation does not use."""
     return torch.zeros(1, dtype=torch.int32, device="cuda")

@@ -1,4 +1,4 @@
-"""Activations rounded to fp8, and products of scaled fp8 matrices, which are done in float32."""
+"""Kernels that quantize activations to fp8, and scaled fp8 matmuls computed in float32."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,11 @@ def _quantize(
     least: float = 1e-10,
     to_powers: bool = False,
 ) -> None:
-    """Each `group` of neighbours shares a scale, which maps the largest to fp8's largest."""
+    """Quantize `x` into `out`, and write one scale for every `group` consecutive elements.
+
+    A scale maps the group's largest magnitude, clamped between `least` and `most`, to the largest
+    fp8 value. `to_powers` rounds each scale up to a power of two.
+    """
     groups = x.float().reshape(-1, group)
     largest = groups.abs().amax(1, keepdim=True).clamp_min(least)
     found = (largest if most is None else largest.minimum(most)) / torch.finfo(out.dtype).max
@@ -29,7 +33,7 @@ def _quantize(
 
 
 @kernel("_C::per_token_group_fp8_quant")
-def _by_group(
+def _per_token_group_fp8_quant(
     x: Tensor,
     out: Tensor,
     scales: Tensor,
@@ -44,17 +48,19 @@ def _by_group(
 
 
 @kernel("_C::dynamic_scaled_fp8_quant")
-def _as_a_whole(out: Tensor, x: Tensor, scale: Tensor) -> None:
+def _dynamic_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
     _quantize(out, x, scale, x.numel())
 
 
 @kernel("_C::dynamic_per_token_scaled_fp8_quant")
-def _by_token(out: Tensor, x: Tensor, scales: Tensor, most: Tensor | None) -> None:
+def _dynamic_per_token_scaled_fp8_quant(
+    out: Tensor, x: Tensor, scales: Tensor, most: Tensor | None
+) -> None:
     _quantize(out, x, scales, x.shape[-1], most)
 
 
 @kernel("_C::rms_norm_per_block_quant")
-def _after_a_norm(
+def _rms_norm_per_block_quant(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -70,7 +76,7 @@ def _after_a_norm(
 
 
 @kernel("_C::silu_and_mul_per_block_quant")
-def _after_a_gate(
+def _silu_and_mul_per_block_quant(
     out: Tensor, x: Tensor, scales: Tensor, group: int, most: Tensor | None = None, *unused: bool
 ) -> None:
     gate, up = x.float().chunk(2, -1)
@@ -78,7 +84,10 @@ def _after_a_gate(
 
 
 def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
-    """Along each side there is one scale, one for each line, or one for each block of 128."""
+    """Return `matrix` times its scales, in float32.
+
+    Along each dimension there is a single scale, one per element, or one per block of 128.
+    """
     scales = scales.view(1, 1) if scales.numel() == 1 else scales
     for side, size in enumerate(matrix.shape):
         if 1 < scales.shape[side] < size:

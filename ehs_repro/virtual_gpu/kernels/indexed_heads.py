@@ -1,4 +1,4 @@
-"""MiniMax-M3's preparation of its heads: norm, rotation and the writes to both of its caches."""
+"""MiniMax-M3's fused kernel: QK norm, rotary embedding, and KV and indexer cache writes."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -12,25 +12,29 @@ from .norms import normalised
 from .registry import kernel
 from .rotary import rotate
 
-_HEAD = 128
+_HEAD_SIZE = 128
 
 
 @kernel("_C::fused_minimax_m3_qknorm_rope_kv_insert")
 def _prepare_heads(*arguments: Any) -> None:
-    """A row holds queries, keys, values and, in a sparse layer, the indexer's queries and key."""
+    """Normalize and rotate the queries and keys, and write the keys and values to the caches.
+
+    Each row of `qkv` holds the query, key and value heads. In a sparse layer, the indexer's query
+    heads and its single key head follow them.
+    """
     schema = torch.ops._C.fused_minimax_m3_qknorm_rope_kv_insert.default._schema
     named = {each.name: each.default_value for each in schema.arguments}
     given = SimpleNamespace(**named | dict(zip(named, arguments, strict=False)))
     if getattr(given, "q_fp8_out", None) is not None or given.kv_cache_dtype != "auto":
-        raise NoStandInError.naming("MiniMax-M3's heads in fp8 or NVFP4")
+        raise NoStandInError.naming("MiniMax-M3's fused QK norm and cache write in fp8 or NVFP4")
 
     def prepare(heads: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         wide = normalised(heads, 1 + weight.float(), given.eps)
-        rotate(given.positions, wide, None, _HEAD, given.cos_sin_cache, True)
+        rotate(given.positions, wide, None, _HEAD_SIZE, given.cos_sin_cache, True)
         return (heads if out is None else out.view(heads.shape)).copy_(wide)
 
     counts = [given.num_heads, given.num_kv_heads, given.num_kv_heads]
-    heads = given.qkv.unflatten(1, (-1, _HEAD))
+    heads = given.qkv.unflatten(1, (-1, _HEAD_SIZE))
     queries, keys, values, indexers = heads.split([*counts, heads.shape[1] - sum(counts)], dim=1)
     prepare(queries, given.q_norm_weight, given.q_out)
     prepare(keys, given.k_norm_weight)

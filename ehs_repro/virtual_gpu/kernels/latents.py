@@ -1,4 +1,4 @@
-"""The cache of multi-head latent attention: a latent and a rotary key for each token."""
+"""Kernels for the MLA cache, which holds a latent vector and a rotary key for each token."""
 
 import itertools
 
@@ -26,6 +26,10 @@ def _concat_and_cache_mla(
 
 
 def _gather(cache: Tensor, table: Tensor, bounds: Tensor, starts: Tensor | None) -> Tensor:
+    """Return the cached rows of every sequence, concatenated.
+
+    `bounds` holds the cumulative row counts, and `starts` each sequence's first position.
+    """
     parts = []
     for sequence, (begin, end) in enumerate(itertools.pairwise(bounds.tolist())):
         start = 0 if starts is None else int(starts[sequence])
@@ -66,6 +70,7 @@ def _concat_mla_q(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
 
 @kernel("_C::fused_kimi_k3_mla_kv_concat")
 def _keys_for_each_head(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
+    """Write full keys to `out`: each head's non-rotary part, then the shared rotary part."""
     shared = rotary.view(len(rotary), 1, -1).expand(-1, plain.shape[1], -1)
     _concat_mla_q(plain, shared, out)
 

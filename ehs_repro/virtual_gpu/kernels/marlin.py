@@ -1,7 +1,8 @@
-"""Marlin's products with weights of 4 or 8 bits: dequantized, and multiplied in float32.
+"""CPU implementations of the Marlin matmuls, for weights of 4 or 8 bits.
 
-Only Marlin reads what its repacking writes, so that keeps the order that it is given. Scales and
-biases are shuffled by vLLM's Python, and are put back here.
+The weights are dequantized and multiplied in float32. Only Marlin reads repacked weights, so the
+repacking here leaves them in their original order. vLLM's Python code permutes the scales and
+biases for Marlin, and this module undoes that permutation.
 """
 
 from collections.abc import Iterator
@@ -15,22 +16,27 @@ from ..errors import NoStandInError
 from .registry import binding
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_FP8, _FP4 = (4, 3), (2, 1)  # The bits of the exponent, and of the mantissa.
+_FP8, _FP4 = (4, 3), (2, 1)  # Each pair is (exponent bits, mantissa bits).
 
 
-def _in_order(shuffled: Tensor, is_grouped: bool) -> Tensor:
-    if is_grouped:  # Each 64 are a transposed square.
+def _unpermuted(shuffled: Tensor, is_grouped: bool) -> Tensor:
+    """Undo the permutation that vLLM applies to Marlin's scales or biases."""
+    if is_grouped:  # Every 64 values form a transposed 8x8 matrix.
         return shuffled.reshape(-1, 8, 8).mT.reshape(shuffled.shape)
     return shuffled.reshape(-1, 4, 4, 2).transpose(1, 2).reshape(shuffled.shape)
 
 
 def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
-    """[inputs, outputs]."""
+    """Return the float32 weight matrix, as [inputs, outputs].
+
+    `type_id` is the id of a vLLM `ScalarType`, which packs the format's bit widths and bias.
+    """
     form, offset = (type_id & 0xFF, type_id >> 8 & 0xFF), type_id >> 17 & 0xFFFFFFFF
     bits = sum(form) + (type_id >> 16 & 1)
     words = packed.reshape(-1, 1, scales.shape[1])
     codes = (words >> torch.arange(0, 32, bits)[:, None] & (1 << bits) - 1).flatten(0, 1)
-    if form == _FP8:  # Its scales make up for the narrower exponent.
+    # For fp8, vLLM multiplies the scales to compensate for the narrower exponent. Undo that.
+    if form == _FP8:
         values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
         wide = scales.float() * 2.0 ** (8 - (128 if scales.dtype == torch.bfloat16 else 16))
     elif form == _FP4:
@@ -38,7 +44,7 @@ def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
         wide = scales.float().view(-1, 2, 2).mT.reshape(scales.shape)
     else:
         values, wide = (codes - offset).float(), scales.float()
-    wide = _in_order(wide, is_grouped=len(scales) > 1)
+    wide = _unpermuted(wide, is_grouped=len(scales) > 1)
     return values * wide.repeat_interleave(len(values) // len(scales), 0)
 
 
@@ -46,23 +52,24 @@ def _product(
     a: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, type_id: int
 ) -> Tensor:
     product = a.float() @ _dequantized(packed, scales, type_id)
-    return product if bias is None else product + _in_order(bias, is_grouped=False)
+    return product if bias is None else product + _unpermuted(bias, is_grouped=False)
 
 
-def _require_plain(global_scale: Tensor | None, zeros: Tensor | None) -> None:
+def _reject_zero_points_and_global_scale(global_scale: Tensor | None, zeros: Tensor | None) -> None:
     if any(each is not None and each.numel() for each in (global_scale, zeros)):
         raise NoStandInError.naming("Marlin with zero points, or with NVFP4's global scale,")
 
 
 @binding("_C::gptq_marlin_repack")
 def _repack(packed: Tensor, *sizes: Any) -> Tensor:
-    _require_the_current_form(sizes[0])
+    _reject_old_signature(sizes[0])
     return packed.reshape(sizes[0] // 16, -1).clone()
 
 
-def _require_the_current_form(size: object) -> None:
+def _reject_old_signature(size: object) -> None:
+    """Reject the older signature, whose second argument is an activation-order tensor."""
     if isinstance(size, Tensor):
-        raise NoStandInError.naming("Marlin in the form that takes an order of activations")
+        raise NoStandInError.naming("gptq_marlin_repack with an activation-order argument")
 
 
 @binding("_C::marlin_gemm")
@@ -81,7 +88,7 @@ def _gemm(
     def marlin_gemm(out: Tensor, *operands: Any) -> None:
         out.copy_(_product(*operands))
 
-    _require_plain(global_scale, zeros)
+    _reject_zero_points_and_global_scale(global_scale, zeros)
     out = a.new_empty((len(a), scales.shape[1])) if out is None else out
     launch_on_host(marlin_gemm, out, a, packed, scales, bias, type_id, costly=True)
     return out
@@ -90,7 +97,11 @@ def _gemm(
 def rows_by_expert(
     choices: Tensor, owners: Tensor, total: Tensor, block: int, count: int
 ) -> Iterator[tuple[int, Tensor]]:
-    """From the blocks into which vLLM has sorted its `count` choices."""
+    """Yield each expert's id with the flat indices of the (token, expert) pairs routed to it.
+
+    `choices`, `owners` and `total` are the outputs of `moe_align_block_size`. `count` is the number
+    of pairs, so an index of `count` or more is padding.
+    """
     owner_of = owners.repeat_interleave(block)[: int(total)]
     choices = choices[: int(total)].long()
     for expert in owner_of[owner_of >= 0].unique().tolist():
@@ -129,7 +140,7 @@ def _gemm_of_experts(
                 out.dtype
             )
 
-    _require_plain(global_scale, zeros)
+    _reject_zero_points_and_global_scale(global_scale, zeros)
     out = a.new_empty((tokens * top_k, scales.shape[2])) if out is None else out
     routing = (choices, owners, total, shares)
     launch_on_host(marlin_gemm_of_experts, out, a, packed, scales, bias, *routing, costly=True)

@@ -1,4 +1,8 @@
-"""RMS norms. The fused one overwrites both of its inputs, and whoever holds them sees that."""
+"""RMS norm kernels.
+
+As on a GPU, the fused variant overwrites both of its inputs, so any code that kept a reference to
+either tensor sees the new values.
+"""
 
 import torch
 from torch import Tensor
@@ -8,11 +12,13 @@ from .registry import kernel
 
 
 def normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Return the RMS norm of `x` over its last dimension, in float32."""
     wide = x.float()
     scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
     if weight is None:
         return scaled
-    if weight.dim() == 2:  # A row of weights for each index of the first dimension.
+    # A 2-D weight has one row for each index of the first dimension of `x`.
+    if weight.dim() == 2:
         weight = weight.view(len(weight), *[1] * (x.dim() - 2), -1)
     return scaled * weight
 
@@ -42,4 +48,4 @@ OF_FLASHINFER = {
     "gemma_rmsnorm": as_kernel(_gemma_rmsnorm),
     "gemma_fused_add_rmsnorm": as_kernel(_gemma_fused_add_rmsnorm),
 }
-"""Gemma's form, whose weight is stored less one."""
+"""CPU implementations for `flashinfer.norm`. Gemma's norms multiply by `weight + 1`."""

@@ -1,4 +1,7 @@
-"""How a stand-in is declared. A release that lacks its operator never calls it."""
+"""Decorators that register the CPU implementation of a compiled vLLM operator.
+
+An implementation is ignored if the vLLM under test does not define its operator.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +12,15 @@ from ..cuda.launches import as_kernel, launch_on_host
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 STAND_INS: dict[str, Callable[..., Any]] = {}
+"""The registered implementations by operator name, such as `_C::rms_norm`."""
 
 
 def binding(name: str) -> Callable[[Function], Function]:
-    """An operator's host side. It gets device tensors, and allocates and launches for itself."""
+    """Register the decorated function as the host-side code of the operator `name`.
+
+    The function receives device tensors. It must allocate its own outputs and launch its own
+    kernels.
+    """
 
     def register(function: Function) -> Function:
         STAND_INS[name] = as_kernel(function)
@@ -22,7 +30,10 @@ def binding(name: str) -> Callable[[Function], Function]:
 
 
 def kernel(name: str) -> Callable[[Function], Function]:
-    """An operator that is one launch and returns nothing. It gets its tensors as host views."""
+    """Register the decorated function as an operator that launches one kernel and returns None.
+
+    The function receives CPU views of the device tensors, and writes its results in place.
+    """
 
     def register(function: Function) -> Function:
         binding(name)(functools.partial(launch_on_host, function))

@@ -1,4 +1,4 @@
-"""Rotary embedding. Query and key are turned where they lie."""
+"""Rotary embedding kernels."""
 
 from torch import Tensor
 
@@ -16,14 +16,18 @@ def rotate(
     offset: int = 0,
     inverse: bool = False,
 ) -> None:
+    """Apply rotary embedding to `query` and `key`, in place.
+
+    `table` is the cos/sin cache. The rotated part of each head starts at element `offset`.
+    """
     cos, sin = table[positions].float().unsqueeze(-2).chunk(2, -1)
     sin = -sin if inverse else sin
     for tensor in (query,) if key is None else (query, key):
         heads = (
             tensor if tensor.dim() == positions.dim() + 2 else tensor.unflatten(-1, (-1, head_size))
         )
-        turned = heads[..., offset : offset + table.shape[1]]
-        x, y = turned.chunk(2, -1) if is_neox else (turned[..., ::2], turned[..., 1::2])
+        rotated = heads[..., offset : offset + table.shape[1]]
+        x, y = rotated.chunk(2, -1) if is_neox else (rotated[..., ::2], rotated[..., 1::2])
         new_x, new_y = x * cos - y * sin, y * cos + x * sin
         x.copy_(new_x)
         y.copy_(new_y)
@@ -38,6 +42,7 @@ def _rotate_copies(
     key_out: Tensor | None,
     *rest: object,
 ) -> None:
+    """Write the rotated query and key to `query_out` and `key_out`, leaving the inputs intact."""
     query_out.copy_(query.reshape(query_out.shape))
     if key is not None and key_out is not None:
         key_out.copy_(key.reshape(key_out.shape))

@@ -1,6 +1,7 @@
-"""Sparse attention: the indexer's cache and choice of keys, and FlashMLA over those keys.
+"""Sparse attention kernels: the indexer's cache, its top-k key selection, and sparse FlashMLA.
 
-A block of either cache holds the values of all its tokens first, and then their scales.
+In both the indexer's cache and the KV cache, a block holds the values of all its tokens first,
+followed by their scales.
 """
 
 import itertools
@@ -18,19 +19,23 @@ from .registry import binding, kernel
 from .rotary import rotate
 
 _FP8 = torch.float8_e4m3fn
-_PLAIN, _ROTARY, _GROUP = 448, 64, 64  # DeepSeek V4's key: fp8 in groups, and then bfloat16.
-_ROW_BYTES, _SCALE_BYTES = _PLAIN + 2 * _ROTARY, 8
+# A DeepSeek V4 key has 448 fp8 elements, scaled in groups of 64, then 64 rotary ones in bfloat16.
+_NOPE_SIZE, _ROPE_SIZE, _GROUP = 448, 64, 64
+_ROW_BYTES, _SCALE_BYTES = _NOPE_SIZE + 2 * _ROPE_SIZE, 8
 
 
-def _parts(cache: Tensor, size: int, value_bytes: int, scale_bytes: int) -> tuple[Tensor, Tensor]:
-    """Both as [blocks, block size, bytes]."""
+def _values_and_scales(
+    cache: Tensor, size: int, value_bytes: int, scale_bytes: int
+) -> tuple[Tensor, Tensor]:
+    """Split a cache into views of its values and its scales, each [blocks, block size, bytes]."""
     blocks = cache.view(torch.uint8).flatten(1)
     values, scales = blocks[:, : size * value_bytes], blocks[:, size * value_bytes :]
     return values.unflatten(1, (size, -1)), scales[:, : size * scale_bytes].unflatten(1, (size, -1))
 
 
 def indexer_parts(cache: Tensor) -> tuple[Tensor, Tensor]:
-    return _parts(cache, cache.shape[1], cache.shape[-1] - 4, 4)
+    """Split the indexer's cache into byte views of its fp8 keys and their float32 scales."""
+    return _values_and_scales(cache, cache.shape[1], cache.shape[-1] - 4, 4)
 
 
 @kernel("_C_cache_ops::indexer_k_quant_and_cache")
@@ -50,8 +55,11 @@ def _gather_indexer_keys(
             out.view(torch.uint8)[begin:end] = paged_rows(part, table[sequence], 0, end - begin)
 
 
-def _choose(logits: Tensor, starts: list[int], ends: list[int], out: Tensor) -> None:
-    """Indices count from a row's start. A short row is filled up with -1."""
+def _write_top_k(logits: Tensor, starts: list[int], ends: list[int], out: Tensor) -> None:
+    """Write the indices of each row's highest logits between its start and end to `out`.
+
+    The indices are relative to the row's start. A row with too few logits is padded with -1.
+    """
     for row, (start, end) in enumerate(zip(starts, ends, strict=False)):
         scores = logits[row, start : max(end, start)]
         best = scores.topk(min(len(scores), out.shape[1])).indices.sort().values
@@ -63,7 +71,7 @@ def _choose(logits: Tensor, starts: list[int], ends: list[int], out: Tensor) -> 
 def _top_k_per_row_prefill(
     logits: Tensor, starts: Tensor, ends: Tensor, out: Tensor, rows: int, *unused: int
 ) -> None:
-    _choose(logits, starts[:rows].tolist(), ends.tolist(), out)
+    _write_top_k(logits, starts[:rows].tolist(), ends.tolist(), out)
 
 
 @kernel("_C::top_k_per_row_decode")
@@ -71,13 +79,13 @@ def _top_k_per_row_decode(
     logits: Tensor, each: int, lengths: Tensor, out: Tensor, rows: int, *unused: int
 ) -> None:
     ends = lengths if lengths.dim() == 2 else lengths[:, None] + torch.arange(1 - each, 1)
-    _choose(logits, [0] * rows, ends.flatten().tolist(), out)
+    _write_top_k(logits, [0] * rows, ends.flatten().tolist(), out)
 
 
 @kernel("_C::persistent_topk")
 @kernel("_C::cooperative_topk")
 def _top_k(logits: Tensor, lengths: Tensor, out: Tensor, *unused: Any) -> None:
-    _choose(logits, [0] * len(logits), lengths.flatten().tolist(), out)
+    _write_top_k(logits, [0] * len(logits), lengths.flatten().tolist(), out)
 
 
 def _insert(
@@ -91,19 +99,22 @@ def _insert(
     epsilon: float | None,
     size: int,
 ) -> None:
-    """With no `epsilon`, the queries have been normed already."""
+    """Write the normalized and rotated queries to `out`, and the quantized key to the cache.
+
+    The key is rotated too. If `epsilon` is None, the queries are already normalized.
+    """
     queries = q.float() if epsilon is None else normalised(q, None, epsilon)
     key = key[:, None].float()
-    rotate(positions, queries, key, q.shape[2], angles, False, _PLAIN)
+    rotate(positions, queries, key, q.shape[2], angles, False, _NOPE_SIZE)
     out.zero_()[:, : q.shape[1]] = queries
-    plain, rotary = key[:, 0].to(q.dtype).split([_PLAIN, _ROTARY], dim=1)
+    plain, rotary = key[:, 0].to(q.dtype).split([_NOPE_SIZE, _ROPE_SIZE], dim=1)
     groups = plain.float().unflatten(1, (-1, _GROUP))
     powers = (groups.abs().amax(2).clamp_min(1e-4) / torch.finfo(_FP8).max).log2().ceil()
     quantized = to_fp8(groups / powers.exp2()[..., None], _FP8).flatten(1)
     values = torch.cat([quantized.view(torch.uint8), rotary.view(torch.uint8)], dim=1)
     scales = torch.nn.functional.pad(powers + 127, (0, 1))
     for part, rows in zip(
-        _parts(cache, size, _ROW_BYTES, _SCALE_BYTES), (values, scales), strict=True
+        _values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES), (values, scales), strict=True
     ):
         store(part, rows, slots, "auto", scales)
 
@@ -122,8 +133,9 @@ def _normalise_rotate_and_insert(
     norms_queries: bool = True,
     *options: bool,
 ) -> Tensor:
-    if options:  # Torch leaves out those that are at their defaults.
-        raise NoStandInError.naming("DeepSeek V4's cache write in another form")
+    # Torch omits trailing arguments that have their default values, so these were set explicitly.
+    if options:
+        raise NoStandInError.naming("DeepSeek V4's fused cache write with non-default options")
     out = q.new_empty((len(q), padded_heads, q.shape[2]))
     launch_on_host(
         _insert,
@@ -151,28 +163,33 @@ def _rotate_and_insert_keys(
     *options: Any,
 ) -> None:
     if options:
-        raise NoStandInError.naming("DeepSeek V4's cache write in another form")
+        raise NoStandInError.naming("DeepSeek V4's fused cache write with non-default options")
     no_queries = key.new_empty((len(key), 0, key.shape[1]))
     _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size)
 
 
-def _chosen(indices: Tensor, counts: Tensor | None, row: int, most: int) -> Tensor:
+def _selected_indices(indices: Tensor, counts: Tensor | None, row: int, most: int) -> Tensor:
+    """Return the key indices selected for query `row`, dropping any outside `range(most)`."""
     own = indices[row].flatten()[: None if counts is None else int(counts[row])]
     return own[(own >= 0) & (own < most)].long()
 
 
-def _unpacked(cache: Tensor, indices: Tensor, counts: Tensor | None, row: int) -> Tensor:
+def _selected_keys(cache: Tensor, indices: Tensor, counts: Tensor | None, row: int) -> Tensor:
+    """Read the keys selected for query `row` from a DeepSeek V4 cache, and dequantize them."""
     blocks, size = cache.shape[:2]
-    slots = _chosen(indices, counts, row, blocks * size)
-    parts = _parts(cache, size, _ROW_BYTES, _SCALE_BYTES)
+    slots = _selected_indices(indices, counts, row, blocks * size)
+    parts = _values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES)
     values, scales = (part[slots // size, slots % size] for part in parts)
     factors = (scales[:, :-1].float() - 127).exp2().repeat_interleave(_GROUP, dim=1)
-    plain = values[:, :_PLAIN].view(_FP8).float() * factors
-    return torch.cat([plain, values[:, _PLAIN:].view(torch.bfloat16)], dim=1)
+    plain = values[:, :_NOPE_SIZE].view(_FP8).float() * factors
+    return torch.cat([plain, values[:, _NOPE_SIZE:].view(torch.bfloat16)], dim=1)
 
 
 def _attend_to(q: Tensor, keys: Tensor, width: int, scale: float, sinks: Tensor | None) -> Any:
-    """One token's heads, which share every key. A value is the first part of its key."""
+    """Return the attention output and log-sum-exp for the heads of one query token.
+
+    All heads share the same keys. Each value is the first `width` elements of its key.
+    """
     keys = keys[:, None]
     out, total = attend(q[None], keys, keys[..., :width], 0, Scoring(scale, False), sinks=sinks)
     return out[0], total[:, 0]
@@ -192,11 +209,12 @@ def _sparse_prefill(
     def sparse_prefill(q: Tensor, keys: Tensor, out: Tensor, totals: Tensor, *rest: Any) -> None:
         indices, counts, sinks = rest
         for row, heads in enumerate(q):
-            own = keys[_chosen(indices, counts, row, len(keys)), 0]
+            own = keys[_selected_indices(indices, counts, row, len(keys)), 0]
             out[row], totals[row] = _attend_to(heads, own, width, scale, sinks)
 
     out = q.new_empty((*q.shape[:2], width)) if out is None else out
-    largest, totals = q.new_empty((2, *q.shape[:2]), dtype=torch.float32)  # vLLM reads no largest.
+    # `largest` would hold the maximum logits. It is left unwritten, because vLLM never reads it.
+    largest, totals = q.new_empty((2, *q.shape[:2]), dtype=torch.float32)
     launch_on_host(sparse_prefill, q, keys, out, totals, indices, counts, sinks, costly=True)
     return [out, largest, totals]
 
@@ -219,12 +237,14 @@ def _sparse_decode(
     *unused: bool,
 ) -> tuple[Any, ...]:
     if q.shape[1] != 1 or cache.shape[-1] != _ROW_BYTES + _SCALE_BYTES:
-        raise NoStandInError.naming("FlashMLA's sparse decoding, other than DeepSeek V4's,")
+        raise NoStandInError.naming(
+            "FlashMLA's sparse decoding, except in the form that DeepSeek V4 uses,"
+        )
 
     def sparse_decode(q: Tensor, out: Tensor, totals: Tensor, sinks: Any, *rest: Any) -> None:
         sources = [source for source in (rest[:3], rest[3:]) if source[0] is not None]
         for row, heads in enumerate(q[:, 0]):
-            own = torch.cat([_unpacked(*source, row) for source in sources])  # type: ignore[call-arg]
+            own = torch.cat([_selected_keys(*source, row) for source in sources])  # type: ignore[call-arg]
             out[row, 0], totals[row, :, 0] = _attend_to(heads, own, width, scale, sinks)
 
     out = q.new_empty((*q.shape[:3], width)) if out is None else out

@@ -1,4 +1,4 @@
-"""Kernels that are indexed by token: the embedding, and the repetition penalty."""
+"""Kernels that index by token id: the embedding lookup and the repetition penalty."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ def _vocab_parallel_embedding(
     added_start: int,
     added_end: int,
 ) -> None:
-    """Zeros for a token of another shard. Added tokens follow the shard's own and its padding."""
+    """Look up this rank's embeddings, and write zeros for tokens that belong to another shard.
+
+    In `weight`, the rows of added tokens come after the shard's regular rows and its padding.
+    """
     own, added = (ids >= start) & (ids < end), (ids >= added_start) & (ids < added_end)
     rows = torch.where(own, ids - start, ids - added_start + end - start + padding)
     out.copy_(weight[rows * (own | added)].masked_fill_(~(own | added)[..., None], 0))

@@ -1,4 +1,4 @@
-"""Operators that launch nothing: they give memory another name, or describe the card."""
+"""Operators that launch no kernel: they alias existing memory or report a GPU property."""
 
 from torch import Tensor
 
@@ -9,13 +9,16 @@ from .registry import binding
 
 @binding("_C::weak_ref_tensor")
 def _weak_ref_tensor(tensor: Tensor) -> Tensor:
-    """The same address, with no claim on it: a graph's pool may hand it out again."""
+    """Return a tensor at the same address that does not keep the allocation reserved.
+
+    A CUDA graph's memory pool may therefore reuse that memory.
+    """
     return memory.on_device(memory.host_view(tensor))
 
 
 @binding("_C::get_cuda_view_from_cpu_tensor")
 def _get_cuda_view_from_cpu_tensor(tensor: Tensor) -> Tensor:
-    """Pinned memory is shared with the device. Any other is copied, once."""
+    """Return a device view of a pinned CPU tensor. An unpinned tensor is first copied, once."""
     return memory.on_device(
         tensor if pinned.is_pinned(tensor) else tensor.contiguous().pin_memory()
     )
