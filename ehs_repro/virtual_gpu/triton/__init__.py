@@ -1,7 +1,10 @@
-"""Triton kernels, run from their source by Triton's own interpreter.
+"""Runs Triton kernels on the CPU, from their source, with Triton's own interpreter.
 
-Kept: each kernel's types, its pointer arithmetic and its place in a captured graph.
-Dropped: the order of programs. They run in lockstep or one by one, and always the same way.
+A kernel keeps its types, its pointer arithmetic and its place in a captured CUDA graph. A GPU's
+scheduling is not reproduced: the programs of a launch run in lockstep or one at a time, and always
+in the same order.
+
+The subpackages `direct`, `lockstep` and `shortcuts` exist only for speed.
 """
 
 import os
@@ -13,6 +16,7 @@ declare_role(__file__, Role.INTERPRETER)
 
 
 def install() -> None:
+    """Patch Triton's interpreter for the virtual GPU. Do nothing unless TRITON_INTERPRET is 1."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
     from . import (

@@ -1,4 +1,7 @@
-"""Inline PTX that is plain arithmetic on floats. Approximate forms are as exact as the rest."""
+"""Support for inline PTX in Triton kernels, limited to simple float32 arithmetic.
+
+Approximate instructions, such as `ex2.approx`, are computed at full precision.
+"""
 
 import re
 from collections.abc import Callable
@@ -26,21 +29,23 @@ _STATEMENT = re.compile(rf"({'|'.join(_OPERATIONS)})(?:\.(?:approx|ftz|rn))*\.[f
 
 
 def _value(operand: str, registers: dict[str, Any]) -> Any:
+    """Return the value of a PTX operand, which is a hexadecimal float literal or a register."""
     if operand.startswith("0f"):
         return np.uint32(int(operand[2:], 16)).view(np.float32)
     return registers[operand]
 
 
 def _run(builder: Any, text: str, constraints: str, given: list[Any], *unused: Any) -> Any:
+    """Evaluate the PTX in `text` on the operands `given`. Replaces `create_inline_asm`."""
     statements = [each.strip() for each in text.strip("{} \n").split(";")]
     parsed = [_STATEMENT.fullmatch(each) for each in statements if each and each[0] != "."]
     if not (re.fullmatch("=f(,f)+", constraints) and all(parsed)):
         raise NoStandInError.naming("inline assembly in a Triton kernel")
     registers = {f"${number}": each.data for number, each in enumerate(given, 1)}
     for statement in filter(None, parsed):
-        target, *operands = map(str.strip, statement[2].split(","))
+        destination, *operands = map(str.strip, statement[2].split(","))
         values = [_value(operand, registers) for operand in operands]
-        registers[target] = _OPERATIONS[statement[1]](*values)
+        registers[destination] = _OPERATIONS[statement[1]](*values)
     result = interpreter.TensorHandle(np.asarray(registers["$0"], np.float32), tl.float32)
     return stand_in_for("a call of inline assembly", get_result=lambda number: result)
 

@@ -1,4 +1,4 @@
-"""Checks every address that a kernel loads from or stores to against the allocations."""
+"""Checks that every load and store of a Triton kernel falls inside an allocation."""
 
 import bisect
 import sys
@@ -16,26 +16,33 @@ from ..cuda.races.footprints import Scattered
 from ..errors import IllegalAddressError
 from ..replacing import replace
 
-_MACHINERY = (str(Path(triton.__file__).parent), str(Path(__file__).parents[1]))
+_INTERPRETER_PATHS = (str(Path(triton.__file__).parent), str(Path(__file__).parents[1]))
 raw = interpreter._interpreter
+"""The interpreter's original load, store and atomic functions, which check no bounds."""
 
 
 class Launch:
-    """The kernel that is running, and the allocations that it is known to reach."""
+    """One launch of a kernel, with the allocations that the kernel is known to access."""
 
     def __init__(self, name: str, storages: list[Any]) -> None:
         self.name = name
-        self._storages = storages  # So that a graph never replays into freed host memory.
+        # Keep the storages alive, so that a graph replay never touches freed host memory.
+        self._storages = storages
         self._spans = sorted([(start := s.data_ptr(), start + s.nbytes()) for s in storages])
         self.touched: dict[tuple[int, int, bool], list[Any]] | None = None
-        """For the race checker: addresses, by allocation's end, width and whether written."""
+        """The accessed addresses, keyed by (allocation end, element width, is a write).
+
+        This is None unless the race checker is on.
+        """
 
     def _end_of(self, address: int) -> int:
-        """Where the allocation that holds this address ends, or 0."""
+        """Return the end address of the allocation that contains `address`, or 0 if none does."""
         start, end = 0, 0
         if at := bisect.bisect(self._spans, (address + 1,)):
             start, end = self._spans[at - 1]
-        if address >= end:  # Not an argument's: vLLM also passes addresses inside tensors.
+        # The address may be outside every argument, because vLLM also passes pointers stored in
+        # tensors.
+        if address >= end:
             if (storage := memory.allocation_at(address)) is None:
                 return 0
             start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
@@ -43,14 +50,20 @@ class Launch:
         return end
 
     def holds(self, start: int, end: int) -> bool:
-        """Whether one allocation has all these bytes."""
+        """Return True if a single allocation contains all the bytes from `start` to `end`."""
         return 0 < end <= self._end_of(start)
 
     def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
+        """Call `check_each` on the addresses that `mask` enables."""
         if addresses.size > 1 or mask.item():
             self.check_each(access, addresses[mask] if addresses.size > 1 else addresses, width)
 
     def check_each(self, access: str, used: Any, width: int) -> None:
+        """Raise IllegalAddressError if any address in `used` is outside every allocation.
+
+        `access` is the verb for the error message, and `width` is the element size in bytes. The
+        addresses are also added to `touched` if the race checker is on.
+        """
         if used.size == 1:
             low = high = used.item()
         elif used.size:
@@ -65,12 +78,14 @@ class Launch:
                 return
             if low + width > end:
                 raise IllegalAddressError(
-                    f"the Triton kernel {self.name} {access} outside every allocation, at {_line()}"
+                    f"the Triton kernel {self.name} {access} outside every allocation, "
+                    f"at {_kernel_line()}"
                 )
             used = used[used > end - width]
             low = int(used.min())
 
     def note_accesses(self, work: Work) -> None:
+        """Report the accesses of this launch to the race checker's access log."""
         starts = {end: start for start, end in self._spans}
         for (end, width, writes), parts in (self.touched or {}).items():
             access_log.note(
@@ -78,14 +93,16 @@ class Launch:
             )
 
 
-def _line() -> str:
+def _kernel_line() -> str:
+    """Return `file:line` of the kernel statement that is running."""
     frame: FrameType = sys._getframe()
-    while frame.f_code.co_filename.startswith(_MACHINERY) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_INTERPRETER_PATHS) and frame.f_back:
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
 running = Launch("", [])
+"""The launch that is currently running."""
 
 
 def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a launch or a warm-up returns: the kernel, as if it had been compiled."""
+"""A stub for the compiled kernel object that a Triton launch or warm-up returns."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ _MOST_REGISTERS = 255
 
 
 class CompiledKernel(StandIn):
-    """It claims every register that a thread can have, so that vLLM launches few programs."""
+    """A stub for Triton's `CompiledKernel`.
+
+    It reports the maximum number of registers per thread, so that vLLM launches few programs.
+    """
 
     stands_for = "CompiledKernel"
     n_regs, n_spills = _MOST_REGISTERS, 0
@@ -25,4 +28,4 @@ class CompiledKernel(StandIn):
         return stand_in_for("KernelMetadata", name=self.name, shared=0, num_warps=self._warps)
 
     def _init_handles(self) -> None:
-        """There is no binary to load."""
+        """Do nothing, because there is no binary to load."""

@@ -1,7 +1,7 @@
-"""A cooperative launch, whose programs wait for each other at barriers made of atomics.
+"""Runs cooperative launches, whose programs wait for each other at barriers built from atomics.
 
-In grid order the first would wait for ever. So each gets a thread, one runs at a time, and
-every atomic operation gives the turn to the next.
+If the programs ran one after another, the first would wait forever. So each program gets a thread,
+only one thread runs at a time, and every atomic operation switches to the next thread.
 """
 
 import threading
@@ -18,10 +18,12 @@ Program = tuple[int, ...]
 
 
 class _AbandonedError(Exception):
-    """Another program has raised, so this one might wait for ever."""
+    """Stops a program after another has raised, because its barrier might never be released."""
 
 
-class _Turns:
+class _Scheduler:
+    """A round-robin scheduler that lets one program's thread run at a time."""
+
     def __init__(self, programs: Sequence[Program]) -> None:
         self._queue = deque(programs)
         self._changed = threading.Condition()
@@ -33,14 +35,16 @@ class _Turns:
             raise _AbandonedError
         interpreter.interpreter_builder.set_grid_idx(*program)
 
-    def give_way(self) -> None:
+    def yield_turn(self) -> None:
+        """Move the current program to the back of the queue, and block until its next turn."""
         program = self._queue[0]
         self._queue.rotate(-1)
         self._changed.notify_all()
         self._await_turn(program)
 
-    def play(self, program: Program, kernel: Callable[[], object]) -> None:
-        _thread.turns = self
+    def run_program(self, program: Program, kernel: Callable[[], object]) -> None:
+        """Run one program on the calling thread, and keep the launch's first error in `error`."""
+        _thread.scheduler = self
         with self._changed, np.errstate(all="ignore"):
             try:
                 self._await_turn(program)
@@ -52,30 +56,34 @@ class _Turns:
 
 
 class _Thread(threading.local):
-    turns: _Turns | None = None
+    scheduler: _Scheduler | None = None
 
 
 _thread = _Thread()
 
 
 def run_together(kernel: Callable[[], object], programs: Sequence[Program]) -> None:
-    turns = _Turns(programs)
-    threads = [threading.Thread(target=turns.play, args=(each, kernel)) for each in programs]
+    """Run `kernel` for each grid index in `programs`, interleaved, and re-raise the first error."""
+    scheduler = _Scheduler(programs)
+    threads = [
+        threading.Thread(target=scheduler.run_program, args=(each, kernel)) for each in programs
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    if turns.error:
-        raise turns.error
+    if scheduler.error:
+        raise scheduler.error
 
 
-def _then_give_way(atomic: Any, *args: Any, **kwargs: Any) -> Any:
+def _atomic_then_yield(atomic: Any, *args: Any, **kwargs: Any) -> Any:
+    """Perform an atomic operation and then, in a cooperative launch, let the next program run."""
     old = atomic(*args, **kwargs)
-    if _thread.turns:
-        _thread.turns.give_way()
+    if _thread.scheduler:
+        _thread.scheduler.yield_turn()
     return old
 
 
 def install() -> None:
     for name in ("create_atomic_rmw", "create_atomic_cas"):
-        around(interpreter.InterpreterBuilder, name)(_then_give_way)
+        around(interpreter.InterpreterBuilder, name)(_atomic_then_yield)

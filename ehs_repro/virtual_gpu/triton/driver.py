@@ -1,4 +1,4 @@
-"""What Triton asks of its driver outside a launch: the card's kind, and timings."""
+"""Stubs for Triton's CUDA driver, which reports GPU properties, and for autotuner timings."""
 
 import math
 from typing import Any
@@ -13,27 +13,33 @@ from ..stubs import stand_in_for
 
 
 def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:
-    """A card may pick any configuration. That with the fewest programs is interpreted soonest."""
+    """Return the number of programs that `config` launches, in place of a measured time.
+
+    On a GPU any configuration might win. This picks the one with the fewest programs, which is the
+    fastest to interpret.
+    """
     given = tuner.nargs | named | config.all_kwargs()
     try:
         programs = math.prod(map(int, grid(given) if callable(grid) else grid))
-    except KeyError:  # The grid reads what a later heuristic adds, so all tie and the first wins.
+    # The grid function needs a value that a heuristic adds later. All configurations then tie, and
+    # the first one wins.
+    except KeyError:
         programs = 0
     return [programs] * 3
 
 
 def install() -> None:
-    card = device.PROPERTIES
+    gpu = device.PROPERTIES
     properties = {
         "max_shared_mem": device.SHARED_BYTES,
-        "multiprocessor_count": card.multi_processor_count,
-        "max_num_regs": card.regs_per_multiprocessor,
-        "warpSize": card.warp_size,
+        "multiprocessor_count": gpu.multi_processor_count,
+        "max_num_regs": gpu.regs_per_multiprocessor,
+        "warpSize": gpu.warp_size,
     }
     driver.set_active(
         stand_in_for(
             "CudaDriver",
-            get_current_target=lambda: GPUTarget("cuda", 10 * card.major + card.minor, 32),
+            get_current_target=lambda: GPUTarget("cuda", 10 * gpu.major + gpu.minor, 32),
             get_current_device=lambda: device.current().index,
             get_current_stream=lambda index: torch.cuda.current_stream().cuda_stream,
             get_active_torch_device=device.current,

@@ -1,4 +1,4 @@
-"""Where the interpreter's language differs from the compiler's."""
+"""Corrects the places where Triton's interpreter behaves differently from its compiler."""
 
 import ast
 import dataclasses
@@ -16,7 +16,10 @@ from .shortcuts.values import tensor_of
 
 
 def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
-    """A compiled loop's variable is a tensor, as wide as the widest of its bounds."""
+    """Iterate like `range`, but yield Triton tensors, as a compiled loop does.
+
+    The loop variable has the widest integer type among the bounds, and at least int32.
+    """
     semantic = interpreter.interpreter_semantic
     given = [*bounds, *(hints[name] for name in ("arg1", "arg2", "step") if name in hints)]
     tensors = [semantic.to_tensor(bound) for bound in given if bound is not None]
@@ -34,24 +37,30 @@ def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
 
 
 class _Transformer(interpreter.ASTTransformer):
+    """Extends Triton's kernel rewriter so that every `range` loop uses `typed_range`."""
+
     def visit_For(self, loop: ast.For) -> ast.AST:
         if (
             isinstance(loop.iter, ast.Call)
             and ast.unparse(loop.iter.func).split(".")[-1] == "range"
         ):
-            # A rewritten kernel sees the interpreter's globals.
+            # This name resolves because a rewritten kernel is given the interpreter's globals.
             semantic = ast.Name("interpreter_semantic", ast.Load())
             loop.iter.func = ast.Attribute(semantic, "typed_range", ast.Load())
         return self.generic_visit(loop)
 
 
 def _call_from_a_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Triton's own would wrap an error once for each level, and lose its type."""
+    """Call a `@triton.jit` function from a kernel, and let its exceptions propagate unchanged.
+
+    Triton's own `__call__` wraps an exception at each level of nesting, which loses its type.
+    """
     return function.rewrite()(*args, **kwargs)
 
 
 def install() -> None:
-    # Triton swaps its language around each launch, which is slow and misses `exp = tl.exp`.
+    # Patch `triton.language` once and for all. Triton patches and restores it around each launch,
+    # which is slow and misses aliases such as `exp = tl.exp`.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter.interpreter_semantic.typed_range = typed_range
     replace(interpreter.FunctionRewriter, ast_transformer=_Transformer())
@@ -60,8 +69,9 @@ def install() -> None:
         interpreter.InterpreterBuilder,
         create_extern_elementwise=lacking("an external function in a Triton kernel"),
     )
-    # These only let a kernel start before the last has ended.
+    # These two functions only let a kernel start before the previous kernel has finished.
     replace(tl.extra.cuda, gdc_wait=returning(None), gdc_launch_dependents=returning(None))
-    # The overflow check feeds an assertion that is off outside Triton's debug mode.
+    # Skip the overflow check. Only an assertion uses its result, and that assertion is disabled
+    # outside Triton's debug mode.
     builder = interpreter.interpreter_builder
     replace(builder, options=dataclasses.replace(builder.options, sanitize_overflow=False))

@@ -1,4 +1,8 @@
-"""Launches a kernel as compiled Triton does: the grid and arguments are fixed on the host."""
+"""Launches Triton kernels on the virtual GPU.
+
+As in compiled Triton, the grid and the arguments are evaluated on the host at launch time, so a
+CUDA graph replays the values that it captured.
+"""
 
 import functools
 import inspect
@@ -20,29 +24,35 @@ from ..replacing import replace
 from . import bounds, cooperative
 from .compiled import CompiledKernel
 from .direct import calls
-from .direct import values as bare
+from .direct import values as direct_values
 from .lockstep import running
 
-_MOST_DIRECT_PROGRAMS = 16  # More are faster in lockstep.
+_MOST_DIRECT_PROGRAMS = 16  # A launch with more programs than this is faster in lockstep.
 _WRAPPERS = (jit.TensorWrapper, interpreter.TensorDescriptor)
 _ELEMENTS = {
-    getattr(torch, element.memory.dtype.name): element for element in bare.ELEMENTS.values()
+    getattr(torch, element.memory.dtype.name): element
+    for element in direct_values.ELEMENTS.values()
 }
 
 
 @functools.cache
-def _places(function: Any, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
-    """For each parameter: its place among the arguments, its keyword, or else [its default]."""
+def _parameter_sources(function: Any, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
+    """Map each parameter of `function` to the source of its value in a call.
+
+    The source is an index into the positional arguments, a keyword, or a one-element list that
+    holds the default value.
+    """
     signature = inspect.signature(function)
     named = {name: name for name in keywords if name in signature.parameters}
     given = signature.bind(*range(count), **named).arguments
     return {name: given.get(name, [each.default]) for name, each in signature.parameters.items()}
 
 
-def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _bind_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by parameter name, with the defaults filled in."""
     return {
         name: args[at] if type(at) is int else kwargs[at] if type(at) is str else at[0]
-        for name, at in _places(function, len(args), tuple(kwargs)).items()
+        for name, at in _parameter_sources(function, len(args), tuple(kwargs)).items()
     }
 
 
@@ -60,7 +70,11 @@ def _scalar(value: Any, dtype: Any) -> Any:
 
 
 def _converted(name: str, value: Any, declared: str | None, storages: list[Any]) -> Any:
-    """Bare, where it has such a form. `storages` collects the memory that it points into."""
+    """Convert a kernel argument to a NumPy value if possible, or else to the interpreter's form.
+
+    The storage behind each tensor argument is appended to `storages`. Unpinned CPU tensors are
+    rejected, as they are on a GPU.
+    """
     if value is None:
         return None
     if type(value) is int and not declared and -(2**31) <= value < 2**31:
@@ -77,61 +91,66 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
             )
         element = _ELEMENTS.get(tensor.dtype) if tensor is value else None
         if element and not (address := tensor.data_ptr()) % element.size:
-            return bare.new_pointer((element, address, None))
+            return direct_values.new_pointer((element, address, None))
     elif isinstance(value, tuple):
-        parts = [bare.boxed(_converted(name, part, None, storages)) for part in value]
+        parts = [direct_values.to_triton(_converted(name, part, None, storages)) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     elif isinstance(value, (int, float)):
-        # The interpreter ignores a declared type, and leaves a float as Python's.
+        # Triton's interpreter would ignore a type annotation, and would leave a float as a Python
+        # float.
         if declared in jit.type_canonicalisation_dict.values():
-            return bare.bare(_scalar(value, tl.str_to_ty(declared, None)))
+            return direct_values.to_numpy(_scalar(value, tl.str_to_ty(declared, None)))
         if isinstance(value, bool):
             return np.bool_(value)
         if isinstance(value, float):
-            return bare.bare(_scalar(value, tl.float32))
+            return direct_values.to_numpy(_scalar(value, tl.float32))
     return interpreter._implicit_cvt(value)
 
 
 def _direct_version(function: Any, arguments: dict[str, Any], programs: int) -> Any:
-    """None if the interpreter is to run it."""
+    """Return the kernel rewritten to run directly on NumPy, or None to use the interpreter."""
     if programs > _MOST_DIRECT_PROGRAMS or tl.tensor in map(type, arguments.values()):
         return None
     return calls.rewritten(function.fn)
 
 
-@np.errstate(all="ignore")  # A GPU overflows and divides by zero in silence.
+@np.errstate(all="ignore")  # A GPU does not warn about overflow or division by zero.
 def run_grid(
     function: Any,
     arguments: dict[str, Any],
     grid: tuple[int, ...],
-    reach: bounds.Launch,
+    checked_launch: bounds.Launch,
     is_cooperative: bool,
 ) -> None:
+    """Run every program of one launch: directly on NumPy, cooperatively, or in the interpreter."""
     interpreter.interpreter_builder.set_grid_dim(*grid)
-    bounds.running, work = reach, running_work()
-    reach.touched = {} if work else None
-    is_plain = not (work or is_cooperative)  # The race checker is told by the interpreter.
-    if direct := is_plain and _direct_version(function, arguments, math.prod(grid)):
-        for place in itertools.product(*map(range, grid)):
-            interpreter.interpreter_builder.grid_idx = place
+    bounds.running, work = checked_launch, running_work()
+    checked_launch.touched = {} if work else None
+    # The race checker needs the interpreter, because the direct path does not record its accesses.
+    can_run_directly = not (work or is_cooperative)
+    if direct := can_run_directly and _direct_version(function, arguments, math.prod(grid)):
+        for grid_index in itertools.product(*map(range, grid)):
+            interpreter.interpreter_builder.grid_idx = grid_index
             direct(**arguments)
         return
-    tensors = {name: bare.boxed(value) for name, value in arguments.items()}
+    tensors = {name: direct_values.to_triton(value) for name, value in arguments.items()}
     program = functools.partial(function.rewrite(), **tensors)
-    places = np.indices(grid, np.int32).reshape(3, -1).T
+    grid_indices = np.indices(grid, np.int32).reshape(3, -1).T
     if is_cooperative:
-        cooperative.run_together(program, [*map(tuple, places.tolist())])
+        cooperative.run_together(program, [*map(tuple, grid_indices.tolist())])
     else:
-        running.run(reach.name, program, places)
+        running.run(checked_launch.name, program, grid_indices)
     if work:
-        reach.note_accesses(work)
+        checked_launch.note_accesses(work)
 
 
 def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
+    """Evaluate the grid and the arguments on the host, and launch the kernel on the stream."""
     for hook in function.pre_run_hooks:
         hook(*args, **kwargs)
-    given, declared = _bound(function.fn, args, kwargs), _declared_types(function.fn)
-    # A grid function may change the arguments, as that of causal_conv1d does.
+    given, declared = _bind_arguments(function.fn, args, kwargs), _declared_types(function.fn)
+    # Call the grid function first, because it may modify the arguments. The one for causal_conv1d
+    # does.
     sizes = grid(given) if callable(grid) else grid
     sizes = tuple(map(int, (*sizes, 1, 1)[:3]))
     storages: list[Any] = []
@@ -141,45 +160,55 @@ def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
         else _converted(name, value, kind, storages)
         for name, value in given.items()
     }
-    reach = bounds.Launch(function.fn.__name__, storages)
+    checked_launch = bounds.Launch(function.fn.__name__, storages)
     is_cooperative = kwargs.get("launch_cooperative_grid", False)
-    run = functools.partial(run_grid, function, arguments, sizes, reach, is_cooperative)
+    run = functools.partial(run_grid, function, arguments, sizes, checked_launch, is_cooperative)
     launch(run, costly=True)
 
 
 _run_hidden = as_kernel(_run)
-_held: dict[int, Any] = {}
-"""What a traced graph cannot hold itself: kernels, and Triton's types."""
+_objects_by_id: dict[int, Any] = {}
+"""Kernels and Triton dtypes by `id`. A Dynamo graph cannot hold them, so it holds their ids."""
 
 
 @torch._dynamo.assume_constant_result
-def _number_of(value: Any) -> int:
-    _held[id(value)] = value
+def _register_object(value: Any) -> int:
+    """Store `value` in `_objects_by_id`, and return its key."""
+    _objects_by_id[id(value)] = value
     return id(value)
 
 
 @torch._dynamo.allow_in_graph
 def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], kernel: int) -> None:
+    """Launch a kernel from a Dynamo graph. Do nothing when called with fake tensors."""
     if not any(map(is_fake, plain.values())):
-        named = plain | {name: _held[number] for name, number in held.items()}
-        _run_hidden(_held[kernel], grid=grid, **named)
+        named = plain | {name: _objects_by_id[number] for name, number in held.items()}
+        _run_hidden(_objects_by_id[kernel], grid=grid, **named)
 
 
 def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-    """Dynamo makes one node of a compiled kernel's launch, but does not know the interpreter's."""
+    """Launch a kernel or, while Dynamo is tracing, record the launch as one graph node.
+
+    Dynamo does this itself for a compiled Triton kernel, but not for an interpreted one.
+    """
     if not torch.compiler.is_dynamo_compiling():
         if not warmup:
             _run_hidden(function, *args, grid=grid, **kwargs)
         return CompiledKernel(function.fn.__name__, kwargs)
     named = dict(zip(function.arg_names, args, strict=False)) | kwargs
-    held = {name: _number_of(value) for name, value in named.items() if isinstance(value, tl.dtype)}
+    held = {
+        name: _register_object(value)
+        for name, value in named.items()
+        if isinstance(value, tl.dtype)
+    }
     plain = {name: value for name, value in named.items() if name not in held}
     sizes = grid(named) if callable(grid) else grid
-    _run_from_a_graph(tuple(sizes), plain, held, _number_of(function))
+    _run_from_a_graph(tuple(sizes), plain, held, _register_object(function))
     return None
 
 
 def _only_when_compiled(function: Any, name: str) -> None:
+    """Raise NoStandInError for an attribute that only a compiled kernel's `JITFunction` has."""
     raise NoStandInError.naming(f"JITFunction.{name}")
 
 

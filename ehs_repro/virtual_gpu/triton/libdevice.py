@@ -1,4 +1,8 @@
-"""CUDA's math library, which the interpreter cannot call. Fast forms are as exact as the rest."""
+"""NumPy implementations of libdevice, CUDA's math library, which the interpreter cannot call.
+
+The `fast_*` variants are computed at full precision. Any function that is not listed here raises
+NoStandInError.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -42,7 +46,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "finitef": np.isfinite,
     "rcp_rn": np.reciprocal,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "round": lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x))),  # Halves go away from zero.
+    # Halfway cases round away from zero.
+    "round": lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x))),
     "llrint": lambda x: np.rint(x).astype(np.int64),
     "float2int_rn": lambda x: np.rint(x).astype(np.int32),
     "popc": _count_bits,
@@ -50,6 +55,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function of NumPy arrays so that it takes and returns Triton tensors."""
+
     def apply(*arguments: Any, **unused: Any) -> Any:
         tensors = [interpreter.interpreter_semantic.to_tensor(value) for value in arguments]
         data = function(*(widened(tensor.handle).data for tensor in tensors))

@@ -1,7 +1,10 @@
-"""bfloat16 and fp8, which NumPy lacks. The interpreter would do integer sums on their bits.
+"""Adds bfloat16 and fp8 arithmetic to Triton's interpreter.
 
-Here every operation widens to float32, computes, and rounds once to nearest even.
-ml_dtypes is not used: it takes half a second to import, and where a GPU saturates fp8 it gives NaN.
+NumPy has neither type, so the interpreter would do integer arithmetic on their bit patterns. Here
+each operation converts to float32, computes, and rounds once to nearest even.
+
+ml_dtypes is not used, because it takes half a second to import and because it overflows fp8 to NaN
+where a GPU saturates.
 """
 
 import functools
@@ -26,10 +29,12 @@ def _is_narrow(handle: Any) -> bool:
 
 @functools.cache
 def _fp8_values(name: str) -> Any:
+    """Return a table of the float32 value of each of an fp8 type's 256 bit patterns."""
     return torch.arange(256, dtype=torch.uint8).view(_FP8[name]).float().numpy()
 
 
 def widened(value: Any) -> Any:
+    """Convert a bfloat16 or fp8 tensor handle to float32. Return any other value unchanged."""
     if type(value) is not _Handle or not _is_narrow(value):
         return value
     name = value.dtype.scalar.name
@@ -39,12 +44,13 @@ def widened(value: Any) -> Any:
 
 
 def narrowed(data: Any, dtype: Any, towards_zero: bool = False) -> Any:
+    """Round `data` to the bfloat16 or fp8 type `dtype`, and return a tensor handle of its bits."""
     wide = np.array(data, dtype=np.float32)
     if dtype.name == "bf16":
         bits = wide.view(np.uint32)
         kept = (bits if towards_zero else bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return _Handle(np.where(np.isnan(wide), 0x7FC0, kept).astype(np.uint16), dtype)
-    largest = torch.finfo(_FP8[dtype.name]).max  # A GPU saturates.
+    largest = torch.finfo(_FP8[dtype.name]).max  # A GPU saturates on overflow.
     bits = torch.from_numpy(wide).clamp(-largest, largest).to(_FP8[dtype.name]).view(torch.uint8)
     bits = bits.numpy()
     if towards_zero:
@@ -53,6 +59,8 @@ def narrowed(data: Any, dtype: Any, towards_zero: bool = False) -> Any:
 
 
 def _in_float32(operation: Any) -> Any:
+    """Wrap an interpreter operation so that it computes bfloat16 and fp8 operands in float32."""
+
     def compute(builder: Any, first: Any, *rest: Any) -> Any:
         if not _is_narrow(first):
             return operation(builder, first, *rest)
@@ -62,34 +70,37 @@ def _in_float32(operation: Any) -> Any:
     return compute
 
 
-def _cast(cast: Any, builder: Any, source: Any, target: Any) -> Any:
-    if target.scalar.name in _NARROW:
-        return narrowed(widened(source).data, target.scalar)
-    return cast(builder, widened(source), target)
+def _cast(cast: Any, builder: Any, source: Any, to_type: Any) -> Any:
+    if to_type.scalar.name in _NARROW:
+        return narrowed(widened(source).data, to_type.scalar)
+    return cast(builder, widened(source), to_type)
 
 
-def _round(convert: Any, builder: Any, source: Any, target: Any, mode: Any) -> Any:
+def _round(convert: Any, builder: Any, source: Any, to_type: Any, mode: Any) -> Any:
     towards_zero = mode == interpreter._ir.ROUNDING_MODE.RTZ
-    if target.scalar.name in _NARROW:
-        return narrowed(widened(source).data, target.scalar, towards_zero)
+    if to_type.scalar.name in _NARROW:
+        return narrowed(widened(source).data, to_type.scalar, towards_zero)
     if towards_zero:
-        return convert(builder, source, target, mode)
-    return builder.cast_impl(source, target)
+        return convert(builder, source, to_type, mode)
+    return builder.cast_impl(source, to_type)
 
 
 def _dot(dot: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
     return dot(builder, widened(left), widened(right), *rest)
 
 
-def _fold(fold: Any, operation: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-    """A reduction or scan that the interpreter gives to NumPy whole."""
+def _reduce_in_float32(fold: Any, operation: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a reduction or scan of bfloat16 or fp8 values in float32, and round only the result.
+
+    This wraps the operations that the interpreter implements with a single NumPy call.
+    """
     if not _is_narrow(values.handle):
         return fold(operation, values, *args, **kwargs)
     wide = tl.tensor(widened(values.handle), values.type.with_element_ty(tl.float32))
     result = fold(operation, wide, *args, **kwargs)
 
     def restored(part: Any) -> Any:
-        if part.dtype != tl.float32:  # The index beside a maximum.
+        if part.dtype != tl.float32:  # This is the index that comes with a minimum or maximum.
             return part
         form = part.type.with_element_ty(values.dtype) if part.type.is_block() else values.dtype
         return tl.tensor(narrowed(part.handle.data, values.dtype), form)
@@ -97,14 +108,17 @@ def _fold(fold: Any, operation: Any, values: Any, *args: Any, **kwargs: Any) -> 
     return restored(result) if isinstance(result, tl.tensor) else [*map(restored, result)]
 
 
-def _past_nan(
+def _min_max_allowing_nan(
     fold: Any, operation: Any, values: Any, val_reduce_op: Any, idx_reduce_op: Any
 ) -> Any:
-    """NumPy raises for the index of a maximum among NaNs, as in a padding row. A GPU cannot."""
+    """Run a min or max reduction, and return index 0 for a slice that holds only NaN.
+
+    NumPy raises for such a slice, which can occur in a padding row. A GPU does not raise.
+    """
 
     def index(data: Any, **where: Any) -> Any:
-        hopeless = np.isnan(data).all(axis=where["axis"], keepdims=True)
-        return idx_reduce_op(np.where(hopeless, 0, data), **where)
+        is_all_nan = np.isnan(data).all(axis=where["axis"], keepdims=True)
+        return idx_reduce_op(np.where(is_all_nan, 0, data), **where)
 
     return fold(operation, values, val_reduce_op, idx_reduce_op and index)
 
@@ -112,17 +126,19 @@ def _past_nan(
 def _atomic(
     update: Any, builder: Any, kind: Any, at: Any, values: Any, mask: Any, *rest: Any
 ) -> Any:
+    """Perform an atomic add or exchange of bfloat16 or fp8 values. Pass other types through."""
     if not _is_narrow(values):
         return update(builder, kind, at, values, mask, *rest)
     old = np.zeros_like(values.data)
-    for lane in map(tuple, np.argwhere(mask.data)):  # One by one, as addresses may repeat.
-        address, value = (_Handle(h.data[lane].reshape(1), h.dtype) for h in (at, values))
+    # Update one element at a time, because addresses may repeat.
+    for element in map(tuple, np.argwhere(mask.data)):
+        address, value = (_Handle(h.data[element].reshape(1), h.dtype) for h in (at, values))
         before = builder.create_load(address, None, None, False)
         adds = kind == interpreter._ir.ATOMIC_OP.FADD
         builder.create_store(
             address, builder.create_fadd(before, value) if adds else value, None, None
         )
-        old[lane] = before.data[0]
+        old[element] = before.data[0]
     return _Handle(old, values.dtype.scalar)
 
 
@@ -133,9 +149,10 @@ def install() -> None:
     around(builder, "create_fp_to_fp")(_round)
     around(builder, "create_dot")(_dot)
     around(builder, "create_atomic_rmw")(_atomic)
-    builder.get_bf16 = lambda self, value: narrowed([value], tl.bfloat16)  # It has none.
-    around(interpreter.ReduceOps, "min_max")(_past_nan)
+    # The interpreter's builder has no method for bfloat16 constants.
+    builder.get_bf16 = lambda self, value: narrowed([value], tl.bfloat16)
+    around(interpreter.ReduceOps, "min_max")(_min_max_allowing_nan)
     for name in ("min_max", "sum"):
-        around(interpreter.ReduceOps, name)(_fold)
+        around(interpreter.ReduceOps, name)(_reduce_in_float32)
     for name in ("cumsum", "cumprod"):
-        around(interpreter.ScanOps, name)(_fold)
+        around(interpreter.ScanOps, name)(_reduce_in_float32)

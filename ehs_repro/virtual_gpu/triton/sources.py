@@ -1,4 +1,7 @@
-"""Rewrites a kernel for the interpreter, which would tokenize it twice in every process."""
+"""A faster, cached replacement for the step that rewrites a kernel's source for the interpreter.
+
+Triton's own version tokenizes each kernel twice in every process.
+"""
 
 import ast
 import contextlib
@@ -16,7 +19,7 @@ from triton.runtime import interpreter
 from ..replacing import replace
 
 shared_folder: Path | None = None
-"""Where the processes of one run keep the kernels that they have rewritten."""
+"""The folder in which the processes of one run cache their rewritten kernels."""
 
 
 def _indent(line: str) -> int:
@@ -24,33 +27,40 @@ def _indent(line: str) -> int:
 
 
 def _text_of(function: Any) -> str:
-    """Without its decorators, and on its own lines."""
+    """Return a function's source without its decorators, padded to keep its line numbers."""
     lines, top = inspect.findsource(function)
     start = next(at for at in range(top, len(lines)) if lines[at].lstrip().startswith("def "))
     depth = _indent(lines[start])
     end = max(start + 1, *(last or 0 for _, last, _, _ in function.__code__.co_positions()))
 
-    def goes_on(line: str) -> bool:
+    def continues_definition(line: str) -> bool:
         return line.lstrip()[:1] in ("", "#", ")") or _indent(line) > depth
 
-    text = "".join([*lines[start:end], *itertools.takewhile(goes_on, lines[end:])])
-    # Empty lines keep each line's number. An indented definition needs a block to stand in.
+    text = "".join([*lines[start:end], *itertools.takewhile(continues_definition, lines[end:])])
+    # Leading empty lines preserve the line numbers. An indented definition parses only inside a
+    # block, so it is put under `if 1:`.
     return ("\n" * (start - 1) + "if 1:\n" if depth else "\n" * start) + text
 
 
 def definition_of(function: Any) -> ast.FunctionDef:
+    """Return the AST of a function's definition, with its original line numbers."""
     first: Any = ast.parse(_text_of(function)).body[0]
     return first if isinstance(first, ast.FunctionDef) else first.body[0]
 
 
 def _compiled(rewriter: Any) -> CodeType:
+    """Apply the rewriter's AST transformer to its kernel, and compile the result."""
     rewritten = rewriter.ast_transformer.visit(ast.Module([definition_of(rewriter.fn)], []))
     tree = ast.fix_missing_locations(rewritten)
     return compile(tree, rewriter.fn.__code__.co_filename, "exec")
 
 
-def _compiled_once_in_a_run(rewriter: Any, text: str) -> CodeType:
-    """The interpreter's rewriting depends on the text alone, so one case's serves the next."""
+def _compiled_with_cache(rewriter: Any, text: str) -> CodeType:
+    """Return the kernel's rewritten code, from the cache in `shared_folder` if possible.
+
+    The default transformer's output depends only on the source text, so one case can reuse
+    another's. The output of any other transformer is not cached.
+    """
     if not shared_folder or rewriter.ast_transformer is not type(rewriter).ast_transformer:
         return _compiled(rewriter)
     name = hashlib.sha256((rewriter.fn.__code__.co_filename + text).encode()).hexdigest()
@@ -58,7 +68,8 @@ def _compiled_once_in_a_run(rewriter: Any, text: str) -> CodeType:
         kept: CodeType = marshal.loads(path.read_bytes())
         return kept
     code = _compiled(rewriter)
-    with contextlib.suppress(OSError):  # A full disk is for vLLM to meet.
+    # The cache is optional. If the disk is full, vLLM should be the one to get the error.
+    with contextlib.suppress(OSError):
         partial = path.with_suffix(f".{threading.get_native_id()}")
         partial.write_bytes(marshal.dumps(code))
         partial.replace(path)
@@ -66,15 +77,17 @@ def _compiled_once_in_a_run(rewriter: Any, text: str) -> CodeType:
 
 
 def _rewrite(rewriter: Any) -> Any:
+    """Return the rewritten kernel function. Replaces `FunctionRewriter.rewrite_ast`."""
     function = rewriter.fn
     try:
         text = _text_of(function)
-    except OSError:  # It was made at run time.
+    except OSError:  # The function was generated at run time, and has no source file.
         return function
-    for name, value in vars(interpreter).items():  # The rewritten code uses some of them.
+    # The rewritten code uses some of the interpreter's globals.
+    for name, value in vars(interpreter).items():
         function.__globals__.setdefault(name, value)
     defined = dict(rewriter.kwargs)
-    exec(_compiled_once_in_a_run(rewriter, text), function.__globals__, defined)
+    exec(_compiled_with_cache(rewriter, text), function.__globals__, defined)
     return defined[function.__name__]
 
 

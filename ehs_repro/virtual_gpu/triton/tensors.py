@@ -1,4 +1,4 @@
-"""Wraps a NumPy array in a Triton tensor, without the type checks of `tl.tensor`."""
+"""A fast way to wrap a NumPy array in a Triton tensor."""
 
 from typing import Any
 
@@ -9,6 +9,10 @@ _templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
 
 
 def tensor_of(data: Any, scalar: Any, is_block: bool) -> Any:
+    """Return a Triton tensor of element type `scalar` that wraps `data`.
+
+    It copies the attributes of a cached tensor, to skip the type checks in `tl.tensor`.
+    """
     handle = object.__new__(interpreter.TensorHandle)
     handle.data, handle.dtype, handle.attr = data, scalar, {}
     key = (scalar.name, data.shape if is_block else None)

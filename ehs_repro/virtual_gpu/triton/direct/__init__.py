@@ -1,6 +1,6 @@
-"""Runs a kernel's source on NumPy's own scalars and arrays, with no tensor of Triton's around them.
+"""The direct path: runs a kernel's source on NumPy scalars and arrays, without Triton tensors.
 
-It suits the kernels that keep a model runner's books, which launch a few programs of scalars and
-flat blocks at each step. What it has no rule for is handed to the interpreter, one operation at a
-time, and so is any access that it cannot show to be inside an allocation.
+It speeds up the model runner's bookkeeping kernels, which at every step launch a few programs that
+use only scalars and 1-D blocks. An operation with no NumPy rule here falls back to the interpreter,
+for that operation only. So does a load or store that cannot be shown to lie inside one allocation.
 """

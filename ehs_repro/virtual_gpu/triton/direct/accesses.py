@@ -1,79 +1,86 @@
-"""Loads and stores through bare pointers. Each gives None if it leaves one to the interpreter."""
+"""Loads and stores for the direct path. Each returns None to fall back to the interpreter."""
 
 from typing import Any
 
 import numpy as np
 
 from .. import bounds
-from .values import LOWEST_ADDRESS, Pointer, assigned, kind_of
+from .values import LOWEST_ADDRESS, Pointer, as_assigned, kind_of
 
-_NO_PLACES = np.zeros(0, np.int64)
+_NO_INDICES = np.zeros(0, np.int64)
 
 
-def _places(pointer: Any, mask: Any) -> Any:
-    """The enabled ones, in the array of all memory, if a single allocation holds them all."""
+def _memory_indices(pointer: Any, mask: Any) -> Any:
+    """Return the indices into `Element.memory` of the elements that `mask` enables.
+
+    Return None if the arguments are not supported, or if no single allocation contains all those
+    elements.
+    """
     if type(pointer) is not Pointer:
         return None
-    (_, size, _, _), address, lanes = pointer
+    (_, size, _, _), address, offsets = pointer
     if type(mask) is np.ndarray:
-        if lanes is None or mask.shape != lanes.shape or mask.dtype.type is not np.bool_:
+        if offsets is None or mask.shape != offsets.shape or mask.dtype.type is not np.bool_:
             return None
-        lanes = lanes[mask]
+        offsets = offsets[mask]
     elif mask is not None:
         if type(mask) is not np.bool_ and type(mask) is not bool:
             return None
         if not mask:
-            return _NO_PLACES
+            return _NO_INDICES
     first = (address - LOWEST_ADDRESS) // size
-    if lanes is None:
+    if offsets is None:
         return first if bounds.running.holds(address, address + size) else None
-    if not len(lanes):
-        return _NO_PLACES
-    lowest, highest = lanes.item(lanes.argmin()), lanes.item(lanes.argmax())
+    if not len(offsets):
+        return _NO_INDICES
+    lowest, highest = offsets.item(offsets.argmin()), offsets.item(offsets.argmax())
     if bounds.running.holds(address + lowest * size, address + (highest + 1) * size):
-        return np.add(lanes, first, dtype=np.int64)
+        return np.add(offsets, first, dtype=np.int64)
     return None
 
 
-def _element(value: Any, kind: Any) -> Any:
-    """As that type, if it has it or is a whole number that becomes another."""
+def _as_element_type(value: Any, kind: Any) -> Any:
+    """Return `value` as the NumPy type `kind`, or None if the interpreter must convert it.
+
+    Only conversions between int32 and int64 are done here.
+    """
     if type(value) is kind:
         return value
-    source = kind_of(value := assigned(value))
+    source = kind_of(value := as_assigned(value))
     if source is kind:
         return value
     return value.astype(kind) if {source, kind} == {np.int32, np.int64} else None
 
 
 def load(pointer: Any, mask: Any = None, other: Any = None) -> Any:
-    if (places := _places(pointer, mask)) is None:
+    if (indices := _memory_indices(pointer, mask)) is None:
         return None
     kind, _, _, memory = pointer.element
     if mask is None:
-        return memory[places] if other is None else None
-    fill = kind(0) if other is None else _element(other, kind)
+        return memory[indices] if other is None else None
+    fill = kind(0) if other is None else _as_element_type(other, kind)
     if type(fill) is not kind:
         return None
-    if pointer.lanes is None:
-        return memory[places] if mask else fill
-    if len(places) == len(pointer.lanes):
-        return memory[places]
-    values = np.empty(len(pointer.lanes), kind)
+    if pointer.offsets is None:
+        return memory[indices] if mask else fill
+    if len(indices) == len(pointer.offsets):
+        return memory[indices]
+    values = np.empty(len(pointer.offsets), kind)
     values.fill(fill)
-    if len(places):
-        values[mask] = memory[places]
+    if len(indices):
+        values[mask] = memory[indices]
     return values
 
 
 def store(pointer: Any, value: Any, mask: Any = None) -> bool | None:
-    if (places := _places(pointer, mask)) is None:
+    if (indices := _memory_indices(pointer, mask)) is None:
         return None
-    if (value := _element(value, pointer.element.kind)) is None:
+    if (value := _as_element_type(value, pointer.element.kind)) is None:
         return None
     if type(value) is np.ndarray:
-        if pointer.lanes is None or value.shape != pointer.lanes.shape:
+        if pointer.offsets is None or value.shape != pointer.offsets.shape:
             return None
         value = value[mask] if type(mask) is np.ndarray else value
-    if places is not _NO_PLACES:
-        pointer.element.memory[places] = value
+    if indices is not _NO_INDICES:
+        pointer.element.memory[indices] = value
     return True

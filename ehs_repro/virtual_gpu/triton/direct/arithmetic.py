@@ -1,4 +1,4 @@
-"""Operators, casts and reductions of bare values, where NumPy and Triton agree on them."""
+"""Operators, casts and reductions for the direct path, where NumPy gives Triton's result."""
 
 import functools
 import itertools
@@ -13,16 +13,16 @@ from ..shortcuts.arithmetic import philox_rounds
 from .values import (
     NUMPY_TYPES,
     Pointer,
-    assigned,
-    boxed,
-    interpreted,
+    as_assigned,
+    call_interpreter,
     kind_of,
     new_pointer,
     pointer_to,
+    to_triton,
 )
 
-_WHOLE = (np.int32, np.int64)
-_INTEGERS = {*itertools.product((*_WHOLE, int), repeat=2)} - {(int, int)}
+_INT_TYPES = (np.int32, np.int64)
+_INTEGERS = {*itertools.product((*_INT_TYPES, int), repeat=2)} - {(int, int)}
 _NUMBERS = _INTEGERS | {(np.float32, np.float32)}
 _MASKS = {(np.bool_, np.bool_)}
 _LITERALS = (int, float, bool, str, type(None))
@@ -32,57 +32,65 @@ Rule = Callable[[Any, Any], Any]
 
 
 def _quotient(left: Any, right: Any) -> Any:
-    """Towards zero."""
+    """Divide integers, rounding towards zero as Triton does."""
     return (left - np.fmod(left, right)) // right
 
 
 def _moved(pointer: Pointer, by: Any) -> Pointer:
-    element, address, lanes = pointer
+    """Return `pointer` advanced by `by` elements, where `by` is a scalar or a block."""
+    element, address, offsets = pointer
     if type(by) is not np.ndarray:
-        return new_pointer((element, address + int(by) * element.size, lanes))
-    lanes = by if lanes is None else np.add(lanes, by, dtype=np.int64)
-    return new_pointer((element, address, lanes))
+        return new_pointer((element, address + int(by) * element.size, offsets))
+    offsets = by if offsets is None else np.add(offsets, by, dtype=np.int64)
+    return new_pointer((element, address, offsets))
 
 
 def _moved_back(pointer: Pointer, by: Any) -> Pointer:
-    return _moved(pointer, -assigned(by))
+    return _moved(pointer, -as_assigned(by))
 
 
-def _operator(usual: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
-    """`rule` is NumPy's way to it, where that is not the operator itself."""
-    rules = dict.fromkeys(pairs, rule or usual)
-    rules |= dict.fromkeys(itertools.product(_LITERALS, repeat=2), usual)
-    if usual is operator.add:
-        rules |= {(Pointer, kind): _moved for kind in (*_WHOLE, int)}
-    elif usual is operator.sub:
-        rules |= {(Pointer, kind): _moved_back for kind in (*_WHOLE, int)}
-    elif usual in (operator.eq, operator.ne):
-        rules[np.float32, float] = lambda x, y: interpreted(usual, x, y) if y else usual(x, y)
+def _operator(python_operator: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
+    """Return a binary operator that uses NumPy for the operand types in `pairs`.
+
+    `python_operator` is the function from the `operator` module. `rule` replaces it for those types
+    if NumPy's operator differs from Triton's. Python literals and pointer arithmetic are also
+    handled here, and other operands fall back to the interpreter.
+    """
+    rules = dict.fromkeys(pairs, rule or python_operator)
+    rules |= dict.fromkeys(itertools.product(_LITERALS, repeat=2), python_operator)
+    if python_operator is operator.add:
+        rules |= {(Pointer, kind): _moved for kind in (*_INT_TYPES, int)}
+    elif python_operator is operator.sub:
+        rules |= {(Pointer, kind): _moved_back for kind in (*_INT_TYPES, int)}
+    elif python_operator in (operator.eq, operator.ne):
+        rules[np.float32, float] = lambda x, y: (
+            call_interpreter(python_operator, x, y) if y else python_operator(x, y)
+        )
 
     of_scalars = {pair: rule for pair, rule in rules.items() if int not in pair}
 
     def operate(left: Any, right: Any) -> Any:
-        # `kind_of`, written out, as this is the most frequent call of all.
+        # `kind_of` is inlined here, because this is the most frequently called function.
         first, second = type(left), type(right)
         if rule := of_scalars.get((first, second)):
             return rule(left, right)
         if first is np.ndarray:
             first = left.dtype.type
         elif first is int and not -(2**31) <= left < 2**31:
-            return interpreted(usual, left, right)
+            return call_interpreter(python_operator, left, right)
         if second is np.ndarray:
             second = right.dtype.type
         elif second is int and not -(2**31) <= right < 2**31:
-            return interpreted(usual, left, right)
+            return call_interpreter(python_operator, left, right)
         if rule := rules.get((first, second)):
             return rule(left, right)
-        return interpreted(usual, left, right)
+        return call_interpreter(python_operator, left, right)
 
     return operate
 
 
 OPERATORS: dict[str, Rule] = {
-    "Add": _operator(operator.add, _NUMBERS | {(kind, np.bool_) for kind in _WHOLE}),
+    "Add": _operator(operator.add, _NUMBERS | {(kind, np.bool_) for kind in _INT_TYPES}),
     "Sub": _operator(operator.sub, _NUMBERS),
     "Mult": _operator(operator.mul, _NUMBERS),
     "Div": _operator(operator.truediv, _NUMBERS - _INTEGERS),
@@ -100,28 +108,30 @@ OPERATORS: dict[str, Rule] = {
     "Eq": _operator(operator.eq, _NUMBERS),
     "NotEq": _operator(operator.ne, _NUMBERS),
 }
-"""By the name of Python's syntax for each."""
+"""The binary operators, keyed by the name of their `ast` node class."""
 
 
 def _converted(value: Any, dtype: Any) -> Any:
+    """Return `value` cast to the Triton type `dtype`, or None if the interpreter must cast it."""
     source = kind_of(value)
     if type(dtype) is tl.pointer_type and type(value) in (np.int64, np.uint64):
         return pointer_to(int(value), dtype)
-    if type(dtype) is tl.dtype and (target := NUMPY_TYPES.get(dtype.name)):
-        if source is target:
+    if type(dtype) is tl.dtype and (destination := NUMPY_TYPES.get(dtype.name)):
+        if source is destination:
             return value
-        if source in (*_WHOLE, np.bool_) and target in _WHOLE:
-            return value.astype(target) if type(value) is np.ndarray else target(value)
+        if source in (*_INT_TYPES, np.bool_) and destination in _INT_TYPES:
+            return value.astype(destination) if type(value) is np.ndarray else destination(value)
     return None
 
 
 def to(value: Any, *args: Any, **options: Any) -> Any:
+    """Implement `tensor.to(...)` for a NumPy value."""
     result = _converted(value, *args) if len(args) == 1 and not options else None
-    return interpreted(boxed(value).to, *args, **options) if result is None else result
+    return call_interpreter(to_triton(value).to, *args, **options) if result is None else result
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
-    x, y = assigned(x), assigned(y)
+    x, y = as_assigned(x), as_assigned(y)
     if type(condition) is np.bool_ and type(x) is type(y) and (type(x), type(y)) in _NUMBERS:
         return x if condition else y
     if kind_of(condition) is np.bool_ and (kind_of(x), kind_of(y)) in _NUMBERS:
@@ -134,12 +144,15 @@ def _of_two_integers(function: Rule) -> Rule:
 
 
 def _extreme(find: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Return `tl.max` or `tl.min` for 1-D blocks, given NumPy's `argmax` or `argmin` as `find`."""
+
     def reduce(block: Any, axis: Any = None, return_indices: Any = False) -> Any:
         is_plain = type(block) is np.ndarray and (kind_of(block),) * 2 in _NUMBERS
         if not (is_plain and (axis == 0 or (axis is None and not return_indices))):
             return None
         value = block[index := find(block)]
-        if value != value:  # What a NaN does depends on the release of Triton.
+        # Leave NaN to the interpreter, because its handling depends on the Triton release.
+        if value != value:
             return None
         return (value, np.int32(index)) if return_indices else value
 
@@ -154,25 +167,29 @@ def _argmax(block: Any, axis: Any) -> Any:
 
 
 @functools.cache
-def _lanes(start: int, end: int) -> Any:
-    """Shared, as no rule changes an array in place."""
+def _cached_arange(start: int, end: int) -> Any:
+    """Return a read-only `arange`, or None for bounds that Triton would reject.
+
+    The cached array can be shared, because no rule modifies an array in place.
+    """
     if not (0 <= start < end <= min(start + 2**20, 2**31 - 1) and (end - start).bit_count() == 1):
         return None
-    lanes = np.arange(start, end, dtype=np.int32)
-    lanes.flags.writeable = False
-    return lanes
+    offsets = np.arange(start, end, dtype=np.int32)
+    offsets.flags.writeable = False
+    return offsets
 
 
 def _arange(start: Any, end: Any) -> Any:
-    return _lanes(start, end) if type(start) is type(end) is int else None
+    return _cached_arange(start, end) if type(start) is type(end) is int else None
 
 
 def _full(shape: Any, value: Any, dtype: Any) -> Any:
-    return _converted(assigned(value), dtype) if shape == () and kind_of(value) is int else None
+    return _converted(as_assigned(value), dtype) if shape == () and kind_of(value) is int else None
 
 
 def _rand(seed: Any, offset: Any) -> Any:
-    if type(seed) not in _WHOLE or type(offset) not in _WHOLE or not 0 <= offset < 2**31:
+    """Implement `tl.rand` for a scalar seed and offset."""
+    if type(seed) not in _INT_TYPES or type(offset) not in _INT_TYPES or not 0 <= offset < 2**31:
         return None
     high_key, low_key = divmod(int(seed) % 2**64, 2**32)
     bits, *_ = philox_rounds((int(offset), 0, 0, 0, low_key, high_key), _PHILOX_ROUNDS)
@@ -193,4 +210,4 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _full(shape, 0, dtype),
     "multiple_of": lambda value, of: value if type(value) is Pointer and type(of) is int else None,
 }
-"""By name in Triton's language. Each gives None for arguments that it has no rule for."""
+"""The rules for `tl.*` functions, by name. A rule returns None to fall back to the interpreter."""

@@ -1,4 +1,4 @@
-"""What a rewritten kernel calls, and the rewritten kernels themselves."""
+"""Builds the direct version of a kernel, and the namespace of helpers that its code calls."""
 
 import functools
 import inspect
@@ -14,22 +14,22 @@ from triton.runtime import interpreter
 from ...fast_paths import uses_fast_path
 from .. import language
 from . import accesses, arithmetic
-from .rewriting import NAMESPACE, NotFlatError, Transformer
-from .values import assigned, bare, boxed, interpreted, kind_of, tested
+from .rewriting import NAMESPACE, Transformer, UnsupportedSyntaxError
+from .values import as_assigned, as_condition, call_interpreter, kind_of, to_numpy, to_triton
 
 Function = Callable[..., Any]
 _OPERATORS: dict[str, Function] = arithmetic.OPERATORS | {
-    "USub": functools.partial(interpreted, operator.neg),
-    "Invert": functools.partial(interpreted, operator.invert),
+    "USub": functools.partial(call_interpreter, operator.neg),
+    "Invert": functools.partial(call_interpreter, operator.invert),
 }
-# Before 2, the type of a result depended on a scalar's value.
+# Before NumPy 2, the type of a result depended on a scalar operand's value, unlike in Triton.
 _PROMOTES_AS_TRITON = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
 _signatures: dict[str, inspect.Signature] = {}
 
 
 @functools.cache
 def rewritten(source: Function) -> Function | None:
-    """None for a kernel that is left to the interpreter."""
+    """Return the kernel rewritten for the direct path, or None if the interpreter must run it."""
     is_usable = _PROMOTES_AS_TRITON and uses_fast_path("triton-direct")
     if not is_usable or source.__module__.startswith("triton."):
         return None
@@ -37,55 +37,71 @@ def rewritten(source: Function) -> Function | None:
     rewriter.ast_transformer = Transformer(source, _OPERATORS, _signatures)
     try:
         function = rewriter.rewrite_ast()
-    except NotFlatError:
+    except UnsupportedSyntaxError:
         return None
     return None if function is source else function
 
 
 def _float(value: Any) -> float:
-    return float(boxed(value))
+    return float(to_triton(value))
 
 
-def version_of(function: Any) -> Function:
-    """The one that takes and gives bare values."""
+def direct_callee(function: Any) -> Function:
+    """Return a version of `function` that takes and returns NumPy values, not Triton tensors."""
     if function is float:
         return _float
     if type(function) is interpreter.InterpretedFunction and (version := rewritten(function.fn)):
         return version
-    return functools.partial(interpreted, function)
+    return functools.partial(call_interpreter, function)
 
 
 def _typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """Iterate like `language.typed_range`, but yield NumPy scalars."""
     kinds = {kind_of(bound) if type(bound) is not np.ndarray else None for bound in bounds}
     if not hints and kinds <= {int, np.int32, np.int64}:
         return map(np.int64 if np.int64 in kinds else np.int32, range(*bounds))
-    return map(bare, interpreted(language.typed_range, *bounds, **hints))
+    return map(to_numpy, call_interpreter(language.typed_range, *bounds, **hints))
 
 
-def _of_the_grid(field: str) -> Function:
+def _grid_rule(field: str) -> Function:
+    """Return a rule that reads one axis of the interpreter's `grid_idx` or `grid_dim`."""
     builder = interpreter.interpreter_builder
     return lambda axis: np.int32(getattr(builder, field)[axis]) if type(axis) is int else None
 
 
-def _where_it_applies(rule: Function, usual: Function) -> Function:
+def _with_fallback(rule: Function, original: Function) -> Function:
+    """Return a function that tries `rule`, and calls Triton's `original` if that returns None."""
+
     def version(*args: Any, **kwargs: Any) -> Any:
         result = rule(*args, **kwargs)
-        return interpreted(usual, *args, **kwargs) if result is None else result
+        return call_interpreter(original, *args, **kwargs) if result is None else result
 
     return version
 
 
 def install() -> None:
-    """Call it once the language has its final functions."""
+    """Publish the helpers that rewritten kernels call.
+
+    Call this after every other patch to `triton.language`, because the fallbacks are bound here.
+    """
     rules = arithmetic.FUNCTIONS | {
         "load": accesses.load,
         "store": accesses.store,
-        "program_id": _of_the_grid("grid_idx"),
-        "num_programs": _of_the_grid("grid_dim"),
+        "program_id": _grid_rule("grid_idx"),
+        "num_programs": _grid_rule("grid_dim"),
     }
     _signatures.update({name: inspect.signature(rule) for name, rule in rules.items()})
-    versions = {f"tl_{name}": _where_it_applies(r, getattr(tl, name)) for name, r in rules.items()}
-    helpers = (assigned, bare, boxed, interpreted, tested, version_of, arithmetic.to)
+    versions = {f"tl_{name}": _with_fallback(r, getattr(tl, name)) for name, r in rules.items()}
+    helpers = (
+        as_assigned,
+        to_numpy,
+        to_triton,
+        call_interpreter,
+        as_condition,
+        direct_callee,
+        arithmetic.to,
+    )
+    # `rewriting.py` refers to these helpers by name, in strings.
     named = {each.__name__: each for each in helpers} | {"typed_range": _typed_range}
-    # A rewritten kernel sees the interpreter's globals.
+    # A rewritten kernel is given the interpreter's globals, so it finds the namespace there.
     setattr(interpreter, NAMESPACE, SimpleNamespace(**named, **versions, **_OPERATORS))

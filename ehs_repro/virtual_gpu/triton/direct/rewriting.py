@@ -1,4 +1,4 @@
-"""Turns each operator, call and assignment in a kernel's source into a call of ours."""
+"""Rewrites a kernel's AST so that its operators, calls and assignments use direct-path helpers."""
 
 import ast
 from collections.abc import Container
@@ -7,8 +7,8 @@ from typing import Any
 import triton.language as tl
 
 NAMESPACE = "_direct"
-"""The global through which the rewritten source reaches `calls`."""
-_KNOWN = (
+"""The name of the global that holds the helpers. `calls.install` defines it."""
+_SUPPORTED_NODES = (
     *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For, ast.While, ast.If, ast.Return, ast.Expr),
     *(ast.Pass, ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp, ast.Call, ast.keyword),
     *(ast.Attribute, ast.Name, ast.Constant, ast.Tuple, ast.List, ast.expr_context, ast.boolop),
@@ -16,25 +16,34 @@ _KNOWN = (
 )
 
 
-class NotFlatError(Exception):
-    """The source has other syntax, such as the subscript that gives a block a second axis."""
+class UnsupportedSyntaxError(Exception):
+    """The kernel uses syntax that the direct path does not support, such as `x[:, None]`."""
 
 
-def _ours(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
+def _helper_call(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
+    """Return the AST of a call to the helper `name`."""
     function = ast.Attribute(ast.Name(NAMESPACE, ast.Load()), name, ast.Load())
     return ast.Call(function, [*args], [*keywords])
 
 
 class Transformer(ast.NodeTransformer):
+    """Rewrites one kernel for the direct path, or raises UnsupportedSyntaxError."""
+
     def __init__(self, source: Any, operators: Container[str], rules: dict[str, Any]) -> None:
-        """`rules` has the signature of each function of the language that has a version of ours."""
+        """Prepare to rewrite the function `source`.
+
+        `operators` holds the names of the supported `ast` operator classes. `rules` maps the name
+        of each `tl.*` function that has a NumPy rule to that rule's signature.
+        """
         self._operators, self._local_names = operators, source.__code__.co_varnames
         self._rules = rules if source.__globals__.get("tl") is tl else {}
 
     def visit_Module(self, module: ast.Module) -> ast.Module:
         function: Any = module.body[0]
-        if not all(isinstance(node, _KNOWN) for each in function.body for node in ast.walk(each)):
-            raise NotFlatError
+        if not all(
+            isinstance(node, _SUPPORTED_NODES) for each in function.body for node in ast.walk(each)
+        ):
+            raise UnsupportedSyntaxError
         function.body = [*map(self.visit, function.body)]
         return module
 
@@ -45,34 +54,34 @@ class Transformer(ast.NodeTransformer):
 
     def _operation(self, operator: ast.AST, *operands: ast.expr) -> ast.Call:
         if (name := type(operator).__name__) not in self._operators:
-            raise NotFlatError
-        return _ours(name, *map(self.visit, operands))
+            raise UnsupportedSyntaxError
+        return _helper_call(name, *map(self.visit, operands))
 
-    def _tested(self, node: ast.expr) -> ast.Call:
-        return _ours("tested", self.visit(node))
+    def _condition(self, node: ast.expr) -> ast.Call:
+        return _helper_call("as_condition", self.visit(node))
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         return self._operation(node.op, node.left, node.right)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
-            return ast.UnaryOp(node.op, self._tested(node.operand))
+            return ast.UnaryOp(node.op, self._condition(node.operand))
         is_literal = isinstance(node.operand, ast.Constant)
         return node if is_literal else self._operation(node.op, node.operand)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if node.ops[1:]:
-            raise NotFlatError
+            raise UnsupportedSyntaxError
         if isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return self.generic_visit(node)
         return self._operation(node.ops[0], node.left, *node.comparators)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        return ast.BoolOp(node.op, [*map(self._tested, node.values)])
+        return ast.BoolOp(node.op, [*map(self._condition, node.values)])
 
     def _branch(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
         self.generic_visit(node)
-        node.test = _ours("tested", node.test)
+        node.test = _helper_call("as_condition", node.test)
         return node
 
     visit_If = visit_IfExp = visit_While = _branch
@@ -81,11 +90,12 @@ class Transformer(ast.NodeTransformer):
         if self._is_global(node):
             return node
         if isinstance(node.ctx, ast.Store):
-            raise NotFlatError
-        owner = _ours("boxed", self.visit(node.value))
-        return _ours("bare", ast.Attribute(owner, node.attr, ast.Load()))
+            raise UnsupportedSyntaxError
+        owner = _helper_call("to_triton", self.visit(node.value))
+        return _helper_call("to_numpy", ast.Attribute(owner, node.attr, ast.Load()))
 
     def _rule_for(self, call: ast.Call) -> str | None:
+        """Return the name of the called `tl.*` function if its rule accepts these arguments."""
         owner, _, name = ast.unparse(call.func).partition(".")
         if owner != "tl" or name not in self._rules or not self._is_global(call.func):
             return None
@@ -99,24 +109,25 @@ class Transformer(ast.NodeTransformer):
         callee, args = node.func, [*map(self.visit, node.args)]
         keywords = [*map(self.visit, node.keywords)]
         if name := self._rule_for(node):
-            call = _ours(f"tl_{name}", *args, keywords=keywords)
+            call = _helper_call(f"tl_{name}", *args, keywords=keywords)
         elif self._is_global(callee):
-            call = ast.Call(_ours("version_of", callee), args, keywords)
+            call = ast.Call(_helper_call("direct_callee", callee), args, keywords)
         elif isinstance(callee, ast.Attribute) and callee.attr == "to":
-            call = _ours("to", self.visit(callee.value), *args, keywords=keywords)
+            call = _helper_call("to", self.visit(callee.value), *args, keywords=keywords)
         else:
-            call = _ours("interpreted", self.visit(callee), *args, keywords=keywords)
-        return ast.copy_location(call, node)  # A bad access is reported with its line.
+            call = _helper_call("call_interpreter", self.visit(callee), *args, keywords=keywords)
+        # Keep the line number, which the error for an out-of-bounds access reports.
+        return ast.copy_location(call, node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         self.generic_visit(node)
-        node.value = _ours("assigned", node.value)
+        node.value = _helper_call("as_assigned", node.value)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
-        """Not in place, as another name may hold the same array."""
+        """Rewrite `x += y` as `x = x + y`, because another name may refer to the same array."""
         if not isinstance(node.target, ast.Name):
-            raise NotFlatError
+            raise UnsupportedSyntaxError
         value = self._operation(node.op, ast.Name(node.target.id, ast.Load()), node.value)
         return ast.copy_location(ast.Assign([node.target], value), node)
 
@@ -124,8 +135,8 @@ class Transformer(ast.NodeTransformer):
         over = loop.iter
         self.generic_visit(loop)
         if not isinstance(over, ast.Call):
-            raise NotFlatError
+            raise UnsupportedSyntaxError
         if ast.unparse(over.func).split(".")[-1] == "range":
             given: Any = loop.iter
-            loop.iter = _ours("typed_range", *given.args, keywords=given.keywords)
+            loop.iter = _helper_call("typed_range", *given.args, keywords=given.keywords)
         return loop

@@ -1,4 +1,7 @@
-"""The bare forms of Triton's values, and the way to the interpreter's tensors and back."""
+"""The NumPy values of the direct path, and their conversion to and from Triton tensors.
+
+A Triton scalar is a NumPy scalar here, a 1-D block is an array, and a pointer is a `Pointer`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -19,18 +22,18 @@ TRITON_TYPES: dict[Any, Any] = {
     np.bool_: tl.int1,
 }
 NUMPY_TYPES: dict[str, Any] = {dtype.name: kind for kind, dtype in TRITON_TYPES.items()}
-LOWEST_ADDRESS = 8  # NumPy makes no array at address 0.
+LOWEST_ADDRESS = 8  # NumPy cannot create an array at address 0.
 _ADDRESS_BITS = 57
 
 
 class Element(NamedTuple):
-    """What a pointer points at."""
+    """A pointer's element type: its NumPy type, its size in bytes and Triton's pointer type."""
 
     kind: Any
     size: int
     pointer_type: Any
     memory: Any
-    """Every address from the lowest on, as one array."""
+    """An array of this type that spans the whole address space, starting at `LOWEST_ADDRESS`."""
 
 
 def _element(kind: Any, dtype: Any) -> Element:
@@ -49,20 +52,26 @@ ELEMENTS = {dtype.name: _element(kind, dtype) for kind, dtype in TRITON_TYPES.it
 
 
 class Pointer(NamedTuple):
-    """An aligned address. A block of pointers has `lanes`, which count elements from it."""
+    """A pointer, or a 1-D block of pointers, with an aligned base address.
+
+    For a block, `offsets` holds each pointer's distance from `address`, in elements.
+    """
 
     element: Element
     address: int
-    lanes: Any = None
+    offsets: Any = None
 
 
 new_pointer = functools.partial(tuple.__new__, Pointer)
-"""From all three fields, without a call of Python's."""
-_BARE_CLASSES = frozenset((*TRITON_TYPES, np.ndarray, Pointer))
+"""Builds a Pointer from a tuple of all three fields, skipping the slower Python constructor."""
+_DIRECT_CLASSES = frozenset((*TRITON_TYPES, np.ndarray, Pointer))
 
 
-def boxed(value: Any) -> Any:
-    """As the interpreter holds it."""
+def to_triton(value: Any) -> Any:
+    """Convert a NumPy value or Pointer to a Triton tensor. Return other values unchanged.
+
+    Tuples and lists are converted element by element.
+    """
     kind = type(value)
     if kind in TRITON_TYPES:
         return tensor_of(np.array([value]), TRITON_TYPES[kind], False)
@@ -70,16 +79,16 @@ def boxed(value: Any) -> Any:
         return tensor_of(value, TRITON_TYPES[value.dtype.type], True)
     if kind is Pointer:
         addresses = np.array([value.address % 2**64], np.uint64)
-        if value.lanes is not None:
-            addresses = addresses + value.lanes.astype(np.uint64) * np.uint64(value.element.size)
-        return tensor_of(addresses, value.element.pointer_type, value.lanes is not None)
-    return kind(map(boxed, value)) if kind in (tuple, list) else value
+        if value.offsets is not None:
+            addresses = addresses + value.offsets.astype(np.uint64) * np.uint64(value.element.size)
+        return tensor_of(addresses, value.element.pointer_type, value.offsets is not None)
+    return kind(map(to_triton, value)) if kind in (tuple, list) else value
 
 
-def bare(value: Any) -> Any:
-    """The reverse of `boxed`, where there is a bare form."""
+def to_numpy(value: Any) -> Any:
+    """Convert a Triton tensor to a NumPy value or Pointer if possible, or else return it as is."""
     if type(value) is not tl.tensor:
-        return tuple(map(bare, value)) if type(value) is tuple else value
+        return tuple(map(to_numpy, value)) if type(value) is tuple else value
     data, dtype = getattr(value.handle, "data", None), value.dtype
     if data is None or data.ndim != 1:
         return value
@@ -91,27 +100,39 @@ def bare(value: Any) -> Any:
 
 
 def pointer_to(address: int, pointer_type: Any) -> Pointer | None:
+    """Return a Pointer, or None if the type is not supported or the address is not aligned."""
     element = ELEMENTS.get(pointer_type.element_ty.name)
     if element and pointer_type.name == element.pointer_type.name and not address % element.size:
         return Pointer(element, address)
     return None
 
 
-def interpreted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return bare(function(*map(boxed, args), **{name: boxed(v) for name, v in kwargs.items()}))
+def call_interpreter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with its arguments as Triton tensors, and convert the result to NumPy."""
+    return to_numpy(
+        function(*map(to_triton, args), **{name: to_triton(v) for name, v in kwargs.items()})
+    )
 
 
 def kind_of(value: Any) -> Any:
-    """A bare value's type of NumPy's, `int` for a literal that fits 32 bits, or else its class."""
+    """Return the type by which the rules dispatch on `value`.
+
+    That is the element type for an array, None for a Python int that does not fit int32, and the
+    value's class otherwise.
+    """
     kind = type(value)
     if kind is np.ndarray:
         return value.dtype.type
     return None if kind is int and not -(2**31) <= value < 2**31 else kind
 
 
-def assigned(value: Any) -> Any:
-    """The interpreter makes a tensor of a number that is given a name."""
-    if (kind := type(value)) in _BARE_CLASSES:
+def as_assigned(value: Any) -> Any:
+    """Return the value that a variable holds after `value` is assigned to it in a kernel.
+
+    The interpreter turns an assigned Python number into a tensor, so here it becomes a NumPy scalar
+    of the same type.
+    """
+    if (kind := type(value)) in _DIRECT_CLASSES:
         return value
     if kind is bool:
         return np.bool_(value)
@@ -120,10 +141,10 @@ def assigned(value: Any) -> Any:
     if kind is float and value in (0, np.inf, -np.inf):
         return np.float32(value or 0)
     if kind is int or kind is float or kind is tl.constexpr:
-        return bare(interpreter.interpreter_semantic.to_tensor(value, False))
+        return to_numpy(interpreter.interpreter_semantic.to_tensor(value, False))
     return value
 
 
-def tested(value: Any) -> Any:
-    """In a form whose truth is the interpreter's."""
-    return boxed(value) if type(value) in (np.ndarray, Pointer) else value
+def as_condition(value: Any) -> Any:
+    """Prepare `value` for a truth test, so that blocks and pointers act as in the interpreter."""
+    return to_triton(value) if type(value) in (np.ndarray, Pointer) else value

@@ -1,5 +1,6 @@
-"""Runs many programs of a kernel in one pass through its source.
+"""Lockstep execution: runs many programs of a Triton kernel in one pass through its source.
 
-Each value's data has one more axis, the last, with an entry for each program or one for all. To
-the interpreter every value is a scalar, so its arithmetic is unchanged, and NumPy broadcasts.
+Each value's data gets an extra, last axis, with one entry per program or a single entry that all
+programs share. The interpreter is told that every value is a scalar, so its arithmetic needs no
+changes, and NumPy does the broadcasting.
 """

@@ -1,4 +1,4 @@
-"""Loads and stores of several programs at once, with the same checks. Stores can be undone."""
+"""Bounds-checked loads and stores for programs that run in lockstep."""
 
 from typing import Any
 
@@ -8,12 +8,16 @@ from .. import bounds
 
 
 def _by_program(shape: tuple[int, ...], values: Any) -> Any:
-    """Flat, so that of two stores to one address, the later program's stays."""
+    """Broadcast `values` to `shape`, and flatten them in program order.
+
+    If two programs store to the same address, the later program's value is then the one that
+    remains.
+    """
     return (values if values.shape == shape else np.broadcast_to(values, shape)).ravel("F")
 
 
 class Accesses:
-    """In the place of the interpreter's compiled functions."""
+    """Replaces the interpreter's native loads and stores during lockstep, and can undo stores."""
 
     def __init__(self) -> None:
         self._overwritten: list[tuple[Any, Any, Any]] = []
@@ -42,5 +46,6 @@ class Accesses:
         bounds.raw.store(used, new, every)
 
     def undo(self) -> None:
+        """Restore every value that `store` has overwritten."""
         while self._overwritten:
             bounds.raw.store(*self._overwritten.pop())

@@ -1,38 +1,48 @@
-"""The programs that are running side by side, if any are."""
+"""The state of the group of Triton programs that is currently running in lockstep."""
 
 from typing import Any, Literal
 
 import numpy as np
 
 is_on = False
+"""Whether a group is running in lockstep now."""
 ids: Any = None
-"""Their places in the grid, as [3, programs]."""
+"""The grid indices of the group's programs, as [3, programs]."""
 order: Literal["K", "F"] = "K"
-"""Of new arrays. Fortran's keeps each program's block together, and NumPy's loops long."""
+"""The memory order for new arrays.
+
+Lockstep uses Fortran order, which keeps each program's block contiguous and so keeps NumPy's inner
+loops long.
+"""
 
 
 class DivergedError(Exception):
-    """They would take different branches."""
+    """The programs would take different branches. `choices` holds each program's deciding value."""
 
     def __init__(self, choices: Any) -> None:
         self.choices = choices
 
 
 class NotInLockstepError(Exception):
-    """The kernel does something that only one program at a time can do here."""
+    """The kernel uses an operation that is supported only when programs run one at a time."""
 
 
-def agreed(values: Any) -> Any:
-    """The one value that every program has."""
+def common_value(values: Any) -> Any:
+    """Return the value that all programs share, or raise DivergedError if their values differ."""
     if (values != values[0]).any():
         raise DivergedError(values)
     return values[0].item()
 
 
 def steps(start: Any, end: Any, step: Any) -> list[Any]:
-    """A loop's values. Its bounds may differ among the programs, so long as its length does not."""
+    """Return the loop variable's values, as one array over the programs for each iteration.
+
+    The programs may have different bounds. Raise DivergedError if their iteration counts differ.
+    """
     start, end, step = (np.atleast_1d(each).astype(np.int64) for each in (start, end, step))
-    return [start + at * step for at in range(agreed(np.maximum(-((start - end) // step), 0)))]
+    return [
+        start + at * step for at in range(common_value(np.maximum(-((start - end) // step), 0)))
+    ]
 
 
 def refuse(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Splits a grid into the groups of programs that take the same branches."""
+"""Runs a launch grid in lockstep, split into groups of programs that take the same branches."""
 
 import warnings
 from collections.abc import Callable
@@ -11,57 +11,76 @@ from . import programs
 from .accesses import Accesses
 
 Program = Callable[[], object]
-_FEWEST, _MOST = 3, 64
-"""With fewer, a split costs more than is saved. With more, blocks outgrow the processor's cache."""
+_MIN_GROUP, _MAX_GROUP = 3, 64
+"""The smallest and the largest group that runs in lockstep.
+
+With fewer programs, splitting a group costs more than lockstep saves. With more, the blocks no
+longer fit in the CPU's cache.
+"""
 _refusing: set[str] = set()
+"""The names of the kernels that have failed in lockstep, and now run one program at a time."""
 
 
 class LockstepWarning(RuntimeWarning):
-    """A correct kernel raised in lockstep: `shapes` lacks an operation, or should refuse it."""
+    """A kernel raised in lockstep, but ran correctly one program at a time.
+
+    This means that `shapes.py` needs to implement an operation, or to reject it explicitly.
+    """
 
 
-def one_by_one(program: Program, places: Any) -> None:
-    for place in places.tolist():
-        interpreter.interpreter_builder.set_grid_idx(*place)
+def one_by_one(program: Program, grid_indices: Any) -> None:
+    """Run `program` once for each grid index, in order, without lockstep."""
+    for grid_index in grid_indices.tolist():
+        interpreter.interpreter_builder.set_grid_idx(*grid_index)
         program()
 
 
-def _side_by_side(program: Program, places: Any) -> None:
-    """If it raises, memory is as it was."""
-    usual, interpreter._interpreter = interpreter._interpreter, (accesses := Accesses())
-    interpreter.interpreter_builder.grid_idx = None  # Whatever still asks the builder raises.
-    programs.is_on, programs.ids, programs.order = True, places.T.copy(), "F"
+def _run_in_lockstep(program: Program, grid_indices: Any) -> None:
+    """Run all the programs in one lockstep pass. If the pass raises, undo its stores first."""
+    original, interpreter._interpreter = interpreter._interpreter, (accesses := Accesses())
+    # Make any code that still reads a single program id from the builder raise.
+    interpreter.interpreter_builder.grid_idx = None
+    programs.is_on, programs.ids, programs.order = True, grid_indices.T.copy(), "F"
     try:
         program()
     except Exception:
         accesses.undo()
         raise
     finally:
-        interpreter._interpreter = usual
+        interpreter._interpreter = original
         programs.is_on, programs.order = False, "K"
 
 
-def _run_group(name: str, program: Program, places: Any) -> None:
-    if len(places) < _FEWEST or name in _refusing or not uses_fast_path("triton-lockstep"):
-        return one_by_one(program, places)
-    groups, unexpected = [places], None
+def _run_group(name: str, program: Program, grid_indices: Any) -> None:
+    """Run a group in lockstep, splitting it where its programs diverge.
+
+    A group that is too small, or whose kernel fails in lockstep, runs one program at a time.
+    """
+    if len(grid_indices) < _MIN_GROUP or name in _refusing or not uses_fast_path("triton-lockstep"):
+        return one_by_one(program, grid_indices)
+    groups, unexpected = [grid_indices], None
     try:
-        return _side_by_side(program, places)
+        return _run_in_lockstep(program, grid_indices)
     except programs.DivergedError as diverged:
         choices = dict.fromkeys(diverged.choices.tolist())
-        groups = [places[diverged.choices == choice] for choice in choices]
+        groups = [grid_indices[diverged.choices == choice] for choice in choices]
     except programs.NotInLockstepError:
         _refusing.add(name)
     except Exception as error:
         _refusing.add(name)
         unexpected = repr(error)
-    for group in groups:  # If the kernel is at fault, the interpreter raises that here.
+    # If the error was a bug in the kernel itself, this rerun raises it again.
+    for group in groups:
         _run_group(name, program, group)
     if unexpected:
-        warnings.warn(f"{name} ran one program at a time, after {unexpected}", LockstepWarning, 1)
+        message = (
+            f"The Triton kernel {name} ran one program at a time, which is slower, "
+            f"because running its programs in lockstep raised {unexpected}"
+        )
+        warnings.warn(message, LockstepWarning, 1)
 
 
-def run(name: str, program: Program, places: Any) -> None:
-    """`places` is [programs, 3]."""
-    for start in range(0, len(places), _MOST):
-        _run_group(name, program, places[start : start + _MOST])
+def run(name: str, program: Program, grid_indices: Any) -> None:
+    """Run the kernel `name` for every row of `grid_indices`, which is [programs, 3]."""
+    for start in range(0, len(grid_indices), _MAX_GROUP):
+        _run_group(name, program, grid_indices[start : start + _MAX_GROUP])

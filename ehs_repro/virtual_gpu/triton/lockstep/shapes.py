@@ -1,4 +1,7 @@
-"""The operations that depend on a block's shape, for data whose last axis is the programs'."""
+"""Lockstep versions of the Triton operations that depend on a block's shape.
+
+In lockstep the data's last axis runs over the programs, so these operations must leave it alone.
+"""
 
 import functools
 import math
@@ -22,15 +25,16 @@ _ONE_AT_A_TIME = (
 
 
 def _like(tensor: Any, data: Any) -> Any:
+    """Wrap `data` in a tensor with the same dtype as `tensor`."""
     return tensor_of(data, tensor.dtype, False)
 
 
-def _plain(sizes: Any) -> list[int]:
+def _as_ints(sizes: Any) -> list[int]:
     return [int(getattr(size, "value", size)) for size in sizes]
 
 
 class _Semantic:
-    """In lockstep, these take the place of `TritonSemantic`'s own."""
+    """Methods that replace the `TritonSemantic` methods of the same names during lockstep."""
 
     def program_id(self, axis: int) -> Any:
         return tensor_of(programs.ids[axis], tl.int32, False)
@@ -42,7 +46,7 @@ class _Semantic:
 
     def splat(self, value: Any, shape: Any) -> Any:
         data = value.handle.data
-        return _like(value, np.broadcast_to(data, (*_plain(shape), data.shape[-1])))
+        return _like(value, np.broadcast_to(data, (*_as_ints(shape), data.shape[-1])))
 
     broadcast_impl_shape = splat
 
@@ -53,10 +57,10 @@ class _Semantic:
 
     def reshape(self, value: Any, shape: Any, can_reorder: bool) -> Any:
         data = value.handle.data
-        return _like(value, data.reshape(*_plain(shape), data.shape[-1]))
+        return _like(value, data.reshape(*_as_ints(shape), data.shape[-1]))
 
     def permute(self, value: Any, axes: Any) -> Any:
-        return _like(value, value.handle.data.transpose(*_plain(axes), -1))
+        return _like(value, value.handle.data.transpose(*_as_ints(axes), -1))
 
     def join(self, left: Any, right: Any) -> Any:
         return _like(left, np.stack(np.broadcast_arrays(left.handle.data, right.handle.data), -2))
@@ -68,8 +72,8 @@ class _Semantic:
     def dot(self, left: Any, right: Any, total: Any, *options: Any) -> Any:
         result = options[-1] or (tl.float32 if total is None else total.dtype)
         a, b = widened(left.handle).data, widened(right.handle).data
-        is_usual = left.dtype == right.dtype and result == tl.float32 and a.ndim == b.ndim == 3
-        if not (is_usual and a.dtype in (np.float16, np.float32)):
+        is_supported = left.dtype == right.dtype and result == tl.float32 and a.ndim == b.ndim == 3
+        if not (is_supported and a.dtype in (np.float16, np.float32)):
             programs.refuse()
         product = np.matmul(b.T, a.T, dtype=np.float32).T
         return tensor_of(product if total is None else product + total.handle.data, result, False)
@@ -80,37 +84,46 @@ def _shape(sizes: tuple[int, ...]) -> Any:
     return tl.tuple([*map(tl.constexpr, sizes)])
 
 
-def _measured(name: str, measure: Any) -> property:
+def _shape_property(name: str, measure: Any) -> property:
+    """Return a tensor property that, in lockstep, applies `measure` to the per-program shape."""
+
     def get(tensor: Any) -> Any:
         return measure(tensor.handle.data.shape[:-1]) if programs.is_on else vars(tensor)[name]
 
     return property(get, lambda tensor, value: vars(tensor).update({name: value}))
 
 
-def _new_tensor(usual: Any, tensor: Any, handle: Any, form: Any) -> None:
+def _new_tensor(original: Any, tensor: Any, handle: Any, form: Any) -> None:
+    """Initialize a `tl.tensor`. In lockstep, only scalar types are allowed."""
     if not programs.is_on:
-        return usual(tensor, handle, form)
-    if form.is_block():  # It comes from an operation that `_Semantic` does not know.
+        return original(tensor, handle, form)
+    # A block type can only come from an operation that `_Semantic` does not implement.
+    if form.is_block():
         programs.refuse()
     vars(tensor).update(handle=handle, type=form, dtype=form, shape=_shape(()), numel=_ONE)
 
 
-def _truth(usual: Any, tensor: Any) -> bool:
+def _truth(original: Any, tensor: Any) -> bool:
+    """Return a tensor's truth value. In lockstep, raise DivergedError if the programs disagree."""
     data = tensor.handle.data
     if not programs.is_on or data.size != data.shape[-1]:
-        return usual(tensor)
-    return programs.agreed(data.ravel() != 0)
+        return original(tensor)
+    return programs.common_value(data.ravel() != 0)
 
 
-def _index(usual: Any, tensor: Any) -> int:
+def _index(original: Any, tensor: Any) -> int:
     data = tensor.handle.data
-    return int(programs.agreed(data.reshape(data.shape[-1]))) if programs.is_on else usual(tensor)
+    return (
+        int(programs.common_value(data.reshape(data.shape[-1])))
+        if programs.is_on
+        else original(tensor)
+    )
 
 
-def _fold(usual: Any, operation: Any, given: Any) -> Any:
-    """A reduction or a scan, whose axis must not be the programs'."""
+def _reduce_or_scan(original: Any, operation: Any, given: Any) -> Any:
+    """Run a reduction or scan, with its axis adjusted so that it never combines programs."""
     if not (programs.is_on and type(given) is tuple):
-        return usual(operation, given)
+        return original(operation, given)
     data = given[0].handle.data
     if operation.axis is None:
         if getattr(operation, "keep_dims", False):
@@ -118,35 +131,38 @@ def _fold(usual: Any, operation: Any, given: Any) -> Any:
         operation.axis, given = 0, (_like(given[0], data.reshape(-1, data.shape[-1])),)
     elif operation.axis < 0:
         operation.axis += data.ndim - 1
-    return usual(operation, given)
+    return original(operation, given)
 
 
-def _folded(usual: Any, operation: Any, data: Any, dtype: Any) -> Any:
+def _wrap_result(original: Any, operation: Any, data: Any, dtype: Any) -> Any:
+    """Wrap the result of a reduction or scan in a tensor, which has a scalar type in lockstep."""
     if not programs.is_on:
-        return usual(operation, data, dtype)
+        return original(operation, data, dtype)
     return tensor_of(data.astype(interpreter._get_np_dtype(dtype)), dtype, False)
 
 
-def _in_lockstep(owner: object, name: str, stand_in: Any) -> None:
-    usual = getattr(owner, name)
-    replace(owner, **{name: lambda *a, **k: (stand_in if programs.is_on else usual)(*a, **k)})
+def _in_lockstep(owner: object, name: str, replacement: Any) -> None:
+    """Patch `owner.name` to call `replacement` during lockstep, and the original otherwise."""
+    original = getattr(owner, name)
+    replace(owner, **{name: lambda *a, **k: (replacement if programs.is_on else original)(*a, **k)})
 
 
 def install() -> None:
-    # On the class, as some releases of Triton make an instance for each function.
+    # Patch the class, because some Triton releases create a new instance for each function.
     for name in (each for each in dir(TritonSemantic) if each[0] != "_"):
         if name.startswith(_ONE_AT_A_TIME) or hasattr(_Semantic, name):
             _in_lockstep(TritonSemantic, name, getattr(_Semantic, name, programs.refuse))
-    tl.tensor.shape = _measured("shape", _shape)
-    tl.tensor.numel = _measured("numel", lambda sizes: tl.constexpr(math.prod(sizes)))
+    tl.tensor.shape = _shape_property("shape", _shape)
+    tl.tensor.numel = _shape_property("numel", lambda sizes: tl.constexpr(math.prod(sizes)))
     transposed = tl.tensor.T.fget
     replace(tl.tensor, T=property(lambda x: tl.trans(x) if programs.is_on else transposed(x)))
     around(tl.tensor, "__init__")(_new_tensor)
     around(tl.tensor, "__bool__")(_truth)
     around(tl.tensor, "__index__")(_index)
-    around(interpreter.ReduceScanOpInterface, "apply")(_fold)
-    around(interpreter.ReduceScanOpInterface, "to_tensor")(_folded)
+    around(interpreter.ReduceScanOpInterface, "apply")(_reduce_or_scan)
+    around(interpreter.ReduceScanOpInterface, "to_tensor")(_wrap_result)
     _in_lockstep(interpreter.ReduceOps, "generic_reduce", programs.refuse)
     _in_lockstep(interpreter.ScanOps, "generic_scan", programs.refuse)
-    for module in (tl, tl.core):  # Here it would leave both as they are.
+    # In lockstep `tl.broadcast` would see two scalars, and wrongly return them unchanged.
+    for module in (tl, tl.core):
         _in_lockstep(module, "broadcast", programs.refuse)

@@ -1,8 +1,9 @@
-"""Short cuts through the Triton interpreter for arithmetic, loads and stores.
+"""Fast paths through the Triton interpreter for arithmetic, loads and stores.
 
-vLLM's kernels are mostly such operations on a handful of elements, where the interpreter
-spends its time on type checks. Signed integers, floats, masks and pointers go straight to
-NumPy here; anything else takes the interpreter's own path. The tests compare the two.
+vLLM's kernels consist mostly of these operations on a few elements, where the interpreter spends
+most of its time on type checks. The fast paths pass signed integers, floats, masks and pointers
+straight to NumPy, and leave everything else to the interpreter's original function. The tests check
+that both give the same results.
 """
 
 import functools
@@ -14,32 +15,40 @@ from triton.language import random
 from triton.runtime import interpreter
 
 from ...replacing import replace
-from .accesses import loading, storing
-from .arithmetic import OPERATORS, casting, choosing, counting, indexing, operating, random_bits
-from .values import converting, remembering
+from .accesses import fast_load, fast_store
+from .arithmetic import (
+    OPERATORS,
+    fast_arange,
+    fast_cast,
+    fast_getitem,
+    fast_operator,
+    fast_philox,
+    fast_where,
+)
+from .values import cached_numpy_dtype, fast_argument_conversion
 
 SHORTCUTS: list[tuple[Any, str, Callable[[Any], Any]]] = [
     *(
-        (tl.tensor, f"__{side}{name}__", functools.partial(operating, function, bool(side)))
+        (tl.tensor, f"__{side}{name}__", functools.partial(fast_operator, function, bool(side)))
         for name, function in OPERATORS.items()
         for side in (("", "r") if name in ("add", "sub", "mul") else ("",))
     ),
-    (tl.tensor, "__getitem__", indexing),
-    (tl.tensor, "to", casting),
-    (tl, "where", choosing),
-    (tl, "arange", counting),
-    (tl, "load", loading),
-    (tl, "store", storing),
-    (interpreter, "_get_np_dtype", remembering),
-    (interpreter, "_implicit_cvt", converting),
-    (random, "philox_impl", random_bits),
+    (tl.tensor, "__getitem__", fast_getitem),
+    (tl.tensor, "to", fast_cast),
+    (tl, "where", fast_where),
+    (tl, "arange", fast_arange),
+    (tl, "load", fast_load),
+    (tl, "store", fast_store),
+    (interpreter, "_get_np_dtype", cached_numpy_dtype),
+    (interpreter, "_implicit_cvt", fast_argument_conversion),
+    (random, "philox_impl", fast_philox),
 ]
-"""Where each goes, and what makes it from the interpreter's own function."""
+"""Each fast path as (owner, attribute name, factory). A factory takes the original function."""
 
 
 def install() -> None:
-    """Call it once the interpreter has replaced the language."""
+    """Install the fast paths. Call this after the interpreter has patched `triton.language`."""
     for owner, name, make in SHORTCUTS:
-        shortcut = make(usual := getattr(owner, name))
-        shortcut.usual = usual
+        shortcut = make(original := getattr(owner, name))
+        shortcut.usual = original
         replace(owner, **{name: shortcut})

@@ -1,4 +1,4 @@
-"""Loads and stores."""
+"""Fast paths for `tl.load` and `tl.store`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +9,25 @@ from triton.runtime import interpreter
 
 from ..tensors import tensor_of
 from .arithmetic import converted
-from .values import ELEMENTS, INTEGERS, exactly, filled, integer, literal
+from .values import ELEMENTS, INTEGERS, data_if_type, filled, integer_data, literal
 
 
-def _plain_mask(pointer: Any, mask: Any) -> Any:
-    """None unless this is an access to plain numbers whose mask does not widen it."""
+def _broadcast_mask(pointer: Any, mask: Any) -> Any:
+    """Return the mask broadcast to the pointer's shape, or None if the fast path does not apply.
+
+    The fast path needs an ordinary pointer to a type in `ELEMENTS`, and a mask that does not
+    broadcast the pointer to a larger shape.
+    """
     if not (type(pointer) is tl.tensor and pointer.dtype.is_ptr()):
         return None
-    if (addresses := getattr(pointer.handle, "data", None)) is None:  # A block pointer.
+    # A block pointer has no array of addresses.
+    if (addresses := getattr(pointer.handle, "data", None)) is None:
         return None
     if getattr(pointer.dtype.element_ty, "name", "") not in ELEMENTS or not addresses.ndim:
         return None
     if mask is None:
         return np.ones(addresses.shape, bool)
-    given = exactly(mask, "int1", np.bool_)
+    given = data_if_type(mask, "int1", np.bool_)
     if not given or given[1] > pointer.type.is_block() or given[0].ndim > addresses.ndim:
         return None
     sizes = zip(given[0].shape[::-1], addresses.shape[::-1], strict=False)
@@ -31,9 +36,11 @@ def _plain_mask(pointer: Any, mask: Any) -> Any:
     return filled(addresses.shape, given[0], bool)
 
 
-def loading(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_load(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `tl.load` that handles the simple cases itself and passes the rest to `original`."""
+
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
-        if (enabled := _plain_mask(pointer, mask)) is not None and (
+        if (enabled := _broadcast_mask(pointer, mask)) is not None and (
             other is None or mask is not None
         ):
             element = pointer.dtype.element_ty
@@ -42,23 +49,25 @@ def loading(usual: Callable[..., Any]) -> Callable[..., Any]:
                 fill = filled(enabled.shape, value, kind)
                 data = interpreter._interpreter.load(pointer.handle.data, enabled, fill, fill.dtype)
                 return tensor_of(data, element, pointer.type.is_block())
-        return usual(pointer, mask, other, *rest, **options)
+        return original(pointer, mask, other, *rest, **options)
 
     return load
 
 
-def storing(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_store(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `tl.store` that handles simple cases itself and passes the rest to `original`."""
+
     def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **options: Any) -> Any:
-        if (enabled := _plain_mask(pointer, mask)) is not None:
+        if (enabled := _broadcast_mask(pointer, mask)) is not None:
             element = pointer.dtype.element_ty
             name = element.name
             if name in INTEGERS:
-                given = integer(value)
+                given = integer_data(value)
             else:
-                given = exactly(converted(value, element), name, ELEMENTS[name])
+                given = data_if_type(converted(value, element), name, ELEMENTS[name])
             if given and given[0].shape in ((1,), enabled.shape):
                 data = filled(enabled.shape, given[0], ELEMENTS[name])
                 return interpreter._interpreter.store(pointer.handle.data, data, enabled)
-        return usual(pointer, value, mask, *rest, **options)
+        return original(pointer, value, mask, *rest, **options)
 
     return store

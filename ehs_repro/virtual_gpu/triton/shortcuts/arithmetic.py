@@ -1,4 +1,8 @@
-"""Operators, casts and choices."""
+"""Fast paths for operators, indexing, casts, `tl.where`, `tl.arange` and random numbers.
+
+Each `fast_*` function takes the interpreter's original function and returns a replacement, which
+calls the original for any arguments that it does not handle.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +13,15 @@ import triton.language as tl
 from ..lockstep import programs
 from ..narrow_floats import narrowed, widened
 from ..tensors import tensor_of
-from .values import ELEMENTS, INTEGERS, exactly, integer, literal
+from .values import ELEMENTS, INTEGERS, data_if_type, integer_data, literal
 
 OPERATORS = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "truediv": np.divide,
-    "floordiv": lambda x, y, order: (x - np.fmod(x, y, order=order)) // y,  # Towards zero.
+    # Triton's integer division rounds towards zero.
+    "floordiv": lambda x, y, order: (x - np.fmod(x, y, order=order)) // y,
     "mod": np.fmod,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -27,26 +32,36 @@ OPERATORS = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
-_OF_FLOATS = (np.add, np.subtract, np.multiply, np.divide)
-_OF_MASKS = (np.bitwise_and, np.bitwise_or)
+_FLOAT_OPERATORS = (np.add, np.subtract, np.multiply, np.divide)
+_MASK_OPERATORS = (np.bitwise_and, np.bitwise_or)
 _SCALARS = {"b1": tl.int1, "i4": tl.int32, "i8": tl.int64, "f4": tl.float32}
 
 
 def _operands(function: Any, tensor: Any, other: Any) -> Any:
-    """Both as (data, is a block), if NumPy computes with them as Triton does."""
+    """Return each operand as (data, is a block) if NumPy would compute the same result as Triton.
+
+    Otherwise at least one of the two is None.
+    """
     name = tensor.dtype.name
     if name in INTEGERS and function is not np.divide:
-        return integer(tensor), integer(other)
-    if name == "int1" and function in _OF_MASKS:
-        return exactly(tensor, name, np.bool_), exactly(other, name, np.bool_)
-    if name == "fp32" and function in _OF_FLOATS:
+        return integer_data(tensor), integer_data(other)
+    if name == "int1" and function in _MASK_OPERATORS:
+        return data_if_type(tensor, name, np.bool_), data_if_type(other, name, np.bool_)
+    if name == "fp32" and function in _FLOAT_OPERATORS:
         if (number := literal(other, np.float32)) is not None:
-            return exactly(tensor, name, np.float32), (number, False)
-        return exactly(tensor, name, np.float32), exactly(other, name, np.float32)
+            return data_if_type(tensor, name, np.float32), (number, False)
+        return data_if_type(tensor, name, np.float32), data_if_type(other, name, np.float32)
     return None, None
 
 
-def operating(function: Any, reflected: bool, usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_operator(
+    function: Any, reflected: bool, original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Return a tensor operator that applies the NumPy `function`, or does pointer arithmetic.
+
+    `reflected` swaps the operands, as for `__radd__`.
+    """
+
     def operate(tensor: Any, other: Any, **options: Any) -> Any:
         left, right = _operands(function, tensor, other)
         if left and right:
@@ -54,18 +69,20 @@ def operating(function: Any, reflected: bool, usual: Callable[..., Any]) -> Call
             data = function(first[0], second[0], order=programs.order)
             return tensor_of(data, _SCALARS[data.dtype.str[1:]], left[1] or right[1])
         moves = function is np.add or (function is np.subtract and not reflected)
-        if moves and tensor.dtype.is_ptr() and (right := integer(other)):
+        if moves and tensor.dtype.is_ptr() and (right := integer_data(other)):
             offsets = right[0] if function is np.add else -right[0]
             step = max(tensor.dtype.element_ty.primitive_bitwidth // 8, 1)
             in_bytes = offsets.astype(np.uint64) * np.uint64(step)
             data = np.add(tensor.handle.data, in_bytes, order=programs.order)
             return tensor_of(data, tensor.dtype, tensor.type.is_block() or right[1])
-        return usual(tensor, other, **options)
+        return original(tensor, other, **options)
 
     return operate
 
 
-def indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_getitem(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `__getitem__` with a fast path for adding axes, as in `x[:, None]`."""
+
     def index(tensor: Any, axes: Any, **options: Any) -> Any:
         data = tensor.handle.data
         is_plain = type(axes) is tuple and all(
@@ -74,69 +91,82 @@ def indexing(usual: Callable[..., Any]) -> Callable[..., Any]:
         rank = data.ndim - 1 if programs.is_on else data.ndim * tensor.type.is_block()
         if is_plain and rank and len(axes) - axes.count(None) == rank:
             return tensor_of(data[axes], tensor.dtype, not programs.is_on)
-        return usual(tensor, axes, **options)
+        return original(tensor, axes, **options)
 
     return index
 
 
 def converted(value: Any, dtype: Any) -> Any:
-    """The value as a tensor of this type, or None if that is the interpreter's to do."""
+    """Return `value` cast to `dtype`, or None if the interpreter must do the cast."""
     if type(value) is not tl.tensor or type(dtype) is not tl.dtype:
         return None
-    source, target = value.dtype.name, dtype.name
-    given = target in ELEMENTS and source in ELEMENTS and exactly(value, source, ELEMENTS[source])
+    source, destination = value.dtype.name, dtype.name
+    given = (
+        destination in ELEMENTS
+        and source in ELEMENTS
+        and data_if_type(value, source, ELEMENTS[source])
+    )
     if not given:
         return None
-    if source == target:
+    if source == destination:
         return value
     if source in INTEGERS:
-        is_exact = target in INTEGERS or target == "fp32"
-        return tensor_of(given[0].astype(ELEMENTS[target]), dtype, given[1]) if is_exact else None
-    if target in INTEGERS:
+        is_exact = destination in INTEGERS or destination == "fp32"
+        return (
+            tensor_of(given[0].astype(ELEMENTS[destination]), dtype, given[1]) if is_exact else None
+        )
+    if destination in INTEGERS:
         return None
     wide = widened(value.handle).data.astype(np.float32)
-    data = narrowed(wide, dtype).data if target == "bf16" else wide.astype(ELEMENTS[target])
+    data = (
+        narrowed(wide, dtype).data if destination == "bf16" else wide.astype(ELEMENTS[destination])
+    )
     return tensor_of(data, dtype, given[1])
 
 
-def casting(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_cast(original: Callable[..., Any]) -> Callable[..., Any]:
     def to(tensor: Any, *arguments: Any, **options: Any) -> Any:
         result = converted(tensor, arguments[0]) if len(arguments) == 1 and not options else None
-        return usual(tensor, *arguments, **options) if result is None else result
+        return original(tensor, *arguments, **options) if result is None else result
 
     return to
 
 
-def choosing(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_where(original: Callable[..., Any]) -> Callable[..., Any]:
     def where(condition: Any, x: Any, y: Any, **options: Any) -> Any:
-        if (chosen := exactly(condition, "int1", np.bool_)) and type(x) is tl.tensor:
+        if (chosen := data_if_type(condition, "int1", np.bool_)) and type(x) is tl.tensor:
             left, right = _operands(np.add, x, y)
             if left and right:
                 data = np.where(chosen[0], left[0], right[0])
                 if all(part[0].ndim == data.ndim or not part[1] for part in (chosen, left, right)):
                     is_block = chosen[1] or left[1] or right[1]
                     return tensor_of(data, _SCALARS[data.dtype.str[1:]], is_block)
-        return usual(condition, x, y, **options)
+        return original(condition, x, y, **options)
 
     return where
 
 
-def counting(usual: Callable[..., Any]) -> Callable[..., Any]:
+def fast_arange(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `tl.arange` that caches its result for each pair of constant bounds."""
     known: dict[tuple[int, int], Any] = {}
 
     def arange(start: Any, end: Any, **options: Any) -> Any:
         ends = getattr(start, "value", start), getattr(end, "value", end)
         if programs.is_on or type(ends[0]) is not int or type(ends[1]) is not int:
-            return usual(start, end, **options)
+            return original(start, end, **options)
         if ends not in known:
-            known[ends] = usual(start, end, **options).handle.data
+            known[ends] = original(start, end, **options).handle.data
         return tensor_of(known[ends].copy(), tl.int32, True)
 
     return arange
 
 
 def philox_rounds(words: Sequence[Any], rounds: int) -> tuple[Any, ...]:
-    """Four counters and two keys of 32 bits, each in a type with room for 64."""
+    """Run `rounds` rounds of Philox 4x32, and return the four output words.
+
+    `words` holds four counters and two keys. Each is a 32-bit value in a type that can hold 64
+    bits.
+    """
     a, b, c, d, low_key, high_key = words
     for turn in range(rounds):
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
@@ -146,13 +176,16 @@ def philox_rounds(words: Sequence[Any], rounds: int) -> tuple[Any, ...]:
     return a, b, c, d
 
 
-def random_bits(usual: Callable[..., Any]) -> Callable[..., Any]:
-    """Philox 4x32, which is a hundred operations for each number that a sampler draws."""
+def fast_philox(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `philox_impl` that computes Philox 4x32 in NumPy.
+
+    The original takes about a hundred interpreted operations for each number that a sampler draws.
+    """
 
     def philox(*arguments: Any) -> Any:
         *words, rounds = arguments
         if not all(type(word) is tl.tensor and word.dtype == tl.uint32 for word in words):
-            return usual(*arguments)
+            return original(*arguments)
         wide = np.broadcast_arrays(*(word.handle.data.astype(np.uint64) for word in words))
         a, b, c, d = philox_rounds(wide, int(getattr(rounds, "value", rounds)))
         is_block = any(word.type.is_block() for word in words)

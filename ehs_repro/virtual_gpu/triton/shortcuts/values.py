@@ -1,4 +1,4 @@
-"""Triton's tensors to NumPy's arrays and back, for the types on which the two agree."""
+"""Converts between Triton tensors and NumPy arrays, for the types that behave alike in both."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +14,23 @@ ELEMENTS = INTEGERS | {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16
 _numpy_types: dict[str, Any] = {}
 
 
-def remembering(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def cached_numpy_dtype(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap the interpreter's Triton-to-NumPy dtype lookup with a cache."""
+
     def numpy_type(dtype: Any) -> Any:
         scalar = dtype.scalar
         if scalar.name not in _numpy_types:
-            _numpy_types[scalar.name] = usual(scalar)
+            _numpy_types[scalar.name] = original(scalar)
         return _numpy_types[scalar.name]
 
     return numpy_type
 
 
-def integer(value: Any) -> tuple[Any, bool] | None:
-    """Its data, and whether it is a block. A literal is an int32, the narrowest type here."""
+def integer_data(value: Any) -> tuple[Any, bool] | None:
+    """Return (data, is a block) for an int32 or int64 value, or None for anything else.
+
+    A Python int that fits is treated as an int32, the narrowest type that the fast paths handle.
+    """
     if type(value) is tl.tensor:
         data = value.handle.data
         exact = data.dtype.type is INTEGERS.get(value.dtype.name)
@@ -37,7 +42,11 @@ def integer(value: Any) -> tuple[Any, bool] | None:
     return None
 
 
-def exactly(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
+def data_if_type(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
+    """Return (data, is a block) if `value` is a tensor of the given type, or else None.
+
+    `name` is the name of the Triton dtype, and `kind` is the NumPy type that the data must have.
+    """
     if type(value) is not tl.tensor or value.dtype.name != name:
         return None
     data = value.handle.data
@@ -45,10 +54,14 @@ def exactly(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
 
 
 def literal(value: Any, kind: Any) -> Any:
-    """As an element of this type, if it is a number that needs no thought."""
+    """Return a Python number as a one-element array of type `kind`, or None if that is not safe.
+
+    Only -inf and numbers of magnitude up to 2048, except -0.0, are converted. For bfloat16, only
+    zero is.
+    """
     value = value.value if type(value) is tl.constexpr else value
     is_float = type(value) is float and issubclass(kind, np.floating)
-    if kind is np.uint16:  # The bits of a bfloat16.
+    if kind is np.uint16:  # The interpreter stores bfloat16 as uint16.
         is_zero = type(value) in (int, float) and str(value) in ("0", "0.0")
         return np.zeros(1, kind) if is_zero else None
     is_small = (is_float or type(value) is int) and (abs(value) <= 2048 or value == -np.inf)
@@ -56,20 +69,24 @@ def literal(value: Any, kind: Any) -> Any:
 
 
 def filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
+    """Return a new array of `values` broadcast to `shape`, in Fortran order during lockstep."""
     filled = np.empty(shape, kind, "F" if programs.is_on else "C")
     filled[...] = values
     return filled
 
 
-def converting(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Kernel arguments: the interpreter parses a type's name anew for each."""
+def fast_argument_conversion(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap the interpreter's conversion of kernel arguments with a cache of pointer types.
+
+    The original parses the type's name again for every tensor argument.
+    """
     pointer_types: dict[Any, Any] = {}
 
     def convert(argument: Any) -> Any:
         if not hasattr(argument, "data_ptr"):
-            return usual(argument)
+            return original(argument)
         if argument.dtype not in pointer_types:
-            pointer_types[argument.dtype] = usual(argument).dtype
+            pointer_types[argument.dtype] = original(argument).dtype
         address = np.array([argument.data_ptr()], np.uint64)
         return tensor_of(address, pointer_types[argument.dtype], False)
 
