@@ -1,1 +1,5 @@
-"""Models whose right output is known. Each is one object, with its config and its tolerance."""
+"""Test models whose correct output is known.
+
+Each `Model` provides a checkpoint for vLLM to load, the expected tokens and hidden states, and the
+tolerance for comparing them.
+"""

@@ -1,4 +1,4 @@
-"""What the judge and the engine's builder may ask of a model."""
+"""The interface of a test model, used to build the engine and to check the engine's output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .drafter import Drafter
 from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 
-_CHANGING = (
+_OUTPUT_CHANGING_KEYS = (
     "hf_overrides",
     "hf_config_path",
     "quantization",
@@ -23,10 +23,14 @@ _CHANGING = (
     "override_generation_config",
     "logits_processors",
 )
+"""The engine arguments that change what a model computes or generates."""
 
 
 class Stamp(NamedTuple):
-    """What a row says that it was computed from."""
+    """The values encoded in a hidden-state vector of the stamped model.
+
+    `context` is a hash of all the tokens up to and including this position.
+    """
 
     token: int
     position: int = 0
@@ -35,21 +39,26 @@ class Stamp(NamedTuple):
 
 
 class Model(ABC):
+    """A model that vLLM can load, and whose correct tokens and hidden states can be computed."""
+
     dtype = torch.bfloat16
     load_format = "dummy"
     tolerance = 0.0
     is_relative = False
-    """Whether the tolerance is a share of a vector's length, and not a bound on each element."""
+    """If True, `tolerance` is a fraction of a vector's norm. If False, it bounds each element."""
     has_logits = False
+    """Whether `logits` is implemented."""
     reference: Reference | None = None
     quantization: str | None = None
     echoes = False
-    """Whether it repeats one token for ever, which is what gives an n-gram drafter drafts."""
+    """Whether the model repeats one token forever, so that an n-gram drafter finds matches."""
     first_token = 0
-    """Where its tokens start in its vocabulary."""
+    """The offset that is added to every token id that the model uses."""
     has_cache_groups = False
+    """Whether the model has recurrent layers, and so needs several KV cache groups."""
     runs_on_v0 = False
     has_real_layers = False
+    """Whether the hidden states come from a real forward pass, and not from a formula."""
     drafter: Drafter | None = None
 
     def __init__(self, case: Case) -> None:
@@ -58,29 +67,34 @@ class Model(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """As a folder that vLLM can load."""
+        """Write the model to `folder` in a form that vLLM can load."""
 
     @abstractmethod
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
-        """`seen` is what vLLM generated. It may only settle a tie."""
+        """Return the `count` tokens that greedy decoding should generate after `prompt`.
+
+        `seen` holds the tokens that vLLM generated. An implementation may use them only to break
+        ties.
+        """
 
     @abstractmethod
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
-        """[tokens, layers, hidden]."""
+        """Return the expected hidden states for these layer ids, as [tokens, layers, hidden]."""
 
     def allow(self, tolerance: float) -> None:
-        """For a connector that loses precision."""
+        """Switch to a relative tolerance of at least `tolerance`, for a lossy connector."""
         self.tolerance, self.is_relative = max(self.tolerance, tolerance), True
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
+        """Return each request's prompt tokens. Requests are numbered from `first_serial`."""
         return make_prompts(requests, first_serial, self.echoes)
 
     @abstractmethod
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
-        """[tokens, hidden]."""
+        """Return the input embeddings of `tokens`, as [tokens, hidden]."""
 
     def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
-        """As vLLM's engine takes it."""
+        """Return the prompt in the form that vLLM's engine accepts: token ids or embeddings."""
         if request.prompt_embeds:
             return {"prompt_embeds": self.embeddings(prompt)}
         return {"prompt_token_ids": list(prompt)}
@@ -89,53 +103,64 @@ class Model(ABC):
         make_tokenizer(VOCAB_SIZE, {}).save_pretrained(folder)
 
     def engine_defaults(self) -> dict[str, Any]:
+        """Return the `vllm.LLM` arguments that this model needs by default."""
         return {}
 
     def continued(
         self, prompt: list[int], count: int, limit: int, seen: Sequence[int] = ()
     ) -> list[int]:
+        """Return `prompt` plus up to `count` correct output tokens, at most `limit` in all."""
         return prompt + self.generate(prompt, min(count, limit - len(prompt)), seen)
 
     def distance(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """For each vector, in the tolerance's terms."""
+        """Return each vector's error, measured so that it can be compared with `tolerance`."""
         error = saved.float() - expected.float()
         if self.is_relative:
             return error.norm(dim=-1) / expected.float().norm(dim=-1)
         return error.abs().amax(dim=-1)
 
     def differs(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """For each vector. Written so that NaN differs."""
+        """Return a mask of the vectors whose error exceeds the tolerance or is NaN."""
         return ~(self.distance(saved, expected) <= self.tolerance)
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
-        """[tokens, vocabulary], if it `has_logits`."""
+        """Return the expected logits, as [tokens, vocabulary]. Requires `has_logits`."""
         raise NotImplementedError
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
-        """Id N after the final norm, where that is known."""
+        """Return the last layer's output after the final norm, or None if the norm is unknown."""
         return None
 
     def logit_slack(self, logits: torch.Tensor) -> float:
-        """How far one of a position's logits may be off: a few times the typical error."""
+        """Return the error allowed in one position's logits, a few times the typical error."""
         return 4 * self.tolerance * float(logits.std())
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
+        """Return the stamp that `vector` encodes, or None if it encodes none."""
         return None
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
-        """What `decode` gives for layer 0 there."""
+        """Return the stamp that the correct layer 0 vector at `position` encodes."""
         return Stamp(tokens[position], position)
 
     def changed_by(self, engine: dict[str, Any]) -> list[str]:
-        """The settings under which vLLM is right to compute something else."""
+        """Return the keys of `engine` that legitimately change the model's output."""
         lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
-        return [key for key in engine if key in _CHANGING or (lossy and key == "kv_cache_dtype")]
+        return [
+            key
+            for key in engine
+            if key in _OUTPUT_CHANGING_KEYS or (lossy and key == "kv_cache_dtype")
+        ]
 
     def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float | None:
-        """How far the logits that a trainer would compute are from the model's, if it has any."""
+        """Return the largest error in the logits that a trainer would compute from `final_state`.
+
+        Return None if this model does not support the comparison.
+        """
         return None
 
     def llama_config(self, **fields: Any) -> Any:
+        """Return a LlamaConfig with this model's vocabulary size and depth, plus `fields`."""
         from transformers import LlamaConfig
 
         return LlamaConfig(

@@ -1,4 +1,4 @@
-"""A small real Llama with seeded weights, computed by a plain Transformers forward pass."""
+"""A small real Llama with seeded weights, whose reference is a Transformers forward pass."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,8 @@ from .base import Model
 
 
 class Llama(Model):
+    """The `llama` test model, which runs vLLM's own Llama code in float32."""
+
     dtype = torch.float32
     load_format = "auto"
     tolerance = 1e-2

@@ -1,7 +1,9 @@
-"""Hybrid models, whose recurrent layers count the tokens that their state has consumed.
+"""Hybrid test models, whose recurrent layers output the number of tokens that they have consumed.
 
-Every input is 1 and every channel alike. A state gains the same tiny step for each token and
-never decays, and the norm's epsilon is so large that the norm only divides by its root.
+A stale or misplaced recurrent state therefore shows up as a wrong count. To make a real layer
+count, every input is 1 and all channels have the same weights. The state grows by the same tiny
+step for each token and never decays. The norm's epsilon is so large that the norm only divides by
+the epsilon's square root.
 """
 
 import math
@@ -16,20 +18,25 @@ from .weightless import Stamped
 
 BLOCK_INDICES = ("block_idx_last_scheduled_token", "block_idx_last_computed_token")
 _UNSEEN = -7
-_LEVEL = 16  # What each projection gives. SiLU leaves it as it is.
+# The output of each input projection. It is large enough that SiLU leaves it unchanged.
+_LEVEL = 16
 _ROOT_OF_EPSILON = 2**30
 _HEAD, _STATE, _TAPS = 64, 16, 3
 
 
 @dataclass(frozen=True)
 class Counter:
+    """The weights that make one kind of recurrent layer count tokens, and how to read the count."""
+
     unit: float
-    """What one token adds to the output."""
+    """The amount that one token adds to the layer's output."""
     sums: dict[str, float]
-    """By parameter, what each row adds up to. A convolution keeps only its newest tap."""
+    """The sum of each weight row, by parameter name. `conv1d` puts it all in its newest tap."""
     most: float = math.inf
+    """The highest count that the layer can reach."""
 
     def fill(self, mixer: Any) -> None:
+        """Overwrite the parameters of vLLM's recurrent layer `mixer` with the counting weights."""
         for name, parameter in mixer.named_parameters():
             values, total = parameter.data, self.sums[name.removesuffix(".weight")]
             if name.startswith("conv1d"):
@@ -38,7 +45,10 @@ class Counter:
                 values.fill_(total / (values.shape[-1] if values.dim() > 1 else 1))
 
     def agrees(self, consumed: int, right: int) -> bool:
-        """In bfloat16, a count is exact up to 50, and then good to 2%."""
+        """Return True if the layer's count, `consumed`, matches the expected count, `right`.
+
+        In bfloat16 a count is exact up to 50, and accurate to 2% above that.
+        """
         return abs(consumed - min(right, self.most)) < max(right / 50, 1)
 
 
@@ -58,7 +68,7 @@ _SIZES = {
     "rms_norm_eps": float(_ROOT_OF_EPSILON**2),
     "layers_block_type": ["attention", "mamba"],
     "ehs_heads": 4,
-    # GDN. Its state makes vLLM enlarge attention's blocks, as in a real hybrid.
+    # GDN. Its state is large enough that vLLM enlarges the attention blocks, as in a real hybrid.
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
     "linear_key_head_dim": _HEAD,
@@ -79,10 +89,10 @@ _SIZES = {
 
 
 class Probe:
-    """A layer reports by copying into these buffers.
+    """Buffers into which a recurrent layer copies its inputs and metadata for the harness to read.
 
-    The copies are tensor operations, so under a full graph they show what the captured
-    tensors hold at replay.
+    The copies are tensor operations, so a full CUDA graph captures them. The buffers then show what
+    the captured tensors hold at replay.
     """
 
     def __init__(self, kind: str, rows: int) -> None:
@@ -91,11 +101,13 @@ class Probe:
         self._seen = {name: torch.full((rows,), _UNSEEN) for name in names}
 
     def show(self, **tensors: torch.Tensor | None) -> None:
+        """Copy each tensor that is not None to the start of the buffer of the same name."""
         for name, tensor in tensors.items():
             if tensor is not None:
                 self._seen[name][: len(tensor)] = tensor
 
     def take(self) -> dict[str, Any]:
+        """Return the values recorded since the last call, by buffer name, and clear the buffers."""
         seen = {name: [v for v in row.tolist() if v != _UNSEEN] for name, row in self._seen.items()}
         for buffer in self._seen.values():
             buffer.data.fill_(_UNSEEN)
@@ -103,10 +115,12 @@ class Probe:
 
 
 class Hybrid(Stamped):
+    """The stamped model, plus one counting recurrent layer for each kind in `mixers`."""
+
     architecture = "WeightlessHybrid"
     has_cache_groups = True
     runs_on_v0 = False
-    load_format = "auto"  # A dummy load would overwrite the counting weights.
+    load_format = "auto"  # The dummy loader would overwrite the counting weights.
     mixers: tuple[str, ...] = ("GDN_ATTN",)
 
     def settings(self) -> dict[str, Any]:
@@ -121,9 +135,13 @@ class Hybrid(Stamped):
 
 
 class Gdn(Hybrid):
+    """A GDN hybrid that repeats one token, so that an n-gram drafter proposes drafts."""
+
     echoes = True
 
 
 class Mamba(Hybrid):
+    """A hybrid with a Mamba 2 layer and a short convolution layer."""
+
     architecture = "WeightlessMamba"
     mixers = ("MAMBA2", "SHORT_CONV")

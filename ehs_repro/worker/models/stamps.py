@@ -1,9 +1,10 @@
-"""What the weightless models put in a row. Every value is exact in bfloat16.
+"""Encodes and decodes the hidden states of the weightless test models.
 
-A stamped row starts with nine small digits that spell its token, position, layer and
-context. The later elements are drawn by a hash of those, each with any sign, any
-mantissa and nearly any exponent. So no part of a row can stand in for another, and no
-narrower type can hold it.
+A stamped vector starts with nine base-128 digits that encode its token, position, layer and
+context, where the context is a hash of the tokens so far. The other elements are pseudo-random
+values seeded by those four numbers, with any sign, any mantissa and nearly any exponent. As a
+result no part of a vector can be mistaken for another, and a cast to a narrower type changes the
+vector. Every value is exact in bfloat16.
 """
 
 import functools
@@ -21,17 +22,23 @@ FEATURES = 64
 CONSTANT_PADDING = -1
 _BASE = 128
 _DIGITS, _LAYER_DIGIT = 9, 5
-_EXPONENTS = 100  # To either side of 1, which leaves room to sum a row.
+# Exponents range from -100 to 100, so that the sum of a vector does not overflow.
+_EXPONENTS = 100
 _EXACT_SUM = 64
-_ROWS_AT_ONCE = 512  # More would not fit the processor's cache.
-_CHOICES = 256  # Of a row, in each table.
-_GOLDEN = 0x61C8864680B583EB  # The top bits of its multiples, which wrap, are evenly spread.
+_ROWS_AT_ONCE = 512  # More rows would not fit in the CPU's cache.
+_CHOICES = 256  # The number of rows in each lookup table.
+# A multiplicative hash constant: the top bits of its multiples modulo 2**64 are evenly spread.
+_GOLDEN = 0x61C8864680B583EB
 _DIGIT_SHIFTS = [7, 0, 28, 21, 14, 0, 49, 42, 35]
-"""Where each digit lies in a number that holds the token, the position and the context."""
+"""Each digit's bit offset in the integer that packs the token, position and context."""
 
 
 class _Tables(NamedTuple):
-    """Three rows, one of each table, combine into one of 16 million."""
+    """The constant tensors that stamps are built from.
+
+    `signs`, `wide_bits` and `narrow_bits` each hold three lookup tables of 256 random rows.
+    Combining one row from each table gives one of 16 million vectors.
+    """
 
     signs: Tensor
     wide_bits: Tensor
@@ -46,9 +53,11 @@ class _Tables(NamedTuple):
 
 @functools.cache
 def _tables(device: torch.device) -> _Tables:
-    draw = np.random.RandomState(0).randint  # Its numbers are the same in every NumPy.
+    # RandomState produces the same numbers in every NumPy release.
+    draw = np.random.RandomState(0).randint
     signs = draw(2, size=(3 * _CHOICES, FEATURES)) * 2 - 1
-    wide = draw(2**16, size=(3 * _CHOICES, HIDDEN_SIZE)) & 0x807F  # A sign and a mantissa.
+    # The mask keeps the sign and mantissa bits of a bfloat16.
+    wide = draw(2**16, size=(3 * _CHOICES, HIDDEN_SIZE)) & 0x807F
     narrow, first = wide.copy(), (_CHOICES, HIDDEN_SIZE)
     wide[:_CHOICES] |= draw(127 - _EXPONENTS, 128 + _EXPONENTS, first) << 7
     narrow[:_CHOICES] |= draw(127 + 6, 127 + 8, first) << 7
@@ -67,36 +76,45 @@ def _tables(device: torch.device) -> _Tables:
     return _Tables(**{name: torch.as_tensor(arrays[name], device=device) for name in arrays})
 
 
-def _drawn(seeds: Tensor, rows: Tensor, tables: _Tables) -> Tensor:
-    """[3, seeds, width]: for each seed, a row of each of three tables."""
+def _hashed_rows(seeds: Tensor, rows: Tensor, tables: _Tables) -> Tensor:
+    """Hash each seed to one row of each of the three tables, and return [3, seeds, width]."""
     choices = (seeds * _GOLDEN >> tables.choice_shifts) & (_CHOICES - 1)
     return rows[choices + tables.table_starts]
 
 
 def features(tokens: Tensor, positions: Tensor) -> Tensor:
-    """1 or -1. Attention that weighs all alike gives their mean over the tokens so far."""
+    """Return a pseudo-random vector of 1s and -1s for each token and position.
+
+    The model uses these as attention values with uniform weights, so attention outputs their mean
+    over the tokens so far.
+    """
     tables = _tables(tokens.device)
-    a, b, c = _drawn(tokens.long() + 1021 * positions.long(), tables.signs, tables)
+    a, b, c = _hashed_rows(tokens.long() + 1021 * positions.long(), tables.signs, tables)
     return a * b * c
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
-    """Sums are clamped to where a mean in bfloat16 still tells them exactly."""
+    """Hash each row of summed features into a context number.
+
+    The sums are clamped to the range in which they can be recovered exactly from a bfloat16 mean.
+    """
     weighted = sums.clamp(-_EXACT_SUM, _EXACT_SUM).long() * _tables(sums.device).weights
     return weighted.sum(-1) % _BASE**3
 
 
 def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
+    """Return each token's context number from the mean features that attention computed."""
     sums = means.float().nan_to_num(0, 0, 0).clamp_(-1, 1).mul_(positions.unsqueeze(1) + 1)
     return context_from_sums(sums.round_())
 
 
 def contexts(tokens: Tensor) -> Tensor:
+    """Return the correct context number at each position of a sequence."""
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
 def _digits(token: Tensor, position: Tensor, context: Tensor | int, tables: _Tables) -> Tensor:
-    """The bits of the first places in a row, all but the layer's."""
+    """Return the bfloat16 bits of the nine leading digits. The caller fills in the layer digit."""
     packed = token % _BASE**2 | position % _BASE**3 << 14 | context % _BASE**3 << 35
     return tables.digit_bits[(packed[:, None] >> tables.digit_shifts) & (_BASE - 1)]
 
@@ -104,7 +122,10 @@ def _digits(token: Tensor, position: Tensor, context: Tensor | int, tables: _Tab
 def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
-    """[tokens, layers, hidden]. No element is zero. Narrow ones fit any type of float."""
+    """Return the stamped hidden states, as [tokens, layers, hidden]. No element is zero.
+
+    `is_narrow` limits the exponents, so that the values are in range for any float type.
+    """
     if tokens.numel() > _ROWS_AT_ONCE:
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
         return torch.cat([stamped_rows(t, p, c, layers, is_narrow) for t, p, c in parts])
@@ -112,7 +133,7 @@ def stamped_rows(
     tables = _tables(tokens.device)
     seeds = numbers + 67 * (t + 1021 * (p + 32771 * c))[:, None]
     table = tables.narrow_bits if is_narrow else tables.wide_bits
-    first, second, third = _drawn(seeds.reshape(-1), table, tables)
+    first, second, third = _hashed_rows(seeds.reshape(-1), table, tables)
     bits = (first ^ second ^ third).reshape(*seeds.shape, HIDDEN_SIZE)
     bits[..., :_DIGITS] = _digits(t, p, c, tables)[:, None]
     bits[..., _LAYER_DIGIT] = tables.digit_bits[numbers % _BASE]
@@ -122,11 +143,16 @@ def stamped_rows(
 def constant_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
+    """Return hidden states filled with their layer id, or with -1 for the padding token.
+
+    The signature matches `stamped_rows`.
+    """
     values = torch.where(tokens[:, None] == PADDING_TOKEN, CONSTANT_PADDING, layers)
     return values.to(torch.bfloat16)[..., None].repeat(1, 1, HIDDEN_SIZE)
 
 
-def _spelled(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _decode_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the token, position, layer and context that each row's leading digits encode."""
     digit = (rows[:, :_DIGITS].float().nan_to_num(0, 0, 0).clamp(0, 256).long() - 1).unbind(1)
     position, context = (
         (digit[at] * _BASE + digit[at + 1]) * _BASE + digit[at + 2] for at in (2, 6)
@@ -135,31 +161,35 @@ def _spelled(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def read_stamp(vector: Tensor) -> Stamp | None:
-    """None for a vector that is not exactly some stamp."""
-    token, position, layer, context = _spelled(vector[None])
+    """Return the stamp that `vector` encodes, or None unless every element matches that stamp."""
+    token, position, layer, context = _decode_digits(vector[None])
     if not (stamped_rows(token, position, context, layer)[0, 0] == vector).all():
         return None
     return Stamp(int(token), int(position), int(layer), int(context))
 
 
 def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
-    """What the logits are computed from. Only its first digits are read."""
+    """Return the model's final hidden states, from which `logits` computes the next token.
+
+    Only the five digits of the token and the position are set. The other elements are zero.
+    """
     bits = _digits(tokens.long(), positions.long(), 0, _tables(tokens.device))[:, :5]
     return torch.constant_pad_nd(bits, (0, HIDDEN_SIZE - 5)).view(torch.bfloat16)
 
 
 def _token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of `final_rows`."""
+    """Return the tokens and positions encoded in the output of `final_rows`."""
     digit = rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1
     position = (digit[:, 2] * _BASE + digit[:, 3]) * _BASE + digit[:, 4]
     return digit[:, 0] * _BASE + digit[:, 1], position
 
 
 def tokens_in(rows: Tensor) -> Tensor:
-    """Of `final_rows`."""
+    """Return the tokens encoded in the output of `final_rows`."""
     return _token_and_position(rows)[0]
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
+    """Return logits that select the correct next token, given the output of `final_rows`."""
     chosen = next_token(*_token_and_position(rows), echoes)
     return (_tables(rows.device).vocabulary == chosen[:, None]).float().mul_(30)

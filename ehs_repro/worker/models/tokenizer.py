@@ -1,4 +1,4 @@
-"""A tokenizer with one word for each token, so that text and token ids say the same."""
+"""A tokenizer with one word for each token id, so that text and ids convert without loss."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,9 @@ _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor
 
 
 def word(token: int) -> str:
-    """No word is a part of another."""
-    # The server refuses more text than the longest word times its limit, and spaces count.
+    """Return the text of a token. No token's text is a substring of another's."""
+    # The server rejects a prompt with more characters than its token limit times the length of the
+    # longest token. Spaces count too, so token 0 gets a long word to leave room for them.
     return f"t{token}x" if token else "t00000000x"
 
 
@@ -17,7 +18,10 @@ def text_of(tokens: Iterable[int]) -> str:
 
 
 def make_tokenizer(size: int, special: dict[str, tuple[int, str]]) -> Any:
-    """`special` has each special token's id and text, under a name such as `image_token`."""
+    """Return a Transformers tokenizer with `size` tokens.
+
+    `special` maps a name such as `image_token` to that special token's id and text.
+    """
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -1,19 +1,20 @@
-"""The tokens of each prompt, and those that a weightless model must generate."""
+"""Generates the prompts' tokens, and defines the tokens that a weightless model must generate."""
 
 from typing import Any
 
 from ...cases import Request
 
 VOCAB_SIZE = 1000
-PADDING_TOKEN = 0  # What vLLM's padding rows hold at first. No prompt or output uses it.
+PADDING_TOKEN = 0  # vLLM's padding rows initially hold this token. No prompt or output uses it.
 HIGH_IDS_START = 69_000
 _PRIME = 997
 
 
 def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
-    """The token after `token` at `position`, for ints and tensors alike.
+    """Return the token that follows `token` at `position`. Accepts ints or tensors.
 
-    It repeats at every third position, which is when extraction's draft is accepted.
+    At every third position the token repeats, which makes vLLM accept the draft token that
+    extraction proposes. With `echoes`, the token always repeats.
     """
     if echoes:
         return token
@@ -22,19 +23,20 @@ def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
 
 
 def stop_token(output: list[int]) -> int:
-    """One that the right output reaches, and before its end if it can."""
+    """Return a token from the middle of the expected `output`, for a request to stop at."""
     return output[(len(output) - 1) // 2]
 
 
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
-    """Outside what they share or repeat, no two in a set of 997 have a token in the same place.
+    """Return a distinct prompt for each request, determined by the request's serial number.
 
-    The sets follow the serial numbers. No two of 990,000 start with the same two tokens,
-    unless they echo.
+    Serial numbers are grouped in consecutive sets of 997. Within a set, no two prompts have the
+    same token at the same position, except where a request asks to share or repeat tokens. Among
+    990,000 prompts no two start with the same two tokens, unless `echoes` is set.
     """
     prompts: list[list[int]] = []
     for serial, request in enumerate(requests, first_serial):
-        # One repeated token is what gives an n-gram drafter drafts.
+        # With `echoes` the prompt is one repeated token, so that an n-gram drafter finds matches.
         stride = 0 if echoes else 1 + (10 + serial // _PRIME) % (_PRIME - 1)
         own = [1 + (9 + 190 * serial + stride * at) % _PRIME for at in range(request.prompt_len)]
         if shared := request.shares_prefix:

@@ -1,4 +1,4 @@
-"""Llamas with no weights, whose rows are a known function of the tokens and the layer."""
+"""Llama-shaped test models with no weights, whose hidden states are computed by a formula."""
 
 import functools
 from collections.abc import Sequence
@@ -20,12 +20,14 @@ def _contexts(tokens: tuple[int, ...]) -> torch.Tensor:
 
 
 class Stamped(Model):
+    """The stamped model, whose hidden states encode their token, position, layer and context."""
+
     architecture = "WeightlessLlama"
     runs_on_v0 = True
     rows = staticmethod(stamps.stamped_rows)
 
     def settings(self) -> dict[str, Any]:
-        """What its layers in vLLM read from the config."""
+        """Return extra config fields, which the model's layers read inside vLLM."""
         return {"ehs_constant": False, "ehs_heads": 1, "ehs_context": self.case.extracts}
 
     def save(self, folder: Path) -> None:
@@ -37,7 +39,7 @@ class Stamped(Model):
             ehs_echoes=self.echoes,
             ehs_first_token=self.first_token,
             ehs_narrow=self.is_relative,
-            # vLLM keeps data ranks in step only for a model with experts.
+            # vLLM synchronizes data-parallel ranks only for a model with experts.
             num_experts=2 if self.case.size_of("data") > 1 else 0,
             **self.settings(),
         ).save_pretrained(folder)
@@ -50,7 +52,8 @@ class Stamped(Model):
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         context, positions = _contexts(tuple(tokens)), torch.arange(len(tokens))
-        ids = torch.from_numpy(np.array(tokens, np.int64))  # Far faster than torch.tensor.
+        # Going through NumPy is much faster than calling torch.tensor on a list.
+        ids = torch.from_numpy(np.array(tokens, np.int64))
         return self.rows(ids, positions, context, torch.tensor(layers), self.is_relative)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
@@ -64,22 +67,26 @@ class Stamped(Model):
 
 
 class HighStamped(Stamped):
-    """Its tokens are the last of a large vocabulary. A row spells a token's place among them."""
+    """A stamped model that uses the last token ids of a large vocabulary.
+
+    Its stamps encode each token id minus `first_token`.
+    """
 
     runs_on_v0 = False
     first_token = HIGH_IDS_START
 
-    def _moved(self, tokens: list[int], direction: int) -> list[int]:
+    def _shifted(self, tokens: list[int], direction: int) -> list[int]:
+        """Add `first_token` to each token if `direction` is 1, or subtract it if -1."""
         return [token + direction * self.first_token for token in tokens]
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
-        return [self._moved(prompt, 1) for prompt in super().prompts(requests, first_serial)]
+        return [self._shifted(prompt, 1) for prompt in super().prompts(requests, first_serial)]
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
-        return self._moved(super().generate(self._moved(prompt, -1), count), 1)
+        return self._shifted(super().generate(self._shifted(prompt, -1), count), 1)
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
-        return super().states(self._moved(tokens, -1), layers)
+        return super().states(self._shifted(tokens, -1), layers)
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
         stamp = super().decode(vector)
@@ -88,15 +95,22 @@ class HighStamped(Stamped):
         return stamp._replace(token=stamp.token + self.first_token)
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
-        return super().stamp_at(self._moved(tokens, -1), position)._replace(token=tokens[position])
+        return (
+            super().stamp_at(self._shifted(tokens, -1), position)._replace(token=tokens[position])
+        )
 
 
 class Constant(Stamped):
+    """A model whose hidden states are filled with their layer id, or with -1 in padding rows."""
+
     runs_on_v0 = False
     rows = staticmethod(stamps.constant_rows)
 
     def settings(self) -> dict[str, Any]:
-        """Its published figures are those of a cache with no other layer."""
+        """Return the extra config fields, with no attention layer if the case extracts states.
+
+        The figures published for this model assume that the cache holds only the extraction layer.
+        """
         heads = int(not self.case.extracts)
         return {"ehs_constant": True, "ehs_heads": heads, "ehs_context": False}
 

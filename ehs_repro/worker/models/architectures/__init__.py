@@ -1,1 +1,5 @@
-"""Real architectures, shrunk and seeded. vLLM's own code runs them, and Transformers checks it."""
+"""Real model architectures, scaled down and given seeded weights.
+
+vLLM runs them with its own model code. The reference is Transformers where possible, and otherwise
+vLLM's model without extraction.
+"""

@@ -1,4 +1,4 @@
-"""The folder that vLLM is given for an architecture."""
+"""Writes the model folder that vLLM loads for a scaled-down architecture."""
 
 import json
 from pathlib import Path
@@ -8,16 +8,20 @@ from ..tokenizer import make_tokenizer
 from .model_spec import Blueprint, change
 
 OWN_PARAMETERS = "ehs_repro_parameters"
-"""The load format in which weights are seeded under the names of vLLM's own parameters."""
+"""The load format that fills vLLM's own parameters with seeded values, in place of a checkpoint."""
 
 
 class Checkpoint:
-    """A config with no weights, as nothing but vLLM knows their names and shapes."""
+    """A model folder with a config but no weights.
+
+    This base class serves the architectures for which only vLLM knows the weights' names and
+    shapes.
+    """
 
     load_format = OWN_PARAMETERS
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: Blueprint) -> None:
+        self.blueprint = spec
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -28,12 +32,13 @@ class Checkpoint:
         (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     def shareable(self) -> dict[str, Any]:
-        """The weights that a drafter may leave out of its own checkpoint, by their names there."""
+        """Return the weights that a drafter may share with this model, by the drafter's names."""
         return {}
 
     def save_tokenizer(self, folder: Path) -> None:
         make_tokenizer(self.blueprint.text["vocab_size"], {}).save_pretrained(folder)
 
     def engine_defaults(self) -> dict[str, Any]:
+        """Return the default `vllm.LLM` arguments. A multimodal model runs as text only."""
         has_towers = self.blueprint.text is not self.blueprint.fields
         return ({"language_model_only": True} if has_towers else {}) | self.blueprint.family.engine

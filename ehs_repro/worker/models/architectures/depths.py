@@ -1,4 +1,7 @@
-"""How deep an architecture is once shrunk, which only the target's Transformers can say."""
+"""Reports an architecture's depth after scaling down.
+
+This runs in a worker, because it needs the Transformers that is installed with the vLLM under test.
+"""
 
 from ....formats.protocol import Surveyed
 from ....results import Cause
@@ -7,12 +10,18 @@ from .model_spec import blueprint_for, in_transformers
 
 
 class Depths:
+    """Answers depth queries. It is a class so that it can be hosted in a subprocess."""
+
     def surveyed(self, model: str, least: int | None) -> Surveyed:
+        """Return the scaled-down model's depth and sliding window, or why it cannot be built.
+
+        `least` is the minimum number of layers to keep, if the model has that many.
+        """
         try:
             with in_transformers():
-                blueprint = blueprint_for(model, least)
-            window = blueprint.text.get("sliding_window_size") or 0
-            return Surveyed(depth=blueprint.depth, window=window)
+                spec = blueprint_for(model, least)
+            window = spec.text.get("sliding_window_size") or 0
+            return Surveyed(depth=spec.depth, window=window)
         except CannotBuildError as error:
             cause: Cause = "no-config" if isinstance(error, NoConfigError) else "reference"
-            return Surveyed(cause=cause, reason=f"There is no reference: {error}.")
+            return Surveyed(cause=cause, reason=f"There is no reference to compare with: {error}.")

@@ -1,4 +1,4 @@
-"""What each family needs beyond the general rules. The facts are in the two YAML files."""
+"""Loads the rules for scaling down a model: sizes.yaml for all, and families.yaml by family."""
 
 import functools
 import re
@@ -14,6 +14,8 @@ class _Data(BaseModel):
 
 
 class Sizes(_Data):
+    """The contents of sizes.yaml, which explains each key."""
+
     at_most: dict[int, list[str]]
     quantized: dict[int, list[str]]
     depth: list[str]
@@ -25,18 +27,19 @@ class Sizes(_Data):
     dropped: list[str]
 
     def limits(self, is_quantized: bool = False) -> dict[str, int]:
+        """Return the largest value allowed for each config field, by field name."""
         tables = [self.at_most, self.quantized] if is_quantized else [self.at_most]
         return {name: size for table in tables for size, names in table.items() for name in names}
 
 
 class Family(_Data):
-    """families.yaml says what each key means."""
+    """The settings for one family of architectures. families.yaml explains each key."""
 
     transformers_class: str | None = None
     own_parameters: bool = False
     raw_config: bool = False
     checkpoint: dict[str, Any] = {}
-    shrunk: dict[str, Any] = {}
+    scaled_down: dict[str, Any] = {}
     saved: dict[str, Any] = {}
     dtype: Literal["float16", "bfloat16"] | None = None
     engine: dict[str, Any] = {}
@@ -44,7 +47,7 @@ class Family(_Data):
     transposed: list[str] = []
     centred: dict[str, float] = {}
     processor: dict[str, dict[str, Any]] | None = None
-    spelled: dict[str, str] = {}
+    token_text: dict[str, str] = {}
     image: list[str] = []
 
 
@@ -57,6 +60,7 @@ _FAMILIES = _read("families.yaml")
 
 
 def merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return `fields` updated with `changes`, merging nested dicts. Neither input is modified."""
     both = {
         name: merged(fields[name], change)
         for name, change in changes.items()
@@ -66,6 +70,7 @@ def merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def family_of(architecture: str) -> Family:
+    """Merge every entry of families.yaml that matches `architecture`. Later entries win."""
     entries = (entry for pattern, entry in _FAMILIES.items() if re.match(pattern, architecture))
     nothing: dict[str, Any] = {}
     return Family(**functools.reduce(merged, entries, nothing))

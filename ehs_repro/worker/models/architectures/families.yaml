@@ -1,25 +1,36 @@
-# Each entry applies to the architectures whose names start as its pattern does. Later ones win.
+# Settings that individual families of architectures need, on top of the rules in sizes.yaml.
 #
-#   transformers_class  Its class in Transformers, where that has another name.
-#   own_parameters      vLLM cannot load what that class saves, so the reference is vLLM's own model.
-#   raw_config          The config goes to vLLM as it is, and not through Transformers' class for it.
-#   checkpoint   What real checkpoints say and Transformers' defaults do not. It is not applied
-#                to a config that the user gives.
-#   shrunk       Fields to set once the config is shrunk, where a kernel or a check needs them.
-#   saved        Fields that only vLLM's copy of the config gets.
-#   dtype        The one that its kernels need. Otherwise float16, or float32 if it has experts.
-#   engine       Defaults for vllm.LLM.
-#   renamed      Patterns in the names of saved weights, and their replacements. Null drops one.
-#   transposed   Patterns of the weights that vLLM loads transposed.
-#   centred      Patterns of weights, and the value that they are spread around.
-#   processor    Arguments for the parts of its processor. With no `image`, it always needs one.
-#   spelled      The text of those special tokens that vLLM or Transformers knows by their text.
-#   image        The special tokens that mark an image in a prompt. Without it, there are no images.
+# Each top-level key is a regular expression that is matched against the start of an architecture's
+# name. All matching entries are merged, and later entries win. An entry can have these keys:
 #
-# In `checkpoint`, `shrunk` and `saved`, `text` is the language model's config, wherever that lies.
+#   transformers_class  The model's class in Transformers, if its name differs from vLLM's.
+#   own_parameters      True if vLLM cannot load the checkpoint that Transformers saves. vLLM's own
+#                       parameters are then seeded, and vLLM's model is the reference.
+#   raw_config          True to pass the config to vLLM as it is, without converting it through the
+#                       Transformers config class.
+#   checkpoint          Config fields that real checkpoints set and Transformers' defaults do not.
+#                       They are not applied to a config.json that the user supplies.
+#   scaled_down         Config fields to set after scaling down, which a kernel or a check needs.
+#   saved               Config fields to set only in the config.json that vLLM loads.
+#   dtype               The dtype that the model's kernels need. The default is float16, or float32
+#                       for a mixture of experts, or bfloat16 for quantized weights.
+#   engine              Default arguments for vllm.LLM.
+#   renamed             Maps a pattern in the saved weights' names to its replacement. A replacement
+#                       of null drops the weight.
+#   transposed          Name patterns of the weights that vLLM expects transposed.
+#   centred             Maps a weight name pattern to the mean of that weight's random values.
+#   processor           Arguments for each component of the Transformers processor. If `image` is
+#                       not set, this key means that the model needs a processor even for text.
+#   token_text          The text of the special tokens that vLLM or Transformers looks up by text.
+#   image               The special tokens that mark an image in a prompt. Without this key, the
+#                       harness does not support images for the model.
+#
+# Inside `checkpoint`, `scaled_down` and `saved`, the key `text` stands for the language model's
+# config, wherever that is nested.
 
 .:
-  centred: {A_log: -3} # A recurrent state that fades slowly shows more, and rounds less.
+  # A slowly decaying recurrent state exposes more faults, and has less rounding error.
+  centred: {A_log: -3}
 DeepseekV3|GlmMoeDsa|Glm4MoeLite|AXK1|KimiK25:
   checkpoint: {text: {topk_method: noaux_tc, scoring_func: sigmoid}}
 Glm4MoeLite:
@@ -27,14 +38,15 @@ Glm4MoeLite:
 DeepseekV2:
   checkpoint: {text: {num_experts_per_tok: 6, first_k_dense_replace: 1, n_group: 1, topk_group: 1}}
 Deepseek|GlmMoeDsa|Glm4MoeLite|AXK1|Youtu|Kimi:
-  dtype: bfloat16 # FlashAttention does its prefills, and in float16 vLLM rescales the states.
-  shrunk: {text: {head_dim: 64}}
+  # Prefill uses FlashAttention, which rejects float32, and in float16 vLLM rescales the states.
+  dtype: bfloat16
+  scaled_down: {text: {head_dim: 64}}
 DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next:
   dtype: bfloat16
   engine: {block_size: 64}
 DeepseekV4:
   checkpoint: {text: {scoring_func: sqrtsoftplus, topk_method: noaux_tc}}
-  shrunk: {text: {head_dim: 512}}
+  scaled_down: {text: {head_dim: 512}}
   renamed:
     {'^model\.': '', embed_tokens: embed, 'hc_head\.hc_': hc_head_, 'attn\.norm': attn.kv_norm}
   engine: {block_size: 256, kv_cache_dtype: fp8, kernel_config: {enable_jit_warmup: false}}
@@ -50,7 +62,7 @@ KimiLinear:
      linear_attn_config:
        {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 32,
         short_conv_kernel_size: 4}}
-  shrunk: {linear_num_heads: 2, linear_attn_config: {num_heads: 2}}
+  scaled_down: {linear_num_heads: 2, linear_attn_config: {num_heads: 2}}
   renamed: {'block_sparse_moe\.(gate|up|down)_proj': 'mlp.\1_proj'}
 Glm5Next:
   engine: {kernel_config: {enable_jit_warmup: false}}
@@ -60,20 +72,24 @@ LightOnOCR:
   checkpoint: {vision_feature_layer: -1, projector_hidden_act: gelu, multimodal_projector_bias: false}
 MiniMaxM2:
   checkpoint: {text: {scoring_func: sigmoid, use_routing_bias: true, rotary_dim: 128}}
-  shrunk: {text: {rotary_dim: 32}}
+  scaled_down: {text: {rotary_dim: 32}}
 Afmoe:
   checkpoint: {text: {score_func: sigmoid, route_norm: true, n_group: 1, topk_group: 1}}
 Apertus:
-  dtype: bfloat16 # vLLM's activation keeps its parameters in bfloat16.
+  # vLLM's activation function keeps its parameters in bfloat16.
+  dtype: bfloat16
 Cohere2(Moe|For):
-  saved: {sliding_window: 7} # vLLM's window is one token wider than Transformers'.
+  # vLLM's sliding window for this model is one token wider than Transformers' window.
+  saved: {sliding_window: 7}
 CohereCompass:
   checkpoint: {tie_word_embeddings: true, text: {logit_scale: 0.25, rope_parameters: {full_attention: null}}}
 Granite:
-  shrunk: {text: {attention_multiplier: 0.125}} # The default of 1 makes rounding grow.
+  # The default multiplier of 1 would amplify rounding error.
+  scaled_down: {text: {attention_multiplier: 0.125}}
 Qwen3Next|Qwen3_5|MiniCPM[VO]:
   dtype: float16
-  shrunk: {text: {rms_norm_eps: 1.0e-3}} # GDN's norm would blow up the rounding of a tiny output.
+  # With a smaller epsilon, GDN's norm would amplify the rounding error of a tiny output.
+  scaled_down: {text: {rms_norm_eps: 1.0e-3}}
 Qwen3VLMoe:
   checkpoint: {text: {norm_topk_prob: true}}
   transposed: ['experts\.(gate_up|down)_proj']
@@ -81,32 +97,35 @@ Qwen2_5_VL|Qwen3VL|Qwen3Omni|Qwen3_5.*Conditional:
   checkpoint: {text: {rope_parameters: {mrope_section: [16, 24, 24]}}}
 Qwen2_5_VL|Qwen3VL|Qwen3_5.*Conditional:
   image: [vision_start_token, image_token, vision_end_token]
-  spelled:
+  token_text:
     {image_token: <|image_pad|>, video_token: <|video_pad|>,
      vision_start_token: <|vision_start|>, vision_end_token: <|vision_end|>}
 Qwen3VL|Qwen3_5.*Conditional:
   checkpoint: {text: {rope_parameters: {mrope_interleaved: true}}}
   processor: {image_processor: {patch_size: 16}}
 Gemma4:
-  centred: {q_norm: 0.2} # Its scores are not scaled, and would make rounding grow.
+  # This model does not scale its attention scores, so large queries would amplify rounding error.
+  centred: {q_norm: 0.2}
 Gemma4ForConditional|Gemma4Unified:
   checkpoint: {vision_config: {}}
 Gemma4ForConditional:
   checkpoint: {vision_config: {default_output_length: 70}}
   image: [image_token]
-  spelled: {video_token: <|video|>}
+  token_text: {video_token: <|video|>}
   processor: {image_processor: {max_soft_tokens: 70}}
 HunYuan|Glm4MoeFor:
   checkpoint: {text: {head_dim: 128}}
 HunYuanMoE:
   checkpoint: {text: {num_experts: 64, moe_topk: 8}}
 MuseGlimmer:
-  shrunk: {out_hidden_size: 512}
-  saved: {vision_config: {output_dim: 512}} # The same size, where vLLM has a config class of its own.
+  scaled_down: {out_hidden_size: 512}
+  # This repeats out_hidden_size, for the releases in which vLLM has its own config class.
+  saved: {vision_config: {output_dim: 512}}
 Aria|GraniteDocling|OmniASR|VibeVoice:
   processor: {}
 VibeVoice:
-  renamed: {'language_model\.model\.model': language_model.model} # Transformers saves it so.
+  # Transformers saves these weights with an extra `.model` in their names.
+  renamed: {'language_model\.model\.model': language_model.model}
 InternLM3|IQuestCoder:
   transformers_class: LlamaForCausalLM
 MiMoForCausalLM:
@@ -114,10 +133,12 @@ MiMoForCausalLM:
 NemotronHPuzzle:
   transformers_class: NemotronHForCausalLM
 Laguna:
-  own_parameters: true # vLLM finds the router's bias under none of the checkpoint's names.
+  # vLLM does not recognize the name under which the checkpoint stores the router's bias.
+  own_parameters: true
   checkpoint: {model_type: laguna}
 MiMoV2(Flash)?ForCausalLM:
-  own_parameters: true # vLLM reads the names of the remote code's config.
+  # vLLM reads the field names of the remote code's config, not those that Transformers uses.
+  own_parameters: true
   raw_config: true
   dtype: bfloat16
   checkpoint:
@@ -130,7 +151,7 @@ MiMoV2(Flash)?ForCausalLM:
      layernorm_epsilon: 1.0e-5, max_position_embeddings: 262144, moe_intermediate_size: 2048,
      n_routed_experts: 256, num_experts_per_tok: 8, n_group: 1, topk_group: 1,
      norm_topk_prob: true, scoring_func: sigmoid, tie_word_embeddings: false}
-  shrunk: {head_dim: 192, swa_head_dim: 192, swa_v_head_dim: 128}
+  scaled_down: {head_dim: 192, swa_head_dim: 192, swa_v_head_dim: 128}
 DeepseekV41:
   checkpoint:
     model_type: deepseek_v41
@@ -146,8 +167,9 @@ DeepseekV41:
        routed_scaling_factor: 1.5, sliding_window: 128, compress_ratios: [0, 2, 1, 1],
        kv_source_layer_ids: [1, 2], index_source_layer_ids: [1, 2], index_n_heads: 32,
        index_head_dim: 128, index_topk: 512, hc_mult: 4, hc_sinkhorn_iters: 20, hc_eps: 1.0e-6}
-  shrunk: {text: {engram_layer_ids: [], candidate_source_layer_id: -1, index_n_heads: 32}}
-  engine: # On an H100, vLLM's own choice is written in the CuTe DSL.
+  scaled_down: {text: {engram_layer_ids: [], candidate_source_layer_id: -1, index_n_heads: 32}}
+  # On an H100, vLLM's default backend is written in the CuTe DSL, which cannot run here.
+  engine:
     {block_size: 64, language_model_only: true, attention_backend: FLASHMLA_SPARSE_DSV41}
 KimiK3:
   checkpoint:
@@ -164,13 +186,14 @@ KimiK3:
        linear_attn_config:
          {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 96,
           short_conv_kernel_size: 4, use_full_rank_gate: true, gate_lower_bound: -5.0}}
-  shrunk: {text: {attn_res_block_size: 2, linear_attn_config: {num_heads: 2}}}
+  scaled_down: {text: {attn_res_block_size: 2, linear_attn_config: {num_heads: 2}}}
 MistralLarge3:
-  own_parameters: true # Its checkpoints have Mistral's own names.
+  # This model's checkpoints use Mistral's own weight names.
+  own_parameters: true
   dtype: bfloat16
   checkpoint:
     {model_type: deepseek_v3, llama_4_scaling: {beta: 0.1, original_max_position_embeddings: 8192}}
-  shrunk: {head_dim: 64}
+  scaled_down: {head_dim: 64}
 MistralLarge4:
   dtype: bfloat16
   checkpoint:
@@ -192,11 +215,12 @@ MiniMaxM3:
   dtype: bfloat16
   checkpoint: {text: {num_hidden_layers: 4, mlp_layer_types: [dense, sparse, sparse, sparse],
                       layer_types: [full_attention, minimax_m3_sparse, minimax_m3_sparse, minimax_m3_sparse]}}
-  shrunk: {text: {head_dim: 128, rotary_dim: 64, index_n_heads: 2, intermediate_size: 64}}
+  scaled_down: {text: {head_dim: 128, rotary_dim: 64, index_n_heads: 2, intermediate_size: 64}}
   engine: {block_size: 128}
 MuseSpark:
   dtype: bfloat16
-  shrunk: {out_hidden_size: 512, text: {qk_scale_factor: 1.0}} # Its own makes rounding grow.
+  # The model's own qk_scale_factor would amplify rounding error.
+  scaled_down: {out_hidden_size: 512, text: {qk_scale_factor: 1.0}}
   saved: {text: {num_shared_experts: 0}}
 Qwen4Exp:
   dtype: bfloat16
@@ -206,7 +230,8 @@ Qwen4Exp:
        indexer_compress_ratio: 4, rope_parameters: {partial_rotary_factor: 0.25,
        mrope_section: [11, 11, 10], mrope_interleaved: true}}
 Inkling2For:
-  own_parameters: true # Its experts exist only in NVFP4 and MXFP8.
+  # This model's experts exist only in NVFP4 and MXFP8.
+  own_parameters: true
   raw_config: true
   dtype: bfloat16
   checkpoint:
@@ -216,14 +241,17 @@ Inkling2For:
        num_key_value_heads: 8, head_dim: 128, local_layer_ids: [0, 1, 2], sliding_window_size: 1024,
        n_routed_experts: 384, num_experts_per_tok: 8, intermediate_size: 2304,
        mlp_gate_softcap: 4.0, mlp_up_softcap: 25.0, model_max_length: 1048576}
-  shrunk: # With 16 heads, the projections of one rank or two need no padding.
+  # With 16 heads, the projections need no padding on either one rank or two.
+  scaled_down:
     {text: {head_dim: 64, num_attention_heads: 16, sliding_window_size: 128, rel_extent: 128,
             n_layers_per_attn_res_block: 2,
             route_scale: 2.0, hidden_size: 256}}
-  engine: {tokenizer_mode: hf} # Its own renderer cannot do without a tokenizer.
+  # The model's own renderer does not work without a tokenizer.
+  engine: {tokenizer_mode: hf}
 Inkling2Loop:
   own_parameters: true
-DeepseekForCausalLM|MiniCPMForCausalLM: # Their configs are remote code.
+# The config classes of these models are remote code.
+DeepseekForCausalLM|MiniCPMForCausalLM:
   own_parameters: true
   raw_config: true
   checkpoint:
@@ -235,6 +263,6 @@ DeepseekForCausalLM:
   checkpoint:
     {model_type: deepseek, n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6,
      moe_intermediate_size: 1408, first_k_dense_replace: 1, moe_layer_freq: 1, norm_topk_prob: false}
-  shrunk: {head_dim: 32}
+  scaled_down: {head_dim: 32}
 MiniCPMForCausalLM:
   checkpoint: {model_type: minicpm, scale_emb: 1, scale_depth: 1.4, dim_model_base: 256}

@@ -1,4 +1,4 @@
-"""Small generated images, and the Transformers processor that turns them into tokens."""
+"""Small generated images, and the Transformers processor that turns them into model inputs."""
 
 from typing import Any
 
@@ -17,20 +17,21 @@ _PARTS = {
 
 
 def image_for(seed: int) -> Image.Image:
-    """Not square, so that swapped axes show."""
+    """Return a random image. It is not square, so that swapped axes change the result."""
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 96, 3), np.uint8))
 
 
-def make_processor(blueprint: Blueprint, config: Any) -> Any:
-    family = blueprint.family
+def make_processor(spec: Blueprint, config: Any) -> Any:
+    """Build the architecture's Transformers processor around the harness's tokenizer."""
+    family = spec.family
     ids = {
         name.rpartition("_")[0]: token
-        for name, token in blueprint.fields.items()
+        for name, token in spec.fields.items()
         if name.endswith(("_token_id", "_token_index")) and token
     }
-    special = {name: (id_, family.spelled.get(name, f"<{name}>")) for name, id_ in ids.items()}
+    special = {name: (id_, family.token_text.get(name, f"<{name}>")) for name, id_ in ids.items()}
     kind = auto.PROCESSOR_MAPPING[type(config)]
-    parts = {"tokenizer": make_tokenizer(blueprint.text["vocab_size"], special)}
+    parts = {"tokenizer": make_tokenizer(spec.text["vocab_size"], special)}
     for name in set(kind.get_attributes()) - {"tokenizer"}:
         part = getattr(auto, _PARTS[name])[type(config)]
         part = part["torchvision"] if isinstance(part, dict) else part
@@ -39,30 +40,45 @@ def make_processor(blueprint: Blueprint, config: Any) -> Any:
 
 
 class Images:
-    """vLLM is given a prompt with one mark for the image, and expands it for itself."""
+    """Puts an image into a prompt, and builds the matching inputs for vLLM and for Transformers.
+
+    The harness's prompts contain `tokens`, the image's fully expanded tokens. vLLM is given a
+    single placeholder instead, and expands it itself.
+    """
 
     def __init__(self, processor: Any, names: list[str]) -> None:
         self._processor, tokenizer = processor, processor.tokenizer
         self._text = "".join(getattr(tokenizer, name) for name in names)
-        self._mark: list[int] = tokenizer.encode(self._text)
+        self._placeholder: list[int] = tokenizer.encode(self._text)
         self.tokens: list[int] = self._inputs(self._text, 0)["input_ids"][0].tolist()
 
     def _inputs(self, text: str, seed: int) -> dict[str, Any]:
         return dict(self._processor(text=[text], images=[image_for(seed)], return_tensors="pt"))
 
     def is_in(self, tokens: list[int]) -> bool:
+        """Return True if the image's tokens follow the first token of `tokens`."""
         return tokens[1 : 1 + len(self.tokens)] == self.tokens
 
     def put_in(self, prompt: list[int]) -> list[int]:
-        """After the first token, which is also its seed."""
+        """Return `prompt` with the image's tokens overwriting those after its first token.
+
+        The first token is also the seed of the image.
+        """
         return [prompt[0], *self.tokens, *prompt[1 + len(self.tokens) :]]
 
     def for_vllm(self, prompt: list[int]) -> dict[str, Any]:
-        marked = [prompt[0], *self._mark, *prompt[1 + len(self.tokens) :]]
-        return {"prompt_token_ids": marked, "multi_modal_data": {"image": image_for(prompt[0])}}
+        """Return vLLM's input: the prompt with an unexpanded placeholder, and the image."""
+        with_placeholder = [prompt[0], *self._placeholder, *prompt[1 + len(self.tokens) :]]
+        return {
+            "prompt_token_ids": with_placeholder,
+            "multi_modal_data": {"image": image_for(prompt[0])},
+        }
 
     def for_transformers(self, tokens: list[int]) -> dict[str, Any]:
-        """Whatever follows the image is text to the model, even a special token."""
+        """Return the processor's outputs for a sequence with an image, except `input_ids`.
+
+        Every token after the image is treated as text, even a special token.
+        """
         after = f" {word(1)}" * (len(tokens) - 1 - len(self.tokens))
         inputs = self._inputs(f"{word(1)} {self._text}{after}", tokens[0])
         return {name: value for name, value in inputs.items() if name != "input_ids"}

@@ -1,4 +1,4 @@
-"""The model object of a real architecture: a checkpoint, and a reference for it."""
+"""The `Model` implementation for real architectures."""
 
 import functools
 from collections.abc import Sequence
@@ -13,20 +13,27 @@ from ...errors import CannotBuildError
 from ..base import Model
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
-_IN_FP8 = 0.2
-_SOME_TOKENS = [*range(1, 13)]
+_FP8_TOLERANCE = 0.2
+_SAMPLE_TOKENS = [*range(1, 13)]
 
 
 class Reference(Protocol):
+    """Computes an architecture's expected outputs. `name` is `transformers` or `vllm`."""
+
     name: Any
 
     def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        """[tokens, ids 0 to N, hidden] and [tokens, vocabulary]."""
+        """Return the hidden states and the logits of `tokens`.
+
+        The states are [tokens, layer ids 0 to N, hidden], and the logits [tokens, vocabulary].
+        """
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor: ...
 
 
 class Architecture(Model):
+    """A scaled-down real architecture: a checkpoint for vLLM, and a reference to compare with."""
+
     is_relative = True
     has_logits = True
     has_real_layers = True
@@ -34,37 +41,54 @@ class Architecture(Model):
     def __init__(self, case: Case, checkpoint: Any, reference: Reference) -> None:
         super().__init__(case)
         self._checkpoint, self._reference = checkpoint, reference
-        blueprint = checkpoint.blueprint
-        self.name, self.num_layers, self.dtype = blueprint.name, blueprint.depth, blueprint.dtype
+        spec = checkpoint.blueprint
+        self.name, self.num_layers, self.dtype = spec.name, spec.depth, spec.dtype
         self.load_format, self.reference = checkpoint.load_format, reference.name
-        self.quantization = blueprint.quantization and blueprint.quantization.name
-        self.tolerance = _IN_FP8 if blueprint.rounds_to_fp8 else _TOLERANCES[self.dtype]
-        # Past it, an indexer in fp8 and one in float32 choose other keys, and both are right.
-        if (keys := blueprint.text.get("index_topk")) and case.max_model_len > keys:
-            raise CannotBuildError(f"its sparse attention is exact only up to {keys} tokens")
-        if any(request.image for request in case.requests) and not blueprint.family.image:
-            raise InputError(f"A request has an image, but the harness has none for {self.name}.")
+        self.quantization = spec.quantization and spec.quantization.name
+        self.tolerance = _FP8_TOLERANCE if spec.rounds_to_fp8 else _TOLERANCES[self.dtype]
+        # Beyond `index_topk` tokens, an fp8 indexer and a float32 indexer may select different
+        # keys, and both would be correct.
+        if (keys := spec.text.get("index_topk")) and case.max_model_len > keys:
+            raise CannotBuildError(
+                f"the model's sparse attention can be compared only up to {keys} tokens "
+                "(its index_topk), so max_model_len must not exceed that"
+            )
+        if any(request.image for request in case.requests) and not spec.family.image:
+            raise InputError(
+                f"A request has an image, but ehs-repro does not support images for {self.name}. "
+                "Remove `image` from the request, or choose another model."
+            )
         self._computed = functools.lru_cache(16)(lambda tokens: reference.compute([*tokens]))
 
     def require_distinct_states(self) -> None:
-        """If layers add nothing, or NaN, every capture agrees or none does."""
-        states = self._computed(tuple(_SOME_TOKENS))[0]
+        """Raise CannotBuildError unless typical capture bugs would exceed the tolerance.
+
+        If a layer barely changed the state, a wrong capture would pass. If the states held NaN,
+        even a correct capture would fail.
+        """
+        states = self._computed(tuple(_SAMPLE_TOKENS))[0]
         if not states.isfinite().all():
-            raise CannotBuildError("the shrunk model's states are not finite")
+            raise CannotBuildError("the scaled-down model's hidden states contain NaN or infinity")
         later, earlier = states[:, 1:], states[:, :-1]
         faults = {
             "a wrong layer": self.differs(earlier, later).any(dim=0),
-            "a lost residual": self.differs(later - earlier, later).any(dim=0),
+            "a missing residual": self.differs(later - earlier, later).any(dim=0),
             "a shifted row": self.differs(states.roll(1, dims=0), states).any(dim=1),
         }
         for fault, shows in faults.items():
             if not shows.all():
-                raise CannotBuildError(f"{fault} would pass for rounding in the shrunk model")
+                raise CannotBuildError(
+                    f"in the scaled-down model, {fault} could not be distinguished from "
+                    "rounding error"
+                )
 
     def require_agreement_with(self, other: Reference) -> None:
-        own, others = self._computed(tuple(_SOME_TOKENS))[0], other.compute(_SOME_TOKENS)[0]
+        """Raise CannotBuildError if this model's reference and `other` give different states."""
+        own, others = self._computed(tuple(_SAMPLE_TOKENS))[0], other.compute(_SAMPLE_TOKENS)[0]
         if ids := self.differs(own, others).any(dim=0).nonzero().flatten().tolist():
-            raise CannotBuildError(f"vLLM alone and Transformers disagree on id {ids[0]}")
+            raise CannotBuildError(
+                f"even without extraction, vLLM and Transformers disagree on layer id {ids[0]}"
+            )
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
         prompts = super().prompts(requests, first_serial)
@@ -95,7 +119,10 @@ class Architecture(Model):
         return self._checkpoint.engine_defaults()
 
     def changed_by(self, engine: dict[str, Any]) -> list[str]:
-        """The tolerance allows for fp8."""
+        """Return the keys that change the output, except fp8 settings.
+
+        The tolerance already allows for fp8.
+        """
         return [key for key in super().changed_by(engine) if not str(engine[key]).startswith("fp8")]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
@@ -109,7 +136,10 @@ class Architecture(Model):
         return self._computed(tuple(tokens))[1]
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
-        """A token of `seen` is right if rounding alone could have made it the likeliest."""
+        """Return the greedy continuation of `prompt`.
+
+        A token from `seen` is accepted if its logit is within rounding error of the highest.
+        """
         tokens = [*prompt, *seen[:count]]
         for at in range(len(prompt), len(prompt) + count):
             logits = self.logits(tokens[: len(prompt) + count - 1])[at - 1]

@@ -1,4 +1,4 @@
-"""From an architecture's name, or a config.json, to the small config that is built."""
+"""Turns an architecture's name or config.json into the spec of a scaled-down model."""
 
 import contextlib
 import copy
@@ -22,29 +22,34 @@ from .shrinking import Fields
 
 @contextlib.contextmanager
 def in_transformers() -> Iterator[None]:
+    """Re-raise an unexpected exception from Transformers as CannotBuildError."""
     try:
         yield
     except (CannotBuildError, InputError, OSError, MemoryError):
         raise
     except Exception as error:
-        text = f"Transformers raised {type(error).__name__} on the shrunk model: {error}"
+        text = f"Transformers raised {type(error).__name__} on the scaled-down model: {error}"
         raise CannotBuildError(text) from error
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Everything needed to build the scaled-down model of one architecture."""
+
     name: str
     family: Family
     class_name: str | None
-    """In Transformers, if it has a class whose checkpoint vLLM can load."""
+    """The model's class in Transformers, or None if there is none whose checkpoint vLLM loads."""
     fields: Fields
+    """The scaled-down config, as a dict."""
     dtype: torch.dtype
     quantization: Quantization | None
     rounds_to_fp8: bool
-    """Whether vLLM rounds keys or activations so, which the reference need not do."""
+    """Whether vLLM rounds the KV cache or activations to fp8. The reference need not do so."""
 
     @property
     def text(self) -> Fields:
+        """The language model's part of the config."""
         return shrinking.text_of(self.fields)
 
     @property
@@ -53,6 +58,10 @@ class Blueprint:
 
 
 def change(fields: Fields, changes: Fields) -> None:
+    """Merge `changes` into the config `fields`, in place.
+
+    The changes under the key `text` go to the language model's config, wherever that is nested.
+    """
     changes = copy.deepcopy(changes)
     own = changes.pop("text", {})
     fields.update(merged(fields, changes))
@@ -67,29 +76,36 @@ def _class_name(name: str, family: Family) -> str | None:
 
 
 def _config_class(class_name: str | None, family: Family, given: Fields | None) -> Any:
-    """None where the fields go to vLLM as they are."""
+    """Return the Transformers config class, or None if the config goes to vLLM unconverted."""
     if class_name:
         return getattr(transformers, class_name).config_class
     model_type = (family.checkpoint if given is None else given).get("model_type")
     if model_type is None:
         raise NoConfigError(
-            f"Transformers {transformers.__version__} has no class of that name that will do, "
-            "so its config.json has to be given"
+            f"Transformers {transformers.__version__} has no usable class for this architecture, "
+            "so pass the model's config.json instead of its name"
         )
     known = transformers.CONFIG_MAPPING
     return known[model_type] if model_type in known and not family.raw_config else None
 
 
 def _whole_config(config_class: Any, family: Family, given: Fields | None) -> Fields:
+    """Return the full-size config as a dict: `given`, or else the family's defaults."""
     if given is None:
         change(given := config_class().to_dict() if config_class else {}, family.checkpoint)
-    # Through the class, which turns old spellings and periods into a list of layer types.
+    # The config class converts legacy field names, and expands a repeating layer pattern into a
+    # list of layer types.
     fields = config_class.from_dict(copy.deepcopy(given)).to_dict() if config_class else given
     return json.loads(json.dumps(fields, default=str))
 
 
 def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -> Blueprint:
-    """`model` is a name, or the absolute path of a config.json."""
+    """Return the spec of the scaled-down model.
+
+    `model` is an architecture's name, or the absolute path of a config.json. `least_depth` is the
+    minimum number of layers to keep, if the model has that many. `is_lossy` says that the engine's
+    settings round to fp8.
+    """
     given = None
     if Path(model).is_absolute():
         given = transformers.PretrainedConfig.get_config_dict(model)[0]
@@ -100,15 +116,20 @@ def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -
     fields = _whole_config(_config_class(class_name, family, given), family, given)
     quantization = quantization_of(given) if given and class_name else None
     shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH), bool(quantization))
-    change(fields, family.shrunk)
+    change(fields, family.scaled_down)
     text = shrinking.text_of(fields)
     shrinking.fit_rotary_lists(text)
     if (depth := shrinking.layer_count(text)) > MAX_DEPTH:
-        raise CannotBuildError(f"shrunk, it still has {depth} kinds of layer")
-    routes = shrinking.has_experts(text)
-    usual = "bfloat16" if quantization else "float32" if routes and not is_lossy else "float16"
-    dtype = getattr(torch, family.dtype or usual)
-    if routes and dtype != torch.float32:
+        raise CannotBuildError(
+            f"the scaled-down model needs {depth} layers to keep one of each kind, "
+            f"but the limit is {MAX_DEPTH}"
+        )
+    is_moe = shrinking.has_experts(text)
+    default_dtype = (
+        "bfloat16" if quantization else "float32" if is_moe and not is_lossy else "float16"
+    )
+    dtype = getattr(torch, family.dtype or default_dtype)
+    if is_moe and dtype != torch.float32:
         shrinking.choose_every_expert(text)
     rounds_to_fp8 = is_lossy or bool(quantization and quantization.rounds_activations)
     return Blueprint(name, family, class_name, fields, dtype, quantization, rounds_to_fp8)

@@ -1,4 +1,4 @@
-"""The formats of quantized checkpoints that the harness can write, told from a config."""
+"""Recognizes, from a model's config, the quantized formats that the harness can write."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,11 +8,13 @@ from .shrinking import Fields, text_of
 
 @dataclass(frozen=True)
 class Quantization:
+    """A supported quantization format, with its settings."""
+
     name: Literal["fp8", "block-fp8", "w4a16", "mxfp4"]
     config: dict[str, Any]
-    """The checkpoint's own, by which vLLM builds its layers."""
+    """The checkpoint's `quantization_config`, from which vLLM builds its layers."""
     block: tuple[int, int] | None = None
-    """The rows and columns that share a scale. None is the whole matrix."""
+    """The (rows, columns) of weights that share a scale, or None for one scale per matrix."""
 
     @property
     def rounds_activations(self) -> bool:
@@ -20,11 +22,13 @@ class Quantization:
 
     @property
     def ignored(self) -> list[str]:
+        """The patterns of the modules that the config leaves unquantized."""
         keys = ("modules_to_not_convert", "ignored_layers", "ignore")
         return [pattern for key in keys for pattern in self.config.get(key) or ()]
 
 
 def _group_of_w4a16(config: dict[str, Any]) -> int | None:
+    """Return the group size of a symmetric W4A16 compressed-tensors config, or else None."""
     match config.get("format"), [*(config.get("config_groups") or {}).values()]:
         case "pack-quantized", [{"weights": dict(weights)} as group]:
             form = [weights.get(key) for key in ("type", "num_bits", "symmetric", "strategy")]
@@ -35,7 +39,7 @@ def _group_of_w4a16(config: dict[str, Any]) -> int | None:
 
 
 def quantization_of(fields: Fields) -> Quantization | None:
-    """None for plain weights, and for a format that is not among these."""
+    """Return the config's quantization, or None if it has none or its format is not supported."""
     config: Any = fields.get("quantization_config") or text_of(fields).get("quantization_config")
     match config:
         case {"quant_method": "fp8", "activation_scheme": "dynamic"}:

@@ -1,4 +1,4 @@
-"""Quantizes a model's weights, and computes what they then stand for with none of vLLM's code."""
+"""Quantizes a model's weights, and dequantizes them for the reference without using vLLM's code."""
 
 import fnmatch
 import re
@@ -16,7 +16,7 @@ from .model_spec import Blueprint
 from .quantization import Quantization
 
 Stored = tuple[dict[str, Tensor], Tensor]
-"""The tensors of a checkpoint, by what each adds to its module's name, and their value."""
+"""One quantized weight: its checkpoint tensors by name suffix, and its dequantized value."""
 
 _PROJECTION = re.compile(
     r"(?!.*(vis|audio)).*\.(layers|blocks)\.\d+\..*"
@@ -29,14 +29,19 @@ _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def _scales(weight: Tensor, block: tuple[int, int], largest: float) -> tuple[Tensor, Tensor]:
-    """Powers of two, one for each block, and the same spread over the matrix."""
+    """Return a power-of-two scale for each block, and those scales expanded to `weight`'s shape.
+
+    `largest` is the largest magnitude that the quantized type can hold.
+    """
     rows, columns = block
     padded = torch.nn.functional.pad(
         weight, (0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows)
     )
     blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
     scales = (blocks.abs().amax(dim=(-3, -1)) / largest).log2().ceil().exp2()
-    if largest > 8:  # fp8 has range to spare. Unequal scales show one that is loaded out of place.
+    # fp8 has range to spare, so vary its scales. A scale that vLLM loads into the wrong place then
+    # changes the output.
+    if largest > 8:
         scales *= torch.randint(4, scales.shape).exp2()
     spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
     return scales, spread[..., : weight.shape[-2], : weight.shape[-1]]
@@ -50,7 +55,7 @@ def _in_fp8(weight: Tensor, block: tuple[int, int] | None) -> Stored:
 
 
 def _packed(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """Four bits each, with the first in the lowest."""
+    """Pack 4-bit codes into integers of `dtype`, with the first code in the lowest bits."""
     count = 2 * dtype.itemsize
     return (codes.long().unflatten(-1, (-1, count)) << 4 * torch.arange(count)).sum(-1).to(dtype)
 
@@ -67,7 +72,7 @@ def _in_int4(weight: Tensor, block: Any) -> Stored:
 
 
 def _in_mxfp4(experts: Tensor, block: Any) -> Stored:
-    weight = experts.mT  # Transformers has them as [experts, inputs, outputs].
+    weight = experts.mT  # Transformers stores expert weights as [experts, inputs, outputs].
     scales, spread = _scales(weight, block, 6)
     nearest = ((weight / spread).abs()[..., None] - _FP4_VALUES).abs().argmin(-1)
     stored = {
@@ -94,9 +99,9 @@ def _is_ignored(module: str, quantization: Quantization) -> bool:
     )
 
 
-def quantize(model: Any, blueprint: Blueprint) -> tuple[dict[str, Tensor], Any]:
-    """The checkpoint's tensors, and the model with the values that they stand for."""
-    quantization = blueprint.quantization
+def quantize(model: Any, spec: Blueprint) -> tuple[dict[str, Tensor], Any]:
+    """Return the quantized checkpoint's tensors, and a new model with the dequantized weights."""
+    quantization = spec.quantization
     assert quantization
     names, encode = _FORMATS[quantization.name]
     checkpoint: dict[str, Tensor] = {}

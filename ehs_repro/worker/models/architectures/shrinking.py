@@ -1,4 +1,4 @@
-"""Makes a config small, and keeps what selects a code path. It works on plain dictionaries."""
+"""Scales down a model config, given as a dict, and keeps the fields that select code paths."""
 
 import re
 from collections.abc import Iterator
@@ -18,21 +18,26 @@ _STOPPING_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def text_of(fields: Fields) -> Fields:
-    """The language model's own config."""
+    """Return the language model's part of a config, which may be the whole config."""
     fields = fields.get("thinker_config") or fields
     return next((fields[name] for name in _TEXT_CONFIGS if fields.get(name)), fields)
 
 
 def depth_of(fields: Fields) -> int:
+    """Return the value of the config's layer-count field, or 0 if it has none."""
     return next((fields[name] for name in SIZES.depth if isinstance(fields.get(name), int)), 0)
 
 
 def layer_count(fields: Fields) -> int:
+    """Return the number of layers, from the layer-count field or else from `layers_block_type`."""
     return depth_of(fields) or len(fields.get("layers_block_type") or ())
 
 
 def _items(fields: Fields) -> Iterator[tuple[Fields, str, Any]]:
-    """With those of inner tables, but not of a tower, which has layers of its own."""
+    """Yield (dict, key, value) for each field, including the fields of nested dicts.
+
+    A nested model with its own layers, such as a vision tower, is not entered.
+    """
     for name, value in list(fields.items()):
         yield fields, name, value
         if isinstance(value, dict) and not depth_of(value) and name not in SIZES.lists_of_layers:
@@ -40,7 +45,7 @@ def _items(fields: Fields) -> Iterator[tuple[Fields, str, Any]]:
 
 
 def _by_layer(name: str, value: Any, depth: int) -> list[Any] | None:
-    """What this field says of each layer, if it tells them apart."""
+    """Return this config field as one entry per layer, or None if it is not a per-layer field."""
     layers = range(depth)
     if name in SIZES.lists_of_layers and isinstance(value, (list, dict)):
         entries = value if isinstance(value, dict) else dict.fromkeys(value, True)
@@ -57,6 +62,7 @@ def _by_layer(name: str, value: Any, depth: int) -> list[Any] | None:
 
 
 def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
+    """Convert per-layer `entries` back to the format of the field's original `value`."""
     if name in SIZES.lists_of_layers:
         numbered = enumerate(entries, SIZES.lists_of_layers[name])
         kept = {str(number): entry for number, entry in numbered if entry}
@@ -67,6 +73,7 @@ def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
 
 
 def _keep_each_kind_of_layer(fields: Fields, least: int) -> None:
+    """Cut the config down to the first layer of each kind, plus enough others to reach `least`."""
     depth = layer_count(fields)
     patterns = [
         (table, name, value, entries)
@@ -89,6 +96,7 @@ def _capped(value: Any, limit: int) -> Any:
 
 
 def _cap_sizes(fields: Fields, heads: int | None, limits: dict[str, int]) -> None:
+    """Apply the size limits of sizes.yaml to the config and its nested configs, in place."""
     heads = fields.get("num_attention_heads") or fields.get("n_head") or heads
     for name, value in list(fields.items()):
         if name in SIZES.dropped:
@@ -104,6 +112,7 @@ def _cap_sizes(fields: Fields, heads: int | None, limits: dict[str, int]) -> Non
 
 
 def _tables(fields: Fields) -> Iterator[Fields]:
+    """Yield the config and every dict nested in it."""
     yield fields
     for value in fields.values():
         if isinstance(value, dict):
@@ -111,7 +120,10 @@ def _tables(fields: Fields) -> Iterator[Fields]:
 
 
 def _move_special_tokens(fields: Fields) -> None:
-    """To just past the tokens that prompts are made of."""
+    """Renumber the special tokens to fit the small vocabulary, in place.
+
+    BOS, EOS and padding become 0. The others get the ids just above those that prompts use.
+    """
     moved: dict[int, int] = {}
     for table in _tables(fields):
         for name, value in table.items():
@@ -122,7 +134,10 @@ def _move_special_tokens(fields: Fields) -> None:
 
 
 def fit_rotary_lists(text: Fields) -> None:
-    """These have an entry, or a share, for each pair of a head's rotated elements."""
+    """Resize `mrope_section`, `short_factor` and `long_factor` to the scaled-down head size.
+
+    Each must account for exactly the number of rotated pairs in a head.
+    """
     for table in _tables(text):
         if not {"mrope_section", "short_factor"} & table.keys():
             continue
@@ -141,7 +156,10 @@ def has_experts(text: Fields) -> bool:
 
 
 def choose_every_expert(text: Fields) -> None:
-    """Half precision flips a close choice of expert, so none is left to make."""
+    """Make the router select every expert for every token.
+
+    In half precision, rounding could otherwise flip a close choice between two experts.
+    """
     count = SIZES.limits()["num_experts"]
     for name in SIZES.experts_chosen:
         if text.get(name):
@@ -150,6 +168,7 @@ def choose_every_expert(text: Fields) -> None:
 
 
 def shrink(fields: Fields, least_depth: int, is_quantized: bool) -> None:
+    """Scale down the config `fields` in place: its sizes, its layers and its special token ids."""
     text = text_of(fields)
     _cap_sizes(fields, None, SIZES.limits(is_quantized))
     for table in list(_tables(fields)):

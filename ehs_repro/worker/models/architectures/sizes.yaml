@@ -1,6 +1,7 @@
-# How any config is shrunk, by the names of its fields. Towers and sub-configs shrink alike.
+# The rules for scaling down any model config, by field name. They also apply to nested configs,
+# such as that of a vision tower.
 
-# A larger value becomes this one.
+# Size limits. A listed field whose value is above its limit is set to the limit.
 at_most:
   32768: [max_position_embeddings, n_positions, model_max_length]
   1024: [vocab_size, vocab_size_per_layer_input, unpadded_vocab_size]
@@ -32,22 +33,28 @@ at_most:
   1: [depths, topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
   0: [num_nextn_predict_layers, mtp_num_hidden_layers, num_mtp_modules]
 
-# In their place where weights are quantized, so that each of two ranks has whole blocks of 128.
+# These limits replace those above when the weights are quantized, so that each of two
+# tensor-parallel ranks gets whole quantization blocks of 128.
 quantized:
   256:
     [intermediate_size, moe_intermediate_size, shared_expert_intermediate_size,
      shared_intermediate_size]
   128: [head_dim, q_lora_rank, linear_key_head_dim, linear_value_head_dim]
 
+# The fields that hold the number of layers.
 depth: [num_hidden_layers, n_layer, num_layers, depth]
-# These keep their relation to the query heads: one, as many, or fewer.
+# Counts of KV heads. Each keeps its relation to the query heads: one head (MQA), the same number
+# (MHA), or fewer (GQA).
 key_heads: [num_key_value_heads, swa_num_key_value_heads, num_global_key_value_heads]
+# The number of experts that the router selects for each token.
 experts_chosen: [num_experts_per_tok, num_experts_per_token, top_k_experts, moe_topk, moe_k]
 
-# Besides lists with an entry for each layer, these say what kind each layer is.
+# Scaling down keeps at least one layer of each kind. A layer's kind is determined by every list
+# that has one entry per layer, and by the fields below.
+# These hold a count n, which marks the first n layers or the last n layers.
 counts_from_the_first: [first_k_dense_replace, num_dense_layers, max_window_layers]
 counts_from_the_last: [num_kv_shared_layers]
-# With the number that each gives the first layer.
+# These list layer numbers. The value is the number that the field uses for the first layer.
 lists_of_layers:
   mlp_only_layers: 0
   moe_layers: 0
@@ -61,5 +68,5 @@ lists_of_layers:
   kda_layers: 1
   full_attn_layers: 1
 
-# Transformers is given plain weights, and no remote code is run.
+# These fields are removed, so that Transformers gets unquantized weights and runs no remote code.
 dropped: [quantization_config, compression_config, auto_map, dtype, torch_dtype, _name_or_path]

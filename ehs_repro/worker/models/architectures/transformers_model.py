@@ -1,4 +1,4 @@
-"""An architecture that Transformers has: the checkpoint that it saves, and what it computes."""
+"""The checkpoint and the reference for an architecture that Transformers implements."""
 
 import contextlib
 import json
@@ -18,38 +18,41 @@ from .quantizing import quantize
 
 
 class TransformersCheckpoint(Checkpoint):
+    """A model folder with seeded weights, saved from the architecture's Transformers class."""
+
     load_format = "auto"
 
-    def __init__(self, blueprint: Blueprint, has_images: bool) -> None:
-        super().__init__(blueprint)
-        family = blueprint.family
-        self.model = weights.seeded(blueprint)
+    def __init__(self, spec: Blueprint, has_images: bool) -> None:
+        super().__init__(spec)
+        family = spec.family
+        self.model = weights.seeded(spec)
         self._quantized = None
-        if blueprint.quantization:
-            self._quantized, self.model = quantize(self.model, blueprint)
+        if spec.quantization:
+            self._quantized, self.model = quantize(self.model, spec)
         self._processor = self.images = None
         if (has_images and family.image) or (family.processor is not None and not family.image):
-            self._processor = make_processor(blueprint, self.model.config)
+            self._processor = make_processor(spec, self.model.config)
             self.images = Images(self._processor, family.image) if has_images else None
 
     def save(self, folder: Path) -> None:
-        blueprint = self.blueprint
+        """Write the model to `folder`, and its class and non-default config to `MODEL_FILE`."""
+        spec = self.blueprint
         with in_transformers():
             saved = self._quantized or weights.as_saved(self.model)
             config = json.loads(self.model.config.to_json_string(use_diff=False))
             folder.mkdir(exist_ok=True)
-            if blueprint.family.image:  # Some releases read it even with no image.
-                with contextlib.suppress(KeyError):  # An older Transformers may have none.
-                    make_processor(blueprint, self.model.config).save_pretrained(folder)
+            # Some vLLM releases load the processor even if no request has an image.
+            if spec.family.image:
+                # An older Transformers may have no processor for this model.
+                with contextlib.suppress(KeyError):
+                    make_processor(spec, self.model.config).save_pretrained(folder)
             defaults = json.loads(json.dumps(type(self.model.config)().to_dict(), default=str))
-        if blueprint.quantization:
-            config["quantization_config"] = blueprint.quantization.config
+        if spec.quantization:
+            config["quantization_config"] = spec.quantization.config
         self._save_config(config, folder)
-        save_file(weights.renamed(saved, blueprint.family), folder / "model.safetensors")
-        own = {
-            k: v for k, v in blueprint.fields.items() if v != defaults.get(k) or k == "model_type"
-        }
-        (folder.parent / MODEL_FILE).write_text(json.dumps([blueprint.class_name, own]))
+        save_file(weights.renamed(saved, spec.family), folder / "model.safetensors")
+        own = {k: v for k, v in spec.fields.items() if v != defaults.get(k) or k == "model_type"}
+        (folder.parent / MODEL_FILE).write_text(json.dumps([spec.class_name, own]))
 
     def shareable(self) -> dict[str, Any]:
         return {
@@ -84,6 +87,8 @@ class TransformersCheckpoint(Checkpoint):
 
 
 class TransformersReference:
+    """Computes the expected outputs with Transformers, from the checkpoint's weights."""
+
     name = "transformers"
 
     def __init__(self, checkpoint: TransformersCheckpoint) -> None:

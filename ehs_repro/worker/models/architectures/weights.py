@@ -1,4 +1,4 @@
-"""Seeded weights, saved as a real checkpoint has them."""
+"""Builds a Transformers model with seeded weights, and names them as a real checkpoint does."""
 
 import copy
 import math
@@ -20,57 +20,77 @@ _MOST_PARAMETERS = 30_000_000
 _LEAST_SHARE = 0.3
 _LEAST_SHARE_OF_AN_MLP = 0.55
 _MLPS = ("mlp", "feed_forward", "block_sparse_moe")
-_OF_QUERIES = r"attn\.q_(proj|b_proj|norm)"
-_SOME_TOKENS = [1, 2, 3]
-_SPREAD = 0.09  # About one over the root of the hidden size, so that a product keeps its size.
+_QUERY_WEIGHTS = r"attn\.q_(proj|b_proj|norm)"
+_SAMPLE_TOKENS = [1, 2, 3]
+# About 1 / sqrt(hidden size), so that a matmul preserves the magnitude of its input.
+_SPREAD = 0.09
 
 
 def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
+    """Return the value of the first pattern that matches `name`, or `default`."""
     return next((value for key, value in by_pattern.items() if re.search(key, name)), default)
 
 
 def _damping(name: str, weight: torch.Tensor) -> float:
-    """Wide products and sharp attention would blow up the rounding of activations to fp8."""
+    """Return the factor by which to reduce a weight of a quantized model.
+
+    Wide matmuls and sharp attention would otherwise amplify the error from rounding activations to
+    fp8.
+    """
     width = weight.shape[-1] if weight.dim() == 2 else 0
-    return (0.5 if re.search(_OF_QUERIES, name) else 1) / math.sqrt(max(width * _SPREAD**2, 1))
+    return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(max(width * _SPREAD**2, 1))
 
 
-def seeded(blueprint: Blueprint) -> Any:
-    """In float32, with values that the blueprint's own type holds exactly."""
-    family, fields = blueprint.family, copy.deepcopy(blueprint.fields)
-    kind = getattr(transformers, str(blueprint.class_name))
+def seeded(spec: Blueprint) -> Any:
+    """Return a float32 Transformers model with seeded random weights.
+
+    The weights are rounded to `spec.dtype`, so that vLLM can load the same values.
+    """
+    family, fields = spec.family, copy.deepcopy(spec.fields)
+    kind = getattr(transformers, str(spec.class_name))
     config = kind.config_class.from_dict(fields, attn_implementation="eager")
     with torch.device("meta"):
         count = kind(config).num_parameters()
     if count > _MOST_PARAMETERS:
-        raise CannotBuildError(f"shrunk, it still has {count:,} parameters")
+        raise CannotBuildError(
+            f"the scaled-down model still has {count:,} parameters, "
+            f"but the limit is {_MOST_PARAMETERS:,}"
+        )
     torch.manual_seed(0)
     model = kind(config).eval().requires_grad_(False)
     for name, weight in model.state_dict().items():
         if weight.is_floating_point() and weight.isfinite().all():
-            # Norms and biases too, or leaving one out would not show. They keep their centre.
+            # Randomize norms and biases too, around their initial values. Otherwise a model that
+            # skipped one would give the same output.
             centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
             values = centre + _SPREAD * torch.randn_like(weight)
-            values *= _damping(name, weight) if blueprint.quantization else 1
-            weight.copy_(values.to(blueprint.dtype))
-        elif name.endswith("tid2eid"):  # A table of experts by token, which starts out as zeros.
+            values *= _damping(name, weight) if spec.quantization else 1
+            weight.copy_(values.to(spec.dtype))
+        # This table maps each token id to its experts, and is initially all zeros.
+        elif name.endswith("tid2eid"):
             weight.copy_(torch.rand(weight.shape).argsort())
-    if blueprint.quantization and blueprint.rounds_to_fp8:
+    if spec.quantization and spec.rounds_to_fp8:
         _balance_mlps(model, _factor_in_fp8)
-    elif blueprint.dtype == torch.bfloat16 or blueprint.rounds_to_fp8:
+    elif spec.dtype == torch.bfloat16 or spec.rounds_to_fp8:
         _balance_mlps(model, _factor_in_bfloat16)
     _balance_embeddings(model)
     return model
 
 
 def _factor(share: float, least: float) -> int:
-    """A power of two, which keeps a weight exact, that brings the share up to `least`."""
+    """Return the smallest power of two that raises `share` to at least `least`.
+
+    Multiplying by a power of two adds no rounding error to a weight.
+    """
     return 2 ** math.ceil(math.log2(least / share)) if 0 < share < least else 1
 
 
 def _balance_embeddings(model: Any) -> None:
-    """Beside a far larger first layer, their loss from the residual would pass for rounding."""
-    states, _ = states_and_logits(model, _SOME_TOKENS)
+    """Scale up the embeddings if they are much smaller than the first layer's output.
+
+    Otherwise, dropping them from the residual would look like rounding error.
+    """
+    states, _ = states_and_logits(model, _SAMPLE_TOKENS)
     share = float(states[:, 0].norm() / states[:, 1].norm())
     model.get_input_embeddings().weight *= _factor(share, _LEAST_SHARE)
 
@@ -80,13 +100,21 @@ def _factor_in_bfloat16(number: int, output: torch.Tensor, state: torch.Tensor) 
 
 
 def _factor_in_fp8(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
-    """Only the first is loud, as each gate doubles the error of what was rounded before it."""
+    """Return the factor for the MLP of layer `number`, counted from 1, in an fp8 model.
+
+    Only the first layer's MLP is made large, because each gated MLP doubles the rounding error of
+    the layers before it.
+    """
     wanted = 1.8 if number == 1 else 0.4
     return float(wanted * (state - output).norm() / output.norm())
 
 
 def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> None:
-    """Beside a far larger residual, the loss of one rank's part would pass for rounding."""
+    """Scale each MLP's output by `factor_for(layer number, MLP output, layer output)`.
+
+    If an MLP's output were much smaller than the residual, losing one tensor-parallel rank's part
+    of it would look like rounding error.
+    """
     outputs: list[torch.Tensor] = []
 
     def keep_output(module: Any, inputs: Any, output: Any) -> None:
@@ -95,7 +123,7 @@ def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> N
     for number, layer in enumerate(decoder_parts(model)[0], 1):
         for mlp in filter(None, (getattr(layer, name, None) for name in _MLPS)):
             with mlp.register_forward_hook(keep_output):
-                states, _ = states_and_logits(model, _SOME_TOKENS)
+                states, _ = states_and_logits(model, _SAMPLE_TOKENS)
             factor = factor_for(number, outputs[-1], states[:, number])
             for name, weight in mlp.named_parameters():
                 if "down_proj" in name:
@@ -103,7 +131,7 @@ def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> N
 
 
 def as_saved(model: Any) -> dict[str, torch.Tensor]:
-    """Under the names of a real checkpoint, which are not always those of the model."""
+    """Return the model's weights under their checkpoint names, which can differ from its own."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return {
@@ -112,6 +140,7 @@ def as_saved(model: Any) -> dict[str, torch.Tensor]:
 
 
 def renamed(saved: dict[str, torch.Tensor], family: Family) -> dict[str, torch.Tensor]:
+    """Return the weights after the family's `transposed` and `renamed` rules are applied."""
     weights = {}
     for name, weight in saved.items():
         if any(re.search(pattern, name) for pattern in family.transposed):
