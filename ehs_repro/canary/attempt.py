@@ -1,4 +1,4 @@
-"""One try of a scenario: the requests that it sends, and what was seen to happen."""
+"""Sends the requests of one attempt at a scenario, and collects the files that they save."""
 
 import functools
 import secrets
@@ -10,127 +10,177 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..results import Condition
-from .prose import Prose
+from .prompts import PromptGenerator
 from .reading import Saved
-from .server import Facts, NoReplyError, RefusedError, Reply, Server
+from .server import NoReplyError, RefusedError, Reply, Server, ServerInfo
 from .storage import Storage, paths_in
 
 
 class NotApplicableError(Exception):
-    """The scenario cannot arise on this server, or within the limits given."""
+    """The scenario cannot run on this server or within the user's limits, so it is skipped."""
 
 
 @dataclass
-class Link:
-    """All that stays the same while one server is up."""
+class Connection:
+    """The clients, server settings and counters that all attempts share until a restart."""
 
     server: Server
     storage: Storage
-    facts: Facts
-    prose: Prose
-    longest: int
-    """Of a prompt."""
+    info: ServerInfo
+    prompts: PromptGenerator
+    max_prompt_len: int
+    """The longest prompt to send, which both --max-tokens and the server's limit bound."""
     tokens_sent: int = 0
     files_compared: int = 0
-    counting: threading.Lock = field(default_factory=threading.Lock)
+    counter_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass
-class Ask:
+class Request:
+    """One completion request, and how the client behaves while it waits for the reply."""
+
     saved: Saved
     options: dict[str, Any]
+    """The JSON body, without the model name."""
     replica: int | None
-    goes_on: Callable[[], bool] = lambda: True
-    patience: float | None = None
-    """The seconds after which the client hangs up."""
-    owes_a_path: bool = True
+    """The data-parallel rank to send the request to, or None to let the server choose."""
+    keep_streaming: Callable[[], bool] = lambda: True
+    """Called after each streamed chunk. The client disconnects when it returns False."""
+    hang_up_after: float | None = None
+    """If set, the client disconnects after waiting this many seconds for data."""
+    expects_path: bool = True
+    """Whether a reply without the path of a saved file is a finding."""
     files: int = 1
+    """The number of files that the request should save."""
     in_full: bool = False
+    """Whether to keep the full hidden states instead of a low-dimensional projection."""
     reply: Reply | None = None
 
 
 @dataclass
-class Trial:
-    link: Link
+class Attempt:
+    """One run of a scenario: the files of its requests, and the conditions that occurred."""
+
+    connection: Connection
     replica: int | None
     is_light: bool
+    """Whether to send the smaller load that `--every` and `--rounds` use."""
     spare_tokens: int
-    """What is left of the round's load."""
+    """The number of tokens that the current round may still send."""
     saved: list[Saved] = field(default_factory=list)
     conditions: set[Condition] = field(default_factory=set)
     unconfirmed: list[str] = field(default_factory=list)
+    """Descriptions of what the scenario tried to trigger but could not observe."""
 
     def prompt(self, length: int) -> list[int]:
-        return self.link.prose.prompt(min(length, self.link.longest))
+        """Return the token ids of a new prompt, cut to the longest allowed length."""
+        return self.connection.prompts.prompt(min(length, self.connection.max_prompt_len))
 
-    def confirm(self, has_arisen: object, what: str, *conditions: Condition) -> None:
-        if has_arisen:
+    def confirm(self, has_occurred: object, description: str, *conditions: Condition) -> None:
+        """Record `conditions` if they occurred, and otherwise note `description` as unconfirmed."""
+        if has_occurred:
             self.conditions.update(conditions)
         else:
-            self.unconfirmed.append(what)
+            self.unconfirmed.append(description)
 
-    def ask(self, tokens: list[int], reference: Saved | None = None, **options: Any) -> Ask:
-        """A request, not yet sent. Unless it is given a salt, it gets no prefix hit."""
+    def new_request(
+        self, tokens: list[int], reference: Saved | None = None, **options: Any
+    ) -> Request:
+        """Build a request without sending it. Its saved rows will be compared with `reference`.
+
+        The request gets a random `cache_salt`, so it has no prefix cache hit unless `options` gives
+        a salt.
+        """
         self.saved.append(saved := Saved(tokens, reference=reference))
-        usual = {"max_tokens": 1, "temperature": 0, "cache_salt": secrets.token_hex(16)}
+        defaults = {"max_tokens": 1, "temperature": 0, "cache_salt": secrets.token_hex(16)}
         prompt = {} if options.keys() & {"messages", "prompt_embeds"} else {"prompt": tokens}
-        return Ask(saved, usual | prompt | options, self.replica)
+        return Request(saved, defaults | prompt | options, self.replica)
 
-    def alone(self, tokens: list[int], reference: Saved | None = None, **options: Any) -> Saved:
-        self.send(ask := self.ask(tokens, reference, **options))
-        return ask.saved
+    def send_alone(
+        self, tokens: list[int], reference: Saved | None = None, **options: Any
+    ) -> Saved:
+        """Send one request, wait for its reply, and return its saved file."""
+        self.send(request := self.new_request(tokens, reference, **options))
+        return request.saved
 
-    def send(self, *asks: Ask) -> None:
-        self.together(*(functools.partial(self.play, ask) for ask in asks))
+    def send(self, *requests: Request) -> None:
+        """Send the requests concurrently, and wait for all their replies and files."""
+        self.run_concurrently(*(functools.partial(self.send_one, request) for request in requests))
 
-    def together(self, *jobs: Callable[[], object]) -> None:
-        """On Ctrl-C it waits for them: hanging up on a waiting request kills some engines."""
+    def run_concurrently(self, *jobs: Callable[[], object]) -> None:
+        """Run each job in its own thread, and wait for all of them.
+
+        The wait continues after Ctrl-C, because disconnecting a queued request kills the engine in
+        some vLLM releases.
+        """
         with ThreadPoolExecutor(len(jobs)) as pool:
             for future in [pool.submit(job) for job in jobs]:
                 future.result()
 
-    def play(self, ask: Ask) -> None:
-        link, saved = self.link, ask.saved
-        name = link.storage.new_name(saved.tokens)
-        with link.counting:
-            link.tokens_sent += ask.files * (len(saved.tokens) + ask.options["max_tokens"])
-        body = {"model": link.facts.model} | ask.options
+    def send_one(self, request: Request) -> None:
+        """Send a request from the calling thread, then read and remove the files that it saved."""
+        connection, saved = self.connection, request.saved
+        name = connection.storage.new_name(saved.tokens)
+        with connection.counter_lock:
+            connection.tokens_sent += request.files * (
+                len(saved.tokens) + request.options["max_tokens"]
+            )
+        body = {"model": connection.info.model} | request.options
         try:
-            ask.reply = link.server.generate(body, name, ask.replica, ask.goes_on, ask.patience)
+            request.reply = connection.server.generate(
+                body, name, request.replica, request.keep_streaming, request.hang_up_after
+            )
         except RefusedError:
-            link.storage.forget(name)
+            connection.storage.forget(name)
             raise
         except NoReplyError:
-            link.storage.note_unanswered(name)
+            connection.storage.note_unanswered(name)
             raise
-        first, *others = paths_in(ask.reply.told) or [""]
+        first, *others = paths_in(request.reply.transfer_params) or [""]
         if first:
-            link.storage.collect(name, first, saved, ask.in_full)
+            connection.storage.collect(name, first, saved, request.in_full)
         for other in others:
-            link.storage.collect(name, other, Saved(saved.tokens))
-        lacks_a_path = not first or len(others) + 1 < ask.files
-        if lacks_a_path and ask.owes_a_path:
-            named = f"only {len(others) + 1} of its {ask.files} files" if first else "no file"
-            saved.report("missing-path", f"its reply names {named}")
-        # A folder may hold a million files, so strays are looked for only once.
-        if lacks_a_path or (not self.is_light and saved is self.saved[0]):
-            for untold in link.storage.collect_untold(name, saved.tokens, lacks_a_path):
-                self._take_untold(saved, untold, lacks_a_path)
-        if saved.shape:  # Otherwise its file may still come.
-            link.storage.forget(name)
-        if ask.reply.is_late:
-            raise link.server.no_reply("v1/completions")
+            connection.storage.collect(name, other, Saved(saved.tokens))
+        is_path_missing = not first or len(others) + 1 < request.files
+        if is_path_missing and request.expects_path:
+            named = f"only {len(others) + 1} of {request.files} files" if first else "no saved file"
+            saved.report("missing-path", f"the reply gives the path of {named}")
+        # Listing a folder of a million files is slow. Unless a path is missing, look for extra
+        # files only for the attempt's first request, and not in light rounds.
+        if is_path_missing or (not self.is_light and saved is self.saved[0]):
+            for unreported in connection.storage.collect_unreported(
+                name, saved.tokens, is_path_missing
+            ):
+                self._merge_unreported(saved, unreported, is_path_missing)
+        if saved.shape:  # A request with no file yet stays pending, for later cleanup.
+            connection.storage.forget(name)
+        if request.reply.is_late:
+            raise connection.server.no_reply("v1/completions")
 
-    def _take_untold(self, saved: Saved, untold: Saved, was_expected: bool) -> None:
-        saved.faults += untold.faults
-        if not (was_expected or untold.faults):
-            saved.report("stray-file", "it left a second file")
+    def _merge_unreported(self, saved: Saved, unreported: Saved, was_expected: bool) -> None:
+        """Add the faults of a file that no reply named to the request's entry, `saved`.
+
+        `was_expected` means that the reply left out a path. The file then supplies the request's
+        rows, if the request has none yet.
+        """
+        saved.faults += unreported.faults
+        if not (was_expected or unreported.faults):
+            saved.report(
+                "stray-file", "the server wrote an extra file that the reply does not name"
+            )
         elif saved.shape is None:
-            saved.rows, saved.token_ids, saved.shape = untold.rows, untold.token_ids, untold.shape
+            saved.rows, saved.token_ids, saved.shape = (
+                unreported.rows,
+                unreported.token_ids,
+                unreported.shape,
+            )
 
     @contextmanager
-    def counted(self, counter: str) -> Iterator[list[int]]:
-        """Afterwards, the list holds how far the server's counter has risen."""
-        before, risen = self.link.server.counters()[counter], list[int]()
-        yield risen
-        risen.append(self.link.server.counters()[counter] - before)
+    def counter_increase(self, counter: str) -> Iterator[list[int]]:
+        """Measure how much a /metrics counter rises during the `with` block.
+
+        The yielded list is empty inside the block, and holds the increase afterwards.
+        """
+        before, increase = self.connection.server.counters()[counter], list[int]()
+        yield increase
+        increase.append(self.connection.server.counters()[counter] - before)

@@ -1,21 +1,21 @@
-"""Measures a server's noise, and keeps one prompt's rows to notice when its model changes."""
+"""Measures a server's numerical noise, and detects when the server's model changes."""
 
 from collections.abc import Callable
 
 from ..errors import InputError
 from ..results import Result
 from . import judge
-from .attempt import Trial
+from .attempt import Attempt
 from .judge import Noise, measure_noise
 from .reading import Saved
 from .storage import paths_in
 from .verdicts import certain_findings, result_of
 
 BASELINE = "baseline"
-"""The name of the result for a wrong file among the requests sent from here."""
+"""The name of the result that reports a wrong file among this module's requests."""
 
 _TOKENS_FOR_NOISE, _TOKENS_TO_RECHECK = 96, 24
-_TRIES_FOR_NOISE = 3
+_ATTEMPTS_FOR_NOISE = 3
 
 
 def _is_usable(noise: Noise | None) -> bool:
@@ -23,79 +23,102 @@ def _is_usable(noise: Noise | None) -> bool:
 
 
 class Baseline:
-    def __init__(self, new_trial: Callable[[], Trial]) -> None:
-        self._new_trial = new_trial
+    """The server's measured noise, and one prompt's saved rows to compare with later."""
+
+    def __init__(self, new_attempt: Callable[[], Attempt]) -> None:
+        self._new_attempt = new_attempt
         self.noise: Noise | None = None
         self._reference: Saved | None = None
         self._failures: list[Result] = []
 
     @property
     def is_usable(self) -> bool:
+        """Whether the noise was measured, and is low enough in every column to compare rows."""
         return _is_usable(self.noise)
 
     def measure(self) -> None:
-        """Try a few prompts, since one routing flip or corrupt file can spoil a measurement."""
-        trials: list[Trial] = []
-        for _ in range(_TRIES_FOR_NOISE):
-            trials.append(trial := self._send_prefixes())
-            self._reference, *prefixes = trial.saved
+        """Measure the noise, and record any corrupt file seen while doing so.
+
+        Up to three prompts are tried, because one MoE routing flip or corrupt file can ruin a
+        measurement.
+        """
+        attempts: list[Attempt] = []
+        for _ in range(_ATTEMPTS_FOR_NOISE):
+            attempts.append(attempt := self._send_prefixes())
+            self._reference, *prefixes = attempt.saved
             self.noise = measure_noise(self._reference, prefixes)
             if self.is_usable:
                 break
         else:
-            self._use_a_quiet_pair(trials)
-        for trial in trials:
-            self._judge(trial)
+            self._use_agreeing_pair(attempts)
+        for attempt in attempts:
+            self._judge(attempt)
 
-    def _send_prefixes(self) -> Trial:
-        """Each prefix is a batch of another shape, for which a GPU picks other kernels."""
-        trial = self._new_trial()
-        first = trial.ask(text := trial.prompt(_TOKENS_FOR_NOISE))
-        first.owes_a_path = False
-        trial.send(first)
+    def _send_prefixes(self) -> Attempt:
+        """Send a new prompt and then three of its prefixes, one at a time.
+
+        Each length gives a different batch shape, for which a GPU may pick different kernels.
+        """
+        attempt = self._new_attempt()
+        first = attempt.new_request(text := attempt.prompt(_TOKENS_FOR_NOISE))
+        first.expects_path = False
+        attempt.send(first)
         assert first.reply
-        if not paths_in(first.reply.told):
+        if not paths_in(first.reply.transfer_params):
             raise InputError(
-                f"{trial.link.server.url} does not extract hidden states: its reply has no "
-                "kv_transfer_params.hidden_states_path."
+                f"{attempt.connection.server.url} does not extract hidden states: its reply has no "
+                "kv_transfer_params.hidden_states_path. Check the server's --speculative-config "
+                "and --kv-transfer-config."
             )
         for length in (len(text) - 1, len(text) * 2 // 3, len(text) // 3 + 1):
-            trial.alone(text[:length], first.saved)
-        return trial
+            attempt.send_alone(text[:length], first.saved)
+        return attempt
 
-    def _use_a_quiet_pair(self, trials: list[Trial]) -> None:
-        """If two files agree, then what drowned the measurement was corruption and not noise."""
-        for reference, *prefixes in (trial.saved for trial in trials):
+    def _use_agreeing_pair(self, attempts: list[Attempt]) -> None:
+        """Measure the noise from a single prompt and prefix whose files agree, if there is one.
+
+        If two files agree, the earlier measurements were high because of corruption, not noise.
+        """
+        for reference, *prefixes in (attempt.saved for attempt in attempts):
             for prefix in prefixes:
                 if _is_usable(noise := measure_noise(reference, [prefix])):
                     self.noise, self._reference = noise, reference
                     return
 
-    def _judge(self, trial: Trial, counted_before: int = 0) -> None:
-        compared = judge.count_compared(trial.saved, self.noise)
-        trial.link.files_compared += max(compared - counted_before, 0)
-        if findings := certain_findings(trial, self.noise):
-            self._failures.append(result_of(BASELINE, trial, self.noise, findings))
+    def _judge(self, attempt: Attempt, counted_before: int = 0) -> None:
+        """Record an attempt's certain findings as a failure, and count its compared files.
+
+        `counted_before` is the number of those files that an earlier attempt already counted.
+        """
+        compared = judge.count_compared(attempt.saved, self.noise)
+        attempt.connection.files_compared += max(compared - counted_before, 0)
+        if findings := certain_findings(attempt, self.noise):
+            self._failures.append(result_of(BASELINE, attempt, self.noise, findings))
 
     def take_failures(self) -> list[Result]:
+        """Clear the recorded failures, and return a list with the first one, if any."""
         failures, self._failures = self._failures, []
         return failures[:1]
 
     def has_changed(self) -> bool:
-        """Return True if the server now gives the baseline's prompt other rows, consistently."""
+        """Return True if the server now consistently saves different rows for the baseline prompt.
+
+        Two new requests must both differ from the baseline and agree with each other.
+        """
         if not (self._reference and self.is_usable) or self._reference.faults:
             return False
-        trial, tokens = self._new_trial(), self._reference.tokens[:_TOKENS_TO_RECHECK]
-        trial.saved.append(self._reference)
-        first = trial.alone(tokens, self._reference)
+        attempt, tokens = self._new_attempt(), self._reference.tokens[:_TOKENS_TO_RECHECK]
+        attempt.saved.append(self._reference)
+        first = attempt.send_alone(tokens, self._reference)
         if self._differs(first):
-            second = trial.alone(tokens, self._reference)
+            second = attempt.send_alone(tokens, self._reference)
             if self._differs(second) and judge.are_repeats(first, second):
                 return True
-        self._judge(trial, counted_before=1)
+        self._judge(attempt, counted_before=1)
         return False
 
     def _differs(self, saved: Saved) -> bool:
+        """Return True if an undamaged file differs from the baseline in shape or in most rows."""
         assert self.noise and self._reference
         if saved.faults or not (saved.shape and self._reference.shape):
             return False

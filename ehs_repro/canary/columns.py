@@ -1,4 +1,8 @@
-"""Holds the columns to the model's own weights, which sees what is wrong every time."""
+"""Compares saved columns with states recomputed from the model's weights (`--weights`).
+
+This catches a column that is wrong in every file, which comparing the server's files with each
+other cannot.
+"""
 
 from typing import Any
 
@@ -9,17 +13,18 @@ from ..policy import outcome
 from ..recompute import recompute
 from ..results import Finding, Result
 from . import judge
-from .attempt import Trial
+from .attempt import Attempt
 from .verdicts import result_of
 
 COLUMNS, LAST_COLUMN = "columns", "last-column"
 _TOKENS = 48
 _TOLERANCE = 0.2
-_OF_THE_EMBEDDING = 0.02
-_NATS = 0.2
+_EMBEDDING_TOLERANCE = 0.02
+_LOGPROB_TOLERANCE = 0.2
 
 
-def _measured(weights: str, **arguments: Any) -> dict[str, Any]:
+def _recompute(weights: str, **arguments: Any) -> dict[str, Any]:
+    """Run the model's first layers and LM head, and return how far each column is from them."""
     measured, *_ = recompute("first_layers", may_use_gpu=False, weights=weights, **arguments)
     if error := measured.get("error"):
         raise NoVerdictError(f"The model's first layers could not be run: {error:.300}")
@@ -28,18 +33,19 @@ def _measured(weights: str, **arguments: Any) -> dict[str, Any]:
     return measured
 
 
-class _Columns:
-    """What the measurements say of each column."""
+class _ColumnVerdicts:
+    """Turns the measured errors into notes on right columns and findings on wrong ones."""
 
     def __init__(self, measured: dict[str, Any], layers: list[int] | None) -> None:
         self._measured, self._layers = measured, layers
-        self._nats = min(_NATS, measured["nats_of_a_shift"] / 4)
+        self._logprob_tolerance = min(_LOGPROB_TOLERANCE, measured["nats_of_a_shift"] / 4)
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.checked: list[int] = []
+        """The indices of the columns that were shown to be right or wrong."""
         for column, errors in enumerate(measured["errors"]):
-            self._against_the_first_layers(column, errors)
-        self._against_the_head(len(measured["errors"]) - 1)
+            self._compare_with_first_layers(column, errors)
+        self._compare_with_lm_head(len(measured["errors"]) - 1)
 
     def _note(self, column: int, is_right: bool, text: str, **finding: Any) -> None:
         self.checked.append(column)
@@ -48,44 +54,59 @@ class _Columns:
         else:
             self.findings.append(Finding(message=f"column {column} {text}.", request=0, **finding))
 
-    def _against_the_first_layers(self, column: int, errors: list[float]) -> None:
+    def _compare_with_first_layers(self, column: int, errors: list[float]) -> None:
+        """Judge a column, given its relative error against each recomputed layer id.
+
+        Without --layers the expected id is unknown, so a mismatch is not a finding.
+        """
         nearest = int(np.argmin(errors))
         if (layer := self._layers[column] if self._layers else nearest) >= len(errors):
             return
-        what = f"id {layer}" if layer else "the embedding"
-        apart = f"{errors[layer]:.2g} from {what} as recomputed"
+        expected = f"layer id {layer}" if layer else "the embedding"
+        recomputed = f"{expected}, recomputed from the weights (relative error {errors[layer]:.2g})"
         detail = "embedding-only" if layer == 0 else None
-        if layer == nearest and errors[layer] <= (_TOLERANCE if layer else _OF_THE_EMBEDDING):
-            self._note(column, True, f"is {what}, to {errors[layer]:.2g}")
+        if layer == nearest and errors[layer] <= (_TOLERANCE if layer else _EMBEDDING_TOLERANCE):
+            self._note(column, True, f"matches {expected} (relative error {errors[layer]:.2g})")
         elif not self._layers:
             return
         elif nearest != layer and errors[nearest] <= _TOLERANCE:
-            text = f"holds id {nearest}, and is {apart}"
+            text = f"holds layer id {nearest} instead of {recomputed}"
             self._note(column, False, text, kind="other-layer", detail=detail)
-        elif self._measured["nats"] and min(self._measured["nats"][column].values()) <= self._nats:
-            text = f"holds the final state, and is {apart}"
+        elif (
+            self._measured["nats"]
+            and min(self._measured["nats"][column].values()) <= self._logprob_tolerance
+        ):
+            text = f"holds the last layer's output instead of {recomputed}"
             self._note(column, False, text, kind="other-layer", detail=detail)
         else:
             kind = "wrong-values" if layer else "other-layer"
-            self._note(column, False, f"is {apart}", kind=kind, detail=detail)
+            self._note(column, False, f"does not match {recomputed}", kind=kind, detail=detail)
 
-    def _against_the_head(self, column: int) -> None:
-        depth, is_asked = self._measured["depth"], bool(self._layers)
+    def _compare_with_lm_head(self, column: int) -> None:
+        """Check that passing the column through the LM head reproduces the server's logprobs."""
+        depth, has_layer_ids = self._measured["depth"], bool(self._layers)
         if self._layers and self._layers[-1] != depth:
             return
         if not self._measured["nats"]:
-            return self.notes.append("In this family, id N is not meant to give the logprobs.")
+            return self.notes.append(
+                "The last layer's output was not checked against the server's logprobs, because "
+                "this model's LM head reads a mix of several residual streams."
+            )
         nats = self._measured["nats"][column]
         side = min(nats, key=nats.get)
-        if nats[side] <= self._nats:
-            text = f"is id {depth}, {side} the final norm: it gives the server's logprobs"
-            self._note(column, True, f"{text} to {nats[side]:.2g} nats")
-        elif is_asked:
-            text = f"is not id {depth}: its logprobs are {nats[side]:.2g} nats from the server's"
+        if nats[side] <= self._logprob_tolerance:
+            text = f"matches layer id {depth}, {side} the final norm: it reproduces the server's"
+            self._note(column, True, f"{text} logprobs within {nats[side]:.2g} nats")
+        elif has_layer_ids:
+            text = (
+                f"does not hold layer id {depth}, the last layer's output: logprobs computed "
+                f"from the column differ from the server's by {nats[side]:.2g} nats"
+            )
             self._note(column, False, text, kind="other-layer", detail="final-only")
 
 
 def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
+    """Return the server's logprob of each prompt token after the first."""
     try:
         return [entries[at][str(tokens[at])]["logprob"] for at in range(1, len(tokens))]
     except (LookupError, TypeError):
@@ -93,37 +114,50 @@ def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
 
 
 def _unchecked_last_column(column: int, depth: int) -> Result:
-    """Trainers take the last column for the final state, so that gap gets a result of its own."""
+    """Return a skipped result which says that the last column was not checked.
+
+    Trainers assume that the last column is the last layer's output, so a note would be too easy to
+    miss.
+    """
     reason = (
-        f"Not checked: column {column}, the last, was not recognised as the final state. If the "
-        f"server saves id {depth}, give its ids with --layers, and a wrong column will fail."
+        f"The last column (column {column}) was not checked, because it was not recognised as the "
+        f"last layer's output. If the server should save layer id {depth}, pass its layer ids with "
+        "--layers, so that a wrong column fails."
     )
     return Result(case=LAST_COLUMN, **outcome("not-applicable", reason))
 
 
-def check_columns(trial: Trial, weights: str, layers: list[int] | None) -> list[Result]:
-    ask = trial.ask(tokens := trial.prompt(_TOKENS), prompt_logprobs=0)
-    ask.in_full = True
-    trial.send(ask)
-    damage = [each.finding for each in judge.suspicions(trial.saved, None)]
-    # Of two equal columns, the weights can tell which is wrong.
+def check_columns(attempt: Attempt, weights: str, layers: list[int] | None) -> list[Result]:
+    """Send one prompt, and compare its saved columns with the model in `weights`.
+
+    Return the `columns` result. It is followed by a skipped `last-column` result if no layer ids
+    were given and the last column was not recognised.
+    """
+    request = attempt.new_request(tokens := attempt.prompt(_TOKENS), prompt_logprobs=0)
+    request.in_full = True
+    attempt.send(request)
+    damage = [each.finding for each in judge.suspicions(attempt.saved, None)]
+    # If the only damage is two identical columns, continue: the weights show which one is wrong.
     if any(finding.kind != "other-layer" for finding in damage):
-        return [result_of(COLUMNS, trial, None, damage)]
-    assert ask.reply
-    if layers and len(layers) != ask.saved.rows.shape[1]:
-        columns = ask.saved.rows.shape[1]
+        return [result_of(COLUMNS, attempt, None, damage)]
+    assert request.reply
+    if layers and len(layers) != request.saved.rows.shape[1]:
+        columns = request.saved.rows.shape[1]
         raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} columns.")
-    logprobs = _served_logprobs(ask.reply.prompt_logprobs, tokens)
-    rows = ask.saved.rows
-    measured = _measured(weights, rows=rows, layers=layers, tokens=tokens, logprobs=logprobs)
-    found, fields = _Columns(measured, layers), {"model": measured["architecture"]}
+    logprobs = _served_logprobs(request.reply.prompt_logprobs, tokens)
+    rows = request.saved.rows
+    measured = _recompute(weights, rows=rows, layers=layers, tokens=tokens, logprobs=logprobs)
+    found, fields = _ColumnVerdicts(measured, layers), {"model": measured["architecture"]}
     if not (found.checked or damage):
-        reason = "No column is the embedding, one of the first layers or the last; give --layers."
+        reason = (
+            "No column could be matched to the embedding, one of the first layers or the last "
+            "layer. Pass the server's layer ids with --layers."
+        )
         fields |= outcome("no-evidence", reason)
-    result = result_of(COLUMNS, trial, None, found.findings or damage, **fields)
+    result = result_of(COLUMNS, attempt, None, found.findings or damage, **fields)
     result.notes += found.notes + measured["notes"]
     if rest := [str(n) for n in range(len(measured["errors"])) if n not in found.checked]:
-        result.notes.append(f"Only checked against themselves: columns {', '.join(rest)}.")
+        result.notes.append(f"Columns not compared with the weights: {', '.join(rest)}.")
     last = len(measured["errors"]) - 1
     if layers or last in found.checked:
         return [result]

@@ -1,4 +1,4 @@
-"""Runs one full round against a server, or light ones for as long as asked, and reports."""
+"""The entry point of `canary`: validates the options, runs the rounds and writes the reports."""
 
 import os
 
@@ -9,35 +9,36 @@ from ..reports import documents
 from .columns import COLUMNS
 from .monitor import Monitor
 from .options import CanaryOptions
-from .report import print_canary, sensitivity
-from .rounds import Choices
+from .report import describe_sensitivity, print_canary
+from .rounds import Settings
 from .scenarios import SCENARIOS
 from .server import Server
 from .storage import Storage
 
 
 def _scenarios(options: CanaryOptions) -> list[str]:
+    """Return the names of the scenarios that the options select."""
     known = [COLUMNS, *(each.name for each in SCENARIOS)]
     for name in options.only or ():
         if name not in known:
             raise InputError(
                 f"--only {name}: there is no such scenario.{did_you_mean(name, known)}"
             )
-    usual = [
+    defaults = [
         each.name
         for each in SCENARIOS
         if (options.includes_open if each.is_open else each.is_light or not options.repeats)
     ]
-    return options.only or [COLUMNS, *usual]
+    return options.only or [COLUMNS, *defaults]
 
 
-def _choices(options: CanaryOptions) -> Choices:
+def _settings_from(options: CanaryOptions) -> Settings:
     if options.layers is not None and not options.weights:
-        raise InputError("--layers needs --weights: only a model can tell what a column holds.")
+        raise InputError("--layers needs --weights, from which the layers are recomputed.")
     layers = None if options.layers is None else sorted(parse_ids([options.layers]))
     if layers and (layers[0] < 0 or len(set(layers)) < len(layers)):
-        raise InputError(f"The layer ids {layers} repeat or are negative.")
-    return Choices(
+        raise InputError(f"--layers has a repeated or negative id: {layers}.")
+    return Settings(
         options.model,
         options.weights,
         layers,
@@ -48,9 +49,13 @@ def _choices(options: CanaryOptions) -> Choices:
 
 
 def run_canary(url: str, options: CanaryOptions) -> Exit:
+    """Test the server at `url` with one full round or repeated light rounds.
+
+    Write the reports, and return the exit status.
+    """
     outputs = options.outputs()
     server = Server(url, os.environ.get("VLLM_API_KEY", ""), options.timeout)
-    monitor = Monitor(server, Storage(options.states, options.timeout), _choices(options))
+    monitor = Monitor(server, Storage(options.states, options.timeout), _settings_from(options))
     interrupted, refusal = False, None
     try:
         if options.repeats:
@@ -59,17 +64,17 @@ def run_canary(url: str, options: CanaryOptions) -> Exit:
             monitor.run_once()
     except KeyboardInterrupt:
         interrupted = True
-    except InputError as error:  # What was seen until then is still reported.
+    except InputError as error:  # Write the results so far before raising the error.
         monitor.stop_for(refusal := error)
     finally:
-        watched = monitor.finish()
-    release = watched.release or "unknown"
-    tried = [Tried(result, Expected(release)) for result in monitor.results.values()]
-    results, status = decide(tried, interrupted)
-    if len(results) > bool(refusal) or watched.left_behind:
-        print_canary(outputs.console, results, watched)
-    json = documents.as_json(release, results, **vars(watched))
-    outputs.write_results(release, results, sensitivity(watched), json)
+        summary = monitor.finish()
+    release = summary.release or "unknown"
+    with_expectations = [Tried(result, Expected(release)) for result in monitor.results.values()]
+    results, status = decide(with_expectations, interrupted)
+    if len(results) > bool(refusal) or summary.left_behind:
+        print_canary(outputs.console, results, summary)
+    json = documents.as_json(release, results, **vars(summary))
+    outputs.write_results(release, results, describe_sensitivity(summary), json)
     if refusal:
         raise refusal
     return status

@@ -1,4 +1,4 @@
-"""Runs rounds against one URL, through outages and restarts, and keeps what they showed."""
+"""Runs rounds against one URL, handles outages and restarts, and collects the results."""
 
 import time
 from contextlib import suppress
@@ -11,25 +11,28 @@ from ..reports.console import err
 from ..reports.terminal import STYLES, say
 from ..results import Finding, Result
 from .baseline import BASELINE
-from .rounds import Canary, Choices
+from .rounds import Canary, Settings
 from .scenarios import SCENARIOS
-from .server import Facts, GoneError, RefusedError, Server
+from .server import RefusedError, Server, ServerGoneError, ServerInfo
 from .storage import Storage
 from .summary import Watched
 
-_ROUNDS_FOR_ONE_NOISE = 100
+_ROUNDS_BETWEEN_BASELINES = 100
 _SECONDS_BETWEEN_CALLS = 2
 _CHANCE_OF_A_MISS = 0.05
-_OTHER_ROWS = "The server now gives the same prompt other rows, as another model would."
+_ROWS_CHANGED = (
+    "The server now saves different hidden states for the same prompt, as if its model had changed."
+)
 
 
 def _now() -> str:
     return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _identity(facts: Facts) -> str:
-    weights = f" from {facts.weights}" if facts.weights not in (None, facts.model) else ""
-    return f"{facts.model}{weights} on vLLM {facts.release or '?'}"
+def _identity(info: ServerInfo) -> str:
+    """Describe the served model, its weights and the vLLM release, for display and comparison."""
+    weights = f" from {info.weights}" if info.weights not in (None, info.model) else ""
+    return f"{info.model}{weights} on vLLM {info.release or '?'}"
 
 
 def _is_good(results: list[Result]) -> bool:
@@ -37,25 +40,28 @@ def _is_good(results: list[Result]) -> bool:
 
 
 class Monitor:
-    def __init__(self, server: Server, storage: Storage, choices: Choices) -> None:
-        self._server, self._storage, self._choices = server, storage, choices
+    """Runs `canary`'s rounds, and keeps each scenario's worst result across server restarts."""
+
+    def __init__(self, server: Server, storage: Storage, settings: Settings) -> None:
+        self._server, self._storage, self._settings = server, storage, settings
         self._canaries: list[Canary] = []
-        """One for each start of the server. The last is the current one."""
+        """A `Canary` for each start of the server. The last is the current one."""
         self._started_at = _now()
         self._has_been_clean = True
-        self._watched = Watched(server.url)
+        self._summary = Watched(server.url)
         self.results: dict[str, Result] = {}
-        """For each scenario, the worst so far."""
+        """The worst result so far, by scenario name."""
 
     @property
     def _canary(self) -> Canary:
         return self._canaries[-1]
 
     def _connect(self) -> None:
-        self._storage.forget_the_server()
-        self._canaries.append(canary := Canary(self._server, self._storage, self._choices))
-        self._watched.release, self._watched.model = canary.facts.release, canary.facts.model
-        say(err, f"Judging {_identity(canary.facts)}.")
+        """Read the server's settings, and measure a new baseline."""
+        self._storage.reset_server_state()
+        self._canaries.append(canary := Canary(self._server, self._storage, self._settings))
+        self._summary.release, self._summary.model = canary.info.release, canary.info.model
+        say(err, f"Testing {_identity(canary.info)}.")
         canary.baseline.measure()
 
     def _record(self, result: Result) -> None:
@@ -63,11 +69,16 @@ class Monitor:
         self._has_been_clean &= _is_good([result])
 
     def stop_for(self, error: InputError) -> None:
+        """Record the input error that ended the run, as a result named `server`."""
         self._record(Result(case="server", **outcome("bad-input", str(error))))
 
-    def _record_outage(self, name: str, error: GoneError) -> None:
-        """Only the server's own word shows that it has failed. A network may be at fault too."""
-        reason = f"The scenarios end here. {error}"
+    def _record_outage(self, name: str, error: ServerGoneError) -> None:
+        """Record that the server went away during the scenario `name`.
+
+        The result fails only if the server itself reported an internal error. Otherwise it has no
+        verdict, because the network may be at fault.
+        """
+        reason = f"The remaining scenarios were not run. {error}"
         findings = [Finding(kind="crash", message=reason)] if error.has_failed else []
         verdict = outcome("vllm" if findings else "no-evidence", reason)
         self._record(Result(case=name, findings=findings, **verdict))
@@ -81,29 +92,32 @@ class Monitor:
                 self._record(result)
                 line = f"{result.case}: {result.verdict} ({result.seconds:.1f} s)"
                 say(err, line, STYLES[result.verdict])
-        except GoneError as error:
+        except ServerGoneError as error:
             self._record_outage(self._canary.running, error)
         self._count_round(started)
 
     def _count_round(self, started: str) -> None:
-        self._watched.rounds += 1
-        if self._has_been_clean:  # A good round after a bad one does not clear the time between.
-            self._watched.last_good_round = started
+        self._summary.rounds += 1
+        if self._has_been_clean:  # Files written after a bad round stay suspect.
+            self._summary.last_good_round = started
 
     def run_rounds(self, pause: float, rounds: int | None, timeout: float) -> None:
-        """Repeat light rounds until one fails, or an outage lasts for `timeout` seconds."""
+        """Repeat light rounds, `pause` seconds apart.
+
+        Stop after `rounds` rounds, a failure, or an outage that lasts for `timeout` seconds.
+        """
         self._connect()
-        outage: tuple[str, GoneError, float] | None = None
-        while self._watched.rounds != rounds and not self._failed():
+        outage: tuple[str, ServerGoneError, float] | None = None
+        while self._summary.rounds != rounds and not self._failed():
             try:
-                if self._watched.rounds or outage:
+                if self._summary.rounds or outage:
                     time.sleep(_SECONDS_BETWEEN_CALLS if outage else pause)
                     self._prepare_round(after_outage=bool(outage))
                 self._light_round()
                 outage = None
-            except (GoneError, RefusedError) as error:
-                if isinstance(error, GoneError) and not outage:
-                    say(err, f"{_now()} {error} Waiting for it, for up to {timeout:g} s.", "yellow")
+            except (ServerGoneError, RefusedError) as error:
+                if isinstance(error, ServerGoneError) and not outage:
+                    say(err, f"{_now()} {error} Waiting up to {timeout:g} s for it.", "yellow")
                     outage = self._canary.running, error, time.monotonic() + timeout
                 elif not outage:
                     raise
@@ -113,23 +127,28 @@ class Monitor:
         self._record_baseline_failures()
         self._find_the_suspect_period()
 
-    def _has_crashed_again(self, scenario: str, first: GoneError, latest: Exception) -> bool:
-        """Return True if the server came back, only to fail in the same scenario."""
-        has_failed = first.has_failed and isinstance(latest, GoneError) and latest.has_failed
+    def _has_crashed_again(self, scenario: str, first: ServerGoneError, latest: Exception) -> bool:
+        """Return True if the server came back after a crash, and crashed in the same scenario."""
+        has_failed = first.has_failed and isinstance(latest, ServerGoneError) and latest.has_failed
         return has_failed and self._canary.running == scenario != BASELINE
 
     def _failed(self) -> list[str]:
+        """Return the names of the results that have failed so far."""
         return [name for name, result in self.results.items() if result.failed]
 
     def _prepare_round(self, after_outage: bool) -> None:
+        """Remove late files, and renew the baseline if it is old, unusable or from before a
+        restart.
+        """
         self._canary.running = BASELINE
         self._storage.clean_up(is_final=False)
-        if self._notice_a_change(after_outage):
+        if self._handle_model_change(after_outage):
             return
         if after_outage:
             self._connect_again()
         elif (
-            self._watched.rounds % _ROUNDS_FOR_ONE_NOISE == 0 or not self._canary.baseline.is_usable
+            self._summary.rounds % _ROUNDS_BETWEEN_BASELINES == 0
+            or not self._canary.baseline.is_usable
         ):
             self._canary.baseline.measure()
 
@@ -140,21 +159,24 @@ class Monitor:
     def _connect_again(self) -> None:
         self._record_baseline_failures()
         self._connect()
-        self._watched.restarts += 1
+        self._summary.restarts += 1
 
-    def _notice_a_change(self, after_outage: bool) -> bool:
-        """If the server has become another model, report that and take a new baseline."""
-        before, now = self._canary.facts, self._server.describe(self._choices.model)
+    def _handle_model_change(self, after_outage: bool) -> bool:
+        """Report a change of the server's model or release, and take a new baseline.
+
+        Return False, without doing either, if nothing has changed.
+        """
+        before, now = self._canary.info, self._server.describe(self._settings.model)
         if _identity(now) != _identity(before):
             change = f"The server was {_identity(before)}, and is now {_identity(now)}."
         elif self._canary.baseline.has_changed():
-            change = _OTHER_ROWS
+            change = _ROWS_CHANGED
             if not after_outage and now.started_at == before.started_at:
                 self._record(_changed_without_a_restart(is_same_process=bool(now.started_at)))
         else:
             return False
-        change += " Its files from now on are compared with a new baseline."
-        self._watched.server_changes.append({"time": _now(), "change": change})
+        change += " From now on, files are compared with a new baseline."
+        self._summary.server_changes.append({"time": _now(), "change": change})
         say(err, f"{_now()} {change}", "yellow")
         self._connect_again()
         return True
@@ -163,58 +185,69 @@ class Monitor:
         started, results = _now(), list[Result]()
         try:
             results += self._canary.run_round(is_light=True)
-            # Rows from before and after a change of model disagree, which is no corruption.
-            if not _is_good(results) and self._notice_a_change(after_outage=False):
+            # If the model changed during the round, rows disagree without being corrupt.
+            if not _is_good(results) and self._handle_model_change(after_outage=False):
                 results = []
         finally:
             for result in results:
                 self._record(result)
         self._count_round(started)
-        say(err, f"{_now()} Round {self._watched.rounds}: {words.tally(results)}.")
+        say(err, f"{_now()} Round {self._summary.rounds}: {words.tally(results)}.")
 
     def _find_the_suspect_period(self) -> None:
-        """Good rounds show the time before them to be clean only of a fault that never passes."""
+        """After a failure, set the time from which the server's files may be corrupt.
+
+        For a persistent fault that is the start of the last good round. An intermittent fault can
+        slip through a good round, so the whole run is then suspect.
+        """
         if not (failed := self._failed()):
             return
-        self._watched.suspect_since = self._started_at
+        self._summary.suspect_since = self._started_at
         with suppress(InputError):
-            self._watched.is_intermittent = self._is_intermittent(failed)
-        if not self._watched.is_intermittent and self._watched.last_good_round:
-            self._watched.suspect_since = self._watched.last_good_round
+            self._summary.is_intermittent = self._is_intermittent(failed)
+        if not self._summary.is_intermittent and self._summary.last_good_round:
+            self._summary.suspect_since = self._summary.last_good_round
 
     def _is_intermittent(self, failed: list[str]) -> bool | None:
-        """Return None if no good round came before, or the server failed as a whole."""
-        if not self._watched.last_good_round or any(self.results[n].engine_died for n in failed):
+        """Repeat the failed scenarios, and return True unless one of them fails every time.
+
+        Return None, without repeating, if no round was good or the engine died.
+        """
+        if not self._summary.last_good_round or any(self.results[n].engine_died for n in failed):
             return None
         return not any(map(self._canary.fails_every_time, failed))
 
     def finish(self) -> Watched:
-        """Clean up and return the summary, whatever has ended the run."""
+        """Remove leftover files and return the run's summary. Call this however the run ended."""
         self._storage.clean_up(is_final=True)
-        watched, links = self._watched, [canary.link for canary in self._canaries]
-        watched.requests, watched.left_behind = self._server.requests, [*self._storage.left_behind]
-        watched.tokens = sum(link.tokens_sent for link in links)
-        if files := sum(link.files_compared for link in links):
-            watched.files_compared = files
+        summary, connections = self._summary, [canary.connection for canary in self._canaries]
+        summary.requests, summary.left_behind = self._server.requests, [*self._storage.left_behind]
+        summary.tokens = sum(connection.tokens_sent for connection in connections)
+        if files := sum(connection.files_compared for connection in connections):
+            summary.files_compared = files
             rate = 1 - _CHANCE_OF_A_MISS ** (1 / files)
-            watched.smallest_detectable_fault_rate = float(f"{rate:.3g}")
-        watched.left_out = [
+            summary.smallest_detectable_fault_rate = float(f"{rate:.3g}")
+        summary.left_out = [
             f"{each.name} (--open)" if each.is_open else each.name
             for each in SCENARIOS
             if each.name not in self.results
         ]
-        watched.left_out.append("a full cache, and preemption")
+        summary.left_out.append("a full KV cache and preemption")
         if self._canaries and (noise := self._canary.baseline.noise):
-            watched.noise = [*map(float, noise.usual)]
-        if self._canaries and self._choices.max_tokens < self._canary.facts.limit - 1:
-            watched.left_out.append(f"prompts of over {self._choices.max_tokens} tokens")
-        return watched
+            summary.noise = [*map(float, noise.level)]
+        if self._canaries and self._settings.max_tokens < self._canary.info.max_model_len - 1:
+            summary.left_out.append(f"prompts of over {self._settings.max_tokens} tokens")
+        return summary
 
 
 def _changed_without_a_restart(is_same_process: bool) -> Result:
+    """Return the result for a server whose rows changed although no restart was seen.
+
+    The result fails if /metrics confirms the same process, and otherwise has no verdict.
+    """
     if not is_same_process:
-        reason = f"{_OTHER_ROWS} Nothing shows that it was restarted, so it may be corrupt."
+        reason = f"{_ROWS_CHANGED} There is no sign of a restart, so the states may be corrupt."
         return Result(case=BASELINE, **outcome("no-evidence", reason))
-    reason = f"{_OTHER_ROWS} Its process has not been restarted."
+    reason = f"{_ROWS_CHANGED} /metrics shows that the server has not restarted."
     findings = [Finding(kind="wrong-values", message=reason)]
     return Result(case=BASELINE, findings=findings, **outcome("vllm", reason))

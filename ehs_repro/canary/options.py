@@ -1,4 +1,4 @@
-"""The options of `canary`. Only Typer is imported, to keep --help quick."""
+"""The options of `canary`. This module avoids heavy imports, to keep --help quick."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,37 +11,66 @@ from ..options import ReportOptions
 
 @dataclass(frozen=True)
 class CanaryOptions(ReportOptions):
+    """The command-line options of `canary`, in addition to the report options."""
+
     model: Annotated[
-        str | None, Option(metavar="NAME", help="The served name, where there are several.")
+        str | None, Option(metavar="NAME", help="The model to test, if the server serves several.")
     ] = None
     states: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the server's folder is mounted here.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The local mount of the server's shared_storage_path, if the path differs.",
+        ),
     ] = None
     weights: Annotated[
-        str | None, Option(metavar="NAME_OR_DIR", help="Check the columns against this model.")
+        str | None,
+        Option(
+            metavar="NAME_OR_DIR",
+            help="Check the saved layers against the weights in this Hub model or folder.",
+        ),
     ] = None
-    layers: Annotated[str | None, Option(metavar="IDS", help="The server's layer ids.")] = None
+    layers: Annotated[
+        str | None,
+        Option(metavar="IDS", help="The layer ids that the server saves. Needs --weights."),
+    ] = None
     every: Annotated[
         float | None,
-        Option(min=0, max=1e6, metavar="SECONDS", help="Repeat a light round, with this pause."),
+        Option(
+            min=0,
+            max=1e6,
+            metavar="SECONDS",
+            help="Monitor the server: repeat a few scenarios, with this pause between rounds.",
+        ),
     ] = None
     rounds: Annotated[
-        int | None, Option(min=1, metavar="N", help="Stop after this many light rounds.")
+        int | None,
+        Option(min=1, metavar="N", help="Monitor as with --every, and stop after N rounds."),
     ] = None
-    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest prompt.")] = 16_384
+    max_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="The length of the longest prompt to send, in tokens.")
+    ] = 16_384
     risky: Annotated[
-        bool, Option("--risky", help="Also what kills the engine of some releases.")
+        bool,
+        Option("--risky", help="Also run scenarios that may crash this server's vLLM release."),
     ] = False
     includes_open: Annotated[
-        bool, Option("--open", help="Also the scenarios that the newest release still fails.")
+        bool, Option("--open", help="Also run scenarios that the newest tested vLLM still fails.")
     ] = False
     only: Annotated[
-        list[str] | None, Option(metavar="SCENARIO", help="Send only this one. Repeatable.")
+        list[str] | None, Option(metavar="SCENARIO", help="Run only this scenario. Repeatable.")
     ] = None
     timeout: Annotated[
-        float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each reply and each lock.")
+        float,
+        Option(
+            min=0.001,
+            max=1e6,
+            metavar="SECONDS",
+            help="How long to wait for each reply, file or file lock, and for a server restart.",
+        ),
     ] = 300
 
     @property
     def repeats(self) -> bool:
+        """Whether to repeat light rounds instead of running one full round."""
         return self.every is not None or self.rounds is not None

@@ -1,4 +1,4 @@
-"""A saved file, as the judge takes it: what is wrong with it by itself, and its rows made small."""
+"""Reads one saved file, records the damage visible in that file alone, and compresses its rows."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..saved_files import layouts
 from ..saved_files.layouts.sample import Sample
 from ..saved_files.scan import ZEROED_IDS, scan_file
 
-_SKETCH = 256
+_PROJECTED_SIZE = 256
 _KINDS: dict[str, Kind] = {
     "nan": "nan",
     "inf": "nan",
@@ -29,70 +29,100 @@ _KINDS: dict[str, Kind] = {
     "truncated": "unfinished-file",
 }
 _EXPONENT = 0x7C00
-_BEYOND_BFLOAT16 = 0b111  # The bits of a float16 that a bfloat16 has no room for.
+_BEYOND_BFLOAT16 = 0b111  # The mantissa bits that float16 has and bfloat16 does not.
 
 
 @dataclass
 class Saved:
-    """One request's file."""
+    """What one request should have saved, and what its file actually holds."""
 
     tokens: list[int]
-    """Those that it should hold."""
+    """The token ids that the file should hold."""
     faults: list[Finding] = field(default_factory=list)
     rows: Any = None
-    """[tokens, columns, values], if it has one for each token."""
+    """The states, shaped [tokens, columns, values], or None unless the file has a row per token."""
     token_ids: list[int] | None = None
+    """The token ids that the file actually holds."""
     shape: list[int] | None = None
     reference: "Saved | None" = None
-    """A request with the same first tokens that was sent alone."""
+    """The file to compare with: that of a request with the same leading tokens, sent alone."""
     has_other_last_token: bool = False
-    """Whether its last token differs from the reference's, so that its last row has to differ."""
+    """Whether the last token differs from the reference's, so that the last row must differ too."""
 
     def report(self, kind: Kind, message: str, **fields: Any) -> None:
+        """Add a finding to this file's faults."""
         self.faults.append(Finding(kind=kind, message=message, **fields))
 
 
-def _sketched(values: Any) -> Any:
-    """Sums with fixed random signs keep distances, and a gigabyte of rows becomes megabytes."""
+def _projected(values: Any) -> Any:
+    """Project each vector to at most 256 values, by summing its elements with fixed random signs.
+
+    The projection roughly preserves distances, and turns a gigabyte of rows into megabytes.
+    """
     hidden = values.shape[2]
     signed = values * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), hidden)
-    padded = np.pad(signed, ((0, 0), (0, 0), (0, -hidden % min(hidden, _SKETCH))))
-    return padded.reshape(*values.shape[:2], -1, min(hidden, _SKETCH)).sum(axis=2)
+    padded = np.pad(signed, ((0, 0), (0, 0), (0, -hidden % min(hidden, _PROJECTED_SIZE))))
+    return padded.reshape(*values.shape[:2], -1, min(hidden, _PROJECTED_SIZE)).sum(axis=2)
 
 
 def _fits_bfloat16(bits: Any) -> bool:
-    """The tiniest values are left out, as float16 shifts their digits down."""
+    """Return True if the float16 bit patterns have no more precision than bfloat16.
+
+    Subnormal values are ignored, because float16 shifts their digits into the low bits.
+    """
     normal = bits[bits & _EXPONENT != 0]
     return bool(normal.size) and not (normal & _BEYOND_BFLOAT16).any()
 
 
-def _check_what_every_file_would_share(saved: Saved, sample: Sample) -> None:
-    """No comparison can see these."""
+def _check_systematic_faults(saved: Saved, sample: Sample) -> None:
+    """Report duplicated half vectors, and float16 states that were converted from bfloat16.
+
+    Such faults affect every file equally, so comparing files cannot reveal them.
+    """
     _, bits = next(sample.pieces())
     first, second = np.array_split(bits, 2, axis=2)
     if bits.any() and np.array_equal(first, second):
-        saved.report("wrong-values", "the second half of each vector is a copy of the first")
-    # A lone column may be the embedding, which rightly has the bits of a bfloat16 checkpoint.
+        saved.report(
+            "wrong-values", "the second half of each saved vector is a copy of its first half"
+        )
+    # Skip files with one column: it may be the embedding, whose values legitimately have only
+    # bfloat16 precision when the checkpoint is bfloat16.
     if sample.dtype == "F16" and sample.shape[1] > 1 and _fits_bfloat16(bits):
         saved.report(
-            "wrong-format", "it is float16 made from bfloat16, where large values overflow"
+            "wrong-format",
+            "the states were converted from bfloat16 to float16, in which large values overflow",
         )
 
 
-def _is_a_fault_of_a_server(damage: audit_results.Finding) -> bool:
-    """Most of audit's doubts are about other tools' layouts, and vLLM's own layout is known."""
-    may_be_the_models = damage.kind in ("huge", "tiny") or damage.detail == ZEROED_IDS
-    return damage.certain or not may_be_the_models
+def _counts_as_fault(damage: audit_results.Finding) -> bool:
+    """Return True if a finding of `audit`'s scanner counts as a fault of the server.
+
+    Most findings that `audit` marks uncertain are so only because it does not know which tool wrote
+    the file. Here the writer is vLLM, so those count. Uncertain huge or tiny values and zeroed
+    token ids do not count, since a healthy model can produce them.
+    """
+    may_be_legitimate = damage.kind in ("huge", "tiny") or damage.detail == ZEROED_IDS
+    return damage.certain or not may_be_legitimate
 
 
 def _report_damage(saved: Saved, damage: audit_results.Finding, rows: int | None) -> None:
+    """Convert a finding of `audit`'s scanner, and add it to the file's faults."""
     details = {"bad-token-ids": "token-ids"} | ({"row-count": "no-rows"} if rows == 0 else {})
     message = audit_results.KINDS[damage.kind] + (f" ({damage.detail})" if damage.detail else "")
     kind = _KINDS.get(damage.kind, "wrong-format")
-    saved.report(kind, f"its file: {message}", rows=[*damage.rows], detail=details.get(damage.kind))
+    saved.report(
+        kind,
+        f"the saved file is damaged: {message}",
+        rows=[*damage.rows],
+        detail=details.get(damage.kind),
+    )
 
 
 def read(path: Path, saved: Saved, in_full: bool) -> None:
+    """Fill `saved` with the file's rows, token ids, shape and faults.
+
+    Unless `in_full` is set, each vector is projected to at most 256 values to save memory.
+    """
     scanned = scan_file(str(path), quick=False)
     if scanned.unjudged:
         raise NoVerdictError(f"{path}: {scanned.unjudged}.")
@@ -101,10 +131,10 @@ def read(path: Path, saved: Saved, in_full: bool) -> None:
             saved.shape, ids = [*sample.shape], sample.token_ids()
             saved.token_ids = None if ids is None else ids.tolist()
             if 0 < sample.shape[0] == scanned.tokens:
-                _check_what_every_file_would_share(saved, sample)
+                _check_systematic_faults(saved, sample)
                 pieces = sample.values()
-                saved.rows = np.concatenate([*(pieces if in_full else map(_sketched, pieces))])
+                saved.rows = np.concatenate([*(pieces if in_full else map(_projected, pieces))])
     elif not scanned.findings:
-        saved.report("wrong-format", "its file holds no hidden states")
-    for damage in filter(_is_a_fault_of_a_server, scanned.findings):
+        saved.report("wrong-format", "the saved file holds no hidden states")
+    for damage in filter(_counts_as_fault, scanned.findings):
         _report_damage(saved, damage, saved.shape[0] if saved.shape else None)

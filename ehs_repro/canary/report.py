@@ -1,4 +1,4 @@
-"""The end of a `canary`."""
+"""Prints the final report of `canary`."""
 
 from rich.console import Console
 
@@ -7,55 +7,59 @@ from ..reports.terminal import print_summary, say
 from ..results import Result, counted
 from .summary import Watched
 
-_MOST_PATHS = 10
+_MAX_PATHS_SHOWN = 10
 
 
-def print_canary(console: Console, results: list[Result], watched: Watched) -> None:
+def print_canary(console: Console, results: list[Result], summary: Watched) -> None:
+    """Print the table of results, their notes, and what the run did and did not test."""
     if results:
         print_summary(console, results)
     console.print()
     for result in results:
         for note in result.notes:
             say(console, f"{result.case}: {note}")
-    if watched.noise:
-        say(console, f"Noise by column: {', '.join(f'{each:.2g}' for each in watched.noise)}.")
+    if summary.noise:
+        levels = ", ".join(f"{each:.2g}" for each in summary.noise)
+        say(console, f"Numerical noise in each column, as a relative error: {levels}.")
     say(
         console,
-        f"Sent {watched.requests} requests and {watched.tokens} tokens in "
-        f"{counted(watched.rounds, 'round')}. Left out: {', '.join(watched.left_out)}.",
+        f"Sent {summary.requests} requests and {summary.tokens} tokens in "
+        f"{counted(summary.rounds, 'round')}. Not tested: {', '.join(summary.left_out)}.",
     )
-    for change in watched.server_changes:
+    for change in summary.server_changes:
         say(console, f"{change['time']} {change['change']}", "yellow")
-    say(console, sensitivity(watched))
-    _print_left_behind(console, watched.left_behind)
-    if watched.suspect_since:
-        say(console, _suspect_period(watched), "bold red")
-    say(console, f"vLLM {watched.release or '?'}: {words.tally(results)}.", "bold")
+    say(console, describe_sensitivity(summary))
+    _print_left_behind(console, summary.left_behind)
+    if summary.suspect_since:
+        say(console, _suspect_period(summary), "bold red")
+    say(console, f"vLLM {summary.release or '?'}: {words.tally(results)}.", "bold")
 
 
-def sensitivity(watched: Watched) -> str:
-    if not (rate := watched.smallest_detectable_fault_rate):
-        return "No file was compared with another."
+def describe_sensitivity(summary: Watched) -> str:
+    """Return a sentence that gives the lowest rate of corrupt files this run could detect."""
+    if not (rate := summary.smallest_detectable_fault_rate):
+        return "No saved files could be compared with each other."
     return (
-        f"Compared {watched.files_compared} files. The smallest fault rate that this run detects "
+        f"Compared {summary.files_compared} files. The smallest fault rate that this run detects "
         f"with 95% confidence is {100 * rate:.2g}%, or one corrupt file in {int(1 / rate)}."
     )
 
 
 def _print_left_behind(console: Console, paths: list[str]) -> None:
-    for path in paths[:_MOST_PATHS]:
-        say(console, f"Left in the server's folder, for you to remove: {path}", "yellow")
-    if len(paths) > _MOST_PATHS:
-        say(console, f"And {len(paths) - _MOST_PATHS} more; --json lists them all.", "yellow")
+    for path in paths[:_MAX_PATHS_SHOWN]:
+        say(console, f"Please remove this test file from the server's folder: {path}", "yellow")
+    if len(paths) > _MAX_PATHS_SHOWN:
+        say(console, f"And {len(paths) - _MAX_PATHS_SHOWN} more; --json lists them all.", "yellow")
 
 
-def _suspect_period(watched: Watched) -> str:
-    since = watched.suspect_since
+def _suspect_period(summary: Watched) -> str:
+    """Return the text that says since when files may be corrupt, and how to list them."""
+    since = summary.suspect_since
     command = f"`ehs-repro audit DIR --since {since}` lists the files written from then on."
-    if watched.is_intermittent or not watched.last_good_round:
-        why = "The fault is intermittent" if watched.is_intermittent else "No round passed"
+    if summary.is_intermittent or not summary.last_good_round:
+        why = "The fault is intermittent" if summary.is_intermittent else "No round passed"
         return (
-            f"{why}, so nothing since this run began at {since} was shown to be clean. {command} "
-            "Earlier files may be damaged too."
+            f"{why}, so any file written since this run began at {since} may be corrupt. "
+            f"{command} Earlier files may be damaged too."
         )
-    return f"The last good round began at {since}. {command}"
+    return f"Files written since the last good round began at {since} may be corrupt. {command}"

@@ -1,4 +1,4 @@
-"""One server, from the first contact on: its noise, and a round of scenarios."""
+"""Runs a round, which is one pass over the selected scenarios, against one server process."""
 
 import functools
 import time
@@ -10,23 +10,25 @@ from ..catalog import records
 from ..errors import InputError, NoVerdictError
 from ..policy import outcome
 from ..results import Result
-from .attempt import Link, NotApplicableError, Trial
+from .attempt import Attempt, Connection, NotApplicableError
 from .baseline import BASELINE, Baseline
 from .columns import COLUMNS, check_columns
-from .naming import with_records
-from .prose import Prose
+from .naming import with_bug_advice
+from .prompts import PromptGenerator
 from .scenarios import SCENARIOS, Scenario
 from .server import RefusedError, Server
 from .storage import Storage
 from .verdicts import judge_scenario
 
-_LEAST_LOAD, _RESERVED_TOKENS = 49_000, 96
-_TRIES_TO_RECUR = 3
-_SHORTEST = 24
+_MIN_TOKEN_BUDGET, _RESERVED_TOKENS = 49_000, 96
+_REPEATS_AFTER_FAILURE = 3
+_MIN_PROMPT_LEN = 24
 
 
 @dataclass(frozen=True)
-class Choices:
+class Settings:
+    """The validated options that decide what a round sends."""
+
     model: str | None
     weights: str | None
     layers: list[int] | None
@@ -36,62 +38,78 @@ class Choices:
 
 
 class Canary:
-    def __init__(self, server: Server, storage: Storage, choices: Choices) -> None:
-        self._choices = choices
-        self.facts = facts = server.describe(choices.model)
-        if (longest := min(choices.max_tokens, facts.limit - 1)) < _SHORTEST:
-            raise InputError(f"Prompts may have {longest} tokens, and {_SHORTEST} are needed.")
+    """Runs rounds against one server process. A restart of the server needs a new instance."""
 
-        def tokenize(text: str, is_whole: bool) -> list[int]:
-            return server.tokenize(facts.model, prompt=text, add_special_tokens=is_whole)
+    def __init__(self, server: Server, storage: Storage, settings: Settings) -> None:
+        self._settings = settings
+        self.info = info = server.describe(settings.model)
+        if (max_prompt_len := min(settings.max_tokens, info.max_model_len - 1)) < _MIN_PROMPT_LEN:
+            raise InputError(
+                f"canary needs prompts of {_MIN_PROMPT_LEN} tokens, but --max-tokens and the "
+                f"server's --max-model-len allow only {max_prompt_len}."
+            )
 
-        self.link = Link(server, storage, facts, Prose(tokenize, Random()), longest)
+        def tokenize(text: str, add_special_tokens: bool) -> list[int]:
+            return server.tokenize(info.model, prompt=text, add_special_tokens=add_special_tokens)
+
+        self.connection = Connection(
+            server, storage, info, PromptGenerator(tokenize, Random()), max_prompt_len
+        )
         self.running = BASELINE
         """The name of the scenario that was started last."""
         self._rounds = 0
         self._sent_before_the_round = 0
-        self.baseline = Baseline(functools.partial(self._new_trial, is_light=True))
+        self.baseline = Baseline(functools.partial(self._new_attempt, is_light=True))
 
-    def _new_trial(self, is_light: bool, spare_tokens: int = 0) -> Trial:
-        """A round stays on one replica, or its requests would not meet."""
-        count = self.facts.replicas or 1
-        return Trial(self.link, self._rounds % count if count > 1 else None, is_light, spare_tokens)
+    def _new_attempt(self, is_light: bool, spare_tokens: int = 0) -> Attempt:
+        """Return an attempt that is pinned to the current round's data-parallel replica.
+
+        Requests on different replicas would never share a batch or a prefix cache.
+        """
+        count = self.info.replicas or 1
+        return Attempt(
+            self.connection, self._rounds % count if count > 1 else None, is_light, spare_tokens
+        )
 
     def _require_no_risk(self, scenario: Scenario) -> None:
-        release = self.facts.release
-        for bug in map(records.bug, () if self._choices.is_risky else scenario.risks):
+        """Skip the scenario if it may crash this vLLM release, unless --risky was given."""
+        release = self.info.release
+        for bug in map(records.bug, () if self._settings.is_risky else scenario.fatal_bugs):
             if release is None or bug.affects(release):
                 raise NotApplicableError(
-                    f"It may kill the engine of vLLM {release or 'of an unknown release'} "
-                    f"({bug.name}); --risky sends it."
+                    f"This scenario may crash vLLM {release or 'of an unknown release'} through "
+                    f"the bug {bug.name}. Pass --risky to run it anyway."
                 )
 
     def _scenario(self, scenario: Scenario, is_light: bool) -> list[Result]:
+        """Run a scenario within the round's remaining token budget, and return its result."""
         self._require_no_risk(scenario)
-        load = max(_LEAST_LOAD, 3 * self._choices.max_tokens - _RESERVED_TOKENS)
-        spare = load - (self.link.tokens_sent - self._sent_before_the_round)
+        budget = max(_MIN_TOKEN_BUDGET, 3 * self._settings.max_tokens - _RESERVED_TOKENS)
+        spare = budget - (self.connection.tokens_sent - self._sent_before_the_round)
 
-        def play() -> Trial:
-            scenario.play(trial := self._new_trial(is_light, spare))
-            return trial
+        def send() -> Attempt:
+            scenario.send(attempt := self._new_attempt(is_light, spare))
+            return attempt
 
         try:
-            return [judge_scenario(scenario.name, play, self.baseline.noise, scenario.is_long)]
+            return [judge_scenario(scenario.name, send, self.baseline.noise, scenario.is_long)]
         except RefusedError as error:
             kind = NotApplicableError if scenario.is_optional else NoVerdictError
             raise kind(str(error)) from None
 
     def _columns(self) -> list[Result]:
-        if not self._choices.weights:
+        if not self._settings.weights:
             raise NotApplicableError(
-                "With no --weights, every column is checked only against itself."
+                "Pass --weights to check which layer each column holds. Without it, the server's "
+                "files are only compared with each other."
             )
-        return check_columns(self._new_trial(True), self._choices.weights, self._choices.layers)
+        return check_columns(self._new_attempt(True), self._settings.weights, self._settings.layers)
 
     def _results(self, name: str, run: Callable[[], list[Result]]) -> list[Result]:
+        """Call and time `run`, and turn its skip or no-verdict exception into a result."""
         started = time.monotonic()
         try:
-            results = [with_records(result, self.facts.release) for result in run()]
+            results = [with_bug_advice(result, self.info.release) for result in run()]
         except NotApplicableError as error:
             results = [Result(case=name, **outcome("not-applicable", str(error)))]
         except NoVerdictError as error:
@@ -100,21 +118,21 @@ class Canary:
         return results
 
     def run_round(self, is_light: bool) -> Iterator[Result]:
-        """Run each selected scenario once. Raise GoneError if the server goes away."""
+        """Run each selected scenario once. Raise ServerGoneError if the server goes away."""
         yield from self.baseline.take_failures()
-        if self._rounds == 0 and COLUMNS in self._choices.scenarios:
+        if self._rounds == 0 and COLUMNS in self._settings.scenarios:
             self.running = COLUMNS
             yield from self._results(COLUMNS, self._columns)
         for each in SCENARIOS:
-            if each.name in self._choices.scenarios:
+            if each.name in self._settings.scenarios:
                 self.running = each.name
                 run = functools.partial(self._scenario, each, is_light)
                 yield from self._results(each.name, run)
         self._rounds += 1
-        self._sent_before_the_round = self.link.tokens_sent
+        self._sent_before_the_round = self.connection.tokens_sent
 
     def fails_every_time(self, name: str) -> bool:
-        """Repeat a scenario that has failed, to tell a lasting fault from a rare one."""
+        """Return True if the named scenario fails in each of three more runs."""
         runs = [functools.partial(self._scenario, s, True) for s in SCENARIOS if s.name == name]
-        results = (self._results(name, run)[0] for run in runs * _TRIES_TO_RECUR)
+        results = (self._results(name, run)[0] for run in runs * _REPEATS_AFTER_FAILURE)
         return bool(runs) and all(result.failed for result in results)

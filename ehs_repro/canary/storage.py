@@ -1,7 +1,8 @@
-"""Reads the canary's files from the server's folder, and removes them.
+"""Reads the files of `canary`'s requests from the server's folder, and removes them.
 
-A file is removed only if it holds the request's tokens, and either has the request's random name
-or, where the server ignores that name, was written after the request was sent.
+The folder also holds the user's data. A file is therefore removed only if it holds the request's
+tokens, and its name contains the random request id. If the server ignores request ids, the file
+must instead have been written after the request was sent.
 """
 
 import fcntl
@@ -31,16 +32,28 @@ _SECONDS_OF_CLOCK_SKEW = 60
 _SECONDS_OF_A_CLOCK_TICK = 0.02  # File times come from a coarse clock.
 
 
-def paths_in(told: Any) -> list[str]:
-    """Wherever in a reply they are, so that any way of naming several files will do."""
-    if isinstance(told, (dict, list)):
-        parts = told.values() if isinstance(told, dict) else told
+def paths_in(transfer_params: Any) -> list[str]:
+    """Return every distinct .safetensors path in a reply's `kv_transfer_params`.
+
+    The search is recursive, so that it works however a server lists several files.
+    """
+    if isinstance(transfer_params, (dict, list)):
+        parts = transfer_params.values() if isinstance(transfer_params, dict) else transfer_params
         return [*dict.fromkeys(path for part in parts for path in paths_in(part))]
-    return [told] if isinstance(told, str) and told.endswith(_SUFFIX) and "\0" not in told else []
+    return (
+        [transfer_params]
+        if isinstance(transfer_params, str)
+        and transfer_params.endswith(_SUFFIX)
+        and "\0" not in transfer_params
+        else []
+    )
 
 
 def _size(path: Path) -> int | None:
-    """None for all but a plain file: a link may lead anywhere, and a pipe never ends."""
+    """Return the size of a regular file, or None for anything else.
+
+    Symbolic links and pipes are not read: a link can point anywhere, and a pipe can block forever.
+    """
     try:
         status = path.lstat()
     except OSError:
@@ -49,21 +62,27 @@ def _size(path: Path) -> int | None:
 
 
 def _token_ids(path: Path) -> list[int] | None:
+    """Return a file's token ids, or None if the file is missing, incomplete or unreadable."""
     if _size(path):
         with suppress(OSError, SafetensorError, TypeError), safe_open(path, "numpy") as file:
             return file.get_tensor("token_ids").ravel().tolist()
     return None
 
 
-def _awaited(ask: Callable[[], Value], seconds: float) -> Value:
+def _wait_for(poll: Callable[[], Value], seconds: float) -> Value:
+    """Call `poll` until its value is truthy or `seconds` have passed, and return the last value."""
     deadline = time.monotonic() + seconds
-    while not (answer := ask()) and time.monotonic() < deadline:
+    while not (answer := poll()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return answer
 
 
 def _size_once_unlocked(path: Path, seconds: float) -> list[int | None]:
-    """Empty if the lock is not granted. It blocks as a client does, to be as early as one."""
+    """Wait for the file's lock, and return a list holding the file's size at that moment.
+
+    The list is empty if the wait times out. The wait is a blocking `flock` and not polling, so that
+    it sees the file as early as a real client would.
+    """
     sizes: list[int | None] = []
 
     def wait() -> None:
@@ -84,14 +103,18 @@ def _modified_at(path: Path) -> float:
 
 
 @dataclass
-class _Request:
-    """A request that may still have a file."""
+class _PendingRequest:
+    """A sent request whose file may not have been removed yet."""
 
     prompt: list[int]
     sent_at: float
     is_unanswered: bool = False
 
     def is_held_by(self, path: Path, may_be_partial: bool) -> bool:
+        """Return True if the file's token ids start with this request's prompt.
+
+        With `may_be_partial`, a file that holds only the beginning of the prompt also matches.
+        """
         ids = _token_ids(path)
         if ids is None or (len(ids) < len(self.prompt) and not may_be_partial):
             return False
@@ -100,6 +123,8 @@ class _Request:
 
 
 class Storage:
+    """The server's `shared_storage_path`, as seen from this machine."""
+
     def __init__(self, mounted: Path | None, timeout: float) -> None:
         if mounted and not mounted.is_dir():
             raise InputError(f"--states {mounted} is not a folder.")
@@ -107,37 +132,48 @@ class Storage:
         self._folder = mounted
         self._has_locks = self._was_reached = self._ignores_names = self._has_timed_out = False
         self._longest_wait = 0.0
-        self._pending: dict[str, _Request] = {}
+        self._pending: dict[str, _PendingRequest] = {}
         self.left_behind: dict[str, None] = {}
-        """The canary's files that were not removed, or a pattern for one still to come."""
+        """An ordered set of test files that were not removed, and globs for any still to be
+        written.
+        """
 
     def new_name(self, prompt: list[int]) -> str:
-        self._pending[name := f"canary{secrets.token_hex(12)}"] = _Request(prompt, time.time())
+        """Register a request that is about to be sent, and return a random request id for it."""
+        self._pending[name := f"canary{secrets.token_hex(12)}"] = _PendingRequest(
+            prompt, time.time()
+        )
         return name
 
     def note_unanswered(self, name: str) -> None:
+        """Record that a request timed out, so its file may still be written later."""
         self._pending[name].is_unanswered = True
 
     @property
     def _short_wait(self) -> float:
-        """The seconds to wait for a file that may never come."""
+        """The seconds to wait for a file that may never be written."""
         return min(self._timeout, max(_SECONDS_FOR_A_LATE_FILE, 2 * self._longest_wait))
 
     @property
     def _full_wait(self) -> float:
-        """The seconds to wait for a file that is due. One failure is enough to wait out."""
+        """The seconds to wait for an expected file. After one timeout, later waits are short."""
         return self._short_wait if self._has_timed_out else self._timeout
 
-    def _wait_until_whole(self, path: Path, saved: Saved) -> bool:
-        """Return whether there is a file to read."""
+    def _wait_until_complete(self, path: Path, saved: Saved) -> bool:
+        """Wait for the server to finish writing a file, and return whether the file exists.
+
+        Locking faults are added to `saved`. Return False if the lock is never released.
+        """
         lock, started = Path(f"{path}{_LOCK}"), time.monotonic()
 
-        def is_whole() -> bool:
+        def is_complete() -> bool:
             return _token_ids(path) is not None
 
-        # With no sign yet that this is the server's folder, a wrong --states is the likelier cause.
-        most = self._full_wait if self._was_reached else _SECONDS_FOR_THE_FIRST_FILE
-        if _awaited(lambda: _size(lock) is not None or is_whole(), min(most, self._timeout)):
+        # Until a first file appears, a wrong --states is likelier than a slow write, so wait less.
+        max_wait = self._full_wait if self._was_reached else _SECONDS_FOR_THE_FIRST_FILE
+        if _wait_for(
+            lambda: _size(lock) is not None or is_complete(), min(max_wait, self._timeout)
+        ):
             self._longest_wait = max(self._longest_wait, time.monotonic() - started)
         else:
             self._has_timed_out = True
@@ -145,35 +181,45 @@ class Storage:
             self._has_locks = self._was_reached = True
             if not (sizes := _size_once_unlocked(path, seconds := self._full_wait)):
                 self._has_timed_out = True
-                saved.report("lock-held", f"its lock is still held after {seconds:g} s")
+                saved.report(
+                    "lock-held", f"the server still holds the file's lock after {seconds:g} s"
+                )
                 return False
-            _awaited(is_whole, self._short_wait)
+            _wait_for(is_complete, self._short_wait)
             if sizes != [_size(path)]:
-                saved.report("unfinished-file", "its lock was granted before its file was whole")
+                saved.report(
+                    "unfinished-file", "the file's lock was released before the file was complete"
+                )
         if self._has_locks and _size(lock) is None:
-            saved.report("missing-lock", "its lock is gone, which vLLM's own client cannot read")
+            saved.report(
+                "missing-lock",
+                "the .lock file is missing, so vLLM's own client cannot read the saved file",
+            )
         return _size(path) is not None
 
-    def collect(self, name: str, told: str, saved: Saved, in_full: bool = False) -> None:
-        """Read the file that a reply names, and remove it."""
-        path = self._mounted / Path(told).name if self._mounted else Path(told)
+    def collect(self, name: str, server_path: str, saved: Saved, in_full: bool = False) -> None:
+        """Read the file that a reply names into `saved`, and remove the file."""
+        path = self._mounted / Path(server_path).name if self._mounted else Path(server_path)
         self._ignores_names |= name not in path.name
-        if self._wait_until_whole(path, saved):
+        if self._wait_until_complete(path, saved):
             self._was_reached, self._folder = True, path.parent
             read(path, saved, in_full)
         elif not self._was_reached:
-            self.left_behind[told] = None
+            self.left_behind[server_path] = None
             raise InputError(
-                f"The server saved {told}, but {path.parent} does not have it here; mount its "
-                "folder, and give that with --states."
+                f"The server saved {server_path}, but the file is not in {path.parent} on this "
+                "machine. Mount the server's folder, and pass the mount point with --states."
             )
         elif not saved.faults:
-            message = "its reply names a file that was never written"
+            message = "the reply names a file that was never written"
             saved.report("missing-file", message, detail="named-in-reply")
         self._remove(name, path)
 
     def _files_of(self, names: list[str]) -> list[tuple[str, Path]]:
-        """List the folder once, and return each file, or a lock's file, with its request's name."""
+        """Return (request id, path) for each file of the given requests, listing the folder once.
+
+        A lock file is returned as the path of the file that it guards.
+        """
         if not (names and self._folder and self._folder.is_dir()):
             return []
         with os.scandir(self._folder) as entries:
@@ -189,21 +235,25 @@ class Storage:
                     found.add((name, path))
         return [(name, Path(path)) for name, path in sorted(found)]
 
-    def collect_untold(self, name: str, tokens: list[int], may_be_late: bool) -> list[Saved]:
-        """Read and remove the files of a request that no reply has named."""
+    def collect_unreported(self, name: str, tokens: list[int], may_be_late: bool) -> list[Saved]:
+        """Read and remove the files of a request that its reply did not name."""
         found = []
         wait = self._short_wait if may_be_late else 0
-        for _, path in _awaited(lambda: self._files_of([name]), wait):
+        for _, path in _wait_for(lambda: self._files_of([name]), wait):
             if str(path) not in self.left_behind:
                 found.append(saved := Saved(tokens))
                 if not path.name.endswith(_SUFFIX):
-                    saved.report("stray-file", f"it left a file that ends in {path.suffix}")
-                elif self._wait_until_whole(path, saved):
+                    saved.report("stray-file", f"the server left an extra {path.suffix} file")
+                elif self._wait_until_complete(path, saved):
                     read(path, saved, in_full=False)
                 self._remove(name, path)
         return found
 
     def _remove(self, name: str, path: Path) -> None:
+        """Remove a file and its lock if they provably belong to the request.
+
+        A file that seems to be the request's but is not removed is added to `left_behind`.
+        """
         request, lock, has_name = self._pending[name], Path(f"{path}{_LOCK}"), name in path.name
         has_tokens = request.is_held_by(path, may_be_partial=has_name)
         if not (has_name or has_tokens):
@@ -214,23 +264,28 @@ class Storage:
                     own.unlink()
         self.left_behind |= {str(each): None for each in (path, lock) if os.path.lexists(each)}
 
-    def forget_the_server(self) -> None:
-        """The next may have other settings."""
+    def reset_server_state(self) -> None:
+        """Forget the server's locking behaviour and timeouts, since a restart may change them."""
         self._has_locks = self._has_timed_out = False
 
     def forget(self, name: str) -> None:
+        """Stop looking for the files of the request with this id."""
         del self._pending[name]
 
     def clean_up(self, is_final: bool) -> None:
-        """Remove the files that came late. Give up on old requests, and at the end on all."""
+        """Remove files that were written late, and stop tracking old requests.
+
+        With `is_final`, stop tracking all requests. For each dropped request that has neither a
+        reply nor a file, add a glob to `left_behind`.
+        """
         files = self._files_of([*self._pending])
         for name, path in files:
             _size_once_unlocked(path, self._short_wait)
             self._remove(name, path)
-        have_come = {name for name, _ in files}
+        arrived = {name for name, _ in files}
         for name, request in [*self._pending.items()]:
             is_given_up = is_final or time.time() - request.sent_at > 2 * self._timeout
-            if request.is_unanswered and is_given_up and name not in have_come:
+            if request.is_unanswered and is_given_up and name not in arrived:
                 self.left_behind[str(Path(self._folder or "", f"*{name}*"))] = None
-            if is_given_up or name in have_come:
+            if is_given_up or name in arrived:
                 self.forget(name)

@@ -1,11 +1,11 @@
-"""What `canary` says beside its results."""
+"""The run-level summary that `canary` reports in addition to each scenario's result."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Watched:
-    """The keys that it adds to the JSON."""
+    """The summary of a `canary` run. Each field is a top-level key of the JSON report."""
 
     url: str
     release: str | None = None
@@ -13,19 +13,22 @@ class Watched:
     rounds: int = 0
     restarts: int = 0
     last_good_round: str | None = None
-    """When it began."""
+    """The UTC start time of the last round before any failure or missing verdict."""
     requests: int = 0
     tokens: int = 0
     noise: list[float] = field(default_factory=list)
-    """By column."""
+    """For each column, the typical relative error between rows that should be equal."""
     left_out: list[str] = field(default_factory=list)
+    """The scenarios and situations that the run did not test."""
     left_behind: list[str] = field(default_factory=list)
+    """Paths and globs of test files that the user has to remove."""
     suspect_since: str | None = None
-    """After a failure in repeated rounds: the start of the time that was not shown to be clean."""
+    """After a failure in repeated rounds, the UTC time from which saved files may be corrupt."""
     is_intermittent: bool | None = None
-    """After such a failure: whether a repeat of its scenario passed."""
+    """After a failure in repeated rounds, whether the failure went away when it was repeated."""
     server_changes: list[dict[str, str]] = field(default_factory=list)
-    """For each time that the server came back as another model: `time` and `change`."""
+    """An entry with the keys `time` and `change` for each change of the server's model or release.
+    """
     files_compared: int = 0
     smallest_detectable_fault_rate: float | None = None
-    """The share of corrupt files at which a run of this size sees one, 19 times in 20."""
+    """The lowest fraction of corrupt files that a run of this size detects with 95% probability."""

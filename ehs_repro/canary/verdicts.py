@@ -1,7 +1,7 @@
-"""Turns attempts at a scenario into its result.
+"""Runs a scenario, repeats it if the outcome is unclear, and builds its result.
 
-Damage beyond any noise fails at once. A smaller deviation fails only if it comes back in the same
-rows with other text.
+Damage that noise cannot explain fails at once. A smaller deviation fails only if it recurs in the
+same rows with different text.
 """
 
 from collections import Counter
@@ -11,19 +11,20 @@ from typing import Any
 from ..policy import outcome
 from ..results import Finding, RequestResult, Result
 from . import judge
-from .attempt import Trial
+from .attempt import Attempt
 from .judge import Noise
 
-_TRIES_FOR_THE_SAME_ROWS = 6
+_MAX_REPEATS = 6
 _RUN = 4
 
 
 def result_of(
-    name: str, trial: Trial, noise: Noise | None, findings: list[Finding], **fields: Any
+    name: str, attempt: Attempt, noise: Noise | None, findings: list[Finding], **fields: Any
 ) -> Result:
-    edges = sorted(trial.conditions)
-    findings = [finding.changed(edges=edges) for finding in findings]
-    errors = [noise.scale.errors(saved) for saved in trial.saved] if noise else []
+    """Build an attempt's result, which fails if there are findings. `fields` are overrides."""
+    conditions = sorted(attempt.conditions)
+    findings = [finding.changed(edges=conditions) for finding in findings]
+    errors = [noise.scale.errors(saved) for saved in attempt.saved] if noise else []
     requests = [
         RequestResult(
             request_index=number,
@@ -32,18 +33,18 @@ def result_of(
             hidden_states_shape=saved.shape,
             mismatch_rows=sorted({row for f in findings if f.request == number for row in f.rows}),
         )
-        for number, saved in enumerate(trial.saved)
+        for number, saved in enumerate(attempt.saved)
     ]
     verdict = outcome("vllm", findings[0].message) if findings else outcome(None, "")
     return Result(
         case=name,
         findings=findings,
         requests=requests,
-        edges=edges,
-        notes=[f"It could not confirm {what}." for what in trial.unconfirmed],
+        edges=conditions,
+        notes=[f"Could not confirm {description}." for description in attempt.unconfirmed],
         relative_diff=max((float(each.max()) for each in errors if each.size), default=None),
         tolerance=round(float(noise.tolerance.max()), 3) if noise else None,
-        block_size=trial.link.facts.block,
+        block_size=attempt.connection.info.block_size,
         **verdict | fields,
     )
 
@@ -57,73 +58,101 @@ def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
         return "The server's noise could not be measured, so no row was compared."
     for column in noise.drowned_columns:
         return (
-            f"Noise and signal cannot be told apart: in column {column}, the same row differs by "
-            f"{noise.usual[column]:.2g}, and other rows by {noise.signal[column]:.2g}."
+            f"The server is too noisy to detect wrong rows. In column {column}, rows that should "
+            f"be equal have a relative error of {noise.level[column]:.2g}, and rows of different "
+            f"tokens differ by only {noise.signal[column]:.2g}."
         )
     return None
 
 
 def judge_scenario(
-    name: str, play: Callable[[], Trial], noise: Noise | None, is_long: bool
+    name: str, send: Callable[[], Attempt], noise: Noise | None, is_long: bool
 ) -> Result:
-    first = play()
-    first.link.files_compared += judge.count_compared(first.saved, noise)
+    """Run a scenario by calling `send`, and return its result.
+
+    If some rows are suspect but could be noise, the scenario is repeated up to six times with new
+    text.
+    """
+    first = send()
+    first.connection.files_compared += judge.count_compared(first.saved, noise)
     found = judge.suspicions(first.saved, noise)
-    # What even the first request has, alone, is not this scenario's own.
-    usual = {each.finding.kind for each in found if each.finding.request == 0}
-    found.sort(key=lambda each: (not each.is_certain, each.finding.kind in usual))
+    # Request 0 is sent alone, so a kind of fault that it also has is not specific to this
+    # scenario. List those kinds last.
+    general_kinds = {each.finding.kind for each in found if each.finding.request == 0}
+    found.sort(key=lambda each: (not each.is_certain, each.finding.kind in general_kinds))
     findings = [each.finding for each in found]
     if any(each.is_certain for each in found):
         return result_of(name, first, noise, findings)
     if why := _why_rows_cannot_be_judged(noise):
         return result_of(name, first, noise, [], **_without_a_verdict(why))
     assert noise
-    doubted = [each for each in found if not (each.is_isolated and (noise.flips or is_long))]
-    # How far a wrong state moves the rows after it depends on their text.
-    is_a_run = not noise.flips and any(_has_a_run(each.finding.rows) for each in doubted)
-    may_miss = _TRIES_FOR_THE_SAME_ROWS // 2 if is_a_run else 0
+    doubted = [
+        each for each in found if not (each.is_isolated and (noise.has_routing_flips or is_long))
+    ]
+    # The effect of a wrong state on later rows depends on their text, so a run of consecutive wrong
+    # rows only has to recur in half of the repeats.
+    is_a_run = not noise.has_routing_flips and any(
+        _has_a_run(each.finding.rows) for each in doubted
+    )
+    misses_allowed = _MAX_REPEATS // 2 if is_a_run else 0
     repeats = [first]
 
-    def play_again() -> Trial:
-        repeats.append(play())
+    def send_again() -> Attempt:
+        repeats.append(send())
         return repeats[-1]
 
-    if _stray_in_the_same_rows(judge.places(doubted, first.saved), play_again, noise, may_miss):
+    if _recurs_in_same_rows(
+        judge.suspect_rows(doubted, first.saved), send_again, noise, misses_allowed
+    ):
         return result_of(name, first, noise, findings)
     for repeat in repeats[1:]:
         if certain := certain_findings(repeat, noise):
             return result_of(name, repeat, noise, certain)
     result = result_of(name, first, noise, [])
-    if strays := sum(len(finding.rows) for finding in findings):
-        result.notes.append(f"Rows that strayed as with a flipped choice of expert: {strays}.")
+    if outliers := sum(len(finding.rows) for finding in findings):
+        result.notes.append(
+            f"Outlier rows that were accepted as noise, such as MoE routing flips: {outliers}."
+        )
     return result
 
 
-def certain_findings(trial: Trial, noise: Noise | None) -> list[Finding]:
-    return [each.finding for each in judge.suspicions(trial.saved, noise) if each.is_certain]
+def certain_findings(attempt: Attempt, noise: Noise | None) -> list[Finding]:
+    """Return the attempt's findings that noise cannot explain."""
+    return [each.finding for each in judge.suspicions(attempt.saved, noise) if each.is_certain]
 
 
 def _has_a_run(rows: list[int]) -> bool:
+    """Return True if the sorted row numbers include four consecutive ones."""
     return any(
         last - first == _RUN - 1 for first, last in zip(rows, rows[_RUN - 1 :], strict=False)
     )
 
 
-def _stray_in_the_same_rows(
-    places: dict[tuple[int, int], int], play: Callable[[], Trial], noise: Noise, may_miss: int
+def _recurs_in_same_rows(
+    suspect_rows: dict[tuple[int, int], int],
+    send: Callable[[], Attempt],
+    noise: Noise,
+    misses_allowed: int,
 ) -> bool:
-    """A flipped choice of expert follows the text. Of a fault's rows, most stay where they are."""
-    at_first = Counter(request for request, _ in places)
-    for _ in range(_TRIES_FOR_THE_SAME_ROWS):
-        if not places:
+    """Repeat the scenario with new text, and return True if the same rows stay wrong.
+
+    An MoE routing flip depends on the text, so it moves to other rows, whereas a real fault mostly
+    stays in place. At least half of a request's suspect rows must recur in each repeat, except in
+    up to `misses_allowed` repeats.
+    """
+    at_first = Counter(request for request, _ in suspect_rows)
+    for _ in range(_MAX_REPEATS):
+        if not suspect_rows:
             return False
-        saved = play().saved
-        again = judge.places(judge.suspicions(saved, noise), saved)
-        back = {at: text for at, text in places.items() if again.get(at, text) != text}
-        left = Counter(request for request, _ in back)
-        back = {at: text for at, text in back.items() if 2 * left[at[0]] >= at_first[at[0]]}
-        if back or not may_miss:
-            places = back
+        saved = send().saved
+        again = judge.suspect_rows(judge.suspicions(saved, noise), saved)
+        recurring = {at: text for at, text in suspect_rows.items() if again.get(at, text) != text}
+        left = Counter(request for request, _ in recurring)
+        recurring = {
+            at: text for at, text in recurring.items() if 2 * left[at[0]] >= at_first[at[0]]
+        }
+        if recurring or not misses_allowed:
+            suspect_rows = recurring
         else:
-            may_miss -= 1
-    return bool(places)
+            misses_allowed -= 1
+    return bool(suspect_rows)

@@ -1,4 +1,8 @@
-"""English that does not repeat, as a model's states are noisiest on text unlike any it knows."""
+"""Generates random English prompts.
+
+The prompts are English and not random tokens, because a model's hidden states are noisiest on text
+unlike its training data.
+"""
 
 from collections.abc import Callable
 from random import Random
@@ -30,13 +34,16 @@ _SENTENCES = (
 _SENTENCES_AT_ONCE = 200
 
 
-class Prose:
+class PromptGenerator:
+    """Builds random sentences from templates, and tokenizes them with the server's tokenizer."""
+
     def __init__(self, tokenize: Callable[[str, bool], list[int]], random: Random) -> None:
-        """`tokenize` takes a text, and whether to add the special tokens."""
+        """`tokenize(text, add_special_tokens)` must return the text's token ids."""
         self._tokenize, self._random = tokenize, random
         self._unused: list[int] = []
         whole, (first, *_) = tokenize("Once", True), tokenize("Once", False)
         self._start = whole[: whole.index(first)] if first in whole else []
+        """The special tokens, such as BOS, that the tokenizer puts before a text."""
 
     def text(self, sentences: int) -> str:
         return " ".join(self._sentence() for _ in range(sentences))
@@ -47,8 +54,11 @@ class Prose:
         return sentence[0].upper() + sentence[1:]
 
     def prompt(self, length: int) -> list[int]:
-        """Each is new, so that a row which another request has left is seen to be wrong."""
-        while (lacking := length - len(self._unused)) > 0:
-            self._unused += self._tokenize(self.text(_SENTENCES_AT_ONCE + lacking // 8), False)
+        """Return `length` token ids of newly generated text.
+
+        Prompts are never reused, so that a row left over from another request shows up as wrong.
+        """
+        while (shortfall := length - len(self._unused)) > 0:
+            self._unused += self._tokenize(self.text(_SENTENCES_AT_ONCE + shortfall // 8), False)
         taken, self._unused = self._unused[:length], self._unused[length:]
         return (self._start + taken)[:length]
