@@ -1,4 +1,8 @@
-"""Converts layer ids between conventions, by way of vLLM's."""
+"""Converts layer ids between the numbering conventions of vLLM and of drafter training tools.
+
+Every conversion goes through vLLM's convention: id 0 is the embedding, and id i is the state after
+i layers. For a model of N layers, id N is called the final state.
+"""
 
 import re
 from enum import Enum
@@ -7,6 +11,8 @@ from .errors import InputError
 
 
 class Convention(str, Enum):
+    """A tool's way of numbering hidden states. docs/layers.md describes each one."""
+
     vllm = "vllm"
     speculators = "speculators"
     torchspec = "torchspec"
@@ -17,13 +23,16 @@ class Convention(str, Enum):
 
     @property
     def offset(self) -> int:
-        """vLLM counts the layers that a state has been through; these name the last one."""
+        """The number to add to this convention's ids to get vLLM's ids.
+
+        It is 1 for tools whose id is the zero-based index of the layer that produced the state.
+        """
         naming_layers = (Convention.torchspec, Convention.specforge, Convention.modelopt_hf)
         return 1 if self in naming_layers else 0
 
 
 def to_vllm(ids: list[int], source: Convention, num_layers: int) -> list[int]:
-    """In the order that vLLM saves columns, with the final state last."""
+    """Validate the ids and return them as sorted vLLM ids, always ending with the final state."""
     highest = num_layers - source.offset
     for layer in ids:
         if not 0 <= layer <= highest:
@@ -36,48 +45,58 @@ def to_vllm(ids: list[int], source: Convention, num_layers: int) -> list[int]:
     return sorted({layer + source.offset for layer in ids} | {num_layers})
 
 
-def from_vllm(ids: list[int], target: Convention) -> list[int]:
-    if target.offset and 0 in ids:
-        raise InputError(f"{target.value} has no id for the embeddings, which are vLLM's id 0.")
-    return [layer - target.offset for layer in ids]
+def from_vllm(ids: list[int], destination: Convention) -> list[int]:
+    """Convert vLLM ids to the `destination` convention."""
+    if destination.offset and 0 in ids:
+        raise InputError(
+            f"{destination.value} has no id for the embeddings, which are vLLM's id 0."
+        )
+    return [layer - destination.offset for layer in ids]
 
 
 def inner_ids(ids: list[int], source: Convention, num_layers: int) -> list[int]:
-    """As vLLM's, those that a drafter takes as inputs.
+    """Return the vLLM ids of the states that a drafter takes as inputs.
 
-    Where a list names layers, it never means the final state, though the last layer gives it.
+    The final state is normally left out. The exception is a convention that lists layer indices:
+    such a list holds only drafter inputs, so the last layer stays if it is listed.
     """
     in_vllm = to_vllm(ids, source, num_layers)
     return in_vllm if source.offset and num_layers - 1 in ids else in_vllm[:-1]
 
 
 def settings_for(inner: list[int], num_layers: int) -> dict[str, str]:
-    """By tool, its option and value, or why it has none."""
+    """Map each tool to the option that selects these ids, or to the reason why none can."""
     ids, outputs = sorted({*inner, num_layers}), [layer - 1 for layer in inner]
     spaced = " ".join(map(str, inner))
-    no_id = "has no id for the embeddings" if 0 in inner else ""
-    lone = "needs an id besides the final state" if not inner else ""
-    twice = "cannot take the final state as an input too" if num_layers in inner else ""
-    three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" if len(inner) != 3 else ""
+    no_embedding_id = "has no id for the embeddings" if 0 in inner else ""
+    only_final = "needs an id besides the final state" if not inner else ""
+    final_as_input = "cannot take the final state as an input too" if num_layers in inner else ""
+    not_three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" if len(inner) != 3 else ""
     return {
         "vllm": f'"eagle_aux_hidden_state_layer_ids": {ids}',
         "speculators launcher": f"--target-layer-ids {spaced or num_layers}",
-        "speculators trainer": lone or twice or f"--target-layer-ids {spaced}",
-        "torchspec": no_id or lone or f"inference.aux_hidden_states_layers: {outputs}",
-        "specforge": no_id or three or f"model.aux_hidden_state_layer_ids: {outputs}",
-        "modelopt-hf": no_id or lone or f"--aux-layers {','.join(map(str, outputs))}",
-        "modelopt-vllm": lone or twice or f"--aux-layers {','.join(map(str, inner))}",
+        "speculators trainer": only_final or final_as_input or f"--target-layer-ids {spaced}",
+        "torchspec": no_embedding_id
+        or only_final
+        or f"inference.aux_hidden_states_layers: {outputs}",
+        "specforge": no_embedding_id or not_three or f"model.aux_hidden_state_layer_ids: {outputs}",
+        "modelopt-hf": no_embedding_id
+        or only_final
+        or f"--aux-layers {','.join(map(str, outputs))}",
+        "modelopt-vllm": only_final
+        or final_as_input
+        or f"--aux-layers {','.join(map(str, inner))}",
         "transformers": f"hidden_states[i] for i in {ids}",
     }
 
 
 def parse_ids(words: list[str]) -> list[int]:
-    """Accepts `2 5 10`, `2,5,10` and `[2, 5, 10],`."""
+    """Parse layer ids written as `2 5 10`, `2,5,10` or `[2, 5, 10],`."""
     text = " ".join(words)
     try:
         ids = [int(word) for word in re.findall(r"[^][(),\s]+", text)]
     except ValueError as error:
-        raise InputError(f"Layer ids are whole numbers, as in 2,5,10; got {text!r}.") from error
+        raise InputError(f"Layer ids must be whole numbers, as in 2,5,10; got {text!r}.") from error
     if not ids:
         raise InputError(f"There is no layer id in {text!r}; give some, as in 2,5,10.")
     return ids

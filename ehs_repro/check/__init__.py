@@ -1,1 +1,4 @@
-"""Turns a real `vllm serve` command into small cases that meet the same conditions."""
+"""The `check` command: tests the user's `vllm serve` arguments on the virtual GPU.
+
+The arguments are scaled down to small cases that trigger the same scheduling conditions.
+"""

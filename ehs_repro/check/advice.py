@@ -1,4 +1,4 @@
-"""What to do about an unsafe server: flags and fixes, which are then tried together."""
+"""Builds the advice for an unsafe server: flags and fixes that are then tested together."""
 
 import shlex
 from collections.abc import Callable
@@ -9,16 +9,21 @@ from ..catalog.fixes import diff_of
 from ..formats.search_results import Advice, Failure, Reported
 
 Retry = Callable[[list[str], list[str]], list[Failure] | None]
-"""From more flags and the bugs to fix, what still fails. None if the run has no verdict."""
+"""Runs the check again with extra flags and with the named bugs fixed.
+
+Returns the remaining failures, or None if that run has no verdict.
+"""
 
 
 @dataclass
 class _Remedies:
+    """The `vllm serve` flags to add and the recorded bugs to fix, collected so far."""
+
     flags: dict[str, list[str]] = field(default_factory=dict)
     bugs: list[str] = field(default_factory=list)
 
     def add_fixes(self, failures: list[Failure]) -> bool:
-        """Whether any is new."""
+        """Add each failure's bug if it has a source fix, and return True if any bug was new."""
         names = dict.fromkeys(each.finding.bug for each in failures)
         new = [
             name for name in names if name and name not in self.bugs and diff_of(records.bug(name))
@@ -35,13 +40,18 @@ class _Remedies:
 
     @property
     def words(self) -> list[str]:
+        """The flags and their values, as command-line arguments."""
         return [word for flag, values in self.flags.items() for word in (flag, *values)]
 
 
 def advise(
     arguments: list[str], python: str, harmful: list[Reported], retry: Retry
 ) -> Advice | None:
-    """One bug may hide another, so what a run with the remedies finds gets its fix too."""
+    """Return the commands that avoid the harmful findings, or None if no flag or fix applies.
+
+    The check is run again with all remedies. One bug can hide another, so any new bug in that run
+    gets its fix added, and the run is repeated.
+    """
     remedies = _Remedies()
     for each in harmful:
         if each.avoid:
@@ -49,19 +59,19 @@ def advise(
         else:
             remedies.add_fixes([each.failure])
     found = [each.failure for each in harmful]
-    left = retry(remedies.words, remedies.bugs) if remedies.flags or remedies.bugs else found
-    if left is None and remedies.flags:  # They may not go with the server's real sizes.
+    remaining = retry(remedies.words, remedies.bugs) if remedies.flags or remedies.bugs else found
+    if remaining is None and remedies.flags:  # The flags may conflict with the server's real sizes.
         remedies.flags = {}
         remedies.add_fixes(found)
-        left = retry([], remedies.bugs) if remedies.bugs else found
-    while left and remedies.add_fixes(left):
-        left = retry(remedies.words, remedies.bugs)
+        remaining = retry([], remedies.bugs) if remedies.bugs else found
+    while remaining and remedies.add_fixes(remaining):
+        remaining = retry(remedies.words, remedies.bugs)
     if not (remedies.flags or remedies.bugs):
         return None
     fix = ["ehs-repro", "fix", *remedies.bugs, "--python", python, "--apply"]
     return Advice(
         serve=shlex.join(["vllm", "serve", *arguments, *remedies.words]),
         fix=shlex.join(fix) if remedies.bugs else None,
-        is_confirmed=left == [],
-        remaining=[*dict.fromkeys(f.finding.bug or f.finding.message for f in left or ())],
+        is_confirmed=remaining == [],
+        remaining=[*dict.fromkeys(f.finding.bug or f.finding.message for f in remaining or ())],
     )

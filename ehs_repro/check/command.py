@@ -1,4 +1,4 @@
-"""Reads the arguments, scales them down, searches, and tries remedies."""
+"""The entry point of `check`: parses and scales the arguments, runs them, and tests remedies."""
 
 import copy
 import shlex
@@ -25,14 +25,16 @@ from ..session import Session
 from ..system.redaction import remember_yaml
 from . import report as summary
 from .advice import advise
-from .server import UsersServer
-from .workloads import check_rounds
+from .server import ServerCheck
+from .workloads import engine_configurations
 
-_BY_HARM = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
+_EFFECTS_WORST_FIRST = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
 
 
 @dataclass
 class _Check:
+    """One invocation of `check`, with its options and workers."""
+
     session: Session
     workers: Workers
     outputs: Outputs
@@ -40,15 +42,16 @@ class _Check:
     expected: Expected
     replay_options: list[str]
     python: str
-    """As the advice is to name the server's environment."""
+    """The server's interpreter, as the suggested `ehs-repro fix` command should name it."""
     scaled_only: bool
 
     def run(self, arguments: list[str], seconds: float) -> Exit:
+        """Check the `vllm serve` arguments, write the reports, and return the exit status."""
         release = self.expected.release
-        say(err, f"Reading the arguments with vLLM {release}'s own parser.")
+        say(err, f"Parsing the arguments with vLLM {release}.")
         parsed = parse_serve_arguments(self.workers, arguments, self.session.options.timeout)
-        server = UsersServer(self.session, self.workers, parsed)
-        tally, interrupted = self._try(server, seconds)
+        server = ServerCheck(self.session, self.workers, parsed)
+        tally, interrupted = self._run_workloads(server, seconds)
         reported = self._reported(tally)
         reported = reported if interrupted else server.with_remedies(reported)
         decision = hunting.decision_on(tally, reported, self.expected, interrupted)
@@ -62,36 +65,40 @@ class _Check:
             self.outputs, self.search.seed, release, tally, reported, decision, **asdict(checked)
         )
 
-    def _try(self, server: UsersServer, seconds: float) -> tuple[Tally, bool]:
-        """The tally, and whether it was interrupted. A refusal of the model comes at once."""
-        server.try_the_model(own := Tally())
-        rounds = check_rounds(self.search.seed, server.plan.cases)
+    def _run_workloads(self, server: ServerCheck, seconds: float) -> tuple[Tally, bool]:
+        """Run the user's model, the search and the real sizes.
+
+        Return the combined search statistics, and whether the user interrupted. The model runs
+        first, so that a model which vLLM refuses is reported without waiting for the search.
+        """
+        server.run_model_and_deployment(model_stats := Tally())
+        configurations = engine_configurations(self.search.seed, server.plan.cases)
         tally, interrupted = hunting.search(
-            self.session, self.workers, rounds, seconds, shrinks_engine=False
+            self.session, self.workers, configurations, seconds, shrinks_engine=False
         )
         try:
             if not interrupted:
-                server.drop_what_fails_without_extraction(tally)
+                server.drop_failures_without_extraction(tally)
                 if not self.scaled_only:
-                    server.try_real_sizes(tally)
+                    server.run_real_sizes(tally)
         except KeyboardInterrupt:
             interrupted = True
         searched = [failure.signature for failure in tally.failures]
         tally.failures += [
             failure
-            for failure in own.failures
+            for failure in model_stats.failures
             if not any(each.explains(failure.signature) for each in searched)
         ]
-        tally.others += own.others
+        tally.others += model_stats.others
         return tally, interrupted
 
     def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
+        """Return flags and fixes for the findings that are neither ignored nor warnings."""
         harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
 
         def retry(flags: list[str], bugs: list[str]) -> list[Failure] | None:
-            say(
-                err, f"Running again with {', '.join([*filter(None, [shlex.join(flags)]), *bugs])}."
-            )
+            remedies = ", ".join([*filter(None, [shlex.join(flags)]), *bugs])
+            say(err, f"Running again to confirm these flags and fixes: {remedies}.")
             session = copy.copy(self.session)
             fixes = diffs_of([*map(records.bug, bugs)])
             session.patches = [*session.patches, *(shipped.fix_files()[fix.name] for fix in fixes)]
@@ -99,21 +106,24 @@ class _Check:
                 parsed = parse_serve_arguments(
                     self.workers, arguments + flags, session.options.timeout
                 )
-                server = UsersServer(session, self.workers, parsed)
-                server.try_the_model(tally := Tally())
+                server = ServerCheck(session, self.workers, parsed)
+                server.run_model_and_deployment(tally := Tally())
                 server.replay([each.failure for each in harmful], flags, tally)
             except WillNotStartError:
                 return None
-            left = [each for each in tally.failures if not self._is_accepted(each, self.expected)]
-            return left if left or not tally.reasons("error") else None
+            remaining = [
+                each for each in tally.failures if not self._is_accepted(each, self.expected)
+            ]
+            return remaining if remaining or not tally.reasons("error") else None
 
         return advise(arguments, self.python, harmful, retry)
 
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
+        """Return True if `expected` tolerates the failure, as an ignored bug or as a warning."""
         return judged(hunting.as_tried(Reported(failure, Path(), "", None), expected)).accepted
 
     def _reported(self, tally: Tally) -> list[Reported]:
-        """The worst first."""
+        """Save each failure as a case file, and return the failures with the most harmful first."""
 
         def marked(each: Reported) -> Reported:
             strictly = replace(self.expected, warns_of_aborts=False)
@@ -123,11 +133,16 @@ class _Check:
 
         reported = map(marked, hunting.save_findings(tally, self.search.out, self.replay_options))
         return sorted(
-            reported, key=lambda e: (e.is_ignored, e.is_warning, _BY_HARM.index(e.failure.effect))
+            reported,
+            key=lambda e: (
+                e.is_ignored,
+                e.is_warning,
+                _EFFECTS_WORST_FIRST.index(e.failure.effect),
+            ),
         )
 
     def end_early(self, cause: Cause, reason: str) -> None:
-        """Its reports have an answer, too."""
+        """Print the answer and write the reports for a check that could not run to its end."""
         result = Result(case="arguments", **outcome(cause, reason))
         decision = decide([Tried(result, self.expected)])
         checked = Checked(answer=answer_of(decision.status), why=reason)
@@ -144,7 +159,7 @@ class _Check:
 
 
 def run_check(
-    target: TargetOptions,
+    installation: TargetOptions,
     run: RunOptions,
     search: SearchOptions,
     arguments: list[str] | None,
@@ -153,15 +168,16 @@ def run_check(
     strict: bool,
     scaled_only: bool,
 ) -> Exit:
+    """Run the `check` command, and return its exit status."""
     outputs = hunting.outputs_for(search)
     _remember_secrets_of_config_files(arguments or [])
     ignored = [*map(_bug_named, ignore)]
-    # A finding's case file turns the race checker on for itself.
-    replay_options = target.as_arguments() + replace(run, races=False).as_arguments()
+    # The replay command needs no --races: a finding's case file enables the race checker itself.
+    replay_options = installation.as_arguments() + replace(run, races=False).as_arguments()
     session = Session(replace(run, races=run.device == "virtual"))
-    with session.workers(target) as workers:
+    with session.workers(installation) as workers:
         expected = Expected(workers.target.version, ignored=ignored, warns_of_aborts=not strict)
-        python = "YOUR_SERVERS_PYTHON" if target.vllm else str(workers.target.python)
+        python = "YOUR_SERVERS_PYTHON" if installation.vllm else str(workers.target.python)
         check = _Check(
             session, workers, outputs, search, expected, replay_options, python, scaled_only
         )
@@ -174,7 +190,10 @@ def run_check(
 
 
 def _remember_secrets_of_config_files(arguments: list[str]) -> None:
-    """A file that cannot be read is reported later, by vLLM's parser."""
+    """Register the secrets in any YAML config file among the arguments, to redact them from output.
+
+    An unreadable file is skipped here, because vLLM's parser reports it later.
+    """
     for word in arguments:
         if word.endswith((".yaml", ".yml")):
             with suppress(InputError):
@@ -182,7 +201,7 @@ def _remember_secrets_of_config_files(arguments: list[str]) -> None:
 
 
 def _bug_named(name: str) -> str:
-    """The name of the record, given that or the name of a case that is about it."""
+    """Return the bug record's name for an --ignore value, which may name a bug or its case."""
     if name in shipped.bug_files():
         return name
     if name in shipped.case_files():
@@ -192,7 +211,7 @@ def _bug_named(name: str) -> str:
 
 
 def _after_serve(words: list[str]) -> list[str]:
-    """People paste the whole command, as `vllm serve` or as `python -m vllm... serve`."""
+    """Strip a leading `vllm serve` or `python -m vllm... serve`, which users often paste."""
     for at, word in enumerate(words[:4]):
         if word == "serve" and (not at or Path(words[at - 1]).name.partition(".")[0] == "vllm"):
             return words[at + 1 :]

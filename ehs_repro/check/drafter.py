@@ -1,4 +1,4 @@
-"""The drafter of a server whose --speculative-config drafts."""
+"""Reads a --speculative-config that uses a real drafter instead of extracting hidden states."""
 
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -15,25 +15,33 @@ _KEPT = (
     *("parallel_drafting", "disable_padded_drafter_batch", "enforce_eager"),
     *("prompt_lookup_min", "prompt_lookup_max"),
 )
-READ = (*_KEPT, "model", "revision", "num_speculative_tokens", "draft_tensor_parallel_size")
-_MOST_TOKENS = 8
+KEYS_READ = (*_KEPT, "model", "revision", "num_speculative_tokens", "draft_tensor_parallel_size")
+_MAX_DRAFT_TOKENS = 8
 _MTP_MODULES = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 @dataclass(frozen=True)
 class Speculation:
+    """The speculative decoding settings to test."""
+
     method: str | None
-    """None where vLLM is left to tell it from the drafter."""
+    """The speculative method, or None if vLLM should infer it from the drafter's config."""
     tokens: int
+    """The number of draft tokens per step, capped at 8."""
     given: dict[str, Any]
+    """The user's --speculative-config, unchanged."""
 
     @property
-    def for_the_stamped_model(self) -> Drafts:
+    def stamped_drafts(self) -> Drafts:
+        """The closest drafting setup for the stamped model, which has only ngram and EAGLE."""
         return Drafts(method="ngram" if self.method == "ngram" else "eagle", tokens=self.tokens)
 
 
 def speculation_in(given: dict[str, Any]) -> Speculation | None:
-    """None for a server that extracts, or does not speculate."""
+    """Return the speculative decoding settings in the parsed arguments.
+
+    Return None if the server extracts hidden states or has no --speculative-config.
+    """
     config = given.get("speculative_config") or {}
     method = config.get("method") or (None if config.get("model") else _EXTRACTION)
     if method == _EXTRACTION:
@@ -41,40 +49,53 @@ def speculation_in(given: dict[str, Any]) -> Speculation | None:
     method = "mtp" if str(method).endswith("_mtp") else method
     if method and method not in get_args(Method):
         known = ", ".join([_EXTRACTION, *get_args(Method)])
-        raise InputError(f"The speculative method is {method!r:.200}; check tests {known}.")
+        raise InputError(
+            f"check cannot test the speculative method {method!r:.200}; it supports {known}."
+        )
     tokens = config.get("num_speculative_tokens")
     if tokens is not None and not (type(tokens) is int and tokens > 0):
-        raise WillNotStartError(f"num_speculative_tokens is {tokens!r:.200}, not 1 or more.")
+        raise WillNotStartError(
+            f"num_speculative_tokens is {tokens!r:.200}, but must be a positive integer."
+        )
     if method not in ("mtp", "ngram") and not config.get("model"):
-        raise WillNotStartError(f"The speculative method {method} needs a `model`, its drafter.")
-    return Speculation(method, min(tokens or 3, _MOST_TOKENS), config)
+        raise WillNotStartError(
+            f"The method {method} needs a drafter; set `model` in --speculative-config."
+        )
+    return Speculation(method, min(tokens or 3, _MAX_DRAFT_TOKENS), config)
 
 
 def _require_mtp_modules(model: UserModel) -> None:
     config = read_config(model.config)
     for table in (config, *(config.get(name) or {} for name in TEXT_CONFIGS)):
-        if none := [key for key in _MTP_MODULES if table.get(key) == 0]:
-            raise WillNotStartError(f"The model has no MTP module: its {none[0]} is 0.")
+        if zero_keys := [key for key in _MTP_MODULES if table.get(key) == 0]:
+            raise WillNotStartError(
+                f"The model has no MTP module: {zero_keys[0]} is 0 in its config.json."
+            )
 
 
 def drafter_fields(
     speculation: Speculation, model: UserModel | None
 ) -> tuple[dict[str, Any], list[str]]:
-    """Those of a case, and what to tell of them. With no model, the drafter's usual target."""
+    """Return the `Case` fields that run the user's drafter, and notes for the report.
+
+    If the user named no model, the drafter's default target model is used.
+    """
     method, given = speculation.method, speculation.given
-    target = str(model.config) if model else None
+    target_model = str(model.config) if model else None
     fields: dict[str, Any]
     notes: list[str] = []
     if method in ("mtp", "ngram"):
         if model and method == "mtp":
             _require_mtp_modules(model)
         drafts = {"method": method, "tokens": speculation.tokens}
-        fields = {"model": target or RECIPES["DeepSeekMTPModel"].target, "drafts": drafts}
+        fields = {"model": target_model or RECIPES["DeepSeekMTPModel"].target, "drafts": drafts}
     else:
         path = find_config(str(given["model"]), given)
-        fields, notes = drafts_from(path, target, speculation.tokens)
+        fields, notes = drafts_from(path, target_model, speculation.tokens)
         if method not in (None, found := fields["drafts"]["method"]):
-            raise InputError(f"The speculative method is {method}, but {path} is for {found}.")
+            raise InputError(
+                f"The speculative method is {method}, but {path} is a drafter for {found}."
+            )
     settings = {key: given[key] for key in _KEPT if given.get(key) is not None}
     if given.get("draft_tensor_parallel_size") == 1:
         settings["draft_tensor_parallel_size"] = 1

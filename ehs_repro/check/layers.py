@@ -1,14 +1,15 @@
-"""The user's layer ids, and those that stand for them in a shallower model."""
+"""Validates the user's layer ids, and maps them onto a model with fewer layers."""
 
 from typing import Any
 
 from ..errors import InputError, WillNotStartError, did_you_mean
 
-MOST_IDS = 24
+MAX_IDS = 24
 _IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
+    """Return the validated layer ids from --speculative-config, or None without that flag."""
     speculation = given.get("speculative_config") or {}
     draft = speculation.get("draft_model_config")
     config = draft.get("hf_config") if isinstance(draft, dict) else None
@@ -22,11 +23,11 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
             )
         return None
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
-        raise WillNotStartError(
-            f"The layer ids are {ids!r:.200}, but must be a list of whole numbers."
-        )
+        raise WillNotStartError(f"The layer ids are {ids!r:.200}, but must be a list of integers.")
     if len(set(ids)) < len(ids) or min(ids) < 0:
-        raise InputError(f"The layer ids {ids} repeat or are negative, which saves wrong columns.")
+        raise InputError(
+            f"The layer ids {ids} have a repeated or negative id, so vLLM would save wrong columns."
+        )
     if depth and max(ids) > depth:
         raise WillNotStartError(
             f"The layer id {max(ids)} does not exist: the model has ids 0 to {depth}."
@@ -35,17 +36,27 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
 
 
 def thinned(ids: list[int]) -> list[int]:
-    """Both ends have code of their own, so they stay."""
-    kept = {*sorted(ids)[: MOST_IDS - 1], max(ids)}
+    """Return at most 24 of the ids, in their original order.
+
+    The lowest and highest are always kept, because vLLM captures the embedding and the last layer's
+    output in separate code.
+    """
+    kept = {*sorted(ids)[: MAX_IDS - 1], max(ids)}
     return [each for each in ids if each in kept]
 
 
-def depth_for(ids: list[int], real_depth: int | None) -> int:
+def min_depth_for(ids: list[int], real_depth: int | None) -> int:
+    """Return the number of layers, at least 4, that a scaled-down model needs for these ids."""
     return max(len(set(ids) - {0, real_depth}) + 1, 4)
 
 
 def mapped(ids: list[int], real_depth: int | None, depth: int) -> list[int]:
-    """In the same order. 0 stays 0, and the final state stays the final state."""
+    """Map ids of a model with `real_depth` layers onto one with `depth` layers, keeping their
+    order.
+
+    Id 0 stays 0, and the last layer's id becomes `depth`. The other ids are renumbered from 1 if
+    they do not fit.
+    """
     inner = sorted(set(ids) - {0, real_depth})
     fits = not inner or inner[-1] < depth
     new = {old: old if fits else rank for rank, old in enumerate(inner, 1)}

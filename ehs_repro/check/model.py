@@ -1,4 +1,4 @@
-"""The user's model, of which only config.json is ever read."""
+"""Finds and reads the config.json of the user's model. No other file of the model is read."""
 
 import os
 from dataclasses import dataclass
@@ -12,16 +12,19 @@ _TOWERS = ("vision_config", "audio_config", "thinker_config")
 
 
 class NoConfigError(Exception):
-    """The rest can still be checked."""
+    """A model's config.json is unavailable. The server's other arguments can still be checked."""
 
 
 @dataclass(frozen=True)
 class UserModel:
+    """What `check` needs to know from the model's config.json."""
+
     config: Path
     architecture: str
     depth: int | None
     is_quantized: bool
     has_towers: bool
+    """Whether the model has vision or audio encoders."""
     length_limit: int | None
 
 
@@ -39,11 +42,13 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
     except Exception as error:
         why = type(error).__name__
         raise NoConfigError(
-            f"{name} is no folder, and the Hub gave no config.json ({why})"
+            f"{name} is not a local folder, and its config.json could not be fetched from the "
+            f"Hugging Face Hub ({why})"
         ) from error
 
 
 def find_config(name: str, given: dict[str, Any]) -> Path:
+    """Return the path of a model's config.json, downloading it if `name` is not a local path."""
     try:
         return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
     except InputError as error:
@@ -51,7 +56,7 @@ def find_config(name: str, given: dict[str, Any]) -> Path:
 
 
 def find_model(given: dict[str, Any]) -> UserModel | None:
-    """None if the arguments name no model."""
+    """Return the model that the parsed arguments name, or None if they name no model."""
     if not (name := given.get("hf_config_path") or given.get("model")):
         return None
     path = find_config(name, given)

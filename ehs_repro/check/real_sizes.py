@@ -1,4 +1,7 @@
-"""The stamped model at the server's own sizes: long prompts, a full batch, and a soak."""
+"""Builds cases that run the stamped model at the server's real sizes.
+
+They cover long prompts, a full batch, and a soak of many requests on one engine.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +11,9 @@ from ..results import Condition
 from ..search.sizes import crowd, in_turn, with_a_large_cache
 from .scale import graph_sizes
 
-# What `vllm serve` chooses on an H100.
-_USUAL_BUDGET, _USUAL_SEQUENCES = 8192, 1024
-_SOAK_ROUNDS, _SOAK_REQUESTS = 16, 128
+# The defaults of `vllm serve` on an H100.
+_DEFAULT_BUDGET, _DEFAULT_SEQUENCES = 8192, 1024
+_SOAK_REPETITIONS, _SOAK_REQUESTS = 16, 128
 _BOUNDED = {
     "max_model_len": (MAX_MODEL_LEN, "prompts of more than {:,} tokens"),
     "max_num_batched_tokens": (MAX_MODEL_LEN, "batches of more than {:,} tokens"),
@@ -20,31 +23,43 @@ _BOUNDED = {
 
 @dataclass(frozen=True)
 class RealSizes:
+    """The cases for the server's real sizes, and the report's text about them."""
+
     cases: list[Case]
     summary: str
     too_large: list[str]
+    """Descriptions of the sizes that even these cases do not reach."""
 
 
-def _own_sizes(given: dict[str, Any], models_limit: int | None, is_chunked: bool) -> dict[str, int]:
+def _server_sizes(
+    given: dict[str, Any], model_limit: int | None, is_chunked: bool
+) -> dict[str, int]:
+    """Return the server's length, batch and sequence limits, with defaults for any not given."""
     limit = given.get("max_model_len", -1)
-    limit = limit if limit > 0 else models_limit or MAX_MODEL_LEN + 1
-    budget = given.get("max_num_batched_tokens") or max(_USUAL_BUDGET, 0 if is_chunked else limit)
-    sequences = given.get("max_num_seqs") or min(_USUAL_SEQUENCES, budget)
+    limit = limit if limit > 0 else model_limit or MAX_MODEL_LEN + 1
+    budget = given.get("max_num_batched_tokens") or max(_DEFAULT_BUDGET, 0 if is_chunked else limit)
+    sequences = given.get("max_num_seqs") or min(_DEFAULT_SEQUENCES, budget)
     return {"max_model_len": limit, "max_num_batched_tokens": budget, "max_num_seqs": sequences}
 
 
-def _boundaries(case: Case) -> list[Request]:
-    """Each graph filled and overrun, the token budget likewise, and the length limit."""
+def _boundary_requests(case: Case) -> list[Request]:
+    """Return requests that test each size boundary, one at a time.
+
+    Each CUDA graph size and the token budget get a prompt that fits exactly and one that is a token
+    longer. The last request decodes up to the length limit.
+    """
     engine: dict[str, Any] = case.engine
     longest, budget = case.max_model_len - 1, engine["max_num_batched_tokens"]
-    edges = [budget, *engine.get("compilation_config", {}).get("cudagraph_capture_sizes", [])]
-    lengths = sorted({edge + more for edge in edges for more in (0, 1) if edge + more < longest})
+    boundaries = [budget, *engine.get("compilation_config", {}).get("cudagraph_capture_sizes", [])]
+    lengths = sorted(
+        {boundary + more for boundary in boundaries for more in (0, 1) if boundary + more < longest}
+    )
     to_the_limit = Request(prompt_len=max(longest - 2, 1), max_tokens=4, include_output_tokens=True)
     return in_turn(case, [*(Request(prompt_len=length) for length in lengths), to_the_limit])
 
 
-def _of_a_soak(case: Case) -> list[Request]:
-    """Some decode, and some of those are given up."""
+def _soak_requests(case: Case) -> list[Request]:
+    """Return the requests of one soak repetition. Every eighth decodes, and most of those abort."""
     requests = crowd(case, _SOAK_REQUESTS, max_tokens=1)
     for at in range(0, len(requests), 8):
         changes = {"max_tokens": 4, "abort_step": 2 if at % 32 else None}
@@ -52,9 +67,10 @@ def _of_a_soak(case: Case) -> list[Request]:
     return requests
 
 
-def real_sizes(scaled: Case, given: dict[str, Any], models_limit: int | None) -> RealSizes:
-    own = _own_sizes(given, models_limit, bool(scaled.engine["enable_chunked_prefill"]))
-    sizes = {name: min(own[name], most) for name, (most, _) in _BOUNDED.items()}
+def real_sizes(scaled: Case, given: dict[str, Any], model_limit: int | None) -> RealSizes:
+    """Return cases with the settings of `scaled`, but the sizes in the user's arguments."""
+    real = _server_sizes(given, model_limit, bool(scaled.engine["enable_chunked_prefill"]))
+    sizes = {name: min(real[name], maximum) for name, (maximum, _) in _BOUNDED.items()}
     limit, budget, sequences = sizes.values()
     engine: dict[str, Any] = scaled.engine | sizes
     if threshold := given.get("long_prefill_token_threshold"):
@@ -66,17 +82,23 @@ def real_sizes(scaled: Case, given: dict[str, Any], models_limit: int | None) ->
     blocks = base.engine["num_gpu_blocks_override"]
     needs: list[Condition] = ["length-limit"] if limit > 4 else []
     cases = [
-        base.changed(requests=_of_a_soak(base), soak=_SOAK_ROUNDS),
-        base.changed(requests=_boundaries(base), high_token_ids=not base.drafts, needs=needs),
+        base.changed(requests=_soak_requests(base), soak=_SOAK_REPETITIONS),
+        base.changed(
+            requests=_boundary_requests(base), high_token_ids=not base.drafts, needs=needs
+        ),
         base.changed(requests=crowd(base, sequences + 1, max_tokens=3)),
     ]
-    served = _SOAK_ROUNDS * _SOAK_REQUESTS
+    served = _SOAK_REPETITIONS * _SOAK_REQUESTS
     return RealSizes(
         cases,
-        f"The stamped model also ran with --max-model-len {limit} --max-num-batched-tokens "
+        f"A small test model also ran with --max-model-len {limit} --max-num-batched-tokens "
         f"{budget} --max-num-seqs {sequences}, and served {served:,} requests in a row.",
         [
-            *(text.format(most) for name, (most, text) in _BOUNDED.items() if own[name] > most),
-            f"more than {blocks:,} blocks or {served:,} requests",
+            *(
+                text.format(maximum)
+                for name, (maximum, text) in _BOUNDED.items()
+                if real[name] > maximum
+            ),
+            f"more than {blocks:,} KV cache blocks or {served:,} requests",
         ],
     )

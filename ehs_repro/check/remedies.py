@@ -1,4 +1,4 @@
-"""Flags and fixes that may avoid a bug. None is offered until a run with it has shown that."""
+"""Finds `vllm serve` flags and fixes that avoid a bug, and confirms each by running with it."""
 
 import functools
 import itertools
@@ -21,9 +21,9 @@ _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("--max-num-seqs", "1"): {"max_num_seqs": 1},
     ("--no-swa-bounded-replay",): {"swa_bounded_replay": False},
 }
-# A flag that only moves the sizes can dodge one case and leave the bug. So each is tried
-# only if the failure met the condition that the flag removes.
-_REMOVES = {
+# A flag can make one case pass just by changing batch sizes, while the bug remains. A flag is
+# therefore tried only if the failing run triggered a condition that the flag removes.
+_CONDITIONS_REMOVED = {
     "enable_prefix_caching": {"prefix-hit"},
     "enforce_eager": {"graph-replay", "padded-write"},
     "enable_chunked_prefill": {"chunked-prefill"},
@@ -34,12 +34,13 @@ _REMOVES = {
 
 
 def settings_of(flags: list[str]) -> dict[str, Any]:
+    """Return the engine settings that correspond to remedy flags."""
     chosen = (settings for words, settings in _REMEDIES.items() if words[0] in flags)
     return {name: value for settings in chosen for name, value in settings.items()}
 
 
 class SideEffects:
-    """Whether settings lead into a bug that the user does not have now."""
+    """Runs small probe cases to detect whether a remedy's settings would expose another bug."""
 
     def __init__(self, probes: list[Case], run: Callable[[Case], Result]) -> None:
         self._probes, self._run = probes, run
@@ -49,6 +50,7 @@ class SideEffects:
         return self._run(with_settings(self._probes[probe], dict(settings)))
 
     def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
+        """Return True if the settings give the probe case a problem that it did not have before."""
         changed = self._result(probe, tuple(settings.items()))
         if changed.passed:
             return False
@@ -59,6 +61,7 @@ class SideEffects:
         return not all(failure.found_in(before) for failure in failures)
 
     def has(self, settings: dict[str, Any]) -> bool:
+        """Return True if the settings cause a new problem in any probe case."""
         return any(self._harms(probe, settings) for probe in range(len(self._probes)))
 
 
@@ -66,12 +69,16 @@ def find_remedy(
     case: Case,
     failure: Result,
     run: Callable[[Case], Result],
-    harm: SideEffects,
+    side_effects: SideEffects,
     race: Finding | None = None,
 ) -> list[str]:
-    """The first flag, or else pair of flags, under which the case passes or its race is gone."""
+    """Return the first flag, or else pair of flags, that avoids the failure without side effects.
 
-    def is_cured(result: Result) -> bool:
+    The case must pass with the flags. If the failure is a `race`, it is enough that this race
+    disappears and only other races remain. Return an empty list if no flags work.
+    """
+
+    def is_avoided(result: Result) -> bool:
         only_races = {each.kind for each in result.findings} == {"stream-race"}
         if race and only_races:
             return not Signature.of(race, failure).found_in(result)
@@ -81,7 +88,7 @@ def find_remedy(
         flags
         for flags, settings in _REMEDIES.items()
         for name, value in settings.items()
-        if case.engine.get(name) != value and _REMOVES[name].intersection(failure.edges)
+        if case.engine.get(name) != value and _CONDITIONS_REMOVED[name].intersection(failure.edges)
     ]
     if race and case.engine.get("async_scheduling") is not False:
         relevant = [*dict.fromkeys([("--no-async-scheduling",), *relevant])]
@@ -89,13 +96,17 @@ def find_remedy(
         relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
     for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
         settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
-        if is_cured(run(with_settings(case, settings))) and not harm.has(settings):
+        if is_avoided(run(with_settings(case, settings))) and not side_effects.has(settings):
             return [word for flags in chosen for word in flags]
     return []
 
 
 def confirmed_fix(case: Case, failure: Failure, run: Callable[..., Result]) -> str | None:
-    """The fix of its recorded bug, if with it the case saves its files and does not show it."""
+    """Return the name of the patch that fixes the failure's recorded bug, or None.
+
+    The patch is returned only if the case, run with it, saves its files and no longer shows this
+    failure.
+    """
     if not (fix := failure.finding.bug and records.bug(failure.finding.bug).fix):
         return None
     fixed = run(case, str(shipped.patch_files()[fix]))

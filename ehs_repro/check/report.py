@@ -1,4 +1,4 @@
-"""The end of a `check`: its answer, what was found, what was run and what was not tested."""
+"""Prints the final report of `check`: the answer, the findings, and what was not tested."""
 
 from rich.console import Console
 
@@ -12,15 +12,15 @@ _STYLES = {"safe": "bold green", "not-tested": "bold yellow"}
 
 
 def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
-    """The rest of the line that begins with the answer."""
+    """Return the explanation that follows "Safe:", "Unsafe:" or "Not tested:" on the first line."""
     if checked.answer == "not-tested":
         errors = [result.reason for result in decision.results if result.errored]
         return next(iter(errors), "The check was interrupted.")
     harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
     if checked.answer == "unsafe":
         return "; ".join(dict.fromkeys(map(report.harm_of, harmful))) + "."
-    subject = f"{checked.architecture}, shrunk, and " if checked.architecture else ""
-    rest = ", apart from what is ignored or only a warning" if reported else ""
+    subject = f"a scaled-down {checked.architecture} and " if checked.architecture else ""
+    rest = ", apart from warnings and ignored bugs" if reported else ""
     return f"Nothing was found with {subject}these arguments{rest}."
 
 
@@ -30,6 +30,7 @@ def print_answer(console: Console, checked: Checked) -> None:
 
 
 def print_check(console: Console, checked: Checked, tally: Tally, reported: list[Reported]) -> None:
+    """Print the whole report, from the one-line answer to the suggested commands."""
     print_answer(console, checked)
     report.print_findings(console, reported)
     report.print_coverage(console, tally)
@@ -39,16 +40,20 @@ def print_check(console: Console, checked: Checked, tally: Tally, reported: list
             f"--{name.replace('_', '-')}" + (f" {value}" if value is not True else "")
             for name, value in checked.parallelism.items()
         ]
-        say(console, f"One workload went through {' '.join(['vllm serve', *flags])}.")
+        say(console, f"One workload was sent through {' '.join(['vllm serve', *flags])}.")
     if checked.ignored_by_vllm:
-        say(console, f"vLLM itself ignores: {'; '.join(checked.ignored_by_vllm)}.", "yellow")
+        say(
+            console,
+            f"vLLM itself ignores these settings: {'; '.join(checked.ignored_by_vllm)}.",
+            "yellow",
+        )
     if checked.without_effect:
-        say(console, f"Left out, as they have no effect here: {', '.join(checked.without_effect)}.")
+        say(console, f"Arguments with no effect on this test: {', '.join(checked.without_effect)}.")
     say(console, f"Not exercised: {'; '.join(checked.not_exercised)}.")
     if checked.model_not_tested:
         say(console, f"Your model was not tested: {checked.model_not_tested}.", "yellow")
     else:
-        tested = f"Your model was tested as {checked.architecture}, shrunk."
+        tested = f"Your model was tested as a scaled-down {checked.architecture}."
         say(console, f"{tested} {words.setting(checked)}")
     if checked.advice:
         _print_advice(console, checked.advice)
@@ -57,14 +62,18 @@ def print_check(console: Console, checked: Checked, tally: Tally, reported: list
 def _print_advice(console: Console, advice: Advice) -> None:
     console.print()
     if advice.is_confirmed:
-        say(console, "What to do (confirmed together by running again):", "bold")
+        say(console, "What to do (confirmed by running again with all of these changes):", "bold")
     elif advice.remaining:
         say(
-            console, f"What to do, which still leaves {'; '.join(advice.remaining)}:", "bold yellow"
+            console,
+            f"What to do (these problems will remain: {'; '.join(advice.remaining)}):",
+            "bold yellow",
         )
     else:
         say(
-            console, "What to do (NOT confirmed, as the run with it had no verdict):", "bold yellow"
+            console,
+            "What to do (NOT confirmed: the run with these changes had no verdict):",
+            "bold yellow",
         )
     for command in filter(None, (advice.fix, advice.serve)):
         say(console, f"  {command}")

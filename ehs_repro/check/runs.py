@@ -1,4 +1,4 @@
-"""The runs that `check` makes once each: the user's architecture, and their deployment."""
+"""Builds and runs the one-off cases of `check`: the user's model, drafter and deployment."""
 
 import functools
 from collections.abc import Callable
@@ -23,34 +23,39 @@ _SHORT = [Request(prompt_len=5)]
 _LONG = 50
 
 
-def _engine_of_the_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
-    """Its own layers decide the size of its cache."""
-    left_to_it = ["num_gpu_blocks_override", *([] if has_block_size else ["block_size"])]
+def _engine_for_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
+    """Return the scaled-down engine settings for running the user's architecture.
+
+    The cache size, and the block size unless the user gave one, are left out because they depend on
+    the model's layers.
+    """
+    model_decides = ["num_gpu_blocks_override", *([] if has_block_size else ["block_size"])]
     engine = plan.cases[-1].engine
-    return {key: engine[key] for key in engine if key not in left_to_it} | plan.of_the_model
+    return {key: engine[key] for key in engine if key not in model_decides} | plan.model_settings
 
 
 def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Case:
+    """Return a case that runs the user's drafter, given the `Case` fields from `drafter_fields`."""
     limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
-    is_roomy = limit >= _LONG
+    is_long_enough = limit >= _LONG
     needs = EVERY_OUTCOME if tokens > 1 else EVERY_OUTCOME[:2]
     requests = (
-        requests_for(limit, tokens) if is_roomy else [Request(prompt_len=1, max_tokens=limit)]
+        requests_for(limit, tokens) if is_long_enough else [Request(prompt_len=1, max_tokens=limit)]
     )
-    fields = fields | {"needs": needs if is_roomy else []}
-    return Case(engine=_engine_of_the_model(plan, has_block_size), requests=requests, **fields)
+    fields = fields | {"needs": needs if is_long_enough else []}
+    return Case(engine=_engine_for_model(plan, has_block_size), requests=requests, **fields)
 
 
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
-    """`depth` is the model's once it is shrunk."""
+    """Return a case that runs the user's architecture, scaled down to `depth` layers."""
     base = plan.cases[-1]
     longest = min(base.max_model_len - 4, _LONG)
     return Case(
         model=str(model.config),
-        depth=layers.depth_for(plan.ids, model.depth),
+        depth=layers.min_depth_for(plan.ids, model.depth),
         layers=layers.mapped(plan.ids, model.depth, depth),
         needs=["past-windows"] if longest == _LONG else [],
-        engine=_engine_of_the_model(plan, has_block_size),
+        engine=_engine_for_model(plan, has_block_size),
         requests=[
             Request(prompt_len=min(5, longest), max_tokens=3, include_output_tokens=True),
             Request(prompt_len=longest),
@@ -64,7 +69,11 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
 
 
 def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
-    """Each data rank gets a request while the others idle. Only our own model has a template."""
+    """Return a case that sends two requests through `vllm serve` with the given parallelism.
+
+    With data parallelism, each rank gets a request while the others are idle. A chat request is
+    sent only to a built-in test model, since the user's model has no chat template here.
+    """
     longest, last = min(base.max_model_len - 2, 33), parallelism.get("data_parallel_size", 1) - 1
     requests = [
         Request(prompt_len=longest, rank=last),
@@ -75,10 +84,13 @@ def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
     return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
-def as_the_users_server(result: Result, release: str) -> Tried:
-    """The result with what is expected of a server. Raises if that would not start."""
+def expect_server_to_start(result: Result, release: str) -> Tried:
+    """Pair a result with the expectation that the user's server starts.
+
+    Raise WillNotStartError if the result shows that vLLM refuses the configuration.
+    """
     expected = accepting_a_refused_model(expected_of_model(release, result.model))
-    if result.skipped and not result.lacks:  # It is this machine that lacks.
+    if result.skipped and not result.lacks:  # The skip is due to this machine, not to vLLM.
         return Tried(result.changed(**outcome("machine", result.reason)), expected)
     tried = Tried(result, replace(expected, has_to_start=True))
     if judged(tried).cause == "bad-input":
@@ -87,15 +99,20 @@ def as_the_users_server(result: Result, release: str) -> Tried:
 
 
 @dataclass
-class Trials:
+class CheckRunner:
+    """Runs single cases, and adds their new failures to the search statistics."""
+
     run: RunCase
     release: str
     tally: Tally
-    """That of the search, to which they add."""
+    """The statistics that receive the failures, and the results that have no verdict."""
 
-    def try_case(self, case: Case) -> Result:
-        """Its result, with its verdict. What the search has shown already is not kept again."""
-        tried = as_the_users_server(self.run(case), self.release)
+    def run_case(self, case: Case) -> Result:
+        """Run a case, and return its result with the final verdict.
+
+        A failure is replayed and recorded, unless it duplicates one that is already recorded.
+        """
+        tried = expect_server_to_start(self.run(case), self.release)
         result = judged(tried)
         if not result.has_verdict:
             self.tally.others.append(tried)
@@ -104,7 +121,7 @@ class Trials:
             failure = Failure(case, finding, result, False, self.tally.seconds)
             if self._is_new(failure):
                 failure = after_replay(failure, case, replay())
-                if self._is_new(failure):  # A trial beside this one may have been sooner.
+                if self._is_new(failure):  # Another thread may have added it during the replay.
                     self.tally.failures.append(failure)
         return result
 
@@ -112,25 +129,27 @@ class Trials:
         signature = failure.signature
         return not any(old.signature.explains(signature) for old in self.tally.failures)
 
-    def try_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
-        """The case with the ids that leave its engine running, if any do, and the last result.
+    def run_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
+        """Run the user's architecture, dropping layer ids 0 and `depth` if they crash the engine.
 
-        One short prompt comes first, which is the smallest case for most of a model's own bugs.
-        Ids 0 and N have code of their own, and a crash there would hide what the others save.
+        Return the case with the ids that worked, or None if there is none, and the last result.
+        vLLM captures those two ids in separate code, and a crash there would hide faults in the
+        other ids. Each set of ids first runs with one short prompt, which is the smallest
+        reproduction of most model-specific bugs.
         """
         ends = [{*case.layers} & left_out for left_out in (set(), {depth}, {0}, {0, depth})]
         choices = dict.fromkeys(tuple(n for n in case.layers if n not in each) for each in ends)
         for ids in filter(None, choices):
             fewer = case.changed(layers=[*ids])
-            result = self.try_case(fewer.changed(requests=_SHORT, needs=[]))
+            result = self.run_case(fewer.changed(requests=_SHORT, needs=[]))
             if not result.has_verdict:
                 break
             if has_saved(result):
-                result = self.try_case(fewer)
+                result = self.run_case(fewer)
                 return fewer if result.has_verdict else None, result
         return None, result
 
 
 def has_saved(result: Result) -> bool:
-    """Whether the engine got as far as a file, or with a real drafter as far as an answer."""
+    """Return True if the run saved a file or, with a real drafter, produced output to judge."""
     return bool(result.oracles) or any(request.hidden_states_shape for request in result.requests)

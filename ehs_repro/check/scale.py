@@ -1,4 +1,8 @@
-"""Keeps what affects scheduling, padding and saving, at sizes that a CPU gets through."""
+"""Scales the user's `vllm serve` arguments down to sizes that run quickly on a CPU.
+
+The settings that affect scheduling, padding and saving are kept. Other arguments are listed in the
+report, as not exercised or as having no effect.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -34,16 +38,16 @@ _SCALED = (
     "max_cudagraph_capture_size",
     "speculative_config",
     "kv_transfer_config",
-    # These choose the model's config.
+    # These arguments select the model's config.json.
     "model",
     "revision",
     "hf_config_path",
     "hf_token",
 )
-# These go to the user's model alone.
-_OF_THE_MODEL = ("model_impl", "language_model_only", "attention_backend", "swa_bounded_replay")
+# These arguments apply only to the user's architecture, not to the stamped model.
+_MODEL_SETTINGS = ("model_impl", "language_model_only", "attention_backend", "swa_bounded_replay")
 _IRRELEVANT = (
-    # The cache is tried both nearly full and roomy, whatever its real size.
+    # The real cache size is ignored: both a nearly full cache and a large one are tested.
     "num_gpu_blocks_override",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
@@ -57,7 +61,7 @@ _IRRELEVANT = (
     "tokenizer",
     "tokenizer_mode",
 )
-_READ_OF_A_TABLE = {
+_NESTED_KEYS_READ = {
     "compilation_config": (
         "mode",
         "cudagraph_mode",
@@ -65,7 +69,7 @@ _READ_OF_A_TABLE = {
         "max_cudagraph_capture_size",
     ),
     "speculative_config": ("method", "draft_model_config"),
-    # vLLM makes up the engine's id.
+    # vLLM generates `engine_id` itself, so that key is not reported as untested.
     "kv_transfer_config": (
         "kv_connector",
         "kv_connector_module_path",
@@ -74,23 +78,28 @@ _READ_OF_A_TABLE = {
     ),
 }
 _BUILT_IN_CONNECTOR = "ExampleHiddenStatesConnector"
-_MOST_SEQUENCES = 8
+_MAX_SEQUENCES = 8
 _STAMPED_DEPTH = 24
 
 
 @dataclass
 class Plan:
+    """The scaled-down cases for the user's arguments, and the report's notes on what changed."""
+
     cases: list[Case]
+    """Two cases on the stamped model: first with a nearly full KV cache, then with a large one."""
     connector: Connector | None = None
     changes: list[str] = field(default_factory=list)
+    """Sentences that say how the test differs from the user's server."""
     not_exercised: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
-    """As the real model numbers them."""
+    """The layer ids to test, in the real model's numbering."""
     parallelism: dict[str, Any] = field(default_factory=dict)
-    of_the_model: dict[str, Any] = field(default_factory=dict)
+    model_settings: dict[str, Any] = field(default_factory=dict)
+    """The engine settings that apply only to the user's architecture."""
     speculation: drafter.Speculation | None = None
-    """If it drafts, and so does not extract."""
+    """The speculative decoding settings, if the server uses a drafter instead of extracting."""
 
 
 def flag_for(name: str) -> str:
@@ -98,7 +107,7 @@ def flag_for(name: str) -> str:
 
 
 def _scaled_limit(given: int | None, block: int) -> int:
-    """A few blocks, and as far past a block's end as the real limit is."""
+    """Return a `max_model_len` of a few blocks, ending as far into a block as the real limit."""
     few_blocks = max(64, 3 * block)
     if not given or given < 0:
         return few_blocks
@@ -106,7 +115,11 @@ def _scaled_limit(given: int | None, block: int) -> int:
 
 
 def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
-    """Below the limit, so that prompts are split, only if real prompts can be."""
+    """Return a `max_num_batched_tokens` for the scaled length limit.
+
+    The budget is below that limit, so that prompts are split, only if the real server can split
+    prompts.
+    """
     budget, real_limit = given.get("max_num_batched_tokens"), given.get("max_model_len")
     if budget and real_limit and real_limit > 0:
         if budget < real_limit and not chunked:
@@ -115,20 +128,23 @@ def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
                 "vLLM refuses that without chunked prefill."
             )
         ratio = min(max(budget / real_limit, 0.4), 4)
-        return max(math.ceil(limit * ratio), 2 * _MOST_SEQUENCES)
-    # A short prompt is split too, whenever it arrives in a batch that is nearly full.
+        return max(math.ceil(limit * ratio), 2 * _MAX_SEQUENCES)
+    # With chunked prefill, even a short prompt is split when it joins a nearly full batch.
     return limit * 3 // 4 if chunked else 2 * limit
 
 
 def graph_sizes(given: dict[str, Any], budget: int) -> list[int]:
-    """Those past the token budget become the budget, so that big batches are padded too."""
+    """Return the CUDA graph capture sizes: the user's, or else vLLM's defaults.
+
+    Sizes above the token budget are replaced by the budget, so that large batches are padded too.
+    """
     config = given.get("compilation_config") or {}
     sizes = given.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
-    most = given.get("max_cudagraph_capture_size") or config.get("max_cudagraph_capture_size")
+    largest = given.get("max_cudagraph_capture_size") or config.get("max_cudagraph_capture_size")
     if not sizes:
-        most = most or min(2 * 2 * given.get("max_num_seqs", 256), 512)
-        usual = (1, 2, 4, *range(8, 256, 8), *range(256, min(most, MAX_MODEL_LEN) + 1, 16))
-        sizes = [size for size in usual if size <= most]
+        largest = largest or min(2 * 2 * given.get("max_num_seqs", 256), 512)
+        defaults = (1, 2, 4, *range(8, 256, 8), *range(256, min(largest, MAX_MODEL_LEN) + 1, 16))
+        sizes = [size for size in defaults if size <= largest]
     return sorted({min(size, budget) for size in sizes})
 
 
@@ -139,23 +155,27 @@ def _scaled_graphs(given: dict[str, Any], budget: int) -> dict[str, Any]:
 
 
 def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:
+    """Return the layer ids to test: at most 24 of the user's, or defaults if none were given."""
     if not (ids := layers.given_ids(given, depth)):
         plan.changes.append(
-            "No layer ids were given, so extraction of three inner layers was added."
+            "No layer ids were given, so the test extracts three intermediate layers."
         )
         return [2, 5, 10] if (depth or 11) > 10 else [*range(1, depth or 0)][:3]
-    if len(ids) > layers.MOST_IDS:
-        plan.changes.append(f"Only {layers.MOST_IDS} of the {len(ids)} layer ids are used.")
+    if len(ids) > layers.MAX_IDS:
+        plan.changes.append(f"Only {layers.MAX_IDS} of the {len(ids)} layer ids were tested.")
     return layers.thinned(ids)
 
 
 def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """Two ranks of each kind, as far as the ranks go."""
+    """Return settings with two ranks for each kind of parallelism that the user enabled.
+
+    At most four ranks can run, so a third kind is listed as not exercised.
+    """
     for name, (off, kind) in UNSUPPORTED_PARALLELISM.items():
         if given.get(name, off[0]) not in off:
             plan.not_exercised.append(f"{kind} ({flag_for(name)} {given[name]})")
     wanted = [name for name in PARALLEL_SIZES if given.get(name, 1) > 1]
-    # Stages first: vLLM may refuse them, and the user has to know.
+    # Test pipeline parallelism in preference, because vLLM may refuse it and the user must know.
     wanted.sort(key=lambda name: "pipeline" not in name)
     scaled: dict[str, Any] = dict.fromkeys(wanted[:2], 2)
     plan.not_exercised += [
@@ -169,20 +189,21 @@ def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
     return scaled
 
 
-def _dropped(given: dict[str, Any], plan: Plan) -> None:
+def _sort_remaining_arguments(given: dict[str, Any], plan: Plan) -> None:
+    """Sort the arguments that were not scaled into model settings, irrelevant and not exercised."""
     known = (*_KEPT, *_SCALED, *PARALLEL_SIZES, *UNSUPPORTED_PARALLELISM, "enable_expert_parallel")
     for name, value in given.items():
         if name in _IRRELEVANT:
             plan.without_effect.append(flag_for(name))
-        elif name in _OF_THE_MODEL or (name, value) == ("quantization", "fp8"):
-            plan.of_the_model[name] = value
+        elif name in _MODEL_SETTINGS or (name, value) == ("quantization", "fp8"):
+            plan.model_settings[name] = value
         elif name == "quantization":
             plan.not_exercised.append(f"quantization (--quantization {value})")
         elif name not in known:
             plan.not_exercised.append(flag_for(name))
-        elif name in _READ_OF_A_TABLE:
+        elif name in _NESTED_KEYS_READ:
             drafts = plan.speculation and name == "speculative_config"
-            read = ("method", *drafter.READ) if drafts else _READ_OF_A_TABLE[name]
+            read = ("method", *drafter.KEYS_READ) if drafts else _NESTED_KEYS_READ[name]
             unread = (key for key in value or {} if key not in read)
             same = {"kv_role": "kv_producer", "num_speculative_tokens": 1}
             plan.not_exercised += [
@@ -191,19 +212,20 @@ def _dropped(given: dict[str, Any], plan: Plan) -> None:
 
 
 def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> None:
+    """Choose the plan's connector, and note any connector settings that will not be tested."""
     transfer = given.get("kv_transfer_config") or {}
     name = transfer.get("kv_connector", _BUILT_IN_CONNECTOR)
     extra = dict(transfer.get("kv_connector_extra_config", {}))
-    extra.pop("shared_storage_path", None)  # Nothing may be written among the user's data.
+    extra.pop("shared_storage_path", None)  # Never write into the user's data folder.
     if "kv_connector" not in transfer:
         plan.changes.append(
             "No connector is configured, so this server would save nothing. "
-            f"{chosen.name if chosen else _BUILT_IN_CONNECTOR} was added."
+            f"The test uses {chosen.name if chosen else _BUILT_IN_CONNECTOR}."
         )
     if chosen:
         plan.connector = chosen.changed(extra_config=extra | chosen.extra_config)
     elif name != _BUILT_IN_CONNECTOR:
-        plan.not_exercised.append(f"the connector {name} (name it with --connector)")
+        plan.not_exercised.append(f"the connector {name} (pass it with --connector to test it)")
     elif extra:
         plan.not_exercised.append(f"the connector's settings {', '.join(extra)}")
 
@@ -211,24 +233,27 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
 def _extracting(
     given: dict[str, Any], connector: Connector | None, depth: int | None, plan: Plan
 ) -> dict[str, Any]:
+    """Update the plan for a server that extracts hidden states, and return its `Case` fields."""
     plan.ids = _layers(given, depth, plan)
     _connector(given, connector, plan)
     return {"layers": layers.mapped(plan.ids, depth, _STAMPED_DEPTH)}
 
 
 def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """Update the plan for a server that uses a drafter, and return its `Case` fields."""
     speculation = plan.speculation
     assert speculation
     if given.get("kv_transfer_config"):
         plan.not_exercised.append("the connector")
     if speculation.tokens != speculation.given.get("num_speculative_tokens"):
-        plan.changes.append(f"It drafts {speculation.tokens} tokens a round.")
-    return {"drafts": speculation.for_the_stamped_model}
+        plan.changes.append(f"The test drafts {speculation.tokens} tokens per step.")
+    return {"drafts": speculation.stamped_drafts}
 
 
 def plan_for(
     given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
 ) -> Plan:
+    """Return the scaled-down plan for parsed arguments. `depth` is the real model's layer count."""
     plan = Plan([], speculation=drafter.speculation_in(given))
     block = given.get("block_size") or BLOCK_SIZE
     limit = _scaled_limit(given.get("max_model_len"), block)
@@ -238,7 +263,7 @@ def plan_for(
         "block_size": block,
         "max_model_len": limit,
         "max_num_batched_tokens": budget,
-        "max_num_seqs": min(given.get("max_num_seqs", _MOST_SEQUENCES), _MOST_SEQUENCES),
+        "max_num_seqs": min(given.get("max_num_seqs", _MAX_SEQUENCES), _MAX_SEQUENCES),
         "enable_chunked_prefill": chunked,
     }
     if threshold := given.get("long_prefill_token_threshold"):
@@ -256,8 +281,8 @@ def plan_for(
             validate(fields | {"requests": [{"prompt_len": 1}]}, "the scaled arguments")
         )
     plan.changes.append(
-        f"Scaled to --max-model-len {limit} --max-num-batched-tokens {budget} "
+        f"Scaled down to --max-model-len {limit} --max-num-batched-tokens {budget} "
         f"--max-num-seqs {engine['max_num_seqs']}."
     )
-    _dropped(given, plan)
+    _sort_remaining_arguments(given, plan)
     return plan

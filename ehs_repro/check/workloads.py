@@ -1,4 +1,4 @@
-"""The workloads that `check` always runs, before the random ones."""
+"""The fixed workloads that `check` runs before its random ones, and the probes for remedies."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from ..search.generate import Round, repeating_a_block, rounds
 
 
 def _fixed_workloads(case: Case) -> list[list[Request]]:
+    """Return workloads for a full cache, a prefix hit, decoding, the length limit and aborts."""
     engine: dict[str, Any] = case.engine
     longest, block = case.max_model_len - 1, engine["block_size"]
     short = min(block + 1, longest)
@@ -18,7 +19,8 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
     decoding = Request(prompt_len=min(3, longest), max_tokens=12, include_output_tokens=True)
     again = SharedPrefix(request=0, tokens=longest)
     return [
-        # First, while blocks are still handed out in order: every slot, then a padded batch.
+        # Fill every cache slot, then send a padded batch. This workload must run first, while
+        # blocks are still allocated in order.
         [
             *(Request(prompt_len=n, max_tokens=1) for n in filling),
             Request(prompt_len=min(3, longest)),
@@ -37,13 +39,18 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
     ]
 
 
-def check_rounds(seed: int, cases: list[Case]) -> Iterator[Round]:
+def engine_configurations(seed: int, cases: list[Case]) -> Iterator[Round]:
+    """Return the search's engine configurations: fixed workloads first, then random ones."""
     fixed = [Round(case, _fixed_workloads(case), is_required=True) for case in cases]
     return itertools.chain(fixed, rounds(seed, cases))
 
 
 def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
-    """Small cases that meet what a remedy's flags turn on. Without the user's model, a Llama."""
+    """Return small cases that show whether a remedy's flags expose another bug.
+
+    One runs the stamped model, and one the user's architecture. If no architecture is available, a
+    small Llama replaces it, except on a server that uses a drafter.
+    """
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
     if architecture is None and stamped.drafts:
         return [stamped.changed(requests=decoding)]

@@ -1,3 +1,5 @@
+"""Declares the arguments of `ehs-repro check`."""
+
 from typing import Annotated
 
 import typer
@@ -6,25 +8,32 @@ from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
 
 
 def check(
-    target: TargetOptions,
+    installation: TargetOptions,
     run: RunOptions,
     search: SearchOptions,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="-- ARGUMENTS...", help="As you would give them to `vllm serve`."),
+        typer.Argument(metavar="-- ARGUMENTS...", help="The arguments that you give `vllm serve`."),
     ] = None,
     seconds: Seconds = 30,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="BUG", help="Accept this recorded bug. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="BUG", help="Do not fail because of this known bug. Repeatable."),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="A warning is exit 1 too.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with status 1 on warnings too.")
+    ] = False,
     scaled_only: Annotated[
-        bool, typer.Option("--scaled-only", help="Leave out your real sizes and the soak.")
+        bool,
+        typer.Option(
+            "--scaled-only",
+            help="Skip the slower runs: your real length and batch limits, and the leak test.",
+        ),
     ] = False,
 ) -> None:
-    """Test your own `vllm serve` configuration. It needs no weights."""
+    """Test your `vllm serve` arguments, without a GPU or model weights."""
     from ..check.command import run_check
 
     raise typer.Exit(
-        run_check(target, run, search, arguments, seconds, ignore or [], strict, scaled_only)
+        run_check(installation, run, search, arguments, seconds, ignore or [], strict, scaled_only)
     )

@@ -1,3 +1,5 @@
+"""The `ehs-repro layers` command, which converts layer ids between tools."""
+
 from typing import Annotated
 
 from typer import Argument, Option
@@ -7,30 +9,34 @@ from ..layer_ids import Convention, from_vllm, inner_ids, parse_ids, settings_fo
 
 
 def layers(
-    ids: Annotated[list[str], Argument(metavar="IDS...", help="Such as 2,16,29.")],
+    ids: Annotated[list[str], Argument(metavar="IDS...", help="The layer ids, such as 2,16,29.")],
     num_layers: Annotated[int, Option(min=1, metavar="N", help="The model's num_hidden_layers.")],
     source: Annotated[
-        Convention, Option("--from", case_sensitive=False, help="The convention of IDS.")
+        Convention,
+        Option("--from", case_sensitive=False, help="The tool whose numbering IDS uses."),
     ] = Convention.vllm,
-    target: Annotated[
+    destination: Annotated[
         Convention | None,
-        Option("--to", case_sensitive=False, help="Print only this one, as a JSON list."),
+        Option("--to", case_sensitive=False, help="Print only this tool's ids, as a JSON list."),
     ] = None,
     without_final: Annotated[
-        bool, Option("--without-final", help="With --to, leave out the final state.")
+        bool, Option("--without-final", help="With --to, omit the id of the last layer's output.")
     ] = False,
 ) -> None:
-    """Convert layer ids, and show what to give each tool."""
+    """Convert layer ids between tools, and show the option to give each tool."""
     given = parse_ids(ids)
     inner = inner_ids(given, source, num_layers)
-    if target:
-        print(from_vllm(inner if without_final else to_vllm(given, source, num_layers), target))
+    if destination:
+        print(
+            from_vllm(inner if without_final else to_vllm(given, source, num_layers), destination)
+        )
         return
     if without_final:
-        raise InputError("--without-final needs --to; the table has each tool's own way.")
+        raise InputError("--without-final needs --to. Add --to, or drop --without-final.")
     for tool, setting in settings_for(inner, num_layers).items():
         print(f"{tool:<22}{setting}")
-    print("\nThe tools without the last id add that final state themselves. vLLM saves it")
-    print("before the final norm, and Transformers' hidden_states holds it after.")
+    print("\nTools whose list omits the final state (the last layer's output) add it")
+    print("themselves. vLLM saves that state before the final norm, whereas")
+    print("Transformers' hidden_states holds it after the norm.")
     if num_layers in inner:
-        print(f"Id {max(given)} is the final state too, and vLLM saves it only once.")
+        print(f"Id {max(given)} is both a drafter input and the final state; vLLM saves it once.")
