@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """The exit statuses of ehs-repro. The two BISECT values are for `git bisect run`."""
+
     PASSED = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -16,11 +18,15 @@ class Exit(IntEnum):
 
 
 class InputError(Exception):
-    """Its message is shown as it is, with no traceback, and the exit status is 2."""
+    """The user's input is wrong. The command prints the message, with no traceback, and exits 2."""
 
 
 class WillNotStartError(InputError):
-    """vLLM refuses a user's arguments, connector or model."""
+    """vLLM refuses to start with the user's arguments, connector or model.
+
+    `is_architecture_refused` is True if vLLM does not support the model's architecture for this
+    use. `check` then tries vLLM's Transformers backend.
+    """
 
     def __init__(self, message: str, is_of_the_class: bool = False) -> None:
         super().__init__(message)
@@ -28,15 +34,18 @@ class WillNotStartError(InputError):
 
 
 class UnknownArchitectureError(InputError):
+    """Neither vLLM nor Transformers knows the architecture. `missing` holds the unknown name."""
+
     def __init__(self, name: str, hint: str) -> None:
         super().__init__(f"Neither vLLM nor Transformers has an architecture {name!r}.{hint}")
         self.missing = name
 
 
 class NoVerdictError(Exception):
-    """The harness could not go on. Its message is shown as it is, and the exit status is 3."""
+    """The harness cannot continue. The command prints the message and exits 3."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the closest known name, or "" if no name is close."""
     nearest = difflib.get_close_matches(name[:200], sorted(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

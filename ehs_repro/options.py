@@ -1,4 +1,7 @@
-"""Options that several commands share. Only Typer is imported, to keep --help quick."""
+"""Command-line options that several commands share.
+
+Typer is the only third-party package imported here, which keeps --help fast.
+"""
 
 import os
 from dataclasses import dataclass
@@ -42,57 +45,104 @@ def _complete_patch(incomplete: str) -> list[str]:
     return [name for name in shipped.patch_files() if name.startswith(incomplete)]
 
 
-_CASE_HELP = "A shipped case's name, or a .toml file."
+_CASE_HELP = "The name of a shipped case (see `ehs-repro list`), or the path of a .toml file."
 CaseName = Annotated[str, Argument(metavar="CASE", help=_CASE_HELP, autocompletion=_complete_case)]
 CaseNames = Annotated[
     list[str] | None, Argument(metavar="[CASE]...", help=_CASE_HELP, autocompletion=_complete_case)
 ]
 IncludeOpen = Annotated[
-    bool, Option("--open", help="Include the cases that the newest release still fails.")
+    bool, Option("--open", help="Also run the cases that still fail on the newest tested vLLM.")
 ]
-IncludeSlow = Annotated[bool, Option("--slow", help="Include the cases that take long.")]
+IncludeSlow = Annotated[bool, Option("--slow", help="Also run the slow cases.")]
 ExpectKnown = Annotated[
-    bool, Option("--expect-known", help="Accept recorded failures, and require them.")
+    bool,
+    Option(
+        "--expect-known",
+        help="Accept the failures that are recorded for this vLLM release, and fail if a recorded "
+        "failure does not occur.",
+    ),
 ]
 DiskGigabytes = Annotated[
-    float, Option("--disk-budget", metavar="GB", help="The most that new environments may take.")
+    float,
+    Option(
+        "--disk-budget",
+        metavar="GB",
+        help="Disk space limit for the vLLM environments that this command installs. It removes "
+        "its oldest ones to stay within the limit.",
+    ),
 ]
-DeviceKind = Annotated[DeviceChoice, Option(metavar="KIND", help="virtual or cuda.")]
+DeviceKind = Annotated[
+    DeviceChoice,
+    Option(metavar="KIND", help="'virtual' emulates a GPU on the CPU. 'cuda' uses a real GPU."),
+]
 CardName = Annotated[
     CardChoice | None,
-    Option(metavar="NAME", help="l40s or h100. Default: an L40S, unless the model needs an H100."),
+    Option(
+        metavar="NAME",
+        help="The GPU model that the virtual GPU reports to vLLM: l40s or h100. Default: l40s, "
+        "unless the model needs an H100.",
+    ),
 ]
 Variables = Annotated[
     list[str] | None,
-    Option("--env", metavar="NAME=VALUE", help="A variable for vLLM. The shell's are ignored."),
+    Option(
+        "--env",
+        metavar="NAME=VALUE",
+        help="Set an environment variable for vLLM. VLLM_* variables in your shell are ignored. "
+        "Repeatable.",
+    ),
 ]
 Patches = Annotated[
     list[str] | None,
     Option(
         "--patch",
         metavar="NAME|FILE",
-        help="Python to run before the engine is built. Repeatable.",
+        help="Apply a shipped patch, or your own Python file, to vLLM in memory before the engine "
+        "is built. Repeatable.",
         autocompletion=_complete_patch,
     ),
 ]
 Races = Annotated[
-    bool, Option("--races", help="Report accesses that no wait between streams orders.")
+    bool,
+    Option(
+        "--races",
+        help="Report data races: memory accesses on different CUDA streams with no "
+        "synchronization between them.",
+    ),
 ]
-Full = Annotated[bool, Option("--full", help="Install a release with all its GPU libraries.")]
-Restart = Annotated[bool, Option("--restart", help="Ignore an interrupted run.")]
+Full = Annotated[
+    bool,
+    Option(
+        "--full",
+        help="Install the vLLM release with all its GPU libraries, which the virtual GPU does not "
+        "need.",
+    ),
+]
+Restart = Annotated[
+    bool, Option("--restart", help="Start over instead of resuming an interrupted run.")
+]
 Seconds = Annotated[
-    float, Option("--time", min=0, metavar="SECONDS", help="How long to search, after import.")
+    float,
+    Option(
+        "--time",
+        min=0,
+        metavar="SECONDS",
+        help="How long to search for bugs, counted from when the first engine has started.",
+    ),
 ]
-OutFolder = Annotated[Path, Option(metavar="DIR", help="Where findings are written as cases.")]
-Seed = Annotated[int, Option(help="The same seed gives the same workloads.")]
+OutFolder = Annotated[
+    Path, Option(metavar="DIR", help="The folder in which each finding is saved as a case file.")
+]
+Seed = Annotated[int, Option(help="The random seed for generating workloads.")]
 JsonPath = Annotated[
-    Path | None, Option("--json", help="Write a JSON report; - is standard output.")
+    Path | None, Option("--json", help="Write a JSON report. Use - for standard output.")
 ]
 JunitPath = Annotated[Path | None, Option(help="Write a JUnit XML report.")]
 MarkdownPath = Annotated[Path | None, Option(help="Write a Markdown report.")]
 
 
 def _arguments(**options: str | list[str] | bool | None) -> list[str]:
+    """Convert option values to command-line words. Omit the options that are unset or False."""
     words = []
     for name, given in options.items():
         flag = f"--{name.replace('_', '-')}"
@@ -106,44 +156,66 @@ def _arguments(**options: str | list[str] | bool | None) -> list[str]:
 
 @dataclass(frozen=True)
 class TargetOptions:
+    """The options that choose the vLLM under test."""
+
     vllm: Annotated[
         str | None,
-        Option(metavar="X", help="A release, 'latest', a wheel or a checkout. Default: installed."),
+        Option(
+            metavar="X",
+            help="The vLLM to test: a release number, 'latest', or the path of a wheel or a "
+            "checkout. Default: the vLLM installed with ehs-repro.",
+        ),
     ] = None
     python: Annotated[
-        str | None, Option(metavar="PATH", help="Use the vLLM of this interpreter.")
+        str | None,
+        Option(metavar="PATH", help="Test the vLLM installed for this Python interpreter."),
     ] = None
     base: Annotated[
-        str | None, Option(metavar="RELEASE", help="The environment to run a checkout over.")
+        str | None,
+        Option(
+            metavar="RELEASE",
+            help="The release that supplies the dependencies when --vllm is a checkout or a wheel. "
+            "Default: the nearest release.",
+        ),
     ] = None
 
     full: Full = False
 
     def as_arguments(self) -> list[str]:
+        """Return the command-line words that choose the same vLLM again."""
         return _arguments(vllm=self.vllm, python=self.python, base=self.base, full=self.full)
 
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The options that control how cases run: device, patches, connector and limits."""
+
     device: DeviceKind = DeviceChoice.virtual
     card: CardName = None
     reference: Annotated[
         ReferenceChoice | None,
         Option(
-            metavar="KIND", help="For an architecture: transformers, or vllm with no extraction."
+            metavar="KIND",
+            help="What computes the expected hidden states of a real architecture: 'transformers', "
+            "or 'vllm' run without extraction.",
         ),
     ] = None
     patch: Patches = None
     env: Variables = None
     connector: Annotated[
-        str | None, Option(metavar="MOD:CLASS", help="An outside KV connector to test.")
+        str | None,
+        Option(metavar="MOD:CLASS", help="Test this KV connector instead of vLLM's own."),
     ] = None
     reader: Annotated[
         str | None,
-        Option(metavar="MOD:FUNC", help="Reads a request back. Default: MOD:read_hidden_states."),
+        Option(
+            metavar="MOD:FUNC",
+            help="The function that reads back the hidden states that --connector saved for a "
+            "request. Default: read_hidden_states in the connector's module.",
+        ),
     ] = None
     connector_config: Annotated[
-        str | None, Option(metavar="JSON", help="The connector's extra config.")
+        str | None, Option(metavar="JSON", help="The kv_connector_extra_config for --connector.")
     ] = None
     tolerance: Annotated[
         float | None,
@@ -151,30 +223,57 @@ class RunOptions:
             min=0,
             max=0.5,
             metavar="SHARE",
-            help="For a lossy connector: a vector's error, over its length.",
+            help="For a connector that loses precision: the largest error allowed in a saved "
+            "vector, as a fraction of the vector's norm.",
         ),
     ] = None
     races: Races = False
     isolation: Annotated[
-        IsolationChoice, Option(metavar="KIND", help="fork, or spawn an interpreter for each case.")
+        IsolationChoice,
+        Option(
+            metavar="KIND",
+            help="'fork' imports vLLM once and forks a process for each case. 'spawn' starts a new "
+            "interpreter for each case.",
+        ),
     ] = IsolationChoice.fork
     jobs: Annotated[
-        int | None, Option(min=1, metavar="N", help="Cases at once. Default: the cores, up to 4.")
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="How many cases to run in parallel. Default: the number of CPU cores, up to 4, or "
+            "1 with --device cuda.",
+        ),
     ] = None
     timeout: Annotated[
-        float, Option(min=0.001, max=1e6, metavar="SECONDS", help="For each case, after import.")
+        float,
+        Option(
+            min=0.001,
+            max=1e6,
+            metavar="SECONDS",
+            help="The time limit for each case, not counting the import of vLLM.",
+        ),
     ] = 300
     work_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Where a new folder for logs and files is made.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Create this run's folder of logs and saved files inside DIR. Default: the "
+            "system's temporary folder.",
+        ),
     ] = None
 
     @property
     def at_once(self) -> int:
+        """The number of jobs to run in parallel. On a real GPU the default is 1."""
         cores = 1 if self.device is DeviceChoice.cuda else len(os.sched_getaffinity(0))
         return self.jobs or min(cores, 4)
 
     def as_arguments(self) -> list[str]:
-        """Those that change what is tested, for a command that repeats this run."""
+        """Return the command-line words for the options that affect what is tested.
+
+        They go into printed commands that repeat this run. Options such as --jobs are omitted.
+        """
         device = "cuda" if self.device is DeviceChoice.cuda else None
         return _arguments(
             device=device,
@@ -192,11 +291,14 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions:
+    """The paths of the reports to write."""
+
     json: JsonPath = None
     junit: JunitPath = None
     markdown: MarkdownPath = None
 
     def outputs(self) -> "Outputs":
+        """Return the writer for these reports. Raise InputError if a path cannot be used."""
         from .reports.outputs import Outputs
 
         return Outputs(json=self.json, junit=self.junit, markdown=self.markdown)
@@ -204,17 +306,31 @@ class ReportOptions:
 
 @dataclass(frozen=True)
 class CaseOptions(ReportOptions):
+    """The options of the commands that run case files."""
+
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Override a key of the case's engine table."),
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a vLLM engine argument in the case's [engine] table. Repeatable.",
+        ),
     ] = None
     expect_known: ExpectKnown = False
     trace: Annotated[
-        bool, Option("--trace", envvar="EHS_REPRO_TRACE", help="Show cache writes, and conditions.")
+        bool,
+        Option(
+            "--trace",
+            envvar="EHS_REPRO_TRACE",
+            help="Print the writes to the cache, and the conditions that occurred, such as a "
+            "prefix cache hit.",
+        ),
     ] = False
 
 
 @dataclass(frozen=True)
 class SearchOptions(ReportOptions):
+    """The options that `hunt` and `check` share."""
+
     seed: Seed = 0
     out: OutFolder = Path("ehs-repro-findings")

@@ -1,3 +1,5 @@
+"""The arguments of `ehs-repro case`, and its exit statuses for `git bisect run`."""
+
 from typing import Annotated
 
 import typer
@@ -8,20 +10,28 @@ from ..options import CaseName, CaseOptions, RunOptions, TargetOptions
 
 def case(
     name: CaseName,
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     git_bisect: Annotated[
         bool,
-        typer.Option("--git-bisect", help="Exit 0 good, 1 bad, 125 untestable, 128 on bad usage."),
+        typer.Option(
+            "--git-bisect",
+            help="Use the exit statuses of `git bisect run`: 0 for a good commit, 1 for a bad one, "
+            "125 to skip it, and 128 for a usage error.",
+        ),
     ] = False,
     issue: Annotated[
-        bool, typer.Option("--issue", help="Print a failure as a report to paste upstream.")
+        bool,
+        typer.Option(
+            "--issue",
+            help="If the case fails, print a Markdown bug report for vLLM's issue tracker.",
+        ),
     ] = False,
 ) -> None:
-    """Run one case and show it in detail."""
+    """Run one test case and show its result in detail."""
     try:
-        status = _run(name, target, run, options, issue)
+        status = _run(name, vllm_options, run, options, issue)
     except InputError as error:
         from ..reports.console import complain
         from ..runner.workers import CannotStartError
@@ -39,7 +49,7 @@ def case(
 
 def _run(
     name: str,
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     issue: bool,
@@ -52,5 +62,5 @@ def _run(
     from ..commands.suite import run_one
 
     if issue:
-        return run_issue(name, file, target, run, options)
-    return run_one(file, target, run, options)
+        return run_issue(name, file, vllm_options, run, options)
+    return run_one(file, vllm_options, run, options)

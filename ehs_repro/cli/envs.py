@@ -1,3 +1,5 @@
+"""The `ehs-repro envs` command, which manages the cached vLLM environments."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +10,12 @@ from ..errors import InputError
 
 def envs(
     remove: Annotated[
-        list[str] | None, Option(metavar="RELEASE", help="Remove this one. Repeatable.")
+        list[str] | None,
+        Option(metavar="RELEASE", help="Remove this release's environment. Repeatable."),
     ] = None,
-    remove_all: Annotated[bool, Option("--remove-all", help="Remove every one.")] = False,
+    remove_all: Annotated[
+        bool, Option("--remove-all", help="Remove all cached environments.")
+    ] = False,
 ) -> None:
     """List or remove the cached vLLM environments."""
     from ..reports.outputs import Outputs
@@ -19,14 +24,14 @@ def envs(
     from ..targets import environments, slim
 
     console = Outputs().console
-    doomed = environments.present() if remove_all else list(dict.fromkeys(remove or []))
-    for release in doomed:
+    to_remove = environments.present() if remove_all else list(dict.fromkeys(remove or []))
+    for release in to_remove:
         if release not in environments.present():
             raise InputError(f"There is no environment for {release}; `ehs-repro envs` lists them.")
-    for release in doomed:
+    for release in to_remove:
         environments.remove(release)
         say(console, f"Removed vLLM {release}.")
-    if doomed or remove_all:
+    if to_remove or remove_all:
         environments.release_downloads()
 
     def size(folder: Path) -> str:
@@ -41,5 +46,6 @@ def envs(
         print_table(console, ("release", "size", "state"), rows)
     say(
         console,
-        f"{len(rows)} in {cache_root()}, {size(cache_root())} with shared files counted once.",
+        f"Environments in {cache_root()}: {len(rows)}. The folder uses {size(cache_root())}, "
+        "counting shared files once.",
     )

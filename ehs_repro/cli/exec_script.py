@@ -1,3 +1,5 @@
+"""The `ehs-repro exec` command, which runs a user's script with the vLLM under test."""
+
 from typing import Annotated
 
 import typer
@@ -9,17 +11,18 @@ def exec_script(
     command: Annotated[
         list[str],
         typer.Argument(
-            metavar="-- SCRIPT...", help="A script, -m MODULE or -c CODE, as for python."
+            metavar="-- SCRIPT...",
+            help="What you would pass to python: a script, -m MODULE or -c CODE, with arguments.",
         ),
     ],
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     device: DeviceKind = DeviceChoice.virtual,
     card: CardName = None,
     patch: Patches = None,
     env: Variables = None,
     races: Races = False,
 ) -> None:
-    """Run your own Python on the virtual GPU, and exit with its status."""
+    """Run your Python script on the virtual GPU, and exit with the script's status."""
     from ..catalog.loading import find_patch
     from ..reports.console import err
     from ..reports.terminal import say
@@ -31,8 +34,11 @@ def exec_script(
     command = check_command(command)
     patches = [find_patch(name) for name in patch or []]
     variables = chosen_variables(env) | ({GPU_MODEL_VARIABLE: card.value} if card else {})
-    with opened(target, device) as found:
-        status, raced = run_script(found, device.value, command, patches, variables, races)
-    for race in raced:
-        say(err, f"stream-race: {race} The other order was not played.", "red")
-    raise typer.Exit(status or int(bool(raced)))
+    with opened(vllm_options, device) as installation:
+        status, found_races = run_script(
+            installation, device.value, command, patches, variables, races
+        )
+    for race in found_races:
+        caveat = "The script was not rerun in the opposite stream order to see the effect."
+        say(err, f"stream-race: {race} {caveat}", "red")
+    raise typer.Exit(status or int(bool(found_races)))

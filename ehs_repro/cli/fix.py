@@ -1,3 +1,5 @@
+"""The arguments of `ehs-repro fix`, and the checks on how they are combined."""
+
 from typing import Annotated
 
 import typer
@@ -7,37 +9,50 @@ from ..options import CaseOptions, RunOptions, TargetOptions
 
 
 def fix(
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[BUG]...", help="A record, a case or a fix. Default: list them."),
+        typer.Argument(
+            metavar="[BUG]...",
+            help="The name of a recorded bug, a case or a fix. With no name, list the bugs that "
+            "affect this vLLM.",
+        ),
     ] = None,
     apply: Annotated[
-        bool, typer.Option("--apply", help="Change the vLLM of --python, and run the bugs' cases.")
+        bool,
+        typer.Option(
+            "--apply",
+            help="Edit the vLLM installed for --python, then run the bugs' cases. The edits are "
+            "rolled back if the cases do not confirm the fixes.",
+        ),
     ] = False,
     revert: Annotated[
-        bool, typer.Option("--revert", help="Take every fix out of the vLLM of --python.")
+        bool,
+        typer.Option("--revert", help="Undo all fixes applied to the vLLM installed for --python."),
     ] = False,
 ) -> None:
-    """Print a bug's fix as a diff against vLLM's source, or apply it."""
+    """Print the fix for a known bug as a diff against vLLM's source, or apply it."""
     if apply and revert:
         raise InputError("Give only one of --apply and --revert.")
-    if (apply or revert) and (target.vllm or not target.python):
+    if (apply or revert) and (vllm_options.vllm or not vllm_options.python):
         raise InputError("Name the environment to change with --python PATH, and leave out --vllm.")
     if apply and not names:
-        raise InputError("--apply needs the bugs to fix. `ehs-repro fix` lists them.")
+        raise InputError("--apply needs the names of the bugs to fix. `ehs-repro fix` lists them.")
     if revert and names:
-        raise InputError("--revert takes out every fix, so it takes no bug.")
+        raise InputError("--revert undoes all fixes at once; leave out the bug names.")
     if names and not apply and "-" in map(str, (options.json, options.junit, options.markdown)):
-        raise InputError("The diff goes to standard output; give the report a file.")
+        raise InputError(
+            "The diff is printed on standard output, so a report cannot go there too. Give the "
+            "report a file name instead of -."
+        )
 
     from ..commands import fix as command
 
     if apply:
-        raise typer.Exit(command.apply(names or [], target, run, options))
+        raise typer.Exit(command.apply(names or [], vllm_options, run, options))
     if revert:
-        command.revert(target, run, options)
+        command.revert(vllm_options, run, options)
     else:
-        command.show(names or [], target, run, options)
+        command.show(names or [], vllm_options, run, options)

@@ -1,4 +1,4 @@
-"""Options that several commands share are declared once, as dataclasses."""
+"""Lets several commands share a group of options that is declared once, as a dataclass."""
 
 import dataclasses
 import functools
@@ -8,7 +8,10 @@ from typing import Any
 
 
 def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Show Typer the fields of each dataclass parameter, and give the command the dataclass."""
+    """Wrap a command so that each field of its dataclass parameters becomes a Typer option.
+
+    The wrapper builds the dataclasses from the parsed options and passes them to the command.
+    """
     own = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {
         p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)

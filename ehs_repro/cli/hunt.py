@@ -1,3 +1,5 @@
+"""The arguments of `ehs-repro hunt`."""
+
 from typing import Annotated
 
 import typer
@@ -6,7 +8,7 @@ from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
 
 
 def hunt(
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     search: SearchOptions,
     seconds: Seconds = 120,
@@ -14,10 +16,11 @@ def hunt(
         int | None, typer.Option(min=1, metavar="N", help="Stop after this many workloads.")
     ] = None,
     drafters: Annotated[
-        bool, typer.Option("--drafters", help="Search with real drafters alone.")
+        bool,
+        typer.Option("--drafters", help="Only generate engines that run a real drafter model."),
     ] = False,
 ) -> None:
-    """Search for bugs with generated engines and workloads."""
+    """Search for new bugs with randomly generated engine settings and requests."""
     from ..commands.hunt import run_hunt
 
-    raise typer.Exit(run_hunt(target, run, search, seconds, workloads, drafters))
+    raise typer.Exit(run_hunt(vllm_options, run, search, seconds, workloads, drafters))

@@ -1,3 +1,5 @@
+"""The `ehs-repro list` command, which prints the shipped cases or patches."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +11,7 @@ from ..catalog import shipped
 def list_cases(
     patches: Annotated[bool, Option("--patches", help="List the shipped patches instead.")] = False,
 ) -> None:
-    """List the shipped cases."""
+    """List the test cases that ship with ehs-repro."""
     import ast
     import tomllib
 

@@ -1,3 +1,5 @@
+"""The arguments of `ehs-repro matrix`."""
+
 from typing import Annotated
 
 import typer
@@ -19,12 +21,21 @@ from ..options import (
 def matrix(
     vllm: Annotated[
         list[str],
-        typer.Option(metavar="X", help="A release, a range as in '>=0.21,<0.24', or a checkout."),
+        typer.Option(
+            metavar="X",
+            help="A vLLM to test: a release number, a range such as '>=0.21,<0.24', or the path of "
+            "a checkout. Repeatable.",
+        ),
     ],
     run: RunOptions,
     names: CaseNames = None,
     base: Annotated[
-        str | None, typer.Option(metavar="RELEASE", help="The environment for a checkout.")
+        str | None,
+        typer.Option(
+            metavar="RELEASE",
+            help="The release that supplies the dependencies when --vllm is a checkout. Default: "
+            "the nearest release.",
+        ),
     ] = None,
     include_open: IncludeOpen = False,
     include_slow: IncludeSlow = False,
@@ -35,7 +46,10 @@ def matrix(
     json: JsonPath = None,
     markdown: MarkdownPath = None,
 ) -> None:
-    """Run cases against several releases. Run it again to resume."""
+    """Run cases on several vLLM releases, and print a table of verdicts.
+
+    If the run is interrupted, repeat the command to resume it.
+    """
     from ..commands.matrix import run_matrix
 
     raise typer.Exit(

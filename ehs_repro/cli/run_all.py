@@ -1,21 +1,24 @@
+"""The arguments of `ehs-repro run-all`."""
+
 import typer
 
 from ..options import CaseNames, CaseOptions, IncludeOpen, IncludeSlow, RunOptions, TargetOptions
 
 
 def run_all(
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     names: CaseNames = None,
     include_open: IncludeOpen = False,
     include_slow: IncludeSlow = False,
 ) -> None:
-    """Run every shipped case, or those named."""
+    """Run the shipped test cases, or only the named ones."""
     from ..catalog.loading import select_cases
 
-    files, left_out = select_cases(names, include_open, include_slow)  # A bad file fails fast.
+    # Load the cases before the slow import below, so that a bad case file is reported quickly.
+    files, left_out = select_cases(names, include_open, include_slow)
 
     from ..commands.suite import run_all
 
-    raise typer.Exit(run_all(files, left_out, target, run, options))
+    raise typer.Exit(run_all(files, left_out, vllm_options, run, options))

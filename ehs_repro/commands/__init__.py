@@ -1,1 +1,1 @@
-"""What the commands do. `cli` only parses, calls these, and exits."""
+"""The implementations of the commands. The `cli` package parses arguments and calls these."""

@@ -1,4 +1,4 @@
-"""What `matrix` and `bisect` share: running cases on one release after another."""
+"""Runs cases on one of several vLLM releases, for `matrix` and `bisect`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,25 +16,29 @@ from ..targets.budget import DiskBudget
 from ..targets.environments import InstallError
 
 
-def run_on(
+def run_on_release(
     session: Session,
     budget: DiskBudget,
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     files: list[CaseFile],
     expect_known: bool = False,
 ) -> Iterator[Tried]:
-    """A release that cannot be installed or imported gives errors, and stops nothing."""
-    target = replace(target, full=budget.full)
-    if target.vllm and not is_path(target.vllm):
-        budget.make_room_for(target.vllm)
+    """Install one vLLM within the disk budget, run the cases on it, and yield their results.
+
+    If that vLLM cannot be installed or imported, yield an error result for each remaining case
+    instead of raising, so that the caller can continue with other releases.
+    """
+    vllm_options = replace(vllm_options, full=budget.full)
+    if vllm_options.vllm and not is_path(vllm_options.vllm):
+        budget.make_room_for(vllm_options.vllm)
     waiting = {file.name: file for file in files}
     try:
-        with session.workers(target) as workers:
-            for tried, _ in session.run(workers, files, expect_known):
-                del waiting[tried.result.case]
-                yield tried
+        with session.workers(vllm_options) as workers:
+            for case_result, _ in session.run(workers, files, expect_known):
+                del waiting[case_result.result.case]
+                yield case_result
     except (InstallError, CannotStartError) as error:
         say(err, str(error), "yellow")
         for file in waiting.values():
             job = Job(name=file.name, case=file.case, directory="")
-            yield Tried(new_result(job, "machine", str(error)), Expected(target.vllm or ""))
+            yield Tried(new_result(job, "machine", str(error)), Expected(vllm_options.vllm or ""))

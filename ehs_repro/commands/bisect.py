@@ -1,4 +1,4 @@
-"""Finds the release at which a case changes."""
+"""The `bisect` command: finds the vLLM release at which a case's verdict changes."""
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -13,13 +13,17 @@ from ..results import Result
 from ..session import Session
 from ..targets import index
 from ..targets.budget import DiskBudget
-from .across_releases import run_on
+from .across_releases import run_on_release
 from .bisection import find_boundary
 
 
 def run_bisect(
     name: str, good: str, bad: str, run: RunOptions, disk_budget: float, full: bool
 ) -> Exit:
+    """Check both given releases, bisect the releases between them, and print a report.
+
+    The last line printed is the first release with the changed verdict.
+    """
     file, session = load_case(name), Session(run)
     budget = DiskBudget(disk_budget, full or run.device == "cuda")
     passing, failing = index.resolve(good), index.resolve(bad)
@@ -31,14 +35,17 @@ def run_bisect(
     results: dict[Version, Result] = {}
 
     def verdict_on(release: Version) -> str:
-        (tried,) = run_on(session, budget, TargetOptions(str(release)), [file])
-        results[release] = judged(tried)
+        (case_result,) = run_on_release(session, budget, TargetOptions(str(release)), [file])
+        results[release] = judged(case_result)
         return results[release].verdict
 
     for option, release, needed in (("--good", passing, "pass"), ("--bad", failing, "fail")):
         if (verdict := verdict_on(release)) != needed:
             end = results[release]
-            complain(f"{option} is {release}, but {file.name} gives {verdict} there. {end.reason}")
+            complain(
+                f"{option} is {release}, but the verdict of {file.name} on that release is "
+                f"'{verdict}', not '{needed}'. {end.reason}"
+            )
             return exit_status([end.cause if verdict == "error" else "bad-input"])
     differs = {"pass": older == failing, "fail": older == passing}
     boundary = find_boundary(releases, lambda release: differs.get(verdict_on(release)))

@@ -1,4 +1,4 @@
-"""Bisection over answers that may be unknown."""
+"""A binary search that tolerates items which cannot be tested."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,11 @@ from ..formats.search_results import Boundary, Item
 
 
 def find_boundary(items: Sequence[Item], differs: Callable[[Item], bool | None]) -> Boundary[Item]:
-    """The first item does not differ and the last does. Each other is asked at most once."""
+    """Find where `differs` changes from False to True along `items`.
+
+    The caller guarantees False for the first item and True for the last. `differs` is called at
+    most once for each other item, and returns None if the item cannot be tested.
+    """
     low, high = 0, len(items) - 1
     unknown: set[int] = set()
     while untried := [index for index in range(low + 1, high) if index not in unknown]:

@@ -1,4 +1,4 @@
-"""Lists fixes, prints them as a diff, and applies them to an environment."""
+"""The `fix` command: lists fixes, prints them as a diff, applies them and reverts them."""
 
 import sys
 from pathlib import Path
@@ -22,19 +22,30 @@ State = Literal["applies", "applied", "does not fit", "no diff"]
 
 
 def _state(fix: Fix | None, package: Path) -> State:
+    """Return whether the fix can be applied to the vLLM source in `package`, or already is."""
     try:
         return "no diff" if fix is None else "applies" if changes([fix], package) else "applied"
     except UnrecognisedError:
         return "does not fit"
 
 
-def _bugs(names: list[str], target: Target) -> list[BugRecord]:
-    return [*{bug.name: bug for name in names for bug in bugs_named(name, target.version)}.values()]
+def _bugs(names: list[str], installation: Target) -> list[BugRecord]:
+    """Return the bug records that the given bug, case or fix names refer to, each once."""
+    return [
+        *{
+            bug.name: bug for name in names for bug in bugs_named(name, installation.version)
+        }.values()
+    ]
 
 
-def _report(bugs: list[BugRecord], target: Target, options: CaseOptions) -> list[Result]:
-    """No case has run, so each is a skip, whose reason is the state of its fix."""
-    package, release = target.package(), target.version
+def _write_fix_states(
+    bugs: list[BugRecord], installation: Target, options: CaseOptions
+) -> list[Result]:
+    """Write the requested reports, with one result for each bug, and return those results.
+
+    No case has run, so each result is a skip whose reason is the state of the bug's fix.
+    """
+    package, release = installation.package(), installation.version
     results = [
         Result(case=bug.name, **outcome("not-applicable", _state(diff_of(bug), package)))
         for bug in bugs
@@ -43,16 +54,19 @@ def _report(bugs: list[BugRecord], target: Target, options: CaseOptions) -> list
     return results
 
 
-def _recorded_for(target: Target) -> list[BugRecord]:
-    return [bug for bug in records.all_bugs() if bug.affects(target.version)]
+def _bugs_affecting(installation: Target) -> list[BugRecord]:
+    return [bug for bug in records.all_bugs() if bug.affects(installation.version)]
 
 
-def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
+def show(
+    names: list[str], vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+) -> None:
+    """Print the diff that fixes the named bugs. With no names, list this release's known bugs."""
     console = options.outputs().console
-    with opened(chosen, run.device) as target:
-        bugs = _bugs(names, target) if names else _recorded_for(target)
-        diff = as_diff(changes(diffs_of(bugs), target.package())) if names else ""
-        results = _report(bugs, target, options)
+    with opened(vllm_options, run.device) as installation:
+        bugs = _bugs(names, installation) if names else _bugs_affecting(installation)
+        diff = as_diff(changes(diffs_of(bugs), installation.package())) if names else ""
+        results = _write_fix_states(bugs, installation, options)
     if not names:
         rows = [
             (bug.name, bug.fix or "-", result.reason, bug.summary)
@@ -62,21 +76,28 @@ def show(names: list[str], chosen: TargetOptions, run: RunOptions, options: Case
     elif diff:
         sys.stdout.buffer.write(diff.encode())
     else:
-        say(err, f"vLLM {target.version} has that already, so the diff is empty.")
+        say(err, f"vLLM {installation.version} needs no change for this fix, so the diff is empty.")
 
 
-def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
+def apply(
+    names: list[str], vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+) -> Exit:
+    """Apply the fixes to the installed vLLM, and run the bugs' cases to confirm them.
+
+    Roll the edits back if the cases do not confirm the fixes, or if the run is interrupted.
+    """
     console = options.outputs().console
-    Session(run)  # It refuses bad options, which has to come before any change.
-    with opened(chosen, run.device) as target:
-        bugs, package = _bugs(names, target), target.package()
+    # Creating a Session validates the options, which must happen before any file is edited.
+    Session(run)
+    with opened(vllm_options, run.device) as installation:
+        bugs, package = _bugs(names, installation), installation.package()
         changed = fixing.apply(diffs_of(bugs), package)
     say(console, f"Changed {counted(len(changed), 'file')} in {package}.")
     for file in changed:
         say(console, f"  {file}")
     is_confirmed = False
     try:
-        suite = run_suite(cases_for(bugs, target.version), chosen, run, options)
+        suite = run_suite(cases_for(bugs, installation.version), vllm_options, run, options)
         is_confirmed = suite.decision.status != Exit.INTERRUPTED and all(
             _shows_the_fix_works(result, bugs) for result in suite.results
         )
@@ -86,20 +107,21 @@ def apply(names: list[str], chosen: TargetOptions, run: RunOptions, options: Cas
             fixing.roll_back(changed, package)
             say(console, "The cases did not confirm the fixes, so they were rolled back.", "yellow")
         elif changed:
-            say(console, "Restart any running server. --revert takes the fixes out again.")
+            say(console, "Restart any running vLLM server. To undo the fixes, use --revert.")
     return suite.finish()
 
 
 def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
-    """Return True for a pass, or a failure that is wholly of recorded bugs that were not named."""
+    """Return True if the case passed, or failed only because of other recorded bugs."""
     names = {None, *(bug.name for bug in fixed)}
-    is_of_others = result.failed and names.isdisjoint(f.bug for f in result.findings)
-    return result.passed or is_of_others
+    has_only_other_bugs = result.failed and names.isdisjoint(f.bug for f in result.findings)
+    return result.passed or has_only_other_bugs
 
 
-def revert(chosen: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
+def revert(vllm_options: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
+    """Restore every file of the installed vLLM that `apply` edited."""
     console = options.outputs().console
-    with opened(chosen, run.device) as target:
-        restored = fixing.revert(package := target.package())
-        _report(_recorded_for(target), target, options)
+    with opened(vllm_options, run.device) as installation:
+        restored = fixing.revert(package := installation.package())
+        _write_fix_states(_bugs_affecting(installation), installation, options)
     say(console, f"Restored {counted(len(restored), 'file')} in {package}.")

@@ -1,4 +1,4 @@
-"""Searches with generated engines, and reports."""
+"""The `hunt` command: searches for bugs with generated engine settings and workloads."""
 
 from ..errors import Exit
 from ..options import RunOptions, SearchOptions, TargetOptions
@@ -12,19 +12,20 @@ from ..session import Session
 
 
 def run_hunt(
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     search: SearchOptions,
     seconds: float,
     workloads: int | None,
     only_drafters: bool,
 ) -> Exit:
+    """Run the search, save each finding as a case file, and write the reports."""
     outputs = hunting.outputs_for(search)
     session = Session(run)
     cycle = (WITH_A_DRAFTER._replace(seconds_to_start=0),) if only_drafters else CYCLE
-    with session.workers(target) as workers:
+    with session.workers(vllm_options) as workers:
         coverage = Coverage()
-        tally, interrupted = hunting.search(
+        statistics, interrupted = hunting.search(
             session,
             workers,
             rounds(search.seed, coverage=coverage, cycle=cycle),
@@ -32,9 +33,11 @@ def run_hunt(
             most_workloads=workloads,
             on_result=coverage.note,
         )
-    reported = hunting.save_findings(tally, search.out, target.as_arguments() + run.as_arguments())
+    reported = hunting.save_findings(
+        statistics, search.out, vllm_options.as_arguments() + run.as_arguments()
+    )
     report.print_findings(outputs.console, reported)
-    report.print_coverage(outputs.console, tally)
+    report.print_coverage(outputs.console, statistics)
     release = workers.target.version
-    decision = hunting.decision_on(tally, reported, Expected(release), interrupted)
-    return hunting.finish(outputs, search.seed, release, tally, reported, decision)
+    decision = hunting.decision_on(statistics, reported, Expected(release), interrupted)
+    return hunting.finish(outputs, search.seed, release, statistics, reported, decision)

@@ -1,4 +1,4 @@
-"""Runs a case, and prints its failure as a report for vLLM's tracker."""
+"""`case --issue`: runs a case and prints its failure as a bug report for vLLM's tracker."""
 
 import re
 from pathlib import Path
@@ -21,74 +21,97 @@ from ..session import Session, opened
 from ..targets import Target
 from .suite import run_suite
 
-_ALL_RIGHT = "All is right."
+_SCRIPT_PASSED = "OK: the saved hidden states match Transformers."
+"""The line that a passing script prints. It must equal the text in script_parts/main.py."""
 _LAST_ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 
 
-def _what_the_script_does(
-    script: Path, result: Result, fixes: list[Fix], target: Target, run: RunOptions
+def _run_and_describe_script(
+    script: Path, result: Result, fixes: list[Fix], installation: Target, run: RunOptions
 ) -> str:
+    """Run the standalone script, and return a paragraph for the report that says what happened.
+
+    If the script fails and there are fixes, run it again with the fixes applied in memory.
+    """
+
     def output_with(patches: list[Path]) -> str:
         variables = Session(run).variables
-        return output_of_script(target, run.device.value, script, patches, variables, run.timeout)
+        return output_of_script(
+            installation, run.device.value, script, patches, variables, run.timeout
+        )
 
     say(err, "Running the standalone script.")
     output = output_with([])
-    said = re.findall(r"^WRONG: .*", output, re.MULTILINE)
+    failure_lines = re.findall(r"^WRONG: .*", output, re.MULTILINE)
     raised = {each.error for each in result.findings if each.error}
     errors = [line for line in _LAST_ERROR.findall(output) if any(name in line for name in raised)]
-    said += errors[-1:]
-    where = "on the virtual GPU" if run.device == "virtual" else "on a GPU"
-    if not said:
-        return f"This script has the same engine and requests, but {where} it did NOT fail."
-    seen = f"This script needs only vLLM and a GPU. Run {where}, it ends with: {said[0]:.300}"
+    failure_lines += errors[-1:]
+    where = "on ehs-repro's virtual GPU" if run.device == "virtual" else "on a real GPU"
+    if not failure_lines:
+        return (
+            "This script uses the same engine settings and requests without ehs-repro, but it did "
+            f"NOT reproduce the failure when run {where}."
+        )
+    script_summary = (
+        "This script reproduces the failure with only vLLM and a GPU. It builds a small model with "
+        f"random weights, so it downloads nothing. When run {where}, it printed: "
+        f"{failure_lines[0]:.300}"
+    )
     if not fixes:
-        return seen
-    say(err, "Running it again, with the diff.")
-    is_cured = _ALL_RIGHT in output_with([shipped.fix_files()[fix.name] for fix in fixes])
-    cured = f"it prints: {_ALL_RIGHT}" if is_cured else "it still does NOT pass."
-    return f"{seen.removesuffix('.')}. With the diff below, {cured}"
+        return script_summary
+    say(err, "Running the script again with the fix applied.")
+    is_fixed = _SCRIPT_PASSED in output_with([shipped.fix_files()[fix.name] for fix in fixes])
+    with_fix = "the script passes." if is_fixed else "the script still does NOT pass."
+    return f"{script_summary.removesuffix('.')}. With the diff below applied, {with_fix}"
 
 
-def _fitting_fixes(bugs: list[BugRecord], target: Target) -> tuple[list[Fix], str]:
-    """And their diff. A checkout may have moved on from what they were written for."""
+def _applicable_fixes(bugs: list[BugRecord], installation: Target) -> tuple[list[Fix], str]:
+    """Return the fixes for these bugs and their combined diff.
+
+    Return no fixes if any of them does not match the source, as can happen with a newer checkout.
+    """
     fixes = [*{fix.name: fix for fix in map(diff_of, bugs) if fix}.values()]
     try:
-        return fixes, as_diff(changes(fixes, target.package()))
+        return fixes, as_diff(changes(fixes, installation.package()))
     except UnrecognisedError as error:
         say(err, str(error))
         return [], ""
 
 
 def run_issue(
-    name: str, file: CaseFile, target: TargetOptions, run: RunOptions, options: CaseOptions
+    name: str, file: CaseFile, vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
 ) -> Exit:
-    suite = run_suite([file], target, run, options, console=err)
+    """Run the case, and print a Markdown bug report if it fails.
+
+    Only the report goes to standard output. All other text goes to standard error.
+    """
+    suite = run_suite([file], vllm_options, run, options, console=err)
     status = suite.finish()
     for result in suite.results:
         if not result.failed:
             say(err, f"There is no failure to report: {result.reason or 'the case passes.'}")
             continue
-        # As it ran: of an architecture's trials, the first that failed.
+        # Read the case as it actually ran, from the job's folder. An architecture is run several
+        # times with different settings, and the result points at the first run that failed.
         folder, script = Path(result.log or "").parent, ""
-        is_built = (folder / JOB_FILE).exists()
+        has_job_file = (folder / JOB_FILE).exists()
         case = (
             Job.model_validate_json((folder / JOB_FILE).read_bytes()).case
-            if is_built
+            if has_job_file
             else file.case
         )
         names = dict.fromkeys(finding.bug for finding in result.findings)
         bugs = [records.bug(each) for each in names if each]
-        with opened(target, run.device) as found:
-            fixes, diff = _fitting_fixes(bugs, found)
-            if why := "it takes a patch to show it" if run.patch else why_no_script(case, result):
-                seen = f"There is no standalone script, as {why}."
+        with opened(vllm_options, run.device) as installation:
+            fixes, diff = _applicable_fixes(bugs, installation)
+            if why := "this run used --patch" if run.patch else why_no_script(case, result):
+                script_summary = f"There is no standalone script, because {why}."
             else:
                 script = standalone_script(case, folder, result.steps)
                 (path := folder / "reproduce.py").write_text(script)
-                seen = _what_the_script_does(path, result, fixes, found, run)
+                script_summary = _run_and_describe_script(path, result, fixes, installation, run)
         settings = [word for setting in options.settings or () for word in ("--set", setting)]
-        chosen = target.as_arguments() or ["--vllm", suite.version]
+        chosen = vllm_options.as_arguments() or ["--vllm", suite.version]
         replay = ["ehs-repro", "case", name, *chosen, *run.as_arguments(), *settings]
-        print(bug_report(result, suite.version, bugs, replay, script, seen, diff), end="")
+        print(bug_report(result, suite.version, bugs, replay, script, script_summary, diff), end="")
     return status

@@ -1,4 +1,4 @@
-"""Cases against releases, resumable."""
+"""The `matrix` command: runs cases on several vLLM releases, and resumes if interrupted."""
 
 from json import loads
 from pathlib import Path
@@ -23,10 +23,10 @@ from ..system.journal import resuming
 from ..system.redaction import redact
 from ..targets import environments, index, is_path, release_for
 from ..targets.budget import DiskBudget
-from .across_releases import run_on
+from .across_releases import run_on_release
 
-_Tried = dict[str, dict[str, Tried]]
-"""By release, then by case."""
+_ResultsByRelease = dict[str, dict[str, Tried]]
+"""Results with their expectations, by vLLM release or checkout and then by case name."""
 
 
 def run_matrix(
@@ -44,19 +44,20 @@ def run_matrix(
     json: Path | None,
     markdown: Path | None,
 ) -> Exit:
+    """Run every selected case on every given vLLM, print the table, and write the reports."""
     outputs = Outputs(json=json, markdown=markdown)
     files, left_out = select_cases(names, include_open, include_slow)
     session = Session(run)
-    tried: _Tried = {column: {} for column in _expand(vllm)}
+    by_release: _ResultsByRelease = {column: {} for column in _expand(vllm)}
     budget = DiskBudget(disk_budget, full or run.device == "cuda")
     interrupted = False
     try:
-        _fill(tried, files, session, base, budget, restart, expect_known)
+        _fill(by_release, files, session, base, budget, restart, expect_known)
     except KeyboardInterrupt:
         interrupted = True
-    cells = [(column, each) for column, by_case in tried.items() for each in by_case.values()]
+    cells = [(column, each) for column, by_case in by_release.items() for each in by_case.values()]
     decision = decide((each for _, each in cells), interrupted)
-    results: Matrix = {column: {} for column in tried}
+    results: Matrix = {column: {} for column in by_release}
     for (column, _), result in zip(cells, decision.results, strict=True):
         results[column][result.case] = result
     cases = [file.name for file in files]
@@ -69,7 +70,10 @@ def run_matrix(
 
 
 def _specifier(text: str) -> SpecifierSet:
-    """An end such as the 0.22 of `0.21..0.22` takes in every 0.22 release."""
+    """Parse a range of releases, written either as '>=0.21,<0.24' or as '0.21..0.22'.
+
+    An upper end with no patch number, such as 0.22, includes every 0.22.x release.
+    """
     low, dots, high = text.partition("..")
     if not dots:
         return SpecifierSet(text)
@@ -80,6 +84,7 @@ def _specifier(text: str) -> SpecifierSet:
 
 
 def _expand(given: list[str]) -> list[str]:
+    """Expand the --vllm values into the table's columns: release numbers and checkout paths."""
     columns, named = [], []
     for text in given:
         if is_path(text):
@@ -102,7 +107,7 @@ def _expand(given: list[str]) -> list[str]:
 
 
 def _fill(
-    results: _Tried,
+    results: _ResultsByRelease,
     files: list[CaseFile],
     session: Session,
     base: str | None,
@@ -110,6 +115,10 @@ def _fill(
     restart: bool,
     expect_known: bool,
 ) -> None:
+    """Run the cases that have no result yet, and store each result in `results`.
+
+    Results are also saved in a journal, from which a repeated command resumes.
+    """
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
     with resuming("matrix", (inputs, session.options.as_arguments()), restart) as journal:
@@ -125,10 +134,13 @@ def _fill(
             todo = [file for file in files if file.name not in by_case]
             if not todo:
                 continue
-            # A checkout has no records, and it or an outside connector may be edited.
+            # Bug records do not cover a checkout. Results for a checkout or a user's connector are
+            # not journaled, because that code may be edited before the run resumes.
             is_release = not is_path(column)
-            target = TargetOptions(column, base=base)
-            for each in run_on(session, budget, target, todo, expect_known and is_release):
+            vllm_options = TargetOptions(column, base=base)
+            for each in run_on_release(
+                session, budget, vllm_options, todo, expect_known and is_release
+            ):
                 by_case[each.result.case] = each
                 if is_release and not session.connector and not each.result.errored:
                     saved = loads(redact(each.result.model_dump_json()))

@@ -1,4 +1,4 @@
-"""Tries architectures with every layer id, and drafters with every oracle."""
+"""The `models` command: tests architectures with every layer id, and tests drafters."""
 
 from dataclasses import replace
 
@@ -19,17 +19,20 @@ from .suite import run_suite
 
 def run_models(
     named: list[CaseFile],
-    of_drafters: bool,
-    target: TargetOptions,
+    test_drafters: bool,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
+    """Test the named architectures or drafters, or all of them if none is named."""
+
     def every_architecture(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
+        """Return a case for each testable architecture, and a result for each untestable one."""
         release = workers.target.version
         say(err, f"Asking vLLM {release} which architectures support extraction.")
         known = survey(workers, None, run.timeout, also=judged_architectures(release))
         files = {name: replace(load_architecture(name), is_swept=True) for name in known}
-        untried = [
+        untestable = [
             Tried(
                 Result(case=name, model=name, **outcome(each.cause, each.reason)),
                 expected_of(files[name], release, expect_known=False),
@@ -37,22 +40,23 @@ def run_models(
             for name, each in known.items()
             if each.cause
         ]
-        return [files[name] for name, each in known.items() if not each.cause], untried
+        return [files[name] for name, each in known.items() if not each.cause], untestable
 
     def every_drafter(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
+        """Return a case for each drafter that has a config here, and a result for each other."""
         release = workers.target.version
         say(err, f"Asking vLLM {release} which drafters it has.")
         names = drafters_of(workers, run.timeout)
-        unknown = outcome("no-config", "The harness has no config for it.")
-        untried = [
+        unknown = outcome("no-config", "ehs-repro has no config from which to build this drafter.")
+        untestable = [
             Tried(Result(case=name, **unknown), Expected(release, is_optional=True))
             for name in names
             if name not in RECIPES
         ]
-        tried = [name for name in RECIPES if name in [*names, *judged_drafters(release)]]
-        return [replace(load_architecture(name), is_swept=True) for name in tried], untried
+        testable = [name for name in RECIPES if name in [*names, *judged_drafters(release)]]
+        return [replace(load_architecture(name), is_swept=True) for name in testable], untestable
 
-    every = every_drafter if of_drafters else every_architecture
-    suite = run_suite(named or every, target, run, options)
+    every = every_drafter if test_drafters else every_architecture
+    suite = run_suite(named or every, vllm_options, run, options)
     print_grid(suite.console, suite.results)
     return suite.finish()

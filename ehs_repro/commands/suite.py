@@ -1,4 +1,7 @@
-"""What `run-all` and `case` share: run the cases, judge them, write the reports."""
+"""Runs a set of cases, decides their verdicts and writes the reports.
+
+`run-all`, `case`, `models` and `fix --apply` all use this module.
+"""
 
 import json
 from collections.abc import Callable
@@ -24,6 +27,8 @@ from ..session import Session, later_than_tested
 
 @dataclass(frozen=True)
 class Suite:
+    """The results of a finished set of cases, and where to report them."""
+
     console: Console
     outputs: Outputs
     version: str
@@ -34,34 +39,36 @@ class Suite:
         return self.decision.results
 
     def finish(self) -> Exit:
-        """Write the reports, print the last lines, and give the exit status."""
+        """Print the summary line, write the reports, and return the exit status."""
         version, (results, status) = self.version, self.decision
         self.console.print()
-        if later := later_than_tested(version):
-            for line in [later, *words.what_is_missing(results)]:
+        if untested_notice := later_than_tested(version):
+            for line in [untested_notice, *words.missing_name_lines(results)]:
                 say(self.console, line, "yellow")
         stopped = "Interrupted. " if status is Exit.INTERRUPTED else ""
         say(self.console, f"{stopped}vLLM {version}: {words.tally(results)}.", "bold")
-        self.outputs.write_results(version, results, later)
+        self.outputs.write_results(version, results, untested_notice)
         if status is Exit.BAD_INPUT:
             wrong = [f"{r.case}: {r.reason}" for r in results if r.bad_input]
             complain(wrong[0] if wrong else "No case could run.")
         return status
 
     def print_all_results(self) -> None:
+        """Print all results as one marked line of JSON, for --trace."""
         say(self.console, ALL_RESULTS + json.dumps([r.model_dump() for r in self.results]))
 
 
 def run_suite(
     chosen: list[CaseFile] | Callable[[Workers], tuple[list[CaseFile], list[Tried]]],
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
     console: Console | None = None,
 ) -> Suite:
-    """`chosen` is a function where only the target can say which cases there are.
+    """Run the cases on the vLLM under test. After Ctrl-C, return the results so far.
 
-    Beside the cases to run, it returns the results of those that cannot be.
+    `chosen` is a list of cases, or a function if the list depends on the vLLM under test. The
+    function returns the cases to run, and ready-made results for the cases that cannot run.
     """
     outputs = options.outputs()
     console = console or outputs.console
@@ -73,33 +80,36 @@ def run_suite(
     files = [] if callable(chosen) else with_settings(chosen)
     session = Session(run)
     finished: dict[str, Tried] = {}
-    untried: list[Tried] = []
+    untestable: list[Tried] = []
     interrupted = False
-    with session.workers(target) as workers:
+    with session.workers(vllm_options) as workers:
         version = workers.target.version
         try:
             if callable(chosen):
-                files, untried = chosen(workers)
+                files, untestable = chosen(workers)
                 files = with_settings(files)
-            for tried, trace in session.run(workers, files, options.expect_known, options.trace):
-                finished[tried.result.case] = tried
+            for case_result, trace in session.run(
+                workers, files, options.expect_known, options.trace
+            ):
+                finished[case_result.result.case] = case_result
                 for line in trace:
-                    say(console, line.replace(TRACE, f"{TRACE}case={tried.result.case} ", 1))
+                    say(console, line.replace(TRACE, f"{TRACE}case={case_result.result.case} ", 1))
         except KeyboardInterrupt:
             interrupted = True
     done = [finished[file.name] for file in files if file.name in finished]
     console.print()
-    return Suite(console, outputs, version, decide(done + untried, interrupted))
+    return Suite(console, outputs, version, decide(done + untestable, interrupted))
 
 
 def run_all(
     files: list[CaseFile],
     left_out: dict[str, list[str]],
-    target: TargetOptions,
+    vllm_options: TargetOptions,
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
-    suite = run_suite(files, target, run, options)
+    """Run the cases and print a summary table. `left_out` names the cases omitted by default."""
+    suite = run_suite(files, vllm_options, run, options)
     print_summary(suite.console, suite.results)
     if left_out:
         suite.console.print()
@@ -110,8 +120,11 @@ def run_all(
     return status
 
 
-def run_one(file: CaseFile, target: TargetOptions, run: RunOptions, options: CaseOptions) -> Exit:
-    suite = run_suite([file], target, run, options)
+def run_one(
+    file: CaseFile, vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+) -> Exit:
+    """Run one case, and print its requests, findings and cache map."""
+    suite = run_suite([file], vllm_options, run, options)
     if file.case.summary:
         say(suite.console, file.case.summary + "\n")
     for result in suite.results:

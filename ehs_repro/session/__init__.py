@@ -1,4 +1,4 @@
-"""Turns options into a target with workers, and case files into results."""
+"""Sets up the vLLM under test and its workers from the options, and runs cases on them."""
 
 import itertools
 import json
@@ -28,6 +28,7 @@ from .expectations import expected_of
 
 
 def chosen_variables(given: list[str] | None) -> dict[str, str]:
+    """Parse the --env values, and warn about VLLM_* variables in the shell that are ignored."""
     variables = {}
     for setting in given or []:
         name, equals, value = setting.partition("=")
@@ -35,17 +36,21 @@ def chosen_variables(given: list[str] | None) -> dict[str, str]:
             raise InputError(f"--env {setting}: write it as NAME=VALUE.")
         variables[name] = value
     if ignored := [name for name in stray_variables() if name not in variables]:
-        say(err, f"Ignoring {', '.join(ignored)} from the shell; --env passes a variable on.")
+        say(err, f"Ignoring {', '.join(ignored)} from the shell. Use --env to set one for vLLM.")
     return variables
 
 
-def require_the_virtual_gpu(device: DeviceChoice, card: CardChoice | None, races: bool) -> None:
-    if device is DeviceChoice.cuda and (card or races):
-        option = "--card" if card else "--races"
-        raise InputError(f"{option} is a part of the virtual GPU; leave out --device cuda.")
+def require_the_virtual_gpu(
+    device: DeviceChoice, gpu_model: CardChoice | None, races: bool
+) -> None:
+    """Raise InputError if --card or --races is combined with --device cuda."""
+    if device is DeviceChoice.cuda and (gpu_model or races):
+        option = "--card" if gpu_model else "--races"
+        raise InputError(f"{option} works only on the virtual GPU; leave out --device cuda.")
 
 
 def _connector(options: RunOptions) -> Connector | None:
+    """Return the user's KV connector as the options describe it, or None without --connector."""
     if options.connector is None:
         if options.reader or options.connector_config:
             raise InputError("--reader and --connector-config need --connector.")
@@ -69,24 +74,27 @@ def _connector(options: RunOptions) -> Connector | None:
 
 
 def later_than_tested(release: str) -> str:
-    """A sentence that says so, or nothing."""
+    """Return a warning if the release is newer than any that was tested, and otherwise ""."""
     if Version(release).release <= Version(NEWEST_TESTED).release:
         return ""
-    return f"vLLM {release} is later than {NEWEST_TESTED}, the newest tested."
+    return f"vLLM {release} is newer than {NEWEST_TESTED}, the newest tested release."
 
 
 @contextmanager
 def opened(options: TargetOptions, device: DeviceChoice) -> Iterator[Target]:
+    """Yield the vLLM installation that the options choose, installing it first if needed."""
     full = options.full or device is DeviceChoice.cuda
-    with open_target(options.vllm, options.python, progress, options.base, full) as target:
-        if later := later_than_tested(target.version):
-            say(err, later)
-        yield target
+    with open_target(options.vllm, options.python, progress, options.base, full) as installation:
+        if untested_notice := later_than_tested(installation.version):
+            say(err, untested_notice)
+        yield installation
 
 
 class Session:
+    """The validated run options of one command, from which it creates workers and jobs."""
+
     def __init__(self, options: RunOptions) -> None:
-        """Everything that can be refused without a target is refused here."""
+        """Validate the options that can be checked without vLLM. Raise InputError if one is bad."""
         self.options = options
         require_the_virtual_gpu(options.device, options.card, options.races)
         self.patches = [find_patch(patch) for patch in options.patch or []]
@@ -95,21 +103,22 @@ class Session:
         self._numbers = itertools.count(1)
 
     @contextmanager
-    def workers(self, target: TargetOptions) -> Iterator[Workers]:
+    def workers(self, vllm_options: TargetOptions) -> Iterator[Workers]:
+        """Yield the workers for the chosen vLLM, with a new folder for their logs and files."""
         device, isolation = self.options.device, self.options.isolation
-        with opened(target, device) as found:
+        with opened(vllm_options, device) as installation:
             directory = new_run_directory(self.options.work_dir)
             with Workers(
-                found, directory, device.value, isolation.value, self.variables
+                installation, directory, device.value, isolation.value, self.variables
             ) as workers:
                 yield workers
 
     def _with_options(self, case: Case) -> Case:
-        """What a case says for itself stays."""
-        card, reference = self.options.card, self.options.reference
+        """Apply --races, --card and --reference to a case. The case's own settings win."""
+        gpu_model, reference = self.options.card, self.options.reference
         changes = {
             "races": case.races or self.options.races,
-            "card": case.card or (card and card.value),
+            "card": case.card or (gpu_model and gpu_model.value),
             "reference": case.reference or (reference and reference.value),
         }
         return case.changed(**changes)
@@ -117,6 +126,7 @@ class Session:
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
+        """Return the job for a case, with the session's options and its own numbered folder."""
         return Job(
             name=name,
             case=self._with_options(case),
@@ -129,7 +139,10 @@ class Session:
     def run(
         self, workers: Workers, files: list[CaseFile], expect_known: bool, trace: bool = False
     ) -> Iterator[tuple[Tried, list[str]]]:
-        """Each case as it finishes, with its trace. Progress is shown."""
+        """Run the cases in parallel, show progress, and yield each result with its trace lines.
+
+        Results arrive in the order in which the cases finish.
+        """
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):
             job.trace, job.every_id = trace, file.every_id
@@ -152,9 +165,11 @@ class Session:
                 for done, outcome in enumerate(outcomes, 1):
                     file = by_name[outcome.result.case]
                     outcome.result.notes[:0] = file.notes
-                    tried = Tried(outcome.result, expected_of(file, release, expect_known))
-                    yield tried, outcome.trace  # First, so that what is shown is in the reports.
-                    result = judged(tried)
+                    case_result = Tried(outcome.result, expected_of(file, release, expect_known))
+                    # Yield before printing, so that every result shown before a Ctrl-C is also in
+                    # the reports.
+                    yield case_result, outcome.trace
+                    result = judged(case_result)
                     running.remove(result.case)
                     show(", ".join(running))
                     line = f"[{done}/{len(jobs)}] {result.case}: {words.label(result)}"
