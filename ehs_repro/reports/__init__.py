@@ -1,1 +1,1 @@
-"""Every report is made from the same results."""
+"""Formats results for the terminal, as JSON, JUnit XML and Markdown, and as bug reports."""

@@ -1,4 +1,4 @@
-"""Draws the cache: a line for each block, a character for each slot."""
+"""Draws a map of the cache in the terminal, with a line per block and a character per slot."""
 
 import string
 
@@ -13,7 +13,7 @@ _MOST_BLOCKS = 24
 
 
 def _owners(cache: CacheMap) -> dict[int, list[tuple[int, int]]]:
-    """By block: each request that holds it, and how many of its slots that request fills."""
+    """Map each block to its owners, as (request index, number of slots that the request fills)."""
     owners: dict[int, list[tuple[int, int]]] = {}
     for holding in cache.holdings:
         for index, block in enumerate(holding.blocks):
@@ -23,10 +23,12 @@ def _owners(cache: CacheMap) -> dict[int, list[tuple[int, int]]]:
 
 
 def _letter(request: int) -> str:
-    return string.ascii_lowercase[request % 23]  # Stops short of x, the mark of damage.
+    # Use only the letters a to w, because X marks a damaged slot.
+    return string.ascii_lowercase[request % 23]
 
 
 def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: set[int]) -> Text:
+    """Return the map's line for one block."""
     first = block * cache.block_size
     line = Text(f"  block {block:>4}  {first:>6}  ")
     request, filled = max(owners, key=lambda owner: owner[1], default=(0, 0))
@@ -42,6 +44,10 @@ def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: s
 
 
 def print_cache(console: Console, result: Result) -> None:
+    """Print the cache map of a result, if it has one.
+
+    A large cache is cut to _MOST_BLOCKS blocks, with damaged blocks taking priority.
+    """
     if (cache := result.cache) is None:
         return
     owners = _owners(cache)
@@ -51,14 +57,18 @@ def print_cache(console: Console, result: Result) -> None:
         if finding.step in (None, cache.step)
         for s in finding.slots
     }
-    hurt = {slot // cache.block_size for slot in damaged}
+    damaged_blocks = {slot // cache.block_size for slot in damaged}
     shown = list(range(cache.num_blocks))
     if len(shown) > _MOST_BLOCKS:
-        shown = sorted([*hurt, *sorted({0, *owners} - hurt)][:_MOST_BLOCKS])
+        shown = sorted([*damaged_blocks, *sorted({0, *owners} - damaged_blocks)][:_MOST_BLOCKS])
     console.print()
-    say(console, f"The cache at step {cache.step}: block, first slot, slots, holder")
+    say(console, f"Cache at step {cache.step} (block, its first slot, its slots, its owner):")
     for block in shown:
         console.print(_line(cache, block, owners.get(block, []), damaged), soft_wrap=True)
     if rest := cache.num_blocks - len(shown):
         say(console, f"  and {rest} more blocks")
-    say(console, "  a, b, ...: a request's row   -: held, empty   .: not held   X: damaged", "dim")
+    say(
+        console,
+        "  a, b, ...: row of request 0, 1, ...   -: allocated   .: free   X: damaged",
+        "dim",
+    )

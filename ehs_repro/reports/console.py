@@ -1,4 +1,4 @@
-"""Where commands print. Progress goes to standard error, results to standard output."""
+"""Prints errors and progress. They go to standard error, and results to standard output."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,12 +16,17 @@ err = Console(stderr=True, highlight=False)
 
 
 def complain(message: str) -> None:
+    """Print an error message on standard error."""
     say(err, f"error: {message}", "red")
 
 
 @contextmanager
 def progress(task: str, every_line: bool = True) -> Iterator[Callable[[str], None]]:
-    """A spinner with the latest line on a terminal; plain lines elsewhere."""
+    """Print `task`, and yield a function that shows a line of progress.
+
+    On a terminal, the latest line appears next to a spinner. Elsewhere each line is printed, unless
+    `every_line` is False.
+    """
     say(err, task)
     if err.is_terminal:
         with err.status("") as status:
@@ -32,7 +37,10 @@ def progress(task: str, every_line: bool = True) -> Iterator[Callable[[str], Non
 
 @contextmanager
 def counting(task: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. Elsewhere, a line now and then."""
+    """Yield a function that advances a progress counter by a given amount.
+
+    On a terminal the counter is a progress bar. Elsewhere a line is printed every few seconds.
+    """
     from rich.progress import Progress
 
     done, shown = 0, time.monotonic()

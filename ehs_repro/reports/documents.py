@@ -1,4 +1,8 @@
-"""Results as JSON, JUnit XML and Markdown."""
+"""Formats results as JSON, JUnit XML and Markdown.
+
+`outputs.py` recognises an earlier report by its first bytes, so keep the start of each format in
+step with the patterns there.
+"""
 
 import json
 import re
@@ -9,14 +13,17 @@ from ..results import Result
 from . import words
 
 SCHEMA = 1
+"""The version of the JSON report format."""
 
 
 def as_json(version: str, results: list[Result], **more: object) -> str:
+    """Return the JSON report. Keyword arguments become additional top-level keys."""
     report = {"schema": SCHEMA, "vllm": version, "results": [r.model_dump() for r in results]}
     return json.dumps(report | more, indent=2, allow_nan=False) + "\n"
 
 
 def _junit_state(result: Result) -> str | None:
+    """Return the name of the JUnit element for this result, or None for a pass."""
     if result.expectation == "missing":
         return "failure"
     return {"fail": "failure", "error": "error", "pass": None}.get(words.label(result), "skipped")
@@ -50,7 +57,10 @@ def as_junit(version: str, results: list[Result]) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """An underscore inside a word is no emphasis, and is left readable."""
+    """Escape text for Markdown, and join it into one line.
+
+    An underscore inside a word is not escaped, because Markdown does not treat it as emphasis.
+    """
     flat = " ".join(words.printable(text).split())
     return re.sub(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", flat)
 
@@ -61,6 +71,7 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 
 def as_markdown(version: str, results: list[Result], notice: str = "") -> str:
+    """Return the Markdown report: a heading, the optional notice, a table and the findings."""
     text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.tally(results)}\n\n"
     if notice:
         text += f"{markdown_text(notice)}\n\n"

@@ -1,4 +1,4 @@
-"""Architectures against layer ids, and drafters against oracles."""
+"""The tables of `models`: architectures by layer id, and drafters by oracle."""
 
 from collections import defaultdict
 from typing import get_args
@@ -10,18 +10,21 @@ from .terminal import print_explanation, print_table, say
 
 
 def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
-    """The heading and the rows. A shallower model leaves a gap before its id N."""
-    tried = [result for result in results if result.ids]
-    inner = max((len(result.ids) - 1 for result in tried), default=0)
+    """Return the heading and the rows of the table of architectures by layer id.
+
+    The last column is always id N, so a model with fewer layers has empty cells before it.
+    """
+    tested = [result for result in results if result.ids]
+    inner = max((len(result.ids) - 1 for result in tested), default=0)
     rows = []
-    for result in tried:
+    for result in tested:
         *first, last = result.ids.values()
         rows.append([result.case, *first, *[""] * (inner - len(first)), last])
     return ["architecture", *map(str, range(inner)), "N"], rows
 
 
 def untried(results: list[Result]) -> dict[str, list[str]]:
-    """By reason, those that reached no verdict."""
+    """Return the names of the models that have no row in either table, grouped by reason."""
     names = defaultdict(list)
     for result in results:
         if not (result.ids or result.oracles):
@@ -30,6 +33,7 @@ def untried(results: list[Result]) -> dict[str, list[str]]:
 
 
 def print_grid(console: Console, results: list[Result]) -> None:
+    """Print the tables, then the failures and notes, then the models that were skipped."""
     heading, rows = grid(results)
     if rows:
         print_table(console, heading, rows, widest_first=console.width - 9 * len(heading[1:]))
@@ -41,10 +45,11 @@ def print_grid(console: Console, results: list[Result]) -> None:
         if not result.skipped:
             print_explanation(console, result)
         for note in result.notes:
+            # These prefixes must match the notes that followups/every_id.py writes.
             if result.oracles or note.startswith(("With id", "With any id", "With two ranks")):
                 say(console, f"{result.case}: {note}", "dim")
     skipped = untried([result for result in results if result.skipped])
     for reason, names in skipped.items():
         console.print()
-        say(console, f"No verdict on {len(names)}: {', '.join(names)}", "yellow")
+        say(console, f"Not tested ({len(names)}): {', '.join(names)}", "yellow")
         say(console, f"  {reason}")

@@ -1,4 +1,7 @@
-"""A failure, or the end of a bisection, as text to paste into an issue."""
+"""Formats a failure, or the outcome of a bisection, as Markdown for vLLM's issue tracker.
+
+The readers are vLLM maintainers who do not know ehs-repro, so the text explains its own terms.
+"""
 
 import shlex
 
@@ -11,9 +14,24 @@ from . import words
 from .documents import markdown_table, markdown_text
 
 
+def _reproduction_intro(result: Result) -> str:
+    """Return the paragraph that introduces the ehs-repro command and names the device used."""
+    device = (
+        "This run used a real GPU."
+        if result.device == "cuda"
+        else "This run used its virtual GPU, which emulates CUDA on the CPU, so the command needs "
+        "no GPU. The run was not repeated on a real GPU."
+    )
+    return (
+        "This command reproduces the failure with ehs-repro, a test harness for vLLM's "
+        f"hidden-state extraction. {device}"
+    )
+
+
 def bisect_report(
     boundary: Boundary[Version], results: dict[Version, Result], replay: list[str]
 ) -> str:
+    """Return the report of a bisection. `replay` is the command for the case, without --vllm."""
     before, after = boundary.last_same, boundary.first_different
     broke = results[after].failed
     failing = after if broke else before
@@ -21,17 +39,19 @@ def bisect_report(
     change = "starts to fail" if broke else "is fixed"
     paragraphs = [
         f"### {markdown_text(result.case)} {change} in vLLM {after}",
-        f"On {failing}: {markdown_text(result.reason)}",
+        f"The failure on vLLM {failing}: {markdown_text(result.reason)}",
         markdown_table(
             ("vLLM", "verdict"), [(str(r), results[r].verdict) for r in sorted(results)]
         ).rstrip(),
-        f"Changes: https://github.com/vllm-project/vllm/compare/v{before}...v{after}",
-        f"To reproduce (device: {result.device}):",
+        f"Changes between the two releases: https://github.com/vllm-project/vllm/compare/v{before}...v{after}",
+        _reproduction_intro(result),
         f"    {shlex.join([*replay, '--vllm', str(failing)])}",
     ]
     if boundary.untestable:
         skipped = ", ".join(map(str, boundary.untestable))
-        paragraphs.insert(3, f"The change may be in {skipped}, where the case could not run.")
+        paragraphs.insert(
+            3, f"The change may be in {skipped} instead, where the test could not run."
+        )
     return "\n" + "\n\n".join(paragraphs) + "\n"
 
 
@@ -41,38 +61,46 @@ def bug_report(
     records: list[BugRecord],
     replay: list[str],
     script: str,
-    seen: str,
+    script_summary: str,
     diff: str,
 ) -> str:
-    """`seen` says what came of running the script, or why there is none."""
+    """Return the bug report for a failed result.
+
+    `records` are the known bugs that its findings match, and `replay` is the command that repeats
+    the run. `script_summary` says what happened when the standalone script ran, or why there is no
+    script. `script` and `diff` are empty if there is none.
+    """
     first = next(iter(records), None)
-    causes = [
+    explanations = [
         f"{markdown_text(record.cause)}"
-        + (f" See {record.report}." if record.report else "")
+        + (f" This was reported in {record.report}." if record.report else "")
         + "".join(f" {url} {markdown_text(how)}." for url, how in record.related.items())
         for record in records
     ]
     sources = sorted({finding.source for finding in result.findings if finding.source})
     traced = (
-        f"It was traced to {markdown_text(', '.join(sources))}."
+        "The root cause is not known. The failure was traced to "
+        f"{markdown_text(', '.join(sources))}."
         if sources
-        else "It is not known yet."
+        else "The root cause is not known."
     )
-    releases = f"It fails on {version}." + "".join(
-        f" Recorded range: `{record.affected}`." for record in records
+    releases = f"This run failed on vLLM {version}." + "".join(
+        f" The bug `{record.name}` is known to affect vLLM `{record.affected}`."
+        for record in records
     )
     paragraphs = [
         f"### [Bug]: {markdown_text(first.summary if first else result.reason)}",
         "#### Symptom",
         "\n".join(f"- {markdown_text(line)}" for line in words.explanations(result)),
+        *(["A name in square brackets is ehs-repro's name for the bug."] if records else []),
         "#### Cause",
-        *(causes or [traced]),
+        *(explanations or [traced]),
         "#### Releases",
         releases,
         "#### To reproduce",
-        f"With no GPU (this run's device: {result.device}):",
+        _reproduction_intro(result),
         f"    {shlex.join(replay)}",
-        markdown_text(seen),
+        markdown_text(script_summary),
         *([f"```python\n{script}```"] if script else []),
         *(["#### Fix", f"```diff\n{diff}```"] if diff else []),
     ]

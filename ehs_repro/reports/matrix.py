@@ -1,4 +1,4 @@
-"""Cases against releases."""
+"""Formats the output of `matrix`: a table with a row per case and a column per vLLM release."""
 
 import json
 
@@ -9,10 +9,11 @@ from . import documents, words
 from .terminal import print_table, say
 
 Matrix = dict[str, dict[str, Result]]
-"""By release, then by case."""
+"""Results by vLLM release or checkout, and then by case name."""
 
 
 def _cell(result: Result | None) -> str:
+    """Return the verdict for a table cell, with "!" if it differs from the recorded failure."""
     if result is None:
         return ""
     return words.label(result) + ("!" if result.expectation in ("missing", "different") else "")
@@ -23,7 +24,7 @@ def _rows(cases: list[str], matrix: Matrix, columns: list[str]) -> list[list[str
 
 
 def print_matrix(console: Console, cases: list[str], matrix: Matrix) -> None:
-    """In as many tables as the terminal's width needs."""
+    """Print the table, split to fit the terminal's width, then explain errors and "!" cells."""
     room = console.width - min(max(map(len, cases)), console.width // 3) - 2
     per_table = max(1, room // (max(6, *map(len, matrix)) + 2))
     for start in range(0, len(matrix), per_table):

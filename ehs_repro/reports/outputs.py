@@ -1,4 +1,4 @@
-"""The one place where commands open their report files, and the guard against overwriting data."""
+"""Writes every command's report files, and refuses to overwrite any other kind of file."""
 
 import os
 import re
@@ -17,12 +17,13 @@ from . import documents
 from .console import err
 
 ReportKind = Literal["json", "junit", "markdown", "html", "regenerate"]
-"""Named after the option that asks for the report."""
+"""The kinds of report. Each is named after the command-line option that requests it."""
 
 STANDARD_OUTPUT = Path("-")
 _BYTES_TO_RECOGNISE = 1 << 16
 _DATA_SUFFIX = r"\.(safetensors|pt|ckpt|ckpt\.gz)"
-# How each kind of report starts, in every release so far.
+# Patterns for the start of each kind of report. They must keep matching the reports of every
+# released version of ehs-repro, or those reports could no longer be overwritten.
 _REPORT_START: dict[ReportKind, bytes] = {
     "json": rb'\{\s*"schema": \d+,\s*"(vllm|files|runs)"',
     "junit": rb'<testsuites>\s*<testsuite name="ehs-repro',
@@ -34,10 +35,12 @@ _INPUT_NAME = re.compile(rf".*({_DATA_SUFFIX}|\.(lock|jsonl|toml|py|ya?ml))", re
 
 
 def _is_replaceable(path: Path, kind: ReportKind) -> bool:
-    """Return True for an earlier report of this kind, or an empty file such as mktemp makes."""
+    """Return True if the file is an earlier report of this kind, or is empty, as from mktemp."""
     with path.open("rb") as file:
         start = file.read(_BYTES_TO_RECOGNISE)
-    if not start:  # A failed write leaves an empty data file, which audit has to find.
+    if not start:
+        # Keep an empty file that is named like an input. For example, a failed save leaves an empty
+        # data file, which `audit` must be able to find.
         return not _INPUT_NAME.fullmatch(path.resolve().name)
     if kind == "regenerate" and len(start) == _BYTES_TO_RECOGNISE:
         start = start[: max(start.rfind(b"\n"), start.rfind(b"\0")) + 1]
@@ -45,21 +48,26 @@ def _is_replaceable(path: Path, kind: ReportKind) -> bool:
 
 
 class Outputs:
-    """The reports that a command was asked for. Create it before the work, to refuse early."""
+    """Writes the reports that a command was asked for.
+
+    Create this object before the work starts, so that a bad path is refused early. `paths` maps
+    each ReportKind to its file, and `inputs` lists files that must never be overwritten.
+    """
 
     def __init__(self, inputs: Iterable[Path | None] = (), **paths: Path | None) -> None:
         self._paths = {kind: path for kind, path in paths.items() if path}
         self._inputs = [path for path in inputs if path and os.path.exists(path)]
         if len({os.path.realpath(path) for path in self._paths.values()}) < len(self._paths):
-            raise InputError("Two reports cannot be written to one place.")
+            raise InputError("Two reports cannot be written to one place; give each its own path.")
         for kind in _REPORT_START:
             if self._paths.get(kind, STANDARD_OUTPUT) != STANDARD_OUTPUT:
                 self._check(kind)
         takes_stdout = STANDARD_OUTPUT in self._paths.values()
         self.console = err if takes_stdout else Console(highlight=False)
-        """Where text for people goes: standard error if a report takes standard output."""
+        """The console for human-readable text: standard error if a report uses standard output."""
 
     def _check(self, kind: ReportKind) -> None:
+        """Raise InputError if this report's path is not writable or holds a file to be kept."""
         check_writable(path := self._paths[kind])
         if not path.is_file():
             return
@@ -76,17 +84,18 @@ class Outputs:
             )
 
     def write(self, kind: ReportKind, text: str | Iterable[str]) -> None:
-        """Write the report if it was asked for. A large one may be given in pieces."""
+        """Write one report, if it was requested. A large report may be passed in pieces."""
         if not (path := self._paths.get(kind)):
             return
         pieces = [text] if isinstance(text, str) else text
-        # Scripts act on the paths in the list, so they stay exactly as the file system has them.
+        # The --regenerate list is not redacted, because scripts need its paths exactly as they are.
         pieces = pieces if kind == "regenerate" else map(redact, pieces)
         data = (piece.encode("utf-8", "surrogateescape") for piece in pieces)
         if path == STANDARD_OUTPUT:
             sys.stdout.buffer.writelines(data)
             return
-        self._check(kind)  # Again, since a file may have appeared during a long run.
+        # Check the path again, because a file may have appeared there during a long run.
+        self._check(kind)
         try:
             write_atomically(path, data)
         except OSError as error:
@@ -95,7 +104,7 @@ class Outputs:
     def write_results(
         self, version: str, results: list[Result], notice: str = "", json: str | None = None
     ) -> None:
-        """Write the JSON, JUnit and Markdown reports. `json` replaces the usual JSON report."""
+        """Write the JSON, JUnit and Markdown reports. `json`, if given, is the JSON to write."""
         self.write("json", json or documents.as_json(version, results))
         self.write("junit", documents.as_junit(version, results))
         self.write("markdown", documents.as_markdown(version, results, notice))

@@ -1,4 +1,8 @@
-"""A failure as a script that needs only vLLM and a GPU, with a small seeded model."""
+"""Turns a failed case into a standalone script that needs only vLLM and a GPU.
+
+The script is assembled from the files in `script_parts`, and uses a small model with seeded random
+weights.
+"""
 
 import ast
 import json
@@ -11,8 +15,16 @@ from ..formats.protocol import ENGINE_FILE, MODEL_FILE, PROMPTS_FILE
 from ..results import Result
 
 _PARTS = Path(__file__).with_name("script_parts")
-_OUR_OWN = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
-# In place of a weightless model. Its rows have the same size, so its cache has the same shape.
+_SCRIPT_DOCSTRING = '''"""Check the hidden states that vLLM saves against Transformers.
+
+Builds a small random model (class REFERENCE, config CONFIG), starts vLLM with the arguments in
+ENGINE, sends REQUESTS, and compares the saved LAYERS. Exits 1 if any saved file is wrong.
+"""
+'''
+_HARNESS_ARGUMENTS = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
+"""Engine arguments that are specific to the harness's run, and are left out of the script."""
+# The script uses this Llama config in place of the harness's weightless test models. Its rows have
+# the same size, so the cache has the same shape.
 _LLAMA = {
     "vocab_size": 1000,
     "hidden_size": 256,
@@ -22,29 +34,34 @@ _LLAMA = {
 
 
 def why_no_script(case: Case, result: Result) -> str | None:
+    """Return why no standalone script can reproduce this failure, or None if one can.
+
+    The text completes the sentence "There is no standalone script, because ...".
+    """
     if case.drafts:
-        return "it takes a drafter"
+        return "the failure needs a drafter model"
     if not case.extracts or case.model == "hybrid" or case.expect_refusal:
-        return "it is not a wrong file that a small real model would save too"
+        return "the failure would not show up in the files that a small Transformers model saves"
     if case.races or case.storage or case.patches:
-        return "it takes the race checker, a failing disk or a patch to show it"
+        return "the failure needs ehs-repro's race checker, a simulated disk failure or a patch"
     if case.soak or case.used_cache or case.high_token_ids:
-        return "it takes a soak, a used cache or a large vocabulary"
+        return "the failure needs a long run, a cache that was already used or a large vocabulary"
     if result.reference == "vllm" or result.quantization:
-        return "it takes a checkpoint that Transformers cannot write"
+        return "the failure needs a checkpoint that Transformers cannot write"
     if any(request.image for request in case.requests):
-        return "it takes an image"
+        return "the failure needs an image input"
     return None
 
 
 def _requests(case: Case, prompts: list[list[int]]) -> dict[str, dict[str, Any]]:
+    """Return the script's REQUESTS: each request's options and prompt token ids, by name."""
     requests: dict[str, dict[str, Any]] = {}
-    in_the_prompt = {"prompt_len", "shares_prefix", "repeats", "include_output_tokens"}
+    handled_separately = {"prompt_len", "shares_prefix", "repeats", "include_output_tokens"}
     for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True)):
         if request.with_previous:
             [*requests.values()][-1]["prompts"].append(prompt)
             continue
-        fields = request.model_dump(exclude_defaults=True, exclude=in_the_prompt)
+        fields = request.model_dump(exclude_defaults=True, exclude=handled_separately)
         if request.include_output_tokens:
             fields["kv_transfer_params"] = {"include_output_tokens": True}
         requests[f"r{index}"] = fields | (
@@ -54,7 +71,10 @@ def _requests(case: Case, prompts: list[list[int]]) -> dict[str, dict[str, Any]]
 
 
 def _part(name: str) -> tuple[list[str], str]:
-    """Its imports, less those of other parts, and the code below them."""
+    """Return the import lines of a file in `script_parts`, and the code below them.
+
+    Relative imports are dropped, because all parts end up in one file.
+    """
     source = (_PARTS / f"{name}.py").read_text("utf-8")
     imports = [n for n in ast.parse(source).body if isinstance(n, (ast.Import, ast.ImportFrom))]
     code = "\n".join(source.splitlines()[imports[-1].end_lineno :]).strip()
@@ -62,11 +82,15 @@ def _part(name: str) -> tuple[list[str], str]:
 
 
 def standalone_script(case: Case, folder: Path, steps: int) -> str:
-    """`folder` is that of the case's run."""
+    """Return the source of a script that runs this case without ehs-repro.
+
+    `folder` is the folder of the failed run, which holds its engine arguments and prompts. `steps`
+    is the number of engine steps that the run took.
+    """
     engine, prompts = (
         json.loads((folder / name).read_bytes()) for name in (ENGINE_FILE, PROMPTS_FILE)
     )
-    engine = {name: value for name, value in engine.items() if name not in _OUR_OWN}
+    engine = {name: value for name, value in engine.items() if name not in _HARNESS_ARGUMENTS}
     engine["kv_transfer_config"].pop("kv_connector_extra_config")
     reference, config = "LlamaForCausalLM", _LLAMA | {"num_hidden_layers": case.num_layers}
     if case.has_architecture:
@@ -89,5 +113,5 @@ def standalone_script(case: Case, folder: Path, steps: int) -> str:
     ]
     parts = [*map(_part, ("sampling", "server" if case.uses_server else "offline", "main"))]
     imports = sorted({line for lines, _ in parts for line in lines}, key=lambda s: (s[0] == "f", s))
-    head = "\n".join([*imports, "", *literals])
+    head = "\n".join([_SCRIPT_DOCSTRING, *imports, "", *literals])
     return "\n\n\n".join([head, *(code for _, code in parts)]) + "\n"

@@ -1,4 +1,7 @@
-"""Results for a terminal. Everything is printed as Text, so nothing is read as markup."""
+"""Prints results in the terminal.
+
+All strings are wrapped in Rich's Text, so that square brackets are never read as markup.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,18 +20,22 @@ STYLES |= {"right": "green", "wrong": "bold red", "crashes": "red", "refused": "
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """One line, left for the terminal to wrap, so that it can be copied and searched."""
+    """Print text without inserting line breaks, so that it can be copied and searched."""
     console.print(Text(words.printable(text), style), soft_wrap=True)
 
 
 def print_table(
     console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 0
 ) -> None:
+    """Print a table whose first column takes at most a third of the console's width.
+
+    `widest_first` raises that limit to the given number of characters.
+    """
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for column in columns:
         table.add_column(Text(words.printable(column)), overflow="fold")
     rows = list(rows)
-    # A long name folds in the first column, and leaves the others their room.
+    # Wrap a long name inside the first column, so that the other columns keep their width.
     widest = max(cell_len(words.printable(row[0])) for row in [columns, *rows])
     table.columns[0].width = min(widest, max(widest_first, console.width // 3))
     for row in rows:
@@ -37,6 +44,7 @@ def print_table(
 
 
 def print_explanation(console: Console, result: Result, most: int | None = 3) -> None:
+    """Print why a result is not a clean pass. `most` limits the findings; None shows all."""
     if lines := words.explanations(result, most):
         console.print()
         say(console, f"{result.case}: {words.label(result)}", STYLES[words.label(result)])
@@ -50,12 +58,14 @@ def print_explanation(console: Console, result: Result, most: int | None = 3) ->
 
 
 def print_summary(console: Console, results: list[Result]) -> None:
+    """Print a table with a row per case, followed by the explanation of each non-passing case."""
     print_table(console, words.COLUMNS[:-1], (words.cells(result)[:-1] for result in results))
     for result in results:
         print_explanation(console, result)
 
 
 def print_detail(console: Console, result: Result, with_conditions: bool = False) -> None:
+    """Print one result in full: its verdict, a row per request, notes and all findings."""
     print_table(console, words.COLUMNS[:-1], [words.cells(result)[:-1]])
     if result.requests:
         console.print()
@@ -74,15 +84,19 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
         print_table(console, columns, rows)
     notes = [*result.notes, result.reason if result.passed else ""]
     if result.ids:
-        notes.append(f"Ids: {', '.join(map(' '.join, result.ids.items()))}.")
+        notes.append(f"Result for each layer id: {', '.join(map(' '.join, result.ids.items()))}.")
     if (share := result.relative_diff) is not None:
-        notes.append(f"Largest error {share:.2g} of a vector; tolerance {result.tolerance}.")
+        notes.append(
+            f"Largest relative error of a vector: {share:.2g} (tolerance {result.tolerance})."
+        )
     elif result.raw_abs_diff is not None:
-        notes.append(f"Largest difference {result.raw_abs_diff:.2g}; tolerance {result.tolerance}.")
+        notes.append(
+            f"Largest absolute error: {result.raw_abs_diff:.2g} (tolerance {result.tolerance})."
+        )
     if setting := words.setting(result):
         notes.append(setting)
     if result.edges and with_conditions:
-        notes.append(f"Conditions reached: {', '.join(result.edges)}.")
+        notes.append(f"Conditions that occurred: {', '.join(result.edges)}.")
     if any(notes):
         console.print()
     for note in filter(None, notes):

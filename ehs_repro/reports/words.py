@@ -1,4 +1,4 @@
-"""The wording that the table, Markdown and JUnit share."""
+"""The text that the terminal, Markdown and JUnit reports have in common."""
 
 import re
 from collections import Counter
@@ -8,28 +8,34 @@ from ..results import Finding, Result, describe_rows
 from ..system.redaction import redact
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
-_READABLE_SUM = 1e9  # A stamped row holds hashes, whose sum tells a reader nothing.
+# Larger sums are not shown. They come from the stamped model, whose rows hold hashes.
+_READABLE_SUM = 1e9
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """Escape control characters, which a terminal would obey and XML forbids.
+    """Escape control characters, which a terminal would interpret and XML forbids.
 
-    Secrets are redacted here too, since wrapping or escaping would make them unrecognisable.
+    Secrets are redacted here too, because later wrapping or escaping would hide them from `redact`.
     """
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], redact(text))
 
 
 def number(value: float | None) -> str:
+    """Format a value with six significant digits, or as "-" if there is none."""
     return "-" if value is None else str(float(f"{value:.6g}"))
 
 
 def label(result: Result) -> str:
+    """Return the verdict to display, which is "known" for an accepted failure."""
     return "known" if result.accepted else result.verdict
 
 
 def cells(result: Result) -> tuple[str, ...]:
-    """The sum is that of the first wrong request, or else of the first request."""
+    """Return a result's row of the summary table, in the order of COLUMNS.
+
+    `last_row_sum` comes from the first request with wrong rows, or else from the first request.
+    """
     wrong = [request for request in result.requests if request.mismatch_rows]
     shown = next(iter(wrong + result.requests), None)
     total = shown.last_row_sum if shown else None
@@ -47,51 +53,57 @@ def cells(result: Result) -> tuple[str, ...]:
 
 
 def setting(result: Result | Checked) -> str:
-    """A sentence on what it ran on, and what it was held to."""
-    references = {"transformers": "Transformers", "vllm": "vLLM alone, with no extraction"}
+    """Return a sentence that names the GPU model, attention backend, weights and reference used."""
+    references = {"transformers": "Transformers", "vllm": "vLLM without extraction"}
     parts = {
-        "card": result.card,
-        "attention": result.attention_backend,
+        "GPU": result.card,
+        "attention backend": result.attention_backend,
         "weights": result.quantization,
         "reference": references.get(result.reference or ""),
     }
-    said = "; ".join(f"{name}: {value}" for name, value in parts.items() if value)
-    return f"{said[0].upper()}{said[1:]}." if said else ""
+    text = "; ".join(f"{name}: {value}" for name, value in parts.items() if value)
+    return f"{text[0].upper()}{text[1:]}." if text else ""
 
 
-def _with_its_bug(finding: Finding) -> str:
+def _message_with_bug_name(finding: Finding) -> str:
     return f"{finding.message} [{finding.bug}]" if finding.bug else finding.message
 
 
-def what_is_missing(results: list[Result]) -> list[str]:
-    """A line for each case that lacks a verdict for want of a stand-in or of a name in vLLM."""
+def missing_name_lines(results: list[Result]) -> list[str]:
+    """Return a line for each case that has no verdict because a kernel or vLLM name is missing."""
     return [
-        f"{result.case} has no verdict, for want of {result.missing}."
+        f"{result.case} has no verdict, because {result.missing} is missing from this vLLM or from "
+        "the virtual GPU."
         for result in results
         if result.missing and result.errored and not result.bad_input
     ]
 
 
 def explanations(result: Result, most: int | None = 3) -> list[str]:
-    """Each distinct kind of finding, however many there are, and then repeats up to `most`."""
+    """Return the lines that explain a result: its findings, and why it has no verdict, if so.
+
+    The first finding of every kind is always included. Further findings are added until there are
+    `most`. If `most` is None, all findings are included.
+    """
     kinds: dict[object, Finding] = {}
     repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
     shown = [*kinds.values(), *repeats][: most and max(most, len(kinds))]
-    lines = [*map(_with_its_bug, shown)]
+    lines = [*map(_message_with_bug_name, shown)]
     if hidden := len(result.findings) - len(lines):
-        lines.append(f"And {hidden} more; `ehs-repro case` and --json show all.")
+        lines.append(f"And {hidden} more. To see all findings, use `ehs-repro case` or --json.")
     if result.errored or (not lines and not result.passed):
         lines.insert(0, result.reason)
     lines += [gap.reason for gap in result.gaps if gap.reason != result.reason]
     if result.expectation == "missing":
-        lines.append("The case records a failure on this release, but it did not fail.")
+        lines.append("The case is recorded to fail on this vLLM release, but it did not fail.")
     elif result.expectation == "different":
-        lines.append("These are not the symptoms that the case records for this release.")
+        lines.append("These findings differ from the failure recorded for this vLLM release.")
     return lines
 
 
 def left_out(by_option: dict[str, list[str]]) -> str:
-    kinds = {"--open": "Open bugs", "--slow": "Slow cases"}
+    """Return lines that name the cases that were not run, and the option that would run them."""
+    kinds = {"--open": "Cases for unfixed bugs", "--slow": "Slow cases"}
     return "\n".join(
         f"{kinds[option]}, not run without {option}: {', '.join(names)}."
         for option, names in by_option.items()
@@ -99,10 +111,11 @@ def left_out(by_option: dict[str, list[str]]) -> str:
 
 
 def tally(results: list[Result]) -> str:
+    """Return the counts of verdicts as a phrase, such as "3 passed, 1 failed"."""
     counts = Counter(map(label, results))
     others = {"known": "failed as recorded", "skip": "skipped", "error": "without a verdict"}
     parts = [f"{counts['pass']} passed", f"{counts['fail']} failed"]
     parts += [f"{counts[name]} {text}" for name, text in others.items() if counts[name]]
     if missing := sum(result.expectation == "missing" for result in results):
-        parts.append(f"{missing} without the recorded failure")
+        parts.append(f"{missing} did not fail although a failure is recorded")
     return ", ".join(parts)

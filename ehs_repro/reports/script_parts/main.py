@@ -1,4 +1,4 @@
-"""Saves a seeded model, runs vLLM on it, and compares the files with Transformers."""
+"""The script's main part: saves a model, runs vLLM, and compares the files with Transformers."""
 
 import os
 import re
@@ -18,41 +18,49 @@ from .offline import run
 from .settings import CONFIG, ENGINE, LAYERS, REFERENCE, REQUESTS, VARIABLES
 
 
-def saved_model(folder: str) -> Any:
+def build_and_save_model(folder: str) -> Any:
+    """Build a small model with seeded random weights, save it in `folder`, and return it."""
     torch.manual_seed(0)
-    kind = getattr(transformers, REFERENCE)
-    model = kind(kind.config_class.from_dict(CONFIG)).eval().requires_grad_(False)
+    model_class = getattr(transformers, REFERENCE)
+    model = model_class(model_class.config_class.from_dict(CONFIG)).eval().requires_grad_(False)
     model.save_pretrained(folder)
     if not ENGINE["skip_tokenizer_init"]:
-        words = Tokenizer(models.WordLevel({f"t{n}x": n for n in range(1024)}, "t0x"))
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        tokenizer = Tokenizer(models.WordLevel({f"t{n}x": n for n in range(1024)}, "t0x"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return model
 
 
-def expected(model: Any, tokens: list[int]) -> torch.Tensor:
+def expected_states(model: Any, tokens: list[int]) -> torch.Tensor:
+    """Return the hidden states from Transformers, with shape [tokens, layers, hidden_size].
+
+    vLLM saves the last layer's output before the final norm, so a hook captures that value.
+    """
     final = []
     with model.get_decoder().norm.register_forward_pre_hook(lambda _, args: final.append(args[0])):
         states = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     return torch.stack([[*states[:-1], *final][layer][0] for layer in sorted(LAYERS)], dim=1)
 
 
-def problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[str]:
+def find_problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[str]:
+    """Yield a message for each reply that lacks a file path, and for each wrong saved file."""
     for name, reply in replies.items():
-        told = set(re.findall(r"[^'\"]+[.]safetensors", str(reply)))
-        due = REQUESTS[name].get("n", 1) * len(REQUESTS[name].get("prompts", ["one"]))
-        if len(told) < due:
-            yield f"{name} was told {len(told)} of {due} paths"
-    time.sleep(1)  # For the connector's writer.
+        paths = set(re.findall(r"[^'\"]+[.]safetensors", str(reply)))
+        wanted = REQUESTS[name].get("n", 1) * len(REQUESTS[name].get("prompts", ["one"]))
+        if len(paths) < wanted:
+            yield f"the reply to request {name} names {len(paths)} of {wanted} saved files"
+    # Give the connector's writer thread time to finish.
+    time.sleep(1)
     for path in sorted(out.glob("*.safetensors")):
         saved = load_file(path)
         states, tokens = saved["hidden_states"].float(), saved["token_ids"].tolist()
-        if not tokens:  # Of a prompt of embeddings, vLLM knows none.
+        if not tokens:
+            # vLLM saves no token ids for a prompt that was given as embeddings.
             tokens = next((r["prompt"] for r in REQUESTS.values() if r.get("prompt_embeds")), [])
         if len(states) != len(tokens) or not tokens:
             yield f"{path.name} has {len(states)} rows for {len(tokens)} tokens"
             continue
-        right = expected(model, tokens)
-        close = (states - right).norm(dim=2) <= 0.1 * right.norm(dim=2)
+        reference = expected_states(model, tokens)
+        close = (states - reference).norm(dim=2) <= 0.1 * reference.norm(dim=2)
         if rows := (~close).any(dim=1).nonzero().flatten().tolist():
             yield f"{path.name} differs from Transformers in rows {rows}"
 
@@ -60,8 +68,8 @@ def problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[str]:
 if __name__ == "__main__":
     os.environ.update(VARIABLES)
     ENGINE["model"] = folder = tempfile.mkdtemp()
-    model, out = saved_model(folder), Path(folder, "out")
+    model, out = build_and_save_model(folder), Path(folder, "out")
     ENGINE["kv_transfer_config"]["kv_connector_extra_config"] = {"shared_storage_path": str(out)}
-    found = [f"WRONG: {problem}" for problem in problems(model, run(model), out)]
-    print("\n".join(found) or "All is right.")
+    found = [f"WRONG: {problem}" for problem in find_problems(model, run(model), out)]
+    print("\n".join(found) or "OK: the saved hidden states match Transformers.")
     sys.exit(bool(found))

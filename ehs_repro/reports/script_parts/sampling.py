@@ -1,9 +1,10 @@
-"""What both ways to send a request need."""
+"""The sampling parameters that the script's offline and server drivers share."""
 
 from typing import Any
 
 
-def options(request: dict[str, Any]) -> dict[str, Any]:
+def sampling_options(request: dict[str, Any]) -> dict[str, Any]:
+    """Return greedy sampling parameters. vLLM refuses n > 1 at temperature 0, so use top_k=1."""
     greedy = {"temperature": 1, "top_k": 1} if "n" in request else {"temperature": 0}
     count = {"max_tokens": request.get("max_tokens", 1), "n": request.get("n", 1)}
     return greedy | count | {"ignore_eos": True, "stop": ["x"] if request.get("stop") else None}
