@@ -1,4 +1,4 @@
-"""What `hunt`, `check` and `bisect` found, as the reports take it."""
+"""The results of `hunt`, `check` and `bisect`, in the form that the reports read."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,24 +15,27 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Boundary(Generic[Item]):
+    """The outcome of a bisection: the two tested items between which the answer changes."""
+
     last_same: Item
     first_different: Item
     untestable: list[Item]
-    """Those between the two, any of which may be where the change really is."""
+    """The items between those two, which could not be tested. The change may be at any of them."""
 
 
 @dataclass(frozen=True)
 class Failure:
-    """One finding of a search, with a case that shows it."""
+    """One finding of a search, with a case that reproduces it."""
 
     case: Case
     finding: Finding
     result: Result
     confirmed: bool
-    """Whether a fresh child, given only the case, failed in the same way."""
+    """Whether the case failed in the same way when it was replayed in a new process."""
     found_after: float
+    """Seconds from the start of the search until the failure first occurred."""
     unjudged_replay: Result | None = None
-    """What that child gave, if it gave no verdict."""
+    """The result of the replay, if the replay neither passed nor failed."""
 
     @property
     def signature(self) -> Signature:
@@ -40,70 +43,92 @@ class Failure:
 
     @property
     def effect(self) -> Effect:
+        """The harm to a user. Damage to an aborted request's file counts only as an orphan file."""
         effect = self.finding.traits.effect
         if self.case.drafts and self.finding.other_order == "harmless":
             return "spoils-drafts"
-        is_orphan = effect == "corrupts-data" and is_left_by_an_abort(self.finding, self.result)
-        return "leaves-debris" if is_orphan else effect
+        is_orphan_file = effect == "corrupts-data" and is_left_by_an_abort(
+            self.finding, self.result
+        )
+        return "leaves-debris" if is_orphan_file else effect
 
 
 @dataclass
 class Tally:
+    """The running statistics of a search, and the distinct failures that it has found."""
+
     engines: int = 0
     workloads: int = 0
     passed: int = 0
     failed: int = 0
     seconds: float = 0.0
     conditions: Counter[str] = field(default_factory=Counter)
+    """For each condition, the number of workloads in which it occurred."""
     failures: list[Failure] = field(default_factory=list)
     others: list[Tried] = field(default_factory=list)
-    """Each engine or workload that neither passed nor failed."""
+    """The results of the engines and workloads that were skipped or had no verdict."""
 
     def reasons(self, verdict: Verdict) -> Counter[str]:
+        """Count the reasons of the results in `others` that have this verdict."""
         results = (result for result in map(judged, self.others) if result.verdict == verdict)
         return Counter(result.reason for result in results)
 
 
 @dataclass(frozen=True)
 class Reported:
+    """A failure that has been saved as a case file, with what the reports say about it."""
+
     failure: Failure
     path: Path
+    """The saved case file."""
     replay: str
+    """The shell command that runs the saved case."""
     matches: str | None
-    """The shipped case of its recorded bug."""
+    """The name of a shipped case that reproduces the same recorded bug, if there is one."""
     is_ignored: bool = False
+    """Set by `check`: the user accepted this bug with --ignore."""
     is_warning: bool = False
+    """Set by `check`: the damage is only in the file of an aborted request."""
     avoid: list[str] | None = None
-    """From `check`: the flags with which it was run again, and did not happen."""
+    """Set by `check`: `vllm serve` flags with which a rerun did not fail. Empty if none work."""
     fix: str | None = None
-    """From `check`: the patch with which it was run again, and did not happen."""
+    """Set by `check`: the name of a patch with which a rerun did not fail."""
 
 
 @dataclass(frozen=True)
 class Advice:
+    """What `check` recommends for an unsafe server configuration."""
+
     serve: str
+    """The user's `vllm serve` command, with the recommended flags added."""
     fix: str | None
-    """Both are commands."""
+    """The `ehs-repro fix` command to run first, if any fix is needed."""
     is_confirmed: bool
-    """Whether a run with both found nothing."""
+    """Whether a run with the flags and the fixes found no failure."""
     remaining: list[str]
+    """The bug names, or the messages, of the failures that remain with the flags and fixes."""
 
 
 @dataclass
 class Checked:
-    """The keys that `check` adds to the JSON of a search."""
+    """The keys that `check` adds to the JSON report of a search."""
 
     answer: Answer = "not-tested"
     why: str = ""
     changes: list[str] = field(default_factory=list)
+    """Sentences that say how the tested configuration differs from the user's."""
     not_exercised: list[str] = field(default_factory=list)
+    """The parts of the user's configuration that were not tested."""
     without_effect: list[str] = field(default_factory=list)
+    """The user's flags that were left out because they have no effect on the test."""
     ignored_by_vllm: list[str] = field(default_factory=list)
+    """The user's settings that vLLM itself silently ignores."""
     parallelism: dict[str, object] = field(default_factory=dict)
     deployed: bool = False
-    """Whether a workload went through `vllm serve`."""
+    """Whether at least one workload was sent to a real `vllm serve` process."""
     architecture: str | None = None
     model_not_tested: str | None = None
+    """Why the user's model architecture was not tested, if it was not."""
     card: str | None = None
     attention_backend: str | None = None
     reference: str | None = None

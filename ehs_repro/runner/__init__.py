@@ -1,1 +1,1 @@
-"""Processes, time limits and result lines."""
+"""Starts worker processes, sends them jobs, enforces time limits and reads their results."""

@@ -1,4 +1,4 @@
-"""The controller's end of one worker process: its input, its output and its life."""
+"""The controller's handle on one worker process."""
 
 import os
 import select
@@ -18,14 +18,20 @@ _MARKER = b"[EHS_REPRO"
 
 
 class EndedError(Exception):
-    """The process closed its output."""
+    """The worker process closed its output, which normally means that it exited."""
 
 
 class FloodError(Exception):
-    """The process printed more than MAX_OUTPUT_BYTES for one request."""
+    """The worker process printed more than MAX_OUTPUT_BYTES in reply to one message."""
 
 
 class Child:
+    """Sends messages to a worker process, reads and logs its output, and kills it.
+
+    `stdin`, `output` and `lifeline` are pipe file descriptors that this object takes over. `status`
+    is a function that waits for the process and returns its exit status.
+    """
+
     def __init__(
         self, stdin: int, output: int, lifeline: int, log: Path, status: Callable[[], int | None]
     ) -> None:
@@ -35,56 +41,67 @@ class Child:
         self._lifeline = os.fdopen(lifeline, "wb")
         self._log = log.open("ab", buffering=0)
         self._status = status
-        self._killing = threading.Lock()
-        self._unfinished = bytearray()
-        self._marked: deque[str] = deque()
-        self._printed = 0
+        self._kill_lock = threading.Lock()
+        self._partial_line = bytearray()
+        self._protocol_lines: deque[str] = deque()
+        self._bytes_printed = 0
 
     @property
     def closed(self) -> bool:
         return self._output.closed
 
     def send(self, message: BaseModel) -> None:
-        self._printed = 0
-        with suppress(BrokenPipeError):  # The next read reports the death, and with its status.
+        """Send a message to the worker as one line of JSON."""
+        self._bytes_printed = 0
+        with suppress(BrokenPipeError):
+            # If the worker has died, the next read raises EndedError and the caller gets its
+            # status.
             self._stdin.write(message.model_dump_json().encode() + b"\n")
             self._stdin.flush()
 
     def next_marked_line(self, deadline: float) -> str:
-        """Everything else goes only to the log."""
-        while not self._marked:
+        """Return the next protocol line, which starts with "[EHS_REPRO". Other lines are only
+        logged.
+
+        Raise TimeoutError once `time.monotonic()` passes `deadline`.
+        """
+        while not self._protocol_lines:
             wait = deadline - time.monotonic()
             if wait <= 0 or not select.select([self._output], [], [], wait)[0]:
                 raise TimeoutError
-            self._take(self._output.read(1 << 16))
-        return self._marked.popleft()
+            self._consume(self._output.read(1 << 16))
+        return self._protocol_lines.popleft()
 
-    def _take(self, chunk: bytes) -> None:
+    def _consume(self, chunk: bytes) -> None:
+        """Log the complete lines in a chunk of output, and queue the protocol lines among them."""
         if not chunk:
             raise EndedError
-        self._printed += len(chunk)
-        if self._printed > MAX_OUTPUT_BYTES:
+        self._bytes_printed += len(chunk)
+        if self._bytes_printed > MAX_OUTPUT_BYTES:
             raise FloodError
-        self._unfinished += chunk
+        self._partial_line += chunk
         if b"\n" in chunk:
-            *lines, self._unfinished = self._unfinished.split(b"\n")
+            *lines, self._partial_line = self._partial_line.split(b"\n")
             self._write_log(b"\n".join([*lines, b""]))
-            self._marked += (
+            self._protocol_lines += (
                 line.decode(errors="replace") for line in lines if line.startswith(_MARKER)
             )
 
     def _write_log(self, whole_lines: bytes | bytearray) -> None:
-        """A secret may be split between two chunks, so only whole lines can be redacted."""
+        """Redact and log output. Pass whole lines, because a secret may span two chunks."""
         text = whole_lines.decode(errors="surrogateescape")
         self._log.write(redact(text).encode(errors="surrogateescape"))
 
     def kill(self) -> None:
-        """Safe from any thread. Takes whatever the process started with it."""
-        with self._killing:
+        """Kill the worker's whole process group. This is safe to call from any thread."""
+        with self._kill_lock:
             self._lifeline.close()
 
     def close(self) -> int | None:
-        """The exit status, if it can be known. Negative for a signal."""
+        """Kill the worker, close its pipes, and return its exit status.
+
+        The status is negative for a signal, and None if it is unknown or this was already closed.
+        """
         if self.closed:
             return None
         self.kill()
@@ -92,5 +109,5 @@ class Child:
             self._stdin.close()
         self._output.close()
         with suppress(OSError), self._log:
-            self._write_log(self._unfinished)
+            self._write_log(self._partial_line)
         return self._status()

@@ -1,4 +1,4 @@
-"""Runs a job in a child, and makes a result of whatever the child does."""
+"""Runs a job in a worker process and returns a result, even if the worker crashes or hangs."""
 
 import signal
 import time
@@ -17,13 +17,19 @@ from .workers import BrokenWorkerError, StoppedError, Workers
 
 @dataclass(frozen=True)
 class Outcome:
+    """A job's result, and the lines that its worker printed for --trace."""
+
     result: Result
     trace: list[str]
 
 
 def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Outcome:
-    """A case's result counts only once DONE has followed it. A warm engine's counts at once."""
-    started = advanced = time.monotonic()
+    """Read the worker's output until its result is complete or `timeout` seconds have passed.
+
+    An ordinary job's result counts only after the DONE line, so that a crash during shutdown is
+    noticed. A warm engine keeps running, so its result counts as soon as it arrives.
+    """
+    started = last_progress = time.monotonic()
     lines: list[str] = []
     trace: list[str] = []
     result = None
@@ -39,10 +45,10 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
             elif line.startswith(DIED):
                 result = endings.died(job, int(line.removeprefix(DIED)), child.log)
             elif line == ADVANCING:
-                advanced = time.monotonic()
+                last_progress = time.monotonic()
         result = result or _parse(job, lines)
     except (EndedError, FloodError, OSError) as error:
-        silence, status = time.monotonic() - advanced, child.close()
+        silence, status = time.monotonic() - last_progress, child.close()
         if workers.stopped:
             raise StoppedError from None
         had_ended = isinstance(error, TimeoutError) and status not in (None, -signal.SIGKILL)
@@ -58,16 +64,22 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
 
 
 def _parse(job: Job, lines: list[str]) -> Result:
+    """Parse the worker's single result line. Anything else gives an error result."""
     if len(lines) != 1:
-        return new_result(job, "harness", f"The child printed {len(lines)} result lines, not one.")
+        return new_result(
+            job, "harness", f"The worker process printed {len(lines)} result lines, not one."
+        )
     try:
         return Result.model_validate_json(lines[0])
     except ValidationError as error:
         problem = error.errors()[0]["msg"]
-        return new_result(job, "harness", f"The child's result line cannot be read: {problem}.")
+        return new_result(
+            job, "harness", f"The worker process printed an invalid result: {problem}."
+        )
 
 
 def start_job(workers: Workers, job: Job) -> Child:
+    """Create the job's folder, start a worker, and send it the job."""
     Path(job.directory).mkdir(parents=True)
     child = workers.start(Path(job.directory) / "vllm.log", card_for(job.case))
     child.send(job)
@@ -75,6 +87,7 @@ def start_job(workers: Workers, job: Job) -> Child:
 
 
 def not_started(job: Job, error: Exception) -> Result:
+    """Return the result for a job whose worker could not be started."""
     if isinstance(error, BrokenWorkerError):
         return new_result(job, error.cause, str(error), missing=error.missing, log=str(error.log))
     reason = f"No process could be started for the case: {str(error) or 'it was killed'}."
@@ -82,6 +95,7 @@ def not_started(job: Job, error: Exception) -> Result:
 
 
 def run_job(workers: Workers, job: Job, timeout: float) -> Outcome:
+    """Run one job in a new worker process, with no follow-up runs."""
     try:
         child = start_job(workers, job)
     except (BrokenWorkerError, EndedError, OSError) as error:

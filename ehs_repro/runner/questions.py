@@ -1,4 +1,4 @@
-"""What only the target can answer, short of running a case."""
+"""Asks the vLLM under test about its arguments and models, without running a case."""
 
 import os
 import tempfile
@@ -24,6 +24,10 @@ from .workers import BrokenWorkerError, StoppedError, Workers
 
 
 def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> str:
+    """Send a question to a new worker, and return the line with its answer.
+
+    `whom` names the part of vLLM that is asked, for the error message.
+    """
     descriptor, log = tempfile.mkstemp(".log", "question-", workers.directory)
     os.close(descriptor)
     child = workers.start(Path(log))
@@ -35,7 +39,9 @@ def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> st
     except (EndedError, TimeoutError) as error:
         if workers.stopped:
             raise StoppedError from None
-        raise NoVerdictError(f"{whom} gave no answer (log: {log}).") from error
+        raise NoVerdictError(
+            f"{whom} exited or timed out without answering (log: {log})."
+        ) from error
     finally:
         child.close()
 
@@ -43,8 +49,9 @@ def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> st
 def parse_serve_arguments(
     workers: Workers, arguments: list[str], timeout: float
 ) -> ParsedArguments:
+    """Parse `vllm serve` arguments with vLLM's own parser. Raise WillNotStartError on refusal."""
     job = ParseJob(arguments=arguments, directory=str(Path.cwd()))
-    line = _ask(workers, "vLLM's parser", job, timeout)
+    line = _ask(workers, "vLLM's argument parser", job, timeout)
     parsed = ParsedArguments.model_validate_json(line.removeprefix(ARGUMENTS))
     if parsed.error:
         raise WillNotStartError(
@@ -60,16 +67,21 @@ def survey(
     depth: int | None = None,
     also: Iterable[str] = (),
 ) -> dict[str, Surveyed]:
+    """Return, for each model, its scaled-down size or the reason why it cannot be tested.
+
+    If `models` is None, cover every architecture that supports extraction, plus those in `also`.
+    """
     job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
-    return _surveyed(workers, job, timeout).models
+    return _run_survey(workers, job, timeout).models
 
 
 def drafters_of(workers: Workers, timeout: float) -> list[str]:
-    return _surveyed(
+    """Return the names of the drafter architectures that the vLLM under test has."""
+    return _run_survey(
         workers, SurveyJob(models=[], directory=str(workers.directory)), timeout
     ).drafters
 
 
-def _surveyed(workers: Workers, job: SurveyJob, timeout: float) -> Survey:
-    line = _ask(workers, "vLLM's registry of models", job, timeout)
+def _run_survey(workers: Workers, job: SurveyJob, timeout: float) -> Survey:
+    line = _ask(workers, "vLLM's model registry", job, timeout)
     return Survey.model_validate_json(line.removeprefix(SURVEY))

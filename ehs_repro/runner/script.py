@@ -1,4 +1,4 @@
-"""Runs a user's Python in the target, on the user's own terminal."""
+"""Runs a Python script with the vLLM under test, for `exec` and `case --issue`."""
 
 import contextlib
 import json
@@ -18,11 +18,13 @@ from ..targets import Target
 from .variables import require_gpu, worker_variables
 
 _SECONDS_TO_CLEAN_UP = 5
-# Python runs this at start-up, so it also reaches every interpreter that the script starts.
+# Python imports sitecustomize at startup, so this also sets up every interpreter that the script
+# starts.
 _SITE_CUSTOMIZE = "from ehs_repro.worker.exec_setup import prepare\n\nprepare()\n"
 
 
 def check_command(command: list[str]) -> list[str]:
+    """Return the arguments for Python, without a leading "python". Refuse a missing script."""
     if command[0] in ("python", "python3"):
         command = command[1:]
     if not command or not (command[0].startswith("-") or Path(command[0]).exists()):
@@ -31,34 +33,41 @@ def check_command(command: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _prepared(
-    target: Target, device: Device, patches: list[Path], chosen: dict[str, str]
+def _script_environment(
+    installation: Target, device: Device, patches: list[Path], chosen: dict[str, str]
 ) -> Iterator[dict[str, str]]:
+    """Yield environment variables that make Python set up the device and apply the patches.
+
+    `chosen` holds the user's --env variables.
+    """
     with tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True) as scratch:
         Path(scratch, "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
         own = {PATCHES_VARIABLE: json.dumps([*map(str, patches)]), RACES_VARIABLE: ""}
         inherited = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-        variables = worker_variables(target, device, Path(scratch), inherited | chosen | own)
-        # First, so that this sitecustomize is the one that Python finds.
+        variables = worker_variables(installation, device, Path(scratch), inherited | chosen | own)
+        # The scratch folder comes first, so that Python finds this sitecustomize before any other.
         yield variables | {"PYTHONPATH": os.pathsep.join([scratch, variables["PYTHONPATH"]])}
 
 
 def output_of_script(
-    target: Target,
+    installation: Target,
     device: Device,
     script: Path,
     patches: list[Path],
     chosen: dict[str, str],
     timeout: float,
 ) -> str:
-    """Run a generated script. Return its output, which is also saved beside it."""
+    """Run a generated script and return its output, which is also saved in a log next to it.
+
+    The script is killed after `timeout` seconds.
+    """
     with (
-        _prepared(target, device, patches, chosen) as variables,
+        _script_environment(installation, device, patches, chosen) as variables,
         tempfile.TemporaryFile("w+", errors="replace") as output,
     ):
         with (
             lifeline.running(
-                [target.python, script], env=variables, stdout=output, stderr=output
+                [installation.python, script], env=variables, stdout=output, stderr=output
             ) as process,
             contextlib.suppress(subprocess.TimeoutExpired),
         ):
@@ -70,20 +79,23 @@ def output_of_script(
 
 
 def run_script(
-    target: Target,
+    installation: Target,
     device: Device,
     command: list[str],
     patches: list[Path],
     chosen: dict[str, str],
     races: bool,
 ) -> tuple[int, list[str]]:
-    """Its status, and the races that it had."""
+    """Run the user's command on their terminal. Return its exit status and the races found.
+
+    Death by a signal gives status 128 plus the signal number, as in a shell.
+    """
     if device == "cuda":
-        require_gpu(target)
-    with _prepared(target, device, patches, chosen) as variables:
-        (found := Path(variables[SCRATCH_VARIABLE], "races.txt")).touch()
-        variables[RACES_VARIABLE] = str(found) if races else ""
-        with lifeline.running([target.python, *command], env=variables) as process:
+        require_gpu(installation)
+    with _script_environment(installation, device, patches, chosen) as variables:
+        (races_file := Path(variables[SCRATCH_VARIABLE], "races.txt")).touch()
+        variables[RACES_VARIABLE] = str(races_file) if races else ""
+        with lifeline.running([installation.python, *command], env=variables) as process:
             try:
                 status = process.wait()
             except KeyboardInterrupt:
@@ -91,4 +103,6 @@ def run_script(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS_TO_CLEAN_UP)
                 raise
-        return status if status >= 0 else 128 - status, sorted({*found.read_text().splitlines()})
+        return status if status >= 0 else 128 - status, sorted(
+            {*races_file.read_text().splitlines()}
+        )

@@ -1,4 +1,7 @@
-"""The environment that a worker starts in. Nothing in it comes from the shell by accident."""
+"""Builds the environment variables of a worker process.
+
+Variables in the user's shell that could change vLLM's behaviour are removed.
+"""
 
 import os
 import subprocess
@@ -10,7 +13,7 @@ from ..formats.protocol import Device
 from ..system.variable_names import SCRATCH_VARIABLE
 from ..targets import Target
 
-_STRAY_PREFIXES = (
+_REMOVED_PREFIXES = (
     "VLLM_",
     "TRITON_",
     "TORCHDYNAMO_",
@@ -20,10 +23,11 @@ _STRAY_PREFIXES = (
     "EHS_REPRO_VIRTUAL_GPU",
     virtual_gpu.GPU_MODEL_VARIABLE,
 )
-_STRAY_NAMES = ("PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
+_REMOVED_NAMES = ("PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
 
 _ALWAYS = {
-    # Left alone, vLLM finds its address by dialling a public one, and reports usage.
+    # By default vLLM finds its own IP address by connecting to a public one, and sends usage
+    # statistics. Keep all traffic on loopback.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_DP_MASTER_IP": "127.0.0.1",
     "HOST_IP": "127.0.0.1",
@@ -33,19 +37,22 @@ _ALWAYS = {
     "DO_NOT_TRACK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # A cached compilation could hide a patch.
+    # Cached compiled code could bypass a patch.
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     "VLLM_USE_AOT_COMPILE": "0",
-    # With more threads, a write to a repeated index is a race.
+    # With several threads, the result of writing to a repeated index would be nondeterministic.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONUNBUFFERED": "1",
 }
-_REAL = {"TRITON_F32_DEFAULT": "ieee"}  # TF32 rounds by more than float32's tolerance.
+# On a real GPU, TF32 rounding would exceed the tolerance for float32.
+_FOR_REAL_GPU = {"TRITON_F32_DEFAULT": "ieee"}
 FOR_CASES = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a case can script the engine's steps.
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Ranks inherit the import, patches and observers.
+    # Run the engine in the worker's process, so that a case can control each step.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Forked ranks inherit the imported vLLM, the patches and the observers.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_LOGGING_COLOR": "0",
     "HF_HUB_OFFLINE": "1",
     "PYTHONHASHSEED": "0",
@@ -54,37 +61,44 @@ FOR_CASES = {
 
 
 def stray_variables() -> list[str]:
-    """Those in the shell that a user might expect to have an effect."""
+    """Return the names of the shell's VLLM_* variables that are not passed on to vLLM."""
     return sorted(name for name in os.environ if name.startswith("VLLM_") and name not in _ALWAYS)
 
 
-def require_gpu(target: Target) -> None:
+def require_gpu(installation: Target) -> None:
+    """Raise InputError unless the installation's Python can initialise the NVIDIA driver."""
     code = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-    if subprocess.run([target.python, "-B", "-c", code], capture_output=True).returncode:
+    if subprocess.run([installation.python, "-B", "-c", code], capture_output=True).returncode:
         raise InputError("--device cuda needs an NVIDIA GPU, and none was found.")
 
 
 def worker_variables(
-    target: Target, device: Device, scratch: Path, chosen: dict[str, str]
+    installation: Target, device: Device, scratch: Path, chosen: dict[str, str]
 ) -> dict[str, str]:
+    """Return the complete environment for a worker, and create its import folder in `scratch`.
+
+    `chosen` holds variables from the caller, such as the user's --env, which override the defaults.
+    """
     variables = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_STRAY_PREFIXES) and name not in _STRAY_NAMES
+        if not name.startswith(_REMOVED_PREFIXES) and name not in _REMOVED_NAMES
     }
-    # An empty allow-list, so that no installed plugin loads unless the user names it.
+    # VLLM_PLUGINS is an allow-list. Leave it empty, so that only plugins the user names are loaded.
     variables |= _ALWAYS | {"VLLM_PLUGINS": ""}
     for name in ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
         variables[name] = str(scratch / "cache")
     variables[SCRATCH_VARIABLE] = variables["VLLM_RPC_BASE_PATH"] = str(scratch)
-    if device == "virtual":  # The shell's names real GPUs.
+    if device == "virtual":
+        # The shell's value refers to real GPUs, so it does not apply to the virtual ones.
         variables.pop("CUDA_VISIBLE_DEVICES", None)
-    variables |= ({} if device == "virtual" else _REAL) | chosen
-    # The vLLM under test does not have ehs-repro installed, so it gets a folder with just that.
-    (own := scratch / "path").mkdir()
-    (own / "ehs_repro").symlink_to(Path(__file__).parents[1])
-    paths = [own, target.overlay, chosen.get("PYTHONPATH")]
+    variables |= ({} if device == "virtual" else _FOR_REAL_GPU) | chosen
+    # The environment of the vLLM under test may not have ehs-repro installed. Put a folder that
+    # holds only a link to this package on its path.
+    (import_folder := scratch / "path").mkdir()
+    (import_folder / "ehs_repro").symlink_to(Path(__file__).parents[1])
+    paths = [import_folder, installation.overlay, chosen.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     if device == "virtual":
-        return virtual_gpu.environment_variables(scratch, variables, target.torch)
+        return virtual_gpu.environment_variables(scratch, variables, installation.torch)
     return variables

@@ -1,4 +1,4 @@
-"""A child that builds one engine and then runs workload after workload on it."""
+"""Keeps one vLLM engine running, so that a search can run many workloads without rebuilding it."""
 
 from ..cases import Request
 from ..formats.protocol import Job, Workload
@@ -9,11 +9,17 @@ from .workers import BrokenWorkerError, Workers
 
 
 class WarmEngine:
+    """A worker process that builds one engine and then runs workloads on it, one at a time.
+
+    `built` is the result of building the engine. Call `run` only if `built` is a pass.
+    """
+
     def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
         self._workers, self._timeout = workers, timeout
         self._job = job.changed(keep_warm=True)
         self.forks = workers.device == "virtual" and not job.case.has_processes
-        """Where it cannot, a fresh engine takes a new child."""
+        """Whether the worker can reset the engine by forking. If not, a reset needs a new worker.
+        """
         self._starts = 0
         self._used = False
         self._child, self.built = self._start()
@@ -26,6 +32,7 @@ class WarmEngine:
             self._child.close()
 
     def _start(self) -> tuple[Child | None, Result]:
+        """Start a worker and build the engine. Return the worker, if it started, and the result."""
         self._starts += 1
         try:
             child = start_job(self._workers, self._job.follow_up(f"/{self._starts}"))
@@ -34,7 +41,12 @@ class WarmEngine:
         return child, await_result(self._workers, child, self._job, self._timeout).result
 
     def run(self, requests: list[Request], fresh: bool) -> Result:
-        assert self._child, "only an engine that was built is given requests"
+        """Run one workload and return its result.
+
+        With `fresh`, start from a newly built engine instead of the state that the last workload
+        left. A worker that has died is replaced.
+        """
+        assert self._child, "run() was called although the worker did not start"
         if self._child.closed or (fresh and self._used and not self.forks):
             self._child.close()
             child, built = self._start()

@@ -1,4 +1,4 @@
-"""Starts worker processes: forks of one that has imported vLLM, or new interpreters."""
+"""Starts worker processes, either by forking a process that has imported vLLM or from scratch."""
 
 import os
 import select
@@ -27,11 +27,11 @@ _FORK_SECONDS = 30
 
 
 class CannotStartError(InputError):
-    """The target's vLLM cannot be imported, so no case can run."""
+    """The vLLM under test cannot be imported, so no case can run."""
 
 
 class BrokenWorkerError(NoVerdictError):
-    """Something that is not vLLM's fault keeps a worker from starting, or from answering."""
+    """A worker cannot start or answer, for a reason that is not a bug in vLLM."""
 
     def __init__(self, line: str, log: Path) -> None:
         raised = Raised.model_validate_json(line.removeprefix(BROKEN))
@@ -45,29 +45,38 @@ class StoppedError(Exception):
 
 
 class Workers:
+    """Starts the worker processes for one vLLM installation, and kills them on exit.
+
+    With "fork" isolation, a fork server imports vLLM once and forks a worker for each job. With
+    "spawn", each worker is a new interpreter. `directory` holds the run's logs and saved files.
+    """
+
     def __init__(
         self,
-        target: Target,
+        installation: Target,
         directory: Path,
         device: Device = "virtual",
         isolation: Isolation = "fork",
         variables: dict[str, str] | None = None,
     ) -> None:
-        self.target, self.directory, self.device = target, directory, device
+        self.target, self.directory, self.device = installation, directory, device
         self.stopped = False
         self.imported_at = 0.0
-        """By `time.monotonic`, when the parent of the forks had vLLM imported."""
-        # Nothing shows that a process which has loaded NVIDIA's driver may fork.
+        """The `time.monotonic()` at which the latest fork server finished importing vLLM."""
+        # Forking is not known to be safe in a process that has loaded the NVIDIA driver.
         self._isolation = "spawn" if device == "cuda" else isolation
         self._scratch = tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True)
         chosen = FOR_CASES | {"TMPDIR": self._scratch.name} | (variables or {})
-        self._variables = worker_variables(target, device, Path(self._scratch.name), chosen)
+        self._variables = worker_variables(installation, device, Path(self._scratch.name), chosen)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
-        self._parents: dict[Card, tuple[Child, socket.socket]] = {}
-        """One for each card, since vLLM makes some of its choices as it is imported."""
+        self._fork_servers: dict[Card, tuple[Child, socket.socket]] = {}
+        """The fork server and its control socket for each GPU model.
+
+        Each GPU model needs its own, because vLLM makes some GPU-specific choices at import time.
+        """
         self._import_failure: Exception | None = None
-        self._forking = {card: threading.Lock() for card in get_args(Card)}
-        self._tracking = threading.Lock()
+        self._fork_locks = {gpu_model: threading.Lock() for gpu_model in get_args(Card)}
+        self._children_lock = threading.Lock()
 
     def __enter__(self) -> "Workers":
         if self.device == "cuda":
@@ -76,31 +85,34 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-        for card, forking in self._forking.items():
-            with forking:
-                self._drop_parent(card)
+        for gpu_model, lock in self._fork_locks.items():
+            with lock:
+                self._close_fork_server(gpu_model)
         self._scratch.cleanup()
 
     def stop(self) -> None:
-        with self._tracking:
+        """Kill all workers and refuse to start more. Threads that wait for one get StoppedError."""
+        with self._children_lock:
             self.stopped = True
             for child in self._children:
                 child.kill()
 
-    def start(self, log: Path, card: Card = "l40s") -> Child:
-        """A child that has vLLM imported and waits for its job."""
+    def start(self, log: Path, gpu_model: Card = "l40s") -> Child:
+        """Return a new worker that has imported vLLM and is waiting for its job."""
         if self._isolation == "spawn":
-            return self._spawn(log, card)
-        with self._forking[card]:
+            return self._spawn(log, gpu_model)
+        with self._fork_locks[gpu_model]:
             try:
-                return self._fork(log, card)
-            except (OSError, EndedError):  # The parent has died or hangs. Another takes over.
-                self._drop_parent(card)
-                return self._fork(log, card)
+                return self._fork(log, gpu_model)
+            except (OSError, EndedError):
+                # The fork server has died or hangs. Replace it and try once more.
+                self._close_fork_server(gpu_model)
+                return self._fork(log, gpu_model)
 
     def _await_ready(self, child: Child, seconds: float) -> Child:
+        """Wait until the worker prints READY and return it. Close the worker on any error."""
         try:
-            with self._tracking:
+            with self._children_lock:
                 if self.stopped:
                     raise StoppedError
                 self._children.add(child)
@@ -116,7 +128,12 @@ class Workers:
             raise
         return child
 
-    def _spawn(self, log: Path, card: Card, *control: int) -> Child:
+    def _spawn(self, log: Path, gpu_model: Card, *control: int) -> Child:
+        """Start a new interpreter and wait until it has imported vLLM.
+
+        Given a `control` socket descriptor, the process becomes a fork server. A failed import is
+        remembered and raised again by later calls.
+        """
         if self._import_failure:
             raise self._import_failure
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
@@ -126,7 +143,7 @@ class Workers:
             stdin=their_stdin,
             stdout=their_output,
             stderr=their_output,
-            env=self._variables | {GPU_MODEL_VARIABLE: card},
+            env=self._variables | {GPU_MODEL_VARIABLE: gpu_model},
             cwd=self._scratch.name,
         )
         os.close(their_stdin)
@@ -135,39 +152,45 @@ class Workers:
             return self._await_ready(Child(stdin, output, life, log, process.wait), _IMPORT_SECONDS)
         except (EndedError, TimeoutError, FloodError) as error:
             if process.returncode < 0 and isinstance(error, EndedError):
-                raise  # Killed from outside, which says nothing about the target.
-            last_words = [*log.read_text(errors="replace").strip().splitlines(), ""][-2:][0]
+                # A signal killed the process, which does not show that vLLM cannot be imported.
+                raise
+            last_line = [*log.read_text(errors="replace").strip().splitlines(), ""][-2:][0]
             self._import_failure = CannotStartError(
-                f"vLLM {self.target.version} cannot be started: {last_words[:300]} (log: {log})"
+                f"vLLM {self.target.version} cannot be started: {last_line[:300]} (log: {log})"
             )
             raise self._import_failure from error
 
-    def _fork(self, log: Path, card: Card) -> Child:
-        if card not in self._parents:
+    def _fork(self, log: Path, gpu_model: Card) -> Child:
+        """Ask the fork server for a new worker, starting the server first if necessary."""
+        if gpu_model not in self._fork_servers:
             control, theirs = socket.socketpair()
             with theirs:
-                parent = self._spawn(self.directory / f"import-{card}.log", card, theirs.fileno())
-            self._parents[card] = parent, control
+                fork_server = self._spawn(
+                    self.directory / f"import-{gpu_model}.log", gpu_model, theirs.fileno()
+                )
+            self._fork_servers[gpu_model] = fork_server, control
             self.imported_at = time.monotonic()
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
         (their_life, life), (status, their_status) = os.pipe(), os.pipe()
         child = Child(stdin, output, life, log, lambda: _read_status(status))
-        theirs_all = [their_stdin, their_output, their_life, their_status]
+        their_pipes = [their_stdin, their_output, their_life, their_status]
         try:
-            socket.send_fds(self._parents[card][1], [b"f"], theirs_all)
+            socket.send_fds(self._fork_servers[gpu_model][1], [b"f"], their_pipes)
         except OSError:
-            pass  # With no reader, the wait below ends at once and closes the child's pipes.
+            # The fork server is gone. The wait below then fails at once and closes the pipes.
+            pass
         finally:
-            for pipe in theirs_all:
+            for pipe in their_pipes:
                 os.close(pipe)
         return self._await_ready(child, _FORK_SECONDS)
 
-    def _drop_parent(self, card: Card) -> None:
-        for part in self._parents.pop(card, ()):
+    def _close_fork_server(self, gpu_model: Card) -> None:
+        for part in self._fork_servers.pop(gpu_model, ()):
             part.close()
 
 
 def _read_status(pipe: int) -> int | None:
+    """Read a forked worker's exit status from its pipe. Return None if none arrives in time."""
     with os.fdopen(pipe, "rb", buffering=0) as report:
         text = report.read(16) if select.select([report], [], [], 5)[0] else b""
     return int(text) if text else None

@@ -1,1 +1,1 @@
-"""Generates engines and workloads, finds what fails, and makes each failure small."""
+"""The random search behind `hunt` and `check`: generates workloads and minimizes failures."""

@@ -1,4 +1,4 @@
-"""Which pairs of conditions a hunt has reached, so that it can lean toward the others."""
+"""Tracks which pairs of conditions a search has covered, so that it can favour new pairs."""
 
 import itertools
 from collections import Counter
@@ -19,9 +19,11 @@ _CONDITION_OF = {
     "stream": "streamed",
     "with_previous": "several-prompts",
 }
+"""For each request option, the condition that the option is likely to cause."""
 
 
 def _traits(case: Case) -> set[str]:
+    """Return labels for a case's model and engine settings, to be paired with conditions."""
     named = (*SWITCHES, "kv_cache_dtype")
     traits = {f"{key}={case.engine.get(key)}" for key in named}
     return traits | {case.model, f"ranks={case.ranks}", f"server={case.uses_server}"}
@@ -32,14 +34,17 @@ def _pairs(conditions: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 class Coverage:
+    """Counts the pairs of conditions and engine settings that have occurred together in a run."""
+
     def __init__(self) -> None:
         self._reached: Counter[tuple[str, str]] = Counter()
 
     def note(self, case: Case, result: Result) -> None:
+        """Record the pairs that occurred in one run."""
         self._reached.update(_pairs(_traits(case).union(result.edges)))
 
     def novelty(self, case: Case, requests: list[Request]) -> float:
-        """The share of the pairs that these aim at which have not been reached."""
+        """Of the pairs that these requests aim to cause, return the fraction not yet seen."""
         options = {key for request in requests for key in request.model_dump(exclude_defaults=True)}
         aimed = {_CONDITION_OF[key] for key in options & _CONDITION_OF.keys()}
         pairs = list(_pairs(_traits(case) | aimed))

@@ -1,4 +1,8 @@
-"""Engines and workloads, drawn with a lean towards limits. Nothing here knows of any bug."""
+"""Generates random engine configurations and workloads.
+
+Sizes are biased towards boundaries, such as the end of a block or a full cache. The generator uses
+no knowledge of specific bugs.
+"""
 
 import functools
 import itertools
@@ -12,18 +16,19 @@ from ..cases import Case, Repeated, Request, SharedPrefix
 from .coverage import Coverage
 from .variety import CYCLE, Variety, with_options
 
-_ROUNDS_BEFORE_LEANING = 3
+_ENGINES_BEFORE_USING_COVERAGE = 3
 
 
 @dataclass(frozen=True)
 class Round:
-    """One engine, and the workloads that it serves in turn."""
+    """An engine configuration, and the workloads to run on that engine in order."""
 
     case: Case
     workloads: list[list[Request]]
     is_required: bool = False
-    """Whether it is run to its end, however little time is left."""
+    """Whether all of the workloads must run, even after the search's time is up."""
     seconds_to_start: float = 0
+    """The search skips this configuration if fewer than this many seconds remain."""
 
 
 def rounds(
@@ -32,7 +37,12 @@ def rounds(
     coverage: Coverage | None = None,
     cycle: tuple[Variety, ...] = CYCLE,
 ) -> Iterator[Round]:
-    """Each round has its own generator. What earlier ones reached sways only its choice."""
+    """Yield an endless sequence of engine configurations, each with its workloads.
+
+    Each configuration has its own random generator, derived from `seed` and its position. `fixed`
+    gives engines to cycle through instead of random ones. With `coverage`, two candidates are drawn
+    for each workload and the more novel one is kept, so earlier results affect only that choice.
+    """
     for number in itertools.count():
         random = Random(f"{seed}/{number}")
         variety = cycle[0 if fixed else number % len(cycle)]
@@ -43,7 +53,7 @@ def rounds(
             with_options(random, case, options, draw(random, case))
             for _ in range(variety.workloads)
         ]
-        if coverage and number >= _ROUNDS_BEFORE_LEANING:
+        if coverage and number >= _ENGINES_BEFORE_USING_COVERAGE:
             others = [with_options(random, case, options, draw(random, case)) for _ in workloads]
             novelty = functools.partial(coverage.novelty, case)
             workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
@@ -51,14 +61,16 @@ def rounds(
 
 
 def _small_workload(random: Random, case: Case) -> list[Request]:
-    return _Shape.of(case).draw_workload(random)
+    return _EngineSizes.of(case).draw_workload(random)
 
 
-def _near(random: Random, edge: int, low: int, high: int) -> int:
-    return min(max(edge + random.choice((-1, 0, 0, 1)), low), high)
+def _near(random: Random, boundary: int, low: int, high: int) -> int:
+    """Return `boundary` or a neighbouring integer, clamped to the range from `low` to `high`."""
+    return min(max(boundary + random.choice((-1, 0, 0, 1)), low), high)
 
 
 def draw_engine(random: Random) -> Case:
+    """Return a case with random, small engine settings and one placeholder request."""
     block = random.choice((16, 16, 16, 32, 64))
     limit = _near(random, random.choice((32, 48, 64, 64, 96, 128, 256)), 8, 512)
     limit += random.randint(0, 1)
@@ -92,7 +104,11 @@ def draw_engine(random: Random) -> Case:
 
 
 def repeating_a_block(block: int, number: int) -> list[Request]:
-    """The last prompt has the second's first `number` blocks, and then the first's next one."""
+    """Return three requests in which one block of tokens recurs after a different prefix.
+
+    The last prompt starts with the second prompt's `number` blocks, and continues with the block
+    that the first prompt has at that position.
+    """
     start = number * block
     again = Request(
         prompt_len=start + block + 1,
@@ -104,23 +120,28 @@ def repeating_a_block(block: int, number: int) -> list[Request]:
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """The sizes of an engine at which something changes."""
+class _EngineSizes:
+    """The sizes of an engine, from which workloads that reach its boundaries are drawn."""
 
     limit: int
+    """The engine's max_model_len."""
     block: int
     usable_blocks: int
-    edges: list[int]
+    boundaries: list[int]
+    """Prompt lengths at which behaviour changes: block ends, graph sizes and token limits."""
 
     @classmethod
-    def of(cls, case: Case) -> "_Shape":
+    def of(cls, case: Case) -> "_EngineSizes":
         engine: dict[str, Any] = case.engine
         limit, block = case.max_model_len, engine["block_size"]
         graphs = engine.get("compilation_config", {}).get("cudagraph_capture_sizes", [])
-        edges = [1, limit - 1, limit - 2, engine["max_num_batched_tokens"], *graphs]
-        edges += range(block, limit + 1, block)
+        boundaries = [1, limit - 1, limit - 2, engine["max_num_batched_tokens"], *graphs]
+        boundaries += range(block, limit + 1, block)
         return cls(
-            limit, block, engine["num_gpu_blocks_override"] - 1, [e for e in edges if e <= limit]
+            limit,
+            block,
+            engine["num_gpu_blocks_override"] - 1,
+            [e for e in boundaries if e <= limit],
         )
 
     def draw_workload(self, random: Random) -> list[Request]:
@@ -138,6 +159,7 @@ class _Shape:
         return requests
 
     def _fill_the_cache(self, random: Random) -> list[Request]:
+        """Return up to eight simultaneous requests that try to occupy every usable block."""
         requests: list[Request] = []
         left, most = self.usable_blocks, max((self.limit - 1) // self.block, 1)
         while left and len(requests) < 8:
@@ -150,7 +172,7 @@ class _Shape:
         return requests
 
     def _draw_request(self, random: Random, earlier: list[Request], arrival: int) -> Request:
-        length = _near(random, random.choice(self.edges), 1, self.limit - 1)
+        length = _near(random, random.choice(self.boundaries), 1, self.limit - 1)
         if random.random() < 0.3:
             length = random.randint(1, self.limit - 1)
         shared = None

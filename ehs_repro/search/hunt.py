@@ -1,4 +1,4 @@
-"""The hunt itself: run rounds on several engines at once, and follow up each new failure."""
+"""The search loop: runs workloads on several engines at once, and follows up new failures."""
 
 import shutil
 import threading
@@ -21,15 +21,17 @@ from ..runner.warm_engine import WarmEngine
 from ..runner.workers import Workers
 from ..session.expectations import accepting_a_refused_model, expected_of_model
 from .generate import Round
-from .minimise import Requests, joined, shrink_engine, shrink_requests
+from .minimise import Requests, joined, minimize_engine, shrink_requests
 
-_SHRINK_SECONDS = 20
+_MINIMIZE_SECONDS = 20
 _SMALL_ENOUGH = 3
+"""A confirmed failure with at most this many requests is not minimized again."""
 _MOST_REFUSALS, _MOST_ERRORS = 100, 3
-"""With no engine built by then, a hunt gives up."""
+"""A search that has built no engine yet gives up after this many refusals or errors."""
 
 
 def _is_valid(case: Case, requests: Requests) -> bool:
+    """Return True if the case passes validation with these requests."""
     try:
         return bool(case.changed(requests=requests))
     except ValueError:
@@ -38,31 +40,44 @@ def _is_valid(case: Case, requests: Requests) -> bool:
 
 @dataclass
 class Hunt:
+    """One search. Call `run`, then read the results from `statistics`.
+
+    Each new failure is minimized, and then replayed in a new process to confirm it.
+    """
+
     workers: Workers
     make_job: Callable[[str, Case], Job]
     rounds: Iterator[Round]
     seconds: float
+    """The time budget of the whole search."""
     timeout: float
+    """The time limit of one workload or follow-up run."""
     most_workloads: int | None = None
     shrinks_engine: bool = True
-    on_progress: Callable[[Tally], None] = lambda tally: None
+    """Whether minimizing a failure may also turn off engine features."""
+    on_progress: Callable[[Tally], None] = lambda statistics: None
     on_result: Callable[[Case, Result], None] = lambda case, result: None
     on_failure: Callable[[Failure], None] = lambda failure: None
     tally: Tally = field(default_factory=Tally)
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._following: list[Signature] = []
-        self._cured: list[Signature] = []
-        """Those that a fix has shown to be of a recorded bug."""
+        self._in_follow_up: list[Signature] = []
+        """The signatures of the failures that a search thread is minimizing or replaying now."""
+        self._removed_by_a_fix: list[Signature] = []
+        """Signatures that match no record, but that a recorded bug's fix was shown to remove."""
         self._started: float | None = None
-        self._dealt = 0
+        self._workloads_assigned = 0
+        """The number of workloads handed to search threads, which `most_workloads` limits."""
 
-    def run(self, lanes: int) -> None:
-        with ThreadPoolExecutor(lanes) as pool:
+    def run(self, threads: int) -> None:
+        """Search with this many threads until the time or the workload limit is used up."""
+        with ThreadPoolExecutor(threads) as pool:
             try:
-                for lane in as_completed([pool.submit(self._lane) for _ in range(lanes)]):
-                    lane.result()
+                for future in as_completed(
+                    [pool.submit(self._search_thread) for _ in range(threads)]
+                ):
+                    future.result()
             except BaseException:
                 self.workers.stop()
                 raise
@@ -70,81 +85,106 @@ class Hunt:
                 self.tally.seconds = self._elapsed()
 
     def _elapsed(self) -> float:
-        """The clock starts with the first engine, so that importing vLLM costs no search."""
+        """Return the seconds since the first engine was built, which excludes importing vLLM."""
         return 0.0 if self._started is None else time.monotonic() - self._started
 
-    def _next_round(self) -> Round | None:
+    def _next_configuration(self) -> Round | None:
+        """Return the next engine configuration to run, or None if the search should stop."""
         with self._lock:
-            left = None if self.most_workloads is None else self.most_workloads - self._dealt
+            left = (
+                None
+                if self.most_workloads is None
+                else self.most_workloads - self._workloads_assigned
+            )
             hopeless = not self.tally.engines and (
                 len(self.tally.others) > _MOST_REFUSALS
                 or self.tally.reasons("error").total() > _MOST_ERRORS
             )
             seconds_left = max(self.seconds - self._elapsed(), 0)
-            drawn = next(each for each in self.rounds if each.seconds_to_start <= seconds_left)
+            configuration = next(
+                each for each in self.rounds if each.seconds_to_start <= seconds_left
+            )
             late = (
-                self.tally.workloads and self._elapsed() >= self.seconds and not drawn.is_required
+                self.tally.workloads
+                and self._elapsed() >= self.seconds
+                and not configuration.is_required
             )
             if left == 0 or hopeless or late:
                 return None
-            drawn = replace(drawn, workloads=drawn.workloads[:left])
-            self._dealt += len(drawn.workloads)
-            return drawn
+            configuration = replace(configuration, workloads=configuration.workloads[:left])
+            self._workloads_assigned += len(configuration.workloads)
+            return configuration
 
-    def _lane(self) -> None:
-        while drawn := self._next_round():
-            job = self.make_job("engine", drawn.case)
+    def _search_thread(self) -> None:
+        """Build one engine after another and run its workloads, until the search stops."""
+        while configuration := self._next_configuration():
+            job = self.make_job("engine", configuration.case)
             with WarmEngine(self.workers, job, self.timeout) as warm:
                 self._started = self._started or time.monotonic()
-                sound = self._play(drawn, warm)
-            if sound:  # A long hunt would otherwise fill the disk with logs.
+                can_delete_logs = self._run_workloads(configuration, warm)
+            if can_delete_logs:
+                # Delete the engine's logs, because a long search would otherwise fill the disk.
                 shutil.rmtree(job.directory, ignore_errors=True)
 
-    def _play(self, drawn: Round, warm: WarmEngine) -> bool:
-        """Whether the harness itself had no trouble."""
+    def _run_workloads(self, configuration: Round, warm: WarmEngine) -> bool:
+        """Run a configuration's workloads on its engine, and follow up the failures.
+
+        Return False if a run had no verdict, in which case its logs should be kept.
+        """
         if warm.built.cause:
-            return self._not_built(drawn, named(self.workers, warm.built))
+            return self._record_failed_start(configuration, named(self.workers, warm.built))
         with self._lock:
             self.tally.engines += 1
         history: list[tuple[Requests, int]] = []
-        for workload in drawn.workloads:
+        for workload in configuration.workloads:
             result = named(self.workers, warm.run(workload, fresh=not history))
             history.append((workload, result.steps))
-            self._count(drawn.case, result)
+            self._count(configuration.case, result)
             if not result.has_verdict:
                 return False
             if result.failed:
                 for finding in root_findings(result):
-                    self._follow_up(drawn.case, history, finding, result, warm)
-                history = []  # What it damaged would be found again, and blamed on another.
-                if not warm.forks and drawn.case.has_processes:  # A fresh one costs too much.
+                    self._follow_up(configuration.case, history, finding, result, warm)
+                # Reset the engine. Otherwise the same damage would be found again and blamed on a
+                # later workload.
+                history = []
+                if not warm.forks and configuration.case.has_processes:
+                    # Restarting a multi-process engine is too slow, so skip its other workloads.
                     break
-            if self._elapsed() >= self.seconds and not drawn.is_required:
+            if self._elapsed() >= self.seconds and not configuration.is_required:
                 break
         return True
 
-    def _tried(self, case: Case, result: Result) -> Tried:
+    def _with_expectation(self, case: Case, result: Result) -> Tried:
+        """Pair a result with the expectations for a generated case, which vLLM may refuse."""
         expected = expected_of_model(self.workers.target.version, case.model)
         expected = replace(expected, is_generated=True, is_optional=case.has_architecture)
         return Tried(result, accepting_a_refused_model(expected))
 
-    def _not_built(self, drawn: Round, result: Result) -> bool:
-        tried = self._tried(drawn.case, result)
-        cause = judged(tried).cause
+    def _record_failed_start(self, configuration: Round, result: Result) -> bool:
+        """Record an engine that did not start. Return True if its logs can be deleted.
+
+        Settings that vLLM refuses are a skip. Any other failure to start counts as one workload.
+        """
+        case_result = self._with_expectation(configuration.case, result)
+        cause = judged(case_result).cause
         if cause == "bad-input":
             raise InputError(result.reason)
         with self._lock:
-            self._dealt -= len(drawn.workloads)
+            self._workloads_assigned -= len(configuration.workloads)
             if cause == "not-applicable":
-                self.tally.others.append(tried)
+                self.tally.others.append(case_result)
                 return True
-            self._dealt += 1
-        self._count(drawn.case, result)
+            self._workloads_assigned += 1
+        self._count(configuration.case, result)
         for finding in result.findings:
-            self._follow_up(drawn.case, [(drawn.case.requests, 0)], finding, result, None)
+            self._follow_up(
+                configuration.case, [(configuration.case.requests, 0)], finding, result, None
+            )
         return cause == "vllm"
 
     def _count(self, case: Case, result: Result) -> None:
+        """Add one workload's result to the statistics, and call the callbacks."""
         with self._lock:
             self.on_result(case, result)
             self.tally.workloads += 1
@@ -154,13 +194,19 @@ class Hunt:
             elif result.failed:
                 self.tally.failed += 1
             else:
-                self.tally.others.append(self._tried(case, result))
+                self.tally.others.append(self._with_expectation(case, result))
             self.tally.seconds = self._elapsed()
             self.on_progress(self.tally)
 
-    def _is_news(self, signature: Signature, requests: int) -> bool:
-        """A known failure is worth another look only if this may give a better case for it."""
-        if any(followed.explains(signature) for followed in self._following + self._cured):
+    def _is_worth_following_up(self, signature: Signature, requests: int) -> bool:
+        """Return True if a failure with this many requests is new, or may improve on a known one.
+
+        A duplicate is followed up only if it has fewer requests than the known failure, and the
+        known failure is still large or unconfirmed.
+        """
+        if any(
+            followed.explains(signature) for followed in self._in_follow_up + self._removed_by_a_fix
+        ):
             return False
         return all(
             requests < len(known.case.requests)
@@ -177,75 +223,98 @@ class Hunt:
         result: Result,
         warm: WarmEngine | None,
     ) -> None:
+        """Minimize a finding, replay it in a new process, and record it, unless it is a duplicate.
+
+        `history` holds each workload that the engine ran since its last reset, with its step count.
+        """
         try:
             case = case.changed(requests=joined(history))
-        except ValueError:  # Together, the workloads are past the limits of a case file.
+        except ValueError:
+            # The joined workloads exceed the limits of a case file, so keep only the last one.
             case = case.changed(requests=history[-1][0])
         failure = Failure(case, finding, result, False, self._elapsed())
         signature = failure.signature
         with self._lock:
-            if not self._is_news(signature, len(case.requests)):
+            if not self._is_worth_following_up(signature, len(case.requests)):
                 return
-            self._following.append(signature)
+            self._in_follow_up.append(signature)
         try:
-            smaller = self._shrink(case, history[-1][0], signature, warm) if warm else case
+            smaller = self._minimize(case, history[-1][0], signature, warm) if warm else case
             replayed = try_case(
                 self.workers, self.make_job("confirm", smaller), self.timeout
             ).result
             failure = after_replay(failure, smaller, replayed)
-        finally:  # Even when interrupted, a finding is never dropped.
+        finally:
+            # Record the finding even if the search is interrupted.
             with self._lock:
-                self._following.remove(signature)
+                self._in_follow_up.remove(signature)
                 if failure.finding.cured_by:
-                    self._cured.append(replace(failure.signature, bug=None))
+                    self._removed_by_a_fix.append(replace(failure.signature, bug=None))
                 self._record(failure)
 
-    def _shrink(self, case: Case, last: Requests, signature: Signature, warm: WarmEngine) -> Case:
-        deadline = time.monotonic() + _SHRINK_SECONDS
+    def _minimize(self, case: Case, last: Requests, signature: Signature, warm: WarmEngine) -> Case:
+        """Return the smallest case found, within a time limit, that still fails with `signature`.
 
-        def shows_it(result: Result) -> bool:
+        `case` holds all requests since the engine's last reset, and `last` only the failing
+        workload.
+        """
+        deadline = time.monotonic() + _MINIMIZE_SECONDS
+
+        def reproduces(result: Result) -> bool:
             return signature.found_in(named(self.workers, result)) is not None
 
         def fails(requests: Requests) -> bool:
-            return _is_valid(case, requests) and shows_it(warm.run(requests, fresh=True))
+            return _is_valid(case, requests) and reproduces(warm.run(requests, fresh=True))
 
         def engine_fails(simpler: Case) -> bool:
             if time.monotonic() > deadline:
                 return False
             job = self.make_job("shrink", simpler)
-            return shows_it(run_job(self.workers, job, self.timeout).result)
+            return reproduces(run_job(self.workers, job, self.timeout).result)
 
-        # Alone if that is enough, or else after what the engine had served before it.
+        # Start from the failing workload alone if that reproduces the failure. Otherwise include
+        # the workloads that ran before it.
         starts = [last] if last == case.requests else [last, case.requests]
         start = next(filter(fails, starts), None)
         if start is None:
             return case
         requests = shrink_requests(start, fails, lambda: time.monotonic() > deadline)
         case = case.changed(requests=requests)
-        return shrink_engine(case, engine_fails) if self.shrinks_engine else case
+        return minimize_engine(case, engine_fails) if self.shrinks_engine else case
 
     def _record(self, failure: Failure) -> None:
-        """Keeps it, in place of those that it is a better case for."""
+        """Store a failure and drop the duplicates that it improves on, unless a better one is
+        stored.
+        """
         failures = self.tally.failures
-        twins = [known for known in failures if known.signature.explains(failure.signature)]
-        if any(_rank(twin) <= _rank(failure) for twin in twins):
+        duplicates = [known for known in failures if known.signature.explains(failure.signature)]
+        if any(_rank(duplicate) <= _rank(failure) for duplicate in duplicates):
             return
         if failure.confirmed:
-            twins += [known for known in failures if failure.signature.explains(known.signature)]
-        first = min(known.found_after for known in (failure, *twins))
-        failures[:] = [known for known in failures if known not in twins]
+            duplicates += [
+                known for known in failures if failure.signature.explains(known.signature)
+            ]
+        first = min(known.found_after for known in (failure, *duplicates))
+        failures[:] = [known for known in failures if known not in duplicates]
         failures.append(replace(failure, found_after=first))
-        if not twins:
+        if not duplicates:
             self.on_failure(failure)
 
 
 def _rank(failure: Failure) -> tuple[bool, bool, int]:
-    """The lower, the better it shows its bug."""
+    """Return a sort key that is lower for a better reproduction of a bug.
+
+    Prefer a confirmed failure, then one that was identified without running a fix, then fewer
+    requests.
+    """
     return not failure.confirmed, bool(failure.finding.cured_by), len(failure.case.requests)
 
 
 def after_replay(failure: Failure, case: Case, replayed: Result) -> Failure:
-    """The failure, confirmed if a fresh run of the case has shown it again."""
+    """Return the failure, updated with the result of replaying `case` in a new process.
+
+    The failure is confirmed if the replay shows the same finding.
+    """
     if again := failure.signature.found_in(replayed):
         return Failure(case, again, replayed, True, failure.found_after)
     if replayed.has_verdict:

@@ -1,7 +1,6 @@
-"""Makes a failing workload smaller, for as long as it still fails in the same way.
+"""Minimizes a failing workload while it keeps failing in the same way.
 
-Hypothesis can do this too, but in more tries, and each try is a run of the engine.
-`scripts/bench shrink` compares the two.
+Hypothesis's shrinker is not used, because it needs more attempts and each attempt runs the engine.
 """
 
 import functools
@@ -31,7 +30,11 @@ _FEATURES_OFF = {
 
 
 def joined(history: list[tuple[Requests, int]]) -> Requests:
-    """Workloads, each with the steps that it took, as one that repeats them on a fresh engine."""
+    """Join workloads that ran one after another into one workload that replays them all.
+
+    `history` pairs each workload with the number of steps that it took. Arrival steps and
+    references to other requests are shifted to match.
+    """
     requests: Requests = []
     start = 0
     for workload, steps in history:
@@ -52,12 +55,17 @@ def _delayed(request: Request, steps: int) -> Request:
     return request.changed(arrive_step=request.arrive_step + steps, abort_step=abort)
 
 
-def _keeping(requests: Requests, kept: list[int]) -> Requests:
-    """Borrowed tokens are renumbered, and cut to what both prompts still have."""
+def _keep_only(requests: Requests, kept: list[int]) -> Requests:
+    """Return only the requests at the indices in `kept`, with their references repaired.
+
+    A request can share or repeat tokens of another request. Those references are renumbered, and
+    shortened to fit both prompts.
+    """
     result: Requests = []
     for index in kept:
         request, shared = requests[index], requests[index].shares_prefix
-        while shared and shared.request not in kept:  # Follow it to a request that remains.
+        while shared and shared.request not in kept:
+            # The source request was removed, so follow its own shared prefix to a kept request.
             onward = requests[shared.request].shares_prefix
             shared = onward and SharedPrefix(
                 request=onward.request, tokens=min(shared.tokens, onward.tokens)
@@ -74,39 +82,47 @@ def _keeping(requests: Requests, kept: list[int]) -> Requests:
     return result
 
 
-def _fewer(requests: Requests) -> Iterator[Requests]:
+def _with_fewer_requests(requests: Requests) -> Iterator[Requests]:
+    """Yield candidates with fewer requests, by removing runs of requests or merging neighbours."""
     count = len(requests)
     size = count // 2
     while size:
         for start in range(0, count, size):
-            yield _keeping(requests, [i for i in range(count) if not start <= i < start + size])
+            yield _keep_only(requests, [i for i in range(count) if not start <= i < start + size])
         size //= 2
-    if count <= 8:  # Two requests may matter only for the blocks that they take between them.
+    if count <= 8:
+        # Two requests may matter only for the blocks that they occupy, so try one longer request.
         for index in range(count - 1):
             length = requests[index].prompt_len + requests[index + 1].prompt_len
             if length > MAX_MODEL_LEN:
                 continue
             merged = [*requests]
             merged[index] = requests[index].changed(prompt_len=length)
-            yield _keeping(merged, [i for i in range(count) if i != index + 1])
+            yield _keep_only(merged, [i for i in range(count) if i != index + 1])
 
 
-def _sooner(requests: Requests) -> Iterator[Requests]:
+def _with_earlier_arrivals(requests: Requests) -> Iterator[Requests]:
+    """Yield candidates with shorter gaps between the requests' arrival steps."""
     arrivals = sorted({0, *(request.arrive_step for request in requests)})
     for before, step in itertools.pairwise(arrivals):
-        for gain in _steps_down(step - before, 0):
+        for gain in _smaller_values(step - before, 0):
             shift = gain - (step - before)
             yield [_delayed(r, shift) if r.arrive_step >= step else r for r in requests]
 
 
-def _steps_down(value: int, lowest: int) -> list[int]:
-    """A few big steps. Each try costs a fork, and a length that is one less explains no more."""
+def _smaller_values(value: int, lowest: int) -> list[int]:
+    """Return a few values below `value` and no lower than `lowest`, smallest first.
+
+    The steps are large, because each attempt runs the engine and a prompt that is one token shorter
+    is no easier to understand.
+    """
     return sorted(
         {v for v in (lowest, value // 2, value - 16, min(value - 1, 7)) if lowest <= v < value}
     )
 
 
-def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
+def _with_simpler_request(requests: Requests, index: int) -> Iterator[Requests]:
+    """Yield candidates in which one request has an option removed or a length reduced."""
     request = requests[index]
     changes: list[dict[str, Any]] = [
         {"abort_step": None},
@@ -115,21 +131,26 @@ def _simpler(requests: Requests, index: int) -> Iterator[Requests]:
         {"n": 1},
         *({option: False} for option in _OPTIONS),
     ]
-    changes += [{"max_tokens": count} for count in _steps_down(request.max_tokens, 1)]
-    changes += [{"prompt_len": length} for length in _steps_down(request.prompt_len, 1)]
+    changes += [{"max_tokens": count} for count in _smaller_values(request.max_tokens, 1)]
+    changes += [{"prompt_len": length} for length in _smaller_values(request.prompt_len, 1)]
     for change in changes:
         if (simpler := request.changed(**change)) != request:
             replaced = [*requests[:index], simpler, *requests[index + 1 :]]
-            yield _keeping(replaced, list(range(len(requests))))
+            yield _keep_only(replaced, list(range(len(requests))))
 
 
 def shrink_requests(
     requests: Requests, fails: Callable[[Requests], bool], out_of_time: Callable[[], bool]
 ) -> Requests:
-    """Greedy. Every candidate is strictly smaller in some respect, so it ends."""
+    """Greedily reduce the requests for as long as `fails` stays True, and return the result.
+
+    The loop ends because every candidate is strictly smaller in some respect. It also stops as soon
+    as `out_of_time` returns True.
+    """
     tried: set[str] = set()
 
     def improve(candidates: Callable[[Requests], Iterator[Requests]]) -> bool:
+        """Adopt the first untried candidate that still fails. Return True if there was one."""
         nonlocal requests
         for candidate in candidates(requests):
             if out_of_time():
@@ -142,18 +163,19 @@ def shrink_requests(
         return False
 
     while True:
-        while improve(_fewer) or improve(_sooner):
+        while improve(_with_fewer_requests) or improve(_with_earlier_arrivals):
             pass
-        # Request by request, so that a gain in one does not retry what failed in the others.
+        # Simplify one request at a time, so that progress on one request does not retry the changes
+        # that were already rejected for the others.
         for index in range(len(requests)):
-            while improve(functools.partial(_simpler, index=index)):
+            while improve(functools.partial(_with_simpler_request, index=index)):
                 pass
-        if not improve(_fewer):
+        if not improve(_with_fewer_requests):
             return requests
 
 
 def with_settings(case: Case, settings: dict[str, Any]) -> Case:
-    """Together with what else has to change for vLLM to accept them."""
+    """Return the case with these engine settings, and the related changes that vLLM requires."""
     engine = case.engine | settings
     if "enable_chunked_prefill" in settings:
         engine["max_num_batched_tokens"] = min(max(2 * case.max_model_len, 128), MAX_MODEL_LEN)
@@ -162,8 +184,8 @@ def with_settings(case: Case, settings: dict[str, Any]) -> Case:
     return case.changed(engine=engine)
 
 
-def shrink_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """Turn off, one at a time, each feature that the failure does not need."""
+def minimize_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
+    """Turn off, one at a time, each engine feature that the failure does not need."""
     for feature, off in _FEATURES_OFF.items():
         if case.engine.get(feature) != off and fails(
             simpler := with_settings(case, {feature: off})

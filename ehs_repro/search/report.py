@@ -1,4 +1,4 @@
-"""What a hunt found: case files, lines for the terminal, and JSON."""
+"""Formats the findings and statistics of a search for the terminal and as JSON."""
 
 import json
 import shlex
@@ -12,14 +12,16 @@ from ..reports.terminal import say
 from ..results import counted
 
 _EFFECTS = {
-    "spoils-drafts": "spoils the drafts, so that fewer are accepted",
-    "corrupts-data": "corrupts delivered data",
-    "leaves-debris": "leaves debris, a file that no client is told of",
+    "spoils-drafts": "degrades the draft tokens, so that fewer are accepted",
+    "corrupts-data": "corrupts the data that clients receive",
+    "leaves-debris": "leaves an orphan file, whose path no client receives",
     "kills-engine": "kills the engine",
 }
+"""A description of each effect. `describe_harm` uses only the part before the first comma."""
 
 
 def harm_of(reported: Reported) -> str:
+    """Return a short phrase with the bug's name and effect, such as "x kills the engine"."""
     failure = reported.failure
     return f"{failure.finding.bug or 'a new bug'} {_EFFECTS[failure.effect].partition(',')[0]}"
 
@@ -27,15 +29,16 @@ def harm_of(reported: Reported) -> str:
 def _heading(reported: Reported) -> str:
     failure = reported.failure
     parts = [failure.finding.bug or "new", counted(len(failure.case.requests), "request")]
-    parts.append("confirmed" if failure.confirmed else "NOT confirmed in a fresh process")
+    parts.append("confirmed by a replay" if failure.confirmed else "NOT confirmed by a replay")
     if reported.is_ignored:
         parts.append("ignored")
     elif reported.is_warning:
-        parts.append("only a warning, as no client waits for an aborted request's file")
+        parts.append("only a warning, because no client waits for an aborted request's file")
     return "; ".join(parts)
 
 
 def print_findings(console: Console, reported: list[Reported]) -> None:
+    """Print each finding with its effect, its replay command and any known workaround or fix."""
     for number, each in enumerate(reported, 1):
         failure, finding = each.failure, each.failure.finding
         console.print()
@@ -43,7 +46,7 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
         say(console, f"Finding {number}: {_heading(each)}", style)
         say(console, f"  {finding.message}")
         if failure.unjudged_replay:
-            say(console, f"  Its replay has no verdict. {failure.unjudged_replay.reason}", "yellow")
+            say(console, f"  The replay has no verdict. {failure.unjudged_replay.reason}", "yellow")
         effect = f"  effect: it {_EFFECTS[failure.effect]}"
         if (
             finding.bug
@@ -51,42 +54,46 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
             and failure.result.requests
             and not each.is_warning
         ):
-            effect += f"; --ignore {finding.bug} accepts it"
+            effect += f"; to accept this, pass --ignore {finding.bug}"
         say(console, effect)
         say(console, f"  replay: {each.replay}")
         if each.avoid is not None:
             how = f"{shlex.join(each.avoid)} (confirmed by running again)"
             say(
                 console,
-                f"  avoid:  {how if each.avoid else 'no flag was found that avoids it safely'}",
+                f"  avoid:  {how if each.avoid else 'no safe `vllm serve` flag was found'}",
             )
         if each.fix:
             say(console, f"  fix:    --patch {each.fix} (confirmed by running again)")
 
 
-def print_coverage(console: Console, tally: Tally) -> None:
+def print_coverage(console: Console, statistics: Tally) -> None:
+    """Print how much the search ran, and the commonest reasons for skips and missing verdicts."""
     console.print()
-    rate = tally.workloads / max(tally.seconds, 0.001)
+    rate = statistics.workloads / max(statistics.seconds, 0.001)
     say(
         console,
-        f"{tally.workloads} workloads on {tally.engines} engines in {tally.seconds:.0f} s "
-        f"({rate:.1f} a second); {tally.failed} failed; "
-        f"{len(tally.conditions)} conditions reached.",
+        f"Ran {statistics.workloads} workloads on {statistics.engines} engines "
+        f"in {statistics.seconds:.0f} s ({rate:.1f} per second); {statistics.failed} failed; "
+        f"{len(statistics.conditions)} different conditions occurred.",
     )
-    for reason, count in tally.reasons("skip").most_common(4):
+    for reason, count in statistics.reasons("skip").most_common(4):
         say(console, f"Engines skipped ({count}): {reason}", "dim")
-    counts, errors = tally.reasons("error"), _errors(tally)
+    counts, errors = statistics.reasons("error"), _errors(statistics)
     for reason, count in counts.most_common(4):
         say(console, f"No verdict ({count}): {errors[reason]}", "yellow")
 
 
-def _errors(tally: Tally) -> dict[str, str]:
-    """By reason: that reason with the log of one run that had it."""
-    errors = [each for each in map(judged, tally.others) if each.errored]
+def _errors(statistics: Tally) -> dict[str, str]:
+    """Map each reason for a missing verdict to that reason with one example log path added."""
+    errors = [each for each in map(judged, statistics.others) if each.errored]
     return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 
 
-def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **more: object) -> str:
+def as_json(
+    version: str, seed: int, statistics: Tally, reported: list[Reported], **more: object
+) -> str:
+    """Return the JSON report of a search. Keyword arguments become additional top-level keys."""
     findings = [
         each.failure.finding.model_dump()
         | {
@@ -108,12 +115,12 @@ def as_json(version: str, seed: int, tally: Tally, reported: list[Reported], **m
         "schema": SCHEMA,
         "vllm": version,
         "seed": seed,
-        "seconds": round(tally.seconds, 1),
-        "engines": tally.engines,
-        "workloads": tally.workloads,
-        "failed_workloads": tally.failed,
-        "edges": dict(sorted(tally.conditions.items())),
-        "errors": list(_errors(tally).values()),
+        "seconds": round(statistics.seconds, 1),
+        "engines": statistics.engines,
+        "workloads": statistics.workloads,
+        "failed_workloads": statistics.failed,
+        "edges": dict(sorted(statistics.conditions.items())),
+        "errors": list(_errors(statistics).values()),
         "findings": findings,
     }
     return json.dumps(report | more, indent=2) + "\n"

@@ -1,4 +1,4 @@
-"""What `hunt` and `check` share: run a search with progress shown, and report its failures."""
+"""Runs a search with progress shown, and saves and reports its failures, for `hunt` and `check`."""
 
 import functools
 import itertools
@@ -32,30 +32,38 @@ _PLAIN_LINE_SECONDS = 30
 
 
 def outputs_for(options: SearchOptions) -> Outputs:
-    """Check that the reports and the findings' case files can be written."""
+    """Return the report writer, after checking that reports and case files can be written."""
     outputs = options.outputs()
     check_writable(options.out / "finding.toml")
     return outputs
 
 
 def search(
-    session: Session, workers: Workers, rounds: Iterator[Round], seconds: float, **options: Any
+    session: Session,
+    workers: Workers,
+    configurations: Iterator[Round],
+    seconds: float,
+    **options: Any,
 ) -> tuple[Tally, bool]:
-    """The tally, and whether the search was interrupted."""
+    """Run a search for `seconds`. Return its statistics, and whether Ctrl-C interrupted it.
+
+    Keyword arguments are passed to `Hunt`. Raise InputError if no workload could run.
+    """
     shown = time.monotonic()
     with progress(f"Searching on vLLM {workers.target.version} for {seconds:g} s.") as show:
 
-        def on_progress(tally: Tally) -> None:
+        def on_progress(statistics: Tally) -> None:
             nonlocal shown
             if time.monotonic() - shown > (0.2 if err.is_terminal else _PLAIN_LINE_SECONDS):
                 shown = time.monotonic()
-                found = len(tally.failures)
-                show(f"{tally.seconds:.0f} s, {tally.workloads} workloads, {found} found")
+                found = len(statistics.failures)
+                progress_so_far = f"{statistics.seconds:.0f} s, {statistics.workloads} workloads"
+                show(f"{progress_so_far}, findings: {found}")
 
         hunt = Hunt(
             workers,
             functools.partial(session.job, workers),
-            rounds,
+            configurations,
             seconds,
             session.options.timeout,
             on_progress=on_progress,
@@ -67,17 +75,18 @@ def search(
         except KeyboardInterrupt:
             return hunt.tally, True
     if not hunt.tally.workloads:
-        why = next(iter(hunt.tally.reasons("skip")), "no engine")
+        why = next(iter(hunt.tally.reasons("skip")), "no engine started.")
         raise InputError(f"No workload could run: {why}")
     return hunt.tally, False
 
 
 def save_case(failure: Failure, folder: Path) -> Path:
-    """Writes its case, under a name that no file has yet."""
+    """Write the failure as a case file with an unused name in `folder`, and return its path."""
     case, finding = failure.case, failure.finding
     summary = finding.message if failure.confirmed else f"Unconfirmed: {finding.message}"
     fields = {"summary": summary} | case.model_dump(exclude_defaults=True)
-    if case.model != "stamped":  # Its default is another.
+    if case.model != "stamped":
+        # Other models have different default layers, so always write the layers for them.
         fields["layers"] = case.layers
     if finding.is_race:
         fields["races"] = True
@@ -92,10 +101,14 @@ def save_case(failure: Failure, folder: Path) -> Path:
     return path
 
 
-def save_findings(tally: Tally, folder: Path, replay_options: list[str]) -> list[Reported]:
+def save_findings(statistics: Tally, folder: Path, replay_options: list[str]) -> list[Reported]:
+    """Save each failure as a case file, and return the failures in the order they were found.
+
+    `replay_options` are appended to each printed `ehs-repro case` command.
+    """
     shipped = shipped_cases()
     reported = []
-    for failure in sorted(tally.failures, key=lambda each: each.found_after):
+    for failure in sorted(statistics.failures, key=lambda each: each.found_after):
         path = save_case(failure, folder)
         replay = shlex.join(["ehs-repro", "case", str(path), *replay_options])
         reported.append(Reported(failure, path, replay, matching_case(failure, shipped)))
@@ -103,7 +116,10 @@ def save_findings(tally: Tally, folder: Path, replay_options: list[str]) -> list
 
 
 def as_tried(reported: Reported, expected: Expected) -> Tried:
-    """One finding as a result of its own. With a replay that had no verdict, it has none either."""
+    """Convert one reported finding into a result of its own, paired with `expected`.
+
+    If the finding's replay had no verdict, the result has none either.
+    """
     failure = reported.failure
     finding = failure.finding
     changes = {"case": finding.bug or reported.path.stem, "findings": [finding]}
@@ -115,35 +131,39 @@ def as_tried(reported: Reported, expected: Expected) -> Tried:
     return Tried(failure.result.changed(**changes), expected)
 
 
-def _every_result(tally: Tally, reported: list[Reported], expected: Expected) -> Iterator[Tried]:
-    if tally.passed:
-        passed = outcome(None, f"{tally.passed} of {tally.workloads} workloads passed.")
-        yield Tried(Result(case="workloads", seconds=tally.seconds, **passed), expected)
+def _every_result(
+    statistics: Tally, reported: list[Reported], expected: Expected
+) -> Iterator[Tried]:
+    """Yield one result for all passed workloads, one per finding, and one per other reason."""
+    if statistics.passed:
+        passed = outcome(None, f"{statistics.passed} of {statistics.workloads} workloads passed.")
+        yield Tried(Result(case="workloads", seconds=statistics.seconds, **passed), expected)
     for each in reported:
         yield as_tried(each, expected)
-    by_reason = {each.result.reason: each for each in tally.others}
-    for number, (result, its_own) in enumerate(by_reason.values(), 1):
-        yield Tried(result.changed(case=f"{result.case}-{number}"), its_own)
+    by_reason = {each.result.reason: each for each in statistics.others}
+    for number, (result, its_expectation) in enumerate(by_reason.values(), 1):
+        yield Tried(result.changed(case=f"{result.case}-{number}"), its_expectation)
 
 
 def decision_on(
-    tally: Tally, reported: list[Reported], expected: Expected, interrupted: bool
+    statistics: Tally, reported: list[Reported], expected: Expected, interrupted: bool
 ) -> Decision:
-    return decide(_every_result(tally, reported, expected), interrupted)
+    """Return the final results and the exit status of a search."""
+    return decide(_every_result(statistics, reported, expected), interrupted)
 
 
 def finish(
     outputs: Outputs,
     seed: int,
     release: str,
-    tally: Tally,
+    statistics: Tally,
     reported: list[Reported],
     decision: Decision,
     **more: object,
 ) -> Exit:
-    """Writes the reports, and gives the exit status. `more` goes into the JSON."""
-    if later := later_than_tested(release):
-        say(outputs.console, later, "yellow")
-    json = report.as_json(release, seed, tally, reported, **more)
-    outputs.write_results(release, decision.results, later, json)
+    """Write the reports and return the exit status. Keyword arguments are added to the JSON."""
+    if untested_notice := later_than_tested(release):
+        say(outputs.console, untested_notice, "yellow")
+    json = report.as_json(release, seed, statistics, reported, **more)
+    outputs.write_results(release, decision.results, untested_notice, json)
     return decision.status

@@ -1,4 +1,4 @@
-"""Engines and workloads of a real server's size."""
+"""Generates engines and workloads as large as those of a production server."""
 
 import math
 from random import Random
@@ -6,19 +6,21 @@ from typing import Any
 
 from ..cases import MAX_MODEL_LEN, MAX_SEQUENCES, Case, Request
 
-_BLOCKS = 70_000  # Past what 16 bits can number.
+# More blocks than a 16-bit integer can index.
+_BLOCKS = 70_000
 _CACHE_BYTES = 3 << 30
-"""Memory is taken only for the blocks that are written."""
+"""The limit on the cache's size. Only the blocks that are written use real memory."""
 _STEPS_TO_FINISH = 2
 
 
 def with_a_large_cache(case: Case, engine: dict[str, Any]) -> Case:
+    """Return the case with these engine settings and as many blocks as the limits above allow."""
     blocks = min(_BLOCKS, _CACHE_BYTES // (engine["block_size"] * case.slot_bytes))
     return case.changed(engine=engine | {"num_gpu_blocks_override": blocks}, used_cache=True)
 
 
 def in_turn(case: Case, requests: list[Request]) -> list[Request]:
-    """Each arrives when the last has been computed, so that a batch has its length alone."""
+    """Delay each request until the previous one has finished, so that each is batched alone."""
     engine: dict[str, Any] = case.engine
     chunk = engine.get("long_prefill_token_threshold") or engine["max_num_batched_tokens"]
     spaced, step = [], 0
@@ -29,7 +31,7 @@ def in_turn(case: Case, requests: list[Request]) -> list[Request]:
 
 
 def crowd(case: Case, count: int, max_tokens: int) -> list[Request]:
-    """Prompts so short that as many as possible run, and finish, in one step."""
+    """Return `count` very short requests, so that as many as possible run in the same step."""
     longest = case.max_model_len - 1
     return [
         Request(prompt_len=min(2 + at % 3, longest), max_tokens=max_tokens) for at in range(count)
@@ -42,6 +44,7 @@ def _near_a_power_of_two(random: Random, least: int, most: int) -> int:
 
 
 def large_engine(random: Random, case: Case) -> Case:
+    """Return the case with large random limits, each close to a power of two."""
     limit = _near_a_power_of_two(random, 2048, MAX_MODEL_LEN)
     sequences = _near_a_power_of_two(random, 64, MAX_SEQUENCES)
     budget = _near_a_power_of_two(random, 4096, 16_384)
@@ -60,6 +63,7 @@ def large_engine(random: Random, case: Case) -> Case:
 
 
 def large_workload(random: Random, case: Case) -> list[Request]:
+    """Return either many short requests or one or two long ones, for a large engine."""
     engine: dict[str, Any] = case.engine
     if random.random() < 0.5:
         count = _near_a_power_of_two(random, 32, engine["max_num_seqs"] + 1)

@@ -1,4 +1,4 @@
-"""The costlier kinds of engine, and the request options, that a hunt mixes in."""
+"""The kinds of engine that a search cycles through, and the request options that it adds."""
 
 from collections.abc import Callable
 from random import Random
@@ -29,39 +29,48 @@ _RANKS: tuple[dict[str, Any], ...] = (
 )
 Option = dict[str, Any]
 _STOP: Option = {"stop": True, "max_tokens": 6}
-_OF_REQUESTS: tuple[Option, ...] = ({"n": 2}, _STOP, {"own_path": True})
+_REQUEST_OPTIONS: tuple[Option, ...] = ({"n": 2}, _STOP, {"own_path": True})
 _EMBEDDINGS: Option = {"prompt_embeds": True}
-_OF_THE_SERVER: tuple[Option, ...] = ({"stream": True}, {"chat": True})
+_SERVER_OPTIONS: tuple[Option, ...] = ({"stream": True}, {"chat": True})
 
 
 def _changed(case: Case, engine: dict[str, Any] | None = None, **fields: Any) -> Case:
+    """Return the case with these fields replaced, and `engine` merged into its engine settings."""
     return case.changed(engine=case.engine | (engine or {}), **fields)
 
 
-def _with_its_own_cache(case: Case, **fields: Any) -> Case:
-    """Its blocks are of several kinds and sizes, so a count of them says little."""
+def _with_fixed_cache(case: Case, **fields: Any) -> Case:
+    """Return the case with a fixed cache size and a short max_model_len.
+
+    Real and hybrid models have cache blocks of several kinds and sizes, so the randomly drawn block
+    count is not meaningful for them.
+    """
     case = _changed(case, {"num_gpu_blocks_override": 64, "block_size": 16}, **fields)
     return _changed(case, {"max_model_len": min(case.max_model_len, 97)})
 
 
-def _architecture(random: Random, case: Case) -> Case:
+def _with_architecture(random: Random, case: Case) -> Case:
+    """Switch the case to a random real architecture."""
     model = f"{random.choice(_ARCHITECTURES)}ForCausalLM"
-    return _with_its_own_cache(case, model=model, layers=random.sample(range(5), 3))
+    return _with_fixed_cache(case, model=model, layers=random.sample(range(5), 3))
 
 
-def _drafter(random: Random, case: Case) -> Case:
+def _with_drafter(random: Random, case: Case) -> Case:
+    """Switch the case to speculative decoding with a random drafter and target model."""
     method, target = random.choice(_DRAFTERS)
     drafts = Drafts(method=method, tokens=random.choice((1, 2, 3, 3, 4)))
-    case = _with_its_own_cache(case, model=f"{target}ForCausalLM", layers=[], drafts=drafts)
+    case = _with_fixed_cache(case, model=f"{target}ForCausalLM", layers=[], drafts=drafts)
     engine: dict[str, Any] = case.engine
     rows = engine["max_num_seqs"] * (drafts.tokens + 2)
     sizes = {"max_num_batched_tokens": max(engine["max_num_batched_tokens"], rows)}
-    if "Next" not in target and random.random() < 0.5:  # So small that requests are preempted.
+    if "Next" not in target and random.random() < 0.5:
+        # Make the cache so small that requests are preempted.
         sizes["num_gpu_blocks_override"] = case.max_model_len // engine["block_size"] + 4
     return _changed(case, sizes)
 
 
 def _with_drafts(random: Random, case: Case, request: Request) -> Request:
+    """Adapt a request to a drafter: generate several tokens, and vary how many drafts are right."""
     assert case.drafts
     changes = {
         "max_tokens": random.choice((2, 2, 4, 6)),
@@ -72,41 +81,59 @@ def _with_drafts(random: Random, case: Case, request: Request) -> Request:
     return request.changed(**changes)
 
 
-def _ranks(random: Random, case: Case) -> Case:
+def _with_ranks(random: Random, case: Case) -> Case:
+    """Switch the case to two ranks or to the multiprocessing executor."""
     model = random.choice(("stamped", "stamped", "hybrid"))
     ranks = random.choice(_RANKS[1:] if model == "hybrid" else _RANKS)
-    return _changed(_with_its_own_cache(case, model=model) if model == "hybrid" else case, ranks)
+    return _changed(_with_fixed_cache(case, model=model) if model == "hybrid" else case, ranks)
 
 
 class Variety(NamedTuple):
+    """One kind of engine, such as an engine with an fp8 cache or one behind `vllm serve`."""
+
     change: Callable[[Random, Case], Case]
+    """Turns a plain random engine into this kind."""
     workloads: int
+    """How many workloads to run on each such engine."""
     seconds_to_start: float = 0
-    """It is not begun with less time left."""
+    """The search skips this kind if fewer than this many seconds remain."""
     options: tuple[tuple[Option, ...], ...] = ((),)
-    """The sets of request options, for one of which an engine is built."""
+    """Alternative sets of request options. Each engine is built to support one of the sets."""
     draw_workload: Callable[[Random, Case], list[Request]] | None = None
-    """In place of the usual ones."""
+    """Generates a workload. If None, the default generator of small workloads is used."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
+        """Return the case changed to this kind, and the request options that it supports."""
         options = random.choice(self.options) if self.options[1:] else self.options[0]
         case = self.change(random, case)
-        # A tokenizer, embeddings and a client's own path are switched on by a case's requests.
-        needing = [Request(prompt_len=1, **option) for option in options]
-        return (case.changed(requests=needing) if needing else case), options
+        # The engine enables a tokenizer, prompt embeddings or client-chosen paths only if a request
+        # in the case needs them, so add a placeholder request for each option.
+        placeholders = [Request(prompt_len=1, **option) for option in options]
+        return (case.changed(requests=placeholders) if placeholders else case), options
 
 
 _PLAIN = Variety(lambda random, case: case, 48)
 _FP8 = Variety(lambda random, case: _changed(case, {"kv_cache_dtype": "fp8"}), 16)
-_OPTIONS = _PLAIN._replace(workloads=32, options=(_OF_REQUESTS, (*_OF_REQUESTS, _EMBEDDINGS)))
-_HYBRID = Variety(lambda random, case: _with_its_own_cache(case, model="hybrid"), 10, 10)
-_SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_OF_REQUESTS,))
-WITH_A_DRAFTER = Variety(_drafter, 8, 30)
+_OPTIONS = _PLAIN._replace(
+    workloads=32, options=(_REQUEST_OPTIONS, (*_REQUEST_OPTIONS, _EMBEDDINGS))
+)
+_HYBRID = Variety(lambda random, case: _with_fixed_cache(case, model="hybrid"), 10, 10)
+_SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_REQUEST_OPTIONS,))
+WITH_A_DRAFTER = Variety(_with_drafter, 8, 30)
 _LARGE = Variety(large_engine, 4, 30, draw_workload=large_workload)
-# In this order, over and over. Most of the time goes to the cheap ones.
+# A search repeats these kinds in this order. Most of its time goes to the cheap kinds.
 CYCLE = (
-    *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN, Variety(_architecture, 5, 30)),
-    *(_PLAIN, _FP8, _PLAIN, Variety(_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
+    *(
+        _PLAIN,
+        _PLAIN,
+        _PLAIN,
+        _OPTIONS,
+        _PLAIN,
+        _HYBRID,
+        _PLAIN,
+        Variety(_with_architecture, 5, 30),
+    ),
+    *(_PLAIN, _FP8, _PLAIN, Variety(_with_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
     _LARGE,
 )
 
@@ -114,12 +141,17 @@ CYCLE = (
 def with_options(
     random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
 ) -> list[Request]:
-    """The requests, one of which may get an option that this engine can take."""
+    """Return the requests, possibly with one of them given a random option that the engine
+    supports.
+
+    `built_for` holds the options from `Variety.draw`. With a real drafter, every request is adapted
+    to drafting instead.
+    """
     if case.real_drafts:
         return [_with_drafts(random, case, request) for request in requests]
     options = [*built_for]
     if case.uses_server:
-        options += _OF_THE_SERVER
+        options += _SERVER_OPTIONS
     if case.size_of("data") > 1:
         options += [{"rank": rank} for rank in range(case.size_of("data"))]
     if not options:

@@ -1,1 +1,1 @@
-"""Files, journals and process groups, for controller and worker alike."""
+"""Operating-system helpers for the controller and the workers: files, processes and streams."""

@@ -1,4 +1,4 @@
-"""Where the harness keeps things, and how it writes files that others read."""
+"""The location of the cache folder, and helpers for writing files safely."""
 
 import os
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from ..errors import InputError
 
 
 def cache_root() -> Path:
+    """Return the harness's cache folder: $EHS_REPRO_CACHE, or the user's cache directory."""
     from platformdirs import user_cache_path
 
     given = os.environ.get("EHS_REPRO_CACHE")
@@ -15,7 +16,7 @@ def cache_root() -> Path:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse at once what would otherwise fail after minutes of work."""
+    """Raise InputError if `path` cannot be written. Call this before starting a long run."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of a file to write.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -24,16 +25,17 @@ def check_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
-    """A reader sees the old file or the new one, never a part of either."""
-    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+    """Write a file so that a reader sees the old content or the new, never a partial file."""
+    if path.exists() and not path.is_file():
+        # A pipe or a device cannot be replaced by a rename, so write to it directly.
         with path.open("wb") as file:
             return file.writelines(pieces)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.writelines(pieces)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

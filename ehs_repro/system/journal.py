@@ -1,4 +1,4 @@
-"""Finished work, written down as it happens so that an interrupted command can resume."""
+"""Records finished work as it happens, so that an interrupted command can resume."""
 
 import hashlib
 import json
@@ -14,20 +14,24 @@ from .files import cache_root
 
 
 class Journal:
+    """An append-only file of finished work. `done` holds the entries of earlier runs, by key."""
+
     def __init__(self, done: dict[str, Any], file: TextIO, attachment: Path) -> None:
         self.done = done
         self.attachment = attachment
-        """For what is too large for an entry. It goes when the journal does."""
+        """The path of a file for data too large for an entry. It is deleted with the journal."""
         self._file = file
 
     def record(self, key: str, value: Any) -> None:
-        # The line break comes first, so that a line torn by a kill spoils no later one.
+        """Append an entry and flush it. `value` must be serializable as JSON."""
+        # Each entry starts with a newline, so that a line left incomplete by a killed process does
+        # not corrupt the next entry.
         self._file.write("\n" + json.dumps([key, value]))
         self._file.flush()
 
 
 def _code_digest() -> str:
-    """What another version of the harness concluded is not this one's to report."""
+    """Return a hash of ehs-repro's source, so that another version's journal is not resumed."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
@@ -36,9 +40,11 @@ def _code_digest() -> str:
 def resuming(
     command: str, inputs: object, restart: bool = False, rules: str | None = None
 ) -> Iterator[Journal]:
-    """The journal of `command` with these inputs. It is deleted when the block completes.
+    """Yield the journal for `command` with these inputs, and hold a lock on it.
 
-    `rules` names what its entries were judged by, where that outlasts a version of the harness.
+    The journal is deleted when the block completes, and kept if the block raises. With `restart`,
+    earlier entries are discarded. By default only the same ehs-repro source can resume a journal.
+    Pass `rules`, a fixed identifier of the entries' meaning, to let other versions resume it too.
     """
     digest = hashlib.sha256(repr((inputs, rules or _code_digest())).encode()).hexdigest()[:20]
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"
@@ -46,11 +52,14 @@ def resuming(
         lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)
         path.touch()
     except TimeoutError as error:
-        raise InputError(f"The same {command} is already running.") from error
+        raise InputError(
+            f"Another `ehs-repro {command}` with the same inputs is already running. Wait for it "
+            "to finish, or stop it."
+        ) from error
     except OSError as error:
         raise InputError(
             f"The cache folder {cache_root()} cannot be written: {error.strerror}. "
-            "Point EHS_REPRO_CACHE at one that can."
+            "Set EHS_REPRO_CACHE to a writable folder."
         ) from error
     with lock, path.open("w+" if restart else "a+") as file:
         file.seek(0)

@@ -1,4 +1,8 @@
-"""Ties a process group's life to the controller's, through a pipe that carries no data."""
+"""Makes sure that child processes die when the controller does.
+
+The controller holds the write end of a pipe, the "lifeline", that carries no data. When that end
+closes, for any reason, the kernel sends SIGKILL to the child's process group.
+"""
 
 import fcntl
 import os
@@ -11,9 +15,10 @@ from typing import Any
 
 
 def arm(read_end: int, group: int) -> None:
-    """Have the kernel kill `group` when the pipe's write end closes.
+    """Ask the kernel to kill the process group `group` when the pipe's write end closes.
 
-    That works when the controller is killed outright, and when the group is stuck in C.
+    This works even if the controller is killed with SIGKILL or the group is stuck in C code. If the
+    write end is already closed, kill the group now.
     """
     fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
     fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
@@ -25,7 +30,10 @@ def arm(read_end: int, group: int) -> None:
 def start(
     command: Sequence[object], pass_fds: Sequence[int] = (), **options: Any
 ) -> tuple["subprocess.Popen[Any]", int]:
-    """A process in a group of its own, and the descriptor whose closing kills it."""
+    """Start a process in a new process group, and return it with the lifeline's write end.
+
+    Closing that file descriptor kills the whole group.
+    """
     read_end, write_end = os.pipe()
     try:
         process = subprocess.Popen(
@@ -45,7 +53,7 @@ def start(
 
 @contextmanager
 def running(command: Sequence[object], **options: Any) -> Iterator["subprocess.Popen[Any]"]:
-    """Neither the process nor anything that it starts outlives the block."""
+    """Start a process, and kill its whole process group when the block ends."""
     process, write_end = start(command, **options)
     with process:
         try:

@@ -1,8 +1,8 @@
 """Keeps API keys, tokens and passwords out of everything that the harness prints or saves.
 
-Each source of user input (the command line, the environment, a config or case file) is shown to a
-`remember_*` function, which picks out the secrets by their names. Each output passes through
-`redact`. The values that go to vLLM and to the Hub are not changed.
+Each source of user input (the command line, the environment, a config or case file) is passed to a
+`remember_*` function, which recognises secrets by their names. All output passes through `redact`.
+The values passed to vLLM and to the Hugging Face Hub are not changed.
 """
 
 import difflib
@@ -26,11 +26,15 @@ _JSON_TEXT_FIELD = re.compile(r"""\b([\w-]{1,64})["']?\s*[:=]\s*["']([^"']{1,409
 _SHORTEST_UNIQUE, _SHORTEST_UNIQUE_WORD = 8, 11
 
 _patterns: dict[str, re.Pattern[str]] = {}
-"""For each spelling of a secret, a pattern whose group 1 is the context that stays."""
+"""A pattern for each spelling of each secret. Group 1 is the preceding text, which is kept."""
 
 
 @functools.cache
 def _is_secret_name(name: str) -> bool:
+    """Return True if a flag or key with this name is likely to hold a secret.
+
+    Abbreviations and misspellings of vLLM's --api-key and --hf-token count too.
+    """
     letters = re.sub("[^a-z]", "", name.lower())
     is_abbreviation = len(letters) >= _SHORTEST_ABBREVIATION and any(
         flag.startswith(letters) for flag in _VLLM_FLAGS
@@ -40,14 +44,15 @@ def _is_secret_name(name: str) -> bool:
 
 
 def _may_be_ordinary_text(value: str) -> bool:
+    """Return True if the value is so short that it could also occur in unrelated text."""
     return len(value) < (_SHORTEST_UNIQUE_WORD if value.isalpha() else _SHORTEST_UNIQUE)
 
 
 def remember(secret: str, after: str = "") -> None:
-    """Hide this value from now on.
+    """Register a secret, so that `redact` hides it from now on.
 
-    A short value such as "test" is hidden only where it follows a secret's name or the word
-    `after`, because replacing it everywhere would corrupt paths and JSON keys.
+    A short value such as "test" is hidden only where it follows a secret's name or the word given
+    in `after`, because replacing it everywhere would corrupt paths and JSON keys.
     """
     if not (secret := secret.strip()) or secret == HIDDEN:
         return
@@ -69,13 +74,15 @@ def remember_settings(value: object, name: str = "") -> None:
         for item in value:
             remember_settings(item, name)
     elif isinstance(value, str) and value.lstrip().startswith("{"):
-        # Not parsed, since an error message may quote JSON that is malformed.
+        # Search with a regular expression first, because the JSON may be malformed and an error
+        # message may still quote it.
         for key, text in _JSON_TEXT_FIELD.findall(value):
             remember_settings(text, key)
         with suppress(ValueError, RecursionError):
             remember_settings(json.loads(value))
     elif isinstance(value, str):
-        if _is_secret_name(name) and not os.path.exists(value):  # A key file's path is no secret.
+        if _is_secret_name(name) and not os.path.exists(value):
+            # The path of an existing file, such as a TLS key file, is not itself a secret.
             remember(value, name)
         for user, password in _URL_CREDENTIALS.findall(value) if "@" in value else ():
             remember(password, user)
@@ -92,7 +99,8 @@ def remember_arguments(words: Sequence[str]) -> None:
         elif re.fullmatch(r"-[a-zA-Z]{1,4}", word):
             flag = value = ""
         remember_settings(value, flag)
-        # vLLM's --api-key takes several values. Any other flag's secret is the first.
+        # vLLM's --api-key takes several values. For any other flag, only the first value can be a
+        # secret.
         if value and not flag.startswith("--api"):
             flag = ""
         name, equals, assigned = value.partition("=")
@@ -101,25 +109,34 @@ def remember_arguments(words: Sequence[str]) -> None:
 
 
 def remember_yaml(text: str) -> None:
-    """Remember the secrets in a config file, even one that a syntax error's message will quote."""
+    """Remember the secrets in a YAML config file.
+
+    This also works on invalid YAML, whose lines a syntax error's message may quote.
+    """
     import yaml
 
     for name, value in re.findall(r"^\s*([\w-]+)\s*[:=]\s*(\S+)", text, re.MULTILINE):
         remember_settings(value.strip("\"'[],") if value != "-" else "", name)
     with suppress(yaml.YAMLError, RecursionError):
-        remember_settings(yaml.load(text, yaml.BaseLoader))  # Every scalar stays text.
+        # BaseLoader keeps every scalar as a string, so that numeric secrets are found too.
+        remember_settings(yaml.load(text, yaml.BaseLoader))
 
 
 def remember_environment() -> None:
-    """Remember the secrets in environment variables, except short ones that nobody passed to us."""
+    """Remember the secrets in environment variables.
+
+    Short values are skipped, because they may be ordinary text and the user did not pass them to
+    ehs-repro.
+    """
     remember_settings({k: v for k, v in os.environ.items() if not _may_be_ordinary_text(v)})
 
 
 def redact(text: str) -> str:
     """Return the text with every remembered secret replaced by HIDDEN."""
-    # The longest first, as one secret may contain another.
+    # Replace the longest secret first, because one secret may contain another.
     present = sorted((each for each in [*_patterns] if each in text), key=len, reverse=True)
-    # Repeated, as a short secret in a list is recognised only once the one before it is hidden.
+    # Make several passes, because a short secret in a list is recognised only after the secret
+    # before it has been hidden.
     for spelling in present * len(present):
         text = _patterns[spelling].sub(rf"\1{HIDDEN}", text)
     return text

@@ -1,4 +1,7 @@
-"""Keeps Python's shared memory in the run's own folder, so that a kill leaves none in /dev/shm."""
+"""Stores Python's shared memory in the run's own folder instead of /dev/shm.
+
+A process that is killed then leaves nothing behind in /dev/shm.
+"""
 
 import os
 from multiprocessing import shared_memory
@@ -7,6 +10,8 @@ from types import SimpleNamespace
 
 
 def keep_in(folder: Path) -> None:
+    """Patch `multiprocessing.shared_memory` to create its segments as files in `folder`."""
+
     def path_of(name: str) -> Path:
         folder.mkdir(exist_ok=True)
         return folder / name.lstrip("/")

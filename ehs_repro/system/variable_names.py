@@ -1,6 +1,8 @@
-"""The environment variables through which the controller speaks to a new interpreter."""
+"""The environment variables with which the controller configures a new Python process."""
 
 PATCHES_VARIABLE = "EHS_REPRO_PATCHES"
+"""A JSON list of the paths of the patches to apply."""
 SCRATCH_VARIABLE = "EHS_REPRO_SCRATCH"
+"""The run's temporary folder."""
 RACES_VARIABLE = "EHS_REPRO_RACES"
-"""The file that each process adds its races to."""
+"""The file to which each process appends the stream races that it finds. Empty if disabled."""
