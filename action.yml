@@ -3,16 +3,16 @@ description: Check vLLM's hidden-state extraction for silent corruption, on a ru
 
 inputs:
   vllm:
-    description: A release such as 0.22.0, latest, or the path of a wheel or a checkout.
+    description: The vLLM to test. Give a release such as 0.22.0, latest, or the path of a wheel or a checkout.
     default: latest
   base:
-    description: The release whose environment a wheel or checkout runs over. Default, the nearest.
+    description: The release that supplies the dependencies for a wheel or a checkout. Defaults to the nearest release.
     default: ""
   command:
-    description: run-all, models or check.
+    description: The ehs-repro command to run, one of run-all, models and check.
     default: run-all
   arguments:
-    description: More arguments for the command, split at white space. Quotes group, as in a shell.
+    description: Further arguments for the command, split and quoted as in a shell.
     default: ""
 
 outputs:
