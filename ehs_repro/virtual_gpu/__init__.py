@@ -1,8 +1,8 @@
-"""An NVIDIA GPU made of host memory, on which torch's and vLLM's CUDA code runs unchanged.
+"""A virtual NVIDIA GPU in host memory, which runs torch's and vLLM's CUDA code on the CPU.
 
 Turn it on with `pytest --virtual-gpu` or `python -m ehs_repro.virtual_gpu script.py`, or start a
-process with `environment_variables()`. The names in `__all__` are its whole API, which
-docs/virtual-gpu-api.md describes. Importing this package does not import torch.
+process with the result of `environment_variables()`. The names in `__all__` are the whole API, and
+docs/virtual-gpu-api.md describes them. Importing this package does not import torch.
 """
 
 import importlib
@@ -81,6 +81,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import the exported names that need torch on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(".torch_api", __name__), name)

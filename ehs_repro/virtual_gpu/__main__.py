@@ -1,4 +1,4 @@
-"""`python -m ehs_repro.virtual_gpu`: runs Python on the virtual GPU, in this environment."""
+"""`python -m ehs_repro.virtual_gpu` runs a script on the virtual GPU, with the current Python."""
 
 import argparse
 import sys
@@ -8,13 +8,16 @@ from .environment import GPU_MODELS, restart_on_virtual_gpu
 parser = argparse.ArgumentParser(
     "python -m ehs_repro.virtual_gpu",
     usage="%(prog)s [--card NAME] (SCRIPT | -m MODULE | -c CODE) [ARGUMENTS...]",
-    description="Run Python on the virtual GPU. The arguments are those that `python` takes.",
+    description="Run Python on the virtual GPU. Other arguments are passed to `python`.",
 )
-parser.add_argument("--card", choices=GPU_MODELS, help="The GPU model. Default: l40s.")
-words = sys.argv[1:]
-first = words[0] if words else "--help"
-own = 2 if first == "--card" else int(first in ("-h", "--help") or first.startswith("--card="))
-card = parser.parse_args(words[:own]).card
-if not words[own:]:
-    parser.error("give a script, -m MODULE or -c CODE")
-restart_on_virtual_gpu(words[own:], card)
+parser.add_argument("--card", choices=GPU_MODELS, help="The GPU model to emulate. Default: l40s.")
+arguments = sys.argv[1:]
+first = arguments[0] if arguments else "--help"
+# Only a leading --card or --help is parsed here. All other arguments are passed to Python.
+own_count = (
+    2 if first == "--card" else int(first in ("-h", "--help") or first.startswith("--card="))
+)
+model = parser.parse_args(arguments[:own_count]).card
+if not arguments[own_count:]:
+    parser.error("nothing to run; give a script, -m MODULE or -c CODE")
+restart_on_virtual_gpu(arguments[own_count:], model)

@@ -1,4 +1,4 @@
-"""Lets a vLLM checkout that was never built borrow the installed wheel's compiled files."""
+"""Lets a vLLM checkout that was never built import its compiled files from the installed wheel."""
 
 import functools
 import importlib.abc
@@ -14,7 +14,7 @@ _BUILD_PRODUCT = re.compile(r"_version\.py|.*\.so|(third_party|vllm_flash_attn)/
 
 
 def is_build_product(name: str) -> bool:
-    """Return True if building vLLM adds this file, given by its path below the package."""
+    """Return True if building vLLM creates this file. `name` is relative to the `vllm` package."""
     return bool(_BUILD_PRODUCT.fullmatch(name))
 
 
@@ -24,7 +24,10 @@ def _has_extensions(package: Path) -> bool:
 
 @functools.cache
 def _installed_package() -> Path | None:
-    """A checkout may have metadata of its own, so each distribution of that name is tried."""
+    """Return the folder of an installed `vllm` package that has compiled extensions, if any.
+
+    Every distribution named vllm is tried, because an unbuilt checkout may have metadata too.
+    """
     found = (
         Path(str(d.locate_file("vllm"))) for d in importlib.metadata.distributions(name="vllm")
     )
@@ -40,22 +43,25 @@ def package_with_extensions() -> Path | None:
 
 
 @functools.cache
-def _lender() -> Path | None:
-    """Return the installed package if the vLLM that was imported lacks its own extensions."""
+def _fallback_package() -> Path | None:
+    """Return the installed package's folder if the imported vLLM has no extensions, else None."""
     return None if _has_extensions(Path(sys.modules["vllm"].__path__[0])) else _installed_package()
 
 
 class _BuildProductFinder(importlib.abc.MetaPathFinder):
+    """Finds a `vllm.*` module in the installed wheel if only a build would create it."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith("vllm.") or not (lender := _lender()):
+        if not name.startswith("vllm.") or not (fallback := _fallback_package()):
             return None
-        if (own := PathFinder.find_spec(name, path)) and own.origin:
+        if (in_checkout := PathFinder.find_spec(name, path)) and in_checkout.origin:
             return None
-        spec = PathFinder.find_spec(name, [str(lender.joinpath(*name.split(".")[1:-1]))])
+        spec = PathFinder.find_spec(name, [str(fallback.joinpath(*name.split(".")[1:-1]))])
         places = [spec.origin] if spec and spec.origin else []
         places += [f"{each}/x" for each in (spec and spec.submodule_search_locations) or ()]
-        # Anything else that the checkout lacks, it has deleted.
-        is_built = any(is_build_product(str(Path(each).relative_to(lender))) for each in places)
+        # If a missing module is not a build product, the checkout has deleted it on purpose, so the
+        # wheel's copy must not be used.
+        is_built = any(is_build_product(str(Path(each).relative_to(fallback))) for each in places)
         return spec if is_built else None
 
 

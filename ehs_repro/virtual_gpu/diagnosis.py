@@ -1,7 +1,7 @@
-"""Tells from an exception whether it shows a limit of the virtual GPU, and what is missing.
+"""Decides whether an exception comes from a limit of the virtual GPU, and names what is missing.
 
-The frame that raises may well be vLLM's: it calls a stand-in with a new argument, or uses a
-None that a stand-in gave it.
+The frame that raised is not enough to decide. vLLM's own code raises when it calls a CPU
+implementation with a new argument, or uses a None that a stub returned.
 """
 
 import ast
@@ -31,7 +31,7 @@ _NEEDS_A_GPU = re.compile(
     r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu"
     r"|halted; None in sys\.modules|use --full"
 )
-_LACKING_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
+_UNSUPPORTED_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
 
 
 def is_virtual_gpu_error(error: BaseException) -> bool:
@@ -41,16 +41,17 @@ def is_virtual_gpu_error(error: BaseException) -> bool:
     if isinstance(error, CudaError):
         return False
     frames = traceback.extract_tb(error.__traceback__)
-    inside = {role for frame in frames for role in roles_of(frame.filename)}
-    # A kernel's own assertion fails on a GPU too. Any other error may be the interpreter's.
+    roles = {role for frame in frames for role in roles_of(frame.filename)}
+    # An assertion in a Triton kernel's source would fail on a real GPU too. Any other error under
+    # the Triton interpreter may be a fault of the interpreter.
     asserted = isinstance(error, AssertionError) and "assert" in frames[-1].name
-    if Role.KERNEL in inside or (Role.INTERPRETER in inside and not asserted):
+    if Role.KERNEL in roles or (Role.INTERPRETER in roles and not asserted):
         return True
-    return bool(Role.DEVICE in inside and _LACKING_ON_CPU.search(str(error)))
+    return bool(Role.DEVICE in roles and _UNSUPPORTED_ON_CPU.search(str(error)))
 
 
 def missing_implementation(error: BaseException) -> str | None:
-    """What the virtual GPU was asked for and does not have, if that is what this error is."""
+    """Return the unimplemented kernel, package or call that caused `error`, or None if none did."""
     if isinstance(error, NoStandInError):
         return error.missing
     if isinstance(error, ImportError):
@@ -60,14 +61,14 @@ def missing_implementation(error: BaseException) -> str | None:
     if found := _ABSENT_PACKAGE.search(str(error)):
         return f"{found[1]}, for {_last_public_function(error)}"
     if isinstance(error, TypeError) and (found := _WRONG_CALL.match(str(error))):
-        return f"this call of {found[1]}" if found[1] in _our_functions() else None
+        return f"this call of {found[1]}" if found[1] in _virtual_gpu_function_names() else None
     if isinstance(error, (AttributeError, TypeError)) and "'NoneType'" in str(error):
         return _result_that_was_none(error)
     return None
 
 
 def missing_name(error: BaseException) -> str | None:
-    """The module or attribute that this error says is not there."""
+    """Return the dotted name of the module or attribute that `error` reports missing, or None."""
     if isinstance(error, RenamedError):
         return error.missing
     if isinstance(error, ImportError) and error.name:
@@ -80,11 +81,13 @@ def missing_name(error: BaseException) -> str | None:
 
 
 def _last_public_function(error: BaseException) -> str:
+    """Return the name of the innermost public function in the traceback of `error`."""
     names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
     return next((name for name in reversed(names) if name[0].isalpha()), "an import")
 
 
 def _qualified_names(node: ast.AST, prefix: str = "") -> Iterator[str]:
+    """Yield the `__qualname__` of every function and lambda that is defined under `node`."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.ClassDef):
             yield from _qualified_names(child, f"{prefix}{child.name}.")
@@ -98,25 +101,32 @@ def _qualified_names(node: ast.AST, prefix: str = "") -> Iterator[str]:
 
 
 @functools.cache
-def _our_functions() -> set[str]:
-    """A call that does not bind leaves no frame, so only its name tells whose function it was."""
+def _virtual_gpu_function_names() -> set[str]:
+    """Return the qualified names of all functions in the virtual GPU's source.
+
+    A call with the wrong arguments raises TypeError before the callee has a frame. The function
+    name in the message is then the only way to see whose function was called.
+    """
     sources = Path(__file__).parent.rglob("*.py")
     return {name for path in sources for name in _qualified_names(ast.parse(path.read_bytes()))}
 
 
 def _value_of(node: ast.expr, frame: FrameType) -> Any:
+    """Evaluate a name or an attribute chain in `frame`. Return None for other expressions."""
     match node:
         case ast.Name():
             return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
         case ast.Attribute():
             return getattr(_value_of(node.value, frame), node.attr, None)
-        case ast.Subscript():  # A Triton kernel with its grid.
+        case ast.Subscript():  # This is `kernel[grid]`, the launch of a Triton kernel.
             return _value_of(node.value, frame)
     return None
 
 
-def _is_a_stand_in(function: Any) -> bool:
-    if "original" in getattr(function, "__dict__", ()):  # vLLM's own, wrapped by `around`.
+def _is_virtual_gpu_function(function: Any) -> bool:
+    """Return True if `function` belongs to the virtual GPU or to Triton's runtime."""
+    # A wrapper made by `around` counts as the vLLM function that it wraps.
+    if "original" in getattr(function, "__dict__", ()):
         return False
     module = getattr(function, "__module__", None) or ""
     filename = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -124,7 +134,11 @@ def _is_a_stand_in(function: Any) -> bool:
 
 
 def _result_that_was_none(error: BaseException) -> str | None:
-    """The stand-in whose result the line that raised has used, if it was None."""
+    """Return "the result of NAME" if the failing line used a None that the virtual GPU returned.
+
+    This searches the function that raised for an assignment `variable = NAME(...)`, where the
+    failing line mentions `variable` and its value is None.
+    """
     with suppress(OSError, SyntaxError, ValueError):
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)
         lines, first = inspect.getsourcelines(frame)
@@ -133,6 +147,6 @@ def _result_that_was_none(error: BaseException) -> str | None:
             match node:
                 case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=called)):
                     is_none = name in used and frame.f_locals.get(name, ...) is None
-                    if is_none and _is_a_stand_in(_value_of(called, frame)):
+                    if is_none and _is_virtual_gpu_function(_value_of(called, frame)):
                         return f"the result of {ast.unparse(called)}"
     return None

@@ -1,6 +1,7 @@
-"""The environment that a process needs to run on the virtual GPU.
+"""The environment variables that a process needs to run on the virtual GPU.
 
-Some of it is read by the dynamic loader or at interpreter start-up, so it takes a new process.
+The dynamic loader and Python read some of them only at start-up, so they cannot be applied to a
+process that is already running.
 """
 
 import importlib.util
@@ -14,27 +15,28 @@ from typing import NoReturn
 ACTIVE_VARIABLE = "EHS_REPRO_VIRTUAL_GPU"
 GPU_MODEL_VARIABLE = "EHS_REPRO_CARD"
 GPU_MODELS = {"l40s": (8, 9), "h100": (9, 0)}
-"""The compute capability of each, by which vLLM picks its kernels."""
+"""The compute capability of each GPU model. vLLM chooses its kernels by this value."""
 
 _PLUGIN = "ehs_repro_virtual_gpu"
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")
 _CACHE_FOLDERS = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 _DEFAULTS = {
     "TRITON_INTERPRET": "1",
-    # Both would compile, for seconds, Python that runs as it is.
+    # Numba and TorchScript would spend seconds compiling code that also runs as plain Python.
     "NUMBA_DISABLE_JIT": "1",
     "PYTORCH_JIT": "0",
-    # Left alone, vLLM finds its address by dialling a public one, and reports usage.
+    # By default, vLLM finds its own IP address by connecting a socket to a public address, and it
+    # sends usage statistics.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
-    # No code is generated here, so there is nothing to cache.
+    # The virtual GPU generates no code, so there are no compilation results to cache.
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     "VLLM_USE_AOT_COMPILE": "0",
-    # With more threads, a write to a repeated index is a race.
+    # With several threads, an indexed write with duplicate indices has no fixed result.
     "OMP_NUM_THREADS": "1",
 }
-# Python runs this at start-up, so it also reaches every interpreter that the process starts.
+# Python runs sitecustomize.py at start-up, so Python subprocesses get the virtual GPU too.
 _SITE_CUSTOMIZE = "from ehs_repro import virtual_gpu\n\nvirtual_gpu.install_on_import()\n"
 _CLEAN_UP = """
 import atexit, os, shutil
@@ -44,13 +46,15 @@ atexit.register(lambda: os.getpid() == {pid} and shutil.rmtree({folder!r}, ignor
 
 
 def gpu_model() -> str:
+    """Return the name of the emulated GPU model, which is a key of GPU_MODELS."""
     return os.environ.get(GPU_MODEL_VARIABLE, "l40s")
 
 
 def _write_import_path(folder: Path) -> None:
-    """Write this package, its start-up hook and the entry point of its vLLM platform plugin.
+    """Create the folder for PYTHONPATH, with ehs_repro, a start-up hook and a vLLM plugin.
 
-    That entry point is not in the package's metadata, or it would change every `vllm serve`.
+    The platform plugin's entry point is written here, and not declared in ehs-repro's own metadata.
+    Otherwise installing ehs-repro would affect every `vllm serve` in the environment.
     """
     (metadata := folder / f"{_PLUGIN}-0.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 0\n")
@@ -61,9 +65,10 @@ def _write_import_path(folder: Path) -> None:
 
 
 def _write_driver(folder: Path, torch_folder: Path | None) -> None:
-    """Make the driver's names lead to a library that has none of its functions.
+    """Create symlinks from the NVIDIA driver's library names to a harmless torch library.
 
-    vLLM's own libraries then load without a driver, and nothing can reach a real one.
+    That library has none of the driver's functions. vLLM's compiled extensions can then be loaded
+    without a driver, and no code can reach a real GPU.
     """
     folder.mkdir()
     if not torch_folder and (spec := importlib.util.find_spec("torch")) and spec.origin:
@@ -75,10 +80,10 @@ def _write_driver(folder: Path, torch_folder: Path | None) -> None:
 def environment_variables(
     scratch: Path, base: Mapping[str, str] = os.environ, torch_folder: Path | None = None
 ) -> dict[str, str]:
-    """Return `base` with what a new Python process needs to run on the virtual GPU.
+    """Return `base` plus the variables that a new Python process needs to use the virtual GPU.
 
-    Files are written under `scratch`, which has to outlive the process. Give `torch_folder` if the
-    process uses another environment's torch.
+    Files are written under `scratch`, which must exist for as long as the process runs. Pass
+    `torch_folder` if the process uses the torch of another Python environment.
     """
     paths = {"PYTHONPATH": scratch / "virtual-gpu", "LD_LIBRARY_PATH": scratch / "driver"}
     _write_import_path(paths["PYTHONPATH"])
@@ -86,7 +91,7 @@ def environment_variables(
     variables = _DEFAULTS | dict.fromkeys(_CACHE_FOLDERS, str(scratch / "cache")) | dict(base)
     for name, folder in paths.items():
         variables[name] = os.pathsep.join(filter(None, [str(folder), base.get(name)]))
-    if "VLLM_PLUGINS" in base:  # It is a list of the only plugins that may load.
+    if "VLLM_PLUGINS" in base:  # When VLLM_PLUGINS is set, vLLM loads only the plugins it lists.
         variables["VLLM_PLUGINS"] = ",".join(filter(None, [_PLUGIN, base["VLLM_PLUGINS"]]))
     return variables | {ACTIVE_VARIABLE: "1"}
 
@@ -94,7 +99,7 @@ def environment_variables(
 def restart_on_virtual_gpu(arguments: Sequence[str], model: str | None) -> NoReturn:
     """Replace this process with `python *arguments` on the virtual GPU."""
     scratch = Path(tempfile.mkdtemp(prefix="ehs-repro-"))
-    # The shell's CUDA_VISIBLE_DEVICES names real GPUs.
+    # CUDA_VISIBLE_DEVICES is dropped, because the shell's value refers to real GPUs.
     base = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     variables = environment_variables(scratch, base | {GPU_MODEL_VARIABLE: model or gpu_model()})
     with next(scratch.glob("*/sitecustomize.py")).open("a") as start_up:

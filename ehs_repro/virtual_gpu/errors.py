@@ -1,38 +1,50 @@
-"""Errors of the virtual GPU."""
+"""The exceptions that the virtual GPU raises."""
 
 
 class CudaError(RuntimeError):
-    """This would be an error on a GPU too."""
+    """The code did something that is also an error on a real GPU."""
 
 
 class CaptureError(CudaError):
+    """An operation that CUDA forbids during graph capture was called during a capture."""
+
     def __init__(self, operation: str) -> None:
         super().__init__(f"operation not permitted when stream is capturing: {operation}")
 
 
 class IllegalAddressError(CudaError):
-    """A kernel touched memory that nothing had allocated. A GPU may not even notice."""
+    """A kernel accessed memory outside every allocation. A real GPU may not detect this."""
 
 
 class HostPointerError(CudaError, ValueError):
-    """A ValueError, as Triton's own is."""
+    """A Triton kernel was given a CPU tensor that is not pinned. Triton raises ValueError too."""
 
 
 class NoStandInError(AttributeError):
-    """Only a real GPU can do this. An AttributeError, as vLLM probes kernels with `hasattr`."""
+    """The virtual GPU has no CPU implementation of the requested kernel or feature.
+
+    This is an AttributeError because vLLM uses `hasattr` to check whether a kernel exists.
+    """
 
     missing: str | None = None
+    """The name or description of the kernel or feature."""
 
     @classmethod
     def naming(cls, what: str) -> "NoStandInError":
-        error = cls(f"{what} has no stand-in on the virtual GPU; it needs a real one")
+        """Return an error whose message begins with `what`, a noun phrase for the feature.
+
+        `what` may end with a comma that closes a clause. The comma is left out of `missing`.
+        """
+        error = cls(f"{what} has no CPU implementation on the virtual GPU; it needs a real GPU")
         error.missing = what.removesuffix(",")
         return error
 
 
 class RenamedError(LookupError):
-    """Something that the harness uses or replaces is not where it expects."""
+    """A module, attribute or operator that ehs-repro uses or replaces does not exist."""
 
     def __init__(self, missing: str) -> None:
-        super().__init__(f"there is no {missing}; it may have been renamed")
+        super().__init__(
+            f"{missing} does not exist; the installed release may have renamed or removed it"
+        )
         self.missing = missing

@@ -1,4 +1,4 @@
-"""Spares the import of vLLM some slow work whose result nothing here needs."""
+"""Speeds up `import vllm` by skipping slow work that the virtual GPU does not need."""
 
 import inspect
 import sys
@@ -10,27 +10,32 @@ from .replacing import around, when_imported
 
 
 def _hide_ml_dtypes(_: ModuleType) -> None:
+    """Make `import ml_dtypes` raise ImportError, unless the package is already imported."""
     sys.modules.setdefault("ml_dtypes", None)  # type: ignore[arg-type]
 
 
 def _show_ml_dtypes(_: ModuleType) -> None:
+    """Undo `_hide_ml_dtypes`."""
     if not sys.modules.get("ml_dtypes"):
         sys.modules.pop("ml_dtypes", None)
 
 
-def _module_of(usual: Any, thing: object, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(thing, FrameType):
-        module = sys.modules.get(thing.f_globals.get("__name__", ""))
-        if getattr(module, "__dict__", None) is thing.f_globals:
+def _module_of(original: Any, value: object, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `inspect.getmodule`, so that a frame's module is found directly from its globals."""
+    if isinstance(value, FrameType):
+        module = sys.modules.get(value.f_globals.get("__name__", ""))
+        if getattr(module, "__dict__", None) is value.f_globals:
             return module
-    return usual(thing, *args, **kwargs)
+    return original(value, *args, **kwargs)
 
 
 def install() -> None:
-    # It takes a second to register its types, and TVM has them only for compiled kernels.
+    # tvm_ffi imports ml_dtypes, which takes a second to register its types. TVM needs those types
+    # only for compiled kernels, so ml_dtypes is hidden while tvm_ffi is imported.
     if uses_fast_path("ml-dtypes") and "tvm_ffi" not in sys.modules:
         when_imported("tvm_ffi.libinfo", optional=True)(_hide_ml_dtypes)
         when_imported("tvm_ffi", optional=True)(_show_ml_dtypes)
-    # Torch asks it of each fake operator's author, and Python would resolve every module's path.
+    # Torch calls inspect.getmodule on the frame that registers each fake operator. The standard
+    # implementation resolves the path of every imported module, which is slow.
     if uses_fast_path("getmodule"):
         around(inspect, "getmodule")(_module_of)

@@ -1,4 +1,4 @@
-"""Puts the virtual GPU in place in this process."""
+"""Installs the virtual GPU in the current process."""
 
 import functools
 import os
@@ -15,11 +15,12 @@ def is_active() -> bool:
 
 
 def install() -> None:
-    """Import torch, and replace its CUDA driver and kernels. A second call does nothing.
+    """Import torch, and replace its CUDA driver calls and kernels. A second call does nothing.
 
-    Call it before anything imports vLLM or defines a Triton kernel.
+    Call this before anything imports vLLM or defines a Triton kernel.
     """
-    import torch  # noqa: F401  (After `install_on_import`, this has installed it.)
+    # If `install_on_import` was called earlier, this import already runs `_install`.
+    import torch  # noqa: F401
 
     _install()
 
@@ -27,7 +28,8 @@ def install() -> None:
 @functools.cache
 def _install() -> None:
     imports.install()
-    # Dynamo keys its handlers on the original functions, so it has to see them first.
+    # Dynamo looks up its handlers by torch's original function objects, so it must be imported
+    # before those functions are replaced.
     import torch._dynamo  # noqa: F401
 
     from . import cuda, kernels, triton, vllm
@@ -45,6 +47,9 @@ def install_on_import() -> None:
 
 
 def platform_plugin() -> str:
-    """vLLM's platform plugin hook. Left alone, vLLM would look for a GPU through NVML."""
+    """Install the virtual GPU, and return the name of the platform class that vLLM should use.
+
+    vLLM calls this as a platform plugin. Without it, vLLM would look for a GPU through NVML.
+    """
     install()
     return "vllm.platforms.cuda.NonNvmlCudaPlatform"

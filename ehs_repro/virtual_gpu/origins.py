@@ -1,7 +1,7 @@
-"""Says whose code a source file is, so that an error or a race is blamed on the right party.
+"""Classifies source files by owner, so that an error or a race is blamed on the right code.
 
-Nothing here depends on the names of the project's own files. A module that needs special
-treatment gives itself a role, which then moves with it.
+The classification does not depend on the names of ehs-repro's own files. A module that needs
+special treatment calls `declare_role` on itself, so moving or renaming it changes nothing.
 """
 
 import enum
@@ -13,7 +13,10 @@ from pathlib import Path
 
 
 class Origin(enum.Enum):
+    """The owner of a source file."""
+
     HARNESS = enum.auto()
+    """Code in ehs-repro, other than the virtual GPU."""
     VIRTUAL_GPU = enum.auto()
     VLLM = enum.auto()
     PLUGIN = enum.auto()
@@ -23,18 +26,22 @@ class Origin(enum.Enum):
 
 
 class Role(enum.Enum):
+    """A label that a file or package is given with `declare_role`, to refine its Origin."""
+
     PATCH = enum.auto()
-    """A patch that has been applied. It counts as the user's code even if we ship it."""
+    """An applied patch. A patch counts as the user's code even if it ships with ehs-repro."""
     INSTALLED_PLUGIN = enum.auto()
-    """A package under test, which would otherwise count as a library."""
+    """An installed package that is under test, and would otherwise count as a library."""
     RELAY = enum.auto()
-    """Our code that only passes vLLM's calls on, so that an error in it is the caller's."""
+    """Harness code that only forwards vLLM's calls. An error inside it is blamed on the caller."""
     OVERHEAD = enum.auto()
-    """Our code whose running time says nothing about whether vLLM hangs."""
+    """Harness code that may be slow. Time spent in it is not evidence that vLLM hangs."""
     DEVICE = enum.auto()
+    """The virtual GPU's implementation of CUDA memory, streams, graphs and torch operators."""
     KERNEL = enum.auto()
+    """The virtual GPU's CPU implementations of vLLM's compiled kernels."""
     INTERPRETER = enum.auto()
-    """The last three are the virtual GPU's device, its CPU kernels and its Triton interpreter."""
+    """The virtual GPU's Triton interpreter."""
 
 
 _VIRTUAL_GPU = Path(__file__).resolve().parent
@@ -52,13 +59,14 @@ def declare_role(path: str, *roles: Role) -> None:
 
 @functools.cache
 def roles_of(filename: str) -> frozenset[Role]:
+    """Return the roles that were declared for this file or for a package that contains it."""
     file = Path(filename).resolve()
     return frozenset(role for path, role in _declared if file.is_relative_to(path))
 
 
 @functools.cache
 def package_root(filename: str, name: str) -> Path | None:
-    """Return the folder of the top-level package of that name, if it holds the file."""
+    """Return the folder of the top-level package `name` if it contains the file, else None."""
     for folder in (each for each in Path(filename).parents if each.name == name):
         is_package, is_nested = (os.path.exists(f / "__init__.py") for f in (folder, folder.parent))
         if is_package and not is_nested:
@@ -73,17 +81,19 @@ def _library_folders() -> list[str]:
 
 @functools.cache
 def origin_of(filename: str) -> Origin:
+    """Return the owner of a source file. `filename` is a path as it appears in a traceback."""
     path = Path(filename)
     if roles_of(filename) & {Role.PATCH, Role.INSTALLED_PLUGIN}:
         return Origin.PLUGIN
-    if not path.is_absolute():  # Such as <string> or <frozen importlib._bootstrap>.
+    if not path.is_absolute():  # Examples are <string> and <frozen importlib._bootstrap>.
         return Origin.LIBRARY
     if path.resolve().is_relative_to(_HARNESS):
         is_virtual_gpu = path.resolve().is_relative_to(_VIRTUAL_GPU)
         return Origin.VIRTUAL_GPU if is_virtual_gpu else Origin.HARNESS
     if package_root(filename, "vllm"):
         return Origin.VLLM
-    # The controller asks about the files of another environment too.
+    # The controller also classifies files from the environment of the vLLM under test, which has
+    # its own site-packages folder.
     is_installed = "site-packages" in path.parts or any(
         map(path.is_relative_to, _library_folders())
     )
@@ -92,6 +102,9 @@ def origin_of(filename: str) -> Origin:
 
 @functools.cache
 def only_relays(filename: str) -> bool:
-    """Return True for code that does what its caller asks, and so is never the one to name."""
+    """Return True if the file's code only acts for its caller, so a report should name the caller.
+
+    That applies to libraries, the virtual GPU, and files with the role RELAY.
+    """
     is_neutral = origin_of(filename) in (Origin.LIBRARY, Origin.VIRTUAL_GPU)
     return is_neutral or Role.RELAY in roles_of(filename)

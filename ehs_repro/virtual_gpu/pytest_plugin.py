@@ -1,4 +1,4 @@
-"""`pytest --virtual-gpu`: runs the tests on the virtual GPU. Without the flag it does nothing."""
+"""The pytest plugin behind `pytest --virtual-gpu`. Without that flag, the plugin does nothing."""
 
 import sys
 from collections.abc import Iterator
@@ -14,19 +14,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("virtual-gpu")
     group.addoption("--virtual-gpu", action="store_true", help="Run the tests on a virtual GPU.")
     group.addoption(
-        "--virtual-gpu-card", choices=GPU_MODELS, help="With --virtual-gpu: the GPU model."
+        "--virtual-gpu-card", choices=GPU_MODELS, help="The GPU model that --virtual-gpu emulates."
     )
 
 
 # As the outermost wrapper, this runs before pytest redirects the standard streams.
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Iterator[None]:
+    """Restart pytest on the virtual GPU if --virtual-gpu was given and is not yet in effect."""
     options = early_config.known_args_namespace
     if options.virtual_gpu and not is_active():
         program = Path(sys.argv[0])
         if {"pytest", "py.test"}.isdisjoint((program.name, program.parent.name)):
             raise pytest.UsageError(
-                "--virtual-gpu has to restart Python, which it does only for the pytest command. "
+                "--virtual-gpu has to restart Python, and can do so only when pytest is started "
+                "as `pytest` or `python -m pytest`. "
                 f"Run `python -m ehs_repro.virtual_gpu {program}` instead."
             )
         restart_on_virtual_gpu(sys.orig_argv[1:], options.virtual_gpu_card)

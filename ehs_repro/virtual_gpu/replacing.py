@@ -1,4 +1,7 @@
-"""The one way to put a stand-in in place. It fails where there is nothing to replace."""
+"""Helpers for monkeypatching, which raise RenamedError if the name to replace does not exist.
+
+A plain `setattr` would silently do nothing useful after vLLM or torch renames a function.
+"""
 
 import functools
 import importlib.abc
@@ -16,13 +19,14 @@ from .errors import NoStandInError, RenamedError
 
 @dataclass(frozen=True)
 class IfPresent:
-    """Marks the stand-in for a name that only some releases have."""
+    """Wraps a value for `replace`, which then skips the name in releases that do not have it."""
 
     value: object
 
 
-def replace(owner: object, **stand_ins: object) -> None:
-    for name, value in stand_ins.items():
+def replace(owner: object, **replacements: object) -> None:
+    """Set attributes of `owner`. Raise RenamedError if one does not already exist."""
+    for name, value in replacements.items():
         if hasattr(owner, name):
             setattr(owner, name, value.value if isinstance(value, IfPresent) else value)
         elif not isinstance(value, IfPresent):
@@ -32,7 +36,11 @@ def replace(owner: object, **stand_ins: object) -> None:
 def around(
     owner: object, name: str, optional: bool = False
 ) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the original first."""
+    """Return a decorator that replaces `owner.name` with a wrapper.
+
+    The wrapper is called as `wrapper(original, *args, **kwargs)`. If the attribute does not exist,
+    RenamedError is raised, unless `optional` is set.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         original: Any = getattr(owner, name, None)
@@ -48,17 +56,22 @@ def around(
 
 
 def is_wrapper_call(frame: FrameType) -> bool:
-    """Return True for the frame in which `around` calls a wrapper."""
+    """Return True if `frame` runs the function through which `around` calls a wrapper."""
     outer = (each for each in around.__code__.co_consts if isinstance(each, CodeType))
     return any(frame.f_code in each.co_consts for each in outer)
 
 
 def returning(value: object) -> Callable[..., Any]:
-    """A new function each time: Dynamo refuses one object under two torch names."""
+    """Return a function that accepts any arguments and returns `value`.
+
+    Each call creates a new function, because Dynamo rejects one object under two torch names.
+    """
     return lambda *args, **kwargs: value
 
 
 def lacking(what: str) -> Callable[..., Any]:
+    """Return a function that raises NoStandInError for the feature `what` when it is called."""
+
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise NoStandInError.naming(what)
 
@@ -71,7 +84,7 @@ def _renamed(owner: object, name: str) -> RenamedError:
 
 
 def module_exists(name: str) -> bool:
-    """Unlike `find_spec`, this imports no parent package."""
+    """Return True if the module can be found. Unlike `find_spec`, import no parent package."""
     package, *inner = name.split(".")
     spec = importlib.util.find_spec(package)
     if spec is None or not inner:
@@ -83,7 +96,12 @@ def module_exists(name: str) -> bool:
 def when_imported(
     name: str, optional: bool = False
 ) -> Callable[[Callable[[ModuleType], None]], None]:
-    """Give the decorated function the module, before whoever imports it can bind its names."""
+    """Return a decorator whose function is called with the module `name` once that is imported.
+
+    The function runs before the import statement returns, so `from name import x` sees what it
+    replaced. If the module is already imported, the function runs at once. If the module does not
+    exist, RenamedError is raised, unless `optional` is set.
+    """
 
     def register(prepare: Callable[[ModuleType], None]) -> None:
         if name in sys.modules:
@@ -97,6 +115,8 @@ def when_imported(
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
+    """An import hook that runs the `when_imported` callbacks after a module has been executed."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 

@@ -1,4 +1,4 @@
-"""Objects and modules that stand for real ones, and say so when asked for what they lack."""
+"""Stub objects and modules, which raise NoStandInError for any attribute they do not implement."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -15,28 +15,37 @@ HIDDEN_PACKAGES = (
     "vllm.cumem_allocator",
     "vllm.third_party.triton_kernels",
 )
-"""Each compiles kernels or calls the driver. vLLM picks what it would where they are absent."""
+"""Packages that are made to look uninstalled, because they compile kernels or call the driver.
+
+vLLM then uses the same fallbacks as on a machine without them.
+"""
 
 provided_modules: set[str] = set()
+"""The names of the stub modules that `provide_module` has created."""
 
 
 class StandIn:
-    """An object of the virtual GPU's that vLLM takes for a real one."""
+    """Base class for an object that replaces one from torch, Triton or vLLM.
+
+    Reading an attribute that the stub does not define raises NoStandInError.
+    """
 
     stands_for = "an object"
+    """The name of the replaced object, for error messages."""
 
     def __getattr__(self, name: str) -> Any:
         raise NoStandInError.naming(f"{self.stands_for}.{name}")
 
 
 def stand_in_for(what: str, /, **members: Any) -> Any:
-    stand_in = StandIn()
-    vars(stand_in).update(members, stands_for=what)
-    return stand_in
+    """Return a stub that has only `members` as attributes. Errors refer to it as `what`."""
+    stub = StandIn()
+    vars(stub).update(members, stands_for=what)
+    return stub
 
 
 def provide_module(name: str, /, **members: Any) -> None:
-    """Make `import name` give a module that has only these members."""
+    """Make `import name` return a stub module that has only `members` as attributes."""
 
     def refuse(member: str) -> None:
         raise NoStandInError.naming(f"{name}.{member}")

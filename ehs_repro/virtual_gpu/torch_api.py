@@ -1,4 +1,4 @@
-"""The part of the virtual GPU's API that needs torch, which is imported on first use."""
+"""The part of the virtual GPU's API that needs torch. The package imports it on first use."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -46,7 +46,7 @@ def cpu_kernel(operator: str) -> Callable[[Function], Function]:
 
 
 def hide_triton_from_tracers() -> None:
-    """Suspend `sys.settrace` while a Triton kernel is interpreted, which makes a million calls."""
+    """Suspend `sys.settrace` during Triton kernels, because interpreting one makes many calls."""
     from .triton import launcher
 
     @around(launcher, "run_grid")
@@ -60,7 +60,10 @@ def hide_triton_from_tracers() -> None:
 
 
 def prepare_triton_kernels(modules: Iterable[ModuleType], cache: Path) -> None:
-    """Parse these modules' Triton kernels now, and share later ones with forks through `cache`."""
+    """Parse the Triton kernels of `modules` now, so that forked processes inherit the result.
+
+    Kernels that are parsed later are shared between those processes through the folder `cache`.
+    """
     from .triton import sources
     from .triton.direct import calls
 

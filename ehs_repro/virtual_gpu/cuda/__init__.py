@@ -1,7 +1,7 @@
-"""What torch would ask of the CUDA driver and of its own CUDA kernels.
+"""CPU replacements for the CUDA driver calls and CUDA kernels that torch uses.
 
-A device tensor is a real CUDA tensor to torch, whose pointer is to host memory. Torch
-dispatches it as it would on a GPU, and only the last step, the kernel, is ours.
+A tensor on the virtual GPU is a real CUDA tensor whose data pointer refers to host memory. Torch
+dispatches operators on it exactly as on a GPU. Only the last step, the kernel, is replaced.
 """
 
 from ..origins import Role, declare_role

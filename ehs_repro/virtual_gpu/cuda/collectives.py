@@ -1,4 +1,4 @@
-"""Process groups: gloo takes NCCL's place, and stores listen on loopback alone."""
+"""Makes torch.distributed use gloo instead of NCCL, and listen only on the loopback interface."""
 
 import functools
 import importlib
@@ -17,7 +17,10 @@ _Gloo: Any = torch.distributed.ProcessGroupGloo
 
 
 class LoopbackStore(_TCPStore):
-    """Torch's own listens on every interface, whatever host it is given."""
+    """A TCPStore that listens only on loopback.
+
+    Torch's TCPStore listens on every interface, whatever host name it is given.
+    """
 
     def __init__(
         self,
@@ -34,9 +37,10 @@ class LoopbackStore(_TCPStore):
         super().__init__(host_name, port, world_size, is_master, *args, **kwargs)
 
 
-def _on_gloo(
+def _create_group_on_gloo(
     create: Any, size: int, rank: int, ranks: Any, backend: str, *rest: Any, **named: Any
 ) -> Any:
+    """Wrap torch's process group constructor, to create a gloo group where NCCL was requested."""
     if "nccl" in backend or backend == "undefined":
         backend = distributed_c10d.Backend("gloo")
         named = {
@@ -46,15 +50,18 @@ def _on_gloo(
 
 
 @functools.cache
-def _gloo_device(process: int) -> Any:
-    """Its thread does not survive a fork."""
+def _gloo_device(pid: int) -> Any:
+    """Return one gloo device for each process id, because a device's thread is lost in a fork."""
     return _Gloo.create_device(hostname=LOOPBACK)
 
 
-def _sharing_a_device(
+def _init_with_shared_device(
     init: Any, group: Any, store: Any, rank: int, size: int, *rest: Any, **named: Any
 ) -> None:
-    """Each device has a thread that polls, and a lone rank is in a dozen groups."""
+    """Wrap ProcessGroupGloo.__init__, so that all single-rank groups share one gloo device.
+
+    Each device has a polling thread, and vLLM creates about a dozen groups even for one rank.
+    """
     if size > 1 or rest:
         return init(group, store, rank, size, *rest, **named)
     options = _Gloo._Options()
@@ -63,7 +70,7 @@ def _sharing_a_device(
 
 
 def install() -> None:
-    around(_Gloo, "__init__")(_sharing_a_device)
-    around(distributed_c10d, "_new_process_group_helper")(_on_gloo)
+    around(_Gloo, "__init__")(_init_with_shared_device)
+    around(distributed_c10d, "_new_process_group_helper")(_create_group_on_gloo)
     for module in (torch.distributed, importlib.import_module("torch.distributed.rendezvous")):
         replace(module, TCPStore=LoopbackStore)

@@ -1,8 +1,8 @@
-"""The card: what it says of itself, and its random numbers.
+"""The virtual GPU's device properties, current device and random number generators.
 
-Kept: an L40S's compute capability, by which vLLM picks its kernels, or else an H100's.
-Dropped: accounting, as torch's own allocations are not counted against the memory. And a
-process has one card at a time: every new tensor is on the current one, whichever was asked for.
+The device reports the compute capability of an L40S or an H100, and vLLM chooses its kernels by
+that value. Two things differ from CUDA. Torch's allocations are not counted as used memory. Every
+new tensor is placed on the process's current device, whichever device index was requested.
 """
 
 import ctypes
@@ -18,10 +18,10 @@ from ..replacing import IfPresent, around, lacking, replace, returning
 from ..stubs import stand_in_for
 
 NAME = "ehs-repro virtual GPU"
-TOTAL_BYTES = 2 << 30  # vLLM may hold back half of this from its cache.
+TOTAL_BYTES = 2 << 30  # vLLM may reserve half of this and not use it for the KV cache.
 SHARED_BYTES = 99 << 10
 MAJOR, MINOR = GPU_MODELS[gpu_model()]
-MOST_CARDS = 4
+MAX_GPUS = 4
 PROPERTIES = stand_in_for(
     "torch.cuda.get_device_properties()",
     name=NAME,
@@ -43,13 +43,14 @@ PROPERTIES = stand_in_for(
 )
 
 MAPPED_BYTES: dict[int, int] = {}
-"""By address, what has been mapped through the driver."""
+"""The size of each range mapped through the driver's virtual memory API, by start address."""
 
 _HostGenerator: Any = torch.Generator
 _current = torch.device("cuda", 0)
 
 
 def current() -> torch.device:
+    """Return the current CUDA device of this process."""
     return _current
 
 
@@ -59,17 +60,20 @@ def _select(index: int) -> None:
 
 
 def _count() -> int:
+    """Return the number of visible GPUs, which CUDA_VISIBLE_DEVICES can reduce."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return min(visible.count(",") + 1, MOST_CARDS) if visible else MOST_CARDS
+    return min(visible.count(",") + 1, MAX_GPUS) if visible else MAX_GPUS
 
 
 class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
+    """A metaclass that keeps `isinstance(x, torch.Generator)` true for CPU generators too."""
+
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, _HostGenerator)
 
 
 class Generator(_HostGenerator, metaclass=_AnyGenerator):
-    """A device's generator draws as the host's does, from a state of its own."""
+    """Replaces torch.Generator. A "cuda" generator is a CPU generator with its own state."""
 
     device = property(lambda self: current())
 
@@ -85,8 +89,12 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
 _generators: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
 
 
-def draws_on_device(generator: Any) -> bool:
-    """A kernel is handed another Python object for the same state, without our class."""
+def is_cuda_generator(generator: Any) -> bool:
+    """Return True if `generator` was created for a CUDA device.
+
+    `isinstance` cannot be used. Torch passes a kernel a new Python object for the same C++
+    generator, and that object is not an instance of the subclass above.
+    """
     return generator._cdata in _generators
 
 
@@ -94,36 +102,41 @@ DEFAULT_GENERATOR = Generator("cuda")
 
 
 def _memory_info(device: object = None) -> tuple[int, int]:
+    """Return the free and total bytes, as `torch.cuda.mem_get_info` does."""
     return TOTAL_BYTES - sum(MAPPED_BYTES.values()), TOTAL_BYTES
 
 
-def _stop_guarding_devices() -> None:
-    """Around each operator, torch's C++ asks the driver which device is current."""
+def _disable_device_guard() -> None:
+    """Disable torch's CUDA device guard, which calls the driver around every operator."""
     if hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
         torch._C._ensureCUDADeviceGuardSet()
         return
-    # Older torch has no such switch, so CUDA borrows the CPU's guard, which does nothing.
+    # Older torch has no such function, so the CPU's guard, which does nothing, is copied into
+    # CUDA's entry of the guard registry.
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     guards[1] = guards[0]
 
-    def numbered(value: Any) -> Any:
-        """That guard would take a "cuda" with no index for the CPU."""
+    def with_device_index(value: Any) -> Any:
+        """Turn "cuda" into "cuda:N". The CPU's guard would treat plain "cuda" as the CPU."""
         named = isinstance(value, (str, torch.device)) and str(value) == "cuda"
         return current() if named else value
 
-    def with_index(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(*map(numbered, args), **{k: numbered(v) for k, v in kwargs.items()})
+    def call_with_device_index(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(
+            *map(with_device_index, args), **{k: with_device_index(v) for k, v in kwargs.items()}
+        )
 
     for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (torch.Tensor, "to")):
-        around(owner, name)(with_index)
+        around(owner, name)(call_with_device_index)
     replace(torch.Tensor, cuda=lambda tensor, device=None, **kwargs: tensor.to(current(), **kwargs))
 
 
 def install() -> None:
-    _stop_guarding_devices()
+    _disable_device_guard()
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
-        # Never marked as initialised, so that a process may still fork, as there is no context.
+        # CUDA is never marked as initialized, so that the process can still fork. That is safe
+        # because there is no CUDA context.
         replace(module, _lazy_init=returning(None))
     for module in (torch.cuda, torch.cuda.random):
         replace(module, _lazy_call=lambda call, **kwargs: call())
@@ -152,12 +165,12 @@ def install() -> None:
     )
     replace(
         torch.cuda,
-        default_generators=(DEFAULT_GENERATOR,) * MOST_CARDS,
+        default_generators=(DEFAULT_GENERATOR,) * MAX_GPUS,
         _device_count_nvml=lambda: _count(),
         _exchange_device=returning(0),
         _maybe_exchange_device=returning(0),
         get_device_properties=returning(PROPERTIES),
-        cudart=lacking("the CUDA runtime, called directly,"),
+        cudart=lacking("direct use of the CUDA runtime through torch.cuda.cudart()"),
     )
     for module in (torch.cuda, torch.cuda.memory):
         replace(module, mem_get_info=_memory_info)

@@ -1,7 +1,8 @@
-"""CUDA graphs: a capture records launches, and a replay runs them on the same addresses.
+"""CUDA graphs: a capture records kernel launches, and a replay runs them on the same addresses.
 
-Kept: Python and host work do not run at replay, addresses and scalars are frozen, capture
-computes nothing, and graphs that share a pool share memory. Dropped: the graph's topology.
+As in CUDA, a capture computes nothing, addresses and scalars are frozen at capture, host code does
+not run again at replay, and graphs with the same pool share memory. Unlike in CUDA, dependencies
+between launches are not modelled: a replay runs them in the order in which they were recorded.
 """
 
 import contextlib
@@ -29,13 +30,15 @@ def _pool_handle() -> tuple[int, int]:
 
 
 @as_kernel
-def _play(tape: list[Any]) -> None:
+def _replay_launches(recorded_launches: list[Any]) -> None:
     with torch.inference_mode():
-        for kernel, site in tape:
+        for kernel, site in recorded_launches:
             run(kernel, site)
 
 
 class Graph(StandIn):
+    """Replaces torch.cuda.CUDAGraph."""
+
     stands_for = "torch.cuda.CUDAGraph"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -46,23 +49,23 @@ class Graph(StandIn):
         if stream is streams.DEFAULT:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if stream.capture:
-            raise CaptureError("a second capture")
+            raise CaptureError("beginning another capture on the same stream")
         self._handle = pool or _pool_handle()
         self._capture = streams.Capture(_pools.setdefault(self._handle, Pool()))
         self._capture.join(stream)
 
     def capture_end(self) -> None:
-        assert self._capture, "capture_end needs a capture_begin"
+        assert self._capture, "capture_end() was called without capture_begin()"
         self._capture.end()
 
     def replay(self) -> None:
         if self._capture is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        tape = self._capture.tape
+        recorded_launches = self._capture.recorded_launches
         if outer := streams.current_stream().capture:
-            outer.tape += tape
+            outer.recorded_launches += recorded_launches
         else:
-            _play(tape)
+            _replay_launches(recorded_launches)
 
     def reset(self) -> None:
         self._capture = None
@@ -77,6 +80,7 @@ class Graph(StandIn):
 def _capturing(
     cuda_graph: Graph, pool: Any = None, stream: Any = None, *args: Any, **kwargs: Any
 ) -> Iterator[None]:
+    """Replace the `torch.cuda.graph` context manager."""
     torch.cuda.synchronize()
     with torch.cuda.stream(stream or _capture_stream):
         cuda_graph.capture_begin(pool)

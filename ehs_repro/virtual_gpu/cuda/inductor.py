@@ -1,4 +1,4 @@
-"""`torch.compile` still traces, but the traced graph runs as it is: no code is generated."""
+"""Disables Inductor. `torch.compile` still traces, and the traced graph then runs eagerly."""
 
 import torch
 

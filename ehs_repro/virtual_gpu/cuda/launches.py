@@ -1,4 +1,4 @@
-"""Where all work reaches the device: it runs now, or a capture records it."""
+"""Kernel launches and allocations. A launch runs at once, or is recorded by a graph capture."""
 
 import contextlib
 import functools
@@ -11,66 +11,94 @@ import torch
 from ..errors import CudaError
 from . import memory
 from .races import clocks
-from .races.access_log import Ownership, Site, Work, access_log, caller, open_page, page_of
+from .races.access_log import (
+    Ownership,
+    Site,
+    Work,
+    access_log,
+    allocation_record_of,
+    caller,
+    create_allocation_record,
+)
 from .races.clocks import host_clocks
-from .races.watcher import Watcher
-from .streams import current_stream, late
+from .races.watcher import AccessWatcher
+from .streams import current_stream, delayed_stream
 
 _dummy_conditions: list[Callable[[], bool]] = []
 _running = threading.local()
 
 
 def launch(kernel: Callable[[], object], costly: bool = False) -> None:
-    """`kernel` holds host views only, so that a graph keeps addresses and not tensors."""
+    """Run `kernel` on the current stream, or record it if that stream is capturing.
+
+    `kernel` must refer to host views and not to CUDA tensors, so that a graph keeps addresses and
+    does not keep the tensors alive. A `costly` kernel is skipped during a dummy batch.
+    """
     if capture := current_stream().capture:
-        capture.tape.append((kernel, caller() if host_clocks.is_on else None))
+        capture.recorded_launches.append((kernel, caller() if host_clocks.is_on else None))
     elif not (costly and in_dummy_batch()):
         run(kernel)
 
 
 def run(kernel: Callable[[], object], site: Site | None = None) -> None:
+    """Run `kernel` now, or queue it if the current stream is delayed.
+
+    If the race checker is on, the kernel's accesses are logged under `site`, the source line of the
+    launch. The default is the caller's line.
+    """
     if not host_clocks.is_watching():
-        if late.waiting:  # An observer sees the stream's work as done.
-            late.catch_up(current_stream().clock)
+        if (
+            delayed_stream.waiting
+        ):  # The harness's own reads must see this stream's queued work as finished.
+            delayed_stream.catch_up(current_stream().clock)
         kernel()
-    elif (stream := current_stream()).is_late:
-        late.waiting.append((stream.tick()[stream.lane], kernel))
+    elif (stream := current_stream()).is_delayed:
+        delayed_stream.waiting.append((stream.tick()[stream.stream_key], kernel))
     else:
-        _running.work = work = begin(site)
-        with Watcher(work):
+        _running.work = work = begin_work(site)
+        with AccessWatcher(work):
             kernel()
 
 
-def begin(site: Site | None = None) -> Work:
-    """Under the race checker, one piece of work on the current stream."""
+def begin_work(site: Site | None = None) -> Work:
+    """Advance the current stream's clock, and return the race checker's Work for a new launch."""
     stream = current_stream()
-    if late.waiting:
-        late.catch_up(stream.clock)
-    return Work(site or caller(), stream.tick(), stream.lane)
+    if delayed_stream.waiting:
+        delayed_stream.catch_up(stream.clock)
+    return Work(site or caller(), stream.tick(), stream.stream_key)
 
 
 def running_work() -> Work | None:
-    """For a kernel that touches memory by other means than torch."""
+    """Return this thread's running launch, or None if its accesses should not be logged.
+
+    This is for kernels that access memory without torch operators, such as Triton kernels, and so
+    have to log their own accesses.
+    """
     return (
         getattr(_running, "work", None)
-        if host_clocks.is_watching() and late.number is None
+        if host_clocks.is_watching() and delayed_stream.number is None
         else None
     )
 
 
-def own(tensor: torch.Tensor, site: Site | None = None) -> torch.Tensor:
-    """A new allocation belongs to the stream that is current."""
+def track_allocation(tensor: torch.Tensor, site: Site | None = None) -> torch.Tensor:
+    """Register a new tensor with the race checker as the current stream's, and return it."""
     storage, stream = tensor.untyped_storage(), current_stream()
-    work = Work(site or caller(), clocks.join(stream.clock, host_clocks.thread.clock), stream.lane)
+    work = Work(
+        site or caller(), clocks.join(stream.clock, host_clocks.thread.clock), stream.stream_key
+    )
     access_log.note_allocation(work, storage.nbytes())
-    open_page(storage.host, work.site)
-    storage.ownership = Ownership(stream.lane, storage.host)
+    create_allocation_record(storage.host, work.site)
+    storage.ownership = Ownership(stream.stream_key, storage.host)
     return tensor
 
 
 @contextlib.contextmanager
 def dummy_batches(condition: Callable[[], bool]) -> Iterator[None]:
-    """While `condition` holds, results will be thrown away, so costly kernels do not run."""
+    """Within this context, skip costly kernels whenever `condition()` is true.
+
+    The condition must be true only while vLLM runs a dummy batch, whose results it discards.
+    """
     _dummy_conditions.append(condition)
     try:
         yield
@@ -79,26 +107,33 @@ def dummy_batches(condition: Callable[[], bool]) -> Iterator[None]:
 
 
 def in_dummy_batch() -> bool:
+    """Return True if the condition of the innermost `dummy_batches` context is true now."""
     return bool(_dummy_conditions) and _dummy_conditions[-1]()
 
 
 def allocate(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_output: bool = False
 ) -> torch.Tensor:
-    """An output that a capture has not computed is zeros if it is new, as vLLM's tests expect."""
+    """Return an uninitialized CUDA tensor, from the graph's memory pool during a capture.
+
+    New memory is filled with poison values (see `memory.new_block`). During a capture, new memory
+    for an operator's output (`is_output`) is zeroed instead, because vLLM's tests expect zeros
+    there before the first replay.
+    """
     if capture := current_stream().capture:
         tensor = capture.pool.allocate(shape, strides, dtype, is_output)
-        if host_clocks.is_on and not page_of(block := memory.host_storage(tensor)):
-            open_page(block, caller())
+        if host_clocks.is_on and not allocation_record_of(block := memory.host_storage(tensor)):
+            create_allocation_record(block, caller())
         return tensor
-    # In a dummy batch, a skipped kernel would leave poison where a GPU leaves numbers.
+    # A dummy batch gets zeroed memory. Its costly kernels are skipped, and would otherwise leave
+    # poison values where a real GPU leaves valid numbers.
     storage = memory.new_block(memory.span_bytes(shape, strides, dtype), dtype, in_dummy_batch())
     tensor = memory.tensor_in(memory.device_storage(storage), 0, shape, strides, dtype)
-    return own(tensor) if host_clocks.is_watching() else tensor
+    return track_allocation(tensor) if host_clocks.is_watching() else tensor
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hide it from Dynamo and from torch's function modes, as a compiled kernel is hidden."""
+    """Wrap `function` so that, like a compiled kernel, Dynamo and torch function modes skip it."""
 
     def hidden(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -107,7 +142,8 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(hidden)
 
 
-def wrong_side(what: str) -> CudaError:
+def device_mismatch_error(what: str) -> CudaError:
+    """Return torch's error for mixing CPU and CUDA tensors in the operator named `what`."""
     return CudaError(
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"cuda:0 and cpu! (in {what})"
@@ -117,14 +153,18 @@ def wrong_side(what: str) -> CudaError:
 def launch_on_host(
     kernel: Callable[..., object], *args: Any, costly: bool = False, **kwargs: Any
 ) -> None:
-    """Launch a function of host tensors on the bytes of these device tensors."""
+    """Launch `kernel`, a function of CPU tensors, as one kernel on the current stream.
 
-    def lowered(value: Any) -> Any:
+    Each CUDA tensor argument is replaced by a CPU view of the same bytes. A CPU tensor argument
+    raises CudaError. A `costly` kernel is skipped during vLLM's dummy batches at start-up.
+    """
+
+    def to_host_view(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         if not value.is_cuda:
-            raise wrong_side(kernel.__name__.lstrip("_"))
+            raise device_mismatch_error(kernel.__name__.lstrip("_"))
         return memory.host_view(value)
 
-    named = {name: lowered(value) for name, value in kwargs.items()}
-    launch(functools.partial(kernel, *map(lowered, args), **named), costly)
+    named = {name: to_host_view(value) for name, value in kwargs.items()}
+    launch(functools.partial(kernel, *map(to_host_view, args), **named), costly)

@@ -1,4 +1,4 @@
-"""Pinned host memory, which a kernel or a captured copy may read where it lies."""
+"""Pinned host memory, which kernels and captured copies may access directly."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _METHODS = "new_empty new_full new_ones new_tensor new_zeros"
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
-    """In place, so only for memory that nothing else has seen."""
+    """Mark a CPU tensor's storage as pinned, and return the tensor.
+
+    No copy is made, so use this only on a new tensor that no other code refers to.
+    """
     if not tensor.is_cpu:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     storage = tensor.untyped_storage()
@@ -28,13 +31,17 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
-    """By address, as the driver tells: a tensor made from pinned NumPy memory is pinned."""
+    """Return True if the tensor's memory is pinned.
+
+    As in the CUDA driver, the address decides. A tensor made from a NumPy view of pinned memory is
+    therefore pinned too.
+    """
     if not tensor.is_cpu:
         return False
     storage = tensor.untyped_storage()
     if hasattr(storage, "pinned"):
         return True
-    # One that can be resized owns its memory, so it lies in no other.
+    # A resizable storage owns its memory, so it cannot be part of a pinned allocation.
     return not storage.resizable() and hasattr(memory.allocation_at(storage.data_ptr()), "pinned")
 
 
@@ -43,13 +50,15 @@ def _pinned_copy(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
 
 
 def _allocate(factory: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Wrap a tensor factory such as `torch.empty`, to implement `pin_memory=True`."""
     if kwargs.pop("pin_memory", None):
         return pin(factory(*args, **kwargs))
     return factory(*args, **kwargs)
 
 
 def install() -> None:
-    # `with torch.device(...)` knows factories by identity, from a list that it caches.
+    # `with torch.device(...)` recognizes factory functions by identity, from a cached set. That
+    # cache must be filled before the functions are wrapped.
     _device._device_constructors()
     for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS)):
         for name in names.split():

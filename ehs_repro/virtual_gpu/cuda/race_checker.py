@@ -1,7 +1,8 @@
-"""Finds races between streams: accesses to the same bytes, one a write, that no wait orders.
+"""The race checker, which finds missing waits between streams, or between a stream and the host.
 
-Turn it on with `RaceChecker().enable()`, before the memory that matters is allocated. It then
-stays on, and each forked process goes on with a copy of its own.
+A race is two accesses to the same bytes, at least one of them a write, with no wait that orders
+them. Call `RaceChecker().enable()` before allocating the memory to be checked. The checker cannot
+be turned off again, and each forked process continues with its own copy of the checker's state.
 """
 
 from collections.abc import Callable
@@ -15,14 +16,15 @@ hidden_from_race_checker = host_clocks.hidden
 
 
 class RaceChecker:
-    """Collects the races of this process. Each pair of source lines is reported once."""
+    """Collects this process's races in `races`. Each pair of source lines is reported once."""
 
     def __init__(self, on_race: Callable[[Race], None] | None = None) -> None:
-        """`on_race` is called during the second access, so it can inspect the stack."""
+        """Create a checker. `on_race` is called during the second access, so it sees its stack."""
         self.races: list[Race] = []
         self._listeners = [self.races.append, *filter(None, [on_race])]
 
     def enable(self) -> "RaceChecker":
+        """Start checking accesses, and return this checker."""
         access_log.listeners += self._listeners
         if not host_clocks.is_on:
             clocks.install()
@@ -35,9 +37,13 @@ class RaceChecker:
 
     @staticmethod
     def delay_stream(number: int) -> None:
-        """Run this stream's work only when something waits for it, to try a race's other order."""
-        streams.late.number = number
+        """Queue the launches on stream `number` until something waits for them.
+
+        This runs the two accesses of a race in the opposite order, to show the race's effect.
+        """
+        streams.delayed_stream.number = number
 
     @staticmethod
     def delays_a_stream() -> bool:
-        return streams.late.number is not None
+        """Return True if `delay_stream` has been called in this process."""
+        return streams.delayed_stream.number is not None

@@ -1,9 +1,11 @@
-"""Streams and events.
+"""CUDA streams and events.
 
-Kept: each thread has a current stream, a capture spreads to the streams that wait on it,
-and the host may not wait for a capture. Under the race checker, so is what each has
-waited for. Dropped: asynchrony. Work is done when its call returns, but for one stream that
-may be made to run as late as its waits allow.
+As in CUDA, each thread has a current stream, a stream joins a capture by waiting on it, and the
+host may not wait for a stream that is capturing. With the race checker on, each stream also tracks
+which launches it has waited for.
+
+Unlike in CUDA, nothing is asynchronous: a launch has finished when its call returns. The exception
+is one stream that can be delayed, so that its launches run as late as the waits allow.
 """
 
 import itertools
@@ -20,7 +22,7 @@ import torch
 from ..errors import CaptureError
 from ..replacing import IfPresent, replace, returning
 from ..stubs import StandIn
-from . import device as card
+from . import device as gpu
 from .memory import Pool
 from .races import clocks
 from .races.access_log import Site
@@ -29,46 +31,56 @@ from .races.clocks import host_clocks
 _TorchStream: Any = torch.Stream
 _CUDA_TYPE = 1
 _numbers = itertools.count()
-_every: list["Stream"] = []
+_all_streams: list["Stream"] = []
 
 
 @dataclass
-class LateStream:
-    """Its work waits until something waits for it."""
+class DelayedStream:
+    """Queues the launches of one chosen stream until something waits for them."""
 
     number: int | None = None
+    """The number of the delayed stream, or None if no stream is delayed."""
     waiting: deque[tuple[int, Callable[[], object]]] = field(default_factory=deque)
+    """The queued kernels, each with its launch number on the stream."""
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def _owes(self, clock: clocks.Clock) -> bool:
+    def _has_due_launch(self, clock: clocks.Clock) -> bool:
+        """Return True if a queued launch has to have finished by the time of `clock`."""
         needed = clock.get((os.getpid(), self.number or 0), 0)
         return any(tick <= needed for tick, _ in list(self.waiting)[:1])
 
     def catch_up(self, clock: clocks.Clock) -> None:
-        """A side thread is kept waiting for a while, so that the main one can get ahead."""
-        patience = time.monotonic() + (threading.current_thread() is not threading.main_thread())
-        while self._owes(clock) and time.monotonic() < patience:
+        """Run the queued launches that have to have finished by the time of `clock`.
+
+        A background thread first sleeps for up to a second, so that the main thread can get ahead
+        and expose the race.
+        """
+        deadline = time.monotonic() + (threading.current_thread() is not threading.main_thread())
+        while self._has_due_launch(clock) and time.monotonic() < deadline:
             time.sleep(0.01)
         with self._lock, torch.inference_mode():
-            while self._owes(clock):
+            while self._has_due_launch(clock):
                 self.waiting.popleft()[1]()
 
 
-late = LateStream()
+delayed_stream = DelayedStream()
 
 
-def _host_learns(clock: clocks.Clock) -> None:
+def _record_host_wait(clock: clocks.Clock) -> None:
+    """Record that this thread has waited for the launches in `clock`, and run any delayed ones."""
     if host_clocks.is_watching():
         clocks.join(host_clocks.thread.clock, clock)
         clocks.join(host_clocks.any_thread, clock)
-    if late.number is not None:
-        late.catch_up(clock)
+    if delayed_stream.number is not None:
+        delayed_stream.catch_up(clock)
 
 
 @dataclass
 class Capture:
+    """A graph capture: its memory pool, its recorded launches and the streams that take part."""
+
     pool: Pool
-    tape: list[tuple[Callable[[], object], Site | None]] = field(default_factory=list)
+    recorded_launches: list[tuple[Callable[[], object], Site | None]] = field(default_factory=list)
     streams: list["Stream"] = field(default_factory=list)
 
     def join(self, stream: "Stream") -> None:
@@ -81,17 +93,19 @@ class Capture:
 
 
 class Event(StandIn):
+    """Replaces torch.cuda.Event. Recording an event stores the vector clock of the stream."""
+
     stands_for = "torch.cuda.Event"
-    device = property(lambda self: card.current())
+    device = property(lambda self: gpu.current())
     _capture: Capture | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._clock: clocks.Clock = {}
-        self._was_asked = False
+        self._was_queried = False
 
     def record(self, stream: "Stream | None" = None) -> None:
         stream = stream or current_stream()
-        self._capture, self._was_asked = stream.capture, False
+        self._capture, self._was_queried = stream.capture, False
         self._clock = clocks.join(dict(stream.clock), host_clocks.thread.clock)
 
     def wait(self, stream: "Stream | None" = None) -> None:
@@ -103,29 +117,33 @@ class Event(StandIn):
     def synchronize(self) -> None:
         if self._is_captured():
             raise CaptureError("Event.synchronize")
-        _host_learns(self._clock)
+        _record_host_wait(self._clock)
 
     def query(self) -> bool:
         if self._is_captured():
             raise CaptureError("Event.query")
-        # Not done at the first asking, so that a caller who ignores the answer is found out.
-        is_done = self._was_asked or clocks.covers(host_clocks.thread.clock, self._clock)
-        self._was_asked = True
+        # The first query returns False unless this thread has already waited. That exposes a caller
+        # that ignores the result.
+        is_done = self._was_queried or clocks.covers(host_clocks.thread.clock, self._clock)
+        self._was_queried = True
         if is_done:
-            _host_learns(self._clock)
+            _record_host_wait(self._clock)
         return is_done
 
     def elapsed_time(self, end: "Event") -> float:
         return 0.0
 
     def _is_captured(self) -> bool:
+        """Return True if this event was recorded in a capture that has not ended yet."""
         return bool(self._capture and self._capture.streams)
 
 
 class Stream(_TorchStream, StandIn):
+    """Replaces torch.cuda.Stream. Holds the stream's vector clock and its active capture."""
+
     stands_for = "torch.cuda.Stream"
     capture: Capture | None = None
-    device = property(lambda self: card.current())
+    device = property(lambda self: gpu.current())
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         number = next(_numbers)
@@ -136,20 +154,24 @@ class Stream(_TorchStream, StandIn):
         self.cuda_stream = self.stream_id
         self._outer: list[Stream] = []
         self.clock: clocks.Clock = {}
-        _every.append(self)
+        _all_streams.append(self)
 
     @property
-    def lane(self) -> clocks.Lane:
+    def stream_key(self) -> clocks.StreamKey:
+        """The key of this stream in vector clocks."""
         return os.getpid(), self.cuda_stream
 
     @property
-    def is_late(self) -> bool:
-        return self.cuda_stream == late.number and host_clocks.is_watching()
+    def is_delayed(self) -> bool:
+        return self.cuda_stream == delayed_stream.number and host_clocks.is_watching()
 
     def tick(self) -> clocks.Clock:
-        """Count one more launch, which comes after all that its thread knows to be done."""
-        clocks.join(self.clock, host_clocks.thread.clock)[self.lane] = (
-            self.clock.get(self.lane, 0) + 1
+        """Count a new launch, and return the stream's clock.
+
+        The launch is ordered after all work that the launching thread has waited for.
+        """
+        clocks.join(self.clock, host_clocks.thread.clock)[self.stream_key] = (
+            self.clock.get(self.stream_key, 0) + 1
         )
         return self.clock
 
@@ -179,9 +201,10 @@ class Stream(_TorchStream, StandIn):
         return self.capture is not None
 
     def make_host_wait(self, operation: str) -> None:
+        """Make the host wait for this stream. In a capture, raise an error naming `operation`."""
         if self.capture:
             raise CaptureError(operation)
-        _host_learns(self.clock)
+        _record_host_wait(self.clock)
 
     def __enter__(self) -> "Stream":
         self._outer.append(current_stream())
@@ -212,13 +235,17 @@ def set_stream(stream: Stream | None) -> None:
 
 def _synchronize(device: object = None) -> None:
     current_stream().make_host_wait("synchronize")
-    for stream in _every:
-        _host_learns(stream.clock)
+    for stream in _all_streams:
+        _record_host_wait(stream.clock)
 
 
 def _empty_cache() -> None:
-    """Giving memory back to the driver waits for the device. There is taken to be some to give."""
-    if not any(stream.capture for stream in _every):
+    """Implement `empty_cache` as a device synchronization, except during a capture.
+
+    The real function waits for the device only if it has memory to return to the driver. The
+    virtual GPU assumes that it always has.
+    """
+    if not any(stream.capture for stream in _all_streams):
         _synchronize()
 
 

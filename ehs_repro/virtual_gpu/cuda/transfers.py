@@ -1,4 +1,4 @@
-"""Allocation and copies: the operators that know of more than one side."""
+"""Operators that allocate, resize or copy memory, and so cannot simply run their CPU kernel."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ import torch
 
 from ..errors import CaptureError
 from . import memory, pinned
-from .launches import allocate, launch, own
-from .races.access_log import access_log, page_of
+from .launches import allocate, launch, track_allocation
+from .races.access_log import access_log, allocation_record_of
 from .races.clocks import host_clocks
 from .streams import current_stream
 
@@ -37,61 +37,73 @@ def _empty_strided(shape: list[int], strides: list[int], dtype: Any = None, **un
 
 
 def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
-    """A KV cache is made so. NumPy's zeros take no memory until they are written."""
+    """Implement `torch.zeros`, with which vLLM allocates its KV cache.
+
+    Large tensors come from `np.zeros`, which uses no physical memory until it is written.
+    """
     dtype = dtype or torch.get_default_dtype()
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES or current_stream().capture:
         return _empty(shape, dtype).zero_()
     zeros = memory.on_device(torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape))
-    return own(zeros) if host_clocks.is_watching() else zeros
+    return track_allocation(zeros) if host_clocks.is_watching() else zeros
 
 
-def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+def _copy(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    """Implement `copy_`, with CUDA's rules for synchronization and for copies during a capture."""
     if not isinstance(source, torch.Tensor):
-        return target.fill_(source)
+        return destination.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     stream, waits = current_stream(), False
-    to = memory.host_view(target) if target.is_cuda else target.detach()
-    of = memory.host_view(source) if source.is_cuda else source.detach()
-    if target.is_cuda != source.is_cuda and target.numel():
+    destination_view = (
+        memory.host_view(destination) if destination.is_cuda else destination.detach()
+    )
+    source_view = memory.host_view(source) if source.is_cuda else source.detach()
+    if destination.is_cuda != source.is_cuda and destination.numel():
         if stream.capture and not non_blocking:
             raise CaptureError("a blocking copy between host and device")
-        is_staged = (stream.capture or host_clocks.is_on) and not pinned.is_pinned(
-            of if target.is_cuda else to
+        is_pageable = (stream.capture or host_clocks.is_on) and not pinned.is_pinned(
+            source_view if destination.is_cuda else destination_view
         )
-        if stream.capture and is_staged:
+        if stream.capture and is_pageable:
             raise CaptureError("a copy between the device and host memory that is not pinned")
-        # The driver has read pageable memory, or has filled it, by the time that it returns.
-        of = of.clone() if is_staged and target.is_cuda else of
-        waits = not non_blocking or bool(is_staged and source.is_cuda)
-    launch(functools.partial(to.copy_, of))
-    is_noted = (
-        host_clocks.is_watching() and target.numel() and not (stream.capture or stream.is_late)
+        # A copy from or to pageable memory has finished with that memory when the call returns. So
+        # a pageable source is cloned now, and a copy to a pageable destination makes the host wait.
+        source_view = source_view.clone() if is_pageable and destination.is_cuda else source_view
+        waits = not non_blocking or bool(is_pageable and source.is_cuda)
+    launch(functools.partial(destination_view.copy_, source_view))
+    is_logged = (
+        host_clocks.is_watching()
+        and destination.numel()
+        and not (stream.capture or stream.is_delayed)
     )
-    if is_noted and source.is_cuda and not target.is_cuda:
-        access_log.note_destination(of.untyped_storage(), stream.lane, to.untyped_storage())
+    if is_logged and source.is_cuda and not destination.is_cuda:
+        access_log.note_destination(
+            source_view.untyped_storage(), stream.stream_key, destination_view.untyped_storage()
+        )
     if waits:
         stream.make_host_wait("a copy")
-    return target
+    return destination
 
 
 def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
-    if page := page_of(memory.host_storage(tensor)):
-        page.recorded_for.add((os.getpid(), stream.stream_id))
+    """Implement `record_stream`: tell the race checker that `stream` also uses this allocation."""
+    if record := allocation_record_of(memory.host_storage(tensor)):
+        record.record_stream_keys.add((os.getpid(), stream.stream_id))
 
 
 def _to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     options.pop("pin_memory", None)
-    target = _empty_like(source, **options)
-    if non_blocking and target.is_cpu:
-        pinned.pin(target)
-    return target if target.is_meta else _copy(target, source, non_blocking)
+    destination = _empty_like(source, **options)
+    if non_blocking and destination.is_cpu:
+        pinned.pin(destination)
+    return destination if destination.is_meta else _copy(destination, source, non_blocking)
 
 
-def _copy_each(targets: list[Any], sources: list[Any], non_blocking: bool = False) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source, non_blocking)
+def _copy_each(destinations: list[Any], sources: list[Any], non_blocking: bool = False) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source, non_blocking)
 
 
 def _resize(tensor: torch.Tensor, shape: list[int], memory_format: Any = None) -> torch.Tensor:
@@ -99,11 +111,11 @@ def _resize(tensor: torch.Tensor, shape: list[int], memory_format: Any = None) -
         return tensor
     strides = _strides(*shape, memory_format=memory_format)
     offset = tensor.storage_offset()
-    held = tensor.untyped_storage().nbytes() // tensor.itemsize - offset
-    if memory.span_bytes(shape, strides, tensor.dtype) <= held * tensor.itemsize:
+    capacity = tensor.untyped_storage().nbytes() // tensor.itemsize - offset
+    if memory.span_bytes(shape, strides, tensor.dtype) <= capacity * tensor.itemsize:
         return tensor.as_strided_(shape, strides, offset)
     grown = allocate(shape, strides, tensor.dtype)
-    _copy(grown.as_strided([held], [1]), tensor.as_strided([held], [1]))
+    _copy(grown.as_strided([capacity], [1]), tensor.as_strided([capacity], [1]))
     tensor.data = grown
     return tensor
 
@@ -128,7 +140,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def clone_storage(clone: Callable[[Any], Any], storage: Any) -> Any:
-    """`copy.deepcopy` would ask the caching allocator."""
+    """Wrap `UntypedStorage.clone`, which `copy.deepcopy` calls, to avoid CUDA's allocator."""
     if storage.device.type != "cuda":
         return clone(storage)
     return memory.tensor_in(storage, 0, [len(storage)], [1], torch.uint8).clone().untyped_storage()

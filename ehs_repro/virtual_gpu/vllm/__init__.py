@@ -1,4 +1,7 @@
-"""The few places where vLLM reaches the hardware by itself, not through torch or Triton."""
+"""Replaces the parts of vLLM that use the hardware directly, and not through torch or Triton.
+
+This package also turns off vLLM's kernel warm-up, Inductor code generation and fusion passes.
+"""
 
 import os
 import sys
@@ -19,15 +22,18 @@ from . import (
     warm_up,
 )
 
-_NEED_HIDDEN_PACKAGES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_KIMI_K3_GEMM_AR")
+_FLAGS_THAT_NEED_HIDDEN_PACKAGES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_KIMI_K3_GEMM_AR")
 
 
-def _miss_packages_quietly(import_utils: ModuleType) -> None:
-    """Asked for a part of a package that is hidden or left out, vLLM would log a traceback."""
+def _silence_missing_packages(import_utils: ModuleType) -> None:
+    """Make vLLM's `_has_module` return False at once if the top-level package is missing.
+
+    vLLM would otherwise log a traceback for each submodule of a hidden or uninstalled package.
+    """
 
     @around(import_utils, "_has_module", optional=True)
-    def has_module(usual: Any, name: str) -> bool:
-        return module_exists(name.partition(".")[0]) and usual(name)
+    def has_module(original: Any, name: str) -> bool:
+        return module_exists(name.partition(".")[0]) and original(name)
 
 
 def install() -> None:
@@ -37,9 +43,9 @@ def install() -> None:
         v0_engine.install()
         return
     sys.modules.update(dict.fromkeys(HIDDEN_PACKAGES))  # type: ignore[arg-type]
-    for switch in _NEED_HIDDEN_PACKAGES:
-        os.environ.setdefault(switch, "0")
-    when_imported("vllm.utils.import_utils")(_miss_packages_quietly)
+    for flag in _FLAGS_THAT_NEED_HIDDEN_PACKAGES:
+        os.environ.setdefault(flag, "0")
+    when_imported("vllm.utils.import_utils")(_silence_missing_packages)
     for part in (
         compiler,
         generated_kernels,

@@ -1,6 +1,7 @@
-"""vLLM still chooses as it does for Inductor, and traces, splits and captures the model.
+"""Turns off Inductor's code generation in vLLM's compilation pipeline.
 
-Only code generation is dropped, and with it the passes that fuse into compiled kernels.
+vLLM still chooses the same defaults as with Inductor, and still traces, splits and captures the
+model. Its fusion passes are skipped too, because they rewrite the graph to call compiled kernels.
 """
 
 from types import ModuleType
@@ -16,7 +17,7 @@ def _generate_no_code(backends: ModuleType) -> None:
         if config.backend != "inductor":
             return make(config, **options)
         if config.use_inductor_graph_partition:
-            raise NoStandInError.naming("Inductor's partitioning of a graph")
+            raise NoStandInError.naming("the setting use_inductor_graph_partition")
         return backends.EagerAdaptor()
 
     replace(backends.VllmBackend, configure_post_pass=returning(None))

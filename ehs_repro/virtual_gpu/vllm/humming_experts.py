@@ -1,4 +1,7 @@
-"""Inkling2's binding to Humming, whose products with NVFP4 and MXFP8 experts are in float32."""
+"""A CPU implementation of the Humming kernels that Inkling2 uses for its quantized experts.
+
+NVFP4 and MXFP8 weights are dequantized, and multiplied in float32.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -12,6 +15,7 @@ from ..replacing import replace, when_imported
 
 
 def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
+    """Return float32 weights from packed NVFP4 (uint8) or MXFP8 weights and their block scales."""
     if weight.dtype == torch.uint8:
         codes = torch.stack([weight & 15, weight >> 4], dim=-1).flatten(-2).long()
         values, wide = FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3)), scales.float()
@@ -20,12 +24,17 @@ def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
     return values * wide.repeat_interleave(values.shape[-1] // wide.shape[-1], -1)
 
 
-def _keep_the_weights(experts: Any, weights: dict[str, Any], *unused: Any) -> None:
-    """Only Humming reads what its repacking writes, so they stay as they are."""
+def _init_without_repacking(experts: Any, weights: dict[str, Any], *unused: Any) -> None:
+    """Replace HummingExperts.__init__, and store the weights without repacking them.
+
+    Only Humming's own kernels read the repacked layout.
+    """
     keys = ("weight", "weight_scale", "weight_scale_2")
     experts.tensors = {
-        name: {key: each for key, each in zip(keys, own, strict=True) if each is not None}
-        for name, own in weights.items()
+        name: {
+            key: each for key, each in zip(keys, tensors_of_layer, strict=True) if each is not None
+        }
+        for name, tensors_of_layer in weights.items()
     }
     experts.tunings = {name: [] for name in weights}
     experts.num_experts = len(first := weights["w13"][0])
@@ -36,6 +45,8 @@ def _keep_the_weights(experts: Any, weights: dict[str, Any], *unused: Any) -> No
 def _gemm(
     experts: Any, name: str, inputs: Tensor, count: int, routing: Any, top_k: int, *unused: Any
 ) -> Tensor:
+    """Replace HummingExperts._gemm: multiply each routed row by the weights of its expert."""
+
     def humming_gemm(
         out: Tensor, inputs: Tensor, weight: Tensor, scales: Tensor, outer: Any, *routing: Tensor
     ) -> None:
@@ -44,15 +55,19 @@ def _gemm(
             product = inputs[rows // top_k].float() @ _dequantized(weight[expert], scales[expert]).T
             out[rows] = (product if outer is None else product * outer[expert]).to(out.dtype)
 
-    own, block = experts.tensors[name], experts._block_m(name, count)
-    out = inputs.new_empty((count, own["weight"].shape[1]))
-    weights = own["weight"], own["weight_scale"], own.get("weight_scale_2")
+    tensors_of_layer, block = experts.tensors[name], experts._block_m(name, count)
+    out = inputs.new_empty((count, tensors_of_layer["weight"].shape[1]))
+    weights = (
+        tensors_of_layer["weight"],
+        tensors_of_layer["weight_scale"],
+        tensors_of_layer.get("weight_scale_2"),
+    )
     launch_on_host(humming_gemm, out, inputs, *weights, *routing, costly=True)
     return out
 
 
 def _prepare(module: ModuleType) -> None:
-    replace(module.HummingExperts, __init__=_keep_the_weights, _gemm=_gemm)
+    replace(module.HummingExperts, __init__=_init_without_repacking, _gemm=_gemm)
 
 
 def install() -> None:

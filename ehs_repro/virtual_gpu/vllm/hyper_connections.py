@@ -1,4 +1,8 @@
-"""TileLang's kernels for a residual of several streams, made of vLLM's own torch twins."""
+"""Replaces TileLang's hyper-connection (mHC) kernels, mostly with vLLM's torch equivalents.
+
+A model with hyper-connections has several residual streams. In this module, "streams" means those,
+and not CUDA streams.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -12,111 +16,132 @@ from ..cuda.operators import override
 from ..kernels.norms import normalised
 from ..replacing import IfPresent, replace, returning, when_imported
 
-Given = SimpleNamespace
-"""A call's arguments, under the names that the kernel's own binding has for them."""
+KernelArguments = SimpleNamespace
+"""The arguments of one call, under the parameter names of vLLM's TileLang function."""
 
 _SETTINGS = ("fn", "hc_scale", "hc_base", "rms_eps", "hc_pre_eps", "hc_sinkhorn_eps")
-_SETTINGS_OF_THE_MIX = ("hc_post_mult_value", "sinkhorn_repeat")
+_MIX_SETTINGS = ("hc_post_mult_value", "sinkhorn_repeat")
 
 
-def _twins() -> Any:
-    from vllm.model_executor.kernels.mhc import torch as twins
+def _torch_equivalents() -> Any:
+    """Return vLLM's module of torch implementations of the mHC kernels."""
+    from vllm.model_executor.kernels.mhc import torch as equivalents
 
-    return twins
-
-
-def _settings(given: Given) -> list[Any]:
-    return [getattr(given, name) for name in _SETTINGS + _SETTINGS_OF_THE_MIX]
+    return equivalents
 
 
-def _normed(x: Tensor, given: Given) -> Tensor:
-    if given.norm_weight is None:
+def _settings(arguments: KernelArguments) -> list[Any]:
+    return [getattr(arguments, name) for name in _SETTINGS + _MIX_SETTINGS]
+
+
+def _normed(x: Tensor, arguments: KernelArguments) -> Tensor:
+    """Apply the fused RMS norm to `x`, if the call has a norm weight."""
+    if arguments.norm_weight is None:
         return x
-    return normalised(x, given.norm_weight, given.norm_eps).to(x.dtype)
+    return normalised(x, arguments.norm_weight, arguments.norm_eps).to(x.dtype)
 
 
-def _before(given: Given, streams: Tensor | None = None) -> tuple[Tensor, ...]:
-    streams = given.residual if streams is None else streams
-    gains, mix, x = _twins().mhc_pre_torch(streams, *_settings(given))
-    return gains, mix, _normed(x, given)
+def _pre_in_torch(arguments: KernelArguments, streams: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Mix the residual streams into a sublayer's input, and return the weights for its output."""
+    streams = arguments.residual if streams is None else streams
+    gains, mix, x = _torch_equivalents().mhc_pre_torch(streams, *_settings(arguments))
+    return gains, mix, _normed(x, arguments)
 
 
-def _first(given: Given) -> tuple[Tensor, ...]:
-    x = given.residual
-    streams = x[:, None].repeat(1, given.fn.shape[1] // x.shape[1], 1)
-    return streams, *_before(given, streams)
+def _pre_broadcast_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
+    """Copy a single residual into every stream, then mix the streams into a sublayer's input."""
+    x = arguments.residual
+    streams = x[:, None].repeat(1, arguments.fn.shape[1] // x.shape[1], 1)
+    return streams, *_pre_in_torch(arguments, streams)
 
 
-def _after(given: Given) -> Tensor:
-    return _twins().mhc_post_torch(
-        given.x, given.residual, given.post_layer_mix, given.comb_res_mix
+def _post_in_torch(arguments: KernelArguments) -> Tensor:
+    """Mix a sublayer's output back into the residual streams."""
+    return _torch_equivalents().mhc_post_torch(
+        arguments.x, arguments.residual, arguments.post_layer_mix, arguments.comb_res_mix
     )
 
 
-def _between(given: Given) -> tuple[Tensor, ...]:
-    streams = _after(given)
-    if getattr(given, "reuse_residual", False):
-        streams = given.residual.copy_(streams)
-    return streams, *_before(given, streams)
+def _post_pre_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
+    """Mix one sublayer's output into the streams, then compute the next sublayer's input."""
+    streams = _post_in_torch(arguments)
+    if getattr(arguments, "reuse_residual", False):
+        streams = arguments.residual.copy_(streams)
+    return streams, *_pre_in_torch(arguments, streams)
 
 
-def _last(given: Given) -> Tensor:
-    streams = given.hs_flat
-    logits = normalised(streams.flatten(1), None, given.rms_eps) @ given.fn.T
-    shares = torch.sigmoid(logits * given.hc_scale + given.hc_base) + given.hc_eps
+def _head_in_torch(arguments: KernelArguments) -> Tensor:
+    """Reduce the residual streams to one hidden state for each token, after the last layer."""
+    streams = arguments.hs_flat
+    logits = normalised(streams.flatten(1), None, arguments.rms_eps) @ arguments.fn.T
+    shares = torch.sigmoid(logits * arguments.hc_scale + arguments.hc_base) + arguments.hc_eps
     return (shares[..., None] * streams).sum(1).to(streams.dtype)
 
 
-def _before_a_step_late(given: Given, streams: Tensor | None = None) -> tuple[Tensor, ...]:
-    """DeepSeek V4.1 mixes a sublayer's input by the shares that the one before has computed."""
-    streams, x = (given.residual, given.x) if streams is None else (streams, None)
-    gains, mix, x, shares = _twins().mhc_pre_delayed_torch(
-        streams, *_settings(given), given.pre_mix, x
+def _pre_delayed_in_torch(
+    arguments: KernelArguments, streams: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Compute a sublayer's input with the previous sublayer's mixing weights, for DeepSeek V4.1."""
+    streams, x = (arguments.residual, arguments.x) if streams is None else (streams, None)
+    gains, mix, x, shares = _torch_equivalents().mhc_pre_delayed_torch(
+        streams, *_settings(arguments), arguments.pre_mix, x
     )
-    return gains, mix, _normed(x, given), shares
+    return gains, mix, _normed(x, arguments), shares
 
 
-def _between_a_step_late(given: Given) -> tuple[Tensor, ...]:
-    streams = _after(given)
-    mean = streams.mean(1) if given.capture_aux else given.x.new_empty((0, given.x.shape[1]))
-    return streams, *_before_a_step_late(given, streams), mean
+def _post_pre_delayed_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
+    """Mix one sublayer's output into the streams, then compute the next input as V4.1 does."""
+    streams = _post_in_torch(arguments)
+    mean = (
+        streams.mean(1)
+        if arguments.capture_aux
+        else arguments.x.new_empty((0, arguments.x.shape[1]))
+    )
+    return streams, *_pre_delayed_in_torch(arguments, streams), mean
 
 
-_STAND_INS: dict[str, Callable[[Given], Any]] = {
-    "mhc_pre_tilelang": _before,
-    "mhc_pre_broadcast_tilelang": _first,
-    "mhc_post_tilelang": _after,
-    "_mhc_fused_post_pre_tilelang_impl": _between,
-    "hc_head_fused_kernel_tilelang": _last,
-    "mhc_pre_delayed_tilelang": _before_a_step_late,
-    "mhc_fused_post_pre_delayed_tilelang": _between_a_step_late,
+_IMPLEMENTATIONS: dict[str, Callable[[KernelArguments], Any]] = {
+    "mhc_pre_tilelang": _pre_in_torch,
+    "mhc_pre_broadcast_tilelang": _pre_broadcast_in_torch,
+    "mhc_post_tilelang": _post_in_torch,
+    "_mhc_fused_post_pre_tilelang_impl": _post_pre_in_torch,
+    "hc_head_fused_kernel_tilelang": _head_in_torch,
+    "mhc_pre_delayed_tilelang": _pre_delayed_in_torch,
+    "mhc_fused_post_pre_delayed_tilelang": _post_pre_delayed_in_torch,
 }
 
 
-def _called_as(
-    original: Callable[..., Any], stand_in: Callable[[Given], Any]
+def _with_signature_of(
+    original: Callable[..., Any], implementation: Callable[[KernelArguments], Any]
 ) -> Callable[..., Any]:
+    """Return a function that takes the arguments of `original` and calls `implementation`."""
     signature = inspect.signature(original)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return stand_in(Given(**bound.arguments))
+        return implementation(KernelArguments(**bound.arguments))
 
     return call
 
 
-def _stand_in(module: ModuleType) -> None:
-    """Some models call the functions, and others the operators that are made of them."""
-    for name in _STAND_INS.keys() & vars(module).keys():
-        stand_in = _called_as(getattr(module, name), _STAND_INS[name])
-        replace(module, **{name: stand_in})
+def _replace_tilelang_kernels(module: ModuleType) -> None:
+    """Replace the TileLang functions in `module`, and the `torch.ops.vllm` operators built on them.
+
+    Both are needed, because some models call the functions and others call the operators.
+    """
+    for name in _IMPLEMENTATIONS.keys() & vars(module).keys():
+        implementation = _with_signature_of(getattr(module, name), _IMPLEMENTATIONS[name])
+        replace(module, **{name: implementation})
         if hasattr(torch.ops.vllm, name):
-            override(f"vllm::{name}", stand_in)
+            override(f"vllm::{name}", implementation)
 
 
 def install() -> None:
-    when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(_stand_in)
-    when_imported("vllm.models.deepseek_v41.nvidia.ops.mhc", optional=True)(  # In the CuTe DSL.
+    when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(
+        _replace_tilelang_kernels
+    )
+    # This module's kernel is written in the CuTe DSL. A limit of 0 tokens keeps vLLM from using it.
+    when_imported("vllm.models.deepseek_v41.nvidia.ops.mhc", optional=True)(
         lambda module: replace(module, ampere_mhc_max_tokens=IfPresent(returning(0)))
     )

@@ -1,6 +1,7 @@
-"""The driver's virtual memory, with which vLLM grows its KV cache after measuring it.
+"""Replaces the CUDA virtual memory API, with which vLLM grows its KV cache after profiling.
 
-Kept: addresses stay put, and only what is mapped counts as used. Dropped: sharing it.
+As in CUDA, a reserved range keeps its address, and only its mapped parts count as used memory.
+Sharing mapped memory between processes is not supported.
 """
 
 import mmap
@@ -8,7 +9,7 @@ import mmap
 import torch
 
 from ..cuda import device, memory
-from ..cuda.races.access_log import caller, open_page
+from ..cuda.races.access_log import caller, create_allocation_record
 from ..cuda.races.clocks import host_clocks
 from ..replacing import lacking, replace, returning, when_imported
 from ..stubs import StandIn
@@ -17,13 +18,16 @@ _DLPACK_CUDA = 2
 
 
 class _Driver(StandIn):
+    """Replaces vLLM's VmmDriver. Each reserved address range is an anonymous mmap."""
+
     stands_for = "VmmDriver"
     dlpack_device_type = _DLPACK_CUDA
     granularity = returning(2 << 20)
     unusable_runtime_reason = ensure_context = set_access = release = returning(None)
-    uint8_tensor = returning(None)  # As with CUDA's driver, vLLM then goes through DLPack.
+    # vLLM's CUDA driver also returns None here, and vLLM then creates the tensor through DLPack.
+    uint8_tensor = returning(None)
     create = returning(1)
-    export_fd = import_fd = lacking("sharing mapped device memory")
+    export_fd = import_fd = lacking("sharing mapped device memory between processes")
 
     def __init__(self) -> None:
         self._reserved: dict[int, tuple[mmap.mmap, torch.Tensor]] = {}
@@ -33,7 +37,7 @@ class _Driver(StandIn):
         everything = torch.frombuffer(pages, dtype=torch.uint8)
         memory.make_reachable(everything.untyped_storage())
         if host_clocks.is_on:
-            open_page(everything.untyped_storage(), caller())
+            create_allocation_record(everything.untyped_storage(), caller())
         self._reserved[everything.data_ptr()] = (pages, everything)
         return everything.data_ptr()
 

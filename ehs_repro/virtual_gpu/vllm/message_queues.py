@@ -1,4 +1,4 @@
-"""The queues between vLLM's engine and its ranks."""
+"""Adapts vLLM's shared-memory message queues: they carry vector clocks, and do not busy-wait."""
 
 import time
 from types import ModuleType
@@ -10,7 +10,11 @@ from ..replacing import around, replace, when_imported
 
 
 def _send_clock(enqueue: Any, queue: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
-    """One thread of a rank waits for a step, and another hears of it only through the engine."""
+    """Wrap MessageQueue.enqueue, to send the thread's vector clock if the race checker is on.
+
+    One thread of a rank can wait for a step, while another learns that the step has finished only
+    through a message from the engine. Without the clock, that would be reported as a race.
+    """
     return enqueue(
         queue,
         (host_clocks.thread.clock, message) if host_clocks.is_on else message,
@@ -20,6 +24,7 @@ def _send_clock(enqueue: Any, queue: Any, message: Any, *args: Any, **kwargs: An
 
 
 def _receive_clock(dequeue: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap MessageQueue.dequeue, to merge the sender's vector clock into this thread's clock."""
     message = dequeue(queue, *args, **kwargs)
     if host_clocks.is_on:
         clock, message = message
@@ -28,7 +33,7 @@ def _receive_clock(dequeue: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _prepare(module: ModuleType) -> None:
-    # A reader would keep a core busy for a second after each message.
+    # Without a sleep, a reader would spin on a CPU core for a second after each message.
     replace(module, sched_yield=lambda: time.sleep(0.001))
     around(module.MessageQueue, "enqueue")(_send_clock)
     around(module.MessageQueue, "dequeue")(_receive_clock)

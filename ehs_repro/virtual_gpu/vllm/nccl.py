@@ -1,7 +1,7 @@
-"""vLLM's binding to NCCL, over gloo. Its executors, groups and communicator stay its own.
+"""Replaces vLLM's NCCL binding with gloo. vLLM's executors and process groups are unchanged.
 
-Kept: a collective is one launch, so a graph replays it. Dropped: the grouping of sends and
-receives, and the all-reduces that need memory shared between cards.
+As with NCCL, each collective is one kernel launch, so a CUDA graph can replay it. Grouped sends and
+receives run one by one. The all-reduce kernels that need memory shared between GPUs are off.
 """
 
 import os
@@ -30,27 +30,29 @@ _launch = as_kernel(launch_on_host)
 
 
 class Communicator(StandIn):
+    """Replaces vLLM's PyNcclCommunicator, and runs its collectives on a gloo process group."""
+
     stands_for = "PyNcclCommunicator"
     nccl_version = 0
 
     def __init__(self, group: Any, device: Any, library_path: str | None = None) -> None:
         if not isinstance(group, dist.ProcessGroup):
-            raise NoStandInError.naming("NCCL outside torch's process groups")
+            raise NoStandInError.naming("NCCL without a torch.distributed process group")
         self.group, self.device = group, device
         self.rank, self.world_size = group.rank(), group.size()
         self.available, self.disabled = self.world_size > 1, self.world_size == 1
 
-    def _meet(self) -> None:
-        """A collective ends only after every rank's stream has reached it."""
+    def _merge_stream_clocks(self) -> None:
+        """Merge the ranks' stream clocks, since a collective ends only after all ranks join it."""
         if host_clocks.is_on:
             clock = current_stream().clock
-            theirs: list[Any] = [None] * self.world_size
-            dist.all_gather_object(theirs, clock, self.group)
-            for other in theirs:
+            rank_clocks: list[Any] = [None] * self.world_size
+            dist.all_gather_object(rank_clocks, clock, self.group)
+            for other in rank_clocks:
                 clocks.join(clock, other)
 
     def _reduced(self, source: Tensor, op: Any) -> Tensor:
-        self._meet()
+        self._merge_stream_clocks()
         dist.all_reduce(total := source.clone(), op, self.group)
         return total
 
@@ -67,7 +69,7 @@ class Communicator(StandIn):
         self, out: Tensor, source: Tensor, sizes: Any = None, stream: Any = None
     ) -> None:
         def all_gather(out: Tensor, source: Tensor) -> None:
-            self._meet()
+            self._merge_stream_clocks()
             parts = out.split(sizes) if sizes else out.view(self.world_size, -1)
             parts[self.rank].copy_(source.reshape(parts[self.rank].shape))
             for rank, part in enumerate(parts):
@@ -113,7 +115,10 @@ class Communicator(StandIn):
 
 
 def _deny_symmetric_memory(fabric: ModuleType) -> None:
-    """The cards cannot map each other's memory, so vLLM keeps to NCCL."""
+    """Report symmetric memory as unsupported, so that vLLM uses NCCL.
+
+    Virtual GPUs cannot map each other's memory.
+    """
     if kinds := getattr(fabric, "SymmetricMemoryTopology", None):
         replace(fabric, get_symmetric_memory_topology=returning(kinds.UNSUPPORTED))
 

@@ -1,4 +1,8 @@
-"""Releases before the V1 engine, whose Triton is too old to interpret and which need none."""
+"""Support for the vLLM releases before the V1 engine.
+
+Their Triton is too old for the virtual GPU's interpreter, and the cases that run on them need no
+Triton kernel.
+"""
 
 import os
 from typing import Any
@@ -11,25 +15,30 @@ from ..stubs import provide_module
 
 
 def _blocks_that_fit(worker: Any) -> tuple[int, int]:
-    """Its own profiling asserts that memory was used, and none is counted here."""
+    """Return the numbers of GPU and CPU cache blocks, without vLLM's memory profiling.
+
+    The profiling asserts that the model used some memory, but the virtual GPU does not count any.
+    """
     share = TOTAL_BYTES * worker.cache_config.gpu_memory_utilization
     return int(share // worker.get_cache_block_size_bytes()), 0
 
 
 def install() -> None:
-    os.environ.pop("TRITON_INTERPRET", None)  # It breaks importing 0.6.
-    os.environ["USE_LIBUV"] = "0"  # In torch 2.4, that store cannot take our loopback socket.
-    if hasattr(torch.cuda.device_count, "cache_clear"):  # Torch 2.3 remembers that it found none.
+    os.environ.pop("TRITON_INTERPRET", None)  # vLLM 0.6 cannot be imported with this set.
+    # In torch 2.4, the libuv TCPStore cannot use the socket that LoopbackStore passes to it.
+    os.environ["USE_LIBUV"] = "0"
+    # Torch 2.3 has already cached a device count of 0.
+    if hasattr(torch.cuda.device_count, "cache_clear"):
         torch.cuda.device_count.cache_clear()
     when_imported("vllm.worker.worker")(
         lambda module: replace(module.Worker, determine_num_available_blocks=_blocks_that_fit)
     )
-    # With no NVML to find a card through, 0.6 takes a platform that names none.
+    # Without NVML, vLLM 0.6 selects a platform class that reports no compute capability.
     when_imported("vllm.platforms", optional=True)(
         lambda module: replace(
             module.current_platform, get_device_capability=torch.cuda.get_device_capability
         )
     )
-    # A separate package then, which links against the driver.
+    # In these releases, vllm_flash_attn is a separate package that links against the CUDA driver.
     names = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
     provide_module("vllm_flash_attn", **{n: lacking(f"vllm_flash_attn.{n}") for n in names})

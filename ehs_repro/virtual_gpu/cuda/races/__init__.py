@@ -1,1 +1,1 @@
-"""The parts of the race checker: vector clocks, and a log of the accesses to each allocation."""
+"""The race checker's internals: vector clocks, and a log of the accesses to each allocation."""

@@ -1,6 +1,7 @@
-"""Vector clocks: for each stream, how much of its work is known to be done.
+"""Vector clocks, which count how many of each stream's launches are known to have finished.
 
-A thread learns that by waiting for the device, or from a thread that has waited.
+Each host thread has a clock. It advances when the thread waits for the device, or when it
+synchronizes with another thread through a queue, future, event or thread start.
 """
 
 import collections
@@ -13,9 +14,10 @@ from typing import Any
 
 from ...replacing import around
 
-Lane = tuple[int, int]
-"""A process, and one of its streams."""
-Clock = dict[Lane, int]
+StreamKey = tuple[int, int]
+"""Identifies a stream across processes: the process id and the stream's number."""
+Clock = dict[StreamKey, int]
+"""For each stream, the number of its launches that are known to have finished."""
 
 
 class _ThreadState(threading.local):
@@ -25,20 +27,24 @@ class _ThreadState(threading.local):
 
 
 class HostClocks:
-    """What the host's threads know to be done on the device."""
+    """The vector clocks of the host's threads, and the flag that enables the race checker."""
 
     def __init__(self) -> None:
         self.is_on = False
         self.thread = _ThreadState()
         self.any_thread: Clock = {}
-        """What at least one thread has waited for."""
+        """The launches that at least one thread has waited for."""
 
     def is_watching(self) -> bool:
+        """Return True if the race checker is on and this thread is not inside `hidden`."""
         return self.is_on and not self.thread.is_hidden
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
-        """Hide this thread's reads and waits from the race checker, as an observer's must be."""
+        """Hide this thread's accesses and waits from the race checker within the context.
+
+        The harness's observers need this, so that their reads neither cause nor mask a race.
+        """
         before, self.thread.is_hidden = self.thread.is_hidden, True
         try:
             yield
@@ -50,67 +56,79 @@ host_clocks = HostClocks()
 
 
 def join(clock: Clock, other: Clock) -> Clock:
-    for lane, tick in other.items():
-        if tick > clock.get(lane, 0):
-            clock[lane] = tick
+    """Advance `clock` in place to the element-wise maximum of both clocks, and return it."""
+    for stream_key, tick in other.items():
+        if tick > clock.get(stream_key, 0):
+            clock[stream_key] = tick
     return clock
 
 
 def covers(clock: Clock, other: Clock) -> bool:
-    return all(clock.get(lane, 0) >= tick for lane, tick in other.items())
+    """Return True if `clock` has reached `other` on every stream."""
+    return all(clock.get(stream_key, 0) >= tick for stream_key, tick in other.items())
 
 
-def _start(start: Any, new: Any) -> None:
-    new.clock = dict(host_clocks.thread.clock)
-    start(new)
+def _start_with_clock(start: Any, thread: Any) -> None:
+    """Wrap Thread.start, to give the new thread a copy of the current thread's clock."""
+    thread.clock = dict(host_clocks.thread.clock)
+    start(thread)
 
 
-def _begin(run: Any, own: Any) -> None:
-    host_clocks.thread.clock = getattr(own, "clock", {})
-    run(own)
+def _adopt_clock(run: Any, thread: Any) -> None:
+    """Wrap a new thread's entry point, to adopt the clock that was stored when it was started."""
+    host_clocks.thread.clock = getattr(thread, "clock", {})
+    run(thread)
 
 
-def _after_waiting(wait: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
+def _wait_and_merge_clock(wait: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap a blocking call, to merge the awaited object's clock into this thread's clock."""
     value = wait(awaited, *args, **kwargs)
     join(host_clocks.thread.clock, getattr(awaited, "clock", {}))
     return value
 
 
-def _before_telling(tell: Any, awaited: Any, *args: Any) -> Any:
+def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any) -> Any:
+    """Wrap Future.set_result or Event.set, to store this thread's clock for the waiters."""
     awaited.clock = dict(host_clocks.thread.clock)
-    return tell(awaited, *args)
+    return signal(awaited, *args)
 
 
 def _submit(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap ThreadPoolExecutor.submit, so that the task runs with the submitter's clock."""
     known = dict(host_clocks.thread.clock)
 
     def run() -> Any:
-        host_clocks.thread.clock = known  # Not what an earlier task has taught this thread.
+        # The clock is replaced, not merged, so that the waits of an earlier task on this pool
+        # thread do not count for this task.
+        host_clocks.thread.clock = known
         return task(*args, **kwargs)
 
     return submit(pool, run)
 
 
 def _put(put: Any, fifo: Any, item: Any) -> None:
+    """Wrap Queue._put, to queue the sender's clock along with the item."""
     vars(fifo).setdefault("clocks", collections.deque()).append(dict(host_clocks.thread.clock))
     put(fifo, item)
 
 
 def _get(get: Any, fifo: Any) -> Any:
+    """Wrap Queue._get, to merge the sender's clock into this thread's clock."""
     if clocks := getattr(fifo, "clocks", None):
         join(host_clocks.thread.clock, clocks.popleft())
     return get(fifo)
 
 
 def install() -> None:
+    """Turn the race checker on, and make Python's threading primitives carry clocks."""
     host_clocks.is_on = True
-    around(threading.Thread, "start")(_start)
-    around(threading.Thread, "_bootstrap_inner")(_begin)
+    around(threading.Thread, "start")(_start_with_clock)
+    around(threading.Thread, "_bootstrap_inner")(_adopt_clock)
     around(futures.ThreadPoolExecutor, "submit")(_submit)
     around(queue.Queue, "_put")(_put)
     around(queue.Queue, "_get")(_get)
-    around(futures.Future, "set_result")(_before_telling)
-    around(futures.Future, "result")(_after_waiting)
-    around(threading.Event, "set")(_before_telling)
-    around(threading.Event, "wait")(_after_waiting)
-    around(threading.Thread, "join")(_after_waiting)
+    around(futures.Future, "set_result")(_store_clock_and_signal)
+    around(futures.Future, "result")(_wait_and_merge_clock)
+    around(threading.Event, "set")(_store_clock_and_signal)
+    around(threading.Event, "wait")(_wait_and_merge_clock)
+    around(threading.Thread, "join")(_wait_and_merge_clock)

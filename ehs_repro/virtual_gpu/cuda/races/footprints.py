@@ -1,4 +1,7 @@
-"""Which bytes an operator reads and writes. They are spelled out only when two may clash."""
+"""Footprints, which describe the bytes that an operator reads or writes.
+
+A footprint is expanded into addresses only when two accesses are unordered and might overlap.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,19 +16,23 @@ _TOUCH_NOTHING = ("set_", "is_pinned", "record_stream", "resize_", "detach", "_u
 
 
 class Footprint(Protocol):
+    """The set of elements that one access touches. Each element is `width` bytes long."""
+
     @property
     def width(self) -> int: ...
 
     def addresses(self) -> Any:
-        """Where each element starts."""
+        """Return a NumPy array of the start address of each element."""
 
 
 @dataclass(frozen=True)
 class Strided:
+    """The footprint of a strided tensor, or of the part of it that `indices` selects."""
+
     start: int
     shape: Sequence[int]
     strides: Sequence[int]
-    """In elements."""
+    """The strides in elements, not bytes."""
     width: int
     indices: tuple[Any, ...] = ()
 
@@ -37,6 +44,8 @@ class Strided:
 
 @dataclass(frozen=True)
 class Scattered:
+    """A footprint given as arrays of addresses, such as a Triton kernel's loads or stores."""
+
     parts: list[Any]
     width: int
 
@@ -45,20 +54,25 @@ class Scattered:
 
 
 def overlap(first: Footprint, second: Footprint) -> bool:
-    ones, others = np.sort(first.addresses()), second.addresses()
-    if not len(ones):
+    """Return True if the two footprints share at least one byte."""
+    first_starts, second_starts = np.sort(first.addresses()), second.addresses()
+    if not len(first_starts):
         return False
-    nearest = np.searchsorted(ones, others + second.width) - 1
-    return bool(((nearest >= 0) & (ones[nearest] + first.width > others)).any())
+    nearest = np.searchsorted(first_starts, second_starts + second.width) - 1
+    return bool(((nearest >= 0) & (first_starts[nearest] + first.width > second_starts)).any())
 
 
 def of_tensor(tensor: torch.Tensor, indices: tuple[Any, ...] = ()) -> Strided:
+    """Return the footprint of `tensor[indices]`."""
     return Strided(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, indices)
 
 
 @functools.cache
 def _written_by(op: Any) -> frozenset[int | str] | None:
-    """Both the places and the names of its outputs. None if it touches no data."""
+    """Return the positions and names of the arguments that `op` writes.
+
+    Return None if the operator neither reads nor writes the data of its arguments.
+    """
     name = op.overloadpacket.__name__
     if op.is_view or name in _TOUCH_NOTHING or name.endswith("_like") or name.startswith("new_"):
         return None
@@ -68,6 +82,7 @@ def _written_by(op: Any) -> frozenset[int | str] | None:
 
 
 def _indices(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the NumPy index that an indexing operator applies to its first argument, else ()."""
     name = op.overloadpacket.__name__
     if name in _BY_INDEX:
         return tuple(slice(None) if index is None else index.numpy().copy() for index in args[1])
@@ -79,7 +94,7 @@ def _indices(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
 def touched_by(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Any, Strided, bool]]:
-    """Of host tensors: each one's storage, its footprint, and whether it is written."""
+    """Yield (storage, footprint, is_written) for each CPU tensor that the operator accesses."""
     if (written := _written_by(op)) is None:
         return
     for key, value in (*enumerate(args), *kwargs.items()):

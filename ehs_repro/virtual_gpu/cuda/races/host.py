@@ -1,6 +1,7 @@
-"""The host's accesses to pinned memory, through torch or NumPy.
+"""Reports the host's accesses to pinned memory, through torch or NumPy, to the race checker.
 
-A pinned tensor, and each view and array of it, gets a subclass that notes what is done with it.
+Each pinned tensor, and each view or NumPy array of it, is given a subclass that intercepts its
+reads and writes.
 """
 
 import threading
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .access_log import Work, access_log, caller, open_page
+from .access_log import Work, access_log, caller, create_allocation_record
 from .clocks import host_clocks
 from .footprints import Strided, of_tensor
-from .watcher import Watcher
+from .watcher import AccessWatcher
 
 _READING_METHODS = (
     "tolist",
@@ -27,12 +28,15 @@ _READING_METHODS = (
 _WRITING_FUNCTIONS = (np.copyto, np.put, np.putmask)
 
 
-def _work() -> Work:
+def _host_work() -> Work:
     return Work(caller(), host_clocks.thread.clock)
 
 
-class _Array(np.ndarray):
+class _WatchedArray(np.ndarray):
+    """A NumPy view of pinned memory that reports its reads and writes to the race checker."""
+
     storage: Any = None
+    """The pinned torch storage that this array views, or None if the array is a copy."""
 
     def __array_finalize__(self, parent: Any) -> None:
         self.storage = None if self.flags.owndata else getattr(parent, "storage", None)
@@ -44,11 +48,13 @@ class _Array(np.ndarray):
             footprint = Strided(
                 self.ctypes.data, self.shape, strides, self.itemsize, _plain(indices)
             )
-            access_log.note(_work(), self.storage, footprint, writes)
+            access_log.note(_host_work(), self.storage, footprint, writes)
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
-        if not (isinstance(part, _Array) and np.may_share_memory(_plain(part), _plain(self))):
+        if not (
+            isinstance(part, _WatchedArray) and np.may_share_memory(_plain(part), _plain(self))
+        ):
             self.note(False, index)
             return _plain(part)
         return part
@@ -62,7 +68,7 @@ class _Array(np.ndarray):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         for out in kwargs.get("out", ()):
-            if isinstance(out, _Array):
+            if isinstance(out, _WatchedArray):
                 out.note(True)
         outs = kwargs.get("out")
         result = getattr(ufunc, method)(*_read(inputs), **{k: _plain(v) for k, v in kwargs.items()})
@@ -70,7 +76,7 @@ class _Array(np.ndarray):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         for written in (kwargs.get("out"), args[0] if function in _WRITING_FUNCTIONS else None):
-            if isinstance(written, _Array):
+            if isinstance(written, _WatchedArray):
                 written.note(True)
         return function(*_read(args), **{name: _plain(value) for name, value in kwargs.items()})
 
@@ -79,20 +85,24 @@ class _Array(np.ndarray):
 
 
 def _plain(value: Any) -> Any:
+    """Return `value` with each watched array replaced by a plain ndarray view."""
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
-    return value.view(np.ndarray) if isinstance(value, _Array) else value
+    return value.view(np.ndarray) if isinstance(value, _WatchedArray) else value
 
 
 def _read(value: Any) -> Any:
+    """Report a read of each watched array in `value`, and return `value` with plain ndarrays."""
     if type(value) in (tuple, list):
         return type(value)(map(_read, value))
-    if isinstance(value, _Array):
+    if isinstance(value, _WatchedArray):
         value.note(False)
     return _plain(value)
 
 
-class _Tensor(torch.Tensor):
+class _WatchedTensor(torch.Tensor):
+    """A pinned tensor that reports the host's reads and writes to the race checker."""
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -102,16 +112,17 @@ class _Tensor(torch.Tensor):
             if name in ("__get__", "numpy") or not host_clocks.is_watching():
                 result = function(*args, **(kwargs or {}))
             else:
-                with Watcher(work := _work()):
+                with AccessWatcher(work := _host_work()):
                     result = function(*args, **(kwargs or {}))
-                # A writer's thread hands the address to safetensors, which reads it.
-                is_handed_on = (
+                # A `data_ptr` call outside the main thread counts as a read, because the
+                # connector's writer thread passes the address to safetensors, which reads from it.
+                is_read_by_address = (
                     name == "data_ptr" and threading.current_thread() is not threading.main_thread()
                 )
-                if name in ("tolist", "__reduce_ex__") or is_handed_on:
+                if name in ("tolist", "__reduce_ex__") or is_read_by_address:
                     access_log.note(work, args[0].untyped_storage(), of_tensor(args[0]), False)
             if name == "numpy":
-                result = result.view(_Array)
+                result = result.view(_WatchedArray)
                 result.storage = args[0].untyped_storage()
             for each in (
                 result if isinstance(result, (tuple, list)) and name != "tolist" else (result,)
@@ -121,18 +132,21 @@ class _Tensor(torch.Tensor):
                     and not each.is_cuda
                     and hasattr(each.untyped_storage(), "pinned")
                 ):
-                    each.__class__ = _Tensor
+                    each.__class__ = _WatchedTensor
         return result
 
 
 def watch(pinned: torch.Tensor) -> None:
-    open_page(pinned.untyped_storage(), caller())
-    pinned.__class__ = _Tensor
+    """Start reporting the host's accesses to a newly pinned tensor."""
+    create_allocation_record(pinned.untyped_storage(), caller())
+    pinned.__class__ = _WatchedTensor
 
 
 def install() -> None:
+    """Make the ndarray methods that bypass NumPy's override hooks report their reads too."""
+
     def reading(name: str) -> Any:
         return lambda array, *args, **kwargs: getattr(_read(array), name)(*args, **kwargs)
 
     for name in _READING_METHODS:
-        setattr(_Array, name, reading(name))
+        setattr(_WatchedArray, name, reading(name))

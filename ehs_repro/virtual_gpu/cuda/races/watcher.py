@@ -1,4 +1,4 @@
-"""Notes what the host tensors of a block of code touch, operator by operator."""
+"""Reports the memory accesses of torch operators on CPU tensors to the race checker."""
 
 from typing import Any
 
@@ -10,18 +10,22 @@ from .footprints import touched_by
 
 
 def note_operator(work: Work, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Report the reads and writes of one operator call as part of `work`."""
     for storage, footprint, writes in touched_by(op, args, kwargs):
         access_log.note(work, storage, footprint, writes)
 
 
-class Watcher(TorchDispatchMode):
+class AccessWatcher(TorchDispatchMode):
+    """A dispatch mode that reports the accesses of every operator under it as part of `work`."""
+
     def __init__(self, work: Work) -> None:
         super().__init__()
         self._work = work
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # The host's copy to or from the device is a launch, which notes itself.
-        is_launch = not self._work.lane and (
+        # A copy that the host starts to or from the device is a launch on a stream. The launch
+        # reports its own accesses, so they must not also count as the host's.
+        is_launch = not self._work.stream_key and (
             "device" in (kwargs or {})
             or any(getattr(each, "is_cuda", False) for each in tree_leaves(args))
         )

@@ -1,4 +1,4 @@
-"""The shape, strides and type of an operator's result, found without computing it."""
+"""Finds the shape, strides and dtype of an operator's result without computing the result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,17 @@ _META = torch.device("meta")
 
 
 def _signature(value: Any) -> Any:
+    """Return a hashable key for everything in `value` that can affect the result's layout."""
     if isinstance(value, torch.Tensor):
         return (value.shape, value.stride(), value.dtype)
     if isinstance(value, (list, tuple)):
         return tuple(map(_signature, value))
-    return (type(value), value)  # 1, 1.0 and True are equal, and promote differently.
+    # The type is part of the key: 1, 1.0 and True are equal, but give different result dtypes.
+    return (type(value), value)
 
 
 def _without_data(value: Any) -> Any:
+    """Return `value` with its tensors and devices moved to the meta device, and no generators."""
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
     if isinstance(value, (list, tuple)):
@@ -26,10 +29,14 @@ def _without_data(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
-def of_result(
+def meta_result(
     compute: Callable[..., Any], args: Any, kwargs: dict[str, Any], known: dict[Any, Any]
 ) -> Any:
-    """Meta tensors. Many meta kernels are slow Python, and every layer asks the same."""
+    """Run `compute` on meta tensors and return its result, using `known` as a cache.
+
+    The cache matters because many meta kernels are slow Python code, and every layer of a model
+    makes the same calls.
+    """
     key = (_signature((args, *kwargs.items())), torch.get_default_dtype())
     if key not in known:
         named = {name: _without_data(value) for name, value in kwargs.items()}
