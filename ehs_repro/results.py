@@ -1,4 +1,4 @@
-"""What running a case gave. The worker writes this format and the controller reads it."""
+"""The result of running a case. The worker writes this format and the controller reads it."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -9,36 +9,43 @@ from .base_model import ValidatedModel
 from .outcomes import CAUSES, KINDS, Cause, Kind, KindTraits, Verdict
 
 Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
+"""The overall conclusion of `ehs-repro check`."""
 Card = Literal["l40s", "h100"]
+"""The GPU models that the virtual GPU can present to vLLM."""
 Reference = Literal["transformers", "vllm"]
 
 Detail = Literal[
-    # Of a wrong row.
+    # For a wrong row.
     "embedding-only",
     "final-only",
     "stray-draft",
-    # Of a file.
+    # For a saved file.
     "no-rows",
     "token-ids",
     "named-in-reply",
-    # Of a race: its later access.
+    # For a race: the kind of the later access.
     "host-access",
     "device-access",
     "freed-buffer",
-    # Of a draft: the input that differs.
+    # For a draft token: the drafter input that differs.
     "token",
     "position",
     "hidden-state",
     "carried-state",
     "cache-slot",
 ]
-"""What tells a finding from others of its kind."""
+"""Distinguishes findings of the same kind."""
 
 DraftOracle = Literal["lossless", "invariant", "parity"]
+"""The checks on a real drafter: the output is unchanged (`lossless`), the drafts do not depend on
+the load (`invariant`), and they match the drafter as it was trained (`parity`).
+"""
 
 IdState = Literal["right", "wrong", "crashes", "refused"]
+"""The outcome of asking vLLM to save one layer id."""
 
 WriteCause = Literal["padding-write", "double-write", "overwritten", "never-written"]
+"""A write fault: the way in which a cache slot came to hold the wrong contents."""
 
 Condition = Literal[
     "abort-decoding",
@@ -107,48 +114,151 @@ Condition = Literal[
     "streamed",
     "tensor-ranks",
 ]
-"""Something that was seen to happen in a run. In JSON, these are `edges`."""
+"""Something that was observed to happen during a run. JSON reports list these under `edges`."""
+
+CONDITIONS: dict[Condition, str] = {
+    "abort-decoding": "A request is aborted after it has generated at least one token.",
+    "abort-in-last-block": "A request is aborted when its prompt's last block is partly computed.",
+    "abort-queued": "A request is aborted before it was ever scheduled.",
+    "abort-running": "A request is aborted after it was scheduled at least once.",
+    "async-scheduling": "The engine runs with async scheduling.",
+    "beside-the-limit": (
+        "A request that has room for its draft tokens shares a batch with one that is too close "
+        "to `max_model_len` for them."
+    ),
+    "block-edge": "A prompt's length is within one token of a multiple of the block size.",
+    "block-reuse": "A request without a prefix cache hit is given a block that was used before.",
+    "chunked-prefill": "A step ends before the end of a request's prompt.",
+    "cross-rank-padding": (
+        "A data-parallel rank's batch is padded beyond its own CUDA graph size, to match another "
+        "rank."
+    ),
+    "decode-step": "A request runs a step after its whole prompt has been computed.",
+    "decode-without-new-block": "A decode step allocates no new block for its request.",
+    "draftless-step": "With speculation on, a request decodes one token with no draft tokens.",
+    "drafts-accepted": "The target model accepts all the draft tokens of a drafting step.",
+    "drafts-mixed": "The target model accepts only some of the draft tokens of a drafting step.",
+    "drafts-rejected": "The target model rejects all the draft tokens of a drafting step.",
+    "dummy-batch": "A worker runs a dummy batch, as an idle data-parallel rank does.",
+    "embedding-id": "A checked file includes layer id 0, the embedding.",
+    "final-id": "A checked file includes layer id N, the output of the last layer.",
+    "fp8-cache": "An attention layer has an fp8 KV cache.",
+    "full-cache": "A scheduled step leaves the cache with no free blocks.",
+    "graph-edge": "A batch's token count is within one of a CUDA graph capture size above 4.",
+    "graph-replay": "A batch runs by replaying a CUDA graph.",
+    "high-block": "A request holds a block whose number is above 65,536.",
+    "high-token-id": "A prompt contains a token id above 65,536.",
+    "hybrid-cache": "The KV cache has a group for recurrent layers, such as GDN or Mamba.",
+    "image": "A request with an image is scheduled.",
+    "inner-ids-alone": "A checked file includes neither layer id 0 nor layer id N.",
+    "last-chunk-without-new-block": "The step that finishes a prompt allocates it no new block.",
+    "late-arrival": "A new request joins a batch that contains a request that is already running.",
+    "length-limit": "A request is computed up to at least `max_model_len - 1` tokens.",
+    "lookahead-past-table": (
+        "A request's tokens plus its speculative lookahead exceed what the model runner's block "
+        "table can address."
+    ),
+    "long-prompt": "More than 4,096 tokens of one prompt are computed.",
+    "many-sequences": "One batch contains more than 128 requests.",
+    "missed-step": "A running request is scheduled again after being left out of the last batch.",
+    "one-token-in-used-state": (
+        "A one-token prompt is given a block that last held another request's recurrent state."
+    ),
+    "one-token-prompt": "A request's first step computes only one prompt token, at position 0.",
+    "output-rows": (
+        "With `include_output_tokens`, a file is checked for the rows of generated tokens."
+    ),
+    "own-process": "A model runner is in a different process from the scheduler.",
+    "padded-replay": "A recurrent layer runs in a CUDA graph replay that has padding rows.",
+    "padded-short-group": (
+        "In a padded CUDA graph replay, a GDN layer gets fewer tokens for a request than one plus "
+        "the number of speculative tokens."
+    ),
+    "padded-write": "A write to the hidden-state cache includes padding rows.",
+    "padding-while-last-slot-live": (
+        "A write includes padding rows while the last slot of the hidden-state cache holds a "
+        "request's row."
+    ),
+    "past-drafters-limit": "A sequence grows longer than the drafter's own `max_model_len`.",
+    "past-windows": "A prompt is computed beyond the widest sliding window or attention chunk.",
+    "pipeline-stages": "The model runs on more than one pipeline-parallel stage.",
+    "preemption": "The scheduler preempts a request.",
+    "prefill-after-prefill": "A request starts right after a batch that finished a prompt.",
+    "prefix-hit": "A request starts with some of its tokens already in the prefix cache.",
+    "prompt-embeds": "A request whose prompt is given as embeddings is scheduled.",
+    "prompt-logprobs": "A request's prompt logprobs are compared with the reference.",
+    "quantized-layers": "The loaded model has quantized weights.",
+    "refusal": "vLLM refuses the case for the reason that `expect_refusal` names.",
+    "repeated-block": (
+        "A request's prefix cache hit reaches the tokens that its `repeats` key copies from "
+        "another prompt."
+    ),
+    "repeated-token": "A request's correct output repeats a token immediately, before its end.",
+    "runner-v1": "vLLM uses model runner V1.",
+    "runner-v2": "vLLM uses model runner V2.",
+    "sequence-parallel": "vLLM runs the mixture-of-experts layers with sequence parallelism.",
+    "several-completions": "At least two completions of a request with `n` above 1 are scheduled.",
+    "several-prompts": "One server response answers more than one prompt.",
+    "short-group": (
+        "At `max_model_len`, a request's decode step has fewer tokens than one plus the number of "
+        "speculative tokens."
+    ),
+    "stop-string": "A request ends at its stop string.",
+    "storage-failure": "The connector fails to write a file, as the `storage` key arranges.",
+    "streamed": "The server sends a response as a stream.",
+    "tensor-ranks": "The model runs on more than one tensor-parallel rank.",
+}
+"""The meaning of each condition. scripts/write-docs generates docs/conditions.md from this."""
 
 
 class _Record(ValidatedModel):
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # To start quickly.
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # Deferred for fast start-up.
 
 
 class Finding(_Record):
+    """One thing that was wrong in a run, and where it was seen."""
+
     kind: Kind
     message: str
     request: int | None = None
     rows: list[int] = []
     cause: WriteCause | None = None
+    """The write fault, if the harness saw the slot being damaged."""
     slots: list[int] = []
     step: int | None = None
     padding_rows: int | None = None
     source: str | None = None
-    """The file and line that wrote the slots, or raised the exception. Of a leak, what grows."""
+    """The file and line that wrote the slots or raised the exception. For a leak, what grows."""
     function: str | None = None
+    """For an exception: the vLLM function that raised it."""
     error: str | None = None
-    """Of an exception: the function of vLLM's that raised, and the type."""
+    """For an exception: the name of its type."""
     detail: Detail | None = None
     position: int | None = None
+    """For a draft token: its position in the sequence."""
     depth: int | None = None
-    """Of a draft: the position that it is for, and its place in its round, from 1."""
+    """For a draft token: its index within its drafting step, counted from 1."""
     misread: str | None = None
-    """Of a draft: what vLLM takes its config to say, as `is_causal = true`, or `layer-ids`."""
+    """For a draft token: the config setting that vLLM wrongly acts on, such as `is_causal = true`
+    or `layer-ids`.
+    """
     bug: str | None = None
-    """The name of its record, if it has one for this release."""
+    """The name of the matching bug record, if there is one for this release."""
     cured_by: str | None = None
-    """The fix of that bug, where only a run with the fix has shown the finding to be of it."""
+    """The fix that removed this finding, if only a run with that fix linked the finding to `bug`.
+    """
     rank: int | None = None
-    """Where there are several."""
+    """The rank on which the finding occurred, if there are several."""
     stream: int | None = None
+    """For a race: the stream of the earlier access."""
     earlier_source: str | None = None
-    """Of a race: the stream of the earlier access, and its file and line."""
+    """For a race: the file and line of the earlier access."""
     other_order: Literal["harmful", "harmless", "not-played"] | None = None
-    """Of a race: what came of running that stream as late as its waits allow."""
+    """For a race: the outcome of a second run that delays `stream` as long as its waits allow."""
     stacks: dict[str, list[str]] = {}
-    """Of a deadlock: each rank's, innermost first."""
+    """For a deadlock: each rank's stack, innermost frame first."""
     edges: list[Condition] = []
-    """The conditions that this request met, or the whole run if no request is named."""
+    """The conditions that occurred for this request, or in the whole run if `request` is None."""
 
     @property
     def traits(self) -> KindTraits:
@@ -156,6 +266,7 @@ class Finding(_Record):
 
     @property
     def is_misplaced(self) -> bool:
+        """Whether the wrong rows hold data that belongs somewhere else."""
         return self.traits.is_misplaced or self.detail == "stray-draft"
 
     @property
@@ -164,9 +275,11 @@ class Finding(_Record):
 
 
 class RequestResult(_Record):
+    """The measurements for one completion of one request."""
+
     request_index: int
     completion: int = 0
-    """Which of its `n`."""
+    """The index of the completion, for a request with `n` greater than 1."""
     prompt_len: int
     token_ids_match: bool | None = None
     hidden_states_shape: list[int] | None = None
@@ -180,16 +293,21 @@ class RequestResult(_Record):
     generated_tokens: int = 0
     aborted: bool = False
     column_layers: list[int | None] | None = None
+    """For each column of the saved states, the layer id that it was found to hold, if any."""
     wrong_layers: list[int] = []
 
 
 class Holding(_Record):
+    """The cache blocks that one request holds, and the number of its tokens in them."""
+
     request: int
     blocks: list[int]
     tokens: int
 
 
 class CacheMap(_Record):
+    """A snapshot of which request holds which cache blocks at one engine step."""
+
     step: int
     block_size: int
     num_blocks: int
@@ -197,39 +315,46 @@ class CacheMap(_Record):
 
 
 class Gap(_Record):
-    """A part of a trial that has no verdict, beside a part that failed."""
+    """A follow-up run that ended without a verdict, in a case where another run failed."""
 
     cause: Cause
     reason: str
 
 
 class Result(_Record):
+    """The verdict, findings and measurements for one case. docs/results.md lists the JSON keys."""
+
     case: str
     verdict: Verdict
     cause: Cause | None = None
+    """Why the result is not a pass. None for a pass."""
     reason: str = ""
     gaps: list[Gap] = []
+    """The follow-up runs that ended without a verdict."""
     lacks: list[str] = []
-    """The features for want of which it, or some of its ids, did not run."""
+    """The unsupported features that kept the case, or some of its layer ids, from running."""
     model: str | None = None
-    """One of the harness's own, or an architecture."""
+    """The name of a built-in test model or of an architecture."""
     seconds: float = 0.0
     max_abs_diff: float | None = None
+    """The largest difference from the reference, counting only differences past `tolerance`."""
     raw_abs_diff: float | None = None
+    """The largest difference from the reference, before `tolerance` is applied."""
     relative_diff: float | None = None
-    """For an architecture: the largest error of a vector, as a share of its length."""
+    """For an architecture: the largest error of a hidden-state vector, relative to its norm."""
     tolerance: float | None = None
     ids: dict[str, IdState] = {}
-    """From `models`: what came of asking for each layer id."""
+    """From `ehs-repro models`: the outcome for each layer id."""
     oracles: dict[DraftOracle, Literal["right", "wrong"]] = {}
-    """With a real drafter: what each oracle that could be applied says."""
+    """With a real drafter: the outcome of each oracle that could be applied."""
     drafter: str | None = None
-    """vLLM's class for it."""
+    """The name of vLLM's class for the drafter."""
     mismatch_requests: list[int] = []
     requests: list[RequestResult] = []
     findings: list[Finding] = []
     notes: list[str] = []
     edges: list[Condition] = []
+    """The conditions that occurred in the run."""
     steps: int = 0
     cache: CacheMap | None = None
     enforce_eager: bool = False
@@ -240,41 +365,46 @@ class Result(_Record):
     total_prompt_tokens: int = 0
     runner: str | None = None
     card: str | None = None
-    """The one that vLLM saw."""
+    """The GPU model that vLLM saw."""
     attention_backend: str | None = None
     reference: Reference | None = None
-    """For an architecture: whose states and logits it was held to."""
+    """For an architecture: the implementation whose states and logits vLLM was compared with."""
     quantization: str | None = None
-    """The format of its checkpoint's weights."""
+    """The quantization format of the checkpoint's weights."""
     torch: str | None = None
     cuda_runtime: str | None = None
     device: str | None = None
     peak_memory_mb: int | None = None
     log: str | None = None
     bad_input: bool = False
-    """The target showed the case itself to be wrong, as with an unknown engine key."""
+    """Whether vLLM showed that the case itself is invalid, for example by an unknown engine key."""
     refused_keys: list[str] = []
     """The keys of the case's engine table that vLLM refuses."""
     missing: str | None = None
-    """With no verdict: the stand-in that is lacking, or the name that was not found in vLLM."""
+    """For a result without a verdict: the kernel that has no CPU implementation, or the name that
+    was not found in vLLM.
+    """
     expectation: Literal["known", "missing", "different"] | None = None
-    """With `--expect-known`: how this compares with a failure that the case records."""
+    """With `--expect-known`: whether the recorded failure occurred (`known`), did not occur
+    (`missing`), or a different one did (`different`).
+    """
 
     @model_validator(mode="before")
     @classmethod
     def _older_reports_have_no_cause(cls, fields: Any) -> Any:
+        """Derive `cause` from the verdict, for reports written before that key existed."""
         if not isinstance(fields, dict) or "cause" in fields:
             return fields
-        of_an_error = "bad-input" if fields.get("bad_input") else "harness"
-        causes = {"fail": "vllm", "skip": "not-applicable", "error": of_an_error}
+        error_cause = "bad-input" if fields.get("bad_input") else "harness"
+        causes = {"fail": "vllm", "skip": "not-applicable", "error": error_cause}
         return fields | {"cause": causes.get(str(fields.get("verdict")))}
 
     @model_validator(mode="after")
     def _a_pass_is_clean(self) -> "Result":
         if (self.verdict == "pass") != (self.cause is None):
-            raise ValueError("all but a pass has a cause")
+            raise ValueError("a pass must have no cause, and every other verdict must have one")
         if self.verdict == "pass" and (self.max_abs_diff != 0 or self.findings):
-            raise ValueError("a pass has a max_abs_diff of 0 and no findings")
+            raise ValueError("a pass must have a max_abs_diff of 0 and no findings")
         return self
 
     @property
@@ -295,7 +425,7 @@ class Result(_Record):
 
     @property
     def has_verdict(self) -> bool:
-        """Whether it passed or failed."""
+        """Whether the case passed or failed, as opposed to being skipped or ending in an error."""
         return CAUSES[self.cause].has_verdict
 
     @property
@@ -304,15 +434,17 @@ class Result(_Record):
 
     @property
     def needs_control(self) -> bool:
+        """Whether a wrongly built model could explain a finding, so that a control must be run."""
         return any(finding.traits.needs_control for finding in self.findings)
 
     @property
     def accepted(self) -> bool:
+        """Whether the failure is the recorded one, which `--expect-known` accepts."""
         return self.expectation == "known"
 
 
 def describe_rows(rows: Iterable[int]) -> str:
-    """`[3, 4, 5, 9]` as "rows 3-5, 9"."""
+    """Format row numbers as ranges: `[3, 4, 5, 9]` becomes "rows 3-5, 9"."""
     runs: list[list[int]] = []
     for row in rows:
         if runs and row == runs[-1][1] + 1:
@@ -326,4 +458,5 @@ def describe_rows(rows: Iterable[int]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun in the singular or plural, such as "1 file" or "2 files"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,4 +1,4 @@
-"""The case file format."""
+"""The schema of case files, bug records and fix files, as pydantic models."""
 
 from .case import Case, Refusal, Variant
 from .drafters import Drafts

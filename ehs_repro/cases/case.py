@@ -1,4 +1,4 @@
-"""A case as a whole."""
+"""The top-level table of a case file, and the checks that involve several of its keys."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -34,12 +34,14 @@ Refusal = Literal[
     "pipeline",
     "runner-feature",
 ]
+"""The reasons for which vLLM may deliberately refuse a configuration."""
 
 
 class Variant(Table):
-    """What changes when the target refuses the case as written, or has the V0 engine."""
+    """Settings that replace a case's own when vLLM refuses the case or has only the V0 engine."""
 
     when: Literal[Refusal, "v0-engine"]
+    """The refusal that selects this variant, or `v0-engine`."""
     engine: dict[str, JsonValue] = {}
     requests: list[Request] | None = None
     drafts: Drafts | None = None
@@ -47,12 +49,14 @@ class Variant(Table):
 
 
 class Case(Table):
+    """One test: a model, engine settings and requests. docs/adding-a-case.md describes each key."""
+
     summary: str = ""
     model: ModelName = "stamped"
     depth: Annotated[int, Field(ge=4, le=MAX_DEPTH)] | None = None
-    """The fewest layers to shrink an architecture to."""
+    """The minimum number of layers to keep when an architecture is scaled down."""
     reference: Reference | None = None
-    """For an architecture. Default: Transformers, where it has the class."""
+    """What an architecture is compared with. Default: Transformers, if it has the model class."""
     card: Card | None = None
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
@@ -60,10 +64,10 @@ class Case(Table):
     via: Literal["engine", "server"] = "engine"
     storage: Literal["full", "forbidden"] | None = None
     used_cache: bool = False
-    """Whether its free blocks are in no order, as after long use."""
+    """Whether to shuffle the free blocks, as in a cache that has been in use for a long time."""
     high_token_ids: bool = False
     soak: Annotated[int, Field(ge=8, le=10_000)] | None = None
-    """How many times one engine serves the requests, each time with other tokens."""
+    """How many times one engine serves the requests, with different tokens each time."""
     races: bool = False
     slow: bool = False
     patches: list[str] = []
@@ -85,9 +89,11 @@ class Case(Table):
 
     @property
     def has_architecture(self) -> bool:
+        """Whether the model is a real architecture rather than one of the built-in test models."""
         return not is_own_model(self.model)
 
     def size_of(self, parallelism: str) -> int:
+        """Return the engine's `tensor`, `data` or `pipeline` parallel size."""
         size = self.engine.get(f"{parallelism}_parallel_size", 1)
         return size if isinstance(size, int) else 1
 
@@ -97,7 +103,10 @@ class Case(Table):
 
     @property
     def uses_server(self) -> bool:
-        """vLLM's offline engine refuses data parallelism."""
+        """Whether the requests go through `vllm serve`.
+
+        Data parallelism always needs the server, because vLLM's offline engine refuses it.
+        """
         return self.via == "server" or self.size_of("data") > 1
 
     @property
@@ -112,22 +121,30 @@ class Case(Table):
 
     @property
     def extracts(self) -> bool:
+        """Whether the case runs hidden-state extraction."""
         return bool(self.layers) and self.drafts is None and traits_of(self.model).extracts
 
     @property
     def real_drafts(self) -> Drafts | None:
-        """Its drafts, if they are those of one of vLLM's own drafters for a real architecture."""
+        """The `drafts` table if the model is a real architecture, and otherwise None.
+
+        Only a real architecture runs with one of vLLM's own drafter models.
+        """
         return self.drafts if self.has_architecture else None
 
     @property
     def max_model_len(self) -> int:
+        """The engine's length limit: the case's setting, or else enough for its longest request."""
         longest = max(request.prompt_len + request.max_tokens for request in self.requests)
         given = self.engine.get("max_model_len")
         return given if isinstance(given, int) else min(max(128, longest + 1), MAX_MODEL_LEN)
 
     @property
     def cache_bytes(self) -> int:
-        """Room for the blocks that the case asks for, or else for a few of its longest requests."""
+        """The cache size to allocate, which holds at least four sequences of `max_model_len`.
+
+        The size is larger if the case sets a higher `num_gpu_blocks_override`.
+        """
         engine: dict[str, Any] = self.engine
         block_size = engine.get("block_size", BLOCK_SIZE)
         blocks = 4 * (self.max_model_len // block_size + 2)
@@ -136,16 +153,19 @@ class Case(Table):
 
     @property
     def slot_bytes(self) -> int:
+        """The bytes of cache to allow for one token."""
         return max(len(self.layers), 2) * ROW_BYTES
 
     def variant(self, when: str) -> "Case | None":
-        """Return the case as its first variant for this refusal changes it, if it has one."""
+        """Return the case with its first variant for `when` applied, or None if there is none."""
         for variant in self.variants:
             if variant.when == when:
-                return self._with(variant, [each for each in self.variants if each is not variant])
+                return self._with_variant(
+                    variant, [each for each in self.variants if each is not variant]
+                )
         return None
 
-    def _with(self, variant: Variant, remaining: list[Variant]) -> "Case":
+    def _with_variant(self, variant: Variant, remaining: list[Variant]) -> "Case":
         changes = {name: value for name, value in variant if value is not None and name != "when"}
         return self.changed(
             **changes | {"engine": self.engine | variant.engine}, variants=remaining
@@ -158,7 +178,7 @@ class Case(Table):
             raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
         self.check_layers(self.num_layers)
         self._check_drafts()
-        self._check_size_and_age()
+        self._check_soak_and_token_ids()
         for index, request in enumerate(self.requests):
             check_request(self, index, request)
         limit = self.max_model_len
@@ -172,7 +192,7 @@ class Case(Table):
                 f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}"
             )
         for variant in self.variants:
-            self._with(variant, [])
+            self._with_variant(variant, [])
         return self
 
     def _check_drafts(self) -> None:
@@ -182,28 +202,37 @@ class Case(Table):
         if drafts.method not in ("ngram", *traits_of(self.model).drafters):
             raise ValueError(
                 f"drafts.method is {drafts.method!r}, but the harness has no such drafter for "
-                f"{self.model}; name an architecture as the model"
+                f"the {self.model} model; name an architecture as the model"
             )
         if drafts.drafter or drafts.config:
             raise ValueError("drafts.drafter and drafts.config need an architecture as the model")
 
-    def _check_size_and_age(self) -> None:
+    def _check_soak_and_token_ids(self) -> None:
+        """Raise ValueError if `soak` or `high_token_ids` conflicts with another key."""
         if self.soak and (self.has_processes or self.real_drafts or self.storage):
-            raise ValueError("soak needs one process, no real drafter and a storage that works")
+            raise ValueError(
+                "soak needs one process, so it cannot be combined with the server or several "
+                "ranks. It also cannot be combined with a real drafter or the storage key"
+            )
         has_text = self.uses_server or any(r.stop or r.prompt_embeds for r in self.requests)
         if self.high_token_ids and (self.model != "stamped" or self.drafts or has_text):
             raise ValueError(
-                "high_token_ids needs the stamped model, with no drafts, server, stop or embeddings"
+                "high_token_ids needs the stamped model, and cannot be combined with drafts, the "
+                "server, or a request that sets stop or prompt_embeds"
             )
 
     def check_layers(self, depth: int) -> None:
+        """Raise ValueError if a layer id is repeated or is outside a model of `depth` layers.
+
+        A case that expects vLLM to refuse its layer ids is exempt.
+        """
         if not self.extracts or self.expect_refusal == "layer-ids":
             return
         for layer in self.layers:
             if not 0 <= layer <= depth:
                 raise ValueError(
                     f"layers holds {layer}, but the {self.model} model has ids 0 to {depth}"
-                    + (" once it is shrunk" if self.has_architecture else "")
+                    + (" after it is scaled down" if self.has_architecture else "")
                 )
             if self.layers.count(layer) > 1:
                 raise ValueError(f"layers holds {layer} more than once")

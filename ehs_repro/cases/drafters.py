@@ -1,4 +1,4 @@
-"""A case's drafter, the drafters that the harness can build, and where a config names layer ids."""
+"""A case's `drafts` table, the drafters that the harness can build, and their layer ids."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,17 +11,20 @@ Method = Literal["eagle", "eagle3", "mtp", "dflash", "draft_model", "ngram"]
 
 
 class Recipe(NamedTuple):
+    """How to build a small version of one of vLLM's drafter architectures."""
+
     method: Method
     target: str
-    """The architecture that it drafts for, unless another is named."""
+    """The architecture of the default target model."""
     body: Literal["llama", "qwen3"] | None = None
-    """The kind of its layers. With none, they are like the target's."""
+    """The model type of the drafter's decoder layers. None means the same as the target model's."""
     carries_normed: bool = False
-    """Whether it is trained to start each step from what its head read in the last."""
+    """Whether the drafter is trained to start each step from the previous step's post-norm state.
+    """
     is_fed_normed: bool = True
-    """For one that is fed the target's final state: whether that is after the final norm."""
+    """Whether the drafter takes the target model's final state after the final norm, not before."""
     keys: tuple[tuple[str, object], ...] = ()
-    """What its config says, and the target's does not."""
+    """Entries that the drafter's config has in addition to those copied from the target model's."""
 
 
 RECIPES = {
@@ -53,14 +56,15 @@ RECIPES = {
     "MiMoMTPModel": Recipe("mtp", "MiMoForCausalLM", is_fed_normed=False),
     "ErnieMTPModel": Recipe("mtp", "Ernie4_5_MoeForCausalLM"),
 }
-_USUAL = {
+_DEFAULT_DRAFTERS = {
     "eagle": "EagleLlamaForCausalLM",
     "eagle3": "Eagle3LlamaForCausalLM",
     "dflash": "DFlashDraftModel",
 }
-_OURS_TO_SET = ("method", "model", "num_speculative_tokens", "max_model_len")
-# Each with what has to be added to number the ids as extraction does.
-_PLACES_OF_IDS = {
+_RESERVED_SETTINGS = ("method", "model", "num_speculative_tokens", "max_model_len")
+# Where a drafter's config may list layer ids, as (sub-table, key). Each value is the offset that
+# converts those ids to extraction's numbering.
+_LAYER_ID_LOCATIONS = {
     (None, "eagle_aux_hidden_state_layer_ids"): 0,
     (None, "aux_hidden_state_layer_ids"): 0,
     ("eagle_config", "eagle_aux_hidden_state_layer_ids"): 0,
@@ -69,40 +73,47 @@ _PLACES_OF_IDS = {
 
 
 def mtp_of(target: str) -> str | None:
-    """The name of the target's own MTP drafter, if it has a recipe."""
+    """Return the name of the MTP drafter for a target architecture, or None if it has no recipe."""
     return next((n for n, each in RECIPES.items() if each[:2] == ("mtp", target)), None)
 
 
 class Drafts(Table):
-    """Speculation other than extraction, which allows only one speculative token."""
+    """The `drafts` table: speculative decoding with a drafter, in place of extraction.
+
+    Extraction is itself a speculative method, but it allows only one speculative token.
+    """
 
     method: Method
     tokens: Annotated[int, Field(ge=1, le=256)]
     max_model_len: Length | None = None
     drafter: str | None = None
-    """Its architecture. Default: the method's usual one, or for a draft model the target's."""
+    """The drafter's architecture. Default: the method's standard drafter, or the target model's
+    architecture for `draft_model`.
+    """
     config: dict[str, JsonValue] = {}
-    """Keys of its config.json. With `architectures` among them, it is the whole file."""
+    """Keys of the drafter's config.json. If `architectures` is among them, this is the whole file.
+    """
     settings: dict[str, JsonValue] = {}
-    """More keys of vLLM's speculative config."""
+    """Additional keys for vLLM's speculative config."""
 
     @property
     def architecture(self) -> str | None:
-        return self.drafter or _USUAL.get(self.method)
+        return self.drafter or _DEFAULT_DRAFTERS.get(self.method)
 
     @property
     def is_fed_layers(self) -> bool:
+        """Whether the drafter takes the states of several target layers, chosen by layer id."""
         return self.method in ("eagle3", "dflash")
 
     @property
     def is_parallel(self) -> bool:
-        """Whether one pass gives all the drafts of a round."""
+        """Whether one forward pass produces all the draft tokens of a drafting step."""
         return self.method == "dflash" or bool(self.settings.get("parallel_drafting"))
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Drafts":
-        if taken := [key for key in _OURS_TO_SET if key in self.settings]:
-            raise ValueError(f"has settings.{taken[0]}, which the harness sets")
+        if taken := [key for key in _RESERVED_SETTINGS if key in self.settings]:
+            raise ValueError(f"has settings.{taken[0]}, which the harness sets; remove that key")
         known = [name for name, recipe in RECIPES.items() if recipe.method == self.method]
         if self.drafter and self.method != "draft_model" and self.drafter not in known:
             hint = did_you_mean(self.drafter, known).removesuffix("?")
@@ -115,9 +126,10 @@ class Drafts(Table):
 
 
 def _id_lists(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, int]]:
-    """Each as its table, its key there and its offset."""
+    """Return (table, key, offset) for each place where the config lists layer ids."""
     tables = [
-        (config.get(name) if name else config, key, n) for (name, key), n in _PLACES_OF_IDS.items()
+        (config.get(name) if name else config, key, n)
+        for (name, key), n in _LAYER_ID_LOCATIONS.items()
     ]
     return [
         (table, key, n)
@@ -127,7 +139,10 @@ def _id_lists(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, int]]:
 
 
 def named_ids(config: dict[str, Any]) -> list[int] | None:
-    """The layer ids that a drafter's config says it was trained on, as extraction numbers them."""
+    """Return the layer ids that a drafter's config names, in extraction's numbering, or None.
+
+    Raise ValueError if a list is malformed, or if two lists in the config disagree.
+    """
     found = []
     for table, key, offset in _id_lists(config):
         ids = table[key]
@@ -135,11 +150,11 @@ def named_ids(config: dict[str, Any]) -> list[int] | None:
             raise ValueError(f"has {ids!r:.200} as {key}, which must be a list of layer ids")
         found += [[each + offset for each in ids]] if ids else []
     if any(ids != found[0] for ids in found):
-        raise ValueError(f"names the layer ids twice, and differently: {found}")
+        raise ValueError(f"has several lists of layer ids, and they disagree: {found}")
     return found[0] if found else None
 
 
 def rewrite_ids(config: dict[str, Any], ids: list[int]) -> None:
-    """Wherever it names any."""
+    """Replace each list of layer ids in the config with `ids`, given in extraction's numbering."""
     for table, key, offset in _id_lists(config):
         table[key] = [each - offset for each in ids]

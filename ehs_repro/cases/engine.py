@@ -1,10 +1,10 @@
-"""What a case's engine table may hold."""
+"""Validation of a case's `[engine]` table, which holds keyword arguments for `vllm.LLM`."""
 
 from pydantic import JsonValue
 
 from .tables import MAX_BLOCKS, MAX_CACHE_BYTES, MAX_MODEL_LEN, MAX_RANKS, MAX_SEQUENCES
 
-# The harness owns these arguments of vllm.LLM; the value says what to use instead.
+# The harness sets these arguments of vllm.LLM. Each value is the case key or flag to use instead.
 _RESERVED = {
     "model": "model",
     "tokenizer": "model",
@@ -23,25 +23,26 @@ _ENGINE_LIMITS = {
     "kv_cache_memory_bytes": MAX_CACHE_BYTES,
     **dict.fromkeys(PARALLEL_SIZES, MAX_RANKS),
 }
-# Each with the values that leave it off, and its name.
+# For each engine argument: the values that the harness supports, and a name for the feature.
 UNSUPPORTED_PARALLELISM: dict[str, tuple[tuple[object, ...], str]] = {
     "decode_context_parallel_size": ((1,), "decode context parallelism"),
     "prefill_context_parallel_size": ((1,), "prefill context parallelism"),
-    "distributed_executor_backend": (("mp", "uni"), "that executor"),
+    "distributed_executor_backend": (("mp", "uni"), "a custom or external executor"),
     "data_parallel_backend": (("mp",), "data parallelism on Ray"),
-    "all2all_backend": (("allgather_reducescatter",), "that exchange between experts"),
-    "enable_eplb": ((False,), "the balancing of experts"),
+    "all2all_backend": (("allgather_reducescatter",), "a non-default all-to-all backend"),
+    "enable_eplb": ((False,), "expert-parallel load balancing"),
     "enable_elastic_ep": ((False,), "elastic expert parallelism"),
-    "enable_dbo": ((False,), "overlapped batches"),
-    "nnodes": ((1,), "several nodes"),
+    "enable_dbo": ((False,), "dual-batch overlap"),
+    "nnodes": ((1,), "multi-node serving"),
 }
 SWITCHES = ("enforce_eager", "enable_chunked_prefill", "enable_prefix_caching", "async_scheduling")
 
 
 def check_engine(engine: dict[str, JsonValue]) -> None:
+    """Raise ValueError for a key that is reserved, out of range, mistyped or unsupported."""
     for key, value in engine.items():
         if key in _RESERVED:
-            raise ValueError(f"engine.{key} is set by the harness; use {_RESERVED[key]}")
+            raise ValueError(f"engine.{key} is set by the harness; use {_RESERVED[key]} instead")
         limit = _ENGINE_LIMITS.get(key)
         if limit and not (type(value) is int and 1 <= value <= limit):
             raise ValueError(
@@ -51,4 +52,4 @@ def check_engine(engine: dict[str, JsonValue]) -> None:
             raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
         off, name = UNSUPPORTED_PARALLELISM.get(key, ((value,), ""))
         if name and value not in off:
-            raise ValueError(f"engine.{key} is {value!r}, but the harness does not run {name}")
+            raise ValueError(f"engine.{key} is {value!r}, but the harness does not support {name}")

@@ -1,4 +1,4 @@
-"""Recorded failures: in a case, and in the records of bugs."""
+"""The schema of bug records, and of the ways in which a case file refers to a bug."""
 
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ def _is_specifier(releases: str) -> str:
 
 
 def is_among(release: str, releases: str) -> bool:
+    """Return whether a release is in a PEP 440 range, ignoring suffixes such as `.dev7`."""
     return SpecifierSet(releases).contains(Version(release).base_version)
 
 
@@ -25,7 +26,7 @@ Releases = Annotated[str, AfterValidator(_is_specifier)]
 
 
 class Symptom(Table):
-    """What a recorded bug's findings look like. Every key that is given has to match."""
+    """A pattern for the findings of a recorded bug. A finding must match every key that is set."""
 
     kind: list[Kind] = []
     cause: WriteCause | None = None
@@ -34,20 +35,21 @@ class Symptom(Table):
     function: str | None = None
     misread: str | None = None
     source: str = ""
+    """A prefix of the finding's `source` path."""
     earlier_source: str = ""
-    """Each is the start of the path of the file."""
+    """A prefix of the finding's `earlier_source` path."""
     rows: list[int] | None = None
     conditions: list[Condition] = []
-    """All of which the finding's request has met."""
+    """Conditions that must all have occurred for the finding's request."""
     models: list[str] = []
     drafters: list[str] = []
-    """By vLLM's class."""
+    """The names of vLLM's drafter classes, one of which the run must have used."""
     message: str = ""
-    """A part of the sentence, which a later harness may word differently."""
+    """A substring of the finding's message. Prefer other keys, because messages get reworded."""
 
 
 class InlineRecord(Table):
-    """A bug that a case file records for itself."""
+    """A bug that is described inside a case file rather than in cases/records/bugs."""
 
     name: str | None = None
     report: str | None = None
@@ -56,12 +58,14 @@ class InlineRecord(Table):
 
 
 class Upstream(InlineRecord):
+    """A case's `[upstream]` table: the bug that the case reproduces."""
+
     also: list[InlineRecord] = []
-    """Other bugs that the case runs into on other releases."""
+    """Other bugs that the case triggers on other releases."""
 
 
 class BugReference(Table):
-    """A recorded bug that the case meets on only some of its releases, or in a narrower way."""
+    """An entry of a case's `bugs` list. It names a record, and may narrow its releases or rows."""
 
     name: str
     affected: Releases | None = None
@@ -74,29 +78,35 @@ class BugReference(Table):
 
 
 class BugRecord(Table):
-    """A known bug. Those that ship are the files in cases/records/bugs."""
+    """A known vLLM bug. The shipped records are the files in cases/records/bugs."""
 
     name: str = ""
-    """Its file's stem."""
+    """The record's file name, without `.toml`."""
     summary: str = ""
     report: str | None = None
+    """The URL of the bug's public issue or pull request."""
     affected: Releases
     effect: Effect = "corrupts-data"
     cause: str = ""
+    """An explanation of why the bug occurs."""
     architectures: list[str] = []
-    """Those that have it, in each of which `models` finds it."""
+    """The architectures that have the bug. `ehs-repro models` is expected to find it in each."""
     drafters: list[str] = []
-    """The same, for `models --drafters`."""
+    """The drafters that have the bug. `ehs-repro models --drafters` is expected to find it in each.
+    """
     avoid: list[str] = []
-    """Flags of `vllm serve` under which its cases pass."""
+    """Flags of `vllm serve` that avoid the bug."""
     fix: str | None = None
-    """A shipped patch under which its cases pass."""
+    """The name of a shipped fix or patch that makes the bug's cases pass."""
     redesign: str = ""
-    """Why it has no fix."""
+    """For a bug that no small fix can remove: what would have to change in vLLM."""
     withdrawn: str = ""
-    """Why it turned out to be no bug. It then affects no release, and its name stays valid."""
+    """Why this turned out not to be a bug. The record then affects no release, but cases may still
+    name it.
+    """
     related: dict[str, str] = {}
-    """Public threads about its relatives, each with how it is related."""
+    """For the URL of each related public thread, the rest of a sentence that starts with the URL.
+    """
     symptoms: list[Symptom]
 
     def affects(self, release: str) -> bool:

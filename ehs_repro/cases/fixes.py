@@ -1,4 +1,7 @@
-"""A fix: a few edits to vLLM's source, from which both its diff and its `--patch` are made."""
+"""The schema of fix files, and the code that applies their edits to the text of vLLM's source.
+
+Both the diff that `ehs-repro fix` prints and the in-memory `--patch` come from these edits.
+"""
 
 import ast
 import difflib
@@ -13,31 +16,38 @@ from .tables import Table
 
 
 class UnrecognisedError(InputError):
-    """The source is not what a fix was written for."""
+    """vLLM's source does not contain the text that a fix was written for."""
 
 
 class Edit(Table):
+    """One change to one vLLM source file. Exactly one of `replace`, `before` and `after` is set."""
+
     file: str
-    """Below the `vllm` package."""
+    """The path relative to the `vllm` package."""
     within: str | None = None
-    """The class or function, as `Class.method`, in which its old text has to be exactly once."""
+    """The class or function to search, such as `Class.method`. Default: the whole file."""
     replace: str | None = None
+    """The text that `new` replaces. Like `before` and `after`, it must occur exactly once."""
     before: str | None = None
+    """Text that stays. `new` is inserted before the line on which this text starts."""
     after: str | None = None
-    """The old text. With the last two it stays, and `new` goes before or after its whole lines."""
+    """Text that stays. `new` is inserted after the line on which this text ends."""
     new: str
     if_it_has: str = ""
+    """Apply the edit only if the file contains this text, which selects the releases it is for."""
     unless_it_has: str | None = None
-    """Both tell by a text of the file which releases it is for."""
+    """Skip the edit if the file contains this text."""
     may_lack_the_file: bool = False
+    """Whether to skip the edit, rather than fail, if the release has no such file."""
 
     @model_validator(mode="after")
     def _has_one_place(self) -> "Edit":
         if [self.replace, self.before, self.after].count(None) != 2:
-            raise ValueError("needs one of replace, before and after")
+            raise ValueError("needs exactly one of the keys replace, before and after")
         return self
 
     def _scope(self, source: str) -> tuple[int, int]:
+        """Return the start and end offsets of the `within` definition in the source."""
         if not self.within:
             return 0, len(source)
         try:
@@ -49,7 +59,7 @@ class Edit(Table):
                 each for each in getattr(node, "body", ()) if getattr(each, "name", "") == name
             ]
             if not found:
-                raise UnrecognisedError(f"vllm/{self.file} has no {self.within}")
+                raise UnrecognisedError(f"vllm/{self.file} does not define {self.within}")
             node = found[-1]
         assert isinstance(node, ast.stmt)
         lines = source.split("\n")
@@ -57,7 +67,11 @@ class Edit(Table):
         return start, end + 1
 
     def applied_to(self, source: str) -> str:
-        """The source as it is, if that has the edit already or is of another release."""
+        """Return the source with this edit applied.
+
+        The source is returned unchanged if it already has the edit, or if the edit is for other
+        releases.
+        """
         if self.if_it_has not in source or (self.unless_it_has and self.unless_it_has in source):
             return source
         start, end = self._scope(source)
@@ -66,7 +80,9 @@ class Edit(Table):
             return source
         if (count := scope.count(old)) != 1:
             first = old.strip().partition("\n")[0]
-            raise UnrecognisedError(f"vllm/{self.file} has `{first}` {count} times, and not once")
+            raise UnrecognisedError(
+                f"vllm/{self.file} should contain `{first}` once, but contains it {count} times"
+            )
         at = start + scope.index(old)
         if self.before:
             at = until = source.rfind("\n", 0, at) + 1
@@ -78,6 +94,8 @@ class Edit(Table):
 
 
 class Fix(Table):
+    """A file in cases/records/fixes: the source edits that remove a recorded bug."""
+
     name: str
     summary: str
     edits: list[Edit]
@@ -88,7 +106,10 @@ def read_fix(path: Path) -> Fix:
 
 
 def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
-    """For each file of the package that they change, its text before and after."""
+    """Return the text before and after the fixes, for each file of the package that they change.
+
+    Nothing is written to disk.
+    """
     texts: dict[str, tuple[str, str]] = {}
     for fix in sorted(fixes, key=lambda fix: fix.name):
         for edit in fix.edits:
@@ -107,6 +128,7 @@ def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
 
 
 def as_diff(changed: dict[str, tuple[str, str]]) -> str:
+    """Format the result of `changes` as a unified diff, with paths relative to a vLLM checkout."""
     return "".join(
         line
         for file, (before, after) in changed.items()

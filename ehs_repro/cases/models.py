@@ -1,4 +1,4 @@
-"""The models that a case may name."""
+"""The models that a case may name, and what is known about each without building it."""
 
 import re
 from typing import Annotated, Literal, NamedTuple
@@ -8,16 +8,19 @@ from pydantic import AfterValidator
 from .tables import MAX_DEPTH
 
 Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
-"""The harness's own. A case may also name an architecture, or give the path of a config."""
+"""The built-in test models. A case may also name an architecture, or the path of a config."""
 
 
 class Traits(NamedTuple):
-    """What a case file can be checked against without the model itself."""
+    """The facts about a model that are needed to validate a case file."""
 
     depth: int = 24
     layers: tuple[int, ...] = (2, 5, 10)
+    """The default layer ids."""
     extracts: bool = True
+    """Whether the model supports hidden-state extraction."""
     drafters: tuple[str, ...] = ()
+    """The speculative methods, other than ngram, for which the model has a built-in drafter."""
 
 
 _MODELS = {
@@ -28,16 +31,19 @@ _MODELS = {
     "mamba": Traits(extracts=False),
     "hybrid": Traits(),
 }
-# How deep it is once shrunk, only the target's Transformers can say.
+# An architecture's scaled-down depth is only known in the worker, which has Transformers. Until
+# then, layer ids are checked against the maximum depth.
 _ARCHITECTURE = Traits(depth=MAX_DEPTH, layers=(1, 2, 3))
-_OF_HOPPER = "DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next|MistralLarge4|MuseSpark"
+_HOPPER_ONLY = "DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next|MistralLarge4|MuseSpark"
 
 
 def is_architecture_name(name: str) -> bool:
+    """Return whether the name has the form of a model class name, such as Qwen3ForCausalLM."""
     return bool(re.fullmatch(r"[A-Z][A-Za-z0-9_]{1,100}", name))
 
 
 def is_own_model(name: str) -> bool:
+    """Return whether the name is one of the built-in test models."""
     return name in _MODELS
 
 
@@ -58,5 +64,5 @@ ModelName = Annotated[str, AfterValidator(_is_model)]
 
 
 def needs_an_h100(architecture: str) -> bool:
-    """Whether vLLM has no kernels for it on an older card."""
-    return bool(re.match(_OF_HOPPER, architecture))
+    """Return whether vLLM has no kernels for this architecture on GPUs older than the H100."""
+    return bool(re.match(_HOPPER_ONLY, architecture))

@@ -1,4 +1,4 @@
-"""Checks that a request fits the case that holds it."""
+"""Validation of each request against the rest of its case."""
 
 from typing import Protocol
 
@@ -16,7 +16,7 @@ _EXCLUSIVE = (
 
 
 class Case(Protocol):
-    """What these checks need to know of a case."""
+    """The parts of `cases.Case` that these checks read. Importing that class would be circular."""
 
     model: str
     requests: list[Request]
@@ -33,10 +33,13 @@ class Case(Protocol):
 
 
 def check_request(case: Case, index: int, request: Request) -> None:
+    """Raise ValueError if the request conflicts with the case's settings or its other requests."""
     where = f"requests[{index}]"
     if request.prompt_len >= case.max_model_len:
         no_room = (
-            ", which leaves no room for a token" if request.prompt_len == case.max_model_len else ""
+            ", which leaves no room to generate a token"
+            if request.prompt_len == case.max_model_len
+            else ""
         )
         raise ValueError(
             f"{where}.prompt_len is {request.prompt_len}, "
@@ -51,10 +54,13 @@ def check_request(case: Case, index: int, request: Request) -> None:
         raise ValueError(f"{where}.image is true, but the {case.model} model takes no images")
     if request.prompt_logprobs and (case.uses_server or not case.has_architecture):
         raise ValueError(
-            f"{where}.prompt_logprobs needs an architecture as the model, and no server"
+            f"{where}.prompt_logprobs needs an architecture as the model, "
+            "and cannot be used with the server"
         )
     if request.right_drafts and not case.real_drafts:
-        raise ValueError(f"{where}.right_drafts needs drafts, and an architecture as the model")
+        raise ValueError(
+            f"{where}.right_drafts needs a [drafts] table and an architecture as the model"
+        )
     for key in ("shares_prefix", "repeats"):
         if borrowed := getattr(request, key):
             _check_borrowed(case, index, f"{where}.{key}", borrowed)
@@ -62,17 +68,20 @@ def check_request(case: Case, index: int, request: Request) -> None:
 
 
 def _check_options(case: Case, index: int, where: str, request: Request) -> None:
+    """Check options that need the server, exclude each other, or depend on the previous request."""
     given = request.model_dump(exclude_defaults=True)
     for key in _NEED_THE_SERVER:
         if key in given and not case.uses_server:
             raise ValueError(f'{where}.{key} needs via = "server"')
     if request.image and case.uses_server:
-        raise ValueError(f"{where}.image is true, but images are not sent through the server")
+        raise ValueError(f"{where}.image is true, but the harness cannot send images to the server")
     for first, second in _EXCLUSIVE:
         if first in given and second in given:
             raise ValueError(f"{where} cannot have both {first} and {second}")
     if (request.rank or 0) >= (size := case.size_of("data")):
-        raise ValueError(f"{where}.rank is {request.rank}, but the data ranks are 0 to {size - 1}")
+        raise ValueError(
+            f"{where}.rank is {request.rank}, but the data-parallel ranks are 0 to {size - 1}"
+        )
     if request.with_previous:
         own = {"prompt_len", "with_previous", "shares_prefix", "repeats"}
         before = case.requests[index - 1]
@@ -82,14 +91,19 @@ def _check_options(case: Case, index: int, where: str, request: Request) -> None
             or before.model_dump(exclude=own) != request.model_dump(exclude=own)
         ):
             raise ValueError(
-                f"{where}.with_previous must follow a completion with the same options"
+                f"{where}.with_previous needs the previous request to have the same options, "
+                "and not to be a chat request"
             )
         shorter, longer = sorted((before.prompt_len, request.prompt_len))
         if shorter < longer > case.max_model_len - request.max_tokens:
-            raise ValueError(f"{where}.max_tokens does not fit after the longer of its prompts")
+            raise ValueError(
+                f"{where}.max_tokens plus the longer of this prompt and the previous one "
+                "exceeds engine.max_model_len"
+            )
 
 
 def _check_borrowed(case: Case, index: int, where: str, borrowed: SharedPrefix) -> None:
+    """Check that `shares_prefix` or `repeats` names an earlier request and fits both prompts."""
     if borrowed.request >= index:
         raise ValueError(
             f"{where}.request is {borrowed.request}, but must name a request listed before it"
@@ -98,5 +112,6 @@ def _check_borrowed(case: Case, index: int, where: str, borrowed: SharedPrefix) 
     if (start := getattr(borrowed, "start", 0)) + borrowed.tokens > shorter:
         offset = f" from {start}" if start else ""
         raise ValueError(
-            f"{where}.tokens is {borrowed.tokens}{offset}, but the shorter prompt has {shorter}"
+            f"{where}.tokens is {borrowed.tokens}{offset}, "
+            f"but the shorter prompt has {shorter} tokens"
         )

@@ -1,4 +1,4 @@
-"""A request of a case."""
+"""The schema of a `[[requests]]` entry in a case file."""
 
 from typing import Annotated
 
@@ -8,17 +8,24 @@ from .tables import MAX_MODEL_LEN, Length, Step, Table
 
 
 class SharedPrefix(Table):
+    """Makes a prompt start with the first `tokens` tokens of an earlier request's prompt."""
+
     request: Annotated[int, Field(ge=0)]
     tokens: Length
 
 
 class Repeated(SharedPrefix):
-    """Tokens of an earlier request, at the same positions, whatever comes before them."""
+    """Copies tokens from an earlier request's prompt to the same positions, from `start` on.
+
+    The tokens before `start` may differ between the two prompts.
+    """
 
     start: Annotated[int, Field(ge=0, le=MAX_MODEL_LEN)]
 
 
 class Request(Table):
+    """One request of a workload. docs/adding-a-case.md describes each key."""
+
     prompt_len: Length
     max_tokens: Length = 1
     arrive_step: Step = 0
@@ -28,16 +35,17 @@ class Request(Table):
     include_output_tokens: bool = False
     prompt_logprobs: bool = False
     right_drafts: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=64)] = []
-    """For each round in turn, how many of a real drafter's drafts are made right."""
+    """For each drafting step in turn, how many of a real drafter's tokens to force to be correct.
+    """
     image: bool = False
     prompt_embeds: bool = False
     n: Annotated[int, Field(ge=1, le=8)] = 1
     stop: bool = False
     own_path: bool = False
-    """Whether it tells the connector where to save it."""
+    """Whether the request tells the connector which path to save its hidden states to."""
     stream: bool = False
     chat: bool = False
     with_previous: bool = False
-    """Whether it is one more prompt in the request before it."""
+    """Whether this prompt is sent in the same HTTP request as the previous one."""
     rank: Annotated[int, Field(ge=0)] | None = None
-    """The data rank that it is sent to."""
+    """The data-parallel rank that the request is sent to."""

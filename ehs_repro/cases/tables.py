@@ -1,4 +1,4 @@
-"""What the tables of a case file share, and the file's limits."""
+"""The base class of every table in a case file, and the limits on a case's size."""
 
 from typing import Annotated
 
@@ -17,13 +17,15 @@ MAX_RANKS = 4
 MAX_STEP = 100_000
 MAX_CACHE_BYTES = 4 << 30
 BLOCK_SIZE = 16
-ROW_BYTES = 512  # One layer of one token, in the weightless models.
+ROW_BYTES = 512  # The size of one token's state at one layer, in the models without weights.
 
 Length = Annotated[int, Field(ge=1, le=MAX_MODEL_LEN)]
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
 
 class Table(ValidatedModel):
+    """A TOML table that rejects unknown keys and does not convert between types."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, protected_namespaces=(), defer_build=True
     )

@@ -1,1 +1,1 @@
-"""Finds cases, patches and the records of bugs."""
+"""Finds and loads cases, patches, fixes and bug records, both shipped and user-supplied."""

@@ -1,4 +1,4 @@
-"""A model that is not one of the harness's own: its config file, and the case that tries it."""
+"""Reads a real architecture's config.json, and builds the case that tests an architecture."""
 
 import json
 from pathlib import Path
@@ -9,19 +9,20 @@ from ..errors import InputError
 from ..results import Card
 from . import records
 
-MAX_CONFIG_BYTES = 16 << 20  # Quantized models list their modules in it.
+MAX_CONFIG_BYTES = 16 << 20  # The config of a quantized model may list every module.
 TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
 
 
 def config_path(given: Path) -> Path:
-    """Of a config.json or its folder, once it is known to name an architecture."""
+    """Return the absolute path of a config.json, given the file or its folder, and validate it."""
     path = given / "config.json" if given.is_dir() else given
     read_config(path)
     return path.absolute()
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Parse a config.json. Raise InputError if it is unreadable or names no architecture."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
@@ -36,11 +37,13 @@ def read_config(path: Path) -> dict[str, Any]:
         case {"architectures": [str(name), *_]} if is_architecture_name(name):
             return config
     raise InputError(
-        f'{path} names no architecture, as "architectures": ["Qwen3ForCausalLM"] does.'
+        f"{path} names no architecture. It needs a key such as "
+        '"architectures": ["Qwen3ForCausalLM"].'
     )
 
 
 def depth_in(config: dict[str, Any]) -> int | None:
+    """Return the number of decoder layers that a config states, or None if it states none."""
     for name in TEXT_CONFIGS:
         if isinstance(config.get(name), dict):
             return depth_in(config[name])
@@ -49,17 +52,23 @@ def depth_in(config: dict[str, Any]) -> int | None:
 
 
 def card_for(case: Case) -> Card:
-    """The one that the case names, or else the oldest that can run its model."""
+    """Return the GPU model that the case names, or else the oldest that can run its model."""
     is_config = Path(case.model).is_absolute()
     name = read_config(Path(case.model))["architectures"][0] if is_config else case.model
     return case.card or ("h100" if needs_an_h100(name) else "l40s")
 
 
-def trial_of(model: str, architecture: str) -> Case:
-    """A batch, a chunked prompt and decode steps. The runner fills in the ids."""
+def case_for(model: str, architecture: str) -> Case:
+    """Build the case that tests an architecture with a batch, a chunked prompt and decode steps.
+
+    The layer ids are filled in later, when the case is run.
+    """
     whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
     return Case(
-        summary=f"Each id of {architecture} holds its own layer: eager, in graphs and on two ranks",
+        summary=(
+            f"{architecture} must save the right layer for each layer id: "
+            "in eager mode, in CUDA graphs and on two ranks"
+        ),
         model=model,
         bugs=records.bugs_in(architecture),
         needs=["chunked-prefill", "past-windows"],
@@ -81,7 +90,10 @@ def trial_of(model: str, architecture: str) -> Case:
 
 
 def reaching_past(window: int, case: Case) -> Case:
-    """The case with its longest prompts stretched, where kernels allow no shorter window."""
+    """Return the case with its longest prompts extended past an attention window.
+
+    This is for models whose kernels do not allow the window to be scaled down.
+    """
     if (longest := max(request.prompt_len for request in case.requests)) > window:
         return case
     more = window + 8 - longest

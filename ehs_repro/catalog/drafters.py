@@ -1,4 +1,4 @@
-"""A drafter that a user names, or whose config they bring, and the case that tries it."""
+"""Builds the case that tests a drafter, from its architecture name or from its config.json."""
 
 import copy
 from pathlib import Path
@@ -11,62 +11,75 @@ from . import records
 from .architectures import depth_in, read_config
 from .validation import validate
 
-_OF_SPECULATORS = {
+_SPECULATORS_ARCHITECTURES = {
     ("eagle3", "llama"): "Eagle3LlamaForCausalLM",
     ("eagle3", "qwen3"): "Eagle3Qwen3ForCausalLM",
     ("peagle", "llama"): "Eagle3LlamaForCausalLM",
     ("peagle", "qwen3"): "Eagle3Qwen3ForCausalLM",
     ("dflash", "qwen3"): "DFlashDraftModel",
 }
-_LEAST_DEPTH = 8
+_MIN_DEPTH = 8
 _ENOUGH_FOR_THREE_IDS = 5
 EVERY_OUTCOME = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]
 
 
-def is_a_drafters(config: dict[str, Any]) -> bool:
+def is_drafter_config(config: dict[str, Any]) -> bool:
+    """Return whether a config.json describes a drafter rather than an ordinary model."""
     own_keys = {"speculators_model_type", "draft_vocab_size", "dflash_config", "eagle_config"}
     return config["architectures"][0] in RECIPES or bool(own_keys & config.keys())
 
 
 def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
-    """None for a plain model, which can only be a draft model."""
+    """Return the name of the recipe for a drafter's config.
+
+    Return None for an ordinary model, which can only draft with the `draft_model` method.
+    """
     name = config["architectures"][0]
     if kind := config.get("speculators_model_type"):
         body = config.get("transformer_layer_config")
         layers = body.get("model_type") if isinstance(body, dict) else None
-        if known := _OF_SPECULATORS.get((str(kind), str(layers))):
+        if known := _SPECULATORS_ARCHITECTURES.get((str(kind), str(layers))):
             return known
         raise InputError(
-            f"{path}: the harness cannot build a {kind!r:.60} of {layers!r:.60} layers."
+            f"{path}: the harness cannot build a drafter of type {kind!r:.60} "
+            f"with {layers!r:.60} layers."
         )
-    is_eagle = config.get("num_hidden_layers") == 1  # Its first checkpoints have the target's name.
+    # Early EAGLE checkpoints use the target model's architecture name, and have a single layer.
+    is_eagle = config.get("num_hidden_layers") == 1
     prefix = "Eagle3" if "draft_vocab_size" in config else "Eagle" if is_eagle else ""
     prefix = "DFlash" if "dflash_config" in config else prefix
     known = next((each for each in (name, prefix + name) if each in RECIPES), None)
-    if known is None and is_a_drafters(config):
+    if known is None and is_drafter_config(config):
         raise InputError(f"{path}: the harness cannot build the drafter {name}.")
     return known
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
-    """A case file cannot hold them."""
+    """Return the table without its null values, which a TOML case file cannot represent."""
     inner = {key: _without_nulls(each) for key, each in table.items() if isinstance(each, dict)}
     return {key: each for key, each in table.items() if each is not None} | inner
 
 
 def shrunk_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
-    """Those that stand for them, and the depth that they need. EAGLE-3's usual ones stay usual."""
+    """Map layer ids onto a scaled-down target model, and return the new ids and its depth.
+
+    Id 0 and the final id keep their meaning. EAGLE-3's default ids map to the default ids of the
+    scaled-down model.
+    """
     depth = real_depth or max(ids) + 3
-    if ids == [2, depth // 2, depth - 3] and depth >= _LEAST_DEPTH:
-        return [2, 4, 5], _LEAST_DEPTH
+    if ids == [2, depth // 2, depth - 3] and depth >= _MIN_DEPTH:
+        return [2, 4, 5], _MIN_DEPTH
     inner = sorted(set(ids) - {0, real_depth})
-    small = max(_LEAST_DEPTH, 2 * len(inner))
+    small = max(_MIN_DEPTH, 2 * len(inner))
     new = {0: 0, real_depth: small} | {old: 2 * rank + 1 for rank, old in enumerate(inner)}
     return [new[each] for each in ids], small
 
 
 def drafts_from(path: Path, target: str | None, tokens: int) -> tuple[dict[str, Any], list[str]]:
-    """The fields of a case that has this config's drafter, and what to tell of how it is shrunk."""
+    """Return the case fields that run the drafter of a config.json, and notes for the result.
+
+    The notes tell the user how the config's layer ids were mapped onto the scaled-down model.
+    """
     config = _without_nulls(read_config(path))
     architecture = _architecture_of(config, path)
     drafts: dict[str, Any] = {"method": "draft_model", "tokens": tokens, "config": config}
@@ -78,32 +91,44 @@ def drafts_from(path: Path, target: str | None, tokens: int) -> tuple[dict[str, 
         case {"speculators_config": {"verifier": {"architectures": [str(verifier), *_]}}}:
             target = target or verifier
     if not (target := target or (architecture and RECIPES[architecture].target)):
-        raise InputError(f"{path} is a plain model. To try it as a draft model, give --target.")
+        raise InputError(
+            f"{path} is an ordinary model, not a drafter. "
+            "To test it as a draft model, name its target model with --target."
+        )
     fields: dict[str, Any] = {"model": target, "drafts": drafts}
     validate(fields | {"requests": [{"prompt_len": 1}]}, str(path))
-    of_the_target = read_config(Path(target)) if Path(target).is_absolute() else {}
+    target_config = read_config(Path(target)) if Path(target).is_absolute() else {}
     if architecture:
-        _require_the_same_width(path, config, of_the_target)
+        _require_the_same_width(path, config, target_config)
     if not (ids := named_ids(config)):
         return fields, []
-    real_depth = depth_in(of_the_target)
+    real_depth = depth_in(target_config)
     if real_depth and max(ids) > real_depth:
-        raise InputError(f"{path} names id {max(ids)}, but the target has ids 0 to {real_depth}.")
+        raise InputError(
+            f"{path} names layer id {max(ids)}, but the target model has ids 0 to {real_depth}."
+        )
     small, fields["depth"] = shrunk_ids(ids, real_depth)
     rewrite_ids(config, small)
-    return fields, [f"Its config names the ids {ids}, which are {small} in the shrunk target."]
+    return fields, [
+        f"The drafter's config names layer ids {ids}, "
+        f"which become {small} in the scaled-down target model."
+    ]
 
 
 def _require_the_same_width(path: Path, config: dict[str, Any], target: dict[str, Any]) -> None:
-    """Shrinking would hide that they do not fit."""
+    """Raise InputError if the drafter and the target model have different hidden sizes.
+
+    This must be checked first, because scaling both models down would hide the mismatch.
+    """
     body = config.get("transformer_layer_config", config)
     own = config.get("target_hidden_size") or body.get("hidden_size")
     width = (target.get("text_config") or target).get("hidden_size")
     if own and width and own != width:
-        raise InputError(f"{path} is for states {own} wide, but the target's are {width} wide.")
+        raise InputError(f"{path} expects hidden size {own}, but the target model's is {width}.")
 
 
 def drafts_named(name: str, target: str | None) -> dict[str, Any]:
+    """Return the case fields that run the drafter architecture `name` with a generated config."""
     recipe = RECIPES[name]
     drafts = Drafts(method=recipe.method, tokens=3, drafter=name)
     depth = _ENOUGH_FOR_THREE_IDS if drafts.is_fed_layers else None
@@ -111,14 +136,19 @@ def drafts_named(name: str, target: str | None) -> dict[str, Any]:
 
 
 def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
-    """Each outcome of a round, a chunked prompt, one that fills its block, a hit and the limit."""
+    """Return a workload for a drafter of `tokens` draft tokens and a length limit of `limit`.
+
+    The workload covers accepted, rejected and partly accepted drafts, a chunked prompt, a prompt
+    that fills its block, a prefix cache hit and the length limit.
+    """
     long = min(2 * block + 2, limit - 6)
     again = SharedPrefix(request=1, tokens=long)
     some = max(tokens // 2, 1)
     return [
         Request(prompt_len=5, max_tokens=tokens + some + 6, prompt_logprobs=True),
         Request(prompt_len=long, max_tokens=2, right_drafts=[0]),
-        # A second chance of those rounds, as a tie in the target spoils the first one's plan.
+        # This request repeats the accepted and partly accepted drafts, because a tie in the target
+        # model's logits can keep the first request from reaching them.
         Request(
             prompt_len=min(block, long),
             max_tokens=tokens + some + 4,
@@ -131,7 +161,8 @@ def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
     ]
 
 
-def trial_of(name: str, fields: dict[str, Any]) -> Case:
+def case_for(name: str, fields: dict[str, Any]) -> Case:
+    """Build the case that tests a drafter, from the fields that select it and its target model."""
     engine = {
         "max_model_len": 40,
         "max_num_batched_tokens": 32,
@@ -142,7 +173,10 @@ def trial_of(name: str, fields: dict[str, Any]) -> Case:
     case = Case.model_validate(
         copy.deepcopy(fields)
         | {
-            "summary": f"{name} is lossless, drafts alike under load, and is served as trained",
+            "summary": (
+                f"{name} must leave the output unchanged, draft the same tokens under load, "
+                "and compute in vLLM what it computed in training"
+            ),
             "needs": [*EVERY_OUTCOME, "chunked-prefill", "graph-replay", "length-limit"],
             "engine": engine,
             "requests": requests_for(40, 3),

@@ -1,4 +1,4 @@
-"""The fixes of recorded bugs, and which case shows on a release that one works."""
+"""Looks up the fixes of recorded bugs, and chooses the cases that show whether a fix works."""
 
 from typing import NamedTuple
 
@@ -10,40 +10,52 @@ from .loading import CaseFile, load_case, shipped_cases
 
 
 class FixTrial(NamedTuple):
+    """A bug, a case that triggers it, and the patches with which that case should pass."""
+
     bug: BugRecord
     file: CaseFile
     patches: list[str]
-    """The fixes of every bug that the case is recorded to have, as one may hide another."""
+    """The fixes for all of the case's recorded bugs, because one bug may hide another."""
 
 
 def _fixes_for(file: CaseFile, release: str) -> list[str]:
-    """Also of those that only show once the others are fixed."""
+    """Return the fixes for every bug that the case names and the release has.
+
+    This ignores the case's narrower release ranges, so it includes bugs that appear only after the
+    others are fixed.
+    """
     bugs = [records.bug(reference.name) for reference in file.case.bugs]
     return [*dict.fromkeys(bug.fix for bug in bugs if bug.fix and bug.affects(release))]
 
 
 def fix_trials(release: str) -> list[FixTrial]:
-    """A bug has none if each of its cases runs into a bug that has no fix."""
-    curable = [f for f in shipped_cases() if all(bug.fix for bug in f.bugs_on(release))]
-    trials = []
+    """Choose a case for each bug of the release, to check that the bug's fix makes the case pass.
+
+    A bug is left out if each of its cases triggers some bug that has no fix.
+    """
+    fixable = [f for f in shipped_cases() if all(bug.fix for bug in f.bugs_on(release))]
+    checks = []
     for bug in records.all_bugs():
-        showing = [f for f in curable if bug.name in [each.name for each in f.bugs_on(release)]]
+        showing = [f for f in fixable if bug.name in [each.name for each in f.bugs_on(release)]]
         if showing:
             file = min(
                 showing, key=lambda file: (file.case.bugs[0].name != bug.name, file.case.slow)
             )
-            trials.append(FixTrial(bug, file, _fixes_for(file, release)))
-    return trials
+            checks.append(FixTrial(bug, file, _fixes_for(file, release)))
+    return checks
 
 
 def diff_of(bug: BugRecord) -> Fix | None:
-    """None if it has no fix, or one that is only a `--patch`."""
+    """Return the bug's source fix, or None if it has no fix or only a Python patch."""
     path = shipped.fix_files().get(bug.fix or "")
     return read_fix(path) if path else None
 
 
 def bugs_named(name: str, release: str) -> list[BugRecord]:
-    """By the name of a record, a fix or a case. Of several, those that the release has."""
+    """Return the bug records for the name of a record, a fix or a case.
+
+    If the name covers several bugs, return those that affect the release.
+    """
     if name in shipped.bug_files():
         return [records.bug(name)]
     if bugs := [bug for bug in records.all_bugs() if bug.fix == name]:
@@ -61,16 +73,22 @@ def bugs_named(name: str, release: str) -> list[BugRecord]:
 
 
 def diffs_of(bugs: list[BugRecord]) -> list[Fix]:
+    """Return the bugs' source fixes without duplicates. Raise InputError if a bug has none."""
     for bug in (each for each in bugs if not diff_of(each)):
         if bug.redesign:
-            raise InputError(f"{bug.name} has no fix, as vLLM needs a redesign: {bug.redesign}")
-        patch = f" In the harness, --patch {bug.fix} fixes it." if bug.fix else ""
-        raise InputError(f"{bug.name} has no diff, as only {bug.affected} has it.{patch}")
+            raise InputError(
+                f"{bug.name} has no fix, because vLLM needs a redesign. {bug.redesign}"
+            )
+        patch = f" For a test run, --patch {bug.fix} fixes it in memory." if bug.fix else ""
+        raise InputError(
+            f"{bug.name} has no diff, because it affects only vLLM {bug.affected}. "
+            f"Upgrade vLLM to avoid it.{patch}"
+        )
     return [*{fix.name: fix for fix in map(diff_of, bugs) if fix}.values()]
 
 
 def cases_for(bugs: list[BugRecord], release: str) -> list[CaseFile]:
-    """For each, the case about it that meets the fewest other bugs."""
+    """Return a case for each bug, preferring fast cases that trigger the fewest other bugs."""
     files, names = shipped_cases(), {bug.name for bug in bugs}
 
     def distance(file: CaseFile) -> tuple[int, bool]:

@@ -1,4 +1,4 @@
-"""Finds and reads case files and patches."""
+"""Turns the names and paths on the command line into validated cases and patch files."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -16,16 +16,19 @@ from .validation import validate
 
 @dataclass(frozen=True)
 class CaseFile:
+    """A loaded case, with its name, its origin and the resolved paths of its patches."""
+
     name: str
     path: Path
     case: Case
     patches: list[Path]
     every_id: bool = False
+    """Whether to test every layer id of the architecture, rather than the case's `layers`."""
     is_swept: bool = False
-    """Whether it is an architecture that nobody asked for by name."""
+    """Whether the model comes from a sweep over all architectures, rather than being named."""
     is_drafter: bool = False
     notes: tuple[str, ...] = ()
-    """For its result: how it differs from what the user brought."""
+    """Notes for the result, which say how the case differs from the user's config."""
 
     @property
     def is_open(self) -> bool:
@@ -36,9 +39,11 @@ class CaseFile:
         return self.path.is_relative_to(shipped.CASES)
 
     def bugs_on(self, release: str) -> list[BugRecord]:
+        """Return the recorded bugs that this case is expected to trigger on a release."""
         return [bug for bug in records.bugs_of(self.case) if bug.affects(release)]
 
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
+        """Return a copy with the `--set` engine settings applied to the case and its variants."""
         fields = self.case.model_dump()
         for table in (fields, *fields["variants"]):
             table["engine"] |= settings
@@ -46,7 +51,7 @@ class CaseFile:
 
 
 def _name_or_config(given: str) -> str:
-    """An architecture's name, or the absolute path of a config."""
+    """Resolve an argument to an architecture name or to the absolute path of a config.json."""
     path = Path(given)
     if is_architecture_name(given) and not os.path.exists(path / "config.json"):
         return given
@@ -59,24 +64,28 @@ def _name_or_config(given: str) -> str:
 
 
 def load_architecture(name_or_path: str, target: str | None = None) -> CaseFile:
-    """With a `target`, it is a drafter. Otherwise its name or its config tells."""
+    """Build the case that tests an architecture or a drafter, given by name or by config path.
+
+    The model is treated as a drafter if a target model is given, or if its name or config is that
+    of a drafter.
+    """
     name = model = _name_or_config(name_or_path)
     path, target = Path(model), target and _name_or_config(target)
     if name in RECIPES:
-        case = drafters.trial_of(name, drafters.drafts_named(name, target))
+        case = drafters.case_for(name, drafters.drafts_named(name, target))
         return CaseFile(name, path, case, [], is_drafter=True)
     if path.is_absolute():
         name = (config := architectures.read_config(path))["architectures"][0]
-        if target or drafters.is_a_drafters(config):
+        if target or drafters.is_drafter_config(config):
             fields, notes = drafters.drafts_from(path, target, tokens=3)
-            case = drafters.trial_of(name, fields)
+            case = drafters.case_for(name, fields)
             return CaseFile(name_or_path, path, case, [], is_drafter=True, notes=(*notes,))
     elif target:
         raise InputError(
-            f"{name} is no drafter that the harness can build.{did_you_mean(name, RECIPES)} "
-            "`ehs-repro models --drafters` tries each that it can."
+            f"{name} is not a drafter that the harness can build.{did_you_mean(name, RECIPES)} "
+            "`ehs-repro models --drafters` tests all the supported drafters."
         )
-    return CaseFile(name, path, architectures.trial_of(model, name), [], every_id=True)
+    return CaseFile(name, path, architectures.case_for(model, name), [], every_id=True)
 
 
 def _is_a_model(name: str) -> bool:
@@ -88,6 +97,7 @@ def _is_a_model(name: str) -> bool:
 
 
 def load_case(name_or_path: str) -> CaseFile:
+    """Load a shipped case by name or a TOML file by path, or build the case for a model."""
     known = shipped.case_files()
     path = known.get(name_or_path, Path(name_or_path))
     if name_or_path not in known and path.suffix.lower() != ".toml":
@@ -105,7 +115,7 @@ def load_case(name_or_path: str) -> CaseFile:
         raise InputError(f"{path}: model is {model!r:.200}, which does not exist.")
     case = validate(fields, str(path))
     try:
-        records.bugs_of(case)  # It refuses a name that has no record.
+        records.bugs_of(case)  # This raises if the case names a bug that has no record.
         patches = [find_patch(patch, path.parent) for patch in case.patches]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -113,11 +123,12 @@ def load_case(name_or_path: str) -> CaseFile:
 
 
 def load_cases(names: Iterable[str], load: Callable[[str], CaseFile] = load_case) -> list[CaseFile]:
+    """Load each case once. Raise InputError if two different files have the same name."""
     by_name: dict[str, CaseFile] = {}
     for file in map(load, names):
         other = by_name.setdefault(file.name, file)
         if other.path.resolve() != file.path.resolve():
-            raise InputError(f"{other.path} and {file.path} have one name; rename either.")
+            raise InputError(f"{other.path} and {file.path} have the same name; rename one.")
     return list(by_name.values())
 
 
@@ -128,7 +139,7 @@ def shipped_cases() -> list[CaseFile]:
 def select_cases(
     names: list[str] | None, include_open: bool, include_slow: bool = False
 ) -> tuple[list[CaseFile], dict[str, list[str]]]:
-    """The cases to run, and by the option that would add them, those that are left out."""
+    """Return the cases to run, and the names of omitted cases by the flag that would add them."""
     if names:
         return load_cases(names), {}
     files = shipped_cases()
@@ -141,6 +152,7 @@ def select_cases(
 
 
 def find_patch(name_or_path: str, folder: Path = Path()) -> Path:
+    """Return the path of a shipped patch, or of a valid Python file relative to `folder`."""
     known = shipped.patch_files()
     if name_or_path in known:
         return known[name_or_path]

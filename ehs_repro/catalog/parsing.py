@@ -1,4 +1,4 @@
-"""From a file, or from --set, to fields, within limits that keep it quick."""
+"""Parses the TOML of case files and `--set` options, with size limits that keep parsing fast."""
 
 import re
 import tomllib
@@ -11,12 +11,14 @@ from ..system.redaction import remember_settings
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
-# tomllib takes minutes over a key of very many parts. No comment or value looks like one.
+# tomllib takes minutes to parse a dotted key with very many parts, so such keys are rejected before
+# parsing. The pattern needs so many parts that an ordinary comment or value does not match it.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_DEPTH * 4}}}", re.MULTILINE)
 
 
 def read_fields(path: Path) -> dict[str, Any]:
+    """Parse a TOML file. Raise InputError, quoting the faulty line, if it is not valid."""
     text = read_text(path)
     try:
         return _parse(text)
@@ -25,7 +27,7 @@ def read_fields(path: Path) -> dict[str, Any]:
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs, each read as a line of a case's [engine] table."""
+    """Parse `KEY=VALUE` pairs, each as a line of a case's `[engine]` table."""
     parsed: dict[str, Any] = {}
     for setting in settings:
         try:
@@ -38,6 +40,7 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    """Parse TOML within the nesting and integer limits, and register its secrets for redaction."""
     too_deep = ValueError(f"keys or lists are nested past the limit of {MAX_DEPTH} levels")
     if _LONG_KEY.search(text):
         raise too_deep
@@ -64,6 +67,7 @@ def _too_large() -> ValueError:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file of limited size, ignoring a byte order mark."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -77,7 +81,10 @@ def read_text(path: Path) -> str:
 
 
 def _line_of(error: Exception, text: str) -> str:
-    """Quoted, so that a no-break space or a stray carriage return can be seen."""
+    """Return the line that a TOML error refers to, as a suffix for the error message.
+
+    The line is escaped, so that a no-break space or a stray carriage return is visible.
+    """
     number = re.search(r"at line (\d+)", str(error))
     return (
         ": " + ascii(text.split("\n")[int(number[1]) - 1].removesuffix("\r")[:80]) if number else ""

@@ -1,4 +1,4 @@
-"""What is known of vLLM's releases: their bugs, the features that they lack, and their verdicts."""
+"""Reads cases/records: each vLLM release's known bugs, unsupported features and verdicts."""
 
 import functools
 import tomllib
@@ -12,9 +12,12 @@ from . import shipped
 
 @functools.cache
 def bug(name: str) -> BugRecord:
+    """Load the shipped bug record with this name."""
     files = shipped.bug_files()
     if name not in files:
-        raise InputError(f"bugs holds {name!r}, which is not recorded.{did_you_mean(name, files)}")
+        raise InputError(
+            f"The bugs list names {name!r}, but no such bug is recorded.{did_you_mean(name, files)}"
+        )
     return BugRecord.model_validate(tomllib.loads(files[name].read_text("utf-8")) | {"name": name})
 
 
@@ -24,16 +27,19 @@ def all_bugs() -> list[BugRecord]:
 
 
 def bugs_in(architecture: str) -> list[BugReference]:
+    """Return references to the bugs that are recorded for an architecture."""
     return [
         BugReference(name=each.name) for each in all_bugs() if architecture in each.architectures
     ]
 
 
 def bugs_in_drafter(architecture: str | None) -> list[BugReference]:
+    """Return references to the bugs that are recorded for a drafter architecture."""
     return [BugReference(name=each.name) for each in all_bugs() if architecture in each.drafters]
 
 
 def _narrowed(reference: BugReference) -> BugRecord:
+    """Return the referenced record, restricted to the reference's releases and rows."""
     record = bug(reference.name)
     rows = {"rows": reference.rows} if reference.rows else {}
     changes = {
@@ -44,7 +50,7 @@ def _narrowed(reference: BugReference) -> BugRecord:
 
 
 def bugs_of(case: Case) -> list[BugRecord]:
-    """The records that a case names, as it narrows them, after those that it holds itself."""
+    """Return a case's inline bug records, followed by the shipped records that it names."""
     own = [case.upstream, *case.upstream.also] if case.upstream else []
     inline = [
         BugRecord(
@@ -60,13 +66,17 @@ def bugs_of(case: Case) -> list[BugRecord]:
 
 
 def lacking_features(release: str) -> list[str]:
+    """Return the features that the release is recorded not to support, so that a case may skip."""
     recorded = tomllib.loads(shipped.SKIPS.read_text("utf-8"))
     return [feature for feature, releases in recorded.items() if is_among(release, releases)]
 
 
 @functools.cache
 def verdicts(release: str) -> dict[str, dict[str, str]]:
-    """What each case, architecture and drafter gave. Empty for a release with no record."""
+    """Return the recorded verdict of each case, architecture and drafter on a release.
+
+    The three tables are empty if the release has no record.
+    """
     path = shipped.VERDICTS / f"{release}.toml"
     recorded = tomllib.loads(path.read_text("utf-8")) if path.exists() else {}
     return {"cases": {}, "architectures": {}, "drafters": {}} | recorded

@@ -1,4 +1,7 @@
-"""The case files and patches that come with the harness. Cheap enough for shell completion."""
+"""Lists the case files, records and patches that come with the harness.
+
+Shell completion imports this module, so it must stay fast to import.
+"""
 
 from pathlib import Path
 
@@ -12,7 +15,7 @@ CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-tab
 
 
 def case_files() -> dict[str, Path]:
-    """The core cases, then the others, then those that the newest release still fails."""
+    """Return the shipped case files by name: the core cases first, and the open cases last."""
     files = [CASES / f"{name}.toml" for name in CORE]
     for folder in (CASES, OPEN_CASES):
         files += sorted(folder.glob("*.toml"), key=lambda file: file.stem)
@@ -20,6 +23,7 @@ def case_files() -> dict[str, Path]:
 
 
 def is_open(case: Path) -> bool:
+    """Return whether a case file is in cases/open, which means that the newest vLLM fails it."""
     return case.parent == OPEN_CASES
 
 
@@ -28,12 +32,12 @@ def bug_files() -> dict[str, Path]:
 
 
 def fix_files() -> dict[str, Path]:
-    """The fixes that are diffs."""
+    """Return the source fixes by name. Python patches are not included."""
     return {file.stem: file for file in sorted((CASES / "records" / "fixes").glob("*.toml"))}
 
 
 def patch_files() -> dict[str, Path]:
-    """All that `--patch` takes by name."""
+    """Return everything that `--patch` accepts by name: Python patches and source fixes."""
     files = (_PACKAGE / "worker" / "patches").glob("[a-z]*.py")
     in_python = {file.stem.replace("_", "-"): file for file in files}
     return dict(sorted((in_python | fix_files()).items()))

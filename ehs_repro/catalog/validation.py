@@ -1,4 +1,4 @@
-"""From fields to a case, or to a plain account of what is wrong with them."""
+"""Validates a case's fields, and turns pydantic's errors into one readable message."""
 
 import typing
 from typing import Any
@@ -10,15 +10,17 @@ from ..errors import InputError, did_you_mean
 
 
 def validate(fields: dict[str, Any], where: str) -> Case:
+    """Build a Case, or raise an InputError that starts with `where` and describes one problem."""
     try:
         return Case.model_validate(fields)
     except ValidationError as error:
-        # A misspelt key is also reported as a missing one, which is the less useful half.
+        # A misspelled key gives two errors, unknown and missing. Prefer the one that has the typo.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"{where}: {_describe(first)}") from error
 
 
 def _describe(problem: Any) -> str:
+    """Return a sentence for one pydantic error, starting with the key that is wrong."""
     location = problem["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
     if problem["type"] == "extra_forbidden":
@@ -35,6 +37,7 @@ def _describe(problem: Any) -> str:
 
 
 def _keys_at(location: tuple[int | str, ...]) -> list[str]:
+    """Return the keys allowed in the table at a pydantic error location."""
     table: Any = Case
     for part in location:
         if isinstance(part, str):

@@ -1,4 +1,8 @@
-"""Which vLLM to run: the installed one, another interpreter's, a release or a checkout."""
+"""Locates the vLLM under test, and installs it if necessary.
+
+It can be the vLLM in the harness's environment, the vLLM of another interpreter, a release from the
+package index, a wheel or a source checkout.
+"""
 
 import os
 import shutil
@@ -20,18 +24,22 @@ NEWEST_TESTED = "0.36.0"
 
 @dataclass(frozen=True)
 class Target:
+    """The vLLM under test, and the Python interpreter that runs it."""
+
     python: Path
     version: str
     overlay: Path | None = None
-    """A folder whose `vllm` package is imported in place of the environment's."""
+    """For a wheel or checkout: a folder whose `vllm` package shadows the environment's own."""
     torch: Path | None = None
+    """The folder of the environment's `torch` package, if it has one."""
 
     def package(self) -> Path:
-        """The folder that `import vllm` reads."""
+        """Return the folder that `import vllm` loads."""
         return self.overlay / "vllm" if self.overlay else checkouts.installed_package(self.python)
 
 
 def is_path(vllm: str) -> bool:
+    """Return whether a `--vllm` value is the path of a wheel or checkout, rather than a release."""
     return (
         os.sep in vllm
         or vllm.endswith(".whl")
@@ -40,7 +48,7 @@ def is_path(vllm: str) -> bool:
 
 
 def release_for(vllm: str) -> str:
-    """The release whose environment this value of --vllm runs in."""
+    """Return the release whose environment is used to run this `--vllm` value."""
     if is_path(vllm):
         with checkouts.unpacked(Path(vllm)) as source:
             return checkouts.nearest_release(source)
@@ -55,15 +63,18 @@ def open_target(
     base: str | None = None,
     full: bool = False,
 ) -> Iterator[Target]:
-    """While the block runs, nothing can remove the target's environment."""
+    """Yield the vLLM installation that `--vllm`, `--python` and `--base` select.
+
+    A cached environment is locked against removal until the block exits.
+    """
     if vllm is None:
         interpreter = _find_interpreter(python) if python else Path(sys.executable)
-        yield _installed(interpreter)
+        yield _inspect_interpreter(interpreter)
     elif is_path(vllm):
         with (
             checkouts.unpacked(Path(vllm)) as source,
             open_target(
-                None if python else _release_under(source, base, full), python, progress, full=full
+                None if python else _base_release(source, base, full), python, progress, full=full
             ) as under,
             checkouts.overlay(source, under.python) as overlay,
         ):
@@ -75,24 +86,29 @@ def open_target(
         raise InputError("--python and --vllm RELEASE each choose a vLLM; give only one.")
     else:
         with environments.using(release_for(vllm), progress, full) as interpreter:
-            yield _installed(interpreter)
+            yield _inspect_interpreter(interpreter)
 
 
-def _release_under(source: Path, base: str | None, full: bool) -> str | None:
-    """None where the vLLM beside the harness will do."""
+def _base_release(source: Path, base: str | None, full: bool) -> str | None:
+    """Return the release whose environment a wheel or checkout should run in.
+
+    Return None if the harness's own environment has that release and can be used.
+    """
     release = base or checkouts.nearest_release(source)
     too_slim = full and slim.is_slim(Path(sys.prefix))
-    return None if release == environments.beside() and not too_slim else release
+    return None if release == environments.local_release() and not too_slim else release
 
 
 def _find_interpreter(given: str) -> Path:
     found = shutil.which(Path(given) / "bin" / "python" if Path(given).is_dir() else given)
     if found is None:
         raise InputError(f"--python {given} is not a program that can be run.")
-    return Path(found).absolute()  # Not resolved: a virtual environment's Python is a link.
+    # Do not resolve symlinks: a virtual environment's Python links to the base interpreter.
+    return Path(found).absolute()
 
 
-def _installed(python: Path) -> Target:
+def _inspect_interpreter(python: Path) -> Target:
+    """Ask an interpreter for its vLLM version and torch folder, without importing either."""
     code = (
         "import importlib.metadata as m, importlib.util as u; "
         "print(m.version('vllm'), getattr(u.find_spec('torch'), 'origin', ''))"

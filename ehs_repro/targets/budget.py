@@ -1,4 +1,4 @@
-"""Keeps a command that visits many releases within a disk budget."""
+"""Keeps a command that installs many vLLM releases within `--disk-budget`."""
 
 from ..errors import InputError
 from . import environments
@@ -6,7 +6,10 @@ from .environments import GIGABYTE, install_bytes
 
 
 class DiskBudget:
-    """Removes only environments that this command installed, the oldest first."""
+    """Frees disk space by removing environments that this command installed, oldest first.
+
+    Environments that existed before the command started are never removed.
+    """
 
     def __init__(self, gigabytes: float, full: bool = False) -> None:
         self.full = full
@@ -14,17 +17,18 @@ class DiskBudget:
         self._installed: list[str] = []
 
     def check(self, releases: list[str]) -> None:
-        """Refuse now if even one of the missing environments could never be made."""
+        """Raise InputError if a missing release exceeds the budget or the free disk space."""
         missing = [release for release in releases if not environments.is_installed(release)]
         for release in missing:
             if self._bytes < (needed := install_bytes(release, self.full)):
                 raise InputError(
-                    f"vLLM {release} needs up to {needed // GIGABYTE} GB, "
-                    f"but --disk-budget is {self._bytes / GIGABYTE:g}."
+                    f"vLLM {release} needs up to {needed // GIGABYTE} GB of disk, "
+                    f"but --disk-budget is {self._bytes / GIGABYTE:g}. Raise the budget."
                 )
             environments.require_room(release, self.full)
 
     def make_room_for(self, release: str) -> None:
+        """Remove this command's earlier environments until the release fits."""
         if environments.is_installed(release):
             return
         self._installed = [r for r in self._installed if environments.is_installed(r)]

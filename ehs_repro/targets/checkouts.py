@@ -1,4 +1,4 @@
-"""A wheel or an unbuilt source tree, laid over the environment of a release."""
+"""Runs a vLLM wheel or an unbuilt source checkout in the environment of a published release."""
 
 import re
 import subprocess
@@ -18,7 +18,7 @@ from . import environments, index
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
-    """The folder that holds the `vllm` package."""
+    """Yield the folder that contains the `vllm` package, extracting a wheel to a temporary one."""
     if not path.exists():
         raise InputError(f"--vllm {path} does not exist.")
     with tempfile.TemporaryDirectory(prefix="ehs-repro-wheel-") as scratch:
@@ -36,6 +36,7 @@ def unpacked(path: Path) -> Iterator[Path]:
 
 
 def stated_version(root: Path) -> Version | None:
+    """Return the version in a source tree's latest git tag or its package metadata, if any."""
     if (root / ".git").exists():
         command = ["git", "-C", str(root), "describe", "--tags", "--abbrev=0", "--match", "v[0-9]*"]
         if tag := subprocess.run(command, capture_output=True, text=True).stdout.strip():
@@ -49,32 +50,38 @@ def stated_version(root: Path) -> Version | None:
 
 
 def nearest_release(root: Path) -> str:
+    """Return the newest available release that is not later than a source tree's version."""
     stated = stated_version(root)
     if stated:
         release = stated.base_version
-        if release == environments.beside() or environments.is_installed(release):
+        if release == environments.local_release() or environments.is_installed(release):
             return release
         if earlier := index.releases(SpecifierSet(f"<={release}")):
             return str(earlier[-1])
     raise InputError(
-        f"{root} has no tag or version that says which release is nearest. "
+        f"{root} has no git tag or version that identifies the vLLM release it is based on. "
         "Fetch its tags, or name the release with --base."
     )
 
 
 def installed_package(python: Path) -> Path:
+    """Return the folder of an interpreter's `vllm` package, without importing it."""
     code = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
     found = subprocess.run(
         [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/"
     )
     if found.returncode:
-        raise InputError(f"{python} does not find the vllm package.")
+        raise InputError(f"{python} cannot find the vllm package. Install vLLM there.")
     return Path(found.stdout.strip())
 
 
 @contextmanager
 def overlay(root: Path, python: Path) -> Iterator[Path]:
-    """A tree of links: the checkout's files, and the release's build products."""
+    """Yield a temporary folder with a `vllm` package made of symbolic links.
+
+    The links point to the checkout's files, and to the installed release's build products, which an
+    unbuilt checkout does not have.
+    """
     release, source = installed_package(python), root / "vllm"
     files = {name: file for name, file in _files(release) if is_build_product(name)}
     files.update(_files(source))
@@ -87,7 +94,10 @@ def overlay(root: Path, python: Path) -> Iterator[Path]:
 
 
 def _files(package: Path) -> Iterator[tuple[str, Path]]:
-    """Never bytecode: it could be older than an edit made within the same second."""
+    """Yield the relative name and path of each file in a package, except bytecode.
+
+    Python would not notice that bytecode is stale if the source was edited within the same second.
+    """
     for file in package.rglob("*"):
         if file.suffix != ".pyc" and file.is_file():
             yield str(file.relative_to(package)), file

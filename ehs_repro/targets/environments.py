@@ -1,4 +1,4 @@
-"""The per-user cache of environments, one for each release."""
+"""Manages the per-user cache of virtual environments, one for each vLLM release."""
 
 import fcntl
 import os
@@ -18,14 +18,15 @@ from .uv import UvError, run_uv
 
 GIGABYTE = 10**9
 _FULL_BYTES, _SLIM_BYTES = 10 * GIGABYTE, 4 * GIGABYTE
-_COMPLETE = "ehs-repro-complete"  # Written last. Without it, a folder is only debris.
+# This marker file is written last. A folder without it is left over from an interrupted install.
+_COMPLETE = "ehs-repro-complete"
 
 Progress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
-"""Announces a task, and gives a function that shows how it is going."""
+"""Takes a task's description, and returns a context that yields a function for progress lines."""
 
 
 class InstallError(InputError):
-    pass
+    """A vLLM release could not be installed into the cache."""
 
 
 def path_of(release: str) -> Path:
@@ -37,8 +38,8 @@ def is_installed(release: str) -> bool:
     return (folder / _COMPLETE).exists() and (folder / "bin" / "python").exists()
 
 
-def beside() -> str | None:
-    """The release that is installed with the harness itself."""
+def local_release() -> str | None:
+    """Return the version of the vLLM in the harness's own environment, or None if it has none."""
     with suppress(metadata.PackageNotFoundError):
         return metadata.version("vllm")
     return None
@@ -49,17 +50,17 @@ def _can_be_slim(release: str) -> bool:
 
 
 def install_bytes(release: str, full: bool = False) -> int:
-    """The most that it takes while it is installed."""
+    """Return the peak disk space that installing a release needs."""
     return _SLIM_BYTES if _can_be_slim(release) and not full else _FULL_BYTES
 
 
 def present() -> list[str]:
-    """Complete or not."""
+    """Return the releases that have a folder in the cache, including incomplete installs."""
     return sorted((path.name for path in path_of("").glob("[0-9]*") if path.is_dir()), key=Version)
 
 
 def disk_usage(folders: Iterable[Path]) -> int:
-    """Environments share files through hard links, which count once."""
+    """Return the bytes that the folders use on disk, counting hard-linked files once."""
     blocks = {}
     for folder in folders:
         for parent, _, names in os.walk(folder):
@@ -75,6 +76,7 @@ def free_bytes() -> int:
 
 
 def require_room(release: str, full: bool = False) -> None:
+    """Raise InputError if the cache's disk has too little free space to install the release."""
     if (free := free_bytes()) < (needed := install_bytes(release, full)):
         raise InputError(
             f"vLLM {release} needs up to {needed // GIGABYTE} GB, but {cache_root()} has "
@@ -89,7 +91,11 @@ def _lock(release: str) -> FileLock:
 
 @contextmanager
 def using(release: str, progress: Progress, full: bool = False) -> Iterator[Path]:
-    """The release's interpreter, installed if need be. A full one serves for a slim one too."""
+    """Yield a release's interpreter, installing it first if necessary.
+
+    A shared lock keeps other runs from removing the environment until the block exits. A full
+    environment satisfies a request for a slim one, and a slim one is replaced if `full` is set.
+    """
     lock = _lock(release)
     try:
         lock.acquire(timeout=0.5)
@@ -110,7 +116,10 @@ def using(release: str, progress: Progress, full: bool = False) -> Iterator[Path
 
 
 def _requirements(release: Version, folder: Path) -> list[object]:
-    """Old releases left their dependencies unbounded, so they get those of their own day."""
+    """Return extra uv arguments that give an old release the dependencies of its own time.
+
+    Releases before 0.6.2 set no upper bounds on their dependencies.
+    """
     if release >= Version("0.6.2"):
         return []
     # Nothing that the harness runs imports pyairports, and its index entry is not to be trusted.
@@ -155,10 +164,11 @@ def _remove_unless_in_use(release: str) -> None:
 
 
 def _in_use(release: str) -> InputError:
-    return InputError(f"vLLM {release} is in use by another run, and was kept.")
+    return InputError(f"vLLM {release} is in use by another run, so it was not removed.")
 
 
 def remove(release: str) -> None:
+    """Delete a release's environment. Raise InputError if another run is using it."""
     try:
         with _lock(release).acquire(timeout=0):
             _remove_unless_in_use(release)
@@ -167,7 +177,12 @@ def remove(release: str) -> None:
 
 
 def release_downloads() -> None:
-    """Drop uv's links to the files, without which removing an environment frees nothing."""
+    """Empty uv's download caches.
+
+    The caches hold hard links to each environment's files, so removing an environment frees no
+    space until they are emptied.
+    """
     for cache in ("uv", slim.CACHE):
-        with suppress(UvError):  # Another install may hold the cache; the next removal gets it.
+        # Another install may have locked the cache. The next removal will then clean it.
+        with suppress(UvError):
             run_uv("cache", "clean", cache=cache)

@@ -1,7 +1,8 @@
-"""Changes the files of a vLLM that a user has installed, and changes them back.
+"""Applies fixes to the files of a user's vLLM installation, and reverts them.
 
-The originals and a journal are written before any file is replaced, so whatever ends this, a
-revert can undo it. No file is written through, as uv links it to its cache and other environments.
+The original files and a journal are saved before any file is replaced, so `--revert` works even if
+the process is killed partway. Files are replaced by renaming and never written in place, because uv
+hard-links them to its cache and to other environments.
 """
 
 import contextlib
@@ -20,16 +21,18 @@ from ..cases.fixes import Fix, changes
 from ..errors import InputError
 from ..system.files import cache_root
 
-_KEPT = ".ehs-repro-originals"
+_ORIGINALS = ".ehs-repro-originals"
 
 Changes = dict[str, tuple[str, str]]
-"""For each file, its text before and after."""
+"""The text before and after the fixes, for each file path relative to the `vllm` package."""
 
 
 class _Journal(BaseModel):
+    """The on-disk record of which files fixes have changed."""
+
     version: Literal[1] = 1
     files: dict[str, list[str]] = {}
-    """For each, the digests of what it has held: first its original, and then what fixes made."""
+    """For each file, the SHA-256 of its original contents and then of each fixed version."""
 
 
 def _digest(data: bytes) -> str:
@@ -41,7 +44,11 @@ def _bytecode_of(source: Path) -> list[Path]:
 
 
 def _is_unchanged(path: Path, original: Path) -> bool:
-    """Links are compared by their text, since a relative one leads nowhere from the saved copy."""
+    """Return whether a file still equals its saved original.
+
+    Symbolic links are compared by the path that they contain, because the saved copy of a relative
+    link does not resolve.
+    """
     if original.is_symlink() or path.is_symlink():
         are_links = original.is_symlink() and path.is_symlink()
         return are_links and original.readlink() == path.readlink()
@@ -49,7 +56,7 @@ def _is_unchanged(path: Path, original: Path) -> bool:
 
 
 def _require_own_folders(package: Path, files: Iterable[str]) -> None:
-    """Refuse a file that is reached through a link to a folder, which something else may share."""
+    """Raise InputError if a file is inside a symlinked folder that may be shared with others."""
     caches = [Path(file).with_name("__pycache__") for file in files]
     for folder in (package / each for cache in caches for each in (*cache.parents, cache)):
         leads_out = folder == package or not folder.resolve().is_relative_to(package.resolve())
@@ -61,30 +68,35 @@ def _require_own_folders(package: Path, files: Iterable[str]) -> None:
 
 
 class _Package:
+    """An installed `vllm` package, together with its journal and its saved original files."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.kept = folder, folder / _KEPT
-        self._journal_path = self.kept / "journal.json"
+        self.folder, self.originals = folder, folder / _ORIGINALS
+        self._journal_path = self.originals / "journal.json"
         self.journal = _Journal()
         try:
             with contextlib.suppress(FileNotFoundError):
                 self.journal = _Journal.model_validate_json(self._journal_path.read_bytes())
         except ValidationError as error:
-            raise InputError(f"{self._journal_path} is damaged. Install vLLM again.") from error
+            raise InputError(f"{self._journal_path} is damaged. Reinstall vLLM.") from error
 
     def require_known_files(self) -> None:
+        """Raise InputError if something other than a fix has changed a file in the journal."""
         for file, digests in self.journal.files.items():
             path = self.folder / file
             if not path.exists() or _digest(path.read_bytes()) not in digests:
                 raise InputError(
-                    f"{path} has changed since it was fixed, so nothing was done. If vLLM has been "
-                    f"installed again, remove {self.kept}, which has the earlier originals."
+                    f"{path} has changed since it was fixed, so nothing was done. If you have "
+                    f"reinstalled vLLM, remove {self.originals}, which holds files saved from the "
+                    "previous installation."
                 )
 
-    def keep(self, changed: Changes) -> None:
+    def save_originals(self, changed: Changes) -> None:
+        """Save the originals of the files that are about to change, and update the journal."""
         for file, (before, after) in changed.items():
             if file not in self.journal.files:
                 for path in (self.folder / file, *_bytecode_of(self.folder / file)):
-                    copy = self.kept / path.relative_to(self.folder)
+                    copy = self.originals / path.relative_to(self.folder)
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     self._copy(path, copy)
             digests = self.journal.files.setdefault(file, [_digest(before.encode())])
@@ -92,12 +104,14 @@ class _Package:
         self._put(self._journal_path, self.journal.model_dump_json())
 
     def write(self, file: str, text: str) -> None:
-        for stale in _bytecode_of(path := self.folder / file):  # Some is never checked.
+        """Replace a source file, and delete its cached bytecode."""
+        # Python loads some kinds of .pyc file without checking them against the source.
+        for stale in _bytecode_of(path := self.folder / file):
             stale.unlink()
         self._put(path, text)
 
     def undo(self, changed: Changes) -> None:
-        """Take out one application of fixes, and leave those that were applied before it."""
+        """Undo one call of `apply`, and keep the fixes that were applied before it."""
         for file, (before, _) in changed.items():
             if self.journal.files[file][0] == _digest(before.encode()):
                 self._restore_file(file)
@@ -110,44 +124,54 @@ class _Package:
             self.restore()
 
     def _restore_file(self, file: str) -> None:
-        """A file that could not be replaced cannot be put back either, and need not be."""
-        originals = [self.kept / file, *_bytecode_of(self.kept / file)]
+        """Restore one source file and its bytecode from the saved originals.
+
+        Unchanged files are skipped. If a fix failed because a file could not be replaced, restoring
+        that file would fail too.
+        """
+        originals = [self.originals / file, *_bytecode_of(self.originals / file)]
         for stale in _bytecode_of(self.folder / file):
-            if self.kept / stale.relative_to(self.folder) not in originals:
+            if self.originals / stale.relative_to(self.folder) not in originals:
                 stale.unlink()
         for original in originals:
-            if not _is_unchanged(path := self.folder / original.relative_to(self.kept), original):
+            if not _is_unchanged(
+                path := self.folder / original.relative_to(self.originals), original
+            ):
                 self._copy(original, path)
 
     def restore(self) -> None:
+        """Restore every original file, then delete the journal and the saved copies."""
         for file in self.journal.files:
             self._restore_file(file)
         self._journal_path.unlink(missing_ok=True)
-        shutil.rmtree(self.kept, ignore_errors=True)
+        shutil.rmtree(self.originals, ignore_errors=True)
 
     @contextlib.contextmanager
     def _replacing(self, path: Path) -> Iterator[Path]:
-        (draft := self.kept / "draft").unlink(missing_ok=True)
-        yield draft
-        draft.replace(path)
+        """Yield a temporary path to write to, and then rename it over `path`."""
+        (temporary := self.originals / "draft").unlink(missing_ok=True)
+        yield temporary
+        temporary.replace(path)
 
     def _copy(self, source: Path, path: Path) -> None:
-        with self._replacing(path) as draft:
-            shutil.copy2(source, draft, follow_symlinks=False)
+        with self._replacing(path) as temporary:
+            shutil.copy2(source, temporary, follow_symlinks=False)
 
     def _put(self, path: Path, text: str) -> None:
-        with self._replacing(path) as draft:
-            draft.write_bytes(text.encode())
+        """Replace a file's contents atomically, keeping its permissions."""
+        with self._replacing(path) as temporary:
+            temporary.write_bytes(text.encode())
             if path.exists():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
 
 
 @contextlib.contextmanager
 def _opened(folder: Path) -> Iterator[_Package]:
+    """Lock a `vllm` package for changes. Environments in the harness's cache are refused."""
     if folder.resolve().is_relative_to(cache_root().resolve()):
         raise InputError(
-            f"{folder} is one of the harness's own releases, which have to stay as they were "
-            "published. Name your server's environment with --python."
+            f"{folder} is one of the harness's own releases, which are cached for testing and must "
+            "stay unmodified. Name your server's environment with --python."
         )
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -164,12 +188,12 @@ def _opened(folder: Path) -> Iterator[_Package]:
 
 
 def apply(fixes: Iterable[Fix], folder: Path) -> Changes:
-    """Change all the files that the fixes need, or none, and return the changes."""
+    """Apply the fixes to a `vllm` package, to all files or to none, and return the changes."""
     with _opened(folder) as package:
         if not (changed := changes(fixes, folder)):
             return {}
         _require_own_folders(folder, changed)
-        package.keep(changed)
+        package.save_originals(changed)
         try:
             for file, (_, after) in changed.items():
                 package.write(file, after)
@@ -180,13 +204,13 @@ def apply(fixes: Iterable[Fix], folder: Path) -> Changes:
 
 
 def roll_back(changed: Changes, folder: Path) -> None:
-    """Take out the changes that `apply` returned."""
+    """Undo the changes that `apply` returned."""
     with _opened(folder) as package:
         package.undo(changed)
 
 
 def revert(folder: Path) -> list[str]:
-    """The files that it has restored."""
+    """Remove every fix from a `vllm` package, and return the files that were restored."""
     with _opened(folder) as package:
         package.restore()
         return [*package.journal.files]

@@ -1,4 +1,4 @@
-"""Which releases of vLLM the package index has, and which Pythons each runs on here."""
+"""Queries the package index for vLLM's releases, and the Python versions that each supports."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from . import index_settings
 if TYPE_CHECKING:
     from unearth import Link, PackageFinder
 
-_PYTHONS = range(10, 20)  # Minor versions. The worker needs 3.10.
+_PYTHONS = range(10, 20)  # Minor versions of Python 3. The worker needs 3.10 or later.
 Wheels = dict[Version, list["Link"]]
 
 
@@ -33,6 +33,7 @@ def parse_release(text: str) -> Version:
 
 
 def finder(no_binary: tuple[str, ...] = ()) -> "PackageFinder":
+    """Return a package finder that uses the user's indexes, certificate and trusted hosts."""
     from unearth import PackageFinder
     from unearth.auth import MultiDomainBasicAuth
     from unearth.fetchers import PyPIClient
@@ -48,7 +49,11 @@ def finder(no_binary: tuple[str, ...] = ()) -> "PackageFinder":
 
 
 def _files() -> Iterator["Link"]:
-    """Page by page, since the finder only logs an index that refuses us."""
+    """Yield a link to each vLLM file on the configured indexes.
+
+    Each index page is fetched here directly, because unearth's finder only logs an error when an
+    index refuses the request.
+    """
     from httpx2 import HTTPError
     from unearth import Link, collector
 
@@ -72,7 +77,8 @@ def _files() -> Iterator["Link"]:
                 " Check its credentials." if "(401)" in str(error) or "(403)" in str(error) else ""
             )
             raise InputError(
-                f"The package index at {page.redacted} could not be asked for vLLM: {error}.{hint}"
+                f"The package index at {page.redacted} could not be queried for vLLM: "
+                f"{error}.{hint}"
             ) from error
         is_json = "json" in listed.content_type
         yield from (collector.parse_json_response if is_json else collector.parse_html_page)(listed)
@@ -88,12 +94,13 @@ def _wheels() -> Wheels:
 
 @functools.cache
 def _tags_here(minor: int) -> frozenset[tags.Tag]:
+    """Return the wheel tags that Python 3.`minor` accepts on this machine."""
     python, name = (3, minor), f"cp3{minor}"
     return frozenset([*tags.cpython_tags(python, [name]), *tags.compatible_tags(python, name)])
 
 
 def _pythons(wheels: list["Link"]) -> list[int]:
-    """Those for which one of the wheels suits this machine."""
+    """Return the minor Python versions for which one of the wheels installs on this machine."""
 
     def suits(wheel: "Link", minor: int) -> bool:
         with suppress(InvalidSpecifier):
@@ -105,6 +112,7 @@ def _pythons(wheels: list["Link"]) -> list[int]:
 
 
 def _require(release: Version, wheels: Wheels) -> list[int]:
+    """Return a release's usable minor Python versions, or raise InputError if it has none."""
     own = wheels.get(Version(release.public), [])
     if pythons := _pythons(own):
         return pythons
@@ -114,26 +122,31 @@ def _require(release: Version, wheels: Wheels) -> list[int]:
 
 
 def require(releases: list[str]) -> None:
+    """Raise InputError if any of the releases has no wheel for this machine."""
     wheels = _wheels() if releases else {}
     for release in releases:
         _require(Version(release), wheels)
 
 
 def python_for(release: Version) -> str:
-    """The Pythons that this release has wheels for, as uv's --python reads them."""
+    """Return the range of Python versions for a release, in the syntax of uv's `--python`."""
     pythons = _require(release, _wheels())
-    # The dependencies of that day have no wheels for later Pythons, whatever vLLM declares.
+    # Before 0.7, vLLM's dependencies have no wheels past Python 3.11, whatever vLLM declares.
     last = min(pythons[-1], 11) if release < Version("0.7") else pythons[-1]
     return f">=3.{pythons[0]},<3.{last + 1}"
 
 
 def _final(wheels: Wheels) -> list[Version]:
+    """Return the releases that are neither pre-releases nor yanked, oldest first."""
     offered = [release for release, own in wheels.items() if not all(w.is_yanked for w in own)]
     return sorted(release for release in offered if not release.is_prerelease)
 
 
 def latest() -> Version:
-    """Never an older release in place of one that this machine cannot install."""
+    """Return the newest final release.
+
+    If this machine cannot install it, raise InputError rather than fall back to an older release.
+    """
     if not (final := _final(wheels := _wheels())):
         raise InputError("The package index has no wheel of vLLM.")
     _require(final[-1], wheels)
@@ -145,6 +158,6 @@ def resolve(text: str) -> Version:
 
 
 def releases(specifier: SpecifierSet) -> list[Version]:
-    """The final releases in a range that suit this machine, oldest first."""
+    """Return the final releases in a range that this machine can install, oldest first."""
     wheels = _wheels()
     return [release for release in specifier.filter(_final(wheels)) if _pythons(wheels[release])]

@@ -1,7 +1,7 @@
-"""The package indexes that the user has configured, for uv or else for pip.
+"""Reads the package indexes that the user has configured for uv, or otherwise for pip.
 
-It needs only the standard library, so that scripts/setup can run uv through it before anything
-is installed: `python -I index_settings.py uv pip install ...`.
+This module imports only the standard library, so that scripts/setup can run uv through it before
+anything is installed: `python -I index_settings.py uv pip install ...`.
 """
 
 import configparser
@@ -14,8 +14,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Indexes:
+    """The URLs of the main package index and of any extra indexes."""
+
     main: str | None = None
-    """None is the public index."""
+    """None means PyPI."""
     extra: list[str] = field(default_factory=list)
 
 
@@ -24,6 +26,7 @@ def _config_home() -> Path:
 
 
 def _pip_setting(name: str) -> str:
+    """Return a pip setting from its environment variable or pip.conf, or "" if it is not set."""
     settings = configparser.RawConfigParser(strict=False)
     homes = (Path("/etc"), Path.home() / ".pip", _config_home() / "pip", Path(sys.prefix))
     settings.read([*(home / "pip.conf" for home in homes), os.environ.get("PIP_CONFIG_FILE", "")])
@@ -51,7 +54,7 @@ def _uv_indexes() -> Indexes:
 
 
 def _without_name(index: str) -> str:
-    """uv also takes NAME=URL."""
+    """Return an index's URL, without the `NAME=` prefix that uv allows."""
     name, equals, url = index.partition("=")
     return url if equals and "/" not in name else index
 
@@ -61,6 +64,7 @@ def _pip_indexes() -> Indexes:
 
 
 def indexes() -> Indexes:
+    """Return uv's configured indexes, or pip's if uv has none."""
     return own if (own := _uv_indexes()) != Indexes() else _pip_indexes()
 
 
@@ -73,12 +77,15 @@ def trusted_hosts() -> list[str]:
 
 
 def uv_variables() -> dict[str, str]:
-    """uv ignores pip's settings, which are where most people name their mirror."""
+    """Return environment variables that pass pip's index settings on to uv.
+
+    uv ignores pip's settings, but that is where most people configure their mirror.
+    """
     variables = {"SSL_CERT_FILE": certificate(), "UV_INSECURE_HOST": " ".join(trusted_hosts())}
     if _uv_indexes() == Indexes():
         pips = _pip_indexes()
         variables |= {"UV_DEFAULT_INDEX": pips.main, "UV_INDEX": " ".join(pips.extra)}
-        if pips.extra:  # As pip does, take the best version of any index.
+        if pips.extra:  # Choose the best version across all indexes, as pip does.
             variables["UV_INDEX_STRATEGY"] = os.environ.get(
                 "UV_INDEX_STRATEGY", "unsafe-best-match"
             )

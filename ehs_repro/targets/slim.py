@@ -1,4 +1,4 @@
-"""Installs vLLM without the GPU libraries that the virtual GPU never calls."""
+"""Installs a slim environment: vLLM without the GPU libraries that the virtual GPU never calls."""
 
 import os
 import re
@@ -34,6 +34,7 @@ def is_slim(environment: Path) -> bool:
 
 
 def install(environment: Path, requirement: str, on_line: Callable[[str], None]) -> None:
+    """Install a requirement and its dependencies into an environment, except the GPU libraries."""
     python = ("--python", environment)
     plain = ("--no-header", "--no-annotate", "--quiet")
     pinned = run_uv("pip", "compile", "-", *python, *plain, stdin=requirement, cache=CACHE)
@@ -50,12 +51,16 @@ def install(environment: Path, requirement: str, on_line: Callable[[str], None])
 
 
 def install_here(requirement: str) -> None:
-    """For scripts/setup."""
+    """Do a slim install into the running interpreter's environment. scripts/setup calls this."""
     install(Path(sys.prefix), requirement, print)
 
 
 def _remove_unused(packages: Path) -> None:
-    """Each is emptied first, as uv's cache has a link to it. Only slim installs use that cache."""
+    """Delete compilers, headers and other large files that the virtual GPU does not need.
+
+    Each file is truncated first, because uv's cache holds a hard link to it. That is safe because
+    only slim installs use that cache.
+    """
     for file in [file for pattern in _UNUSED_FILES for file in packages.glob(pattern)]:
         if file.is_file():
             os.truncate(file, 0)
@@ -63,10 +68,14 @@ def _remove_unused(packages: Path) -> None:
 
 
 def _link_placeholders(packages: Path) -> None:
-    """A library with no functions takes the name of each that is missing. Torch looks here."""
+    """Link a placeholder in place of each missing CUDA library, so that torch and vLLM can load.
+
+    The placeholder is a library that defines no functions. The links go in torch/lib, which is on
+    torch's library search path.
+    """
     if libraries := [file for pattern in _LINKED for file in packages.glob(pattern)]:
         listed = subprocess.run(["ldd", *libraries], capture_output=True, text=True).stdout
-        # The driver's has to stay missing, or else real, outside the virtual GPU.
+        # The driver library gets no placeholder: outside the virtual GPU it must be real or absent.
         for name in set(_MISSING.findall(listed)) - {"libcuda.so.1"}:
             if not name.startswith("libcudart"):
                 (packages / "torch/lib" / name).symlink_to("libtorch_global_deps.so")

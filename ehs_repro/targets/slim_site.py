@@ -1,17 +1,21 @@
-"""Copied into a slim environment, where every interpreter imports it at start-up."""
+"""Start-up code for a slim environment. It is copied there, and a .pth file imports it."""
 
 import os
 import sys
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-# By the name that each is imported as.
+# The import names of the packages that a slim environment leaves out.
 LEFT_OUT = """cuda cudnn cutlass flashinfer humming instanttensor nccl quack ray tilelang
 tokenspeed_mla tokenspeed_triton torchaudio torchcodec PyNvVideoCodec cupy z3""".split()  # noqa: SIM905
 
 
 class _LeftOut:
-    """It comes after every other finder, and keeps quiet when code only asks what is there."""
+    """An import finder that explains why a package is missing from a slim environment.
+
+    It runs after every other finder. It raises only for a real import, so code that probes with
+    `importlib.util.find_spec` still gets None.
+    """
 
     def find_spec(self, name: str, *unused: Any) -> None:
         if name in LEFT_OUT and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
@@ -20,9 +24,13 @@ class _LeftOut:
 
 
 def prepare() -> None:
+    """Set up the interpreter to run without the GPU libraries."""
     sys.meta_path.append(_LeftOut())
-    sys.setdlopenflags(os.RTLD_LAZY)  # The placeholders have none of CUDA's functions.
-    if sys.dont_write_bytecode:  # What is used gets compiled once, but only in here.
+    # Resolve symbols lazily, because the placeholder libraries define none of CUDA's functions.
+    sys.setdlopenflags(os.RTLD_LAZY)
+    # A slim install is not precompiled. Cache bytecode even under -B, so that each module is
+    # compiled only once, but write it only inside this environment.
+    if sys.dont_write_bytecode:
         write = SourceFileLoader.set_data
 
         def write_inside(loader: Any, path: str, data: Any, **options: Any) -> None:

@@ -9,12 +9,12 @@ from ..system import lifeline
 from ..system.files import cache_root
 from .index_settings import uv_variables
 
-# Of its progress: a line for each package, unless that is a download of 100 MiB or more.
-_MINOR = re.compile(r"^ +(\+|Downloaded) |\(\d\d?\.\dMiB\)$")
+# Progress lines to hide: uv's line for each package, except for downloads of 100 MiB or more.
+_HIDDEN_PROGRESS = re.compile(r"^ +(\+|Downloaded) |\(\d\d?\.\dMiB\)$")
 
 
 class UvError(Exception):
-    """Its message is what uv printed."""
+    """uv exited with an error. The message is the end of its output."""
 
 
 def run_uv(
@@ -23,11 +23,13 @@ def run_uv(
     on_line: Callable[[str], None] | None = None,
     cache: str = "uv",
 ) -> str:
+    """Run uv and return its output, passing each notable progress line to `on_line`."""
     from uv import find_uv_bin
 
     root = cache_root()
     root.mkdir(parents=True, exist_ok=True)
-    # Its own cache: environments link into it, so disk is freed only when both go.
+    # Use a private uv cache. Environments hard-link into the cache, so freeing their disk space
+    # means emptying it too.
     variables = os.environ | uv_variables() | {"UV_CACHE_DIR": str(root / cache), "NO_COLOR": "1"}
     for constraining in ("UV_CONSTRAINT", "UV_OVERRIDE", "PYTHONPYCACHEPREFIX"):
         variables.pop(constraining, None)
@@ -40,7 +42,7 @@ def run_uv(
         lines = []
         for line in process.stdout:
             lines.append(line)
-            if on_line and not _MINOR.search(line):
+            if on_line and not _HIDDEN_PROGRESS.search(line):
                 on_line(line.rstrip())
         if process.wait():
             raise UvError(" ".join(" ".join(lines[-12:]).split()))
