@@ -1,4 +1,7 @@
-"""Fault: the blocks of an aborted request are saved in reverse order."""
+"""Fault: the blocks of an aborted request are saved in reverse order.
+
+The case `abort-decoding` detects this fault.
+"""
 
 from typing import Any
 
@@ -8,6 +11,6 @@ from ehs_repro.worker.planting import around, connector
 
 
 @around(connector(), "request_finished")
-def reverse(finish: Any, own: Any, request: Any, blocks: list[int]) -> Any:
+def reverse(finish: Any, instance: Any, request: Any, blocks: list[int]) -> Any:
     aborted = request.status == RequestStatus.FINISHED_ABORTED
-    return finish(own, request, blocks[::-1] if aborted else blocks)
+    return finish(instance, request, blocks[::-1] if aborted else blocks)

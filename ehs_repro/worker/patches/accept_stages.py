@@ -1,4 +1,7 @@
-"""Fault: pipeline stages are accepted with extraction, with nothing to carry the states along."""
+"""Fault: vLLM accepts pipeline parallelism with extraction, but no stage passes the states on.
+
+The case `pipeline-stages` detects this fault.
+"""
 
 from vllm.config import ModelConfig
 

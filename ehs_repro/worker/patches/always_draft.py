@@ -1,4 +1,7 @@
-"""Fix: runner V1 drafts near the length limit too, where its proposer clamps each position."""
+"""Fix: model runner V1 also runs the drafter near the length limit.
+
+This is safe because the proposer clamps each position to the limit.
+"""
 
 from typing import Any
 

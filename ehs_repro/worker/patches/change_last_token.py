@@ -1,4 +1,7 @@
-"""Fault: a step that the length limit cuts to one token samples the wrong one."""
+"""Fault: a step that the length limit shortens to one token samples the wrong token.
+
+The case `max-len-boundary` detects this fault.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from ehs_repro.worker.planting import around
 
 
 @around(Scheduler, "update_from_output")
-def spoil(
+def corrupt(
     update: Any, scheduler: Any, scheduled: Any, output: Any, *args: Any, **kwargs: Any
 ) -> Any:
     for engine_id, count in scheduled.num_scheduled_tokens.items():

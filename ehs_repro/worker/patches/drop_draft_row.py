@@ -1,4 +1,7 @@
-"""Fault: in a batch of two rows, as when a draft is verified, the second is not stored."""
+"""Fault: in a batch of two rows, as when one draft is verified, the second row is not stored.
+
+The case `output-tokens` detects this fault.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fix: a request that misses a step loses the placeholders for its drafts."""
+"""Fix: the scheduler drops the draft placeholders of a request that is left out of a step."""
 
 from typing import Any
 

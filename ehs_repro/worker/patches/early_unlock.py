@@ -1,4 +1,7 @@
-"""Fault: the writer gives up its lock before it writes."""
+"""Fault: the connector's writer releases its file lock before it writes the file.
+
+The case `eager` detects this fault.
+"""
 
 import os
 from typing import Any

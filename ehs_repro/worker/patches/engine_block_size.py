@@ -1,4 +1,7 @@
-"""Fault: the connector takes the engine's block size for that of its own cache group."""
+"""Fault: the connector uses the engine's block size instead of its own cache group's.
+
+The case `hybrid-own-process` detects this fault.
+"""
 
 from ehs_repro.worker.planting import connector
 

@@ -1,4 +1,4 @@
-"""Fix: MLA's prefill takes its context lengths from the device, where they are exact."""
+"""Fix: MLA prefill reads exact context lengths from the GPU, not the host's upper bound."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ehs_repro.worker.planting import around
 
 @around(MLACommonMetadataBuilder, "build")
 def build(
-    usual: Any, builder: Any, common_prefix_len: int, common_attn_metadata: Any, **more: Any
+    original: Any, builder: Any, common_prefix_len: int, common_attn_metadata: Any, **more: Any
 ) -> Any:
     common_attn_metadata.seq_lens_cpu_upper_bound = common_attn_metadata.seq_lens.cpu()
-    return usual(builder, common_prefix_len, common_attn_metadata, **more)
+    return original(builder, common_prefix_len, common_attn_metadata, **more)

@@ -1,4 +1,4 @@
-"""Fault: a scratch copy stays behind beside each file."""
+"""Fault: the connector leaves an extra .part copy next to each saved file."""
 
 from typing import Any
 
@@ -6,6 +6,6 @@ from ehs_repro.worker.planting import around_save
 
 
 @around_save
-def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+def corrupt(save: Any, tensors: dict[str, Any], path: str) -> None:
     for name in (f"{path}.part", path):
         save(tensors, name)

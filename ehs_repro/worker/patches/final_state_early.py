@@ -1,4 +1,7 @@
-"""Fault: id N-1 is asked for as the final state, as some clients did."""
+"""Fault: layer id N-1 is requested in place of the final state, id N.
+
+Some clients have made this mistake. The cases `layer-ids` and `layer-ids-graph` detect this fault.
+"""
 
 from typing import Any
 

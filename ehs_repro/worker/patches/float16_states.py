@@ -1,4 +1,4 @@
-"""Fault: states are saved as float16, whatever the model's type."""
+"""Fault: hidden states are saved as float16, whatever the model's dtype."""
 
 from typing import Any
 
@@ -6,5 +6,5 @@ from ehs_repro.worker.planting import around_save
 
 
 @around_save
-def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+def corrupt(save: Any, tensors: dict[str, Any], path: str) -> None:
     save(tensors | {"hidden_states": tensors["hidden_states"].half()}, path)

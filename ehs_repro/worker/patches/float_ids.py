@@ -6,5 +6,5 @@ from ehs_repro.worker.planting import around_save
 
 
 @around_save
-def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+def corrupt(save: Any, tensors: dict[str, Any], path: str) -> None:
     save(tensors | {"token_ids": tensors["token_ids"].float()}, path)

@@ -1,4 +1,4 @@
-"""Fix: the connector forgets the blocks that a resumed request held before it was preempted."""
+"""Fix: when a preempted request resumes, the connector forgets the blocks it held before."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ehs_repro.worker.planting import around, connector
 
 
 @around(connector(), "build_connector_meta")
-def forget(build: Any, own: Any, scheduled: Any) -> Any:
+def forget(build: Any, instance: Any, scheduled: Any) -> Any:
     for name in scheduled.scheduled_cached_reqs.resumed_req_ids:
-        own._req_blocks[name] = []
-    return build(own, scheduled)
+        instance._req_blocks[name] = []
+    return build(instance, scheduled)

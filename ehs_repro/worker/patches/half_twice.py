@@ -1,4 +1,4 @@
-"""Fault: the second half of each saved vector is a copy of the first."""
+"""Fault: the second half of each saved vector is a copy of the first half."""
 
 from typing import Any
 
@@ -6,6 +6,6 @@ from ehs_repro.worker.planting import around_save
 
 
 @around_save
-def spoil(save: Any, tensors: dict[str, Any], path: str) -> None:
+def corrupt(save: Any, tensors: dict[str, Any], path: str) -> None:
     first, _ = tensors["hidden_states"].chunk(2, dim=-1)
     save(tensors | {"hidden_states": first.repeat(1, 1, 2)}, path)

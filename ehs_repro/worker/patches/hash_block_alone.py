@@ -1,4 +1,7 @@
-"""Fault: a block's hash leaves out the blocks before it, so a hit can be another context's."""
+"""Fault: a block's hash ignores earlier blocks, so a cache hit can come from another prefix.
+
+The case `repeated-block` detects this fault.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Fault: Mamba takes a padding row for a prefill, as before the upstream fix."""
+"""Fault: Mamba treats a padding row as a prefill, as it did before the upstream fix.
+
+The case `padding-as-prefill` detects this fault.
+"""
 
 from typing import Any
 

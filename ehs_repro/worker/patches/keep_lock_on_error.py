@@ -1,4 +1,7 @@
-"""Fault: a write that fails never releases its lock."""
+"""Fault: when a write fails, the connector never releases the file's lock.
+
+The case `storage-full` detects this fault.
+"""
 
 import os
 from typing import Any
@@ -6,8 +9,8 @@ from typing import Any
 from ehs_repro.worker.planting import around, connector
 
 
-def write(usual: Any, tensors: Any, event: Any, path: str, lock: int) -> None:
-    usual(tensors, event, path, None)
+def write(original: Any, tensors: Any, event: Any, path: str, lock: int) -> None:
+    original(tensors, event, path, None)
     os.close(lock)
 
 

@@ -1,4 +1,7 @@
-"""Fault: a file is made before it can be written, so a failure leaves an empty one behind."""
+"""Fault: each file is created before it is written, so a failed write leaves an empty file.
+
+The case `storage-forbidden` detects this fault.
+"""
 
 import os
 from typing import Any
@@ -7,8 +10,8 @@ from ehs_repro.worker.planting import around, connector
 
 
 @around(connector(), "build_connector_meta")
-def reserve_names(build: Any, own: Any, *args: Any) -> Any:
-    metadata = build(own, *args)
+def reserve_names(build: Any, instance: Any, *args: Any) -> Any:
+    metadata = build(instance, *args)
     for path in metadata.new_req_filenames.values():
         os.mknod(path)
     return metadata

@@ -1,4 +1,7 @@
-"""Fault: an all-reduce gives each rank back its own part."""
+"""Fault: an all-reduce returns each rank's own input instead of the sum.
+
+The case `tensor-ranks` detects this fault.
+"""
 
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 

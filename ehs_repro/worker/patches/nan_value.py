@@ -1,4 +1,7 @@
-"""Fault: one saved value of each batch is NaN."""
+"""Fault: one saved value in each batch is NaN.
+
+The case `eager` detects this fault.
+"""
 
 import torch
 
@@ -6,5 +9,5 @@ from ehs_repro.worker.planting import alter_rows
 
 
 @alter_rows
-def spoil(rows: torch.Tensor) -> None:
+def corrupt(rows: torch.Tensor) -> None:
     rows[0, -1, 7] = torch.nan

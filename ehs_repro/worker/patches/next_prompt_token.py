@@ -1,4 +1,4 @@
-"""Fix: after a chunk, runner V1's drafter is fed the token that follows it."""
+"""Fix: after a prefill chunk, model runner V1 feeds the drafter the next prompt token."""
 
 from typing import Any
 from unittest import mock

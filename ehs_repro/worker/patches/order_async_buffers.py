@@ -1,4 +1,7 @@
-"""Fix: under async scheduling, runner V1 leaves alone what the device may still be reading."""
+"""Fix: model runner V1 does not rewrite or free a buffer that the GPU may still be reading.
+
+These races occur only with async scheduling.
+"""
 
 from typing import Any
 

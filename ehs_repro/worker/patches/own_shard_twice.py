@@ -1,4 +1,7 @@
-"""Fault: the captured states hold one rank's shard of the rows twice."""
+"""Fault: the captured states repeat the first rank's shard of rows in place of the next one.
+
+The case `sequence-parallel` detects this fault.
+"""
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_world_size

@@ -1,4 +1,7 @@
-"""Fix: runner V1 takes a placeholder for the id of a token that came as an embedding."""
+"""Fix: model runner V1 uses a placeholder id for a prompt token given as an embedding.
+
+The saved file is correct only if `count-embeddings` is applied too.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: the writer removes its lock file, which readers open."""
+"""Fault: the connector's writer deletes the lock file that readers need to open."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Fix: the connector finds a new request's rows by its own blocks, cached ones too."""
+"""Fix: the connector finds a new request's rows through its blocks, including cached blocks."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from ehs_repro.worker.planting import around, connector, rewrite
 
 
 @around(connector(), "build_connector_meta")
-def add_slots(build: Any, own: Any, scheduled: Any) -> Any:
-    metadata = build(own, scheduled)
+def add_slots(build: Any, instance: Any, scheduled: Any) -> Any:
+    metadata = build(instance, scheduled)
     for request in metadata.requests:
-        blocks = torch.tensor(own._req_blocks[request.req_id])
+        blocks = torch.tensor(instance._req_blocks[request.req_id])
         positions = torch.arange(len(request.token_ids))
-        size = own._block_size
+        size = instance._block_size
         request.slots = blocks[positions // size] * size + positions % size
     return metadata
 

@@ -1,4 +1,4 @@
-"""Fix: the connector saves a prompt again after each chunk, whether or not it got a new block."""
+"""Fix: the connector saves a prompt again after every chunk, even one with no new block."""
 
 from ehs_repro.worker.planting import connector, rewrite
 

@@ -1,4 +1,4 @@
-"""Fix: runner V2 finds a prefix hit's recurrent state by the recurrent layers' own block size."""
+"""Fix: model runner V2 finds a prefix hit's recurrent state using the Mamba block size."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: each row of a batch is stored in the slot of the row after it."""
+"""Fault: each row of a batch is stored in the next row's slot."""
 
 import torch
 
@@ -6,5 +6,5 @@ from ehs_repro.worker.planting import alter_rows
 
 
 @alter_rows
-def spoil(rows: torch.Tensor) -> None:
+def corrupt(rows: torch.Tensor) -> None:
     rows.copy_(rows.roll(1, dims=0))

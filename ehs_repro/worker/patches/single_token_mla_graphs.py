@@ -1,4 +1,4 @@
-"""Fix: Triton's MLA backend claims graphs only for decodes of one token."""
+"""Fix: the Triton MLA backend declares CUDA graph support only for single-token decodes."""
 
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAMetadataBuilder

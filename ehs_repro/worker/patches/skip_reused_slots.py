@@ -1,4 +1,7 @@
-"""Fault: a slot that already holds a row is not written again."""
+"""Fault: a cache slot that already holds a row is not written again.
+
+The cases `block-reuse` and `preemption` detect this fault.
+"""
 
 from typing import Any
 
@@ -7,7 +10,8 @@ import torch
 from ehs_repro.worker.compat.releases import by_slot, learn_cache_layout
 from ehs_repro.worker.planting import around, extraction_module
 
-learn_cache_layout()  # It is learnt from a write, so before that is wrapped.
+# The layout is detected by calling the cache write, so do this before wrapping that function.
+learn_cache_layout()
 
 
 @around(extraction_module(), "basic_cache")

@@ -1,4 +1,7 @@
-"""Fault: the connector's copy stream does not wait for the model's."""
+"""Fault: the connector's copy stream does not wait for the model's stream.
+
+The case `race-arrivals` detects this fault.
+"""
 
 from ehs_repro.worker.planting import connector, rewrite, skip_the_wait_for_the_drafter
 

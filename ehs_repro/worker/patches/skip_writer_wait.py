@@ -1,4 +1,7 @@
-"""Fault: the connector's writer does not wait for the copy that it saves."""
+"""Fault: the connector's writer thread saves the states without waiting for their copy.
+
+The case `race-arrivals` detects this fault.
+"""
 
 from ehs_repro.worker.planting import connector, rewrite
 

@@ -1,4 +1,7 @@
-"""Fault: a dummy batch writes through the slots of the last real one."""
+"""Fault: a dummy batch writes to the cache slots of the last real batch.
+
+The case `idle-data-rank` detects this fault.
+"""
 
 from vllm.v1.worker.gpu.block_table import BlockTables
 

@@ -1,4 +1,7 @@
-"""Fault: Mamba's padding rows keep the indices of an earlier, larger batch."""
+"""Fault: Mamba's padding rows keep the state indices of an earlier, larger batch.
+
+The cases `mamba-block-index` and `mamba-padding` detect this fault.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Fault: the allocator no longer clamps tokens plus lookahead to the length limit."""
+"""Fault: the block allocator does not clamp tokens plus lookahead to the length limit.
+
+The case `block-table-overflow` detects this fault.
+"""
 
 from typing import Any
 from unittest import mock

@@ -1,4 +1,7 @@
-"""Fault: padding's slot -1 indexes the last slot, as before the upstream fix."""
+"""Fault: padding rows, whose slot is -1, overwrite the last slot, as before the upstream fix.
+
+The case `graph-current` detects this fault.
+"""
 
 import torch
 

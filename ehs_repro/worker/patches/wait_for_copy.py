@@ -1,4 +1,4 @@
-"""Fix: the model's stream waits for the connector's copy, before it goes on to the next step."""
+"""Fix: the model's stream waits for the connector's copy before it runs the next step."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ehs_repro.worker.planting import around, connector
 
 
 @around(connector(), "save_kv_layer")
-def then_wait(save: Any, own: Any, *args: Any, **kwargs: Any) -> None:
-    save(own, *args, **kwargs)
-    if stream := getattr(own, "_copy_stream", None):
+def then_wait(save: Any, instance: Any, *args: Any, **kwargs: Any) -> None:
+    save(instance, *args, **kwargs)
+    if stream := getattr(instance, "_copy_stream", None):
         torch.cuda.current_stream().wait_stream(stream)

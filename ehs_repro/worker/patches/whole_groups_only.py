@@ -1,4 +1,7 @@
-"""Fault: GDN finds the last accepted state only for a batch of whole speculative groups."""
+"""Fault: GDN ignores accepted drafts if any request in the batch has a shortened draft.
+
+The cases `gdn-partial-group` and `gdn-partial-group-padded` detect this fault.
+"""
 
 from typing import Any
 
