@@ -1,1 +1,1 @@
-"""The parts of the docs that are made from records and reports."""
+"""Generates parts of the docs from cases, records and reports. Run it with scripts/write-docs."""
