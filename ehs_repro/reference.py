@@ -1,4 +1,7 @@
-"""A Transformers model's states, numbered as vLLM numbers them. It imports torch."""
+"""Captures the hidden states of a Transformers model, numbered by vLLM's layer ids.
+
+This module imports torch, so the controller must not import it.
+"""
 
 import contextlib
 import functools
@@ -10,20 +13,22 @@ from typing import Any
 import torch
 
 _LAYER_LISTS = ("layers", "h", "blocks")
-_ENDS = "norm|ln_f|hyper_connection_mixer"
+_FINAL_NORM_NAMES = "norm|ln_f|hyper_connection_mixer"
 
 
 def decoder_parts(model: Any) -> tuple[list[Any], Any]:
-    """The language model's layers, and its final norm."""
+    """Return the language model's decoder layers and its final norm."""
     embeddings = model.get_input_embeddings()
     for module in reversed([*model.modules()]):
         children = dict(module.named_children())
         layers = next((children[name] for name in _LAYER_LISTS if name in children), None)
         if layers is not None and any(part is embeddings for part in module.modules()):
-            norms = [part for name, part in children.items() if re.search(_ENDS, name)]
+            norms = [part for name, part in children.items() if re.search(_FINAL_NORM_NAMES, name)]
             if norms:
                 return list(layers), children.get("norm", norms[-1])
-    raise ValueError(f"no decoder layers and final norm were found in {type(model).__name__}")
+    raise ValueError(
+        f"could not find the decoder layers and the final norm of {type(model).__name__}"
+    )
 
 
 def visit_states(
@@ -33,30 +38,31 @@ def visit_states(
     skip_logits: bool = False,
     **inputs: Any,
 ) -> Any:
-    """Runs it. `visit` gets ids 0 to N, and as N + 1 the state after the final norm.
+    """Run the model on `tokens`, call `visit(layer_id, state)` for each id, and return the output.
 
-    Id N is the final norm's input, which Transformers' own `hidden_states` leave out. Of a
-    residual with several streams, each id is their mean.
+    For a model with N layers, id 0 is the embedding and id N is the input of the final norm, which
+    Transformers' own `hidden_states` omit. Id N + 1 is the output of the final norm. Each state is
+    [tokens, hidden]. If the model has several residual streams, the state is their mean.
     """
     layers, norm = decoder_parts(model)
     if skip_logits and "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 1
     seen: set[int] = set()
-    side_by_side = getattr(model.config.get_text_config(), "hc_count", None)
+    stream_count = getattr(model.config.get_text_config(), "hc_count", None)
 
-    def show(number: int, batch: torch.Tensor) -> None:
+    def visit_once(number: int, batch: torch.Tensor) -> None:
         if number not in seen:
             seen.add(number)
-            if side_by_side and number <= len(layers):
-                batch = batch.unflatten(-1, (side_by_side, -1))
+            if stream_count and number <= len(layers):
+                batch = batch.unflatten(-1, (stream_count, -1))
             visit(number, batch[0].mean(1) if batch.dim() == 4 else batch[0])
 
     def before(number: int, module: Any, args: Any, kwargs: Any) -> None:
-        show(number, args[0] if args else kwargs["hidden_states"])
+        visit_once(number, args[0] if args else kwargs["hidden_states"])
 
     def after_the_layers(module: Any, args: Any, output: Any) -> None:
         if (streams := output[0] if isinstance(output, tuple) else output).dim() == 4:
-            show(len(layers), streams)
+            visit_once(len(layers), streams)
 
     with contextlib.ExitStack() as hooks, torch.no_grad():
         for number, module in enumerate((*layers, norm)):
@@ -64,14 +70,17 @@ def visit_states(
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         hooks.enter_context(layers[-1].register_forward_hook(after_the_layers))
         hooks.enter_context(
-            norm.register_forward_hook(lambda *call: show(len(layers) + 1, call[2]))
+            norm.register_forward_hook(lambda *call: visit_once(len(layers) + 1, call[2]))
         )
         device = model.device if model.device.type != "meta" else "cpu"
         return model(input_ids=torch.tensor([tokens], device=device), use_cache=False, **inputs)
 
 
 def states_and_logits(model: Any, tokens: list[int], **inputs: Any) -> tuple[Any, Any]:
-    """[tokens, ids 0 to N, hidden] and [tokens, vocabulary]."""
+    """Run the model, and return its states, [tokens, ids 0 to N, hidden], and its logits.
+
+    The logits are [tokens, vocabulary].
+    """
     states: list[torch.Tensor] = []
     output = visit_states(model, tokens, lambda _, state: states.append(state.clone()), **inputs)
     return torch.stack(states[:-1], dim=1), output.logits[0]

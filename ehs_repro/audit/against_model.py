@@ -1,4 +1,8 @@
-"""Has a sample recomputed, and turns the comparison into findings."""
+"""Implements `audit --model`: recomputes a sample of files and turns differences into findings.
+
+The model runs in a subprocess, `recompute.whole_files`, which sends back an "answer" dictionary for
+each file. The keys are described there.
+"""
 
 import itertools
 from collections import Counter
@@ -17,16 +21,20 @@ from ..results import counted
 from .numbering import number_of
 from .runs import Files
 
-_FILES_TO_DOUBT_THE_MODEL = 3
-_NEIGHBOURS = 32
+_MIN_FILES_TO_REJECT_MODEL = 3
+_NEIGHBOURS_EACH_SIDE = 32
 
 
 class ModelError(InputError):
-    """The model says nothing about the files."""
+    """The model cannot be loaded, or is not the model that produced the files."""
 
 
 def choose_sample(runs: list[Files], in_doubt: set[str], size: int) -> list[Scanned]:
-    """Up to half are files that only the model can clear. Every run takes its turn."""
+    """Choose up to `size` files to recompute, taking from each generation run in turn.
+
+    Up to half of the sample is reserved for the paths in `in_doubt`, because only the model can
+    show whether those files are damaged.
+    """
     random = Random(0)
     usable = [[file for file in run if _can_be_recomputed(file)] for run in runs]
     shuffled = (random.sample(run, len(run)) for run in usable)
@@ -37,26 +45,30 @@ def choose_sample(runs: list[Files], in_doubt: set[str], size: int) -> list[Scan
 
 
 def _can_be_recomputed(file: Scanned) -> bool:
-    hopeless = ("missing-key", "bad-shape", "bad-token-ids")
+    disqualifying = ("missing-key", "bad-shape", "bad-token-ids")
     return not file.unjudged and not any(
-        each.kind in hopeless or each.detail.startswith("0 rows") for each in file.findings
+        each.kind in disqualifying or each.detail.startswith("0 rows") for each in file.findings
     )
 
 
 def _write_order(path: str) -> tuple[int, float]:
+    """Return a sort key that estimates when a file was written: its number, then its mtime."""
     with suppress(OSError):
         return number_of(Path(path)) or 0, Path(path).stat().st_mtime
     return 0, 0
 
 
 def _neighbours(paths: list[str], runs: list[Files]) -> dict[str, list[str]]:
-    """For each path, return it and the files that may have shared its batch, nearest first."""
+    """Map each path to itself and the files that may have shared its batch, nearest first."""
     neighbours = {path: [path] for path in paths}
     for run in runs:
         ordered = sorted((file.path for file in run), key=_write_order)
         for at, path in enumerate(ordered):
             if path in neighbours:
-                near = range(max(at - _NEIGHBOURS, 0), min(at + _NEIGHBOURS + 1, len(ordered)))
+                near = range(
+                    max(at - _NEIGHBOURS_EACH_SIDE, 0),
+                    min(at + _NEIGHBOURS_EACH_SIDE + 1, len(ordered)),
+                )
                 by_distance = sorted((abs(other - at), other) for other in near)
                 neighbours[path] = [ordered[other] for _, other in by_distance]
     return neighbours
@@ -70,6 +82,12 @@ def compare_with_model(
     gigabytes: float | None,
     on_file: Callable[[], None],
 ) -> Comparison:
+    """Recompute `files` with the model in a subprocess, and return how they differ from it.
+
+    `layers` holds the vLLM layer ids that the columns should contain, if the user gave any.
+    `gigabytes` limits the memory for weights. `on_file` is called to report progress. Raises
+    ModelError if the model cannot be loaded or did not produce the files.
+    """
     layers, paths = layers and sorted(layers), [file.path for file in files]
     stream = recompute(
         "whole_files",
@@ -83,41 +101,59 @@ def compare_with_model(
         raise ModelError(f"--model {model} cannot be used: {loaded['error']:.400}")
     comparison = Comparison(loaded["num_layers"])
     if layers:
-        to_vllm(layers, Convention.vllm, comparison.num_layers)  # It may refuse them.
-    given: dict[str | None, dict[str, Any]] = {}
+        # This call only validates the ids: it raises if one is out of range or repeated.
+        to_vllm(layers, Convention.vllm, comparison.num_layers)
+    answers_by_path: dict[str | None, dict[str, Any]] = {}
     for answer in stream:
-        given.setdefault(answer.get("path"), {}).update(answer)
+        answers_by_path.setdefault(answer.get("path"), {}).update(answer)
         if "misplaced" not in answer:
             on_file()
-    answers = [given.get(path) or given[None] | {"path": path} for path in paths]
-    tried = {answer["path"]: answer for answer in _sorted_out(model, answers, comparison)}
-    comparison.columns = _usual_states([*tried.values()])
+    # If the subprocess failed, its error has no path, and applies to each file without an answer.
+    answers = [
+        answers_by_path.get(path) or answers_by_path[None] | {"path": path} for path in paths
+    ]
+    usable_answers = {
+        answer["path"]: answer for answer in _usable_answers(model, answers, comparison)
+    }
+    comparison.columns = _most_common_layers([*usable_answers.values()])
     for run in runs:
-        if sampled := [tried[file.path] for file in run if file.path in tried]:
+        if sampled := [usable_answers[file.path] for file in run if file.path in usable_answers]:
             _judge_run(comparison, run, sampled, layers)
     return comparison
 
 
-def _usual_states(answers: list[dict[str, Any]]) -> list[int | None]:
+def _most_common_layers(answers: list[dict[str, Any]]) -> list[int | None]:
+    """Return the most common list of layer ids that the files' columns were found to hold.
+
+    Files in which every column was identified take precedence over the rest.
+    """
     held = [tuple(answer["held"]) for answer in answers if "held" in answer]
     named = [each for each in held if None not in each]
-    return [state for usual, _ in Counter(named or held).most_common(1) for state in usual]
+    return [
+        state for most_common, _ in Counter(named or held).most_common(1) for state in most_common
+    ]
 
 
-def _sorted_out(
+def _usable_answers(
     model: str, answers: list[dict[str, Any]], comparison: Comparison
 ) -> list[dict[str, Any]]:
-    """Those that were compared, or cannot be of this model. The others go into `comparison`."""
+    """Return the answers of the files that were compared, or that this model cannot have produced.
+
+    Files that could not be recomputed, wholly or in part, are added to `comparison.unjudged`.
+    Raises ModelError if the answers show that the files come from a different model.
+    """
     compared = [answer for answer in answers if "held" in answer]
     misfits = [answer for answer in answers if "misfit" in answer]
     if misfits and not compared:
         raise ModelError(
-            f"{misfits[0]['path']} does not fit --model {model}: {misfits[0]['misfit']}."
+            f"{misfits[0]['path']} cannot have come from --model {model}: "
+            f"{misfits[0]['misfit']}. Give the model that generated the files."
         )
-    has_a_state = any({*each["held"]} != {None} or "misplaced" in each for each in compared)
-    if len(compared) >= _FILES_TO_DOUBT_THE_MODEL and not has_a_state:
+    matches_any_layer = any({*each["held"]} != {None} or "misplaced" in each for each in compared)
+    if len(compared) >= _MIN_FILES_TO_REJECT_MODEL and not matches_any_layer:
         raise ModelError(
-            f"No row of {len(compared)} files is a state of {model}, so another model made them."
+            f"No row in the {len(compared)} recomputed files matches a hidden state of {model}, "
+            "so they seem to come from a different model. Give --model the one that generated them."
         )
     comparison.files = len(compared)
     for answer in answers:
@@ -127,21 +163,29 @@ def _sorted_out(
             )
         elif "image_at" in answer:
             reason = (
-                f"rows from {answer['image_at']} follow an image, which token ids cannot recompute"
+                f"its rows from {answer['image_at']} on belong to or follow an image, "
+                "and cannot be recomputed from token ids alone"
             )
             comparison.unjudged.append(Unjudged(answer["path"], reason))
     return compared + misfits
 
 
-def _expected(
-    layers: list[int] | None, usual: list[int | None], last: int, may_be_normed: bool
+def _expected_layers(
+    layers: list[int] | None, most_common: list[int | None], last: int, may_be_normed: bool
 ) -> list[int | None]:
-    if not layers:  # Trainers take the last column for the final state.
-        return [*usual[:-1], last] if usual[-1:] == [last - 1] else usual
-    # speculators' users name the inner layers, and its launcher adds the final state.
+    """Return the layer id that each column should hold.
+
+    `layers` comes from --layers, `most_common` is what most sampled files hold, and `last` is the
+    id of the final state. With `may_be_normed`, the last column may instead hold the state after
+    the final norm.
+    """
+    # Trainers treat the last column as the final state, so id N-1 there is an error.
+    if not layers:
+        return [*most_common[:-1], last] if most_common[-1:] == [last - 1] else most_common
+    # Users of speculators list only the inner layers, and its launcher adds the final state.
     with_final = to_vllm(layers, Convention.vllm, last)
-    asked: list[int | None] = [*(with_final if len(with_final) == len(usual) else layers)]
-    if may_be_normed and asked[-1] == last and last + 1 in usual:
+    asked: list[int | None] = [*(with_final if len(with_final) == len(most_common) else layers)]
+    if may_be_normed and asked[-1] == last and last + 1 in most_common:
         asked[-1] = last + 1
     return asked
 
@@ -149,8 +193,9 @@ def _expected(
 def _wrong_layers(
     comparison: Comparison, held: list[int | None], expected: list[int | None]
 ) -> Iterator[str]:
+    """Yield a message for each column that holds a different layer than expected."""
     if len(held) != len(expected):
-        yield f"it has {len(held)} columns for {len(expected)} ids"
+        yield f"it has {len(held)} columns, but {len(expected)} layer ids are expected"
         return
     for column, (state, wanted) in enumerate(zip(held, expected, strict=True)):
         if state is not None and wanted is not None and state != wanted:
@@ -164,9 +209,12 @@ def _wrong_layers(
 def _judge_run(
     comparison: Comparison, run: Files, sampled: list[dict[str, Any]], layers: list[int] | None
 ) -> None:
-    """Add the findings of one run's sampled files, and a note if the options seem wrong."""
-    usual, last = _usual_states(sampled), comparison.num_layers
-    expected = _expected(layers, usual, last, run[0].layout != "safetensors")
+    """Add the findings for one generation run's sampled files to `comparison`.
+
+    If every sampled file is wrong, also add a note that --model or --layers may be mistaken.
+    """
+    most_common, last = _most_common_layers(sampled), comparison.num_layers
+    expected = _expected_layers(layers, most_common, last, run[0].layout != "safetensors")
     compared = [answer for answer in sampled if "held" in answer]
     faults = {a["path"]: [*_wrong_layers(comparison, a["held"], expected)] for a in compared}
     ids_are_in_doubt = all(faults[a["path"]] for a in compared if None not in a["held"])
@@ -174,43 +222,51 @@ def _judge_run(
         2 * len(a["wrong_rows"]) > a["rows"] and "misplaced" not in a and not a["is_damaged"]
         for a in compared
     )
-    everything = f"all {counted(len(run), 'file')} of the run in {run[0].folder}"
+    whole_run = f"all {counted(len(run), 'file')} of the run in {run[0].folder}"
     if model_is_in_doubt:
         comparison.notes.append(
-            f"No sampled file is --model's. Either that or {everything} are wrong."
+            "No sampled file matches the model. "
+            f"Either --model names the wrong model, or {whole_run} are wrong."
         )
-    elif ids_are_in_doubt and None not in usual:
-        fitting = ",".join(str(min(state or 0, last)) for state in usual)
+    elif ids_are_in_doubt and None not in most_common:
+        fitting = ",".join(str(min(state or 0, last)) for state in most_common)
         comparison.notes.append(
-            f"No sampled file holds the expected layers. The ids that fit are {fitting}. "
-            f"If you meant others, {everything} are wrong."
+            f"No sampled file holds the expected layers. The files hold ids {fitting}. "
+            f"If you meant to save other ids, {whole_run} are wrong."
         )
-    # EAGLE trains on rows that are shifted against their tokens, and a tool may save them so.
+    # EAGLE trains on rows that are shifted by one against their tokens, so a tool may save every
+    # file that way on purpose.
     shifts = {_shift_of(answer) for answer in compared}
-    may_be_meant = len(compared) > 1 and shifts in ({1}, {-1})
+    may_be_intentional = len(compared) > 1 and shifts in ({1}, {-1})
     for answer in sampled:
         path = answer["path"]
-        for detail in faults.get(path, ()):  # Right states of other layers may be another run's.
+        # A file with correct states of other layers may be a healthy file from another run.
+        for detail in faults.get(path, ()):
             finding = Finding(path, "wrong-layer", detail=detail, certain=False)
             comparison.findings.append(finding)
         if answer.get("wrong_rows") or "misfit" in answer:
-            comparison.findings.append(_wrong_rows(answer, may_be_meant))
+            comparison.findings.append(_wrong_rows(answer, may_be_intentional))
         elif "image_at" not in answer:
-            comparison.sound.add(path)
+            comparison.healthy.add(path)
 
 
 def _shift_of(answer: dict[str, Any]) -> int | None:
-    """Return how far the file's rows are from their own tokens, if that is what is wrong."""
+    """Return by how many positions a file's rows are shifted against its own tokens, or None."""
     found = answer.get("misplaced")
     return found["position"] - found["row"] if found and found["owner"] == answer["path"] else None
 
 
-def _wrong_rows(answer: dict[str, Any], may_be_meant: bool) -> Finding:
-    """A file in which no row is the model's is in doubt, unless its rows fit other tokens."""
+def _wrong_rows(answer: dict[str, Any], may_be_intentional: bool) -> Finding:
+    """Build the `wrong-rows` finding for one file.
+
+    The finding is certain if the file has both clearly correct and clearly wrong rows, or if its
+    rows match other tokens or positions, unless that shift may be intentional. Otherwise the file
+    may be a healthy file from a different model.
+    """
     path, rows = answer["path"], RowRanges.from_rows(answer.get("wrong_rows", ()))
     if found := answer.get("misplaced"):
         owner = "its own tokens" if found["owner"] == path else f"the tokens of {found['owner']}"
         detail = f"row {found['row']} belongs at position {found['position']} of {owner}"
-        return Finding(path, "wrong-rows", rows, detail, certain=not may_be_meant)
+        return Finding(path, "wrong-rows", rows, detail, certain=not may_be_intentional)
     is_certain = answer.get("is_damaged", False)
     return Finding(path, "wrong-rows", rows, answer.get("misfit", ""), certain=is_certain)

@@ -1,4 +1,4 @@
-"""Scans a corpus, recomputes a sample, and reports."""
+"""Runs `audit`: scans the files, optionally recomputes a sample, and writes the reports."""
 
 import functools
 import itertools
@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Exit, InputError
-from ..formats.audit_results import MOST_LISTED, Audit, Comparison, Finding, Scanned, Unjudged
+from ..formats.audit_results import (
+    MAX_MISSING_LISTED,
+    Audit,
+    Comparison,
+    Finding,
+    Scanned,
+    Unjudged,
+)
 from ..layer_ids import parse_ids
 from ..policy import exit_status
 from ..reports.console import complain, counting, err
@@ -19,41 +26,51 @@ from ..reports.terminal import say
 from ..results import Cause
 from ..system.journal import resuming
 from . import corpus, dataset, numbering, pools
-from .across import compare_files
 from .against_model import ModelError, choose_sample, compare_with_model
+from .cross_file import compare_files
 from .html_report import as_html
 from .joins import joining
 from .options import AuditOptions
 from .picture import picture_of
-from .recognising import recognised
+from .recognising import classify_files
 from .report import as_json, print_audit
 from .resume import JOURNAL_NAME, ResumableScan
 from .runs import Files, summary_of
 from .since import parse_time, written_since
 
-_MOST_PICTURES = 24
+_MAX_PICTURES = 24
 
 
 def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> list[Scanned]:
+    """Scan the files that have no saved result yet, and return the results for all of `paths`."""
     workers = options.jobs or min(os.cpu_count() or 1, 16)
     scan = functools.partial(pools.scan_locally, quick=options.quick, workers=workers)
     if options.ray:
         scan = functools.partial(pools.scan_on_ray, quick=options.quick, address=options.ray)
     if resumable.done:
-        say(err, f"Resuming, with {len(resumable.done)} files from the interrupted scan.")
-    if older := resumable.by_older_rules:
-        say(err, f"An older release scanned {older} files. They are read again, with more checks.")
+        say(err, f"Resuming, with {len(resumable.done)} files already done by an interrupted scan.")
+    if older := resumable.outdated_files:
+        say(
+            err,
+            f"An interrupted scan by an older ehs-repro release covered {older} files. "
+            "They will be read again, because this release has more checks.",
+        )
     with counting("Scanning", len(paths) - len(resumable.done), "files") as advance:
         for _ in resumable.finish(scan):
             advance(1)
-    return recognised([resumable.done[path] for path in paths])
+    return classify_files([resumable.done[path] for path in paths])
 
 
 def _missing(
     found: corpus.Corpus, numberings: list[numbering.Numbering], rows: Any
 ) -> Iterator[Finding]:
+    """Yield a finding for each file that a manifest, a numbering or a lock file says should exist.
+
+    `rows` is the dataset given with --dataset, or None.
+    """
     missing = [each for manifest in found.manifests for each in numbering.missing_from(manifest)]
-    if not found.unlisted:  # Otherwise any file may be in there.
+    # A file that seems to be missing may be in a folder that could not be listed.
+    if not found.inaccessible:
         for each in numberings:
             missing += numbering.gaps(each, None if rows is None else len(rows))
     yield from missing
@@ -63,6 +80,7 @@ def _missing(
 def _recompute(
     runs: list[Files], findings: list[Finding], ids: list[int] | None, options: AuditOptions
 ) -> Comparison | None:
+    """Compare a sample of files with --model. If the model is unusable, say so and return None."""
     assert options.model
     in_doubt = {each.path for each in findings if not each.certain}
     chosen = choose_sample(runs, in_doubt, options.sample)
@@ -71,21 +89,24 @@ def _recompute(
             on_file = functools.partial(advance, 1)
             return compare_with_model(options.model, chosen, runs, ids, options.max_memory, on_file)
     except ModelError as error:
-        complain(str(error))  # What the scan has found still stands.
+        complain(str(error))  # The findings of the scan are still reported.
         return None
 
 
-def _with_the_models_word(findings: list[Finding], comparison: Comparison) -> list[Finding]:
+def _merge_model_findings(findings: list[Finding], comparison: Comparison) -> list[Finding]:
+    """Add the model's findings, and drop doubtful `foreign-rows` findings that it has disproved."""
+
     def is_cleared(each: Finding) -> bool:
-        return each.kind == "foreign-rows" and not each.certain and each.path in comparison.sound
+        return each.kind == "foreign-rows" and not each.certain and each.path in comparison.healthy
 
     return [each for each in findings if not is_cleared(each)] + comparison.findings
 
 
 def _audit(folders: list[Path], options: AuditOptions) -> Audit:
+    """Scan the folders, run every check that the options ask for, and collect the results."""
     if options.layers is not None and not options.model:
         raise InputError(
-            "--layers needs --model: only a model can tell which layer a column holds."
+            "--layers needs --model: finding out which layer a column holds requires the model."
         )
     ids = None if options.layers is None else parse_ids([options.layers])
     since = None if options.since is None else parse_time(options.since)
@@ -102,22 +123,24 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
         scanned = [file for file in scanned if not file.skipped]
         numberings = [*numbering.numberings([n for n in found.names if n not in skipped])]
         with joining(journal.attachment.with_suffix(".join"), counting) as join:
-            runs, between = compare_files(scanned, numberings, resumable.marks_of, join)
+            runs, cross_file_findings = compare_files(
+                scanned, numberings, resumable.fingerprints_of, join
+            )
         findings = [finding for file in scanned for finding in file.findings]
-        findings += [*between, *_missing(found, numberings, rows)]
-        findings += [] if rows is None else dataset.other_tokens(rows, scanned)
+        findings += [*cross_file_findings, *_missing(found, numberings, rows)]
+        findings += [] if rows is None else dataset.wrong_token_findings(rows, scanned)
         comparison = _recompute(runs, findings, ids, options) if options.model and scanned else None
-    if not (scanned or findings or found.unlisted):
+    if not (scanned or findings or found.inaccessible):
         where = ", ".join(map(str, folders))
         raise InputError(
-            f"There is no .safetensors file, nor a .pt or .ckpt, with states in {where}."
+            f"There is no .safetensors file, .pt file or .ckpt file with hidden states in {where}."
         )
-    findings = _with_the_models_word(findings, comparison) if comparison else findings
+    findings = _merge_model_findings(findings, comparison) if comparison else findings
     findings += [] if since is None else written_since(since, scanned)
     findings += [
         replace(f, path=name) for f in findings for name in found.hard_links.get(f.path, ())
     ]
-    unjudged = found.unlisted + [Unjudged(f.path, f.unjudged) for f in scanned if f.unjudged]
+    unjudged = found.inaccessible + [Unjudged(f.path, f.unjudged) for f in scanned if f.unjudged]
     return Audit(
         paths=[file.path for file in scanned],
         findings=findings,
@@ -131,21 +154,29 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
 
 
 def _list_to_regenerate(audit: Audit, null: bool) -> str:
+    """Return the text of the --regenerate file, and warn about any paths that it omits."""
     if not audit.lists_every_gap:
         say(
             err,
-            f"Over {MOST_LISTED} files are missing, so the list has only the first of each run.",
+            f"Over {MAX_MISSING_LISTED} files are missing, so --regenerate lists only the first "
+            "file of each long gap in the numbering. --json gives the ends of each gap.",
             "yellow",
         )
     if null:
         return "".join(f"{path}\0" for path in audit.to_regenerate)
     listed = [path for path in audit.to_regenerate if path.splitlines() == [path]]
     if left_out := len(audit.to_regenerate) - len(listed):
-        say(err, f"The list lacks {left_out} with a line break in the name; use --null.", "yellow")
+        say(
+            err,
+            f"The --regenerate list omits {left_out} of the damaged files, because their paths "
+            "contain a line break. Add --null to include them.",
+            "yellow",
+        )
     return "".join(f"{path}\n" for path in listed)
 
 
 def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
+    """Audit the folders, print the findings, write the requested reports, and return the status."""
     paths = {"json": options.json, "regenerate": options.regenerate, "html": options.html}
     outputs = Outputs([*folders, options.dataset], **paths)
     if options.null and not options.regenerate:
@@ -158,12 +189,13 @@ def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
     if options.html:
         damaged = dict.fromkeys(each.path for each in audit.findings if each.kind != "missing-file")
         drawn = ((path, picture) for path in damaged if (picture := picture_of(path)))
-        outputs.write("html", as_html(audit, dict(itertools.islice(drawn, _MOST_PICTURES))))
+        outputs.write("html", as_html(audit, dict(itertools.islice(drawn, _MAX_PICTURES))))
     return exit_status(_causes(audit, options))
 
 
 def _causes(audit: Audit, options: AuditOptions) -> list[Cause | None]:
-    if audit.findings:  # They stand, whatever else went wrong.
+    """Return the causes from which the exit status is decided. None stands for a pass."""
+    if audit.findings:  # Findings take precedence over anything else that went wrong.
         return ["vllm"]
     if options.model and not audit.comparison:
         return ["bad-input"]

@@ -1,4 +1,4 @@
-"""Finds a corpus's files."""
+"""Finds the files to audit under the given folders, following links and removing duplicates."""
 
 import os
 from collections import Counter, defaultdict
@@ -12,36 +12,47 @@ from ..saved_files.layouts import SUFFIXES
 from .numbering import number_of
 
 MANIFEST = "manifest.jsonl"
-_HUB_BOOKKEEPING = ".cache/huggingface"  # A download leaves a lock there for each file.
+# A Hugging Face Hub download leaves a lock file in this folder for every file.
+_HUB_METADATA_FOLDER = ".cache/huggingface"
 
 
 @dataclass
 class Corpus:
-    paths: list[str] = field(default_factory=list)
-    """One for each file, however many names it has."""
-    names: list[str] = field(default_factory=list)
-    """Those of links too, unless a folder is a mere selection of links."""
-    hard_links: dict[str, list[str]] = field(default_factory=dict)
-    """A file's other names, under which it would outlive its deletion."""
-    only_locked: list[str] = field(default_factory=list)
-    """Files that have a lock but do not exist. vLLM leaves that when a write fails."""
-    manifests: list[Path] = field(default_factory=list)
-    unlisted: list[Unjudged] = field(default_factory=list)
-    skipped: Counter[str] = field(default_factory=Counter)
+    """The files that were found under the audited folders."""
 
-    def sort_out(self, folder: str, names: list[str]) -> Iterator[str]:
+    paths: list[str] = field(default_factory=list)
+    """The files to scan. A file that has several names, through links, appears once."""
+    names: list[str] = field(default_factory=list)
+    """Every name, including links, for finding gaps in the numbering.
+
+    A folder that holds only links to numbered files is a subset, such as a validation split. Its
+    gaps mean nothing, so its names are left out.
+    """
+    hard_links: dict[str, list[str]] = field(default_factory=dict)
+    """The other hard links of each path. A damaged file must be deleted under all its names."""
+    only_locked: list[str] = field(default_factory=list)
+    """Paths that do not exist but have a lock file, which vLLM leaves behind when a write fails."""
+    manifests: list[Path] = field(default_factory=list)
+    inaccessible: list[Unjudged] = field(default_factory=list)
+    """Folders that could not be listed, and broken links that may have pointed to a folder."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The number of files that were skipped, by reason."""
+
+    def filter_names(self, folder: str, names: list[str]) -> Iterator[str]:
+        """Yield the names that may be hidden-state files. Record what the other names are."""
         for name in names:
             path = Path(folder, name)
-            # macOS keeps a file's attributes beside it, under its name with this prefix.
+            # macOS stores a file's attributes in a second file, with "._" before the name.
             if name.endswith(SUFFIXES) and not name.startswith("._"):
                 yield name
             elif name == MANIFEST:
                 self.manifests.append(path)
             elif name.endswith(".lock"):
-                if name.endswith(".safetensors.lock") and _HUB_BOOKKEEPING not in folder:
+                if name.endswith(".safetensors.lock") and _HUB_METADATA_FOLDER not in folder:
                     self._note_lock(str(path).removesuffix(".lock"))
-            elif not os.path.exists(path) and path.is_symlink():  # It may have been a folder.
-                self.unlisted.append(Unjudged(str(path), "it is a link to nothing"))
+            # The broken link may have pointed to a folder of hidden states.
+            elif not os.path.exists(path) and path.is_symlink():
+                self.inaccessible.append(Unjudged(str(path), "it is a broken symbolic link"))
             else:
                 self.skipped["another kind of file"] += 1
 
@@ -49,8 +60,12 @@ class Corpus:
         if not os.path.lexists(locked):
             self.only_locked.append(locked)
 
-    def take(self, folders: list[list[str]]) -> None:
-        """Of a file's names, the one in the largest folder is kept, and a symbolic link last."""
+    def add_folders(self, folders: list[list[str]]) -> None:
+        """Fill in `paths`, `names` and `hard_links`, given the list of paths in each folder.
+
+        If a file has several names, the name in the largest folder is scanned. A symbolic link is
+        chosen only if the file has no other name.
+        """
         names = [name for each in sorted(folders, key=len, reverse=True) for name in sorted(each)]
         links = {name for name in names if Path(name).is_symlink()}
         first_name: dict[object, str] = {}
@@ -62,17 +77,22 @@ class Corpus:
         self.paths = sorted(first_name.values())
         kept = set(self.paths)
 
-        def is_selected(name: str) -> bool:
-            """A link into a store of unnamed files, as the Hub's cache has, is the file itself."""
+        def is_alias(name: str) -> bool:
+            """Return True if `name` only refers to a file whose real place is elsewhere.
+
+            A symbolic link to an unnumbered file, as in the Hugging Face Hub's cache of blobs,
+            counts as the file itself.
+            """
             if name in links:
                 return number_of(Path(name).readlink()) is not None
             return name not in kept
 
-        whole = (each for each in folders if not all(map(is_selected, each)))
-        self.names = sorted(name for each in whole for name in each)
+        complete_folders = (each for each in folders if not all(map(is_alias, each)))
+        self.names = sorted(name for each in complete_folders for name in each)
 
 
 def _identity(path: str) -> object:
+    """Return a key that is equal for all paths that lead to the same file."""
     try:
         status = Path(path).stat()
     except OSError:
@@ -81,11 +101,14 @@ def _identity(path: str) -> object:
 
 
 def find_files(roots: list[Path]) -> Corpus:
+    """Search `roots`, which may be folders or single files, recursively for files to audit."""
     corpus, visited = Corpus(), set()
     files: dict[str, str] = {}
 
-    def refuse(error: OSError) -> None:
-        corpus.unlisted.append(Unjudged(error.filename, f"it cannot be listed: {error.strerror}"))
+    def record_error(error: OSError) -> None:
+        corpus.inaccessible.append(
+            Unjudged(error.filename, f"it cannot be listed: {error.strerror}")
+        )
 
     for root in roots:
         try:
@@ -98,15 +121,15 @@ def find_files(roots: list[Path]) -> Corpus:
         if not root.is_dir():
             files.setdefault(str(root.parent.resolve() / root.name), str(root))
             continue
-        for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+        for folder, folders, names in os.walk(root, onerror=record_error, followlinks=True):
             if (real := os.path.realpath(folder)) in visited:
                 folders.clear()
                 continue
             visited.add(real)
-            for name in corpus.sort_out(folder, names):
+            for name in corpus.filter_names(folder, names):
                 files.setdefault(f"{real}/{name}", str(Path(folder, name)))
     by_folder = defaultdict(list)
     for real_path, path in files.items():
         by_folder[real_path.rpartition("/")[0]].append(path)
-    corpus.take([*by_folder.values()])
+    corpus.add_folders([*by_folder.values()])
     return corpus

@@ -1,4 +1,4 @@
-"""Holds numbered files against the tokenized dataset that they were made from."""
+"""Compares the token ids in numbered files with the dataset that the files were generated from."""
 
 import os
 from collections.abc import Iterator
@@ -20,13 +20,13 @@ _READERS = {
 
 
 def load_tokens(path: Path) -> Any:
-    """A dataset whose one column is `tokens`."""
+    """Load a local tokenized dataset, keeping only its token ids, in a column named `tokens`."""
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
     try:
         import datasets
     except ImportError as error:
         raise InputError(
-            "--dataset needs `datasets`; install ehs-repro with its `dataset` extra."
+            "--dataset needs the `datasets` package; install ehs-repro with its `dataset` extra."
         ) from error
     datasets.disable_progress_bars()
     try:
@@ -37,27 +37,36 @@ def load_tokens(path: Path) -> Any:
     if isinstance(rows, dict):
         if len(rows) != 1:
             raise InputError(
-                f"--dataset {path} has the splits {', '.join(rows)}; name the folder of one."
+                f"--dataset {path} has several splits: {', '.join(rows)}. "
+                "Give the folder of the split that the files were generated from."
             )
         (rows,) = rows.values()
     if (column := next((name for name in _COLUMNS if name in rows.column_names), None)) is None:
-        raise InputError(f"--dataset {path} has no input_ids, only {', '.join(rows.column_names)}.")
+        raise InputError(
+            f"--dataset {path} has no input_ids or token_ids column. "
+            f"Its columns are {', '.join(rows.column_names)}."
+        )
     return rows.select_columns(column).rename_column(column, "tokens").with_format("numpy")
 
 
-def other_tokens(dataset: Any, scanned: list[Scanned]) -> Iterator[Finding]:
+def wrong_token_findings(dataset: Any, scanned: list[Scanned]) -> Iterator[Finding]:
+    """Yield a finding for each numbered file that does not hold the tokens of its dataset row.
+
+    Raises InputError if no file is numbered, or if the files seem to come from a different dataset.
+    """
     numbered = [(file, n) for file in scanned if (n := number_of(Path(file.path))) is not None]
     if not numbered:
         raise InputError(
-            "--dataset needs files that are named by their row, such as hs_0.safetensors."
+            "--dataset needs files named after their dataset row, such as hs_0.safetensors."
         )
     wrong = []
     for file, number in numbered:
         tokens = dataset[number]["tokens"].ravel() if number < len(dataset) else []
-        may_be_cut = file.layout != "safetensors"  # SpecForge cuts a row to its own limit.
+        # SpecForge truncates a dataset row to its own length limit.
+        may_be_truncated = file.layout != "safetensors"
         if file.tokens_digest not in (
             None,
-            digest_of(tokens[: file.tokens] if may_be_cut else tokens),
+            digest_of(tokens[: file.tokens] if may_be_truncated else tokens),
         ):
             wrong.append((file, number))
     if not wrong:
@@ -67,10 +76,13 @@ def other_tokens(dataset: Any, scanned: list[Scanned]) -> Iterator[Finding]:
     rows = {digest: at for at, digest in enumerate(digests) if digest in wanted}
     if len(wrong) == len(numbered) > 1 and not rows:
         raise InputError(
-            "No file has the tokens of any row of --dataset, so it is another dataset."
+            "No file holds the tokens of any row of --dataset. "
+            "Give the dataset that the files were generated from."
         )
     for file, number in wrong:
-        held = f"row {rows[file.tokens_digest]}'s" if file.tokens_digest in rows else "no row's"
+        held = f"row {rows[file.tokens_digest]}" if file.tokens_digest in rows else "no row"
         yield Finding(
-            file.path, "wrong-tokens", detail=f"it holds {held} tokens, not row {number}'s"
+            file.path,
+            "wrong-tokens",
+            detail=f"its tokens match {held} of the dataset, but its name says row {number}",
         )

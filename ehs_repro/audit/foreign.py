@@ -1,4 +1,7 @@
-"""A vector that is saved under two tokens, after different ones, is wrong in one place."""
+"""Finds `foreign-rows`: identical vectors that are saved for different tokens and prefixes.
+
+A model does not produce the same vector for both, so at least one of the copies is wrong.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,32 +13,38 @@ from ..formats.audit_results import Finding, Scanned
 from ..formats.row_ranges import RowCollector
 from .joins import Columns, Join
 
-# Among billions of vectors, two hashes of 64 bits would be equal by chance.
-_SHARED = "SELECT key FROM marks GROUP BY key, signs HAVING min(token) <> max(token)"
-_MOST_TRIED = 16
+# The query groups by sign bits as well as by hash, because among billions of vectors some 64-bit
+# hashes collide by chance.
+_SHARED_VECTORS_QUERY = (
+    "SELECT key FROM fingerprints GROUP BY key, signs HAVING min(token) <> max(token)"
+)
+_MAX_RIVALS = 16
 
 
 class _Claim(NamedTuple):
-    """That a vector is the state of this token, after those tokens."""
+    """A file's claim that a vector is the hidden state of `token`, after a certain prefix."""
 
     token: int
     before: int
+    """A hash of the tokens that precede `token`."""
 
     def excludes(self, other: "_Claim") -> bool:
+        """Return True if the two claims cannot both be true of one vector."""
         return self.token != other.token and self.before != other.before
 
 
 _Claims = dict[_Claim, dict[int, int]]
-"""For each, the row by file."""
+"""The claims about one vector. Each maps the files that make it to the vector's row."""
 
 
-def _vectors(number: int, marks: Any) -> Columns:
-    rows, columns = np.nonzero(marks["bytes"])
+def _vectors(number: int, fingerprints: Any) -> Columns:
+    """Return the join rows for the file with index `number`: one for each vector with a hash."""
+    rows, columns = np.nonzero(fingerprints["bytes"])
     return {
-        "key": marks["bytes"][rows, columns],
-        "signs": marks["signs"][rows, columns, 0].astype("u4"),
-        "token": marks["token"][rows],
-        "before": marks["before"][rows],
+        "key": fingerprints["bytes"][rows, columns],
+        "signs": fingerprints["signs"][rows, columns, 0].astype("u4"),
+        "token": fingerprints["token"][rows],
+        "before": fingerprints["before"][rows],
         "file": np.full(len(rows), number, "u4"),
         "row": rows.astype("u4"),
     }
@@ -49,10 +58,11 @@ def _claims(group: Columns) -> _Claims:
     return claims
 
 
-def _shown_to_be_wrong(claims: _Claims, unreliable: set[int]) -> set[int]:
-    """Return the files that contradict a claim which more files make.
+def _outvoted_files(claims: _Claims, unreliable: set[int]) -> set[int]:
+    """Return the files whose claim contradicts the claim that the most files make.
 
-    Unreliable files have no vote, or two with the same stale vector would outvote its owner.
+    Unreliable files do not vote. Otherwise two files with the same stale vector would outvote the
+    file that the vector belongs to.
     """
     votes = {claim: len(rows.keys() - unreliable) for claim, rows in claims.items()}
     best = max(claims, key=votes.__getitem__)
@@ -65,10 +75,10 @@ def _shown_to_be_wrong(claims: _Claims, unreliable: set[int]) -> set[int]:
 
 
 def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
-    """Each claim with a rival that is at least as well supported."""
+    """Yield (claim, rival) for each claim that a rival with at least as many votes contradicts."""
     support = {claim: len(rows.keys() - damaged) for claim, rows in claims.items()}
     by_token = {claim.token: claim for claim in sorted(claims, key=support.__getitem__)}
-    rivals = sorted(by_token.values(), key=support.__getitem__, reverse=True)[:_MOST_TRIED]
+    rivals = sorted(by_token.values(), key=support.__getitem__, reverse=True)[:_MAX_RIVALS]
     for claim in claims:
         rival = next(filter(claim.excludes, rivals), None)
         if rival and support[rival] >= support[claim]:
@@ -77,18 +87,23 @@ def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, 
 
 def foreign_rows(
     files: list[Scanned],
-    marks_of: Callable[[Scanned], Any],
+    fingerprints_of: Callable[[Scanned], Any],
     join: Join,
-    listed: set[str],
+    damaged_paths: set[str],
     outvoted: set[str],
 ) -> Iterator[Finding]:
-    """`listed` are the files known to be damaged, and `outvoted` those with a prefix conflict."""
-    parts = (_vectors(number, marks_of(file)) for number, file in enumerate(files))
-    join.pick("vectors", len(files), parts, _SHARED)
-    damaged = {number for number, file in enumerate(files) if file.path in listed}
+    """Yield a finding for each file that shares a vector with a different token of another file.
+
+    `damaged_paths` holds the paths that are known to be damaged, and `outvoted` those with a prefix
+    conflict. Neither kind votes on which token a vector belongs to. A finding is certain only if
+    the file lost that vote or has other damage.
+    """
+    parts = (_vectors(number, fingerprints_of(file)) for number, file in enumerate(files))
+    join.pick("vectors", len(files), parts, _SHARED_VECTORS_QUERY)
+    damaged = {number for number, file in enumerate(files) if file.path in damaged_paths}
     unreliable = damaged | {number for number, file in enumerate(files) if file.path in outvoted}
     for group in join.groups():
-        damaged |= _shown_to_be_wrong(_claims(group), unreliable)
+        damaged |= _outvoted_files(_claims(group), unreliable)
     unreliable |= damaged
     shared_rows: dict[int, RowCollector] = defaultdict(RowCollector)
     first_match: dict[int, tuple[int, int, int]] = {}
@@ -102,6 +117,6 @@ def foreign_rows(
     for file, (first, other, other_row) in sorted(first_match.items()):
         detail = f"row {first} has the same values as row {other_row} of {files[other].path}"
         if file not in damaged:
-            detail += "; nothing tells which of the two is right"
+            detail += "; there is no evidence of which file is the correct one"
         rows = shared_rows[file].ranges()
         yield Finding(files[file].path, "foreign-rows", rows, detail, certain=file in damaged)

@@ -1,4 +1,4 @@
-"""An audit as one HTML page, with no script and nothing to fetch."""
+"""Renders an audit as one self-contained HTML page, without scripts or external resources."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from ..formats.audit_results import KINDS, Audit, Finding, Picture
 from ..reports.words import printable
 from .report import by_kind, closing_lines, describe
 
-_MOST_CELLS, _MOST_LISTED = 2000, 200
+_MAX_CELLS, _MAX_LISTED = 2000, 200
 _STATES = {
     "missing": "missing",
     "damaged": "damaged",
@@ -27,7 +27,8 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _key(names: dict[str, str]) -> str:
+def _legend(names: dict[str, str]) -> str:
+    """Return a colour legend, given the label for each CSS class."""
     return (
         '<p class="key">'
         + "".join(f'<i class="{c}"></i>{name}' for c, name in names.items())
@@ -35,29 +36,32 @@ def _key(names: dict[str, str]) -> str:
     )
 
 
-def _in_natural_order(path: str) -> list[tuple[str, int]]:
+def _natural_sort_key(path: str) -> list[tuple[str, int]]:
+    """Return a sort key that compares numbers by value, so that hs_2 comes before hs_10."""
     return [(text, int(digits[:18] or 0)) for text, digits in re.findall(r"(\D*)(\d*)", path)]
 
 
-def _map(audit: Audit) -> Iterator[str]:
+def _file_map(audit: Audit) -> Iterator[str]:
+    """Yield the HTML for a grid of coloured squares that shows which files are damaged."""
     states = dict.fromkeys(audit.paths, "sound")
     states |= dict.fromkeys(
         [*(each.path for each in audit.unjudged), *audit.being_written], "unjudged"
     )
     states |= {f.path: "missing" if f.kind == "missing-file" else "damaged" for f in audit.findings}
     states |= dict.fromkeys(audit.in_doubt, "unjudged")
-    paths = sorted(states, key=_in_natural_order)
-    each = math.ceil(len(paths) / _MOST_CELLS)
-    unit = f"{each} files, and shows the worst" if each > 1 else "a file"
-    yield f"<h2>The corpus</h2><p>A square is {unit}.</p>"
+    paths = sorted(states, key=_natural_sort_key)
+    each = math.ceil(len(paths) / _MAX_CELLS)
+    unit = f"{each} files, and shows the worst of them" if each > 1 else "one file"
+    yield f"<h2>All files</h2><p>Each square stands for {unit}.</p>"
     yield '<div class="map">'
     for start in range(0, len(paths), each):
         worst = min(paths[start : start + each], key=lambda path: [*_STATES].index(states[path]))
         yield f'<i class="{states[worst]}" title="{_text(worst)}"></i>'
-    yield "</div>" + _key(_STATES)
+    yield "</div>" + _legend(_STATES)
 
 
 def _box(line: int, band: int, bands: int, cell: float | str) -> str:
+    """Return the SVG rectangle for one band of rows. `cell` is a shade or a key of `_COLOURS`."""
     colour = _COLOURS[cell] if isinstance(cell, str) else f"hsl(211 55% {89 - 51 * cell:.0f}%)"
     place = f'x="{_LEFT + band * _WIDTH / bands:.1f}" y="{_LINE * line}"'
     return f'<rect {place} width="{_WIDTH / bands + 0.1:.1f}" height="13" fill="{colour}"/>'
@@ -68,6 +72,7 @@ def _label(line: int, x: int, text: str, anchor: str = "start") -> str:
 
 
 def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
+    """Yield the SVG for one file: a line for each column, and a line that marks the faulty rows."""
     columns, bands = len(picture.cells), len(picture.cells[0])
     yield f'<svg viewBox="0 0 {_LEFT + _WIDTH} {_LINE * (columns + 2)}" role="img">'
     for column, cells in enumerate(picture.cells):
@@ -81,9 +86,10 @@ def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
     yield _label(columns + 1, _LEFT + _WIDTH, f"row {picture.rows - 1}", "end") + "</svg>"
 
 
-def _listed(title: str, lines: Iterable[str], count: int) -> str:
-    items = "".join(f"<li>{_text(line)}</li>" for line in islice(lines, _MOST_LISTED))
-    more = f"<li>And {count - _MOST_LISTED} more.</li>" if count > _MOST_LISTED else ""
+def _collapsible_list(title: str, lines: Iterable[str], count: int) -> str:
+    """Return a collapsible list of the first of `lines`, of which there are `count` in all."""
+    items = "".join(f"<li>{_text(line)}</li>" for line in islice(lines, _MAX_LISTED))
+    more = f"<li>And {count - _MAX_LISTED} more.</li>" if count > _MAX_LISTED else ""
     state = " open" if count < 10 else ""
     return f"<details{state}><summary>{title}</summary><ul>{items}{more}</ul></details>"
 
@@ -95,13 +101,17 @@ def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
         yield "<h2>Findings</h2>"
     for kind, found in by_kind(audit).items():
         lines = (f"{each.path}: {describe(each)}" for each in found)
-        yield _listed(f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines, len(found))
+        yield _collapsible_list(
+            f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines, len(found)
+        )
     if audit.unjudged:
         lines = (f"{each.path}: {each.reason}" for each in audit.unjudged)
-        yield _listed(f"<b>not judged</b> ({len(audit.unjudged)})", lines, len(audit.unjudged))
-    yield from _map(audit)
+        yield _collapsible_list(
+            f"<b>not judged</b> ({len(audit.unjudged)})", lines, len(audit.unjudged)
+        )
+    yield from _file_map(audit)
     if pictures:
-        yield "<h2>Damaged files</h2>" + _key(
+        yield "<h2>Damaged files</h2>" + _legend(
             {"size": "small to large values", "zero": "zeros", "nan": "NaN or infinity"}
         )
     by_path = defaultdict(list)
@@ -115,6 +125,7 @@ def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
 
 
 def as_html(audit: Audit, pictures: dict[str, Picture]) -> str:
+    """Return the HTML report. `pictures` holds the heat maps to draw, by path."""
     style = Path(__file__).with_suffix(".css").read_text("utf-8")
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"<title>Audit of hidden states</title><style>{style}</style>"

@@ -1,4 +1,4 @@
-"""Which files are missing: by their numbers, by a dataset's length, or by a manifest."""
+"""Finds missing files, from gaps in file numbers, a dataset's length, a manifest or a lock file."""
 
 import itertools
 import json
@@ -13,18 +13,20 @@ from ..formats.audit_results import Finding
 from ..saved_files.scan import is_being_written
 
 _NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.(?:pt|ckpt(?:\.gz)?)")
-_MOST_ONE_BY_ONE = 16
+_LONG_GAP = 16
 
 Numbering = dict[int, Path]
+"""A sequence of numbered files, such as hs_0 and hs_1, by number. It may span several folders."""
 
 
 def number_of(path: Path) -> int | None:
+    """Return the number in a file name such as hs_12.safetensors, or None for other names."""
     found = _NUMBERED.fullmatch(path.name)
     return int(found[1] or found[2]) if found else None
 
 
-def _joined(paths: list[Path], depth: int = 0) -> Iterator[Numbering]:
-    """Folders share a numbering unless a number comes twice. Then each subtree is tried alone."""
+def _split_into_numberings(paths: list[Path], depth: int = 0) -> Iterator[Numbering]:
+    """Yield the paths as one numbering or, if a number repeats, split them by subfolder first."""
     numbering = {number_of(path) or 0: path for path in paths}
     if len(numbering) == len(paths) or len({path.parent for path in paths}) == 1:
         yield numbering
@@ -33,50 +35,62 @@ def _joined(paths: list[Path], depth: int = 0) -> Iterator[Numbering]:
     for path in paths:
         subtrees[path.parent.parts[: depth + 1]].append(path)
     for part in subtrees.values():
-        yield from _joined(part, depth + 1)
+        yield from _split_into_numberings(part, depth + 1)
 
 
 def numberings(paths: list[str]) -> Iterator[Numbering]:
+    """Group the numbered files among `paths` into numberings, separately for each file type."""
     by_kind = defaultdict(list)
     for path in map(Path, paths):
         if number_of(path) is not None:
             by_kind[path.suffixes[0]].append(path)
     for same in by_kind.values():
-        yield from _joined(same)
+        yield from _split_into_numberings(same)
 
 
 def gaps(numbering: Numbering, length: int | None) -> Iterator[Finding]:
-    """With no length, only between the lowest and the highest: a shard need not start at zero."""
+    """Yield a finding for each missing number, or a single finding for a long gap.
+
+    `length` is the number of rows in the dataset. If it is None, only gaps between the lowest and
+    the highest number count, because a shard need not start at zero.
+    """
     present = sorted(number for number in numbering if length is None or number < length)
     folders = {path.parent for path in numbering.values()}
     for before, after in itertools.pairwise(present if length is None else [-1, *present, length]):
         if after - before == 1:
             continue
-        beside = numbering.get(before) or numbering.get(after) or next(iter(numbering.values()))
-        is_run = after - before > _MOST_ONE_BY_ONE
-        for number in range(before + 1, after)[: 1 if is_run else None]:
-            path = beside.with_name(re.sub(r"\d+", str(number), beside.name, count=1))
-            if is_run:
-                detail = f"and every number up to {after - 1}"
+        neighbour = numbering.get(before) or numbering.get(after) or next(iter(numbering.values()))
+        is_long_gap = after - before > _LONG_GAP
+        for number in range(before + 1, after)[: 1 if is_long_gap else None]:
+            path = neighbour.with_name(re.sub(r"\d+", str(number), neighbour.name, count=1))
+            if is_long_gap:
+                detail = f"the files after it are missing too, up to number {after - 1}"
                 yield Finding(str(path), "missing-file", detail=detail, numbers=(number, after - 1))
-            elif not any(_is_on_its_way(folder / path.name) for folder in folders):
+            elif not any(_exists_or_is_being_written(folder / path.name) for folder in folders):
                 yield Finding(str(path), "missing-file")
 
 
-def _is_on_its_way(path: Path) -> bool:
+def _exists_or_is_being_written(path: Path) -> bool:
+    """Return True if the file has appeared since the folder was listed, or is being written."""
     return os.path.lexists(path) or is_being_written(str(path))
 
 
 def only_locked(paths: Iterable[str]) -> Iterator[Finding]:
-    """Report files that have only a lock, in doubt, since a client may have moved them."""
-    detail = "only its lock exists, as after a failed write"
+    """Yield a finding for each path that has a lock file but does not exist.
+
+    The finding is in doubt, because a client may have moved the file away and left the lock.
+    """
+    detail = "only its .lock file exists, so the write may have failed"
     for path in sorted(paths):
-        if not _is_on_its_way(Path(path)):
+        if not _exists_or_is_being_written(Path(path)):
             yield Finding(path, "missing-file", detail=detail, certain=False)
 
 
 def missing_from(manifest: Path) -> Iterator[Finding]:
-    """TorchSpec lists each record once it is whole."""
+    """Yield a finding for each file that a TorchSpec manifest lists but that does not exist.
+
+    TorchSpec adds a file to its manifest only after the file is complete.
+    """
     try:
         lines = manifest.read_bytes().splitlines()
     except OSError as error:
@@ -84,12 +98,14 @@ def missing_from(manifest: Path) -> Iterator[Finding]:
     for line in lines:
         try:
             entry = json.loads(line)
-        except ValueError:  # Blank, torn, or another tool's.
+        except ValueError:  # The line is blank, incomplete, or from another tool.
             continue
         match entry:
             case {"file": str(name), "data_id": data_id} if not os.path.lexists(
                 manifest.parent / name
             ):
                 yield Finding(
-                    str(manifest.parent / name), "missing-file", detail=f"data_id {data_id}"
+                    str(manifest.parent / name),
+                    "missing-file",
+                    detail=f"the manifest lists it with data_id {data_id}",
                 )

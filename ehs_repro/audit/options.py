@@ -1,4 +1,4 @@
-"""The options of `audit`. Only Typer is imported, to keep --help quick."""
+"""The command-line options of `audit`. This module avoids heavy imports, to keep --help fast."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,35 +11,68 @@ from ..options import JsonPath, Restart
 
 @dataclass(frozen=True)
 class AuditOptions:
-    quick: Annotated[bool, Option("--quick", help="Read only headers and token ids.")] = False
+    quick: Annotated[
+        bool, Option("--quick", help="Read only headers, token ids and masks, not values.")
+    ] = False
     dataset: Annotated[
-        Path | None, Option(help="The tokenized dataset that the files were made from.")
+        Path | None,
+        Option(help="Compare each file's token ids with its row of this tokenized dataset."),
     ] = None
     model: Annotated[
-        str | None, Option(metavar="NAME_OR_DIR", help="Recompute a sample with this model.")
+        str | None,
+        Option(
+            metavar="NAME_OR_DIR",
+            help="Recompute a sample of the files with this Transformers model, and compare.",
+        ),
     ] = None
     layers: Annotated[
-        str | None, Option(metavar="IDS", help="The vLLM ids that the columns should hold.")
+        str | None,
+        Option(metavar="IDS", help="With --model, the vLLM layer ids that the files should hold."),
     ] = None
-    sample: Annotated[int, Option(min=1, metavar="N", help="How many files to recompute.")] = 16
+    sample: Annotated[
+        int, Option(min=1, metavar="N", help="With --model, how many files to recompute.")
+    ] = 16
     max_memory: Annotated[
         float | None,
-        Option(min=0.001, metavar="GB", help="Keep the rest of the model's weights on disk."),
+        Option(
+            min=0.001,
+            metavar="GB",
+            help="With --model, keep this many GB of weights in memory, and the rest on disk.",
+        ),
     ] = None
     since: Annotated[
-        str | None, Option(metavar="TIME", help="Also list every file written from then on.")
+        str | None,
+        Option(
+            metavar="TIME",
+            help="Also report every file written at or after this time, damaged or not.",
+        ),
     ] = None
     regenerate: Annotated[
-        Path | None, Option(help="Write the files to regenerate here, one a line.")
+        Path | None,
+        Option(
+            help="Write the paths of the files that need regenerating to this file, one per line."
+        ),
     ] = None
-    null: Annotated[bool, Option("--null", help="End each of those with NUL, as for xargs -0.")] = (
-        False
-    )
+    null: Annotated[
+        bool,
+        Option(
+            "--null", help="Separate the paths in the --regenerate file with NUL, for xargs -0."
+        ),
+    ] = False
     json: JsonPath = None
-    html: Annotated[Path | None, Option(help="Write a report as one HTML page.")] = None
+    html: Annotated[Path | None, Option(help="Write a report to this file, as one HTML page.")] = (
+        None
+    )
     jobs: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Local processes. Default: the cores, up to 16."),
+        Option(
+            min=1,
+            metavar="N",
+            help="How many local processes scan the files. Default: one per core, up to 16.",
+        ),
     ] = None
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Scan on this Ray cluster.")] = None
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Scan on the running Ray cluster at this address."),
+    ] = None
     restart: Restart = False

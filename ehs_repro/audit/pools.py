@@ -1,4 +1,4 @@
-"""Spreads a scan over local processes, or over a Ray cluster."""
+"""Scans files in parallel, in local processes or on a Ray cluster."""
 
 import ctypes
 import functools
@@ -28,6 +28,7 @@ def _batches(paths: list[str], workers: int) -> list[list[str]]:
 
 
 def _leave_signals_to_parent() -> None:
+    """Make a pool process ignore Ctrl-C, which its parent handles, and die when its parent dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform == "linux":
@@ -35,11 +36,13 @@ def _leave_signals_to_parent() -> None:
 
 
 def _scan_in_pool(batches: list[list[str]], quick: bool, workers: int) -> Iterator[Scanned]:
-    # Not forked: a copy of the journal's lock must not outlive the controller.
+    # A forked process would inherit the journal's lock, and could still hold it after the
+    # controller has exited.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _leave_signals_to_parent) as pool:
         try:
-            # Not through a list of its own, which would keep every result alive.
+            # The futures are passed as a generator, because a list of them would keep every result
+            # in memory.
             for future in as_completed(pool.submit(_scan_batch, batch, quick) for batch in batches):
                 yield from future.result()
         except BaseException:
@@ -49,26 +52,36 @@ def _scan_in_pool(batches: list[list[str]], quick: bool, workers: int) -> Iterat
 
 
 def scan_locally(paths: list[str], quick: bool, workers: int) -> Iterator[Scanned]:
-    """If a worker dies, the rest go on one at a time until the file that kills one is known."""
+    """Scan the files in a pool of processes, and yield each result when it is ready.
+
+    If a process dies, the remaining files are scanned one at a time until a process dies again. The
+    file that it was reading is reported as not judged, and the parallel scan then continues.
+    """
     waiting = dict.fromkeys(paths)
-    in_order = False
+    one_at_a_time = False
     while waiting:
-        batches = [[path] for path in waiting] if in_order else _batches([*waiting], workers)
+        batches = [[path] for path in waiting] if one_at_a_time else _batches([*waiting], workers)
         try:
-            for scanned in _scan_in_pool(batches, quick, 1 if in_order else workers):
+            for scanned in _scan_in_pool(batches, quick, 1 if one_at_a_time else workers):
                 del waiting[scanned.path]
                 yield scanned
         except BrokenProcessPool:
-            if in_order:
-                fatal = Scanned(next(iter(waiting)), unjudged="the process that read it died")
+            if one_at_a_time:
+                fatal = Scanned(
+                    next(iter(waiting)), unjudged="the process that was reading it died"
+                )
                 del waiting[fatal.path]
                 yield fatal
-            in_order = not in_order
+            one_at_a_time = not one_at_a_time
 
 
 def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned]:
-    """Every node needs ehs-repro installed, and the corpus at the same path."""
-    if address == "local":  # Ray would start a cluster, which dials cloud metadata addresses.
+    """Scan the files on a running Ray cluster, and yield each result when it is ready.
+
+    Every node needs ehs-repro installed, and must see the files at the same paths.
+    """
+    # For "local", Ray would start a new cluster, which contacts cloud metadata addresses.
+    if address == "local":
         raise InputError("--ray takes a running cluster's address; leave it out to scan locally.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
@@ -89,9 +102,10 @@ def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned
             batch = pending.pop(ready)
             try:
                 results = ray.get(ready)
-            except ray.exceptions.RayError:  # Ray has retried it already; find the file here.
+            except ray.exceptions.RayError:
+                # Ray has already retried the batch. Scan it locally to find the file that fails.
                 results = list(scan_locally(batch, quick, 1))
             for scanned in results:
-                yield scanned.at(given[scanned.path])
+                yield scanned.with_path(given[scanned.path])
     finally:
         ray.shutdown()

@@ -1,4 +1,9 @@
-"""In one run, the rows that follow the same tokens must be alike, in every column."""
+"""Finds `prefix-conflict`: rows that differ from other files' rows for the same token prefix.
+
+A causal model's hidden state depends only on the tokens up to that position. Files of one
+generation run that start with the same tokens must therefore have nearly equal rows there, in every
+column. Rows are compared by the sign bits in their fingerprints, and the majority wins.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,107 +15,125 @@ from ..formats.audit_results import Finding, Scanned
 from ..formats.row_ranges import RowCollector
 from ..saved_files.fingerprints import SIGN_BITS
 from .joins import Columns, Join
-from .runs import ENOUGH_TO_BE_MEANT
+from .runs import MIN_FILES_OF_ANOTHER_RUN
 
-_UNLIKE_BITS = 0.3 * SIGN_BITS  # Unrelated rows differ in about half.
-_SAME_RUN_BITS = 0.04 * SIGN_BITS  # About what an error of 0.1 of a vector's length flips.
-_LEAST_AGREEING_ROWS = 2
-_LEAST_VOTERS = 3
-_MOST_WITNESSES = 2
-_MOST_COMPARED = 16
-_DISPUTED = f"""
-SELECT DISTINCT key FROM marks JOIN (
+_MAX_SIMILAR_BITS = 0.3 * SIGN_BITS  # Unrelated vectors differ in about half of their sign bits.
+# An error of 0.1 times a vector's length flips about this many sign bits.
+_SAME_RUN_BITS = 0.04 * SIGN_BITS
+_MIN_AGREEING_ROWS = 2
+_MIN_VOTERS = 3
+_MAX_WITNESSES = 2
+_MAX_COMPARED = 16
+_DISPUTED_PREFIXES_QUERY = f"""
+SELECT DISTINCT key FROM fingerprints JOIN (
     SELECT key, arg_min(low, file) AS first_low, arg_min(high, file) AS first_high
-    FROM marks GROUP BY key HAVING count(*) >= {_LEAST_VOTERS}
+    FROM fingerprints GROUP BY key HAVING count(*) >= {_MIN_VOTERS}
 ) USING (key)
-WHERE bit_count(xor(low, first_low)) + bit_count(xor(high, first_high)) > {_UNLIKE_BITS}
+WHERE bit_count(xor(low, first_low)) + bit_count(xor(high, first_high)) > {_MAX_SIMILAR_BITS}
 """
 
 
-def _shared_lengths(files: list[Scanned], marks_of: Callable[[Scanned], Any]) -> list[int]:
-    """For each file, a number of rows past which too few others have the same tokens."""
+def _shared_lengths(files: list[Scanned], fingerprints_of: Callable[[Scanned], Any]) -> list[int]:
+    """Return, for each file, an upper bound on the length of the prefix that it shares with others.
+
+    Rows past the bound cannot take part in a vote, so they need not be loaded. Only the prefixes
+    whose length is a power of two are compared.
+    """
     probes = []
     for file in files:
-        prefixes = marks_of(file)["prefix"]
+        prefixes = fingerprints_of(file)["prefix"]
         probes.append(prefixes[(1 << np.arange(len(prefixes).bit_length())) - 1])
     values, counts = np.unique(np.concatenate(probes), return_counts=True)
-    # A damaged row has no mark. It says nothing of those after it, and costs the others a vote.
-    is_shared = (counts >= _LEAST_VOTERS - 1) | (values == 0)
+    # A damaged row's prefix hash is 0. The rows after it may still be shared, so it counts as
+    # shared. It also takes a vote from the other files, so the threshold is one lower.
+    is_shared = (counts >= _MIN_VOTERS - 1) | (values == 0)
     shared = (np.flatnonzero(is_shared[np.searchsorted(values, each)]) for each in probes)
     return [(2 << int(each[-1])) - 1 if each.size else 0 for each in shared]
 
 
-def _signs(number: int, marks: Any) -> Columns:
-    (rows,), columns = np.nonzero(marks["prefix"]), marks["signs"].shape[1]
+def _signs(number: int, fingerprints: Any) -> Columns:
+    """Return the join rows for the file with index `number`: sign bits, by prefix and column."""
+    (rows,), columns = np.nonzero(fingerprints["prefix"]), fingerprints["signs"].shape[1]
     return {
-        "key": (marks["prefix"][rows, None] + np.arange(columns, dtype="u8")).ravel(),
-        "low": marks["signs"][rows, :, 0].ravel(),
-        "high": marks["signs"][rows, :, 1].ravel(),
+        "key": (fingerprints["prefix"][rows, None] + np.arange(columns, dtype="u8")).ravel(),
+        "low": fingerprints["signs"][rows, :, 0].ravel(),
+        "high": fingerprints["signs"][rows, :, 1].ravel(),
         "file": np.full(len(rows) * columns, number, "u4"),
         "row": rows.repeat(columns).astype("u4"),
     }
 
 
-def _most_alike(signs: Any) -> Any:
-    """Which of them are like the one that most are like."""
-    step = max(len(signs) // _MOST_COMPARED, 1)
-    apart = (np.unpackbits(signs ^ each, axis=1).sum(axis=1) for each in signs[::step])
-    return max((bits <= _UNLIKE_BITS for bits in apart), key=np.count_nonzero)
+def _largest_similar_group(signs: Any) -> Any:
+    """Return a mask of the largest group of nearly equal row fingerprints."""
+    step = max(len(signs) // _MAX_COMPARED, 1)
+    distances = (np.unpackbits(signs ^ each, axis=1).sum(axis=1) for each in signs[::step])
+    return max((bits <= _MAX_SIMILAR_BITS for bits in distances), key=np.count_nonzero)
 
 
 def _outvoted(group: Columns) -> Iterator[tuple[int, int, list[int]]]:
-    """Yield the file and row of each vector that is unlike the majority, and some of the winners.
+    """Yield (file, row, majority files) for each vector that differs from the group's majority.
 
-    There are no winners to check against if several files differ in the same way, as a run would.
+    Only a few of the majority's files are given, for the caller to compare with. None are given if
+    several files differ in the same way, because those files may come from another generation run.
     """
     signs = np.stack([group["low"], group["high"]], axis=1).view("u1")
-    agrees = _most_alike(signs)
+    agrees = _largest_similar_group(signs)
     if agrees.all() or 2 * agrees.sum() <= len(agrees):
         return
-    winners = np.sort(group["file"][agrees])[:_MOST_WITNESSES].tolist()
-    may_be_meant = _most_alike(signs[~agrees])
-    may_be_meant &= may_be_meant.sum() >= ENOUGH_TO_BE_MEANT
+    winners = np.sort(group["file"][agrees])[:_MAX_WITNESSES].tolist()
+    may_be_another_run = _largest_similar_group(signs[~agrees])
+    may_be_another_run &= may_be_another_run.sum() >= MIN_FILES_OF_ANOTHER_RUN
     files, rows = group["file"][~agrees].tolist(), group["row"][~agrees].tolist()
-    for file, row, is_meant in zip(files, rows, may_be_meant.tolist(), strict=True):
-        yield file, row, [] if is_meant else winners
+    for file, row, is_another_run in zip(files, rows, may_be_another_run.tolist(), strict=True):
+        yield file, row, [] if is_another_run else winners
 
 
-def _are_of_one_run(own: Any, other: Any) -> bool:
-    """Return True if the two files' shared rows, apart from the conflicts, are nearly identical.
+def _are_from_same_run(own: Any, other: Any) -> bool:
+    """Return True if two files' shared rows, other than the conflicting ones, are nearly identical.
 
-    A neighbouring layer or a fine-tuned model gives rows that are only roughly alike. Row 0 does
-    not count, since an attention sink's state is much the same in every layer.
+    That shows that the files come from the same model and layer ids, because a neighbouring layer
+    or a fine-tuned model gives rows that are only roughly similar. Row 0 is ignored, because it is
+    an attention sink, whose state is much the same in every layer.
     """
     own, other = own[1 : len(other)], other[1 : len(own)]
     shared = (own["prefix"] == other["prefix"]) & (own["prefix"] != 0)
     differing = (own["signs"][shared] ^ other["signs"][shared]).view("u1")
     bits = np.unpackbits(differing, axis=2).sum(axis=2).max(axis=1, initial=0)
     identical = np.count_nonzero(bits <= _SAME_RUN_BITS)
-    return bool(identical >= max(_LEAST_AGREEING_ROWS, np.count_nonzero(bits <= _UNLIKE_BITS) / 2))
+    return bool(
+        identical >= max(_MIN_AGREEING_ROWS, np.count_nonzero(bits <= _MAX_SIMILAR_BITS) / 2)
+    )
 
 
 def prefix_conflicts(
-    files: list[Scanned], marks_of: Callable[[Scanned], Any], join: Join
+    files: list[Scanned], fingerprints_of: Callable[[Scanned], Any], join: Join
 ) -> list[Finding]:
-    """`files` are all of one shape."""
-    if len(files) < _LEAST_VOTERS:
+    """Return a finding for each file that disagrees with most other files about a shared prefix.
+
+    All of `files` must have the same row shape. A finding is certain only if the file's other rows
+    show that it comes from the same generation run as the majority.
+    """
+    if len(files) < _MIN_VOTERS:
         return []
-    shared = [(at, rows) for at, rows in enumerate(_shared_lengths(files, marks_of)) if rows]
-    parts = (_signs(at, marks_of(files[at])[:rows]) for at, rows in shared)
-    join.pick("shared prefixes", len(shared), parts, _DISPUTED)
+    shared = [(at, rows) for at, rows in enumerate(_shared_lengths(files, fingerprints_of)) if rows]
+    parts = (_signs(at, fingerprints_of(files[at])[:rows]) for at, rows in shared)
+    join.pick("shared prefixes", len(shared), parts, _DISPUTED_PREFIXES_QUERY)
     conflicts: dict[int, RowCollector] = defaultdict(RowCollector)
     witnesses: dict[int, tuple[int, list[int]]] = {}
     for group in join.groups():
         for file, row, winners in _outvoted(group):
             conflicts[file].add(row)
-            if winners:  # Those at its last conflict share the longest prefix with it.
+            # Keep the majority files of the last conflicting row, which share the longest prefix.
+            if winners:
                 witnesses[file] = max(witnesses.get(file, (row, winners)), (row, winners))
     findings = []
     for file, rows in sorted(conflicts.items()):
-        own, (_, winners) = marks_of(files[file]), witnesses.get(file, (0, []))
-        is_certain = any(_are_of_one_run(own, marks_of(files[winner])) for winner in winners)
-        detail = "other files agree on what follows these tokens, and this one does not"
-        detail += "" if is_certain else "; it may be of another run"
+        own, (_, winners) = fingerprints_of(files[file]), witnesses.get(file, (0, []))
+        is_certain = any(
+            _are_from_same_run(own, fingerprints_of(files[winner])) for winner in winners
+        )
+        detail = "these rows differ from those of most other files that start with the same tokens"
+        detail += "" if is_certain else "; the file may come from a different model or layer ids"
         path = files[file].path
         findings.append(Finding(path, "prefix-conflict", rows.ranges(), detail, certain=is_certain))
     return findings

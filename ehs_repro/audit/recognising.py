@@ -1,4 +1,4 @@
-"""Keeps findings only for files that are known to be hidden states."""
+"""Decides which files were meant to hold hidden states, so that no other file is called damaged."""
 
 import re
 from dataclasses import replace
@@ -7,17 +7,23 @@ from pathlib import Path
 from ..formats.audit_results import Scanned
 from ..saved_files.scan import NO_STATES
 
-_ONLY_FOR_STATES = re.compile(r"hs_\d+\.safetensors|data_\d+\.ckpt(\.gz)?")
+_STATES_FILE_NAME = re.compile(r"hs_\d+\.safetensors|data_\d+\.ckpt(\.gz)?")
 _SERIAL = re.compile(r"[0-9a-f]{6,}|\d+")
 
 
-def _pattern(file: Scanned) -> tuple[str, str]:
-    """What it shares with the names that the same tool gives in its folder."""
+def _name_pattern(file: Scanned) -> tuple[str, str]:
+    """Return the file's folder, and its name with numbers and hexadecimal ids replaced by "#".
+
+    Files that one tool wrote into one folder have the same pattern.
+    """
     return file.folder, _SERIAL.sub("#", Path(file.path).name)
 
 
-def _without_siblings(file: Scanned) -> Scanned:
-    """Doubt a missing key, since no file that is named like this one shows it to be expected."""
+def _doubt_missing_key(file: Scanned) -> Scanned:
+    """Return a copy of `file` in which any `missing-key` finding is in doubt.
+
+    This is for a file whose folder has no similarly named file to show that the key is expected.
+    """
     findings = [
         replace(finding, certain=False) if finding.kind == "missing-key" else finding
         for finding in file.findings
@@ -25,25 +31,33 @@ def _without_siblings(file: Scanned) -> Scanned:
     return replace(file, findings=findings)
 
 
-def recognised(scanned: list[Scanned]) -> list[Scanned]:
-    """Where its contents do not show what a file is, its name has to."""
-    patterns = {_pattern(file) for file in scanned if file.shows == "states"}
+def classify_files(scanned: list[Scanned]) -> list[Scanned]:
+    """Return the scan results, with findings kept only for files that should hold hidden states.
 
-    def settled(file: Scanned) -> Scanned:
+    If a file's contents do not show what it is, its name decides. The name must either follow the
+    pattern of hidden-state files in the same folder, or be one that only such files have, like
+    hs_5.safetensors. Any other broken file is skipped or reported as not judged.
+    """
+    patterns = {_name_pattern(file) for file in scanned if file.shows == "states"}
+
+    def classify(file: Scanned) -> Scanned:
         if file.shows == "states":
             return file
-        has_their_name = bool(_ONLY_FOR_STATES.fullmatch(Path(file.path).name))
-        if file.skipped and has_their_name:
-            return Scanned(file.path, unjudged="it is named as states are, but holds other things")
-        if not file.findings or _pattern(file) in patterns:
+        has_states_name = bool(_STATES_FILE_NAME.fullmatch(Path(file.path).name))
+        if file.skipped and has_states_name:
+            return Scanned(
+                file.path, unjudged="it is named like a hidden-state file, but holds other data"
+            )
+        if not file.findings or _name_pattern(file) in patterns:
             return file
-        if has_their_name:
-            return _without_siblings(file)
+        if has_states_name:
+            return _doubt_missing_key(file)
         if file.shows == "tokens":
             return Scanned(file.path, skipped=NO_STATES)
         why = file.findings[0].detail or file.findings[0].kind
         return Scanned(
-            file.path, unjudged=f"nothing shows that it holds a trainer's states ({why})"
+            file.path,
+            unjudged=f"neither its name nor its contents identify it as hidden states ({why})",
         )
 
-    return [*map(settled, scanned)]
+    return [*map(classify, scanned)]

@@ -1,4 +1,4 @@
-"""What an audit found, for the terminal and as JSON."""
+"""Formats an audit's results for the terminal and as JSON."""
 
 import itertools
 import json
@@ -13,22 +13,25 @@ from ..reports.documents import SCHEMA
 from ..reports.terminal import print_table, say
 from ..results import counted, describe_rows
 
-_EXAMPLES, _MOST_RUNS = 3, 8
+_EXAMPLES, _MAX_RUNS = 3, 8
 _FINDING_KEYS = ("path", "kind", "rows", "detail", "numbers", "certain")
 
 
 def _limits(audit: Audit) -> str:
+    """Return the report's last line, which says what the audit did not check."""
     if compared := audit.comparison:
         rest = audit.files - compared.files
         return (
-            f"{compared.files} files were recomputed"
+            f"{compared.files} files were recomputed with the model"
             + (f", and {rest} were not" if rest else "")
             + "."
         )
-    unread = "--quick read no values, so NaN and zeros were not looked for. " if audit.quick else ""
+    unread = (
+        "--quick skipped the checks for NaN, zeros and other bad values. " if audit.quick else ""
+    )
     return unread + (
         "Without --model, a scan cannot prove that rows belong to their tokens or columns "
-        "to their layers. It sees a misplaced row only if another row gives it away."
+        "to their layers. It finds a misplaced row only if it conflicts with another saved row."
     )
 
 
@@ -40,39 +43,50 @@ def by_kind(audit: Audit) -> dict[str, list[Finding]]:
 
 
 def describe(finding: Finding) -> str:
+    """Return a finding's kind, rows and detail as one line, without the path."""
     parts = [finding.kind, describe_rows(finding.rows) if finding.rows else "", finding.detail]
     return ", ".join(filter(None, parts)) + ("" if finding.certain else " (in doubt)")
 
 
-def _count(findings: list[Finding]) -> int:
+def _count_files(findings: list[Finding]) -> int:
+    """Return how many files the findings cover, including every file of a long gap."""
     runs = (each.numbers for each in findings if each.numbers)
     return len({each.path for each in findings}) + sum(last - first for first, last in runs)
 
 
-def _described(run: Run) -> str:
+def _describe_run(run: Run) -> str:
     first, *others = run.folders
-    where = f"{first} and {counted(len(others), 'folder')} with its numbering" if others else first
+    where = f"{first} and {counted(len(others), 'more folder')}" if others else first
     return f"{counted(run.files, 'file')} of {run.dtype} {run.row_shape} in {where}"
 
 
 def _grouping(runs: list[Run]) -> list[str]:
+    """Return the lines that say how the files were grouped into generation runs."""
     if len(runs) < 2:
-        return [f"Compared as one run: {_described(run)}." for run in runs]
-    lines = [f"  {_described(run)}" for run in runs[:_MOST_RUNS]]
+        return [f"Compared as one generation run: {_describe_run(run)}." for run in runs]
+    lines = [f"  {_describe_run(run)}" for run in runs[:_MAX_RUNS]]
     more = (
-        [f"  and {len(runs) - _MOST_RUNS} more; --json lists them all"] if runs[_MOST_RUNS:] else []
+        [f"  and {len(runs) - _MAX_RUNS} more; --json lists them all"] if runs[_MAX_RUNS:] else []
     )
-    return [f"Compared as {len(runs)} runs, each by itself:", *lines, *more]
+    return [
+        f"Compared as {len(runs)} runs, which seem to come from separate generation jobs:",
+        *lines,
+        *more,
+    ]
 
 
 def closing_lines(audit: Audit) -> list[str]:
+    """Return the summary that ends the terminal report and opens the HTML report."""
     counts = {"in doubt": len(audit.in_doubt)}
     counts |= {"being written": len(audit.being_written), "not judged": len(audit.unjudged)}
     others = "".join(f", {count} {name}" for name, count in counts.items() if count)
     certain = [each for each in audit.findings if each.certain]
-    lines = [f"{audit.files} files, {_count(certain)} to regenerate{others}."]
+    lines = [f"{audit.files} files, {_count_files(certain)} to regenerate{others}."]
     if audit.in_doubt:
-        lines.append("A file in doubt may be sound, so --regenerate leaves it out.")
+        lines.append(
+            "A file is in doubt if a healthy file could look the same. "
+            "--regenerate does not list such files."
+        )
     lines += [*(audit.comparison.notes if audit.comparison else ()), *_grouping(audit.runs)]
     if audit.skipped:
         reasons = "; ".join(f"{count} ({reason})" for reason, count in audit.skipped.items())
@@ -80,7 +94,8 @@ def closing_lines(audit: Audit) -> list[str]:
     return [*lines, _limits(audit)]
 
 
-def _print_some(console: Console, lines: Iterable[str], count: int, what: str) -> None:
+def _print_examples(console: Console, lines: Iterable[str], count: int, what: str) -> None:
+    """Print the first few of `count` lines, and how many more there are."""
     for line in itertools.islice(lines, _EXAMPLES):
         say(console, line.replace("\n", "\\n"))
     if count > _EXAMPLES:
@@ -89,14 +104,14 @@ def _print_some(console: Console, lines: Iterable[str], count: int, what: str) -
 
 def print_audit(console: Console, audit: Audit) -> None:
     if groups := by_kind(audit):
-        rows = [(kind, str(_count(found)), KINDS[kind]) for kind, found in groups.items()]
+        rows = [(kind, str(_count_files(found)), KINDS[kind]) for kind, found in groups.items()]
         print_table(console, ("kind", "files", "meaning"), rows)
         console.print()
     for kind, found in groups.items():
         lines = (f"{each.path}: {describe(each)}" for each in found)
-        _print_some(console, lines, len(found), f"of {kind}")
-    lines = (f"{each.path}: not judged, as {each.reason}" for each in audit.unjudged)
-    _print_some(console, lines, len(audit.unjudged), "not judged")
+        _print_examples(console, lines, len(found), f"{kind} findings")
+    lines = (f"{each.path}: not judged, because {each.reason}" for each in audit.unjudged)
+    _print_examples(console, lines, len(audit.unjudged), "not judged")
     if compared := audit.comparison:
         for column, state in enumerate(compared.columns):
             say(console, f"Column {column} holds {compared.describe(state)}.")
@@ -105,7 +120,7 @@ def print_audit(console: Console, audit: Audit) -> None:
 
 
 def as_json(audit: Audit) -> Iterator[str]:
-    """Yield the report in pieces, since spelling out every row of every finding takes gigabytes."""
+    """Yield the JSON report in pieces, because listing every faulty row can take gigabytes."""
     report: dict[str, object] = {
         "being_written": audit.being_written,
         "unjudged": [asdict(each) for each in audit.unjudged],

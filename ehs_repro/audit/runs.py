@@ -1,4 +1,8 @@
-"""Which files one run made, and which of them are unlike the rest."""
+"""Groups files into generation runs, and finds the files that differ from the rest of their run.
+
+A run is a set of files that seem to come from one job, with one model and one list of layer ids.
+Only within a run are files expected to agree with each other.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -7,8 +11,8 @@ from pathlib import Path
 from ..formats.audit_results import Finding, Run, Scanned
 from .numbering import Numbering
 
-ENOUGH_TO_BE_MEANT = 3
-"""So many files that differ in the same way may be another run, saved in the same place."""
+MIN_FILES_OF_ANOTHER_RUN = 3
+"""If this many files differ in the same way, they may be another run saved in the same folder."""
 
 Files = list[Scanned]
 
@@ -20,51 +24,71 @@ def grouped(files: Iterable[Scanned], key: Callable[[Scanned], Hashable]) -> lis
     return [*groups.values()]
 
 
-def form_of(file: Scanned) -> tuple[str, tuple[int, ...]]:
+def format_of(file: Scanned) -> tuple[str, tuple[int, ...]]:
+    """Return the file's dtype and row shape."""
     return str(file.dtype), tuple(file.row_shape or ())
 
 
-def _usual_form(files: Files) -> tuple[str, tuple[int, ...]]:
-    return Counter(map(form_of, files)).most_common(1)[0][0]
+def _most_common_format(files: Files) -> tuple[str, tuple[int, ...]]:
+    return Counter(map(format_of, files)).most_common(1)[0][0]
 
 
-def by_names(scanned: Files, numberings: list[Numbering]) -> list[Files]:
-    """A folder's files of one layout, with those of folders that go on with its numbering."""
-    home = {path: number for number, each in enumerate(numberings) for path in each.values()}
+def group_by_path(scanned: Files, numberings: list[Numbering]) -> list[Files]:
+    """Group the readable files into runs by their paths, layouts and formats.
+
+    A run is the files of one layout in one folder, or in several folders that share a numbering. A
+    folder in which the most common dtype or row shape is different forms a separate run.
+    """
+    numbering_index = {
+        path: number for number, each in enumerate(numberings) for path in each.values()
+    }
     runs: list[Files] = []
     readable = (file for file in scanned if file.row_shape)
-    for files in grouped(readable, lambda f: (f.layout, home.get(Path(f.path), f.folder))):
-        usual = {each[0].folder: _usual_form(each) for each in grouped(files, lambda f: f.folder)}
-        runs += grouped(files, lambda file: usual[file.folder])  # noqa: B023
+    for files in grouped(
+        readable, lambda f: (f.layout, numbering_index.get(Path(f.path), f.folder))
+    ):
+        most_common = {
+            each[0].folder: _most_common_format(each) for each in grouped(files, lambda f: f.folder)
+        }
+        runs += grouped(files, lambda file: most_common[file.folder])  # noqa: B023
     return runs
 
 
-def without_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
-    """A folder stands alone if most of its files disagree, but only with other folders'."""
+def split_off_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
+    """Split `files` into groups, moving each folder that seems to be a separate run into its own.
+
+    A folder is split off if most of its files have a prefix conflict that is in doubt.
+    """
     doubted = {finding.path for finding in conflicts if not finding.certain}
     folders = grouped(files, lambda file: file.folder)
-    apart = {
+    separate = {
         each[0].folder
         for each in folders
         if 2 * sum(file.path in doubted for file in each) > len(each)
     }
-    return grouped(files, lambda file: file.folder if file.folder in apart else None)
+    return grouped(files, lambda file: file.folder if file.folder in separate else None)
 
 
-def oddities(files: Files) -> Iterator[Finding]:
-    """Report files of an unusual shape or dtype, in doubt, as another run may have made them."""
-    wide = [file for file in files if not str(file.dtype).startswith("F8")]
-    for kind, among, of in (
+def unusual_formats(files: Files) -> Iterator[Finding]:
+    """Yield a finding for each file whose row shape or dtype differs from most of its run.
+
+    The findings are in doubt, because the file may come from another run. fp8 files are left out of
+    the comparison of dtypes.
+    """
+    not_fp8 = [file for file in files if not str(file.dtype).startswith("F8")]
+    for kind, among, value_of in (
         ("odd-shape", files, lambda f: str(f.row_shape)),
-        ("odd-dtype", wide, lambda f: f.dtype),
+        ("odd-dtype", not_fp8, lambda f: f.dtype),
     ):
-        counts = Counter(map(of, among))
-        for usual, count in counts.most_common(1):
-            for file in (file for file in among if of(file) != usual):
-                detail = f"{of(file)}, where {count} have {usual}"
+        counts = Counter(map(value_of, among))
+        for most_common, count in counts.most_common(1):
+            for file in (file for file in among if value_of(file) != most_common):
+                detail = (
+                    f"it has {value_of(file)}, but {count} of the run's files have {most_common}"
+                )
                 yield Finding(file.path, kind, detail=detail, certain=False)
 
 
 def summary_of(files: Files) -> Run:
-    dtype, row_shape = _usual_form(files)
+    dtype, row_shape = _most_common_format(files)
     return Run(sorted({file.folder for file in files}), len(files), [*row_shape], dtype)

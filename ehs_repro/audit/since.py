@@ -1,4 +1,4 @@
-"""The files that were written after a server was last known to be good."""
+"""Implements `audit --since`: reports files written since a server was last known to be good."""
 
 import os
 from collections.abc import Iterator
@@ -10,14 +10,17 @@ from ..formats.audit_results import Finding, Scanned
 
 
 def parse_time(text: str) -> float:
-    """With no zone, it is this machine's."""
+    """Convert an ISO 8601 time to a Unix timestamp. A time without a zone is local time."""
     try:
         return datetime.fromisoformat(text.strip()).timestamp()
     except (ValueError, OverflowError) as error:
-        raise InputError(f"--since {text} is no time such as 2026-05-01T14:30:00Z.") from error
+        raise InputError(
+            f"--since {text} is not a valid time. Use ISO 8601, such as 2026-05-01T14:30:00Z."
+        ) from error
 
 
 def written_since(moment: float, scanned: list[Scanned]) -> Iterator[Finding]:
+    """Yield a finding for each hidden-state file that was modified at or after `moment`."""
     for file in scanned:
         with suppress(FileNotFoundError):
             if file.shows == "states" and os.path.getmtime(file.path) >= moment:  # noqa: PTH204

@@ -1,3 +1,5 @@
+"""Declares the `audit` command, and the parsing of --layers that it shares with `canary`."""
+
 import os
 import re
 from pathlib import Path
@@ -14,9 +16,14 @@ _WHOLE_LIST = re.compile(r".*,.*\d")
 
 
 class CommandWithIds(TyperCommand):
-    """It takes `--layers 2 4 5`, as speculators does."""
+    """A command that accepts space-separated ids, as in `--layers 2 4 5`, like speculators does."""
 
     def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        """Join the ids that follow --layers into one argument, then parse as usual.
+
+        A number that is also an existing path is ambiguous. It is refused, unless the ids before it
+        are a complete comma-separated list.
+        """
         joined: list[str] = []
         for word in words:
             follows_ids = joined[-2:-1] == ["--layers"] or "".join(joined[-1:]).startswith(
@@ -30,19 +37,20 @@ class CommandWithIds(TyperCommand):
                 joined.append(word)
             else:
                 raise InputError(
-                    f"{word} after --layers may be an id or the folder of that name. "
-                    f"Join the ids with commas, or write ./{word}."
+                    f"{word} after --layers could be a layer id or the folder of that name. "
+                    f"Join the ids with commas, or write ./{word} for the folder."
                 )
         return super().parse_args(context, joined)
 
 
 def audit(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Searched recursively.", readable=False)
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Folders to scan, recursively.", readable=False),
     ],
     options: AuditOptions,
 ) -> None:
-    """Scan saved hidden states for damage. It only reads, and resumes if interrupted."""
+    """Scan saved hidden states for damage, without changing them. An interrupted scan resumes."""
     from ..audit.command import run_audit
 
     raise typer.Exit(run_audit(folders, options))

@@ -1,4 +1,8 @@
-"""What an audit can say about a file, and about a corpus."""
+"""The data types of an audit's results, for one file and for the whole set of files.
+
+`Scanned` and `Finding` are saved in the journal of an interrupted scan, which later releases read,
+so the names of their saved fields must not change.
+"""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -8,98 +12,115 @@ from typing import Literal
 
 from .row_ranges import RowRanges
 
-MOST_LISTED = 100_000
+MAX_MISSING_LISTED = 100_000
 NO_ROWS = RowRanges()
 
 KINDS = {
-    "unreadable": "is not a valid file of its kind",
-    "truncated": "shorter than its header says",
-    "bad-checksum": "contents that fail the file's own checksum",
-    "missing-key": "lacks its states or its token ids",
-    "bad-shape": "not [tokens, layers, hidden] floats",
-    "row-count": "rows and token ids differ in number",
-    "nan": "rows with NaN",
-    "inf": "rows with infinity",
-    "zero-rows": "rows that are zero, in all columns or some",
-    "partly-zero": "vectors with a part that is zero",
-    "constant": "vectors, or parts of them, of one value",
-    "huge": "rows with far too large values",
-    "tiny": "rows with far too small values",
-    "zero-layer": "a column that is all zero",
-    "duplicate-columns": "two columns that are copies",
-    "bad-token-ids": "token ids that are negative, zeroed, or not integers",
-    "bad-mask": "a loss mask of another length, or not of weights",
-    "bad-scale": "fp8 scales that are zero, negative or not finite",
-    "foreign-rows": "rows that are also saved under other tokens",
-    "prefix-conflict": "rows unlike others' after the same tokens",
-    "wrong-tokens": "tokens other than its row's in the dataset",
-    "odd-shape": "layers or hidden size unlike the rest",
-    "odd-dtype": "a dtype unlike the rest",
-    "missing-file": "a gap in the numbering or a manifest, or a lock with no file",
-    "wrong-layer": "a column holds another layer than it should",
-    "wrong-rows": "rows unlike the model's own",
-    "since": "written at or after the time given",
+    "unreadable": "the file is not valid for its format",
+    "truncated": "the file is shorter than its header says",
+    "bad-checksum": "the contents do not match the file's checksum",
+    "missing-key": "the hidden states or the token ids are missing",
+    "bad-shape": "the hidden states or token ids have an unexpected shape or dtype",
+    "row-count": "the number of rows differs from the number of token ids",
+    "nan": "rows contain NaN",
+    "inf": "rows contain infinity",
+    "zero-rows": "rows are zero in some or all columns",
+    "partly-zero": "part of a vector is zero",
+    "constant": "all or part of a vector repeats a single value",
+    "huge": "rows have implausibly large values",
+    "tiny": "rows have implausibly small values",
+    "zero-layer": "a whole column is zero",
+    "duplicate-columns": "two columns are identical",
+    "bad-token-ids": "token ids are negative, zeroed, or not integers",
+    "bad-mask": "the loss mask has the wrong length or invalid weights",
+    "bad-scale": "fp8 scales are zero, negative or not finite",
+    "foreign-rows": "the same values are also saved for a different token",
+    "prefix-conflict": "rows differ from other files that start with the same tokens",
+    "wrong-tokens": "the token ids differ from the file's row of the dataset",
+    "odd-shape": "the number of layers or the hidden size differs from most files",
+    "odd-dtype": "the dtype differs from most files",
+    "missing-file": "a numbering, manifest or lock shows that a file is missing",
+    "wrong-layer": "a column holds the wrong layer",
+    "wrong-rows": "rows differ from what the model computes",
+    "since": "the file was written at or after the --since time",
 }
+"""Each kind of finding, with the description that reports print for it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that is wrong with one file. `kind` is a key of KINDS."""
+
     path: str
     kind: str
     rows: RowRanges = NO_ROWS
     detail: str = ""
     numbers: tuple[int, int] | None = None
-    """Of a run of missing files: the first, which `path` names, and the last."""
+    """For a long gap in a numbering, the first and last missing number. `path` names the first."""
     certain: bool = True
-    """Whether no healthy file could show this. Only then does --regenerate list the file."""
+    """True if no healthy file could look like this. Only then does --regenerate list the file."""
 
 
 @dataclass(frozen=True)
 class Unjudged:
-    """Nothing says that it is damaged, and nothing that it is sound."""
+    """A file or folder that could not be checked, and so may be either damaged or healthy."""
 
     path: str
     reason: str
+    """A clause that completes "not judged, because ..."."""
 
 
 @dataclass(slots=True)
 class Scanned:
+    """The result of scanning one file by itself."""
+
     path: str
     findings: list[Finding] = field(default_factory=list)
     being_written: bool = False
     dtype: str | None = None
     row_shape: list[int] | None = None
-    """[layers, hidden]."""
+    """[layers, hidden size], or None if the file's hidden states could not be located."""
     layout: str = "safetensors"
+    """How the tensors are arranged: "safetensors", "specforge", "modelopt" or "flat"."""
     shows: Literal["states", "tokens", "nothing"] = "nothing"
-    """What its contents show it to be. A file of tokens alone may be a dataset."""
+    """What the contents show the file to be.
+
+    "states" is a hidden-state file. "tokens" has only token ids, and so may be a dataset. "nothing"
+    means that the contents do not show what the file is.
+    """
     unjudged: str | None = None
+    """Why the file could not be checked, if it could not."""
     skipped: str | None = None
+    """Why the file was ignored, if it is not a hidden-state file."""
     tokens: int = 0
+    """The number of token ids."""
     tokens_digest: int | None = None
+    """A hash of the token ids, for comparison with --dataset."""
     zeroed_end: tuple[int, int] | None = None
-    """If its only zero rows are a run of one token at one end: that token, and the run's length."""
-    marks: bytes = b""
-    """A few bytes for each row, by which it is compared with those of other files."""
+    """(token id, row count) if the only zero rows are repeats of one token at the start or end."""
+    fingerprints: bytes = b""
+    """The row fingerprints, for comparison with other files. See `saved_files.fingerprints`."""
 
     @property
     def folder(self) -> str:
-        return os.path.dirname(self.path) or "."  # noqa: PTH120 (A million Paths take seconds.)
+        """The file's folder. It is a string, because building a million Paths takes seconds."""
+        return os.path.dirname(self.path) or "."  # noqa: PTH120
 
     def report(
         self, kind: str, detail: str = "", rows: RowRanges = NO_ROWS, certain: bool = True
     ) -> None:
+        """Add a finding about this file."""
         self.findings.append(Finding(self.path, kind, rows, detail, certain=certain))
 
-    def at(self, path: str) -> "Scanned":
-        """The same, for another spelling of its path."""
+    def with_path(self, path: str) -> "Scanned":
+        """Return a copy of this result under another path to the same file."""
         findings = [replace(finding, path=path) for finding in self.findings]
         return replace(self, path=path, findings=findings)
 
 
 @dataclass(frozen=True)
 class Run:
-    """Files that were held against each other, as one run of a generator made them."""
+    """A summary of files that seem to come from one generation job and were compared together."""
 
     folders: list[str]
     files: int
@@ -109,19 +130,26 @@ class Run:
 
 @dataclass
 class Comparison:
+    """The result of comparing a sample of files with the model, for `audit --model`."""
+
     num_layers: int = 0
     files: int = 0
+    """The number of files that were recomputed."""
     columns: list[int | None] = field(default_factory=list)
-    """The state that each column holds in most files. N + 1 is the one after the final norm."""
+    """The layer id that each column holds in most files, or None if it matches no layer.
+
+    For a model with N layers, N + 1 stands for the state after the final norm.
+    """
     findings: list[Finding] = field(default_factory=list)
     unjudged: list[Unjudged] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    sound: set[str] = field(default_factory=set)
-    """The files all of whose rows are the model's."""
+    healthy: set[str] = field(default_factory=set)
+    """The paths of the files in which every row matches the model."""
 
     def describe(self, state: int | None) -> str:
+        """Return the words for an entry of `columns`, to follow "the column holds"."""
         if state is None:
-            return "no state of this model"
+            return "values that match no layer of this model"
         if state >= self.num_layers:
             side = "before" if state == self.num_layers else "after"
             return f"layer {self.num_layers}, {side} the final norm"
@@ -130,15 +158,17 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Picture:
-    """A file's rows, in bands, against its columns."""
+    """A heat map of one file, in which consecutive rows are merged into bands."""
 
     rows: int
     cells: list[list[float | str]]
-    """By column and band: how long its vectors are, from 0 to 1, or "zero" or "nan"."""
+    """By column and then band: the mean magnitude on a log scale from 0 to 1, "zero" or "nan"."""
 
 
 @dataclass(frozen=True)
 class Audit:
+    """The results of a whole audit, from which every report is written."""
+
     paths: list[str]
     findings: list[Finding]
     being_written: list[str]
@@ -146,7 +176,7 @@ class Audit:
     comparison: Comparison | None
     unjudged: list[Unjudged]
     skipped: dict[str, int]
-    """By reason."""
+    """The number of files that were skipped, by reason."""
     runs: list[Run]
 
     @property
@@ -155,16 +185,21 @@ class Audit:
 
     @property
     def lists_every_gap(self) -> bool:
-        """A run of missing files is spelled out only while they are few enough to be meant."""
+        """Whether the long gaps are small enough for --regenerate to list each file in them.
+
+        With more missing files than that, the numbering is probably sparse on purpose.
+        """
         runs = (each.numbers for each in self.findings if each.numbers)
-        return sum(last - first for first, last in runs) <= MOST_LISTED
+        return sum(last - first for first, last in runs) <= MAX_MISSING_LISTED
 
     @property
     def in_doubt(self) -> set[str]:
+        """The paths that have findings, none of which is certain."""
         return {each.path for each in self.findings} - {f.path for f in self.findings if f.certain}
 
     @cached_property
     def to_regenerate(self) -> list[str]:
+        """The sorted paths of the files that are certainly damaged or missing, or match --since."""
         paths = {finding.path for finding in self.findings if finding.certain}
         runs = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
         if self.lists_every_gap:

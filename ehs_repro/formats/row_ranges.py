@@ -1,4 +1,4 @@
-"""A set of row numbers, stored as ranges so that a wholly damaged file costs a few bytes."""
+"""Sets of row numbers, stored as ranges so that a fully damaged file takes only a few bytes."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,11 +9,14 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class RowRanges:
+    """An immutable set of row numbers. Iterating over it yields them in ascending order."""
+
     _bounds: bytes = b""
     """The start and the exclusive end of each range, in ascending order, as 32-bit integers."""
 
     @classmethod
     def from_bounds(cls, bounds: Any) -> "RowRanges":
+        """Build the set from (start, exclusive end) pairs in ascending order, nested or flat."""
         return cls(np.asarray(bounds, np.uint32).tobytes())
 
     @classmethod
@@ -26,6 +29,7 @@ class RowRanges:
 
     @property
     def bounds(self) -> list[list[int]]:
+        """The [start, exclusive end] of each range."""
         return np.frombuffer(self._bounds, np.uint32).reshape(-1, 2).tolist()
 
     def mask(self, length: int) -> Any:
@@ -43,7 +47,7 @@ class RowRanges:
 
 
 class RowCollector:
-    """Collects rows in any order, at one bit for each row."""
+    """Collects row numbers in any order, using one bit per row, to build a RowRanges."""
 
     __slots__ = ("_bits",)
 
@@ -51,8 +55,8 @@ class RowCollector:
         self._bits = bytearray()
 
     def add(self, row: int) -> None:
-        if (lacking := row // 8 + 1 - len(self._bits)) > 0:
-            self._bits += bytes(lacking)
+        if (extra_bytes := row // 8 + 1 - len(self._bits)) > 0:
+            self._bits += bytes(extra_bytes)
         self._bits[row // 8] |= 0x80 >> row % 8
 
     def ranges(self) -> RowRanges:

@@ -18,9 +18,9 @@ Answer = dict[str, Any]
 def recompute(
     task: Literal["whole_files", "first_layers"], may_use_gpu: bool, **arguments: Any
 ) -> Iterator[Answer]:
-    """Yield what `answers(**arguments)` of the module `task` yields in the subprocess.
+    """Run `answers(**arguments)` of the module `task` in a subprocess, and yield what it yields.
 
-    If that raises or the subprocess dies, the last answer has only the key `error`.
+    If that function raises or the subprocess dies, the last answer has only the key `error`.
     """
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1"}
     if not may_use_gpu:

@@ -1,4 +1,4 @@
-"""The subprocess. It reads pickled arguments, and prints a line of JSON for each answer."""
+"""The subprocess of `recompute`: reads pickled arguments, and prints each answer as a JSON line."""
 
 import importlib
 import json
@@ -11,7 +11,7 @@ from . import Answer
 
 
 def _print(answer: Answer) -> None:
-    # A library may have left a line unfinished.
+    # Start a new line, in case a library has printed text without a line break.
     print(f"\n{json.dumps(answer)}", flush=True)
 
 

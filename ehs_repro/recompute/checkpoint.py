@@ -1,4 +1,4 @@
-"""Reads chosen tensors of a checkpoint, from a folder or the Hub, and no byte of the others."""
+"""Reads selected tensors of a checkpoint, from a folder or the Hub, without fetching the others."""
 
 import json
 import os
@@ -17,7 +17,8 @@ _SCALES = ("_scale_inv", "_scale")
 
 
 def open_file(model: str, name: str) -> IO[bytes]:
-    if os.path.isdir(model):  # noqa: PTH112 (It takes any name.)
+    """Open one of a model's files from its folder, the local Hub cache, or the Hub."""
+    if os.path.isdir(model):  # noqa: PTH112 (Unlike Path.is_dir, it accepts any string.)
         return Path(model, name).open("rb")
     if isinstance(cached := try_to_load_from_cache(model, name), str):
         return Path(cached).open("rb")
@@ -25,7 +26,11 @@ def open_file(model: str, name: str) -> IO[bytes]:
 
 
 def _tensors_of(file: IO[bytes], is_wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
-    """The library reads only whole files or local ones, so each tensor becomes a file by itself."""
+    """Read the wanted tensors from one safetensors file, which may be remote.
+
+    The safetensors library reads only local files or complete byte strings. Each tensor's bytes are
+    therefore given a header of their own, and loaded as a one-tensor file.
+    """
     entries, data_start = read_entries(file, file.seek(0, os.SEEK_END))
     tensors: dict[str, torch.Tensor] = {}
     for name, entry in entries.items():
@@ -38,10 +43,11 @@ def _tensors_of(file: IO[bytes], is_wanted: Callable[[str], bool]) -> dict[str, 
 
 
 def read_tensors(model: str, is_wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+    """Read the tensors whose names `is_wanted` accepts, from whichever shards hold them."""
     try:
         with open_file(model, _INDEX) as index:
-            homes = json.load(index)["weight_map"]
-        shards = sorted({shard for name, shard in homes.items() if is_wanted(name)})
+            shard_of = json.load(index)["weight_map"]
+        shards = sorted({shard for name, shard in shard_of.items() if is_wanted(name)})
     except FileNotFoundError:
         shards = ["model.safetensors"]
     tensors: dict[str, torch.Tensor] = {}
@@ -52,7 +58,11 @@ def read_tensors(model: str, is_wanted: Callable[[str], bool]) -> dict[str, torc
 
 
 def dequantize_fp8(tensors: dict[str, torch.Tensor], block: Any) -> None:
-    """`block` is the rows and columns that share a scale, if it is not a row or the matrix."""
+    """Convert the fp8 weights in `tensors` to bfloat16, in place, and remove their scales.
+
+    `block` is the (rows, columns) size of the blocks that share a scale. It is None if there is one
+    scale per row or per matrix.
+    """
     for name in [name for name, each in tensors.items() if each.dtype == torch.float8_e4m3fn]:
         weight = tensors[name].float()
         (key,) = (name + ending for ending in _SCALES if name + ending in tensors)

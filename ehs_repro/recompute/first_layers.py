@@ -1,4 +1,7 @@
-"""Measures saved columns against a model's first layers and its LM head, for `canary`."""
+"""Compares saved columns with a model's first layers and its LM head, for `canary --weights`.
+
+Only those weights are loaded, so the check can run on a CPU even for a large model.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,28 +15,32 @@ from safetensors.torch import save_file
 from ..reference import decoder_parts, states_and_logits
 from . import Answer, checkpoint
 
-_USUAL_ID = 2
-_MOST_LAYERS = 8
-_OF_A_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
-_NOT_OF_THE_TEXT = re.compile(r"vis(ion|ual)|audio|projector|(^|\.)mtp\.")
-# Their head reads a mix of several streams, of which id N is only the mean.
-_OF_SEVERAL_STREAMS = ("hc_mult", "hc_count", "attn_res_block_size")
+_DEFAULT_LAYER_ID = 2
+_MAX_LAYERS = 8
+_LAYER_WEIGHT = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+_NON_TEXT_WEIGHT = re.compile(r"vis(ion|ual)|audio|projector|(^|\.)mtp\.")
+# Models with these config keys have several residual streams. Their LM head reads a mix of the
+# streams, but id N holds only the mean, so the logprobs cannot be recomputed from it.
+_MULTI_STREAM_KEYS = ("hc_mult", "hc_count", "attn_res_block_size")
 
 
 class BadInputError(Exception):
-    """These are not the weights or the ids of the server."""
+    """The given weights or layer ids cannot be the ones that the server uses."""
 
 
-def _config(weights: str, folder: Path) -> Any:
+def _load_config(weights: str, folder: Path) -> Any:
     try:
         with checkpoint.open_file(weights, "config.json") as file:
             (folder / "config.json").write_bytes(file.read())
     except Exception as error:
-        raise BadInputError(f"its config.json cannot be had ({type(error).__name__})") from error
+        raise BadInputError(
+            f"its config.json could not be read ({type(error).__name__})"
+        ) from error
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _cut(config: Any, count: int) -> None:
+def _truncate_config(config: Any, count: int) -> None:
+    """Reduce `config` to its first `count` layers, in place, including its per-layer lists."""
     text = config.get_text_config()
     for name, value in vars(text).items():
         if isinstance(value, list) and len(value) == text.num_hidden_layers and "layer" in name:
@@ -41,22 +48,27 @@ def _cut(config: Any, count: int) -> None:
     text.num_hidden_layers = count
 
 
-def _first_layers(weights: str, config: Any, count: int, folder: Path) -> tuple[Any, list[str]]:
-    """The model with only that many layers, and the names of the weights that it did not get."""
+def _load_first_layers(
+    weights: str, config: Any, count: int, folder: Path
+) -> tuple[Any, list[str]]:
+    """Load the model with only its first `count` layers.
+
+    Return the model, and the names of the weights that were missing or had the wrong shape.
+    """
 
     def is_wanted(name: str) -> bool:
-        layer = _OF_A_LAYER.search(name)
-        return not (_NOT_OF_THE_TEXT.search(name) or (layer and int(layer[1]) >= count))
+        layer = _LAYER_WEIGHT.search(name)
+        return not (_NON_TEXT_WEIGHT.search(name) or (layer and int(layer[1]) >= count))
 
     tensors = checkpoint.read_tensors(weights, is_wanted)
     quantization = vars(config).get("quantization_config") or {}
     checkpoint.dequantize_fp8(tensors, quantization.get("weight_block_size"))
-    if quantization.get("quant_method") != "mxfp4":  # That one Transformers undoes by itself.
+    if quantization.get("quant_method") != "mxfp4":  # Transformers dequantizes mxfp4 itself.
         for holder in (config, config.get_text_config()):
             vars(holder).pop("quantization_config", None)
     save_file(tensors, folder / "model.safetensors")
     del tensors
-    _cut(config, count)
+    _truncate_config(config, count)
     kind = getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
     model, loading = kind.from_pretrained(
         folder,
@@ -65,12 +77,16 @@ def _first_layers(weights: str, config: Any, count: int, folder: Path) -> tuple[
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    lacking = [*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]
-    return model.eval(), [name for name in lacking if not _NOT_OF_THE_TEXT.search(name)]
+    unloaded = [*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]
+    return model.eval(), [name for name in unloaded if not _NON_TEXT_WEIGHT.search(name)]
 
 
-def _nats(model: Any, tokens: list[int], column: Any, served: Any) -> dict[str, float]:
-    """How far the head's logprobs are from the server's, for each way to read the column."""
+def _logprob_errors(model: Any, tokens: list[int], column: Any, served: Any) -> dict[str, float]:
+    """Return how far the logprobs computed from a saved column are from the server's, in nats.
+
+    The column is passed to the LM head as the final state, in two ways: as the state "before" the
+    final norm, and as the state "after" it. The result has the mean absolute difference for each.
+    """
     norm = decoder_parts(model)[1]
     nats = {}
     for side, state in {"before": norm(column[None]), "after": column[None]}.items():
@@ -83,35 +99,55 @@ def _nats(model: Any, tokens: list[int], column: Any, served: Any) -> dict[str, 
 
 @torch.no_grad()
 def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[str, Any]:
-    config = _config(request["weights"], folder)
+    """Compare `saved`, [tokens, columns, hidden], with the first layers and the LM head.
+
+    In the result, `errors[column][layer_id]` is the median relative distance from that recomputed
+    layer. `nats[column]` is the column's logprob error if it is treated as the final state.
+    `nats_of_a_shift` is that error for the last column shifted by one row, which shows how large
+    the error of wrong rows is for this model. `depth` is the model's full number of layers.
+    """
+    config = _load_config(request["weights"], folder)
     text, layers, tokens = config.get_text_config(), request["layers"], request["tokens"]
     depth, notes = text.num_hidden_layers, []
     if saved.shape[2] != text.hidden_size:
-        raise BadInputError(f"its hidden size is {text.hidden_size}, not {saved.shape[2]}")
+        raise BadInputError(
+            f"its hidden size is {text.hidden_size}, "
+            f"but the server saves vectors of size {saved.shape[2]}"
+        )
     if layers and layers[-1] > depth:
-        raise BadInputError(f"it has ids 0 to {depth}, and --layers has {layers[-1]}")
-    lowest = min((each for each in layers or [_USUAL_ID] if 0 < each < depth), default=1)
-    count = lowest if lowest <= _MOST_LAYERS else 1
-    model, lacking = _first_layers(request["weights"], config, count, folder)
-    if outside := [name for name in lacking if not _OF_A_LAYER.search(name)]:
-        raise ValueError(f"the checkpoint has no {outside[0]}")
-    states = states_and_logits(model, tokens)[0][:, : 1 if lacking else None]
-    if lacking:
-        notes.append(f"No layer was recomputed, as {lacking[0]} is not stored as fp8 or plainly.")
-    apart = (saved[:, :, None] - states[:, None]).norm(dim=-1) / states.norm(dim=-1)[:, None]
+        raise BadInputError(f"its layer ids are 0 to {depth}, but --layers includes {layers[-1]}")
+    lowest = min((each for each in layers or [_DEFAULT_LAYER_ID] if 0 < each < depth), default=1)
+    count = lowest if lowest <= _MAX_LAYERS else 1
+    model, unloaded = _load_first_layers(request["weights"], config, count, folder)
+    if outside := [name for name in unloaded if not _LAYER_WEIGHT.search(name)]:
+        raise ValueError(f"the weight {outside[0]} could not be loaded from the checkpoint")
+    states = states_and_logits(model, tokens)[0][:, : 1 if unloaded else None]
+    if unloaded:
+        notes.append(
+            f"No decoder layer was recomputed, because the weight {unloaded[0]} could not be "
+            "loaded. It may be quantized in a format other than fp8."
+        )
+    distances = (saved[:, :, None] - states[:, None]).norm(dim=-1) / states.norm(dim=-1)[:, None]
     served = torch.tensor(request["logprobs"])
-    has_one_stream = not any(getattr(text, name, None) for name in _OF_SEVERAL_STREAMS)
+    has_one_stream = not any(getattr(text, name, None) for name in _MULTI_STREAM_KEYS)
     return {
         "architecture": config.architectures[0],
         "depth": depth,
-        "errors": apart.nan_to_num(1e9, 1e9).median(dim=0).values.tolist(),
-        "nats": [_nats(model, tokens, each, served) for each in saved.unbind(1) if has_one_stream],
-        "nats_of_a_shift": min(_nats(model, tokens, saved[:, -1].roll(1, 0), served).values()),
+        "errors": distances.nan_to_num(1e9, 1e9).median(dim=0).values.tolist(),
+        "nats": [
+            _logprob_errors(model, tokens, each, served)
+            for each in saved.unbind(1)
+            if has_one_stream
+        ],
+        "nats_of_a_shift": min(
+            _logprob_errors(model, tokens, saved[:, -1].roll(1, 0), served).values()
+        ),
         "notes": notes,
     }
 
 
 def answers(scratch: Path, rows: Any, **request: Any) -> Iterator[Answer]:
+    """Yield the result of `measure`, or a `bad_input` message if the weights or ids do not fit."""
     try:
         yield measure(request, torch.from_numpy(rows), scratch)
     except BadInputError as error:

@@ -1,6 +1,6 @@
-"""Looks for the tokens that a file's wrong rows belong to, among its own and its neighbours'.
+"""Searches a file's own tokens, and nearby files' tokens, for where its wrong rows belong.
 
-A match shows both that the file is damaged and that the model is the one that made the corpus.
+A match proves both that the file is damaged and that the files were generated with this model.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch
 from ..reference import visit_states
 
 _ROWS_TO_MATCH = 3
-_MOST_WINDOWS = 4
+_MAX_WINDOWS = 4
 
 
 @dataclass
@@ -23,30 +23,38 @@ class Window:
     first_row: int
     tokens: list[int]
     saved: torch.Tensor
-    """[rows, columns, hidden]."""
+    """The saved values, as [rows, columns, hidden]."""
 
 
 def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[int]) -> list[Window]:
-    """Return several, since a file's rows may come from more than one request."""
+    """Return a few windows of consecutive rows, spread over the file's `wrong` rows.
+
+    Several windows are needed, because the wrong rows may come from more than one request.
+    """
     last = _ROWS_TO_MATCH - 1
     starts = [row for row, end in zip(wrong, wrong[last:], strict=False) if end - row == last]
-    chosen = starts[:: len(starts) // _MOST_WINDOWS + 1]
+    chosen = starts[:: len(starts) // _MAX_WINDOWS + 1]
     spans = (slice(row, row + _ROWS_TO_MATCH) for row in chosen)
     return [Window(path, span.start, tokens[span], saved[span].clone()) for span in spans]
 
 
 class Match(NamedTuple):
+    """A place in a token sequence where the model computes the values that a window holds."""
+
     window: Window
     position: int
-    """Of the window's first row, among the tokens that it belongs to."""
+    """The position in that sequence at which the window's first row belongs."""
     states: list[int]
-    """The model's state that each column holds."""
+    """The layer id that each column holds."""
 
 
 def find_windows(
     model: Any, tokens: list[int], windows: list[Window], tolerance: float
 ) -> Iterator[Match]:
-    """Yield the windows that hold the model's states for some of these tokens."""
+    """Run the model on `tokens`, and yield a Match for each window whose values it reproduces.
+
+    A position where `tokens` has the window's own token ids does not count as a match.
+    """
     shapes = [(*each.saved.shape[:2], len(tokens)) for each in windows]
     distances = [torch.full(shape, torch.inf) for shape in shapes]
     nearest_states = [torch.zeros(shape, dtype=torch.int16) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Compares saved files with the whole model, for `audit --model`."""
+"""Recomputes saved files with the whole model and compares them, for `audit --model`."""
 
 import importlib.util
 import itertools
@@ -18,25 +18,28 @@ from ..saved_files.padding import find_padding, masked_out
 from . import Answer
 from .misplaced import Window, find_windows, windows_of
 
-# A row is wrong when its distance from the model's, over the model's length, passes this.
-# docs/audit.md has the measurement behind it.
+# A row is wrong if its distance from the recomputed row, divided by the recomputed row's norm,
+# exceeds this value. docs/audit.md has the measurement behind it.
 TOLERANCE = 0.2
-# Rounding moves single rows of GPT-2 by up to 0.6, and a fine-tuned model moves all rows a little.
-# So wrong rows prove damage only if one is further off than that, and the right ones are close.
+
+# Rounding moves single rows of GPT-2 by up to 0.6, and fine-tuning moves all rows a little. So
+# wrong rows prove damage only if the correct rows are close to the model's, and either one wrong
+# row is further off than rounding can explain, or several consecutive rows are wrong.
 _BEYOND_ROUNDING, _CLOSE = 0.65, 0.1
-_WRONG_IN_A_ROW, _LEAST_RIGHT_ROWS = 8, 2
-_MOST_CANDIDATES = 80
-_FP8_FLOOR = 2.0**-10  # Of its scale: what is smaller becomes zero.
+_CONSECUTIVE_WRONG_ROWS, _MIN_CORRECT_ROWS = 8, 2
+_MAX_CANDIDATES = 80
+_FP8_FLOOR = 2.0**-10  # In fp8, a value below this fraction of the row's scale becomes zero.
 _PLACEHOLDERS = [
     f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")
 ]
 
 
 class MisfitError(Exception):
-    """This model cannot have made the file."""
+    """The file's hidden size or token ids show that this model cannot have produced it."""
 
 
 def load(name: str, gigabytes: float | None, scratch: str) -> Any:
+    """Load the model, on a GPU if there is one. Weights beyond `gigabytes` go to `scratch`."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
     on_gpu, can_offload = torch.cuda.is_available(), importlib.util.find_spec("accelerate")
@@ -46,7 +49,9 @@ def load(name: str, gigabytes: float | None, scratch: str) -> Any:
         limit = gigabytes and {0 if on_gpu else "cpu": int(gigabytes * 1e9)}
         options |= {"device_map": "auto", "offload_folder": scratch, "max_memory": limit}
     elif gigabytes:
-        raise ValueError("offloading needs accelerate; install ehs-repro with its `offload` extra")
+        raise ValueError(
+            "--max-memory needs accelerate; install ehs-repro with its `offload` extra"
+        )
     model, loading = kind.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(key for key in loading["missing_keys"] if "lm_head" not in key):
         raise ValueError(f"{len(missing)} of its weights did not load, such as {missing[0]}")
@@ -54,7 +59,11 @@ def load(name: str, gigabytes: float | None, scratch: str) -> Any:
 
 
 def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0) -> torch.Tensor:
-    """[rows, columns, states]. `floor` is the error that each row's format cannot avoid."""
+    """Return each saved vector's relative distance from each layer's recomputed state.
+
+    The result is [rows, columns, layer ids 0 to N + 1]. `floor` is each row's unavoidable
+    quantization error, which is subtracted first.
+    """
     each = []
 
     def measure(number: int, state: torch.Tensor) -> None:
@@ -68,17 +77,19 @@ def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0
 
 @dataclass
 class _Contents:
-    """The rows of a file that token ids can recompute, which excludes padding and images."""
+    """The rows of a file that can be recomputed from token ids, without padding or images."""
 
     tokens: list[int]
     rows: Any
-    """The number in the file of each token's row."""
+    """For each of `tokens`, the index of its row in the file."""
     may_be_padding: Any
     may_be_zero: Any
     image_at: int | None
+    """The row of the first image, video or audio placeholder. Rows from there on are left out."""
 
 
 def _contents(model: Any, sample: Any) -> _Contents:
+    """Select the file's rows to recompute. Raises MisfitError for ids outside the vocabulary."""
     tokens = sample.token_ids()
     count, padding = min(len(tokens), sample.shape[0]), find_padding(sample, tokens)
     is_kept = ~masked_out(sample.attention_mask(), sample.shape[0])
@@ -95,23 +106,30 @@ def _contents(model: Any, sample: Any) -> _Contents:
 
 
 def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]:
-    """Return [rows, columns, hidden], and the error that each row's format cannot avoid."""
+    """Read the given rows as [rows, columns, hidden], with each row's unavoidable fp8 error."""
     width = sample.shape[2]
-    if width != hidden and not (sample.is_unsplit and width % hidden == 0):
-        raise MisfitError(f"its hidden size is {width}, and the model's {hidden}")
+    if width != hidden and not (sample.has_unknown_layer_width and width % hidden == 0):
+        raise MisfitError(f"its hidden size is {width}, but the model's is {hidden}")
     saved, scales = np.concatenate(list(sample.values())), sample.scales()
     floor = np.zeros((len(rows), 1), np.float32) if scales is None else scales[rows, 0]
     by_column = torch.from_numpy(saved.reshape(len(saved), -1, hidden)[rows])
     return by_column, torch.from_numpy(floor) * _FP8_FLOOR * hidden**0.5
 
 
-def _states_held(apart: torch.Tensor, layers: list[int] | None) -> list[int | None]:
-    """For each column, return the model's state that most of its rows are nearest to."""
+def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[int | None]:
+    """Return, for each column, the layer id that most rows match, or None if no row matches any.
+
+    A tie is resolved in favour of the id that `layers` gives for the column.
+    """
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
-    nearest, close, columns = apart.argmin(dim=2), apart.amin(dim=2) <= TOLERANCE, apart.shape[1]
+    nearest, close, columns = (
+        row_distances.argmin(dim=2),
+        row_distances.amin(dim=2) <= TOLERANCE,
+        row_distances.shape[1],
+    )
     held: list[int | None] = []
     for column in range(columns):
-        votes = nearest[close[:, column], column].bincount(minlength=apart.shape[2])
+        votes = nearest[close[:, column], column].bincount(minlength=row_distances.shape[2])
         asked = layers[column] if layers and len(layers) == columns else None
         tied = asked is not None and votes[asked] == votes.max()
         held.append(None if not votes.any() else asked if tied else int(votes.argmax()))
@@ -119,18 +137,25 @@ def _states_held(apart: torch.Tensor, layers: list[int] | None) -> list[int | No
 
 
 def _shows_damage(errors: Any) -> bool:
-    """Return True if some rows are surely this model's and others surely are not."""
-    right = errors[1:][errors[1:] <= TOLERANCE]  # An attention sink's row is alike in many models.
-    if len(right) < _LEAST_RIGHT_ROWS or np.median(right) > _CLOSE:
+    """Return True if some rows clearly match the model and others clearly do not."""
+    # Row 0 is ignored, because it is an attention sink, which is similar in many models.
+    right = errors[1:][errors[1:] <= TOLERANCE]
+    if len(right) < _MIN_CORRECT_ROWS or np.median(right) > _CLOSE:
         return False
-    in_a_row = np.convolve(errors > TOLERANCE, np.ones(_WRONG_IN_A_ROW)).max()
-    return bool(errors.max() > _BEYOND_ROUNDING or in_a_row == _WRONG_IN_A_ROW)
+    consecutive = np.convolve(errors > TOLERANCE, np.ones(_CONSECUTIVE_WRONG_ROWS)).max()
+    return bool(errors.max() > _BEYOND_ROUNDING or consecutive == _CONSECUTIVE_WRONG_ROWS)
 
 
 def compare(
     model: Any, path: str, layers: list[int] | None, windows: list[Window]
 ) -> dict[str, Any]:
-    """Compare one file with the model. If that leaves doubt, add its wrong rows to `windows`."""
+    """Compare one file with the model, and return the answer to send to `audit`.
+
+    In the answer, `held` is the layer id of each column, `rows` is the number of rows compared,
+    `wrong_rows` lists those that differ, and `is_damaged` says whether they prove damage. If they
+    do not, some of the wrong rows are added to `windows`, so that `_locate` can look for their
+    origin.
+    """
     with layouts.opened(path) as sample:
         contents = _contents(model, sample)
         hidden = model.config.get_text_config().hidden_size
@@ -138,16 +163,17 @@ def compare(
     answer: dict[str, Any] = {} if contents.image_at is None else {"image_at": contents.image_at}
     if not contents.tokens:
         return answer
-    apart = distances(model, contents.tokens, saved, floor)
-    held = _states_held(apart, layers)
+    row_distances = distances(model, contents.tokens, saved, floor)
+    held = _layers_held(row_distances, layers)
     known = [
-        apart[:, c, state] if state is not None else apart[:, c].amin(1)
+        row_distances[:, c, state] if state is not None else row_distances[:, c].amin(1)
         for c, state in enumerate(held)
     ]
     errors = torch.stack(known).amax(dim=0).numpy()
     is_judged = ~contents.may_be_zero | saved.flatten(1).any(dim=1).numpy()
     wrong = np.flatnonzero((errors > TOLERANCE) & is_judged)
-    # Left padding with no mask changes what the recomputed rows attend to.
+    # Unmasked left padding changes what the recomputed rows attend to, so in such a file a
+    # difference does not prove damage.
     has_left_padding = contents.may_be_padding[:2].all()
     is_real = is_judged & ~contents.may_be_padding
     is_damaged = not has_left_padding and _shows_damage(errors[is_real])
@@ -164,11 +190,14 @@ def compare(
 def _locate(
     model: Any, windows: list[Window], neighbours: dict[str, list[str]]
 ) -> Iterator[Answer]:
-    """Yield, for each file with windows, whose tokens its rows belong to, if anyone's."""
+    """Yield an answer for each file whose wrong rows match the model's states for other tokens.
+
+    The answer's `misplaced` entry says that `row` belongs at `position` of the file `owner`.
+    """
     nearest_first = itertools.zip_longest(*(neighbours[each.path] for each in windows))
     candidates = dict.fromkeys(path for paths in nearest_first for path in paths if path)
-    for owner in itertools.islice(candidates, _MOST_CANDIDATES):
-        with suppress(Exception):  # The scan reports a file that cannot be read.
+    for owner in itertools.islice(candidates, _MAX_CANDIDATES):
+        with suppress(Exception):  # The scan has already reported any unreadable file.
             with layouts.opened(owner) as sample:
                 tokens = _contents(model, sample).tokens
             for window, position, states in find_windows(model, tokens, windows, TOLERANCE):
@@ -187,7 +216,12 @@ def answers(
     gigabytes: float | None,
     neighbours: dict[str, list[str]],
 ) -> Iterator[Answer]:
-    """Yield the model's depth, then each file's comparison, then the owners of wrong rows."""
+    """Yield the model's number of layers, an answer for each file, and then any misplaced rows.
+
+    `neighbours` maps each file to compare to the files that its rows may have come from. A file's
+    answer is the result of `compare`, or has the key `misfit` if this model cannot have produced
+    the file, or `error` if the comparison failed.
+    """
     model = load(model_name, gigabytes, str(scratch))
     yield {"num_layers": len(decoder_parts(model)[0])}
     windows: list[Window] = []

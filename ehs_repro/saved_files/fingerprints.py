@@ -1,4 +1,8 @@
-"""A few bytes for each row, by which rows are compared across a corpus."""
+"""Computes row fingerprints: a few bytes per row, by which rows are compared across files.
+
+A vector's hash finds exact copies of the vector. Its sign bits find nearly equal vectors, because
+rounding flips few of them.
+"""
 
 import functools
 from typing import Any
@@ -12,39 +16,55 @@ from .padding import Padding
 from .values import has_outlying_scale
 
 SIGN_BITS = 128
-_LEAST_CHANGES = 15  # A vector of few distinct values could be anybody's.
-_LEAST_SIGNS_TO_HASH = 64
-_WINDOWS = 12  # Of layers whose width is not known. Each of up to six holds one whole.
-_PLACEHOLDER_RUN = 4  # An image is a run of one token, whatever it shows.
+# A vector is hashed only if its sampled values change at least this many times. Vectors with few
+# distinct values can be equal by chance.
+_MIN_VALUE_CHANGES = 15
+_MIN_SIGNS_TO_HASH = 64
+# If a file does not say how wide a layer is, each row is cut into this many windows. With up to six
+# layers, every layer then contains at least one whole window.
+_WINDOWS = 12
+# This many repeats of one token may be an image's placeholders. The token ids are the same for any
+# image, so they do not determine the rows from there on.
+_PLACEHOLDER_RUN = 4
 _NEARLY_ALL = 0.9
 
 
 @functools.cache
 def _weights(count: int) -> Any:
+    """Return `count` fixed pseudo-random multipliers for hashing."""
     halves = np.random.default_rng(0).integers(0, 2**63, count, np.uint64)
-    return halves * np.uint64(2) + np.uint64(1)  # Odd, so that no bit is lost.
+    return halves * np.uint64(2) + np.uint64(1)  # Multiplying by an odd number loses no bits.
 
 
-def _mark(columns: int) -> Any:
+def _fingerprint_dtype(columns: int) -> Any:
+    """Return the NumPy dtype of one row's fingerprint, for a file with this many columns."""
     return np.dtype(
         [
             ("token", "<u4"),
-            ("before", "<u4"),  # A hash of the tokens before the row.
-            ("prefix", "<u8"),  # And with its own. 0 where tokens do not decide the row.
-            ("bytes", "<u8", (columns,)),  # A hash of each vector, or 0 where that says nothing.
-            ("signs", "<u8", (columns, SIGN_BITS // 64)),  # Rounding flips few of them.
+            ("before", "<u4"),  # A hash of the tokens before this row.
+            # A hash of the tokens up to and including this row's, or 0 if the row should not be
+            # compared with other rows that have the same prefix.
+            ("prefix", "<u8"),
+            # A hash of each vector, or 0 if an equal vector elsewhere would prove nothing.
+            ("bytes", "<u8", (columns,)),
+            ("signs", "<u8", (columns, SIGN_BITS // 64)),  # A sample of each vector's sign bits.
         ]
     )
 
 
-def parsed(marks: bytes, rows: int) -> Any:
-    """The marks of a file of that many rows."""
-    per_column = _mark(2).itemsize - _mark(1).itemsize
-    columns = 1 + (len(marks) // rows - _mark(1).itemsize) // per_column if marks else 1
-    return np.frombuffer(marks, _mark(columns))
+def from_bytes(fingerprints: bytes, rows: int) -> Any:
+    """Return the stored fingerprints of a file with `rows` rows as a structured array."""
+    per_column = _fingerprint_dtype(2).itemsize - _fingerprint_dtype(1).itemsize
+    columns = (
+        1 + (len(fingerprints) // rows - _fingerprint_dtype(1).itemsize) // per_column
+        if fingerprints
+        else 1
+    )
+    return np.frombuffer(fingerprints, _fingerprint_dtype(columns))
 
 
 def prefix_hashes(tokens: Any) -> Any:
+    """Return, for each position, a 64-bit hash of the tokens up to and including that position."""
     mixed = np.asarray(tokens).astype(np.uint64) + (
         np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32)
     )
@@ -54,85 +74,110 @@ def prefix_hashes(tokens: Any) -> Any:
 
 
 def digest_of(tokens: Any) -> int:
+    """Return a hash of the whole list of tokens."""
     return int(prefix_hashes(tokens)[-1]) if len(tokens) else 0
 
 
 def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
-    """Whether a column has one vector for each token. Two tokens may then share theirs."""
+    """Return True if a column's vectors depend only on the token, as embeddings do.
+
+    Two different tokens may legitimately have the same embedding, so equal vectors in such a column
+    do not show damage.
+    """
     order = np.argsort(tokens)
     repeats = np.diff(tokens[order]) == 0
     if not repeats.any() or (np.diff(hashes[order])[repeats] == 0).mean() < _NEARLY_ALL:
         return False
-    return bool(len(np.unique(hashes)) > np.count_nonzero(~repeats) / 2 + 1)  # Or it is stuck.
+    # A stuck buffer also gives each token one vector, but it has few distinct vectors.
+    return bool(len(np.unique(hashes)) > np.count_nonzero(~repeats) / 2 + 1)
 
 
-def _repeats(marks: Any, hashes: Any) -> tuple[Any, Any]:
-    """Return the rows whose vector an earlier row has under another token, and those earlier rows.
+def _repeats(fingerprints: Any, hashes: Any) -> tuple[Any, Any]:
+    """Find the vectors that one column holds for more than one token.
 
-    Every later copy of such a vector is among the rows, whatever its token.
+    Return the rows of all later copies of such vectors, whatever their tokens, and for each of them
+    the row of the first copy.
     """
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     earlier = first[inverse]
     is_contradicted = np.zeros(len(hashes), bool)
-    is_contradicted[earlier[(hashes != 0) & (marks["token"] != marks["token"][earlier])]] = True
+    is_contradicted[
+        earlier[(hashes != 0) & (fingerprints["token"] != fingerprints["token"][earlier])]
+    ] = True
     rows = np.flatnonzero(is_contradicted[earlier] & (earlier != np.arange(len(hashes))))
     return rows, earlier[rows]
 
 
-class Marker:
+class Fingerprinter:
+    """Computes one file's row fingerprints. Call `add_rows` for each piece, then `finish`."""
+
     def __init__(self, sample: Sample, tokens: Any) -> None:
         _, columns, hidden = sample.shape
         self._sample, self._has_bad_id = sample, tokens < 0
-        self._columns = max(min(_WINDOWS, hidden // 32), 1) if sample.is_unsplit else columns
-        # An fp8 vector's bytes depend on the rest of its row, through their one scale.
-        self._by_signs = FLOATS[sample.dtype].width == 1 and hidden >= _LEAST_SIGNS_TO_HASH
-        self._marks = marks = np.zeros(len(tokens), _mark(self._columns))
-        marks["token"], marks["prefix"] = tokens, prefix_hashes(tokens)
-        marks["before"][1:] = marks["prefix"][:-1]
+        self._columns = (
+            max(min(_WINDOWS, hidden // 32), 1) if sample.has_unknown_layer_width else columns
+        )
+        # In fp8, all columns of a row share one scale, so a vector's bytes depend on the rest of
+        # its row. Its signs do not, so they are hashed instead.
+        self._by_signs = FLOATS[sample.dtype].width == 1 and hidden >= _MIN_SIGNS_TO_HASH
+        self._fingerprints = fingerprints = np.zeros(len(tokens), _fingerprint_dtype(self._columns))
+        fingerprints["token"], fingerprints["prefix"] = tokens, prefix_hashes(tokens)
+        fingerprints["before"][1:] = fingerprints["prefix"][:-1]
         repeats = np.convolve(np.diff(tokens, append=-1) == 0, np.ones(_PLACEHOLDER_RUN - 1))
         if (runs := np.flatnonzero(repeats == _PLACEHOLDER_RUN - 1)).size:
-            marks["prefix"][runs[0] - _PLACEHOLDER_RUN + 2 :] = 0
+            fingerprints["prefix"][runs[0] - _PLACEHOLDER_RUN + 2 :] = 0
 
     def _vectors(self, bits: Any) -> Any:
-        if not self._sample.is_unsplit:
+        """Return the vectors to fingerprint: columns, or windows if the layer width is unknown."""
+        if not self._sample.has_unknown_layer_width:
             return bits
         width = bits.shape[2] // self._columns
         windows = bits[:, 0, : width * self._columns].reshape(len(bits), self._columns, width)
         return windows[:, :, :SIGN_BITS]
 
-    def take(self, first: int, bits: Any) -> None:
-        own, vectors = self._marks[first : first + len(bits)], self._vectors(bits)
+    def add_rows(self, first: int, bits: Any) -> None:
+        """Fingerprint the rows that start at row `first`, given as raw bits."""
+        own, vectors = self._fingerprints[first : first + len(bits)], self._vectors(bits)
         sign = 1 << 8 * bits.itemsize - 1
-        spread = vectors[:, :, :: max(vectors.shape[2] // SIGN_BITS, 1)][:, :, :SIGN_BITS].copy()
-        signs = np.packbits(spread >= sign, axis=2)
+        sampled = vectors[:, :, :: max(vectors.shape[2] // SIGN_BITS, 1)][:, :, :SIGN_BITS].copy()
+        signs = np.packbits(sampled >= sign, axis=2)
         own["signs"] = signs.take(range(SIGN_BITS // 8), axis=2, mode="wrap").view("<u8")
-        hashed = spread
+        hashed = sampled
         if self._by_signs:
-            hashed, spread = np.packbits(vectors >= sign, axis=2), spread >= sign
-        is_varied = (spread[:, :, 1:] != spread[:, :, :-1]).sum(axis=2) >= _LEAST_CHANGES
+            hashed, sampled = np.packbits(vectors >= sign, axis=2), sampled >= sign
+        is_varied = (sampled[:, :, 1:] != sampled[:, :, :-1]).sum(axis=2) >= _MIN_VALUE_CHANGES
         own["bytes"] = hashed.astype(np.uint64) @ _weights(hashed.shape[2]) * is_varied
 
     def finish(self, scanned: Scanned, is_unusable: Any, padding: Padding) -> bytes:
-        """Return the fingerprints, with those of the rows that could only mislead set to 0."""
-        marks = self._marks
+        """Return the fingerprints as bytes, and report vectors that repeat within the file.
+
+        Hashes that could cause false findings, such as those of damaged rows, padding and
+        embeddings, are set to 0. The result is empty if no row is usable.
+        """
+        fingerprints = self._fingerprints
         if (is_unusable := is_unusable | self._has_bad_id | padding.declared).all():
             return b""
-        for hashes in marks["bytes"].T:
-            if _is_an_embedding(marks["token"], hashes):
+        for hashes in fingerprints["bytes"].T:
+            if _is_an_embedding(fingerprints["token"], hashes):
                 hashes[:] = 0
-        if (scales := self._sample.scales()) is not None:  # Such rows are all much alike.
-            marks["bytes"][has_outlying_scale(scales)] = 0
-        marks["bytes"][is_unusable] = marks["prefix"][is_unusable] = 0
-        marks["bytes"][padding.possible] = 0
+        # In fp8, rows with a massive activation lose their other values and all look similar.
+        if (scales := self._sample.scales()) is not None:
+            fingerprints["bytes"][has_outlying_scale(scales)] = 0
+        fingerprints["bytes"][is_unusable] = fingerprints["prefix"][is_unusable] = 0
+        fingerprints["bytes"][padding.possible] = 0
         self._report_repeated_vectors(scanned)
-        return bytes(marks.tobytes())
+        return bytes(fingerprints.tobytes())
 
     def _report_repeated_vectors(self, scanned: Scanned) -> None:
-        """Keep one copy of each, so that a stuck buffer does not fill the corpus-wide join."""
-        is_involved, detail = np.zeros(len(self._marks), bool), ""
-        for hashes in self._marks["bytes"].T:
+        """Report vectors that the file holds for more than one token, and clear the copies' hashes.
+
+        Only the first copy keeps its hash, so that a file written from a stuck buffer does not
+        flood the comparison across files.
+        """
+        is_involved, detail = np.zeros(len(self._fingerprints), bool), ""
+        for hashes in self._fingerprints["bytes"].T:
             if len(distinct := np.sort(hashes[hashes != 0])) and not np.diff(distinct).all():
-                rows, earlier = _repeats(self._marks, hashes)
+                rows, earlier = _repeats(self._fingerprints, hashes)
                 hashes[rows], is_involved[rows], is_involved[earlier] = 0, True, True
                 if rows.size and not detail:
                     detail = f"row {earlier[0]} has the same values as row {rows[0]}"

@@ -8,29 +8,36 @@ from .layouts.sample import Sample
 
 
 class Padding(NamedTuple):
-    """Each field is a mask over the file's rows."""
+    """The rows of a file that are, or may be, padding. Each field is a row mask."""
 
     declared: Any
     """The rows that the file's own masks show to be padding."""
     possible: Any
-    """Those, and the rows at either end whose token ids look like padding."""
+    """The declared rows, plus the rows at either end whose token ids look like padding."""
     without_loss: Any
-    """The rows that the loss mask leaves out. Some tools save zeros for all of them."""
+    """The rows where the loss mask is 0. Some tools save zeros for all of these rows."""
 
 
 def end_runs(tokens: Any) -> list[slice]:
-    """Return the runs of one token id that start and end the list, unless it is all one id."""
+    """Return the slices of the leading and the trailing run of equal token ids.
+
+    The list is empty if all the ids are equal.
+    """
     changes = np.flatnonzero(np.diff(tokens)) + 1
     return [slice(0, changes[0]), slice(changes[-1], len(tokens))] if changes.size else []
 
 
 def masked_out(mask: Any, rows: int) -> Any:
-    """Return where the mask is zero. A mask that fits no row, or keeps none, masks nothing."""
+    """Return a row mask that is True where `mask` is 0.
+
+    A mask that is missing, has the wrong length or is 0 everywhere is ignored.
+    """
     fits = mask is not None and len(mask) == rows and mask.any()
     return mask == 0 if fits else np.zeros(rows, bool)
 
 
 def find_padding(sample: Sample, tokens: Any) -> Padding:
+    """Find the padding rows from the file's attention mask, loss mask and token ids."""
     rows = sample.shape[0]
     declared = masked_out(sample.attention_mask(), rows)
     without_loss = masked_out(sample.loss_mask(), rows)
@@ -38,6 +45,7 @@ def find_padding(sample: Sample, tokens: Any) -> Padding:
     for run in end_runs(tokens) if tokens is not None and len(tokens) == rows else ():
         is_repeated, has_no_loss = run.stop - run.start > 1, without_loss[run].all()
         declared[run] |= is_repeated and has_no_loss
-        # A prompt's first token never has a loss, so there the loss mask says nothing.
+        # A prompt's first token never has a loss, so a 0 in the loss mask there does not suggest
+        # padding.
         possible[run] |= is_repeated or (has_no_loss and run.start > 0) or tokens[run.start] <= 0
     return Padding(declared, possible, without_loss)

@@ -1,4 +1,7 @@
-"""Opens a file of any layout as one kind of sample."""
+"""Opens a hidden-state file from any supported tool as a `Sample`, without importing torch.
+
+A layout is one tool's choice of file format, keys and tensor shapes.
+"""
 
 import contextlib
 import gzip
@@ -15,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from . import readers
 from .archive import read_archive
 from .header import read_header
-from .sample import CannotTellError, DamagedError, Parts, Sample, width_of
+from .sample import CannotJudgeError, DamagedError, Parts, Sample, width_of
 
 SUFFIXES = (".safetensors", ".pt", ".ckpt", ".ckpt.gz")
 MAX_ROWS = 1 << 22
@@ -25,20 +28,22 @@ _START_BYTES = 4096
 
 
 def _safetensors(file: BinaryIO) -> Parts:
+    """Locate the tensors of a safetensors file, and check that the library would also accept it."""
     tensors = read_header(file)
-    parts = readers.of_safetensors(tensors)
+    parts = readers.parts_of_safetensors(tensors)
     try:
         with safe_open(f"/dev/fd/{file.fileno()}", "numpy"):
             return parts
     except SafetensorError as error:
         if not all(width_of(tensor.dtype) for tensor in tensors.values()):
-            raise CannotTellError(
-                f"safetensors does not know one of its dtypes: {error}"
+            raise CannotJudgeError(
+                f"it has a dtype that the safetensors library does not support: {error}"
             ) from error
-        raise ValueError(f"safetensors refuses it: {error}") from error
+        raise ValueError(f"the safetensors library cannot open it: {error}") from error
 
 
 def _unzipped(file: BinaryIO, files: contextlib.ExitStack) -> BinaryIO:
+    """Decompress a gzip file into a temporary file, which is deleted when `files` closes."""
     plain: BinaryIO = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     try:
         shutil.copyfileobj(gzip.GzipFile(fileobj=file), plain)
@@ -50,8 +55,11 @@ def _unzipped(file: BinaryIO, files: contextlib.ExitStack) -> BinaryIO:
     return plain
 
 
-def names_states(path: str) -> bool:
-    """Whether its start names both states and token ids, as even a file that is cut short may."""
+def starts_like_states_file(path: str) -> bool:
+    """Return True if the file's first bytes contain the keys of both hidden states and token ids.
+
+    This can identify a hidden-state file even when it is truncated.
+    """
     start = b""
     with contextlib.suppress(OSError, EOFError, zlib.error):
         if Path(path).is_file():
@@ -62,6 +70,11 @@ def names_states(path: str) -> bool:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Sample]:
+    """Open the file at `path` as a Sample.
+
+    Raises DamagedError or ValueError for a broken file, NotStatesError for a file that holds
+    something else, and CannotJudgeError for a file that may be healthy but cannot be checked.
+    """
     if not stat.S_ISREG(Path(path).stat().st_mode):
         raise ValueError("it is not a regular file")
     with contextlib.ExitStack() as files:
@@ -69,7 +82,8 @@ def opened(path: str) -> Iterator[Sample]:
         file = _unzipped(file, files) if path.endswith(".gz") else file
         is_safetensors = path.endswith(".safetensors")
         sample = Sample(
-            file, _safetensors(file) if is_safetensors else readers.of_archive(read_archive(file))
+            file,
+            _safetensors(file) if is_safetensors else readers.parts_of_archive(read_archive(file)),
         )
         rows, columns, hidden = sample.shape
         lists = filter(None, (sample.parts.token_ids, sample.parts.loss_mask))
@@ -79,5 +93,7 @@ def opened(path: str) -> Iterator[Sample]:
             or columns > MAX_COLUMNS
             or columns * hidden > MAX_ROW_VALUES
         ):
-            raise CannotTellError(f"its shape, {[*sample.shape]}, is past the limits of a scan")
+            raise CannotJudgeError(
+                f"its shape, {[*sample.shape]}, exceeds the size that a scan supports"
+            )
         yield sample

@@ -1,4 +1,4 @@
-"""Finds the tensors in a file of `torch.save`, without torch, and runs nothing in it."""
+"""Locates the tensors in a `torch.save` file, without importing torch or running pickled code."""
 
 import collections
 import io
@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from typing import Any, BinaryIO
 
-from .sample import CannotTellError, DamagedError, NotStatesError, Stored, width_of
+from .sample import CannotJudgeError, DamagedError, NotStatesError, StoredTensor, width_of
 
 _MAX_PICKLE_BYTES = 16 << 20
 _BYTES_PER_READ = 512 << 10
@@ -29,7 +29,7 @@ _DTYPES = {
 
 
 class _Inert(dict[Any, Any]):
-    """Takes the place of any other class or function, and does nothing."""
+    """A stub that replaces any class or function that the pickle names, so that none is run."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -38,6 +38,8 @@ class _Inert(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a `torch.save` archive, turning each tensor into a StoredTensor."""
+
     def __init__(self, archive: zipfile.ZipFile, file: BinaryIO, name: str) -> None:
         super().__init__(io.BytesIO(archive.read(name)))
         self._archive, self._file, self._folder = archive, file, name.removesuffix("data.pkl")
@@ -52,20 +54,24 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> tuple[Any, zipfile.ZipInfo]:
         return saved[1], self._archive.getinfo(f"{self._folder}data/{saved[2]}")
 
-    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
+    def _tensor(
+        self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any
+    ) -> StoredTensor:
+        """Replace torch's `_rebuild_tensor_v2` and `_v3`, and return the tensor's location."""
         dtype = str(rest[2] if rest[2:] and isinstance(rest[2], str) else storage[0])
         member = storage[1]
         if member.compress_type != zipfile.ZIP_STORED:
-            raise CannotTellError("its tensors are compressed inside it")
+            raise CannotJudgeError("its tensors are stored compressed, which is not supported")
         width = width_of(dtype) or 0
         last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         if min((offset, *shape, *strides)) < 0 or (
             all(shape) and (last + 1) * width > member.file_size
         ):
-            raise ValueError("a tensor reaches past its storage")
+            raise ValueError("a tensor extends past the end of its storage")
+        # A zip member's data follows a 30-byte header and two fields, whose lengths are at byte 26.
         self._file.seek(member.header_offset + 26)
         data = member.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
-        return Stored(dtype, tuple(shape), tuple(strides), data + offset * width)
+        return StoredTensor(dtype, tuple(shape), tuple(strides), data + offset * width)
 
 
 def verify_checksums(file: BinaryIO) -> None:
@@ -82,31 +88,35 @@ def verify_checksums(file: BinaryIO) -> None:
 
 
 def read_archive(file: BinaryIO) -> dict[Any, Any]:
-    """Its record, with each tensor as `Stored`. Raises ValueError where torch could not load it."""
+    """Return the dictionary saved in a `torch.save` file, with a StoredTensor for each tensor.
+
+    Raises ValueError or DamagedError if torch could not load the file either.
+    """
     start = file.read(4)
     if start[:1] == pickle.PROTO:
-        raise CannotTellError("it is a bare pickle, as torch wrote before 1.6")
+        raise CannotJudgeError("it is a plain pickle, the format of torch before 1.6")
     if not b"PK\x03\x04".startswith(start):
-        raise ValueError("it does not start as torch's files do")
+        raise ValueError("it does not start with the zip header that torch.save writes")
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile:
-        raise DamagedError("truncated", "it ends before its list of contents") from None
+        raise DamagedError("truncated", "it ends before its zip directory") from None
     for member in archive.infolist():
-        if not member.CRC:  # Saved without checksums. zipfile verifies only one that is there.
+        # A CRC of 0 means that torch saved no checksum. zipfile skips its check without `CRC`.
+        if not member.CRC:
             del member.CRC
     pickles = [each for each in archive.infolist() if each.filename.endswith("/data.pkl")]
     if len(pickles) != 1:
         raise NotStatesError
     if pickles[0].file_size > _MAX_PICKLE_BYTES:
-        raise CannotTellError(f"it holds over {_MAX_PICKLE_BYTES >> 20} MiB that are no tensors")
+        raise CannotJudgeError(f"it holds over {_MAX_PICKLE_BYTES >> 20} MiB of non-tensor data")
     try:
         record = _Unpickler(archive, file, pickles[0].filename).load()
     except (KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        raise ValueError(f"its contents are broken: {error}") from error
+        raise ValueError(f"its pickle is corrupt: {error}") from error
     except (TypeError, AttributeError, IndexError) as error:
-        raise CannotTellError(
-            "it holds objects other than tensors, which are never loaded"
+        raise CannotJudgeError(
+            "it holds objects other than tensors, which ehs-repro does not unpickle"
         ) from error
     if not isinstance(record, dict):
         raise NotStatesError

@@ -1,23 +1,25 @@
-"""Reads a safetensors header, for the offsets that the library's own reader keeps hidden."""
+"""Parses a safetensors header, to get the tensor offsets that the library does not expose."""
 
 import json
 import math
 import os
 from typing import IO, Any, BinaryIO
 
-from .sample import DamagedError, NotStatesError, Stored, width_of
+from .sample import DamagedError, NotStatesError, StoredTensor, width_of
 
 _MAX_HEADER_BYTES = 16 << 20
 
 
-def _stored(entry: dict[str, object], data_start: int) -> tuple[Stored, int]:
-    """And where it ends."""
+def _stored(entry: dict[str, object], data_start: int) -> tuple[StoredTensor, int]:
+    """Return the tensor that a header entry describes, and the file offset at which it ends."""
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]}:
             sizes_fit = all(type(size) is int and size >= 0 for size in shape) and 0 <= start <= end
             width = width_of(dtype)
             if sizes_fit and (width is None or math.prod(shape) * width == end - start):
-                return Stored.packed(dtype, tuple(shape), data_start + start), data_start + end
+                return StoredTensor.packed(
+                    dtype, tuple(shape), data_start + start
+                ), data_start + end
     raise ValueError("a tensor's shape and offsets disagree")
 
 
@@ -39,16 +41,17 @@ def read_entries(file: IO[bytes], size: int) -> tuple[dict[str, Any], int]:
     return entries, 8 + length
 
 
-def read_header(file: BinaryIO) -> dict[str, Stored]:
+def read_header(file: BinaryIO) -> dict[str, StoredTensor]:
     """Return where each tensor of a hidden-states file is stored, and check the file's size."""
     size = os.fstat(file.fileno()).st_size
     entries, data_start = read_entries(file, size)
-    if not entries.keys() & {"hidden_states", "token_ids"}:  # Whole or not, it is none of ours.
+    # Other files, such as weights, are skipped before the size check, even if they are truncated.
+    if not entries.keys() & {"hidden_states", "token_ids"}:
         raise NotStatesError
     tensors = {name: _stored(entry, data_start) for name, entry in entries.items()}
     needed = max((end for _, end in tensors.values()), default=data_start)
     if size < needed:
         raise DamagedError("truncated", f"it has {size} of {needed} bytes")
     if size > needed:
-        raise ValueError(f"{size - needed} bytes follow its last tensor")
+        raise ValueError(f"it has {size - needed} extra bytes after its last tensor")
     return {name: tensor for name, (tensor, _) in tensors.items()}

@@ -1,4 +1,4 @@
-"""One saved request, whatever its layout: where its bytes are, and how to read them in pieces."""
+"""Describes where one request's saved tensors are in a file, and reads them in pieces."""
 
 import math
 import os
@@ -8,18 +8,24 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-# Small enough that the passes after the read find it in the processor's cache.
+# A piece is small enough to stay in the CPU cache while the checks make several passes over it.
 _PIECE_BYTES = 512 << 10
 INTEGERS = {"I64": "<i8", "I32": "<i4", "I16": "<i2", "U64": "<u8", "U32": "<u4", "U16": "<u2"}
 _BYTES = {"BOOL": "u1", "U8": "u1", "I8": "i1"}
 
 
 class FloatType(NamedTuple):
-    """Floats are judged by their bits. Without the sign, those order as their sizes do."""
+    """The bit patterns of a float dtype, so that values can be checked without converting them.
+
+    With the sign bit cleared, floats' bit patterns sort in the same order as their magnitudes.
+    """
 
     width: int
-    least_nan: int
+    """The size of one value in bytes."""
+    lowest_nan: int
+    """The lowest bit pattern that is a NaN."""
     infinity: int | None
+    """The bit pattern of infinity, or None if the dtype has none."""
 
 
 FLOATS = {
@@ -33,39 +39,44 @@ FLOATS = {
 
 
 class DamagedError(Exception):
+    """The file is too damaged to read further. The arguments become the fields of a finding."""
+
     def __init__(self, kind: str, detail: str, certain: bool = True) -> None:
         super().__init__(detail)
         self.kind, self.certain = kind, certain
 
 
 class OnlyTokensError(DamagedError):
-    """It is damaged only if it was meant to hold states too."""
+    """The file has token ids but no hidden states. That is damage only if it should have both."""
 
     def __init__(self, certain: bool) -> None:
         super().__init__("missing-key", "it has no hidden states", certain)
 
 
-class CannotTellError(Exception):
-    """It may well be sound."""
+class CannotJudgeError(Exception):
+    """The file cannot be checked, for example because its layout is unknown. It may be healthy."""
 
 
 class NotStatesError(Exception):
-    """It holds something else, such as an optimizer's state."""
+    """The file holds something other than hidden states, such as an optimizer's state."""
 
 
 def width_of(dtype: str) -> int | None:
+    """Return the size in bytes of one value of a safetensors dtype, or None if it is unknown."""
     if dtype in FLOATS:
         return FLOATS[dtype].width
-    whole = INTEGERS | _BYTES
-    return np.dtype(whole[dtype]).itemsize if dtype in whole else None
+    integer_dtypes = INTEGERS | _BYTES
+    return np.dtype(integer_dtypes[dtype]).itemsize if dtype in integer_dtypes else None
 
 
 def as_floats(bits: Any, dtype: str) -> Any:
+    """Convert raw bits, given as unsigned integers, from the float format `dtype` to float32."""
     if dtype == "BF16":
         return (bits.astype("<u4") << 16).view("<f4")
     if dtype == "F8_E5M2":
         return (bits.astype("<u2") << 8).view("<f2").astype("<f4")
-    if dtype == "F8_E4M3":  # As the upper bits of a float16, it is 256 times too small.
+    if dtype == "F8_E4M3":
+        # Shifted into a float16, the value is 256 times too small, as the exponent biases differ.
         wide = bits.astype("<u2")
         values = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).view("<f2").astype("<f4") * 256
         return np.where(bits & 0x7F == 0x7F, np.float32("nan"), values)
@@ -73,38 +84,44 @@ def as_floats(bits: Any, dtype: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """The dtype, shape and location of a tensor in a file. It holds none of the tensor's data."""
+
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In elements."""
+    """The strides, counted in elements."""
     start: int
+    """The byte offset of the first element in the file."""
 
     @classmethod
-    def packed(cls, dtype: str, shape: tuple[int, ...], start: int) -> "Stored":
+    def packed(cls, dtype: str, shape: tuple[int, ...], start: int) -> "StoredTensor":
+        """Describe a contiguous tensor."""
         return cls(
             dtype, shape, tuple(math.prod(shape[at + 1 :]) for at in range(len(shape))), start
         )
 
-    def unbatched(self, rank: int) -> "Stored":
+    def unbatched(self, rank: int) -> "StoredTensor":
+        """Drop a leading dimension of size 1, if that leaves `rank` dimensions."""
         is_batched = len(self.shape) == rank + 1 and self.shape[0] == 1
         return replace(self, shape=self.shape[1:], strides=self.strides[1:]) if is_batched else self
 
-    def split(self, hidden: int) -> "Stored":
-        """[tokens, layers * hidden] as [tokens, layers, hidden]."""
+    def split(self, hidden: int) -> "StoredTensor":
+        """Return a view of [tokens, layers * hidden] as [tokens, layers, hidden]."""
         (rows, size), (step, inner) = self.shape, self.strides
         return replace(
             self, shape=(rows, size // hidden, hidden), strides=(step, inner * hidden, inner)
         )
 
     def bits(self, file: BinaryIO, first: int = 0, count: int | None = None) -> Any:
+        """Read `count` rows from row `first`, by default all rows, as raw unsigned integers."""
         width = width_of(self.dtype) or 1
         shape = (min(self.shape[0] - first, count or self.shape[0]), *self.shape[1:])
         extent = 1 + sum((size - 1) * step for size, step in zip(shape, self.strides, strict=True))
         buffer = np.empty(extent if math.prod(shape) else 0, f"<u{width}")
         offset = self.start + first * self.strides[0] * width
         if os.preadv(file.fileno(), [buffer.data], offset) < buffer.nbytes:
-            raise CannotTellError("it became shorter while it was read")
+            raise CannotJudgeError("it became shorter while it was being read")
         return np.lib.stride_tricks.as_strided(
             buffer, shape, [step * width for step in self.strides]
         )
@@ -112,19 +129,23 @@ class Stored:
 
 @dataclass(frozen=True)
 class Parts:
+    """The tensors of one file, by role."""
+
     layout: str
-    states: list[Stored]
-    """Side by side, each [tokens, layers, hidden]."""
-    token_ids: Stored | None
-    scales: Stored | None = None
-    loss_mask: Stored | None = None
-    attention_mask: Stored | None = None
+    states: list[StoredTensor]
+    """Tensors of [tokens, layers, hidden]. Concatenated along the layers, they give the columns."""
+    token_ids: StoredTensor | None
+    scales: StoredTensor | None = None
+    loss_mask: StoredTensor | None = None
+    attention_mask: StoredTensor | None = None
     has_unknown_tensors: bool = False
-    """Whether it has tensors under other keys, one of which may replace a missing one."""
+    """Whether there are tensors under other keys. A tensor that seems missing may be among them."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """An open file that holds one request's hidden states, with one interface for every layout."""
+
     file: BinaryIO
     parts: Parts
 
@@ -134,12 +155,17 @@ class Sample:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """(rows, columns, hidden size)."""
         rows, _, hidden = self.parts.states[0].shape
         return rows, sum(block.shape[1] for block in self.parts.states), hidden
 
     @property
-    def is_unsplit(self) -> bool:
-        """With no final state beside its layers, nothing in the file says how wide one is."""
+    def has_unknown_layer_width(self) -> bool:
+        """Whether a single column may really be several layers, concatenated.
+
+        A torch.save file shows the width of a layer only through a separate tensor, such as the
+        final state. DFlash files have none.
+        """
         return self.parts.layout != "safetensors" and self.shape[1] == 1
 
     def loss_mask(self) -> Any:
@@ -148,8 +174,8 @@ class Sample:
     def attention_mask(self) -> Any:
         return self._mask(self.parts.attention_mask)
 
-    def _mask(self, mask: Stored | None) -> Any:
-        """Return None unless it is a list of numbers."""
+    def _mask(self, mask: StoredTensor | None) -> Any:
+        """Read a mask. Return None unless it is a one-dimensional tensor of a known dtype."""
         if mask is None or len(mask.shape) != 1 or not width_of(mask.dtype):
             return None
         bits = mask.bits(self.file).copy()
@@ -158,19 +184,19 @@ class Sample:
         return bits.view((INTEGERS | _BYTES)[mask.dtype])
 
     def token_ids(self) -> Any:
-        """None unless they are a list of integers."""
+        """Read the token ids. Return None unless they are a one-dimensional integer tensor."""
         ids = self.parts.token_ids
         if ids is None or len(ids.shape) != 1 or ids.dtype not in INTEGERS:
             return None
         return ids.bits(self.file).copy().view(INTEGERS[ids.dtype]).astype("<i8")
 
     def scales(self) -> Any:
-        """[tokens, 1, 1], or None."""
+        """Read the fp8 scales as [tokens, 1, 1]. Return None if the file has no scales."""
         scales = self.parts.scales
         return scales and as_floats(scales.bits(self.file), scales.dtype).reshape(-1, 1, 1)
 
     def pieces(self) -> Iterator[tuple[int, Any]]:
-        """A few rows at a time, as bits, after the index of the first."""
+        """Yield the states a few rows at a time, as (index of the first row, raw bits)."""
         rows, columns, hidden = self.shape
         count = max(_PIECE_BYTES // (columns * hidden * FLOATS[self.dtype].width), 1)
         for first in range(0, rows, count):
@@ -178,6 +204,7 @@ class Sample:
             yield first, np.concatenate(blocks, axis=1) if blocks[1:] else blocks[0]
 
     def values(self) -> Iterator[Any]:
+        """Yield the states a few rows at a time, as float32 with any fp8 scales applied."""
         scales = self.scales()
         for first, bits in self.pieces():
             floats = as_floats(bits, self.dtype)

@@ -1,0 +1,47 @@
+"""Finds the damage that shows only when files are compared with each other. No model is needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..formats.audit_results import Finding, Scanned
+from . import conventions, runs
+from .foreign import foreign_rows
+from .joins import Join
+from .numbering import Numbering
+from .prefixes import prefix_conflicts
+
+
+def compare_files(
+    scanned: list[Scanned],
+    numberings: list[Numbering],
+    fingerprints_of: Callable[[Scanned], Any],
+    join: Join,
+) -> tuple[list[runs.Files], list[Finding]]:
+    """Group the files into generation runs, and compare the files with each other.
+
+    Return the files of each run, and the new findings. This also marks some of the files' own
+    findings as in doubt, in place, where other files suggest that a tool saves its files that way.
+    """
+    final_runs: list[runs.Files] = []
+    findings: list[Finding] = []
+    candidate_runs = runs.group_by_path(scanned, numberings)
+    while candidate_runs:
+        files = candidate_runs.pop(0)
+        conflicts = [
+            finding
+            for same_format in runs.grouped(files, runs.format_of)
+            for finding in prefix_conflicts(same_format, fingerprints_of, join)
+        ]
+        if len(parts := runs.split_off_other_runs(files, conflicts)) > 1:
+            candidate_runs[:0] = parts
+            continue
+        conventions.doubt_shared_conventions(files)
+        final_runs.append(files)
+        findings += [*runs.unusual_formats(files), *conflicts]
+    conventions.doubt_single_padding_rows(scanned)
+    own = (finding for file in scanned for finding in file.findings)
+    damaged = {finding.path for finding in (*own, *findings) if finding.certain}
+    outvoted = {finding.path for finding in findings if finding.kind == "prefix-conflict"}
+    # Foreign rows are searched for across all runs, because rows of different tokens should never
+    # have the same values, whichever runs made them.
+    return final_runs, [*findings, *foreign_rows(scanned, fingerprints_of, join, damaged, outvoted)]
