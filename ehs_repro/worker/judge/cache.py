@@ -1,4 +1,4 @@
-"""The sanitizer: who owns each slot of the hidden-state cache, and what each write does to it."""
+"""The cache sanitizer, which checks each write to the hidden-state cache against slot ownership."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,8 @@ from .records import Damage, Holder, RequestRecord, Run
 
 
 class CacheJudge:
+    """Tracks which request owns each slot of one rank's cache, and records damaging writes."""
+
     def __init__(self, run: Run, scheduler: SchedulerBuilt, shape: tuple[int, int]) -> None:
         self._run = run
         self._group = next(at for at, group in enumerate(scheduler.groups) if group.holds_states)
@@ -18,20 +20,21 @@ class CacheJudge:
         self._holders: list[Holder] = []
         self._layout: CacheMap | None = None
         self._strays: dict[int, Damage] = {}
-        """By slot, its last write, if that was not its owner's alone."""
+        """For each slot whose last write was not just its owner's row, a description of that write.
+        """
         self._altered: set[int] = set()
-        """The slots that have changed since their last rightful write."""
+        """The slots whose contents have changed since their last legitimate write."""
         self._filled_by: dict[int, tuple[RequestRecord, int]] = {}
-        """By block, the last request that was given it to write, and its place in that request."""
+        """For each block: the request that last had to fill it, and its index in that request."""
 
     def _slots(self, holder: Holder, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """Each of these positions that has a slot, and that slot."""
+        """Yield (position, slot) for the request's positions in [start, end) that have a slot."""
         blocks, size = holder.record.blocks[self._group], self._size
         for position in range(start, min(end, len(blocks) * size)):
             yield position, blocks[position // size] * size + position % size
 
     def _positions(self, holder: Holder, slots: Iterable[int]) -> Iterator[tuple[int, int]]:
-        """Each of these slots that it holds, after its position."""
+        """Yield (position, slot) for each of the given slots that the request holds."""
         blocks, size = holder.record.blocks[self._group], self._size
         places = {block: place for place, block in enumerate(blocks)}
         for slot in slots:
@@ -39,11 +42,14 @@ class CacheJudge:
                 yield places[slot // size] * size + slot % size, slot
 
     def after_schedule(self, holders: list[Holder]) -> None:
-        """Not left to the write, because vLLM may skip the write altogether."""
+        """Mark the slots that each request has just received as unwritten.
+
+        This cannot wait until the write, because vLLM may skip the write altogether.
+        """
         self._holders = holders
         for holder in holders:
             record = holder.record
-            if holder.is_new:  # What lies before its start is a prefix hit, written by another.
+            if holder.is_new:  # Earlier positions are a prefix hit, and are already written.
                 record.unwritten.clear()
                 record.slots_given = self._end_of_prefix_hit(holder)
             given = len(record.blocks[self._group]) * self._size
@@ -55,10 +61,10 @@ class CacheJudge:
         self._remember_layout()
 
     def _end_of_prefix_hit(self, holder: Holder) -> int:
-        """Return the position up to which its blocks already hold the rows of its own tokens.
+        """Return the position up to which the request's blocks already hold its tokens' rows.
 
-        That may be past its start: DeepSeek V4.1 recomputes the last window of a hit, to rebuild
-        its sliding-window cache, and rightly stores none of those rows.
+        That can be past the first scheduled position. DeepSeek V4.1 recomputes the last window of a
+        prefix hit to rebuild its sliding-window cache, and correctly stores none of those rows.
         """
         record, size, end = holder.record, self._size, holder.start
         for place in range(end // size, len(record.prompt) // size) if end else ():
@@ -71,10 +77,11 @@ class CacheJudge:
         return end
 
     def after_write(self, write: CacheWritten) -> None:
+        """Compare a write with the current schedule, and record any damage on the requests."""
         rows = sum(holder.end - holder.start for holder in self._holders)
         real, padding = Counter(write.slots[:rows]), write.slots[rows:]
         open_slots = [dict(self._slots(h, h.settled, h.end)) for h in self._holders]
-        # Of the slots open to a request in this step, those that a real row is aimed at.
+        # A slot is claimed if its request may write it in this step and a real row maps to it.
         claimed = {
             slot
             for holder, slots in zip(self._holders, open_slots, strict=True)
@@ -84,7 +91,8 @@ class CacheJudge:
         }
         self._note_strays(write, claimed, real, padding)
         self._altered = self._altered.union(write.changed_slots) - claimed
-        # A write made by a kernel shows no stores. The oracle still judges its values.
+        # Stores inside a kernel are invisible, so assume that they happened. The oracle still
+        # checks the saved values.
         written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed
         for holder, slots in zip(self._holders, open_slots, strict=True):
             self._note_damage(holder, claimed, self._strays.keys() & write.stored.keys())
@@ -96,13 +104,17 @@ class CacheJudge:
         self._trace(write, real, padding)
 
     def after_dummy_write(self, write: CacheWritten) -> None:
-        """It has no real row, so whatever it stores is a stray. A prefix hit may meet it later."""
+        """Record a dummy batch's write. It has no real rows, so every store is a stray write.
+
+        A later prefix cache hit may read the slots that it damaged.
+        """
         self._note_strays(write, set(), Counter(), write.slots)
         self._altered.update(write.changed_slots)
 
     def _note_strays(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
     ) -> None:
+        """Classify each store beyond the one row that a claimed slot should receive."""
         for slot, count in write.stored.items():
             if not (extra := count - (slot in claimed)):
                 self._strays.pop(slot, None)
@@ -123,6 +135,7 @@ class CacheJudge:
             )
 
     def _note_damage(self, holder: Holder, claimed: set[int], strays: set[int]) -> None:
+        """Record damage to the request's slots that are final or were written in this step."""
         record = holder.record
         for position, slot in self._positions(holder, sorted(strays | self._altered)):
             raced = position < holder.end and slot in strays and slot in claimed
@@ -133,12 +146,14 @@ class CacheJudge:
                 record.damage.setdefault(position, self._strays.get(slot, unseen))
 
     def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
+        """Record the conditions that a write with padding rows triggers for this request."""
         self._run.reach("padded-write", holder.record)
         for position, slot in self._positions(holder, [self._last_slot]):
             if position < (holder.end if slot in claimed else holder.settled):
                 self._run.reach("padding-while-last-slot-live", holder.record)
 
     def _remember_layout(self) -> None:
+        """Take a snapshot of the block assignments, for the cache map in reports."""
         run = self._run
         holdings = [
             Holding.model_construct(
@@ -154,11 +169,12 @@ class CacheJudge:
         if run.cache is None or _tokens_held(layout) > _tokens_held(run.cache):
             run.cache = layout
         for holder in self._holders:
-            # The moment that explains a request is its prefill, or else its first damage.
+            # Keep the layout at the request's first damage, or else at its prefill.
             if holder.start < len(holder.record.prompt) and not holder.record.damage:
                 holder.record.cache = layout
 
     def _trace(self, write: CacheWritten, real: Counter[int], padding: list[int]) -> None:
+        """Add the line that --trace prints for this write."""
         last = self._last_slot
         fields = {
             "step": self._run.step,

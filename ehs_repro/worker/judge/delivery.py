@@ -1,4 +1,4 @@
-"""Whether a client could read a file, and whether it has the form that clients expect."""
+"""Checks that a client could read each saved file, and that the file has the expected format."""
 
 import torch
 
@@ -7,59 +7,74 @@ from .records import RequestRecord, Run, Saved
 
 
 def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
+    """Report a missing path, a missing or unreleased lock, or a file that is readable too early."""
     first, last = saved.first, saved.last
     if last is None:
         return
     if record.finished and not saved.was_told and last.digest:
         run.report(
-            record, "missing-path", "its states were saved, but its reply does not say where"
+            record,
+            "missing-path",
+            "the hidden states were saved, but the response does not give the file's path",
         )
     elif record.finished and record.spec.own_path and "-chosen" not in (saved.path or ""):
-        run.note("The connector did not save a request where it asked.")
+        run.note("The connector did not save to the hidden_states_path that a request asked for.")
     if last.lock == "held":
-        run.report(record, "lock-held", "its lock is never released, so a client waits for ever")
+        text = "the lock on the saved file was never released, so a client would wait forever"
+        run.report(record, "lock-held", text)
     if first is None:
         return
     if first.lock == "missing" or last.lock == "missing":
-        when = "when its path was returned" if first.lock == "missing" else "after the write"
-        text = f"its lock file did not exist {when}, and vLLM's own reader opens it unasked"
+        when = "when vLLM returned the path" if first.lock == "missing" else "after the write"
+        text = (
+            f"the saved file's .lock file did not exist {when}, but vLLM's own reader always "
+            "opens the .lock file"
+        )
         run.report(record, "missing-lock", text)
     elif last.digest and first.digest != last.digest:
-        moment = "its lock was granted" if first.lock == "granted" else "its path was returned"
-        state = "was still to be changed" if first.digest else "did not exist yet"
-        run.report(record, "unfinished-file", f"when {moment}, its file {state}")
+        moment = "the client got the lock" if first.lock == "granted" else "vLLM returned the path"
+        state = "was not completely written" if first.digest else "did not exist yet"
+        run.report(record, "unfinished-file", f"the hidden-states file {state} when {moment}")
 
 
 def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> None:
-    """The client of a request that the storage did not take has to be told."""
+    """Check that a write that the storage rejected leaves no broken file and no false reply."""
     if saved and saved.unreadable:
-        run.report(record, "unfinished-file", "the failure has left a broken file behind")
+        run.report(record, "unfinished-file", "the failed write left an unreadable file behind")
     elif not record.finished:
-        run.note("When the storage fails, the engine stops, and its clients get an error.")
+        run.note("When the storage fails, the engine stops and its clients get an error.")
     elif saved and saved.was_told:
-        text = "its write failed, but its reply names the file, and has no error"
+        text = "saving the hidden states failed, but the response gives a file path and no error"
         run.report(record, "missing-file", text, detail="named-in-reply")
     else:
-        run.note("When the storage fails, the reply names no path.")
+        run.note("When the storage fails, the response contains no file path.")
 
 
 def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dtype) -> bool:
-    """Before any cast. Says whether the values can still be compared."""
+    """Check the file's keys, dtypes and numbers of dimensions, before any cast.
+
+    Return True if the values can still be compared.
+    """
     tensors = saved.tensors or {}
     if set(tensors) != set(KEYS):
-        run.report(record, "wrong-format", f"its keys are {sorted(tensors)}, not {sorted(KEYS)}")
+        text = f"the saved file has the keys {sorted(tensors)}, but should have {sorted(KEYS)}"
+        run.report(record, "wrong-format", text)
     comparable = set(KEYS) <= set(tensors)
-    for key, right, rank in zip(KEYS, (dtype, torch.int64), (3, 1), strict=True):
+    for key, right, dimensions in zip(KEYS, (dtype, torch.int64), (3, 1), strict=True):
         if (tensor := tensors.get(key)) is None:
             continue
-        # An outside connector has a format of its own; only its values have to be right.
-        of_a_kind = saved.is_outside and tensor.is_floating_point() == right.is_floating_point
-        if tensor.dtype != right and not of_a_kind:
+        # An external connector may use its own format. Only its values have to be right.
+        is_acceptable_dtype = (
+            saved.is_outside and tensor.is_floating_point() == right.is_floating_point
+        )
+        if tensor.dtype != right and not is_acceptable_dtype:
             names = (str(each).removeprefix("torch.") for each in (tensor.dtype, right))
-            text = "its {} are {}, not {}".format(key, *names)
-            run.report(record, "wrong-format", text, detail="token-ids" if rank == 1 else None)
-        if tensor.dim() != rank and not (saved.is_outside and rank == 1):
-            text = f"its {key} have shape {list(tensor.shape)}, with {tensor.dim()} axes for {rank}"
+            text = "the saved {} are {}, but should be {}".format(key, *names)
+            run.report(
+                record, "wrong-format", text, detail="token-ids" if dimensions == 1 else None
+            )
+        if tensor.dim() != dimensions and not (saved.is_outside and dimensions == 1):
+            text = f"the saved {key} have shape {list(tensor.shape)}, but should be {dimensions}-D"
             run.report(record, "wrong-shape", text)
             comparable = False
     return comparable

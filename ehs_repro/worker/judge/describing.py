@@ -1,4 +1,4 @@
-"""Writes a ruling, and what was observed, as a result."""
+"""Builds the `Result` of a run from its ruling and from what was observed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ def describe(
     requests: list[RequestResult],
     events: Sequence[Event],
 ) -> Result:
+    """Return the run's result: its verdict, settings, measurements and findings."""
     fields = _setting(model, events)
     fields |= {
         "lacks": ruling.lacks,
@@ -30,7 +31,7 @@ def describe(
     }
     if CAUSES[ruling.cause].keeps_observations:
         fields |= _observed(run) | _measured(requests)
-        if (drafts := job.case.real_drafts) and not run.drafter:  # It never drafted.
+        if (drafts := job.case.real_drafts) and not run.drafter:  # The drafter never ran.
             fields["drafter"] = drafts.architecture
     if ruling.cause != "vllm":
         return new_result(job, ruling.cause, ruling.reason, **fields)
@@ -38,14 +39,17 @@ def describe(
     for record in run.requests:
         completions[record.index].append(record)
     findings = [
-        _placed(finding, completions[finding.request], run, job.case.ranks > 1)
+        _with_conditions_and_rank(finding, completions[finding.request], run, job.case.ranks > 1)
         for finding in run.findings
     ]
-    fields |= _blamed(findings, completions, run) | {"max_abs_diff": _largest_difference(requests)}
+    fields |= _failure_fields(findings, completions, run) | {
+        "max_abs_diff": _largest_difference(requests)
+    }
     return new_result(job, "vllm", findings[0].message, **fields)
 
 
 def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
+    """Return the result fields that describe the model and the engine configuration."""
     scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
     if model is None:
         return {}
@@ -75,21 +79,22 @@ def _measured(requests: list[RequestResult]) -> dict[str, Any]:
     return fields
 
 
-def _placed(
+def _with_conditions_and_rank(
     finding: Finding, completions: list[RequestRecord], run: Run, has_ranks: bool
 ) -> Finding:
-    """The finding with the conditions that its request met, and its rank if there are several."""
-    met = [record.conditions for record in completions] or [run.conditions]
+    """Return the finding with its request's conditions, and its rank if there are several."""
+    conditions = [record.conditions for record in completions] or [run.conditions]
     rank = completions[0].rank if completions and finding.rank is None else finding.rank
-    changes: dict[str, Any] = {"edges": sorted(run.settings.union(*met)), "rank": None}
+    changes: dict[str, Any] = {"edges": sorted(run.settings.union(*conditions)), "rank": None}
     if has_ranks and rank is not None:
         changes |= {"rank": rank, "message": f"On rank {rank}: {finding.message}"}
     return finding.changed(**changes)
 
 
-def _blamed(
+def _failure_fields(
     findings: list[Finding], completions: dict[int | None, list[RequestRecord]], run: Run
 ) -> dict[str, Any]:
+    """Return the result fields for a failure: findings, affected requests and a cache map."""
     blamed = [completions[each.request][0] for each in findings if each.request is not None]
     return {
         "findings": findings,
@@ -99,7 +104,10 @@ def _blamed(
 
 
 def _largest_difference(requests: list[RequestResult]) -> float | None:
-    """Of a failure. Never 0, so that a check for `== 0` is a check for a pass."""
+    """Return a failed run's `max_abs_diff`, or None if no difference in values measures it.
+
+    The value is never 0, so that `max_abs_diff == 0` always means a pass.
+    """
     differences = [request.max_abs_diff for request in requests]
     if None in differences:
         return None

@@ -1,6 +1,10 @@
-"""Holds a real drafter to itself alone, and to what it was trained on.
+"""Checks a real drafter's inputs and logits.
 
-The right tokens, positions and states come from the model and the requests' own tokens.
+The "invariant" oracle compares the logits with those of the same drafter run on one request in
+eager mode. The "parity" oracle checks that the inputs and logits are the ones that the drafter
+would have in training.
+
+The expected tokens, positions and hidden states come only from the model and the requests' tokens.
 """
 
 from collections.abc import Iterator
@@ -26,21 +30,27 @@ _ORACLE_OF: dict[Kind, DraftOracle] = {
 
 
 class _Fault(NamedTuple):
+    """What is wrong with one draft. `text` becomes part of the finding's message."""
+
     depth: int
-    """Counted from 0."""
+    """The index of the draft within its drafting step, from 0."""
     text: str
     detail: Detail | None = None
     misread: str | None = None
 
 
 def oracles_of(run: Run) -> dict[DraftOracle, Literal["right", "wrong"]]:
+    """Return "right" or "wrong" for each drafter oracle that had something to compare."""
     wrong = {_ORACLE_OF.get(finding.kind) for finding in run.findings}
     applied = [each for each in dict.fromkeys(_ORACLE_OF.values()) if each in run.oracles]
     return {each: "wrong" if each in wrong else "right" for each in applied}
 
 
 def logit_error(got: Tensor, right: Tensor) -> float:
-    """As a share of the right ones' spread. It is infinite if they rule out other tokens."""
+    """Return the norm of the logits' error relative to the expected logits, both centered.
+
+    The error is infinite if the two disagree on which tokens have a finite logit.
+    """
     if not torch.equal(got.isfinite(), possible := right.isfinite()):
         return torch.inf
     got, right = (each[possible] - each[possible].mean() for each in (got, right))
@@ -48,7 +58,7 @@ def logit_error(got: Tensor, right: Tensor) -> float:
 
 
 class DraftJudge:
-    """It adds its findings to the run, one of each kind for a request."""
+    """Checks each drafting step, and adds at most one finding per kind and request to the run."""
 
     def __init__(self, case: Case, model: Model, run: Run) -> None:
         assert model.drafter
@@ -57,18 +67,22 @@ class DraftJudge:
 
     def judge(self) -> None:
         for record in self._run.requests:
-            if record.finished and record.rounds:
+            if record.finished and record.drafting_steps:
                 self._run.oracles.add("lossless")
             tokens = record.prompt + record.output
             if len(tokens) - 1 > (self._drafts.max_model_len or len(tokens)):
                 self._run.reach("past-drafters-limit", record)
-            for drafted, held in record.rounds if self._drafts.method != "ngram" else ():
-                if drafted.end < len(tokens):  # An asynchronous scheduler runs past the end.
-                    self._judge_round(record, tokens, drafted, held)
+            for drafted, held in record.drafting_steps if self._drafts.method != "ngram" else ():
+                if drafted.end < len(tokens):  # Async scheduling can run past the last token.
+                    self._judge_step(record, tokens, drafted, held)
 
-    def _judge_round(
+    def _judge_step(
         self, record: RequestRecord, whole: list[int], drafted: Drafted, held: list[range]
     ) -> None:
+        """Apply the oracles to one drafting step.
+
+        `whole` is the request's prompt plus its output, and `held` lists the request's cache slots.
+        """
         drafts = self._within_the_limit(drafted)
         tokens = whole[: drafted.end + 1]
         misfed = next(self._wrong_inputs(whole, drafted, drafts), None)
@@ -77,24 +91,29 @@ class DraftJudge:
         if not (alone and alone.drafts):
             return
         self._run.oracles.add("invariant")
-        unstable = self._unlike_alone(drafts, alone.drafts, held, misfed)
+        unstable = self._compare_with_single_request(drafts, alone.drafts, held, misfed)
         self._report(record, drafted, "unstable-drafts", unstable)
         if not any(each.kind == "wrong-drafter-input" for each in self._run.findings):
-            self._report(record, drafted, "wrong-drafts", self._unlike_training(whole, alone))
+            self._report(record, drafted, "wrong-drafts", self._compare_with_training(whole, alone))
 
     def _within_the_limit(self, drafted: Drafted) -> list[Draft]:
-        """Those that can be verified. The drafts of one pass see each other, so all have to be."""
+        """Return the drafts that fit within the length limit, and so can be verified.
+
+        Drafts made in parallel attend to each other, so none is returned unless all of them fit.
+        """
         limit = min(self._case.max_model_len, self._drafts.max_model_len or torch.inf)
         room = max(int(limit) - drafted.end - 1, 0)
         is_cut = self._drafts.is_parallel and room < len(drafted.drafts)
         return [] if is_cut else drafted.drafts[:room]
 
-    def _report(self, record: RequestRecord, of: Drafted, kind: Kind, fault: _Fault | None) -> None:
+    def _report(
+        self, record: RequestRecord, drafted: Drafted, kind: Kind, fault: _Fault | None
+    ) -> None:
         findings = self._run.findings
         if fault is None or any((f.kind, f.request) == (kind, record.index) for f in findings):
             return
-        position, depth = of.end + 1 + fault.depth, fault.depth + 1
-        message = f"request {record.index}, draft for position {position} at depth {depth}"
+        position, depth = drafted.end + 1 + fault.depth, fault.depth + 1
+        message = f"request {record.index}, draft for position {position} (depth {depth})"
         findings.append(
             Finding(
                 kind=kind,
@@ -108,104 +127,130 @@ class DraftJudge:
         )
 
     def _differs(self, got: list[float], right: list[float] | Tensor) -> bool:
-        ours, theirs = torch.tensor(got), torch.as_tensor(right)
-        return ours.shape != theirs.shape or bool(self._model.differs(ours, theirs))
+        actual, expected = torch.tensor(got), torch.as_tensor(right)
+        return actual.shape != expected.shape or bool(self._model.differs(actual, expected))
 
     def _wrong_inputs(
-        self, tokens: list[int], of: Drafted, drafts: list[Draft]
+        self, tokens: list[int], drafted: Drafted, drafts: list[Draft]
     ) -> Iterator[_Fault]:
-        """EAGLE and MTP take the state of a position with the token of the next."""
-        if of.fed and (fault := self._wrong_states(tokens, of)):
+        """Yield a fault for each wrong token, position or hidden state in the drafter's input.
+
+        EAGLE and MTP pair the hidden state of each position with the token of the next position.
+        """
+        if drafted.fed and (fault := self._wrong_states(tokens, drafted)):
             yield fault
-        is_fed_back = of.context and not self._drafts.is_parallel
+        is_fed_back = drafted.context and not self._drafts.is_parallel
         later = [each.given for each in drafts[1:]] if is_fed_back else []
-        right = [*tokens[of.start + 1 : of.end + 1], *(each.token for each in drafts)]
+        right = [*tokens[drafted.start + 1 : drafted.end + 1], *(each.token for each in drafts)]
         for position, given, token in zip(
-            range(of.start, len(tokens) + len(later)), [*of.context, *later], right, strict=False
+            range(drafted.start, len(tokens) + len(later)),
+            [*drafted.context, *later],
+            right,
+            strict=False,
         ):
-            depth = max(position + 1 - of.end, 0)
+            depth = max(position + 1 - drafted.end, 0)
             if given and given.token not in (None, token):
-                text = f"its row {position} is given token {given.token}, not {token}"
+                text = f"the drafter got token {given.token} at position {position}, not {token}"
                 yield _Fault(depth, text, "token")
             if given and given.position != position:
-                text = f"its row {position} is given position {given.position}"
+                text = (
+                    f"the drafter's input for position {position} has position id {given.position}"
+                )
                 yield _Fault(depth, text, "position")
         for depth, given in enumerate(later if self._drafter.carries_normed else (), 1):
             if given and self._differs(given.state, drafts[depth - 1].read):
-                text = "its hidden state is not the last step's after the final norm"
+                text = (
+                    "the drafter's input hidden state should be its output for the previous draft "
+                    "token after the final norm, but is not"
+                )
                 yield _Fault(depth, text, "carried-state")
 
-    def _wrong_states(self, tokens: list[int], of: Drafted) -> _Fault | None:
-        model, rows = self._model, slice(of.start, of.end)
+    def _wrong_states(self, tokens: list[int], drafted: Drafted) -> _Fault | None:
+        """Return a fault if the drafter did not receive the target model's hidden states."""
+        model, rows = self._model, slice(drafted.start, drafted.end)
         if not self._drafts.is_fed_layers:
             final = model.states(tokens[:-1], [model.num_layers])[:, 0]
             if (right := model.normed(final) if self._drafter.is_fed_normed else final) is None:
                 return None
             self._run.oracles.add("parity")
-            wrong = model.differs(torch.tensor(of.fed), right[rows]).nonzero()
+            wrong = model.differs(torch.tensor(drafted.fed), right[rows]).nonzero()
             if not len(wrong):
                 return None
-            position = of.start + int(wrong[0])
-            text = f"its hidden state for position {position} is not the target's final one"
+            position = drafted.start + int(wrong[0])
+            text = (
+                f"the drafter's input at position {position} is not the target model's final "
+                "hidden state"
+            )
             return _Fault(0, text, "hidden-state")
         self._run.oracles.add("parity")
         every = model.states(tokens[:-1], [*range(model.num_layers + 1)])[rows]
-        fed = torch.tensor(of.fed).unflatten(-1, (-1, every.shape[-1]))
+        fed = torch.tensor(drafted.fed).unflatten(-1, (-1, every.shape[-1]))
         holds = [_id_of(model, column, every) for column in fed.unbind(1)]
         if self._ids is None and None not in holds:
             self._ids = [each for each in holds if each is not None]
             self._run.note(
-                f"The drafter's config names no layer ids, so vLLM guessed: it feeds {holds} "
-                f"of the shrunk model's {model.num_layers} layers."
+                f"The drafter's config names no layer ids, so vLLM guessed them. It feeds the "
+                f"drafter layers {holds} of the scaled-down model's {model.num_layers} layers."
             )
         if holds == self._ids:
             return None
         if None not in holds:
-            text = f"it is fed the ids {holds}, but its config names {self._ids}"
+            text = f"the drafter is fed the layer ids {holds}, but its config names {self._ids}"
             return _Fault(0, text, "hidden-state", "layer-ids")
         column = holds.index(None)
-        text = f"column {column} of its hidden states from position {of.start} is no id's"
+        text = (
+            f"from position {drafted.start} on, column {column} of the drafter's input matches no "
+            "layer of the target model"
+        )
         return _Fault(0, text, "hidden-state")
 
-    def _unlike_alone(
+    def _compare_with_single_request(
         self, drafts: list[Draft], alone: list[Draft], held: list[range], misfed: _Fault | None
     ) -> _Fault | None:
+        """Return a fault for the first draft that differs from the single-request eager run."""
         for depth, (draft, other) in enumerate(zip(drafts, alone, strict=False)):
             logits = torch.tensor(draft.logits)
             if logits[draft.token] != logits.max():
-                return _Fault(
-                    depth, f"it is token {draft.token}, which its logits do not put first"
-                )
+                text = f"the drafter proposed token {draft.token}, whose logit is not the highest"
+                return _Fault(depth, text)
             error = logit_error(logits, torch.tensor(other.logits))
             if not error <= self._model.tolerance:
                 is_misfed = misfed is not None and misfed.depth <= depth
-                cause = (
+                difference = (
                     misfed if misfed and is_misfed else self._differing_input(draft, other, held)
                 )
-                text = f"its logits are {error:.2g} from those of the same tokens alone and eager"
-                return _Fault(depth, f"{text}; {cause.text}", cause.detail)
+                text = (
+                    f"the drafter's logits have a relative error of {error:.2g} compared with the "
+                    "same request run alone in eager mode"
+                )
+                return _Fault(
+                    depth, f"{text}. The likely reason: {difference.text}", difference.detail
+                )
             if draft.token != other.token and not self._drafts.is_parallel:
-                break  # A tie, after which they rightly differ.
+                break  # The logits were tied, so the later drafts may legitimately differ.
         return None
 
     def _differing_input(self, draft: Draft, other: Draft, held: list[range]) -> _Fault:
+        """Identify the input that makes `draft` differ from the single-request draft `other`."""
         given, alone = draft.given, other.given
         if not (given and alone):
-            return _Fault(0, "its row could not be told from another")
+            return _Fault(0, "unknown, because the draft's input row could not be identified")
         if None not in (given.token, alone.token) and given.token != alone.token:
-            return _Fault(0, f"it is given token {given.token}, not {alone.token}", "token")
+            text = f"the drafter received token {given.token}, not {alone.token}"
+            return _Fault(0, text, "token")
         if given.position != alone.position:
-            text = f"it is given position {given.position}, not {alone.position}"
+            text = f"the drafter received position {given.position}, not {alone.position}"
             return _Fault(0, text, "position")
         if given.slot is not None and not any(given.slot in slots for slots in held):
-            text = f"it is written to cache slot {given.slot}, which the request does not hold"
+            text = f"the drafter wrote to cache slot {given.slot}, which the request does not hold"
             return _Fault(0, text, "cache-slot")
         if given.state and self._differs(given.state, alone.state):
-            return _Fault(0, "it is given another hidden state", "hidden-state")
-        text = "its own inputs are the same, so a cache slot that it reads holds something else"
+            return _Fault(0, "the drafter received a different hidden state", "hidden-state")
+        text = "the drafter read a wrong KV-cache entry, since its other inputs are the same"
         return _Fault(0, text, "cache-slot")
 
-    def _unlike_training(self, whole: list[int], alone: Drafted) -> _Fault | None:
+    def _compare_with_training(self, whole: list[int], alone: Drafted) -> _Fault | None:
+        """Return a fault if the single-request logits differ from the training implementation's."""
         if not self._ids:
             return None
         states = self._model.states(whole[:-1], self._ids)[: alone.end].flatten(1)
@@ -216,16 +261,20 @@ class DraftJudge:
             return None
         depth, error = wrong
         if error == torch.inf:
-            return _Fault(depth, "its logits are for other tokens than its vocabulary map says")
-        text = f"from the same inputs, its logits are {error:.2g} from its trainer's"
+            text = "the drafter's logits cover different token ids than its vocabulary map lists"
+            return _Fault(depth, text)
+        text = (
+            f"the drafter's logits have a relative error of {error:.2g} compared with its training "
+            "implementation on the same inputs"
+        )
         for words, logits in self._drafter.misread_logits(*given).items():
             if not self._first_wrong(alone.drafts, logits):
-                text += f". They are those of a drafter with {words}"
+                text += f". They match a drafter configured with {words}"
                 return _Fault(depth, text, misread=words)
         return _Fault(depth, text)
 
     def _first_wrong(self, drafts: list[Draft], right: Tensor) -> tuple[int, float] | None:
-        """Its depth and its error."""
+        """Return the depth and error of the first draft whose logits are out of tolerance."""
         errors = map(logit_error, torch.tensor([draft.logits for draft in drafts]), right)
         return next(
             ((at, e) for at, e in enumerate(errors) if not e <= self._model.tolerance), None
@@ -233,6 +282,6 @@ class DraftJudge:
 
 
 def _id_of(model: Model, column: Tensor, every: Tensor) -> int | None:
-    """The id whose states the column holds in every row."""
+    """Return the layer id whose hidden states match the column in every row, or None."""
     fitting = (~model.differs(column[:, None], every)).all(dim=0).nonzero()
     return int(fitting[0]) if len(fitting) else None

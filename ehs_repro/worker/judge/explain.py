@@ -1,4 +1,8 @@
-"""Says what wrong rows hold, and how they came to."""
+"""Writes the findings for wrong rows: what each row holds, and which cache write caused it.
+
+Case files written for earlier releases match on parts of these messages, so keep the phrases
+"column 0 holds layer 4", "its own positions" and "computed as".
+"""
 
 import functools
 import itertools
@@ -13,30 +17,38 @@ from ..models.base import Model, Stamp
 from ..models.tokens import PADDING_TOKEN
 from .records import Damage, RequestRecord
 
-_ROWS_THAT_TELL_A_LAYER = 64
+_ROWS_TO_IDENTIFY_A_LAYER = 64
 _MOST_ROWS_EXPLAINED = 1024
-"""In a run. After that, only the first of each request is."""
+"""The limit per run. After it, only the first wrong row of each request is analyzed."""
 
 
 @dataclass(frozen=True)
 class Content:
-    """What a row holds. Neighbours with equal content form one finding."""
+    """What a wrong row holds. Adjacent rows with equal content form one finding."""
 
     kind: Kind
     text: str
+    """The message text. If `offset` is set, it contains a `{positions}` placeholder."""
     offset: int | None = None
-    """Added to a row's index, it gives the position that the row really belongs at."""
+    """The position that the row's data belongs to, minus the row's index."""
     detail: Detail | None = None
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A token sequence that a misplaced row may have come from.
+
+    `record` is None for a request from an earlier workload on the same engine.
+    """
+
     label: str
     tokens: list[int]
     record: RequestRecord | None
 
 
 class Explainer:
+    """Identifies wrong rows by comparing them with other positions, requests and layers."""
+
     def __init__(
         self, model: Model, layers: list[int], origins: list[Origin], captured: Captured | None
     ) -> None:
@@ -48,9 +60,9 @@ class Explainer:
         self._right = functools.lru_cache(1)(lambda tokens: model.states(list(tokens), layers))
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
-        """For each column, the layer that it equals in every row."""
+        """Return the layer id that each saved column matches in every row, or None if none does."""
         model = self._model
-        first = len(tokens) if model.has_real_layers else _ROWS_THAT_TELL_A_LAYER
+        first = len(tokens) if model.has_real_layers else _ROWS_TO_IDENTIFY_A_LAYER
         every = model.states(tokens[:first], list(range(model.num_layers + 1)))
         found: list[int | None] = []
         for column in saved.float().unbind(1):
@@ -64,7 +76,10 @@ class Explainer:
     def wrong_rows(
         self, record: RequestRecord, tokens: list[int], saved: torch.Tensor, wrong: torch.Tensor
     ) -> Iterator[Finding]:
-        """`wrong` is a mask of [rows, columns]."""
+        """Yield one finding for each run of adjacent rows that are wrong in the same way.
+
+        `wrong` is a boolean mask of shape [rows, columns].
+        """
         columns = self.column_layers(tokens, saved)
         rows = wrong.any(dim=1).nonzero().flatten().tolist()
         contents = [
@@ -72,12 +87,14 @@ class Explainer:
             for row in rows[: max(self._rows_left, 1)]
         ]
         self._rows_left -= len(contents)
-        more = Content(
-            contents[-1].kind, "wrong too, and not looked into", None, contents[-1].detail
+        not_analyzed = (
+            "the saved hidden states are wrong here too, but were not analyzed because the run "
+            f"has more than {_MOST_ROWS_EXPLAINED:,} wrong rows"
         )
+        more = Content(contents[-1].kind, not_analyzed, None, contents[-1].detail)
         contents += [more] * (len(rows) - len(contents))
         keyed = [
-            ((content, row - rank, _how(damage_at(record, row))), row)
+            ((content, row - rank, _damage_key(damage_at(record, row))), row)
             for rank, (row, content) in enumerate(zip(rows, contents, strict=True))
         ]
         for (content, _, _), group in itertools.groupby(keyed, key=lambda pair: pair[0]):
@@ -98,83 +115,85 @@ class Explainer:
         wrong: torch.Tensor,
         columns: list[int | None],
     ) -> Content:
+        """Describe what one wrong row holds, judging by its first wrong column."""
         column = int(wrong.nonzero()[0])
         vector = values[column].float()
-        part = "" if wrong.all() else f" in column {column}"
+        subject = "the saved hidden states" + ("" if wrong.all() else f" in column {column}")
         if not vector.isfinite().all():
-            return Content("nan", f"NaN or infinity{part}")
+            return Content("nan", f"{subject} contain NaN or infinity")
         if not vector.any():
-            return Content("zeros", f"all zeros{part}")
+            return Content("zeros", f"{subject} are all zeros")
         if (layer := columns[column]) is not None:
             return self._other_layer(column, layer)
         if self._model.is_relative:
-            return self._likeliest(tokens, row, column, vector, part)
+            return self._content_by_comparison(tokens, row, column, vector, subject)
         stamp = self._model.decode(vector)
         if stamp and stamp.token == PADDING_TOKEN:
-            return Content("padding", f"a padding row{part}")
+            return Content("padding", f"{subject} come from a padding row, not a real token")
         if stamp:
             if self._model.stamp_at(tokens, row) == stamp._replace(layer=0):
                 return self._other_layer(column, stamp.layer)
-            return self._misplaced(record, tokens, row, stamp, part)
-        part += self._wrong_elements(tokens, row, column, vector)
-        return Content("wrong-values", f"values that no row of this model has{part}")
+            return self._misplaced(record, tokens, row, stamp, subject)
+        text = f"{subject} match nothing that this model computes for any token"
+        return Content("wrong-values", text + self._wrong_elements(tokens, row, column, vector))
 
     def _other_layer(self, column: int, layer: int) -> Content:
         asked = self._layers[column]
-        text = f"column {column} holds layer {layer}, not layer {asked}"
+        text = f"saved column {column} holds layer {layer}, but should hold layer {asked}"
         if asked == self._model.num_layers == layer + 1:
-            text += ", so the final state is one layer early"
+            text += ". The final hidden state was captured one layer early"
         if layer == self._model.num_layers:
-            text += ", and that is the final state"
+            text += f". Layer {layer} is the model's final hidden state"
         return Content("other-layer", text + self._capture(column))
 
     def _capture(self, column: int) -> str:
+        """Return a sentence to append that says where vLLM captured the column, if known."""
         if not (self._captured and len(self._captured.sources) == len(self._layers)):
             return ""
-        then = ", and it was then changed in place" if self._captured.were_changed[column] else ""
-        return f". vLLM captured it at {self._captured.sources[column]}{then}"
+        then = " and then modified it in place" if self._captured.were_changed[column] else ""
+        return f". vLLM captured the tensor at {self._captured.sources[column]}{then}"
 
-    def _likeliest(
-        self, tokens: list[int], row: int, column: int, vector: torch.Tensor, part: str
+    def _content_by_comparison(
+        self, tokens: list[int], row: int, column: int, vector: torch.Tensor, subject: str
     ) -> Content:
-        """A real model's row spells nothing, so it is held against those that it could be."""
+        """Describe a real model's wrong row by comparing it with other positions and layers.
+
+        Unlike a row of the stamped model, it does not encode where it came from.
+        """
         model, layer = self._model, self._layers[column]
         for origin in self._origins:
             rows = model.states(origin.tokens[:-1], [layer])[:, 0]
             same = (~model.differs(vector, rows)).nonzero().flatten().tolist()
             if same and origin.tokens[: len(tokens)] == tokens:
                 offset = min((at - row for at in same), key=abs)
-                return Content(
-                    "shifted", f"its own {{positions}}, shifted by {-offset:+}{part}", offset
-                )
+                return _shifted(subject, offset)
             if same:
-                return Content(
-                    "other-request", f"{origin.label}'s {{positions}}{part}", same[0] - row
-                )
+                return _from_other_request(subject, origin, same[0] - row)
         every = model.states(tokens, list(range(model.num_layers + 1)))[row]
         guesses = {f"layer {at}": state for at, state in enumerate(every)}
         for at in range(1, len(every)):
-            guesses[f"what layer {at} adds, without the residual"] = every[at] - every[at - 1]
+            guesses[f"layer {at}'s output without the residual"] = every[at] - every[at - 1]
         for name, guess in guesses.items():
             if not model.differs(vector, guess):
-                text = f"column {column} holds {name}, not layer {layer}"
+                text = f"saved column {column} holds {name}, but should hold layer {layer}"
                 return Content("other-layer", text + self._capture(column))
-        text = f"column {column} is neither layer {layer} nor any other"
+        text = f"saved column {column} should hold layer {layer}, but matches no layer of the model"
         return Content("wrong-values", text + self._capture(column))
 
     def _wrong_elements(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor
     ) -> str:
-        """Where it is wrong, if much of it is right."""
+        """Return a sentence to append that locates the wrong elements, if at most 3/4 are wrong."""
         wrong = (vector != self._right(tuple(tokens))[row, column]).nonzero().flatten().tolist()
         if self._model.tolerance or not 0 < len(wrong) <= len(vector) * 3 // 4:
             return ""
         span = describe_rows([*range(wrong[0], wrong[-1] + 1)])
-        return f", at {span.replace('row', 'element')}"
+        return f". The error is confined to {span.replace('row', 'element')} of the vector"
 
     def _misplaced(
-        self, record: RequestRecord, tokens: list[int], row: int, stamp: Stamp, part: str
+        self, record: RequestRecord, tokens: list[int], row: int, stamp: Stamp, subject: str
     ) -> Content:
+        """Describe a row whose stamp names a different token, position or prefix than expected."""
         offset = stamp.position - row
         matching = [
             origin
@@ -183,59 +202,75 @@ class Explainer:
             and self._model.stamp_at(origin.tokens, stamp.position) == stamp._replace(layer=0)
         ]
         if (stamp.token, offset) == (tokens[row], 0):
-            whose = f", as in {matching[0].label}" if matching else ""
-            return Content("wrong-context", f"its own tokens, but after other ones{whose}{part}")
+            prefix = f"the prefix of {matching[0].label}" if matching else "a different prefix"
+            text = f"{subject} are for the right tokens, but were computed after {prefix}"
+            return Content("wrong-context", text)
         if any(origin.record is record for origin in matching):
-            return Content(
-                "shifted", f"its own {{positions}}, shifted by {-offset:+}{part}", offset
-            )
+            return _shifted(subject, offset)
         if not matching:
-            text = "computed as {positions}, from tokens that no request has there"
-            return Content("wrong-values", text + part, offset, "stray-draft")
+            text = (
+                f"{subject} were computed as {{positions}}, from tokens that no request has there"
+            )
+            return Content("wrong-values", text, offset, "stray-draft")
         origin = matching[0]
         if origin.record is None or origin.record.last_step < record.first_step:
-            return Content("leftover", f"leftovers of {origin.label}, {{positions}}{part}", offset)
-        return Content("other-request", f"{origin.label}'s {{positions}}{part}", offset)
+            text = f"{subject} are stale data left over from {{positions}} of {origin.label}"
+            return Content("leftover", text, offset)
+        return _from_other_request(subject, origin, offset)
+
+
+def _shifted(subject: str, offset: int) -> Content:
+    text = (
+        f"{subject} are misplaced within the request: they belong to its own {{positions}}, "
+        f"shifted by {-offset:+}"
+    )
+    return Content("shifted", text, offset)
+
+
+def _from_other_request(subject: str, origin: Origin, offset: int) -> Content:
+    return Content("other-request", f"{subject} belong to {{positions}} of {origin.label}", offset)
 
 
 def damage_at(record: RequestRecord, row: int) -> Damage | None:
+    """Return the damage to the cache slot of this row, including never being written, or None."""
     if row in record.damage:
         return record.damage[row]
     return Damage(record.unwritten[row], "never-written") if row in record.unwritten else None
 
 
-def _how(damage: Damage | None) -> object:
+def _damage_key(damage: Damage | None) -> object:
+    """Return a key that is equal for rows that the same write damaged in the same way."""
     return damage and (damage.cause, damage.step, damage.source)
 
 
 def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
-    """Findings for damaged slots whose rows were saved right, or were not saved."""
-    for _, group in itertools.groupby(rows, key=lambda row: _how(damage_at(record, row))):
-        yield finding_for(
-            record, list(group), "cache-damage", "damaged in the cache, not in a file"
-        )
+    """Yield findings for damaged cache slots whose rows were saved correctly or not at all."""
+    text = "the hidden-state cache was written incorrectly, although no saved file shows it"
+    for _, group in itertools.groupby(rows, key=lambda row: _damage_key(damage_at(record, row))):
+        yield finding_for(record, list(group), "cache-damage", text)
 
 
 def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -> Finding:
+    """Build a finding for these rows, adding the write that damaged their slots if it was seen."""
     message = f"request {record.index}, {describe_rows(rows)}: {text}."
     finding = Finding(kind=kind, message=message, request=record.index, rows=rows)
     damages = [damage for row in rows if (damage := damage_at(record, row))]
     if not damages:
         return finding
     first, slots = damages[0], [damage.slot for damage in damages]
-    where = describe_rows(sorted(slots)).replace("row", "slot")
-    it = "it" if len(rows) == 1 else "them"
-    count = f"{counted(first.rows, 'padding row')} (slot {first.padding_slot})"
-    story = {
-        "padding-write": f"Step {first.step} wrote {count} over {it} in {where}",
-        "double-write": f"Step {first.step} stored {first.rows + 1} rows in {where}",
-        "overwritten": f"Step {first.step} overwrote {it} in {where}",
+    where = describe_rows(sorted(slots)).replace("row", "cache slot")
+    these_rows = "this row" if len(rows) == 1 else "these rows"
+    count = f"{counted(first.rows, 'padding row')} (slot mapping {first.padding_slot})"
+    explanation = {
+        "padding-write": f"Step {first.step} wrote {count} over {these_rows} in {where}",
+        "double-write": f"Step {first.step} stored {first.rows + 1} rows instead of one in {where}",
+        "overwritten": f"Step {first.step} overwrote {these_rows} in {where}",
         "never-written": f"Nothing was ever written to {where}",
     }[first.cause]
     if first.is_dummy:
-        story = f"After step {first.step}, a dummy batch wrote over {it} in {where}"
+        explanation = f"After step {first.step}, a dummy batch overwrote {these_rows} in {where}"
     return finding.changed(
-        message=f"{message} {story}{f', at {first.source}' if first.source else ''}.",
+        message=f"{message} {explanation}{f', at {first.source}' if first.source else ''}.",
         cause=first.cause,
         slots=slots,
         step=first.step,

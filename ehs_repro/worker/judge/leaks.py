@@ -1,15 +1,15 @@
-"""Whether anything goes on growing while an engine serves the same requests again and again."""
+"""Finds resources that keep growing while an engine serves the same requests repeatedly."""
 
 import itertools
 
 from ...results import Finding
 from ..compat.resource_counters import Gauge, Reading, Unit
 
-_HINTS = ("objects", "resident")
-"""These count the harness's memory too, so they are only a reason to trace."""
+_HINT_ONLY_UNITS = ("objects", "resident")
+"""Units that also count the harness's own memory. Their growth only triggers tracemalloc."""
 
-# A pool or a table may grow by this much, and then stay.
-_MOST_SETTLING: dict[Unit, int] = {
+# A pool or table may grow by this much as it warms up, without counting as a leak.
+_ALLOWED_GROWTH: dict[Unit, int] = {
     "blocks": 0,
     "entries": 8,
     "descriptors": 8,
@@ -22,25 +22,31 @@ _MOST_SETTLING: dict[Unit, int] = {
 
 
 def growing(readings: list[Reading]) -> dict[Gauge, int]:
-    """Each gauge that rose from every reading to the next, and by how much in all."""
+    """Return the total growth of each resource counter that looks like a leak.
+
+    Such a counter rose between every two readings, and by more than its unit's allowance in total.
+    """
     grown = {}
-    for gauge in readings[-1]:
-        sizes = [reading.get(gauge, 0) for reading in readings]
-        never_rests = all(before < after for before, after in itertools.pairwise(sizes))
-        if never_rests and sizes[-1] - sizes[0] > _MOST_SETTLING[gauge.unit]:
-            grown[gauge] = sizes[-1] - sizes[0]
+    for counter in readings[-1]:
+        sizes = [reading.get(counter, 0) for reading in readings]
+        always_rose = all(before < after for before, after in itertools.pairwise(sizes))
+        if always_rose and sizes[-1] - sizes[0] > _ALLOWED_GROWTH[counter.unit]:
+            grown[counter] = sizes[-1] - sizes[0]
     return grown
 
 
 def leaks(grown: dict[Gauge, int], requests: int) -> list[Finding]:
-    """Of each unit, what grew most while so many requests were served."""
-    worst = {gauge.unit: gauge for gauge in sorted(grown, key=grown.__getitem__)}
+    """Return one leak finding per unit, for the counter that grew most over `requests` requests."""
+    worst = {counter.unit: counter for counter in sorted(grown, key=grown.__getitem__)}
     return [
         Finding(
             kind="leak",
-            message=f"A leak: {grown[gauge]:,} more {gauge.name} after {requests:,} more requests.",
-            source=gauge.name,
+            message=(
+                f"The engine has a leak: the number of {counter.name} grew steadily, by "
+                f"{grown[counter]:,} over {requests:,} requests."
+            ),
+            source=counter.name,
         )
-        for unit, gauge in worst.items()
-        if unit not in _HINTS
+        for unit, counter in worst.items()
+        if unit not in _HINT_ONLY_UNITS
     ]

@@ -1,7 +1,7 @@
-"""Compares tokens and saved rows with the model's known output.
+"""Compares the generated tokens and saved hidden states with the model's known output.
 
-What is right comes from the model and the prompts alone. The sanitizer's records only
-add to the story of a wrong row, or report damage that no file shows.
+The expected values come only from the model and the prompts. The cache sanitizer's observations are
+used only to explain a wrong row, or to report damage that no file shows.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...cases import Case
-from ...results import Detail, Finding, RequestResult, describe_rows
+from ...results import Detail, Finding, RequestResult, counted, describe_rows
 from ..compat.storage import KEYS
 from ..models.base import Model
 from ..models.tokens import stop_token
@@ -25,13 +25,14 @@ def _finite(value: torch.Tensor) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _has_the_bits_of(expected: torch.Tensor, states: torch.Tensor) -> bool:
+def _is_bitwise_equal(expected: torch.Tensor, states: torch.Tensor) -> bool:
+    """Return True if the tensors have the same dtype and identical bytes."""
     bits = (each.contiguous().view(torch.uint8).numpy() for each in (expected, states))
     return states.dtype == expected.dtype and np.array_equal(*bits)
 
 
 class Oracle:
-    """It adds its findings to the run."""
+    """Checks each request's tokens, logprobs and saved file, and adds its findings to the run."""
 
     def __init__(self, case: Case, model: Model, run: Run, earlier: Sequence[list[int]]) -> None:
         self._case, self._model, self._run = case, model, run
@@ -43,16 +44,21 @@ class Oracle:
             )
             for record in run.requests
         }
+        """For each request, the prompt followed by the tokens that the model should generate."""
         origins = [Origin(f"request {r.index}", truth, r) for r, truth in self._truths.items()]
         origins += [Origin("an earlier request", truth, None) for truth in earlier]
         self._explainer = Explainer(model, self._layers, origins, run.captured)
 
     def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
-        """If the engine raised or stalled, only what it had delivered by then is judged."""
+        """Check every request, and return the measurements for each.
+
+        `was_cut_short` means that the engine raised or stalled. Only the output delivered before
+        that is then checked.
+        """
         self._was_cut_short = was_cut_short
         results = [self._judge_request(record, files) for record in self._run.requests]
         for name in files.strays:
-            message = f"The file {name} belongs to no request."
+            message = f"The storage folder contains the file {name}, which belongs to no request."
             self._run.findings.append(Finding(kind="stray-file", message=message))
         return results
 
@@ -79,7 +85,7 @@ class Oracle:
             check_failed_write(run, record, saved)
             return result
         if saved and saved.unreadable:
-            text = f"its saved states cannot be read ({saved.unreadable})"
+            text = f"the saved hidden states cannot be read ({saved.unreadable})"
             run.report(record, "missing-file", text)
             return result
         if saved and saved.tensors is not None:
@@ -88,7 +94,9 @@ class Oracle:
         elif self._was_cut_short:
             return result
         elif record.finished:
-            run.report(record, "missing-file", "it finished, but nothing was saved")
+            run.report(
+                record, "missing-file", "the request finished, but no hidden states were saved"
+            )
         elif record.aborted:
             result.max_abs_diff = 0.0
         computed = len(record.prompt) + max(len(record.output) - 1, 0)
@@ -102,7 +110,7 @@ class Oracle:
         got, right = record.output, self._truths[record][len(record.prompt) :]
         if record.aborted or (self._was_cut_short and not record.finished):
             right = right[: len(got)]
-        elif record.spec.stop:  # A step may give one more token after it.
+        elif record.spec.stop:  # The last step may return one token after the stop token.
             stopped = right.index(stop_token(right)) + 1
             right = right[: min(max(len(got), stopped), stopped + 1)]
         if any(a == b for a, b in itertools.pairwise(right[:-1])):
@@ -112,15 +120,15 @@ class Oracle:
         result.max_abs_diff = float(max(differences, default=0)) if len(got) == len(right) else None
         if any(differences):
             at = next(index for index, difference in enumerate(differences) if difference)
-            repeat = ", a repeat of the one before" if at > 0 and got[at] == got[at - 1] else ""
-            text = f"generated token {at} is {got[at]}{repeat}, but should be {right[at]}"
+            repeat = " (the previous token again)" if at > 0 and got[at] == got[at - 1] else ""
+            text = f"output token {at} has id {got[at]}{repeat}, but should have id {right[at]}"
             self._run.report(record, "wrong-tokens", text)
         elif got != right:
-            text = f"it generated {len(got)} tokens, not {len(right)}"
+            text = f"vLLM generated {counted(len(got), 'token')}, but should generate {len(right)}"
             self._run.report(record, "wrong-tokens", text)
 
     def _check_logits(self, record: RequestRecord) -> None:
-        """As numbers, since the likeliest token can agree while they are far off."""
+        """Compare the logprobs as numbers, since they can be wrong while the token is right."""
         if not record.logprobs:
             return
         every = self._model.logits(record.prompt + record.output[:-1])[len(record.prompt) - 1 :]
@@ -128,7 +136,8 @@ class Oracle:
             error = (torch.tensor([*got.values()]) - logits.log_softmax(0)[[*got]]).abs().max()
             if not error <= (slack := self._model.logit_slack(logits)):
                 text = (
-                    f"the logits of generated token {at} are off by {error:.2g}, past {slack:.2g}"
+                    f"the logprobs of output token {at} differ from the reference by {error:.2g}, "
+                    f"which exceeds the tolerance of {slack:.2g}"
                 )
                 return self._run.report(record, "wrong-logits", text)
 
@@ -137,24 +146,31 @@ class Oracle:
             return
         run, prompt = self._run, record.prompt
         if len(got) != len(prompt) - 1:
-            text = f"it has {len(got)} prompt logprobs for {len(prompt)} tokens"
+            text = (
+                f"vLLM returned {len(got)} prompt logprobs for a prompt of {len(prompt)} tokens, "
+                f"but should return {len(prompt) - 1}"
+            )
             return run.report(record, "wrong-prompt-logprobs", text)
         every = self._model.logits(prompt + record.output[:-1])
         for at, (logprob, logits) in enumerate(zip(got, every, strict=False), 1):
             run.reach("prompt-logprobs", record)
             error = abs(logprob - float(logits.log_softmax(0)[prompt[at]]))
             if not error <= (slack := self._model.logit_slack(logits)):
-                text = f"the logprob of prompt token {at} is off by {error:.2g}, past {slack:.2g}"
+                text = (
+                    f"the logprob of prompt token {at} differs from the reference by {error:.2g}, "
+                    f"which exceeds the tolerance of {slack:.2g}"
+                )
                 return run.report(record, "wrong-prompt-logprobs", text)
 
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
+        """Return the tokens whose rows the file should hold. `saved` is how many it does hold."""
         truth = self._truths[record]
         with_outputs = record.spec.include_output_tokens and holds_outputs
-        if record.aborted:  # Any length is right, so long as rows and tokens agree.
+        if record.aborted:  # Any length is acceptable, as long as the rows match the tokens.
             return (truth if with_outputs else record.prompt)[:saved]
         if not with_outputs:
             return record.prompt
-        if record.spec.stop:  # The engine runs on until it hears of the stop.
+        if record.spec.stop:  # The engine keeps generating until it is told about the stop.
             return truth[: max(saved, len(record.prompt) + len(record.output) - 1)]
         if len(truth) - 1 > len(record.prompt):
             self._run.reach("output-rows", record)
@@ -163,6 +179,7 @@ class Oracle:
     def _check_saved(
         self, record: RequestRecord, saved: Saved, holds_outputs: bool, result: RequestResult
     ) -> None:
+        """Check the token ids, shape and values of one request's saved file."""
         assert saved.tensors
         run, (states, ids) = self._run, (saved.tensors[key] for key in KEYS)
         token_ids = ids.flatten().tolist()
@@ -170,9 +187,13 @@ class Oracle:
         tokens = self._tokens_to_save(record, count, holds_outputs)
         result.hidden_states_path = saved.path
         result.hidden_states_shape = list(states.shape)
-        if token_ids != tokens and not record.spec.prompt_embeds:  # Then vLLM knows none.
+        # With prompt embeddings, vLLM does not know the token ids.
+        if token_ids != tokens and not record.spec.prompt_embeds:
             result.token_ids_match = False
-            text = f"its {len(token_ids)} saved token ids are not its {len(tokens)} tokens"
+            text = (
+                f"the file's token_ids ({len(token_ids)} ids) do not match the request's tokens "
+                f"({len(tokens)} ids)"
+            )
             run.report(record, "wrong-token-ids", text)
         if not tokens:
             result.max_abs_diff = None if len(states) else 0.0
@@ -182,11 +203,15 @@ class Oracle:
             return
         expected = self._model.states(tokens, self._layers)
         if states.shape[1:] != expected.shape[1:] or len(states) > len(expected):
-            text = f"its states have shape {list(states.shape)}, not {list(expected.shape)}"
+            text = (
+                f"the saved hidden states have shape {list(states.shape)}, but should have shape "
+                f"{list(expected.shape)}"
+            )
             return run.report(record, "wrong-shape", text)
         missing = list(range(len(states), len(expected)))
         if missing:
-            text = f"{len(states)} rows were saved for {len(tokens)} tokens"
+            text = "1 row was" if len(states) == 1 else f"{len(states)} rows were"
+            text += f" saved for {counted(len(tokens), 'token')}"
             text += f", so {describe_rows(missing)} {'are' if missing[1:] else 'is'} missing"
             detail = None if len(states) else "no-rows"
             run.report(record, "missing-rows", text, rows=missing, detail=detail)
@@ -200,7 +225,7 @@ class Oracle:
     def _check_ends(
         self, record: RequestRecord, tokens: list[int], states: torch.Tensor, result: RequestResult
     ) -> None:
-        """The last row, and the first and last columns."""
+        """Record the last row's statistics and layer-id conditions, and check the final layer."""
         model, run = self._model, self._run
         last_row = states[-1].double()
         result.last_row_sum, result.last_row_mean = map(_finite, (last_row.sum(), last_row.mean()))
@@ -220,8 +245,9 @@ class Oracle:
         expected: torch.Tensor,
         result: RequestResult,
     ) -> None:
+        """Compare saved rows with the expected rows, fill in `result`, and explain wrong rows."""
         model, run = self._model, self._run
-        if not model.tolerance and _has_the_bits_of(expected, states):
+        if not model.tolerance and _is_bitwise_equal(expected, states):
             result.max_abs_diff = 0.0
             return
         saved, wanted = states.float(), expected.float()
@@ -232,17 +258,20 @@ class Oracle:
         result.wrong_layers = [self._layers[at] for at in wrong.any(dim=0).nonzero().flatten()]
         if result.mismatch_rows:
             for finding in self._explainer.wrong_rows(record, tokens, states, wrong):
-                finding.detail = finding.detail or self._only_end(result.wrong_layers)
+                finding.detail = finding.detail or self._end_layer_detail(result.wrong_layers)
                 run.findings.append(finding)
         if model.tolerance:
             result.raw_abs_diff = _finite(errors.max())
             if model.is_relative:
                 result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
-            run.note(f"The saved columns hold layers {result.column_layers}.")
+            run.note(f"The columns of the saved hidden states hold layers {result.column_layers}.")
 
-    def _only_end(self, wrong_layers: list[int]) -> Detail | None:
-        """A real model captures ids 0 and N with code of their own."""
+    def _end_layer_detail(self, wrong_layers: list[int]) -> Detail | None:
+        """Return a finding's detail if only layer id 0 or only id N is wrong.
+
+        Real models capture these two ids with separate code, so they can fail on their own.
+        """
         if not self._model.has_real_layers:
             return None
         if wrong_layers == [0]:
@@ -252,10 +281,16 @@ class Oracle:
     def _check_final_state(
         self, record: RequestRecord, tokens: list[int], final: torch.Tensor
     ) -> None:
+        """Check that a trainer could recompute the model's logits from the last saved column."""
         if (error := self._model.error_in_logits_from(final, tokens)) is None:
             return
         if error <= self._model.tolerance:
-            self._run.note("lm_head(norm(last column)) gives the model's logits.")
+            self._run.note(
+                "The final norm and lm_head turn the last saved column into the model's logits."
+            )
         else:
-            text = f"lm_head(norm(last column)) differs from the model's logits by {error:.3g}"
+            text = (
+                "applying the final norm and lm_head to the last saved column does not reproduce "
+                f"the model's logits (the error is {error:.3g})"
+            )
             self._run.report(record, "wrong-logits", text)

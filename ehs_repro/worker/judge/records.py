@@ -1,4 +1,7 @@
-"""The judge's own notes while it goes through the events. Nothing outside it changes them."""
+"""The data that the judge works with: what the client read, and what the events have shown.
+
+Only the judge modifies these objects. They are unrelated to the bug records in cases/records/.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,102 +13,118 @@ from ...formats.events import Captured, Drafted
 from ...results import CacheMap, Condition, DraftOracle, Finding, Kind, WriteCause
 
 Lock = Literal["none", "missing", "held", "granted"]
+"""The state of a saved file's lock. "none" means that the vLLM release does not use lock files."""
 
 
 class Look(NamedTuple):
-    """One try at reading a file."""
+    """The outcome of one attempt to read a saved file."""
 
     lock: Lock
     digest: str | None
-    """Of its bytes, if it could be read."""
+    """A hash of the file's bytes, or None if the file could not be read."""
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What a client found for one request."""
+    """What the client found when it read one request's hidden states."""
 
     path: str | None
     tensors: dict[str, torch.Tensor] | None = None
     unreadable: str | None = None
+    """The error message, if the saved data could not be loaded."""
     first: Look | None = None
-    """At the first moment when a client that had been given the path could have read it."""
+    """The read attempt at the earliest moment when a client with the path could read the file."""
     last: Look | None = None
+    """The read attempt after the workload finished."""
     is_outside: bool = False
+    """Whether a user's own connector saved the data, in a format of its choice."""
     was_told: bool = True
+    """Whether the response gave the path. If not, the file was found by searching the folder."""
 
 
 @dataclass(frozen=True)
 class Files:
+    """Everything that a workload saved, by request name."""
+
     by_name: dict[str, Saved] = field(default_factory=dict)
     strays: list[str] = field(default_factory=list)
-    """The names of those that belong to no request."""
+    """The names of the files that belong to no request."""
     holds_outputs: bool = True
-    """Whether the target can save the rows of generated tokens."""
+    """Whether the vLLM under test can save the rows of generated tokens."""
 
 
 @dataclass(frozen=True)
 class Damage:
+    """A faulty or missing write to one slot of the hidden-state cache."""
+
     slot: int
     cause: WriteCause
     step: int | None = None
     rows: int = 0
+    """The number of extra rows that the write stored in the slot."""
     source: str | None = None
     padding_slot: int | None = None
-    """The slot that the slot mapping gave the padding rows."""
+    """The value that the slot mapping had for the padding rows."""
     rank: int | None = None
     is_dummy: bool = False
 
 
 @dataclass(eq=False)
 class RequestRecord:
+    """Everything that the events have shown about one completion of one request."""
+
     index: int
     spec: Request
     prompt: list[int]
     name: str = ""
     completion: int = 0
     rank: int = 0
-    """The first of the engine that served it, which is the one that saves."""
+    """The first rank of the engine that served the request. That rank saves the file."""
     output: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] | None = None
-    rounds: list[tuple[Drafted, list[range]]] = field(default_factory=list)
-    """Those of a real drafter, each with the slots that the request then held."""
+    drafting_steps: list[tuple[Drafted, list[range]]] = field(default_factory=list)
+    """A real drafter's steps, each with the cache slots that the request held at the time."""
     finished: bool = False
     aborted: bool = False
     first_step: int = -1
+    """The first step that computed any of the request's tokens, or -1 if none did."""
     last_step: int = -1
-    """The first and last steps that computed any of it."""
+    """The last step that computed any of the request's tokens, or -1 if none did."""
     computed: int = 0
     conditions: set[Condition] = field(default_factory=set)
     blocks: list[list[int]] = field(default_factory=list)
     damage: dict[int, Damage] = field(default_factory=dict)
-    """By position, the first thing that went wrong with its slot."""
+    """For each position, the first damage to its cache slot."""
     unwritten: dict[int, int] = field(default_factory=dict)
-    """By position, the slots that it was given and that no row has reached."""
+    """For each position that has a cache slot but has not been written, that slot."""
     slots_given: int = 0
+    """The number of leading positions that have been given a cache slot."""
     cache: CacheMap | None = None
 
 
 @dataclass(frozen=True)
 class Holder:
-    """One request that holds blocks. This step computes its positions from start to end."""
+    """A request that holds cache blocks during a step. The step computes positions [start, end)."""
 
     record: RequestRecord
     start: int
     end: int
     settled: int
-    """Positions below this are final. Later ones may hold drafts, to be written again."""
+    """Positions below this are final. Later ones may hold drafts, and may be written again."""
     is_new: bool
-    """Whether its blocks were given in this step, at admission or after a preemption."""
+    """Whether the request was admitted in this step, for the first time or after a preemption."""
 
 
 @dataclass
 class Run:
+    """The requests, conditions, findings and notes that the judge collects for one workload."""
+
     by_name: dict[str, RequestRecord] = field(default_factory=dict)
     step: int = 0
     conditions: set[Condition] = field(default_factory=set)
     settings: set[Condition] = field(default_factory=set)
-    """The conditions of the engine, which every request meets."""
+    """The conditions that follow from the engine's configuration, and so apply to every request."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     trace: list[str] = field(default_factory=list)
@@ -114,22 +133,24 @@ class Run:
     has_data_ranks: bool = False
     drafter: str | None = None
     oracles: set[DraftOracle] = field(default_factory=set)
-    """Those that had something to compare."""
+    """The drafter oracles that had something to compare."""
 
     @property
     def requests(self) -> list[RequestRecord]:
         return sorted(self.by_name.values(), key=lambda record: (record.index, record.completion))
 
     def find(self, engine_id: str) -> RequestRecord | None:
-        """vLLM appends a random suffix to the name that it was given."""
+        """Return the request with this engine id, ignoring the random suffix that vLLM appends."""
         return self.by_name.get(engine_id.partition("-")[0])
 
     def reach(self, condition: Condition, record: RequestRecord | None = None) -> None:
+        """Record that a condition occurred in the run, and in the given request if there is one."""
         self.conditions.add(condition)
         if record:
             record.conditions.add(condition)
 
     def report(self, record: RequestRecord, kind: Kind, text: str, **more: Any) -> None:
+        """Add a finding about a request. `text` is a lowercase clause without a final period."""
         who = f"request {record.index} (aborted)" if record.aborted else f"request {record.index}"
         self.findings.append(
             Finding(kind=kind, message=f"{who}: {text}.", request=record.index, **more)
@@ -138,7 +159,10 @@ class Run:
     def report_once(
         self, kind: Kind, message: str, record: RequestRecord | None = None, **more: Any
     ) -> None:
-        """A broken invariant usually stays broken; only its first sighting is news."""
+        """Add a finding, unless the request already has one of this kind.
+
+        A broken invariant usually stays broken, so only its first occurrence is useful.
+        """
         request = record.index if record else None
         if not any((f.kind, f.request) == (kind, request) for f in self.findings):
             self.findings.append(

@@ -1,4 +1,4 @@
-"""The invariants of recurrent layers: group sizes, starting states and padding's indices."""
+"""Checks the inputs of recurrent layers: token group sizes, starting states and state indices."""
 
 from ...formats.events import StatesSeen
 from ..models.recurrent import COUNTERS
@@ -8,6 +8,10 @@ from .records import Holder, RequestRecord, Run
 def judge_states(
     run: Run, seen: StatesSeen, holders: list[Holder], whole_group: int, replayed: bool
 ) -> None:
+    """Check what one recurrent layer received in a step, and add any findings to the run.
+
+    `whole_group` is the number of tokens in a full speculative group: one plus the draft tokens.
+    """
     computing = [holder for holder in holders if holder.end > holder.start]
     real_rows = sum(holder.end - holder.start for holder in computing)
     if seen.consumed:
@@ -18,37 +22,44 @@ def judge_states(
 
 
 def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None:
-    while groups and groups[-1] == 0:  # Rows of graph padding.
+    """Report a group with an impossible number of tokens, and note a valid but short group."""
+    while groups and groups[-1] == 0:  # Trailing empty groups are CUDA graph padding.
         groups = groups[:-1]
     if groups and padded:
         run.reach("padded-replay")
     for size in groups:
         if not 1 <= size <= whole:
-            message = f"Step {run.step} gave GDN a group of {size} tokens, not 1 to {whole}."
+            message = (
+                f"Step {run.step} gave the Gated DeltaNet layer a speculative group of {size} "
+                f"tokens for one request, but a group must have 1 to {whole} tokens."
+            )
             run.report_once("bad-group", message)
         elif size < whole:
             if padded:
                 run.reach("padded-short-group")
             batch = "a padded batch" if padded else "an unpadded batch"
             run.note(
-                f"Step {run.step} gave GDN a short group: {size} of {whole} tokens, in {batch}."
+                f"In step {run.step}, a request's speculative tokens reached the Gated DeltaNet "
+                f"layer as a short group: {size} of {whole} tokens, in {batch}."
             )
 
 
 def _check_states(run: Run, seen: StatesSeen, holders: list[Holder], real_rows: int) -> None:
+    """Report a token whose recurrent state has not consumed exactly the tokens before it."""
     rows = list(zip(seen.tokens, seen.positions, seen.consumed, strict=False))
     for token, position, consumed in rows[:real_rows]:
         if not COUNTERS[seen.kind].agrees(consumed, position + 1):
             record = _owner(holders, token, position)
             who = f"request {record.index}" if record else "a request"
             message = (
-                f"{who}, position {position}: step {run.step} started from "
-                f"a recurrent state that has consumed {consumed - 1} tokens, not {position}."
+                f"{who}, position {position}: step {run.step} started from the wrong recurrent "
+                f"state. The state has consumed {consumed - 1} tokens, not {position}."
             )
             run.report_once("stale-state", message, record, rows=[position])
 
 
 def _owner(holders: list[Holder], token: int, position: int) -> RequestRecord | None:
+    """Return the request that a batch row with this token and position most likely belongs to."""
     there = [holder.record for holder in holders if holder.settled <= position < holder.end]
     by_token = [record for record in there if token in record.prompt[position : position + 1]]
     by_token += [record for record in there if token == record.prompt[-1]]
@@ -56,17 +67,24 @@ def _owner(holders: list[Holder], token: int, position: int) -> RequestRecord | 
 
 
 def _check_indices(run: Run, seen: StatesSeen, computing: list[Holder], replayed: bool) -> None:
+    """Report state indices outside the batch's blocks, and padding rows with leftover indices."""
     held = {block for holder in computing for own in holder.record.blocks for block in own if block}
     real, padding = seen.indices[: len(computing)], seen.indices[len(computing) :]
-    where = f"{seen.kind}, step {run.step}"
+    where = f"In step {run.step}, the {seen.kind} layer"
     if padding and replayed:
         run.reach("padded-replay")
-        run.note(f"{seen.kind} replayed {len(real)} decodes with padding state indices {padding}.")
-    # With block indices, a row is a whole block table, whose first entry may be long freed.
+        run.note(
+            f"The {seen.kind} layer ran in a CUDA graph with {len(real)} decode requests. "
+            f"The padding rows had the state indices {padding}."
+        )
+    # With block indices, each row is a whole block table, whose first block may have been freed.
     if not any(seen.block_indices.values()) and len(held.intersection(real)) < len(real):
-        run.report_once("stale-index", f"{where}: state indices {real} are not the batch's own.")
+        problem = f"the state indices {real}, which do not match the blocks of the batch's requests"
+        run.report_once("stale-index", f"{where} received {problem}.")
     if any(index > 0 for index in padding):
-        run.report_once("stale-index", f"{where}: padding rows keep state indices {padding}.")
+        problem = f"padding rows whose state indices were not cleared: {padding}"
+        run.report_once("stale-index", f"{where} received {problem}.")
     for name, indices in seen.block_indices.items():
         if any(stale := indices[len(computing) :]):
-            run.report_once("stale-index", f"{where}: padding rows keep {name} {stale}.")
+            problem = f"padding rows whose {name} was not cleared: {stale}"
+            run.report_once("stale-index", f"{where} received {problem}.")

@@ -1,4 +1,4 @@
-"""Finds the cause of a run's outcome. The policy then makes a verdict of it."""
+"""Decides the cause of a run's outcome, from which `policy.py` derives the verdict."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,22 +21,27 @@ from .evidence import unseen_at_start, unseen_in_run
 from .records import Run
 
 _CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization")
-# Ids that the case format accepts are valid ones, and a cache's size is bad input by now.
+# These refusals mean that the release does not support a feature. A refusal of layer ids is not
+# listed, because the case format accepts only valid ids. A refused cache size has already been
+# reported as bad input.
 _REFUSED_FEATURES = ("chunked-prefill", "parallel-eagle3", "runner-feature")
 
 
 @dataclass(frozen=True)
 class Ruling:
+    """The cause of a run's outcome (None for a pass), with the `Result` fields that explain it."""
+
     cause: Cause | None
     reason: str = ""
-    """Left out for a failure, whose first finding gives it."""
+    """Empty for a failure, whose reason is the message of its first finding."""
     lacks: list[str] = field(default_factory=list)
     refused_keys: list[str] = field(default_factory=list)
     missing: str | None = None
 
 
 def rule_on_start(case: Case, model: Model | None, run: Run, events: Sequence[Event]) -> Ruling:
-    if raised := _most_telling(events):
+    """Return the ruling on building the engine, before any request has run."""
+    if raised := _deciding_exception(events):
         return _after_exception(case, model, run, raised)
     if run.findings:
         return _failure(case, model)
@@ -48,8 +53,13 @@ def rule_on_start(case: Case, model: Model | None, run: Run, events: Sequence[Ev
 def rule_on_run(
     job: Job, model: Model, run: Run, requests: list[RequestResult], events: Sequence[Event]
 ) -> Ruling:
+    """Return the ruling on a workload.
+
+    A pass requires more than the absence of findings: the observers must have recorded the run, the
+    needed conditions must have occurred, and every request must have been compared.
+    """
     case = job.case
-    if raised := _most_telling(events):
+    if raised := _deciding_exception(events):
         return _after_exception(case, model, run, raised)
     if too_small := _cache_too_small(case, run, events):
         return too_small
@@ -60,19 +70,29 @@ def rule_on_run(
     if run.findings:
         return _failure(case, model)
     if unmet := ", ".join(_unmet_needs(case, run, events)):
-        reason = f"The case needs {unmet}, which did not arise, so a pass would mean nothing."
+        reason = (
+            f"The case needs {unmet}, which did not occur, so the run did not test what the case "
+            "is for. Change the requests or engine settings, or the case's `needs` list."
+        )
         return Ruling("no-evidence", reason)
     if not requests or any(request.max_abs_diff != 0 for request in requests):
-        return Ruling("no-evidence", "Not every request could be compared.")
+        return Ruling(
+            "no-evidence", "Some requests could not be compared with the expected output."
+        )
     return Ruling(None)
 
 
-def _most_telling(events: Sequence[Event]) -> Raised | None:
-    """The exception to go by, if any does not follow from the harness's own doing."""
+def _deciding_exception(events: Sequence[Event]) -> Raised | None:
+    """Return the exception that decides the ruling, or None if no exception does.
+
+    Exceptions that the harness provoked do not count: an injected storage failure, and errors from
+    stopping deadlocked ranks.
+    """
     raised = [event for event in events if isinstance(event, Raised)]
-    # vLLM's own error may only follow from an earlier one of somebody else's.
+    # Prefer an error from outside vLLM, because an error in vLLM may be only its consequence.
     first = min(raised, key=lambda e: (e.owner == "storage", e.owner == "vllm"), default=None)
-    # A rank's error may leave the others waiting. After a deadlock, errors are of our ending them.
+    # An error logged before a deadlock may have caused it, by leaving the other ranks waiting.
+    # Errors after a deadlock come from the harness stopping the ranks.
     trouble = next((event for event in events if isinstance(event, (Logged, Deadlocked))), None)
     if first is None or first.owner == "storage" or isinstance(trouble, Deadlocked):
         return None
@@ -80,6 +100,7 @@ def _most_telling(events: Sequence[Event]) -> Raised | None:
 
 
 def _after_exception(case: Case, model: Model | None, run: Run, raised: Raised) -> Ruling:
+    """Return the ruling on a run that raised, adding a finding if vLLM is at fault."""
     if raised.owner not in ("vllm", "not-applicable", "storage"):
         return Ruling(raised.owner, raised.reason, [], raised.keys, raised.missing)
     by_design = _refusal_by_design(case, run, raised)
@@ -89,15 +110,16 @@ def _after_exception(case: Case, model: Model | None, run: Run, raised: Raised) 
 
 
 def _refusal_by_design(case: Case, run: Run, raised: Raised) -> Ruling | None:
+    """Return a skip or a pass if the exception is a deliberate refusal, or else None."""
     if raised.owner == "not-applicable":
         return Ruling("not-applicable", raised.text, [raised.feature] if raised.feature else [])
     if raised.refusal is None:
         return None
     if raised.refusal == case.expect_refusal:
         run.reach("refusal")
-        return Ruling(None, f"vLLM refused it, as it should: {raised.text}")
-    is_of_the_model = raised.refusal == "architecture" and case.has_architecture
-    if raised.refusal in _REFUSED_FEATURES or (is_of_the_model and not run.by_name):
+        return Ruling(None, f"vLLM refused the configuration, as the case expects: {raised.text}")
+    refuses_architecture = raised.refusal == "architecture" and case.has_architecture
+    if raised.refusal in _REFUSED_FEATURES or (refuses_architecture and not run.by_name):
         return Ruling("not-applicable", REFUSED + raised.text, [raised.refusal])
     return None
 
@@ -115,24 +137,34 @@ def _exception(raised: Raised, step: int) -> Finding:
 
 
 def _failure(case: Case, model: Model | None) -> Ruling:
+    """Blame vLLM, unless an engine setting legitimately changes what the model computes."""
     if model and (keys := model.changed_by(case.engine)):
-        reason = f"engine.{keys[0]} changes what the model computes, so it cannot be judged."
+        reason = (
+            f"engine.{keys[0]} changes what the model computes, so the output cannot be compared "
+            "with the reference. Remove that setting to get a verdict."
+        )
         return Ruling("reference", reason)
     return Ruling("vllm")
 
 
 def _unseen(part: str) -> Ruling:
-    reason = f"A fault in the harness: it did not see {part}, so a verdict would mean nothing."
+    reason = (
+        f"A fault in the harness (ehs-repro): it failed to observe {part}, so it cannot say "
+        "whether vLLM is correct."
+    )
     return Ruling("no-evidence", reason)
 
 
 def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | None:
-    """Some releases accept a cache that a request can never fit, and then wait."""
+    """Return a bad-input ruling if the engine stalled because a request cannot fit in the cache.
+
+    Some releases accept such a cache size at startup, and then wait forever.
+    """
     scheduler = last(SchedulerBuilt, events)
     keys = [key for key in _CACHE_SIZES if key in case.engine]
     if not (scheduler and keys and last(Stalled, events)):
         return None
-    usable = scheduler.num_blocks - 1  # One is reserved.
+    usable = scheduler.num_blocks - 1  # vLLM reserves one block.
     for record in run.requests:
         drafts = scheduler.draft_tokens if record.output else 0
         tokens = len(record.prompt) + len(record.output) + scheduler.lookahead + drafts
@@ -141,22 +173,28 @@ def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | 
         if needed > usable and not (record.finished or record.aborted):
             reason = (
                 f"engine.{keys[0]} leaves {usable} usable blocks, so the cache cannot hold "
-                f"request {record.index}, which needs {needed}."
+                f"request {record.index}, which needs {needed}. Increase that setting."
             )
             return Ruling("bad-input", reason, refused_keys=keys[:1])
     return None
 
 
 def _report_missing_refusal(case: Case, run: Run, requests: list[RequestResult]) -> None:
-    if case.expect_refusal in (None, "pipeline"):  # Stages are welcome, if they are right.
+    """Add a finding if the case expects vLLM to refuse its configuration, since vLLM ran it."""
+    # vLLM may accept pipeline parallelism, provided that the output is correct.
+    if case.expect_refusal in (None, "pipeline"):
         return
-    message = f"vLLM should have refused this ({case.expect_refusal}), and did not."
+    message = (
+        "vLLM ran a configuration that it should have rejected with an error "
+        f'(expect_refusal = "{case.expect_refusal}").'
+    )
     if columns := next((each.column_layers for each in requests if each.column_layers), None):
-        message += f" Asked for layers {case.layers}, it saved {columns}."
+        message += f" When vLLM was asked for layers {case.layers}, it saved {columns}."
     run.findings.append(Finding(kind="not-refused", message=message))
 
 
 def _unmet_needs(case: Case, run: Run, events: Sequence[Event]) -> list[Condition]:
+    """Return the needed conditions that did not occur, except those that this model cannot have."""
     unmet = [need for need in case.needs if need not in run.conditions | run.settings]
     runner = last(RunnerBuilt, events)
     if case.has_architecture and "graph-replay" in unmet and runner and not runner.has_graphs:

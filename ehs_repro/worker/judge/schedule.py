@@ -1,4 +1,4 @@
-"""Which conditions each schedule reaches, and whether its blocks fit the runner's table."""
+"""Derives conditions from the scheduler's outputs, and checks that blocks fit the block table."""
 
 from ...formats.events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
 from .records import Holder, RequestRecord, Run
@@ -7,14 +7,18 @@ _LONG_PROMPT, _MANY_SEQUENCES, _PAST_16_BITS = 4096, 128, 65_536
 
 
 class ScheduleJudge:
+    """Follows the outputs of one scheduler, in order."""
+
     def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
         self._run, self._scheduler, self._columns = run, scheduler, runner.table_columns
         self._holding: set[RequestRecord] = set()
         self._computed_last: set[RequestRecord] = set()
+        """The requests that the previous batch computed."""
         self._finished_a_prompt = False
-        """Both of the last batch."""
+        """Whether the previous batch finished the prefill of any request."""
 
     def follow(self, event: Scheduled) -> list[Holder]:
+        """Record one scheduler output's conditions, and return the requests that hold blocks."""
         run = self._run
         held = [
             (self._holder(record, span), span)
@@ -56,6 +60,7 @@ class ScheduleJudge:
         return [holder for holder, _ in held]
 
     def note_abort(self, record: RequestRecord) -> None:
+        """Record whether the request was aborted while decoding or in its prompt's last block."""
         size = self._scheduler.block_size
         size = next((g.block_size for g in self._scheduler.groups if g.holds_states), size)
         last_block = (len(record.prompt) - 1) // size * size
@@ -71,6 +76,10 @@ class ScheduleJudge:
         return Holder(record, span.start, span.end, settled, record not in self._holding)
 
     def _note_admission(self, record: RequestRecord, span: Span, joined: bool) -> None:
+        """Record the conditions of a newly admitted request.
+
+        `joined` means that the batch also contains a request that was already running.
+        """
         reach, size = self._run.reach, self._scheduler.block_size
         for condition in span.inputs:
             reach(condition, record)
@@ -90,20 +99,23 @@ class ScheduleJudge:
             reach("block-edge", record)
         if max(record.prompt) > _PAST_16_BITS:
             reach("high-token-id", record)
-        if span.end == 1 or (span.start, len(record.prompt)) == (0, 1):  # It may get a draft.
+        # A one-token prompt may be scheduled together with a draft, so `end` can exceed 1.
+        if span.end == 1 or (span.start, len(record.prompt)) == (0, 1):
             reach("one-token-prompt", record)
-            # A block that attention had last may have been zeroed, and holds no old state.
+            # A block last used for attention may have been zeroed, so it holds no old state.
             for index, last in enumerate(span.last_groups):
                 if self._scheduler.groups[index].is_recurrent and index in last:
                     reach("one-token-in-used-state", record)
 
     def _note_completions(self, record: RequestRecord) -> None:
+        """Record "several-completions" once more than one completion of the request has started."""
         own = [each for each in self._run.by_name.values() if each.index == record.index]
         if sum(each.first_step >= 0 for each in own) > 1:
             for each in own:
                 self._run.reach("several-completions", each)
 
     def _note_progress(self, holder: Holder, span: Span) -> None:
+        """Record the conditions that depend on which positions the step computes for a request."""
         reach, record = self._run.reach, holder.record
         at_limit = holder.end >= self._scheduler.max_model_len - 1
         drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
@@ -130,6 +142,7 @@ class ScheduleJudge:
             reach("draftless-step", record)
 
     def _check_table_width(self, holder: Holder) -> None:
+        """Report a request that holds more blocks than fit in a row of the runner's block table."""
         record, groups = holder.record, self._scheduler.groups
         for group, blocks, columns in zip(groups, record.blocks, self._columns, strict=False):
             if holder.end + self._scheduler.lookahead > columns * group.block_size:

@@ -1,4 +1,8 @@
-"""Goes through the events in the order of their causes, and notes what each one shows."""
+"""Processes a run's events in causal order, and collects what they show in a `Run`.
+
+Events from worker processes can arrive at any time, so each is processed together with the
+scheduler output that caused it.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,11 +15,11 @@ from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .schedule import ScheduleJudge
 
-_OF_A_BATCH = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
+_BATCH_EVENTS = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
 
 
 class _EngineJudge:
-    """Of one data rank."""
+    """Processes the events of one data-parallel rank."""
 
     def __init__(
         self, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
@@ -32,6 +36,7 @@ class _EngineJudge:
         }
 
     def follow(self, scheduled: seen.Scheduled, effects: list[seen.Event]) -> None:
+        """Process one scheduler output, and then the worker events that its batch caused."""
         holders = self.schedule.follow(scheduled)
         for holder in holders:
             holder.record.rank = scheduled.rank
@@ -49,9 +54,10 @@ class _EngineJudge:
             elif isinstance(event, seen.StatesSeen):
                 judge_states(self._run, event, holders, 1 + self._scheduler.draft_tokens, replayed)
             elif isinstance(event, seen.Drafted):
-                self._note_round(event)
+                self._note_drafting_step(event)
 
-    def _note_round(self, event: seen.Drafted) -> None:
+    def _note_drafting_step(self, event: seen.Drafted) -> None:
+        """Store a drafting step with the request's current slots, and record its conditions."""
         if not (record := self._run.find(event.request)):
             return
         held = [
@@ -60,7 +66,7 @@ class _EngineJudge:
             for block in blocks
             if block
         ]
-        record.rounds.append((event, held))
+        record.drafting_steps.append((event, held))
         self._run.drafter = event.drafter
         if event.accepted:
             self._run.reach("drafts-mixed" if event.rejected else "drafts-accepted", record)
@@ -68,16 +74,21 @@ class _EngineJudge:
             self._run.reach("drafts-rejected", record)
 
     def _note_padding(self, rows: int, padded: int) -> None:
-        """Past its own graph's size, it can only have been padded to match another rank."""
+        """Record "cross-rank-padding" if the batch was padded beyond its own CUDA graph size.
+
+        The only reason for such padding is to match another data-parallel rank.
+        """
         own = min((size for size in self._scheduler.graph_sizes if size >= rows), default=rows)
         if padded > own and self._run.has_data_ranks:
             self._run.reach("cross-rank-padding")
 
     def idle(self, write: seen.CacheWritten) -> None:
+        """Process the cache write of a dummy batch."""
         self._caches[write.rank].after_dummy_write(write)
 
 
 def _engines(run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
+    """Return a judge for each data-parallel rank whose scheduler and runners were observed."""
     schedulers = {e.engine: e for e in events if isinstance(e, seen.SchedulerBuilt)}
     runners = {e.rank: e for e in events if isinstance(e, seen.RunnerBuilt)}.values()
     return {
@@ -95,7 +106,8 @@ def _add(run: Run, case: Case, event: seen.Added) -> None:
 
 def _deadlock(stacks: dict[str, list[str]]) -> Finding:
     waits = [
-        f" Rank {rank} waits at {', from '.join(stack[:3])}." for rank, stack in stacks.items()
+        f" Rank {rank} is waiting at {', called from '.join(stack[:3])}."
+        for rank, stack in stacks.items()
     ]
     return Finding(kind="hang", message="vLLM is deadlocked." + "".join(waits), stacks=stacks)
 
@@ -114,10 +126,11 @@ def _race(event: seen.Raced) -> Finding:
 
 
 def follow(case: Case, events: Sequence[seen.Event]) -> Run:
+    """Return the requests, conditions and findings that the events show, without reading files."""
     run = Run(captured=seen.last(seen.Captured, events), has_data_ranks=case.size_of("data") > 1)
     effects: dict[tuple[int, int | None], list[seen.Event]] = defaultdict(list)
     for event in events:
-        if isinstance(event, _OF_A_BATCH) and not getattr(event, "is_dummy", False):
+        if isinstance(event, _BATCH_EVENTS) and not getattr(event, "is_dummy", False):
             effects[event.engine, event.batch].append(event)
     engines = _engines(run, events)
     races: list[Finding] = []
@@ -141,7 +154,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 run.by_name[event.request].prompt_logprobs = event.logprobs
             case seen.Scheduled() if engine:
                 engine.follow(event, effects[event.engine, event.batch])
-                if case.uses_server and event.batch is not None:  # A server tells of no steps.
+                # A server emits no `Stepped` events, so count its batches instead.
+                if case.uses_server and event.batch is not None:
                     run.step += 1
             case seen.CacheWritten(is_dummy=True) if engine:
                 engine.idle(event)
@@ -154,7 +168,11 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
             case seen.Stepped():
                 run.step += 1
             case seen.Stalled():
-                text = f"Requests are waiting, but {event.steps} steps in a row computed nothing."
+                text = (
+                    "The engine is stuck: requests are waiting, but "
+                    f"{event.steps} steps in a row computed no tokens."
+                )
                 run.findings.append(Finding(kind="hang", message=text, step=run.step))
-    run.findings += sorted(races, key=lambda race: (race.rank, race.message))  # Threads vary.
+    # Sort the races, because the order in which threads report them varies between runs.
+    run.findings += sorted(races, key=lambda race: (race.rank, race.message))
     return run

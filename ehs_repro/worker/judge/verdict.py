@@ -1,4 +1,4 @@
-"""Judges a run: follow the events, compare the files, rule, and describe."""
+"""The judge's entry points, which turn a run's events and saved files into a result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from .timeline import follow
 
 @dataclass(frozen=True)
 class Judged:
+    """A workload's result, with the lines that --trace prints."""
+
     result: Result
     trace: list[str]
 
@@ -24,7 +26,11 @@ class Judged:
 def judge(
     job: Job, model: Model, events: Sequence[Event], files: Files, earlier: Sequence[list[int]] = ()
 ) -> Judged:
-    """The result of a workload. `earlier` has the tokens that its engine served before it."""
+    """Judge one workload from its events and saved files.
+
+    `earlier` holds the token sequences that the same engine served before this workload, so that
+    rows left over from them can be identified.
+    """
     events = _as_watched(job, events)
     run = follow(job.case, events)
     was_cut_short = any(isinstance(event, (Raised, Stalled)) for event in events)
@@ -36,13 +42,16 @@ def judge(
 
 
 def judge_start(job: Job, model: Model | None, events: Sequence[Event]) -> Result:
-    """The result of building an engine."""
+    """Return the result of building the engine, before any request has run."""
     run = follow(job.case, _as_watched(job, events))
     return describe(job, model, rule_on_start(job.case, model, run, events), run, [], events)
 
 
 def _as_watched(job: Job, events: Sequence[Event]) -> Sequence[Event]:
-    """With a late stream, nothing has watched the cache, so nothing is asked of it."""
+    """Remove the cache shape from the events of a run with a delayed stream.
+
+    Such a run has no cache observer, so the cache sanitizer would report every slot as unwritten.
+    """
     if job.late_stream is None:
         return events
     return [
