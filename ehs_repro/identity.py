@@ -1,4 +1,7 @@
-"""Which failure a finding is, for the search, the shrinker, the records and the reports."""
+"""Decides whether two findings are the same failure, and which bug record a finding matches.
+
+The search, the workload minimizer, the policy and the reports all use these rules.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,52 +10,60 @@ from dataclasses import dataclass, replace
 from .cases import BugRecord, Symptom
 from .results import Condition, Finding, Result
 
-_OPTIONS: frozenset[Condition] = frozenset(
+_REQUEST_OPTIONS: frozenset[Condition] = frozenset(
     ("prompt-embeds", "several-completions", "several-prompts", "stop-string", "streamed")
 )
-# Conditions that select a code path. Others, such as a full cache, come and go with the sizes.
-_TRIGGERS = _OPTIONS.union(
+# Conditions that select a code path. Others, such as a full cache, depend only on sizes.
+_CODE_PATH_CONDITIONS = _REQUEST_OPTIONS.union(
     ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
     ("output-rows", "preemption", "prefix-hit", "repeated-token"),
 )
-_TOLD_BY_THEIR_LINE = ("exception", "padding-write", "stream-race", "leak")
+_IDENTIFIED_BY_SOURCE = ("exception", "padding-write", "stream-race", "leak")
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A failure, less the accidents of the run in which it was seen."""
+    """The identity of a failure, without the details that vary from run to run."""
 
     family: str
+    """The finding's write fault if it has one, and otherwise its kind or "misplaced"."""
     place: tuple[str | None, ...]
-    """Where in vLLM or in the file, for the families that this tells apart."""
+    """What distinguishes failures within a family: a source line and error type, or a detail."""
     triggers: frozenset[str]
+    """The conditions of the run that select a code path."""
     bug: str | None
-    """The name of its record."""
+    """The name of the matching bug record, if any."""
     is_left_by_an_abort: bool = False
 
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
+        """Return the signature of one of the result's findings."""
         is_left = is_left_by_an_abort(finding, result)
-        return replace(cls._of_the_damage(finding, result), is_left_by_an_abort=is_left)
+        return replace(cls._ignoring_aborts(finding, result), is_left_by_an_abort=is_left)
 
     @classmethod
-    def _of_the_damage(cls, finding: Finding, result: Result) -> "Signature":
+    def _ignoring_aborts(cls, finding: Finding, result: Result) -> "Signature":
         family: str = finding.cause or finding.kind
-        if family in _TOLD_BY_THEIR_LINE:
+        if family in _IDENTIFIED_BY_SOURCE:
             return cls(family, (finding.source, finding.error), frozenset(), finding.bug)
-        if family == "missing-path":  # The request's own options say it all.
-            return cls(family, (), _OPTIONS.intersection(finding.edges), finding.bug)
-        triggers = _TRIGGERS.intersection(result.edges)
+        if family == "missing-path":  # Only the request's own options matter for this kind.
+            return cls(family, (), _REQUEST_OPTIONS.intersection(finding.edges), finding.bug)
+        triggers = _CODE_PATH_CONDITIONS.intersection(result.edges)
         if finding.is_misplaced and not finding.cause:
             return cls("misplaced", (), triggers, finding.bug)
         return cls(family, (finding.detail,), triggers, finding.bug)
 
     def is_alike(self, other: "Signature") -> bool:
-        """Whether they are the same failure, as far as two workloads can show the same."""
+        """Return True if the signatures are equal apart from their conditions."""
         return replace(self, triggers=other.triggers) == other
 
     def explains(self, other: "Signature") -> bool:
-        """A smallest failure explains those like it that meet all of its conditions."""
+        """Return True if `other` is a duplicate of this failure, whose workload is minimized.
+
+        A duplicate is the same recorded bug, or has the same family and place and at least these
+        conditions. A failure seen only in an aborted request's file never covers one seen
+        elsewhere.
+        """
         if self.is_left_by_an_abort and not other.is_left_by_an_abort:
             return False
         if self.bug:
@@ -61,7 +72,7 @@ class Signature:
         return is_same and self.triggers <= other.triggers
 
     def found_in(self, result: Result) -> Finding | None:
-        """The finding with which another run shows this failure again."""
+        """Return the finding that shows this same failure in another result, or None."""
         for finding in root_findings(result):
             as_first_seen = finding.changed(bug=None) if finding.cured_by else finding
             if any(self.is_alike(Signature.of(each, result)) for each in (finding, as_first_seen)):
@@ -70,28 +81,29 @@ class Signature:
 
 
 def is_left_by_an_abort(finding: Finding, result: Result) -> bool:
-    """Whether it is in the file of an aborted request, which no client waits for."""
+    """Return True if the finding affects only an aborted request's file, which no client reads."""
     aborted = {request.request_index for request in result.requests if request.aborted}
-    return finding.request in aborted and not finding.traits.outlives_an_abort
+    return finding.request in aborted and not finding.traits.matters_after_abort
 
 
 def follows_from(finding: Finding, earlier: Finding) -> bool:
-    """Whether it is only another trace of the same damage to the same request."""
+    """Return True if `finding` is only a consequence of `earlier` in the same request."""
     if finding.request != earlier.request:
         return False
-    if earlier.kind == "wrong-tokens":  # The wrong token's row is written, and written again.
+    if earlier.kind == "wrong-tokens":  # The wrong token's cache row is written twice.
         is_rewritten = finding.kind == "cache-damage" and finding.cause != "padding-write"
-        return is_rewritten or finding.traits.is_of_drafts
-    if earlier.kind == "wrong-logits":  # The target itself is wrong.
-        return finding.traits.is_of_drafts
+        return is_rewritten or finding.traits.affects_drafts
+    if earlier.kind == "wrong-logits":  # The target model is wrong, so its drafts are too.
+        return finding.traits.affects_drafts
     if finding.kind == "unstable-drafts":
         return earlier.kind == "wrong-drafter-input"
-    # A file that is short of its cached rows has the others out of place.
-    lacks_its_start = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
-    return lacks_its_start and finding.is_misplaced and not finding.cause
+    # If a file omits the rows of a prefix cache hit, all its other rows are shifted.
+    omits_cached_rows = earlier.kind == "missing-rows" and "prefix-hit" in earlier.edges
+    return omits_cached_rows and finding.is_misplaced and not finding.cause
 
 
 def root_findings(result: Result) -> list[Finding]:
+    """Return the result's findings, except those that are a consequence of another finding."""
     by_request = defaultdict(list)
     for finding in result.findings:
         by_request[finding.request].append(finding)
@@ -103,7 +115,7 @@ def root_findings(result: Result) -> list[Finding]:
 
 
 def is_same_damage(first: Finding, second: Finding) -> bool:
-    """For two runs of one workload: whether both hurt the same rows in the same way."""
+    """Return True if findings from two runs of a workload have the same kind, request and rows."""
     return (first.kind, first.request, first.rows) == (second.kind, second.request, second.rows)
 
 
@@ -122,19 +134,23 @@ def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
 
 
 def shows(finding: Finding, result: Result, bug: BugRecord, release: str) -> bool:
-    """Whether the finding is that bug: on one of its releases and models, with a symptom."""
+    """Return True if the bug affects this release and model, and the finding matches a symptom."""
     if not bug.affects(release) or (bug.architectures and result.model not in bug.architectures):
         return False
     return any(_has_symptom(finding, result, symptom) for symptom in bug.symptoms)
 
 
 def _generality(bug: BugRecord) -> tuple[bool, bool]:
-    """A cause that was seen says more than what a row happens to hold."""
+    """Return a sort key that puts the most specific bug records first.
+
+    A record limited to some architectures is more specific than one that is not. A symptom that
+    names a write fault is more specific than one that only describes a row's contents.
+    """
     return not bug.architectures, not any(symptom.cause for symptom in bug.symptoms)
 
 
 def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -> Result:
-    """The result, each of whose findings names the record that fits it most closely."""
+    """Return the result with each finding's `bug` set to the most specific matching record."""
     closest_first = sorted(records, key=_generality)
 
     def named(finding: Finding) -> Finding:

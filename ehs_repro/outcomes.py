@@ -1,6 +1,7 @@
-"""The causes of a result and the kinds of finding, with one table of properties for each.
+"""The causes of a result and the kinds of finding, each with a table of properties.
 
-Code asks these tables, through the properties of `Result` and `Finding`, and does not list names.
+Other code should look up these properties, usually through `Result` and `Finding`, instead of
+comparing with lists of names.
 """
 
 from typing import Literal, NamedTuple, get_args
@@ -9,13 +10,13 @@ Verdict = Literal["pass", "fail", "skip", "error"]
 
 Cause = Literal[
     "vllm",
-    "not-applicable",  # The release lacks the feature, or refuses it by design.
+    "not-applicable",  # The release does not support the feature, or refuses it by design.
     "bad-input",
     "harness",
-    "no-evidence",  # A condition did not arise, or an observer saw nothing.
+    "no-evidence",  # A needed condition did not occur, or an observer recorded nothing.
     "virtual-gpu",
-    "reference",  # The model cannot be built, or does not run right even without extraction.
-    "no-config",
+    "reference",  # The model cannot be built, or fails even without extraction.
+    "no-config",  # Transformers has no config for the model.
     "patch",
     "machine",
 ]
@@ -23,13 +24,15 @@ Cause = Literal[
 
 
 class CauseTraits(NamedTuple):
+    """The properties of one cause."""
+
     verdict: Verdict = "error"
     keeps_observations: bool = False
     """Whether the run got far enough for its requests and conditions to be worth reporting."""
     model_cannot_run: bool = False
-    """Whether the model is beyond the harness, which a sweep over all models reports as a skip."""
-    is_vllms_answer: bool = False
-    """Whether vLLM itself failed or refused, as opposed to something around it."""
+    """Whether the harness cannot run the model. A sweep over all models reports that as a skip."""
+    is_from_vllm: bool = False
+    """Whether vLLM itself failed or refused, as opposed to the harness, a patch or the machine."""
 
     @property
     def has_verdict(self) -> bool:
@@ -38,9 +41,9 @@ class CauseTraits(NamedTuple):
 
 CAUSES: dict[Cause | None, CauseTraits] = {
     None: CauseTraits("pass", keeps_observations=True),
-    "vllm": CauseTraits("fail", keeps_observations=True, is_vllms_answer=True),
-    "not-applicable": CauseTraits("skip", is_vllms_answer=True),
-    "bad-input": CauseTraits(is_vllms_answer=True),
+    "vllm": CauseTraits("fail", keeps_observations=True, is_from_vllm=True),
+    "not-applicable": CauseTraits("skip", is_from_vllm=True),
+    "bad-input": CauseTraits(is_from_vllm=True),
     "harness": CauseTraits(),
     "no-evidence": CauseTraits(keeps_observations=True),
     "virtual-gpu": CauseTraits(model_cannot_run=True),
@@ -69,7 +72,7 @@ Kind = Literal[
     "wrong-token-ids",
     "wrong-format",
     "stray-file",
-    # What a client meets when it reads.
+    # Problems that a client encounters when it reads the file.
     "missing-lock",
     "lock-held",
     "unfinished-file",
@@ -94,31 +97,41 @@ Kind = Literal[
     "wrong-drafter-input",
     "wrong-drafts",
 ]
+"""What a finding says is wrong. docs/results.md gives the meaning of each kind."""
 
 Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
+"""What a finding means for someone who runs vLLM."""
 
 
 class KindTraits(NamedTuple):
+    """The properties of one kind of finding."""
+
     effect: Effect = "corrupts-data"
     kills_engine: bool = False
-    """Whether the engine has stopped. A leak has that effect too, but only in the end."""
+    """Whether the engine has already stopped. False for a leak, which stops it only eventually."""
     is_misplaced: bool = False
-    """Whether the row came from elsewhere. Which such kind it gets depends on what was nearby."""
-    outlives_an_abort: bool = False
-    """Whether it matters even in an aborted request, whose file no client waits for."""
+    """Whether the row holds data that belongs elsewhere.
+
+    One bug can produce any of these kinds, depending on what was stored nearby.
+    """
+    matters_after_abort: bool = False
+    """Whether the finding matters even in an aborted request, whose file no client reads."""
     needs_control: bool = False
-    """Whether a model that the harness built wrongly could cause it too."""
+    """Whether a control run is needed before vLLM is blamed for the finding.
+
+    A model that the harness built wrongly could cause the same finding.
+    """
 
     @property
-    def is_of_drafts(self) -> bool:
+    def affects_drafts(self) -> bool:
         return self.effect == "spoils-drafts"
 
 
 _PLAIN, _MISPLACED = KindTraits(), KindTraits(is_misplaced=True)
 _ORPHAN_FILE = KindTraits("leaves-debris")
 _FATAL = KindTraits("kills-engine", kills_engine=True, needs_control=True)
-_OF_DRAFTS = KindTraits("spoils-drafts", outlives_an_abort=True)
-_OF_GENERATION = KindTraits(outlives_an_abort=True, needs_control=True)
+_DRAFT_FAULT = KindTraits("spoils-drafts", matters_after_abort=True)
+_GENERATION_FAULT = KindTraits(matters_after_abort=True, needs_control=True)
 
 KINDS: dict[Kind, KindTraits] = dict.fromkeys(get_args(Kind), _PLAIN)
 KINDS |= {
@@ -128,16 +141,16 @@ KINDS |= {
     "leftover": _MISPLACED,
     "missing-path": _ORPHAN_FILE,
     "stray-file": _ORPHAN_FILE,
-    "wrong-tokens": _OF_GENERATION,
-    "wrong-logits": _OF_GENERATION,
+    "wrong-tokens": _GENERATION_FAULT,
+    "wrong-logits": _GENERATION_FAULT,
     "wrong-prompt-logprobs": KindTraits(needs_control=True),
-    "block-table-overflow": KindTraits(outlives_an_abort=True),
-    "stream-race": KindTraits(outlives_an_abort=True),
+    "block-table-overflow": KindTraits(matters_after_abort=True),
+    "stream-race": KindTraits(matters_after_abort=True),
     "exception": _FATAL,
     "crash": _FATAL,
     "hang": _FATAL,
     "leak": KindTraits("kills-engine"),
-    "unstable-drafts": _OF_DRAFTS,
-    "wrong-drafter-input": _OF_DRAFTS,
-    "wrong-drafts": _OF_DRAFTS,
+    "unstable-drafts": _DRAFT_FAULT,
+    "wrong-drafter-input": _DRAFT_FAULT,
+    "wrong-drafts": _DRAFT_FAULT,
 }

@@ -1,6 +1,7 @@
-"""Tells "extraction is wrong" from "we cannot build or run this", by a control run.
+"""Control runs, which distinguish a fault in extraction from a model that does not run at all.
 
-A control has no speculation and no patch. If it goes wrong too, nothing is known about either.
+A control runs without speculative decoding and without patches. If the control fails too, the
+original failure says nothing about extraction or the drafter, and the case has no verdict.
 """
 
 from ..cases import Case, Drafts, Request
@@ -10,35 +11,51 @@ from ..results import Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
 
-_PLAIN = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
-_PART_OF_THE_MODEL = ("model_impl", "hf_overrides", "quantization")
-_SEEN = {"log", "device", "missing", "model", "card", "reference", "quantization"}
+_SIMPLEST_ENGINE = {
+    "enforce_eager": True,
+    "enable_prefix_caching": False,
+    "async_scheduling": False,
+}
+_MODEL_SETTINGS = ("model_impl", "hf_overrides", "quantization")
+_COPIED_FIELDS = {"log", "device", "missing", "model", "card", "reference", "quantization"}
 
 
-def failed_control(workers: Workers, job: Job, timeout: float) -> Result | None:
-    """The job's result, if its model does not pass even eagerly and on one short prompt."""
+def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | None:
+    """Run the job's model in eager mode on one short prompt, without extraction.
+
+    If the case has a drafter, also run that with its default config. Return None if the controls
+    pass, and otherwise a result without a verdict that replaces the job's result.
+    """
     case = job.case
-    pictured = [request.prompt_len for request in case.requests if request.image]
+    image_prompt_lengths = [request.prompt_len for request in case.requests if request.image]
     control = Case(
         model=case.model,
         depth=case.depth,
         card=case.card,
         reference=case.reference,
         layers=[],
-        engine=_PLAIN | {key: case.engine[key] for key in _PART_OF_THE_MODEL if key in case.engine},
+        engine=_SIMPLEST_ENGINE
+        | {key: case.engine[key] for key in _MODEL_SETTINGS if key in case.engine},
         requests=[
-            Request(prompt_len=max(pictured, default=30), max_tokens=3, image=bool(pictured))
+            Request(
+                prompt_len=max(image_prompt_lengths, default=30),
+                max_tokens=3,
+                image=bool(image_prompt_lengths),
+            )
         ],
     )
     control.requests[0].prompt_logprobs = any(each.prompt_logprobs for each in case.requests)
-    failed = _failed(workers, job, control, "The shrunk model does not run right", timeout)
-    return failed or _failed_with_a_stock_drafter(workers, job, control, timeout)
+    failed = _run_control(workers, job, control, "The scaled-down model fails", timeout)
+    return failed or _run_default_drafter_control(workers, job, control, timeout)
 
 
-def _failed_with_a_stock_drafter(
+def _run_default_drafter_control(
     workers: Workers, job: Job, control: Case, timeout: float
 ) -> Result | None:
-    """The drafter's config is ours, where the case does not change it, and may be what is wrong."""
+    """Run the control with the drafter's default config, and return a result if it crashes.
+
+    The harness generates that config, so such a crash may not be a fault in vLLM.
+    """
     if not (drafts := job.case.drafts):
         return None
     stock = Drafts(method=drafts.method, tokens=drafts.tokens, drafter=drafts.drafter)
@@ -47,24 +64,34 @@ def _failed_with_a_stock_drafter(
     result = run_job(workers, plain, timeout).result
     if not any(finding.kind in ("exception", "crash") for finding in result.findings):
         return None
-    reason = f"The shrunk drafter does not run even alone and eager: {result.reason}"
-    return new_result(job, "reference", reason, **result.model_dump(include=_SEEN))
+    reason = (
+        "The scaled-down drafter fails even with its default config, on one request in eager "
+        f"mode: {result.reason}"
+    )
+    return new_result(job, "reference", reason, **result.model_dump(include=_COPIED_FIELDS))
 
 
 def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Result | None:
-    """The job's result, if the same engine and workload do not pass with no speculation."""
+    """Run the job's engine settings and workload again, without extraction or a drafter.
+
+    Return None if that passes, and otherwise a result without a verdict that replaces the job's
+    result.
+    """
     control = job.case.changed(layers=[], drafts=None, needs=[], races=False)
     control.requests = [each.changed(right_drafts=[]) for each in control.requests]
-    return _failed(workers, job, control, "The same engine and workload fail", timeout)
+    return _run_control(workers, job, control, "These engine settings and requests fail", timeout)
 
 
-def _failed(workers: Workers, job: Job, control: Case, what: str, timeout: float) -> Result | None:
+def _run_control(
+    workers: Workers, job: Job, control: Case, what: str, timeout: float
+) -> Result | None:
+    """Run `control`. Return None if it passes, or else a result whose reason starts with `what`."""
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
     result = run_job(workers, plain, timeout).result
     if result.passed:
         return None
-    seen = result.model_dump(include=_SEEN)
-    if not CAUSES[result.cause].is_vllms_answer:
+    seen = result.model_dump(include=_COPIED_FIELDS)
+    if not CAUSES[result.cause].is_from_vllm:
         return new_result(job, result.cause, result.reason, **seen)
     without = "a drafter" if job.case.drafts else "extraction"
     return new_result(job, "reference", f"{what} even without {without}: {result.reason}", **seen)

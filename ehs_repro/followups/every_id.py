@@ -1,4 +1,7 @@
-"""Tries an architecture with ids 0 to N: eager, in graphs and on two ranks. It is one result."""
+"""Runs an architecture with layer ids 0 to N, and combines the runs into one result.
+
+The runs are in eager mode, with CUDA graphs, and on two tensor-parallel ranks.
+"""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +16,7 @@ from ..results import Gap, IdState, Result
 from ..runner.jobs import Outcome, not_started, run_job
 from ..runner.questions import survey
 from ..runner.workers import BrokenWorkerError, Workers
-from .control import failed_control, failed_without_extraction
+from .control import failed_without_extraction, run_model_control
 from .naming import named
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
@@ -21,20 +24,23 @@ _GRAPHS: dict[str, Any] = {
     "enforce_eager": False,
     "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
 }
-# Each rank costs as much as a whole run on one. An odd count of tokens does not split evenly.
+# This workload is small because each rank costs as much as a whole single-rank run. The total
+# number of prompt tokens is odd, so that it does not split evenly between the ranks.
 _FOR_TWO_RANKS = [
     Request(prompt_len=3, max_tokens=2, include_output_tokens=True),
     Request(prompt_len=10),
 ]
 
 
-class _UnjudgedRunError(Exception):
+class _RunWithoutVerdictError(Exception):
+    """Ends the sweep because one run, whose result is attached, has no verdict."""
+
     def __init__(self, result: Result) -> None:
         self.result = result
 
 
-def _stopped(result: Result) -> IdState | None:
-    """How the engine stopped, if it did before it had saved anything."""
+def _stopped_state(result: Result) -> IdState | None:
+    """Return "refused" or "crashes" if the engine stopped before saving a file, or else None."""
     if result.skipped:
         return "refused"
     has_files = any(request.hidden_states_shape for request in result.requests)
@@ -42,24 +48,32 @@ def _stopped(result: Result) -> IdState | None:
 
 
 @dataclass
-class _Trial:
+class _LayerIdSweep:
+    """The runs of one architecture, and what they have shown about each layer id."""
+
     workers: Workers
     job: Job
     window: int
     timeout: float
     spare: ThreadPoolExecutor | None
-    """An idle core, on which graphs start before it is known that their ids work."""
-    ahead: Future[Outcome] | None = None
-    """Graphs with the ids that were last run eagerly, which are the only ones asked for."""
+    """An executor for an idle core, which starts the run with graphs before the eager run ends."""
+    early_graph_run: Future[Outcome] | None = None
+    """The run with graphs that was started early, with the ids of the latest eager run.
+
+    Those are the only ids that are ever run with graphs.
+    """
     states: dict[int, IdState] = field(default_factory=dict)
-    told: list[tuple[str, Result]] = field(default_factory=list)
-    """The runs that the states come from, each with the words that place it."""
+    labelled_results: list[tuple[str, Result]] = field(default_factory=list)
+    """The results that `states` is based on, each with a label that says which run it was."""
     notes: list[str] = field(default_factory=list)
-    is_controlled: bool = False
+    model_works: bool = False
+    """Whether a run has already shown that the model works, so that no control is needed."""
 
     def _job(self, ids: list[int], graphs: bool) -> Job:
         case: Case = self.job.case.changed(layers=ids)
-        if graphs:  # A window too wide to shrink is too slow to pass twice.
+        # A prompt longer than the attention window is slow if the window cannot be scaled down,
+        # so only the eager run has one.
+        if graphs:
             case.engine = case.engine | _GRAPHS
             case.needs = [*(need for need in case.needs if need != "past-windows"), "graph-replay"]
         else:
@@ -68,27 +82,35 @@ class _Trial:
         return self.job.follow_up(f"/{name}", case=case)
 
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
-        """If the first stops, the control waits, as a sound run with fewer ids will serve."""
+        """Run the case with these layer ids, followed by a control if its failure needs one.
+
+        If the engine stops in the first run, the control is postponed: a later run that works with
+        fewer ids makes it unnecessary.
+        """
         job = self._job(ids, graphs)
         if self.spare and not graphs:
-            if self.ahead:
-                self.ahead.cancel()
+            if self.early_graph_run:
+                self.early_graph_run.cancel()
             in_graphs = self._job(ids, graphs=True)
-            self.ahead = self.spare.submit(run_job, self.workers, in_graphs, self.timeout)
-        started = self.ahead if graphs else None
+            self.early_graph_run = self.spare.submit(run_job, self.workers, in_graphs, self.timeout)
+        started = self.early_graph_run if graphs else None
         result = (started.result() if started else run_job(self.workers, job, self.timeout)).result
         if result.errored:
-            raise _UnjudgedRunError(result)
+            raise _RunWithoutVerdictError(result)
         if not result.needs_control:
-            self.is_controlled |= not _stopped(result)
-        elif not (self.is_controlled or (is_first and _stopped(result))):
-            if control := failed_control(self.workers, job, self.timeout):
-                raise _UnjudgedRunError(control)
-            self.is_controlled = True
+            self.model_works |= not _stopped_state(result)
+        elif not (self.model_works or (is_first and _stopped_state(result))):
+            if control := run_model_control(self.workers, job, self.timeout):
+                raise _RunWithoutVerdictError(control)
+            self.model_works = True
         return result
 
-    def try_two_ranks(self) -> None:
-        """With the ids that are right on one, if any, so that what it finds is the ranks' own."""
+    def run_on_two_ranks(self) -> None:
+        """Run again with tensor_parallel_size=2.
+
+        Use the layer ids that passed on one rank, so that any new failure comes from parallelism.
+        If none passed, use all ids except 0 and N.
+        """
         right = sorted(layer for layer, state in self.states.items() if state == "right")
         ids = right or sorted(self.states)[1:-1]
         case = self.job.case
@@ -102,55 +124,65 @@ class _Trial:
         job = self.job.follow_up("/ranks", case=case.changed(**changes))
         result = run_job(self.workers, job, self.timeout).result
         if result.skipped or result.refused_keys == ["tensor_parallel_size"]:
-            return self.notes.append(f"With two ranks, it was not run: {result.reason}")
+            return self.notes.append(f"With two ranks, the model was not run: {result.reason}")
         if result.needs_control:
             result = failed_without_extraction(self.workers, job, self.timeout) or result
-        if result.cause == "reference":  # vLLM cannot split this model, with extraction or not.
-            return self.notes.append(f"With two ranks, it has no verdict. {result.reason}")
+        if result.cause == "reference":  # The model fails on two ranks even without extraction.
+            return self.notes.append(f"With two ranks, there is no verdict. {result.reason}")
         if not result.has_verdict:
-            reason = f"On two ranks: {result.reason}"
-            raise _UnjudgedRunError(result.changed(reason=reason))
-        self.note(ids, result, "On two ranks")
+            reason = f"With tensor_parallel_size=2: {result.reason}"
+            raise _RunWithoutVerdictError(result.changed(reason=reason))
+        self.record_run(ids, result, "With tensor_parallel_size=2")
 
-    def note(self, ids: list[int], result: Result, where: str) -> None:
+    def record_run(self, ids: list[int], result: Result, where: str) -> None:
+        """Record a run's result under the label `where`, keeping the worst state of each id."""
         wrong = {layer for request in result.requests for layer in request.wrong_layers}
-        # A fault of the file as a whole, or of generation, is every id's.
+        # A fault in the file as a whole, or in generation, counts against every layer id.
         if result.failed and not wrong:
             wrong = set(ids)
         for layer in ids:
-            state = _stopped(result) or ("wrong" if layer in wrong else "right")
+            state = _stopped_state(result) or ("wrong" if layer in wrong else "right")
             self.states[layer] = min(state, self.states.get(layer, state), key=_WORST_FIRST.index)
-        self.told.append((where, named(self.workers, result)))
+        self.labelled_results.append((where, named(self.workers, result)))
 
     def find_working_ids(self, depth: int) -> list[int]:
-        """Ids 0 and N have capture code of their own, so either may stop the engine alone."""
+        """Return the layer ids with which the engine runs in eager mode, or [] if it never does.
+
+        Models capture ids 0 and N with separate code, so either id alone can stop the engine. They
+        are left out one at a time, and then together.
+        """
         every = [*range(depth + 1)]
         tried: dict[tuple[int, ...], Result] = {}
         for left_out in ((), (depth,), (0,), (0, depth)):
             ids = [layer for layer in every if layer not in left_out]
             tried[left_out] = result = self.run(ids, is_first=not left_out)
-            if not _stopped(result):
-                self.note(ids, result, "Eager")
+            if not _stopped_state(result):
+                self.record_run(ids, result, "In eager mode")
                 for end in left_out:
-                    only_it = tuple(other for other in left_out if other != end)
-                    self.note([end], tried[only_it], f"With id {end}")
+                    with_this_end = tuple(other for other in left_out if other != end)
+                    self.record_run(
+                        [end], tried[with_this_end], f"With id {end} among the layer ids"
+                    )
                 return ids
-        self.note(every, tried[0, depth], "With any id")
+        self.record_run(
+            every, tried[0, depth], f"With any id, even without layer ids 0 and {depth}"
+        )
         return []
 
     def result(self) -> Result:
-        failed = [(where, each) for where, each in self.told if each.failed]
+        """Combine the recorded runs into one result."""
+        failed = [(where, each) for where, each in self.labelled_results if each.failed]
         findings = [
             finding.changed(message=f"{where}: {finding.message}")
             for where, each in failed
             for finding in each.findings
         ]
-        ran = [each for _, each in self.told]
-        refusals = [(where, each) for where, each in self.told if each.skipped]
+        ran = [each for _, each in self.labelled_results]
+        refusals = [(where, each) for where, each in self.labelled_results if each.skipped]
         notes = [f"{where}: {each.reason}" for where, each in refusals] + self.notes
         if any(NO_GRAPHS in each.notes for each in ran):
             notes.append(NO_GRAPHS)
-        # The run that a reader should open first.
+        # The combined result takes its log and other fields from the first run that failed.
         shown = failed[0][1] if failed else ran[0]
         changes = {
             "ids": {str(layer): self.states[layer] for layer in sorted(self.states)},
@@ -164,7 +196,10 @@ class _Trial:
         return shown.changed(**changes)
 
 
-def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None) -> Result:
+def _run_sweep(
+    workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None
+) -> Result:
+    """Survey the architecture and run the sweep. A failure outranks a later run with no verdict."""
     try:
         (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
     except BrokenWorkerError as error:
@@ -173,26 +208,28 @@ def _try(workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor |
         return new_result(job, "harness", str(error))
     if known.cause:
         return new_result(job, known.cause, known.reason)
-    trial = _Trial(workers, job, known.window, timeout, spare)
+    sweep = _LayerIdSweep(workers, job, known.window, timeout, spare)
     try:
-        if ids := trial.find_working_ids(known.depth):
-            trial.note(ids, trial.run(ids, graphs=True), "In graphs")
-        trial.try_two_ranks()
-    except _UnjudgedRunError as error:
-        if not any(each.failed for _, each in trial.told):
+        if ids := sweep.find_working_ids(known.depth):
+            sweep.record_run(ids, sweep.run(ids, graphs=True), "With CUDA graphs")
+        sweep.run_on_two_ranks()
+    except _RunWithoutVerdictError as error:
+        if not any(each.failed for _, each in sweep.labelled_results):
             return error.result
         assert error.result.cause
         gap = Gap(
-            cause=error.result.cause, reason=f"One run gave no verdict. {error.result.reason}"
+            cause=error.result.cause,
+            reason=f"One of this model's runs had no verdict. {error.result.reason}",
         )
-        return trial.result().changed(gaps=[gap], missing=error.result.missing)
-    return trial.result()
+        return sweep.result().changed(gaps=[gap], missing=error.result.missing)
+    return sweep.result()
 
 
-def try_every_id(workers: Workers, job: Job, timeout: float, has_spare_core: bool) -> Outcome:
+def run_every_id(workers: Workers, job: Job, timeout: float, has_spare_core: bool) -> Outcome:
+    """Run the job's architecture with every layer id, and return the combined outcome."""
     started = time.monotonic()
     with ThreadPoolExecutor(1) as spare:
-        result = _try(workers, job, timeout, spare if has_spare_core else None)
+        result = _run_sweep(workers, job, timeout, spare if has_spare_core else None)
         spare.shutdown(cancel_futures=True)
     result.seconds = round(time.monotonic() - max(started, workers.imported_at), 2)
     return Outcome(result, [])

@@ -1,4 +1,4 @@
-"""Gives findings the names of their records. Where a symptom cannot tell, the bug's fix does."""
+"""Labels findings with the names of the recorded bugs that they match."""
 
 from ..catalog import records, shipped
 from ..formats.protocol import Job
@@ -9,26 +9,35 @@ from ..runner.workers import Workers
 
 
 def named(workers: Workers, result: Result) -> Result:
-    if not result.findings:  # The records take a tenth of a second to read.
+    """Return the result with each finding's `bug` set to the record whose symptoms it matches."""
+    if not result.findings:  # Avoid loading the records, which takes a tenth of a second.
         return result
     return with_bug_names(result, records.all_bugs(), workers.target.version)
 
 
-def named_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
-    """A nameless finding is of a known bug in the same request, if that bug's fix removes it."""
+def name_findings_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
+    """Label findings by their symptoms, and then by running the case again with a bug's fix.
+
+    A finding that matches no record is attributed to a known bug if that bug occurred in the same
+    request and its fix removes the finding.
+    """
     result = named(workers, result)
     for bug in map(records.bug, sorted({each.bug for each in result.findings if each.bug})):
-        hurt = {each.request for each in result.findings if each.bug == bug.name} - {None}
-        in_doubt = [each for each in result.findings if not each.bug and each.request in hurt]
-        if not (in_doubt and bug.fix):
+        affected_requests = {each.request for each in result.findings if each.bug == bug.name} - {
+            None
+        }
+        unnamed = [
+            each for each in result.findings if not each.bug and each.request in affected_requests
+        ]
+        if not (unnamed and bug.fix):
             continue
         patches = [*job.patches, str(shipped.patch_files()[bug.fix])]
         with_fix = job.follow_up(f"-{bug.fix}", patches=patches)
         fixed = named(workers, run_job(workers, with_fix, timeout).result)
-        has_served = fixed.has_verdict and not any(
+        ran_to_completion = fixed.has_verdict and not any(
             each.request is None for each in fixed.findings if not each.is_race
         )
-        for finding in in_doubt if has_served else ():
+        for finding in unnamed if ran_to_completion else ():
             if not Signature.of(finding, result).found_in(fixed):
                 finding.bug, finding.cured_by = bug.name, bug.fix
     return result

@@ -1,4 +1,4 @@
-"""Plays a race the other way round, to show what it can do."""
+"""Runs a case again with each race in the opposite order, to show whether it corrupts output."""
 
 from ..formats.protocol import Job
 from ..identity import is_same_damage
@@ -7,11 +7,14 @@ from ..runner.jobs import run_job
 from ..runner.workers import Workers
 
 
-def _harm(
-    workers: Workers, job: Job, usual: Result, stream: int, timeout: float
+def _findings_with_delayed_stream(
+    workers: Workers, job: Job, original: Result, stream: int, timeout: float
 ) -> list[Finding] | None:
-    """What goes wrong only with that stream late. None if it cannot be played."""
-    if job.case.ranks > 1:  # A late collective would hold up the other ranks for ever.
+    """Run the job with `stream` delayed, and return the findings that only this run has.
+
+    Return None if the job has several ranks, or if the delayed run has no verdict.
+    """
+    if job.case.ranks > 1:  # A delayed collective would block the other ranks forever.
         return None
     case = job.case.changed(needs=[])
     late = job.follow_up(f"-late-{stream}", case=case, late_stream=stream, keep_warm=False)
@@ -21,21 +24,27 @@ def _harm(
     return [
         finding
         for finding in result.findings
-        if not any(is_same_damage(finding, before) for before in usual.findings)
+        if not any(is_same_damage(finding, before) for before in original.findings)
     ]
 
 
 def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
+    """Return the result with each race finding extended by the effect of the opposite order."""
     races = [finding for finding in result.findings if finding.is_race]
     streams = sorted({race.stream or 0 for race in races})
-    harms = {stream: _harm(workers, job, result, stream, timeout) for stream in streams}
+    harms = {
+        stream: _findings_with_delayed_stream(workers, job, result, stream, timeout)
+        for stream in streams
+    }
     for race in races:
         if (harm := harms[race.stream or 0]) is None:
-            race.message += " The other order was not played."
+            race.message += " The effect of the opposite order was not tested."
         elif harm:
             race.other_order, race.request, race.rows = "harmful", harm[0].request, harm[0].rows
-            race.message += f" Played with that stream late: {harm[0].message}"
+            race.message += f" A rerun with the earlier access delayed found: {harm[0].message}"
         else:
             race.other_order = "harmless"
-            race.message += " Played with that stream late, no row or token changed."
+            race.message += (
+                " A rerun with the earlier access delayed changed no saved row or token."
+            )
     return result.changed(reason=result.findings[0].message) if races else result

@@ -1,4 +1,4 @@
-"""Runs several jobs at once."""
+"""Runs several jobs in parallel, each with its follow-up runs."""
 
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from ..formats.protocol import Job
 from ..runner.jobs import Outcome
 from ..runner.workers import Workers
-from .every_id import try_every_id
+from .every_id import run_every_id
 from .single import try_case
-from .two_ranks import try_on_one_rank_and_two
+from .two_ranks import run_on_one_and_two_ranks
 
 
 def run_jobs(
@@ -18,14 +18,17 @@ def run_jobs(
     timeout: float,
     on_start: Callable[[Job], None] = lambda job: None,
 ) -> Generator[Outcome, None, None]:
-    """Outcomes in the order they finish. Leaving early ends every child."""
+    """Run up to `at_once` jobs at a time, and yield their outcomes as they finish.
+
+    Closing the generator early stops every worker process.
+    """
 
     def run(job: Job) -> Outcome:
         on_start(job)
         if job.every_id:
-            return try_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
+            return run_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
         if job.also_on_two_ranks:
-            return try_on_one_rank_and_two(workers, job, timeout)
+            return run_on_one_and_two_ranks(workers, job, timeout)
         return try_case(workers, job, timeout)
 
     with ThreadPoolExecutor(at_once) as pool:

@@ -1,4 +1,4 @@
-"""Tries a drafter on one rank and, if it passes there, on two. It is one result."""
+"""Runs a drafter on one rank and then on two, and combines the runs into one result."""
 
 from ..cases import Request
 from ..formats.protocol import Job
@@ -13,7 +13,12 @@ _REQUESTS = [
 ]
 
 
-def try_on_one_rank_and_two(workers: Workers, job: Job, timeout: float) -> Outcome:
+def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outcome:
+    """Run the job, and if it passes, run a short workload with tensor_parallel_size=2.
+
+    If vLLM refuses two ranks, or fails on them even without the drafter, the single-rank pass
+    stands and gets a note.
+    """
     one = try_case(workers, job, timeout)
     if not one.result.passed:
         return one
@@ -26,7 +31,7 @@ def try_on_one_rank_and_two(workers: Workers, job: Job, timeout: float) -> Outco
     on_two = job.follow_up("-ranks", case=case)
     two = try_case(workers, on_two, timeout, failed_without_extraction).result
     if two.cause in ("not-applicable", "reference") or two.refused_keys:
-        one.result.notes.append(f"With two ranks, it has no verdict. {two.reason}")
+        one.result.notes.append(f"With two ranks, there is no verdict. {two.reason}")
         return one
     shown = two if two.cause else one.result
     shown.edges = sorted({*one.result.edges, *two.edges})

@@ -1,1 +1,4 @@
-"""What the parts say to each other. `cases` and `results`, which are public, are a level up."""
+"""Data formats that the parts of ehs-repro exchange, such as jobs, events and audit results.
+
+The two public formats, `cases` and `results`, are in the parent package.
+"""

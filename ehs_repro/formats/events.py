@@ -1,7 +1,11 @@
-"""What was seen while a case ran. Drivers and observers write these, and the judge reads them.
+"""The events that are recorded while a case runs.
 
-A `batch` counts the scheduler's outputs that hold tokens. Each rank counts those that it
-is given, so an event from any process can be put beside the schedule that caused it.
+The drivers (which send the requests) and the observers (which watch vLLM) emit events, and the
+judge reads them.
+
+An event's `batch` field numbers the scheduler outputs that contain tokens. Each rank counts the
+outputs that it receives, so an event from any process can be matched with the scheduler output that
+caused it.
 """
 
 from collections.abc import Sequence
@@ -18,66 +22,83 @@ class _Event(ValidatedModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     engine: int = 0
-    """The data rank that it comes from."""
+    """The data-parallel rank that emitted the event."""
     rank: int = 0
-    """Counted over all kinds of parallelism. A scheduler has that of its first worker."""
+    """The global rank across all kinds of parallelism. A scheduler uses its first worker's rank."""
 
 
 class CacheGroup(ValidatedModel):
+    """One of vLLM's KV-cache groups."""
+
     block_size: int
     is_recurrent: bool = False
     holds_states: bool = False
-    """Whether the hidden-state cache is one of its layers."""
+    """Whether the group contains the layer that caches the extracted hidden states."""
 
 
 class SchedulerBuilt(_Event):
+    """A vLLM scheduler was created with these settings."""
+
     event: Literal["scheduler-built"] = "scheduler-built"
     groups: list[CacheGroup]
     block_size: int
     num_blocks: int
     max_model_len: int
     lookahead: int = 0
+    """The number of extra slots that the scheduler allocates after a request's last token."""
     draft_tokens: int = 0
     graph_sizes: list[int] = []
+    """The batch sizes, in tokens, for which vLLM captures CUDA graphs."""
     widest_window: int = 0
-    """Of the layers whose attention slides or is chunked."""
+    """The largest sliding window or attention chunk of any layer, or 0 if no layer has one."""
     enforce_eager: bool = False
     pid: int = 0
     conditions: list[Condition] = []
-    """Those that hold for all that this scheduler serves."""
+    """The conditions that apply to every request that this scheduler serves."""
 
 
 class RunnerBuilt(_Event):
+    """The model runner of one rank is ready, with these settings."""
+
     event: Literal["runner-built"] = "runner-built"
     runner: str
     table_columns: list[int]
-    """For each cache group, how many of the scheduler's blocks fit a row of the table."""
+    """For each cache group, the number of scheduler blocks that fit in a block-table row."""
     has_graphs: bool = True
     attention_backends: list[str] = []
     cache_shape: tuple[int, int] | None = None
-    """The hidden-state cache's blocks, and the slots in each."""
+    """The hidden-state cache's (number of blocks, slots per block), if the rank has that cache."""
     pid: int = 0
     conditions: list[Condition] = []
-    """Those that hold for all that this rank computes."""
+    """The conditions that apply to every request that this rank computes."""
 
 
 class Span(ValidatedModel):
-    """One request that holds blocks. This step computes its positions from start to end."""
+    """The state of one request that holds cache blocks, in one scheduler output.
+
+    The step computes the request's positions from `start` up to, but not including, `end`. The two
+    are equal if the request was not scheduled in this step.
+    """
 
     request: str
     start: int
     end: int
     tokens: int
-    """How many of its tokens are known. An asynchronous scheduler runs ahead of them."""
+    """The number of the request's tokens known so far. Async scheduling can run ahead of this."""
     blocks: list[list[int]] | None = None
-    """For each cache group, or None where they are as in the last schedule."""
+    """The block ids in each cache group, or None if they have not changed since the last step."""
     last_groups: list[list[int]] = []
-    """For each cache group, the groups that last had the blocks that it is now admitted with."""
+    """For each cache group, the groups that last used the blocks that the request receives.
+
+    This is set only when the request is admitted.
+    """
     inputs: list[Condition] = []
-    """At its admission: what the scheduler has of it besides token ids."""
+    """Set when the request is admitted: conditions for its inputs other than token ids."""
 
 
 class Scheduled(_Event):
+    """The scheduler produced an output. `batch` is None if the output contains no tokens."""
+
     event: Literal["scheduled"] = "scheduled"
     batch: int | None
     spans: list[Span]
@@ -86,11 +107,12 @@ class Scheduled(_Event):
 
     @property
     def rows(self) -> int:
+        """The number of tokens that the step computes, without padding."""
         return sum(span.end - span.start for span in self.spans)
 
 
 class Reached(_Event):
-    """A condition that only an observer or a driver can tell."""
+    """A condition occurred that the judge cannot infer from the other events."""
 
     event: Literal["reached"] = "reached"
     condition: Condition
@@ -98,29 +120,38 @@ class Reached(_Event):
 
 
 class Replayed(_Event):
+    """A CUDA graph was replayed during this batch."""
+
     event: Literal["replayed"] = "replayed"
     batch: int
 
 
 class CacheWritten(_Event):
+    """One write to the hidden-state cache has finished."""
+
     event: Literal["cache-written"] = "cache-written"
     batch: int
     is_dummy: bool = False
-    """Whether it follows that batch, on a rank that only keeps step with the others."""
+    """Whether the write came from a dummy batch that ran after `batch`.
+
+    An idle data-parallel rank runs dummy batches to stay in step with the other ranks.
+    """
     slots: list[int]
-    """The slot mapping, before any patch has filtered it."""
+    """The slot mapping that vLLM passed to the write, before any patch filtered it."""
     stored: dict[int, int]
-    """By slot, how many rows went there. A write made by a kernel shows none."""
+    """The number of rows stored in each slot. Stores made inside a kernel are not counted."""
     sources: dict[int, str] = {}
+    """For each slot in `stored`, the `file:line` of the store."""
     changed_slots: list[int] = []
-    """The slots whose bytes are not as the last write left them."""
+    """The watched slots whose bytes have changed since the end of the previous write."""
     left_blank: bool = False
-    """Whether every slot that was aimed at is all zeros."""
+    """Whether no store was seen and every slot in the slot mapping is still all zeros."""
     last_slot_sums: tuple[float, float] = (0.0, 0.0)
+    """The sum of the cache's last slot before and after the write. Measured only with --trace."""
 
 
 class StatesSeen(_Event):
-    """What a recurrent layer was given."""
+    """The inputs that one recurrent layer received in a forward pass."""
 
     event: Literal["states-seen"] = "states-seen"
     batch: int
@@ -128,17 +159,23 @@ class StatesSeen(_Event):
     tokens: list[int] = []
     positions: list[int] = []
     consumed: list[int] = []
-    """For each row, how many tokens its state has consumed."""
+    """For each row, how many tokens its recurrent state has consumed, including its own token."""
     groups: list[int] = []
+    """The number of tokens in each request's speculative-decoding group."""
     indices: list[int] = []
+    """For each row of the batch, the index of its state in the cache."""
     block_indices: dict[str, list[int]] = {}
 
 
 class Stepped(_Event):
+    """The engine finished one step."""
+
     event: Literal["stepped"] = "stepped"
 
 
 class Added(_Event):
+    """One completion of the case's request number `index` was submitted, named `request`."""
+
     event: Literal["added"] = "added"
     request: str
     index: int
@@ -147,51 +184,64 @@ class Added(_Event):
 
 
 class Aborted(_Event):
+    """The client aborted a request."""
+
     event: Literal["aborted"] = "aborted"
     request: str
 
 
 class Answered(_Event):
+    """The client received output for a request."""
+
     event: Literal["answered"] = "answered"
     request: str
     tokens: list[int]
-    """Those that are new since its last answer."""
+    """The tokens generated since the request's previous `Answered` event."""
     finished: bool = False
     logprobs: list[dict[int, float]] = []
-    """For each of these tokens, those of the likeliest few."""
+    """For each of `tokens`, the top logprobs by token id."""
 
 
 class PromptScored(_Event):
+    """The client received a request's prompt logprobs."""
+
     event: Literal["prompt-scored"] = "prompt-scored"
     request: str
     logprobs: list[float]
-    """Of each of its tokens after the first."""
+    """The logprob of each prompt token after the first."""
 
 
 class DraftInput(ValidatedModel):
-    """One row that a drafter was given."""
+    """One row of a drafter's input."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     token: int | None
-    """None where it is given an embedding."""
+    """None if the drafter received an embedding instead of a token id."""
     position: int
     state: list[float] = []
     slot: int | None = None
 
 
 class Draft(ValidatedModel):
+    """One token that a drafter proposed, with the logits and the input row that produced it."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     token: int
     logits: list[float]
     read: list[float] = []
-    """The state that its head read."""
+    """The hidden state that the drafter's LM head read to produce the logits."""
     given: DraftInput | None = None
+    """The input row, or None if the observer could not identify it."""
 
 
 class Drafted(_Event):
-    """One round of a real drafter for one request, whose positions from start to end it kept."""
+    """One drafting step of a real drafter, for one request.
+
+    `start` and `end` delimit the positions that the target model has just computed, without those
+    of rejected drafts.
+    """
 
     event: Literal["drafted"] = "drafted"
     batch: int
@@ -201,66 +251,80 @@ class Drafted(_Event):
     end: int
     accepted: int = 0
     rejected: int = 0
-    """Both of the round before."""
+    """`accepted` and `rejected` count the drafts of the previous drafting step."""
     fed: list[list[float]] = []
-    """The target's states for those positions, side by side."""
+    """For each position, the target model's hidden states fed to the drafter, concatenated."""
     context: list[DraftInput] = []
-    """Their rows in the drafter's first pass, if it has one for each."""
+    """For each position, the input row of the drafter's first forward pass.
+
+    This is empty if the drafter does not have one row per position.
+    """
     drafts: list[Draft] = []
 
 
 class Captured(_Event):
-    """Where the model took each state that it returned, in the order of the columns."""
+    """The `file:line` at which the model captured each hidden state, in column order."""
 
     event: Literal["captured"] = "captured"
     sources: list[str]
     were_changed: list[bool]
-    """Whether its values had changed by the time that the model returned."""
+    """For each column, whether the tensor was modified between its capture and the model's return.
+    """
 
 
 class Stalled(_Event):
+    """Requests were unfinished, but the engine computed nothing for `steps` steps in a row."""
+
     event: Literal["stalled"] = "stalled"
     steps: int
 
 
 class RankStarted(_Event):
+    """A vLLM worker started in the process `pid`."""
+
     event: Literal["rank-started"] = "rank-started"
     pid: int
 
 
 class Raced(_Event):
+    """The race checker found two accesses to one buffer that no synchronization orders."""
+
     event: Literal["raced"] = "raced"
     message: str
     source: str
     earlier_source: str
     stream: int
-    """The one that would have to be late."""
+    """The stream of the earlier access. Delaying this stream reverses the order of the accesses."""
     detail: Detail
 
 
 class RacesChecked(_Event):
-    """The race checker has been given accesses during a batch."""
+    """The race checker examined an access during a batch, which shows that it is active."""
 
     event: Literal["races-checked"] = "races-checked"
 
 
 class Deadlocked(_Event):
+    """The ranks are deadlocked. `stacks` holds each rank's stack, innermost frame first."""
+
     event: Literal["deadlocked"] = "deadlocked"
     stacks: dict[str, list[str]]
 
 
 Owner = Cause | Literal["storage"]
-"""Whose an exception is. The storage's is the failure that a case asks for."""
+"""Who is responsible for an exception. "storage" is a storage failure that the case injects."""
 
-_WHOSE = {
-    "patch": "A fault in a patch",
-    "harness": "A fault in the harness",
-    "virtual-gpu": "A limit of the virtual GPU",
-    "machine": "A limit of this machine",
+_REASON_PREFIXES = {
+    "patch": "A fault in a patch, not in vLLM",
+    "harness": "A fault in the harness (ehs-repro), not in vLLM",
+    "virtual-gpu": "A limit of the virtual GPU, not a fault in vLLM",
+    "machine": "A limit of this machine, not a fault in vLLM",
 }
 
 
 class Raised(_Event):
+    """An exception was raised. `error` is the name of its type and `text` is its message."""
+
     event: Literal["raised"] = "raised"
     owner: Owner
     error: str
@@ -268,12 +332,14 @@ class Raised(_Event):
     source: str
     function: str = ""
     refusal: Refusal | None = None
+    """Set if the message shows that vLLM refused the configuration by design."""
     feature: str | None = None
-    """What the target lacks, by its name in the record of skips."""
+    """The feature that the vLLM under test does not support, as cases/records/skips.toml names it.
+    """
     keys: list[str] = []
-    """The case's settings that vLLM refuses."""
+    """The keys of the case's engine settings that vLLM refuses."""
     missing: str | None = None
-    """The stand-in that the virtual GPU lacks, or the name that the harness did not find."""
+    """The kernel that the virtual GPU does not implement, or the name not found in vLLM."""
 
     @property
     def message(self) -> str:
@@ -281,20 +347,21 @@ class Raised(_Event):
 
     @property
     def reason(self) -> str:
-        """One line on why there is no verdict, for an error that is not vLLM's."""
+        """One line that explains why there is no verdict, when vLLM is not responsible."""
         if self.owner in ("reference", "no-config"):
-            return f"There is no reference: {self.text}."
-        if self.owner not in _WHOSE or self.error == "PatchError":
+            return f"There is no reference to compare with: {self.text}."
+        if self.owner not in _REASON_PREFIXES or self.error == "PatchError":
             return self.text
+        prefix = _REASON_PREFIXES[self.owner]
         if self.missing and self.owner == "virtual-gpu":
-            return f"{_WHOSE[self.owner]}: it has no stand-in for {self.missing} (at {self.source})"
+            return f"{prefix}: {self.missing} has no CPU implementation (at {self.source})"
         if self.missing and self.error in ("ImportError", "ModuleNotFoundError"):
-            return f"{_WHOSE[self.owner]}: this vLLM has no {self.missing} (at {self.source})"
-        return f"{_WHOSE[self.owner]}: {self.message}"
+            return f"{prefix}: the vLLM under test has no {self.missing} (at {self.source})"
+        return f"{prefix}: {self.message}"
 
 
 class Logged(_Event):
-    """What another process logged. It counts only once the driver has seen a failure too."""
+    """Another process logged an exception. It counts only if the driver also sees a failure."""
 
     event: Literal["logged"] = "logged"
     raised: Raised
@@ -325,11 +392,12 @@ Event = Annotated[
     | Raised,
     Field(discriminator="event"),
 ]
-# A cache of the requests' names would look like a leak in a soak.
+# Pydantic's string cache would keep request names, which a soak would report as a memory leak.
 EVENT: TypeAdapter[Event] = TypeAdapter(Event, config=ConfigDict(cache_strings="keys"))
 
 _Kind = TypeVar("_Kind")
 
 
 def last(kind: type[_Kind], events: Sequence[Event]) -> _Kind | None:
+    """Return the most recent event of the given type, or None if there is none."""
     return next((event for event in reversed(events) if isinstance(event, kind)), None)

@@ -1,10 +1,13 @@
-"""What the controller and a worker say to each other.
+"""The line protocol between the controller and a worker process.
 
-A child reads one `Task` line on standard input. It prints READY once vLLM is imported,
-one line with its answer, and DONE as its last act. A warm child instead answers its job,
-and each `Workload` line after it, with one RESULT line, or with DIED and an exit status.
-Either prints ADVANCING while its work is getting somewhere. One that the harness itself
-keeps from starting, or from answering a question, prints BROKEN and what was raised.
+A worker reads one JSON `Task` line from standard input. It prints READY once vLLM is imported, then
+one line with its answer, and DONE just before it exits.
+
+A worker whose job has `keep_warm` set keeps its engine running. It answers the job, and each
+`Workload` line that follows, with one RESULT line, or with DIED and an exit status.
+
+Any worker prints ADVANCING while it makes progress. If an error in the harness prevents a worker
+from starting or from answering a query, the worker prints BROKEN and the exception.
 """
 
 from pathlib import Path
@@ -29,29 +32,33 @@ TRACE = "[EHS_REPRO] "
 ALL_RESULTS = "[EHS_REPRO_ALL_RESULTS] "
 
 ENGINE_FILE = "engine.json"
-"""In a job's folder: the arguments that vLLM was given."""
+"""The file in a job's folder that holds the engine arguments passed to vLLM."""
 JOB_FILE = "job.json"
 PROMPTS_FILE = "prompts.json"
 RIGHT_DRAFTS_FILE = "right-drafts.json"
 MODEL_FILE = "reference.json"
-"""Of an architecture: its class in Transformers, and how its config differs from the defaults."""
+"""The file that holds an architecture's Transformers class and its non-default config values."""
 
 REFUSED = "vLLM refuses this by design: "
-NO_GRAPHS = "With extraction, vLLM turns graphs off for this model."
+NO_GRAPHS = "vLLM disables CUDA graphs for this model when it extracts hidden states."
 
 Device = Literal["virtual", "cuda"]
 
 
 class Connector(ValidatedModel):
+    """A user's own KV connector to test: class `name` in `module`."""
+
     module: str
     name: str
     reader: str
-    """`module:function`."""
+    """The function that reads a request's saved hidden states back, as `module:function`."""
     extra_config: dict[str, object] = {}
     import_paths: list[str] = []
 
 
 class Job(ValidatedModel):
+    """A task that runs one case and keeps its logs and saved files in `directory`."""
+
     task: Literal["case"] = "case"
     name: str
     case: Case
@@ -60,60 +67,72 @@ class Job(ValidatedModel):
     connector: Connector | None = None
     trace: bool = False
     keep_warm: bool = False
-    """Whether its engine stays, to run workload after workload."""
+    """Whether the engine keeps running, so that it can serve further workloads."""
     every_id: bool = False
-    """Whether the case is a template, to be tried with ids 0 to N, eager and in graphs."""
+    """Whether the case is a template to run with layer ids 0 to N, in eager mode and with graphs.
+    """
     also_on_two_ranks: bool = False
+    """Whether a case that passes is run again with tensor_parallel_size=2."""
     tolerance: float | None = None
-    """For a connector that loses precision: a share of each vector's length."""
+    """For a lossy connector: the largest allowed error of a vector, relative to its norm."""
     late_stream: int | None = None
-    """To play the other order of a race."""
+    """The stream to delay, so that the two accesses of a race run in the opposite order."""
 
     def follow_up(self, suffix: str, **fields: object) -> "Job":
-        """Return the job for one more run, whose folder is this one's with a suffix."""
+        """Return a copy of this job with `fields` changed and `suffix` added to its directory."""
         return self.changed(directory=f"{self.directory}{suffix}", **fields)
 
 
 class ParseJob(ValidatedModel):
-    """Asks for `vllm serve` arguments as the target's own parser reads them."""
+    """A task that parses `vllm serve` arguments with the parser of the vLLM under test."""
 
     task: Literal["parse"] = "parse"
     arguments: list[str]
     directory: str
-    """The user's own, against which the path after --config is read."""
+    """The user's working directory, against which a relative --config path is resolved."""
 
 
 class ParsedArguments(ValidatedModel):
+    """The answer to a `ParseJob`."""
+
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
     of_the_server: list[str] = []
-    """The names of the others that do."""
+    """The names of the non-engine arguments that differ from their defaults."""
     ignored: list[str] = []
-    """What was written, and vLLM passes over without a word."""
+    """The arguments that the user gave and that vLLM silently ignores."""
     error: str | None = None
 
 
 class SurveyJob(ValidatedModel):
-    """Asks what the target knows of these models, or of all that support extraction."""
+    """A task that looks up architectures in the vLLM under test.
+
+    If `models` is None, the survey covers every architecture that supports extraction.
+    """
 
     task: Literal["survey"] = "survey"
     models: list[str] | None
     also: list[str] = []
-    """With no `models`: more to ask about, if the target still has their names."""
+    """If `models` is None: more architectures to include, provided that vLLM still has them."""
     depth: int | None = None
     directory: str
 
 
 class Surveyed(ValidatedModel):
+    """What a survey found out about one architecture."""
+
     depth: int = 0
+    """The number of layers in the scaled-down model."""
     window: int = 0
-    """Both once it is shrunk."""
+    """The scaled-down model's `sliding_window_size`, or 0 if it has none."""
     cause: Cause | None = None
     reason: str = ""
-    """Why it cannot be tried, if it cannot."""
+    """Why the architecture cannot be run, if `cause` is set."""
 
 
 class Survey(ValidatedModel):
+    """The answer to a `SurveyJob`."""
+
     models: dict[str, Surveyed]
     drafters: list[str]
 
@@ -122,12 +141,18 @@ Task = Annotated[Job | ParseJob | SurveyJob, Field(discriminator="task")]
 
 
 class Workload(ValidatedModel):
+    """More requests for a worker that has kept its engine running."""
+
     requests: list[Request]
     fresh: bool = False
-    """Start from the engine as it was built, not as the last workload left it."""
+    """Whether to start from the newly built engine, not from the state the last workload left."""
 
 
 def new_result(job: Job, cause: Cause | None, reason: str, **observed: Any) -> Result:
+    """Build a job's result, with the verdict that follows from `cause` (None for a pass).
+
+    The settings come from the case, unless `observed` overrides them.
+    """
     engine, lengths = job.case.engine, [request.prompt_len for request in job.case.requests]
     model = job.case.model
     stated: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Whose fault an exception is: vLLM's, a patch's, ours or the machine's."""
+"""Decides who is responsible for an exception: vLLM, a patch, the harness or the machine."""
 
 import errno
 import functools
@@ -59,12 +59,16 @@ _OWNERS: dict[type, Owner] = {
 
 
 def is_under_test(filename: str) -> bool:
+    """Return True if the file belongs to vLLM or to a patch."""
     return _author(filename) in ("vllm", "patch")
 
 
 @functools.lru_cache(maxsize=1024)
 def place(filename: str, line: int | None) -> str:
-    """Return `file:line`, with the path from the package on for vLLM's files and our own."""
+    """Return `file:line`, with a package-relative path for vLLM's and ehs-repro's files.
+
+    Any other file is shown by its name alone.
+    """
     path = Path(filename)
     if root := package_root(filename, "ehs_repro") or package_root(filename, "vllm"):
         return f"{path.relative_to(root.parent)}:{line}"
@@ -72,13 +76,21 @@ def place(filename: str, line: int | None) -> str:
 
 
 def _author(filename: str) -> Owner | None:
-    """Return None for code that does what it is told."""
+    """Return who is responsible for the code in a file.
+
+    Return None for libraries and for wrappers that only pass a call on, whose caller is
+    responsible.
+    """
     if Role.PATCH in roles_of(filename):
         return "patch"
     return None if only_relays(filename) else _AUTHORS.get(origin_of(filename))
 
 
 def _owner(error: BaseException) -> Owner:
+    """Return who is responsible for one exception, judging by its type, message and traceback.
+
+    If nothing else decides, the innermost frame that has an author does, and the default is vLLM.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, StorageError):
         return "storage"
@@ -89,40 +101,50 @@ def _owner(error: BaseException) -> Owner:
     innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
     is_bad_call = isinstance(error, TypeError) and any(map(is_wrapper_call, innermost))
     if is_bad_call and not missing_implementation(error):
-        return "harness"  # A wrapper from `around` does not take what vLLM now passes.
+        return "harness"  # A wrapper installed by `around` does not accept vLLM's arguments.
     if is_virtual_gpu_error(error):
         return "virtual-gpu"
     return next(filter(None, (_author(frame.filename) for frame in reversed(frames))), "vllm")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the exception and then each exception in its `__cause__` chain."""
     while error:
         yield error
         error = error.__cause__
 
 
 def text_of(error: BaseException) -> str:
-    said = str(error)
+    """Return the exception's message as one line of at most 500 characters."""
+    message = str(error)
     if isinstance(error, ValidationError):
         first = error.errors()[0]
-        said = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
-    return " ".join(said.replace("Value error, ", "").split())[:500]
+        message = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+    return " ".join(message.replace("Value error, ", "").split())[:500]
 
 
-def _telling_frame(frames: traceback.StackSummary, owner: Owner) -> traceback.FrameSummary:
-    """The innermost that is the owner's, or else that is no mere machinery."""
+def _frame_to_report(frames: traceback.StackSummary, owner: Owner) -> traceback.FrameSummary:
+    """Return the frame to report as the exception's source.
+
+    That is the innermost frame in the owner's code, or else the innermost frame that does more than
+    pass a call on.
+    """
     owners = [frame for frame in frames if _author(frame.filename) == owner]
     deciding = [frame for frame in frames if not only_relays(frame.filename)]
     return (owners or deciding or frames)[-1]
 
 
 def describe(error: BaseException) -> Raised:
-    """vLLM wraps what it catches, so a cause that is not its own is looked for beneath."""
+    """Convert an exception to a `Raised` event that says who is responsible.
+
+    vLLM wraps the exceptions that it catches, so this describes the first exception in the
+    `__cause__` chain for which vLLM is not responsible, if there is one.
+    """
     if isinstance(error, FailedAloneError):
         return error.raised
     error = next((link for link in _chain(error) if _owner(link) != "vllm"), error)
     owner, frames = _owner(error), traceback.extract_tb(error.__traceback__)
-    frame = _telling_frame(frames, owner)
+    frame = _frame_to_report(frames, owner)
     return Raised(
         owner=owner,
         error=type(error).__name__,
@@ -137,7 +159,7 @@ def describe(error: BaseException) -> Raised:
 
 
 def describe_ours(error: BaseException) -> Raised:
-    """As `describe`, for an error in work that is no test of vLLM, whichever frame raised."""
+    """Like `describe`, but never blame vLLM. Use this for work that does not test vLLM."""
     raised = describe(error)
     if raised.owner in ("vllm", "storage"):
         return raised.changed(owner="harness")
@@ -145,6 +167,7 @@ def describe_ours(error: BaseException) -> Raised:
 
 
 def _missing(error: BaseException, owner: Owner) -> str | None:
+    """Return the name of the kernel, vLLM symbol or architecture that was not found, if any."""
     if isinstance(error, UnknownArchitectureError):
         return error.missing
     if owner == "virtual-gpu":

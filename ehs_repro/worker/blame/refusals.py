@@ -1,4 +1,4 @@
-"""Recognises, by their messages, the errors with which vLLM refuses something by design."""
+"""Recognizes the errors with which vLLM deliberately refuses a configuration, by their messages."""
 
 import re
 
@@ -19,7 +19,7 @@ _REFUSALS: dict[Refusal, str] = {
 
 
 def refusal_in(error: BaseException) -> Refusal | None:
-    """Which refusal by design this is, if the harness knows it by its message."""
+    """Return which deliberate refusal the error's message matches, or None if it matches none."""
     if not isinstance(error, (ValueError, RuntimeError)):
         return None
     return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)

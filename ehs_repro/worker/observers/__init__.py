@@ -1,4 +1,4 @@
-"""Watch vLLM from whichever process they are in. They only emit events."""
+"""Observers, which watch vLLM in each of its processes and emit events for the judge."""
 
 from pathlib import Path
 
@@ -18,13 +18,17 @@ from .schedule import ScheduleObserver
 
 
 def attach(job: Job) -> None:
-    """Before the engine is built, and after the patches."""
+    """Install the observers that the job needs.
+
+    Call this after the patches are applied and before the engine is built.
+    """
     case, trace, late_stream = job.case, job.trace, job.late_stream
 
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
         watch_replays(worker)
-        if late_stream is not None:  # To look at the device would be to hurry it.
+        # Reading device memory would force the delayed stream to run, so skip the other observers.
+        if late_stream is not None:
             return
         watch_states(worker)
         worker.before_dummy_batch(lambda: emit(Reached(condition="dummy-batch")))

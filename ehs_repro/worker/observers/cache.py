@@ -1,4 +1,4 @@
-"""What each write does to the hidden-state cache."""
+"""Observes each write to the hidden-state cache, and emits a `CacheWritten` event for it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,19 +18,23 @@ _WATCHED_SLOTS = 4096
 
 
 class CacheObserver:
-    """It compares the blocks that a write is aimed at, and the latest of those before them."""
+    """Reports which slots each write stores to, and which slots changed.
+
+    To find changes, it keeps a copy of the blocks that the write addresses and of the most recent
+    earlier blocks, up to `_WATCHED_SLOTS` slots.
+    """
 
     def __init__(self, worker: Worker, trace: bool) -> None:
         self._worker, self._trace = worker, trace
         self._cache = worker.state_cache()
         self._size = self._cache.shape[1]
         self._tracker = WriteTracker(self._cache)
-        # As bits, so that NaN equals itself.
+        # Compare the values as integers, so that NaN equals itself.
         bits = self._cache.view(torch.int32)
         self._bits: Any = virtual_gpu.host_view(bits).numpy() if virtual_gpu.is_active() else bits
         self._watched: list[int] = []
         self._shadow = self._read([])
-        """Those blocks, as the last write left them."""
+        """A copy of the blocks in `_watched`, as they were after the last write."""
         worker.around_cache_write(self._observing)
 
     def _read(self, blocks: list[int]) -> Any:
@@ -50,6 +54,7 @@ class CacheObserver:
             self._report(slots, aimed, before)
 
     def _watch(self, blocks: set[int]) -> None:
+        """Start watching these blocks, and drop the oldest other blocks beyond the limit."""
         oldest = len(self._watched) - _WATCHED_SLOTS // self._size
         kept = [at for at, block in enumerate(self._watched) if at >= oldest or block in blocks]
         new = sorted(blocks.difference(self._watched))

@@ -1,7 +1,8 @@
-"""Which line of the model takes each hidden state, and whether the state changes afterwards.
+"""Finds the line of the model that captures each hidden state, and later changes to the state.
 
-Every model has its own capture code, and all that they share is a list that grows. So the
-first eager batch is traced, line by line, in the functions that name such a list.
+Each model has its own capture code. All that they have in common is a list to which the states are
+appended. The first eager batch is therefore traced line by line, in the functions that mention such
+a list.
 """
 
 import contextlib
@@ -22,14 +23,18 @@ from ..process.event_log import emit
 
 
 @functools.cache
-def _names_the_list(code: CodeType) -> bool:
+def _mentions_capture_list(code: CodeType) -> bool:
+    """Return True if the code uses a name that looks like the list of captured hidden states."""
     return any(map(CAPTURE_LIST.search, code.co_varnames + code.co_names))
 
 
 class CaptureObserver:
+    """Traces the model's first batch, and emits one `Captured` event."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._taken: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
+        """For each column: the captured tensor, a copy made at capture, and the `file:line`."""
         self._lines: dict[FrameType, int] = {}
         worker.around_model(self._tracing)
         if virtual_gpu.is_active():
@@ -51,12 +56,13 @@ class CaptureObserver:
         emit(Captured(sources=[source for *_, source in taken], were_changed=changed))
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if _names_the_list(frame.f_code):
+        if _mentions_capture_list(frame.f_code):
             self._lines[frame] = frame.f_lineno
             return self._on_line
         return None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Attribute any new entry in the capture list to the line that has just finished."""
         names = {**getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
         for name, states in names.items():
             if CAPTURE_LIST.search(name) and isinstance(states, list):

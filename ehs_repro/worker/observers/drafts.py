@@ -1,4 +1,4 @@
-"""What a real drafter is given and what it drafts, for each request in each round."""
+"""Records a real drafter's inputs and drafts, for each request in each drafting step."""
 
 import inspect
 from collections.abc import Callable
@@ -15,11 +15,13 @@ from ..compat.drafting import Proposer, Verified
 from .recorded_launches import Entry, Tape
 
 Pass = dict[str, Tensor]
-"""What was taped from one call of the drafter up to the next."""
+"""The tensors recorded from one forward pass of the drafter up to the next, by label."""
 Choose = Callable[[Verified, list[int]], list[int]]
 
 
 class DraftObserver:
+    """Emits a `Drafted` event for each request in each drafting step."""
+
     def __init__(
         self,
         proposer: Proposer,
@@ -27,17 +29,18 @@ class DraftObserver:
         emit: Callable[[Drafted], None],
         choose: Choose = lambda request, own: own,
     ) -> None:
-        """`choose` gives the tokens that go on to be verified, in place of the drafter's own."""
+        """Attach to a drafter. `choose` may replace its drafts before vLLM verifies them."""
         self._proposer, self._drafts, self._emit, self._choose = proposer, drafts, emit, choose
-        self._tape = Tape()
+        self._recorder = Tape()
         if proposer.model and proposer.is_first_rank:
-            self._tape_the_model(proposer.model)
-        proposer.around_round(self._round)
+            self._record_model(proposer.model)
+        proposer.around_round(self._drafting_step)
 
-    def _tape_the_model(self, model: Any) -> None:
-        note, signature = self._tape.note, inspect.signature(model.forward)
+    def _record_model(self, model: Any) -> None:
+        """Wrap the drafter's model so that its inputs, outputs and logits are recorded."""
+        note, signature = self._recorder.note, inspect.signature(model.forward)
 
-        @around(type(model), "__call__")  # Its `forward` may be compiled.
+        @around(type(model), "__call__")  # Not `forward`, which may be compiled.
         def call(run: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
             if module is not model:
                 return run(module, *args, **kwargs)
@@ -64,12 +67,13 @@ class DraftObserver:
         for head in self._proposer.heads():
             head.register_forward_pre_hook(lambda _, given: note("read", given[1]))
 
-    def _round(
+    def _drafting_step(
         self, batch: list[Verified], draft: Callable[[], list[list[int]]]
     ) -> list[list[int]]:
-        self._tape.start()
+        """Run one drafting step, emit its events, and return the drafts for vLLM to verify."""
+        self._recorder.start()
         own = draft()
-        entries = self._tape.stop()
+        entries = self._recorder.stop()
         if self._proposer.is_first_rank:
             passes, fed = _passes(entries), _fed(entries, batch)
             for at, request in enumerate(batch):
@@ -78,7 +82,7 @@ class DraftObserver:
         return chosen + own[len(batch) :]
 
     def _rows(self, at: int, passes: list[Pass]) -> list[tuple[Pass, int]]:
-        """For each of a request's drafts, its pass and its row among the logits of that pass."""
+        """Return (forward pass, logits row) for each draft of the request at batch index `at`."""
         count = self._drafts.tokens
         if self._drafts.is_parallel:
             return [(each, at * count + depth) for each in passes for depth in range(count)]
@@ -87,6 +91,7 @@ class DraftObserver:
     def _drafted(
         self, request: Verified, rows: list[tuple[Pass, int]], own: list[int], fed: Tensor | None
     ) -> Drafted:
+        """Build the `Drafted` event of one request."""
         kept = request.rows - request.rejected
         context = []
         if rows and self._drafts.method in ("eagle", "eagle3", "mtp"):
@@ -112,11 +117,12 @@ class DraftObserver:
 
 
 def _is_a_token(draft: int) -> bool:
-    """vLLM gives -1 for one that it will not verify."""
+    """Return False for -1, which vLLM uses for a draft that it will not verify."""
     return draft >= 0
 
 
 def _passes(entries: list[Entry]) -> list[Pass]:
+    """Split the recorded tensors into forward passes, and keep the passes that produced logits."""
     passes: list[Pass] = []
     for label, values, _ in entries:
         if label == "positions":
@@ -127,35 +133,39 @@ def _passes(entries: list[Entry]) -> list[Pass]:
 
 
 def _fed(entries: list[Entry], batch: list[Verified]) -> Tensor | None:
-    """A row for each of the target's. A graph takes the first of them, and may run last."""
+    """Return the hidden states fed to the drafter, one row per row of the target model's batch.
+
+    A CUDA graph handles the first rows but may be replayed last, so its part is moved to the front.
+    Return None if some rows were not recorded.
+    """
     parts = [each for each in entries if each.label == "fed"]
     parts.sort(key=lambda each: not each.is_replayed)
     has_all = sum(len(each.values) for each in parts) >= sum(each.rows for each in batch)
     return torch.cat([each.values for each in parts]) if has_all else None
 
 
-def _source_of(taped: Pass, row: int) -> int | None:
-    """The row of the pass that this row of its logits comes from, if only one can be."""
-    matches = (taped["output"] == taped["chosen"][row]).all(dim=-1).nonzero()
+def _source_of(recorded: Pass, row: int) -> int | None:
+    """Return the input row that produced this row of logits, or None if it is not unique."""
+    matches = (recorded["output"] == recorded["chosen"][row]).all(dim=-1).nonzero()
     return int(matches[0]) if len(matches) == 1 else None
 
 
-def _input(taped: Pass, row: int) -> DraftInput:
-    slots = taped.get("slots", ())
+def _input(recorded: Pass, row: int) -> DraftInput:
+    slots = recorded.get("slots", ())
     return DraftInput(
-        token=int(taped["tokens"][row]) if "tokens" in taped else None,
-        position=int(taped["positions"][..., row].flatten()[0]),
-        state=taped["states"][row].tolist() if "states" in taped else [],
+        token=int(recorded["tokens"][row]) if "tokens" in recorded else None,
+        position=int(recorded["positions"][..., row].flatten()[0]),
+        state=recorded["states"][row].tolist() if "states" in recorded else [],
         slot=int(slots[row]) if row < len(slots) else None,
     )
 
 
 def _draft(place: tuple[Pass, int], token: int) -> Draft:
-    taped, row = place
-    source = _source_of(taped, row)
+    recorded, row = place
+    source = _source_of(recorded, row)
     return Draft(
         token=token,
-        logits=taped["logits"][row].tolist(),
-        read=taped["read"][row].tolist() if "read" in taped else [],
-        given=None if source is None else _input(taped, source),
+        logits=recorded["logits"][row].tolist(),
+        read=recorded["read"][row].tolist() if "read" in recorded else [],
+        given=None if source is None else _input(recorded, source),
     )

@@ -1,4 +1,4 @@
-"""What the virtual GPU's race checker finds."""
+"""Turns the reports of the virtual GPU's race checker into events."""
 
 import contextlib
 import functools
@@ -14,12 +14,14 @@ from ..process.event_log import emit
 
 
 def _detail(race: Race) -> Detail:
+    """Classify a race by its later access."""
     if race.is_reuse:
         return "freed-buffer"
     return "host-access" if race.second.stream is None else "device-access"
 
 
-def _tell(race: Race) -> None:
+def _emit_race(race: Race) -> None:
+    """Emit a `Raced` event, unless the race is known to be harmless."""
     if is_harmless(race):
         return
     emit(
@@ -34,7 +36,8 @@ def _tell(race: Race) -> None:
 
 
 @contextlib.contextmanager
-def _telling_of_checks(checker: RaceChecker) -> Iterator[None]:
+def _confirming_checks(checker: RaceChecker) -> Iterator[None]:
+    """Emit `RacesChecked` if the checker examined any access inside the `with` block."""
     before = checker.accesses_checked
     yield
     if checker.accesses_checked > before:
@@ -42,9 +45,13 @@ def _telling_of_checks(checker: RaceChecker) -> Iterator[None]:
 
 
 def watch_races(late_stream: int | None) -> None:
-    """With a late stream, work is deferred, and only the results are looked at."""
+    """Enable the race checker.
+
+    If `late_stream` is given, delay that stream's work and report no races. Only the outputs of
+    such a run are judged.
+    """
     if late_stream is None:
-        checking = functools.partial(_telling_of_checks, RaceChecker(_tell).enable())
+        checking = functools.partial(_confirming_checks, RaceChecker(_emit_race).enable())
         hooks.when_worker_is_ready(lambda worker: worker.around_forward(checking))
     else:
         checker = RaceChecker().enable()

@@ -1,4 +1,4 @@
-"""Copies of tensors in the order in which they are computed, whether in a graph or not."""
+"""Records copies of tensors in the order in which they are computed, even inside CUDA graphs."""
 
 from typing import Any, NamedTuple
 
@@ -9,34 +9,41 @@ from ...virtual_gpu import around
 
 
 class Entry(NamedTuple):
+    """One recorded tensor. `is_replayed` is True if a graph replay computed it."""
+
     label: str
     values: Tensor
     is_replayed: bool = False
 
 
 class Tape:
-    """No Python runs in a replay. So a graph is given a copy to make, which is read after it."""
+    """Collects CPU copies of labelled tensors between `start` and `stop`.
+
+    No Python code runs while a graph is replayed. During capture, the recorder therefore adds a
+    copy operation to the graph, and it reads that copy after each replay.
+    """
 
     def __init__(self) -> None:
         self._entries: list[Entry] | None = None
-        self._of_the_graph: list[Entry] = []
+        self._graph_entries: list[Entry] = []
 
         @around(torch.cuda.CUDAGraph, "capture_begin")
         def begin(capture_begin: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-            self._of_the_graph = vars(graph)["taped"] = []
+            self._graph_entries = vars(graph)["recorded_entries"] = []
             return capture_begin(graph, *args, **kwargs)
 
         @around(torch.cuda.CUDAGraph, "replay")
         def read_after(replay: Any, graph: Any) -> None:
             replay(graph)
-            for label, values, _ in vars(graph).get("taped", ()):
+            for label, values, _ in vars(graph).get("recorded_entries", ()):
                 self._keep(label, values, is_replayed=True)
 
     def note(self, label: str, values: Tensor | None) -> None:
+        """Record a copy of `values` now, or on each replay if a graph is being captured."""
         if values is None:
             return
         if torch.cuda.is_current_stream_capturing():
-            self._of_the_graph.append(Entry(label, values.clone()))
+            self._graph_entries.append(Entry(label, values.clone()))
         else:
             self._keep(label, values)
 
@@ -48,5 +55,6 @@ class Tape:
         self._entries = []
 
     def stop(self) -> list[Entry]:
+        """Stop recording, and return the entries recorded since `start`."""
         entries, self._entries = self._entries or [], None
         return entries

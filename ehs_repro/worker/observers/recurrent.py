@@ -1,4 +1,4 @@
-"""What the recurrent layers saw in each forward pass."""
+"""Reports the inputs that the recurrent layers receive in each forward pass."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from ..process.event_log import emit
 
 
 def watch_states(worker: Worker) -> None:
+    """Emit a `StatesSeen` event after each forward pass, for each layer that has a probe."""
     probes = [layer.probe for layer in worker.layers.values() if hasattr(layer, "probe")]
 
     def report(probe: Probe) -> None:
@@ -24,7 +25,7 @@ def watch_states(worker: Worker) -> None:
     def reporting() -> Iterator[None]:
         with hidden_from_race_checker():
             for probe in probes:
-                probe.take()  # Warm-up runs and dummy batches have left their marks.
+                probe.take()  # Discard what warm-up runs and dummy batches recorded.
         yield
         for probe in probes:
             report(probe)

@@ -1,4 +1,4 @@
-"""Which batches replay a graph."""
+"""Reports which batches replay a CUDA graph."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ declare_role(__file__, Role.RELAY)
 
 
 def watch_replays(worker: Worker) -> None:
+    """Emit one `Replayed` event for each batch that replays a graph, except dummy batches."""
     last = -1
 
     @around(torch.cuda.CUDAGraph, "replay")

@@ -1,6 +1,7 @@
-"""Makes a real drafter's drafts right where the case says so. Seeded weights get none accepted.
+"""Replaces a real drafter's drafts with right or wrong tokens, as the case specifies.
 
-The drafter's own logits and tokens are recorded first, and it is those that are judged.
+The drafter has random weights, so vLLM would otherwise accept none of its drafts. The drafter's own
+logits and tokens are recorded before the replacement, and the judge checks those.
 """
 
 import json
@@ -13,21 +14,25 @@ from ..compat.drafting import Verified
 
 
 class RightDrafts:
+    """Overwrites drafts according to the plan that the driver writes to the job's folder."""
+
     def __init__(self, directory: Path, drafts: Drafts) -> None:
         self._path, self._drafts = directory / RIGHT_DRAFTS_FILE, drafts
         self._plan: dict[str, tuple[list[int], list[int]]] = {}
-        self._rounds: Counter[str] = Counter()
+        """For each request: its correct tokens, and how many drafts to make right in each step."""
+        self._steps_taken: Counter[str] = Counter()
 
     def choose(self, request: Verified, own: list[int]) -> list[int]:
+        """Return the drafts to verify: the planned number of right tokens, then wrong ones."""
         if request.name not in self._plan and self._path.exists():
             self._plan = json.loads(self._path.read_text())
         if not request.sampled or request.name not in self._plan:
             return own
-        tokens, in_turn = self._plan[request.name]
-        right = in_turn[self._rounds[request.name] % len(in_turn)]
-        self._rounds[request.name] += 1
+        tokens, right_counts = self._plan[request.name]
+        right = right_counts[self._steps_taken[request.name] % len(right_counts)]
+        self._steps_taken[request.name] += 1
         chosen = [*own]
-        if self._drafts.method == "ngram":  # Random text has no match.
+        if self._drafts.method == "ngram":  # Random prompts have no n-gram matches, so pad.
             chosen = [max(token, 0) for token in own] + [0] * (self._drafts.tokens - len(own))
         first = request.start + request.rows - request.rejected + 1
         for depth, token in enumerate(tokens[first : first + len(chosen)]):

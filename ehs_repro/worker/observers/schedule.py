@@ -1,4 +1,4 @@
-"""Who holds which blocks after each schedule."""
+"""Reports which requests hold which cache blocks after each scheduler step."""
 
 from ...formats.events import Scheduled, Span
 from ..compat.hooks import Scheduler
@@ -7,6 +7,8 @@ from ..process.event_log import emit, speak_for
 
 
 class ScheduleObserver:
+    """Emits `SchedulerBuilt` once, and then a `Scheduled` event for each scheduler output."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._held: dict[str, list[list[int]]] = {}
@@ -33,7 +35,7 @@ class ScheduleObserver:
             )
             for group, own in enumerate(blocks if moved else ()):
                 self._last_group.update((block, group) for block in own if block)
-        if not (held or self._held):  # A server's engine spins while it has nothing to do.
+        if not (held or self._held):  # An idle server keeps calling the scheduler.
             return
         self._held = held
         batch = progress.count_batch() if any(scheduled.values()) else None
@@ -41,4 +43,5 @@ class ScheduleObserver:
         emit(Scheduled(batch=batch, spans=spans, preempted=preempted, free_blocks=free))
 
     def _groups_of(self, blocks: list[int]) -> list[int]:
+        """Return the cache groups that last used any of these blocks."""
         return sorted({self._last_group[block] for block in blocks if block in self._last_group})

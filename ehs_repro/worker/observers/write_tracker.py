@@ -1,4 +1,4 @@
-"""Sees which slots the operations inside a cache write really store to."""
+"""Finds the cache slots that the torch operations inside a cache write actually store to."""
 
 import functools
 import sys
@@ -18,7 +18,7 @@ declare_role(__file__, Role.RELAY)
 
 @functools.lru_cache(maxsize=8)
 def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], base: int) -> torch.Tensor:
-    """Where in its storage each innermost vector of a view starts."""
+    """Return the storage offset at which each innermost vector of a view starts."""
     offsets = torch.tensor(base)
     for size, stride in zip(shape[:-1], strides, strict=False):
         offsets = offsets[..., None] + torch.arange(size) * stride
@@ -30,13 +30,17 @@ def _vector_offsets(view: torch.Tensor) -> torch.Tensor:
 
 
 def on_host(index: torch.Tensor) -> torch.Tensor:
+    """Return the index tensor's values as a CPU tensor."""
     return (
         virtual_gpu.host_view(index) if index.is_cuda and virtual_gpu.is_active() else index.cpu()
     )
 
 
 def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
-    """None for an operation whose destination only a change of value can show."""
+    """Return the storage offsets of the vectors that an in-place operation writes.
+
+    Return None for an unrecognised operation, whose writes show only as changed values.
+    """
     if name in ("index_put_", "_index_put_impl_") and len(args[1]) < args[0].dim():
         indices = [None if index is None else on_host(index) for index in args[1]]
         return torch.ops.aten.index(_vector_offsets(args[0]), indices)
@@ -48,7 +52,7 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
 
 
 class WriteTracker(TorchDispatchMode):
-    """While entered, counts the rows stored in each slot, repeated indices included."""
+    """A dispatch mode that counts the rows stored in each slot, including repeated indices."""
 
     def __init__(self, cache_by_slot: torch.Tensor) -> None:
         super().__init__()
@@ -60,7 +64,7 @@ class WriteTracker(TorchDispatchMode):
         self._sources: dict[int, str] = {}
 
     def take(self) -> tuple[dict[int, int], dict[int, str]]:
-        """How many rows went to each slot since the last call, and from which line."""
+        """Return each slot's row count and the `file:line` of its store, and reset the counts."""
         rows: dict[int, int] = {}
         for vector, count in self._stored.items():
             slot = vector // self._layers
@@ -84,6 +88,7 @@ class WriteTracker(TorchDispatchMode):
         )
 
     def _count(self, offsets: Any, frame: FrameType) -> None:
+        """Count the stores at these offsets, and attribute them to the code that made them."""
         nearest = self._starts.searchsorted(offsets, "right") - 1
         vectors = self._vectors[nearest[self._starts[nearest] == offsets]]
         self._stored.update(vectors.tolist())
