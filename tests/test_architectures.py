@@ -56,8 +56,8 @@ def test_glm5s_id_0_is_found_to_hold_the_final_state(warm_cli):
     glm, qwen = results.values()
     assert finished.returncode == 1
     assert [*glm["ids"].values()] == [*["wrong"] * 4, "crashes"]
-    assert "holds layer 4, not layer 0, and that is the final state" in glm["reason"]
-    assert "captured it at vllm/models/deepseek_v32/nvidia/model.py:" in glm["reason"]
+    assert "holds layer 4, but should hold layer 0. Layer 4 is the model's final" in glm["reason"]
+    assert "captured the tensor at vllm/models/deepseek_v32/nvidia/model.py:" in glm["reason"]
     assert "sparse-partial-sum" in {each["bug"] for each in glm["findings"]}
     assert qwen["verdict"] == "pass"
     assert {"graph-replay", "tensor-ranks"} <= {*qwen["edges"]}

@@ -276,7 +276,8 @@ def test_ids_that_are_off_by_one_list_nothing_and_the_ids_that_fit_are_named(aud
     options = ("--model", PRETRAINED, "--sample", 3, "--layers", 3, 16, 28)
     status, listed, report = audit(*options)
     assert (status, listed, kinds(report)) == (1, [], {"wrong-layer"})
-    assert "The ids that fit are 2,15,27,30. If you meant others, all 6 files" in report["said"]
+    note = "The files hold ids 2,15,27,30. If you meant to save other ids, all 6 files"
+    assert note in report["said"]
 
 
 def test_the_model_settles_a_doubt_and_judges_each_run_by_itself(audit, corpus, chats):

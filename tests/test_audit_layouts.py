@@ -135,7 +135,7 @@ def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):
     monkeypatch.setattr(joins, "_ROWS_AT_ONCE", 7)
     keys = np.random.default_rng(0).integers(0, 9, (20, 5)).astype("u8") << np.uint64(60)
     with joins.joining(tmp_path / "join", counting) as join:
-        join.pick("keys", 20, ({"key": row} for row in keys), "SELECT key FROM marks WHERE key > 0")
+        join.pick("keys", 20, ({"key": row} for row in keys), "SELECT key FROM fingerprints WHERE key > 0")
         sizes = {group["key"][0]: len(group["key"]) for group in join.groups()}
     assert sizes == Counter(keys[keys > 0])
     assert list(tmp_path.iterdir()) == []
@@ -185,7 +185,7 @@ def test_a_dataset_shows_other_rows_tokens_and_both_ends(tmp_path):
     assert [(Path(each["path"]).name[3], each["detail"]) for each in findings] == [
         ("0", ""),
         ("4", ""),
-        ("2", "it holds row 4's tokens, not row 2's"),
+        ("2", "its tokens match row 4 of the dataset, but its name says row 2"),
     ]
 
 

@@ -138,7 +138,7 @@ def test_what_the_model_cannot_tell_is_never_regenerated(tmp_path):
     assert (
         finished.returncode,
         finished.stdout,
-        "rows from 2 follow an image" in finished.stderr,
+        "rows from 2 on belong to or follow an image" in finished.stderr,
     ) == (3, "", True)
     weights = load_file(path := tmp_path / "model/model.safetensors")
     save_file({name: each for name, each in weights.items() if "layers.1." not in name}, path)

@@ -104,8 +104,8 @@ class TestOnOneServer:
         assert (report["requests"] < 200, report["tokens"] < 50_000) == (True, True)
         assert "late-arrival" in results["late-arrival"]["edges"]
         assert "prefix-hit" in results["prefix-hit"]["edges"]
-        assert "Column 3 is id 4, before the final norm" in finished.stderr
-        assert "Only checked against themselves: columns 2." in finished.stderr
+        assert "Column 3 matches layer id 4, before the final norm" in finished.stderr
+        assert "Columns not compared with the weights: 2." in finished.stderr
 
     def test_a_last_column_that_is_not_recognised_is_said_to_be_unchecked(
         self, switched, server, llama
@@ -113,11 +113,11 @@ class TestOnOneServer:
         switched[1].write_text("stale_last_column")
         _, _, results = canary(server, "--only", "columns", "--weights", llama)
         assert results["last-column"]["verdict"] == "skip"
-        assert "give its ids with --layers" in results["last-column"]["reason"]
+        assert "pass its layer ids with --layers" in results["last-column"]["reason"]
 
     def test_columns_that_are_not_the_ids_given_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")
-        assert "column 0 holds id 0" in results["columns"]["reason"]
+        assert "column 0 holds layer id 0" in results["columns"]["reason"]
 
     @pytest.mark.parametrize("fault", PLANTED)
     def test_a_planted_fault_is_caught(self, switched, server, fault):
@@ -164,11 +164,11 @@ class TestOnOneServer:
 
     def test_bad_input_gets_one_sentence(self, server, tmp_path):
         wrong = cli("canary", server.url, env={"VLLM_API_KEY": "not-the-key"})
-        assert_refused(wrong, "refuses the key")
+        assert_refused(wrong, "rejected the API key")
         assert "not-the-key" not in wrong.stderr
         options = ("--states", tmp_path, "--timeout", 3)
         elsewhere = cli("canary", f"{server.url}/v1/", *options, env=WITH_KEY)
-        assert_refused(elsewhere, "does not have it here", "--states")
+        assert_refused(elsewhere, "the file is not in", "--states")
         assert_refused(cli("canary", server.url, "--model", "x", env=WITH_KEY), "has no model 'x'")
 
 
@@ -197,7 +197,7 @@ def test_noise_and_flips_are_no_alarm_and_a_restart_is_survived(tmp_path):
     watching.send_signal(signal.SIGCONT)
     with serving(tmp_path, [1, 2, 4], *model, *SMALL, **noisy):
         said += watching.communicate()[0]
-    assert (watching.returncode, "Waiting for it" in said) == (0, True), said
+    assert (watching.returncode, "Waiting up to" in said) == (0, True), said
     assert [*served.states.iterdir()] == []
 
 

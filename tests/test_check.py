@@ -227,7 +227,7 @@ def test_lines_that_vllm_ignores_are_listed(newest, write):
         return parse_serve_arguments(newest.workers, [*map(str, words)], 120).ignored
 
     config = write("serve.yaml", "max-model-len: 64\n")
-    assert "reads only as `--config FILE`" in ignored("m", f"--config={config}")[0]
+    assert "write it as `--config FILE`" in ignored("m", f"--config={config}")[0]
     with pytest.raises(InputError, match="is empty"):
         ignored("m", "--config", write("empty.yaml", ""))
 

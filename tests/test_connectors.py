@@ -14,7 +14,8 @@ def test_a_correct_outside_connector_passes(newest):
 
 def test_a_faulty_outside_connector_fails(newest):
     result = newest.run("late-arrival", connector=connector("Rolling"))
-    assert "rows 1-19: its own positions 0-18, shifted by +1" in result.findings[1].message
+    assert "rows 1-19: " in result.findings[1].message
+    assert "its own positions 0-18, shifted by +1" in result.findings[1].message
 
 
 def test_a_connector_that_is_not_there_is_bad_input(newest):

@@ -37,7 +37,8 @@ def test_run_all_on_the_old_release_shows_the_padding_bug(tmp_path):
     (finding,) = current["findings"]
     assert finding["source"].startswith("vllm/model_executor/models/extract_hidden_states.py:")
     assert finding["message"].startswith(
-        "request 0, row 63: all zeros. Step 0 wrote 64 padding rows (slot -1) over it in slot 79"
+        "request 0, row 63: the saved hidden states are all zeros. "
+        "Step 0 wrote 64 padding rows (slot mapping -1) over this row in cache slot 79"
     )
     assert current["log"] in finished.stdout
     assert (

@@ -50,7 +50,7 @@ oracle.Origin = None
     [
         (CRASH_IN_VLLM, "fail", "signal 11"),
         ("import ctypes; ctypes.string_at(0)", "error", "A fault in a patch"),
-        ("import os; os.kill(os.getpid(), 9)", "error", "as when memory runs out"),
+        ("import os; os.kill(os.getpid(), 9)", "error", "when memory runs out"),
         ("import os; os._exit(0)", "error", "status 0"),
         ("while True: print('x' * 10**6, end='')", "error", "printing 64 MB"),
         ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),

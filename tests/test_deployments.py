@@ -105,8 +105,8 @@ def test_a_report_for_upstream_has_a_script_that_fails_alike_and_a_diff_that_cur
     script = report.partition("```python\n")[2].partition("```")[0]
     assert "ehs_repro" not in script
     assert "16 rows were saved for 60 tokens" in report
-    assert "it ends with: WRONG" in report
-    assert "With the diff below, it prints: All is right." in report
+    assert "it printed: WRONG" in report
+    assert "With the diff below applied, the script passes." in report
     assert "```diff\n--- a/vllm/distributed/kv_transfer/" in report
 
 

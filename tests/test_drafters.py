@@ -72,10 +72,10 @@ def test_a_hybrid_target_has_its_own_drafter(newest, write):
 @pytest.mark.parametrize(
     ("name", "oracle", "detail", "depth", "words"),
     [
-        ("layer_id_off_by_one", "parity", "hidden-state", 1, "fed the ids [2, 3, 4]"),
-        ("columns_swapped", "parity", "hidden-state", 1, "fed the ids [4, 3, 1]"),
-        ("positions_off_by_one", "parity", "position", 2, "row 6 is given position 5"),
-        ("rejected_entry_kept", "invariant", "cache-slot", 1, "alone and eager"),
+        ("layer_id_off_by_one", "parity", "hidden-state", 1, "fed the layer ids [2, 3, 4]"),
+        ("columns_swapped", "parity", "hidden-state", 1, "fed the layer ids [4, 3, 1]"),
+        ("positions_off_by_one", "parity", "position", 2, "position 6 has position id 5"),
+        ("rejected_entry_kept", "invariant", "cache-slot", 1, "alone in eager mode"),
         ("vocabulary_map_ignored", "parity", None, 1, "vocabulary map"),
     ],
 )
@@ -97,8 +97,8 @@ def test_a_wrong_draft_that_is_accepted_is_not_lossless(newest, write):
 
 def test_a_drafter_that_is_not_seen_gives_no_verdict(newest, write):
     blind = (
-        "from ehs_repro.worker.observers.recorded_launches import Tape\n"
-        "Tape.note = lambda *given: None"
+        "from ehs_repro.worker.observers.recorded_launches import TensorRecorder\n"
+        "TensorRecorder.note = lambda *given: None"
     )
     result = newest.run(
         write("case.toml", case_text('method = "eagle3"')), write("blind.py", blind)
@@ -176,10 +176,10 @@ def test_hunt_finds_a_fault_that_needs_a_batch(warm_cli, write, tmp_path):
     [
         (
             {"eagle_aux_hidden_state_layer_ids": [2, 16, 40]},
-            "names id 40, but the target has ids 0 to 32",
+            "names layer id 40, but the target model has ids 0 to 32",
         ),
         ({"eagle_aux_hidden_state_layer_ids": "2,16"}, "must be a list of layer ids"),
-        ({"hidden_size": 2048}, "for states 2048 wide, but the target's are 4096"),
+        ({"hidden_size": 2048}, "expects hidden size 2048, but the target model's is 4096"),
         ({"architectures": ["NoSuchEagle3"]}, "cannot build the drafter NoSuchEagle3"),
     ],
 )

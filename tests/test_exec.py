@@ -103,7 +103,7 @@ def test_stand_ins_need_no_import_of_vllm():
     )
     finished = cli("exec", "--vllm", OLD, "--", "-c", code)
     assert finished.stdout == "[[3.0, 3.0, 3.0, 3.0]] [[2.0, 2.0, 2.0, 2.0]]\n"
-    assert "torch.ops._C.gptq_shuffle has no stand-in" in finished.stderr
+    assert "torch.ops._C.gptq_shuffle has no CPU implementation" in finished.stderr
 
 
 def test_kernels_do_what_the_interpreter_does_one_program_at_a_time(vllm, write, tmp_path):

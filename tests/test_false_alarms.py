@@ -89,7 +89,7 @@ def test_rows_that_are_recomputed_after_a_prefix_hit_need_not_be_stored_again(ne
 
 def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write):
     result = newest.run(write("long.toml", SMALL_CASE + "max_tokens = 32000\n"), timeout=12)
-    assert (result.verdict, "still advancing" in result.reason) == ("error", True)
+    assert (result.verdict, "still making progress" in result.reason) == ("error", True)
 
 
 def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):

@@ -149,7 +149,8 @@ def test_layer_ids_says_which_layer_each_column_holds(newest):
     result = newest.run("layer-ids")
     assert (result.max_abs_diff, result.requests[0].column_layers) == (0, [0, 2, 4])
     assert 0 < result.raw_abs_diff < result.tolerance / 10
-    assert "lm_head(norm(last column)) gives the model's logits." in result.notes
+    note = "The final norm and lm_head turn the last saved column into the model's logits."
+    assert note in result.notes
 
 
 def test_layer_ids_says_that_the_final_state_is_one_layer_early(newest):

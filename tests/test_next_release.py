@@ -65,6 +65,7 @@ def test_a_later_release_is_named_as_such_with_what_is_missing(warm_cli, write, 
     moved = write("moved.py", "from vllm.v1.engine import core\ndel core.EngineCore")
     finished = warm_cli("run-all", "eager", "--patch", moved)
     assert finished.stdout.splitlines()[-3:-1] == [
-        f"vLLM {NEWEST_TESTED} is later than 0.35.0, the newest tested.",
-        "eager has no verdict, for want of vllm.v1.engine.core.EngineCore.",
+        f"vLLM {NEWEST_TESTED} is newer than 0.35.0, the newest tested release.",
+        "eager has no verdict, because vllm.v1.engine.core.EngineCore is missing from this vLLM or "
+        "from the virtual GPU.",
     ]

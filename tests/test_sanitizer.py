@@ -52,42 +52,46 @@ def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
             "write(rows[:-2], cache, slots[:-2])",
             "zeros",
             "never-written",
-            "rows 18-19: all zeros. Nothing was ever written to slots 34-35.",
+            "rows 18-19: the saved hidden states are all zeros. "
+            "Nothing was ever written to cache slots 34-35.",
         ),
         (
             SMALL_CASE,
             "write(rows, cache, slots); write(rows[5:6], cache, slots[3:4])",
             "shifted",
             "double-write",
-            "row 3: its own position 5, shifted by -2. Step 0 stored 2 rows in slot 19",
+            "row 3: the saved hidden states are misplaced within the request: they belong to its "
+            "own position 5, shifted by -2. Step 0 stored 2 rows instead of one in cache slot 19",
         ),
         (
             DECODING,
             "write(rows, cache, slots); decoding and write(rows[:1] * 0, cache, prefills[0][4:5])",
             "zeros",
             "overwritten",
-            "row 4: all zeros. Step 1 overwrote it in slot 20, at vllm/",
+            "row 4: the saved hidden states are all zeros. "
+            "Step 1 overwrote this row in cache slot 20, at vllm/",
         ),
         (
             DECODING,
             "write(rows, cache, slots); decoding and by_slot(cache)[1, 4].mul_(3)",
             "wrong-values",
             "overwritten",
-            "row 4: values that no row of this model has. Step 1 overwrote it in slot 20.",
+            "row 4: the saved hidden states match nothing that this model computes for any token. "
+            "Step 1 overwrote this row in cache slot 20.",
         ),
         (
             TWO_REQUESTS,
             "write(rows.roll(20, 0), cache, slots)",
             "other-request",
             None,
-            "request 0, rows 0-19: request 1's positions 0-19.",
+            "request 0, rows 0-19: the saved hidden states belong to positions 0-19 of request 1.",
         ),
         (
             SMALL_CASE,
             "write(rows.flip(1), cache, slots)",
             "other-layer",
             None,
-            "rows 0-19: column 0 holds layer 10, not layer 2.",
+            "rows 0-19: saved column 0 holds layer 10, but should hold layer 2.",
         ),
     ],
     ids=["never-written", "double-write", "overwritten", "scaled", "other-request", "other-layer"],

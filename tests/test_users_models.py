@@ -102,7 +102,7 @@ torch.cuda.device_count = lambda: 1
 hardware.require_for(Case(engine={"tensor_parallel_size": 2}, requests=[{"prompt_len": 1}]))
 """
     result = newest.judged("eager", newest.run("eager", write("one_card.py", one_card)))
-    assert (result.verdict, "needs 2 cards, and this machine has 1" in result.reason) == (
+    assert (result.verdict, "needs 2 GPUs, but this machine has 1" in result.reason) == (
         "skip",
         True,
     )

@@ -15,7 +15,7 @@ PLAIN_SCRIPT = "plain-script"
 _SCRIPT = Path(__file__).parents[2] / "tests/scripts/bug_report.py"
 _SCRIPT_IS_RIGHT = 7
 _HARNESS = [sys.executable, "-m", "ehs_repro"]
-_NO_STAND_IN = re.compile(r"NoStandInError: (.+?),? has no stand-in")
+_NO_STAND_IN = re.compile(r"NoStandInError: (.+?),? has no CPU implementation")
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def test_a_case_file_reads_the_same_however_it_was_saved(write, save):
 
 
 def test_two_files_with_one_name_are_refused(write):
-    with pytest.raises(InputError, match="have one name"):
+    with pytest.raises(InputError, match="have the same name"):
         load_cases(["eager", str(write("eager.toml", SMALL_CASE))])
 
 

@@ -127,7 +127,8 @@ def test_a_block_that_was_computed_after_another_prefix_is_told_apart():
     scene.states[16:] = scene.tensors[0]["hidden_states"][16:]
     assert scene.kinds() == ["wrong-context"]
     assert (
-        "rows 16-19: its own tokens, but after other ones, as in request 0" in scene.result().reason
+        "rows 16-19: the saved hidden states are for the right tokens, but were computed after "
+        "the prefix of request 0" in scene.result().reason
     )
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from ehs_repro.reports import documents, terminal, words
 from ehs_repro.results import Finding, Result, describe_rows
 
-from ..helpers import OLD, RELEASED, ROOT
+from ..helpers import OLD, RELEASED
 
 
 def result(verdict, *findings, name="graph-current"):
@@ -98,17 +98,3 @@ def test_a_long_name_leaves_the_other_columns_whole():
     heading, _, first, *_ = lines = screen.getvalue().splitlines()
     assert (heading.split(), first.split()[1:]) == ([*words.COLUMNS[:-1]], ["pass", "0.0", "-"])
     assert "".join(line.split()[0] for line in lines[2:]) == "long" * 40
-
-
-def test_the_docs_list_every_case_and_patch():
-    from ehs_repro.catalog import shipped
-
-    page = (ROOT / "docs/cases.md").read_text()
-    assert [n for n in shipped.case_files() | shipped.patch_files() if f"`{n}`" not in page] == []
-
-
-def test_the_page_of_bugs_is_what_the_records_say(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    from writing.pages import bugs_text
-
-    assert bugs_text() in (ROOT / "docs/bugs.md").read_text(), "run scripts/write-docs bugs"

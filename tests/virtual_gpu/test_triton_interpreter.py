@@ -90,7 +90,7 @@ def outcome(body, left, right, number):
 def assert_as_without_shortcuts(*arguments):
     with contextlib.ExitStack() as stack:
         for owner, name, _ in SHORTCUTS:
-            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).usual))
+            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).slow_path))
         plain = outcome(*arguments)
     assert outcome(*arguments) == plain
 
@@ -283,7 +283,7 @@ def count_twice(counts, lengths, HOW: tl.constexpr):
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=80))
 def test_programs_that_part_ways_store_nothing_twice(how, lengths):
     counts = torch.zeros(len(lengths), dtype=torch.int32, device="cuda")
-    with mock.patch.object(running, "_refusing", set()):
+    with mock.patch.object(running, "_unsupported_kernels", set()):
         count_twice[(len(lengths),)](counts, torch.tensor(lengths, dtype=torch.int32).cuda(), how)
     added = {
         "loop": [sum(range(at, at + n)) for at, n in enumerate(lengths)],
@@ -316,16 +316,16 @@ def reshaping(values, out, HOW: tl.constexpr):
 def test_shapes_in_lockstep(how):
     values = torch.randperm(80, generator=torch.Generator().manual_seed(0)).int().cuda()
     together, apart = torch.zeros(2, 20, dtype=torch.int32, device="cuda")
-    with mock.patch.object(running, "_refusing", set()):
+    with mock.patch.object(running, "_unsupported_kernels", set()):
         reshaping[(5,)](values, together, how)
-    with mock.patch.object(running, "_refusing", {"reshaping"}):
+    with mock.patch.object(running, "_unsupported_kernels", {"reshaping"}):
         reshaping[(5,)](values, apart, how)
     assert together.tolist() == apart.tolist() != [0] * 20
 
 
 def test_an_access_outside_is_found_in_lockstep_too():
     lengths, counts = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 5))
-    with mock.patch.object(running, "_refusing", set()), pytest.raises(IllegalAddressError):
+    with mock.patch.object(running, "_unsupported_kernels", set()), pytest.raises(IllegalAddressError):
         count_twice[(5,)](counts, lengths, "branch")
 
 

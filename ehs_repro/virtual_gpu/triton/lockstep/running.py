@@ -17,7 +17,7 @@ _MIN_GROUP, _MAX_GROUP = 3, 64
 With fewer programs, splitting a group costs more than lockstep saves. With more, the blocks no
 longer fit in the CPU's cache.
 """
-_refusing: set[str] = set()
+_unsupported_kernels: set[str] = set()
 """The names of the kernels that have failed in lockstep, and now run one program at a time."""
 
 
@@ -56,7 +56,7 @@ def _run_group(name: str, program: Program, grid_indices: Any) -> None:
 
     A group that is too small, or whose kernel fails in lockstep, runs one program at a time.
     """
-    if len(grid_indices) < _MIN_GROUP or name in _refusing or not uses_fast_path("triton-lockstep"):
+    if len(grid_indices) < _MIN_GROUP or name in _unsupported_kernels or not uses_fast_path("triton-lockstep"):
         return one_by_one(program, grid_indices)
     groups, unexpected = [grid_indices], None
     try:
@@ -65,9 +65,9 @@ def _run_group(name: str, program: Program, grid_indices: Any) -> None:
         choices = dict.fromkeys(diverged.choices.tolist())
         groups = [grid_indices[diverged.choices == choice] for choice in choices]
     except programs.NotInLockstepError:
-        _refusing.add(name)
+        _unsupported_kernels.add(name)
     except Exception as error:
-        _refusing.add(name)
+        _unsupported_kernels.add(name)
         unexpected = repr(error)
     # If the error was a bug in the kernel itself, this rerun raises it again.
     for group in groups:

@@ -50,5 +50,5 @@ def install() -> None:
     """Install the fast paths. Call this after the interpreter has patched `triton.language`."""
     for owner, name, make in SHORTCUTS:
         shortcut = make(original := getattr(owner, name))
-        shortcut.usual = original
+        shortcut.slow_path = original
         replace(owner, **{name: shortcut})
