@@ -28,9 +28,9 @@ class WillNotStartError(InputError):
     use. `check` then tries vLLM's Transformers backend.
     """
 
-    def __init__(self, message: str, is_of_the_class: bool = False) -> None:
+    def __init__(self, message: str, is_architecture_refused: bool = False) -> None:
         super().__init__(message)
-        self.is_of_the_class = is_of_the_class
+        self.is_architecture_refused = is_architecture_refused
 
 
 class UnknownArchitectureError(InputError):

@@ -29,7 +29,7 @@ class Signature:
     """The finding's write fault if it has one, and otherwise its kind or "misplaced"."""
     place: tuple[str | None, ...]
     """What distinguishes failures within a family: a source line and error type, or a detail."""
-    triggers: frozenset[str]
+    conditions: frozenset[str]
     """The conditions of the run that select a code path."""
     bug: str | None
     """The name of the matching bug record, if any."""
@@ -48,14 +48,14 @@ class Signature:
             return cls(family, (finding.source, finding.error), frozenset(), finding.bug)
         if family == "missing-path":  # Only the request's own options matter for this kind.
             return cls(family, (), _REQUEST_OPTIONS.intersection(finding.edges), finding.bug)
-        triggers = _CODE_PATH_CONDITIONS.intersection(result.edges)
+        conditions = _CODE_PATH_CONDITIONS.intersection(result.edges)
         if finding.is_misplaced and not finding.cause:
-            return cls("misplaced", (), triggers, finding.bug)
-        return cls(family, (finding.detail,), triggers, finding.bug)
+            return cls("misplaced", (), conditions, finding.bug)
+        return cls(family, (finding.detail,), conditions, finding.bug)
 
     def is_alike(self, other: "Signature") -> bool:
         """Return True if the signatures are equal apart from their conditions."""
-        return replace(self, triggers=other.triggers) == other
+        return replace(self, conditions=other.conditions) == other
 
     def explains(self, other: "Signature") -> bool:
         """Return True if `other` is a duplicate of this failure, whose workload is minimized.
@@ -69,7 +69,7 @@ class Signature:
         if self.bug:
             return self.bug == other.bug
         is_same = (self.family, self.place, self.bug) == (other.family, other.place, other.bug)
-        return is_same and self.triggers <= other.triggers
+        return is_same and self.conditions <= other.conditions
 
     def found_in(self, result: Result) -> Finding | None:
         """Return the finding that shows this same failure in another result, or None."""
@@ -133,7 +133,7 @@ def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
     )
 
 
-def shows(finding: Finding, result: Result, bug: BugRecord, release: str) -> bool:
+def matches_bug(finding: Finding, result: Result, bug: BugRecord, release: str) -> bool:
     """Return True if the bug affects this release and model, and the finding matches a symptom."""
     if not bug.affects(release) or (bug.architectures and result.model not in bug.architectures):
         return False
@@ -154,7 +154,7 @@ def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -
     closest_first = sorted(records, key=_generality)
 
     def named(finding: Finding) -> Finding:
-        fitting = (bug.name for bug in closest_first if shows(finding, result, bug, release))
+        fitting = (bug.name for bug in closest_first if matches_bug(finding, result, bug, release))
         return finding.changed(bug=next(fitting, None))
 
     return result.changed(findings=[*map(named, result.findings)])

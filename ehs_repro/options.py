@@ -22,7 +22,7 @@ class DeviceChoice(str, Enum):
     cuda = "cuda"
 
 
-class CardChoice(str, Enum):
+class GpuModelChoice(str, Enum):
     l40s = "l40s"
     h100 = "h100"
 
@@ -75,8 +75,8 @@ DeviceKind = Annotated[
     DeviceChoice,
     Option(metavar="KIND", help="'virtual' emulates a GPU on the CPU. 'cuda' uses a real GPU."),
 ]
-CardName = Annotated[
-    CardChoice | None,
+GpuModelName = Annotated[
+    GpuModelChoice | None,
     Option(
         metavar="NAME",
         help="The GPU model that the virtual GPU reports to vLLM: l40s or h100. Default: l40s, "
@@ -155,7 +155,7 @@ def _arguments(**options: str | list[str] | bool | None) -> list[str]:
 
 
 @dataclass(frozen=True)
-class TargetOptions:
+class InstallationOptions:
     """The options that choose the vLLM under test."""
 
     vllm: Annotated[
@@ -191,7 +191,7 @@ class RunOptions:
     """The options that control how cases run: device, patches, connector and limits."""
 
     device: DeviceKind = DeviceChoice.virtual
-    card: CardName = None
+    card: GpuModelName = None
     reference: Annotated[
         ReferenceChoice | None,
         Option(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .cases import BugRecord
 from .errors import Exit
-from .identity import follows_from, is_left_by_an_abort, shows
+from .identity import follows_from, is_left_by_an_abort, matches_bug
 from .outcomes import CAUSES
 from .results import Answer, Cause, Gap, Result
 
@@ -26,7 +26,7 @@ class Expected:
     """What the records and the command line say about a case before it runs."""
 
     release: str
-    lacking: Collection[str] = ()
+    unsupported_features: Collection[str] = ()
     """The features that the records list as unsupported in this release."""
     bugs: Collection[BugRecord] = ()
     """Bugs whose findings are accepted. Each one that affects the release must also occur."""
@@ -44,7 +44,7 @@ class Expected:
     """Whether the case represents a user's server, so that a refusal is bad input, not a skip."""
 
 
-class Tried(NamedTuple):
+class ResultWithExpectation(NamedTuple):
     """A result as it came from the run, with the expectations to compare it with."""
 
     result: Result
@@ -58,9 +58,9 @@ class Decision(NamedTuple):
     status: Exit
 
 
-def decide(tried: Iterable[Tried], interrupted: bool = False) -> Decision:
+def decide(case_results: Iterable[ResultWithExpectation], interrupted: bool = False) -> Decision:
     """Give each result its final verdict, and compute the exit status."""
-    results = [judged(each) for each in tried]
+    results = [with_final_verdict(each) for each in case_results]
     return Decision(results, Exit.INTERRUPTED if interrupted else status_of(results))
 
 
@@ -69,9 +69,9 @@ def status_of(judged_results: Iterable[Result]) -> Exit:
     return exit_status([_cause_for_exit_status(result) for result in judged_results])
 
 
-def judged(tried: Tried) -> Result:
+def with_final_verdict(case_result: ResultWithExpectation) -> Result:
     """Return the result with its final verdict, after comparing it with the expectations."""
-    result, expected = tried
+    result, expected = case_result
     result = _compare_with_recorded_skips(result, expected)
     result = _reclassify_if_not_run(result, expected)
     result = _compare_with_recorded_bugs(result, expected)
@@ -104,7 +104,7 @@ def answer_of(status: Exit) -> Answer:
     return _ANSWERS.get(status, "not-tested")
 
 
-def status_for_git(status: Exit, is_of_this_commit: bool) -> Exit:
+def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
     """Translate an exit status for `git bisect run`, which would read 2 and 3 as a bad commit.
 
     Those two statuses skip the commit if the problem may be specific to it, and otherwise abort the
@@ -112,7 +112,7 @@ def status_for_git(status: Exit, is_of_this_commit: bool) -> Exit:
     """
     if status not in (Exit.BAD_INPUT, Exit.NO_VERDICT):
         return status
-    return Exit.BISECT_SKIP if is_of_this_commit else Exit.BISECT_ABORT
+    return Exit.BISECT_SKIP if depends_on_commit else Exit.BISECT_ABORT
 
 
 def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
@@ -143,7 +143,9 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
     It is more likely that vLLM renamed something than that it dropped the feature. A failed result
     stays failed, and gets the error as an entry in `gaps`.
     """
-    unrecorded = [feature for feature in result.lacks if feature not in expected.lacking]
+    unrecorded = [
+        feature for feature in result.lacks if feature not in expected.unsupported_features
+    ]
     if not unrecorded:
         return result
     why = result.reason if result.skipped else f"vLLM does not seem to support {unrecorded[0]}."
@@ -198,7 +200,7 @@ def _compare_with_recorded_bugs(result: Result, expected: Expected) -> Result:
         (finding, bug)
         for finding in result.findings
         for bug in bugs
-        if shows(finding, result, bug, expected.release)
+        if matches_bug(finding, result, bug, expected.release)
         or (finding.cured_by and finding.bug == bug.name)
     ]
     others = [

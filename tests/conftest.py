@@ -16,11 +16,11 @@ from ehs_repro.catalog.loading import find_patch, load_case
 from ehs_repro.cli import main
 from ehs_repro.followups.pool import run_jobs
 from ehs_repro.formats.protocol import Job
-from ehs_repro.policy import Tried, judged
+from ehs_repro.installations import NEWEST_TESTED, environments, open_installation
+from ehs_repro.policy import ResultWithExpectation, with_final_verdict
 from ehs_repro.reports.console import progress
 from ehs_repro.runner.workers import Workers
 from ehs_repro.session.expectations import expected_of
-from ehs_repro.targets import NEWEST_TESTED, environments, open_target
 from ehs_repro.virtual_gpu import is_active
 
 from .helpers import OLD
@@ -59,7 +59,7 @@ class Vllm:
 
     def __init__(self, workers):
         self.workers = workers
-        self.version = workers.target.version
+        self.version = workers.installation.version
 
     def job(self, case, *patches, own_patches=True, **fields):
         file = load_case(str(case))
@@ -83,13 +83,17 @@ class Vllm:
         return result
 
     def judged(self, case, result, expect_known=True):
-        return judged(Tried(result, expected_of(load_case(str(case)), self.version, expect_known)))
+        return with_final_verdict(
+            ResultWithExpectation(
+                result, expected_of(load_case(str(case)), self.version, expect_known)
+            )
+        )
 
 
 def _vllm(release, factory):
     with (
-        open_target(release, None, progress) as target,
-        Workers(target, factory.mktemp("cases")) as workers,
+        open_installation(release, None, progress) as installation,
+        Workers(installation, factory.mktemp("cases")) as workers,
     ):
         yield Vllm(workers)
 
@@ -113,9 +117,9 @@ def vllm(request):
 def warm_cli(request, monkeypatch, capsys):
     """Like `cli`, but in this process, and with forks of a vLLM that is already imported."""
 
-    def workers(target, directory, *options):
-        if (name := {OLD: "old", NEWEST_TESTED: "newest"}.get(target.version)) is None:
-            return Workers(target, directory, *options)
+    def workers(installation, directory, *options):
+        if (name := {OLD: "old", NEWEST_TESTED: "newest"}.get(installation.version)) is None:
+            return Workers(installation, directory, *options)
         imported = request.getfixturevalue(name).workers
         monkeypatch.setattr(imported, "directory", directory)
         return contextlib.nullcontext(imported)
@@ -185,7 +189,9 @@ def releases(old, newest, package_index):
     for real in (old, newest):
         python = environments.path_of(real.version) / "bin/python"
         python.parent.mkdir(parents=True)
-        python.write_text(f'#!/bin/sh\nexec {shlex.quote(str(real.workers.target.python))} "$@"\n')
+        python.write_text(
+            f'#!/bin/sh\nexec {shlex.quote(str(real.workers.installation.python))} "$@"\n'
+        )
         python.chmod(0o755)
         (python.parents[1] / "ehs-repro-complete").touch()
 

@@ -6,7 +6,7 @@ import threading
 import zipfile
 from urllib.parse import quote
 
-from ehs_repro.targets import environments
+from ehs_repro.installations import environments
 
 
 class PackageIndex(http.server.ThreadingHTTPServer):
@@ -40,7 +40,7 @@ class PackageIndex(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
-        if environments.present():
+        if environments.cached_releases():
             self.server.stalled.set()
             self.server.go_on.wait(120)
         if self.server.refusal:

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from ehs_repro.cases import Case
+from ehs_repro.installations import NEWEST_TESTED
 from ehs_repro.session.expectations import judged_architectures
-from ehs_repro.targets import NEWEST_TESTED
-from ehs_repro.worker.models.architectures.model_spec import blueprint_for
+from ehs_repro.worker.models.architectures.model_spec import model_spec_for
 from ehs_repro.worker.references.factory import model_for
 
 from .helpers import OLD, SMALL_CASE, assert_refused
@@ -24,7 +24,7 @@ FAMILIES = [
 
 # Where vLLM's own model is the reference, each run checks this for itself.
 JUDGED = [
-    name for name in judged_architectures(NEWEST_TESTED) if blueprint_for(name, None).class_name
+    name for name in judged_architectures(NEWEST_TESTED) if model_spec_for(name, None).class_name
 ]
 
 
@@ -105,9 +105,9 @@ def test_nothing_that_runs_beside_vllm_can_change_the_reference(newest, write):
 def test_a_reference_that_raises_says_why_and_lives_on(newest, write):
     asking = """
 from ehs_repro.cases import Case
-from ehs_repro.worker.models import model_beyond_reach
+from ehs_repro.worker.references.factory import isolated_model
 
-model = model_beyond_reach(Case(model="Qwen3ForCausalLM", requests=[{"prompt_len": 1}]), None)
+model = isolated_model(Case(model="Qwen3ForCausalLM", requests=[{"prompt_len": 1}]), None)
 try:
     model.states([10**9], [0])
 except Exception as error:

@@ -135,7 +135,9 @@ def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):
     monkeypatch.setattr(joins, "_ROWS_AT_ONCE", 7)
     keys = np.random.default_rng(0).integers(0, 9, (20, 5)).astype("u8") << np.uint64(60)
     with joins.joining(tmp_path / "join", counting) as join:
-        join.pick("keys", 20, ({"key": row} for row in keys), "SELECT key FROM fingerprints WHERE key > 0")
+        join.pick(
+            "keys", 20, ({"key": row} for row in keys), "SELECT key FROM fingerprints WHERE key > 0"
+        )
         sizes = {group["key"][0]: len(group["key"]) for group in join.groups()}
     assert sizes == Counter(keys[keys > 0])
     assert list(tmp_path.iterdir()) == []

@@ -13,7 +13,7 @@ import time
 import pytest
 from safetensors.torch import load, save_file
 
-from ehs_repro.canary.reading import Saved
+from ehs_repro.canary.reading import SavedFile
 from ehs_repro.canary.storage import Storage
 from ehs_repro.errors import InputError
 
@@ -229,7 +229,7 @@ def test_only_a_file_with_our_name_and_tokens_is_removed(tmp_path, named):
     elif named == "pipe":
         os.mkfifo(path)
     with contextlib.suppress(InputError):
-        storage.collect(name, str(path), Saved(tokens))
+        storage.collect(name, str(path), SavedFile(tokens))
     storage.clean_up(is_final=True)
     assert {*tmp_path.iterdir()} == {theirs, path}
 

@@ -70,7 +70,7 @@ def test_arguments_are_read_by_the_targets_own_parser(vllm):
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
     parsed = parse_serve_arguments(vllm.workers, words, 120)
     given = parsed.given
-    assert parsed.of_the_server == ["port"]
+    assert parsed.server_arguments == ["port"]
     assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
     assert given == {"model": "m", "max_model_len": 8000}
     with pytest.raises(InputError, match="--no-such-flag"):
@@ -139,7 +139,7 @@ def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
 def test_ids_keep_their_ends_and_their_order():
     assert layers.mapped([30, 0, 15, 2], 30, 4) == [4, 0, 2, 1]
     assert layers.mapped([2, 3], 30, 4) == [2, 3]
-    assert layers.thinned([*range(40)])[-2:] == [22, 39]
+    assert layers.limit_ids([*range(40)])[-2:] == [22, 39]
 
 
 def test_every_setting_that_is_dropped_is_listed():

@@ -7,7 +7,7 @@ import pytest
 
 from ehs_repro.catalog import shipped
 from ehs_repro.formats.protocol import ALL_RESULTS
-from ehs_repro.targets import NEWEST_TESTED
+from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, ROOT, cli
 

@@ -52,7 +52,7 @@ oracle.Origin = None
         ("import ctypes; ctypes.string_at(0)", "error", "A fault in a patch"),
         ("import os; os.kill(os.getpid(), 9)", "error", "when memory runs out"),
         ("import os; os._exit(0)", "error", "status 0"),
-        ("while True: print('x' * 10**6, end='')", "error", "printing 64 MB"),
+        ("while True: print('x' * 10**6, end='')", "error", "printing more than 64 MB"),
         ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),
         (f"print('[EHS_REPRO_RESULT] {PASS}')", "error", "2 result lines"),
         (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "error", "status 0"),
@@ -107,7 +107,7 @@ def test_twenty_runs_agree_under_load_and_any_number_of_jobs(old):
 
 
 def test_spawn_gives_what_fork_gives(old, tmp_path):
-    with Workers(old.workers.target, tmp_path, isolation="spawn") as workers:
+    with Workers(old.workers.installation, tmp_path, isolation="spawn") as workers:
         names = ("graph-current", "max-len-boundary")  # scripts/bench compares every case.
         both = [v.run_all([v.job(name) for name in names]) for v in (old, Vllm(workers))]
     forked, spawned = ({name: stable(r) for name, r in results.items()} for results in both)
@@ -161,7 +161,7 @@ def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_pa
     mine = write("work/01-graph-current/hidden_states/r0.safetensors", "mine")
     stray = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_PLUGINS": "", "TORCHDYNAMO_DISABLE": "1"}
     finished = cli(
-        *("case", "graph-current", "--python", old.workers.target.python, "--json", "-"),
+        *("case", "graph-current", "--python", old.workers.installation.python, "--json", "-"),
         *("--work-dir", tmp_path / "work", "--env", f"PYTHONPATH={tmp_path / 'site'}"),
         env=stray,
     )
@@ -205,7 +205,7 @@ def test_the_results_are_the_same_with_every_fast_path_off(newest, monkeypatch, 
 
     fast = results(newest)
     monkeypatch.setenv(FAST_PATHS_VARIABLE, "1")
-    with Workers(newest.workers.target, tmp_path) as workers:
+    with Workers(newest.workers.installation, tmp_path) as workers:
         slow = Vllm(workers)
         assert results(slow) == fast
         (proof := tmp_path / "is_slow.py").write_text(

@@ -6,17 +6,19 @@ import sys
 
 import pytest
 
-from ehs_repro.catalog.drafters import shrunk_ids
+from ehs_repro.catalog.drafters import scaled_down_ids
 from ehs_repro.catalog.loading import load_case
 from ehs_repro.errors import InputError
 
 from .helpers import SCRIPTS, assert_refused, with_speculators
 
 RIGHT = {"lossless": "right", "invariant": "right", "parity": "right"}
-EVERY_OUTCOME = 'needs = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]'
+DRAFT_OUTCOMES = 'needs = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]'
 
 
-def case_text(drafts, model="LlamaForCausalLM", engine="", requests=((6, 9),), needs=EVERY_OUTCOME):
+def case_text(
+    drafts, model="LlamaForCausalLM", engine="", requests=((6, 9),), needs=DRAFT_OUTCOMES
+):
     text = f'model = "{model}"\n{needs}\ndrafts = {{ tokens = 3, {drafts} }}\n'
     text += f"[engine]\nenforce_eager = true\n{engine}\n"
     return text + "".join(
@@ -197,7 +199,7 @@ def test_a_drafter_that_does_not_fit_is_refused(warm_cli, qwen, eagle3_config, k
     ],
 )
 def test_shrunk_ids_keep_their_ends_and_whether_they_are_the_usual_ones(ids, depth, shrunk):
-    assert shrunk_ids(ids, depth) == shrunk
+    assert scaled_down_ids(ids, depth) == shrunk
 
 
 def test_a_weightless_model_has_no_real_drafter(write):

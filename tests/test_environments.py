@@ -12,15 +12,15 @@ from packaging.version import Version
 
 from ehs_repro.commands.matrix import _expand
 from ehs_repro.errors import InputError
-from ehs_repro.reports.console import progress
-from ehs_repro.targets import (
+from ehs_repro.installations import (
     NEWEST_TESTED,
     budget,
     environments,
     index,
     index_settings,
-    open_target,
+    open_installation,
 )
+from ehs_repro.reports.console import progress
 
 from .helpers import COMMAND, assert_refused, cli, start_cli
 
@@ -41,7 +41,7 @@ def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(packag
         True,
     )
     assert "Removed vLLM 0.31.0" in cli("envs", "--remove", "0.31.0").stdout
-    assert environments.present() == []
+    assert environments.cached_releases() == []
 
 
 def test_a_release_past_the_newest_tested_runs_with_a_notice(package_index):
@@ -71,7 +71,7 @@ def test_an_interrupted_install_is_never_used(package_index, ending):
         install.send_signal(ending)
         install.communicate(timeout=30)
     assert not environments.is_installed("0.30.0")
-    assert environments.present() == ([] if ending == signal.SIGINT else ["0.30.0"])
+    assert environments.cached_releases() == ([] if ending == signal.SIGINT else ["0.30.0"])
     package_index.go_on.set()
     assert cli("exec", "--vllm", "0.30.0", *SHOW).stdout == "0.30.0\n"
 
@@ -82,7 +82,7 @@ def test_an_install_whose_writes_fail_is_cleaned_up(package_index):
     command = [*COMMAND, "exec", "--vllm", "0.30.0", *SHOW]
     finished = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
     assert_refused(finished, "could not be installed")
-    assert environments.present() == []
+    assert environments.cached_releases() == []
 
 
 def test_a_full_disk_is_refused_before_anything_is_installed(package_index, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_full_disk_is_refused_before_anything_is_installed(package_index, monk
     with pytest.raises(InputError, match=r"has 3\.0 GB free"):
         budget.DiskBudget(30).check(["0.30.0"])
     assert_refused(cli("matrix", "--vllm", "0.30.0", "--disk-budget", 3), "--disk-budget is 3")
-    assert environments.present() == []
+    assert environments.cached_releases() == []
 
 
 def test_an_environment_in_use_is_not_removed(package_index):
@@ -106,7 +106,7 @@ def test_the_budget_removes_only_what_the_command_itself_installed(package_index
     assert cli("exec", "--vllm", "0.29.0", *SHOW).returncode == 0
     releases = ("--vllm", "0.29..0.31", "--disk-budget", 4)
     assert cli("matrix", "eager", *releases).returncode == 3
-    assert environments.present() == ["0.29.0", "0.31.0"]
+    assert environments.cached_releases() == ["0.29.0", "0.31.0"]
 
 
 def test_a_matrix_names_the_open_cases_that_it_leaves_out(package_index):
@@ -165,5 +165,5 @@ def test_pips_certificate_reaches_uv(monkeypatch):
 def test_a_checkout_of_the_release_beside_the_harness_installs_nothing(package_index, write):
     write("tree/vllm/__init__.py", "")
     root = write("tree/PKG-INFO", f"Version: {NEWEST_TESTED}\n").parent
-    with open_target(str(root), None, progress) as target:
-        assert (str(target.python), environments.present()) == (sys.executable, [])
+    with open_installation(str(root), None, progress) as installation:
+        assert (str(installation.python), environments.cached_releases()) == (sys.executable, [])

@@ -17,7 +17,7 @@ from ehs_repro.cases.fixes import UnrecognisedError, as_diff, changes, read_fix
 from ehs_repro.catalog import records, shipped
 from ehs_repro.catalog.fixes import diff_of
 from ehs_repro.errors import InputError
-from ehs_repro.targets import NEWEST_TESTED, fixing
+from ehs_repro.installations import NEWEST_TESTED, fixing
 
 from .helpers import OLD, assert_refused, cli, linked_environment
 
@@ -28,7 +28,7 @@ KILLED_AT_A_REPLACEMENT = """
 import itertools, os, pathlib, signal, sys
 from ehs_repro.cases.fixes import read_fix
 from ehs_repro.catalog import shipped
-from ehs_repro.targets import fixing
+from ehs_repro.installations import fixing
 
 replace, count = pathlib.Path.replace, itertools.count()
 def or_die(draft, path):
@@ -111,7 +111,7 @@ def test_what_cannot_be_fixed_is_refused(arguments, words):
 
 
 def test_the_harnesss_own_releases_are_refused(old):
-    finished = cli("fix", "stop-string", "--apply", "--python", old.workers.target.python)
+    finished = cli("fix", "stop-string", "--apply", "--python", old.workers.installation.python)
     assert_refused(finished, "harness's own releases")
 
 

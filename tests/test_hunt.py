@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from ehs_repro.catalog.loading import find_patch
-from ehs_repro.followups.naming import named
+from ehs_repro.followups.naming import name_findings
 from ehs_repro.formats.protocol import Job
 from ehs_repro.results import Result
 from ehs_repro.search.coverage import Coverage
-from ehs_repro.search.generate import rounds
+from ehs_repro.search.generate import engine_configurations
 from ehs_repro.search.hunt import Hunt
 
 from .helpers import CRASH_IN_VLLM, OLD
@@ -36,9 +36,9 @@ def hunt(vllm, tmp_path, workloads, *patches):
             patches=list(map(str, patches)),
         )
 
-    search = Hunt(vllm.workers, job, rounds(2), 600, 120, most_workloads=workloads)
+    search = Hunt(vllm.workers, job, engine_configurations(2), 600, 120, most_workloads=workloads)
     search.run(1)
-    return search.tally
+    return search.statistics
 
 
 def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(warm_cli, old, tmp_path):
@@ -126,8 +126,8 @@ def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path
 
 
 def test_a_hunt_on_a_sound_engine_finds_nothing(newest, tmp_path):
-    tally = hunt(newest, tmp_path, 10)
-    assert (tally.workloads, tally.failures, tally.reasons("error")) == (10, [], {})
+    statistics = hunt(newest, tmp_path, 10)
+    assert (statistics.workloads, statistics.failures, statistics.reasons("error")) == (10, [], {})
 
 
 def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, write, tmp_path):
@@ -141,9 +141,9 @@ def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, writ
 
 def test_a_hunt_survives_a_crash(newest, write, tmp_path):
     crash = write("crash.py", CRASH_IN_VLLM)
-    tally = hunt(newest, tmp_path, 3, crash)
-    assert tally.workloads == 3
-    assert [(bug.finding.kind, bug.confirmed) for bug in tally.failures] == [("crash", True)]
+    statistics = hunt(newest, tmp_path, 3, crash)
+    assert statistics.workloads == 3
+    assert [(bug.finding.kind, bug.confirmed) for bug in statistics.failures] == [("crash", True)]
 
 
 def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_path):
@@ -153,7 +153,7 @@ def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_pat
 
 
 def test_rounds_vary_the_model_the_cache_the_ranks_and_the_options():
-    drawn = list(itertools.islice(rounds(0), 56))
+    drawn = list(itertools.islice(engine_configurations(0), 56))
     cases = [each.case.changed(requests=requests) for each in drawn for requests in each.workloads]
     options = {
         key for case in cases for r in case.requests for key in r.model_dump(exclude_defaults=True)
@@ -168,9 +168,9 @@ def test_rounds_vary_the_model_the_cache_the_ranks_and_the_options():
 def test_a_hunt_leans_toward_what_it_has_not_reached():
     def aborts(reached):
         coverage = Coverage()
-        for each in itertools.islice(rounds(0), 5):
+        for each in itertools.islice(engine_configurations(0), 5):
             coverage.note(each.case, Result(case="", verdict="skip", edges=reached))
-        fifth = next(itertools.islice(rounds(0, coverage=coverage), 4, None))
+        fifth = next(itertools.islice(engine_configurations(0, coverage=coverage), 4, None))
         return sum(any(r.abort_step is not None for r in each) for each in fifth.workloads)
 
     others = ["late-arrival", "output-rows", "prefix-hit", "repeated-block"]
@@ -217,6 +217,6 @@ def test_uncomputed_rows_are_named_in_their_rarer_forms(newest, write, rest, kin
     enforce_eager = true
     """
     path = write("case.toml", engine + rest)
-    (finding,) = named(newest.workers, newest.run(path)).findings
+    (finding,) = name_findings(newest.workers, newest.run(path)).findings
     assert (finding.kind, finding.bug) == (kind, "uncomputed-rows-saved")
     assert newest.run(path, "save-computed-only").verdict == "pass"

@@ -13,7 +13,7 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from ehs_repro.catalog import shipped
-from ehs_repro.targets import NEWEST_TESTED
+from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, ROOT
 
@@ -87,20 +87,20 @@ def action(tmp_path):
 
 
 def test_the_action_posts_the_table_and_fails_the_job(action, old, tmp_path):
-    target = (old.workers.target.python.parents[1], OLD)
-    assert action("install", *target) == 0
-    assert action("run", *target, arguments="eager\n 'graph-current'\n") == 1
+    installation = (old.workers.installation.python.parents[1], OLD)
+    assert action("install", *installation) == 0
+    assert action("run", *installation, arguments="eager\n 'graph-current'\n") == 1
     assert f"release={OLD}\n" in (tmp_path / "outputs").read_text()
     assert "| graph-current | fail | 10.0 |" in (tmp_path / "summary").read_text()
 
 
 def test_the_action_runs_models_and_check(action, tmp_path):
-    target = (Path(sys.prefix), NEWEST_TESTED)
+    installation = (Path(sys.prefix), NEWEST_TESTED)
     serve = "--scaled-only --time 0 -- --enforce-eager --no-enable-chunked-prefill"
-    assert action("install", *target) == 0
-    assert action("run", *target, command="models", arguments="LlamaForCausalLM") == 0
-    assert action("run", *target, command="check", arguments=serve) == 0
-    assert action("run", *target, command="hunt", arguments="") == 2
+    assert action("install", *installation) == 0
+    assert action("run", *installation, command="models", arguments="LlamaForCausalLM") == 0
+    assert action("run", *installation, command="check", arguments=serve) == 0
+    assert action("run", *installation, command="hunt", arguments="") == 2
     summary = (tmp_path / "summary").read_text()
     assert "| LlamaForCausalLM | pass |" in summary
     assert "| workloads | pass |" in summary

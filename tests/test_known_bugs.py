@@ -3,9 +3,9 @@
 import pytest
 
 from ehs_repro.catalog import shipped
-from ehs_repro.catalog.fixes import fix_trials
+from ehs_repro.catalog.fixes import fix_checks
 from ehs_repro.catalog.loading import shipped_cases
-from ehs_repro.targets import NEWEST_TESTED
+from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, SCRIPTS, SMALL_CASE, cli
 
@@ -90,16 +90,16 @@ def test_an_open_case_fails_on_the_newest_release(newest, name):
 
 
 @pytest.mark.parametrize(
-    ("release", "trial"),
+    ("release", "check"),
     [
-        pytest.param(fixture, trial, id=f"{trial.bug.name}-{release}")
+        pytest.param(fixture, check, id=f"{check.bug.name}-{release}")
         for fixture, release in (("old", OLD), ("newest", NEWEST_TESTED))
-        for trial in fix_trials(release)
+        for check in fix_checks(release)
     ],
 )
-def test_a_fix_turns_its_case_to_pass(request, release, trial):
+def test_a_fix_turns_its_case_to_pass(request, release, check):
     """`scripts/bench fixes` does the same on the first and last release that has each bug."""
-    result = request.getfixturevalue(release).run(trial.file.name, *trial.patches)
+    result = request.getfixturevalue(release).run(check.file.name, *check.patches)
     assert result.verdict == "pass", result.reason
 
 

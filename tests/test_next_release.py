@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from ehs_repro.targets import NEWEST_TESTED
+from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import ROOT
 
@@ -54,7 +54,7 @@ def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeyp
 
     checkout = edited_vllm({"KVCacheManager": "CacheManager"})
     (checkout / "vllm/utils/vmm_driver.py").unlink()
-    assert set(names.gone(names.source_of(newest.workers.target), checkout)) == {
+    assert set(names.gone(names.source_of(newest.workers.installation), checkout)) == {
         "vllm.utils.vmm_driver",
         "vllm.v1.core.kv_cache_manager.KVCacheManager",
     }

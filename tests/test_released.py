@@ -13,13 +13,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ehs_repro.canary.summary import Watched
+from ehs_repro.canary.summary import CanarySummary
 from ehs_repro.cases import BugRecord
 from ehs_repro.cases.fixes import changes, read_fix
 from ehs_repro.catalog import shipped
 from ehs_repro.catalog.loading import load_case
-from ehs_repro.identity import shows
-from ehs_repro.targets import fixing
+from ehs_repro.identity import matches_bug
+from ehs_repro.installations import fixing
 
 from .helpers import RELEASED, audit
 
@@ -68,7 +68,7 @@ def test_the_second_cases_fail_with_the_symptoms_of_their_own_records(old):
         name
         for name, bug in bugs.items()
         for result in results.values()
-        if any(shows(finding, result, bug, old.version) for finding in result.findings)
+        if any(matches_bug(finding, result, bug, old.version) for finding in result.findings)
     }
     due = {bug.name for file in failing for bug in file.bugs_on(old.version)}
     assert (due - shown, len(bugs)) == (set(), 42)
@@ -149,7 +149,7 @@ def test_originals_that_the_third_fix_saved_are_restored(tmp_path):
 def test_the_third_canary_report_has_no_key_that_todays_lacks():
     report = json.loads((THIRD / "canary.json").read_text())
     own = {key: report[key] for key in report.keys() - {"schema", "vllm", "results"}}
-    assert vars(Watched(**own)).items() >= own.items()
+    assert vars(CanarySummary(**own)).items() >= own.items()
 
 
 @pytest.mark.parametrize("patch", SINCE_CHANGED)

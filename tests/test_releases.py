@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.commands.bisection import find_boundary
+from ehs_repro.installations import NEWEST_TESTED, checkouts, open_installation
 from ehs_repro.reports.console import progress
-from ehs_repro.targets import NEWEST_TESTED, checkouts, open_target
 
 from .helpers import OLD, assert_refused, cli, read_until, start_cli
 
@@ -64,7 +64,7 @@ def test_an_interrupted_matrix_resumes(warm_cli, releases):
 @pytest.fixture
 def checkout(old, tmp_path):
     """The old release's Python without its build products, and with one line fixed."""
-    (installed,) = old.workers.target.python.parents[1].glob("lib/*/site-packages/vllm")
+    (installed,) = old.workers.installation.python.parents[1].glob("lib/*/site-packages/vllm")
     root = tmp_path / "my checkout"
     built = shutil.ignore_patterns("*.so", "__pycache__", "_version.py", "third_party")
     shutil.copytree(installed, root / "vllm", ignore=built)
@@ -100,8 +100,8 @@ def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
         wheel.writestr("vllm-0.22.0.dev7.dist-info/METADATA", "Version: 0.22.0.dev7\n")
     code = "import vllm, vllm._version as built; print(vllm.MINE, built.version)"
     assert cli("exec", "--vllm", path, "--", "-c", code).stdout == f"7 {OLD}\n"
-    with open_target(str(path), None, progress) as target:
-        assert target.version == "0.22.0.dev7"
+    with open_installation(str(path), None, progress) as installation:
+        assert installation.version == "0.22.0.dev7"
 
 
 def test_a_checkout_past_a_release_runs_over_that_release(package_index, write, tmp_path):

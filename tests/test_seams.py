@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ehs_repro.targets import NEWEST_TESTED
+from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD
 
@@ -23,19 +23,19 @@ from vllm.v1.engine import core
 del core.EngineCore
 """,
     "reference": """
-from ehs_repro.worker import apart
+from ehs_repro.worker.process.subprocesses import SubprocessProxy
 from ehs_repro.worker.models.weightless import Constant, Stamped
 from ehs_repro.worker.models.architectures.model import Architecture
-for model in (apart.Apart, Architecture, Constant, Stamped):
+for model in (SubprocessProxy, Architecture, Constant, Stamped):
     model.states = lambda *arguments: 1 / 0
 """,
     "child": """
 import os
-from ehs_repro.worker.case_runner import CaseRunner
+from ehs_repro.worker.run.case_runner import CaseRunner
 CaseRunner._collect = lambda *arguments: os._exit(0)
 """,
     "events": """
-from ehs_repro.worker import event_log
+from ehs_repro.worker.process import event_log
 read = event_log.read
 event_log.read = lambda: event_log.clear() or read()
 """,

@@ -174,8 +174,8 @@ def test_a_finding_on_an_architecture_whose_replay_has_no_verdict_is_kept(
 
     requests = [Request(prompt_len=5)]
     case = Case(model="Qwen3ForCausalLM", engine={"enforce_eager": True}, requests=requests)
-    only = generate.Round(case, [requests])
-    monkeypatch.setattr(hunt, "rounds", lambda *_, **__: iter(lambda: only, None))
+    only = generate.EngineConfiguration(case, [requests])
+    monkeypatch.setattr(hunt, "engine_configurations", lambda *_, **__: iter(lambda: only, None))
     once = ON_A_REAL_MODEL.format(
         'tensors["hidden_states"] = 0 * tensors["hidden_states"]; pathlib.Path(MARK).touch()'
     )

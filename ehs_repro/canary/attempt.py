@@ -11,7 +11,7 @@ from typing import Any
 
 from ..results import Condition
 from .prompts import PromptGenerator
-from .reading import Saved
+from .reading import SavedFile
 from .server import NoReplyError, RefusedError, Reply, Server, ServerInfo
 from .storage import Storage, paths_in
 
@@ -39,7 +39,7 @@ class Connection:
 class Request:
     """One completion request, and how the client behaves while it waits for the reply."""
 
-    saved: Saved
+    saved: SavedFile
     options: dict[str, Any]
     """The JSON body, without the model name."""
     replica: int | None
@@ -67,7 +67,7 @@ class Attempt:
     """Whether to send the smaller load that `--every` and `--rounds` use."""
     spare_tokens: int
     """The number of tokens that the current round may still send."""
-    saved: list[Saved] = field(default_factory=list)
+    saved: list[SavedFile] = field(default_factory=list)
     conditions: set[Condition] = field(default_factory=set)
     unconfirmed: list[str] = field(default_factory=list)
     """Descriptions of what the scenario tried to trigger but could not observe."""
@@ -84,21 +84,21 @@ class Attempt:
             self.unconfirmed.append(description)
 
     def new_request(
-        self, tokens: list[int], reference: Saved | None = None, **options: Any
+        self, tokens: list[int], reference: SavedFile | None = None, **options: Any
     ) -> Request:
         """Build a request without sending it. Its saved rows will be compared with `reference`.
 
         The request gets a random `cache_salt`, so it has no prefix cache hit unless `options` gives
         a salt.
         """
-        self.saved.append(saved := Saved(tokens, reference=reference))
+        self.saved.append(saved := SavedFile(tokens, reference=reference))
         defaults = {"max_tokens": 1, "temperature": 0, "cache_salt": secrets.token_hex(16)}
         prompt = {} if options.keys() & {"messages", "prompt_embeds"} else {"prompt": tokens}
         return Request(saved, defaults | prompt | options, self.replica)
 
     def send_alone(
-        self, tokens: list[int], reference: Saved | None = None, **options: Any
-    ) -> Saved:
+        self, tokens: list[int], reference: SavedFile | None = None, **options: Any
+    ) -> SavedFile:
         """Send one request, wait for its reply, and return its saved file."""
         self.send(request := self.new_request(tokens, reference, **options))
         return request.saved
@@ -140,7 +140,7 @@ class Attempt:
         if first:
             connection.storage.collect(name, first, saved, request.in_full)
         for other in others:
-            connection.storage.collect(name, other, Saved(saved.tokens))
+            connection.storage.collect(name, other, SavedFile(saved.tokens))
         is_path_missing = not first or len(others) + 1 < request.files
         if is_path_missing and request.expects_path:
             named = f"only {len(others) + 1} of {request.files} files" if first else "no saved file"
@@ -157,7 +157,9 @@ class Attempt:
         if request.reply.is_late:
             raise connection.server.no_reply("v1/completions")
 
-    def _merge_unreported(self, saved: Saved, unreported: Saved, was_expected: bool) -> None:
+    def _merge_unreported(
+        self, saved: SavedFile, unreported: SavedFile, was_expected: bool
+    ) -> None:
         """Add the faults of a file that no reply named to the request's entry, `saved`.
 
         `was_expected` means that the reply left out a path. The file then supplies the request's

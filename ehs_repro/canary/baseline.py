@@ -7,7 +7,7 @@ from ..results import Result
 from . import judge
 from .attempt import Attempt
 from .judge import Noise, measure_noise
-from .reading import Saved
+from .reading import SavedFile
 from .storage import paths_in
 from .verdicts import certain_findings, result_of
 
@@ -19,7 +19,7 @@ _ATTEMPTS_FOR_NOISE = 3
 
 
 def _is_usable(noise: Noise | None) -> bool:
-    return noise is not None and not noise.drowned_columns
+    return noise is not None and not noise.too_noisy_columns
 
 
 class Baseline:
@@ -28,7 +28,7 @@ class Baseline:
     def __init__(self, new_attempt: Callable[[], Attempt]) -> None:
         self._new_attempt = new_attempt
         self.noise: Noise | None = None
-        self._reference: Saved | None = None
+        self._reference: SavedFile | None = None
         self._failures: list[Result] = []
 
     @property
@@ -117,7 +117,7 @@ class Baseline:
         self._judge(attempt, counted_before=1)
         return False
 
-    def _differs(self, saved: Saved) -> bool:
+    def _differs(self, saved: SavedFile) -> bool:
         """Return True if an undamaged file differs from the baseline in shape or in most rows."""
         assert self.noise and self._reference
         if saved.faults or not (saved.shape and self._reference.shape):

@@ -4,7 +4,7 @@ import os
 
 from ..errors import Exit, InputError, did_you_mean
 from ..layer_ids import parse_ids
-from ..policy import Expected, Tried, decide
+from ..policy import Expected, ResultWithExpectation, decide
 from ..reports import documents
 from .columns import COLUMNS
 from .monitor import Monitor
@@ -69,7 +69,9 @@ def run_canary(url: str, options: CanaryOptions) -> Exit:
     finally:
         summary = monitor.finish()
     release = summary.release or "unknown"
-    with_expectations = [Tried(result, Expected(release)) for result in monitor.results.values()]
+    with_expectations = [
+        ResultWithExpectation(result, Expected(release)) for result in monitor.results.values()
+    ]
     results, status = decide(with_expectations, interrupted)
     if len(results) > bool(refusal) or summary.left_behind:
         print_canary(outputs.console, results, summary)

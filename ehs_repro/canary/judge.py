@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..results import Finding, Kind, counted, describe_rows
-from .reading import Saved
+from .reading import SavedFile
 
 # Errors are relative to a row's distance from its column's median. On that scale, the row of a
 # different token has an error of about 1.
@@ -50,7 +50,7 @@ class Scale:
         """
         return np.maximum(_norms(rows - self.centre), self.spread)
 
-    def errors(self, saved: Saved) -> Any:
+    def errors(self, saved: SavedFile) -> Any:
         """Return the relative errors of a file against its reference, shaped [rows, columns].
 
         Only rows with the same tokens in both files are included, and none if the files cannot be
@@ -90,13 +90,13 @@ class Noise:
         return np.maximum(wanted, _MIN_TOLERANCE)
 
     @property
-    def drowned_columns(self) -> list[int]:
+    def too_noisy_columns(self) -> list[int]:
         """The columns whose noise is too high to distinguish a right row from a wrong one."""
         least = np.maximum(_MIN_NOISE_FACTOR * self.level, _MIN_TOLERANCE)
         return np.flatnonzero(~(least <= _MAX_SIGNAL_FRACTION * self.signal)).tolist()
 
 
-def measure_noise(reference: Saved, prefixes: list[Saved]) -> Noise | None:
+def measure_noise(reference: SavedFile, prefixes: list[SavedFile]) -> Noise | None:
     """Estimate the noise from a prompt's file and the files of its prefixes.
 
     Return None if the files are too damaged to compare.
@@ -130,7 +130,7 @@ class Suspicion(NamedTuple):
 
 
 def _source_of(
-    saved: Saved, row: int, column: int, files: list[Saved], noise: Noise, error: float
+    saved: SavedFile, row: int, column: int, files: list[SavedFile], noise: Noise, error: float
 ) -> tuple[Kind, str] | None:
     """Find the column, position or request that a wrong vector really belongs to.
 
@@ -173,7 +173,7 @@ def _is_far_outside(errors: Any, noise: Noise) -> bool:
     )
 
 
-def _columns_that_ignore_the_last_token(saved: Saved, noise: Noise) -> Any:
+def _columns_that_ignore_the_last_token(saved: SavedFile, noise: Noise) -> Any:
     """Return a mask of the columns where a changed last token left the last row unchanged."""
     other, last = saved.reference, len(saved.tokens) - 1
     if not len(noise.scale.errors(saved)) or saved.faults or not other or other.faults:
@@ -185,7 +185,7 @@ def _columns_that_ignore_the_last_token(saved: Saved, noise: Noise) -> Any:
     return is_close & (distance <= most * noise.scale.unit_for(other.rows[last]))
 
 
-def _stale_rows(files: list[Saved], noise: Noise) -> Iterator[Suspicion]:
+def _stale_rows(files: list[SavedFile], noise: Noise) -> Iterator[Suspicion]:
     """Yield a finding if some column's last row does not depend on the last token.
 
     Two tokens can have similar states, so the row must stay the same in every changed prompt.
@@ -204,28 +204,28 @@ def _stale_rows(files: list[Saved], noise: Noise) -> Iterator[Suspicion]:
         yield Suspicion(finding, is_certain=True)
 
 
-def are_repeats(first: Saved, second: Saved) -> bool:
+def are_repeats(first: SavedFile, second: SavedFile) -> bool:
     """Return True if two files of the same prompt agree with each other.
 
     The scale comes from `first` and not from the baseline, which may describe an earlier model.
     """
     noise = measure_noise(first, [replace(second, reference=first)])
-    return noise is not None and not noise.drowned_columns
+    return noise is not None and not noise.too_noisy_columns
 
 
-def count_compared(files: list[Saved], noise: Noise | None) -> int:
+def count_compared(files: list[SavedFile], noise: Noise | None) -> int:
     """Return the number of files in which wrong rows would have been detected.
 
     Those are the files that were compared with a reference, and the references themselves.
     """
-    if noise is None or noise.drowned_columns:
+    if noise is None or noise.too_noisy_columns:
         return 0
     compared = [saved for saved in files if len(noise.scale.errors(saved))]
     covered = {id(each) for saved in compared for each in (saved, saved.reference)}
     return sum(id(saved) in covered for saved in files)
 
 
-def _compare_rows(saved: Saved, files: list[Saved], noise: Noise) -> Suspicion | None:
+def _compare_rows(saved: SavedFile, files: list[SavedFile], noise: Noise) -> Suspicion | None:
     """Return a suspicion for the rows whose error exceeds the tolerance, or None if none does."""
     errors = noise.scale.errors(saved)
     error_ratio = errors / noise.tolerance
@@ -253,7 +253,7 @@ def _compare_rows(saved: Saved, files: list[Saved], noise: Noise) -> Suspicion |
     return Suspicion(finding, bool(sources) or _is_far_outside(errors, noise), not is_dense)
 
 
-def _file_faults(saved: Saved, noise: Noise | None) -> list[Finding]:
+def _file_faults(saved: SavedFile, noise: Noise | None) -> list[Finding]:
     """Return the faults that need no comparison of rows: damage, wrong token ids or shape."""
     faults = [*saved.faults]
     if saved.token_ids is not None and saved.token_ids != saved.tokens and not faults:
@@ -268,12 +268,12 @@ def _file_faults(saved: Saved, noise: Noise | None) -> list[Finding]:
     return faults
 
 
-def suspicions(files: list[Saved], noise: Noise | None) -> list[Suspicion]:
+def suspicions(files: list[SavedFile], noise: Noise | None) -> list[Suspicion]:
     """Return everything that looks wrong in an attempt's files, labelled with request numbers."""
     found = []
     for number, saved in enumerate(files):
         own = [Suspicion(fault, is_certain=True) for fault in _file_faults(saved, noise)]
-        if noise and not noise.drowned_columns:
+        if noise and not noise.too_noisy_columns:
             own += filter(None, [_compare_rows(saved, files, noise)])
         for each in own:
             rows = f", {describe_rows(each.finding.rows)}" if each.finding.rows else ""
@@ -283,7 +283,7 @@ def suspicions(files: list[Saved], noise: Noise | None) -> list[Suspicion]:
     return [*found, *(_stale_rows(files, noise) if noise else ())]
 
 
-def suspect_rows(found: list[Suspicion], files: list[Saved]) -> dict[tuple[int, int], int]:
+def suspect_rows(found: list[Suspicion], files: list[SavedFile]) -> dict[tuple[int, int], int]:
     """Map each suspect (request, row) to a hash of the tokens that lead up to that row.
 
     The hash shows whether a row that is wrong again in a later attempt had different text.

@@ -15,7 +15,7 @@ from .rounds import Canary, Settings
 from .scenarios import SCENARIOS
 from .server import RefusedError, Server, ServerGoneError, ServerInfo
 from .storage import Storage
-from .summary import Watched
+from .summary import CanarySummary
 
 _ROUNDS_BETWEEN_BASELINES = 100
 _SECONDS_BETWEEN_CALLS = 2
@@ -48,7 +48,7 @@ class Monitor:
         """A `Canary` for each start of the server. The last is the current one."""
         self._started_at = _now()
         self._has_been_clean = True
-        self._summary = Watched(server.url)
+        self._summary = CanarySummary(server.url)
         self.results: dict[str, Result] = {}
         """The worst result so far, by scenario name."""
 
@@ -192,7 +192,7 @@ class Monitor:
             for result in results:
                 self._record(result)
         self._count_round(started)
-        say(err, f"{_now()} Round {self._summary.rounds}: {words.tally(results)}.")
+        say(err, f"{_now()} Round {self._summary.rounds}: {words.verdict_counts(results)}.")
 
     def _find_the_suspect_period(self) -> None:
         """After a failure, set the time from which the server's files may be corrupt.
@@ -217,7 +217,7 @@ class Monitor:
             return None
         return not any(map(self._canary.fails_every_time, failed))
 
-    def finish(self) -> Watched:
+    def finish(self) -> CanarySummary:
         """Remove leftover files and return the run's summary. Call this however the run ended."""
         self._storage.clean_up(is_final=True)
         summary, connections = self._summary, [canary.connection for canary in self._canaries]

@@ -33,7 +33,7 @@ _BEYOND_BFLOAT16 = 0b111  # The mantissa bits that float16 has and bfloat16 does
 
 
 @dataclass
-class Saved:
+class SavedFile:
     """What one request should have saved, and what its file actually holds."""
 
     tokens: list[int]
@@ -44,7 +44,7 @@ class Saved:
     token_ids: list[int] | None = None
     """The token ids that the file actually holds."""
     shape: list[int] | None = None
-    reference: "Saved | None" = None
+    reference: "SavedFile | None" = None
     """The file to compare with: that of a request with the same leading tokens, sent alone."""
     has_other_last_token: bool = False
     """Whether the last token differs from the reference's, so that the last row must differ too."""
@@ -74,7 +74,7 @@ def _fits_bfloat16(bits: Any) -> bool:
     return bool(normal.size) and not (normal & _BEYOND_BFLOAT16).any()
 
 
-def _check_systematic_faults(saved: Saved, sample: Sample) -> None:
+def _check_systematic_faults(saved: SavedFile, sample: Sample) -> None:
     """Report duplicated half vectors, and float16 states that were converted from bfloat16.
 
     Such faults affect every file equally, so comparing files cannot reveal them.
@@ -105,7 +105,7 @@ def _counts_as_fault(damage: audit_results.Finding) -> bool:
     return damage.certain or not may_be_legitimate
 
 
-def _report_damage(saved: Saved, damage: audit_results.Finding, rows: int | None) -> None:
+def _report_damage(saved: SavedFile, damage: audit_results.Finding, rows: int | None) -> None:
     """Convert a finding of `audit`'s scanner, and add it to the file's faults."""
     details = {"bad-token-ids": "token-ids"} | ({"row-count": "no-rows"} if rows == 0 else {})
     message = audit_results.KINDS[damage.kind] + (f" ({damage.detail})" if damage.detail else "")
@@ -118,7 +118,7 @@ def _report_damage(saved: Saved, damage: audit_results.Finding, rows: int | None
     )
 
 
-def read(path: Path, saved: Saved, in_full: bool) -> None:
+def read(path: Path, saved: SavedFile, in_full: bool) -> None:
     """Fill `saved` with the file's rows, token ids, shape and faults.
 
     Unless `in_full` is set, each vector is projected to at most 256 values to save memory.

@@ -5,12 +5,12 @@ from rich.console import Console
 from ..reports import words
 from ..reports.terminal import print_summary, say
 from ..results import Result, counted
-from .summary import Watched
+from .summary import CanarySummary
 
 _MAX_PATHS_SHOWN = 10
 
 
-def print_canary(console: Console, results: list[Result], summary: Watched) -> None:
+def print_canary(console: Console, results: list[Result], summary: CanarySummary) -> None:
     """Print the table of results, their notes, and what the run did and did not test."""
     if results:
         print_summary(console, results)
@@ -32,10 +32,10 @@ def print_canary(console: Console, results: list[Result], summary: Watched) -> N
     _print_left_behind(console, summary.left_behind)
     if summary.suspect_since:
         say(console, _suspect_period(summary), "bold red")
-    say(console, f"vLLM {summary.release or '?'}: {words.tally(results)}.", "bold")
+    say(console, f"vLLM {summary.release or '?'}: {words.verdict_counts(results)}.", "bold")
 
 
-def describe_sensitivity(summary: Watched) -> str:
+def describe_sensitivity(summary: CanarySummary) -> str:
     """Return a sentence that gives the lowest rate of corrupt files this run could detect."""
     if not (rate := summary.smallest_detectable_fault_rate):
         return "No saved files could be compared with each other."
@@ -52,7 +52,7 @@ def _print_left_behind(console: Console, paths: list[str]) -> None:
         say(console, f"And {len(paths) - _MAX_PATHS_SHOWN} more; --json lists them all.", "yellow")
 
 
-def _suspect_period(summary: Watched) -> str:
+def _suspect_period(summary: CanarySummary) -> str:
     """Return the text that says since when files may be corrupt, and how to list them."""
     since = summary.suspect_since
     command = f"`ehs-repro audit DIR --since {since}` lists the files written from then on."

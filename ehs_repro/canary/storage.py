@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from .reading import Saved, read
+from .reading import SavedFile, read
 
 Value = TypeVar("Value")
 
@@ -159,7 +159,7 @@ class Storage:
         """The seconds to wait for an expected file. After one timeout, later waits are short."""
         return self._short_wait if self._has_timed_out else self._timeout
 
-    def _wait_until_complete(self, path: Path, saved: Saved) -> bool:
+    def _wait_until_complete(self, path: Path, saved: SavedFile) -> bool:
         """Wait for the server to finish writing a file, and return whether the file exists.
 
         Locking faults are added to `saved`. Return False if the lock is never released.
@@ -197,7 +197,7 @@ class Storage:
             )
         return _size(path) is not None
 
-    def collect(self, name: str, server_path: str, saved: Saved, in_full: bool = False) -> None:
+    def collect(self, name: str, server_path: str, saved: SavedFile, in_full: bool = False) -> None:
         """Read the file that a reply names into `saved`, and remove the file."""
         path = self._mounted / Path(server_path).name if self._mounted else Path(server_path)
         self._ignores_names |= name not in path.name
@@ -235,13 +235,15 @@ class Storage:
                     found.add((name, path))
         return [(name, Path(path)) for name, path in sorted(found)]
 
-    def collect_unreported(self, name: str, tokens: list[int], may_be_late: bool) -> list[Saved]:
+    def collect_unreported(
+        self, name: str, tokens: list[int], may_be_late: bool
+    ) -> list[SavedFile]:
         """Read and remove the files of a request that its reply did not name."""
         found = []
         wait = self._short_wait if may_be_late else 0
         for _, path in _wait_for(lambda: self._files_of([name]), wait):
             if str(path) not in self.left_behind:
-                found.append(saved := Saved(tokens))
+                found.append(saved := SavedFile(tokens))
                 if not path.name.endswith(_SUFFIX):
                     saved.report("stray-file", f"the server left an extra {path.suffix} file")
                 elif self._wait_until_complete(path, saved):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Watched:
+class CanarySummary:
     """The summary of a `canary` run. Each field is a top-level key of the JSON report."""
 
     url: str

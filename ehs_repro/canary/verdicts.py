@@ -56,7 +56,7 @@ def _without_a_verdict(reason: str) -> dict[str, Any]:
 def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
     if noise is None:
         return "The server's noise could not be measured, so no row was compared."
-    for column in noise.drowned_columns:
+    for column in noise.too_noisy_columns:
         return (
             f"The server is too noisy to detect wrong rows. In column {column}, rows that should "
             f"be equal have a relative error of {noise.level[column]:.2g}, and rows of different "

@@ -51,7 +51,7 @@ def depth_in(config: dict[str, Any]) -> int | None:
     return next(iter(depths), None) or len(config.get("layers_block_type") or ()) or None
 
 
-def card_for(case: Case) -> Card:
+def gpu_model_for(case: Case) -> Card:
     """Return the GPU model that the case names, or else the oldest that can run its model."""
     is_config = Path(case.model).is_absolute()
     name = read_config(Path(case.model))["architectures"][0] if is_config else case.model
@@ -89,7 +89,7 @@ def case_for(model: str, architecture: str) -> Case:
     )
 
 
-def reaching_past(window: int, case: Case) -> Case:
+def with_prompts_past_window(window: int, case: Case) -> Case:
     """Return the case with its longest prompts extended past an attention window.
 
     This is for models whose kernels do not allow the window to be scaled down.

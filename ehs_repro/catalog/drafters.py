@@ -20,7 +20,7 @@ _SPECULATORS_ARCHITECTURES = {
 }
 _MIN_DEPTH = 8
 _ENOUGH_FOR_THREE_IDS = 5
-EVERY_OUTCOME = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]
+DRAFT_OUTCOMES = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]
 
 
 def is_drafter_config(config: dict[str, Any]) -> bool:
@@ -60,7 +60,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in table.items() if each is not None} | inner
 
 
-def shrunk_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
+def scaled_down_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
     """Map layer ids onto a scaled-down target model, and return the new ids and its depth.
 
     Id 0 and the final id keep their meaning. EAGLE-3's default ids map to the default ids of the
@@ -75,7 +75,9 @@ def shrunk_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
     return [new[each] for each in ids], small
 
 
-def drafts_from(path: Path, target: str | None, tokens: int) -> tuple[dict[str, Any], list[str]]:
+def case_fields_from_config(
+    path: Path, target: str | None, tokens: int
+) -> tuple[dict[str, Any], list[str]]:
     """Return the case fields that run the drafter of a config.json, and notes for the result.
 
     The notes tell the user how the config's layer ids were mapped onto the scaled-down model.
@@ -107,7 +109,7 @@ def drafts_from(path: Path, target: str | None, tokens: int) -> tuple[dict[str, 
         raise InputError(
             f"{path} names layer id {max(ids)}, but the target model has ids 0 to {real_depth}."
         )
-    small, fields["depth"] = shrunk_ids(ids, real_depth)
+    small, fields["depth"] = scaled_down_ids(ids, real_depth)
     rewrite_ids(config, small)
     return fields, [
         f"The drafter's config names layer ids {ids}, "
@@ -177,7 +179,7 @@ def case_for(name: str, fields: dict[str, Any]) -> Case:
                 f"{name} must leave the output unchanged, draft the same tokens under load, "
                 "and compute in vLLM what it computed in training"
             ),
-            "needs": [*EVERY_OUTCOME, "chunked-prefill", "graph-replay", "length-limit"],
+            "needs": [*DRAFT_OUTCOMES, "chunked-prefill", "graph-replay", "length-limit"],
             "engine": engine,
             "requests": requests_for(40, 3),
         }

@@ -9,7 +9,7 @@ from . import records, shipped
 from .loading import CaseFile, load_case, shipped_cases
 
 
-class FixTrial(NamedTuple):
+class FixCheck(NamedTuple):
     """A bug, a case that triggers it, and the patches with which that case should pass."""
 
     bug: BugRecord
@@ -28,7 +28,7 @@ def _fixes_for(file: CaseFile, release: str) -> list[str]:
     return [*dict.fromkeys(bug.fix for bug in bugs if bug.fix and bug.affects(release))]
 
 
-def fix_trials(release: str) -> list[FixTrial]:
+def fix_checks(release: str) -> list[FixCheck]:
     """Choose a case for each bug of the release, to check that the bug's fix makes the case pass.
 
     A bug is left out if each of its cases triggers some bug that has no fix.
@@ -41,7 +41,7 @@ def fix_trials(release: str) -> list[FixTrial]:
             file = min(
                 showing, key=lambda file: (file.case.bugs[0].name != bug.name, file.case.slow)
             )
-            checks.append(FixTrial(bug, file, _fixes_for(file, release)))
+            checks.append(FixCheck(bug, file, _fixes_for(file, release)))
     return checks
 
 

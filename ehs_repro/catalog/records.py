@@ -65,7 +65,7 @@ def bugs_of(case: Case) -> list[BugRecord]:
     return [*inline, *map(_narrowed, case.bugs)]
 
 
-def lacking_features(release: str) -> list[str]:
+def unsupported_features(release: str) -> list[str]:
     """Return the features that the release is recorded not to support, so that a case may skip."""
     recorded = tomllib.loads(shipped.SKIPS.read_text("utf-8"))
     return [feature for feature, releases in recorded.items() if is_among(release, releases)]

@@ -11,9 +11,9 @@ from ..catalog.fixes import diffs_of
 from ..catalog.loading import load_case
 from ..catalog.parsing import read_text
 from ..errors import Exit, InputError, NoVerdictError, WillNotStartError, did_you_mean
-from ..formats.search_results import Advice, Checked, Failure, Reported, Tally
-from ..options import RunOptions, SearchOptions, TargetOptions
-from ..policy import Expected, Tried, answer_of, decide, judged, outcome
+from ..formats.search_results import Advice, Checked, Failure, Reported, SearchStatistics
+from ..options import InstallationOptions, RunOptions, SearchOptions
+from ..policy import Expected, ResultWithExpectation, answer_of, decide, outcome, with_final_verdict
 from ..reports.console import err
 from ..reports.outputs import Outputs
 from ..reports.terminal import say
@@ -26,7 +26,7 @@ from ..system.redaction import remember_yaml
 from . import report as summary
 from .advice import advise
 from .server import ServerCheck
-from .workloads import engine_configurations
+from .workloads import search_configurations
 
 _EFFECTS_WORST_FIRST = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
 
@@ -51,46 +51,52 @@ class _Check:
         say(err, f"Parsing the arguments with vLLM {release}.")
         parsed = parse_serve_arguments(self.workers, arguments, self.session.options.timeout)
         server = ServerCheck(self.session, self.workers, parsed)
-        tally, interrupted = self._run_workloads(server, seconds)
-        reported = self._reported(tally)
+        statistics, interrupted = self._run_workloads(server, seconds)
+        reported = self._reported(statistics)
         reported = reported if interrupted else server.with_remedies(reported)
-        decision = hunting.decision_on(tally, reported, self.expected, interrupted)
+        decision = hunting.decision_on(statistics, reported, self.expected, interrupted)
         checked = server.summary()
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
         if checked.answer == "unsafe" and not interrupted:
             checked.advice = self._advice(arguments, reported)
-        summary.print_check(self.outputs.console, checked, tally, reported)
+        summary.print_check(self.outputs.console, checked, statistics, reported)
         return hunting.finish(
-            self.outputs, self.search.seed, release, tally, reported, decision, **asdict(checked)
+            self.outputs,
+            self.search.seed,
+            release,
+            statistics,
+            reported,
+            decision,
+            **asdict(checked),
         )
 
-    def _run_workloads(self, server: ServerCheck, seconds: float) -> tuple[Tally, bool]:
+    def _run_workloads(self, server: ServerCheck, seconds: float) -> tuple[SearchStatistics, bool]:
         """Run the user's model, the search and the real sizes.
 
         Return the combined search statistics, and whether the user interrupted. The model runs
         first, so that a model which vLLM refuses is reported without waiting for the search.
         """
-        server.run_model_and_deployment(model_stats := Tally())
-        configurations = engine_configurations(self.search.seed, server.plan.cases)
-        tally, interrupted = hunting.search(
-            self.session, self.workers, configurations, seconds, shrinks_engine=False
+        server.run_model_and_deployment(model_stats := SearchStatistics())
+        configurations = search_configurations(self.search.seed, server.plan.cases)
+        statistics, interrupted = hunting.search(
+            self.session, self.workers, configurations, seconds, minimizes_engine=False
         )
         try:
             if not interrupted:
-                server.drop_failures_without_extraction(tally)
+                server.drop_failures_without_extraction(statistics)
                 if not self.scaled_only:
-                    server.run_real_sizes(tally)
+                    server.run_real_sizes(statistics)
         except KeyboardInterrupt:
             interrupted = True
-        searched = [failure.signature for failure in tally.failures]
-        tally.failures += [
+        searched = [failure.signature for failure in statistics.failures]
+        statistics.failures += [
             failure
             for failure in model_stats.failures
             if not any(each.explains(failure.signature) for each in searched)
         ]
-        tally.others += model_stats.others
-        return tally, interrupted
+        statistics.others += model_stats.others
+        return statistics, interrupted
 
     def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
         """Return flags and fixes for the findings that are neither ignored nor warnings."""
@@ -107,22 +113,24 @@ class _Check:
                     self.workers, arguments + flags, session.options.timeout
                 )
                 server = ServerCheck(session, self.workers, parsed)
-                server.run_model_and_deployment(tally := Tally())
-                server.replay([each.failure for each in harmful], flags, tally)
+                server.run_model_and_deployment(statistics := SearchStatistics())
+                server.replay([each.failure for each in harmful], flags, statistics)
             except WillNotStartError:
                 return None
             remaining = [
-                each for each in tally.failures if not self._is_accepted(each, self.expected)
+                each for each in statistics.failures if not self._is_accepted(each, self.expected)
             ]
-            return remaining if remaining or not tally.reasons("error") else None
+            return remaining if remaining or not statistics.reasons("error") else None
 
         return advise(arguments, self.python, harmful, retry)
 
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
         """Return True if `expected` tolerates the failure, as an ignored bug or as a warning."""
-        return judged(hunting.as_tried(Reported(failure, Path(), "", None), expected)).accepted
+        return with_final_verdict(
+            hunting.finding_as_result(Reported(failure, Path(), "", None), expected)
+        ).accepted
 
-    def _reported(self, tally: Tally) -> list[Reported]:
+    def _reported(self, statistics: SearchStatistics) -> list[Reported]:
         """Save each failure as a case file, and return the failures with the most harmful first."""
 
         def marked(each: Reported) -> Reported:
@@ -131,7 +139,9 @@ class _Check:
             is_accepted = self._is_accepted(each.failure, self.expected)
             return replace(each, is_ignored=is_ignored, is_warning=is_accepted and not is_ignored)
 
-        reported = map(marked, hunting.save_findings(tally, self.search.out, self.replay_options))
+        reported = map(
+            marked, hunting.save_findings(statistics, self.search.out, self.replay_options)
+        )
         return sorted(
             reported,
             key=lambda e: (
@@ -144,14 +154,14 @@ class _Check:
     def end_early(self, cause: Cause, reason: str) -> None:
         """Print the answer and write the reports for a check that could not run to its end."""
         result = Result(case="arguments", **outcome(cause, reason))
-        decision = decide([Tried(result, self.expected)])
+        decision = decide([ResultWithExpectation(result, self.expected)])
         checked = Checked(answer=answer_of(decision.status), why=reason)
         summary.print_answer(self.outputs.console, checked)
         hunting.finish(
             self.outputs,
             self.search.seed,
             self.expected.release,
-            Tally(),
+            SearchStatistics(),
             [],
             decision,
             **asdict(checked),
@@ -159,7 +169,7 @@ class _Check:
 
 
 def run_check(
-    installation: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     search: SearchOptions,
     arguments: list[str] | None,
@@ -173,11 +183,13 @@ def run_check(
     _remember_secrets_of_config_files(arguments or [])
     ignored = [*map(_bug_named, ignore)]
     # The replay command needs no --races: a finding's case file enables the race checker itself.
-    replay_options = installation.as_arguments() + replace(run, races=False).as_arguments()
+    replay_options = vllm_options.as_arguments() + replace(run, races=False).as_arguments()
     session = Session(replace(run, races=run.device == "virtual"))
-    with session.workers(installation) as workers:
-        expected = Expected(workers.target.version, ignored=ignored, warns_of_aborts=not strict)
-        python = "YOUR_SERVERS_PYTHON" if installation.vllm else str(workers.target.python)
+    with session.workers(vllm_options) as workers:
+        expected = Expected(
+            workers.installation.version, ignored=ignored, warns_of_aborts=not strict
+        )
+        python = "YOUR_SERVERS_PYTHON" if vllm_options.vllm else str(workers.installation.python)
         check = _Check(
             session, workers, outputs, search, expected, replay_options, python, scaled_only
         )

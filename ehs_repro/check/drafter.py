@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ..cases import Drafts
 from ..cases.drafters import RECIPES, Method
 from ..catalog.architectures import TEXT_CONFIGS, read_config
-from ..catalog.drafters import drafts_from
+from ..catalog.drafters import case_fields_from_config
 from ..errors import InputError, WillNotStartError
 from .model import UserModel, find_config
 
@@ -91,7 +91,7 @@ def drafter_fields(
         fields = {"model": target_model or RECIPES["DeepSeekMTPModel"].target, "drafts": drafts}
     else:
         path = find_config(str(given["model"]), given)
-        fields, notes = drafts_from(path, target_model, speculation.tokens)
+        fields, notes = case_fields_from_config(path, target_model, speculation.tokens)
         if method not in (None, found := fields["drafts"]["method"]):
             raise InputError(
                 f"The speculative method is {method}, but {path} is a drafter for {found}."

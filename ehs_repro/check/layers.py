@@ -35,7 +35,7 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
     return ids
 
 
-def thinned(ids: list[int]) -> list[int]:
+def limit_ids(ids: list[int]) -> list[int]:
     """Return at most 24 of the ids, in their original order.
 
     The lowest and highest are always kept, because vLLM captures the embedding and the last layer's

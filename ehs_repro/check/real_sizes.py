@@ -8,7 +8,7 @@ from typing import Any
 
 from ..cases import MAX_MODEL_LEN, MAX_SEQUENCES, Case, Request
 from ..results import Condition
-from ..search.sizes import crowd, in_turn, with_a_large_cache
+from ..search.sizes import many_short_requests, one_at_a_time, with_a_large_cache
 from .scale import graph_sizes
 
 # The defaults of `vllm serve` on an H100.
@@ -55,12 +55,12 @@ def _boundary_requests(case: Case) -> list[Request]:
         {boundary + more for boundary in boundaries for more in (0, 1) if boundary + more < longest}
     )
     to_the_limit = Request(prompt_len=max(longest - 2, 1), max_tokens=4, include_output_tokens=True)
-    return in_turn(case, [*(Request(prompt_len=length) for length in lengths), to_the_limit])
+    return one_at_a_time(case, [*(Request(prompt_len=length) for length in lengths), to_the_limit])
 
 
 def _soak_requests(case: Case) -> list[Request]:
     """Return the requests of one soak repetition. Every eighth decodes, and most of those abort."""
-    requests = crowd(case, _SOAK_REQUESTS, max_tokens=1)
+    requests = many_short_requests(case, _SOAK_REQUESTS, max_tokens=1)
     for at in range(0, len(requests), 8):
         changes = {"max_tokens": 4, "abort_step": 2 if at % 32 else None}
         requests[at] = requests[at].changed(**changes)
@@ -86,7 +86,7 @@ def real_sizes(scaled: Case, given: dict[str, Any], model_limit: int | None) -> 
         base.changed(
             requests=_boundary_requests(base), high_token_ids=not base.drafts, needs=needs
         ),
-        base.changed(requests=crowd(base, sequences + 1, max_tokens=3)),
+        base.changed(requests=many_short_requests(base, sequences + 1, max_tokens=3)),
     ]
     served = _SOAK_REPETITIONS * _SOAK_REQUESTS
     return RealSizes(

@@ -10,7 +10,7 @@ from ..catalog import records, shipped
 from ..formats.search_results import Failure
 from ..identity import Signature, root_findings
 from ..results import Finding, Result
-from ..search.minimise import with_settings
+from ..search.minimize import with_settings
 from .runs import has_saved
 
 _REMEDIES: dict[tuple[str, ...], dict[str, Any]] = {

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from ..formats.search_results import Advice, Checked, Reported, Tally
+from ..formats.search_results import Advice, Checked, Reported, SearchStatistics
 from ..policy import Decision
 from ..reports import words
 from ..reports.terminal import say
@@ -18,7 +18,7 @@ def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
         return next(iter(errors), "The check was interrupted.")
     harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
     if checked.answer == "unsafe":
-        return "; ".join(dict.fromkeys(map(report.harm_of, harmful))) + "."
+        return "; ".join(dict.fromkeys(map(report.describe_harm, harmful))) + "."
     subject = f"a scaled-down {checked.architecture} and " if checked.architecture else ""
     rest = ", apart from warnings and ignored bugs" if reported else ""
     return f"Nothing was found with {subject}these arguments{rest}."
@@ -29,11 +29,13 @@ def print_answer(console: Console, checked: Checked) -> None:
     say(console, f"{answer}: {checked.why}", _STYLES.get(checked.answer, "bold red"))
 
 
-def print_check(console: Console, checked: Checked, tally: Tally, reported: list[Reported]) -> None:
+def print_check(
+    console: Console, checked: Checked, statistics: SearchStatistics, reported: list[Reported]
+) -> None:
     """Print the whole report, from the one-line answer to the suggested commands."""
     print_answer(console, checked)
     report.print_findings(console, reported)
-    report.print_coverage(console, tally)
+    report.print_coverage(console, statistics)
     say(console, "\n".join(checked.changes))
     if checked.deployed:
         flags = [
@@ -54,7 +56,7 @@ def print_check(console: Console, checked: Checked, tally: Tally, reported: list
         say(console, f"Your model was not tested: {checked.model_not_tested}.", "yellow")
     else:
         tested = f"Your model was tested as a scaled-down {checked.architecture}."
-        say(console, f"{tested} {words.setting(checked)}")
+        say(console, f"{tested} {words.describe_setup(checked)}")
     if checked.advice:
         _print_advice(console, checked.advice)
 

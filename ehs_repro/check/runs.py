@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..cases import Case, Request, SharedPrefix
-from ..catalog.drafters import EVERY_OUTCOME, requests_for
+from ..catalog.drafters import DRAFT_OUTCOMES, requests_for
 from ..errors import WillNotStartError
-from ..formats.search_results import Failure, Tally
+from ..formats.search_results import Failure, SearchStatistics
 from ..identity import root_findings
-from ..policy import Tried, judged, outcome
+from ..policy import ResultWithExpectation, outcome, with_final_verdict
 from ..results import Result
 from ..search.hunt import after_replay
 from ..session.expectations import accepting_a_refused_model, expected_of_model
@@ -38,7 +38,7 @@ def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Ca
     """Return a case that runs the user's drafter, given the `Case` fields from `drafter_fields`."""
     limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
     is_long_enough = limit >= _LONG
-    needs = EVERY_OUTCOME if tokens > 1 else EVERY_OUTCOME[:2]
+    needs = DRAFT_OUTCOMES if tokens > 1 else DRAFT_OUTCOMES[:2]
     requests = (
         requests_for(limit, tokens) if is_long_enough else [Request(prompt_len=1, max_tokens=limit)]
     )
@@ -84,18 +84,20 @@ def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
     return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
-def expect_server_to_start(result: Result, release: str) -> Tried:
+def expect_server_to_start(result: Result, release: str) -> ResultWithExpectation:
     """Pair a result with the expectation that the user's server starts.
 
     Raise WillNotStartError if the result shows that vLLM refuses the configuration.
     """
     expected = accepting_a_refused_model(expected_of_model(release, result.model))
     if result.skipped and not result.lacks:  # The skip is due to this machine, not to vLLM.
-        return Tried(result.changed(**outcome("machine", result.reason)), expected)
-    tried = Tried(result, replace(expected, has_to_start=True))
-    if judged(tried).cause == "bad-input":
-        raise WillNotStartError(result.reason, is_of_the_class="architecture" in result.lacks)
-    return tried
+        return ResultWithExpectation(result.changed(**outcome("machine", result.reason)), expected)
+    case_result = ResultWithExpectation(result, replace(expected, has_to_start=True))
+    if with_final_verdict(case_result).cause == "bad-input":
+        raise WillNotStartError(
+            result.reason, is_architecture_refused="architecture" in result.lacks
+        )
+    return case_result
 
 
 @dataclass
@@ -104,7 +106,7 @@ class CheckRunner:
 
     run: RunCase
     release: str
-    tally: Tally
+    statistics: SearchStatistics
     """The statistics that receive the failures, and the results that have no verdict."""
 
     def run_case(self, case: Case) -> Result:
@@ -112,22 +114,22 @@ class CheckRunner:
 
         A failure is replayed and recorded, unless it duplicates one that is already recorded.
         """
-        tried = expect_server_to_start(self.run(case), self.release)
-        result = judged(tried)
+        case_result = expect_server_to_start(self.run(case), self.release)
+        result = with_final_verdict(case_result)
         if not result.has_verdict:
-            self.tally.others.append(tried)
+            self.statistics.others.append(case_result)
         replay = functools.cache(lambda: self.run(case))
         for finding in root_findings(result):
-            failure = Failure(case, finding, result, False, self.tally.seconds)
+            failure = Failure(case, finding, result, False, self.statistics.seconds)
             if self._is_new(failure):
                 failure = after_replay(failure, case, replay())
                 if self._is_new(failure):  # Another thread may have added it during the replay.
-                    self.tally.failures.append(failure)
+                    self.statistics.failures.append(failure)
         return result
 
     def _is_new(self, failure: Failure) -> bool:
         signature = failure.signature
-        return not any(old.signature.explains(signature) for old in self.tally.failures)
+        return not any(old.signature.explains(signature) for old in self.statistics.failures)
 
     def run_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
         """Run the user's architecture, dropping layer ids 0 and `depth` if they crash the engine.

@@ -163,7 +163,7 @@ def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:
         return [2, 5, 10] if (depth or 11) > 10 else [*range(1, depth or 0)][:3]
     if len(ids) > layers.MAX_IDS:
         plan.changes.append(f"Only {layers.MAX_IDS} of the {len(ids)} layer ids were tested.")
-    return layers.thinned(ids)
+    return layers.limit_ids(ids)
 
 
 def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:

@@ -4,21 +4,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ..cases import Case
-from ..catalog.architectures import reaching_past
+from ..catalog.architectures import with_prompts_past_window
 from ..errors import WillNotStartError
 from ..followups.control import failed_without_extraction
-from ..followups.naming import named
-from ..followups.single import try_case
+from ..followups.naming import name_findings
+from ..followups.single import run_with_follow_ups
 from ..formats.protocol import ParsedArguments
-from ..formats.search_results import Checked, Failure, Reported, Tally
-from ..policy import Expected, Tried, outcome
+from ..formats.search_results import Checked, Failure, Reported, SearchStatistics
+from ..policy import Expected, ResultWithExpectation, outcome
 from ..reports.console import err
 from ..reports.terminal import say
 from ..results import Cause, Result
 from ..runner.jobs import run_job
 from ..runner.questions import survey
 from ..runner.workers import Workers
-from ..search.minimise import with_settings
+from ..search.minimize import with_settings
 from ..session import Session
 from . import layers
 from .drafter import Speculation, drafter_fields
@@ -46,7 +46,7 @@ class ServerCheck:
 
     def __init__(self, session: Session, workers: Workers, parsed: ParsedArguments) -> None:
         self._session, self._workers, self._parsed = session, workers, parsed
-        self._release, self._timeout = workers.target.version, session.options.timeout
+        self._release, self._timeout = workers.installation.version, session.options.timeout
         self._model: UserModel | None = None
         self._architecture: Case | None = None
         """The case for the user's scaled-down model, with layer ids that do not crash its engine.
@@ -56,7 +56,7 @@ class ServerCheck:
         """Why the user's model was not tested, or None if it was."""
         self._was_deployed = False
         self._real_sizes: RealSizes | None = None
-        self._without_verdict: list[Tried] = []
+        self._without_verdict: list[ResultWithExpectation] = []
         try:
             self._model = find_model(parsed.given)
         except NoConfigError as error:
@@ -66,13 +66,17 @@ class ServerCheck:
     def _model_has_no_verdict(self, cause: Cause, reason: str) -> None:
         self._untested = reason.removesuffix(".")
         fields = outcome(cause, f"Your model was not tested: {self._untested}.")
-        self._without_verdict.append(Tried(Result(case="model", **fields), Expected(self._release)))
+        self._without_verdict.append(
+            ResultWithExpectation(Result(case="model", **fields), Expected(self._release))
+        )
 
     def _run(self, case: Case) -> Result:
         """Run a case with the session's race checker setting, and with its follow-up runs."""
         job = self._session.job(self._workers, "check", case)
         job.case.races &= not case.soak  # A soak only repeats accesses already checked.
-        return try_case(self._workers, job, self._timeout, failed_without_extraction).result
+        return run_with_follow_ups(
+            self._workers, job, self._timeout, failed_without_extraction
+        ).result
 
     def _run_as_written(self, case: Case, *patches: str) -> Result:
         """Run a case with extra patches, using the race checker only if the case asks for it.
@@ -82,7 +86,7 @@ class ServerCheck:
         job = self._session.job(self._workers, "remedy", case)
         job.case = job.case.changed(races=case.races)
         job.patches += [patch for patch in patches if patch not in job.patches]
-        return named(self._workers, run_job(self._workers, job, self._timeout).result)
+        return name_findings(self._workers, run_job(self._workers, job, self._timeout).result)
 
     def _accepted_plan(self) -> Plan:
         """Return the scaled-down plan, after running it once to confirm that vLLM accepts it."""
@@ -100,25 +104,25 @@ class ServerCheck:
         expect_server_to_start(result, self._release)
         return plan
 
-    def run_model_and_deployment(self, tally: Tally) -> None:
+    def run_model_and_deployment(self, statistics: SearchStatistics) -> None:
         """Run the user's model or drafter in one process, then a workload through `vllm serve`."""
-        runner = CheckRunner(self._run, self._release, tally)
+        runner = CheckRunner(self._run, self._release, statistics)
         if self.plan.speculation:
             self._run_drafter(self.plan.speculation, runner)
         elif self._model:
             self._run_architecture(self._model, runner)
-        tally.others += self._without_verdict
+        statistics.others += self._without_verdict
         say(err, "Sending a workload through vllm serve.")
         base = self._architecture or self.plan.cases[-1]
         deployed = runner.run_case(deployment_case(base, self.plan.parallelism))
         self._was_deployed = deployed.passed or (deployed.failed and has_saved(deployed))
 
-    def run_real_sizes(self, tally: Tally) -> None:
+    def run_real_sizes(self, statistics: SearchStatistics) -> None:
         """Run the stamped model at the server's real sizes, and record any failures."""
         say(err, "Running a small test model with your real length and batch limits.")
         limit = self._model.length_limit if self._model else None
         sizes = real_sizes(self.plan.cases[-1], self._parsed.given, limit)
-        runner = CheckRunner(self._run, self._release, tally)
+        runner = CheckRunner(self._run, self._release, statistics)
         with ThreadPoolExecutor(self._session.options.at_once) as pool:
             try:
                 results = [*pool.map(runner.run_case, sizes.cases)]
@@ -135,11 +139,11 @@ class ServerCheck:
         if known.cause:
             return self._model_has_no_verdict(known.cause, known.reason)
         case = architecture_case(self.plan, model, known.depth, "block_size" in self._parsed.given)
-        case = reaching_past(known.window, case) if case.needs else case
+        case = with_prompts_past_window(known.window, case) if case.needs else case
         try:
             self._architecture, result = runner.run_architecture(case, known.depth)
         except WillNotStartError as refusal:
-            if not refusal.is_of_the_class or "model_impl" in case.engine:
+            if not refusal.is_architecture_refused or "model_impl" in case.engine:
                 raise
             raise WillNotStartError(self._refusal_message(model, case)) from refusal
         self._record_model_result(result)
@@ -182,24 +186,26 @@ class ServerCheck:
         verb = "fails" if result.failed else "could not be tested"
         return f"{refusal} With --model-impl transformers, extraction {verb}: {result.reason}"
 
-    def drop_failures_without_extraction(self, tally: Tally) -> None:
+    def drop_failures_without_extraction(self, statistics: SearchStatistics) -> None:
         """Discard the search's failures that also occur with extraction turned off.
 
         Failures of the user's model are not passed here, since `_run` has already run that control.
         """
-        for failure in [each for each in tally.failures if each.result.needs_control]:
+        for failure in [each for each in statistics.failures if each.result.needs_control]:
             job = self._session.job(self._workers, "check", failure.case)
             if control := failed_without_extraction(self._workers, job, self._timeout):
-                tally.failures.remove(failure)
-                tally.others.append(Tried(control, Expected(self._release)))
+                statistics.failures.remove(failure)
+                statistics.others.append(ResultWithExpectation(control, Expected(self._release)))
 
-    def replay(self, failures: list[Failure], flags: list[str], tally: Tally) -> None:
+    def replay(
+        self, failures: list[Failure], flags: list[str], statistics: SearchStatistics
+    ) -> None:
         """Run the failures' cases again with extra flags, and record what still fails.
 
         Cases on the user's architecture are skipped, because `run_model_and_deployment` covers
         them.
         """
-        runner = CheckRunner(self._run, self._release, tally)
+        runner = CheckRunner(self._run, self._release, statistics)
         for case in (each.case for each in failures if not each.case.has_architecture):
             runner.run_case(with_settings(case, settings_of(flags)))
 
@@ -241,7 +247,7 @@ class ServerCheck:
         """Return the report's description of what was and was not tested."""
         plan, model, result = self.plan, self._model, self._model_result
         setting = {"card", "attention_backend", "reference", "quantization", "oracles"}
-        of_the_server = map(flag_for, self._parsed.of_the_server)
+        server_arguments = map(flag_for, self._parsed.server_arguments)
         sizes = self._real_sizes
         return Checked(
             changes=[*plan.changes, *([sizes.summary] if sizes else [])],
@@ -251,7 +257,7 @@ class ServerCheck:
                 *self._untested_model_features(),
                 "the model's weights and compiled kernels",
             ],
-            without_effect=[*plan.without_effect, *of_the_server],
+            without_effect=[*plan.without_effect, *server_arguments],
             ignored_by_vllm=self._parsed.ignored,
             parallelism=plan.parallelism,
             deployed=self._was_deployed,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..cases import Case, Request, SharedPrefix
-from ..search.generate import Round, repeating_a_block, rounds
+from ..search.generate import EngineConfiguration, engine_configurations, repeating_a_block
 
 
 def _fixed_workloads(case: Case) -> list[list[Request]]:
@@ -39,10 +39,10 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
     ]
 
 
-def engine_configurations(seed: int, cases: list[Case]) -> Iterator[Round]:
+def search_configurations(seed: int, cases: list[Case]) -> Iterator[EngineConfiguration]:
     """Return the search's engine configurations: fixed workloads first, then random ones."""
-    fixed = [Round(case, _fixed_workloads(case), is_required=True) for case in cases]
-    return itertools.chain(fixed, rounds(seed, cases))
+    fixed = [EngineConfiguration(case, _fixed_workloads(case), is_required=True) for case in cases]
+    return itertools.chain(fixed, engine_configurations(seed, cases))
 
 
 def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:

@@ -106,7 +106,7 @@ def main() -> None:
 
         # `case` converts its own result. An error status that is left here means that no case ran,
         # so git should abort the bisection instead of skipping the commit.
-        status = status_for_git(Exit(status or 0), is_of_this_commit=False)
+        status = status_for_git(Exit(status or 0), depends_on_commit=False)
     sys.exit(status)
 
 

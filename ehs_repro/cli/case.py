@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from ..errors import Exit, InputError
-from ..options import CaseName, CaseOptions, RunOptions, TargetOptions
+from ..options import CaseName, CaseOptions, InstallationOptions, RunOptions
 
 
 def case(
     name: CaseName,
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
     git_bisect: Annotated[
@@ -43,13 +43,13 @@ def case(
     if git_bisect:
         from ..policy import status_for_git
 
-        status = status_for_git(status, is_of_this_commit=True)
+        status = status_for_git(status, depends_on_commit=True)
     raise typer.Exit(status)
 
 
 def _run(
     name: str,
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
     issue: bool,

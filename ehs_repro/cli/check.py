@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
+from ..options import InstallationOptions, RunOptions, SearchOptions, Seconds
 
 
 def check(
-    installation: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     search: SearchOptions,
     arguments: Annotated[
@@ -35,5 +35,5 @@ def check(
     from ..check.command import run_check
 
     raise typer.Exit(
-        run_check(installation, run, search, arguments, seconds, ignore or [], strict, scaled_only)
+        run_check(vllm_options, run, search, arguments, seconds, ignore or [], strict, scaled_only)
     )

@@ -18,21 +18,21 @@ def envs(
     ] = False,
 ) -> None:
     """List or remove the cached vLLM environments."""
+    from ..installations import environments, slim
     from ..reports.outputs import Outputs
     from ..reports.terminal import print_table, say
     from ..system.files import cache_root
-    from ..targets import environments, slim
 
     console = Outputs().console
-    to_remove = environments.present() if remove_all else list(dict.fromkeys(remove or []))
+    to_remove = environments.cached_releases() if remove_all else list(dict.fromkeys(remove or []))
     for release in to_remove:
-        if release not in environments.present():
+        if release not in environments.cached_releases():
             raise InputError(f"There is no environment for {release}; `ehs-repro envs` lists them.")
     for release in to_remove:
         environments.remove(release)
         say(console, f"Removed vLLM {release}.")
     if to_remove or remove_all:
-        environments.release_downloads()
+        environments.clean_download_caches()
 
     def size(folder: Path) -> str:
         return f"{environments.disk_usage([folder]) / environments.GIGABYTE:.1f} GB"
@@ -41,7 +41,7 @@ def envs(
         kind = "slim" if slim.is_slim(environments.path_of(release)) else "full"
         return f"ready, {kind}" if environments.is_installed(release) else "incomplete"
 
-    rows = [(r, size(environments.path_of(r)), state(r)) for r in environments.present()]
+    rows = [(r, size(environments.path_of(r)), state(r)) for r in environments.cached_releases()]
     if rows:
         print_table(console, ("release", "size", "state"), rows)
     say(

@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from ..options import CardName, DeviceChoice, DeviceKind, Patches, Races, TargetOptions, Variables
+from ..options import (
+    DeviceChoice,
+    DeviceKind,
+    GpuModelName,
+    InstallationOptions,
+    Patches,
+    Races,
+    Variables,
+)
 
 
 def exec_script(
@@ -15,9 +23,9 @@ def exec_script(
             help="What you would pass to python: a script, -m MODULE or -c CODE, with arguments.",
         ),
     ],
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     device: DeviceKind = DeviceChoice.virtual,
-    card: CardName = None,
+    card: GpuModelName = None,
     patch: Patches = None,
     env: Variables = None,
     races: Races = False,

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from ..options import RunOptions, SearchOptions, Seconds, TargetOptions
+from ..options import InstallationOptions, RunOptions, SearchOptions, Seconds
 
 
 def hunt(
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     search: SearchOptions,
     seconds: Seconds = 120,

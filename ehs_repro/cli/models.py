@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from ..errors import InputError
-from ..options import CaseOptions, RunOptions, TargetOptions
+from ..options import CaseOptions, InstallationOptions, RunOptions
 
 
 def models(
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
     names: Annotated[

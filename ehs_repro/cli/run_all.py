@@ -2,11 +2,18 @@
 
 import typer
 
-from ..options import CaseNames, CaseOptions, IncludeOpen, IncludeSlow, RunOptions, TargetOptions
+from ..options import (
+    CaseNames,
+    CaseOptions,
+    IncludeOpen,
+    IncludeSlow,
+    InstallationOptions,
+    RunOptions,
+)
 
 
 def run_all(
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
     names: CaseNames = None,

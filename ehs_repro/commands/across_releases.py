@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from ..catalog.loading import CaseFile
 from ..formats.protocol import Job, new_result
-from ..options import TargetOptions
-from ..policy import Expected, Tried
+from ..installations import is_path
+from ..installations.budget import DiskBudget
+from ..installations.environments import InstallError
+from ..options import InstallationOptions
+from ..policy import Expected, ResultWithExpectation
 from ..reports.console import err
 from ..reports.terminal import say
 from ..runner.workers import CannotStartError
 from ..session import Session
-from ..targets import is_path
-from ..targets.budget import DiskBudget
-from ..targets.environments import InstallError
 
 
 def run_on_release(
     session: Session,
     budget: DiskBudget,
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     files: list[CaseFile],
     expect_known: bool = False,
-) -> Iterator[Tried]:
+) -> Iterator[ResultWithExpectation]:
     """Install one vLLM within the disk budget, run the cases on it, and yield their results.
 
     If that vLLM cannot be installed or imported, yield an error result for each remaining case
@@ -41,4 +41,6 @@ def run_on_release(
         say(err, str(error), "yellow")
         for file in waiting.values():
             job = Job(name=file.name, case=file.case, directory="")
-            yield Tried(new_result(job, "machine", str(error)), Expected(vllm_options.vllm or ""))
+            yield ResultWithExpectation(
+                new_result(job, "machine", str(error)), Expected(vllm_options.vllm or "")
+            )

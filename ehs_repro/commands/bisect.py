@@ -5,14 +5,14 @@ from packaging.version import Version
 
 from ..catalog.loading import load_case
 from ..errors import Exit, InputError
-from ..options import RunOptions, TargetOptions
-from ..policy import exit_status, judged
+from ..installations import index
+from ..installations.budget import DiskBudget
+from ..options import InstallationOptions, RunOptions
+from ..policy import exit_status, with_final_verdict
 from ..reports.console import complain
 from ..reports.issue import bisect_report
 from ..results import Result
 from ..session import Session
-from ..targets import index
-from ..targets.budget import DiskBudget
 from .across_releases import run_on_release
 from .bisection import find_boundary
 
@@ -35,8 +35,8 @@ def run_bisect(
     results: dict[Version, Result] = {}
 
     def verdict_on(release: Version) -> str:
-        (case_result,) = run_on_release(session, budget, TargetOptions(str(release)), [file])
-        results[release] = judged(case_result)
+        (case_result,) = run_on_release(session, budget, InstallationOptions(str(release)), [file])
+        results[release] = with_final_verdict(case_result)
         return results[release].verdict
 
     for option, release, needed in (("--good", passing, "pass"), ("--bad", failing, "fail")):

@@ -9,13 +9,13 @@ from ..cases.fixes import Fix, UnrecognisedError, as_diff, changes
 from ..catalog import records
 from ..catalog.fixes import bugs_named, cases_for, diff_of, diffs_of
 from ..errors import Exit
-from ..options import CaseOptions, RunOptions, TargetOptions
+from ..installations import Installation, fixing
+from ..options import CaseOptions, InstallationOptions, RunOptions
 from ..policy import outcome
 from ..reports.console import err
 from ..reports.terminal import print_summary, print_table, say
 from ..results import Result, counted
 from ..session import Session, opened
-from ..targets import Target, fixing
 from .suite import run_suite
 
 State = Literal["applies", "applied", "does not fit", "no diff"]
@@ -29,7 +29,7 @@ def _state(fix: Fix | None, package: Path) -> State:
         return "does not fit"
 
 
-def _bugs(names: list[str], installation: Target) -> list[BugRecord]:
+def _bugs(names: list[str], installation: Installation) -> list[BugRecord]:
     """Return the bug records that the given bug, case or fix names refer to, each once."""
     return [
         *{
@@ -39,7 +39,7 @@ def _bugs(names: list[str], installation: Target) -> list[BugRecord]:
 
 
 def _write_fix_states(
-    bugs: list[BugRecord], installation: Target, options: CaseOptions
+    bugs: list[BugRecord], installation: Installation, options: CaseOptions
 ) -> list[Result]:
     """Write the requested reports, with one result for each bug, and return those results.
 
@@ -54,12 +54,12 @@ def _write_fix_states(
     return results
 
 
-def _bugs_affecting(installation: Target) -> list[BugRecord]:
+def _bugs_affecting(installation: Installation) -> list[BugRecord]:
     return [bug for bug in records.all_bugs() if bug.affects(installation.version)]
 
 
 def show(
-    names: list[str], vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+    names: list[str], vllm_options: InstallationOptions, run: RunOptions, options: CaseOptions
 ) -> None:
     """Print the diff that fixes the named bugs. With no names, list this release's known bugs."""
     console = options.outputs().console
@@ -80,7 +80,7 @@ def show(
 
 
 def apply(
-    names: list[str], vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+    names: list[str], vllm_options: InstallationOptions, run: RunOptions, options: CaseOptions
 ) -> Exit:
     """Apply the fixes to the installed vLLM, and run the bugs' cases to confirm them.
 
@@ -118,7 +118,7 @@ def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
     return result.passed or has_only_other_bugs
 
 
-def revert(vllm_options: TargetOptions, run: RunOptions, options: CaseOptions) -> None:
+def revert(vllm_options: InstallationOptions, run: RunOptions, options: CaseOptions) -> None:
     """Restore every file of the installed vLLM that `apply` edited."""
     console = options.outputs().console
     with opened(vllm_options, run.device) as installation:

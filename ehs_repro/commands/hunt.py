@@ -1,18 +1,18 @@
 """The `hunt` command: searches for bugs with generated engine settings and workloads."""
 
 from ..errors import Exit
-from ..options import RunOptions, SearchOptions, TargetOptions
+from ..options import InstallationOptions, RunOptions, SearchOptions
 from ..policy import Expected
 from ..search import report
 from ..search import running as hunting
 from ..search.coverage import Coverage
-from ..search.generate import rounds
+from ..search.generate import engine_configurations
 from ..search.variety import CYCLE, WITH_A_DRAFTER
 from ..session import Session
 
 
 def run_hunt(
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     search: SearchOptions,
     seconds: float,
@@ -28,7 +28,7 @@ def run_hunt(
         statistics, interrupted = hunting.search(
             session,
             workers,
-            rounds(search.seed, coverage=coverage, cycle=cycle),
+            engine_configurations(search.seed, coverage=coverage, cycle=cycle),
             seconds,
             most_workloads=workloads,
             on_result=coverage.note,
@@ -38,6 +38,6 @@ def run_hunt(
     )
     report.print_findings(outputs.console, reported)
     report.print_coverage(outputs.console, statistics)
-    release = workers.target.version
+    release = workers.installation.version
     decision = hunting.decision_on(statistics, reported, Expected(release), interrupted)
     return hunting.finish(outputs, search.seed, release, statistics, reported, decision)

@@ -10,7 +10,8 @@ from ..catalog.fixes import diff_of
 from ..catalog.loading import CaseFile
 from ..errors import Exit
 from ..formats.protocol import JOB_FILE, Job
-from ..options import CaseOptions, RunOptions, TargetOptions
+from ..installations import Installation
+from ..options import CaseOptions, InstallationOptions, RunOptions
 from ..reports.console import err
 from ..reports.issue import bug_report
 from ..reports.script import standalone_script, why_no_script
@@ -18,7 +19,6 @@ from ..reports.terminal import say
 from ..results import Result
 from ..runner.script import output_of_script
 from ..session import Session, opened
-from ..targets import Target
 from .suite import run_suite
 
 _SCRIPT_PASSED = "OK: the saved hidden states match Transformers."
@@ -27,7 +27,7 @@ _LAST_ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 
 
 def _run_and_describe_script(
-    script: Path, result: Result, fixes: list[Fix], installation: Target, run: RunOptions
+    script: Path, result: Result, fixes: list[Fix], installation: Installation, run: RunOptions
 ) -> str:
     """Run the standalone script, and return a paragraph for the report that says what happened.
 
@@ -65,7 +65,7 @@ def _run_and_describe_script(
     return f"{script_summary.removesuffix('.')}. With the diff below applied, {with_fix}"
 
 
-def _applicable_fixes(bugs: list[BugRecord], installation: Target) -> tuple[list[Fix], str]:
+def _applicable_fixes(bugs: list[BugRecord], installation: Installation) -> tuple[list[Fix], str]:
     """Return the fixes for these bugs and their combined diff.
 
     Return no fixes if any of them does not match the source, as can happen with a newer checkout.
@@ -79,7 +79,11 @@ def _applicable_fixes(bugs: list[BugRecord], installation: Target) -> tuple[list
 
 
 def run_issue(
-    name: str, file: CaseFile, vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+    name: str,
+    file: CaseFile,
+    vllm_options: InstallationOptions,
+    run: RunOptions,
+    options: CaseOptions,
 ) -> Exit:
     """Run the case, and print a Markdown bug report if it fails.
 

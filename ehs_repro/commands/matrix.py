@@ -8,8 +8,10 @@ from packaging.version import InvalidVersion, Version
 
 from ..catalog.loading import CaseFile, select_cases
 from ..errors import Exit, InputError
-from ..options import RunOptions, TargetOptions
-from ..policy import Tried, decide
+from ..installations import environments, index, is_path, release_for
+from ..installations.budget import DiskBudget
+from ..options import InstallationOptions, RunOptions
+from ..policy import ResultWithExpectation, decide
 from ..reports import matrix as report
 from ..reports import words
 from ..reports.console import err
@@ -21,11 +23,9 @@ from ..session import Session
 from ..session.expectations import expected_of
 from ..system.journal import resuming
 from ..system.redaction import redact
-from ..targets import environments, index, is_path, release_for
-from ..targets.budget import DiskBudget
 from .across_releases import run_on_release
 
-_ResultsByRelease = dict[str, dict[str, Tried]]
+_ResultsByRelease = dict[str, dict[str, ResultWithExpectation]]
 """Results with their expectations, by vLLM release or checkout and then by case name."""
 
 
@@ -126,7 +126,7 @@ def _fill(
         for key, saved in journal.done.items():
             column, _, case = key.partition(" ")
             expected = expected_of(by_name[case], column, expect_known)
-            results[column][case] = Tried(Result.model_validate(saved), expected)
+            results[column][case] = ResultWithExpectation(Result.model_validate(saved), expected)
         if journal.done:
             say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")
         budget.check([c for c in results if not is_path(c) and len(results[c]) < len(files)])
@@ -137,7 +137,7 @@ def _fill(
             # Bug records do not cover a checkout. Results for a checkout or a user's connector are
             # not journaled, because that code may be edited before the run resumes.
             is_release = not is_path(column)
-            vllm_options = TargetOptions(column, base=base)
+            vllm_options = InstallationOptions(column, base=base)
             for each in run_on_release(
                 session, budget, vllm_options, todo, expect_known and is_release
             ):

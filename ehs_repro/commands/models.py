@@ -5,8 +5,8 @@ from dataclasses import replace
 from ..cases.drafters import RECIPES
 from ..catalog.loading import CaseFile, load_architecture
 from ..errors import Exit
-from ..options import CaseOptions, RunOptions, TargetOptions
-from ..policy import Expected, Tried, outcome
+from ..options import CaseOptions, InstallationOptions, RunOptions
+from ..policy import Expected, ResultWithExpectation, outcome
 from ..reports.console import err
 from ..reports.grid import print_grid
 from ..reports.terminal import say
@@ -20,20 +20,20 @@ from .suite import run_suite
 def run_models(
     named: list[CaseFile],
     test_drafters: bool,
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
     """Test the named architectures or drafters, or all of them if none is named."""
 
-    def every_architecture(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
+    def every_architecture(workers: Workers) -> tuple[list[CaseFile], list[ResultWithExpectation]]:
         """Return a case for each testable architecture, and a result for each untestable one."""
-        release = workers.target.version
+        release = workers.installation.version
         say(err, f"Asking vLLM {release} which architectures support extraction.")
         known = survey(workers, None, run.timeout, also=judged_architectures(release))
         files = {name: replace(load_architecture(name), is_swept=True) for name in known}
         untestable = [
-            Tried(
+            ResultWithExpectation(
                 Result(case=name, model=name, **outcome(each.cause, each.reason)),
                 expected_of(files[name], release, expect_known=False),
             )
@@ -42,14 +42,14 @@ def run_models(
         ]
         return [files[name] for name, each in known.items() if not each.cause], untestable
 
-    def every_drafter(workers: Workers) -> tuple[list[CaseFile], list[Tried]]:
+    def every_drafter(workers: Workers) -> tuple[list[CaseFile], list[ResultWithExpectation]]:
         """Return a case for each drafter that has a config here, and a result for each other."""
-        release = workers.target.version
+        release = workers.installation.version
         say(err, f"Asking vLLM {release} which drafters it has.")
         names = drafters_of(workers, run.timeout)
         unknown = outcome("no-config", "ehs-repro has no config from which to build this drafter.")
         untestable = [
-            Tried(Result(case=name, **unknown), Expected(release, is_optional=True))
+            ResultWithExpectation(Result(case=name, **unknown), Expected(release, is_optional=True))
             for name in names
             if name not in RECIPES
         ]

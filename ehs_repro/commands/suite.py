@@ -13,8 +13,8 @@ from ..catalog.loading import CaseFile
 from ..catalog.parsing import parse_settings
 from ..errors import Exit
 from ..formats.protocol import ALL_RESULTS, TRACE
-from ..options import CaseOptions, RunOptions, TargetOptions
-from ..policy import Decision, Tried, decide
+from ..options import CaseOptions, InstallationOptions, RunOptions
+from ..policy import Decision, ResultWithExpectation, decide
 from ..reports import words
 from ..reports.cache_map import print_cache
 from ..reports.console import complain
@@ -46,7 +46,7 @@ class Suite:
             for line in [untested_notice, *words.missing_name_lines(results)]:
                 say(self.console, line, "yellow")
         stopped = "Interrupted. " if status is Exit.INTERRUPTED else ""
-        say(self.console, f"{stopped}vLLM {version}: {words.tally(results)}.", "bold")
+        say(self.console, f"{stopped}vLLM {version}: {words.verdict_counts(results)}.", "bold")
         self.outputs.write_results(version, results, untested_notice)
         if status is Exit.BAD_INPUT:
             wrong = [f"{r.case}: {r.reason}" for r in results if r.bad_input]
@@ -59,8 +59,9 @@ class Suite:
 
 
 def run_suite(
-    chosen: list[CaseFile] | Callable[[Workers], tuple[list[CaseFile], list[Tried]]],
-    vllm_options: TargetOptions,
+    chosen: list[CaseFile]
+    | Callable[[Workers], tuple[list[CaseFile], list[ResultWithExpectation]]],
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
     console: Console | None = None,
@@ -79,11 +80,11 @@ def run_suite(
 
     files = [] if callable(chosen) else with_settings(chosen)
     session = Session(run)
-    finished: dict[str, Tried] = {}
-    untestable: list[Tried] = []
+    finished: dict[str, ResultWithExpectation] = {}
+    untestable: list[ResultWithExpectation] = []
     interrupted = False
     with session.workers(vllm_options) as workers:
-        version = workers.target.version
+        version = workers.installation.version
         try:
             if callable(chosen):
                 files, untestable = chosen(workers)
@@ -104,7 +105,7 @@ def run_suite(
 def run_all(
     files: list[CaseFile],
     left_out: dict[str, list[str]],
-    vllm_options: TargetOptions,
+    vllm_options: InstallationOptions,
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
@@ -121,7 +122,7 @@ def run_all(
 
 
 def run_one(
-    file: CaseFile, vllm_options: TargetOptions, run: RunOptions, options: CaseOptions
+    file: CaseFile, vllm_options: InstallationOptions, run: RunOptions, options: CaseOptions
 ) -> Exit:
     """Run one case, and print its requests, findings and cache map."""
     suite = run_suite([file], vllm_options, run, options)

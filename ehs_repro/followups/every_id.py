@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case, Request
-from ..catalog.architectures import reaching_past
+from ..catalog.architectures import with_prompts_past_window
 from ..errors import NoVerdictError
 from ..formats.protocol import NO_GRAPHS, Job, new_result
 from ..results import Gap, IdState, Result
@@ -17,7 +17,7 @@ from ..runner.jobs import Outcome, not_started, run_job
 from ..runner.questions import survey
 from ..runner.workers import BrokenWorkerError, Workers
 from .control import failed_without_extraction, run_model_control
-from .naming import named
+from .naming import name_findings
 
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
 _GRAPHS: dict[str, Any] = {
@@ -77,7 +77,7 @@ class _LayerIdSweep:
             case.engine = case.engine | _GRAPHS
             case.needs = [*(need for need in case.needs if need != "past-windows"), "graph-replay"]
         else:
-            case = reaching_past(self.window, case)
+            case = with_prompts_past_window(self.window, case)
         name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
         return self.job.follow_up(f"/{name}", case=case)
 
@@ -143,7 +143,7 @@ class _LayerIdSweep:
         for layer in ids:
             state = _stopped_state(result) or ("wrong" if layer in wrong else "right")
             self.states[layer] = min(state, self.states.get(layer, state), key=_WORST_FIRST.index)
-        self.labelled_results.append((where, named(self.workers, result)))
+        self.labelled_results.append((where, name_findings(self.workers, result)))
 
     def find_working_ids(self, depth: int) -> list[int]:
         """Return the layer ids with which the engine runs in eager mode, or [] if it never does.
@@ -152,20 +152,20 @@ class _LayerIdSweep:
         are left out one at a time, and then together.
         """
         every = [*range(depth + 1)]
-        tried: dict[tuple[int, ...], Result] = {}
+        results_without: dict[tuple[int, ...], Result] = {}
         for left_out in ((), (depth,), (0,), (0, depth)):
             ids = [layer for layer in every if layer not in left_out]
-            tried[left_out] = result = self.run(ids, is_first=not left_out)
+            results_without[left_out] = result = self.run(ids, is_first=not left_out)
             if not _stopped_state(result):
                 self.record_run(ids, result, "In eager mode")
                 for end in left_out:
                     with_this_end = tuple(other for other in left_out if other != end)
                     self.record_run(
-                        [end], tried[with_this_end], f"With id {end} among the layer ids"
+                        [end], results_without[with_this_end], f"With id {end} among the layer ids"
                     )
                 return ids
         self.record_run(
-            every, tried[0, depth], f"With any id, even without layer ids 0 and {depth}"
+            every, results_without[0, depth], f"With any id, even without layer ids 0 and {depth}"
         )
         return []
 

@@ -8,11 +8,11 @@ from ..runner.jobs import run_job
 from ..runner.workers import Workers
 
 
-def named(workers: Workers, result: Result) -> Result:
+def name_findings(workers: Workers, result: Result) -> Result:
     """Return the result with each finding's `bug` set to the record whose symptoms it matches."""
     if not result.findings:  # Avoid loading the records, which takes a tenth of a second.
         return result
-    return with_bug_names(result, records.all_bugs(), workers.target.version)
+    return with_bug_names(result, records.all_bugs(), workers.installation.version)
 
 
 def name_findings_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
@@ -21,7 +21,7 @@ def name_findings_by_fixes(workers: Workers, job: Job, result: Result, timeout: 
     A finding that matches no record is attributed to a known bug if that bug occurred in the same
     request and its fix removes the finding.
     """
-    result = named(workers, result)
+    result = name_findings(workers, result)
     for bug in map(records.bug, sorted({each.bug for each in result.findings if each.bug})):
         affected_requests = {each.request for each in result.findings if each.bug == bug.name} - {
             None
@@ -33,7 +33,7 @@ def name_findings_by_fixes(workers: Workers, job: Job, result: Result, timeout: 
             continue
         patches = [*job.patches, str(shipped.patch_files()[bug.fix])]
         with_fix = job.follow_up(f"-{bug.fix}", patches=patches)
-        fixed = named(workers, run_job(workers, with_fix, timeout).result)
+        fixed = name_findings(workers, run_job(workers, with_fix, timeout).result)
         ran_to_completion = fixed.has_verdict and not any(
             each.request is None for each in fixed.findings if not each.is_race
         )

@@ -7,7 +7,7 @@ from ..formats.protocol import Job
 from ..runner.jobs import Outcome
 from ..runner.workers import Workers
 from .every_id import run_every_id
-from .single import try_case
+from .single import run_with_follow_ups
 from .two_ranks import run_on_one_and_two_ranks
 
 
@@ -29,7 +29,7 @@ def run_jobs(
             return run_every_id(workers, job, timeout, has_spare_core=at_once >= 2 * len(jobs))
         if job.also_on_two_ranks:
             return run_on_one_and_two_ranks(workers, job, timeout)
-        return try_case(workers, job, timeout)
+        return run_with_follow_ups(workers, job, timeout)
 
     with ThreadPoolExecutor(at_once) as pool:
         try:

@@ -17,7 +17,9 @@ It returns None if the control passes, and otherwise a result that replaces the 
 """
 
 
-def try_case(workers: Workers, job: Job, timeout: float, control: Control | None = None) -> Outcome:
+def run_with_follow_ups(
+    workers: Workers, job: Job, timeout: float, control: Control | None = None
+) -> Outcome:
     """Run a job, and then its control, known fixes and reordered races as needed.
 
     By default, a real architecture uses `run_model_control`, and the harness's own test models have

@@ -5,7 +5,7 @@ from ..formats.protocol import Job
 from ..runner.jobs import Outcome
 from ..runner.workers import Workers
 from .control import failed_without_extraction
-from .single import try_case
+from .single import run_with_follow_ups
 
 _REQUESTS = [
     Request(prompt_len=3, max_tokens=4, right_drafts=[1]),
@@ -19,7 +19,7 @@ def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outc
     If vLLM refuses two ranks, or fails on them even without the drafter, the single-rank pass
     stands and gets a note.
     """
-    one = try_case(workers, job, timeout)
+    one = run_with_follow_ups(workers, job, timeout)
     if not one.result.passed:
         return one
     engine = {key: job.case.engine[key] for key in job.case.engine.keys() - {"compilation_config"}}
@@ -29,7 +29,7 @@ def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outc
         needs=["tensor-ranks", "drafts-mixed"],
     )
     on_two = job.follow_up("-ranks", case=case)
-    two = try_case(workers, on_two, timeout, failed_without_extraction).result
+    two = run_with_follow_ups(workers, on_two, timeout, failed_without_extraction).result
     if two.cause in ("not-applicable", "reference") or two.refused_keys:
         one.result.notes.append(f"With two ranks, there is no verdict. {two.reason}")
         return one

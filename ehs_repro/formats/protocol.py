@@ -97,7 +97,7 @@ class ParsedArguments(ValidatedModel):
 
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
-    of_the_server: list[str] = []
+    server_arguments: list[str] = []
     """The names of the non-engine arguments that differ from their defaults."""
     ignored: list[str] = []
     """The arguments that the user gave and that vLLM silently ignores."""

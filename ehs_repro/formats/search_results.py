@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from ..cases import Case, Effect
 from ..identity import Signature, is_left_by_an_abort
-from ..policy import Tried, judged
+from ..policy import ResultWithExpectation, with_final_verdict
 from ..results import Answer, Finding, Result, Verdict
 
 Item = TypeVar("Item")
@@ -54,7 +54,7 @@ class Failure:
 
 
 @dataclass
-class Tally:
+class SearchStatistics:
     """The running statistics of a search, and the distinct failures that it has found."""
 
     engines: int = 0
@@ -65,12 +65,14 @@ class Tally:
     conditions: Counter[str] = field(default_factory=Counter)
     """For each condition, the number of workloads in which it occurred."""
     failures: list[Failure] = field(default_factory=list)
-    others: list[Tried] = field(default_factory=list)
+    others: list[ResultWithExpectation] = field(default_factory=list)
     """The results of the engines and workloads that were skipped or had no verdict."""
 
     def reasons(self, verdict: Verdict) -> Counter[str]:
         """Count the reasons of the results in `others` that have this verdict."""
-        results = (result for result in map(judged, self.others) if result.verdict == verdict)
+        results = (
+            result for result in map(with_final_verdict, self.others) if result.verdict == verdict
+        )
         return Counter(result.reason for result in results)
 
 

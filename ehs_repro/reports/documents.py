@@ -72,7 +72,7 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 def as_markdown(version: str, results: list[Result], notice: str = "") -> str:
     """Return the Markdown report: a heading, the optional notice, a table and the findings."""
-    text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.tally(results)}\n\n"
+    text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.verdict_counts(results)}\n\n"
     if notice:
         text += f"{markdown_text(notice)}\n\n"
     text += markdown_table(words.COLUMNS, map(words.cells, results))

@@ -23,7 +23,7 @@ def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
     return ["architecture", *map(str, range(inner)), "N"], rows
 
 
-def untried(results: list[Result]) -> dict[str, list[str]]:
+def untested_by_reason(results: list[Result]) -> dict[str, list[str]]:
     """Return the names of the models that have no row in either table, grouped by reason."""
     names = defaultdict(list)
     for result in results:
@@ -48,7 +48,7 @@ def print_grid(console: Console, results: list[Result]) -> None:
             # These prefixes must match the notes that followups/every_id.py writes.
             if result.oracles or note.startswith(("With id", "With any id", "With two ranks")):
                 say(console, f"{result.case}: {note}", "dim")
-    skipped = untried([result for result in results if result.skipped])
+    skipped = untested_by_reason([result for result in results if result.skipped])
     for reason, names in skipped.items():
         console.print()
         say(console, f"Not tested ({len(names)}): {', '.join(names)}", "yellow")

@@ -93,7 +93,7 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
         notes.append(
             f"Largest absolute error: {result.raw_abs_diff:.2g} (tolerance {result.tolerance})."
         )
-    if setting := words.setting(result):
+    if setting := words.describe_setup(result):
         notes.append(setting)
     if result.edges and with_conditions:
         notes.append(f"Conditions that occurred: {', '.join(result.edges)}.")

@@ -52,7 +52,7 @@ def cells(result: Result) -> tuple[str, ...]:
     )
 
 
-def setting(result: Result | Checked) -> str:
+def describe_setup(result: Result | Checked) -> str:
     """Return a sentence that names the GPU model, attention backend, weights and reference used."""
     references = {"transformers": "Transformers", "vllm": "vLLM without extraction"}
     parts = {
@@ -110,7 +110,7 @@ def left_out(by_option: dict[str, list[str]]) -> str:
     )
 
 
-def tally(results: list[Result]) -> str:
+def verdict_counts(results: list[Result]) -> str:
     """Return the counts of verdicts as a phrase, such as "3 passed, 1 failed"."""
     counts = Counter(map(label, results))
     others = {"known": "failed as recorded", "skip": "skipped", "error": "without a verdict"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..catalog.architectures import card_for
+from ..catalog.architectures import gpu_model_for
 from ..formats.protocol import ADVANCING, DIED, DONE, RESULT, TRACE, Job, new_result
 from ..results import Result
 from . import endings
@@ -81,7 +81,7 @@ def _parse(job: Job, lines: list[str]) -> Result:
 def start_job(workers: Workers, job: Job) -> Child:
     """Create the job's folder, start a worker, and send it the job."""
     Path(job.directory).mkdir(parents=True)
-    child = workers.start(Path(job.directory) / "vllm.log", card_for(job.case))
+    child = workers.start(Path(job.directory) / "vllm.log", gpu_model_for(job.case))
     child.send(job)
     return child
 

@@ -55,7 +55,7 @@ def parse_serve_arguments(
     parsed = ParsedArguments.model_validate_json(line.removeprefix(ARGUMENTS))
     if parsed.error:
         raise WillNotStartError(
-            f"vLLM {workers.target.version} refuses the arguments: {parsed.error}"
+            f"vLLM {workers.installation.version} refuses the arguments: {parsed.error}"
         )
     return parsed
 

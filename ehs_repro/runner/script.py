@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..formats.protocol import Device
+from ..installations import Installation
 from ..system import lifeline
 from ..system.redaction import redact
 from ..system.variable_names import PATCHES_VARIABLE, RACES_VARIABLE, SCRATCH_VARIABLE
-from ..targets import Target
 from .variables import require_gpu, worker_variables
 
 _SECONDS_TO_CLEAN_UP = 5
@@ -34,7 +34,7 @@ def check_command(command: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def _script_environment(
-    installation: Target, device: Device, patches: list[Path], chosen: dict[str, str]
+    installation: Installation, device: Device, patches: list[Path], chosen: dict[str, str]
 ) -> Iterator[dict[str, str]]:
     """Yield environment variables that make Python set up the device and apply the patches.
 
@@ -50,7 +50,7 @@ def _script_environment(
 
 
 def output_of_script(
-    installation: Target,
+    installation: Installation,
     device: Device,
     script: Path,
     patches: list[Path],
@@ -79,7 +79,7 @@ def output_of_script(
 
 
 def run_script(
-    installation: Target,
+    installation: Installation,
     device: Device,
     command: list[str],
     patches: list[Path],

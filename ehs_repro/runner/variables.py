@@ -10,8 +10,8 @@ from pathlib import Path
 from .. import virtual_gpu
 from ..errors import InputError
 from ..formats.protocol import Device
+from ..installations import Installation
 from ..system.variable_names import SCRATCH_VARIABLE
-from ..targets import Target
 
 _REMOVED_PREFIXES = (
     "VLLM_",
@@ -60,12 +60,12 @@ FOR_CASES = {
 }
 
 
-def stray_variables() -> list[str]:
+def ignored_variables() -> list[str]:
     """Return the names of the shell's VLLM_* variables that are not passed on to vLLM."""
     return sorted(name for name in os.environ if name.startswith("VLLM_") and name not in _ALWAYS)
 
 
-def require_gpu(installation: Target) -> None:
+def require_gpu(installation: Installation) -> None:
     """Raise InputError unless the installation's Python can initialise the NVIDIA driver."""
     code = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
     if subprocess.run([installation.python, "-B", "-c", code], capture_output=True).returncode:
@@ -73,7 +73,7 @@ def require_gpu(installation: Target) -> None:
 
 
 def worker_variables(
-    installation: Target, device: Device, scratch: Path, chosen: dict[str, str]
+    installation: Installation, device: Device, scratch: Path, chosen: dict[str, str]
 ) -> dict[str, str]:
     """Return the complete environment for a worker, and create its import folder in `scratch`.
 

@@ -13,9 +13,9 @@ from typing import Literal, get_args
 from ..errors import InputError, NoVerdictError
 from ..formats.events import Raised
 from ..formats.protocol import BROKEN, READY, Device
+from ..installations import Installation
 from ..results import Card, Cause
 from ..system import lifeline
-from ..targets import Target
 from ..virtual_gpu import GPU_MODEL_VARIABLE
 from .child import Child, EndedError, FloodError
 from .variables import FOR_CASES, require_gpu, worker_variables
@@ -53,13 +53,13 @@ class Workers:
 
     def __init__(
         self,
-        installation: Target,
+        installation: Installation,
         directory: Path,
         device: Device = "virtual",
         isolation: Isolation = "fork",
         variables: dict[str, str] | None = None,
     ) -> None:
-        self.target, self.directory, self.device = installation, directory, device
+        self.installation, self.directory, self.device = installation, directory, device
         self.stopped = False
         self.imported_at = 0.0
         """The `time.monotonic()` at which the latest fork server finished importing vLLM."""
@@ -80,7 +80,7 @@ class Workers:
 
     def __enter__(self) -> "Workers":
         if self.device == "cuda":
-            require_gpu(self.target)
+            require_gpu(self.installation)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -138,7 +138,7 @@ class Workers:
             raise self._import_failure
         (their_stdin, stdin), (output, their_output) = os.pipe(), os.pipe()
         process, life = lifeline.start(
-            [self.target.python, "-m", "ehs_repro.worker", *control],
+            [self.installation.python, "-m", "ehs_repro.worker", *control],
             pass_fds=control,
             stdin=their_stdin,
             stdout=their_output,
@@ -156,7 +156,8 @@ class Workers:
                 raise
             last_line = [*log.read_text(errors="replace").strip().splitlines(), ""][-2:][0]
             self._import_failure = CannotStartError(
-                f"vLLM {self.target.version} cannot be started: {last_line[:300]} (log: {log})"
+                f"vLLM {self.installation.version} cannot be started: "
+                f"{last_line[:300]} (log: {log})"
             )
             raise self._import_failure from error
 

@@ -20,7 +20,7 @@ _ENGINES_BEFORE_USING_COVERAGE = 3
 
 
 @dataclass(frozen=True)
-class Round:
+class EngineConfiguration:
     """An engine configuration, and the workloads to run on that engine in order."""
 
     case: Case
@@ -31,12 +31,12 @@ class Round:
     """The search skips this configuration if fewer than this many seconds remain."""
 
 
-def rounds(
+def engine_configurations(
     seed: int,
     fixed: list[Case] | None = None,
     coverage: Coverage | None = None,
     cycle: tuple[Variety, ...] = CYCLE,
-) -> Iterator[Round]:
+) -> Iterator[EngineConfiguration]:
     """Yield an endless sequence of engine configurations, each with its workloads.
 
     Each configuration has its own random generator, derived from `seed` and its position. `fixed`
@@ -57,7 +57,7 @@ def rounds(
             others = [with_options(random, case, options, draw(random, case)) for _ in workloads]
             novelty = functools.partial(coverage.novelty, case)
             workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
-        yield Round(case, workloads, seconds_to_start=variety.seconds_to_start)
+        yield EngineConfiguration(case, workloads, seconds_to_start=variety.seconds_to_start)
 
 
 def _small_workload(random: Random, case: Case) -> list[Request]:

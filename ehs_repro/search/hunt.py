@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 
 from ..cases import Case
 from ..errors import InputError
-from ..followups.naming import named
-from ..followups.single import try_case
+from ..followups.naming import name_findings
+from ..followups.single import run_with_follow_ups
 from ..formats.protocol import Job
-from ..formats.search_results import Failure, Tally
+from ..formats.search_results import Failure, SearchStatistics
 from ..identity import Signature, root_findings
-from ..policy import Tried, judged
+from ..policy import ResultWithExpectation, with_final_verdict
 from ..results import Finding, Result
 from ..runner.jobs import run_job
 from ..runner.warm_engine import WarmEngine
 from ..runner.workers import Workers
 from ..session.expectations import accepting_a_refused_model, expected_of_model
-from .generate import Round
-from .minimise import Requests, joined, minimize_engine, shrink_requests
+from .generate import EngineConfiguration
+from .minimize import Requests, join_workloads, minimize_engine, minimize_requests
 
 _MINIMIZE_SECONDS = 20
 _SMALL_ENOUGH = 3
@@ -47,18 +47,18 @@ class Hunt:
 
     workers: Workers
     make_job: Callable[[str, Case], Job]
-    rounds: Iterator[Round]
+    configurations: Iterator[EngineConfiguration]
     seconds: float
     """The time budget of the whole search."""
     timeout: float
     """The time limit of one workload or follow-up run."""
     most_workloads: int | None = None
-    shrinks_engine: bool = True
+    minimizes_engine: bool = True
     """Whether minimizing a failure may also turn off engine features."""
-    on_progress: Callable[[Tally], None] = lambda statistics: None
+    on_progress: Callable[[SearchStatistics], None] = lambda statistics: None
     on_result: Callable[[Case, Result], None] = lambda case, result: None
     on_failure: Callable[[Failure], None] = lambda failure: None
-    tally: Tally = field(default_factory=Tally)
+    statistics: SearchStatistics = field(default_factory=SearchStatistics)
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -82,13 +82,13 @@ class Hunt:
                 self.workers.stop()
                 raise
             finally:
-                self.tally.seconds = self._elapsed()
+                self.statistics.seconds = self._elapsed()
 
     def _elapsed(self) -> float:
         """Return the seconds since the first engine was built, which excludes importing vLLM."""
         return 0.0 if self._started is None else time.monotonic() - self._started
 
-    def _next_configuration(self) -> Round | None:
+    def _next_configuration(self) -> EngineConfiguration | None:
         """Return the next engine configuration to run, or None if the search should stop."""
         with self._lock:
             left = (
@@ -96,16 +96,16 @@ class Hunt:
                 if self.most_workloads is None
                 else self.most_workloads - self._workloads_assigned
             )
-            hopeless = not self.tally.engines and (
-                len(self.tally.others) > _MOST_REFUSALS
-                or self.tally.reasons("error").total() > _MOST_ERRORS
+            hopeless = not self.statistics.engines and (
+                len(self.statistics.others) > _MOST_REFUSALS
+                or self.statistics.reasons("error").total() > _MOST_ERRORS
             )
             seconds_left = max(self.seconds - self._elapsed(), 0)
             configuration = next(
-                each for each in self.rounds if each.seconds_to_start <= seconds_left
+                each for each in self.configurations if each.seconds_to_start <= seconds_left
             )
             late = (
-                self.tally.workloads
+                self.statistics.workloads
                 and self._elapsed() >= self.seconds
                 and not configuration.is_required
             )
@@ -126,18 +126,18 @@ class Hunt:
                 # Delete the engine's logs, because a long search would otherwise fill the disk.
                 shutil.rmtree(job.directory, ignore_errors=True)
 
-    def _run_workloads(self, configuration: Round, warm: WarmEngine) -> bool:
+    def _run_workloads(self, configuration: EngineConfiguration, warm: WarmEngine) -> bool:
         """Run a configuration's workloads on its engine, and follow up the failures.
 
         Return False if a run had no verdict, in which case its logs should be kept.
         """
         if warm.built.cause:
-            return self._record_failed_start(configuration, named(self.workers, warm.built))
+            return self._record_failed_start(configuration, name_findings(self.workers, warm.built))
         with self._lock:
-            self.tally.engines += 1
+            self.statistics.engines += 1
         history: list[tuple[Requests, int]] = []
         for workload in configuration.workloads:
-            result = named(self.workers, warm.run(workload, fresh=not history))
+            result = name_findings(self.workers, warm.run(workload, fresh=not history))
             history.append((workload, result.steps))
             self._count(configuration.case, result)
             if not result.has_verdict:
@@ -155,25 +155,25 @@ class Hunt:
                 break
         return True
 
-    def _with_expectation(self, case: Case, result: Result) -> Tried:
+    def _with_expectation(self, case: Case, result: Result) -> ResultWithExpectation:
         """Pair a result with the expectations for a generated case, which vLLM may refuse."""
-        expected = expected_of_model(self.workers.target.version, case.model)
+        expected = expected_of_model(self.workers.installation.version, case.model)
         expected = replace(expected, is_generated=True, is_optional=case.has_architecture)
-        return Tried(result, accepting_a_refused_model(expected))
+        return ResultWithExpectation(result, accepting_a_refused_model(expected))
 
-    def _record_failed_start(self, configuration: Round, result: Result) -> bool:
+    def _record_failed_start(self, configuration: EngineConfiguration, result: Result) -> bool:
         """Record an engine that did not start. Return True if its logs can be deleted.
 
         Settings that vLLM refuses are a skip. Any other failure to start counts as one workload.
         """
         case_result = self._with_expectation(configuration.case, result)
-        cause = judged(case_result).cause
+        cause = with_final_verdict(case_result).cause
         if cause == "bad-input":
             raise InputError(result.reason)
         with self._lock:
             self._workloads_assigned -= len(configuration.workloads)
             if cause == "not-applicable":
-                self.tally.others.append(case_result)
+                self.statistics.others.append(case_result)
                 return True
             self._workloads_assigned += 1
         self._count(configuration.case, result)
@@ -187,16 +187,16 @@ class Hunt:
         """Add one workload's result to the statistics, and call the callbacks."""
         with self._lock:
             self.on_result(case, result)
-            self.tally.workloads += 1
-            self.tally.conditions.update(result.edges)
+            self.statistics.workloads += 1
+            self.statistics.conditions.update(result.edges)
             if result.passed:
-                self.tally.passed += 1
+                self.statistics.passed += 1
             elif result.failed:
-                self.tally.failed += 1
+                self.statistics.failed += 1
             else:
-                self.tally.others.append(self._with_expectation(case, result))
-            self.tally.seconds = self._elapsed()
-            self.on_progress(self.tally)
+                self.statistics.others.append(self._with_expectation(case, result))
+            self.statistics.seconds = self._elapsed()
+            self.on_progress(self.statistics)
 
     def _is_worth_following_up(self, signature: Signature, requests: int) -> bool:
         """Return True if a failure with this many requests is new, or may improve on a known one.
@@ -211,7 +211,7 @@ class Hunt:
         return all(
             requests < len(known.case.requests)
             and (len(known.case.requests) > _SMALL_ENOUGH or not known.confirmed)
-            for known in self.tally.failures
+            for known in self.statistics.failures
             if known.signature.explains(signature)
         )
 
@@ -228,7 +228,7 @@ class Hunt:
         `history` holds each workload that the engine ran since its last reset, with its step count.
         """
         try:
-            case = case.changed(requests=joined(history))
+            case = case.changed(requests=join_workloads(history))
         except ValueError:
             # The joined workloads exceed the limits of a case file, so keep only the last one.
             case = case.changed(requests=history[-1][0])
@@ -240,7 +240,7 @@ class Hunt:
             self._in_follow_up.append(signature)
         try:
             smaller = self._minimize(case, history[-1][0], signature, warm) if warm else case
-            replayed = try_case(
+            replayed = run_with_follow_ups(
                 self.workers, self.make_job("confirm", smaller), self.timeout
             ).result
             failure = after_replay(failure, smaller, replayed)
@@ -261,7 +261,7 @@ class Hunt:
         deadline = time.monotonic() + _MINIMIZE_SECONDS
 
         def reproduces(result: Result) -> bool:
-            return signature.found_in(named(self.workers, result)) is not None
+            return signature.found_in(name_findings(self.workers, result)) is not None
 
         def fails(requests: Requests) -> bool:
             return _is_valid(case, requests) and reproduces(warm.run(requests, fresh=True))
@@ -278,15 +278,15 @@ class Hunt:
         start = next(filter(fails, starts), None)
         if start is None:
             return case
-        requests = shrink_requests(start, fails, lambda: time.monotonic() > deadline)
+        requests = minimize_requests(start, fails, lambda: time.monotonic() > deadline)
         case = case.changed(requests=requests)
-        return minimize_engine(case, engine_fails) if self.shrinks_engine else case
+        return minimize_engine(case, engine_fails) if self.minimizes_engine else case
 
     def _record(self, failure: Failure) -> None:
         """Store a failure and drop the duplicates that it improves on, unless a better one is
         stored.
         """
-        failures = self.tally.failures
+        failures = self.statistics.failures
         duplicates = [known for known in failures if known.signature.explains(failure.signature)]
         if any(_rank(duplicate) <= _rank(failure) for duplicate in duplicates):
             return

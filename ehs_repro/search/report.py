@@ -5,8 +5,8 @@ import shlex
 
 from rich.console import Console
 
-from ..formats.search_results import Reported, Tally
-from ..policy import judged
+from ..formats.search_results import Reported, SearchStatistics
+from ..policy import with_final_verdict
 from ..reports.documents import SCHEMA
 from ..reports.terminal import say
 from ..results import counted
@@ -20,7 +20,7 @@ _EFFECTS = {
 """A description of each effect. `describe_harm` uses only the part before the first comma."""
 
 
-def harm_of(reported: Reported) -> str:
+def describe_harm(reported: Reported) -> str:
     """Return a short phrase with the bug's name and effect, such as "x kills the engine"."""
     failure = reported.failure
     return f"{failure.finding.bug or 'a new bug'} {_EFFECTS[failure.effect].partition(',')[0]}"
@@ -67,7 +67,7 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
             say(console, f"  fix:    --patch {each.fix} (confirmed by running again)")
 
 
-def print_coverage(console: Console, statistics: Tally) -> None:
+def print_coverage(console: Console, statistics: SearchStatistics) -> None:
     """Print how much the search ran, and the commonest reasons for skips and missing verdicts."""
     console.print()
     rate = statistics.workloads / max(statistics.seconds, 0.001)
@@ -84,14 +84,14 @@ def print_coverage(console: Console, statistics: Tally) -> None:
         say(console, f"No verdict ({count}): {errors[reason]}", "yellow")
 
 
-def _errors(statistics: Tally) -> dict[str, str]:
+def _errors(statistics: SearchStatistics) -> dict[str, str]:
     """Map each reason for a missing verdict to that reason with one example log path added."""
-    errors = [each for each in map(judged, statistics.others) if each.errored]
+    errors = [each for each in map(with_final_verdict, statistics.others) if each.errored]
     return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 
 
 def as_json(
-    version: str, seed: int, statistics: Tally, reported: list[Reported], **more: object
+    version: str, seed: int, statistics: SearchStatistics, reported: list[Reported], **more: object
 ) -> str:
     """Return the JSON report of a search. Keyword arguments become additional top-level keys."""
     findings = [

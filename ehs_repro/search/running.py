@@ -12,9 +12,9 @@ import tomli_w
 
 from ..catalog.loading import shipped_cases
 from ..errors import Exit, InputError
-from ..formats.search_results import Failure, Reported, Tally
+from ..formats.search_results import Failure, Reported, SearchStatistics
 from ..options import SearchOptions
-from ..policy import Decision, Expected, Tried, decide, outcome
+from ..policy import Decision, Expected, ResultWithExpectation, decide, outcome
 from ..reports.console import err, progress
 from ..reports.outputs import Outputs
 from ..reports.terminal import say
@@ -24,7 +24,7 @@ from ..session import Session, later_than_tested
 from ..system.files import check_writable
 from ..system.redaction import redact
 from . import report
-from .generate import Round
+from .generate import EngineConfiguration
 from .hunt import Hunt
 from .matching import matching_case
 
@@ -41,18 +41,18 @@ def outputs_for(options: SearchOptions) -> Outputs:
 def search(
     session: Session,
     workers: Workers,
-    configurations: Iterator[Round],
+    configurations: Iterator[EngineConfiguration],
     seconds: float,
     **options: Any,
-) -> tuple[Tally, bool]:
+) -> tuple[SearchStatistics, bool]:
     """Run a search for `seconds`. Return its statistics, and whether Ctrl-C interrupted it.
 
     Keyword arguments are passed to `Hunt`. Raise InputError if no workload could run.
     """
     shown = time.monotonic()
-    with progress(f"Searching on vLLM {workers.target.version} for {seconds:g} s.") as show:
+    with progress(f"Searching on vLLM {workers.installation.version} for {seconds:g} s.") as show:
 
-        def on_progress(statistics: Tally) -> None:
+        def on_progress(statistics: SearchStatistics) -> None:
             nonlocal shown
             if time.monotonic() - shown > (0.2 if err.is_terminal else _PLAIN_LINE_SECONDS):
                 shown = time.monotonic()
@@ -73,11 +73,11 @@ def search(
         try:
             hunt.run(session.options.at_once)
         except KeyboardInterrupt:
-            return hunt.tally, True
-    if not hunt.tally.workloads:
-        why = next(iter(hunt.tally.reasons("skip")), "no engine started.")
+            return hunt.statistics, True
+    if not hunt.statistics.workloads:
+        why = next(iter(hunt.statistics.reasons("skip")), "no engine started.")
         raise InputError(f"No workload could run: {why}")
-    return hunt.tally, False
+    return hunt.statistics, False
 
 
 def save_case(failure: Failure, folder: Path) -> Path:
@@ -91,7 +91,7 @@ def save_case(failure: Failure, folder: Path) -> Path:
     if finding.is_race:
         fields["races"] = True
     stem = finding.bug or "-".join(
-        [finding.cause or finding.kind, *sorted(failure.signature.triggers)]
+        [finding.cause or finding.kind, *sorted(failure.signature.conditions)]
     )
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"{stem}-{number}.toml" for number in itertools.count(1))
@@ -101,7 +101,9 @@ def save_case(failure: Failure, folder: Path) -> Path:
     return path
 
 
-def save_findings(statistics: Tally, folder: Path, replay_options: list[str]) -> list[Reported]:
+def save_findings(
+    statistics: SearchStatistics, folder: Path, replay_options: list[str]
+) -> list[Reported]:
     """Save each failure as a case file, and return the failures in the order they were found.
 
     `replay_options` are appended to each printed `ehs-repro case` command.
@@ -115,7 +117,7 @@ def save_findings(statistics: Tally, folder: Path, replay_options: list[str]) ->
     return reported
 
 
-def as_tried(reported: Reported, expected: Expected) -> Tried:
+def finding_as_result(reported: Reported, expected: Expected) -> ResultWithExpectation:
     """Convert one reported finding into a result of its own, paired with `expected`.
 
     If the finding's replay had no verdict, the result has none either.
@@ -128,25 +130,27 @@ def as_tried(reported: Reported, expected: Expected) -> Tried:
         changes |= outcome(cause, f"Unconfirmed: {finding.message} {replay.reason}")
     else:
         changes["reason"] = finding.message
-    return Tried(failure.result.changed(**changes), expected)
+    return ResultWithExpectation(failure.result.changed(**changes), expected)
 
 
 def _every_result(
-    statistics: Tally, reported: list[Reported], expected: Expected
-) -> Iterator[Tried]:
+    statistics: SearchStatistics, reported: list[Reported], expected: Expected
+) -> Iterator[ResultWithExpectation]:
     """Yield one result for all passed workloads, one per finding, and one per other reason."""
     if statistics.passed:
         passed = outcome(None, f"{statistics.passed} of {statistics.workloads} workloads passed.")
-        yield Tried(Result(case="workloads", seconds=statistics.seconds, **passed), expected)
+        yield ResultWithExpectation(
+            Result(case="workloads", seconds=statistics.seconds, **passed), expected
+        )
     for each in reported:
-        yield as_tried(each, expected)
+        yield finding_as_result(each, expected)
     by_reason = {each.result.reason: each for each in statistics.others}
     for number, (result, its_expectation) in enumerate(by_reason.values(), 1):
-        yield Tried(result.changed(case=f"{result.case}-{number}"), its_expectation)
+        yield ResultWithExpectation(result.changed(case=f"{result.case}-{number}"), its_expectation)
 
 
 def decision_on(
-    statistics: Tally, reported: list[Reported], expected: Expected, interrupted: bool
+    statistics: SearchStatistics, reported: list[Reported], expected: Expected, interrupted: bool
 ) -> Decision:
     """Return the final results and the exit status of a search."""
     return decide(_every_result(statistics, reported, expected), interrupted)
@@ -156,7 +160,7 @@ def finish(
     outputs: Outputs,
     seed: int,
     release: str,
-    statistics: Tally,
+    statistics: SearchStatistics,
     reported: list[Reported],
     decision: Decision,
     **more: object,

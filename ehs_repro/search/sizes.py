@@ -19,7 +19,7 @@ def with_a_large_cache(case: Case, engine: dict[str, Any]) -> Case:
     return case.changed(engine=engine | {"num_gpu_blocks_override": blocks}, used_cache=True)
 
 
-def in_turn(case: Case, requests: list[Request]) -> list[Request]:
+def one_at_a_time(case: Case, requests: list[Request]) -> list[Request]:
     """Delay each request until the previous one has finished, so that each is batched alone."""
     engine: dict[str, Any] = case.engine
     chunk = engine.get("long_prefill_token_threshold") or engine["max_num_batched_tokens"]
@@ -30,7 +30,7 @@ def in_turn(case: Case, requests: list[Request]) -> list[Request]:
     return spaced
 
 
-def crowd(case: Case, count: int, max_tokens: int) -> list[Request]:
+def many_short_requests(case: Case, count: int, max_tokens: int) -> list[Request]:
     """Return `count` very short requests, so that as many as possible run in the same step."""
     longest = case.max_model_len - 1
     return [
@@ -67,7 +67,7 @@ def large_workload(random: Random, case: Case) -> list[Request]:
     engine: dict[str, Any] = case.engine
     if random.random() < 0.5:
         count = _near_a_power_of_two(random, 32, engine["max_num_seqs"] + 1)
-        return crowd(case, count, random.choice((1, 2, 3)))
+        return many_short_requests(case, count, random.choice((1, 2, 3)))
     longest = case.max_model_len - 1
     lengths = [_near_a_power_of_two(random, 256, longest) for _ in range(random.randint(0, 2))]
     return [

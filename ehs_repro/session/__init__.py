@@ -14,16 +14,16 @@ from ..catalog.loading import CaseFile, find_patch
 from ..errors import InputError
 from ..followups.pool import run_jobs
 from ..formats.protocol import Connector, Job
-from ..options import CardChoice, DeviceChoice, RunOptions, TargetOptions
-from ..policy import Tried, judged
+from ..installations import NEWEST_TESTED, Installation, open_installation
+from ..options import DeviceChoice, GpuModelChoice, InstallationOptions, RunOptions
+from ..policy import ResultWithExpectation, with_final_verdict
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
 from ..results import counted
-from ..runner.variables import stray_variables
+from ..runner.variables import ignored_variables
 from ..runner.workers import Workers
 from ..system.run_folders import new_run_directory
-from ..targets import NEWEST_TESTED, Target, open_target
 from .expectations import expected_of
 
 
@@ -35,13 +35,13 @@ def chosen_variables(given: list[str] | None) -> dict[str, str]:
         if not (name and equals):
             raise InputError(f"--env {setting}: write it as NAME=VALUE.")
         variables[name] = value
-    if ignored := [name for name in stray_variables() if name not in variables]:
+    if ignored := [name for name in ignored_variables() if name not in variables]:
         say(err, f"Ignoring {', '.join(ignored)} from the shell. Use --env to set one for vLLM.")
     return variables
 
 
 def require_the_virtual_gpu(
-    device: DeviceChoice, gpu_model: CardChoice | None, races: bool
+    device: DeviceChoice, gpu_model: GpuModelChoice | None, races: bool
 ) -> None:
     """Raise InputError if --card or --races is combined with --device cuda."""
     if device is DeviceChoice.cuda and (gpu_model or races):
@@ -81,10 +81,12 @@ def later_than_tested(release: str) -> str:
 
 
 @contextmanager
-def opened(options: TargetOptions, device: DeviceChoice) -> Iterator[Target]:
+def opened(options: InstallationOptions, device: DeviceChoice) -> Iterator[Installation]:
     """Yield the vLLM installation that the options choose, installing it first if needed."""
     full = options.full or device is DeviceChoice.cuda
-    with open_target(options.vllm, options.python, progress, options.base, full) as installation:
+    with open_installation(
+        options.vllm, options.python, progress, options.base, full
+    ) as installation:
         if untested_notice := later_than_tested(installation.version):
             say(err, untested_notice)
         yield installation
@@ -103,7 +105,7 @@ class Session:
         self._numbers = itertools.count(1)
 
     @contextmanager
-    def workers(self, vllm_options: TargetOptions) -> Iterator[Workers]:
+    def workers(self, vllm_options: InstallationOptions) -> Iterator[Workers]:
         """Yield the workers for the chosen vLLM, with a new folder for their logs and files."""
         device, isolation = self.options.device, self.options.isolation
         with opened(vllm_options, device) as installation:
@@ -138,7 +140,7 @@ class Session:
 
     def run(
         self, workers: Workers, files: list[CaseFile], expect_known: bool, trace: bool = False
-    ) -> Iterator[tuple[Tried, list[str]]]:
+    ) -> Iterator[tuple[ResultWithExpectation, list[str]]]:
         """Run the cases in parallel, show progress, and yield each result with its trace lines.
 
         Results arrive in the order in which the cases finish.
@@ -148,12 +150,12 @@ class Session:
             job.trace, job.every_id = trace, file.every_id
             job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
-        release = workers.target.version
+        release = workers.installation.version
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []
         with progress(
-            f"Running {count} on vLLM {workers.target.version}, on {gpu}.", False
+            f"Running {count} on vLLM {workers.installation.version}, on {gpu}.", False
         ) as show:
 
             def started(job: Job) -> None:
@@ -165,11 +167,13 @@ class Session:
                 for done, outcome in enumerate(outcomes, 1):
                     file = by_name[outcome.result.case]
                     outcome.result.notes[:0] = file.notes
-                    case_result = Tried(outcome.result, expected_of(file, release, expect_known))
+                    case_result = ResultWithExpectation(
+                        outcome.result, expected_of(file, release, expect_known)
+                    )
                     # Yield before printing, so that every result shown before a Ctrl-C is also in
                     # the reports.
                     yield case_result, outcome.trace
-                    result = judged(case_result)
+                    result = with_final_verdict(case_result)
                     running.remove(result.case)
                     show(", ".join(running))
                     line = f"[{done}/{len(jobs)}] {result.case}: {words.label(result)}"

@@ -6,8 +6,8 @@ from packaging.version import Version
 
 from ..catalog import records
 from ..catalog.loading import CaseFile
+from ..installations import NEWEST_TESTED
 from ..policy import Expected
-from ..targets import NEWEST_TESTED
 
 
 def nearest_tested(release: str) -> str:
@@ -28,8 +28,8 @@ def judged_drafters(release: str) -> list[str]:
 def expected_of_model(release: str, model: str | None) -> Expected:
     """Return the release's unsupported features, and whether the model has a recorded verdict."""
     had_verdict = model in judged_architectures(release)
-    lacking = records.lacking_features(nearest_tested(release))
-    return Expected(release, lacking, had_verdict=had_verdict)
+    unsupported_features = records.unsupported_features(nearest_tested(release))
+    return Expected(release, unsupported_features, had_verdict=had_verdict)
 
 
 def accepting_a_refused_model(expected: Expected) -> Expected:
@@ -40,14 +40,16 @@ def accepting_a_refused_model(expected: Expected) -> Expected:
     """
     if expected.had_verdict:
         return expected
-    return replace(expected, lacking=[*expected.lacking, "architecture"])
+    return replace(expected, unsupported_features=[*expected.unsupported_features, "architecture"])
 
 
 def expected_of(file: CaseFile, release: str, expect_known: bool) -> Expected:
     """Return what is expected of a case on a release. Include its bugs only if `expect_known`."""
     expected = expected_of_model(release, file.case.model)
     is_too_new_for_release = (
-        file.is_shipped and file.case.has_architecture and "architectures" in expected.lacking
+        file.is_shipped
+        and file.case.has_architecture
+        and "architectures" in expected.unsupported_features
     )
     if file.is_drafter:
         expected = replace(expected, had_verdict=file.name in judged_drafters(release))

@@ -69,7 +69,7 @@ def returning(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def lacking(what: str) -> Callable[..., Any]:
+def unimplemented(what: str) -> Callable[..., Any]:
     """Return a function that raises NoStandInError for the feature `what` when it is called."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:

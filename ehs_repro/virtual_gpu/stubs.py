@@ -24,7 +24,7 @@ provided_modules: set[str] = set()
 """The names of the stub modules that `provide_module` has created."""
 
 
-class StandIn:
+class Stub:
     """Base class for an object that replaces one from torch, Triton or vLLM.
 
     Reading an attribute that the stub does not define raises NoStandInError.
@@ -37,9 +37,9 @@ class StandIn:
         raise NoStandInError.naming(f"{self.stands_for}.{name}")
 
 
-def stand_in_for(what: str, /, **members: Any) -> Any:
+def make_stub(what: str, /, **members: Any) -> Any:
     """Return a stub that has only `members` as attributes. Errors refer to it as `what`."""
-    stub = StandIn()
+    stub = Stub()
     vars(stub).update(members, stands_for=what)
     return stub
 

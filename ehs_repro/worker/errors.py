@@ -44,7 +44,7 @@ class NoConfigError(CannotBuildError):
     """Transformers does not know the architecture, and the harness never runs remote code."""
 
 
-class FailedAloneError(CannotBuildError):
+class ReferenceRunError(CannotBuildError):
     """vLLM raised an exception while it ran as the reference, with extraction turned off.
 
     The failure is therefore not an extraction bug. `raised` describes the exception, and attributes

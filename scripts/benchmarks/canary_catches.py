@@ -93,10 +93,10 @@ _TRIALS = [
 def _save_config_alone(folder: Path) -> list[object]:
     """Transformers cannot write this model's weights, so vLLM draws them."""
     from ehs_repro.worker.models.architectures.checkpoint import Checkpoint
-    from ehs_repro.worker.models.architectures.model_spec import blueprint_for
+    from ehs_repro.worker.models.architectures.model_spec import model_spec_for
 
     folder.mkdir(parents=True)
-    Checkpoint(blueprint_for(_V41, None, False)).save(folder)
+    Checkpoint(model_spec_for(_V41, None, False)).save(folder)
     save_tokenizer_of_bytes(folder)
     return [folder, "--dtype", "bfloat16", "--load-format", "dummy", "--tokenizer-mode", "hf"]
 

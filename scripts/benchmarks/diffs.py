@@ -10,7 +10,7 @@ from upstream.running import FOLDERS, downloaded_tests, run_tests
 from ehs_repro.cases import BugRecord
 from ehs_repro.catalog import records
 from ehs_repro.catalog.fixes import cases_for, diff_of, diffs_of
-from ehs_repro.targets import NEWEST_TESTED, fixing
+from ehs_repro.installations import NEWEST_TESTED, fixing
 
 from .timing import EHS_REPRO, ROOT, Rows, report, run
 

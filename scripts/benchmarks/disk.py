@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from ehs_repro.targets.environments import GIGABYTE, disk_usage
+from ehs_repro.installations.environments import GIGABYTE, disk_usage
 
 from .timing import EHS_REPRO, OLD, ROOT, Rows, run, seconds
 

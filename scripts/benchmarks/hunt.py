@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ehs_repro.formats.search_results import Failure, Tally
-from ehs_repro.options import RunOptions, TargetOptions
+from ehs_repro.formats.search_results import Failure, SearchStatistics
+from ehs_repro.installations import NEWEST_TESTED
+from ehs_repro.options import InstallationOptions, RunOptions
 from ehs_repro.runner.jobs import run_job
 from ehs_repro.runner.workers import Workers
-from ehs_repro.search.generate import rounds
+from ehs_repro.search.generate import engine_configurations
 from ehs_repro.search.hunt import Hunt
 from ehs_repro.session import Session
-from ehs_repro.targets import NEWEST_TESTED
 
 from .timing import OLD, Rows, report
 
@@ -33,8 +33,8 @@ def _hunt_for(
     found: dict[str, Failure] = {}
     labelled: list[Failure] = []
 
-    def look(tally: Tally) -> None:
-        for bug in [bug for bug in tally.failures if bug not in labelled]:
+    def label_new_failures(statistics: SearchStatistics) -> None:
+        for bug in [bug for bug in statistics.failures if bug not in labelled]:
             labelled.append(bug)
             if bug.confirmed and len(bug.case.requests) <= 3 and (name := label(bug)):
                 found.setdefault(name, bug)
@@ -42,9 +42,16 @@ def _hunt_for(
             hunt.seconds = 0
 
     make_job = functools.partial(session.job, workers)
-    hunt = Hunt(workers, make_job, rounds(seed), _LIMIT_SECONDS, 60, on_progress=look)
+    hunt = Hunt(
+        workers,
+        make_job,
+        engine_configurations(seed),
+        _LIMIT_SECONDS,
+        60,
+        on_progress=label_new_failures,
+    )
     hunt.run(session.options.at_once)
-    look(hunt.tally)
+    label_new_failures(hunt.statistics)
     return dict.fromkeys(wanted, "not found") | {
         name: f"{bug.found_after:.0f} s ({len(bug.case.requests)})" for name, bug in found.items()
     }
@@ -53,7 +60,7 @@ def _hunt_for(
 def measure(scratch: Path) -> Rows:
     yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
     plain = Session(RunOptions(work_dir=scratch))
-    with plain.workers(TargetOptions(OLD)) as workers:
+    with plain.workers(InstallationOptions(OLD)) as workers:
 
         def recorded(bug: Failure) -> str | None:
             return bug.finding.bug
@@ -61,7 +68,7 @@ def measure(scratch: Path) -> Rows:
         by_seed = [_hunt_for({*_BUGS}, recorded, plain, workers, seed) for seed in _SEEDS]
     for name in _BUGS:
         yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]
-    with plain.workers(TargetOptions()) as workers:
+    with plain.workers(InstallationOptions()) as workers:
 
         def blame(bug: Failure) -> str | None:
             unpatched = run_job(workers, plain.job(workers, "unpatched", bug.case), 60)

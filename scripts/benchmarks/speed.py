@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ehs_repro.catalog import shipped
+from ehs_repro.installations import NEWEST_TESTED, open_installation
 from ehs_repro.reports.console import progress
-from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from .timing import EHS_REPRO, OLD, Rows, report, seconds
 
@@ -20,7 +20,10 @@ _SIZES = {"start-up": (1, 1), "small": (20, 200), "large": (200, 200)}
 def _releases() -> Iterator[tuple[list[Path], list[float]]]:
     """Each one's interpreter, and its floor."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    with open_target(OLD, None, progress) as old, open_target(None, None, progress) as newest:
+    with (
+        open_installation(OLD, None, progress) as old,
+        open_installation(None, None, progress) as newest,
+    ):
         pythons = [old.python, newest.python]
         yield pythons, [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
 

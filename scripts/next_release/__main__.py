@@ -6,11 +6,11 @@ import typer
 
 from ehs_repro.catalog import shipped
 from ehs_repro.errors import Exit, InputError, NoVerdictError
+from ehs_repro.installations import NEWEST_TESTED, open_installation
 from ehs_repro.policy import outcome, status_of
 from ehs_repro.reports.console import complain, progress
 from ehs_repro.results import Result
 from ehs_repro.system.run_folders import new_run_directory
-from ehs_repro.targets import NEWEST_TESTED, open_target
 
 from . import changes, names
 from .runs import PLAIN_SCRIPT, Runs
@@ -48,16 +48,20 @@ def main(
     if record and not is_whole:
         raise InputError("--record needs whole parts; --only names a case or an architecture.")
     with (
-        open_target(version, None, progress, base) as target,
-        open_target(None, None, progress) as tested,
+        open_installation(version, None, progress, base) as installation,
+        open_installation(None, None, progress) as tested,
     ):
-        gone = names.gone(names.source_of(tested), names.source_of(target))
+        gone = names.gone(names.source_of(tested), names.source_of(installation))
         chosen = ["--vllm", version, *(["--base", base] if base else [])]
         results = _run(Runs(chosen, new_run_directory(work_dir)), only or _PARTS)
     changed = changes.changed_verdicts(NEWEST_TESTED, results, is_whole)
-    print(changes.report(f"vLLM {target.version} against {NEWEST_TESTED}", gone, results, changed))
+    print(
+        changes.report(
+            f"vLLM {installation.version} against {NEWEST_TESTED}", gone, results, changed
+        )
+    )
     if record:
-        changes.record(target.version, results)
+        changes.record(installation.version, results)
     lost = [Result(case=name, **outcome("harness", "It is gone.")) for name in gone]
     sys.exit(status_of([*lost, *(result for each in results.values() for result in each)]))
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import ehs_repro
-from ehs_repro.targets import Target
+from ehs_repro.installations import Installation
 
 _PACKAGE = Path(ehs_repro.__file__).parent
 
 
-def source_of(target: Target) -> Path:
+def source_of(installation: Installation) -> Path:
     """The folder that holds its package `vllm`."""
-    assert target.torch, "vLLM is installed beside torch"
-    return target.overlay or target.torch.parent
+    assert installation.torch, "vLLM is installed beside torch"
+    return installation.overlay or installation.torch.parent
 
 
 def _dotted(node: ast.AST) -> Iterator[str]:

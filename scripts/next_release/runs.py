@@ -20,7 +20,7 @@ _NO_STAND_IN = re.compile(r"NoStandInError: (.+?),? has no CPU implementation")
 
 @dataclass(frozen=True)
 class Runs:
-    target: list[str]
+    vllm_arguments: list[str]
     """The options that choose vLLM."""
     folder: Path
 
@@ -37,7 +37,7 @@ class Runs:
         """It sizes its cache by gpu_memory_utilization, which no case does."""
         log = self.folder / "script.log"
         with log.open("w") as output:
-            command = [*_HARNESS, "exec", *self.target, "--", _SCRIPT]
+            command = [*_HARNESS, "exec", *self.vllm_arguments, "--", _SCRIPT]
             status = subprocess.call(command, stdout=output, stderr=output)
         if status == _SCRIPT_IS_RIGHT:
             return Result(case=PLAIN_SCRIPT, **outcome(None, ""))
@@ -52,7 +52,14 @@ class Runs:
     def _results(self, command: str, *arguments: str) -> list[Result]:
         report = self.folder / f"{command}.json"
         report.unlink(missing_ok=True)
-        options = [*self.target, "--expect-known", "--work-dir", self.folder, "--json", report]
+        options = [
+            *self.vllm_arguments,
+            "--expect-known",
+            "--work-dir",
+            self.folder,
+            "--json",
+            report,
+        ]
         subprocess.call([*_HARNESS, command, *arguments, *options], stdout=subprocess.DEVNULL)
         if not report.exists():
             raise NoVerdictError(f"`ehs-repro {command}` wrote no report; its error is above.")

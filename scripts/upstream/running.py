@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ehs_repro.installations import index
 from ehs_repro.system.files import cache_root
-from ehs_repro.targets import index
 
 FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
 

@@ -50,7 +50,7 @@ def write_grid(report: dict[str, Any]) -> None:
     # Remove absolute paths from the reasons, because they are specific to one machine.
     reasons = [
         [", ".join(names), re.sub(r"(?<![\w.])/[\w./-]+", "...", reason)[:300]]
-        for reason, names in grid.untried(results).items()
+        for reason, names in grid.untested_by_reason(results).items()
     ]
     write_page(
         "models.md",

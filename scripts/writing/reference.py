@@ -9,8 +9,8 @@ from ehs_repro.cases.fixes import read_fix
 from ehs_repro.catalog import records, shipped
 from ehs_repro.catalog.fixes import diff_of
 from ehs_repro.catalog.loading import CaseFile, shipped_cases
+from ehs_repro.installations import NEWEST_TESTED
 from ehs_repro.results import CONDITIONS
-from ehs_repro.targets import NEWEST_TESTED
 
 from .markdown import table, write_page
 

@@ -80,7 +80,9 @@ def both_ways(run, name, program, places):
     if len(places) < 3 or name in running._unsupported_kernels:
         return run(name, program, places)
     told, left, stores = observed(lambda: run(name, program, places))
-    if name in running._unsupported_kernels:  # It may have updated memory by other means than a store.
+    if (
+        name in running._unsupported_kernels
+    ):  # It may have updated memory by other means than a store.
         return None
     for store in reversed(stores):
         raw.store(*store)

@@ -130,7 +130,7 @@ def test_what_a_stand_in_lacks_is_ours_though_vllms_frame_raises(source, owner, 
         pass
 
     names = {"ours": stand_in, "its_own": its_own, "provided": stubs.provide_module}
-    raised = raised_in_vllm(source, driver=stubs.stand_in_for("the driver"), **names)
+    raised = raised_in_vllm(source, driver=stubs.make_stub("the driver"), **names)
     assert (raised.owner, raised.missing) == (owner, missing)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.canary import judge
-from ehs_repro.canary.reading import Saved
+from ehs_repro.canary.reading import SavedFile
 
 from ..fake_server import rows_of
 
@@ -16,7 +16,7 @@ PROMPT, OTHER_PROMPT = [*range(1, 41)], [*range(101, 141)]
 def saved(tokens, reference=None, noise=0.01, seed=0, **fields):
     rows = rows_of(tokens)
     rows += noise * np.random.default_rng([seed, bool(reference)]).standard_normal(rows.shape)
-    return Saved(tokens, [], rows, [*tokens], [*rows.shape], reference, **fields)
+    return SavedFile(tokens, [], rows, [*tokens], [*rows.shape], reference, **fields)
 
 
 def noise_of(level=0.01):
@@ -90,4 +90,4 @@ def test_a_column_is_stale_only_if_it_ignores_every_changed_token(stale_files):
 
 def test_noise_as_large_as_the_signal_compares_nothing(files):
     noise = noise_of(1.0)
-    assert (noise.drowned_columns, judge.count_compared(files, noise)) == ([0, 1, 2], 0)
+    assert (noise.too_noisy_columns, judge.count_compared(files, noise)) == ([0, 1, 2], 0)

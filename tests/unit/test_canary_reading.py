@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ehs_repro.canary.reading import Saved, read
+from ehs_repro.canary.reading import SavedFile, read
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,5 @@ def test_float16_made_from_bfloat16_is_told_beside_tiny_values(
         values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
     tensors = {"hidden_states": values.astype(np.float16), "token_ids": np.arange(8)}
     save_file(tensors, path := tmp_path / "a.safetensors")
-    read(path, saved := Saved([*range(8)]), in_full=False)
+    read(path, saved := SavedFile([*range(8)]), in_full=False)
     assert [fault.kind for fault in saved.faults] == kinds

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from ehs_repro.cases import Case
 from ehs_repro.formats import events as seen
 from ehs_repro.formats.protocol import Job
-from ehs_repro.worker.judge.records import Files, Look, Saved
+from ehs_repro.worker.judge.records import Files, ReadAttempt, Saved
 from ehs_repro.worker.judge.verdict import judge
 from ehs_repro.worker.models import stamps
 from ehs_repro.worker.references.factory import model_for
 
-WHOLE = Look("granted", "whole")
+WHOLE = ReadAttempt("granted", "whole")
 
 
 class Scene:
@@ -24,8 +24,8 @@ class Scene:
         self.model = model_for(self.case)
         self.prompts = self.model.prompts(self.case.requests, 0)
         self.tensors = [self.right(prompt) for prompt in self.prompts]
-        self.looks = [{"first": WHOLE, "last": WHOLE} for _ in self.prompts]
-        self.strays = []
+        self.attempts = [{"first": WHOLE, "last": WHOLE} for _ in self.prompts]
+        self.extra_files = []
         group = seen.CacheGroup(block_size=16, holds_states=True)
         self.events = [
             seen.SchedulerBuilt(groups=[group], block_size=16, num_blocks=5, max_model_len=128),
@@ -67,10 +67,11 @@ class Scene:
 
     def result(self, **job):
         saved = {
-            f"r{at}": Saved("file", each, **self.looks[at]) for at, each in enumerate(self.tensors)
+            f"r{at}": Saved("file", each, **self.attempts[at])
+            for at, each in enumerate(self.tensors)
         }
         job = Job(name="scene", case=self.case, directory="", **job)
-        return judge(job, self.model, self.events, Files(saved, self.strays)).result
+        return judge(job, self.model, self.events, Files(saved, self.extra_files)).result
 
     def kinds(self):
         result = self.result()
@@ -157,24 +158,24 @@ def test_keys_and_files_are_exactly_those_expected():
     scene = Scene()
     scene.tensors[0]["scratch"] = torch.ones(1)
     del scene.tensors[1]["token_ids"]
-    scene.strays = ["copy.safetensors"]
+    scene.extra_files = ["copy.safetensors"]
     assert scene.kinds() == ["wrong-format", "wrong-format", "stray-file"]
 
 
 @pytest.mark.parametrize(
     ("first", "last", "kind"),
     [
-        (Look("granted", None), WHOLE, "unfinished-file"),
-        (Look("granted", "half"), WHOLE, "unfinished-file"),
-        (Look("none", None), Look("none", "whole"), "unfinished-file"),
-        (Look("missing", "whole"), WHOLE, "missing-lock"),
-        (WHOLE, Look("missing", "whole"), "missing-lock"),
-        (None, Look("held", None), "lock-held"),
+        (ReadAttempt("granted", None), WHOLE, "unfinished-file"),
+        (ReadAttempt("granted", "half"), WHOLE, "unfinished-file"),
+        (ReadAttempt("none", None), ReadAttempt("none", "whole"), "unfinished-file"),
+        (ReadAttempt("missing", "whole"), WHOLE, "missing-lock"),
+        (WHOLE, ReadAttempt("missing", "whole"), "missing-lock"),
+        (None, ReadAttempt("held", None), "lock-held"),
     ],
 )
 def test_a_right_file_fails_if_a_client_could_not_have_read_it(first, last, kind):
     scene = Scene()
-    scene.looks[1] = {"first": first, "last": last}
+    scene.attempts[1] = {"first": first, "last": last}
     assert scene.kinds() == [kind]
 
 

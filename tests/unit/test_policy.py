@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from ehs_repro.catalog import records
 from ehs_repro.catalog.loading import load_architecture, load_case
 from ehs_repro.identity import with_bug_names
-from ehs_repro.policy import Expected, Tried, decide, outcome
+from ehs_repro.installations import NEWEST_TESTED
+from ehs_repro.policy import Expected, ResultWithExpectation, decide, outcome
 from ehs_repro.results import Cause, Finding, Gap, RequestResult, Result
 from ehs_repro.session.expectations import expected_of
-from ehs_repro.targets import NEWEST_TESTED
 
 from ..helpers import OLD
 
@@ -29,7 +29,7 @@ def result(cause, *findings, **fields):
 
 
 def status(*results, expected=NOTHING):
-    return decide(Tried(each, expected) for each in results).status
+    return decide(ResultWithExpectation(each, expected) for each in results).status
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_only_the_recorded_symptom_on_a_recorded_release_is_accepted(seen, relea
 
 def test_a_skip_has_to_be_recorded():
     skipped = [result(None), result("not-applicable", lacks=["extraction"])]
-    assert status(*skipped, expected=Expected(OLD, lacking=["extraction"])) == 0
-    assert status(*skipped, expected=Expected(OLD, lacking=["runner-v1"])) == 3
+    assert status(*skipped, expected=Expected(OLD, unsupported_features=["extraction"])) == 0
+    assert status(*skipped, expected=Expected(OLD, unsupported_features=["runner-v1"])) == 3
 
 
 @pytest.mark.parametrize(

@@ -325,7 +325,10 @@ def test_shapes_in_lockstep(how):
 
 def test_an_access_outside_is_found_in_lockstep_too():
     lengths, counts = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 5))
-    with mock.patch.object(running, "_unsupported_kernels", set()), pytest.raises(IllegalAddressError):
+    with (
+        mock.patch.object(running, "_unsupported_kernels", set()),
+        pytest.raises(IllegalAddressError),
+    ):
         count_twice[(5,)](counts, lengths, "branch")
 
 

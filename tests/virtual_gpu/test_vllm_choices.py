@@ -7,7 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from vllm.platforms import current_platform
 
 from ehs_repro.virtual_gpu.errors import NoStandInError
-from ehs_repro.virtual_gpu.kernels.registry import STAND_INS
+from ehs_repro.virtual_gpu.kernels.registry import CPU_IMPLEMENTATIONS
 
 PROMPT = list(range(3, 40))
 
@@ -57,7 +57,9 @@ def placeholder(argument, side):
 def test_every_other_compiled_operator_says_that_it_has_no_stand_in():
     names = torch._C._dispatch_get_all_op_names()
     compiled = [name for name in names if name.startswith(("_C:", "_C_", "_moe_C:", "_vllm_fa"))]
-    lacking = [name for name in compiled if name not in STAND_INS and "support" not in name]
+    lacking = [
+        name for name in compiled if name not in CPU_IMPLEMENTATIONS and "support" not in name
+    ]
     assert {"_C::awq_dequantize", "_C_custom_ar::dispose"} <= set(lacking)
     for name in lacking:
         space, _, rest = name.partition("::")

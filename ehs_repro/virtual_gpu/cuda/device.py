@@ -14,15 +14,15 @@ from typing import Any
 import torch
 
 from ..environment import GPU_MODELS, gpu_model
-from ..replacing import IfPresent, around, lacking, replace, returning
-from ..stubs import stand_in_for
+from ..replacing import IfPresent, around, replace, returning, unimplemented
+from ..stubs import make_stub
 
 NAME = "ehs-repro virtual GPU"
 TOTAL_BYTES = 2 << 30  # vLLM may reserve half of this and not use it for the KV cache.
 SHARED_BYTES = 99 << 10
 MAJOR, MINOR = GPU_MODELS[gpu_model()]
 MAX_GPUS = 4
-PROPERTIES = stand_in_for(
+PROPERTIES = make_stub(
     "torch.cuda.get_device_properties()",
     name=NAME,
     total_memory=TOTAL_BYTES,
@@ -170,7 +170,7 @@ def install() -> None:
         _exchange_device=returning(0),
         _maybe_exchange_device=returning(0),
         get_device_properties=returning(PROPERTIES),
-        cudart=lacking("direct use of the CUDA runtime through torch.cuda.cudart()"),
+        cudart=unimplemented("direct use of the CUDA runtime through torch.cuda.cudart()"),
     )
     for module in (torch.cuda, torch.cuda.memory):
         replace(module, mem_get_info=_memory_info)

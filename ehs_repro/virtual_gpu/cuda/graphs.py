@@ -15,7 +15,7 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import replace, returning
-from ..stubs import StandIn
+from ..stubs import Stub
 from . import streams
 from .launches import as_kernel, run
 from .memory import Pool
@@ -36,7 +36,7 @@ def _replay_launches(recorded_launches: list[Any]) -> None:
             run(kernel, site)
 
 
-class Graph(StandIn):
+class Graph(Stub):
     """Replaces torch.cuda.CUDAGraph."""
 
     stands_for = "torch.cuda.CUDAGraph"

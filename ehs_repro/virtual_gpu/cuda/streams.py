@@ -21,7 +21,7 @@ import torch
 
 from ..errors import CaptureError
 from ..replacing import IfPresent, replace, returning
-from ..stubs import StandIn
+from ..stubs import Stub
 from . import device as gpu
 from .memory import Pool
 from .races import clocks
@@ -92,7 +92,7 @@ class Capture:
             self.streams.pop().capture = None
 
 
-class Event(StandIn):
+class Event(Stub):
     """Replaces torch.cuda.Event. Recording an event stores the vector clock of the stream."""
 
     stands_for = "torch.cuda.Event"
@@ -138,7 +138,7 @@ class Event(StandIn):
         return bool(self._capture and self._capture.streams)
 
 
-class Stream(_TorchStream, StandIn):
+class Stream(_TorchStream, Stub):
     """Replaces torch.cuda.Stream. Holds the stream's vector clock and its active capture."""
 
     stands_for = "torch.cuda.Stream"

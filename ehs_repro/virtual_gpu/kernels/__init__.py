@@ -12,7 +12,7 @@ import torch
 from ..build_products import package_with_extensions
 from ..cuda.operators import override
 from ..origins import Role, declare_role
-from ..replacing import lacking
+from ..replacing import unimplemented
 from . import (  # noqa: F401
     activations,
     attention,
@@ -29,7 +29,7 @@ from . import (  # noqa: F401
     tokens,
     views,
 )
-from .registry import STAND_INS
+from .registry import CPU_IMPLEMENTATIONS
 
 declare_role(__file__, Role.KERNEL)
 
@@ -67,6 +67,6 @@ def install() -> None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in _load_libraries():
         if not _is_capability_query(name):
-            missing = lacking(f"the compiled kernel torch.ops.{name.replace('::', '.')}")
+            missing = unimplemented(f"the compiled kernel torch.ops.{name.replace('::', '.')}")
             for key in (key for key in _DISPATCH_KEYS if has_kernel(name, key)):
-                override(name, STAND_INS.get(name, missing), key)
+                override(name, CPU_IMPLEMENTATIONS.get(name, missing), key)

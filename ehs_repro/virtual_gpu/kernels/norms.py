@@ -44,7 +44,7 @@ def _gemma_fused_add_rmsnorm(
     launch_on_host(_fused_add_rms_norm, x, residual, weight.float() + 1, eps)
 
 
-OF_FLASHINFER = {
+FLASHINFER_FUNCTIONS = {
     "gemma_rmsnorm": as_kernel(_gemma_rmsnorm),
     "gemma_fused_add_rmsnorm": as_kernel(_gemma_fused_add_rmsnorm),
 }

@@ -11,7 +11,7 @@ from ..cuda.launches import as_kernel, launch_on_host
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-STAND_INS: dict[str, Callable[..., Any]] = {}
+CPU_IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 """The registered implementations by operator name, such as `_C::rms_norm`."""
 
 
@@ -23,7 +23,7 @@ def binding(name: str) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        STAND_INS[name] = as_kernel(function)
+        CPU_IMPLEMENTATIONS[name] = as_kernel(function)
         return function
 
     return register

@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 
 from ..errors import NoStandInError
 from ..replacing import replace
-from ..stubs import stand_in_for
+from ..stubs import make_stub
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -47,7 +47,7 @@ def _run(builder: Any, text: str, constraints: str, given: list[Any], *unused: A
         values = [_value(operand, registers) for operand in operands]
         registers[destination] = _OPERATIONS[statement[1]](*values)
     result = interpreter.TensorHandle(np.asarray(registers["$0"], np.float32), tl.float32)
-    return stand_in_for("a call of inline assembly", get_result=lambda number: result)
+    return make_stub("a call of inline assembly", get_result=lambda number: result)
 
 
 def install() -> None:

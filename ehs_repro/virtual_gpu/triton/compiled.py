@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..replacing import lacking
-from ..stubs import StandIn, stand_in_for
+from ..replacing import unimplemented
+from ..stubs import Stub, make_stub
 
 _DEFAULT_WARPS = 4
 _MOST_REGISTERS = 255
 
 
-class CompiledKernel(StandIn):
+class CompiledKernel(Stub):
     """A stub for Triton's `CompiledKernel`.
 
     It reports the maximum number of registers per thread, so that vLLM launches few programs.
@@ -17,7 +17,7 @@ class CompiledKernel(StandIn):
 
     stands_for = "CompiledKernel"
     n_regs, n_spills = _MOST_REGISTERS, 0
-    __getitem__ = lacking("CompiledKernel.__getitem__")
+    __getitem__ = unimplemented("CompiledKernel.__getitem__")
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name = name
@@ -25,7 +25,7 @@ class CompiledKernel(StandIn):
 
     @property
     def metadata(self) -> Any:
-        return stand_in_for("KernelMetadata", name=self.name, shared=0, num_warps=self._warps)
+        return make_stub("KernelMetadata", name=self.name, shared=0, num_warps=self._warps)
 
     def _init_handles(self) -> None:
         """Do nothing, because there is no binary to load."""

@@ -9,7 +9,7 @@ from triton.runtime import autotuner, driver
 
 from ..cuda import device
 from ..replacing import replace, returning
-from ..stubs import stand_in_for
+from ..stubs import make_stub
 
 
 def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:
@@ -37,14 +37,14 @@ def install() -> None:
         "warpSize": gpu.warp_size,
     }
     driver.set_active(
-        stand_in_for(
+        make_stub(
             "CudaDriver",
             get_current_target=lambda: GPUTarget("cuda", 10 * gpu.major + gpu.minor, 32),
             get_current_device=lambda: device.current().index,
             get_current_stream=lambda index: torch.cuda.current_stream().cuda_stream,
             get_active_torch_device=device.current,
             get_device_interface=returning(torch.cuda),
-            utils=stand_in_for("CudaUtils", get_device_properties=returning(properties)),
+            utils=make_stub("CudaUtils", get_device_properties=returning(properties)),
         )
     )
     replace(

@@ -10,7 +10,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ..replacing import lacking, replace, returning
+from ..replacing import replace, returning, unimplemented
 from .lockstep import programs
 from .shortcuts.values import tensor_of
 
@@ -67,7 +67,7 @@ def install() -> None:
     replace(interpreter.InterpretedFunction, __call__=_call_from_a_kernel)
     replace(
         interpreter.InterpreterBuilder,
-        create_extern_elementwise=lacking("an external function in a Triton kernel"),
+        create_extern_elementwise=unimplemented("an external function in a Triton kernel"),
     )
     # These two functions only let a kernel start before the previous kernel has finished.
     replace(tl.extra.cuda, gdc_wait=returning(None), gdc_launch_dependents=returning(None))

@@ -15,7 +15,7 @@ from triton.language.extra import libdevice as portable
 from triton.language.extra.cuda import libdevice as on_cuda
 from triton.runtime import interpreter
 
-from ..replacing import IfPresent, lacking, replace
+from ..replacing import IfPresent, replace, unimplemented
 from .narrow_floats import widened
 
 
@@ -71,5 +71,5 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     for module in (portable, on_cuda):
         names = [name for name, _ in inspect.getmembers(module, inspect.isfunction)]
-        replace(module, **{name: lacking(f"libdevice.{name}") for name in names})
+        replace(module, **{name: unimplemented(f"libdevice.{name}") for name in names})
         replace(module, **{name: IfPresent(_elementwise(f)) for name, f in _FUNCTIONS.items()})

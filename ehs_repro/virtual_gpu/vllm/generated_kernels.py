@@ -9,8 +9,8 @@ from typing import Any
 
 from ..errors import NoStandInError
 from ..kernels import deep_gemm, norms
-from ..replacing import IfPresent, lacking, replace, returning, when_imported
-from ..stubs import provide_module, stand_in_for
+from ..replacing import IfPresent, replace, returning, unimplemented, when_imported
+from ..stubs import make_stub, provide_module
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
 _MINIMAX = "vllm.models.minimax_m3.nvidia.ops"
@@ -43,7 +43,7 @@ def _disable_cute_dsl_kernels() -> None:
     These modules would import the CuTe DSL, which is hidden, just to say whether a kernel applies.
     """
     unsupported = returning(False)
-    scores = lacking("MiniMax-M3's CuTe DSL kernel for decode scores")
+    scores = unimplemented("MiniMax-M3's CuTe DSL kernel for decode scores")
     provide_module(f"{_MINIMAX}.index_decode_score", minimax_m3_index_decode_score_cutedsl=scores)
     provide_module(f"{_MINIMAX}.dense_gemm1_mxfp8", can_fuse_gemm1=unsupported)
     provide_module(
@@ -66,11 +66,11 @@ def _disable_cute_dsl_kernels() -> None:
 def install() -> None:
     provide_module("deep_gemm", **deep_gemm.FUNCTIONS)
     # vLLM imports flashinfer.norm with no fallback, so the module has to exist.
-    provide_module("flashinfer.norm", **norms.OF_FLASHINFER)
+    provide_module("flashinfer.norm", **norms.FLASHINFER_FUNCTIONS)
     provide_module(
         _ROUTER,
         bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T,
-        _SM90_BF16X3_ROUTER_GEMM_KERNEL=stand_in_for("a kernel", register_warmup=returning(None)),
+        _SM90_BF16X3_ROUTER_GEMM_KERNEL=make_stub("a kernel", register_warmup=returning(None)),
     )
     # Returning no workspace matches a machine whose GPUs have no peer-to-peer access.
     provide_module(_ALLREDUCE_WORKSPACE, get_allreduce_workspace=returning(None))

@@ -11,13 +11,13 @@ import torch
 from ..cuda import device, memory
 from ..cuda.races.access_log import caller, create_allocation_record
 from ..cuda.races.clocks import host_clocks
-from ..replacing import lacking, replace, returning, when_imported
-from ..stubs import StandIn
+from ..replacing import replace, returning, unimplemented, when_imported
+from ..stubs import Stub
 
 _DLPACK_CUDA = 2
 
 
-class _Driver(StandIn):
+class _Driver(Stub):
     """Replaces vLLM's VmmDriver. Each reserved address range is an anonymous mmap."""
 
     stands_for = "VmmDriver"
@@ -27,7 +27,7 @@ class _Driver(StandIn):
     # vLLM's CUDA driver also returns None here, and vLLM then creates the tensor through DLPack.
     uint8_tensor = returning(None)
     create = returning(1)
-    export_fd = import_fd = lacking("sharing mapped device memory between processes")
+    export_fd = import_fd = unimplemented("sharing mapped device memory between processes")
 
     def __init__(self) -> None:
         self._reserved: dict[int, tuple[mmap.mmap, torch.Tensor]] = {}

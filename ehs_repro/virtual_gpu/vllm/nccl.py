@@ -18,7 +18,7 @@ from ..cuda.races.clocks import host_clocks
 from ..cuda.streams import current_stream
 from ..errors import NoStandInError
 from ..replacing import replace, returning, when_imported
-from ..stubs import StandIn
+from ..stubs import Stub
 
 _SUM = dist.ReduceOp.SUM
 _WITHOUT_SHARED_MEMORY = {
@@ -29,7 +29,7 @@ _WITHOUT_SHARED_MEMORY = {
 _launch = as_kernel(launch_on_host)
 
 
-class Communicator(StandIn):
+class Communicator(Stub):
     """Replaces vLLM's PyNcclCommunicator, and runs its collectives on a gloo process group."""
 
     stands_for = "PyNcclCommunicator"

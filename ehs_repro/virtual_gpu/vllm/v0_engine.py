@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..cuda.device import TOTAL_BYTES
-from ..replacing import lacking, replace, when_imported
+from ..replacing import replace, unimplemented, when_imported
 from ..stubs import provide_module
 
 
@@ -41,4 +41,4 @@ def install() -> None:
     )
     # In these releases, vllm_flash_attn is a separate package that links against the CUDA driver.
     names = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
-    provide_module("vllm_flash_attn", **{n: lacking(f"vllm_flash_attn.{n}") for n in names})
+    provide_module("vllm_flash_attn", **{n: unimplemented(f"vllm_flash_attn.{n}") for n in names})

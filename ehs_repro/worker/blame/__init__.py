@@ -28,9 +28,9 @@ from ...virtual_gpu import (
 )
 from ..errors import (
     CannotBuildError,
-    FailedAloneError,
     NoConfigError,
     PatchError,
+    ReferenceRunError,
     RefusedError,
     ServerError,
     StorageError,
@@ -140,7 +140,7 @@ def describe(error: BaseException) -> Raised:
     vLLM wraps the exceptions that it catches, so this describes the first exception in the
     `__cause__` chain for which vLLM is not responsible, if there is one.
     """
-    if isinstance(error, FailedAloneError):
+    if isinstance(error, ReferenceRunError):
         return error.raised
     error = next((link for link in _chain(error) if _owner(link) != "vllm"), error)
     owner, frames = _owner(error), traceback.extract_tb(error.__traceback__)
@@ -158,7 +158,7 @@ def describe(error: BaseException) -> Raised:
     )
 
 
-def describe_ours(error: BaseException) -> Raised:
+def describe_harness_error(error: BaseException) -> Raised:
     """Like `describe`, but never blame vLLM. Use this for work that does not test vLLM."""
     raised = describe(error)
     if raised.owner in ("vllm", "storage"):

@@ -11,7 +11,7 @@ from ...virtual_gpu import around
 from . import storage
 
 
-class Verified(NamedTuple):
+class VerifiedRequest(NamedTuple):
     """One request in the batch that the target model has just run, as the drafter sees it."""
 
     name: str
@@ -27,7 +27,7 @@ class Verified(NamedTuple):
     """The number of drafts rejected in this step."""
 
 
-Steer = Callable[[list[Verified], Callable[[], list[list[int]]]], list[list[int]]]
+Steer = Callable[[list[VerifiedRequest], Callable[[], list[list[int]]]], list[list[int]]]
 """A callback that takes the batch and a function that runs the drafter.
 
 The callback returns, for each request, the drafts that vLLM should verify.
@@ -44,7 +44,7 @@ def when_drafter_is_loaded(attach: Callable[["Proposer"], object]) -> None:
         attach(Proposer(worker))
 
 
-def _steered(steer: Steer, batch: list[Verified], propose: Callable[[], Any]) -> Any:
+def _steered(steer: Steer, batch: list[VerifiedRequest], propose: Callable[[], Any]) -> Any:
     """Run one drafting step through `steer`, and return the drafts in the type vLLM expects."""
     own = None
 
@@ -97,7 +97,7 @@ class Proposer:
         """Return the drafter's LogitsProcessor modules, which take an LM head and its input."""
         return [each for each in self.model.modules() if type(each).__name__ == "LogitsProcessor"]
 
-    def around_round(self, steer: Steer) -> None:
+    def around_drafting_step(self, steer: Steer) -> None:
         """Route every drafting step through `steer`, except in warm-up and dummy runs."""
         if self._speculator:
             owner, name, batch_of = self._speculator, "propose", self._batch_of_v2
@@ -116,12 +116,12 @@ class Proposer:
                 return propose(*args, **kwargs)
             return _steered(steer, batch_of(given), lambda: propose(*args, **kwargs))
 
-    def _batch_of_v2(self, given: dict[str, Any]) -> list[Verified]:
+    def _batch_of_v2(self, given: dict[str, Any]) -> list[VerifiedRequest]:
         batch = given["input_batch"]
         starts, positions = batch.query_start_loc.tolist(), batch.positions.tolist()
         sampled, rejected = given["num_sampled"].tolist(), given["num_rejected"].tolist()
         return [
-            Verified(
+            VerifiedRequest(
                 storage.sequence_name(id_),
                 starts[at],
                 positions[starts[at]],
@@ -132,7 +132,7 @@ class Proposer:
             for at, id_ in enumerate(batch.req_ids)
         ]
 
-    def _batch_of_v1(self, given: dict[str, Any]) -> list[Verified]:
+    def _batch_of_v1(self, given: dict[str, Any]) -> list[VerifiedRequest]:
         runner, scheduled, tokens = (
             self._runner,
             given["scheduler_output"],
@@ -150,6 +150,6 @@ class Proposer:
                 drafts + 1 - sampled if drafts else 0,
             )
             name = storage.sequence_name(id_)
-            batch.append(Verified(name, row, positions[row], rows, sampled, rejected))
+            batch.append(VerifiedRequest(name, row, positions[row], rows, sampled, rejected))
             row += rows
         return batch

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...virtual_gpu import around
 from ..models.architectures.checkpoint import OWN_PARAMETERS
-from ..models.architectures.model_spec import Blueprint
+from ..models.architectures.model_spec import ModelSpec
 
 # Scale attention's output down and the MLP's up, so that a rank's missing share of the MLP output
 # is easy to detect.
@@ -144,7 +144,7 @@ def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float
     return Loader
 
 
-def prepare(spec: Blueprint, path: Path) -> None:
+def prepare(spec: ModelSpec, path: Path) -> None:
     """Register the load format that gives the target model seeded weights, stored at `path`."""
     from vllm.model_executor.model_loader import register_model_loader
 

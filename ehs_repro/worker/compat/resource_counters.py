@@ -18,14 +18,14 @@ Unit = Literal[
 ]
 
 
-class Gauge(NamedTuple):
+class ResourceCounter(NamedTuple):
     """A resource that is counted. `name` is the text that a leak finding shows."""
 
     unit: Unit
     name: str
 
 
-Reading = dict[Gauge, int]
+Reading = dict[ResourceCounter, int]
 
 
 def _release_caches(engine: Any) -> Any:
@@ -45,12 +45,13 @@ def read(engine: Any) -> Reading:
     pool = core.scheduler.kv_cache_manager.block_pool
     process = psutil.Process()
     return {
-        Gauge("blocks", "cache blocks in use"): pool.num_gpu_blocks - pool.get_num_free_blocks(),
-        Gauge("threads", "threads"): threading.active_count(),
-        Gauge("descriptors", "open file descriptors"): process.num_fds(),
-        Gauge("bytes", "bytes in device or pinned tensors"): _bytes_in_tensors(),
-        Gauge("objects", "Python's allocations"): sys.getallocatedblocks(),
-        Gauge("resident", "resident bytes"): process.memory_info().rss,
+        ResourceCounter("blocks", "cache blocks in use"): pool.num_gpu_blocks
+        - pool.get_num_free_blocks(),
+        ResourceCounter("threads", "threads"): threading.active_count(),
+        ResourceCounter("descriptors", "open file descriptors"): process.num_fds(),
+        ResourceCounter("bytes", "bytes in device or pinned tensors"): _bytes_in_tensors(),
+        ResourceCounter("objects", "Python's allocations"): sys.getallocatedblocks(),
+        ResourceCounter("resident", "resident bytes"): process.memory_info().rss,
         **_container_sizes(engine, core),
     }
 
@@ -66,7 +67,7 @@ def _container_sizes(engine: Any, core: Any) -> Reading:
     for owner in filter(None, owners):
         for name, table in {**vars(type(owner)), **vars(owner)}.items():
             if isinstance(table, (dict, list, set, deque)):
-                counter = Gauge("entries", f"entries in {type(owner).__name__}.{name}")
+                counter = ResourceCounter("entries", f"entries in {type(owner).__name__}.{name}")
                 sizes[counter] = sizes.get(counter, 0) + len(table)
     return sizes
 
@@ -93,5 +94,5 @@ def read_traced_memory(engine: Any) -> Reading:
         frame = line.traceback[0]
         if is_under_test(frame.filename) or frame.filename == connector_file:
             name = f"bytes allocated at {place(frame.filename, frame.lineno)}"
-            sizes[Gauge("traced", name)] = line.size
+            sizes[ResourceCounter("traced", name)] = line.size
     return sizes

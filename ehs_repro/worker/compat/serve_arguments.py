@@ -110,6 +110,6 @@ def parse(arguments: list[str]) -> ParsedArguments:
     others = parsed.keys() - {*names, "model_tag", "config"}
     return ParsedArguments(
         given=given | ({"model": named} if named else {}),
-        of_the_server=sorted(name for name in others if parsed[name] != defaults.get(name)),
+        server_arguments=sorted(name for name in others if parsed[name] != defaults.get(name)),
         ignored=_ignored(arguments, parsed),
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...cases import Drafts
 from ...cases.drafters import RECIPES, named_ids
-from ..models.architectures.model_spec import Blueprint, change, in_transformers
-from ..models.architectures.shrinking import Fields
+from ..models.architectures.model_spec import ModelSpec, change, wrap_transformers_errors
+from ..models.architectures.scaling_down import Fields
 from .config import body_of, config_for, is_speculators_format
 from .trained import DFlash, Eagle3, Trained
 
@@ -25,7 +25,7 @@ class DrafterCheckpoint:
     """
 
     def __init__(
-        self, drafts: Drafts, target: Blueprint, target_weights: dict[str, Tensor]
+        self, drafts: Drafts, target: ModelSpec, target_weights: dict[str, Tensor]
     ) -> None:
         self._drafts, self._config = drafts, config_for(drafts, target)
         self.ids = named_ids(self._config or {})
@@ -39,7 +39,7 @@ class DrafterCheckpoint:
         """
 
     def _generate_weights(
-        self, config: Fields, target: Blueprint, target_weights: dict[str, Tensor]
+        self, config: Fields, target: ModelSpec, target_weights: dict[str, Tensor]
     ) -> None:
         """Build the training-side model, and run it once to generate all of its weights."""
         is_dflash, vocab_size = self._drafts.method == "dflash", body_of(config)["vocab_size"]
@@ -86,7 +86,7 @@ class DrafterCheckpoint:
             return None
         if trained.window and len(tokens) + len(drafts) > trained.window:
             return None
-        with in_transformers():
+        with wrap_transformers_errors():
             return trained.logits(states, tokens, drafts)
 
     def misread_logits(
@@ -98,7 +98,7 @@ class DrafterCheckpoint:
         shows which option vLLM misread.
         """
         assert self._trained
-        with in_transformers():
+        with wrap_transformers_errors():
             return {
                 setting: other.logits(states, tokens, drafts)
                 for setting, other in self._trained.misreadings()

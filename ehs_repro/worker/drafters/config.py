@@ -5,10 +5,10 @@ from typing import Any
 
 from ...cases import Drafts
 from ...cases.drafters import RECIPES, named_ids, rewrite_ids
-from ..models.architectures import shrinking
+from ..models.architectures import scaling_down
 from ..models.architectures.families import merged
-from ..models.architectures.model_spec import Blueprint, blueprint_for
-from ..models.architectures.shrinking import Fields
+from ..models.architectures.model_spec import ModelSpec, model_spec_for
+from ..models.architectures.scaling_down import Fields
 
 DEPTH_FOR_IDS = 8
 """The target model's depth for a drafter that reads intermediate layers.
@@ -44,7 +44,7 @@ def is_speculators_format(config: Fields) -> bool:
     return "speculators_model_type" in config
 
 
-def _like_the_target(target: Blueprint) -> Fields:
+def _body_from_target_model(target: ModelSpec) -> Fields:
     """Return a one-layer copy of the target model's text config, with its first layer type."""
     body = copy.deepcopy(target.text)
     for name, value in body.items():
@@ -53,13 +53,13 @@ def _like_the_target(target: Blueprint) -> Fields:
     return body | {"num_hidden_layers": 1}
 
 
-def _default_config(drafts: Drafts, target: Blueprint) -> Fields:
+def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
     """Return a default config for the drafter, in the flat or the speculators format."""
     recipe = RECIPES[str(drafts.architecture)]
     kind = recipe.body
     layers = 2 if drafts.method == "dflash" else 1
     body = _DEFAULT_BODY | {"model_type": kind, "num_hidden_layers": layers}
-    body = body if kind else _like_the_target(target)
+    body = body if kind else _body_from_target_model(target)
     body["vocab_size"] = target.text["vocab_size"]
     own: Fields = {"architectures": [drafts.architecture], **dict(recipe.keys)}
     ids = None if named_ids(drafts.config) else _IDS
@@ -76,7 +76,7 @@ def _default_config(drafts: Drafts, target: Blueprint) -> Fields:
     return own | {_BODY: body} if is_speculators_format(drafts.config) else body | own
 
 
-def _scaled_down(given: Fields, target: Blueprint) -> Fields:
+def _scaled_down(given: Fields, target: ModelSpec) -> Fields:
     """Return a scaled-down copy of a complete drafter config that the case supplies."""
     config, ids = copy.deepcopy(given), named_ids(given)
     body = body_of(config)
@@ -85,8 +85,8 @@ def _scaled_down(given: Fields, target: Blueprint) -> Fields:
     # Hide the ids while scaling down. A list with as many entries as there are layers would be
     # mistaken for a per-layer setting.
     rewrite_ids(config, [])
-    shrinking.shrink(config, 2, is_quantized=False)
-    shrinking.fit_rotary_lists(body)
+    scaling_down.scale_down(config, 2, is_quantized=False)
+    scaling_down.fit_rotary_lists(body)
     rewrite_ids(config, ids or [])
     body["vocab_size"] = target.text["vocab_size"]
     body |= {"sliding_window": _WINDOW} if has_window else {}
@@ -95,7 +95,7 @@ def _scaled_down(given: Fields, target: Blueprint) -> Fields:
     return config
 
 
-def _match_target_model(config: Fields, drafts: Drafts, target: Blueprint) -> None:
+def _match_target_model(config: Fields, drafts: Drafts, target: ModelSpec) -> None:
     """Set the fields of `config` that must match the target model, in place."""
     width = target.text["hidden_size"]
     body_of(config)["hidden_size"] = width
@@ -110,7 +110,7 @@ def _match_target_model(config: Fields, drafts: Drafts, target: Blueprint) -> No
         }
 
 
-def config_for(drafts: Drafts, target: Blueprint) -> Fields | None:
+def config_for(drafts: Drafts, target: ModelSpec) -> Fields | None:
     """Return the contents of the drafter's config.json.
 
     Return None for MTP, which is part of the target model's checkpoint, and for ngram, which has no
@@ -122,7 +122,7 @@ def config_for(drafts: Drafts, target: Blueprint) -> Fields | None:
     if drafts.method == "draft_model" and "architectures" in given:
         config = _scaled_down(given, target)
     elif drafts.method == "draft_model":
-        own = blueprint_for(drafts.drafter, None) if drafts.drafter else target
+        own = model_spec_for(drafts.drafter, None) if drafts.drafter else target
         config = merged(own.fields | {"architectures": [own.name]}, given)
     else:
         is_complete = "architectures" in given
@@ -135,5 +135,5 @@ def config_for(drafts: Drafts, target: Blueprint) -> Fields | None:
     if drafts.method == "draft_model" and drafts.is_parallel:
         config.setdefault("pard_token", _MASK_TOKEN)
     if drafts.max_model_len:
-        shrinking.text_of(body_of(config))["max_position_embeddings"] = drafts.max_model_len
+        scaling_down.text_of(body_of(config))["max_position_embeddings"] = drafts.max_model_len
     return config

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ...cases.drafters import named_ids
-from ..models.architectures.shrinking import Fields
+from ..models.architectures.scaling_down import Fields
 from .config import body_of, is_speculators_format
 
 # Scale attention's output up and the MLP's down, so that one wrong KV-cache entry visibly changes

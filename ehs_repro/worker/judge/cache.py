@@ -19,7 +19,7 @@ class CacheJudge:
         self._last_slot = self._num_blocks * self._size - 1
         self._holders: list[Holder] = []
         self._layout: CacheMap | None = None
-        self._strays: dict[int, Damage] = {}
+        self._stray_writes: dict[int, Damage] = {}
         """For each slot whose last write was not just its owner's row, a description of that write.
         """
         self._altered: set[int] = set()
@@ -89,13 +89,13 @@ class CacheJudge:
             for slot in slots.values()
             if slot in real
         }
-        self._note_strays(write, claimed, real, padding)
+        self._note_stray_writes(write, claimed, real, padding)
         self._altered = self._altered.union(write.changed_slots) - claimed
         # Stores inside a kernel are invisible, so assume that they happened. The oracle still
         # checks the saved values.
         written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed
         for holder, slots in zip(self._holders, open_slots, strict=True):
-            self._note_damage(holder, claimed, self._strays.keys() & write.stored.keys())
+            self._note_damage(holder, claimed, self._stray_writes.keys() & write.stored.keys())
             for position, slot in slots.items():
                 if slot in written:
                     holder.record.unwritten.pop(position, None)
@@ -108,22 +108,22 @@ class CacheJudge:
 
         A later prefix cache hit may read the slots that it damaged.
         """
-        self._note_strays(write, set(), Counter(), write.slots)
+        self._note_stray_writes(write, set(), Counter(), write.slots)
         self._altered.update(write.changed_slots)
 
-    def _note_strays(
+    def _note_stray_writes(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
     ) -> None:
         """Classify each store beyond the one row that a claimed slot should receive."""
         for slot, count in write.stored.items():
             if not (extra := count - (slot in claimed)):
-                self._strays.pop(slot, None)
+                self._stray_writes.pop(slot, None)
                 continue
             cause: WriteCause = "double-write" if slot in claimed else "overwritten"
             if padding and count > real[slot]:
                 cause, extra = "padding-write", count - real[slot]
             aim = slot if slot in padding else next(iter(padding), None)
-            self._strays[slot] = Damage(
+            self._stray_writes[slot] = Damage(
                 slot,
                 cause,
                 self._run.step,
@@ -134,16 +134,16 @@ class CacheJudge:
                 write.is_dummy,
             )
 
-    def _note_damage(self, holder: Holder, claimed: set[int], strays: set[int]) -> None:
+    def _note_damage(self, holder: Holder, claimed: set[int], stray_slots: set[int]) -> None:
         """Record damage to the request's slots that are final or were written in this step."""
         record = holder.record
-        for position, slot in self._positions(holder, sorted(strays | self._altered)):
-            raced = position < holder.end and slot in strays and slot in claimed
+        for position, slot in self._positions(holder, sorted(stray_slots | self._altered)):
+            raced = position < holder.end and slot in stray_slots and slot in claimed
             if raced or position < holder.settled:
                 if not record.damage:
                     record.cache = self._layout
                 unseen = Damage(slot, "overwritten", self._run.step)
-                record.damage.setdefault(position, self._strays.get(slot, unseen))
+                record.damage.setdefault(position, self._stray_writes.get(slot, unseen))
 
     def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
         """Record the conditions that a write with padding rows triggers for this request."""

@@ -11,7 +11,7 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
     first, last = saved.first, saved.last
     if last is None:
         return
-    if record.finished and not saved.was_told and last.digest:
+    if record.finished and not saved.was_path_reported and last.digest:
         run.report(
             record,
             "missing-path",
@@ -43,7 +43,7 @@ def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> 
         run.report(record, "unfinished-file", "the failed write left an unreadable file behind")
     elif not record.finished:
         run.note("When the storage fails, the engine stops and its clients get an error.")
-    elif saved and saved.was_told:
+    elif saved and saved.was_path_reported:
         text = "saving the hidden states failed, but the response gives a file path and no error"
         run.report(record, "missing-file", text, detail="named-in-reply")
     else:
@@ -65,7 +65,7 @@ def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dty
             continue
         # An external connector may use its own format. Only its values have to be right.
         is_acceptable_dtype = (
-            saved.is_outside and tensor.is_floating_point() == right.is_floating_point
+            saved.is_external and tensor.is_floating_point() == right.is_floating_point
         )
         if tensor.dtype != right and not is_acceptable_dtype:
             names = (str(each).removeprefix("torch.") for each in (tensor.dtype, right))
@@ -73,7 +73,7 @@ def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dty
             run.report(
                 record, "wrong-format", text, detail="token-ids" if dimensions == 1 else None
             )
-        if tensor.dim() != dimensions and not (saved.is_outside and dimensions == 1):
+        if tensor.dim() != dimensions and not (saved.is_external and dimensions == 1):
             text = f"the saved {key} have shape {list(tensor.shape)}, but should be {dimensions}-D"
             run.report(record, "wrong-shape", text)
             comparable = False

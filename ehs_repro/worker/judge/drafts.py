@@ -87,14 +87,16 @@ class DraftJudge:
         tokens = whole[: drafted.end + 1]
         misfed = next(self._wrong_inputs(whole, drafted, drafts), None)
         self._report(record, drafted, "wrong-drafter-input", misfed)
-        alone = self._drafter.round_alone(tokens) if drafts else None
-        if not (alone and alone.drafts):
+        reference = self._drafter.reference_step(tokens) if drafts else None
+        if not (reference and reference.drafts):
             return
         self._run.oracles.add("invariant")
-        unstable = self._compare_with_single_request(drafts, alone.drafts, held, misfed)
+        unstable = self._compare_with_single_request(drafts, reference.drafts, held, misfed)
         self._report(record, drafted, "unstable-drafts", unstable)
         if not any(each.kind == "wrong-drafter-input" for each in self._run.findings):
-            self._report(record, drafted, "wrong-drafts", self._compare_with_training(whole, alone))
+            self._report(
+                record, drafted, "wrong-drafts", self._compare_with_training(whole, reference)
+            )
 
     def _within_the_limit(self, drafted: Drafted) -> list[Draft]:
         """Return the drafts that fit within the length limit, and so can be verified.
@@ -205,10 +207,10 @@ class DraftJudge:
         return _Fault(0, text, "hidden-state")
 
     def _compare_with_single_request(
-        self, drafts: list[Draft], alone: list[Draft], held: list[range], misfed: _Fault | None
+        self, drafts: list[Draft], reference: list[Draft], held: list[range], misfed: _Fault | None
     ) -> _Fault | None:
         """Return a fault for the first draft that differs from the single-request eager run."""
-        for depth, (draft, other) in enumerate(zip(drafts, alone, strict=False)):
+        for depth, (draft, other) in enumerate(zip(drafts, reference, strict=False)):
             logits = torch.tensor(draft.logits)
             if logits[draft.token] != logits.max():
                 text = f"the drafter proposed token {draft.token}, whose logit is not the highest"
@@ -232,32 +234,32 @@ class DraftJudge:
 
     def _differing_input(self, draft: Draft, other: Draft, held: list[range]) -> _Fault:
         """Identify the input that makes `draft` differ from the single-request draft `other`."""
-        given, alone = draft.given, other.given
-        if not (given and alone):
+        given, reference = draft.given, other.given
+        if not (given and reference):
             return _Fault(0, "unknown, because the draft's input row could not be identified")
-        if None not in (given.token, alone.token) and given.token != alone.token:
-            text = f"the drafter received token {given.token}, not {alone.token}"
+        if None not in (given.token, reference.token) and given.token != reference.token:
+            text = f"the drafter received token {given.token}, not {reference.token}"
             return _Fault(0, text, "token")
-        if given.position != alone.position:
-            text = f"the drafter received position {given.position}, not {alone.position}"
+        if given.position != reference.position:
+            text = f"the drafter received position {given.position}, not {reference.position}"
             return _Fault(0, text, "position")
         if given.slot is not None and not any(given.slot in slots for slots in held):
             text = f"the drafter wrote to cache slot {given.slot}, which the request does not hold"
             return _Fault(0, text, "cache-slot")
-        if given.state and self._differs(given.state, alone.state):
+        if given.state and self._differs(given.state, reference.state):
             return _Fault(0, "the drafter received a different hidden state", "hidden-state")
         text = "the drafter read a wrong KV-cache entry, since its other inputs are the same"
         return _Fault(0, text, "cache-slot")
 
-    def _compare_with_training(self, whole: list[int], alone: Drafted) -> _Fault | None:
+    def _compare_with_training(self, whole: list[int], reference: Drafted) -> _Fault | None:
         """Return a fault if the single-request logits differ from the training implementation's."""
         if not self._ids:
             return None
-        states = self._model.states(whole[:-1], self._ids)[: alone.end].flatten(1)
-        given = states, whole[: alone.end + 1], [draft.token for draft in alone.drafts]
+        states = self._model.states(whole[:-1], self._ids)[: reference.end].flatten(1)
+        given = states, whole[: reference.end + 1], [draft.token for draft in reference.drafts]
         if (trained := self._drafter.trained_logits(*given)) is None:
             return None
-        if not (wrong := self._first_wrong(alone.drafts, trained)):
+        if not (wrong := self._first_wrong(reference.drafts, trained)):
             return None
         depth, error = wrong
         if error == torch.inf:
@@ -268,7 +270,7 @@ class DraftJudge:
             "implementation on the same inputs"
         )
         for words, logits in self._drafter.misread_logits(*given).items():
-            if not self._first_wrong(alone.drafts, logits):
+            if not self._first_wrong(reference.drafts, logits):
                 text += f". They match a drafter configured with {words}"
                 return _Fault(depth, text, misread=words)
         return _Fault(depth, text)

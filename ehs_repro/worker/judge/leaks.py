@@ -3,7 +3,7 @@
 import itertools
 
 from ...results import Finding
-from ..compat.resource_counters import Gauge, Reading, Unit
+from ..compat.resource_counters import Reading, ResourceCounter, Unit
 
 _HINT_ONLY_UNITS = ("objects", "resident")
 """Units that also count the harness's own memory. Their growth only triggers tracemalloc."""
@@ -21,7 +21,7 @@ _ALLOWED_GROWTH: dict[Unit, int] = {
 }
 
 
-def growing(readings: list[Reading]) -> dict[Gauge, int]:
+def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
     """Return the total growth of each resource counter that looks like a leak.
 
     Such a counter rose between every two readings, and by more than its unit's allowance in total.
@@ -35,7 +35,7 @@ def growing(readings: list[Reading]) -> dict[Gauge, int]:
     return grown
 
 
-def leaks(grown: dict[Gauge, int], requests: int) -> list[Finding]:
+def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:
     """Return one leak finding per unit, for the counter that grew most over `requests` requests."""
     worst = {counter.unit: counter for counter in sorted(grown, key=grown.__getitem__)}
     return [

@@ -39,7 +39,7 @@ class Oracle:
         self._was_cut_short = False
         self._layers = sorted(case.layers)
         self._truths = {
-            record: model.continued(
+            record: model.prompt_with_output(
                 record.prompt, record.spec.max_tokens, case.max_model_len, record.output
             )
             for record in run.requests
@@ -57,7 +57,7 @@ class Oracle:
         """
         self._was_cut_short = was_cut_short
         results = [self._judge_request(record, files) for record in self._run.requests]
-        for name in files.strays:
+        for name in files.extra_files:
             message = f"The storage folder contains the file {name}, which belongs to no request."
             self._run.findings.append(Finding(kind="stray-file", message=message))
         return results

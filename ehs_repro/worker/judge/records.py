@@ -16,7 +16,7 @@ Lock = Literal["none", "missing", "held", "granted"]
 """The state of a saved file's lock. "none" means that the vLLM release does not use lock files."""
 
 
-class Look(NamedTuple):
+class ReadAttempt(NamedTuple):
     """The outcome of one attempt to read a saved file."""
 
     lock: Lock
@@ -32,13 +32,13 @@ class Saved:
     tensors: dict[str, torch.Tensor] | None = None
     unreadable: str | None = None
     """The error message, if the saved data could not be loaded."""
-    first: Look | None = None
+    first: ReadAttempt | None = None
     """The read attempt at the earliest moment when a client with the path could read the file."""
-    last: Look | None = None
+    last: ReadAttempt | None = None
     """The read attempt after the workload finished."""
-    is_outside: bool = False
+    is_external: bool = False
     """Whether a user's own connector saved the data, in a format of its choice."""
-    was_told: bool = True
+    was_path_reported: bool = True
     """Whether the response gave the path. If not, the file was found by searching the folder."""
 
 
@@ -47,7 +47,7 @@ class Files:
     """Everything that a workload saved, by request name."""
 
     by_name: dict[str, Saved] = field(default_factory=dict)
-    strays: list[str] = field(default_factory=list)
+    extra_files: list[str] = field(default_factory=list)
     """The names of the files that belong to no request."""
     holds_outputs: bool = True
     """Whether the vLLM under test can save the rows of generated tokens."""

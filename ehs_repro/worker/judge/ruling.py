@@ -138,7 +138,7 @@ def _exception(raised: Raised, step: int) -> Finding:
 
 def _failure(case: Case, model: Model | None) -> Ruling:
     """Blame vLLM, unless an engine setting legitimately changes what the model computes."""
-    if model and (keys := model.changed_by(case.engine)):
+    if model and (keys := model.output_changing_keys(case.engine)):
         reason = (
             f"engine.{keys[0]} changes what the model computes, so the output cannot be compared "
             "with the reference. Remove that setting to get a verdict."

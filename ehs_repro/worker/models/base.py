@@ -81,7 +81,7 @@ class Model(ABC):
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         """Return the expected hidden states for these layer ids, as [tokens, layers, hidden]."""
 
-    def allow(self, tolerance: float) -> None:
+    def allow_tolerance(self, tolerance: float) -> None:
         """Switch to a relative tolerance of at least `tolerance`, for a lossy connector."""
         self.tolerance, self.is_relative = max(self.tolerance, tolerance), True
 
@@ -106,7 +106,7 @@ class Model(ABC):
         """Return the `vllm.LLM` arguments that this model needs by default."""
         return {}
 
-    def continued(
+    def prompt_with_output(
         self, prompt: list[int], count: int, limit: int, seen: Sequence[int] = ()
     ) -> list[int]:
         """Return `prompt` plus up to `count` correct output tokens, at most `limit` in all."""
@@ -143,7 +143,7 @@ class Model(ABC):
         """Return the stamp that the correct layer 0 vector at `position` encodes."""
         return Stamp(tokens[position], position)
 
-    def changed_by(self, engine: dict[str, Any]) -> list[str]:
+    def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
         """Return the keys of `engine` that legitimately change the model's output."""
         lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
         return [

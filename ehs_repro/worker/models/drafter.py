@@ -26,17 +26,17 @@ class Drafter:
         recipe = RECIPES.get(mtp_of(target_model) or "") if drafts.method == "mtp" else None
         self.carries_normed = bool(recipe and recipe.carries_normed)
         self.is_fed_normed = not recipe or recipe.is_fed_normed
-        self.alone: Any = None
+        self.reference: Any = None
         """A separate vLLM engine that runs this drafter as a reference. The caller sets it."""
         self._cached_steps = functools.lru_cache(256)(
-            lambda tokens: self.alone.round_after([*tokens])
+            lambda tokens: self.reference.drafting_step_after([*tokens])
         )
 
     def save(self, target_folder: Path) -> Path | None:
         """Save the drafter, and return its folder, or None if it is part of the target model."""
         return self._checkpoint.save(target_folder)
 
-    def round_alone(self, tokens: list[int]) -> Drafted | None:
+    def reference_step(self, tokens: list[int]) -> Drafted | None:
         """Return the reference engine's drafting step after `tokens`. Results are cached."""
         return self._cached_steps(tuple(tokens))
 

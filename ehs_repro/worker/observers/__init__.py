@@ -42,6 +42,6 @@ def attach(job: Job) -> None:
     if drafts := case.real_drafts:
         choose = RightDrafts(Path(job.directory), drafts).choose
         drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))
-    hooks.when_worker_starts(ranks.enlist)
+    hooks.when_worker_starts(ranks.register_rank)
     hooks.when_scheduler_is_built(ScheduleObserver)
     hooks.when_worker_is_ready(watch)

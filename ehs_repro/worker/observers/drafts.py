@@ -11,12 +11,12 @@ from torch import Tensor
 from ...cases import Drafts
 from ...formats.events import Draft, Drafted, DraftInput
 from ...virtual_gpu import around
-from ..compat.drafting import Proposer, Verified
-from .recorded_launches import Entry, Tape
+from ..compat.drafting import Proposer, VerifiedRequest
+from .recorded_launches import Entry, TensorRecorder
 
 Pass = dict[str, Tensor]
 """The tensors recorded from one forward pass of the drafter up to the next, by label."""
-Choose = Callable[[Verified, list[int]], list[int]]
+Choose = Callable[[VerifiedRequest, list[int]], list[int]]
 
 
 class DraftObserver:
@@ -31,10 +31,10 @@ class DraftObserver:
     ) -> None:
         """Attach to a drafter. `choose` may replace its drafts before vLLM verifies them."""
         self._proposer, self._drafts, self._emit, self._choose = proposer, drafts, emit, choose
-        self._recorder = Tape()
+        self._recorder = TensorRecorder()
         if proposer.model and proposer.is_first_rank:
             self._record_model(proposer.model)
-        proposer.around_round(self._drafting_step)
+        proposer.around_drafting_step(self._drafting_step)
 
     def _record_model(self, model: Any) -> None:
         """Wrap the drafter's model so that its inputs, outputs and logits are recorded."""
@@ -68,7 +68,7 @@ class DraftObserver:
             head.register_forward_pre_hook(lambda _, given: note("read", given[1]))
 
     def _drafting_step(
-        self, batch: list[Verified], draft: Callable[[], list[list[int]]]
+        self, batch: list[VerifiedRequest], draft: Callable[[], list[list[int]]]
     ) -> list[list[int]]:
         """Run one drafting step, emit its events, and return the drafts for vLLM to verify."""
         self._recorder.start()
@@ -89,7 +89,11 @@ class DraftObserver:
         return [(each, at) for each in passes]
 
     def _drafted(
-        self, request: Verified, rows: list[tuple[Pass, int]], own: list[int], fed: Tensor | None
+        self,
+        request: VerifiedRequest,
+        rows: list[tuple[Pass, int]],
+        own: list[int],
+        fed: Tensor | None,
     ) -> Drafted:
         """Build the `Drafted` event of one request."""
         kept = request.rows - request.rejected
@@ -132,7 +136,7 @@ def _passes(entries: list[Entry]) -> list[Pass]:
     return [each for each in passes if "logits" in each]
 
 
-def _fed(entries: list[Entry], batch: list[Verified]) -> Tensor | None:
+def _fed(entries: list[Entry], batch: list[VerifiedRequest]) -> Tensor | None:
     """Return the hidden states fed to the drafter, one row per row of the target model's batch.
 
     A CUDA graph handles the first rows but may be replayed last, so its part is moved to the front.

@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     is_replayed: bool = False
 
 
-class Tape:
+class TensorRecorder:
     """Collects CPU copies of labelled tensors between `start` and `stop`.
 
     No Python code runs while a graph is replayed. During capture, the recorder therefore adds a

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...cases import Drafts
 from ...formats.protocol import RIGHT_DRAFTS_FILE
-from ..compat.drafting import Verified
+from ..compat.drafting import VerifiedRequest
 
 
 class RightDrafts:
@@ -22,7 +22,7 @@ class RightDrafts:
         """For each request: its correct tokens, and how many drafts to make right in each step."""
         self._steps_taken: Counter[str] = Counter()
 
-    def choose(self, request: Verified, own: list[int]) -> list[int]:
+    def choose(self, request: VerifiedRequest, own: list[int]) -> list[int]:
         """Return the drafts to verify: the planned number of right tokens, then wrong ones."""
         if request.name not in self._plan and self._path.exists():
             self._plan = json.loads(self._path.read_text())

@@ -3,7 +3,7 @@
 from ...formats.events import Scheduled, Span
 from ..compat.hooks import Scheduler
 from ..process import progress
-from ..process.event_log import emit, speak_for
+from ..process.event_log import emit, set_event_origin
 
 
 class ScheduleObserver:
@@ -13,7 +13,7 @@ class ScheduleObserver:
         self._scheduler = scheduler
         self._held: dict[str, list[list[int]]] = {}
         self._last_group: dict[int, int] = {}
-        speak_for(*scheduler.place)
+        set_event_origin(*scheduler.place)
         emit(scheduler.describe())
         scheduler.after_each_schedule(self._observe)
 

@@ -21,7 +21,7 @@ def share_in(directory: Path) -> None:
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 
 
-def speak_for(engine: int, rank: int) -> None:
+def set_event_origin(engine: int, rank: int) -> None:
     """Label this process's later events with its data-parallel engine and its global rank."""
     _origin.update(engine=engine, rank=rank)
 

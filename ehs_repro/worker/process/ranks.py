@@ -22,13 +22,13 @@ _IDLE_SHARE = 0.25
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-def enlist(data_rank: int, rank: int) -> None:
+def register_rank(data_rank: int, rank: int) -> None:
     """Register the calling process as a rank, and make it dump its stack on SIGUSR2.
 
     Call this in the rank's own process. The stack file goes to the working directory, which is the
     case's folder.
     """
-    event_log.speak_for(data_rank, rank)
+    event_log.set_event_origin(data_rank, rank)
     faulthandler.register(signal.SIGUSR2, Path(f"stack-{rank}.txt").open("w"))  # noqa: SIM115
     event_log.emit(RankStarted(pid=os.getpid()))
 

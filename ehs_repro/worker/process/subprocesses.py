@@ -112,7 +112,7 @@ def _serve(connection: Connection) -> None:
 
 def in_clean_subprocess(
     make: Callable[..., object], *arguments: object, expected: tuple[type, ...] = ()
-) -> "Apart":
+) -> "SubprocessProxy":
     """Call `make(*arguments)` in a subprocess without vLLM, and return a proxy for the result.
 
     Exceptions of the `expected` types keep their type. Any other becomes a SubprocessError.
@@ -126,7 +126,7 @@ def in_clean_subprocess(
 
 def in_a_fork(
     log: str, make: Callable[..., object], *arguments: object, expected: tuple[type, ...] = ()
-) -> "Apart":
+) -> "SubprocessProxy":
     """Call `make(*arguments)` in a fork of this process, and return a proxy for the result.
 
     The fork inherits vLLM and the patches applied so far, and prints to the file `log`. Exceptions
@@ -146,11 +146,11 @@ def in_a_fork(
 
 def _build_remotely(
     connection: Connection, call: tuple[object, ...], expected: tuple[type, ...]
-) -> "Apart":
+) -> "SubprocessProxy":
     """Build the object in the subprocess from `call`, and return a proxy for it."""
     ask = functools.partial(_ask, connection, expected)
     ask("__init__", call)
-    return Apart(ask)
+    return SubprocessProxy(ask)
 
 
 def _ask(
@@ -174,7 +174,7 @@ def _ask(
     return answer
 
 
-class Apart:
+class SubprocessProxy:
     """A proxy for an object in a subprocess, which forwards attribute reads and method calls.
 
     `path` is the chain of attribute names from the subprocess's root object to the proxied one.
@@ -184,9 +184,9 @@ class Apart:
         self._ask, self._path = ask, path
         self._methods = ask("__dir__", path)
 
-    def part(self, name: str) -> "Apart":
+    def part(self, name: str) -> "SubprocessProxy":
         """Return a proxy for the attribute `name`, which stays in the subprocess."""
-        return Apart(self._ask, *self._path, name)
+        return SubprocessProxy(self._ask, *self._path, name)
 
     def __getattr__(self, name: str) -> Any:
         dotted_name = ".".join([*self._path, name])

@@ -11,7 +11,7 @@ from ..drafters.config import DEPTH_FOR_IDS
 from ..errors import CannotBuildError, NoConfigError
 from ..models.architectures.checkpoint import Checkpoint
 from ..models.architectures.model import Architecture
-from ..models.architectures.model_spec import blueprint_for, in_transformers
+from ..models.architectures.model_spec import model_spec_for, wrap_transformers_errors
 from ..models.architectures.transformers_model import TransformersCheckpoint, TransformersReference
 from ..models.drafter import Drafter
 from ..process import subprocesses as processes
@@ -31,8 +31,8 @@ def _build_parts(case: Case) -> Any:
     drafts = case.drafts
     depth = case.depth or (DEPTH_FOR_IDS if drafts and drafts.is_fed_layers else None)
     parts = SimpleNamespace(reference=None, drafter=None)
-    with in_transformers():
-        spec = blueprint_for(case.model, depth, is_lossy)
+    with wrap_transformers_errors():
+        spec = model_spec_for(case.model, depth, is_lossy)
         if spec.class_name is None:
             parts.checkpoint = Checkpoint(spec)
         else:
@@ -74,7 +74,7 @@ def _with_reference(case: Case, parts: Any) -> Architecture:
     from .vllm_model import VllmReference
 
     checkpoint: Any = parts.part("checkpoint")
-    spec = checkpoint.blueprint
+    spec = checkpoint.spec
     hardware.require_for_architecture(spec.name)
     transformers_reference: Any = parts.part("reference") if spec.class_name else None
     if transformers_reference and case.reference != "vllm":

@@ -31,7 +31,7 @@ def model_for(case: Case) -> Model:
     return assembling.build_in_process(case) if case.has_architecture else _MODELS[case.model](case)
 
 
-def model_beyond_reach(case: Case, tolerance: float | None) -> Model:
+def isolated_model(case: Case, tolerance: float | None) -> Model:
     """Return the case's model, with any reference that runs real layers in a subprocess.
 
     vLLM and patches cannot modify the reference there. `tolerance`, if given, is the relative error
@@ -46,5 +46,5 @@ def model_beyond_reach(case: Case, tolerance: float | None) -> Model:
     else:
         model = model_for(case)
     if tolerance:
-        model.allow(tolerance)
+        model.allow_tolerance(tolerance)
     return model

@@ -38,7 +38,7 @@ class DrafterReference:
         )
         return SteppedEngine(engine.build_reference(self._case, self._arguments).llm_engine, False)
 
-    def round_after(self, tokens: list[int]) -> Drafted | None:
+    def drafting_step_after(self, tokens: list[int]) -> Drafted | None:
         """Return the drafting step that follows `tokens`.
 
         The engine is given all but the last token, and must generate that token itself. Return None

@@ -14,8 +14,8 @@ from ...cases import Case
 from .. import blame
 from ..compat import engine
 from ..compat.boundaries import Boundaries
-from ..errors import CannotBuildError, FailedAloneError
-from ..models.architectures.model_spec import Blueprint
+from ..errors import CannotBuildError, ReferenceRunError
+from ..models.architectures.model_spec import ModelSpec
 
 # These engine settings define the model, so the reference uses them too. The case's other settings
 # are under test.
@@ -29,14 +29,14 @@ def model_settings(case: Case) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def as_reference_failure() -> Iterator[None]:
-    """Convert an exception in a reference engine to FailedAloneError, so it is not a finding."""
+    """Convert an exception in a reference engine to ReferenceRunError, so it is not a finding."""
     try:
         yield
     except CannotBuildError:
         raise
     except Exception as error:
         traceback.print_exception(error)
-        raise FailedAloneError(blame.describe(error)) from None
+        raise ReferenceRunError(blame.describe(error)) from None
 
 
 class VllmReference:
@@ -44,7 +44,7 @@ class VllmReference:
 
     name = "vllm"
 
-    def __init__(self, case: Case, spec: Blueprint, arguments: dict[str, Any]) -> None:
+    def __init__(self, case: Case, spec: ModelSpec, arguments: dict[str, Any]) -> None:
         arguments = arguments | model_settings(case)
         arguments["dtype"] = str(spec.dtype).removeprefix("torch.")
         with as_reference_failure():

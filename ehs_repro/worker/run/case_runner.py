@@ -115,7 +115,9 @@ class CaseRunner:
         if job.keep_warm or job.case.soak:
             self._count_served += len(job.case.requests)
             self._served = ([] if job.case.soak else self._served) + [
-                model.continued(expected.prompt, call.request.max_tokens, job.case.max_model_len)
+                model.prompt_with_output(
+                    expected.prompt, call.request.max_tokens, job.case.max_model_len
+                )
                 for call in calls
                 for expected in call.outputs[:: call.request.n]
             ]
@@ -136,8 +138,10 @@ class CaseRunner:
             if self.job.case.uses_server:
                 from .drivers import http
 
-                return http.play(self._engine, calls, self._client, with_logprobs), []
-            return steps.play(SteppedEngine(self._engine, with_logprobs), calls, self._client), []
+                return http.run_requests(self._engine, calls, self._client, with_logprobs), []
+            return steps.run_requests(
+                SteppedEngine(self._engine, with_logprobs), calls, self._client
+            ), []
         except (Exception, SystemExit) as error:
             return False, [_exception_event(error)]
 
@@ -161,7 +165,7 @@ class CaseRunner:
     def _error_result(self, error: Exception) -> Result:
         """Return the result for an exception raised outside the engine, never blaming vLLM."""
         traceback.print_exception(error)
-        raised = blame.describe_ours(error)
+        raised = blame.describe_harness_error(error)
         assert raised.owner != "storage"
         return new_result(self.job, raised.owner, raised.reason, missing=raised.missing)
 

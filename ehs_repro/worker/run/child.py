@@ -74,7 +74,7 @@ def _reply_to(question: ParseJob | SurveyJob) -> str:
         return SURVEY + survey(question).model_dump_json()
     except Exception as error:
         traceback.print_exception(error)
-        return BROKEN + blame.describe_ours(error).model_dump_json()
+        return BROKEN + blame.describe_harness_error(error).model_dump_json()
 
 
 def _run(job: Job) -> None:

@@ -15,7 +15,7 @@ from ..models.base import Model
 from ..patching.applying import apply_patches
 from ..process.subprocesses import in_a_fork
 from ..references.assembling import EXPECTED_ERRORS
-from ..references.factory import model_beyond_reach
+from ..references.factory import isolated_model
 from ..references.vllm_drafter import DrafterReference
 from . import remote_errors
 from .drivers.client import Client
@@ -34,7 +34,7 @@ def choose_model(job: Job) -> Model:
     if case.has_architecture:
         registry.require_known(case.model)
     hardware.require_for(case)
-    model = model_beyond_reach(case, job.tolerance)
+    model = isolated_model(case, job.tolerance)
     try:
         case.check_layers(model.num_layers)
     except ValueError as error:
@@ -67,12 +67,12 @@ def start_drafter_reference(job: Job, model: Model) -> None:
     seeded = Path(job.directory, "drafter-parameters.safetensors")
     own_parameters.prepare_drafter(None if drafter.has_weights else seeded)
     arguments = engine.drafter_reference_arguments(model, Path(job.directory, "model"))
-    drafter.alone = in_a_fork(
+    drafter.reference = in_a_fork(
         "alone.log", DrafterReference, job.case, arguments, expected=EXPECTED_ERRORS
     )
     # Run the single-rank reference now, because only it can generate the unsharded weights.
     if job.case.ranks > 1 and not drafter.has_weights:
-        drafter.round_alone([1, 2])
+        drafter.reference_step([1, 2])
 
 
 def open_storage(job: Job, model: Model) -> Client:

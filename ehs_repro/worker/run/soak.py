@@ -11,8 +11,8 @@ from ...identity import Signature, root_findings
 from ...policy import outcome
 from ...results import Finding, Result
 from ..compat import resource_counters
-from ..compat.resource_counters import Gauge, Reading
-from ..judge.leaks import growing, leaks
+from ..compat.resource_counters import Reading, ResourceCounter
+from ..judge.leaks import growing_counters, leaks
 
 _READINGS = 4
 _TRACED_READINGS = 3
@@ -48,7 +48,7 @@ class _Soak:
 
     def growth(
         self, repetitions: int, readings: int, read: Callable[[], Reading]
-    ) -> tuple[dict[Gauge, int], int]:
+    ) -> tuple[dict[ResourceCounter, int], int]:
         """Run the repetitions, and call `read` `readings` times at even intervals.
 
         Return how much each steadily growing counter grew, and the number of requests served
@@ -60,7 +60,7 @@ class _Soak:
             self.repeat_once()
             if number in read_after:
                 taken.append(read())
-        return growing(taken), (repetitions - read_after[0]) * self.requests
+        return growing_counters(taken), (repetitions - read_after[0]) * self.requests
 
     def leaks(self, engine: Any, repetitions: int) -> list[Finding]:
         """Run the soak, and return a finding for each leak.

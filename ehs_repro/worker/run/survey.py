@@ -4,10 +4,10 @@ from ...errors import InputError
 from ...formats.protocol import Survey, Surveyed, SurveyJob
 from ..compat import registry
 from ..models.architectures.depths import Depths
-from ..process.subprocesses import Apart, in_clean_subprocess
+from ..process.subprocesses import SubprocessProxy, in_clean_subprocess
 
 
-def _surveyed(depths: Apart, model: str, least: int | None) -> Surveyed:
+def _surveyed(depths: SubprocessProxy, model: str, least: int | None) -> Surveyed:
     """Return the survey entry for one architecture. An unknown name gives `bad-input`."""
     try:
         registry.require_known(model)

@@ -56,7 +56,11 @@ def _run_group(name: str, program: Program, grid_indices: Any) -> None:
 
     A group that is too small, or whose kernel fails in lockstep, runs one program at a time.
     """
-    if len(grid_indices) < _MIN_GROUP or name in _unsupported_kernels or not uses_fast_path("triton-lockstep"):
+    if (
+        len(grid_indices) < _MIN_GROUP
+        or name in _unsupported_kernels
+        or not uses_fast_path("triton-lockstep")
+    ):
         return one_by_one(program, grid_indices)
     groups, unexpected = [grid_indices], None
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..tokenizer import make_tokenizer
-from .model_spec import Blueprint, change
+from .model_spec import ModelSpec, change
 
 OWN_PARAMETERS = "ehs_repro_parameters"
 """The load format that fills vLLM's own parameters with seeded values, in place of a checkpoint."""
@@ -20,15 +20,15 @@ class Checkpoint:
 
     load_format = OWN_PARAMETERS
 
-    def __init__(self, spec: Blueprint) -> None:
-        self.blueprint = spec
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        self._save_config(json.loads(json.dumps(self.blueprint.fields)), folder)
+        self._save_config(json.loads(json.dumps(self.spec.fields)), folder)
 
     def _save_config(self, config: dict[str, Any], folder: Path) -> None:
-        change(config, self.blueprint.family.saved | {"architectures": [self.blueprint.name]})
+        change(config, self.spec.family.saved | {"architectures": [self.spec.name]})
         (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     def shareable(self) -> dict[str, Any]:
@@ -36,9 +36,9 @@ class Checkpoint:
         return {}
 
     def save_tokenizer(self, folder: Path) -> None:
-        make_tokenizer(self.blueprint.text["vocab_size"], {}).save_pretrained(folder)
+        make_tokenizer(self.spec.text["vocab_size"], {}).save_pretrained(folder)
 
     def engine_defaults(self) -> dict[str, Any]:
         """Return the default `vllm.LLM` arguments. A multimodal model runs as text only."""
-        has_towers = self.blueprint.text is not self.blueprint.fields
-        return ({"language_model_only": True} if has_towers else {}) | self.blueprint.family.engine
+        has_towers = self.spec.text is not self.spec.fields
+        return ({"language_model_only": True} if has_towers else {}) | self.spec.family.engine

@@ -6,7 +6,7 @@ This runs in a worker, because it needs the Transformers that is installed with 
 from ....formats.protocol import Surveyed
 from ....results import Cause
 from ...errors import CannotBuildError, NoConfigError
-from .model_spec import blueprint_for, in_transformers
+from .model_spec import model_spec_for, wrap_transformers_errors
 
 
 class Depths:
@@ -18,8 +18,8 @@ class Depths:
         `least` is the minimum number of layers to keep, if the model has that many.
         """
         try:
-            with in_transformers():
-                spec = blueprint_for(model, least)
+            with wrap_transformers_errors():
+                spec = model_spec_for(model, least)
             window = spec.text.get("sliding_window_size") or 0
             return Surveyed(depth=spec.depth, window=window)
         except CannotBuildError as error:

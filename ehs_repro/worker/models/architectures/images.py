@@ -7,7 +7,7 @@ from PIL import Image
 from transformers.models import auto
 
 from ..tokenizer import make_tokenizer, word
-from .model_spec import Blueprint
+from .model_spec import ModelSpec
 
 _PARTS = {
     "image_processor": "IMAGE_PROCESSOR_MAPPING",
@@ -21,7 +21,7 @@ def image_for(seed: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 96, 3), np.uint8))
 
 
-def make_processor(spec: Blueprint, config: Any) -> Any:
+def make_processor(spec: ModelSpec, config: Any) -> Any:
     """Build the architecture's Transformers processor around the harness's tokenizer."""
     family = spec.family
     ids = {

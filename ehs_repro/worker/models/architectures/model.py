@@ -41,7 +41,7 @@ class Architecture(Model):
     def __init__(self, case: Case, checkpoint: Any, reference: Reference) -> None:
         super().__init__(case)
         self._checkpoint, self._reference = checkpoint, reference
-        spec = checkpoint.blueprint
+        spec = checkpoint.spec
         self.name, self.num_layers, self.dtype = spec.name, spec.depth, spec.dtype
         self.load_format, self.reference = checkpoint.load_format, reference.name
         self.quantization = spec.quantization and spec.quantization.name
@@ -118,12 +118,16 @@ class Architecture(Model):
     def engine_defaults(self) -> dict[str, Any]:
         return self._checkpoint.engine_defaults()
 
-    def changed_by(self, engine: dict[str, Any]) -> list[str]:
+    def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
         """Return the keys that change the output, except fp8 settings.
 
         The tolerance already allows for fp8.
         """
-        return [key for key in super().changed_by(engine) if not str(engine[key]).startswith("fp8")]
+        return [
+            key
+            for key in super().output_changing_keys(engine)
+            if not str(engine[key]).startswith("fp8")
+        ]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
         return self._computed(tuple(tokens))[0][:, layers]

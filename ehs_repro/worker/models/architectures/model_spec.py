@@ -14,14 +14,14 @@ import transformers
 from ....cases import MAX_DEPTH
 from ....errors import InputError
 from ...errors import CannotBuildError, NoConfigError
-from . import shrinking
+from . import scaling_down
 from .families import Family, family_of, merged
 from .quantization import Quantization, quantization_of
-from .shrinking import Fields
+from .scaling_down import Fields
 
 
 @contextlib.contextmanager
-def in_transformers() -> Iterator[None]:
+def wrap_transformers_errors() -> Iterator[None]:
     """Re-raise an unexpected exception from Transformers as CannotBuildError."""
     try:
         yield
@@ -33,7 +33,7 @@ def in_transformers() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """Everything needed to build the scaled-down model of one architecture."""
 
     name: str
@@ -50,11 +50,11 @@ class Blueprint:
     @property
     def text(self) -> Fields:
         """The language model's part of the config."""
-        return shrinking.text_of(self.fields)
+        return scaling_down.text_of(self.fields)
 
     @property
     def depth(self) -> int:
-        return shrinking.layer_count(self.text)
+        return scaling_down.layer_count(self.text)
 
 
 def change(fields: Fields, changes: Fields) -> None:
@@ -65,7 +65,7 @@ def change(fields: Fields, changes: Fields) -> None:
     changes = copy.deepcopy(changes)
     own = changes.pop("text", {})
     fields.update(merged(fields, changes))
-    text = shrinking.text_of(fields)
+    text = scaling_down.text_of(fields)
     text.update(merged(text, own))
 
 
@@ -99,7 +99,7 @@ def _whole_config(config_class: Any, family: Family, given: Fields | None) -> Fi
     return json.loads(json.dumps(fields, default=str))
 
 
-def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -> Blueprint:
+def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) -> ModelSpec:
     """Return the spec of the scaled-down model.
 
     `model` is an architecture's name, or the absolute path of a config.json. `least_depth` is the
@@ -115,21 +115,23 @@ def blueprint_for(model: str, least_depth: int | None, is_lossy: bool = False) -
     is_lossy |= family.engine.get("kv_cache_dtype") == "fp8"
     fields = _whole_config(_config_class(class_name, family, given), family, given)
     quantization = quantization_of(given) if given and class_name else None
-    shrinking.shrink(fields, max(least_depth or 0, shrinking.LEAST_DEPTH), bool(quantization))
+    scaling_down.scale_down(
+        fields, max(least_depth or 0, scaling_down.LEAST_DEPTH), bool(quantization)
+    )
     change(fields, family.scaled_down)
-    text = shrinking.text_of(fields)
-    shrinking.fit_rotary_lists(text)
-    if (depth := shrinking.layer_count(text)) > MAX_DEPTH:
+    text = scaling_down.text_of(fields)
+    scaling_down.fit_rotary_lists(text)
+    if (depth := scaling_down.layer_count(text)) > MAX_DEPTH:
         raise CannotBuildError(
             f"the scaled-down model needs {depth} layers to keep one of each kind, "
             f"but the limit is {MAX_DEPTH}"
         )
-    is_moe = shrinking.has_experts(text)
+    is_moe = scaling_down.has_experts(text)
     default_dtype = (
         "bfloat16" if quantization else "float32" if is_moe and not is_lossy else "float16"
     )
     dtype = getattr(torch, family.dtype or default_dtype)
     if is_moe and dtype != torch.float32:
-        shrinking.choose_every_expert(text)
+        scaling_down.choose_every_expert(text)
     rounds_to_fp8 = is_lossy or bool(quantization and quantization.rounds_activations)
-    return Blueprint(name, family, class_name, fields, dtype, quantization, rounds_to_fp8)
+    return ModelSpec(name, family, class_name, fields, dtype, quantization, rounds_to_fp8)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .shrinking import Fields, text_of
+from .scaling_down import Fields, text_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from . import weights
-from .model_spec import Blueprint
+from .model_spec import ModelSpec
 from .quantization import Quantization
 
 Stored = tuple[dict[str, Tensor], Tensor]
@@ -99,7 +99,7 @@ def _is_ignored(module: str, quantization: Quantization) -> bool:
     )
 
 
-def quantize(model: Any, spec: Blueprint) -> tuple[dict[str, Tensor], Any]:
+def quantize(model: Any, spec: ModelSpec) -> tuple[dict[str, Tensor], Any]:
     """Return the quantized checkpoint's tensors, and a new model with the dequantized weights."""
     quantization = spec.quantization
     assert quantization

@@ -13,7 +13,7 @@ from ....reference import decoder_parts, states_and_logits
 from . import weights
 from .checkpoint import Checkpoint
 from .images import Images, make_processor
-from .model_spec import Blueprint, in_transformers
+from .model_spec import ModelSpec, wrap_transformers_errors
 from .quantizing import quantize
 
 
@@ -22,7 +22,7 @@ class TransformersCheckpoint(Checkpoint):
 
     load_format = "auto"
 
-    def __init__(self, spec: Blueprint, has_images: bool) -> None:
+    def __init__(self, spec: ModelSpec, has_images: bool) -> None:
         super().__init__(spec)
         family = spec.family
         self.model = weights.seeded(spec)
@@ -36,8 +36,8 @@ class TransformersCheckpoint(Checkpoint):
 
     def save(self, folder: Path) -> None:
         """Write the model to `folder`, and its class and non-default config to `MODEL_FILE`."""
-        spec = self.blueprint
-        with in_transformers():
+        spec = self.spec
+        with wrap_transformers_errors():
             saved = self._quantized or weights.as_saved(self.model)
             config = json.loads(self.model.config.to_json_string(use_diff=False))
             folder.mkdir(exist_ok=True)
@@ -72,7 +72,7 @@ class TransformersCheckpoint(Checkpoint):
         defaults: dict[str, Any] = {"skip_tokenizer_init": False, "skip_mm_profiling": True}
         if self.images:
             defaults["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
-        return defaults | self.blueprint.family.engine
+        return defaults | self.spec.family.engine
 
     def with_image(self, prompt: list[int]) -> list[int]:
         assert self.images
@@ -95,13 +95,13 @@ class TransformersReference:
         self._model, self._images = checkpoint.model, checkpoint.images
 
     def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        with in_transformers():
+        with wrap_transformers_errors():
             images = self._images
             inputs = images.for_transformers(tokens) if images and images.is_in(tokens) else {}
             return states_and_logits(self._model, tokens, **inputs)
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor:
-        with in_transformers():
+        with wrap_transformers_errors():
             return decoder_parts(self._model)[1](final_state)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:

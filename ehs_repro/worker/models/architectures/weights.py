@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from ....reference import decoder_parts, states_and_logits
 from ...errors import CannotBuildError
 from .families import Family
-from .model_spec import Blueprint
+from .model_spec import ModelSpec
 
 _MOST_PARAMETERS = 30_000_000
 _LEAST_SHARE = 0.3
@@ -41,7 +41,7 @@ def _damping(name: str, weight: torch.Tensor) -> float:
     return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(max(width * _SPREAD**2, 1))
 
 
-def seeded(spec: Blueprint) -> Any:
+def seeded(spec: ModelSpec) -> Any:
     """Return a float32 Transformers model with seeded random weights.
 
     The weights are rounded to `spec.dtype`, so that vLLM can load the same values.

@@ -21,7 +21,7 @@ from safetensors.torch import load
 from ....errors import InputError
 from ....formats.protocol import Connector
 from ...compat import storage as layout
-from ...judge.records import Files, Lock, Look, Saved
+from ...judge.records import Files, Lock, ReadAttempt, Saved
 from .expected_outputs import Call, ExpectedOutput
 
 _SECONDS_FOR_LAST_WRITES = 10
@@ -35,7 +35,7 @@ class Client:
         self._storage = storage
         self._custom_reader = _import_reader(connector) if connector else None
         self._waiting: dict[ExpectedOutput, Path] = {}
-        self._first_attempts: dict[ExpectedOutput, Look] = {}
+        self._first_attempts: dict[ExpectedOutput, ReadAttempt] = {}
         self._mutex = threading.Lock()
 
     def receive(self, call: Call, reply_params: list[dict[str, Any]]) -> None:
@@ -115,7 +115,7 @@ class Client:
         attempts: dict[str, Any] = {
             "first": self._first_attempts.get(expected),
             "last": last,
-            "was_told": bool(expected.path),
+            "was_path_reported": bool(expected.path),
         }
         try:
             return Saved(str(path), None if data is None else load(data), **attempts)
@@ -133,7 +133,7 @@ class Client:
             tensors = {
                 key: torch.as_tensor(given[key]).cpu() for key in layout.KEYS if key in given
             }
-            return Saved(path, tensors, is_outside=True)
+            return Saved(path, tensors, is_external=True)
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -149,7 +149,7 @@ def _try_lock(path: Path) -> None:
         os.close(descriptor)
 
 
-def _try_read(path: Path) -> tuple[Look, bytes | None]:
+def _try_read(path: Path) -> tuple[ReadAttempt, bytes | None]:
     """Try once to read a file. Return a record of the attempt, and the bytes if any were read."""
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
@@ -159,12 +159,12 @@ def _try_read(path: Path) -> tuple[Look, bytes | None]:
         except FileNotFoundError:
             lock = "missing"
         except BlockingIOError:
-            return Look("held", None), None
+            return ReadAttempt("held", None), None
     try:
         data = path.read_bytes()
     except FileNotFoundError:
-        return Look(lock, None), None
-    return Look(lock, hashlib.sha1(data).hexdigest()), data
+        return ReadAttempt(lock, None), None
+    return ReadAttempt(lock, hashlib.sha1(data).hexdigest()), data
 
 
 def _import_reader(connector: Connector) -> Callable[..., Any]:

@@ -107,7 +107,7 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
         ]
         call.max_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
         if request.stop:
-            right = model.continued(prompt, request.max_tokens, case.max_model_len)
+            right = model.prompt_with_output(prompt, request.max_tokens, case.max_model_len)
             call.stop = word(stop_token(right[len(prompt) :]))
         if request.own_path:
             call.path = storage / f"{name}-chosen.safetensors"

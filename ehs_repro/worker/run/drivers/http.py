@@ -136,7 +136,7 @@ class _Conversation:
             await asyncio.sleep(_SECONDS_TO_SETTLE)
 
 
-def play(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
+def run_requests(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
     """Send the calls to the server and return True. Raise ServerError if the server fails."""
 
     async def converse() -> None:

@@ -30,7 +30,7 @@ def _record_output(output: Output, call: Call, client: Client) -> None:
         client.receive(call, [output.transfer_params or {}])
 
 
-def play(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
+def run_requests(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
     """Run the calls to completion. Return False if the engine stopped scheduling their work."""
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for call in calls:

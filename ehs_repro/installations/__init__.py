@@ -23,7 +23,7 @@ NEWEST_TESTED = "0.36.0"
 
 
 @dataclass(frozen=True)
-class Target:
+class Installation:
     """The vLLM under test, and the Python interpreter that runs it."""
 
     python: Path
@@ -56,13 +56,13 @@ def release_for(vllm: str) -> str:
 
 
 @contextmanager
-def open_target(
+def open_installation(
     vllm: str | None,
     python: str | None,
     progress: Progress,
     base: str | None = None,
     full: bool = False,
-) -> Iterator[Target]:
+) -> Iterator[Installation]:
     """Yield the vLLM installation that `--vllm`, `--python` and `--base` select.
 
     A cached environment is locked against removal until the block exits.
@@ -73,7 +73,7 @@ def open_target(
     elif is_path(vllm):
         with (
             checkouts.unpacked(Path(vllm)) as source,
-            open_target(
+            open_installation(
                 None if python else _base_release(source, base, full), python, progress, full=full
             ) as under,
             checkouts.overlay(source, under.python) as overlay,
@@ -107,7 +107,7 @@ def _find_interpreter(given: str) -> Path:
     return Path(found).absolute()
 
 
-def _inspect_interpreter(python: Path) -> Target:
+def _inspect_interpreter(python: Path) -> Installation:
     """Ask an interpreter for its vLLM version and torch folder, without importing either."""
     code = (
         "import importlib.metadata as m, importlib.util as u; "
@@ -118,7 +118,9 @@ def _inspect_interpreter(python: Path) -> Target:
             [python, "-E", "-B", "-c", code], capture_output=True, text=True, cwd="/", timeout=60
         )
         version, _, torch = asked.stdout.strip().partition(" ")
-        return Target(python, str(Version(version)), torch=Path(torch).parent if torch else None)
+        return Installation(
+            python, str(Version(version)), torch=Path(torch).parent if torch else None
+        )
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise InputError(
             f"{python} has no vLLM. Install it there, or name a release with --vllm."

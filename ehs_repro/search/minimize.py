@@ -29,7 +29,7 @@ _FEATURES_OFF = {
 }
 
 
-def joined(history: list[tuple[Requests, int]]) -> Requests:
+def join_workloads(history: list[tuple[Requests, int]]) -> Requests:
     """Join workloads that ran one after another into one workload that replays them all.
 
     `history` pairs each workload with the number of steps that it took. Arrival steps and
@@ -139,7 +139,7 @@ def _with_simpler_request(requests: Requests, index: int) -> Iterator[Requests]:
             yield _keep_only(replaced, list(range(len(requests))))
 
 
-def shrink_requests(
+def minimize_requests(
     requests: Requests, fails: Callable[[Requests], bool], out_of_time: Callable[[], bool]
 ) -> Requests:
     """Greedily reduce the requests for as long as `fails` stays True, and return the result.

@@ -54,7 +54,7 @@ def install_bytes(release: str, full: bool = False) -> int:
     return _SLIM_BYTES if _can_be_slim(release) and not full else _FULL_BYTES
 
 
-def present() -> list[str]:
+def cached_releases() -> list[str]:
     """Return the releases that have a folder in the cache, including incomplete installs."""
     return sorted((path.name for path in path_of("").glob("[0-9]*") if path.is_dir()), key=Version)
 
@@ -150,7 +150,7 @@ def _install(release: str, progress: Progress, full: bool) -> None:
         if not is_installed(release):
             shutil.rmtree(folder, ignore_errors=True)
             if free_bytes() < install_bytes(release, full):
-                release_downloads()
+                clean_download_caches()
 
 
 def _remove_unless_in_use(release: str) -> None:
@@ -176,7 +176,7 @@ def remove(release: str) -> None:
         raise _in_use(release) from error
 
 
-def release_downloads() -> None:
+def clean_download_caches() -> None:
     """Empty uv's download caches.
 
     The caches hold hard links to each environment's files, so removing an environment frees no

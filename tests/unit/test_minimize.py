@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from ehs_repro.cases import Case, Request
 from ehs_repro.identity import Signature
 from ehs_repro.results import Finding, Result
-from ehs_repro.search.generate import rounds
-from ehs_repro.search.minimise import joined, shrink_requests
+from ehs_repro.search.generate import engine_configurations
+from ehs_repro.search.minimize import join_workloads, minimize_requests
 
 
-def first_rounds(seed, count):
-    return list(itertools.islice(rounds(seed), count))
+def first_configurations(seed, count):
+    return list(itertools.islice(engine_configurations(seed), count))
 
 
 def validated(case, requests):
@@ -21,20 +21,20 @@ def validated(case, requests):
 
 
 def test_the_same_seed_gives_the_same_sequence():
-    assert first_rounds(3, 4) == first_rounds(3, 4) != first_rounds(4, 4)
+    assert first_configurations(3, 4) == first_configurations(3, 4) != first_configurations(4, 4)
 
 
 @given(st.integers())
 def test_all_that_is_drawn_joins_into_a_valid_case(seed):
-    (drawn,) = first_rounds(seed, 1)
-    requests = joined([(workload, 20) for workload in drawn.workloads])
+    (drawn,) = first_configurations(seed, 1)
+    requests = join_workloads([(workload, 20) for workload in drawn.workloads])
     assert len(validated(drawn.case, requests).requests) == sum(map(len, drawn.workloads))
 
 
 @given(st.integers())
 def test_shrinking_keeps_a_case_valid_and_failing(seed):
-    (drawn,) = first_rounds(seed, 1)
-    start = joined([(workload, 20) for workload in drawn.workloads[:8]])
+    (drawn,) = first_configurations(seed, 1)
+    start = join_workloads([(workload, 20) for workload in drawn.workloads[:8]])
     needed = sum(request.shares_prefix is not None for request in start[:4])
 
     def fails(requests):
@@ -43,7 +43,7 @@ def test_shrinking_keeps_a_case_valid_and_failing(seed):
         validated(drawn.case, requests)
         return sum(request.shares_prefix is not None for request in requests) >= needed
 
-    shrunk = shrink_requests(start, fails, lambda: False)
+    shrunk = minimize_requests(start, fails, lambda: False)
     assert fails(shrunk)
     assert len(shrunk) <= 2 * needed + 1
 
@@ -64,7 +64,7 @@ def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
         return any(fresh.fails(request.prompt_len) for request in requests)
 
     history = [([Request(prompt_len=length)], 5) for length in (30, 12, 55, 8, 20)]
-    long, short = shrink_requests(joined(history), fails, lambda: False)
+    long, short = minimize_requests(join_workloads(history), fails, lambda: False)
     assert (long.prompt_len > 40, short.prompt_len, short.arrive_step) == (True, 1, 0)
 
 

@@ -167,7 +167,7 @@ def choose_every_expert(text: Fields) -> None:
     text.update({name: 1 for name in ("n_group", "num_expert_group") if text.get(name)})
 
 
-def shrink(fields: Fields, least_depth: int, is_quantized: bool) -> None:
+def scale_down(fields: Fields, least_depth: int, is_quantized: bool) -> None:
     """Scale down the config `fields` in place: its sizes, its layers and its special token ids."""
     text = text_of(fields)
     _cap_sizes(fields, None, SIZES.limits(is_quantized))

@@ -34,7 +34,7 @@ class DiskBudget:
         self._installed = [r for r in self._installed if environments.is_installed(r)]
         while self._installed and not self._has_room(release):
             environments.remove(self._installed.pop(0))
-            environments.release_downloads()
+            environments.clean_download_caches()
         self._installed.append(release)
 
     def _has_room(self, release: str) -> bool:
