@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from upstream.running import FOLDERS, downloaded_tests, run_tests
+from upstream.running import downloaded_tests, run_tests
 
 from ehs_repro.cases import BugRecord
 from ehs_repro.catalog import records
@@ -40,15 +40,14 @@ def measure_scripts(scratch: Path) -> Rows:
 
 
 def _tests_of_changed_files(changed: Iterable[str]) -> list[str]:
-    """Return vLLM's test files that name a changed module, or test the runner or connectors."""
+    """Return vLLM's test files that name a changed module, or that test a connector."""
     modules = ["vllm." + file.removesuffix(".py").replace("/", ".") for file in changed]
     patterns = [rf"{re.escape(module)}\b" for module in modules]
     for package, _, name in (module.rpartition(".") for module in modules):
         patterns.append(rf"from {package} import (\([^)]*|[^\n(]*)\b{name}\b")
     names_one, root = re.compile("|".join(patterns)), downloaded_tests()
     files = [file for file in root.glob("tests/**/test_*.py") if names_one.search(file.read_text())]
-    for folder in (*FOLDERS, "tests/v1/kv_connector/unit"):
-        files += (root / folder).rglob("test_*.py")
+    files += (root / "tests/v1/kv_connector/unit").rglob("test_*.py")
     return sorted({str(file.relative_to(root)) for file in files})
 
 
