@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 import shlex
@@ -26,6 +27,7 @@ from ehs_repro.virtual_gpu import is_active
 from .helpers import OLD
 from .package_index import PackageIndex
 
+gc.set_threshold(100_000)  # Each full collection rescans all of torch and Transformers.
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPTS = Path(__file__).parent / "scripts"
 RELEASED = Path(__file__).parent / "released"
 COMMAND = [sys.executable, "-m", "ehs_repro"]
+SECRET = "hf_MarkerSecret0123"
 REQUEST = "[[requests]]\nprompt_len = 8\n"
 SMALL_CASE = "[engine]\nenforce_eager = true\n\n[[requests]]\nprompt_len = 20\n"
 CRASH_IN_VLLM = """
@@ -67,6 +68,12 @@ def assert_refused(finished, *phrases):
     assert "Traceback" not in finished.stderr
     for phrase in phrases:
         assert phrase in errors[0]
+
+
+def assert_no_secret(finished, folder):
+    assert SECRET not in finished.stdout + finished.stderr
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
 
 
 def wait_for(condition, seconds=180):

@@ -70,8 +70,12 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, ids, *flags, options=(), port=None, program=VLLM_SERVE):
-    """`options` are those of `exec`. With no ids, it adds no flags to extract."""
+def serving(folder, ids, *flags, options=(), port=None, program=VLLM_SERVE, start_method="fork"):
+    """Run a server under `exec`, which is given `options`. With no ids, it extracts nothing.
+
+    `vllm serve` spawns its engine by default. Forking it saves a second import of vLLM.
+    """
+    options = (*options, "--env", f"VLLM_WORKER_MULTIPROC_METHOD={start_method}")
     served = Served(f"http://127.0.0.1:{(port := port or free_port())}", folder / "states")
     served.states.mkdir(parents=True, exist_ok=True)
     serve = [*program, *flags, "--host", "127.0.0.1"]

@@ -14,6 +14,8 @@ from ehs_repro.worker.references.factory import model_for
 
 from .helpers import OLD, SMALL_CASE, assert_refused
 
+pytestmark = pytest.mark.engine
+
 FAMILIES = [
     f"{name}ForCausalLM"
     for name in """AXK1 Afmoe Apertus Cohere2Moe DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4

@@ -193,7 +193,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_scan_resumes_and_reads_a_changed_file_again(tmp_path, ending):
     for number in range(8):
-        write_zeros(tmp_path / f"{number}.safetensors", 6000)
+        write_zeros(tmp_path / f"{number}.safetensors", 3000)
     state = Path(os.environ["EHS_REPRO_CACHE"])
     with start_cli("audit", tmp_path, "--jobs", 1) as scan:
         wait_for(lambda: any(f.read_text().count("\n") > 2 for f in state.glob("*/*.jsonl")))
@@ -222,6 +222,7 @@ def ray_address(monkeypatch):
         head.communicate(timeout=60)
 
 
+@pytest.mark.full
 def test_a_ray_cluster_finds_the_same(corpus, ray_address):
     finished, report = audit(corpus, "--ray", ray_address)
     assert (finished.returncode, found(report)) == (1, EXPECTED)

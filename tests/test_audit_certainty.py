@@ -284,6 +284,7 @@ class TestWithTheModel:
 
         return folder, states
 
+    @pytest.mark.full
     def test_rows_that_fit_another_files_tokens_are_damage(self, audit_in_process, tmp_path, model):
         """A batch that runs backwards is cut by the prompts' lengths in their first order."""
         prompts = [prompt(number, 20 + 3 * number)[7:] for number in range(8)]
@@ -295,6 +296,7 @@ class TestWithTheModel:
         assert (status, len(listed), [c["layer"] for c in report["columns"]]) == (1, 4, [1, 2])
         assert any(" of the tokens of " in each["detail"] for each in report["findings"])
 
+    @pytest.mark.full
     def test_padding_and_other_runs_are_not_listed(self, audit_in_process, tmp_path, model):
         (folder := tmp_path / "corpus").mkdir()
         for number, side in enumerate(["left", "right"]):

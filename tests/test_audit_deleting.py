@@ -11,6 +11,8 @@ from transformers import AutoModel, AutoTokenizer
 from .corpora import LAYOUTS, WITH_DFLASH
 from .helpers import assert_refused
 
+pytestmark = pytest.mark.full
+
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = [2, 15, 27, 30]
 QUESTIONS = [

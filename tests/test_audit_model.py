@@ -15,6 +15,8 @@ from ehs_repro.worker.references.factory import model_for
 from .corpora import LAYOUTS
 from .helpers import assert_refused, audit, cli
 
+pytestmark = pytest.mark.full
+
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

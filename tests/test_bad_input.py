@@ -50,6 +50,7 @@ def test_an_interpreter_without_vllm_is_refused(tmp_path):
     assert_refused(cli("run-all", "--python", tmp_path / "bin/python"), "has no vLLM")
 
 
+@pytest.mark.engine
 def test_cuda_without_a_gpu_is_refused():
     finished = cli("run-all", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""})
     assert_refused(finished, "needs an NVIDIA GPU")

@@ -81,7 +81,9 @@ def switched(llama, tmp_path_factory):
     options += ("--env", f"FAULTS=skip-reused-slots {' '.join(map(_patch_of, PLANTED))}")
     flags = (*SMALL, "--dtype", "bfloat16", "--api-key", KEY, "--max-num-batched-tokens", 128)
     flags += ("--enable-prompt-embeds",)
-    with serving(folder, [0, 2, 3, 4], llama, *flags, options=options) as served:
+    with serving(
+        folder, [0, 2, 3, 4], llama, *flags, options=options, start_method="spawn"
+    ) as served:
         yield served, switch
 
 
@@ -94,6 +96,7 @@ def server(switched):
         file.unlink()
 
 
+@pytest.mark.engine
 class TestOnOneServer:
     def test_a_healthy_server_passes_and_keeps_no_trace(self, server, llama):
         (theirs := server.states / "cmpl-theirs-0.safetensors").write_text("theirs")
@@ -172,6 +175,7 @@ class TestOnOneServer:
         assert_refused(cli("canary", server.url, "--model", "x", env=WITH_KEY), "has no model 'x'")
 
 
+@pytest.mark.engine
 def test_the_old_releases_bugs_are_named_with_their_flags(llama, tmp_path):
     flags = (*SMALL, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512)
     with serving(tmp_path, [0, 2, 4], llama, *flags, options=("--vllm", OLD)) as served:
@@ -187,6 +191,7 @@ def test_the_old_releases_bugs_are_named_with_their_flags(llama, tmp_path):
     assert "serve with --no-enable-prefix-caching" in finished.stderr
 
 
+@pytest.mark.engine
 def test_noise_and_flips_are_no_alarm_and_a_restart_is_survived(tmp_path):
     model = save_shrunk("Qwen3MoeForCausalLM", tmp_path / "model")
     noisy = {"options": ("--patch", SCRIPTS / "gpu_noise.py"), "port": free_port()}
@@ -201,6 +206,7 @@ def test_noise_and_flips_are_no_alarm_and_a_restart_is_survived(tmp_path):
     assert [*served.states.iterdir()] == []
 
 
+@pytest.mark.engine
 def test_a_server_that_does_not_extract_is_bad_input(llama, tmp_path):
     with serving(tmp_path, [], llama, *SMALL) as served:
         assert_refused(cli("canary", served.url), "does not extract hidden states")

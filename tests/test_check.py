@@ -20,6 +20,7 @@ def extracting(*ids):
     return "--speculative-config", json.dumps(config | {"draft_model_config": draft})
 
 
+@pytest.mark.engine
 def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_path):
     faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
     options = [word for fault in faults for word in ("--patch", fault)]
@@ -31,6 +32,7 @@ def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_pa
     assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
 
 
+@pytest.mark.engine
 def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     warm_cli, write, tmp_path
 ):
@@ -51,6 +53,7 @@ def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
     assert "--quantization" in report["not_exercised"]
 
 
+@pytest.mark.engine
 def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
     reports = ("--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "report.md")
     serve = ("vllm", "serve", qwen, "--no-enable-chunked-prefill")
@@ -90,6 +93,7 @@ def test_scaling_keeps_the_edges():
     assert engine["max_num_seqs"] == 2
 
 
+@pytest.mark.engine
 def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
     accepted = [
         word for bug in ("cached-rows-missing", "batch-order") for word in ("--ignore", bug)
@@ -106,6 +110,7 @@ def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
     )
 
 
+@pytest.mark.engine
 def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
     finished = warm_cli(
         "check", "--scaled-only", "--vllm", OLD, "--", SMALL_MODEL, *extracting(2, 18, 33, 36)
@@ -188,12 +193,14 @@ def answer(warm_cli, tmp_path, *arguments):
     return finished.returncode, report["answer"], report
 
 
+@pytest.mark.engine
 def test_an_aborted_requests_file_is_a_warning_unless_strict(warm_cli, tmp_path):
     status, said, report = answer(warm_cli, tmp_path, "--", "--enforce-eager")
     assert (status, said, {each["warning"] for each in report["findings"]}) == (0, "safe", {True})
     assert answer(warm_cli, tmp_path, "--strict", "--", "--enforce-eager")[:2] == (1, "unsafe")
 
 
+@pytest.mark.engine
 def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried(
     warm_cli, tmp_path
 ):
@@ -205,6 +212,7 @@ def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried
     assert "With --model-impl transformers it does" in report["why"]
 
 
+@pytest.mark.engine
 def test_what_fails_without_extraction_too_is_no_finding(warm_cli, qwen, tmp_path, monkeypatch):
     from ehs_repro.check import server
 

@@ -1,3 +1,5 @@
+import pytest
+
 from ehs_repro.formats.protocol import Connector
 
 from .helpers import SCRIPTS
@@ -22,6 +24,7 @@ def test_a_connector_that_is_not_there_is_bad_input(newest):
     assert newest.run("eager", connector=connector("Missing")).cause == "bad-input"
 
 
+@pytest.mark.engine
 def test_a_hunt_takes_an_outside_connector(warm_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(SCRIPTS)
     options = ("--connector", "my_connectors:Rolling", "--workloads", 1, "--out", tmp_path)

@@ -11,6 +11,8 @@ from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, ROOT, cli
 
+pytestmark = pytest.mark.engine
+
 
 def test_the_installed_vllm_is_the_newest_tested(newest):
     assert newest.version == NEWEST_TESTED

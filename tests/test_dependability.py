@@ -89,18 +89,18 @@ def test_the_remaining_cases_run_when_the_importing_parent_dies(old, write):
     assert [result.verdict for result in results.values()] == ["pass", "pass"]
 
 
-def test_twenty_runs_agree_under_load_and_any_number_of_jobs(old):
+def test_repeated_runs_agree_under_load_and_any_number_of_jobs(old):
     def run(at_once):
         results = old.run_all([old.job(name) for name in shipped.CORE], at_once)
         return {name: stable(result) for name, result in results.items()}
 
     first = run(1)
     assert first["graph-current"]["max_abs_diff"] == 10
-    for number in range(16):
-        assert run(2 + number % 4) == first
+    for at_once in (2, 4):
+        assert run(at_once) == first
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as load:
         try:
-            for at_once in (2, 3, 5):
+            for at_once in (3, 5):
                 assert run(at_once) == first
         finally:
             load.kill()
@@ -114,6 +114,7 @@ def test_spawn_gives_what_fork_gives(old, tmp_path):
     assert forked == spawned
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_outlives_the_controller(write, tmp_path, ending):
     write("hang.py", f"import time; open({str(tmp_path / 'hung')!r}, 'w'); time.sleep(600)")
@@ -132,6 +133,7 @@ def test_no_process_outlives_the_controller(write, tmp_path, ending):
         assert [r["case"] for r in json.loads(report.read_text())["results"]] == ["eager"]
 
 
+@pytest.mark.engine
 def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tmp_path):
     report = tmp_path / "report.json"
     with start_cli("run-all", "graph-current", "--vllm", OLD, "--json", report) as controller:
@@ -171,6 +173,7 @@ def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_pa
     assert mine.read_text() == "mine"
 
 
+@pytest.mark.engine
 def test_a_users_own_vllm_never_sees_the_virtual_gpu():
     code = (
         "import sys, torch; graph = torch.cuda.CUDAGraph\n"

@@ -9,7 +9,7 @@ import pytest
 
 from ehs_repro.catalog import shipped
 
-from .helpers import SMALL_CASE, is_running, start_cli, wait_for
+from .helpers import SECRET, SMALL_CASE, assert_no_secret, cli, is_running, start_cli, wait_for
 
 DEADLOCK = """
 import torch.distributed
@@ -71,6 +71,7 @@ def test_a_client_of_a_failing_disk_is_described(newest):
     assert "the engine stops" in newest.run("storage-forbidden").notes[0]
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tmp_path, ending):
     shared_memory = set(Path("/dev/shm").iterdir())
@@ -93,8 +94,12 @@ def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tm
     assert mapped & set(Path("/dev/shm").iterdir()) - shared_memory == set()
 
 
-def test_a_report_for_upstream_has_a_script_that_fails_alike_and_a_diff_that_cures_it(warm_cli):
-    report = warm_cli("case", "abort-mid-prefill", "--issue").stdout
+@pytest.mark.engine
+def test_a_report_for_upstream_has_a_script_that_fails_alike_a_fix_and_no_secret(tmp_path):
+    secrets = ("--env", f"HF_TOKEN={SECRET}", "--set", f'hf_token="{SECRET}"')
+    finished = cli("case", "abort-mid-prefill", "--issue", *secrets, "--work-dir", tmp_path)
+    assert_no_secret(finished, tmp_path)
+    assert "HF_TOKEN=HIDDEN" in (report := finished.stdout)
     assert re.findall("^#### (.*)", report, re.MULTILINE) == [
         "Symptom",
         "Cause",

@@ -119,6 +119,7 @@ def trained(tmp_path_factory):
     return folder, json.loads(printed.splitlines()[-1])
 
 
+@pytest.mark.engine
 def test_speculators_own_checkpoints_agree_with_the_harness_and_with_vllm(trained, warm_cli):
     folder, errors = trained
     assert len(errors) == 4
@@ -151,6 +152,7 @@ def eagle3_config(write):
     return written
 
 
+@pytest.mark.engine
 def test_check_tries_the_users_drafter_and_says_that_vllm_guesses(
     warm_cli, qwen, eagle3_config, tmp_path
 ):
@@ -165,6 +167,7 @@ def test_check_tries_the_users_drafter_and_says_that_vllm_guesses(
     assert any("names no layer ids, so vLLM guessed" in each for each in report["changes"])
 
 
+@pytest.mark.engine
 def test_hunt_finds_a_fault_that_needs_a_batch(warm_cli, write, tmp_path):
     options = ["--patch", fault(write, "needs_a_batch"), "--seed", 2, "--workloads", 2, "--jobs", 1]
     finished = warm_cli("hunt", "--drafters", *options, "--out", tmp_path / "found")

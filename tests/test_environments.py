@@ -27,6 +27,7 @@ from .helpers import COMMAND, assert_refused, cli, start_cli
 SHOW = ("--", "-c", "import importlib.metadata as m; print(m.version('vllm'))")
 
 
+@pytest.mark.engine
 def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(package_index):
     package_index.add("0.30.0", "0.31.0")
     first, second = (cli("exec", "--vllm", "latest", *SHOW) for _ in range(2))
@@ -44,12 +45,14 @@ def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(packag
     assert environments.cached_releases() == []
 
 
+@pytest.mark.engine
 def test_a_release_past_the_newest_tested_runs_with_a_notice(package_index):
     package_index.add("9.0.0")
     finished = cli("exec", "--vllm", "9.0.0", *SHOW)
     assert (finished.returncode, "the newest tested" in finished.stderr) == (0, True)
 
 
+@pytest.mark.engine
 def test_two_runs_at_once_share_one_install(package_index):
     package_index.add("0.30.0")
     package_index.stall_installs()
@@ -62,6 +65,7 @@ def test_two_runs_at_once_share_one_install(package_index):
         assert first.communicate()[0].endswith("\n0.30.0\n")
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_install_is_never_used(package_index, ending):
     package_index.add("0.30.0")
@@ -101,6 +105,7 @@ def test_an_environment_in_use_is_not_removed(package_index):
     assert environments.is_installed("0.30.0")
 
 
+@pytest.mark.engine
 def test_the_budget_removes_only_what_the_command_itself_installed(package_index):
     package_index.add("0.29.0", "0.30.0", "0.31.0")
     assert cli("exec", "--vllm", "0.29.0", *SHOW).returncode == 0
@@ -109,6 +114,7 @@ def test_the_budget_removes_only_what_the_command_itself_installed(package_index
     assert environments.cached_releases() == ["0.29.0", "0.31.0"]
 
 
+@pytest.mark.engine
 def test_a_matrix_names_the_open_cases_that_it_leaves_out(package_index):
     package_index.add("0.30.0")
     assert "not run without --open: abort-last-block" in cli("matrix", "--vllm", "0.30.0").stdout
@@ -144,6 +150,7 @@ def test_a_local_version_counts_as_its_release(package_index):
     assert _expand(["0.21..0.22"]) == _expand(["0.21..0.22.0+cu129"]) == ["0.21.0", "0.22.0"]
 
 
+@pytest.mark.engine
 def test_pips_extra_index_is_asked_and_installed_from(package_index, monkeypatch, write):
     package_index.add("0.30.0")
     url = os.environ["UV_DEFAULT_INDEX"]

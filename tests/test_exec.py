@@ -16,6 +16,7 @@ from .helpers import OLD, ROOT, SCRIPTS, assert_refused, cli
 BEHAVIOUR = ROOT / "tests/virtual_gpu/test_cuda_behaviour.py"
 
 
+@pytest.mark.engine
 def test_the_virtual_gpu_behaves_as_cuda_does_with_the_old_releases_torch():
     finished = cli("exec", "--vllm", OLD, "--", BEHAVIOUR)
     assert (finished.returncode, finished.stderr.splitlines()[-1]) == (0, "OK"), finished.stderr
@@ -32,6 +33,7 @@ def test_real_cuda_behaves_so_too_or_is_refused_for_want_of_a_gpu():
         assert "skipped" not in finished.stdout.splitlines()[-1]
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("first", "is_loaded"), [("torch", "False"), ("tvm_ffi", "True")])
 def test_what_the_import_is_spared_is_there_for_whoever_asks(first, is_loaded):
     code = (
@@ -43,6 +45,7 @@ def test_what_the_import_is_spared_is_there_for_whoever_asks(first, is_loaded):
     assert finished.stdout.split() == [is_loaded, "__main__", "1.5"], finished.stderr
 
 
+@pytest.mark.engine
 def test_a_driver_on_the_machine_is_never_loaded(tmp_path):
     for name in ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"):
         shutil.copy(_ctypes.__file__, tmp_path / name)
@@ -72,18 +75,21 @@ def test_replacing_what_is_not_there_fails_unless_it_is_optional():
             attempt()
 
 
+@pytest.mark.engine
 def test_a_script_from_a_bug_report_runs_unchanged():
     finished = cli("exec", "--", SCRIPTS / "bug_report.py")
     assert finished.returncode == 7, finished.stdout[-3000:] + finished.stderr[-3000:]
     assert "EngineCore" in finished.stdout
 
 
+@pytest.mark.engine
 def test_arguments_and_signals_pass_through():
     code = "import os, sys; print(sys.argv[1:]); os.kill(os.getpid(), 9)"
     finished = cli("exec", "--", "-c", code, "--vllm", "a b")
     assert (finished.returncode, finished.stdout) == (137, "['--vllm', 'a b']\n")
 
 
+@pytest.mark.engine
 def test_asking_for_a_part_of_an_absent_package_prints_nothing():
     code = (
         "from vllm.utils.import_utils import _has_module\n"
@@ -94,6 +100,7 @@ def test_asking_for_a_part_of_an_absent_package_prints_nothing():
     assert "left_out" not in finished.stdout + finished.stderr
 
 
+@pytest.mark.engine
 def test_stand_ins_need_no_import_of_vllm():
     code = (
         "import torch; x, r = torch.ones(2, 1, 4, device='cuda')\n"

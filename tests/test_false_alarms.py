@@ -92,6 +92,7 @@ def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write)
     assert (result.verdict, "still making progress" in result.reason) == ("error", True)
 
 
+@pytest.mark.engine
 def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):
     checkout = edited_vllm({'"ExtractHiddenStatesModel"': '"ExtractionModel"'})
     options = ("--vllm", checkout, "--json", "-")
@@ -101,6 +102,7 @@ def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):
     assert "no such skip is recorded" in renamed["reason"]
 
 
+@pytest.mark.engine
 def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_path):
     arguments = ("-cc.cudagraph_mode=FULL",)
     finished = warm_cli("check", "--scaled-only", "--time", 0, "--out", tmp_path, "--", *arguments)

@@ -158,6 +158,7 @@ def test_a_roll_back_keeps_earlier_fixes(package):
     assert contents(package) == original
 
 
+@pytest.mark.engine
 def test_a_fix_whose_case_fails_is_rolled_back(environment):
     python, package = environment
     finished = cli(
@@ -225,6 +226,7 @@ def test_a_kill_at_any_point_can_be_reverted(package):
     assert was_half_done
 
 
+@pytest.mark.engine
 def test_doing_what_check_prints_makes_the_server_safe(environment, write, tmp_path):
     python, package = environment
     config = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_hidden_layers": 8}

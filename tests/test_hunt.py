@@ -106,6 +106,7 @@ def test_zeros_that_the_fix_does_not_remove_are_a_new_bug(old, write):
     assert result.findings[0].bug is None
 
 
+@pytest.mark.engine
 def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path):
     finished = warm_cli(
         "hunt",

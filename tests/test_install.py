@@ -17,6 +17,8 @@ from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, ROOT
 
+pytestmark = pytest.mark.full
+
 
 def run(*command, cwd):
     finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
@@ -40,27 +42,35 @@ def test_a_plain_install_does_not_resolve_to_an_old_vllm():
     assert Version(re.search(r"^vllm==(\S+)", pinned, re.MULTILINE)[1]) >= Version(NEWEST_TESTED)
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_install_outside_the_checkout_runs_the_cases(source, tmp_path, form):
+@pytest.fixture
+def install(source, tmp_path):
+    """Return a function that installs into a new environment, and returns its `ehs-repro`."""
     uv, environment = find_uv_bin(), tmp_path / "environment"
-    requirement = f"git+{source.as_uri()}"
-    if form == "wheel":
-        run(uv, "build", "--wheel", "--python", sys.executable, cwd=source)
-        (requirement,) = source.glob("dist/*.whl")
-    try:
+
+    def installed(*arguments):
         run(uv, "venv", "--python", sys.executable, environment, cwd=tmp_path)
-        pinned = ("--constraints", ROOT / "scripts/constraints.txt")
-        run(uv, "pip", "install", "--python", environment, *pinned, requirement, cwd=tmp_path)
+        run(uv, "pip", "install", "--python", environment, *arguments, cwd=tmp_path)
         shutil.rmtree(source)
-        command = environment / "bin/ehs-repro"
-        listed = run(command, "list", cwd=tmp_path)
-        assert all(name in listed for name in shipped.case_files())
-        report = json.loads(run(command, "run-all", *shipped.CORE, "--json", "-", cwd=tmp_path))
-        verdicts = {result["case"]: result["verdict"] for result in report["results"]}
-        assert verdicts == dict.fromkeys(shipped.CORE, "pass")
-        assert "right" in run(command, "models", "LlamaForCausalLM", cwd=tmp_path)
-    finally:
-        shutil.rmtree(environment, ignore_errors=True)
+        return environment / "bin/ehs-repro"
+
+    yield installed
+    shutil.rmtree(environment, ignore_errors=True)
+
+
+def test_an_installed_wheel_runs_cases_and_architectures(source, install, tmp_path):
+    run(find_uv_bin(), "build", "--wheel", "--python", sys.executable, cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    command = install("--constraints", ROOT / "scripts/constraints.txt", wheel)
+    cases = (*shipped.CORE, "deepseek-final-state")
+    report = json.loads(run(command, "run-all", *cases, "--json", "-", cwd=tmp_path))
+    verdicts = {result["case"]: result["verdict"] for result in report["results"]}
+    assert verdicts == dict.fromkeys(cases, "pass")
+
+
+def test_an_install_from_git_has_every_case(source, install, tmp_path):
+    command = install("--overrides", ROOT / "scripts/without-vllm.txt", f"git+{source.as_uri()}")
+    listed = run(command, "list", cwd=tmp_path)
+    assert [name for name in shipped.case_files() if name not in listed] == []
 
 
 @pytest.fixture

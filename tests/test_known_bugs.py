@@ -89,6 +89,7 @@ def test_an_open_case_fails_on_the_newest_release(newest, name):
     assert newest.judged(name, newest.run(name)).accepted
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("release", "check"),
     [
@@ -103,6 +104,7 @@ def test_a_fix_turns_its_case_to_pass(request, release, check):
     assert result.verdict == "pass", result.reason
 
 
+@pytest.mark.engine
 def test_the_oldest_release_overflows_its_block_table_as_was_reported():
     finished = cli("case", "block-table-overflow", "--vllm", "0.5.0")
     assert finished.returncode == 1, finished.stdout + finished.stderr

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import ROOT
@@ -24,6 +26,7 @@ UNDONE = {
 }
 
 
+@pytest.mark.engine
 def test_each_gap_is_named_and_none_is_blamed_on_vllm(tmp_path):
     for part in ("ehs_repro", "cases", "scripts", "tests/scripts"):
         shutil.copytree(ROOT / part, tmp_path / part)
@@ -60,6 +63,7 @@ def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeyp
     }
 
 
+@pytest.mark.engine
 def test_a_later_release_is_named_as_such_with_what_is_missing(warm_cli, write, monkeypatch):
     monkeypatch.setattr("ehs_repro.session.NEWEST_TESTED", "0.35.0")
     moved = write("moved.py", "from vllm.v1.engine import core\ndel core.EngineCore")

@@ -41,7 +41,12 @@ def test_loading_the_plugin_imports_neither_torch_nor_the_harness(tmp_path):
 
 @pytest.mark.engine
 def test_a_test_sees_a_gpu_only_with_the_flag(write, tmp_path):
-    command = ("-m", "pytest", "-Werror::pytest.PytestWarning", write("test_a.py", ON_A_GPU))
+    command = (
+        "-m",
+        "pytest",
+        "-Werror::pytest.PytestAssertRewriteWarning",
+        write("test_a.py", ON_A_GPU),
+    )
     with_flag = python(*command, "--virtual-gpu", "--virtual-gpu-card", "h100", cwd=tmp_path)
     assert (with_flag.returncode, "virtual GPU: h100" in with_flag.stdout) == (0, True), with_flag
     assert not [*Path(os.environ["TMPDIR"]).glob("ehs-repro-*/virtual-gpu")]
@@ -53,7 +58,9 @@ def test_a_test_sees_a_gpu_only_with_the_flag(write, tmp_path):
 def test_the_pages_examples_run(write, tmp_path):
     script = write("examples.py", "".join(re.findall("```python\n(.*?)```", API_PAGE, re.DOTALL)))
     finished = python("-m", "ehs_repro.virtual_gpu", script, cwd=tmp_path)
-    assert finished.stdout.startswith("Nothing orders stream 1's"), finished
+    assert re.match(r"Nothing orders stream \d+'s write at .*examples.py:", finished.stdout), (
+        finished
+    )
 
 
 @pytest.mark.engine

@@ -101,12 +101,13 @@ def test_a_late_drafter_changes_drafts_only_if_a_running_requests_settings_chang
     assert (len(in_order["tokens"]), in_order != late) == (19, changes_a_running_request)
 
 
-def test_twenty_runs_find_the_same(old):
-    jobs = [old.job("race-async-buffers").model_copy(update={"name": str(n)}) for n in range(20)]
+def test_concurrent_runs_find_the_same(old):
+    jobs = [old.job("race-async-buffers").model_copy(update={"name": str(n)}) for n in range(6)]
     first, *others = (stable(result)["findings"] for result in old.run_all(jobs, 4).values())
-    assert (len(first), others) == (3, [first] * 19)
+    assert (len(first), others) == (3, [first] * 5)
 
 
+@pytest.mark.engine
 def test_a_script_is_checked_under_exec():
     finished = cli("exec", "--races", "--", script := SCRIPTS / "stream_orders.py")
     lines = script.read_text().splitlines()

@@ -152,6 +152,7 @@ def test_the_third_canary_report_has_no_key_that_todays_lacks():
     assert vars(CanarySummary(**own)).items() >= own.items()
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("patch", SINCE_CHANGED)
 def test_a_second_patch_does_what_it_did(request, patch):
     release, case, verdict = SINCE_CHANGED[patch]

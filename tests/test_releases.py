@@ -78,6 +78,7 @@ def checkout(old, tmp_path):
     return root
 
 
+@pytest.mark.engine
 def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(warm_cli, checkout):
     finished = warm_cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
     runs = json.loads(finished.stdout)["runs"]
@@ -86,6 +87,7 @@ def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(warm_cli, chec
     assert not list(checkout.rglob("*.pyc"))
 
 
+@pytest.mark.engine
 def test_git_bisect_skips_a_commit_that_cannot_be_imported_and_stops_on_bad_usage(checkout):
     (checkout / "vllm/__init__.py").write_text("import half_written")
     finished = cli("case", "eager", "--vllm", checkout, "--git-bisect")

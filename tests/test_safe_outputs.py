@@ -14,9 +14,8 @@ from ehs_repro.system import redaction
 
 from .corpora import save_plain
 from .fake_server import fake_server
-from .helpers import OLD, RELEASED, assert_refused, cli
+from .helpers import OLD, RELEASED, SECRET, assert_no_secret, assert_refused, cli
 
-SECRET = "hf_MarkerSecret0123"
 REPORTS = {
     ("run-all", "eager"): ("--json", "--junit", "--markdown"),
     ("case", "eager"): ("--json", "--junit", "--markdown"),
@@ -122,8 +121,8 @@ def commands_with_a_secret(write, qwen):
     search = [*common, *reports, "--patch", "nan-value"]
     check = ["check", "--scaled-only", "--time", 0, "--work-dir", "logs", *reports, "--"]
     return {
-        "run-all": ["run-all", "eager", *common, *reports, "--patch", leak],
-        "case": ["case", "abort-mid-prefill", "--issue", *common, "--set", f'hf_token="{SECRET}"'],
+        "run-all": ["run-all", "eager", "--vllm", OLD, *common, *reports, "--patch", leak],
+        "case": ["case", "eager", "--vllm", OLD, *common, *reports, "--patch", leak],
         "models": ["models", "LlamaForCausalLM", *common, *reports, "--patch", leak],
         "hunt": ["hunt", "--workloads", 1, *search],
         "check": [*check[:-1], *search[:2], *search[-2:], "--", "--hf-token", SECRET],
@@ -140,12 +139,7 @@ def commands_with_a_secret(write, qwen):
     }
 
 
-def assert_no_secret(finished, folder):
-    assert SECRET not in finished.stdout + finished.stderr
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
-
-
+@pytest.mark.engine
 @pytest.mark.parametrize("command", commands_with_a_secret(lambda name, text: name, None))
 def test_a_marker_secret_reaches_no_output_or_file(write, qwen, tmp_path, monkeypatch, command):
     arguments = commands_with_a_secret(write, qwen)[command]

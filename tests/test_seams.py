@@ -8,6 +8,8 @@ from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD
 
+pytestmark = pytest.mark.engine
+
 # A fault has to look like the harness's own, and not like the patch's that plants it.
 AS_OURS = """
 import ehs_repro

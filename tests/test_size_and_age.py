@@ -70,6 +70,7 @@ def test_a_leak_is_named_for_what_grows(newest, write, tmp_path, fault, grows):
     assert ("leak", grows) in [(finding.kind, finding.source) for finding in result.findings]
 
 
+@pytest.mark.engine
 def test_check_runs_the_real_sizes_and_says_what_is_still_too_large(warm_cli, tmp_path):
     faults = [size_fault(name, tmp_path) for name in ("long_prompt", "request_2000", "memory_leak")]
     options = [word for fault in faults for word in ("--patch", fault)]

@@ -6,6 +6,8 @@ import pytest
 
 from .helpers import OLD, assert_refused, cli
 
+pytestmark = pytest.mark.engine
+
 BLIND = """
 from ehs_repro.worker import observers
 observers.{} = lambda *arguments: None

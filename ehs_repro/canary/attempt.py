@@ -12,7 +12,7 @@ from typing import Any
 from ..results import Condition
 from .prompts import PromptGenerator
 from .reading import SavedFile
-from .server import NoReplyError, RefusedError, Reply, Server, ServerInfo
+from .server import NoReplyError, RefusedError, Reply, Server, ServerInfo, endpoint_for
 from .storage import Storage, paths_in
 
 
@@ -155,7 +155,7 @@ class Attempt:
         if saved.shape:  # A request with no file yet stays pending, for later cleanup.
             connection.storage.forget(name)
         if request.reply.is_late:
-            raise connection.server.no_reply("v1/completions")
+            raise connection.server.no_reply(endpoint_for(body))
 
     def _merge_unreported(
         self, saved: SavedFile, unreported: SavedFile, was_expected: bool

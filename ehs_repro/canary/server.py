@@ -77,6 +77,10 @@ class Reply:
     """Whether the reply arrived after --timeout."""
 
 
+def endpoint_for(body: dict[str, Any]) -> str:
+    return "v1/chat/completions" if "messages" in body else "v1/completions"
+
+
 def _reply_of(chunks: list[dict[str, Any]]) -> Reply:
     """Merge the JSON chunks of a response into a `Reply`. An unstreamed response is one chunk."""
     choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
@@ -244,7 +248,7 @@ class Server:
         The client disconnects early if `keep_streaming` returns False after a streamed chunk, or if
         no data arrives for `hang_up_after` seconds. In the second case the reply is empty.
         """
-        path = "v1/chat/completions" if "messages" in body else "v1/completions"
+        path = endpoint_for(body)
         headers = {"X-Request-Id": name}
         if replica is not None:
             headers["X-data-parallel-rank"] = str(replica)

@@ -1,5 +1,6 @@
 """The subprocess of `recompute`: reads pickled arguments, and prints each answer as a JSON line."""
 
+import gc
 import importlib
 import json
 import pickle
@@ -15,6 +16,8 @@ def _print(answer: Answer) -> None:
     print(f"\n{json.dumps(answer)}", flush=True)
 
 
+# Importing torch and Transformers creates many objects, which frequent collections would rescan.
+gc.set_threshold(100_000)
 arguments = pickle.load(sys.stdin.buffer)
 with tempfile.TemporaryDirectory(prefix="ehs-repro-") as scratch:
     try:

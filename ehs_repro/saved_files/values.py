@@ -201,7 +201,9 @@ class ValueCheck:
         self._report_rows(scanned, "nan", self._nan)
         self._report_rows(scanned, "inf", self._inf)
         self._report_rows(scanned, "huge", huge, is_impossibly_large | large.impossible)
-        self._report_rows(scanned, "tiny", small.suspicious & is_finite & is_real, small.impossible)
+        # The zeros in a partly zero row lower its median, even if its other values are normal.
+        tiny = small.suspicious & is_finite & is_real & ~self._partly_zero
+        self._report_rows(scanned, "tiny", tiny, small.impossible)
         self._report_rows(scanned, "constant", self._constant & is_finite & is_real & ~huge)
         self._report_rows(scanned, "zero-rows", zero & is_real)
         self._report_rows(scanned, "partly-zero", self._partly_zero & is_real)

@@ -1,10 +1,12 @@
 """Installs the virtual GPU in the current process."""
 
 import functools
+import gc
 import os
 
 from . import build_products, imports
 from .environment import ACTIVE_VARIABLE
+from .fast_paths import uses_fast_path
 from .replacing import when_imported
 
 
@@ -42,6 +44,10 @@ def _install() -> None:
 
 def install_on_import() -> None:
     """Install the virtual GPU when torch is imported, so that a script can set variables first."""
+    if uses_fast_path("gc"):
+        # Importing vLLM creates millions of objects and almost no garbage. At the default threshold
+        # of 700 new objects, the garbage collector would scan them many times over.
+        gc.set_threshold(100_000)
     build_products.install()
     when_imported("torch", optional=True)(lambda torch: _install())
 

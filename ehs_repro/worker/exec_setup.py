@@ -38,11 +38,20 @@ def _record_races(torch: ModuleType) -> None:
     virtual_gpu.RaceChecker(record).enable()
 
 
+def _skip_inspection_subprocess(_: ModuleType) -> None:
+    from .compat.registry import inspect_models_in_process
+
+    inspect_models_in_process()
+
+
 def prepare() -> None:
     """Register the import hooks. The `sitecustomize` module that `exec` generates calls this."""
     shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
     if virtual_gpu.is_active():
         virtual_gpu.install_on_import()
+        if virtual_gpu.uses_fast_path("model-inspection"):
+            registry = "vllm.model_executor.models.registry"
+            when_imported(registry, optional=True)(_skip_inspection_subprocess)
         if os.environ.get(RACES_VARIABLE):
             when_imported("torch", optional=True)(_record_races)
     when_imported("vllm")(_apply_patches)

@@ -21,6 +21,7 @@ from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ...system.redaction import redact
 from ..models.base import Model
 from . import storage, v0_engine
+from .registry import inspect_models_in_process
 from .server import Server
 
 if not v0_engine.is_in_use():
@@ -178,9 +179,7 @@ def _register_models() -> None:
     }
     for name, model in models.items():
         ModelRegistry.register_model(name, model)
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    inspect_models_in_process()
 
 
 def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:

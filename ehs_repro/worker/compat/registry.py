@@ -15,6 +15,16 @@ def _registry() -> Any:
     return ModelRegistry
 
 
+def inspect_models_in_process() -> None:
+    """Make vLLM inspect a model class without starting a subprocess that imports vLLM again.
+
+    vLLM uses the subprocess only so that importing the model's code cannot initialize CUDA.
+    """
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+
+
 def has(architecture: str) -> bool:
     """Return True if vLLM's registry has this architecture."""
     return architecture in _registry().models
