@@ -99,7 +99,8 @@ def test_a_report_for_upstream_has_a_script_that_fails_alike_a_fix_and_no_secret
     secrets = ("--env", f"HF_TOKEN={SECRET}", "--set", f'hf_token="{SECRET}"')
     finished = cli("case", "abort-mid-prefill", "--issue", *secrets, "--work-dir", tmp_path)
     assert_no_secret(finished, tmp_path)
-    assert "HF_TOKEN=HIDDEN" in (report := finished.stdout)
+    report = finished.stdout
+    assert "HF_TOKEN=HIDDEN" in report
     assert re.findall("^#### (.*)", report, re.MULTILINE) == [
         "Symptom",
         "Cause",
