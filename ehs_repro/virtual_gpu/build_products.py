@@ -35,7 +35,11 @@ def _installed_package() -> Path | None:
 
 
 def package_with_extensions() -> Path | None:
-    """Return the folder from which vLLM's compiled extensions are loaded."""
+    """Return the `vllm` package folder that holds the compiled extensions, or None if none does.
+
+    That is the folder of the vLLM that Python would import, if it was built. Otherwise it is the
+    folder of the installed wheel.
+    """
     spec = importlib.util.find_spec("vllm")
     if spec and spec.origin and _has_extensions(package := Path(spec.origin).parent):
         return package
@@ -44,7 +48,7 @@ def package_with_extensions() -> Path | None:
 
 @functools.cache
 def _fallback_package() -> Path | None:
-    """Return the installed package's folder if the imported vLLM has no extensions, else None."""
+    """Return the installed wheel's `vllm` folder if the imported vLLM is not built, else None."""
     return None if _has_extensions(Path(sys.modules["vllm"].__path__[0])) else _installed_package()
 
 

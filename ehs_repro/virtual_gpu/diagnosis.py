@@ -1,7 +1,7 @@
 """Decides whether an exception comes from a limit of the virtual GPU, and names what is missing.
 
-The frame that raised is not enough to decide. vLLM's own code raises when it calls a CPU
-implementation with a new argument, or uses a None that a stub returned.
+The frame that raised is not enough to decide. vLLM's own code raises when it passes a new argument
+to the virtual GPU's version of a function, or uses a None that a stub returned.
 """
 
 import ast
@@ -35,7 +35,11 @@ _UNSUPPORTED_ON_CPU = re.compile(r"not implemented for '|with arguments from the
 
 
 def is_virtual_gpu_error(error: BaseException) -> bool:
-    """Return True if the same code might not have raised this error on a real GPU."""
+    """Return True if the same code might not have raised this error on a real GPU.
+
+    That is so if the error comes from a missing CPU implementation, the absent CUDA driver, the CPU
+    implementation of a kernel, or the Triton interpreter.
+    """
     if missing_implementation(error) or _NEEDS_A_GPU.search(str(error)):
         return True
     if isinstance(error, CudaError):
@@ -51,7 +55,10 @@ def is_virtual_gpu_error(error: BaseException) -> bool:
 
 
 def missing_implementation(error: BaseException) -> str | None:
-    """Return the unimplemented kernel, package or call that caused `error`, or None if none did."""
+    """Return the name of the kernel, package or call whose missing CPU version caused `error`.
+
+    Return None if `error` has any other cause.
+    """
     if isinstance(error, NoStandInError):
         return error.missing
     if isinstance(error, ImportError):
@@ -81,7 +88,7 @@ def missing_name(error: BaseException) -> str | None:
 
 
 def _last_public_function(error: BaseException) -> str:
-    """Return the name of the innermost public function in the traceback of `error`."""
+    """Return the name of the innermost public function in the traceback, or else "an import"."""
     names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
     return next((name for name in reversed(names) if name[0].isalpha()), "an import")
 
@@ -112,7 +119,10 @@ def _virtual_gpu_function_names() -> set[str]:
 
 
 def _value_of(node: ast.expr, frame: FrameType) -> Any:
-    """Evaluate a name or an attribute chain in `frame`. Return None for other expressions."""
+    """Evaluate a name or an attribute chain in `frame`. Return None for other expressions.
+
+    For a subscript such as `kernel[grid]`, return the value of `kernel`.
+    """
     match node:
         case ast.Name():
             return frame.f_locals.get(node.id, frame.f_globals.get(node.id))

@@ -51,7 +51,7 @@ def gpu_model() -> str:
 
 
 def _write_import_path(folder: Path) -> None:
-    """Create the folder for PYTHONPATH, with ehs_repro, a start-up hook and a vLLM plugin.
+    """Create a PYTHONPATH folder with a link to ehs_repro, a sitecustomize.py and a vLLM plugin.
 
     The platform plugin's entry point is written here, and not declared in ehs-repro's own metadata.
     Otherwise installing ehs-repro would affect every `vllm serve` in the environment.
@@ -65,10 +65,11 @@ def _write_import_path(folder: Path) -> None:
 
 
 def _write_driver(folder: Path, torch_folder: Path | None) -> None:
-    """Create symlinks from the NVIDIA driver's library names to a harmless torch library.
+    """Create `folder`, with symlinks from the NVIDIA driver's library names to a torch library.
 
     That library has none of the driver's functions. vLLM's compiled extensions can then be loaded
-    without a driver, and no code can reach a real GPU.
+    without a driver, and no code can reach a real GPU. `torch_folder` defaults to this Python's
+    torch package.
     """
     folder.mkdir()
     if not torch_folder and (spec := importlib.util.find_spec("torch")) and spec.origin:
@@ -97,7 +98,10 @@ def environment_variables(
 
 
 def restart_on_virtual_gpu(arguments: Sequence[str], model: str | None) -> NoReturn:
-    """Replace this process with `python *arguments` on the virtual GPU."""
+    """Replace this process with `python *arguments` on the virtual GPU.
+
+    `model` is the GPU model to emulate, such as "h100". None keeps the current choice.
+    """
     scratch = Path(tempfile.mkdtemp(prefix="ehs-repro-"))
     # CUDA_VISIBLE_DEVICES is dropped, because the shell's value refers to real GPUs.
     base = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}

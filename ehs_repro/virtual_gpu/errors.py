@@ -31,9 +31,10 @@ class NoStandInError(AttributeError):
 
     @classmethod
     def naming(cls, what: str) -> "NoStandInError":
-        """Return an error whose message begins with `what`, a noun phrase for the feature.
+        """Return an error that says that `what`, a kernel or feature, has no CPU implementation.
 
-        `what` may end with a comma that closes a clause. The comma is left out of `missing`.
+        `what` is a noun phrase that begins the message, so it may end with a comma that closes a
+        clause. The error's `missing` attribute holds `what` without that comma.
         """
         error = cls(f"{what} has no CPU implementation on the virtual GPU; it needs a real GPU")
         error.missing = what.removesuffix(",")
@@ -45,6 +46,7 @@ class RenamedError(LookupError):
 
     def __init__(self, missing: str) -> None:
         super().__init__(
-            f"{missing} does not exist; the installed release may have renamed or removed it"
+            f"{missing} does not exist; the installed release of vLLM or a library may have "
+            "renamed or removed it"
         )
         self.missing = missing

@@ -1,4 +1,7 @@
-"""The switch that turns off the optimizations ("fast paths"), which must never change a result."""
+"""The variable EHS_REPRO_SLOW, which turns off optimizations ("fast paths").
+
+A fast path must never change a result.
+"""
 
 import functools
 import os
@@ -8,5 +11,9 @@ FAST_PATHS_VARIABLE = "EHS_REPRO_SLOW"
 
 @functools.cache
 def uses_fast_path(name: str) -> bool:
-    """Return True unless EHS_REPRO_SLOW is `1` or a comma-separated list that includes `name`."""
+    """Return True if the optimization `name` is on.
+
+    Setting EHS_REPRO_SLOW to `1` turns all of them off, and a comma-separated list turns off those
+    that it names.
+    """
     return {"1", name}.isdisjoint(os.environ.get(FAST_PATHS_VARIABLE, "").split(","))

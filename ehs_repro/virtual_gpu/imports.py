@@ -15,7 +15,7 @@ def _hide_ml_dtypes(_: ModuleType) -> None:
 
 
 def _show_ml_dtypes(_: ModuleType) -> None:
-    """Undo `_hide_ml_dtypes`."""
+    """Let `import ml_dtypes` work again, after `_hide_ml_dtypes` has blocked it."""
     if not sys.modules.get("ml_dtypes"):
         sys.modules.pop("ml_dtypes", None)
 

@@ -43,7 +43,11 @@ def _install() -> None:
 
 
 def install_on_import() -> None:
-    """Install the virtual GPU when torch is imported, so that a script can set variables first."""
+    """Install the virtual GPU when torch is imported, and not now.
+
+    A script can then still set environment variables before torch reads them. This also lets a vLLM
+    checkout that was never built import its compiled files from the installed wheel.
+    """
     if uses_fast_path("gc"):
         # Importing vLLM creates millions of objects and almost no garbage. At the default threshold
         # of 700 new objects, the garbage collector would scan them many times over.

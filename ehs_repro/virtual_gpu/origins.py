@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 class Origin(enum.Enum):
-    """The owner of a source file."""
+    """The owner of a source file: the harness, the virtual GPU, vLLM, the user or a library."""
 
     HARNESS = enum.auto()
     """Code in ehs-repro, other than the virtual GPU."""
@@ -26,10 +26,13 @@ class Origin(enum.Enum):
 
 
 class Role(enum.Enum):
-    """A label that a file or package is given with `declare_role`, to refine its Origin."""
+    """A label for a file or package that affects who is blamed for an error, race or hang in it.
+
+    `declare_role` assigns the labels.
+    """
 
     PATCH = enum.auto()
-    """An applied patch. A patch counts as the user's code even if it ships with ehs-repro."""
+    """A file that changes vLLM for one run. It is the user's code even if ehs-repro ships it."""
     INSTALLED_PLUGIN = enum.auto()
     """An installed package that is under test, and would otherwise count as a library."""
     RELAY = enum.auto()
@@ -50,7 +53,10 @@ _declared: list[tuple[Path, Role]] = []
 
 
 def declare_role(path: str, *roles: Role) -> None:
-    """Give roles to a file, or to a whole package if `path` is its `__init__.py`."""
+    """Label the file `path` with `roles`, which affect who is blamed for errors in that file.
+
+    If `path` is an `__init__.py`, the roles apply to its whole package.
+    """
     file = Path(path).resolve()
     _declared.extend((file.parent if file.name == "__init__.py" else file, role) for role in roles)
     for cached in (roles_of, origin_of, only_relays):
@@ -59,7 +65,7 @@ def declare_role(path: str, *roles: Role) -> None:
 
 @functools.cache
 def roles_of(filename: str) -> frozenset[Role]:
-    """Return the roles that were declared for this file or for a package that contains it."""
+    """Return the labels that `declare_role` gave to this file or to a package that contains it."""
     file = Path(filename).resolve()
     return frozenset(role for path, role in _declared if file.is_relative_to(path))
 
@@ -81,7 +87,10 @@ def _library_folders() -> list[str]:
 
 @functools.cache
 def origin_of(filename: str) -> Origin:
-    """Return the owner of a source file. `filename` is a path as it appears in a traceback."""
+    """Return whether a file belongs to the harness, the virtual GPU, vLLM, the user or a library.
+
+    `filename` is a path as it appears in a traceback.
+    """
     path = Path(filename)
     if roles_of(filename) & {Role.PATCH, Role.INSTALLED_PLUGIN}:
         return Origin.PLUGIN
@@ -104,7 +113,8 @@ def origin_of(filename: str) -> Origin:
 def only_relays(filename: str) -> bool:
     """Return True if the file's code only acts for its caller, so a report should name the caller.
 
-    That applies to libraries, the virtual GPU, and files with the role RELAY.
+    That applies to libraries, the virtual GPU, and harness files that only forward vLLM's calls
+    (Role.RELAY).
     """
     is_neutral = origin_of(filename) in (Origin.LIBRARY, Origin.VIRTUAL_GPU)
     return is_neutral or Role.RELAY in roles_of(filename)

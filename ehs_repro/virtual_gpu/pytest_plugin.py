@@ -14,7 +14,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("virtual-gpu")
     group.addoption("--virtual-gpu", action="store_true", help="Run the tests on a virtual GPU.")
     group.addoption(
-        "--virtual-gpu-card", choices=GPU_MODELS, help="The GPU model that --virtual-gpu emulates."
+        "--virtual-gpu-card",
+        choices=GPU_MODELS,
+        help="The GPU model that --virtual-gpu emulates. Default: l40s.",
     )
 
 

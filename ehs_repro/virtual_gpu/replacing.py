@@ -19,13 +19,16 @@ from .errors import NoStandInError, RenamedError
 
 @dataclass(frozen=True)
 class IfPresent:
-    """Wraps a value for `replace`, which then skips the name in releases that do not have it."""
+    """Marks a value for `replace` as optional: it is skipped if the attribute does not exist."""
 
     value: object
 
 
 def replace(owner: object, **replacements: object) -> None:
-    """Set attributes of `owner`. Raise RenamedError if one does not already exist."""
+    """Set the named attributes of `owner`. Raise RenamedError if one does not already exist.
+
+    A value wrapped in `IfPresent` is skipped instead if its attribute does not exist.
+    """
     for name, value in replacements.items():
         if hasattr(owner, name):
             setattr(owner, name, value.value if isinstance(value, IfPresent) else value)
@@ -56,7 +59,10 @@ def around(
 
 
 def is_wrapper_call(frame: FrameType) -> bool:
-    """Return True if `frame` runs the function through which `around` calls a wrapper."""
+    """Return True if `frame` belongs to the forwarding function that `around` installs.
+
+    A TypeError raised in that frame means that the wrapper does not accept the caller's arguments.
+    """
     outer = (each for each in around.__code__.co_consts if isinstance(each, CodeType))
     return any(frame.f_code in each.co_consts for each in outer)
 
@@ -64,7 +70,8 @@ def is_wrapper_call(frame: FrameType) -> bool:
 def returning(value: object) -> Callable[..., Any]:
     """Return a function that accepts any arguments and returns `value`.
 
-    Each call creates a new function, because Dynamo rejects one object under two torch names.
+    Each call of `returning` creates a new function, because Dynamo rejects a function object that
+    is installed under two different torch names.
     """
     return lambda *args, **kwargs: value
 

@@ -45,7 +45,10 @@ def make_stub(what: str, /, **members: Any) -> Any:
 
 
 def provide_module(name: str, /, **members: Any) -> None:
-    """Make `import name` return a stub module that has only `members` as attributes."""
+    """Make `import name` return a stub module that has only `members` as attributes.
+
+    Reading any other attribute raises NoStandInError.
+    """
 
     def refuse(member: str) -> None:
         raise NoStandInError.naming(f"{name}.{member}")

@@ -29,11 +29,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def cpu_kernel(operator: str) -> Callable[[Function], Function]:
-    """Register the decorated function as the virtual GPU's kernel for `namespace::name`.
+    """Return a decorator that makes a function the virtual GPU's kernel for a torch operator.
 
-    The function gets the operator's arguments, with each CUDA tensor replaced by a host view of
-    the same bytes. Register it after the extension that defines the operator is loaded. Without
-    the virtual GPU, the decorator does nothing.
+    `operator` has the form `namespace::name`. The function gets the operator's arguments, with each
+    CUDA tensor replaced by a CPU tensor that shares its bytes. Register it after the extension that
+    defines the operator is loaded. Without the virtual GPU, the decorator does nothing.
     """
 
     def register(function: Function) -> Function:
@@ -46,7 +46,10 @@ def cpu_kernel(operator: str) -> Callable[[Function], Function]:
 
 
 def hide_triton_from_tracers() -> None:
-    """Suspend `sys.settrace` during Triton kernels, because interpreting one makes many calls."""
+    """From now on, suspend any `sys.settrace` function while a Triton kernel runs.
+
+    Interpreting a kernel makes so many Python calls that tracing them would be very slow.
+    """
     from .triton import launcher
 
     @around(launcher, "run_grid")

@@ -51,7 +51,10 @@ def _create_group_on_gloo(
 
 @functools.cache
 def _gloo_device(pid: int) -> Any:
-    """Return one gloo device for each process id, because a device's thread is lost in a fork."""
+    """Return the gloo device (gloo's network endpoint) for the process `pid`, creating it once.
+
+    The cache is keyed by process id, because a device's polling thread does not survive a fork.
+    """
     return _Gloo.create_device(hostname=LOOPBACK)
 
 
@@ -60,7 +63,8 @@ def _init_with_shared_device(
 ) -> None:
     """Wrap ProcessGroupGloo.__init__, so that all single-rank groups share one gloo device.
 
-    Each device has a polling thread, and vLLM creates about a dozen groups even for one rank.
+    A gloo device is gloo's network endpoint. Each device has a polling thread, and vLLM creates
+    about a dozen groups even for one rank.
     """
     if size > 1 or rest:
         return init(group, store, rank, size, *rest, **named)

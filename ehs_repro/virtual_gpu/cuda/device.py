@@ -93,7 +93,7 @@ def is_cuda_generator(generator: Any) -> bool:
     """Return True if `generator` was created for a CUDA device.
 
     `isinstance` cannot be used. Torch passes a kernel a new Python object for the same C++
-    generator, and that object is not an instance of the subclass above.
+    generator, and that object is not an instance of this module's `Generator` subclass.
     """
     return generator._cdata in _generators
 
@@ -107,7 +107,11 @@ def _memory_info(device: object = None) -> tuple[int, int]:
 
 
 def _disable_device_guard() -> None:
-    """Disable torch's CUDA device guard, which calls the driver around every operator."""
+    """Disable torch's CUDA device guard, which calls the driver around every operator.
+
+    On older torch, also make `torch.tensor`, `torch.as_tensor`, `Tensor.to` and `Tensor.cuda` add
+    the current device's index to a plain "cuda".
+    """
     if hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
         torch._C._ensureCUDADeviceGuardSet()
         return
@@ -118,7 +122,10 @@ def _disable_device_guard() -> None:
     guards[1] = guards[0]
 
     def with_device_index(value: Any) -> Any:
-        """Turn "cuda" into "cuda:N". The CPU's guard would treat plain "cuda" as the CPU."""
+        """Return the current CUDA device if `value` is plain "cuda", and otherwise `value`.
+
+        The CPU's device guard, which replaces CUDA's, would treat "cuda" with no index as the CPU.
+        """
         named = isinstance(value, (str, torch.device)) and str(value) == "cuda"
         return current() if named else value
 

@@ -37,7 +37,7 @@ def _replay_launches(recorded_launches: list[Any]) -> None:
 
 
 class Graph(Stub):
-    """Replaces torch.cuda.CUDAGraph."""
+    """Replaces torch.cuda.CUDAGraph. A capture stores kernel launches, and `replay` runs them."""
 
     stands_for = "torch.cuda.CUDAGraph"
 
@@ -80,7 +80,10 @@ class Graph(Stub):
 def _capturing(
     cuda_graph: Graph, pool: Any = None, stream: Any = None, *args: Any, **kwargs: Any
 ) -> Iterator[None]:
-    """Replace the `torch.cuda.graph` context manager."""
+    """Capture the launches of the `with` body into `cuda_graph`, as `torch.cuda.graph` does.
+
+    If the body raises, the capture is ended and discarded.
+    """
     torch.cuda.synchronize()
     with torch.cuda.stream(stream or _capture_stream):
         cuda_graph.capture_begin(pool)

@@ -31,8 +31,9 @@ _running = threading.local()
 def launch(kernel: Callable[[], object], costly: bool = False) -> None:
     """Run `kernel` on the current stream, or record it if that stream is capturing.
 
-    `kernel` must refer to host views and not to CUDA tensors, so that a graph keeps addresses and
-    does not keep the tensors alive. A `costly` kernel is skipped during a dummy batch.
+    `kernel` must refer to host views (CPU tensors that share a CUDA tensor's bytes) and not to CUDA
+    tensors, so that a graph keeps addresses and does not keep the tensors alive. A `costly` kernel
+    is skipped during vLLM's dummy batches at start-up, whose results vLLM discards.
     """
     if capture := current_stream().capture:
         capture.recorded_launches.append((kernel, caller() if host_clocks.is_on else None))
@@ -41,15 +42,14 @@ def launch(kernel: Callable[[], object], costly: bool = False) -> None:
 
 
 def run(kernel: Callable[[], object], site: Site | None = None) -> None:
-    """Run `kernel` now, or queue it if the current stream is delayed.
+    """Run `kernel` now, or queue it if `RaceChecker.delay_stream` has delayed the current stream.
 
     If the race checker is on, the kernel's accesses are logged under `site`, the source line of the
     launch. The default is the caller's line.
     """
     if not host_clocks.is_watching():
-        if (
-            delayed_stream.waiting
-        ):  # The harness's own reads must see this stream's queued work as finished.
+        # The harness's own reads must see this stream's queued work as finished.
+        if delayed_stream.waiting:
             delayed_stream.catch_up(current_stream().clock)
         kernel()
     elif (stream := current_stream()).is_delayed:
@@ -61,7 +61,11 @@ def run(kernel: Callable[[], object], site: Site | None = None) -> None:
 
 
 def begin_work(site: Site | None = None) -> Work:
-    """Advance the current stream's clock, and return the race checker's Work for a new launch."""
+    """Count a new launch on the current stream, and return its `Work` for the race checker.
+
+    A `Work` holds the launch's source line (`site`, by default the caller's line), its vector clock
+    and its stream. Any delayed launches that this stream has waited for are run first.
+    """
     stream = current_stream()
     if delayed_stream.waiting:
         delayed_stream.catch_up(stream.clock)
@@ -69,10 +73,11 @@ def begin_work(site: Site | None = None) -> Work:
 
 
 def running_work() -> Work | None:
-    """Return this thread's running launch, or None if its accesses should not be logged.
+    """Return the race checker's `Work` (source line and clock) for this thread's running launch.
 
-    This is for kernels that access memory without torch operators, such as Triton kernels, and so
-    have to log their own accesses.
+    Return None if accesses must not be logged: the checker is off, this thread is hidden from it,
+    or a stream is delayed. This is for kernels that access memory without torch operators, such as
+    Triton kernels, and so have to log their own accesses.
     """
     return (
         getattr(_running, "work", None)
@@ -82,7 +87,11 @@ def running_work() -> Work | None:
 
 
 def track_allocation(tensor: torch.Tensor, site: Site | None = None) -> torch.Tensor:
-    """Register a new tensor with the race checker as the current stream's, and return it."""
+    """Tell the race checker that the current stream has allocated `tensor`, and return the tensor.
+
+    This reports a race if the tensor could reuse freed memory that another stream still uses.
+    `site` is the source line of the allocation, by default the caller's line.
+    """
     storage, stream = tensor.untyped_storage(), current_stream()
     work = Work(
         site or caller(), clocks.join(stream.clock, host_clocks.thread.clock), stream.stream_key
@@ -95,7 +104,7 @@ def track_allocation(tensor: torch.Tensor, site: Site | None = None) -> torch.Te
 
 @contextlib.contextmanager
 def dummy_batches(condition: Callable[[], bool]) -> Iterator[None]:
-    """Within this context, skip costly kernels whenever `condition()` is true.
+    """Within this context, skip launches marked `costly` whenever `condition()` is true.
 
     The condition must be true only while vLLM runs a dummy batch, whose results it discards.
     """
@@ -107,7 +116,10 @@ def dummy_batches(condition: Callable[[], bool]) -> Iterator[None]:
 
 
 def in_dummy_batch() -> bool:
-    """Return True if the condition of the innermost `dummy_batches` context is true now."""
+    """Return True if vLLM is running a start-up dummy batch, whose results it discards.
+
+    The condition that was given to the innermost `dummy_batches` context decides.
+    """
     return bool(_dummy_conditions) and _dummy_conditions[-1]()
 
 
@@ -116,9 +128,9 @@ def allocate(
 ) -> torch.Tensor:
     """Return an uninitialized CUDA tensor, from the graph's memory pool during a capture.
 
-    New memory is filled with poison values (see `memory.new_block`). During a capture, new memory
-    for an operator's output (`is_output`) is zeroed instead, because vLLM's tests expect zeros
-    there before the first replay.
+    New memory is filled with poison values, such as NaN, so that a read before a write shows up. It
+    is zeroed instead in two cases: in a dummy batch, and for an operator's output (`is_output`)
+    during a capture, because vLLM's tests expect zeros there before the first replay.
     """
     if capture := current_stream().capture:
         tensor = capture.pool.allocate(shape, strides, dtype, is_output)
@@ -133,7 +145,10 @@ def allocate(
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that, like a compiled kernel, Dynamo and torch function modes skip it."""
+    """Wrap `function` so that Dynamo does not trace it and torch function modes do not see inside.
+
+    A compiled kernel is opaque to both in the same way.
+    """
 
     def hidden(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():

@@ -1,8 +1,8 @@
 """Device memory, which is host memory that torch sees as the storage of a CUDA tensor.
 
-Each allocation has a known address range, and is filled with poison values so that reads of
-uninitialized memory show up. A graph's pool reuses freed blocks in later captures. The other ways
-in which torch's caching allocator reuses memory are not modelled.
+Each allocation has a known address range, and is filled with poison values, such as NaN, so that
+reads of uninitialized memory show up. A CUDA graph's pool reuses freed blocks in later captures.
+The other ways in which torch's caching allocator reuses memory are not modelled.
 """
 
 import bisect
@@ -55,7 +55,7 @@ def make_reachable(storage: Any) -> _Allocation:
 
 
 def allocation_at(address: int) -> Any:
-    """Return a registered storage that contains `address`, or None if there is none."""
+    """Return the CPU storage of the device or pinned allocation that holds `address`, or None."""
     if allocation := _reachable.get(address):
         return allocation()
     starts, outermost = sorted(_reachable), None
@@ -100,7 +100,7 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def device_storage(host: Any) -> Any:
-    """Return a CUDA storage that shares the bytes of the CPU storage `host`."""
+    """Return a CUDA storage on the bytes of the CPU storage `host`, and let kernels access them."""
     allocation = make_reachable(host)
     storage = _storage_at(allocation.start, device.current(), allocation.end - allocation.start)
     storage.host = host
@@ -125,7 +125,7 @@ def new_block(size: int, dtype: torch.dtype, is_zeroed: bool) -> Any:
     """Return a CPU storage of `size` bytes that holds poison values, or zeros if `is_zeroed`.
 
     The poison is NaN for floats, True for booleans, and for integers a value that is far too large
-    to be a valid index.
+    to be a valid index. A block of more than 256 MiB is not filled, and reads as zeros.
     """
     if size > _MAX_POISONED_BYTES:
         return _empty(size, dtype=torch.uint8, device=_CPU).untyped_storage()
@@ -157,7 +157,10 @@ class Pool:
     def allocate(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_zeroed: bool
     ) -> torch.Tensor:
-        """Return a CUDA tensor in the smallest free block that fits, or else in a new block."""
+        """Return a CUDA tensor in the smallest free block that fits, or else in a new block.
+
+        `is_zeroed` applies only to a new block. A reused block keeps its old contents.
+        """
         while self._returned:
             bisect.insort(self._free, self._returned.pop(), key=len)
         size = span_bytes(shape, strides, dtype)
@@ -173,7 +176,7 @@ class Pool:
 class _Lease:
     """Returns a block to its pool when the last CUDA tensor that uses the block is freed.
 
-    The host views that a graph has recorded do not hold the lease.
+    A captured graph refers to the block through CPU views, which do not keep the block reserved.
     """
 
     def __init__(self, returned: list[Any], block: Any) -> None:

@@ -1,4 +1,4 @@
-"""Replaces each of torch's CUDA kernels with its CPU equivalent, run on the same bytes.
+"""Replaces each of torch's CUDA kernels with the operator's CPU kernel, run on the same bytes.
 
 As on a GPU, mixing CPU and CUDA tensors is an error, and the same operators make the host wait for
 the device. Unlike on a GPU, rounding is that of the CPU kernel, and an index that is out of range
@@ -78,7 +78,7 @@ def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _product_via_float32(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Compute a matrix product in float32, and cast it to the dtype that is the last of `args`.
+    """Run the matmul `op` in float32. `args` holds its operands, followed by the result's dtype.
 
     This implements the `out_dtype` overloads, which have no CPU kernel.
     """
@@ -87,9 +87,10 @@ def _product_via_float32(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _product(op: Any, *factors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    """Compute a matrix product, in float32 if the factors are 16-bit floats with several rows.
+    """Run the matmul `op`, in float32 if the operands are 16-bit floats with at least 8 rows.
 
-    A GPU also accumulates 16-bit products in float32, and on most CPUs float32 is much faster.
+    The result keeps the operands' dtype. A GPU also accumulates 16-bit products in float32, and on
+    most CPUs float32 is much faster.
     """
     left = factors[-2]
     is_half = {factor.dtype for factor in factors} in ({torch.float16}, {torch.bfloat16})
@@ -99,7 +100,11 @@ def _product(op: Any, *factors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
 
 
 def _as_result(view: torch.Tensor, work: Work | None) -> torch.Tensor:
-    """Wrap a CPU kernel's result as a CUDA tensor, and register it with the race checker if new."""
+    """Return a CUDA tensor that shares the bytes of `view`, the result of a CPU kernel.
+
+    `work` identifies the launch to the race checker, and is None if the checker is not watching. A
+    newly allocated result is logged as allocated and written by that launch.
+    """
     tensor = memory.on_device(view)
     if work and not allocation_record_of(storage := view.untyped_storage()):
         track_allocation(tensor, work.site)
@@ -110,8 +115,9 @@ def _as_result(view: torch.Tensor, work: Work | None) -> torch.Tensor:
 class _Operator:
     """The virtual GPU's CUDA kernel for one operator overload.
 
-    A call runs the operator's CPU kernel, or `kernel` if one is given, on host views of the
-    arguments. It also does the device checks, graph recording and synchronization that CUDA would.
+    A call runs the operator's CPU kernel, or `kernel` if one is given, on CPU views of the CUDA
+    tensor arguments. It also does the device checks, graph recording and synchronization that CUDA
+    would.
     """
 
     def __init__(self, full_name: str, kernel: Callable[..., Any] | None = None) -> None:
@@ -205,7 +211,7 @@ class _Operator:
         return self._waits
 
     def _is_discarded_product(self, args: tuple[Any, ...]) -> bool:
-        """Return True for a large matrix product in a dummy batch, whose result vLLM discards."""
+        """Return True for a large matmul in a start-up dummy batch, whose result vLLM discards."""
         if self._name not in _PRODUCTS or not in_dummy_batch():
             return False
         left, right = _tensors(args)[-2:]
@@ -216,7 +222,9 @@ class _Operator:
     ) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and keyword arguments for the CPU kernel.
 
-        Each CUDA tensor becomes a host view, and is stored in `originals` under the view's id.
+        Each CUDA tensor becomes a CPU view of its bytes, and is stored in `originals` under the
+        view's id. As on a GPU, a CPU generator is an error, and so is a CPU tensor other than a
+        scalar or an index.
         """
 
         def to_host_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -245,10 +253,11 @@ class _Operator:
     def _launch_later(
         self, compute: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
-        """Allocate and return the outputs now, and pass the computation to `launch`.
+        """Allocate and return the outputs now, and launch `compute` as a kernel that fills them.
 
-        The launch is then recorded by a capture, queued on a delayed stream, or skipped in a dummy
-        batch.
+        This is for calls that cannot run at once: a graph capture records the launch, a stream that
+        the race checker delays queues it, and a dummy batch skips it. `written` holds the argument
+        tensors that the operator modifies.
         """
         returns, on_meta = len(self._op._schema.returns), self._op if self._kernel else compute
         result: Any = None
@@ -278,7 +287,11 @@ def _compute_into(outputs: list[torch.Tensor], compute: Any, views: Any, named: 
 
 
 def _needs_cpu_equivalent(name: str) -> bool:
-    """Return True if the operator `name` should get a CUDA kernel that runs its CPU equivalent."""
+    """Return True if the operator `name` should get a CUDA kernel that calls its CPU kernel.
+
+    That applies to the aten and c10d operators that have a CUDA or composite kernel. The exceptions
+    are views, operators that access no data, and composites that torch must decompose.
+    """
     space, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     if space not in ("aten", "c10d") or base in _LEFT_TO_TORCH:

@@ -9,7 +9,11 @@ _META = torch.device("meta")
 
 
 def _signature(value: Any) -> Any:
-    """Return a hashable key for everything in `value` that can affect the result's layout."""
+    """Return a hashable key for an operator's argument, or for a nested list of arguments.
+
+    A tensor is represented by its shape, strides and dtype, and anything else by its type and
+    value.
+    """
     if isinstance(value, torch.Tensor):
         return (value.shape, value.stride(), value.dtype)
     if isinstance(value, (list, tuple)):
@@ -19,7 +23,7 @@ def _signature(value: Any) -> Any:
 
 
 def _without_data(value: Any) -> Any:
-    """Return `value` with its tensors and devices moved to the meta device, and no generators."""
+    """Return `value` with its tensors and devices moved to "meta", and generators set to None."""
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
     if isinstance(value, (list, tuple)):
@@ -32,10 +36,10 @@ def _without_data(value: Any) -> Any:
 def meta_result(
     compute: Callable[..., Any], args: Any, kwargs: dict[str, Any], known: dict[Any, Any]
 ) -> Any:
-    """Run `compute` on meta tensors and return its result, using `known` as a cache.
+    """Run `compute` on meta copies of `args` and `kwargs`, and return its meta result.
 
-    The cache matters because many meta kernels are slow Python code, and every layer of a model
-    makes the same calls.
+    `known` caches the results by argument layout. The cache matters because many meta kernels are
+    slow Python code, and every layer of a model makes the same calls.
     """
     key = (_signature((args, *kwargs.items())), torch.get_default_dtype())
     if key not in known:

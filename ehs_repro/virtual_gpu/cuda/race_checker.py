@@ -16,10 +16,17 @@ hidden_from_race_checker = host_clocks.hidden
 
 
 class RaceChecker:
-    """Collects this process's races in `races`. Each pair of source lines is reported once."""
+    """Finds memory accesses in this process that race because a stream or the host did not wait.
+
+    After `enable`, the races are collected in `races`. Each pair of source lines is reported once.
+    """
 
     def __init__(self, on_race: Callable[[Race], None] | None = None) -> None:
-        """Create a checker. `on_race` is called during the second access, so it sees its stack."""
+        """Create a checker, which does nothing until `enable` is called.
+
+        `on_race` is called with each race while the later of its two accesses is running, so the
+        callback can inspect the call stack of that access.
+        """
         self.races: list[Race] = []
         self._listeners = [self.races.append, *filter(None, [on_race])]
 
@@ -39,11 +46,12 @@ class RaceChecker:
     def delay_stream(number: int) -> None:
         """Queue the launches on stream `number` until something waits for them.
 
-        This runs the two accesses of a race in the opposite order, to show the race's effect.
+        If this stream made the first access of a race, that access then runs second, which shows
+        the damage that the race can do.
         """
         streams.delayed_stream.number = number
 
     @staticmethod
     def delays_a_stream() -> bool:
-        """Return True if `delay_stream` has been called in this process."""
+        """Return True if `delay_stream` has made this process hold back some stream's launches."""
         return streams.delayed_stream.number is not None

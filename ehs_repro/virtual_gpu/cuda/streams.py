@@ -36,7 +36,11 @@ _all_streams: list["Stream"] = []
 
 @dataclass
 class DelayedStream:
-    """Queues the launches of one chosen stream until something waits for them."""
+    """Queues the launches of one chosen stream until something waits for them.
+
+    `RaceChecker.delay_stream` uses this to make the two accesses of a race run in the harmful
+    order.
+    """
 
     number: int | None = None
     """The number of the delayed stream, or None if no stream is delayed."""
@@ -45,12 +49,12 @@ class DelayedStream:
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def _has_due_launch(self, clock: clocks.Clock) -> bool:
-        """Return True if a queued launch has to have finished by the time of `clock`."""
+        """Return True if a queued launch must run now, because `clock` counts it as finished."""
         needed = clock.get((os.getpid(), self.number or 0), 0)
         return any(tick <= needed for tick, _ in list(self.waiting)[:1])
 
     def catch_up(self, clock: clocks.Clock) -> None:
-        """Run the queued launches that have to have finished by the time of `clock`.
+        """Run the queued launches that the vector clock `clock` counts as finished.
 
         A background thread first sleeps for up to a second, so that the main thread can get ahead
         and expose the race.
@@ -67,7 +71,10 @@ delayed_stream = DelayedStream()
 
 
 def _record_host_wait(clock: clocks.Clock) -> None:
-    """Record that this thread has waited for the launches in `clock`, and run any delayed ones."""
+    """Tell the race checker that this thread has waited for the launches that `clock` counts.
+
+    Any of those launches that are still queued on a delayed stream are run now.
+    """
     if host_clocks.is_watching():
         clocks.join(host_clocks.thread.clock, clock)
         clocks.join(host_clocks.any_thread, clock)
@@ -158,7 +165,7 @@ class Stream(_TorchStream, Stub):
 
     @property
     def stream_key(self) -> clocks.StreamKey:
-        """The key of this stream in vector clocks."""
+        """The (process id, stream number) pair that identifies this stream to the race checker."""
         return os.getpid(), self.cuda_stream
 
     @property
@@ -166,7 +173,7 @@ class Stream(_TorchStream, Stub):
         return self.cuda_stream == delayed_stream.number and host_clocks.is_watching()
 
     def tick(self) -> clocks.Clock:
-        """Count a new launch, and return the stream's clock.
+        """Count a new launch on this stream, and return the stream's vector clock.
 
         The launch is ordered after all work that the launching thread has waited for.
         """
@@ -201,7 +208,10 @@ class Stream(_TorchStream, Stub):
         return self.capture is not None
 
     def make_host_wait(self, operation: str) -> None:
-        """Make the host wait for this stream. In a capture, raise an error naming `operation`."""
+        """Make the calling thread wait for this stream, as `operation` would on a GPU.
+
+        Raise CaptureError, naming `operation`, if the stream is capturing a graph.
+        """
         if self.capture:
             raise CaptureError(operation)
         _record_host_wait(self.clock)

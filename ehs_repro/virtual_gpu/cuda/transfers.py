@@ -50,7 +50,11 @@ def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
 
 
 def _copy(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    """Implement `copy_`, with CUDA's rules for synchronization and for copies during a capture."""
+    """Implement `copy_`, with CUDA's rules for synchronization and for copies during a capture.
+
+    The host waits for a host-device copy that is blocking, or whose destination is pageable. During
+    a capture, a host-device copy must be non-blocking and use pinned memory.
+    """
     if not isinstance(source, torch.Tensor):
         return destination.fill_(source)
     if source.is_meta:
@@ -140,7 +144,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def clone_storage(clone: Callable[[Any], Any], storage: Any) -> Any:
-    """Wrap `UntypedStorage.clone`, which `copy.deepcopy` calls, to avoid CUDA's allocator."""
+    """Wrap `UntypedStorage.clone`, so that it copies a CUDA storage within the virtual GPU.
+
+    `copy.deepcopy` calls that method, and the original would use CUDA's real allocator.
+    """
     if storage.device.type != "cuda":
         return clone(storage)
     return memory.tensor_in(storage, 0, [len(storage)], [1], torch.uint8).clone().untyped_storage()

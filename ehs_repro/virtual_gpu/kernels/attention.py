@@ -1,7 +1,7 @@
 """The attention arithmetic shared by the CPU implementations of FlashAttention and FlashMLA.
 
-As in the real kernels, masks are aligned with the end of the keys, and a query that attends to no
-key produces zeros. Tiling is not reproduced, so rounding can differ from a GPU's.
+As in the real kernels, the causal mask aligns the last query with the last key, and a query that
+attends to no key produces zeros. Tiling is not reproduced, so rounding can differ from a GPU's.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,8 @@ def attend(
     """Compute attention for one sequence, and return the output and the log-sum-exp.
 
     `q`, `k`, `v` and the output are [tokens, heads, head size]. The log-sum-exp is [heads, tokens].
-    `first` is the position of query 0 among the keys, and `slopes` are ALiBi slopes.
+    `first` is the position of query 0 among the keys, and `scoring` holds the scale, masks and soft
+    cap. `slopes` are ALiBi slopes, and `sinks` are attention sink logits, both one per query head.
     """
     (queries, _, size), (keys, heads, _) = q.shape, k.shape
     grouped = q.transpose(0, 1).float().reshape(heads, -1, size)
@@ -64,16 +65,19 @@ def attend(
     weights = scores.sub_(divisor.unsqueeze(-1)).exp_()
     out = torch.bmm(weights.flatten(1, 2), v.float().transpose(0, 1))
     if scoring.fa3_lse:
-        total = lse_with_sink
+        lse = lse_with_sink
     else:
-        total = divisor if sinks is None else _positive_if_empty(keys_lse)
-    return out.view(-1, queries, v.shape[2]).transpose(0, 1), total.flatten(0, 1)
+        lse = divisor if sinks is None else _positive_if_empty(keys_lse)
+    return out.view(-1, queries, v.shape[2]).transpose(0, 1), lse.flatten(0, 1)
 
 
 def _apply_bias_and_masks(
     scores: Tensor, first: int, scoring: Scoring, slopes: Tensor | None
 ) -> None:
-    """Apply the ALiBi bias, the causal mask and the sliding window to `scores`, in place."""
+    """Apply the ALiBi bias, the causal mask and the sliding window to `scores`, in place.
+
+    `first` is the position of query 0 among the keys, and `slopes` are the ALiBi slopes, if any.
+    """
     heads, _, queries, keys = scores.shape
     if slopes is not None:
         behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
@@ -86,9 +90,9 @@ def _apply_bias_and_masks(
         scores.masked_fill_(every.tril(first - scoring.left - 1), -torch.inf)
 
 
-def _positive_if_empty(total: Tensor) -> Tensor:
+def _positive_if_empty(lse: Tensor) -> Tensor:
     """Replace -inf, which is the log-sum-exp over no keys, with +inf."""
-    return total.nan_to_num(torch.nan, torch.inf, torch.inf)
+    return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
 def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
@@ -97,13 +101,13 @@ def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
     `blocks` is the sequence's row of the block table. Raise IllegalAddressError if that row is too
     short, or names a block outside the cache.
     """
-    (count, size), room = cache.shape[:2], blocks.shape[0] * cache.shape[1]
+    (count, size), capacity = cache.shape[:2], blocks.shape[0] * cache.shape[1]
     used = blocks[start // size : -(-end // size)]
     numbers = used.tolist()
-    if end > room or min(numbers, default=0) < 0 or max(numbers, default=0) >= count:
+    if end > capacity or min(numbers, default=0) < 0 or max(numbers, default=0) >= count:
         raise IllegalAddressError(
             f"attention over {end} tokens reads out of bounds: it uses blocks {numbers} of a "
-            f"cache with {count} blocks, and its block table has room for {room} tokens"
+            f"cache with {count} blocks, and its block table has room for {capacity} tokens"
         )
     return cache.index_select(0, used).flatten(0, 1)[start % size : start % size + end - start]
 
@@ -111,30 +115,31 @@ def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
 @kernel("_C::merge_attn_states")
 def _merge_attn_states(
     out: Tensor,
-    out_total: Tensor | None,
+    out_lse: Tensor | None,
     prefix: Tensor,
-    prefix_total: Tensor,
+    prefix_lse: Tensor,
     suffix: Tensor,
-    suffix_total: Tensor,
+    suffix_lse: Tensor,
     rows_with_prefix: int | None = None,
     out_scale: Tensor | None = None,
 ) -> None:
     """Merge the attention outputs over a prefix and a suffix of the keys.
 
-    Each `*_total` is a log-sum-exp. An infinite value means that the part has no keys.
+    Each `*_lse` is a log-sum-exp. An infinite value means that the part has no keys. If
+    `rows_with_prefix` is given, the rows after that many use only the suffix.
     """
     if out_scale is not None:
         raise NoStandInError.naming("merge_attn_states with fp8 output")
-    totals = torch.stack([prefix_total, suffix_total])[..., : len(out)]
-    totals = totals.masked_fill(totals.isinf(), -torch.inf)
+    both_lse = torch.stack([prefix_lse, suffix_lse])[..., : len(out)]
+    both_lse = both_lse.masked_fill(both_lse.isinf(), -torch.inf)
     if rows_with_prefix is not None:
-        totals[0, :, rows_with_prefix:] = -torch.inf
-    total = totals.logsumexp(0)
-    shares = (totals - total).exp().mT[..., None]
+        both_lse[0, :, rows_with_prefix:] = -torch.inf
+    lse = both_lse.logsumexp(0)
+    shares = (both_lse - lse).exp().mT[..., None]
     merged = prefix[: len(out)] * shares[0] + suffix[: len(out)] * shares[1]
-    merged = torch.where(total.mT[..., None] == -torch.inf, prefix[: len(out)], merged)
+    merged = torch.where(lse.mT[..., None] == -torch.inf, prefix[: len(out)], merged)
     if rows_with_prefix is not None:
         merged[rows_with_prefix:] = suffix[rows_with_prefix : len(out)]
     out.copy_(merged)
-    if out_total is not None:
-        out_total.copy_(total)
+    if out_lse is not None:
+        out_lse.copy_(lse)

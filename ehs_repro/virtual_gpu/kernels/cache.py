@@ -26,7 +26,9 @@ def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
 def store(cache: Tensor, rows: Tensor, slots: Tensor, cache_dtype: str, scale: Tensor) -> None:
     """Write each row to its slot of `cache`, which is viewed as [blocks, block size, ...].
 
-    For an fp8 cache the rows are first divided by `scale`. Otherwise `scale` is unused.
+    A row with a negative slot is padding, and is skipped. A slot beyond the cache raises
+    IllegalAddressError. For an fp8 cache the rows are first divided by `scale`. Otherwise `scale`
+    is unused.
     """
     numbers = slots.tolist()
     count = sum(number >= 0 for number in numbers)
@@ -91,9 +93,10 @@ def _reshape_and_cache(
 
 @kernel("_C::static_scaled_fp8_quant")
 def _static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group: object = None) -> None:
-    """Quantize `x` to fp8 with given scales, each of which covers one tile of `x`.
+    """Write `x / scale` to `out` in fp8. Each element of `scale` covers one tile of `x`.
 
-    vLLM applies this to the queries when the KV cache is in fp8.
+    `group` is the tile's shape, which says whether a 1-D `scale` is per row or per column. vLLM
+    applies this to the queries when the KV cache is in fp8.
     """
     if scale.dim() == 1 and scale.numel() > 1:
         assert isinstance(group, (list, tuple)), "a 1-D scale tensor requires a group shape"

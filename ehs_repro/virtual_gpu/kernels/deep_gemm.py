@@ -1,6 +1,7 @@
 """CPU implementations of the DeepGEMM functions that score keys for a sparse-attention indexer.
 
-A key's score is the weighted sum over the heads of `relu(query @ key)`.
+The indexer is the part of DeepSeek's sparse attention that chooses which keys a query attends to. A
+key's score is the weighted sum over the heads of `relu(query @ key)`.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ def _scores(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
 
 
 def _unscaled_queries(q: Any) -> Tensor:
-    """Return the values from a `(values, scales)` pair of queries. Scales are not supported."""
+    """Return the values of a `(values, scales)` pair of queries. Raise unless `scales` is None."""
     if q[1] is not None:
         raise NoStandInError.naming("DeepGEMM with scaled queries")
     return q[0]
@@ -30,9 +31,11 @@ def _unscaled_queries(q: Any) -> Tensor:
 def fp8_fp4_mqa_logits(
     q: Any, keys: Any, weights: Tensor, starts: Tensor, ends: Tensor, width: int = 0, **unused: Any
 ) -> Tensor:
-    """Return each query's scores for the keys in its range, from `starts` to `ends`.
+    """Return the sparse-attention indexer's score for each query and each key in the query's range.
 
-    If `width` is set, each row's scores start at index 0 instead of at the row's start.
+    Query i scores the keys from `starts[i]` to `ends[i]`. `q` and `keys` are (values, scales)
+    pairs, and `weights` weights each query's heads. If `width` is set, the result has that many
+    columns, and each row's scores begin at column 0 instead of `starts[i]`.
     """
 
     def mqa_logits(out: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> None:
@@ -58,7 +61,11 @@ def fp8_fp4_paged_mqa_logits(
     width: int,
     **unused: Any,
 ) -> Tensor:
-    """Return each query's scores for its sequence's keys, which are read from a paged cache."""
+    """Return the sparse-attention indexer's scores, [queries, width], for keys in a paged cache.
+
+    Each query scores the first `lengths` keys of its sequence, which the block table `table`
+    locates. `weights` weights each query's heads. `plan`, the GPU's work schedule, is ignored.
+    """
 
     def paged_mqa_logits(out: Tensor, q: Tensor, cache: Tensor, *rest: Tensor) -> None:
         weights, lengths, table = rest

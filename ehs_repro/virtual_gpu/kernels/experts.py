@@ -30,7 +30,9 @@ def _route(
 ) -> None:
     """Write the `chosen` expert ids to `experts`, and their routing weights to `weights`.
 
-    `scores` must not include the routing bias, which affects only the choice of experts.
+    The weights are the chosen `scores`, normalized to a sum of 1 if `renormalize`, times `scale`.
+    `scores` must not include the routing bias, which affects only the choice of experts. Rows
+    marked in `is_padding` get expert -1.
     """
     picked = scores.gather(1, chosen)
     total = picked.sum(1, keepdim=True)
@@ -140,7 +142,10 @@ def _grouped_topk(
 
 
 def _local_expert_ids(experts: Tensor, local_ids: Tensor | None) -> Tensor:
-    """Return this rank's local expert ids, with -1 for padding and for other ranks' experts."""
+    """Return this rank's local expert ids, with -1 for padding and for other ranks' experts.
+
+    `local_ids` maps global ids to local ids. It is None if this rank has every expert.
+    """
     # Unsigned ids mark padding with all bits set, which this cast turns into -1.
     experts = experts.int()
     if local_ids is None:
@@ -161,8 +166,10 @@ def _moe_align_block_size(
 ) -> None:
     """Sort the (token, expert) pairs by expert, and pad each expert's pairs to whole blocks.
 
-    `rows` receives the pairs' flat indices, with the number of pairs as the padding value. `owners`
-    receives each block's expert, and `total` the padded length.
+    `experts` holds each token's expert ids, `count` is the number of experts, and `local_ids` maps
+    global ids to this rank's ids. `rows` receives the pairs' flat indices, with the number of pairs
+    as the padding value. `owners` receives each block's expert, and `total` the padded length.
+    `kept` receives each pair's own flat index, or -1 if the pair was dropped.
     """
     flat = experts.flatten().int()
     flat = _local_expert_ids(flat.masked_fill(flat >= count, -1), local_ids)

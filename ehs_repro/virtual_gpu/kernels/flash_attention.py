@@ -34,24 +34,26 @@ def _flash_attention(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     query_starts: Tensor | None,
     key_starts: Tensor,
     key_counts: Tensor | None,
     table: Tensor | None,
     scoring: Scoring,
-    most_queries: int,
+    max_queries: int,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     value_queries: Tensor | None = None,
     *descales: Tensor | None,
 ) -> None:
-    """Compute attention for a batch, writing the output to `out` and the log-sum-exp to `totals`.
+    """Compute attention for a batch, writing the output to `out` and the log-sum-exp to `lse`.
 
-    If `query_starts` is None, each row of `q` is its own sequence. Only the first `most_queries`
-    rows of each sequence are computed. `value_queries` are multiplied with the values and added to
-    the scores, as MLA requires. For fp8 inputs, `descales` holds the scales of the queries, keys
-    and values, each [sequences, key heads].
+    `query_starts` and `key_starts` are cumulative sequence lengths, `key_counts` is `seqused_k`,
+    and `table` is the block table, if the keys are paged. If `query_starts` is None, each row of
+    `q` is its own sequence. Only the first `max_queries` rows of each sequence are computed.
+    `value_queries` are multiplied with the values and added to the scores, as MLA requires. For fp8
+    inputs, `descales` holds the scales of the queries, keys and values, each [sequences, key
+    heads].
     """
     q = q if value_queries is None else torch.cat([q, value_queries], dim=-1)
     counts = (key_starts.diff() if key_counts is None else key_counts).tolist()
@@ -61,7 +63,7 @@ def _flash_attention(
             continue
         count = counts[sequence]
         first = count - (end - begin)
-        end = min(end, begin + most_queries)
+        end = min(end, begin + max_queries)
         # Skip blocks before the sliding window. vLLM frees them, so they may hold anything.
         oldest = max(first - scoring.left, 0) if scoring.left >= 0 else 0
         if table is None:
@@ -79,12 +81,13 @@ def _flash_attention(
         for start in range(begin, end, _QUERIES_AT_ONCE):
             rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
             seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
-            out[rows], totals[:, rows] = attend(
+            out[rows], lse[:, rows] = attend(
                 queries[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
             )
 
 
 def _require(holds: bool, what: str) -> None:
+    """Unless `holds` is true, raise CudaError with the message "FlashAttention requires `what`"."""
     if not holds:
         raise CudaError(f"FlashAttention requires {what}")
 
@@ -99,7 +102,11 @@ def _check_both_versions(
     table: Tensor | None,
     takes_fp8: bool = False,
 ) -> None:
-    """Raise CudaError for inputs that both FlashAttention 2 and 3 reject."""
+    """Raise CudaError for inputs that both FlashAttention 2 and 3 reject.
+
+    This checks the dtypes, the head size, and that the block table and `key_counts` have one row
+    per sequence. `takes_fp8` also allows fp8 inputs, as FlashAttention 3 does.
+    """
     is_fp8 = takes_fp8 and q.dtype == torch.float8_e4m3fn
     _require(is_fp8 or q.dtype in (torch.float16, torch.bfloat16), "float16 or bfloat16 inputs")
     _require(q.dtype == k.dtype == v.dtype, "the same dtype for query, key and value")
@@ -111,7 +118,10 @@ def _check_both_versions(
     batch = len(query_starts) - 1
     for name, given in (("the block table", table), ("seqused_k", key_counts)):
         if given is not None:
-            _require(len(given) == batch, f"{batch} rows in {name}, not {len(given)}")
+            _require(
+                len(given) == batch,
+                f"one row per sequence in {name}, but got {len(given)} rows for {batch} sequences",
+            )
 
 
 @binding("_vllm_fa2_C::varlen_fwd")
@@ -149,7 +159,7 @@ def _varlen_fwd(
     if is_regrouped:
         _require(len(q) == len(query_starts) - 1, "one query per sequence in a GQA decode")
     out = torch.empty_like(q) if out is None else out
-    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     if zero_first:
         out.zero_()
     left, right = (side if side < longest_key else -1 for side in (left, right))
@@ -159,13 +169,17 @@ def _varlen_fwd(
     # The real launch grid covers only this many queries per sequence. Later rows stay unwritten.
     covered = -(-longest_query // tile) * tile
     launch_on_host(
-        _flash_attention, q, k, v, out, totals, *layout, scoring, covered, slopes, costly=True
+        _flash_attention, q, k, v, out, lse, *layout, scoring, covered, slopes, costly=True
     )
-    return [out, totals]
+    return [out, lse]
 
 
 def _fa3_scoring(given: SimpleNamespace) -> Scoring:
-    """Return the mask settings, simplified by sequence length as FlashAttention 3's host does."""
+    """Return the scale and mask settings for the FlashAttention 3 call with the arguments `given`.
+
+    Like the real host code, this drops a sliding window that covers the longest sequence, and
+    usually drops the causal mask if every sequence has one query.
+    """
     left, right = given.window_size_left, given.window_size_right
     if given.max_seqlen_k is not None and left >= given.max_seqlen_k - 1:
         left = -1
@@ -192,10 +206,10 @@ def _fwd(*arguments: Any) -> list[Tensor]:
     descales = (given.q_descale, given.k_descale, given.v_descale) if q.itemsize == 1 else ()
     kind = torch.bfloat16 if descales else q.dtype
     out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=kind) if given.out is None else given.out
-    totals = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     more = (_fa3_scoring(given), len(q), None, given.s_aux, given.q_v, *descales)
-    launch_on_host(_flash_attention, q, k, v, out, totals, *layout, *more, costly=True)
-    return [out, totals, totals.new_empty(0), totals.new_empty(0)]
+    launch_on_host(_flash_attention, q, k, v, out, lse, *layout, *more, costly=True)
+    return [out, lse, lse.new_empty(0), lse.new_empty(0)]
 
 
 @binding("_vllm_fa3_C::get_scheduler_metadata")

@@ -14,19 +14,21 @@ def _quantize(
     x: Tensor,
     scales: Tensor,
     group: int,
-    most: Tensor | None = None,
-    least: float = 1e-10,
-    to_powers: bool = False,
+    upper_bound: Tensor | None = None,
+    lower_bound: float = 1e-10,
+    power_of_two: bool = False,
 ) -> None:
-    """Quantize `x` into `out`, and write one scale for every `group` consecutive elements.
+    """Quantize `x` to fp8 in `out`, and write one scale for every `group` consecutive elements.
 
-    A scale maps the group's largest magnitude, clamped between `least` and `most`, to the largest
-    fp8 value. `to_powers` rounds each scale up to a power of two.
+    A scale maps the group's largest magnitude, clamped between `lower_bound` and `upper_bound`, to
+    the largest fp8 value. `power_of_two` rounds each scale up to a power of two.
     """
     groups = x.float().reshape(-1, group)
-    largest = groups.abs().amax(1, keepdim=True).clamp_min(least)
-    found = (largest if most is None else largest.minimum(most)) / torch.finfo(out.dtype).max
-    found = found.log2().ceil().exp2() if to_powers else found
+    largest = groups.abs().amax(1, keepdim=True).clamp_min(lower_bound)
+    found = (largest if upper_bound is None else largest.minimum(upper_bound)) / torch.finfo(
+        out.dtype
+    ).max
+    found = found.log2().ceil().exp2() if power_of_two else found
     out[: len(x)] = to_fp8(groups / found, out.dtype).view(x.shape)
     own = scales if scales.numel() == 1 else scales[: len(x)]
     own.copy_(found.view(own.shape))
@@ -38,13 +40,13 @@ def _per_token_group_fp8_quant(
     out: Tensor,
     scales: Tensor,
     group: int,
-    least: float,
+    lower_bound: float,
     low: float,
     high: float,
-    to_powers: bool,
+    power_of_two: bool,
     *unused: bool,
 ) -> None:
-    _quantize(out, x, scales, group, None, least, to_powers)
+    _quantize(out, x, scales, group, None, lower_bound, power_of_two)
 
 
 @kernel("_C::dynamic_scaled_fp8_quant")
@@ -54,9 +56,9 @@ def _dynamic_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
 
 @kernel("_C::dynamic_per_token_scaled_fp8_quant")
 def _dynamic_per_token_scaled_fp8_quant(
-    out: Tensor, x: Tensor, scales: Tensor, most: Tensor | None
+    out: Tensor, x: Tensor, scales: Tensor, upper_bound: Tensor | None
 ) -> None:
-    _quantize(out, x, scales, x.shape[-1], most)
+    _quantize(out, x, scales, x.shape[-1], upper_bound)
 
 
 @kernel("_C::rms_norm_per_block_quant")
@@ -66,21 +68,26 @@ def _rms_norm_per_block_quant(
     weight: Tensor,
     scales: Tensor,
     epsilon: float,
-    most: Tensor | None,
+    upper_bound: Tensor | None,
     residual: Tensor | None,
     group: int,
     *unused: bool,
 ) -> None:
     summed = x if residual is None else residual.copy_(x.float() + residual)
-    _quantize(out, normalised(summed, weight, epsilon), scales, group, most)
+    _quantize(out, normalised(summed, weight, epsilon), scales, group, upper_bound)
 
 
 @kernel("_C::silu_and_mul_per_block_quant")
 def _silu_and_mul_per_block_quant(
-    out: Tensor, x: Tensor, scales: Tensor, group: int, most: Tensor | None = None, *unused: bool
+    out: Tensor,
+    x: Tensor,
+    scales: Tensor,
+    group: int,
+    upper_bound: Tensor | None = None,
+    *unused: bool,
 ) -> None:
     gate, up = x.float().chunk(2, -1)
-    _quantize(out, functional.silu(gate) * up, scales, group, most)
+    _quantize(out, functional.silu(gate) * up, scales, group, upper_bound)
 
 
 def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""MiniMax-M3's fused kernel: QK norm, rotary embedding, and KV and indexer cache writes."""
+"""MiniMax-M3's fused kernel for QK norm, rotary embedding and cache writes.
+
+It writes the KV cache and the key cache of the indexer, which chooses keys for sparse attention.
+"""
 
 from types import SimpleNamespace
 from typing import Any
@@ -19,8 +22,9 @@ _HEAD_SIZE = 128
 def _prepare_heads(*arguments: Any) -> None:
     """Normalize and rotate the queries and keys, and write the keys and values to the caches.
 
-    Each row of `qkv` holds the query, key and value heads. In a sparse layer, the indexer's query
-    heads and its single key head follow them.
+    `arguments` follow the operator's schema. Each row of the `qkv` argument holds the query, key
+    and value heads. In a sparse-attention layer, the query heads and the single key head of the
+    indexer, which chooses the keys to attend to, follow them.
     """
     schema = torch.ops._C.fused_minimax_m3_qknorm_rope_kv_insert.default._schema
     named = {each.name: each.default_value for each in schema.arguments}

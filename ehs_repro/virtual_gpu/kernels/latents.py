@@ -26,9 +26,10 @@ def _concat_and_cache_mla(
 
 
 def _gather(cache: Tensor, table: Tensor, bounds: Tensor, starts: Tensor | None) -> Tensor:
-    """Return the cached rows of every sequence, concatenated.
+    """Return the rows of every sequence from a paged cache, concatenated.
 
-    `bounds` holds the cumulative row counts, and `starts` each sequence's first position.
+    `table` is the block table. `bounds` holds the cumulative row counts, and `starts` each
+    sequence's first position.
     """
     parts = []
     for sequence, (begin, end) in enumerate(itertools.pairwise(bounds.tolist())):
@@ -70,7 +71,7 @@ def _concat_mla_q(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
 
 @kernel("_C::fused_kimi_k3_mla_kv_concat")
 def _keys_for_each_head(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
-    """Write full keys to `out`: each head's non-rotary part, then the shared rotary part."""
+    """Write full keys to `out`: each head's own part (`plain`), then the shared `rotary` part."""
     shared = rotary.view(len(rotary), 1, -1).expand(-1, plain.shape[1], -1)
     _concat_mla_q(plain, shared, out)
 

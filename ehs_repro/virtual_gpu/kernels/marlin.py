@@ -20,14 +20,17 @@ _FP8, _FP4 = (4, 3), (2, 1)  # Each pair is (exponent bits, mantissa bits).
 
 
 def _unpermuted(shuffled: Tensor, is_grouped: bool) -> Tensor:
-    """Undo the permutation that vLLM applies to Marlin's scales or biases."""
+    """Undo the permutation that vLLM applies to Marlin's scales or biases.
+
+    `is_grouped` selects the permutation for group-wise scales, not per-channel scales or biases.
+    """
     if is_grouped:  # Every 64 values form a transposed 8x8 matrix.
         return shuffled.reshape(-1, 8, 8).mT.reshape(shuffled.shape)
     return shuffled.reshape(-1, 4, 4, 2).transpose(1, 2).reshape(shuffled.shape)
 
 
 def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
-    """Return the float32 weight matrix, as [inputs, outputs].
+    """Unpack and scale Marlin's quantized weights, and return them in float32 as [inputs, outputs].
 
     `type_id` is the id of a vLLM `ScalarType`, which packs the format's bit widths and bias.
     """
@@ -67,7 +70,10 @@ def _repack(packed: Tensor, *sizes: Any) -> Tensor:
 
 
 def _reject_old_signature(size: object) -> None:
-    """Reject the older signature, whose second argument is an activation-order tensor."""
+    """Raise NoStandInError if `size`, the second argument of `gptq_marlin_repack`, is a tensor.
+
+    Older vLLM releases pass an activation-order tensor there, which is not implemented.
+    """
     if isinstance(size, Tensor):
         raise NoStandInError.naming("gptq_marlin_repack with an activation-order argument")
 
@@ -99,7 +105,8 @@ def rows_by_expert(
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield each expert's id with the flat indices of the (token, expert) pairs routed to it.
 
-    `choices`, `owners` and `total` are the outputs of `moe_align_block_size`. `count` is the number
+    `choices`, `owners` and `total` are the outputs of `moe_align_block_size`: the sorted pair
+    indices, the expert of each block of `block` pairs, and the padded length. `count` is the number
     of pairs, so an index of `count` or more is padding.
     """
     owner_of = owners.repeat_interleave(block)[: int(total)]

@@ -12,7 +12,7 @@ from .registry import kernel
 
 
 def normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    """Return the RMS norm of `x` over its last dimension, in float32."""
+    """Return `x` RMS-normalized over its last dimension and multiplied by `weight`, in float32."""
     wide = x.float()
     scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
     if weight is None:

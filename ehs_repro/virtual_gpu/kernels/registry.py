@@ -16,10 +16,10 @@ CPU_IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 
 
 def binding(name: str) -> Callable[[Function], Function]:
-    """Register the decorated function as the host-side code of the operator `name`.
+    """Return a decorator that makes a function the host code of vLLM's compiled operator `name`.
 
-    The function receives device tensors. It must allocate its own outputs and launch its own
-    kernels.
+    The function replaces the operator's C++ entry point. It receives CUDA tensors, and must
+    allocate its own outputs and launch its own kernels.
     """
 
     def register(function: Function) -> Function:
@@ -30,9 +30,11 @@ def binding(name: str) -> Callable[[Function], Function]:
 
 
 def kernel(name: str) -> Callable[[Function], Function]:
-    """Register the decorated function as an operator that launches one kernel and returns None.
+    """Return a decorator that makes a function the kernel of vLLM's compiled operator
+    `name`.
 
-    The function receives CPU views of the device tensors, and writes its results in place.
+    The function runs as one launch. It receives CPU views of the CUDA tensors and writes its
+    results in place, and the operator returns None.
     """
 
     def register(function: Function) -> Function:

@@ -19,6 +19,8 @@ def rotate(
     """Apply rotary embedding to `query` and `key`, in place.
 
     `table` is the cos/sin cache. The rotated part of each head starts at element `offset`.
+    `is_neox` pairs the two halves of that part instead of adjacent elements, and `inverse` rotates
+    backwards.
     """
     cos, sin = table[positions].float().unsqueeze(-2).chunk(2, -1)
     sin = -sin if inverse else sin

@@ -1,7 +1,8 @@
 """Sparse attention kernels: the indexer's cache, its top-k key selection, and sparse FlashMLA.
 
-In both the indexer's cache and the KV cache, a block holds the values of all its tokens first,
-followed by their scales.
+The indexer is the small attention module that chooses which keys each query attends to. In both the
+indexer's cache and the KV cache, a block holds the values of all its tokens first, followed by
+their scales.
 """
 
 import itertools
@@ -27,14 +28,17 @@ _ROW_BYTES, _SCALE_BYTES = _NOPE_SIZE + 2 * _ROPE_SIZE, 8
 def _values_and_scales(
     cache: Tensor, size: int, value_bytes: int, scale_bytes: int
 ) -> tuple[Tensor, Tensor]:
-    """Split a cache into views of its values and its scales, each [blocks, block size, bytes]."""
+    """Split a quantized cache into views of its values and scales, each [blocks, size, bytes].
+
+    A block holds `size` tokens: first `value_bytes` for each token, then `scale_bytes` for each.
+    """
     blocks = cache.view(torch.uint8).flatten(1)
     values, scales = blocks[:, : size * value_bytes], blocks[:, size * value_bytes :]
     return values.unflatten(1, (size, -1)), scales[:, : size * scale_bytes].unflatten(1, (size, -1))
 
 
 def indexer_parts(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Split the indexer's cache into byte views of its fp8 keys and their float32 scales."""
+    """Split the sparse-attention indexer's key cache into byte views: fp8 keys, float32 scales."""
     return _values_and_scales(cache, cache.shape[1], cache.shape[-1] - 4, 4)
 
 
@@ -99,9 +103,10 @@ def _insert(
     epsilon: float | None,
     size: int,
 ) -> None:
-    """Write the normalized and rotated queries to `out`, and the quantized key to the cache.
+    """Write DeepSeek V4's normalized, rotated queries to `out`, and its rotated fp8 key to `cache`.
 
-    The key is rotated too. If `epsilon` is None, the queries are already normalized.
+    `angles` is the cos/sin cache for the rotary embedding, and `size` is the cache's block size.
+    `epsilon` is that of the RMS norm, or None if the queries are already normalized.
     """
     queries = q.float() if epsilon is None else normalised(q, None, epsilon)
     key = key[:, None].float()
@@ -168,14 +173,21 @@ def _rotate_and_insert_keys(
     _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size)
 
 
-def _selected_indices(indices: Tensor, counts: Tensor | None, row: int, most: int) -> Tensor:
-    """Return the key indices selected for query `row`, dropping any outside `range(most)`."""
+def _selected_indices(indices: Tensor, counts: Tensor | None, row: int, key_count: int) -> Tensor:
+    """Return the indices of the keys that query `row` attends to in sparse attention.
+
+    They are the first `counts[row]` entries of `indices[row]`, or all if `counts` is None. Indices
+    outside `range(key_count)` are dropped.
+    """
     own = indices[row].flatten()[: None if counts is None else int(counts[row])]
-    return own[(own >= 0) & (own < most)].long()
+    return own[(own >= 0) & (own < key_count)].long()
 
 
 def _selected_keys(cache: Tensor, indices: Tensor, counts: Tensor | None, row: int) -> Tensor:
-    """Read the keys selected for query `row` from a DeepSeek V4 cache, and dequantize them."""
+    """Read the keys that query `row` attends to from a DeepSeek V4 cache, and dequantize them.
+
+    `indices[row]` lists their slots. If `counts` is given, only the first `counts[row]` are used.
+    """
     blocks, size = cache.shape[:2]
     slots = _selected_indices(indices, counts, row, blocks * size)
     parts = _values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES)
@@ -191,8 +203,8 @@ def _attend_to(q: Tensor, keys: Tensor, width: int, scale: float, sinks: Tensor 
     All heads share the same keys. Each value is the first `width` elements of its key.
     """
     keys = keys[:, None]
-    out, total = attend(q[None], keys, keys[..., :width], 0, Scoring(scale, False), sinks=sinks)
-    return out[0], total[:, 0]
+    out, head_lse = attend(q[None], keys, keys[..., :width], 0, Scoring(scale, False), sinks=sinks)
+    return out[0], head_lse[:, 0]
 
 
 @binding("_flashmla_C::sparse_prefill_fwd")
@@ -206,17 +218,17 @@ def _sparse_prefill(
     counts: Tensor | None,
     out: Tensor | None,
 ) -> list[Tensor]:
-    def sparse_prefill(q: Tensor, keys: Tensor, out: Tensor, totals: Tensor, *rest: Any) -> None:
+    def sparse_prefill(q: Tensor, keys: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> None:
         indices, counts, sinks = rest
         for row, heads in enumerate(q):
             own = keys[_selected_indices(indices, counts, row, len(keys)), 0]
-            out[row], totals[row] = _attend_to(heads, own, width, scale, sinks)
+            out[row], lse[row] = _attend_to(heads, own, width, scale, sinks)
 
     out = q.new_empty((*q.shape[:2], width)) if out is None else out
     # `largest` would hold the maximum logits. It is left unwritten, because vLLM never reads it.
-    largest, totals = q.new_empty((2, *q.shape[:2]), dtype=torch.float32)
-    launch_on_host(sparse_prefill, q, keys, out, totals, indices, counts, sinks, costly=True)
-    return [out, largest, totals]
+    largest, lse = q.new_empty((2, *q.shape[:2]), dtype=torch.float32)
+    launch_on_host(sparse_prefill, q, keys, out, lse, indices, counts, sinks, costly=True)
+    return [out, largest, lse]
 
 
 @binding("_flashmla_C::sparse_decode_fwd")
@@ -241,14 +253,14 @@ def _sparse_decode(
             "FlashMLA's sparse decoding, except in the form that DeepSeek V4 uses,"
         )
 
-    def sparse_decode(q: Tensor, out: Tensor, totals: Tensor, sinks: Any, *rest: Any) -> None:
+    def sparse_decode(q: Tensor, out: Tensor, lse: Tensor, sinks: Any, *rest: Any) -> None:
         sources = [source for source in (rest[:3], rest[3:]) if source[0] is not None]
         for row, heads in enumerate(q[:, 0]):
             own = torch.cat([_selected_keys(*source, row) for source in sources])  # type: ignore[call-arg]
-            out[row, 0], totals[row, :, 0] = _attend_to(heads, own, width, scale, sinks)
+            out[row, 0], lse[row, :, 0] = _attend_to(heads, own, width, scale, sinks)
 
     out = q.new_empty((*q.shape[:3], width)) if out is None else out
-    totals = q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32)
+    lse = q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32)
     sources = (cache, indices, counts, other_cache, other_indices, other_counts)
-    launch_on_host(sparse_decode, q, out, totals, sinks, *sources, costly=True)
-    return out, totals, plan, splits
+    launch_on_host(sparse_decode, q, out, lse, sinks, *sources, costly=True)
+    return out, lse, plan, splits

@@ -19,7 +19,9 @@ def _vocab_parallel_embedding(
 ) -> None:
     """Look up this rank's embeddings, and write zeros for tokens that belong to another shard.
 
-    In `weight`, the rows of added tokens come after the shard's regular rows and its padding.
+    This rank has the regular token ids from `start` to `end`, and the added ones from `added_start`
+    to `added_end`. In `weight`, the added tokens' rows come after the regular rows and `padding`
+    unused rows.
     """
     own, added = (ids >= start) & (ids < end), (ids >= added_start) & (ids < added_end)
     rows = torch.where(own, ids - start, ids - added_start + end - start + padding)

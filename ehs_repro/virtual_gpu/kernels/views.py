@@ -18,7 +18,10 @@ def _weak_ref_tensor(tensor: Tensor) -> Tensor:
 
 @binding("_C::get_cuda_view_from_cpu_tensor")
 def _get_cuda_view_from_cpu_tensor(tensor: Tensor) -> Tensor:
-    """Return a device view of a pinned CPU tensor. An unpinned tensor is first copied, once."""
+    """Return a CUDA tensor that shares a pinned CPU tensor's bytes.
+
+    An unpinned tensor is first copied to pinned memory, so the result does not see later changes.
+    """
     return memory.on_device(
         tensor if pinned.is_pinned(tensor) else tensor.contiguous().pin_memory()
     )

@@ -1,8 +1,8 @@
 """Runs Triton kernels on the CPU, from their source, with Triton's own interpreter.
 
 A kernel keeps its types, its pointer arithmetic and its place in a captured CUDA graph. A GPU's
-scheduling is not reproduced: the programs of a launch run in lockstep or one at a time, and always
-in the same order.
+scheduling is not reproduced: the programs (grid instances) of a launch run one at a time, or
+together in one vectorized pass ("lockstep"), and always in the same order.
 
 The subpackages `direct`, `lockstep` and `shortcuts` exist only for speed.
 """

@@ -36,7 +36,11 @@ def _value(operand: str, registers: dict[str, Any]) -> Any:
 
 
 def _run(builder: Any, text: str, constraints: str, given: list[Any], *unused: Any) -> Any:
-    """Evaluate the PTX in `text` on the operands `given`. Replaces `create_inline_asm`."""
+    """Evaluate the PTX in `text` on the operands `given`. Replaces `create_inline_asm`.
+
+    Raise NoStandInError unless the PTX is simple float32 arithmetic and `constraints` declares one
+    float output and only float inputs.
+    """
     statements = [each.strip() for each in text.strip("{} \n").split(";")]
     parsed = [_STATEMENT.fullmatch(each) for each in statements if each and each[0] != "."]
     if not (re.fullmatch("=f(,f)+", constraints) and all(parsed)):

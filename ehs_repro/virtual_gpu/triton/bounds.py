@@ -22,7 +22,10 @@ raw = interpreter._interpreter
 
 
 class Launch:
-    """One launch of a kernel, with the allocations that the kernel is known to access."""
+    """Checks the addresses that one Triton kernel launch accesses against the live allocations.
+
+    It also collects those addresses for the race checker.
+    """
 
     def __init__(self, name: str, storages: list[Any]) -> None:
         self.name = name
@@ -54,7 +57,10 @@ class Launch:
         return 0 < end <= self._end_of(start)
 
     def check(self, access: str, addresses: Any, mask: Any, width: int) -> None:
-        """Call `check_each` on the addresses that `mask` enables."""
+        """Raise IllegalAddressError if an address that `mask` enables is outside every allocation.
+
+        `access` is the verb for the error message, and `width` is the element size in bytes.
+        """
         if addresses.size > 1 or mask.item():
             self.check_each(access, addresses[mask] if addresses.size > 1 else addresses, width)
 
@@ -102,7 +108,7 @@ def _kernel_line() -> str:
 
 
 running = Launch("", [])
-"""The launch that is currently running."""
+"""The bounds checker of the Triton kernel launch that is currently running."""
 
 
 def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:

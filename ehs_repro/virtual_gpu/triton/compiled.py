@@ -6,17 +6,18 @@ from ..replacing import unimplemented
 from ..stubs import Stub, make_stub
 
 _DEFAULT_WARPS = 4
-_MOST_REGISTERS = 255
+_MAX_REGISTERS = 255
 
 
 class CompiledKernel(Stub):
     """A stub for Triton's `CompiledKernel`.
 
-    It reports the maximum number of registers per thread, so that vLLM launches few programs.
+    It claims that the kernel uses 255 registers per thread, the maximum. Where vLLM sizes a grid by
+    occupancy, it then launches few programs.
     """
 
     stands_for = "CompiledKernel"
-    n_regs, n_spills = _MOST_REGISTERS, 0
+    n_regs, n_spills = _MAX_REGISTERS, 0
     __getitem__ = unimplemented("CompiledKernel.__getitem__")
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:

@@ -18,11 +18,14 @@ Program = tuple[int, ...]
 
 
 class _AbandonedError(Exception):
-    """Stops a program after another has raised, because its barrier might never be released."""
+    """Raised in a Triton program after another program of the same cooperative launch has failed.
+
+    The program could otherwise wait forever at a barrier that the failed one never reaches.
+    """
 
 
 class _Scheduler:
-    """A round-robin scheduler that lets one program's thread run at a time."""
+    """Runs the Triton programs of a cooperative launch in turn, each on its own thread."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
         self._queue = deque(programs)
@@ -43,7 +46,10 @@ class _Scheduler:
         self._await_turn(program)
 
     def run_program(self, program: Program, kernel: Callable[[], object]) -> None:
-        """Run one program on the calling thread, and keep the launch's first error in `error`."""
+        """Run `kernel` for the grid index `program` on the calling thread, once it has its turn.
+
+        If it is the first program of the launch to raise, the exception is stored in `self.error`.
+        """
         _thread.scheduler = self
         with self._changed, np.errstate(all="ignore"):
             try:
@@ -63,7 +69,10 @@ _thread = _Thread()
 
 
 def run_together(kernel: Callable[[], object], programs: Sequence[Program]) -> None:
-    """Run `kernel` for each grid index in `programs`, interleaved, and re-raise the first error."""
+    """Run `kernel` for each grid index in `programs`, switching programs at each atomic operation.
+
+    The first exception that any program raises is raised again here.
+    """
     scheduler = _Scheduler(programs)
     threads = [
         threading.Thread(target=scheduler.run_program, args=(each, kernel)) for each in programs

@@ -13,10 +13,10 @@ from ..stubs import make_stub
 
 
 def _timings(tuner: Any, *arguments: Any, config: Any, grid: Any, **named: Any) -> list[float]:
-    """Return the number of programs that `config` launches, in place of a measured time.
+    """Replace the Triton autotuner's benchmark: report the grid size of `config` as its time.
 
-    On a GPU any configuration might win. This picks the one with the fewest programs, which is the
-    fastest to interpret.
+    The number is returned three times, as the median and two quantiles. On a GPU any configuration
+    might win. This picks the one with the fewest programs, which is the fastest to interpret.
     """
     given = tuner.nargs | named | config.all_kwargs()
     try:

@@ -1,4 +1,8 @@
-"""Corrects the places where Triton's interpreter behaves differently from its compiler."""
+"""Corrects the places where Triton's interpreter behaves differently from its compiler.
+
+Loop variables get their compiled types, aliases such as `exp = tl.exp` work, and exceptions from
+nested `@triton.jit` functions keep their type.
+"""
 
 import ast
 import dataclasses
@@ -18,7 +22,8 @@ from .shortcuts.values import tensor_of
 def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     """Iterate like `range`, but yield Triton tensors, as a compiled loop does.
 
-    The loop variable has the widest integer type among the bounds, and at least int32.
+    The loop variable has the widest integer type among the bounds, and at least int32. `hints` are
+    the keyword arguments of `tl.range`, of which only the bounds and the step are used.
     """
     semantic = interpreter.interpreter_semantic
     given = [*bounds, *(hints[name] for name in ("arg1", "arg2", "step") if name in hints)]
@@ -37,7 +42,7 @@ def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
 
 
 class _Transformer(interpreter.ASTTransformer):
-    """Extends Triton's kernel rewriter so that every `range` loop uses `typed_range`."""
+    """Extends Triton's kernel rewriter so that a `range` loop's variable is a Triton tensor."""
 
     def visit_For(self, loop: ast.For) -> ast.AST:
         if (

@@ -39,8 +39,9 @@ _ELEMENTS = {
 def _parameter_sources(function: Any, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
     """Map each parameter of `function` to the source of its value in a call.
 
-    The source is an index into the positional arguments, a keyword, or a one-element list that
-    holds the default value.
+    The call has `count` positional arguments, and the keyword arguments named in `keywords`. The
+    source is an index into the positional arguments, a keyword, or a one-element list that holds
+    the default value.
     """
     signature = inspect.signature(function)
     named = {name: name for name in keywords if name in signature.parameters}
@@ -72,8 +73,9 @@ def _scalar(value: Any, dtype: Any) -> Any:
 def _converted(name: str, value: Any, declared: str | None, storages: list[Any]) -> Any:
     """Convert a kernel argument to a NumPy value if possible, or else to the interpreter's form.
 
-    The storage behind each tensor argument is appended to `storages`. Unpinned CPU tensors are
-    rejected, as they are on a GPU.
+    `name` is the parameter's name, and `declared` its annotated Triton type, if any. The storage
+    behind each tensor argument is appended to `storages`. Unpinned CPU tensors are rejected, as
+    they are on a GPU.
     """
     if value is None:
         return None
@@ -108,7 +110,11 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
 
 
 def _direct_version(function: Any, arguments: dict[str, Any], programs: int) -> Any:
-    """Return the kernel rewritten to run directly on NumPy, or None to use the interpreter."""
+    """Return the kernel rewritten to run directly on NumPy, or None to use the interpreter.
+
+    The interpreter is used for a grid of more than 16 `programs`, for an argument that has no NumPy
+    form, and for a kernel that cannot be rewritten.
+    """
     if programs > _MOST_DIRECT_PROGRAMS or tl.tensor in map(type, arguments.values()):
         return None
     return calls.rewritten(function.fn)
@@ -122,7 +128,11 @@ def run_grid(
     checked_launch: bounds.Launch,
     is_cooperative: bool,
 ) -> None:
-    """Run every program of one launch: directly on NumPy, cooperatively, or in the interpreter."""
+    """Run the Triton kernel `function` for every index in `grid`, on NumPy or in the interpreter.
+
+    `checked_launch` checks the bounds of each access, and reports it to the race checker. If
+    `is_cooperative`, the programs are interleaved so that they can wait for each other.
+    """
     interpreter.interpreter_builder.set_grid_dim(*grid)
     bounds.running, work = checked_launch, running_work()
     checked_launch.touched = {} if work else None
@@ -145,7 +155,10 @@ def run_grid(
 
 
 def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
-    """Evaluate the grid and the arguments on the host, and launch the kernel on the stream."""
+    """Launch the Triton kernel `function` on the current stream.
+
+    The grid and the arguments are evaluated now, so a CUDA graph replays their captured values.
+    """
     for hook in function.pre_run_hooks:
         hook(*args, **kwargs)
     given, declared = _bind_arguments(function.fn, args, kwargs), _declared_types(function.fn)
@@ -173,14 +186,18 @@ _objects_by_id: dict[int, Any] = {}
 
 @torch._dynamo.assume_constant_result
 def _register_object(value: Any) -> int:
-    """Store `value` in `_objects_by_id`, and return its key."""
+    """Store a kernel or Triton dtype, which a Dynamo graph cannot hold, and return its key."""
     _objects_by_id[id(value)] = value
     return id(value)
 
 
 @torch._dynamo.allow_in_graph
 def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], kernel: int) -> None:
-    """Launch a kernel from a Dynamo graph. Do nothing when called with fake tensors."""
+    """Launch a Triton kernel from a Dynamo graph. Do nothing when called with fake tensors.
+
+    `plain` holds the ordinary arguments by name. A graph cannot hold the kernel or a Triton dtype
+    argument, so `kernel` and the values of `held` are their keys in `_objects_by_id`.
+    """
     if not any(map(is_fake, plain.values())):
         named = plain | {name: _objects_by_id[number] for name, number in held.items()}
         _run_hidden(_objects_by_id[kernel], grid=grid, **named)
@@ -189,7 +206,8 @@ def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], ke
 def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     """Launch a kernel or, while Dynamo is tracing, record the launch as one graph node.
 
-    Dynamo does this itself for a compiled Triton kernel, but not for an interpreted one.
+    Dynamo does this itself for a compiled Triton kernel, but not for an interpreted one. With
+    `warmup`, nothing is launched. Outside Dynamo, the result is a stub for the compiled kernel.
     """
     if not torch.compiler.is_dynamo_compiling():
         if not warmup:

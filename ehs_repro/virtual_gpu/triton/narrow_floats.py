@@ -44,7 +44,10 @@ def widened(value: Any) -> Any:
 
 
 def narrowed(data: Any, dtype: Any, towards_zero: bool = False) -> Any:
-    """Round `data` to the bfloat16 or fp8 type `dtype`, and return a tensor handle of its bits."""
+    """Round `data` to the bfloat16 or fp8 type `dtype`, and return a tensor handle of its bits.
+
+    Rounding is to nearest even unless `towards_zero` is set. An fp8 overflow saturates.
+    """
     wide = np.array(data, dtype=np.float32)
     if dtype.name == "bf16":
         bits = wide.view(np.uint32)
@@ -92,7 +95,8 @@ def _dot(dot: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
 def _reduce_in_float32(fold: Any, operation: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
     """Run a reduction or scan of bfloat16 or fp8 values in float32, and round only the result.
 
-    This wraps the operations that the interpreter implements with a single NumPy call.
+    This wraps `fold`, an interpreter method that reduces or scans with a single NumPy call. Values
+    of other types are passed to `fold` unchanged.
     """
     if not _is_narrow(values.handle):
         return fold(operation, values, *args, **kwargs)
@@ -111,9 +115,10 @@ def _reduce_in_float32(fold: Any, operation: Any, values: Any, *args: Any, **kwa
 def _min_max_allowing_nan(
     fold: Any, operation: Any, values: Any, val_reduce_op: Any, idx_reduce_op: Any
 ) -> Any:
-    """Run a min or max reduction, and return index 0 for a slice that holds only NaN.
+    """Wrap the interpreter's min/max reduction `fold`, so that an all-NaN slice gives index 0.
 
-    NumPy raises for such a slice, which can occur in a padding row. A GPU does not raise.
+    NumPy's `nanargmin` and `nanargmax` raise for such a slice, which can occur in a padding row. A
+    GPU does not raise.
     """
 
     def index(data: Any, **where: Any) -> Any:
@@ -126,7 +131,10 @@ def _min_max_allowing_nan(
 def _atomic(
     update: Any, builder: Any, kind: Any, at: Any, values: Any, mask: Any, *rest: Any
 ) -> Any:
-    """Perform an atomic add or exchange of bfloat16 or fp8 values. Pass other types through."""
+    """Wrap the interpreter's atomic `update`, to support add and exchange on bfloat16 and fp8.
+
+    `kind` is the atomic operation, and `at` holds the addresses. The old values are returned.
+    """
     if not _is_narrow(values):
         return update(builder, kind, at, values, mask, *rest)
     old = np.zeros_like(values.data)

@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from ..replacing import replace
 
 shared_folder: Path | None = None
-"""The folder in which the processes of one run cache their rewritten kernels."""
+"""The folder through which processes share rewritten kernels, or None for no such cache."""
 
 
 def _indent(line: str) -> int:
@@ -56,10 +56,11 @@ def _compiled(rewriter: Any) -> CodeType:
 
 
 def _compiled_with_cache(rewriter: Any, text: str) -> CodeType:
-    """Return the kernel's rewritten code, from the cache in `shared_folder` if possible.
+    """Return the compiled code of the rewritten kernel, from a cache on disk if possible.
 
-    The default transformer's output depends only on the source text, so one case can reuse
-    another's. The output of any other transformer is not cached.
+    `text` is the kernel's source. The output of the default AST transformer depends only on that
+    text, so one process can reuse another's through `shared_folder`. The output of any other
+    transformer is not cached.
     """
     if not shared_folder or rewriter.ast_transformer is not type(rewriter).ast_transformer:
         return _compiled(rewriter)
@@ -77,7 +78,10 @@ def _compiled_with_cache(rewriter: Any, text: str) -> CodeType:
 
 
 def _rewrite(rewriter: Any) -> Any:
-    """Return the rewritten kernel function. Replaces `FunctionRewriter.rewrite_ast`."""
+    """Return `rewriter`'s kernel as a plain Python function that Triton's interpreter can run.
+
+    This is a faster replacement for `FunctionRewriter.rewrite_ast`.
+    """
     function = rewriter.fn
     try:
         text = _text_of(function)

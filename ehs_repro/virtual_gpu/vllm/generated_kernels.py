@@ -33,14 +33,15 @@ def _compress_with_triton(compressor: ModuleType) -> None:
 
 
 def _query_with_triton(kernels: ModuleType) -> None:
-    """Report DeepSeek V3.2's CuTe DSL query kernel as unsupported, so that vLLM uses Triton."""
+    """Make vLLM prepare DeepSeek V3.2's queries with Triton, by reporting no CuTe DSL support."""
     provide_module(_QUERY, fused_q_cutedsl=None, is_fused_q_cutedsl_supported=returning(False))
 
 
 def _disable_cute_dsl_kernels() -> None:
     """Make vLLM's support checks for CuTe DSL kernels return False.
 
-    These modules would import the CuTe DSL, which is hidden, just to say whether a kernel applies.
+    The modules with those checks import the CuTe DSL, which the virtual GPU makes look uninstalled,
+    so most are replaced with stubs.
     """
     unsupported = returning(False)
     scores = unimplemented("MiniMax-M3's CuTe DSL kernel for decode scores")
@@ -70,11 +71,13 @@ def install() -> None:
     provide_module(
         _ROUTER,
         bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T,
-        _SM90_BF16X3_ROUTER_GEMM_KERNEL=make_stub("a kernel", register_warmup=returning(None)),
+        _SM90_BF16X3_ROUTER_GEMM_KERNEL=make_stub(
+            "_SM90_BF16X3_ROUTER_GEMM_KERNEL", register_warmup=returning(None)
+        ),
     )
     # Returning no workspace matches a machine whose GPUs have no peer-to-peer access.
     provide_module(_ALLREDUCE_WORKSPACE, get_allreduce_workspace=returning(None))
-    # This matches a machine with no CUDA compiler.
+    # DeepGEMM's matmuls are turned off, as on a machine with no CUDA compiler.
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
     when_imported("vllm.models.deepseek_v4.compressor", optional=True)(_compress_with_triton)
     when_imported("vllm.models.deepseek_v32.common.kernels", optional=True)(_query_with_triton)

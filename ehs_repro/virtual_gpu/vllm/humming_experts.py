@@ -1,4 +1,4 @@
-"""A CPU implementation of the Humming kernels that Inkling2 uses for its quantized experts.
+"""A CPU implementation of the quantized MoE matmul that Inkling2 takes from the Humming library.
 
 NVFP4 and MXFP8 weights are dequantized, and multiplied in float32.
 """
@@ -45,7 +45,11 @@ def _init_without_repacking(experts: Any, weights: dict[str, Any], *unused: Any)
 def _gemm(
     experts: Any, name: str, inputs: Tensor, count: int, routing: Any, top_k: int, *unused: Any
 ) -> Tensor:
-    """Replace HummingExperts._gemm: multiply each routed row by the weights of its expert."""
+    """Replace HummingExperts._gemm: multiply each routed row by the weights of its expert.
+
+    `name` selects the weights, such as "w13". `count` is the number of (token, expert) pairs, and
+    `routing` holds the outputs of `moe_align_block_size`.
+    """
 
     def humming_gemm(
         out: Tensor, inputs: Tensor, weight: Tensor, scales: Tensor, outer: Any, *routing: Tensor

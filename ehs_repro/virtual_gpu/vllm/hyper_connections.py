@@ -42,14 +42,22 @@ def _normed(x: Tensor, arguments: KernelArguments) -> Tensor:
 
 
 def _pre_in_torch(arguments: KernelArguments, streams: Tensor | None = None) -> tuple[Tensor, ...]:
-    """Mix the residual streams into a sublayer's input, and return the weights for its output."""
+    """Mix the residual streams (by default `arguments.residual`) into a sublayer's input.
+
+    Return the weights of the sublayer's output in each stream, the matrix that mixes the streams
+    with each other, and the input. The input is RMS-normalized if the call has a norm weight.
+    """
     streams = arguments.residual if streams is None else streams
     gains, mix, x = _torch_equivalents().mhc_pre_torch(streams, *_settings(arguments))
     return gains, mix, _normed(x, arguments)
 
 
 def _pre_broadcast_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
-    """Copy a single residual into every stream, then mix the streams into a sublayer's input."""
+    """Copy one residual into every residual stream, then mix the streams into a sublayer's input.
+
+    Return the streams, two tensors of weights for mixing the sublayer's output back in, and the
+    input.
+    """
     x = arguments.residual
     streams = x[:, None].repeat(1, arguments.fn.shape[1] // x.shape[1], 1)
     return streams, *_pre_in_torch(arguments, streams)
@@ -63,7 +71,11 @@ def _post_in_torch(arguments: KernelArguments) -> Tensor:
 
 
 def _post_pre_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
-    """Mix one sublayer's output into the streams, then compute the next sublayer's input."""
+    """Mix a sublayer's output into the residual streams, then compute the next sublayer's input.
+
+    Return the new streams, two tensors of weights for mixing the next output back in, and the
+    input.
+    """
     streams = _post_in_torch(arguments)
     if getattr(arguments, "reuse_residual", False):
         streams = arguments.residual.copy_(streams)
@@ -81,7 +93,11 @@ def _head_in_torch(arguments: KernelArguments) -> Tensor:
 def _pre_delayed_in_torch(
     arguments: KernelArguments, streams: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """Compute a sublayer's input with the previous sublayer's mixing weights, for DeepSeek V4.1."""
+    """Mix the residual streams into a sublayer's input, with the previous sublayer's weights.
+
+    DeepSeek V4.1 does this. Return two tensors of weights for mixing the sublayer's output back in,
+    the input, and the weights with which the next sublayer will compute its input.
+    """
     streams, x = (arguments.residual, arguments.x) if streams is None else (streams, None)
     gains, mix, x, shares = _torch_equivalents().mhc_pre_delayed_torch(
         streams, *_settings(arguments), arguments.pre_mix, x
@@ -90,7 +106,11 @@ def _pre_delayed_in_torch(
 
 
 def _post_pre_delayed_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
-    """Mix one sublayer's output into the streams, then compute the next input as V4.1 does."""
+    """Mix a sublayer's output into the residual streams, then compute DeepSeek V4.1's next input.
+
+    Return the new streams, the results of `_pre_delayed_in_torch`, and the mean of the streams as
+    the auxiliary hidden state. That mean is an empty tensor unless `capture_aux` is set.
+    """
     streams = _post_in_torch(arguments)
     mean = (
         streams.mean(1)
@@ -114,7 +134,10 @@ _IMPLEMENTATIONS: dict[str, Callable[[KernelArguments], Any]] = {
 def _with_signature_of(
     original: Callable[..., Any], implementation: Callable[[KernelArguments], Any]
 ) -> Callable[..., Any]:
-    """Return a function that takes the arguments of `original` and calls `implementation`."""
+    """Return a function that takes the arguments of `original` and calls `implementation`.
+
+    `implementation` receives one namespace, with every argument under its parameter name.
+    """
     signature = inspect.signature(original)
 
     def call(*args: Any, **kwargs: Any) -> Any:

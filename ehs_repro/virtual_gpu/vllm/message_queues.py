@@ -1,4 +1,8 @@
-"""Adapts vLLM's shared-memory message queues: they carry vector clocks, and do not busy-wait."""
+"""Makes vLLM's shared-memory message queues sleep while idle, and support the race checker.
+
+With the checker on, each message carries the sender's vector clock, which says which kernel
+launches the sender has waited for.
+"""
 
 import time
 from types import ModuleType

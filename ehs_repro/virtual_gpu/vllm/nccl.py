@@ -43,7 +43,11 @@ class Communicator(Stub):
         self.available, self.disabled = self.world_size > 1, self.world_size == 1
 
     def _merge_stream_clocks(self) -> None:
-        """Merge the ranks' stream clocks, since a collective ends only after all ranks join it."""
+        """Tell the race checker that this collective follows all ranks' earlier stream work.
+
+        A collective ends only after every rank has joined it, so the vector clocks of the ranks'
+        current streams are merged.
+        """
         if host_clocks.is_on:
             clock = current_stream().clock
             rank_clocks: list[Any] = [None] * self.world_size

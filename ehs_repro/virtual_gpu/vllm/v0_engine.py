@@ -1,7 +1,7 @@
-"""Support for the vLLM releases before the V1 engine.
+"""Makes the vLLM releases before the V1 engine run on the virtual GPU.
 
-Their Triton is too old for the virtual GPU's interpreter, and the cases that run on them need no
-Triton kernel.
+Their Triton is too old for the virtual GPU's interpreter, so Triton kernels cannot run. The test
+cases for those releases need none.
 """
 
 import os
@@ -17,7 +17,9 @@ from ..stubs import provide_module
 def _blocks_that_fit(worker: Any) -> tuple[int, int]:
     """Return the numbers of GPU and CPU cache blocks, without vLLM's memory profiling.
 
-    The profiling asserts that the model used some memory, but the virtual GPU does not count any.
+    The GPU blocks fill the `gpu_memory_utilization` share of the memory, and there are no CPU
+    blocks. The profiling asserts that the model used some memory, but the virtual GPU does not
+    count any.
     """
     share = TOTAL_BYTES * worker.cache_config.gpu_memory_utilization
     return int(share // worker.get_cache_block_size_bytes()), 0

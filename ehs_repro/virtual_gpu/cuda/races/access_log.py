@@ -1,4 +1,7 @@
-"""Logs each allocation's possibly unfinished device accesses, and detects races with them."""
+"""Detects races, by checking each memory access against earlier ones that may be unfinished.
+
+Each allocation has a log of the reads and writes that CUDA streams have made to it.
+"""
 
 import sys
 import threading
@@ -41,7 +44,7 @@ class Race:
     """Two accesses to the same bytes, at least one of them a write, that no wait orders."""
 
     first: Access
-    """The access that was issued first. This access is always on a stream."""
+    """The access that was issued first. It is always made by a stream, never by the host."""
     second: Access
     size: int
     """The size of the whole allocation, in bytes."""
@@ -53,8 +56,9 @@ class Race:
     def describe(self, place: Callable[[str, int], str]) -> str:
         """Return a message that names both accesses, the buffer and the missing wait.
 
-        `place` formats a file name and a line number. Bug records from earlier releases match on
-        parts of this text, such as "stream's write at" and "it needs record_stream".
+        `place` formats a file name and a line number. The bug records (cases/records/) of earlier
+        ehs-repro releases match on parts of this text, such as "stream's write at" and "it needs
+        record_stream".
         """
         first, second = self.first.describe(place), self.second.describe(place)
         earlier = _stream_name(self.first.stream or 0)
@@ -92,7 +96,7 @@ class _LogEntry(NamedTuple):
 
 @dataclass
 class _AllocationRecord:
-    """The race checker's state for one allocation."""
+    """The race checker's state for one allocation: its size, source line and logged accesses."""
 
     size: int
     allocated_at: Site | None = None
@@ -102,7 +106,11 @@ class _AllocationRecord:
 
 
 def caller() -> Site:
-    """Return the innermost source line on the stack that is not in a library or the virtual GPU."""
+    """Return the file and line of the innermost caller to which an access should be attributed.
+
+    Frames in libraries, in the virtual GPU and in harness code that only forwards calls are
+    skipped.
+    """
     frame: FrameType = sys._getframe(1)
     while frame.f_back and (
         only_relays(frame.f_code.co_filename) or frame.f_code.co_name == "__torch_dispatch__"
@@ -112,7 +120,7 @@ def caller() -> Site:
 
 
 def allocation_record_of(storage: Any) -> _AllocationRecord | None:
-    """Return the race checker's record for a CPU storage, or None if it has none.
+    """Return the race checker's log of the accesses to a CPU storage, or None if it has none.
 
     Pageable host memory has no record, nor has memory allocated before the checker was enabled.
     """
@@ -134,7 +142,10 @@ def _is_abandoned(entry: _LogEntry, stream_key: StreamKey) -> bool:
 
 
 def _last_observable_access(record: _AllocationRecord, stream_key: StreamKey) -> _LogEntry | None:
-    """Return the stream's last access to the allocation, ignoring abandoned copies."""
+    """Return the stream's last access to the allocation that can affect a result, or None.
+
+    A device-to-host copy is ignored if its destination was freed before any wait for the copy.
+    """
     return next(
         (
             old
@@ -146,10 +157,11 @@ def _last_observable_access(record: _AllocationRecord, stream_key: StreamKey) ->
 
 
 def _drop_finished_accesses(accesses: list[_LogEntry], known: int, is_pinned: bool) -> None:
-    """Remove the accesses up to tick `known`, which this thread knows to have finished.
+    """Remove from one stream's log the accesses that this thread knows to have finished.
 
-    The most recent finished writes to pinned memory are kept, because another thread may read that
-    memory without having waited for them.
+    Those are the accesses of the launches numbered up to `known`. The most recent finished writes
+    to pinned memory are kept, because another thread may read that memory without having waited for
+    them.
     """
     if accesses[0].tick <= known:
         kept = [old for old in accesses if old.tick > known or (is_pinned and old.access.writes)]
@@ -197,7 +209,11 @@ class AccessLog:
             listener(race)
 
     def note(self, work: Work, storage: Any, footprint: Footprint, writes: bool) -> None:
-        """Report any race between this access and earlier ones, and log it if a stream made it."""
+        """Report any race between a new access and earlier ones, and log it if a stream made it.
+
+        The launch or host operation `work` reads, or `writes`, the bytes of `storage` that
+        `footprint` describes. A storage that the race checker does not track is ignored.
+        """
         if (record := allocation_record_of(storage)) is None:
             return
         self.accesses_checked += 1
@@ -226,7 +242,10 @@ class AccessLog:
                 )
 
     def note_destination(self, source: Any, stream_key: StreamKey, destination: Any) -> None:
-        """Mark the stream's last access to `source` as a copy to the host storage `destination`."""
+        """Mark the stream's last access to `source` as a copy to the host storage `destination`.
+
+        If `destination` is freed before any wait for the copy, reusing `source` is then not a race.
+        """
         with self._lock:
             if (record := allocation_record_of(source)) and (
                 accesses := record.by_stream.get(stream_key)

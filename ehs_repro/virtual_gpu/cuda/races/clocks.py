@@ -36,14 +36,15 @@ class HostClocks:
         """The launches that at least one thread has waited for."""
 
     def is_watching(self) -> bool:
-        """Return True if the race checker is on and this thread is not inside `hidden`."""
+        """Return True if the race checker is on and `hidden()` is not hiding this thread."""
         return self.is_on and not self.thread.is_hidden
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
         """Hide this thread's accesses and waits from the race checker within the context.
 
-        The harness's observers need this, so that their reads neither cause nor mask a race.
+        The harness uses this when it inspects vLLM's tensors, so that its own reads neither cause
+        nor mask a race.
         """
         before, self.thread.is_hidden = self.thread.is_hidden, True
         try:
@@ -64,37 +65,43 @@ def join(clock: Clock, other: Clock) -> Clock:
 
 
 def covers(clock: Clock, other: Clock) -> bool:
-    """Return True if `clock` has reached `other` on every stream."""
+    """Return True if the vector clock `clock` counts at least as many launches as `other` does.
+
+    The counts are compared for each stream separately.
+    """
     return all(clock.get(stream_key, 0) >= tick for stream_key, tick in other.items())
 
 
 def _start_with_clock(start: Any, thread: Any) -> None:
-    """Wrap Thread.start, to give the new thread a copy of the current thread's clock."""
+    """Wrap Thread.start, to give the new thread a copy of the current thread's vector clock."""
     thread.clock = dict(host_clocks.thread.clock)
     start(thread)
 
 
 def _adopt_clock(run: Any, thread: Any) -> None:
-    """Wrap a new thread's entry point, to adopt the clock that was stored when it was started."""
+    """Wrap a new thread's entry point, so that it begins with the vector clock of its starter."""
     host_clocks.thread.clock = getattr(thread, "clock", {})
     run(thread)
 
 
 def _wait_and_merge_clock(wait: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wrap a blocking call, to merge the awaited object's clock into this thread's clock."""
+    """Wrap Future.result, Event.wait or Thread.join, to merge the awaited object's vector clock.
+
+    Every launch that the object's clock counts as finished is then finished for this thread too.
+    """
     value = wait(awaited, *args, **kwargs)
     join(host_clocks.thread.clock, getattr(awaited, "clock", {}))
     return value
 
 
 def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any) -> Any:
-    """Wrap Future.set_result or Event.set, to store this thread's clock for the waiters."""
+    """Wrap Future.set_result or Event.set, to store this thread's vector clock for the waiters."""
     awaited.clock = dict(host_clocks.thread.clock)
     return signal(awaited, *args)
 
 
 def _submit(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap ThreadPoolExecutor.submit, so that the task runs with the submitter's clock."""
+    """Wrap ThreadPoolExecutor.submit, so that the task runs with the submitter's vector clock."""
     known = dict(host_clocks.thread.clock)
 
     def run() -> Any:
@@ -107,20 +114,23 @@ def _submit(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _put(put: Any, fifo: Any, item: Any) -> None:
-    """Wrap Queue._put, to queue the sender's clock along with the item."""
+    """Wrap Queue._put, to queue the sending thread's vector clock along with the item."""
     vars(fifo).setdefault("clocks", collections.deque()).append(dict(host_clocks.thread.clock))
     put(fifo, item)
 
 
 def _get(get: Any, fifo: Any) -> Any:
-    """Wrap Queue._get, to merge the sender's clock into this thread's clock."""
+    """Wrap Queue._get, to merge the sending thread's vector clock into this thread's clock."""
     if clocks := getattr(fifo, "clocks", None):
         join(host_clocks.thread.clock, clocks.popleft())
     return get(fifo)
 
 
 def install() -> None:
-    """Turn the race checker on, and make Python's threading primitives carry clocks."""
+    """Turn the race checker on, and make threads, queues, futures and events pass vector clocks.
+
+    When one thread waits for another, it then inherits that thread's waits for the GPU.
+    """
     host_clocks.is_on = True
     around(threading.Thread, "start")(_start_with_clock)
     around(threading.Thread, "_bootstrap_inner")(_adopt_clock)

@@ -1,6 +1,7 @@
 """Footprints, which describe the bytes that an operator reads or writes.
 
-A footprint is expanded into addresses only when two accesses are unordered and might overlap.
+The race checker expands a footprint into addresses only when no wait orders two accesses to the
+same allocation.
 """
 
 import functools
@@ -27,7 +28,10 @@ class Footprint(Protocol):
 
 @dataclass(frozen=True)
 class Strided:
-    """The footprint of a strided tensor, or of the part of it that `indices` selects."""
+    """The bytes of a strided tensor, or of the part of it that the NumPy index `indices` selects.
+
+    `start` is the address of the first element, and `width` is the element size in bytes.
+    """
 
     start: int
     shape: Sequence[int]
@@ -44,7 +48,10 @@ class Strided:
 
 @dataclass(frozen=True)
 class Scattered:
-    """A footprint given as arrays of addresses, such as a Triton kernel's loads or stores."""
+    """The bytes at arbitrary addresses, such as those that a Triton kernel loads or stores.
+
+    `parts` is a list of arrays of element addresses, and `width` is the element size in bytes.
+    """
 
     parts: list[Any]
     width: int
@@ -54,7 +61,7 @@ class Scattered:
 
 
 def overlap(first: Footprint, second: Footprint) -> bool:
-    """Return True if the two footprints share at least one byte."""
+    """Return True if the two accesses touch at least one common byte."""
     first_starts, second_starts = np.sort(first.addresses()), second.addresses()
     if not len(first_starts):
         return False
@@ -63,7 +70,7 @@ def overlap(first: Footprint, second: Footprint) -> bool:
 
 
 def of_tensor(tensor: torch.Tensor, indices: tuple[Any, ...] = ()) -> Strided:
-    """Return the footprint of `tensor[indices]`."""
+    """Return the footprint (the set of bytes) that `tensor[indices]` occupies."""
     return Strided(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, indices)
 
 
@@ -94,7 +101,7 @@ def _indices(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
 def touched_by(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Any, Strided, bool]]:
-    """Yield (storage, footprint, is_written) for each CPU tensor that the operator accesses."""
+    """Yield (storage, bytes touched, is_written) for each CPU tensor that the operator accesses."""
     if (written := _written_by(op)) is None:
         return
     for key, value in (*enumerate(args), *kwargs.items()):

@@ -85,14 +85,17 @@ class _WatchedArray(np.ndarray):
 
 
 def _plain(value: Any) -> Any:
-    """Return `value` with each watched array replaced by a plain ndarray view."""
+    """Return `value` with each `_WatchedArray` as a plain ndarray view, which reports no access."""
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
     return value.view(np.ndarray) if isinstance(value, _WatchedArray) else value
 
 
 def _read(value: Any) -> Any:
-    """Report a read of each watched array in `value`, and return `value` with plain ndarrays."""
+    """Report a host read of each pinned array (`_WatchedArray`) in `value` to the race checker.
+
+    Return `value` with those arrays replaced by plain ndarray views.
+    """
     if type(value) in (tuple, list):
         return type(value)(map(_read, value))
     if isinstance(value, _WatchedArray):
@@ -114,8 +117,8 @@ class _WatchedTensor(torch.Tensor):
             else:
                 with AccessWatcher(work := _host_work()):
                     result = function(*args, **(kwargs or {}))
-                # A `data_ptr` call outside the main thread counts as a read, because the
-                # connector's writer thread passes the address to safetensors, which reads from it.
+                # A `data_ptr` call outside the main thread counts as a read. The thread that saves
+                # hidden states passes the address to safetensors, which reads from it.
                 is_read_by_address = (
                     name == "data_ptr" and threading.current_thread() is not threading.main_thread()
                 )
@@ -137,13 +140,16 @@ class _WatchedTensor(torch.Tensor):
 
 
 def watch(pinned: torch.Tensor) -> None:
-    """Start reporting the host's accesses to a newly pinned tensor."""
+    """Start reporting the host's accesses to a newly pinned tensor to the race checker."""
     create_allocation_record(pinned.untyped_storage(), caller())
     pinned.__class__ = _WatchedTensor
 
 
 def install() -> None:
-    """Make the ndarray methods that bypass NumPy's override hooks report their reads too."""
+    """Make methods such as `tolist` on a NumPy view of pinned memory report to the race checker.
+
+    These methods bypass NumPy's override hooks, through which other reads are reported.
+    """
 
     def reading(name: str) -> Any:
         return lambda array, *args, **kwargs: getattr(_read(array), name)(*args, **kwargs)

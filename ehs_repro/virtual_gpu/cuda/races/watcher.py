@@ -10,13 +10,19 @@ from .footprints import touched_by
 
 
 def note_operator(work: Work, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Report the reads and writes of one operator call as part of `work`."""
+    """Report the reads and writes of one torch operator call to the race checker.
+
+    They are attributed to `work`, the kernel launch or host operation that made the call.
+    """
     for storage, footprint, writes in touched_by(op, args, kwargs):
         access_log.note(work, storage, footprint, writes)
 
 
 class AccessWatcher(TorchDispatchMode):
-    """A dispatch mode that reports the accesses of every operator under it as part of `work`."""
+    """A dispatch mode that reports each torch operator's reads and writes to the race checker.
+
+    They are attributed to `work`, the kernel launch or host operation that is running.
+    """
 
     def __init__(self, work: Work) -> None:
         super().__init__()

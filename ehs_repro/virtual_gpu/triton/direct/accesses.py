@@ -1,4 +1,7 @@
-"""Loads and stores for the direct path. Each returns None to fall back to the interpreter."""
+"""`tl.load` and `tl.store` for Triton kernels that run directly on NumPy values.
+
+Each returns None for arguments that it does not handle, and Triton's interpreter then runs instead.
+"""
 
 from typing import Any
 
@@ -11,10 +14,10 @@ _NO_INDICES = np.zeros(0, np.int64)
 
 
 def _memory_indices(pointer: Any, mask: Any) -> Any:
-    """Return the indices into `Element.memory` of the elements that `mask` enables.
+    """Return the positions of the elements that `pointer` addresses and `mask` enables.
 
-    Return None if the arguments are not supported, or if no single allocation contains all those
-    elements.
+    The positions are indices into `Element.memory`, an array over the whole address space. Return
+    None if the arguments are not supported, or if no single allocation contains all those elements.
     """
     if type(pointer) is not Pointer:
         return None

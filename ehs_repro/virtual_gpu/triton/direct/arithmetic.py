@@ -1,4 +1,8 @@
-"""Operators, casts and reductions for the direct path, where NumPy gives Triton's result."""
+"""NumPy implementations of Triton's operators, casts and reductions, for the direct path.
+
+The direct path runs a kernel on NumPy values instead of Triton tensors. Only the operand types for
+which NumPy gives Triton's result are handled here. Others fall back to Triton's interpreter.
+"""
 
 import functools
 import itertools
@@ -50,11 +54,12 @@ def _moved_back(pointer: Pointer, by: Any) -> Pointer:
 
 
 def _operator(python_operator: Rule, pairs: set[Any], rule: Rule | None = None) -> Rule:
-    """Return a binary operator that uses NumPy for the operand types in `pairs`.
+    """Return a function that applies a Triton binary operator to NumPy values.
 
-    `python_operator` is the function from the `operator` module. `rule` replaces it for those types
-    if NumPy's operator differs from Triton's. Python literals and pointer arithmetic are also
-    handled here, and other operands fall back to the interpreter.
+    `python_operator` is the function from the `operator` module, and `pairs` holds the (left type,
+    right type) pairs that NumPy can compute. `rule` is used for those pairs instead if NumPy's
+    operator differs from Triton's. Python literals and pointer arithmetic are also handled here,
+    and other operands fall back to the interpreter.
     """
     rules = dict.fromkeys(pairs, rule or python_operator)
     rules |= dict.fromkeys(itertools.product(_LITERALS, repeat=2), python_operator)
@@ -144,7 +149,10 @@ def _of_two_integers(function: Rule) -> Rule:
 
 
 def _extreme(find: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Return `tl.max` or `tl.min` for 1-D blocks, given NumPy's `argmax` or `argmin` as `find`."""
+    """Return `tl.max` or `tl.min` for 1-D blocks, given NumPy's `argmax` or `argmin` as `find`.
+
+    The function returns None, so that the interpreter runs instead, for other inputs and for NaN.
+    """
 
     def reduce(block: Any, axis: Any = None, return_indices: Any = False) -> Any:
         is_plain = type(block) is np.ndarray and (kind_of(block),) * 2 in _NUMBERS
@@ -170,7 +178,7 @@ def _argmax(block: Any, axis: Any) -> Any:
 def _cached_arange(start: int, end: int) -> Any:
     """Return a read-only `arange`, or None for bounds that Triton would reject.
 
-    The cached array can be shared, because no rule modifies an array in place.
+    The cached array can be shared, because kernels that run on NumPy never modify one in place.
     """
     if not (0 <= start < end <= min(start + 2**20, 2**31 - 1) and (end - start).bit_count() == 1):
         return None
@@ -188,7 +196,7 @@ def _full(shape: Any, value: Any, dtype: Any) -> Any:
 
 
 def _rand(seed: Any, offset: Any) -> Any:
-    """Implement `tl.rand` for a scalar seed and offset."""
+    """Implement `tl.rand` for a scalar seed and offset. Return None for any other arguments."""
     if type(seed) not in _INT_TYPES or type(offset) not in _INT_TYPES or not 0 <= offset < 2**31:
         return None
     high_key, low_key = divmod(int(seed) % 2**64, 2**32)
@@ -210,4 +218,4 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "zeros": lambda shape, dtype: _full(shape, 0, dtype),
     "multiple_of": lambda value, of: value if type(value) is Pointer and type(of) is int else None,
 }
-"""The rules for `tl.*` functions, by name. A rule returns None to fall back to the interpreter."""
+"""NumPy versions of `tl.*` functions, by name. Each may return None to use the interpreter."""

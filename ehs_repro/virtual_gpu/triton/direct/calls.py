@@ -1,4 +1,4 @@
-"""Builds the direct version of a kernel, and the namespace of helpers that its code calls."""
+"""Builds the version of a Triton kernel that runs directly on NumPy, and the helpers it calls."""
 
 import functools
 import inspect
@@ -29,7 +29,10 @@ _signatures: dict[str, inspect.Signature] = {}
 
 @functools.cache
 def rewritten(source: Function) -> Function | None:
-    """Return the kernel rewritten for the direct path, or None if the interpreter must run it."""
+    """Return the Triton kernel function `source`, rewritten to run directly on NumPy values.
+
+    Return None if the interpreter must run it, for example because it uses unsupported syntax.
+    """
     is_usable = _PROMOTES_AS_TRITON and uses_fast_path("triton-direct")
     if not is_usable or source.__module__.startswith("triton."):
         return None
@@ -47,7 +50,11 @@ def _float(value: Any) -> float:
 
 
 def direct_callee(function: Any) -> Function:
-    """Return a version of `function` that takes and returns NumPy values, not Triton tensors."""
+    """Return a version of `function`, which a kernel calls, that takes and returns NumPy values.
+
+    A `@triton.jit` function is rewritten if possible. Otherwise the arguments are converted to
+    Triton tensors, and the result back to NumPy.
+    """
     if function is float:
         return _float
     if type(function) is interpreter.InterpretedFunction and (version := rewritten(function.fn)):
@@ -56,7 +63,10 @@ def direct_callee(function: Any) -> Function:
 
 
 def _typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
-    """Iterate like `language.typed_range`, but yield NumPy scalars."""
+    """Iterate like `range` in a Triton kernel, yielding NumPy scalars of the loop variable's type.
+
+    `hints` are the keyword arguments of `tl.range`.
+    """
     kinds = {kind_of(bound) if type(bound) is not np.ndarray else None for bound in bounds}
     if not hints and kinds <= {int, np.int32, np.int64}:
         return map(np.int64 if np.int64 in kinds else np.int32, range(*bounds))
@@ -64,13 +74,19 @@ def _typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:
 
 
 def _grid_rule(field: str) -> Function:
-    """Return a rule that reads one axis of the interpreter's `grid_idx` or `grid_dim`."""
+    """Return an implementation of `tl.program_id` or `tl.num_programs` that gives NumPy scalars.
+
+    `field` is the interpreter's attribute to read: "grid_idx" or "grid_dim".
+    """
     builder = interpreter.interpreter_builder
     return lambda axis: np.int32(getattr(builder, field)[axis]) if type(axis) is int else None
 
 
 def _with_fallback(rule: Function, original: Function) -> Function:
-    """Return a function that tries `rule`, and calls Triton's `original` if that returns None."""
+    """Return a function that tries `rule`, the NumPy implementation of a `tl.*` function.
+
+    If `rule` returns None, the function calls Triton's `original` in the interpreter.
+    """
 
     def version(*args: Any, **kwargs: Any) -> Any:
         result = rule(*args, **kwargs)
@@ -80,7 +96,7 @@ def _with_fallback(rule: Function, original: Function) -> Function:
 
 
 def install() -> None:
-    """Publish the helpers that rewritten kernels call.
+    """Make the NumPy helpers available, as the global `_direct`, to the kernels rewritten for them.
 
     Call this after every other patch to `triton.language`, because the fallbacks are bound here.
     """

@@ -1,4 +1,7 @@
-"""Rewrites a kernel's AST so that its operators, calls and assignments use direct-path helpers."""
+"""Rewrites a Triton kernel's AST so that the kernel runs on NumPy values, not Triton tensors.
+
+Each operator, call and assignment is made to go through a helper function.
+"""
 
 import ast
 from collections.abc import Container
@@ -7,7 +10,7 @@ from typing import Any
 import triton.language as tl
 
 NAMESPACE = "_direct"
-"""The name of the global that holds the helpers. `calls.install` defines it."""
+"""The global through which a rewritten kernel finds its helpers. `calls.install` defines it."""
 _SUPPORTED_NODES = (
     *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For, ast.While, ast.If, ast.Return, ast.Expr),
     *(ast.Pass, ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp, ast.Call, ast.keyword),
@@ -17,23 +20,26 @@ _SUPPORTED_NODES = (
 
 
 class UnsupportedSyntaxError(Exception):
-    """The kernel uses syntax that the direct path does not support, such as `x[:, None]`."""
+    """The kernel cannot be rewritten to run on NumPy values, because of syntax like `x[:, None]`.
+
+    The kernel then runs in Triton's interpreter.
+    """
 
 
 def _helper_call(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
-    """Return the AST of a call to the helper `name`."""
+    """Return the AST of the call `_direct.name(*args)`. `_direct` holds the NumPy helpers."""
     function = ast.Attribute(ast.Name(NAMESPACE, ast.Load()), name, ast.Load())
     return ast.Call(function, [*args], [*keywords])
 
 
 class Transformer(ast.NodeTransformer):
-    """Rewrites one kernel for the direct path, or raises UnsupportedSyntaxError."""
+    """Rewrites one Triton kernel to run on NumPy values, or raises UnsupportedSyntaxError."""
 
     def __init__(self, source: Any, operators: Container[str], rules: dict[str, Any]) -> None:
         """Prepare to rewrite the function `source`.
 
         `operators` holds the names of the supported `ast` operator classes. `rules` maps the name
-        of each `tl.*` function that has a NumPy rule to that rule's signature.
+        of each `tl.*` function that has a NumPy implementation to that implementation's signature.
         """
         self._operators, self._local_names = operators, source.__code__.co_varnames
         self._rules = rules if source.__globals__.get("tl") is tl else {}
@@ -95,7 +101,10 @@ class Transformer(ast.NodeTransformer):
         return _helper_call("to_numpy", ast.Attribute(owner, node.attr, ast.Load()))
 
     def _rule_for(self, call: ast.Call) -> str | None:
-        """Return the name of the called `tl.*` function if its rule accepts these arguments."""
+        """Return the called `tl.*` function's name if its NumPy version takes these arguments.
+
+        Return None if it does not, or if `call` calls anything else.
+        """
         owner, _, name = ast.unparse(call.func).partition(".")
         if owner != "tl" or name not in self._rules or not self._is_global(call.func):
             return None

@@ -1,4 +1,4 @@
-"""The NumPy values of the direct path, and their conversion to and from Triton tensors.
+"""The values of a Triton kernel that runs directly on NumPy, and conversions to and from Triton.
 
 A Triton scalar is a NumPy scalar here, a 1-D block is an array, and a pointer is a `Pointer`.
 """
@@ -108,14 +108,14 @@ def pointer_to(address: int, pointer_type: Any) -> Pointer | None:
 
 
 def call_interpreter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with its arguments as Triton tensors, and convert the result to NumPy."""
+    """Convert NumPy arguments to Triton tensors, call `function`, and convert its result back."""
     return to_numpy(
         function(*map(to_triton, args), **{name: to_triton(v) for name, v in kwargs.items()})
     )
 
 
 def kind_of(value: Any) -> Any:
-    """Return the type by which the rules dispatch on `value`.
+    """Return the type that decides which NumPy implementation of an operation handles `value`.
 
     That is the element type for an array, None for a Python int that does not fit int32, and the
     value's class otherwise.
@@ -146,5 +146,8 @@ def as_assigned(value: Any) -> Any:
 
 
 def as_condition(value: Any) -> Any:
-    """Prepare `value` for a truth test, so that blocks and pointers act as in the interpreter."""
+    """Return `value` in the form that an `if` or `while` in a kernel should test.
+
+    An array or Pointer becomes a Triton tensor, so that its truth value is the interpreter's.
+    """
     return to_triton(value) if type(value) in (np.ndarray, Pointer) else value

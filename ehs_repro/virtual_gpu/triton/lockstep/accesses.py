@@ -1,4 +1,4 @@
-"""Bounds-checked loads and stores for programs that run in lockstep."""
+"""Bounds-checked loads and stores for Triton programs that run together in one vectorized pass."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from .. import bounds
 
 
 def _by_program(shape: tuple[int, ...], values: Any) -> Any:
-    """Broadcast `values` to `shape`, and flatten them in program order.
+    """Broadcast `values` to `shape`, whose last axis is the Triton program, and flatten by program.
 
     If two programs store to the same address, the later program's value is then the one that
     remains.
@@ -17,7 +17,10 @@ def _by_program(shape: tuple[int, ...], values: Any) -> Any:
 
 
 class Accesses:
-    """Replaces the interpreter's native loads and stores during lockstep, and can undo stores."""
+    """Replaces the Triton interpreter's loads and stores while many programs run in one pass.
+
+    It saves what each store overwrites, so that a failed pass can be undone and run again.
+    """
 
     def __init__(self) -> None:
         self._overwritten: list[tuple[Any, Any, Any]] = []

@@ -1,11 +1,11 @@
-"""The state of the group of Triton programs that is currently running in lockstep."""
+"""The state of the Triton programs that are running in lockstep (in one vectorized pass)."""
 
 from typing import Any, Literal
 
 import numpy as np
 
 is_on = False
-"""Whether a group is running in lockstep now."""
+"""Whether a group of programs is running in one vectorized pass now."""
 ids: Any = None
 """The grid indices of the group's programs, as [3, programs]."""
 order: Literal["K", "F"] = "K"
@@ -17,27 +17,37 @@ loops long.
 
 
 class DivergedError(Exception):
-    """The programs would take different branches. `choices` holds each program's deciding value."""
+    """Triton programs that run together would take different branches, so they must be split up.
+
+    `choices` holds each program's branch condition, loop count or index.
+    """
 
     def __init__(self, choices: Any) -> None:
         self.choices = choices
 
 
 class NotInLockstepError(Exception):
-    """The kernel uses an operation that is supported only when programs run one at a time."""
+    """The Triton kernel uses an operation that works only if its programs run one at a time.
+
+    The caller then undoes the vectorized pass, and runs the programs that way.
+    """
 
 
 def common_value(values: Any) -> Any:
-    """Return the value that all programs share, or raise DivergedError if their values differ."""
+    """Return the single value in `values`, which has one entry for each Triton program.
+
+    Raise DivergedError if the entries differ.
+    """
     if (values != values[0]).any():
         raise DivergedError(values)
     return values[0].item()
 
 
 def steps(start: Any, end: Any, step: Any) -> list[Any]:
-    """Return the loop variable's values, as one array over the programs for each iteration.
+    """Return the values of a `range` loop's variable for Triton programs that run together.
 
-    The programs may have different bounds. Raise DivergedError if their iteration counts differ.
+    The list has one array for each iteration, with one entry for each program. The programs may
+    have different bounds. Raise DivergedError if their iteration counts differ.
     """
     start, end, step = (np.atleast_1d(each).astype(np.int64) for each in (start, end, step))
     return [

@@ -1,4 +1,7 @@
-"""Runs a launch grid in lockstep, split into groups of programs that take the same branches."""
+"""Runs a Triton launch in lockstep: many programs in one vectorized pass through the kernel.
+
+The grid is split into groups of programs that take the same branches.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from .accesses import Accesses
 
 Program = Callable[[], object]
 _MIN_GROUP, _MAX_GROUP = 3, 64
-"""The smallest and the largest group that runs in lockstep.
+"""The smallest and the largest number of programs that run in one vectorized pass.
 
 With fewer programs, splitting a group costs more than lockstep saves. With more, the blocks no
 longer fit in the CPU's cache.
@@ -22,21 +25,25 @@ _unsupported_kernels: set[str] = set()
 
 
 class LockstepWarning(RuntimeWarning):
-    """A kernel raised in lockstep, but ran correctly one program at a time.
+    """A Triton kernel raised when its programs ran in one vectorized pass, but not one at a time.
 
-    This means that `shapes.py` needs to implement an operation, or to reject it explicitly.
+    The result is correct but slow. `shapes.py` needs to implement the operation that raised, or to
+    reject it explicitly.
     """
 
 
 def one_by_one(program: Program, grid_indices: Any) -> None:
-    """Run `program` once for each grid index, in order, without lockstep."""
+    """Call `program`, a Triton kernel with its arguments bound, for each grid index in order."""
     for grid_index in grid_indices.tolist():
         interpreter.interpreter_builder.set_grid_idx(*grid_index)
         program()
 
 
 def _run_in_lockstep(program: Program, grid_indices: Any) -> None:
-    """Run all the programs in one lockstep pass. If the pass raises, undo its stores first."""
+    """Run the kernel `program` for all of `grid_indices` at once, in one vectorized pass.
+
+    If the pass raises, its stores are undone before the exception propagates.
+    """
     original, interpreter._interpreter = interpreter._interpreter, (accesses := Accesses())
     # Make any code that still reads a single program id from the builder raise.
     interpreter.interpreter_builder.grid_idx = None
@@ -52,9 +59,10 @@ def _run_in_lockstep(program: Program, grid_indices: Any) -> None:
 
 
 def _run_group(name: str, program: Program, grid_indices: Any) -> None:
-    """Run a group in lockstep, splitting it where its programs diverge.
+    """Run the kernel `program`, called `name`, for all of `grid_indices` in one vectorized pass.
 
-    A group that is too small, or whose kernel fails in lockstep, runs one program at a time.
+    If the programs take different branches, the group is split and each part is run again. A group
+    that is too small, or whose kernel fails when vectorized, runs one program at a time.
     """
     if (
         len(grid_indices) < _MIN_GROUP
@@ -79,12 +87,17 @@ def _run_group(name: str, program: Program, grid_indices: Any) -> None:
     if unexpected:
         message = (
             f"The Triton kernel {name} ran one program at a time, which is slower, "
-            f"because running its programs in lockstep raised {unexpected}"
+            f"because the virtual GPU's attempt to run its programs together raised {unexpected}. "
+            "The results are not affected."
         )
         warnings.warn(message, LockstepWarning, 1)
 
 
 def run(name: str, program: Program, grid_indices: Any) -> None:
-    """Run the kernel `name` for every row of `grid_indices`, which is [programs, 3]."""
+    """Run the Triton kernel `program` for every row of `grid_indices`, which is [programs, 3].
+
+    Up to 64 programs run in each vectorized pass. `name` identifies the kernel, so that a kernel
+    that fails when vectorized runs one program at a time from then on.
+    """
     for start in range(0, len(grid_indices), _MAX_GROUP):
         _run_group(name, program, grid_indices[start : start + _MAX_GROUP])

@@ -1,6 +1,7 @@
 """Lockstep versions of the Triton operations that depend on a block's shape.
 
-In lockstep the data's last axis runs over the programs, so these operations must leave it alone.
+In lockstep, many Triton programs run in one vectorized pass. The data's last axis then runs over
+the programs, so these operations must leave it alone.
 """
 
 import functools
@@ -34,7 +35,10 @@ def _as_ints(sizes: Any) -> list[int]:
 
 
 class _Semantic:
-    """Methods that replace the `TritonSemantic` methods of the same names during lockstep."""
+    """Replaces `TritonSemantic`'s shape operations while many programs run in one vectorized pass.
+
+    Each method keeps the data's extra last axis, which runs over the programs.
+    """
 
     def program_id(self, axis: int) -> Any:
         return tensor_of(programs.ids[axis], tl.int32, False)
@@ -85,7 +89,11 @@ def _shape(sizes: tuple[int, ...]) -> Any:
 
 
 def _shape_property(name: str, measure: Any) -> property:
-    """Return a tensor property that, in lockstep, applies `measure` to the per-program shape."""
+    """Return a property to replace the `tl.tensor` attribute `name`, "shape" or "numel".
+
+    While programs run in one vectorized pass, its value is `measure` of one program's shape,
+    without the data's last axis. Otherwise it is the stored attribute.
+    """
 
     def get(tensor: Any) -> Any:
         return measure(tensor.handle.data.shape[:-1]) if programs.is_on else vars(tensor)[name]
@@ -94,7 +102,11 @@ def _shape_property(name: str, measure: Any) -> property:
 
 
 def _new_tensor(original: Any, tensor: Any, handle: Any, form: Any) -> None:
-    """Initialize a `tl.tensor`. In lockstep, only scalar types are allowed."""
+    """Wrap `tl.tensor.__init__`, whose argument `form` is the tensor's Triton type.
+
+    While programs run in one vectorized pass, every tensor must have a scalar type, because its
+    shape comes from its data. A block type then raises NotInLockstepError.
+    """
     if not programs.is_on:
         return original(tensor, handle, form)
     # A block type can only come from an operation that `_Semantic` does not implement.
@@ -104,7 +116,7 @@ def _new_tensor(original: Any, tensor: Any, handle: Any, form: Any) -> None:
 
 
 def _truth(original: Any, tensor: Any) -> bool:
-    """Return a tensor's truth value. In lockstep, raise DivergedError if the programs disagree."""
+    """Wrap `tl.tensor.__bool__`, to raise DivergedError if programs that run together disagree."""
     data = tensor.handle.data
     if not programs.is_on or data.size != data.shape[-1]:
         return original(tensor)
@@ -121,7 +133,11 @@ def _index(original: Any, tensor: Any) -> int:
 
 
 def _reduce_or_scan(original: Any, operation: Any, given: Any) -> Any:
-    """Run a reduction or scan, with its axis adjusted so that it never combines programs."""
+    """Run the reduction or scan `operation` on the tensors `given`, through Triton's `original`.
+
+    While programs run in one vectorized pass, the data's last axis runs over the programs. The
+    operation's axis is then adjusted, so that it never combines values of different programs.
+    """
     if not (programs.is_on and type(given) is tuple):
         return original(operation, given)
     data = given[0].handle.data
@@ -135,14 +151,18 @@ def _reduce_or_scan(original: Any, operation: Any, given: Any) -> Any:
 
 
 def _wrap_result(original: Any, operation: Any, data: Any, dtype: Any) -> Any:
-    """Wrap the result of a reduction or scan in a tensor, which has a scalar type in lockstep."""
+    """Wrap the NumPy result of a reduction or scan in a Triton tensor.
+
+    While programs run in one vectorized pass, the tensor gets a scalar type, like every tensor in
+    such a pass. Otherwise Triton's `original` builds it.
+    """
     if not programs.is_on:
         return original(operation, data, dtype)
     return tensor_of(data.astype(interpreter._get_np_dtype(dtype)), dtype, False)
 
 
 def _in_lockstep(owner: object, name: str, replacement: Any) -> None:
-    """Patch `owner.name` to call `replacement` during lockstep, and the original otherwise."""
+    """Patch `owner.name` to call `replacement` only while programs run in one vectorized pass."""
     original = getattr(owner, name)
     replace(owner, **{name: lambda *a, **k: (replacement if programs.is_on else original)(*a, **k)})
 

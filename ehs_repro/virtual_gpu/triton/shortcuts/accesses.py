@@ -1,4 +1,4 @@
-"""Fast paths for `tl.load` and `tl.store`."""
+"""Faster versions of the Triton interpreter's `tl.load` and `tl.store`, for simple arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +13,10 @@ from .values import ELEMENTS, INTEGERS, data_if_type, filled, integer_data, lite
 
 
 def _broadcast_mask(pointer: Any, mask: Any) -> Any:
-    """Return the mask broadcast to the pointer's shape, or None if the fast path does not apply.
+    """Return `mask` broadcast to the pointer's shape, or None if the interpreter must run.
 
-    The fast path needs an ordinary pointer to a type in `ELEMENTS`, and a mask that does not
-    broadcast the pointer to a larger shape.
+    The faster load and store need an ordinary pointer to int32, int64, float32, float16 or
+    bfloat16, and a mask that does not broadcast the pointer to a larger shape.
     """
     if not (type(pointer) is tl.tensor and pointer.dtype.is_ptr()):
         return None
@@ -37,7 +37,11 @@ def _broadcast_mask(pointer: Any, mask: Any) -> Any:
 
 
 def fast_load(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `tl.load` that handles the simple cases itself and passes the rest to `original`."""
+    """Return a faster `tl.load`, which passes the calls that it cannot handle to `original`.
+
+    It handles ordinary pointers to int32, int64, float32, float16 or bfloat16, where `other` is
+    absent or a small constant.
+    """
 
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
         if (enabled := _broadcast_mask(pointer, mask)) is not None and (
@@ -55,7 +59,11 @@ def fast_load(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fast_store(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `tl.store` that handles simple cases itself and passes the rest to `original`."""
+    """Return a faster `tl.store`, which passes the calls that it cannot handle to `original`.
+
+    It handles ordinary pointers to int32, int64, float32, float16 or bfloat16, where the value is a
+    scalar or has the pointer's shape.
+    """
 
     def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **options: Any) -> Any:
         if (enabled := _broadcast_mask(pointer, mask)) is not None:

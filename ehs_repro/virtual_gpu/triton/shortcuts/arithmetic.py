@@ -1,4 +1,4 @@
-"""Fast paths for operators, indexing, casts, `tl.where`, `tl.arange` and random numbers.
+"""Faster versions of Triton's interpreted operators, indexing, casts, where, arange and Philox.
 
 Each `fast_*` function takes the interpreter's original function and returns a replacement, which
 calls the original for any arguments that it does not handle.
@@ -38,9 +38,10 @@ _SCALARS = {"b1": tl.int1, "i4": tl.int32, "i8": tl.int64, "f4": tl.float32}
 
 
 def _operands(function: Any, tensor: Any, other: Any) -> Any:
-    """Return each operand as (data, is a block) if NumPy would compute the same result as Triton.
+    """Return `tensor` and `other`, the operands of `function`, each as (NumPy data, is a block).
 
-    Otherwise at least one of the two is None.
+    If the NumPy `function` might not compute the same result as Triton for their types, at least
+    one of the two is None.
     """
     name = tensor.dtype.name
     if name in INTEGERS and function is not np.divide:
@@ -57,9 +58,12 @@ def _operands(function: Any, tensor: Any, other: Any) -> Any:
 def fast_operator(
     function: Any, reflected: bool, original: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Return a tensor operator that applies the NumPy `function`, or does pointer arithmetic.
+    """Return a faster replacement for `original`, an operator method of `tl.tensor` like `__add__`.
 
-    `reflected` swaps the operands, as for `__radd__`.
+    The replacement applies the NumPy `function` directly to int32, int64, float32 and boolean
+    operands, and adds or subtracts a pointer's integer offsets. For any other operands it calls
+    `original`. Set `reflected` for a method such as `__radd__`, where the tensor is the right-hand
+    operand.
     """
 
     def operate(tensor: Any, other: Any, **options: Any) -> Any:
@@ -81,7 +85,10 @@ def fast_operator(
 
 
 def fast_getitem(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `__getitem__` with a fast path for adding axes, as in `x[:, None]`."""
+    """Return a faster `tl.tensor.__getitem__` for indices that only add axes, as in `x[:, None]`.
+
+    Any other index is passed to `original`.
+    """
 
     def index(tensor: Any, axes: Any, **options: Any) -> Any:
         data = tensor.handle.data
@@ -97,7 +104,11 @@ def fast_getitem(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def converted(value: Any, dtype: Any) -> Any:
-    """Return `value` cast to `dtype`, or None if the interpreter must do the cast."""
+    """Return the Triton tensor `value` cast to `dtype`, or None if the interpreter must cast it.
+
+    This handles casts among float32, float16 and bfloat16, and from int32 or int64 to int32, int64
+    or float32.
+    """
     if type(value) is not tl.tensor or type(dtype) is not tl.dtype:
         return None
     source, destination = value.dtype.name, dtype.name
@@ -147,7 +158,7 @@ def fast_where(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fast_arange(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `tl.arange` that caches its result for each pair of constant bounds."""
+    """Return a `tl.arange` that caches `original`'s result for each pair of constant bounds."""
     known: dict[tuple[int, int], Any] = {}
 
     def arange(start: Any, end: Any, **options: Any) -> Any:
@@ -177,9 +188,10 @@ def philox_rounds(words: Sequence[Any], rounds: int) -> tuple[Any, ...]:
 
 
 def fast_philox(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `philox_impl` that computes Philox 4x32 in NumPy.
+    """Return a faster `philox_impl`, Triton's random number generator, that computes in NumPy.
 
-    The original takes about a hundred interpreted operations for each number that a sampler draws.
+    Triton's `original` takes about a hundred interpreted operations for each number that a sampler
+    draws. It is still used for inputs that are not uint32 tensors.
     """
 
     def philox(*arguments: Any) -> Any:

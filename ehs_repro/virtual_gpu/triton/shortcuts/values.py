@@ -27,9 +27,9 @@ def cached_numpy_dtype(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def integer_data(value: Any) -> tuple[Any, bool] | None:
-    """Return (data, is a block) for an int32 or int64 value, or None for anything else.
+    """Return (NumPy data, is a block) for an int32 or int64 Triton tensor, or else None.
 
-    A Python int that fits is treated as an int32, the narrowest type that the fast paths handle.
+    A Python int or constexpr that fits in int32 is accepted too, as an int32 scalar.
     """
     if type(value) is tl.tensor:
         data = value.handle.data
@@ -43,7 +43,7 @@ def integer_data(value: Any) -> tuple[Any, bool] | None:
 
 
 def data_if_type(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
-    """Return (data, is a block) if `value` is a tensor of the given type, or else None.
+    """Return (NumPy data, is a block) if `value` is a Triton tensor of the given type, else None.
 
     `name` is the name of the Triton dtype, and `kind` is the NumPy type that the data must have.
     """
@@ -69,7 +69,11 @@ def literal(value: Any, kind: Any) -> Any:
 
 
 def filled(shape: tuple[int, ...], values: Any, kind: Any) -> Any:
-    """Return a new array of `values` broadcast to `shape`, in Fortran order during lockstep."""
+    """Return a new array of the NumPy type `kind` that holds `values` broadcast to `shape`.
+
+    While many programs run in one vectorized pass, the array is in Fortran order, which keeps each
+    program's data contiguous.
+    """
     filled = np.empty(shape, kind, "F" if programs.is_on else "C")
     filled[...] = values
     return filled
