@@ -30,8 +30,7 @@ def binding(name: str) -> Callable[[Function], Function]:
 
 
 def kernel(name: str) -> Callable[[Function], Function]:
-    """Return a decorator that makes a function the kernel of vLLM's compiled operator
-    `name`.
+    """Return a decorator that makes a function the kernel of vLLM's compiled operator `name`.
 
     The function runs as one launch. It receives CPU views of the CUDA tensors and writes its
     results in place, and the operator returns None.
