@@ -1,4 +1,8 @@
-"""Exceptions that the worker raises. The `blame` package maps each to a result's cause."""
+"""Exceptions that the worker raises.
+
+The `blame` package uses an exception's type to decide who is responsible for it: vLLM, the user's
+input, a patch or ehs-repro.
+"""
 
 from ..errors import InputError
 from ..formats.events import Raised
@@ -7,8 +11,8 @@ from ..formats.events import Raised
 class UnsupportedError(Exception):
     """The vLLM under test, or the hardware, does not support something that the case needs.
 
-    The case is skipped. A patch may also raise this error. `feature` is the feature's name in
-    cases/records/skips.toml, if it has one.
+    The case is skipped. A patch may also raise this error. `feature` is the missing feature's name
+    in cases/records/skips.toml, the list of which releases do not have which features.
     """
 
     def __init__(self, message: str, feature: str | None = None) -> None:
@@ -33,22 +37,29 @@ class RefusedError(InputError):
 
 
 class StorageError(OSError):
-    """The write failure that is injected when a case sets `storage`."""
+    """A simulated full disk or permission error, injected when a case sets its `storage` key."""
 
 
 class CannotBuildError(Exception):
-    """The reference could not be built, so there is nothing to compare vLLM's output with."""
+    """The reference, which computes the expected hidden states, could not be built or run.
+
+    There is then nothing to compare vLLM's output with.
+    """
 
 
 class NoConfigError(CannotBuildError):
-    """Transformers does not know the architecture, and the harness never runs remote code."""
+    """Transformers has no config class for the architecture, so the model cannot be built.
+
+    The harness never runs a model's remote code to get one.
+    """
 
 
 class ReferenceRunError(CannotBuildError):
-    """vLLM raised an exception while it ran as the reference, with extraction turned off.
+    """vLLM raised an exception while it computed the expected values, with extraction turned off.
 
-    The failure is therefore not an extraction bug. `raised` describes the exception, and attributes
-    it to the reference if it came from vLLM's code.
+    The failure is therefore not an extraction bug. `raised` describes the exception. If it came
+    from vLLM's code, its owner is changed to "reference", so that the case ends as an error and not
+    as a failure of vLLM.
     """
 
     def __init__(self, raised: Raised) -> None:

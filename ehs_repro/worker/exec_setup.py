@@ -27,7 +27,10 @@ def _apply_patches(vllm: ModuleType) -> None:
 
 
 def _record_races(torch: ModuleType) -> None:
-    """Enable the race checker, and append each race to the file that the controller reads."""
+    """Enable the CUDA stream race checker, and append each race to the file $EHS_REPRO_RACES.
+
+    A race that is known to be harmless is left out.
+    """
     from .compat.harmless_races import is_harmless
 
     def record(race: "virtual_gpu.Race") -> None:
@@ -45,7 +48,11 @@ def _skip_inspection_subprocess(_: ModuleType) -> None:
 
 
 def prepare() -> None:
-    """Register the import hooks. The `sitecustomize` module that `exec` generates calls this."""
+    """Arrange to set up the virtual GPU when torch is imported, and the patches when vLLM is.
+
+    This also enables the race checker if it was requested, and keeps shared memory out of /dev/shm.
+    The `sitecustomize` module that `ehs-repro exec` generates calls this function.
+    """
     shared_memory.keep_in(Path(os.environ[SCRATCH_VARIABLE], "shared"))
     if virtual_gpu.is_active():
         virtual_gpu.install_on_import()

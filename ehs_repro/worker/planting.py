@@ -57,10 +57,11 @@ def around_save(wrapper: Callable[..., None]) -> None:
 
 
 def skip_the_wait_for_the_drafter() -> None:
-    """Stop a step's output from waiting for the drafter's stream, in releases where it does.
+    """Make `AsyncOutput.wait_for_stream` do nothing, in the releases that have that method.
 
-    That wait makes the connector's own wait redundant. A patch that removes the connector's wait
-    must remove this one too, or the patch has no effect.
+    The method makes a step's output wait for the drafter's CUDA stream, which makes the connector's
+    own stream wait redundant. A patch that removes the connector's wait to inject a race must
+    therefore call this too, or the patch has no effect.
     """
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
 

@@ -1,6 +1,7 @@
 """Copies the residual stream between the layers of a vLLM model.
 
-The copies serve as a reference, so none of vLLM's own hidden-state capture code is used.
+The copies are the expected values that extracted hidden states are compared with, so none of vLLM's
+own hidden-state capture code is used.
 """
 
 import functools
@@ -27,7 +28,9 @@ def _decoder(model: Any, depth: int) -> tuple[list[Any], Any]:
             layers = getattr(module, name, None)
             if isinstance(layers, torch.nn.ModuleList) and len(layers) == depth:
                 return [*layers], getattr(module, "norm", None)
-    raise CannotBuildError(f"no list of {depth} decoder layers was found in {type(model).__name__}")
+    raise CannotBuildError(
+        f"ehs-repro cannot find the list of {depth} decoder layers in vLLM's {type(model).__name__}"
+    )
 
 
 def _copies(values: Any) -> list[Tensor]:
@@ -77,7 +80,11 @@ class Boundaries:
         around(self._model, "forward")(self._keep_the_output)
 
     def _record_call(self, key: object, call: Any, *args: Any, **kwargs: Any) -> Any:
-        """Call a layer's method, keeping the first call's inputs and the last call's outputs."""
+        """Call a method of the layer `key`, and copy the layer's inputs and outputs.
+
+        If several of a layer's methods run, the first one's inputs and the last one's outputs are
+        kept.
+        """
         self._inputs.setdefault(key, _copies([*args, *kwargs.values()]))
         output = call(*args, **kwargs)
         self._outputs[key] = _copies(output)
@@ -110,7 +117,7 @@ class Boundaries:
         self._llm.generate({"prompt_token_ids": tokens}, _ONE_GREEDY_TOKEN, use_tqdm=False)
         if not (self._inputs.get(0) and all(map(self._outputs.get, range(self._depth)))):
             raise CannotBuildError(
-                "the harness does not recognise how this model's layers pass on their hidden states"
+                "ehs-repro does not recognise how this model's layers pass on their hidden states"
             )
         is_summed = self._layers_add_the_residual()
         states = [_stream(self._inputs[0][:1])]

@@ -1,4 +1,4 @@
-"""Hooks for observing a real drafter, on model runner V1 or V2."""
+"""Hooks for watching a drafter and replacing its draft tokens, on model runner V1 or V2."""
 
 import inspect
 from collections.abc import Callable
@@ -45,7 +45,11 @@ def when_drafter_is_loaded(attach: Callable[["Proposer"], object]) -> None:
 
 
 def _steered(steer: Steer, batch: list[VerifiedRequest], propose: Callable[[], Any]) -> Any:
-    """Run one drafting step through `steer`, and return the drafts in the type vLLM expects."""
+    """Run one drafting step, and let the callback `steer` choose the draft tokens to use.
+
+    `steer` receives the batch and a function that runs vLLM's `propose`. Its choice is returned as
+    a tensor if `propose` returned one, and otherwise as lists.
+    """
     own = None
 
     def draft() -> list[list[int]]:
@@ -60,7 +64,10 @@ def _steered(steer: Steer, batch: list[VerifiedRequest], propose: Callable[[], A
 
 
 class Proposer:
-    """The interface through which an observer accesses one rank's drafter."""
+    """Gives the harness access to one rank's drafter, hiding the differences between runners.
+
+    `batch` is the index of the latest non-empty batch.
+    """
 
     def __init__(self, worker: Any) -> None:
         from vllm.distributed import get_tp_group
@@ -98,7 +105,11 @@ class Proposer:
         return [each for each in self.model.modules() if type(each).__name__ == "LogitsProcessor"]
 
     def around_drafting_step(self, steer: Steer) -> None:
-        """Route every drafting step through `steer`, except in warm-up and dummy runs."""
+        """Let `steer` choose the draft tokens of every step, except in warm-up and dummy runs.
+
+        `steer` receives the batch and a function that runs the drafter, and returns each request's
+        draft tokens.
+        """
         if self._speculator:
             owner, name, batch_of = self._speculator, "propose", self._batch_of_v2
         else:

@@ -38,7 +38,7 @@ _SOFT_DEFAULTS = (
     "block_size",
     "kv_cache_memory_bytes",
 )
-# These optimizations skip some computation, so a reference engine turns them off.
+# These optimizations skip some computation, so they are off when vLLM computes expected values.
 _SHORTCUTS = ("swa_bounded_replay", "kv_sharing_fast_prefill")
 
 
@@ -50,7 +50,8 @@ def storage_path(job: Job) -> Path:
 def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     """Return the job's engine, or a running Server if the case goes through `vllm serve`.
 
-    `without` lists settings to leave out, as in `arguments_of`.
+    `without` names engine settings to leave out. Except on the V0 engine, the arguments and the job
+    are also saved as JSON in the job's folder.
     """
     given = arguments_of(job, model, without)
     if v0_engine.is_in_use():
@@ -69,7 +70,11 @@ def choose_runner(case: Case) -> None:
 
 
 def build_reference(case: Case, given: dict[str, Any]) -> LLM:
-    """Build a reference engine: eager, one unchunked prompt at a time, and no prefix caching."""
+    """Build the vLLM engine that computes expected values, with its optimizations turned off.
+
+    It runs eagerly, one unchunked prompt at a time, with no prefix caching. `given` holds further
+    engine arguments, which override those settings.
+    """
     _register_models()
     known = {field.name for field in dataclasses.fields(EngineArgs)}
     plain = {
@@ -155,7 +160,10 @@ def _check_keys(engine: dict[str, Any]) -> None:
 
 
 def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what: str) -> None:
-    """Check the keys of `table` against `known`, recursing into nested config dataclasses."""
+    """Raise InputError if `table`, or a config nested in it, has a key that is not in `known`.
+
+    `known` maps each valid key to its type. The message reads "<where>.<key> is not <what>".
+    """
     for key, value in table.items():
         if key not in known:
             raise InputError(f"{where}.{key} is not {what}.{did_you_mean(key, known)}")
@@ -166,7 +174,7 @@ def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what:
 
 
 def _register_models() -> None:
-    """Register the weightless models with vLLM, and make vLLM inspect models in-process.
+    """Register the harness's test models with vLLM, and make vLLM inspect models in-process.
 
     They are registered as classes. vLLM inspects a model that is registered by name in a
     subprocess, which takes seconds.
@@ -233,7 +241,10 @@ def _drafter_config(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
 
 
 def drafter_reference_arguments(model: Model, folder: Path) -> dict[str, Any]:
-    """Save the model and its drafter, and return the drafter reference's engine arguments."""
+    """Save the model and its drafter in `folder`, and return engine arguments that load both.
+
+    The arguments are for the single-rank engine that computes the drafter's expected outputs.
+    """
     assert model.drafter
     model.save(folder)
     speculation = _drafter_config(model.drafter.drafts, model.drafter.save(folder))

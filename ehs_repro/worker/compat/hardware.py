@@ -20,10 +20,14 @@ def gpu_model() -> str:
 
 
 def require_for(case: Case) -> None:
-    """Raise UnsupportedError, which skips the case, if the available GPUs cannot run it."""
+    """Raise UnsupportedError, which skips the case, if the available GPUs cannot run it.
+
+    That happens if the case needs more GPUs than there are, needs an H100 and the GPU is older, or
+    checks for races on a real GPU.
+    """
     if case.races and not virtual_gpu.is_active():
         raise UnsupportedError(
-            "the case needs the race checker, which runs only on the virtual GPU"
+            "the case checks for CUDA stream races, which is possible only with --device virtual"
         )
     if case.ranks > (gpus := torch.cuda.device_count()):
         raise UnsupportedError(f"the case needs {case.ranks} GPUs, but this machine has {gpus}")

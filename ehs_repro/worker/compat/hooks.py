@@ -1,4 +1,4 @@
-"""Hooks through which observers attach to vLLM's scheduler and workers.
+"""Hooks through which the harness watches vLLM's scheduler and workers.
 
 The `when_*` hooks are installed on vLLM's classes, so every forked process inherits them.
 """
@@ -90,7 +90,7 @@ def _is_quantized(weight: Any) -> bool:
 
 
 def _true_conditions(conditions: dict[Condition, object]) -> list[Condition]:
-    """Return the conditions whose values are true."""
+    """Return the keys of the dict whose values are truthy."""
     return [condition for condition, holds in conditions.items() if holds]
 
 
@@ -105,11 +105,14 @@ class BlockHolder(NamedTuple):
     known: int
     """The number of prompt and output tokens so far."""
     inputs: list[Condition]
-    """The conditions that describe its input, such as an image or prompt embeddings."""
+    """The special inputs that the request has: "image", "prompt-embeds" or neither."""
 
 
 class Scheduler:
-    """The interface through which the harness accesses vLLM's scheduler."""
+    """Gives the harness access to vLLM's scheduler, hiding the differences between releases.
+
+    `place` is the engine's data-parallel rank and the global rank of its first worker.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -160,7 +163,10 @@ class Scheduler:
             return output
 
     def holders(self, scheduled: dict[str, int]) -> Iterator[BlockHolder]:
-        """Yield each scheduled or partly computed request that holds blocks."""
+        """Yield each scheduled or partly computed request that holds KV-cache blocks.
+
+        `scheduled` maps request names to the number of tokens scheduled in this step.
+        """
         for id_, request in self._scheduler.requests.items():
             if (name := storage.sequence_name(id_)) in scheduled or request.num_computed_tokens:
                 blocks = self._scheduler.kv_cache_manager.get_block_ids(id_)
@@ -188,7 +194,7 @@ class Scheduler:
 
 
 class Worker:
-    """The interface through which an observer accesses one rank's vLLM worker.
+    """Gives the harness access to one rank's vLLM worker, hiding differences between releases.
 
     `batch` is the index of the latest non-empty batch. `is_idling` is True during a dummy batch.
     `holds_states` is True if this rank has the hidden-state cache.

@@ -48,13 +48,20 @@ def writes_output(mixer: Any) -> bool:
 
 
 def largest_state(vllm_config: Any) -> Any:
-    """Return the vLLM model class that gives the shape and dtype of the largest mixer state."""
+    """Return the vLLM model class from which to take the recurrent state's shape and dtype.
+
+    That is Qwen3-Next if the config has a GDN layer, whose state is the largest, and otherwise
+    Nemotron-H, which has Mamba2 layers.
+    """
     has_gdn = "GDN_ATTN" in vllm_config.model_config.hf_config.ehs_mixers
     return model_class(_WITH_GDN if has_gdn else _WITH_MAMBA2)
 
 
 def state_copiers(kind: str = "") -> tuple[Any, ...]:
-    """Return vLLM's functions for copying the state of this kind of mixer."""
+    """Return vLLM's functions for copying a recurrent layer's convolution and temporal states.
+
+    A "SHORT_CONV" layer has only the convolution state.
+    """
     from vllm.model_executor.layers.mamba import mamba_utils
 
     both = (mamba_utils.get_conv_copy_spec, mamba_utils.get_temporal_copy_spec)

@@ -1,8 +1,9 @@
-"""Generates seeded weights for a model that vLLM implements and Transformers does not.
+"""Generates seeded random weights for a model that vLLM implements and Transformers does not.
 
 There is no checkpoint for such a model, so the weights are keyed by vLLM's parameter names. The
-reference engine loads first, on one rank, and saves each parameter unsharded. Later engines read
-that file, and vLLM's own weight loaders shard the parameters across ranks.
+engine that computes the expected values loads first, on one rank, and saves each parameter
+unsharded. Later engines read that file, and vLLM's own weight loaders shard the parameters across
+ranks.
 """
 
 import inspect
@@ -126,7 +127,9 @@ def _norms_that_add_one(model: Any) -> dict[str, float]:
 def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float]) -> Any:
     """Return a vLLM loader class that reads weights from `path`, generating them if needed.
 
-    If `centres` is None, the means of the norm weights are derived from the model's norm classes.
+    `centres` maps parameter name patterns to the mean of a generated vector, and `gains` maps them
+    to the scale of a generated matrix. If `centres` is None, the means of the norm weights are
+    derived from the model's norm classes.
     """
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -145,7 +148,11 @@ def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float
 
 
 def prepare(spec: ModelSpec, path: Path) -> None:
-    """Register the load format that gives the target model seeded weights, stored at `path`."""
+    """Register a vLLM load format that gives the target model seeded random weights.
+
+    The weights are stored at `path`. A config class is registered too, if neither vLLM nor
+    Transformers has one for the model type.
+    """
     from vllm.model_executor.model_loader import register_model_loader
 
     _register_config(spec.fields.get("model_type", ""))

@@ -43,7 +43,11 @@ gpu.spec_decode.rejection_sampler gpu.spec_decode.rejection_sampler_utils
 
 
 def import_vllm(before_vllm: Callable[[], None] = lambda: None) -> None:
-    """Install the virtual GPU, call `before_vllm`, and import vLLM."""
+    """Install the virtual GPU if it is in use, call `before_vllm`, and import vLLM.
+
+    This also limits torch to one thread, and imports the vLLM modules that would otherwise load
+    only when an engine starts.
+    """
     with _without_garbage_collection():
         _import_vllm(before_vllm)
 
@@ -170,7 +174,7 @@ def _cache_entry_points() -> None:
 
 
 def _parse_kernels() -> None:
-    """Parse the Triton kernels that every engine step uses."""
+    """Parse the Triton kernels that every engine step uses, so that forks need not do it again."""
     modules = (sys.modules.get(f"vllm.v1.worker.{name}") for name in _KERNELS_OF_EVERY_STEP.split())
     cache = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
     virtual_gpu.prepare_triton_kernels(filter(None, modules), cache)

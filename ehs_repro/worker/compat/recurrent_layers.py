@@ -1,4 +1,8 @@
-"""The vLLM model classes for the weightless hybrid models, with vLLM's real recurrent layers."""
+"""vLLM model classes for the hybrid test models, which run vLLM's real recurrent layers.
+
+The layers' weights are set so that each outputs the number of tokens it has consumed. A stale or
+misplaced recurrent state then shows as a wrong count.
+"""
 
 from typing import Any
 
@@ -15,7 +19,11 @@ from .weightless_layers import Body, WeightlessLlama
 
 
 def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor, name: str) -> None:
-    """Record a mixer's token counts and batch metadata in its probe, for the observer to read."""
+    """Copy a recurrent layer's inputs, output and batch metadata to buffers for later checking.
+
+    `name` is the layer's name. `counts` is the layer's output: for each row, the number of tokens
+    that its recurrent state has consumed.
+    """
     context = get_forward_context()
     if (batch := (context.attn_metadata or {}).get(name)) is None:
         return
@@ -59,7 +67,7 @@ class CountingLayer(nn.Module):
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class RecurrentBody(Body):
-    """The weightless decoder, with a CountingLayer for each mixer that the config lists."""
+    """The test model's decoder, plus one token-counting recurrent layer per `ehs_mixers` entry."""
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -74,7 +82,10 @@ class RecurrentBody(Body):
 
 
 class WeightlessHybrid(WeightlessLlama):
-    """The weightless model with recurrent layers, which vLLM treats as a hybrid model."""
+    """A test model with recurrent layers, which vLLM treats as a hybrid model.
+
+    Its hidden states come from a formula, and not from trained weights.
+    """
 
     body = RecurrentBody
     has_inner_state = True
@@ -104,7 +115,7 @@ class WeightlessHybrid(WeightlessLlama):
 
 
 class WeightlessMamba(WeightlessHybrid):
-    """The hybrid model without GDN layers, which can use Mamba prefix caching."""
+    """The hybrid test model without Gated DeltaNet layers, so it can use Mamba prefix caching."""
 
     # The base class omits this flag, or vLLM would choose a cache mode that GDN does not support.
     supports_mamba_prefix_caching = True

@@ -21,7 +21,10 @@ def require_features(case: Case, model: Model) -> None:
     if not module_exists("vllm.v1"):
         is_ngram = case.drafts and case.drafts.method == "ngram"
         if not (is_ngram and model.runs_on_v0) or case.soak or case.used_cache:
-            text = "on vLLM's V0 engine, the harness runs only the stamped model with ngram drafts"
+            text = (
+                "this vLLM has only the V0 engine, where ehs-repro runs only cases with ngram "
+                'drafts and model = "stamped", and without soak, used_cache or high_token_ids'
+            )
             raise UnsupportedError(text, "v1-engine")
         return
     if case.runner == "v1" and not module_exists("vllm.v1.worker.gpu_model_runner"):
@@ -33,12 +36,15 @@ def require_features(case: Case, model: Model) -> None:
         text = "this vLLM cannot save the hidden state after the last layer"
         raise UnsupportedError(text, "final-state")
     if case.engine.get("mamba_cache_mode") == "all" and not _mamba_has_block_indices():
-        text = "this vLLM does not have the block indices that mamba_cache_mode 'all' uses"
+        text = (
+            "the case checks the block_idx_* fields of Mamba's attention metadata under "
+            "mamba_cache_mode 'all', and this vLLM does not have those fields"
+        )
         raise UnsupportedError(text, "mamba-block-indices")
     if "output-rows" in case.needs and not storage.saves_output_rows():
         raise UnsupportedError("this vLLM does not support include_output_tokens", "output-rows")
     if case.extracts and model.has_cache_groups and not storage.supports_cache_groups():
-        text = "this vLLM's connector does not support hybrid caches"
+        text = "this vLLM's hidden-states connector does not support a hybrid model's KV cache"
         raise UnsupportedError(text, "hybrid-extraction")
 
 
@@ -81,7 +87,11 @@ def _layers_come_before_slots() -> bool:
 
 
 def learn_cache_layout() -> None:
-    """Detect the hidden-state cache's layout now, before a patch replaces vLLM's cache write."""
+    """Detect and remember the order of the hidden-state cache's dimensions.
+
+    Call this before applying patches, because it uses vLLM's cache write, which a patch may
+    replace.
+    """
     _layers_come_before_slots()
 
 

@@ -1,4 +1,4 @@
-"""Measures the resources that an idle engine holds, so that a soak can detect leaks."""
+"""Measures the resources that an idle engine holds, to detect leaks over many requests."""
 
 import gc
 import inspect
@@ -19,7 +19,7 @@ Unit = Literal[
 
 
 class ResourceCounter(NamedTuple):
-    """A resource that is counted. `name` is the text that a leak finding shows."""
+    """A resource that could leak, such as threads. `name` describes it in the report of a leak."""
 
     unit: Unit
     name: str
@@ -40,7 +40,11 @@ def _release_caches(engine: Any) -> Any:
 
 
 def read(engine: Any) -> Reading:
-    """Return the current value of every resource counter for an idle engine."""
+    """Empty an idle engine's prefix cache, and return how much of each resource it still holds.
+
+    The resources are cache blocks, threads, file descriptors, tensor memory, Python allocations,
+    resident memory and the entries of vLLM's containers.
+    """
     core = _release_caches(engine)
     pool = core.scheduler.kv_cache_manager.block_pool
     process = psutil.Process()
@@ -57,7 +61,10 @@ def read(engine: Any) -> Reading:
 
 
 def _container_sizes(engine: Any, core: Any) -> Reading:
-    """Return the container sizes in the scheduler, connector, runner and output processor."""
+    """Return the length of each dict, list, set and deque attribute of the engine's main objects.
+
+    Those are the scheduler, the connectors, the model runner and the output processor.
+    """
     from vllm.distributed import kv_transfer
 
     runner = core.model_executor.driver_worker.model_runner

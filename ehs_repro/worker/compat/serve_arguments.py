@@ -72,7 +72,11 @@ def _config_file(arguments: list[str]) -> tuple[str, dict[str, Any]] | None:
 
 
 def _ignored(arguments: list[str], parsed: dict[str, Any]) -> list[str]:
-    """Return a description of each setting that vLLM's parser silently ignores."""
+    """Describe each setting that vLLM's parser silently ignores, with how to write it instead.
+
+    Those are `--config=FILE` written with an equals sign, and `key: false` in a config file where
+    it has no effect.
+    """
     # vLLM removes the flag when it reads the file, so here the file was not read.
     if parsed.get("config"):
         return [f"--config={parsed['config']} (write it as `--config FILE`, with a space)"]
@@ -85,7 +89,11 @@ def _ignored(arguments: list[str], parsed: dict[str, Any]) -> list[str]:
 
 
 def parse(arguments: list[str]) -> ParsedArguments:
-    """Return the settings that differ from vLLM's defaults, or the parser's error message."""
+    """Parse `vllm serve` arguments, and return those that differ from vLLM's defaults.
+
+    The result also lists the settings that vLLM silently ignores. If the arguments are invalid, it
+    holds only the error message.
+    """
     from vllm import EngineArgs
     from vllm.plugins import load_general_plugins
 
@@ -98,7 +106,9 @@ def parse(arguments: list[str]) -> ParsedArguments:
         parsed = vars(parser.parse_args(["serve", *arguments]))
         _require_known_connector(parsed.get("kv_transfer_config"))
     except SystemExit:
-        return ParsedArguments(error="the parser printed its help text and exited")
+        return ParsedArguments(
+            error="an option such as --help made its parser exit. Remove that option."
+        )
     except Exception as error:
         return ParsedArguments(error=" ".join(str(error).split()) or type(error).__name__)
     names = [field.name for field in dataclasses.fields(EngineArgs) if field.name in parsed]

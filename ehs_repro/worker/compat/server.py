@@ -1,4 +1,4 @@
-"""Starts the real `vllm serve` in a fork, which inherits the patches and the observers."""
+"""Starts the real `vllm serve` in a fork, which inherits the patches and monitoring hooks."""
 
 import json
 import logging
@@ -56,8 +56,8 @@ class Server:
             time.sleep(0.05)
 
     def _is_listening(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex((HOST, self.port)) == 0
+        with socket.socket() as connection:
+            return connection.connect_ex((HOST, self.port)) == 0
 
 
 def _reserve_a_port() -> socket.socket:

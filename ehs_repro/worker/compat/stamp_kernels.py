@@ -1,7 +1,8 @@
-"""Wraps the weightless models' arithmetic in a custom op, with one kernel launch per part.
+"""Computes the test models' hidden states and logits in a custom op, as one kernel per call.
 
-The arithmetic consists of about a hundred small operations. Tracing and launching them separately
-would take longer than the rest of vLLM's step.
+These models have no weights. They use the formulas in `models/stamps.py`, which encode each token's
+id, position and layer in its hidden state. The formulas consist of about a hundred small
+operations. Tracing and launching them separately would take longer than the rest of vLLM's step.
 """
 
 import functools
@@ -57,9 +58,9 @@ _PARTS: dict[str, Callable[..., Outputs]] = {
 def _empty_outputs(
     part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
 ) -> list[Tensor]:
-    """Allocate the op's `count` outputs, each [rows of the first input, width].
+    """Allocate the custom op's `count` outputs, each of shape [rows of the first input, width].
 
-    This is also the op's fake implementation for tracing.
+    This is also the op's fake implementation for tracing, so it takes the same arguments.
     """
     shape = (inputs[0].shape[0], width)
     return [inputs[0].new_empty(shape, dtype=_dtype_of(part)) for _ in range(count)]
@@ -72,7 +73,11 @@ def _dtype_of(part: str) -> torch.dtype:
 def _stamp(
     part: str, inputs: list[Tensor], settings: list[int], count: int, width: int
 ) -> list[Tensor]:
-    """Implement the custom op: compute the entry `part` of `_PARTS` as one kernel."""
+    """Implement the custom op: run the function `_PARTS[part]` as a single kernel launch.
+
+    That function receives `inputs` and the integer options in `settings`. It gives `count` outputs
+    of `width` columns each.
+    """
 
     def compute(*tensors: Tensor) -> None:
         for out, value in zip(tensors, _PARTS[part](*tensors[count:], settings), strict=False):
@@ -92,12 +97,15 @@ direct_register_custom_op("ehs_stamp", _stamp, [], _empty_outputs)
 def _call_op(
     part: str, width: int, inputs: list[Tensor], *settings: int, count: int = 1
 ) -> list[Tensor]:
-    """Call the custom op for `part`, and return its `count` outputs of `width` columns."""
+    """Run the function `_PARTS[part]` through the custom op, with `settings` as its options.
+
+    Return its `count` outputs, which have `width` columns each.
+    """
     return torch.ops.vllm.ehs_stamp.default(part, inputs, [*map(int, settings)], count, width)
 
 
 def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
-    """Return the model's final hidden states.
+    """Return the test model's final hidden states, which encode each token's id and position.
 
     The values of `embeddings` are unused. Passing it keeps the embedding lookup in the graph, and
     that lookup raises on an invalid token id.
@@ -106,7 +114,11 @@ def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
 
 
 def features(tokens: Tensor, positions: Tensor, heads: int) -> list[Tensor]:
-    """Return the values for attention, and a tensor of zeros to use as its queries and keys."""
+    """Return the values for the attention layer, and zeros to use as its queries and keys.
+
+    The values are a pseudo-random vector of 1s and -1s for each token and position, repeated for
+    each head. With zero queries and keys, attention returns their mean over the tokens so far.
+    """
     return _call_op("features", heads * stamps.FEATURES, [tokens, positions], heads, count=2)
 
 
@@ -122,8 +134,10 @@ def final_and_saved_rows(
 ) -> list[Tensor]:
     """Return the final hidden states, followed by the hidden states of each of `layers`.
 
-    `means` is the attention layer's output, the running mean of the features, or None if attention
-    did not run.
+    `means` is the attention layer's output, from which a hash of each token's context is computed,
+    or None if attention did not run. With `is_constant`, each state is filled with its layer id,
+    instead of encoding its token, position, layer and context. `is_narrow` keeps the values in
+    range for any float type.
     """
     inputs = [tokens, positions, embeddings, positions if means is None else means]
     settings = (is_constant, is_narrow, *layers)
@@ -131,5 +145,8 @@ def final_and_saved_rows(
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    """Return the logits for these final hidden states, as `stamps.logits` computes them."""
+    """Return logits that select the test model's next token, given its final hidden states.
+
+    With `echoes`, the next token is always a repeat of the current one.
+    """
     return _call_op("logits", VOCAB_SIZE, [rows], echoes)[0]

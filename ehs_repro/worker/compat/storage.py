@@ -41,8 +41,8 @@ def supports_cache_groups() -> bool:
 def saves_output_rows() -> bool:
     """Return True if the connector can save the hidden states of generated tokens.
 
-    That feature arrived together with saving after a request finishes, which PendingSave
-    implements.
+    This is detected by the presence of the PendingSave class, which vLLM added together with that
+    feature.
     """
     return hasattr(connector_module(), "PendingSave")
 
@@ -65,8 +65,9 @@ def paths_in(reply_params: Any) -> list[Path]:
 def sequence_name(engine_id: str) -> str:
     """Convert a vLLM request id to the harness's name for the sequence, such as "r3" or "r3c1".
 
-    vLLM adds to the harness's name the completion index, an API prefix, the prompt's index within
-    the call and a random suffix. An id in any other format is returned unchanged.
+    "r3c1" is completion 1 of request 3. vLLM adds to the harness's name the completion index, an
+    API prefix, the prompt's index within the call and a random suffix. An id in any other format is
+    returned unchanged.
     """
     if not (found := _ENGINE_ID.match(engine_id)):
         return engine_id
@@ -76,17 +77,17 @@ def sequence_name(engine_id: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def lock_of(path: Path) -> Path | None:
-    """Return the lock file for a saved file, or None if this release does not use locks.
+    """Return the path of a saved file's `.lock` file, or None if this release writes none.
 
-    Locks arrived together with the `load_hidden_states` reader. In earlier releases, a file had to
-    be complete by the time its path was returned.
+    vLLM added lock files together with the `load_hidden_states` reader. In earlier releases, a file
+    had to be complete by the time its path was returned.
     """
     uses_locks = hasattr(connector_module(), "load_hidden_states")
     return path.with_name(f"{path.name}.lock") if uses_locks else None
 
 
 def files_of(path: Path) -> set[Path]:
-    """Return a saved file's path together with its lock file's, if the release uses locks."""
+    """Return a set of a saved file's path and, if the release writes one, its `.lock` file's."""
     return {path, lock_of(path) or path}
 
 

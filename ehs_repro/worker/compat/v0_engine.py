@@ -24,7 +24,7 @@ def is_in_use() -> bool:
 
 
 class StampedModel(torch.nn.Module):
-    """The stamped model, with the interface that the V0 engine expects."""
+    """A V0 test model with no weights, whose hidden states encode each token and position."""
 
     def __init__(self, config: Any, **unused: Any) -> None:
         from vllm.model_executor.layers.sampler import Sampler
@@ -43,7 +43,7 @@ class StampedModel(torch.nn.Module):
 
 
 def build(case: Case, arguments: dict[str, Any]) -> Any:
-    """Build a V0 engine that drafts with ngram, and attach an observer to its scheduler."""
+    """Build a V0 engine that drafts with ngram, and log its scheduler's block-table overflows."""
     from vllm import LLM, ModelRegistry
 
     assert case.drafts, "require_features allows only ngram cases on the V0 engine"
@@ -63,7 +63,7 @@ def build(case: Case, arguments: dict[str, Any]) -> Any:
 
 
 def _watch_schedule(engine: Any) -> None:
-    """Log the engine's settings, and log each sequence that overflows a graph's block table."""
+    """Log the engine's settings, and each sequence that overflows a CUDA graph's block table."""
     scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
     config, size = engine.model_config, engine.cache_config.block_size
     captured = config.max_seq_len_to_capture

@@ -1,4 +1,4 @@
-"""The vLLM model classes for the weightless models, which compute their states from a formula."""
+"""vLLM model classes for the test models that have no weights and compute states by formula."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _attention(vllm_config: Any, layer: int) -> nn.Module:
 
 
 class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
-    """The decoder of a weightless model, which takes the place of vLLM's LlamaModel."""
+    """A replacement for vLLM's LlamaModel that computes hidden states by formula, not weights."""
 
     aux_hidden_state_layers: tuple[int, ...] = ()
     make_empty_intermediate_tensors = None
@@ -84,9 +84,11 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return final, saved
 
     def _attended(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Return the mean of the features of each token's context, computed by vLLM's attention.
+        """Return, for each token, the mean of the attention values of all the tokens up to it.
 
-        The result depends on the KV cache, so a wrong block or a false prefix cache hit changes it.
+        Each token's value is a pseudo-random vector of 1s and -1s that depends on its id and
+        position. vLLM's attention computes the mean, because all queries and keys are zero. The
+        result depends on the KV cache, so a wrong block or a false prefix cache hit changes it.
         """
         values, zeros = stamp_kernels.features(input_ids, positions, self.heads)
         return self.layers[0](zeros, zeros, values)
@@ -94,11 +96,11 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class CompiledBody(Body):
-    """The weightless decoder, with vLLM's torch.compile support turned on."""
+    """The test model's decoder, `Body`, with vLLM's torch.compile support turned on."""
 
 
 class WeightlessLlama(LlamaForCausalLM):
-    """vLLM's Llama model, with the decoder and the logits replaced by weightless ones."""
+    """vLLM's Llama model, changed to compute hidden states and logits by formula, not weights."""
 
     body: type[Body] = CompiledBody
 
@@ -115,7 +117,7 @@ class WeightlessLlama(LlamaForCausalLM):
 
 
 class WeightlessEagle(WeightlessLlama):
-    """A weightless EAGLE drafter that computes the target model's next-token function.
+    """An EAGLE drafter that predicts tokens by the target test model's formula, with no weights.
 
     EAGLE shifts its input tokens by one, so `forward` adds 1 to the positions.
     """

@@ -1,1 +1,1 @@
-"""Applies patches and fixes to a vLLM that is already imported."""
+"""Applies patches (Python files) and fixes (source edits) to a vLLM that is already imported."""

@@ -30,10 +30,11 @@ def _apply_fixes(paths: list[str]) -> None:
 
 
 def apply_patches(paths: list[str]) -> None:
-    """Apply each fix (a .toml file), and then run each patch (a Python file) in order.
+    """Apply the fixes (.toml files of source edits), and then run the patches (Python files).
 
-    Fixes go first, so that patches see the same code as if the fixes were in vLLM's files. An
-    exception in a patch becomes a PatchError, except for UnsupportedError, which skips the case.
+    Patches run in the given order. Fixes go first, so that patches see the same code as if the
+    fixes were in vLLM's files. An exception in a patch becomes a PatchError, except for
+    UnsupportedError, which skips the case.
     """
     _apply_fixes(fixes := [path for path in paths if path.endswith(".toml")])
     for path in (each for each in paths if each not in fixes):

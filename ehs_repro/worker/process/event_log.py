@@ -1,7 +1,8 @@
-"""The log of events that observers record during a case, and that the judge reads afterwards.
+"""The log of what happened in vLLM during a case, such as scheduled batches and exceptions.
 
-The log is a list in memory. When vLLM runs in several processes, it is a file that they all inherit
-and append to.
+Hooks in vLLM (the observers) append the events, and the `judge` package reads them afterwards to
+decide the verdict. The log is a list in memory. When vLLM runs in several processes, it is a file
+that they all inherit and append to.
 """
 
 import os

@@ -34,8 +34,9 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
 def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
     """Fork a child that runs `work` for each request on the control socket, until it closes.
 
-    A request carries four pipes: the child's stdin, its output, its lifeline, and a pipe to which
-    this function writes the child's exit status.
+    A request carries four pipes: the child's stdin, its output, its lifeline (a pipe whose closing
+    kills the child), and a pipe to which this function writes the child's exit status. When a child
+    exits, the rest of its process group is killed.
     """
     control = socket.socket(fileno=control_fd)
     status_pipes: dict[int, int] = {}
@@ -66,7 +67,10 @@ def serve_forks(control_fd: int, work: Callable[[], None]) -> None:
 
 
 def _become_child(stdin: int, output: int, lifeline: int) -> None:
-    """Start a new session, arm the lifeline, and redirect the standard streams to the pipes."""
+    """Start a new session, and redirect the standard streams to the `stdin` and `output` pipes.
+
+    Also ask the kernel to kill this process group when the other end of the `lifeline` pipe closes.
+    """
     os.setsid()
     arm(lifeline, os.getpid())
     for pipe, standard in ((stdin, 0), (output, 1), (output, 2)):

@@ -1,6 +1,6 @@
-"""Sends the controller a heartbeat while the engine makes progress.
+"""Sends a heartbeat to the command-line process while the engine makes progress.
 
-The controller's time limit uses the heartbeat to distinguish a slow run from a hang.
+When a case reaches its time limit, the heartbeat shows whether it was merely slow or had hung.
 """
 
 import contextlib
@@ -36,7 +36,10 @@ def count_batch() -> int:
 
 
 def _is_in_overhead(thread: int) -> bool:
-    """Return True if the thread is in harness overhead, a compiler or an import."""
+    """Return True if the thread is in a compiler, an import or ehs-repro code that is marked slow.
+
+    Time spent there is not evidence that vLLM hangs.
+    """
     frames = traceback.walk_stack(sys._current_frames()[thread])
     files = {frame.f_code.co_filename for frame, _ in frames}
     is_overhead = any(Role.OVERHEAD in roles_of(file) for file in files)
@@ -47,8 +50,8 @@ def _is_in_overhead(thread: int) -> bool:
 def heartbeat(others_are_busy: Callable[[], bool] = bool) -> Iterator[None]:
     """Print a heartbeat from a background thread while the enclosed code makes progress.
 
-    Progress means that a batch was scheduled, that the calling thread is in overhead, or that
-    `others_are_busy` reports work in vLLM's other processes.
+    Progress means that a batch was scheduled, that `others_are_busy` reports work in vLLM's other
+    processes, or that the calling thread is in a compiler, an import or slow ehs-repro code.
     """
     ended, thread = threading.Event(), threading.get_ident()
 

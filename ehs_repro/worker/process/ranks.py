@@ -23,10 +23,11 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def register_rank(data_rank: int, rank: int) -> None:
-    """Register the calling process as a rank, and make it dump its stack on SIGUSR2.
+    """Log the pid of the calling vLLM worker, and make it dump its stack to a file on SIGUSR2.
 
-    Call this in the rank's own process. The stack file goes to the working directory, which is the
-    case's folder.
+    Call this in the rank's own process. `data_rank` is the data-parallel rank and `rank` the global
+    one, and both label the process's later events. The stack file goes to the working directory,
+    which is the case's folder.
     """
     event_log.set_event_origin(data_rank, rank)
     faulthandler.register(signal.SIGUSR2, Path(f"stack-{rank}.txt").open("w"))  # noqa: SIM115

@@ -1,8 +1,8 @@
-"""Keeps reference objects in subprocesses, where the code under test cannot modify them.
+"""Runs reference models in subprocesses, where the code under test cannot modify them.
 
-vLLM modifies Transformers' classes in place, and a patch may modify anything. So Transformers
-models are built in children of the reference server, a fork server that starts before vLLM is
-imported.
+A reference model computes the values that vLLM's output is compared with. vLLM modifies
+Transformers' classes in place, and a patch may modify anything. So Transformers models are built in
+children of the reference server, a fork server that starts before vLLM is imported.
 """
 
 import functools
@@ -27,13 +27,13 @@ _server_socket: socket.socket | None = None
 
 
 class SubprocessError(Exception):
-    """A reference's subprocess exited, or raised an exception of an unexpected type."""
+    """The subprocess of a reference model exited, or raised an exception of an unexpected type."""
 
 
 def start_reference_server() -> None:
-    """Start the reference server. Call this before vLLM is imported.
+    """Start the fork server whose children build Transformers models. Call before importing vLLM.
 
-    This process and all of its later forks can use the server, which exits when they all have.
+    This process and all of its later forks can use the server. It exits once they have all exited.
     """
     global _server_socket
     _server_socket, server_end = socket.socketpair()
@@ -58,8 +58,8 @@ def _run_detached(work: Callable[[], None]) -> None:
 def _redirect_output(path: str) -> None:
     """Redirect stdout and stderr to `path`, and stdin to /dev/null.
 
-    The controller detects a dead worker by the end of its output, so a subprocess must not keep the
-    worker's pipes open.
+    The command-line process detects a dead worker by the end of its output, so a subprocess must
+    not keep the worker's pipes open.
     """
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
@@ -68,7 +68,7 @@ def _redirect_output(path: str) -> None:
 
 
 def _run_reference_server(requests: socket.socket) -> None:
-    """Run the reference server: fork a child for each connection received on `requests`."""
+    """Fork a child to serve each connection received on `requests`, with `import vllm` blocked."""
     assert _server_socket and "vllm" not in sys.modules
     sys.modules["vllm"] = None  # type: ignore[assignment]
     _server_socket.close()
@@ -103,7 +103,7 @@ def _serve(connection: Connection) -> None:
                     answer = member if arguments is None else member(*arguments)
             except Exception as raised:
                 unexpected = SubprocessError(
-                    f"the reference raised {type(raised).__name__}: {raised}"
+                    f"computing the expected values raised {type(raised).__name__}: {raised}"
                 )
                 error = raised if isinstance(raised, expected) else unexpected
                 stack = traceback.format_exc()
@@ -147,7 +147,7 @@ def in_a_fork(
 def _build_remotely(
     connection: Connection, call: tuple[object, ...], expected: tuple[type, ...]
 ) -> "SubprocessProxy":
-    """Build the object in the subprocess from `call`, and return a proxy for it."""
+    """Run `call`, a (function, *arguments) tuple, in the subprocess, and proxy its result."""
     ask = functools.partial(_ask, connection, expected)
     ask("__init__", call)
     return SubprocessProxy(ask)
@@ -161,13 +161,15 @@ def _ask(
 ) -> Any:
     """Send one request to the subprocess, and return its answer or raise its exception.
 
-    Exceptions of the `expected` types keep their type. Any other becomes a SubprocessError.
+    `name` is the dotted name of a method to call with `arguments`, or of an attribute to read if
+    `arguments` is None. Exceptions of the `expected` types keep their type. Any other becomes a
+    SubprocessError.
     """
     try:
         connection.send_bytes(pickle.dumps((name, arguments, expected)))
         answer, error, stack = pickle.loads(connection.recv_bytes())
     except (EOFError, ConnectionError):
-        raise SubprocessError("the subprocess that computes the reference has exited") from None
+        raise SubprocessError("the subprocess that computes the expected values exited") from None
     if error:
         print(stack, file=sys.stderr)
         raise error

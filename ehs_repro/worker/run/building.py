@@ -15,37 +15,37 @@ from ..models.base import Model
 from ..process import event_log, ranks
 from . import remote_errors
 
-# These recognised refusals are caused by an engine setting, and not by an unsupported feature.
+# vLLM gives these two refusals because of an engine setting, and not an unsupported feature.
 _SETTING_REFUSALS = ("cache-too-small", "pipeline")
 
 
 def build(job: Job, model: Model) -> tuple[Job, Any]:
     """Build the engine, and return (job, engine).
 
-    If vLLM rejects the arguments, try the case's variant for that refusal, and then try dropping
-    each of the harness's defaults. The returned job holds the variant if one was used. Raise
-    RefusedError if one of the case's own settings is responsible.
+    If vLLM rejects the arguments, try the fallback settings (the `variant`) that the case gives for
+    that error, and then try dropping each of the harness's default settings. The returned job
+    includes the fallback settings if they were used. Raise RefusedError if one of the case's own
+    settings is responsible.
     """
     try:
         return job, engine.build(job, model)
     except Exception as error:
         raised, is_refusal = remote_errors.first_cause(error)
         if variant := job.case.variant(raised.refusal or ""):
-            print(f"Trying the case's variant, because vLLM refused the original case: {error}")
+            print(f"Trying the case's fallback settings, because vLLM refused its own: {error}")
             _discard_failed_build()
             return build(job.changed(case=variant), model)
-        # A recognised refusal is left to the judge, as a skip, a failure or the refusal that the
-        # case expects. The exception is one caused by a setting, such as a cache that is too small.
-        named = raised.refusal and (
+        # If the message is one of vLLM's known refusals, re-raise it. The judge then reports a
+        # skip, a failure or the refusal that the case expects. An unexpected refusal that a setting
+        # caused, such as a cache that is too small, is traced to that setting instead.
+        is_left_to_judge = raised.refusal and (
             raised.refusal not in _SETTING_REFUSALS or job.case.expect_refusal
         )
-        if named or raised.owner != "vllm" or not is_refusal:
+        if is_left_to_judge or raised.owner != "vllm" or not is_refusal:
             raise
         for default in engine.default_keys(job.case) if raised.refusal != "pipeline" else ():
             if built := _built_without(job, model, [default]):
-                print(
-                    f"Using vLLM's default for {default}. It refused the harness's value: {error}"
-                )
+                print(f"Using vLLM's default for {default}, as vLLM refused ehs-repro's: {error}")
                 return job, built
         _raise_if_setting_refused(job, model, raised)
         raise
@@ -79,8 +79,9 @@ def _built_without(job: Job, model: Model, keys: Collection[str]) -> Any:
 def _refused_keys(job: Job, model: Model, message: str) -> list[str]:
     """Return the keys of the case's engine settings that vLLM refuses.
 
-    The list is empty if the engine fails to build even without those settings. The failure is then
-    a bug in vLLM.
+    The engine is rebuilt without each setting in turn, starting with those that vLLM's error
+    `message` mentions. The list is empty if the engine fails to build even without all of the
+    settings. The failure is then a bug in vLLM.
     """
     keys, words = list(job.case.engine), message.replace("-", "_")
     mentioned = [key for key in keys if key in words]

@@ -1,4 +1,4 @@
-"""Builds an engine with observers attached, runs workloads on it, and judges the results."""
+"""Builds a vLLM engine with monitoring hooks, runs a case's requests, and checks the output."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ from .soak import soak
 
 
 class CaseRunner:
-    """Runs one job. Call `start` once to build the engine, and then `run` for each workload."""
+    """Runs one case. Call `start` to build the engine, and then `run` for each list of requests."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -43,7 +43,7 @@ class CaseRunner:
         self._start_up: list[Event] = []
         self._count_served = 0
         self._served: list[list[int]] = []
-        """The token sequences of earlier workloads. A soak keeps only its latest repetition."""
+        """The token sequences of earlier requests. If the case repeats, only the latest ones."""
 
     @property
     def has_engine(self) -> bool:
@@ -67,7 +67,11 @@ class CaseRunner:
         return self._with_environment(result)
 
     def run(self, requests: list[Request]) -> Result:
-        """Run the requests on the engine, repeatedly for a soak, and return the judged result."""
+        """Run the requests on the engine, check the output, and return the result.
+
+        If the case sets `soak`, the requests are repeated that many times and leaks are reported
+        too.
+        """
         case = self.job.case.changed(requests=requests)
         try:
             with self._monitored():
@@ -98,7 +102,7 @@ class CaseRunner:
         return []
 
     def _run(self, job: Job) -> Result:
-        """Send the job's requests once, read the saved files, and judge them."""
+        """Send the job's requests once, and check the replies, saved files and logged events."""
         model = self._model
         assert model, "start() must build the engine before run() is called"
         if job.keep_warm or job.case.soak:
@@ -133,7 +137,7 @@ class CaseRunner:
         _clear_events(self.job.case)
 
     def _send_calls(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:
-        """Send the calls. Return whether the engine finished, and any exception as an event."""
+        """Send the API calls. Return whether the engine finished, and any exception as an event."""
         try:
             if self.job.case.uses_server:
                 from .drivers import http
@@ -146,7 +150,7 @@ class CaseRunner:
             return False, [_exception_event(error)]
 
     def _collect(self, calls: list[Call], engine_finished: bool) -> Files:
-        """Read the hidden states that were saved for the calls."""
+        """Read the hidden states that were saved for the API calls, if the case extracts any."""
         case = self.job.case
         if not case.extracts:
             return Files()
@@ -163,7 +167,7 @@ class CaseRunner:
         return progress.heartbeat()
 
     def _error_result(self, error: Exception) -> Result:
-        """Return the result for an exception raised outside the engine, never blaming vLLM."""
+        """Return the result for an exception in ehs-repro's own steps, which never blames vLLM."""
         traceback.print_exception(error)
         raised = blame.describe_harness_error(error)
         assert raised.owner != "storage"
@@ -183,7 +187,7 @@ class CaseRunner:
 
 
 def _exception_event(error: BaseException) -> Raised:
-    """Print an exception and return its event.
+    """Print an exception's traceback, and return an event that describes its root cause.
 
     The event bypasses the event log, because the log cannot be written when the disk is full.
     """
@@ -196,7 +200,7 @@ def _exception_event(error: BaseException) -> Raised:
 
 
 def _clear_events(case: Case) -> None:
-    """Clear the event log, but keep the RankStarted events."""
+    """Clear the event log, but keep the RankStarted events, which give each rank's pid."""
     events = event_log.read() if case.has_processes else []
     event_log.clear()
     for event in events:

@@ -35,7 +35,7 @@ _TASK: TypeAdapter[Task] = TypeAdapter(Task)
 
 
 def _print_protocol_line(line: str) -> None:
-    """Print one protocol line for the controller."""
+    """Print a line on the real stdout, for the command-line process to parse."""
     sys.stdout.flush()
     # Start with a newline, in case vLLM's output ended in the middle of a line.
     print(f"\n{line}\n", end="", file=sys.__stdout__, flush=True)
@@ -46,7 +46,10 @@ def _answer(result: Result) -> None:
 
 
 def run_job() -> None:
-    """Read one task from stdin, carry it out, and print the answer for the controller."""
+    """Read one JSON task from stdin, carry it out, and print the answer on stdout.
+
+    The task is to run a case, to parse `vllm serve` arguments or to look up architectures.
+    """
     # After a crash, the controller reads the stack dump to decide whose code crashed.
     faulthandler.enable()
     _print_protocol_line(READY)
@@ -63,7 +66,10 @@ def run_job() -> None:
 
 
 def _reply_to(question: ParseJob | SurveyJob) -> str:
-    """Return the protocol line that answers a request to parse arguments or survey models."""
+    """Parse `vllm serve` arguments or look up architectures, and return the line to print.
+
+    If that raises an exception, the line describes the exception instead.
+    """
     try:
         if isinstance(question, ParseJob):
             from ..compat.serve_arguments import parse
@@ -78,7 +84,11 @@ def _reply_to(question: ParseJob | SurveyJob) -> str:
 
 
 def _run(job: Job) -> None:
-    """Build the engine. Then run the case's requests or, with `keep_warm`, serve workloads."""
+    """Build the engine, run the case's requests, and print the result.
+
+    With `job.keep_warm`, print the result of the build instead, and then run each list of requests
+    that arrives on stdin.
+    """
     started = time.monotonic()
     runner = CaseRunner(job)
     result = runner.start()
@@ -96,10 +106,10 @@ def _next_workload() -> Workload | None:
 
 
 def _serve(runner: CaseRunner) -> None:
-    """Run each workload that arrives on stdin, until stdin closes.
+    """Run each workload (a list of requests) that arrives on stdin, and print its result.
 
-    Where possible, workloads run in a fork of the newly built engine, so that a fresh engine costs
-    only a fork.
+    This continues until stdin closes. Where possible, workloads run in a fork of the newly built
+    engine, so that resetting the engine costs only another fork.
     """
     # An engine with several processes, or on a real GPU, does not survive a fork.
     if runner.job.case.has_processes or not virtual_gpu.is_active():
@@ -123,7 +133,7 @@ def _serve(runner: CaseRunner) -> None:
 
 
 def _serve_until_fresh(runner: CaseRunner, first: Workload, hand_back: int) -> None:
-    """Run workloads in this fork until one asks for a fresh engine.
+    """Run `first` and later workloads from stdin in this fork, until one asks for a new engine.
 
     That workload is written to the pipe `hand_back`, for the parent to run in a new fork.
     """

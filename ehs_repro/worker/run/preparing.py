@@ -1,4 +1,4 @@
-"""The steps before an engine is built: the model, patches, output folder and observers."""
+"""Prepares for an engine build: the model, the patches, the output folder and monitoring hooks."""
 
 import importlib.util
 import json
@@ -23,7 +23,7 @@ from .failing_storage import fail_storage
 
 
 def for_this_engine(job: Job) -> Job:
-    """Return the job, with the case's V0 variant if it has one and vLLM has only the V0 engine."""
+    """Return the job, with the case's settings for the V0 engine applied if vLLM has only V0."""
     variant = job.case.variant("v0-engine") if v0_engine.is_in_use() else None
     return job.changed(case=variant or job.case)
 
@@ -43,7 +43,10 @@ def choose_model(job: Job) -> Model:
 
 
 def adapt_vllm(job: Job) -> None:
-    """Make a custom connector importable, apply the patches, and set up `used_cache`."""
+    """Make a custom connector importable, and apply the job's patches to vLLM.
+
+    If the case sets `used_cache`, also arrange to shuffle the scheduler's free KV-cache blocks.
+    """
     if job.case.extracts:
         releases.learn_cache_layout()
     if job.connector:
@@ -57,10 +60,10 @@ def adapt_vllm(job: Job) -> None:
 
 
 def start_drafter_reference(job: Job, model: Model) -> None:
-    """Fork the reference process for the case's drafter, if the drafter is a real model.
+    """Fork a second vLLM that computes the drafter's expected outputs, one request at a time.
 
-    Call this after applying patches. The drafter is compared with the same vLLM, patches included,
-    running one request at a time.
+    Do nothing unless the drafter is a real model. Call this after applying patches, so that the
+    second vLLM has them too.
     """
     if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
         return
@@ -76,7 +79,11 @@ def start_drafter_reference(job: Job, model: Model) -> None:
 
 
 def open_storage(job: Job, model: Model) -> Client:
-    """Write the prompts file, create the output folder, and return a client that reads it."""
+    """Save the prompts' tokens, create the connector's output folder, and return its reader.
+
+    This also raises the limit on open files. If the case sets `storage`, writes to the folder are
+    made to fail.
+    """
     # This raises if the model cannot take the requests.
     prompts = model.prompts(job.case.requests, 0)
     Path(job.directory, PROMPTS_FILE).write_text(json.dumps(prompts))
@@ -92,7 +99,10 @@ def open_storage(job: Job, model: Model) -> Client:
 
 
 def attach_observers(job: Job) -> None:
-    """Attach the observers, and log exceptions that occur in vLLM's other processes."""
+    """Install the hooks that log events from vLLM's scheduler and workers, except on V0.
+
+    If vLLM starts other processes, also log the exceptions that occur in them.
+    """
     if job.case.has_processes:
         remote_errors.relay_exceptions()
     if not v0_engine.is_in_use():

@@ -19,12 +19,15 @@ _TRACED_READINGS = 3
 
 
 class _CutShortError(Exception):
-    """The soak must stop, because the engine died or a repetition had no verdict."""
+    """The repetitions must stop, because the engine died or one of them ended in an error."""
 
 
 @dataclass
 class _Soak:
-    """The state of a soak. `requests` is the number of requests in one repetition."""
+    """The state of a run that repeats the same requests many times on one engine.
+
+    `requests` is the number of requests in one repetition, and `served` is the total so far.
+    """
 
     run_once: Callable[[], Result]
     requests: int
@@ -34,7 +37,10 @@ class _Soak:
     found: dict[Signature, Finding] = field(default_factory=dict)
 
     def repeat_once(self) -> None:
-        """Run the workload once, and keep any finding that has not been seen before."""
+        """Run the requests once, and keep any finding that has not been seen before.
+
+        Raise _CutShortError if the engine died or the run ended in an error.
+        """
         result = self.run_once()
         if not (self.result and self.result.cause):
             self.result = result
@@ -49,7 +55,7 @@ class _Soak:
     def growth(
         self, repetitions: int, readings: int, read: Callable[[], Reading]
     ) -> tuple[dict[ResourceCounter, int], int]:
-        """Run the repetitions, and call `read` `readings` times at even intervals.
+        """Run the repetitions, and measure resource use with `read` at `readings` even intervals.
 
         Return how much each steadily growing counter grew, and the number of requests served
         between the first and last readings.
@@ -63,7 +69,7 @@ class _Soak:
         return growing_counters(taken), (repetitions - read_after[0]) * self.requests
 
     def leaks(self, engine: Any, repetitions: int) -> list[Finding]:
-        """Run the soak, and return a finding for each leak.
+        """Run the repetitions, and return a finding for each resource that grew steadily.
 
         If only the process's overall memory grew, run a few more repetitions under tracemalloc to
         see whether the code under test allocated it.
@@ -83,7 +89,11 @@ class _Soak:
 
 
 def soak(engine: Any, run_once: Callable[[], Result], repetitions: int, requests: int) -> Result:
-    """Call `run_once` repeatedly, and return one result with all distinct findings and leaks."""
+    """Call `run_once` repeatedly, and return one result with all distinct findings and leaks.
+
+    `requests` is the number of requests that one call sends. The repetitions stop early if the
+    engine dies or a call ends in an error.
+    """
     gc.freeze()  # Exclude the objects created while building the engine from later heap scans.
     run = _Soak(run_once, requests)
     try:

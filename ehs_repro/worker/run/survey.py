@@ -1,4 +1,4 @@
-"""Lists the architectures that the vLLM under test can run, with their scaled-down depths."""
+"""Lists the architectures that vLLM can run, with the layer count of each one's test model."""
 
 from ...errors import InputError
 from ...formats.protocol import Survey, Surveyed, SurveyJob
@@ -8,7 +8,11 @@ from ..process.subprocesses import SubprocessProxy, in_clean_subprocess
 
 
 def _surveyed(depths: SubprocessProxy, model: str, least: int | None) -> Surveyed:
-    """Return the survey entry for one architecture. An unknown name gives `bad-input`."""
+    """Return the layer count and sliding window of a scaled-down model, or why it cannot run.
+
+    `least` is the minimum number of layers to keep. An unknown architecture name gives the cause
+    `bad-input`.
+    """
     try:
         registry.require_known(model)
     except InputError as error:
@@ -17,7 +21,11 @@ def _surveyed(depths: SubprocessProxy, model: str, least: int | None) -> Surveye
 
 
 def survey(job: SurveyJob) -> Survey:
-    """Survey the job's architectures or, if it names none, all that can return hidden states."""
+    """Return each architecture's scaled-down size or why it cannot run, and vLLM's drafters.
+
+    If the job names no architectures, cover all that can return hidden states, plus those in
+    `job.also`.
+    """
     if job.models is not None:
         generating = dict.fromkeys(job.models, True)
     else:

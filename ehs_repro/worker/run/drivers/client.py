@@ -1,7 +1,7 @@
-"""Reads the files that a connector saved, following the protocol of the release's own client.
+"""Reads the hidden-state files that a KV connector saved, as vLLM's own client code would.
 
-Each file is read at the earliest moment that the protocol allows, and again at the end, so that the
-judge can detect a file that was exposed before it was complete.
+Each file is read as soon as its path is returned and its lock file is free, and again at the end. A
+difference between the two reads shows that the file was exposed before it was complete.
 """
 
 import fcntl
@@ -56,13 +56,16 @@ class Client:
         self._poll_outputs(call.outputs)
 
     def poll(self) -> None:
-        """Read the longest-waiting files, skipping those that are still locked."""
+        """Try a first read of the few files that have waited longest, skipping any still locked."""
         with self._mutex:
             longest_waiting = [*itertools.islice(self._waiting, _MAX_POLLED)]
         self._poll_outputs(longest_waiting)
 
     def _poll_outputs(self, outputs: list[ExpectedOutput]) -> None:
-        """Record the first read attempt for each of these outputs whose lock is not held."""
+        """Read each output's file for the first time, unless a writer still holds its lock file.
+
+        The file's hash is kept, to compare with the final read.
+        """
         with self._mutex:
             for expected in outputs:
                 path = self._waiting.get(expected)
@@ -71,9 +74,10 @@ class Client:
                     del self._waiting[expected]
 
     def collect(self, outputs: list[ExpectedOutput], engine_died: bool = False) -> Files:
-        """Return the saved states of each output, and the names of files that belong to none.
+        """Return each output's saved hidden states, and the names of files that belong to none.
 
-        If the engine died, no more files are expected, so only those already delivered are read.
+        This waits a few seconds for files that are still being written. If the engine died, no more
+        files are expected, so only those already delivered are read.
         """
         if self._custom_reader:
             found = {t: self._ask_reader(t) for t in outputs if t.finished and not engine_died}
@@ -102,7 +106,7 @@ class Client:
         return Files(saved, orphans, layout.saves_output_rows())
 
     def _read(self, expected: ExpectedOutput, deadline: float) -> Saved | None:
-        """Read an output's file, if it has one, waiting until `deadline` for the lock."""
+        """Read an output's file, if any, waiting until `deadline` for its lock file to be free."""
         # Also check a file whose path was never returned, because a tool that scans the folder
         # would still find it.
         path = expected.path or layout.left_behind(self._storage, expected.name)
@@ -150,7 +154,11 @@ def _try_lock(path: Path) -> None:
 
 
 def _try_read(path: Path) -> tuple[ReadAttempt, bytes | None]:
-    """Try once to read a file. Return a record of the attempt, and the bytes if any were read."""
+    """Try once to read a file, unless a writer holds its lock file.
+
+    Return a ReadAttempt with the lock file's state and the content's hash, and the bytes if any
+    were read.
+    """
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
         try:

@@ -1,4 +1,4 @@
-"""Writes the plan for which drafts the observers replace with correct tokens.
+"""Writes the file that says which draft tokens the harness replaces with correct ones.
 
 A drafter with random weights would otherwise never have a draft accepted.
 """
@@ -13,10 +13,10 @@ from .expected_outputs import Call
 
 
 def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> None:
-    """Write each sequence's correct tokens, and how many drafts to get right at each step.
+    """Write each sequence's correct tokens, and how many drafts to make correct at each step.
 
-    The plan goes in a file because the drafter may run in a process that started before the
-    requests were known.
+    The counts are the request's `right_drafts`, or by default all, none and then half. They go in a
+    file because the drafter may run in a process that started before the requests were known.
     """
     assert case.drafts
     default_counts = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]

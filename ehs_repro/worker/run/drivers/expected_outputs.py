@@ -38,7 +38,7 @@ class ExpectedOutput:
         emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
 
     def reach(self, condition: Condition) -> None:
-        """Log that a condition occurred for this output."""
+        """Log that this completion went through a scenario, such as ending on a stop string."""
         emit(Reached(condition=condition, request=self.name))
 
 
@@ -71,7 +71,7 @@ class Call:
         )
 
     def announce(self) -> None:
-        """Log an Added event for each expected output."""
+        """Log that the call is being sent, as one Added event for each of its completions."""
         for each in self.outputs:
             emit(
                 Added(
@@ -92,7 +92,11 @@ class Call:
 
 
 def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> list[Call]:
-    """Return the calls for the case's requests, which are numbered from `first_serial`."""
+    """Return the API calls for the case's requests, named r<N> from N = `first_serial` on.
+
+    A request with `with_previous` joins the previous request's call. A request that chooses its own
+    save path gets a path in the folder `storage`.
+    """
     calls: list[Call] = []
     prompts = model.prompts(case.requests, first_serial)
     for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True)):

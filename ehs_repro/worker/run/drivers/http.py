@@ -82,7 +82,7 @@ async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, 
 
 
 class _Conversation:
-    """Sends and aborts one workload's calls over an HTTP session."""
+    """Sends a list of API calls over one HTTP session, and aborts those that the case says to."""
 
     def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
@@ -110,7 +110,10 @@ class _Conversation:
         self._client.receive(call, reply_params)
 
     def _step(self) -> int:
-        """Return the current step: the count of scheduled batches, plus any steps skipped."""
+        """Return the current step, which is the number of batches that the server has scheduled.
+
+        The count also includes the steps that `run` jumped over while no request was in flight.
+        """
         events, self._log_position = event_log.read_from(self._log_position)
         self._steps += sum(isinstance(e, Scheduled) and e.batch is not None for e in events)
         return self._steps

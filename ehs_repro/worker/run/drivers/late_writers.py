@@ -42,7 +42,7 @@ def delay_writers(poll: Callable[[], None]) -> Iterator[None]:
     A task starts earlier if its result is requested. In the first few tasks, `poll` is called after
     each C call that may have accessed a file.
     """
-    # The delayed stream already holds the writers back, and for longer.
+    # When the race checker delays a CUDA stream, that already holds the writers back, for longer.
     if RaceChecker.delays_a_stream():
         yield
         return
@@ -88,8 +88,8 @@ def delay_writers(poll: Callable[[], None]) -> Iterator[None]:
 def _await(future: "futures.Future[Any]") -> None:
     """Wait for a writer task, and log its exception as an event unless vLLM caused it.
 
-    vLLM only logs a writer's exception. If the harness or the machine caused it, the missing file
-    must not be blamed on vLLM.
+    vLLM only logs a writer's exception and carries on. If ehs-repro or the machine caused the
+    exception, the event keeps the missing file from being blamed on vLLM.
     """
     with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
         error = future.exception(_TIMEOUT_SECONDS)

@@ -31,7 +31,11 @@ def _record_output(output: Output, call: Call, client: Client) -> None:
 
 
 def run_requests(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
-    """Run the calls to completion. Return False if the engine stopped scheduling their work."""
+    """Step the engine until all calls finish, adding and aborting each call at its given step.
+
+    Return False if the engine stalled: it had unfinished requests, but scheduled nothing for
+    `_STEPS_WITHOUT_WORK` steps in a row.
+    """
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for call in calls:
         arrivals[call.request.arrive_step].append(call)
