@@ -48,7 +48,11 @@ def is_path(vllm: str) -> bool:
 
 
 def release_for(vllm: str) -> str:
-    """Return the release whose environment is used to run this `--vllm` value."""
+    """Return the vLLM release whose environment runs this `--vllm` value.
+
+    "latest" is looked up on the package index. A wheel or checkout gives the newest release that is
+    not later than its own version.
+    """
     if is_path(vllm):
         with checkouts.unpacked(Path(vllm)) as source:
             return checkouts.nearest_release(source)
@@ -65,7 +69,9 @@ def open_installation(
 ) -> Iterator[Installation]:
     """Yield the vLLM installation that `--vllm`, `--python` and `--base` select.
 
-    A cached environment is locked against removal until the block exits.
+    The installation is downloaded if necessary. `base` is the release whose environment a wheel or
+    checkout runs in. `full` asks for an environment that includes the GPU libraries. A cached
+    environment is locked against removal until the block exits.
     """
     if vllm is None:
         interpreter = _find_interpreter(python) if python else Path(sys.executable)
@@ -92,7 +98,8 @@ def open_installation(
 def _base_release(source: Path, base: str | None, full: bool) -> str | None:
     """Return the release whose environment a wheel or checkout should run in.
 
-    Return None if the harness's own environment has that release and can be used.
+    That is `base` if given, and otherwise the release nearest to the source's version. Return None
+    if the harness's own environment has that release and, when `full` is set, the GPU libraries.
     """
     release = base or checkouts.nearest_release(source)
     too_slim = full and slim.is_slim(Path(sys.prefix))
@@ -102,7 +109,10 @@ def _base_release(source: Path, base: str | None, full: bool) -> str | None:
 def _find_interpreter(given: str) -> Path:
     found = shutil.which(Path(given) / "bin" / "python" if Path(given).is_dir() else given)
     if found is None:
-        raise InputError(f"--python {given} is not a program that can be run.")
+        raise InputError(
+            f"--python {given} is not a program that can be run. "
+            "Give a Python interpreter or a virtual environment's folder."
+        )
     # Do not resolve symlinks: a virtual environment's Python links to the base interpreter.
     return Path(found).absolute()
 

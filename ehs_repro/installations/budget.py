@@ -8,7 +8,8 @@ from .environments import GIGABYTE, install_bytes
 class DiskBudget:
     """Frees disk space by removing environments that this command installed, oldest first.
 
-    Environments that existed before the command started are never removed.
+    Environments that existed before the command started are never removed. `full` means that the
+    environments include the GPU libraries, and so are larger.
     """
 
     def __init__(self, gigabytes: float, full: bool = False) -> None:
@@ -17,7 +18,7 @@ class DiskBudget:
         self._installed: list[str] = []
 
     def check(self, releases: list[str]) -> None:
-        """Raise InputError if a missing release exceeds the budget or the free disk space."""
+        """Raise InputError if any one uninstalled release exceeds the budget or the free space."""
         missing = [release for release in releases if not environments.is_installed(release)]
         for release in missing:
             if self._bytes < (needed := install_bytes(release, self.full)):
@@ -28,7 +29,10 @@ class DiskBudget:
             environments.require_room(release, self.full)
 
     def make_room_for(self, release: str) -> None:
-        """Remove this command's earlier environments until the release fits."""
+        """Remove environments that this command installed, oldest first, until the release fits.
+
+        The release is then counted as installed by this command, so a later call may remove it.
+        """
         if environments.is_installed(release):
             return
         self._installed = [r for r in self._installed if environments.is_installed(r)]

@@ -31,7 +31,9 @@ def unpacked(path: Path) -> Iterator[Path]:
             except zipfile.BadZipFile as error:
                 raise InputError(f"--vllm {path} is not a wheel: {error}.") from error
         if not (root / "vllm" / "__init__.py").is_file():
-            raise InputError(f"--vllm {path} holds no vllm/__init__.py; give a checkout's root.")
+            raise InputError(
+                f"--vllm {path} has no vllm/__init__.py. Give a vLLM wheel or a checkout's root."
+            )
         yield root
 
 
@@ -79,8 +81,9 @@ def installed_package(python: Path) -> Path:
 def overlay(root: Path, python: Path) -> Iterator[Path]:
     """Yield a temporary folder with a `vllm` package made of symbolic links.
 
-    The links point to the checkout's files, and to the installed release's build products, which an
-    unbuilt checkout does not have.
+    The links point to the files of the checkout in `root`. Build products such as compiled
+    libraries, which an unbuilt checkout does not have, are linked from the vLLM that is installed
+    for `python`.
     """
     release, source = installed_package(python), root / "vllm"
     files = {name: file for name, file in _files(release) if is_build_product(name)}

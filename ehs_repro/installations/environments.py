@@ -50,7 +50,10 @@ def _can_be_slim(release: str) -> bool:
 
 
 def install_bytes(release: str, full: bool = False) -> int:
-    """Return the peak disk space that installing a release needs."""
+    """Return the peak disk space for installing a release, with the GPU libraries if `full`.
+
+    Releases before 0.17 are always installed with them.
+    """
     return _SLIM_BYTES if _can_be_slim(release) and not full else _FULL_BYTES
 
 
@@ -80,8 +83,8 @@ def require_room(release: str, full: bool = False) -> None:
     if (free := free_bytes()) < (needed := install_bytes(release, full)):
         raise InputError(
             f"vLLM {release} needs up to {needed // GIGABYTE} GB, but {cache_root()} has "
-            f"{free / GIGABYTE:.1f} GB free. Remove environments with `ehs-repro envs`, "
-            "or point EHS_REPRO_CACHE at a larger disk."
+            f"{free / GIGABYTE:.1f} GB free. Remove environments with "
+            "`ehs-repro envs --remove RELEASE`, or point EHS_REPRO_CACHE at a larger disk."
         )
 
 
@@ -93,8 +96,9 @@ def _lock(release: str) -> FileLock:
 def using(release: str, progress: Progress, full: bool = False) -> Iterator[Path]:
     """Yield a release's interpreter, installing it first if necessary.
 
-    A shared lock keeps other runs from removing the environment until the block exits. A full
-    environment satisfies a request for a slim one, and a slim one is replaced if `full` is set.
+    A shared file lock keeps other runs from removing the environment until the block exits. `full`
+    requires an environment with the GPU libraries, and replaces a cached one that does not have
+    them. Otherwise either kind is used.
     """
     lock = _lock(release)
     try:
@@ -164,7 +168,10 @@ def _remove_unless_in_use(release: str) -> None:
 
 
 def _in_use(release: str) -> InputError:
-    return InputError(f"vLLM {release} is in use by another run, so it was not removed.")
+    return InputError(
+        f"vLLM {release} is in use by another run of ehs-repro, so its environment was not "
+        "removed. Try again when that run has finished."
+    )
 
 
 def remove(release: str) -> None:

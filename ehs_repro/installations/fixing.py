@@ -1,8 +1,8 @@
-"""Applies fixes to the files of a user's vLLM installation, and reverts them.
+"""Applies bug fixes to the source files of a user's vLLM installation, and reverts them.
 
-The original files and a journal are saved before any file is replaced, so `--revert` works even if
-the process is killed partway. Files are replaced by renaming and never written in place, because uv
-hard-links them to its cache and to other environments.
+Copies of the original files and a list of the changes (the journal) are saved before any file is
+replaced, so `--revert` works even if the process is killed partway. Files are replaced by renaming
+and never written in place, because uv hard-links them to its cache and to other environments.
 """
 
 import contextlib
@@ -56,7 +56,11 @@ def _is_unchanged(path: Path, original: Path) -> bool:
 
 
 def _require_own_folders(package: Path, files: Iterable[str]) -> None:
-    """Raise InputError if a file is inside a symlinked folder that may be shared with others."""
+    """Raise InputError if a file is in a symlinked folder that leads outside the package.
+
+    Another environment may share such a folder, and would be changed too. The package folder itself
+    must not be a link either.
+    """
     caches = [Path(file).with_name("__pycache__") for file in files]
     for folder in (package / each for cache in caches for each in (*cache.parents, cache)):
         leads_out = folder == package or not folder.resolve().is_relative_to(package.resolve())
@@ -68,7 +72,7 @@ def _require_own_folders(package: Path, files: Iterable[str]) -> None:
 
 
 class _Package:
-    """An installed `vllm` package, together with its journal and its saved original files."""
+    """An installed `vllm` package, with the list of its fixed files and their saved originals."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.originals = folder, folder / _ORIGINALS
@@ -78,10 +82,13 @@ class _Package:
             with contextlib.suppress(FileNotFoundError):
                 self.journal = _Journal.model_validate_json(self._journal_path.read_bytes())
         except ValidationError as error:
-            raise InputError(f"{self._journal_path} is damaged. Reinstall vLLM.") from error
+            raise InputError(
+                f"{self._journal_path}, the list of files that ehs-repro has fixed, is damaged. "
+                f"Reinstall vLLM, and remove {self.originals}."
+            ) from error
 
     def require_known_files(self) -> None:
-        """Raise InputError if something other than a fix has changed a file in the journal."""
+        """Raise InputError if a fixed file has since been deleted, or changed by something else."""
         for file, digests in self.journal.files.items():
             path = self.folder / file
             if not path.exists() or _digest(path.read_bytes()) not in digests:
@@ -92,7 +99,10 @@ class _Package:
                 )
 
     def save_originals(self, changed: Changes) -> None:
-        """Save the originals of the files that are about to change, and update the journal."""
+        """Copy the files that are about to change, and save their old and new hashes on disk.
+
+        A file that an earlier fix changed keeps its first copy.
+        """
         for file, (before, after) in changed.items():
             if file not in self.journal.files:
                 for path in (self.folder / file, *_bytecode_of(self.folder / file)):
@@ -140,7 +150,7 @@ class _Package:
                 self._copy(original, path)
 
     def restore(self) -> None:
-        """Restore every original file, then delete the journal and the saved copies."""
+        """Restore every original file, then delete the saved copies and the list of changes."""
         for file in self.journal.files:
             self._restore_file(file)
         self._journal_path.unlink(missing_ok=True)
@@ -167,11 +177,15 @@ class _Package:
 
 @contextlib.contextmanager
 def _opened(folder: Path) -> Iterator[_Package]:
-    """Lock a `vllm` package for changes. Environments in the harness's cache are refused."""
+    """Lock a `vllm` package folder against other ehs-repro runs, and yield it for changing.
+
+    Raise InputError if the package is in the harness's cache of releases, if a fixed file has been
+    edited since, or if a file cannot be written.
+    """
     if folder.resolve().is_relative_to(cache_root().resolve()):
         raise InputError(
-            f"{folder} is one of the harness's own releases, which are cached for testing and must "
-            "stay unmodified. Name your server's environment with --python."
+            f"{folder} is in ehs-repro's cache of vLLM releases, which must stay unmodified for "
+            "testing. Name your server's environment with --python."
         )
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -188,7 +202,10 @@ def _opened(folder: Path) -> Iterator[_Package]:
 
 
 def apply(fixes: Iterable[Fix], folder: Path) -> Changes:
-    """Apply the fixes to a `vllm` package, to all files or to none, and return the changes."""
+    """Edit the files of the `vllm` package in `folder` to apply the fixes.
+
+    Either all files change or none does. Return each changed file's text before and after.
+    """
     with _opened(folder) as package:
         if not (changed := changes(fixes, folder)):
             return {}

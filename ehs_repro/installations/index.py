@@ -28,7 +28,8 @@ def parse_release(text: str) -> Version:
         return Version(text)
     except InvalidVersion as error:
         raise InputError(
-            f"{text!r} is not a release such as 0.22.0, nor 'latest', a wheel or a checkout."
+            f"{text!r} is not a release of vLLM. Give a version such as 0.22.0, 'latest', "
+            "or the path of a wheel or checkout."
         ) from error
 
 
@@ -60,7 +61,10 @@ def _files() -> Iterator["Link"]:
     try:
         asking = finder()
     except (OSError, ValueError) as error:
-        raise InputError(f"The package index's settings cannot be used: {error}") from error
+        raise InputError(
+            f"The package index settings (URLs or certificate) for uv or pip cannot be used: "
+            f"{error}"
+        ) from error
     for source in asking.sources:
         url = f"{source['url'].rstrip('/')}/vllm/"
         page = Link.from_path(os.path.abspath(url)) if "://" not in url else Link(url)  # noqa: PTH100
@@ -148,7 +152,9 @@ def latest() -> Version:
     If this machine cannot install it, raise InputError rather than fall back to an older release.
     """
     if not (final := _final(wheels := _wheels())):
-        raise InputError("The package index has no wheel of vLLM.")
+        raise InputError(
+            "The package index has no wheel of vLLM. Check the index URL set for uv or pip."
+        )
     _require(final[-1], wheels)
     return final[-1]
 

@@ -51,7 +51,10 @@ def install(environment: Path, requirement: str, on_line: Callable[[str], None])
 
 
 def install_here(requirement: str) -> None:
-    """Do a slim install into the running interpreter's environment. scripts/setup calls this."""
+    """Install a requirement, without the GPU libraries, into the running Python's environment.
+
+    scripts/setup calls this.
+    """
     install(Path(sys.prefix), requirement, print)
 
 
@@ -59,7 +62,7 @@ def _remove_unused(packages: Path) -> None:
     """Delete compilers, headers and other large files that the virtual GPU does not need.
 
     Each file is truncated first, because uv's cache holds a hard link to it. That is safe because
-    only slim installs use that cache.
+    only installs without the GPU libraries use that cache.
     """
     for file in [file for pattern in _UNUSED_FILES for file in packages.glob(pattern)]:
         if file.is_file():

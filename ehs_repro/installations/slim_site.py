@@ -1,4 +1,7 @@
-"""Start-up code for a slim environment. It is copied there, and a .pth file imports it."""
+"""Start-up code for a slim environment, which has vLLM without the GPU libraries.
+
+This file is copied into the environment, and a .pth file imports it.
+"""
 
 import os
 import sys
@@ -11,20 +14,27 @@ tokenspeed_mla tokenspeed_triton torchaudio torchcodec PyNvVideoCodec cupy z3"""
 
 
 class _LeftOut:
-    """An import finder that explains why a package is missing from a slim environment.
+    """An import finder that says to use --full when a package that was left out is imported.
 
-    It runs after every other finder. It raises only for a real import, so code that probes with
-    `importlib.util.find_spec` still gets None.
+    It runs after every other finder. It raises only for a real import, so
+    `importlib.util.find_spec` still returns None.
     """
 
     def find_spec(self, name: str, *unused: Any) -> None:
         if name in LEFT_OUT and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            message = f"No module named {name!r}: it is left out of a slim environment; use --full"
+            message = (
+                f"No module named {name!r}: ehs-repro left it out of this environment to save "
+                "disk space. To install every dependency of vLLM, use --full."
+            )
             raise ModuleNotFoundError(message, name=name)
 
 
 def prepare() -> None:
-    """Set up the interpreter to run without the GPU libraries."""
+    """Set up the interpreter to run without the GPU libraries.
+
+    This resolves C symbols lazily, explains failed imports of the packages that were left out, and
+    caches the environment's bytecode even under `python -B`.
+    """
     sys.meta_path.append(_LeftOut())
     # Resolve symbols lazily, because the placeholder libraries define none of CUDA's functions.
     sys.setdlopenflags(os.RTLD_LAZY)

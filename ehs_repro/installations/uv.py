@@ -23,7 +23,11 @@ def run_uv(
     on_line: Callable[[str], None] | None = None,
     cache: str = "uv",
 ) -> str:
-    """Run uv and return its output, passing each notable progress line to `on_line`."""
+    """Run uv and return its output, passing each notable progress line to `on_line`.
+
+    `cache` names the folder, inside the harness's cache, that uv uses for its own cache. Raise
+    UvError if uv fails.
+    """
     from uv import find_uv_bin
 
     root = cache_root()

@@ -1,4 +1,4 @@
-"""The controller's handle on one worker process."""
+"""The command-line process's handle on one worker, a subprocess that runs vLLM."""
 
 import os
 import select
@@ -28,8 +28,9 @@ class FloodError(Exception):
 class Child:
     """Sends messages to a worker process, reads and logs its output, and kills it.
 
-    `stdin`, `output` and `lifeline` are pipe file descriptors that this object takes over. `status`
-    is a function that waits for the process and returns its exit status.
+    `stdin`, `output` and `lifeline` are pipe file descriptors that this object takes over. Closing
+    `lifeline` kills the worker. `status` is a function that waits for the process and returns its
+    exit status.
     """
 
     def __init__(
@@ -60,10 +61,10 @@ class Child:
             self._stdin.flush()
 
     def next_marked_line(self, deadline: float) -> str:
-        """Return the next protocol line, which starts with "[EHS_REPRO". Other lines are only
-        logged.
+        """Return the worker's next line that starts with "[EHS_REPRO", logging all its output.
 
-        Raise TimeoutError once `time.monotonic()` passes `deadline`.
+        Raise TimeoutError once `time.monotonic()` passes `deadline`, EndedError if the output ends,
+        and FloodError if the worker prints too much.
         """
         while not self._protocol_lines:
             wait = deadline - time.monotonic()
@@ -73,7 +74,7 @@ class Child:
         return self._protocol_lines.popleft()
 
     def _consume(self, chunk: bytes) -> None:
-        """Log the complete lines in a chunk of output, and queue the protocol lines among them."""
+        """Log the complete lines in a chunk of output, and queue those that start "[EHS_REPRO"."""
         if not chunk:
             raise EndedError
         self._bytes_printed += len(chunk)
@@ -88,7 +89,7 @@ class Child:
             )
 
     def _write_log(self, whole_lines: bytes | bytearray) -> None:
-        """Redact and log output. Pass whole lines, because a secret may span two chunks."""
+        """Log output with secrets hidden. Pass whole lines, as a secret may span two chunks."""
         text = whole_lines.decode(errors="surrogateescape")
         self._log.write(redact(text).encode(errors="surrogateescape"))
 

@@ -1,4 +1,4 @@
-"""Builds the result for a worker that crashed, hung or was stopped before it sent one.
+"""Builds a case's result when its worker crashed, hung or was stopped before sending a result.
 
 Such a result counts as a failure of vLLM only if there is evidence that vLLM caused it.
 """
@@ -23,9 +23,15 @@ _CAUSES: dict[Origin, Cause] = {
     Origin.VLLM: "vllm",
 }
 _CRASH_MESSAGES: dict[Cause, str] = {
-    "patch": "A fault in a patch: the process {how} while running the patch's code.",
-    "virtual-gpu": "A fault in the virtual GPU: a kernel {how}.",
-    "harness": "A fault in the harness: the process {how}, with no evidence that vLLM caused it.",
+    "patch": "A fault in a patch: the case's process {how} while running the patch's code.",
+    "virtual-gpu": (
+        "A fault in the virtual GPU, not in vLLM: the case's process {how} while running "
+        "ehs-repro's GPU emulation."
+    ),
+    "harness": (
+        "A fault in the harness (ehs-repro): the case's process {how}, with no evidence that vLLM "
+        "caused it."
+    ),
 }
 
 
@@ -49,14 +55,20 @@ def _cause_of_crash(job: Job, log: Path) -> Cause:
 
 
 def died(job: Job, status: int | None, log: Path) -> Result:
-    """Return the result for a worker that exited early. A negative `status` is a signal."""
+    """Return the result for a worker that exited early. A negative `status` is a signal.
+
+    vLLM is blamed only if the stack dump in `log` shows a crash in its code. SIGKILL and the
+    signals for resource limits are blamed on the machine.
+    """
     if status is None or status >= 0:
         how = "ended" if status is None else f"exited with status {status}"
         return new_result(job, "harness", _CRASH_MESSAGES["harness"].format(how=how))
     how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
     if -status in _RESOURCE_LIMIT_SIGNALS:
         why = ", which often happens when memory runs out" if -status == signal.SIGKILL else ""
-        return new_result(job, "machine", f"A limit of this machine: the process {how}{why}.")
+        return new_result(
+            job, "machine", f"A limit of this machine: the case's process {how}{why}."
+        )
     if (cause := _cause_of_crash(job, log)) != "vllm":
         return new_result(job, cause, _CRASH_MESSAGES[cause].format(how=how))
     return _failed(job, "crash", f"vLLM's process {how} before the case finished.")
@@ -66,7 +78,7 @@ def timed_out(job: Job, timeout: float, silence: float) -> Result:
     """Return the result for a job that reached its time limit.
 
     `silence` is the number of seconds since the worker last reported progress. A long silence is a
-    hang in vLLM. Otherwise the run was merely slow, and has no verdict.
+    hang in vLLM, and fails the case. Otherwise the run was merely slow, and ends as an error.
     """
     if silence >= max(_MIN_SILENCE_SECONDS, min(timeout / 2, _ENOUGH_SILENCE_SECONDS)):
         return _failed(
@@ -84,7 +96,7 @@ def cut_off(job: Job, error: Exception) -> Result:
     """Return the result for a job stopped for printing too much, or for an unwritable log."""
     if isinstance(error, FloodError):
         most = MAX_OUTPUT_BYTES >> 20
-        reason = f"A limit of the harness: the case was stopped for printing more than {most} MB."
+        reason = f"A limit of ehs-repro: the case was stopped for printing more than {most} MB."
         return new_result(job, "harness", reason)
     reason = f"A limit of this machine: the log cannot be written ({error})."
     return new_result(job, "machine", reason)

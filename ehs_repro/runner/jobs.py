@@ -26,8 +26,9 @@ class Outcome:
 def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Outcome:
     """Read the worker's output until its result is complete or `timeout` seconds have passed.
 
-    An ordinary job's result counts only after the DONE line, so that a crash during shutdown is
-    noticed. A warm engine keeps running, so its result counts as soon as it arrives.
+    If the worker crashes or hangs, return a result that says so. Normally a result counts only
+    after the worker's final DONE line, so that a crash during shutdown is noticed. With
+    `job.keep_warm` the worker keeps running, so its result counts as soon as it arrives.
     """
     started = last_progress = time.monotonic()
     lines: list[str] = []
@@ -67,14 +68,20 @@ def _parse(job: Job, lines: list[str]) -> Result:
     """Parse the worker's single result line. Anything else gives an error result."""
     if len(lines) != 1:
         return new_result(
-            job, "harness", f"The worker process printed {len(lines)} result lines, not one."
+            job,
+            "harness",
+            f"A fault in the harness (ehs-repro): the case's process printed {len(lines)} result "
+            "lines, not one.",
         )
     try:
         return Result.model_validate_json(lines[0])
     except ValidationError as error:
         problem = error.errors()[0]["msg"]
         return new_result(
-            job, "harness", f"The worker process printed an invalid result: {problem}."
+            job,
+            "harness",
+            "A fault in the harness (ehs-repro): the case's process printed an invalid result: "
+            f"{problem}.",
         )
 
 
@@ -95,7 +102,7 @@ def not_started(job: Job, error: Exception) -> Result:
 
 
 def run_job(workers: Workers, job: Job, timeout: float) -> Outcome:
-    """Run one job in a new worker process, with no follow-up runs."""
+    """Run one case once in a new worker process, and return its result and trace lines."""
     try:
         child = start_job(workers, job)
     except (BrokenWorkerError, EndedError, OSError) as error:

@@ -67,9 +67,10 @@ def survey(
     depth: int | None = None,
     also: Iterable[str] = (),
 ) -> dict[str, Surveyed]:
-    """Return, for each model, its scaled-down size or the reason why it cannot be tested.
+    """Return each model's layer count once it is scaled down, or why it cannot be tested.
 
     If `models` is None, cover every architecture that supports extraction, plus those in `also`.
+    `depth` is the minimum number of layers to keep.
     """
     job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
     return _run_survey(workers, job, timeout).models

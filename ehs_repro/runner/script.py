@@ -1,4 +1,4 @@
-"""Runs a Python script with the vLLM under test, for `exec` and `case --issue`."""
+"""Runs a Python script with the vLLM under test, for `ehs-repro exec` and `case --issue`."""
 
 import contextlib
 import json
@@ -24,11 +24,18 @@ _SITE_CUSTOMIZE = "from ehs_repro.worker.exec_setup import prepare\n\nprepare()\
 
 
 def check_command(command: list[str]) -> list[str]:
-    """Return the arguments for Python, without a leading "python". Refuse a missing script."""
+    """Return the arguments for Python, without a leading "python" or "python3".
+
+    Raise InputError if there are none, or if the script file does not exist.
+    """
     if command[0] in ("python", "python3"):
         command = command[1:]
-    if not command or not (command[0].startswith("-") or Path(command[0]).exists()):
-        raise InputError(f"There is no script {' '.join(command[:1])}; give a file, or -m MODULE.")
+    if not command:
+        raise InputError("No script was given. Give a Python file, -m MODULE or -c CODE.")
+    if not (command[0].startswith("-") or Path(command[0]).exists()):
+        raise InputError(
+            f"There is no script {command[0]}. Give an existing Python file, -m MODULE or -c CODE."
+        )
     return command
 
 
@@ -59,7 +66,7 @@ def output_of_script(
 ) -> str:
     """Run a generated script and return its output, which is also saved in a log next to it.
 
-    The script is killed after `timeout` seconds.
+    `chosen` holds the user's --env variables. The script is killed after `timeout` seconds.
     """
     with (
         _script_environment(installation, device, patches, chosen) as variables,
@@ -86,9 +93,11 @@ def run_script(
     chosen: dict[str, str],
     races: bool,
 ) -> tuple[int, list[str]]:
-    """Run the user's command on their terminal. Return its exit status and the races found.
+    """Run Python with the arguments in `command`, and return its exit status and any races.
 
-    Death by a signal gives status 128 plus the signal number, as in a shell.
+    The output goes to the user's terminal. `chosen` holds the user's --env variables, and `races`
+    turns on the check for CUDA stream races. Death by a signal gives status 128 plus the signal
+    number, as in a shell.
     """
     if device == "cuda":
         require_gpu(installation)

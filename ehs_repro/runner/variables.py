@@ -75,9 +75,10 @@ def require_gpu(installation: Installation) -> None:
 def worker_variables(
     installation: Installation, device: Device, scratch: Path, chosen: dict[str, str]
 ) -> dict[str, str]:
-    """Return the complete environment for a worker, and create its import folder in `scratch`.
+    """Return all the environment variables for a process that runs the vLLM under test.
 
     `chosen` holds variables from the caller, such as the user's --env, which override the defaults.
+    This also creates a folder in `scratch` through which the process can import ehs_repro.
     """
     variables = {
         name: value

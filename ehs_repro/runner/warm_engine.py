@@ -1,4 +1,4 @@
-"""Keeps one vLLM engine running, so that a search can run many workloads without rebuilding it."""
+"""Keeps one vLLM engine running, to try many lists of requests without rebuilding the engine."""
 
 from ..cases import Request
 from ..formats.protocol import Job, Workload
@@ -9,7 +9,7 @@ from .workers import BrokenWorkerError, Workers
 
 
 class WarmEngine:
-    """A worker process that builds one engine and then runs workloads on it, one at a time.
+    """A worker process that builds one engine and then runs lists of requests on it in turn.
 
     `built` is the result of building the engine. Call `run` only if `built` is a pass.
     """
@@ -41,9 +41,9 @@ class WarmEngine:
         return child, await_result(self._workers, child, self._job, self._timeout).result
 
     def run(self, requests: list[Request], fresh: bool) -> Result:
-        """Run one workload and return its result.
+        """Run the requests on the engine, and return the checked result.
 
-        With `fresh`, start from a newly built engine instead of the state that the last workload
+        With `fresh`, start from a newly built engine instead of the state that the previous call
         left. A worker that has died is replaced.
         """
         assert self._child, "run() was called although the worker did not start"

@@ -31,7 +31,10 @@ class CannotStartError(InputError):
 
 
 class BrokenWorkerError(NoVerdictError):
-    """A worker cannot start or answer, for a reason that is not a bug in vLLM."""
+    """A worker cannot start or answer, for a reason that is not a bug in vLLM.
+
+    `line` is the worker's output line that describes the exception, and `log` is its log file.
+    """
 
     def __init__(self, line: str, log: Path) -> None:
         raised = Raised.model_validate_json(line.removeprefix(BROKEN))

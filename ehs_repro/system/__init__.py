@@ -1,1 +1,1 @@
-"""Operating-system helpers for the controller and the workers: files, processes and streams."""
+"""Operating-system helpers for all of ehs-repro's processes: files, signals and streams."""

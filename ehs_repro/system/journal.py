@@ -40,11 +40,13 @@ def _code_digest() -> str:
 def resuming(
     command: str, inputs: object, restart: bool = False, rules: str | None = None
 ) -> Iterator[Journal]:
-    """Yield the journal for `command` with these inputs, and hold a lock on it.
+    """Yield the file of work that `command` has already finished for these inputs.
 
-    The journal is deleted when the block completes, and kept if the block raises. With `restart`,
-    earlier entries are discarded. By default only the same ehs-repro source can resume a journal.
-    Pass `rules`, a fixed identifier of the entries' meaning, to let other versions resume it too.
+    Raise InputError if the same command is already running. The file is deleted when the block
+    completes, and kept if the block raises, so that the next run can resume. With `restart`,
+    earlier entries are discarded. By default only the same ehs-repro source can resume the work.
+    Pass `rules`, a version label for the entries' format, to let any source with that label resume
+    it.
     """
     digest = hashlib.sha256(repr((inputs, rules or _code_digest())).encode()).hexdigest()[:20]
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"

@@ -1,6 +1,6 @@
-"""Makes sure that child processes die when the controller does.
+"""Makes sure that child processes die when ehs-repro's command-line process does.
 
-The controller holds the write end of a pipe, the "lifeline", that carries no data. When that end
+That process holds the write end of a pipe, the "lifeline", that carries no data. When that end
 closes, for any reason, the kernel sends SIGKILL to the child's process group.
 """
 
@@ -17,8 +17,8 @@ from typing import Any
 def arm(read_end: int, group: int) -> None:
     """Ask the kernel to kill the process group `group` when the pipe's write end closes.
 
-    This works even if the controller is killed with SIGKILL or the group is stuck in C code. If the
-    write end is already closed, kill the group now.
+    This works even if the process that holds the write end is killed with SIGKILL, or the group is
+    stuck in C code. If the write end is already closed, kill the group now.
     """
     fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
     fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
@@ -30,9 +30,10 @@ def arm(read_end: int, group: int) -> None:
 def start(
     command: Sequence[object], pass_fds: Sequence[int] = (), **options: Any
 ) -> tuple["subprocess.Popen[Any]", int]:
-    """Start a process in a new process group, and return it with the lifeline's write end.
+    """Start a process in a new process group, and return it with the write end of a pipe.
 
-    Closing that file descriptor kills the whole group.
+    The whole group is killed when that file descriptor closes, which includes when this process
+    dies.
     """
     read_end, write_end = os.pipe()
     try:

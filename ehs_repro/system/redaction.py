@@ -66,7 +66,11 @@ def remember(secret: str, after: str = "") -> None:
 
 
 def remember_settings(value: object, name: str = "") -> None:
-    """Remember the secrets in a setting, which may be a table, a list, JSON text or a URL."""
+    """Register the secrets in a setting, so that `redact` hides them.
+
+    `value` may be a dict, a list, JSON text or a plain string, and `name` is its key or flag. A
+    string is a secret if its name suggests one, such as `api_key`. So are the credentials in a URL.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
             remember_settings(item, str(key))
@@ -90,7 +94,10 @@ def remember_settings(value: object, name: str = "") -> None:
 
 
 def remember_arguments(words: Sequence[str]) -> None:
-    """Remember the secrets in a command line: `--flag VALUE...`, `--flag=VALUE`, `NAME=VALUE`."""
+    """Register the secrets in a command line, so that `redact` hides them.
+
+    The forms `--flag VALUE...`, `--flag=VALUE` and `NAME=VALUE` are recognised.
+    """
     flag = ""
     for word in words:
         value = word
@@ -109,7 +116,7 @@ def remember_arguments(words: Sequence[str]) -> None:
 
 
 def remember_yaml(text: str) -> None:
-    """Remember the secrets in a YAML config file.
+    """Register the secrets in a YAML config file's text, so that `redact` hides them.
 
     This also works on invalid YAML, whose lines a syntax error's message may quote.
     """
@@ -123,7 +130,7 @@ def remember_yaml(text: str) -> None:
 
 
 def remember_environment() -> None:
-    """Remember the secrets in environment variables.
+    """Register the secrets in environment variables, so that `redact` hides them.
 
     Short values are skipped, because they may be ordinary text and the user did not pass them to
     ehs-repro.

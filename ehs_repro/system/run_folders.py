@@ -42,7 +42,11 @@ def new_run_directory(work_dir: Path | None) -> Path:
 
 
 def _remove_if_old(folder: Path) -> None:
-    """Remove an earlier run's folder if it is this user's, a week old, marked and not in use."""
+    """Remove an earlier run's folder if it belongs to this user and is over a week old.
+
+    Raise OSError if the folder has no `.removed-when-old` file, or a run still holds a lock on that
+    file. A folder that contains other run folders is kept.
+    """
     status = folder.lstat()
     if status.st_uid != os.getuid() or time.time() - status.st_mtime < _KEPT_SECONDS:
         return

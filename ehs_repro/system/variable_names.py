@@ -1,4 +1,4 @@
-"""The environment variables with which the controller configures a new Python process."""
+"""The environment variables with which ehs-repro configures the Python processes it starts."""
 
 PATCHES_VARIABLE = "EHS_REPRO_PATCHES"
 """A JSON list of the paths of the patches to apply."""
