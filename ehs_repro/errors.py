@@ -34,7 +34,10 @@ class WillNotStartError(InputError):
 
 
 class UnknownArchitectureError(InputError):
-    """Neither vLLM nor Transformers knows the architecture. `missing` holds the unknown name."""
+    """Neither vLLM nor Transformers has a model class of the given name.
+
+    `missing` holds that name. `hint` is appended to the message, to suggest a similar name.
+    """
 
     def __init__(self, name: str, hint: str) -> None:
         super().__init__(f"Neither vLLM nor Transformers has an architecture {name!r}.{hint}")
@@ -42,7 +45,10 @@ class UnknownArchitectureError(InputError):
 
 
 class NoVerdictError(Exception):
-    """The harness cannot continue. The command prints the message and exits 3."""
+    """ehs-repro cannot finish the test, so it cannot say whether vLLM is right or wrong.
+
+    The command prints the message and exits 3.
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,8 @@
-"""Decides whether two findings are the same failure, and which bug record a finding matches.
+"""Decides whether two findings are the same failure, and which known vLLM bug a finding is.
 
-The search, the workload minimizer, the policy and the reports all use these rules.
+A finding is one thing that was wrong in a run. A known bug is described by a record, a file in
+cases/records/bugs. The search, the workload minimizer, the policy and the reports all use these
+rules.
 """
 
 from collections import defaultdict
@@ -23,17 +25,25 @@ _IDENTIFIED_BY_SOURCE = ("exception", "padding-write", "stream-race", "leak")
 
 @dataclass(frozen=True)
 class Signature:
-    """The identity of a failure, without the details that vary from run to run."""
+    """A key for recognising the same failure in different runs.
+
+    It leaves out what varies from run to run, such as request numbers, rows and cache slots.
+    """
 
     family: str
-    """The finding's write fault if it has one, and otherwise its kind or "misplaced"."""
+    """How the cache slot was damaged, such as "padding-write", if that is known.
+
+    Otherwise it is the finding's kind, or "misplaced" for rows that hold data from elsewhere.
+    """
     place: tuple[str | None, ...]
-    """What distinguishes failures within a family: a source line and error type, or a detail."""
+    """What separates failures within a family: the finding's `source` and `error`, or its `detail`.
+    """
     conditions: frozenset[str]
-    """The conditions of the run that select a code path."""
+    """The events of the run that send vLLM down a different code path, such as a preemption."""
     bug: str | None
-    """The name of the matching bug record, if any."""
+    """The name of the known vLLM bug that the finding matches, if any."""
     is_left_by_an_abort: bool = False
+    """Whether the finding affects only the file of an aborted request, which no client reads."""
 
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
@@ -54,15 +64,16 @@ class Signature:
         return cls(family, (finding.detail,), conditions, finding.bug)
 
     def is_alike(self, other: "Signature") -> bool:
-        """Return True if the signatures are equal apart from their conditions."""
+        """Return True if the two signatures are equal in every field except `conditions`."""
         return replace(self, conditions=other.conditions) == other
 
     def explains(self, other: "Signature") -> bool:
-        """Return True if `other` is a duplicate of this failure, whose workload is minimized.
+        """Return True if the failure `other` is a duplicate of this one, and need not be reported.
 
-        A duplicate is the same recorded bug, or has the same family and place and at least these
-        conditions. A failure seen only in an aborted request's file never covers one seen
-        elsewhere.
+        If this failure is a known bug, a duplicate is the same bug. Otherwise a duplicate has the
+        same `family` and `place`, and all of this failure's `conditions`. It may have more, because
+        this failure's workload is assumed to be minimized. A failure seen only in an aborted
+        request's file never covers one seen elsewhere.
         """
         if self.is_left_by_an_abort and not other.is_left_by_an_abort:
             return False
@@ -72,7 +83,10 @@ class Signature:
         return is_same and self.conditions <= other.conditions
 
     def found_in(self, result: Result) -> Finding | None:
-        """Return the finding that shows this same failure in another result, or None."""
+        """Return the finding of `result` that has this signature, or None if there is none.
+
+        `conditions` may differ. Findings that are only a consequence of another are ignored.
+        """
         for finding in root_findings(result):
             as_first_seen = finding.changed(bug=None) if finding.cured_by else finding
             if any(self.is_alike(Signature.of(each, result)) for each in (finding, as_first_seen)):
@@ -87,7 +101,10 @@ def is_left_by_an_abort(finding: Finding, result: Result) -> bool:
 
 
 def follows_from(finding: Finding, earlier: Finding) -> bool:
-    """Return True if `finding` is only a consequence of `earlier` in the same request."""
+    """Return True if `finding` is only a consequence of `earlier` in the same request.
+
+    For example, wrong draft tokens follow from wrong logits in the target model.
+    """
     if finding.request != earlier.request:
         return False
     if earlier.kind == "wrong-tokens":  # The wrong token's cache row is written twice.
@@ -134,23 +151,31 @@ def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
 
 
 def matches_bug(finding: Finding, result: Result, bug: BugRecord, release: str) -> bool:
-    """Return True if the bug affects this release and model, and the finding matches a symptom."""
+    """Return True if the finding is an instance of this known bug.
+
+    The bug must affect this vLLM release and the result's model, and the finding must match one of
+    the patterns in `bug.symptoms`.
+    """
     if not bug.affects(release) or (bug.architectures and result.model not in bug.architectures):
         return False
     return any(_has_symptom(finding, result, symptom) for symptom in bug.symptoms)
 
 
 def _generality(bug: BugRecord) -> tuple[bool, bool]:
-    """Return a sort key that puts the most specific bug records first.
+    """Return a sort key that puts the most specific known bugs first.
 
-    A record limited to some architectures is more specific than one that is not. A symptom that
-    names a write fault is more specific than one that only describes a row's contents.
+    A bug limited to some architectures is more specific than one that is not. A bug whose symptoms
+    say how a cache slot was damaged, such as by a padding write, is more specific than one whose
+    symptoms only describe a saved row's contents.
     """
     return not bug.architectures, not any(symptom.cause for symptom in bug.symptoms)
 
 
 def with_bug_names(result: Result, records: Iterable[BugRecord], release: str) -> Result:
-    """Return the result with each finding's `bug` set to the most specific matching record."""
+    """Return the result with each finding's `bug` set to the name of the known bug that it matches.
+
+    If several of `records` match, the most specific is used. If none does, `bug` is None.
+    """
     closest_first = sorted(records, key=_generality)
 
     def named(finding: Finding) -> Finding:

@@ -32,7 +32,11 @@ class Convention(str, Enum):
 
 
 def to_vllm(ids: list[int], source: Convention, num_layers: int) -> list[int]:
-    """Validate the ids and return them as sorted vLLM ids, always ending with the final state."""
+    """Convert layer ids from the `source` tool's convention to vLLM's, and sort them.
+
+    Id `num_layers`, the last layer's output, is always added. Raise InputError if an id is repeated
+    or out of range.
+    """
     highest = num_layers - source.offset
     for layer in ids:
         if not 0 <= layer <= highest:
@@ -55,17 +59,21 @@ def from_vllm(ids: list[int], destination: Convention) -> list[int]:
 
 
 def inner_ids(ids: list[int], source: Convention, num_layers: int) -> list[int]:
-    """Return the vLLM ids of the states that a drafter takes as inputs.
+    """Return the sorted vLLM layer ids of the hidden states that a drafter takes as inputs.
 
-    The final state is normally left out. The exception is a convention that lists layer indices:
-    such a list holds only drafter inputs, so the last layer stays if it is listed.
+    `ids` are in the `source` tool's convention. Id `num_layers`, the last layer's output, is
+    normally left out. It stays only if `ids` include it and the tool's id i means the output of
+    layer i, as in TorchSpec, because such tools list nothing but drafter inputs.
     """
     in_vllm = to_vllm(ids, source, num_layers)
     return in_vllm if source.offset and num_layers - 1 in ids else in_vllm[:-1]
 
 
 def settings_for(inner: list[int], num_layers: int) -> dict[str, str]:
-    """Map each tool to the option that selects these ids, or to the reason why none can."""
+    """Map each tool's name to the option that selects these layer ids, or to why no option can.
+
+    `inner` holds the vLLM ids of the hidden states that the drafter takes as inputs.
+    """
     ids, outputs = sorted({*inner, num_layers}), [layer - 1 for layer in inner]
     spaced = " ".join(map(str, inner))
     no_embedding_id = "has no id for the embeddings" if 0 in inner else ""

@@ -53,13 +53,13 @@ CaseNames = Annotated[
 IncludeOpen = Annotated[
     bool, Option("--open", help="Also run the cases that still fail on the newest tested vLLM.")
 ]
-IncludeSlow = Annotated[bool, Option("--slow", help="Also run the slow cases.")]
+IncludeSlow = Annotated[bool, Option("--slow", help="Also run the cases marked as slow.")]
 ExpectKnown = Annotated[
     bool,
     Option(
         "--expect-known",
-        help="Accept the failures that are recorded for this vLLM release, and fail if a recorded "
-        "failure does not occur.",
+        help="Accept failures caused by the bugs that ehs-repro knows this vLLM release to have, "
+        "and fail if such a bug does not occur.",
     ),
 ]
 DiskGigabytes = Annotated[
@@ -131,9 +131,9 @@ Seconds = Annotated[
     ),
 ]
 OutFolder = Annotated[
-    Path, Option(metavar="DIR", help="The folder in which each finding is saved as a case file.")
+    Path, Option(metavar="DIR", help="Save a test case that reproduces each failure here.")
 ]
-Seed = Annotated[int, Option(help="The random seed for generating workloads.")]
+Seed = Annotated[int, Option(help="The random seed for generating engine settings and requests.")]
 JsonPath = Annotated[
     Path | None, Option("--json", help="Write a JSON report. Use - for standard output.")
 ]
@@ -322,8 +322,8 @@ class CaseOptions(ReportOptions):
         Option(
             "--trace",
             envvar="EHS_REPRO_TRACE",
-            help="Print the writes to the cache, and the conditions that occurred, such as a "
-            "prefix cache hit.",
+            help="Print each write to the hidden-state cache, and the events that occurred in the "
+            "run, such as a prefix cache hit.",
         ),
     ] = False
 

@@ -1,7 +1,7 @@
-"""The causes of a result and the kinds of finding, each with a table of properties.
+"""Lists why a case can fail to pass (`Cause`) and what can be wrong in a run (`Kind`).
 
-Other code should look up these properties, usually through `Result` and `Finding`, instead of
-comparing with lists of names.
+The tables CAUSES and KINDS give the properties of each. Other code should look up those properties,
+usually through `Result` and `Finding`, instead of comparing with lists of names.
 """
 
 from typing import Literal, NamedTuple, get_args
@@ -13,7 +13,7 @@ Cause = Literal[
     "not-applicable",  # The release does not support the feature, or refuses it by design.
     "bad-input",
     "harness",
-    "no-evidence",  # A needed condition did not occur, or an observer recorded nothing.
+    "no-evidence",  # An event that the case tests never occurred, or a hook in vLLM saw nothing.
     "virtual-gpu",
     "reference",  # The model cannot be built, or fails even without extraction.
     "no-config",  # Transformers has no config for the model.
@@ -24,13 +24,13 @@ Cause = Literal[
 
 
 class CauseTraits(NamedTuple):
-    """The properties of one cause."""
+    """What one reason for not passing implies, such as a verdict of fail, skip or error."""
 
     verdict: Verdict = "error"
     keeps_observations: bool = False
-    """Whether the run got far enough for its requests and conditions to be worth reporting."""
+    """Whether the run got far enough to report its requests and the events that occurred in it."""
     model_cannot_run: bool = False
-    """Whether the harness cannot run the model. A sweep over all models reports that as a skip."""
+    """Whether ehs-repro cannot run the model. When testing all models, that counts as a skip."""
     is_from_vllm: bool = False
     """Whether vLLM itself failed or refused, as opposed to the harness, a patch or the machine."""
 
@@ -100,26 +100,30 @@ Kind = Literal[
 """What a finding says is wrong. docs/results.md gives the meaning of each kind."""
 
 Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
-"""What a finding means for someone who runs vLLM."""
+"""The harm that a fault does to someone who runs vLLM.
+
+"leaves-debris" means a file that no reply names, and "spoils-drafts" means worse draft tokens.
+"""
 
 
 class KindTraits(NamedTuple):
-    """The properties of one kind of finding."""
+    """What one kind of fault, such as "zeros" or "crash", means for the user and for later runs."""
 
     effect: Effect = "corrupts-data"
     kills_engine: bool = False
     """Whether the engine has already stopped. False for a leak, which stops it only eventually."""
     is_misplaced: bool = False
-    """Whether the row holds data that belongs elsewhere.
+    """Whether the saved row holds another position's, another request's or a padding row's data.
 
     One bug can produce any of these kinds, depending on what was stored nearby.
     """
     matters_after_abort: bool = False
     """Whether the finding matters even in an aborted request, whose file no client reads."""
     needs_control: bool = False
-    """Whether a control run is needed before vLLM is blamed for the finding.
+    """Whether to rerun without extraction or the drafter before blaming vLLM for the finding.
 
-    A model that the harness built wrongly could cause the same finding.
+    A model that ehs-repro built wrongly could cause the same finding, and would fail that rerun
+    too.
     """
 
     @property

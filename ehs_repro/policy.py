@@ -1,7 +1,8 @@
 """Decides the final verdicts and the exit status of every command.
 
-A worker reports only the cause of each result. This module compares the result with what was
-expected, such as recorded bugs and recorded skips.
+A worker process reports only what happened in its run. This module compares that with what is known
+about the vLLM release from cases/records: its bugs, the features that it does not support, and the
+models that ran on it before.
 """
 
 from collections.abc import Collection, Iterable
@@ -23,11 +24,14 @@ _ANSWERS: dict[Exit, Answer] = {
 
 @dataclass(frozen=True)
 class Expected:
-    """What the records and the command line say about a case before it runs."""
+    """Which failures and skips of a case are acceptable, given the vLLM release and the options."""
 
     release: str
     unsupported_features: Collection[str] = ()
-    """The features that the records list as unsupported in this release."""
+    """The features, such as "chunked-prefill", that this release is known not to support.
+
+    They come from cases/records/skips.toml. A case that needs one may be skipped.
+    """
     bugs: Collection[BugRecord] = ()
     """Bugs whose findings are accepted. Each one that affects the release must also occur."""
     ignored: Collection[str] = ()
@@ -35,9 +39,12 @@ class Expected:
     warns_of_aborts: bool = False
     """Whether to accept findings in the file that an aborted request leaves behind."""
     is_optional: bool = False
-    """Whether a sweep or a search chose the model, so that it may be skipped if it cannot run."""
+    """Whether the case may be skipped if its model cannot run, as when the user did not name it."""
     had_verdict: bool = False
-    """Whether the records say that the model reaches a verdict on this release."""
+    """Whether cases/records/verdicts has a result for the model on this release.
+
+    Such a model is known to run, so it must not be skipped.
+    """
     is_generated: bool = False
     """Whether a search generated the settings, in which case vLLM may rightly refuse some."""
     has_to_start: bool = False
@@ -59,7 +66,10 @@ class Decision(NamedTuple):
 
 
 def decide(case_results: Iterable[ResultWithExpectation], interrupted: bool = False) -> Decision:
-    """Give each result its final verdict, and compute the exit status."""
+    """Give each result its final verdict, and compute the exit status.
+
+    The status is INTERRUPTED if `interrupted`, whatever the verdicts.
+    """
     results = [with_final_verdict(each) for each in case_results]
     return Decision(results, Exit.INTERRUPTED if interrupted else status_of(results))
 
@@ -70,12 +80,16 @@ def status_of(judged_results: Iterable[Result]) -> Exit:
 
 
 def with_final_verdict(case_result: ResultWithExpectation) -> Result:
-    """Return the result with its final verdict, after comparing it with the expectations."""
+    """Return the result, adjusted for what was expected of the case.
+
+    An unexpected skip becomes an error, a model that is optional and cannot run becomes a skip, and
+    `expectation` says whether the findings are the known bugs that were expected.
+    """
     result, expected = case_result
     result = _compare_with_recorded_skips(result, expected)
     result = _reclassify_if_not_run(result, expected)
     result = _compare_with_recorded_bugs(result, expected)
-    # A known failure must not hide a follow-up run that had no verdict.
+    # An expected failure must not hide an extra run, such as on two ranks, that ended in an error.
     if result.accepted and result.gaps:
         gap = result.gaps[0]
         return _with_cause(result, gap.cause, gap.reason, expectation=None)
@@ -83,32 +97,39 @@ def with_final_verdict(case_result: ResultWithExpectation) -> Result:
 
 
 def exit_status(causes: Collection[Cause | None]) -> Exit:
-    """Return the exit status for the causes of a command's results, where None means a pass."""
+    """Return a command's exit status, given why each of its results did not pass (None if it did).
+
+    Bad input (2) takes priority, then a failure of vLLM (1), then an error (3). If every result is
+    a skip, the status is also 2.
+    """
     if "bad-input" in causes:
         return Exit.BAD_INPUT
     if "vllm" in causes:
         return Exit.FAILED
     if any(CAUSES[cause].verdict == "error" for cause in causes):
         return Exit.NO_VERDICT
-    return Exit.PASSED if None in causes else Exit.BAD_INPUT  # No case could run.
+    return Exit.PASSED if None in causes else Exit.BAD_INPUT  # Every case was skipped.
 
 
 def worst_of(earlier: Result | None, later: Result) -> Result:
-    """Return the worse of two results of one canary scenario, or the later one if they tie."""
+    """Return the worse of two results of the same `ehs-repro canary` test, or `later` on a tie.
+
+    From best to worst, the verdicts are skip, pass, error and fail.
+    """
     best_first = ["skip", "pass", "error", "fail"]
     return max(filter(None, (later, earlier)), key=lambda each: best_first.index(each.verdict))
 
 
 def answer_of(status: Exit) -> Answer:
-    """Return the answer about a server that `check` prints for this exit status."""
+    """Return `check`'s answer for an exit status: safe, unsafe, will-not-start or not-tested."""
     return _ANSWERS.get(status, "not-tested")
 
 
 def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
     """Translate an exit status for `git bisect run`, which would read 2 and 3 as a bad commit.
 
-    Those two statuses skip the commit if the problem may be specific to it, and otherwise abort the
-    bisection.
+    Those two become 125 (skip this commit) if `depends_on_commit`, which means that another commit
+    might not have the problem. Otherwise they become 128 (abort the bisection).
     """
     if status not in (Exit.BAD_INPUT, Exit.NO_VERDICT):
         return status
@@ -116,21 +137,29 @@ def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
 
 
 def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
-    """Return the `Result` fields that follow from a cause, including the verdict."""
+    """Return keyword arguments for `Result`: `cause`, `reason`, and the verdict that they imply.
+
+    `cause` is why the case did not pass, or None for a pass. `bad_input` is also set, and for a
+    pass so is `max_abs_diff`.
+    """
     verdict = CAUSES[cause].verdict
     fields = {"cause": cause, "reason": reason, "verdict": verdict}
     return fields | {"bad_input": cause == "bad-input"} | ({} if cause else {"max_abs_diff": 0.0})
 
 
 def _with_cause(result: Result, cause: Cause, reason: str, **changes: Any) -> Result:
-    """Return a copy of the result with a new cause and reason."""
+    """Return a copy of the result with a new cause and reason, and the verdict that they imply.
+
+    `max_abs_diff` is cleared, and `changes` replace further fields.
+    """
     return result.changed(**outcome(cause, reason) | {"max_abs_diff": None} | changes)
 
 
 def _cause_for_exit_status(result: Result) -> Cause | None:
-    """Return the cause that the result contributes to the exit status.
+    """Return the result's `cause`, adjusted for known bugs, as input for `exit_status`.
 
-    An accepted failure counts as a pass. A recorded bug that did not occur counts as a failure.
+    An expected failure counts as a pass (None). An expected bug that did not occur counts as a
+    failure ("vllm").
     """
     if result.expectation == "missing":
         return "vllm"
@@ -138,20 +167,23 @@ def _cause_for_exit_status(result: Result) -> Cause | None:
 
 
 def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
-    """Report a harness error if the result names an unsupported feature that no record lists.
+    """Turn the result into an error if vLLM lacked a feature that this release should have.
 
-    It is more likely that vLLM renamed something than that it dropped the feature. A failed result
-    stays failed, and gets the error as an entry in `gaps`.
+    cases/records/skips.toml lists the features that each release lacks. For any other feature, it
+    is more likely that vLLM renamed something that ehs-repro uses than that it dropped the feature.
+    A failed result stays failed, and the error is added to its `gaps` list.
     """
     unrecorded = [
         feature for feature in result.lacks if feature not in expected.unsupported_features
     ]
     if not unrecorded:
         return result
-    why = result.reason if result.skipped else f"vLLM does not seem to support {unrecorded[0]}."
+    why = result.reason if result.skipped else f"the feature '{unrecorded[0]}' seems to be missing."
     reason = (
-        "The case would be skipped, but no such skip is recorded for this vLLM release, so vLLM "
-        f"may have renamed something that ehs-repro uses. The reason for the skip: {why}"
+        "ehs-repro would skip this test because vLLM seems to lack a feature, but no such skip is "
+        "recorded in its list for this vLLM release. This is probably a fault in ehs-repro, "
+        "because vLLM may have renamed something that it uses. Upgrade ehs-repro, or report this "
+        f"to its maintainers. The reason for the skip: {why}"
     )
     if result.failed:
         gaps = [*result.gaps, Gap(cause="harness", reason=reason)]
@@ -160,16 +192,18 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
 
 
 def _reclassify_if_not_run(result: Result, expected: Expected) -> Result:
-    """Adjust a result that did not run, according to who chose its model and settings.
+    """Decide whether a case that could not run is a skip or an error, by who chose its settings.
 
-    A model or setting that a sweep or search chose becomes a skip, unless the records say that the
-    model reaches a verdict. A skip of a user's own server configuration becomes bad input.
+    If ehs-repro chose the model or generated the settings, the result becomes a skip, unless the
+    model is known to run on this release. If the settings are those of the user's server, a skip
+    becomes bad input.
     """
     is_unknown = result.bad_input and bool(result.missing)
     cannot_run = CAUSES[result.cause].model_cannot_run or is_unknown
     if expected.is_optional and cannot_run and expected.had_verdict:
         reason = (
-            f"This model is recorded to pass or fail, but now cannot be tested. {result.reason}"
+            "ehs-repro could test this model on this vLLM release before, but now cannot. "
+            f"{result.reason}"
         )
         return result.changed(reason=reason)
     if expected.is_optional and (cannot_run or result.cause == "no-config"):
@@ -182,10 +216,11 @@ def _reclassify_if_not_run(result: Result, expected: Expected) -> Result:
 
 
 def _compare_with_recorded_bugs(result: Result, expected: Expected) -> Result:
-    """Set `expectation` by comparing the findings with the recorded bugs.
+    """Set the result's `expectation` by comparing its findings with the known bugs expected of it.
 
-    A failure is "known" only if a recorded bug explains every finding and every recorded bug
-    occurred. Unexplained findings are moved to the front.
+    It is "known" if an expected bug explains every finding and every expected bug occurred, or if
+    every finding is ignored. It is "missing" if the case did not fail, and otherwise "different".
+    Unexplained findings are moved to the front.
     """
     bugs = [bug for bug in expected.bugs if bug.affects(expected.release)]
     if result.failed and _is_ignored(result, expected):
@@ -215,9 +250,11 @@ def _compare_with_recorded_bugs(result: Result, expected: Expected) -> Result:
 
 
 def _is_ignored(result: Result, expected: Expected) -> bool:
-    """Return True if every finding is an ignored bug or an accepted leftover of an abort.
+    """Return True if the result has findings and `expected` tolerates all of them.
 
-    A failure to start the engine is never accepted, because nothing else was tested.
+    A finding is tolerated if its bug is in `expected.ignored` or, with `warns_of_aborts`, if it
+    affects only an aborted request's file. A failure to start the engine is never tolerated,
+    because nothing else was tested.
     """
     has_started = bool(result.requests)
     accepted = [

@@ -1,4 +1,7 @@
-"""The result of running a case. The worker writes this format and the controller reads it."""
+"""The result of running one test case.
+
+The worker process that runs vLLM writes it as JSON, and the command-line process reads it.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -13,6 +16,7 @@ Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
 Card = Literal["l40s", "h100"]
 """The GPU models that the virtual GPU can present to vLLM."""
 Reference = Literal["transformers", "vllm"]
+"""What computes the expected hidden states: Transformers, or vLLM run without extraction."""
 
 Detail = Literal[
     # For a wrong row.
@@ -34,7 +38,7 @@ Detail = Literal[
     "carried-state",
     "cache-slot",
 ]
-"""Distinguishes findings of the same kind."""
+"""A subtype of a finding's `kind`, which separates different faults of the same kind."""
 
 DraftOracle = Literal["lossless", "invariant", "parity"]
 """The checks on a real drafter: the output is unchanged (`lossless`), the drafts do not depend on
@@ -140,8 +144,8 @@ CONDITIONS: dict[Condition, str] = {
     "drafts-mixed": "The target model accepts only some of the draft tokens of a drafting step.",
     "drafts-rejected": "The target model rejects all the draft tokens of a drafting step.",
     "dummy-batch": "A worker runs a dummy batch, as an idle data-parallel rank does.",
-    "embedding-id": "A checked file includes layer id 0, the embedding.",
-    "final-id": "A checked file includes layer id N, the output of the last layer.",
+    "embedding-id": "A saved file that was verified includes layer id 0, the embedding.",
+    "final-id": "A saved file that was verified includes layer id N, the last layer's output.",
     "fp8-cache": "An attention layer has an fp8 KV cache.",
     "full-cache": "A scheduled step leaves the cache with no free blocks.",
     "graph-edge": "A batch's token count is within one of a CUDA graph capture size above 4.",
@@ -150,10 +154,13 @@ CONDITIONS: dict[Condition, str] = {
     "high-token-id": "A prompt contains a token id above 65,536.",
     "hybrid-cache": "The KV cache has a group for recurrent layers, such as GDN or Mamba.",
     "image": "A request with an image is scheduled.",
-    "inner-ids-alone": "A checked file includes neither layer id 0 nor layer id N.",
+    "inner-ids-alone": (
+        "A saved file that was verified includes neither the embedding (layer id 0) nor the last "
+        "layer's output (layer id N)."
+    ),
     "last-chunk-without-new-block": "The step that finishes a prompt allocates it no new block.",
     "late-arrival": "A new request joins a batch that contains a request that is already running.",
-    "length-limit": "A request is computed up to at least `max_model_len - 1` tokens.",
+    "length-limit": "A request reaches a length of at least `max_model_len - 1` computed tokens.",
     "lookahead-past-table": (
         "A request's tokens plus its speculative lookahead exceed what the model runner's block "
         "table can address."
@@ -186,14 +193,14 @@ CONDITIONS: dict[Condition, str] = {
     "prefill-after-prefill": "A request starts right after a batch that finished a prompt.",
     "prefix-hit": "A request starts with some of its tokens already in the prefix cache.",
     "prompt-embeds": "A request whose prompt is given as embeddings is scheduled.",
-    "prompt-logprobs": "A request's prompt logprobs are compared with the reference.",
+    "prompt-logprobs": "A request's prompt logprobs are compared with their expected values.",
     "quantized-layers": "The loaded model has quantized weights.",
-    "refusal": "vLLM refuses the case for the reason that `expect_refusal` names.",
+    "refusal": "vLLM rejects the settings, for the reason in the case file's `expect_refusal` key.",
     "repeated-block": (
         "A request's prefix cache hit reaches the tokens that its `repeats` key copies from "
         "another prompt."
     ),
-    "repeated-token": "A request's correct output repeats a token immediately, before its end.",
+    "repeated-token": "A request's expected output has a token twice in a row, before its end.",
     "runner-v1": "vLLM uses model runner V1.",
     "runner-v2": "vLLM uses model runner V2.",
     "sequence-parallel": "vLLM runs the mixture-of-experts layers with sequence parallelism.",
@@ -204,7 +211,10 @@ CONDITIONS: dict[Condition, str] = {
         "speculative tokens."
     ),
     "stop-string": "A request ends at its stop string.",
-    "storage-failure": "The connector fails to write a file, as the `storage` key arranges.",
+    "storage-failure": (
+        "The connector cannot write a file, because the case's `storage` key simulates a full disk "
+        "or a forbidden folder."
+    ),
     "streamed": "The server sends a response as a stream.",
     "tensor-ranks": "The model runs on more than one tensor-parallel rank.",
 }
@@ -223,7 +233,7 @@ class Finding(_Record):
     request: int | None = None
     rows: list[int] = []
     cause: WriteCause | None = None
-    """The write fault, if the harness saw the slot being damaged."""
+    """How the cache slot was damaged, such as by a padding row's write, if that was observed."""
     slots: list[int] = []
     step: int | None = None
     padding_rows: int | None = None
@@ -239,26 +249,37 @@ class Finding(_Record):
     depth: int | None = None
     """For a draft token: its index within its drafting step, counted from 1."""
     misread: str | None = None
-    """For a draft token: the config setting that vLLM wrongly acts on, such as `is_causal = true`
-    or `layer-ids`.
+    """For a wrong draft token: the setting in the drafter's config that vLLM applies wrongly.
+
+    Examples are `is_causal = true` and `layer-ids`.
     """
     bug: str | None = None
-    """The name of the matching bug record, if there is one for this release."""
+    """The name of the known vLLM bug (a file in cases/records/bugs) that matches, if any."""
     cured_by: str | None = None
-    """The fix that removed this finding, if only a run with that fix linked the finding to `bug`.
+    """The name of the fix that made this finding disappear in a rerun.
+
+    It is set only if the finding matched no known bug's symptoms, so that `bug` rests on that
+    rerun.
     """
     rank: int | None = None
     """The rank on which the finding occurred, if there are several."""
     stream: int | None = None
-    """For a race: the stream of the earlier access."""
+    """For a data race: the CUDA stream that made the earlier of the two accesses."""
     earlier_source: str | None = None
     """For a race: the file and line of the earlier access."""
     other_order: Literal["harmful", "harmless", "not-played"] | None = None
-    """For a race: the outcome of a second run that delays `stream` as long as its waits allow."""
+    """For a data race: whether a rerun with the two accesses in reverse order damaged the output.
+
+    The rerun delays `stream` for as long as its waits allow. "not-played" means no such rerun has a
+    result.
+    """
     stacks: dict[str, list[str]] = {}
     """For a deadlock: each rank's stack, innermost frame first."""
     edges: list[Condition] = []
-    """The conditions that occurred for this request, or in the whole run if `request` is None."""
+    """The events, such as "prefix-hit", that occurred for this request (keys of CONDITIONS).
+
+    If `request` is None, they are the events of the whole run.
+    """
 
     @property
     def traits(self) -> KindTraits:
@@ -266,7 +287,7 @@ class Finding(_Record):
 
     @property
     def is_misplaced(self) -> bool:
-        """Whether the wrong rows hold data that belongs somewhere else."""
+        """Whether the wrong rows hold data of another position or request, or of a padding row."""
         return self.traits.is_misplaced or self.detail == "stray-draft"
 
     @property
@@ -275,7 +296,7 @@ class Finding(_Record):
 
 
 class RequestResult(_Record):
-    """The measurements for one completion of one request."""
+    """What vLLM saved for one completion of one request, and how it differs from the expected."""
 
     request_index: int
     completion: int = 0
@@ -293,8 +314,12 @@ class RequestResult(_Record):
     generated_tokens: int = 0
     aborted: bool = False
     column_layers: list[int | None] | None = None
-    """For each column of the saved states, the layer id that it was found to hold, if any."""
+    """For each index along the saved tensor's layer axis, the layer id whose states it holds.
+
+    An entry is None if the values match no layer.
+    """
     wrong_layers: list[int] = []
+    """The requested layer ids whose saved states are wrong."""
 
 
 class Holding(_Record):
@@ -315,7 +340,7 @@ class CacheMap(_Record):
 
 
 class Gap(_Record):
-    """A follow-up run that ended without a verdict, in a case where another run failed."""
+    """Why an extra run of a failed case, such as one on two ranks, neither passed nor failed."""
 
     cause: Cause
     reason: str
@@ -330,23 +355,23 @@ class Result(_Record):
     """Why the result is not a pass. None for a pass."""
     reason: str = ""
     gaps: list[Gap] = []
-    """The follow-up runs that ended without a verdict."""
+    """The case's extra runs, such as the run on two ranks, that neither passed nor failed."""
     lacks: list[str] = []
-    """The unsupported features that kept the case, or some of its layer ids, from running."""
+    """The features that this vLLM does not support and that the case, or some layer ids, needed."""
     model: str | None = None
     """The name of a built-in test model or of an architecture."""
     seconds: float = 0.0
     max_abs_diff: float | None = None
-    """The largest difference from the reference, counting only differences past `tolerance`."""
+    """The largest error in the saved hidden states, counting only errors above `tolerance`."""
     raw_abs_diff: float | None = None
-    """The largest difference from the reference, before `tolerance` is applied."""
+    """The largest error in the saved hidden states, including errors within `tolerance`."""
     relative_diff: float | None = None
     """For an architecture: the largest error of a hidden-state vector, relative to its norm."""
     tolerance: float | None = None
     ids: dict[str, IdState] = {}
-    """From `ehs-repro models`: the outcome for each layer id."""
+    """From `ehs-repro models`: for each layer id, "right", "wrong", "crashes" or "refused"."""
     oracles: dict[DraftOracle, Literal["right", "wrong"]] = {}
-    """With a real drafter: the outcome of each oracle that could be applied."""
+    """With a real drafter: the outcome of each check that applied to it (see `DraftOracle`)."""
     drafter: str | None = None
     """The name of vLLM's class for the drafter."""
     mismatch_requests: list[int] = []
@@ -354,7 +379,7 @@ class Result(_Record):
     findings: list[Finding] = []
     notes: list[str] = []
     edges: list[Condition] = []
-    """The conditions that occurred in the run."""
+    """The events that occurred in the run, such as "preemption" (keys of CONDITIONS)."""
     steps: int = 0
     cache: CacheMap | None = None
     enforce_eager: bool = False
@@ -385,8 +410,10 @@ class Result(_Record):
     was not found in vLLM.
     """
     expectation: Literal["known", "missing", "different"] | None = None
-    """With `--expect-known`: whether the recorded failure occurred (`known`), did not occur
-    (`missing`), or a different one did (`different`).
+    """With `--expect-known`: how the result compares with the bugs known for this vLLM release.
+
+    "known" means that exactly those bugs occurred, "missing" that the case did not fail, and
+    "different" that it failed in another way.
     """
 
     @model_validator(mode="before")
@@ -434,12 +461,16 @@ class Result(_Record):
 
     @property
     def needs_control(self) -> bool:
-        """Whether a wrongly built model could explain a finding, so that a control must be run."""
+        """Whether to rerun without extraction or the drafter before blaming vLLM for the failure.
+
+        This is so if a model that ehs-repro built wrongly could also explain a finding, such as a
+        crash.
+        """
         return any(finding.traits.needs_control for finding in self.findings)
 
     @property
     def accepted(self) -> bool:
-        """Whether the failure is the recorded one, which `--expect-known` accepts."""
+        """Whether the case failed only in expected ways, as by known bugs with --expect-known."""
         return self.expectation == "known"
 
 

@@ -1,4 +1,4 @@
-"""The schema of case files, bug records and fix files, as pydantic models."""
+"""The pydantic schemas of ehs-repro's TOML files: test cases, known bugs and source fixes."""
 
 from .case import Case, Refusal, Variant
 from .drafters import Drafts

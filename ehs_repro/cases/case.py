@@ -38,10 +38,13 @@ Refusal = Literal[
 
 
 class Variant(Table):
-    """Settings that replace a case's own when vLLM refuses the case or has only the V0 engine."""
+    """Fallback settings for a test case, for vLLM releases that cannot run it as written."""
 
     when: Literal[Refusal, "v0-engine"]
-    """The refusal that selects this variant, or `v0-engine`."""
+    """When to use these settings: the reason for which vLLM refused the case, or `v0-engine`.
+
+    `v0-engine` means a release that has only the V0 engine.
+    """
     engine: dict[str, JsonValue] = {}
     requests: list[Request] | None = None
     drafts: Drafts | None = None
@@ -56,7 +59,11 @@ class Case(Table):
     depth: Annotated[int, Field(ge=4, le=MAX_DEPTH)] | None = None
     """The minimum number of layers to keep when an architecture is scaled down."""
     reference: Reference | None = None
-    """What an architecture is compared with. Default: Transformers, if it has the model class."""
+    """What computes the expected hidden states of a real architecture.
+
+    That is Transformers or vLLM without extraction. Default: Transformers, if it has the model
+    class.
+    """
     card: Card | None = None
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
@@ -67,7 +74,7 @@ class Case(Table):
     """Whether to shuffle the free blocks, as in a cache that has been in use for a long time."""
     high_token_ids: bool = False
     soak: Annotated[int, Field(ge=8, le=10_000)] | None = None
-    """How many times one engine serves the requests, with different tokens each time."""
+    """How many times one engine serves the requests, with new tokens each time, to reveal leaks."""
     races: bool = False
     slow: bool = False
     patches: list[str] = []
@@ -153,11 +160,15 @@ class Case(Table):
 
     @property
     def slot_bytes(self) -> int:
-        """The bytes of cache to allow for one token."""
+        """The bytes of KV cache to allow for one token, given the number of saved layers."""
         return max(len(self.layers), 2) * ROW_BYTES
 
     def variant(self, when: str) -> "Case | None":
-        """Return the case with its first variant for `when` applied, or None if there is none."""
+        """Return the case with its fallback settings for `when` applied, or None if it has none.
+
+        `when` is the reason for which vLLM refused the case, such as "chunked-prefill", or
+        "v0-engine".
+        """
         for variant in self.variants:
             if variant.when == when:
                 return self._with_variant(
@@ -189,7 +200,8 @@ class Case(Table):
             raise ValueError(f"the requests hold {total} tokens; the limit is {MAX_TOTAL_TOKENS}")
         if self.cache_bytes > MAX_CACHE_BYTES:
             raise ValueError(
-                f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}"
+                f"the cache would take {self.cache_bytes} bytes; the limit is {MAX_CACHE_BYTES}. "
+                "Use fewer layers, or lower max_model_len or num_gpu_blocks_override"
             )
         for variant in self.variants:
             self._with_variant(variant, [])
@@ -201,24 +213,29 @@ class Case(Table):
             return
         if drafts.method not in ("ngram", *traits_of(self.model).drafters):
             raise ValueError(
-                f"drafts.method is {drafts.method!r}, but the harness has no such drafter for "
-                f"the {self.model} model; name an architecture as the model"
+                f"drafts.method is {drafts.method!r}, but ehs-repro has no such drafter for "
+                f"its {self.model} test model; name an architecture as the model, such as "
+                "Qwen3ForCausalLM"
             )
         if drafts.drafter or drafts.config:
-            raise ValueError("drafts.drafter and drafts.config need an architecture as the model")
+            raise ValueError(
+                "drafts.drafter and drafts.config need an architecture as the model, such as "
+                "Qwen3ForCausalLM"
+            )
 
     def _check_soak_and_token_ids(self) -> None:
         """Raise ValueError if `soak` or `high_token_ids` conflicts with another key."""
         if self.soak and (self.has_processes or self.real_drafts or self.storage):
             raise ValueError(
                 "soak needs one process, so it cannot be combined with the server or several "
-                "ranks. It also cannot be combined with a real drafter or the storage key"
+                "ranks. It also cannot be combined with a real drafter or the storage key. "
+                "Remove the soak key or the conflicting one"
             )
         has_text = self.uses_server or any(r.stop or r.prompt_embeds for r in self.requests)
         if self.high_token_ids and (self.model != "stamped" or self.drafts or has_text):
             raise ValueError(
-                "high_token_ids needs the stamped model, and cannot be combined with drafts, the "
-                "server, or a request that sets stop or prompt_embeds"
+                'high_token_ids needs the stamped model (model = "stamped"), and cannot be '
+                "combined with [drafts], the server, or a request that sets stop or prompt_embeds"
             )
 
     def check_layers(self, depth: int) -> None:

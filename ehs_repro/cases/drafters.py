@@ -1,4 +1,7 @@
-"""A case's `drafts` table, the drafters that the harness can build, and their layer ids."""
+"""The schema of a case file's `drafts` table, and the drafters that ehs-repro can build.
+
+This module also reads and rewrites the target model's layer ids in a drafter's config.
+"""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -19,7 +22,9 @@ class Recipe(NamedTuple):
     body: Literal["llama", "qwen3"] | None = None
     """The model type of the drafter's decoder layers. None means the same as the target model's."""
     carries_normed: bool = False
-    """Whether the drafter is trained to start each step from the previous step's post-norm state.
+    """Whether each draft step was trained to take the previous step's state after the final norm.
+
+    If False, it takes the state from before that norm.
     """
     is_fed_normed: bool = True
     """Whether the drafter takes the target model's final state after the final norm, not before."""
@@ -63,7 +68,7 @@ _DEFAULT_DRAFTERS = {
 }
 _RESERVED_SETTINGS = ("method", "model", "num_speculative_tokens", "max_model_len")
 # Where a drafter's config may list layer ids, as (sub-table, key). Each value is the offset that
-# converts those ids to extraction's numbering.
+# converts those ids to vLLM's, in which 0 is the embedding.
 _LAYER_ID_LOCATIONS = {
     (None, "eagle_aux_hidden_state_layer_ids"): 0,
     (None, "aux_hidden_state_layer_ids"): 0,
@@ -73,7 +78,7 @@ _LAYER_ID_LOCATIONS = {
 
 
 def mtp_of(target: str) -> str | None:
-    """Return the name of the MTP drafter for a target architecture, or None if it has no recipe."""
+    """Return the name of the MTP drafter for a target architecture, or None if RECIPES has none."""
     return next((n for n, each in RECIPES.items() if each[:2] == ("mtp", target)), None)
 
 
@@ -113,12 +118,12 @@ class Drafts(Table):
     @model_validator(mode="after")
     def _is_consistent(self) -> "Drafts":
         if taken := [key for key in _RESERVED_SETTINGS if key in self.settings]:
-            raise ValueError(f"has settings.{taken[0]}, which the harness sets; remove that key")
+            raise ValueError(f"has settings.{taken[0]}, which ehs-repro sets; remove that key")
         known = [name for name, recipe in RECIPES.items() if recipe.method == self.method]
         if self.drafter and self.method != "draft_model" and self.drafter not in known:
             hint = did_you_mean(self.drafter, known).removesuffix("?")
             raise ValueError(
-                f"has the drafter {self.drafter!r:.200}, which the harness cannot build for "
+                f"has the drafter {self.drafter!r:.200}, which ehs-repro cannot build for "
                 f"{self.method}" + (f".{hint}" if hint else "")
             )
         named_ids(self.config)
@@ -126,7 +131,11 @@ class Drafts(Table):
 
 
 def _id_lists(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, int]]:
-    """Return (table, key, offset) for each place where the config lists layer ids."""
+    """Return (dict, key, offset) for each list of layer ids in a drafter's config.
+
+    `dict[key]` is the list. Adding `offset` to its ids gives vLLM's ids, in which 0 is the
+    embedding.
+    """
     tables = [
         (config.get(name) if name else config, key, n)
         for (name, key), n in _LAYER_ID_LOCATIONS.items()
@@ -139,9 +148,10 @@ def _id_lists(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, int]]:
 
 
 def named_ids(config: dict[str, Any]) -> list[int] | None:
-    """Return the layer ids that a drafter's config names, in extraction's numbering, or None.
+    """Return the target model's layer ids that a drafter's config lists, or None if it lists none.
 
-    Raise ValueError if a list is malformed, or if two lists in the config disagree.
+    They are converted to vLLM's ids, in which 0 is the embedding. Raise ValueError if a list is
+    malformed, or if two lists in the config disagree.
     """
     found = []
     for table, key, offset in _id_lists(config):
@@ -155,6 +165,10 @@ def named_ids(config: dict[str, Any]) -> list[int] | None:
 
 
 def rewrite_ids(config: dict[str, Any], ids: list[int]) -> None:
-    """Replace each list of layer ids in the config with `ids`, given in extraction's numbering."""
+    """Replace each list of layer ids in a drafter's config with `ids`, in place.
+
+    `ids` are vLLM's ids, in which 0 is the embedding. They are shifted by one for a list that
+    counts from the first layer's output, as DFlash's does.
+    """
     for table, key, offset in _id_lists(config):
         table[key] = [each - offset for each in ids]

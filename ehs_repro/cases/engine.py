@@ -52,4 +52,4 @@ def check_engine(engine: dict[str, JsonValue]) -> None:
             raise ValueError(f"engine.{key} is {value!r}, but must be true or false")
         off, name = UNSUPPORTED_PARALLELISM.get(key, ((value,), ""))
         if name and value not in off:
-            raise ValueError(f"engine.{key} is {value!r}, but the harness does not support {name}")
+            raise ValueError(f"engine.{key} is {value!r}, but ehs-repro does not support {name}")

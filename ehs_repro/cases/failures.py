@@ -1,4 +1,4 @@
-"""The schema of bug records, and of the ways in which a case file refers to a bug."""
+"""The schema of the files that describe known vLLM bugs, and of a case's references to them."""
 
 from typing import Annotated, Any
 
@@ -26,7 +26,10 @@ Releases = Annotated[str, AfterValidator(_is_specifier)]
 
 
 class Symptom(Table):
-    """A pattern for the findings of a recorded bug. A finding must match every key that is set."""
+    """A pattern that identifies a known bug from a `Finding`, a fault that was seen in a run.
+
+    The finding must match every key that is set.
+    """
 
     kind: list[Kind] = []
     cause: WriteCause | None = None
@@ -35,12 +38,12 @@ class Symptom(Table):
     function: str | None = None
     misread: str | None = None
     source: str = ""
-    """A prefix of the finding's `source` path."""
+    """A prefix of the finding's `source`, the file and line that wrote the data or raised."""
     earlier_source: str = ""
-    """A prefix of the finding's `earlier_source` path."""
+    """For a data race: a prefix of the file and line of the earlier access."""
     rows: list[int] | None = None
     conditions: list[Condition] = []
-    """Conditions that must all have occurred for the finding's request."""
+    """Events, such as "prefix-hit", that must all have occurred for the finding's request."""
     models: list[str] = []
     drafters: list[str] = []
     """The names of vLLM's drafter classes, one of which the run must have used."""
@@ -58,14 +61,18 @@ class InlineRecord(Table):
 
 
 class Upstream(InlineRecord):
-    """A case's `[upstream]` table: the bug that the case reproduces."""
+    """A case file's `[upstream]` table, which describes the vLLM bug that the case reproduces."""
 
     also: list[InlineRecord] = []
     """Other bugs that the case triggers on other releases."""
 
 
 class BugReference(Table):
-    """An entry of a case's `bugs` list. It names a record, and may narrow its releases or rows."""
+    """An entry of a case's `bugs` list: the name of a known bug in cases/records/bugs.
+
+    `affected` limits the vLLM releases on which this case shows the bug, and `rows` gives the saved
+    rows that must be wrong.
+    """
 
     name: str
     affected: Releases | None = None
@@ -105,7 +112,9 @@ class BugRecord(Table):
     name it.
     """
     related: dict[str, str] = {}
-    """For the URL of each related public thread, the rest of a sentence that starts with the URL.
+    """Maps the URL of each related issue or pull request to text that says how it is related.
+
+    Bug reports print the URL followed by that text, as one sentence.
     """
     symptoms: list[Symptom]
 

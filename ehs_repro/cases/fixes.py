@@ -94,7 +94,7 @@ class Edit(Table):
 
 
 class Fix(Table):
-    """A file in cases/records/fixes: the source edits that remove a recorded bug."""
+    """A file in cases/records/fixes: the edits to vLLM's source that remove a known bug."""
 
     name: str
     summary: str
@@ -106,9 +106,10 @@ def read_fix(path: Path) -> Fix:
 
 
 def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
-    """Return the text before and after the fixes, for each file of the package that they change.
+    """Return the text before and after the fixes, for each vLLM source file that they change.
 
-    Nothing is written to disk.
+    `package` is the folder of the `vllm` package. Nothing is written to disk. Raise
+    UnrecognisedError if a fix does not match the source.
     """
     texts: dict[str, tuple[str, str]] = {}
     for fix in sorted(fixes, key=lambda fix: fix.name):
@@ -122,7 +123,7 @@ def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
             except (OSError, UnicodeError, UnrecognisedError) as error:
                 why = error if isinstance(error, InputError) else f"vllm/{edit.file} cannot be read"
                 raise UnrecognisedError(
-                    f"The fix {fix.name} does not fit this vLLM: {why}."
+                    f"The fix {fix.name} does not fit this vLLM's source code: {why}."
                 ) from error
     return {file: pair for file, pair in sorted(texts.items()) if pair[0] != pair[1]}
 

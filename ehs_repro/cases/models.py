@@ -12,7 +12,7 @@ Model = Literal["constant", "stamped", "llama", "gdn", "mamba", "hybrid"]
 
 
 class Traits(NamedTuple):
-    """The facts about a model that are needed to validate a case file."""
+    """A model's layer count, default layer ids and capabilities, for validating a case file."""
 
     depth: int = 24
     layers: tuple[int, ...] = (2, 5, 10)

@@ -54,27 +54,32 @@ def check_request(case: Case, index: int, request: Request) -> None:
         raise ValueError(f"{where}.image is true, but the {case.model} model takes no images")
     if request.prompt_logprobs and (case.uses_server or not case.has_architecture):
         raise ValueError(
-            f"{where}.prompt_logprobs needs an architecture as the model, "
-            "and cannot be used with the server"
+            f"{where}.prompt_logprobs needs an architecture as the model, such as "
+            "Qwen3ForCausalLM, and cannot be used with the server"
         )
     if request.right_drafts and not case.real_drafts:
         raise ValueError(
-            f"{where}.right_drafts needs a [drafts] table and an architecture as the model"
+            f"{where}.right_drafts needs a [drafts] table and an architecture as the model, "
+            "such as Qwen3ForCausalLM"
         )
     for key in ("shares_prefix", "repeats"):
-        if borrowed := getattr(request, key):
-            _check_borrowed(case, index, f"{where}.{key}", borrowed)
+        if copied := getattr(request, key):
+            _check_copied_tokens(case, index, f"{where}.{key}", copied)
     _check_options(case, index, where, request)
 
 
 def _check_options(case: Case, index: int, where: str, request: Request) -> None:
-    """Check options that need the server, exclude each other, or depend on the previous request."""
+    """Raise ValueError if a request's options cannot be used in this case.
+
+    An option may need the server, exclude another option, name a rank that does not exist, or need
+    the previous request to match. `where`, such as "requests[1]", starts the message.
+    """
     given = request.model_dump(exclude_defaults=True)
     for key in _NEED_THE_SERVER:
         if key in given and not case.uses_server:
             raise ValueError(f'{where}.{key} needs via = "server"')
     if request.image and case.uses_server:
-        raise ValueError(f"{where}.image is true, but the harness cannot send images to the server")
+        raise ValueError(f"{where}.image is true, but ehs-repro cannot send images to the server")
     for first, second in _EXCLUSIVE:
         if first in given and second in given:
             raise ValueError(f"{where} cannot have both {first} and {second}")
@@ -102,16 +107,20 @@ def _check_options(case: Case, index: int, where: str, request: Request) -> None
             )
 
 
-def _check_borrowed(case: Case, index: int, where: str, borrowed: SharedPrefix) -> None:
-    """Check that `shares_prefix` or `repeats` names an earlier request and fits both prompts."""
-    if borrowed.request >= index:
+def _check_copied_tokens(case: Case, index: int, where: str, copied: SharedPrefix) -> None:
+    """Raise ValueError unless `shares_prefix` or `repeats` names an earlier request and fits.
+
+    `copied` is that key's value in request `index`. The copied tokens must lie within both
+    prompts.
+    """
+    if copied.request >= index:
         raise ValueError(
-            f"{where}.request is {borrowed.request}, but must name a request listed before it"
+            f"{where}.request is {copied.request}, but must name a request listed before it"
         )
-    shorter = min(case.requests[at].prompt_len for at in (index, borrowed.request))
-    if (start := getattr(borrowed, "start", 0)) + borrowed.tokens > shorter:
+    shorter = min(case.requests[at].prompt_len for at in (index, copied.request))
+    if (start := getattr(copied, "start", 0)) + copied.tokens > shorter:
         offset = f" from {start}" if start else ""
         raise ValueError(
-            f"{where}.tokens is {borrowed.tokens}{offset}, "
+            f"{where}.tokens is {copied.tokens}{offset}, "
             f"but the shorter prompt has {shorter} tokens"
         )

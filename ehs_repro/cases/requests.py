@@ -24,7 +24,7 @@ class Repeated(SharedPrefix):
 
 
 class Request(Table):
-    """One request of a workload. docs/adding-a-case.md describes each key."""
+    """One request that a test case sends to vLLM. docs/adding-a-case.md describes each key."""
 
     prompt_len: Length
     max_tokens: Length = 1
@@ -35,7 +35,9 @@ class Request(Table):
     include_output_tokens: bool = False
     prompt_logprobs: bool = False
     right_drafts: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=64)] = []
-    """For each drafting step in turn, how many of a real drafter's tokens to force to be correct.
+    """For each drafting step in turn, how many draft tokens to overwrite with the correct tokens.
+
+    This controls how many are accepted.
     """
     image: bool = False
     prompt_embeds: bool = False

@@ -17,7 +17,7 @@ MAX_RANKS = 4
 MAX_STEP = 100_000
 MAX_CACHE_BYTES = 4 << 30
 BLOCK_SIZE = 16
-ROW_BYTES = 512  # The size of one token's state at one layer, in the models without weights.
+ROW_BYTES = 512  # The size of one token's state at one layer, in the weightless test models.
 
 Length = Annotated[int, Field(ge=1, le=MAX_MODEL_LEN)]
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]

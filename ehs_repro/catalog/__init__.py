@@ -1,1 +1,4 @@
-"""Finds and loads cases, patches, fixes and bug records, both shipped and user-supplied."""
+"""Finds and loads test cases, patches, fixes and descriptions of known vLLM bugs.
+
+They either come with ehs-repro or are the user's own files.
+"""

@@ -52,7 +52,7 @@ def depth_in(config: dict[str, Any]) -> int | None:
 
 
 def gpu_model_for(case: Case) -> Card:
-    """Return the GPU model that the case names, or else the oldest that can run its model."""
+    """Return the GPU model to emulate: the case's `card`, else an H100 if needed, or an L40S."""
     is_config = Path(case.model).is_absolute()
     name = read_config(Path(case.model))["architectures"][0] if is_config else case.model
     return case.card or ("h100" if needs_an_h100(name) else "l40s")
@@ -61,7 +61,8 @@ def gpu_model_for(case: Case) -> Card:
 def case_for(model: str, architecture: str) -> Case:
     """Build the case that tests an architecture with a batch, a chunked prompt and decode steps.
 
-    The layer ids are filled in later, when the case is run.
+    `model` is the architecture's name or the path of its config.json, and `architecture` is always
+    the name. The layer ids are filled in later, when the case is run.
     """
     whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
     return Case(
@@ -90,9 +91,10 @@ def case_for(model: str, architecture: str) -> Case:
 
 
 def with_prompts_past_window(window: int, case: Case) -> Case:
-    """Return the case with its longest prompts extended past an attention window.
+    """Return the case with its longest prompts made longer than `window` tokens, if they are not.
 
-    This is for models whose kernels do not allow the window to be scaled down.
+    `window` is the model's sliding attention window. The length limit and token budget grow by the
+    same amount. This is for models whose kernels do not allow the window to be scaled down.
     """
     if (longest := max(request.prompt_len for request in case.requests)) > window:
         return case

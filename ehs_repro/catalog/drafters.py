@@ -30,9 +30,10 @@ def is_drafter_config(config: dict[str, Any]) -> bool:
 
 
 def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
-    """Return the name of the recipe for a drafter's config.
+    """Return the vLLM architecture name, a key of RECIPES, for a drafter's parsed config.json.
 
-    Return None for an ordinary model, which can only draft with the `draft_model` method.
+    Return None for an ordinary model, which can only draft with the `draft_model` method. Raise
+    InputError, naming `path`, for a drafter that ehs-repro cannot build.
     """
     name = config["architectures"][0]
     if kind := config.get("speculators_model_type"):
@@ -41,7 +42,7 @@ def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
         if known := _SPECULATORS_ARCHITECTURES.get((str(kind), str(layers))):
             return known
         raise InputError(
-            f"{path}: the harness cannot build a drafter of type {kind!r:.60} "
+            f"{path}: ehs-repro cannot build a drafter of type {kind!r:.60} "
             f"with {layers!r:.60} layers."
         )
     # Early EAGLE checkpoints use the target model's architecture name, and have a single layer.
@@ -50,7 +51,7 @@ def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
     prefix = "DFlash" if "dflash_config" in config else prefix
     known = next((each for each in (name, prefix + name) if each in RECIPES), None)
     if known is None and is_drafter_config(config):
-        raise InputError(f"{path}: the harness cannot build the drafter {name}.")
+        raise InputError(f"{path}: ehs-repro cannot build the drafter {name}.")
     return known
 
 
@@ -61,10 +62,11 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def scaled_down_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], int]:
-    """Map layer ids onto a scaled-down target model, and return the new ids and its depth.
+    """Map layer ids onto a target model with fewer layers, and return the new ids and layer count.
 
-    Id 0 and the final id keep their meaning. EAGLE-3's default ids map to the default ids of the
-    scaled-down model.
+    `real_depth` is the real model's layer count, if known. Id 0 stays the embedding, and id
+    `real_depth` stays the last layer's output. EAGLE-3's default ids map to the default ids of the
+    smaller model.
     """
     depth = real_depth or max(ids) + 3
     if ids == [2, depth // 2, depth - 3] and depth >= _MIN_DEPTH:
@@ -78,9 +80,11 @@ def scaled_down_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], 
 def case_fields_from_config(
     path: Path, target: str | None, tokens: int
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the case fields that run the drafter of a config.json, and notes for the result.
+    """Return the `Case` fields that run the drafter whose config.json is `path`, and notes.
 
-    The notes tell the user how the config's layer ids were mapped onto the scaled-down model.
+    `target` is the target model's architecture or config path, or None for the drafter's default.
+    `tokens` is the number of draft tokens per step. The notes tell the user how the config's layer
+    ids were mapped onto the scaled-down target model.
     """
     config = _without_nulls(read_config(path))
     architecture = _architecture_of(config, path)
@@ -130,7 +134,10 @@ def _require_the_same_width(path: Path, config: dict[str, Any], target: dict[str
 
 
 def drafts_named(name: str, target: str | None) -> dict[str, Any]:
-    """Return the case fields that run the drafter architecture `name` with a generated config."""
+    """Return the `Case` fields that run the drafter architecture `name` with a generated config.
+
+    `target` is the target model's architecture or config path, or None for the drafter's default.
+    """
     recipe = RECIPES[name]
     drafts = Drafts(method=recipe.method, tokens=3, drafter=name)
     depth = _ENOUGH_FOR_THREE_IDS if drafts.is_fed_layers else None

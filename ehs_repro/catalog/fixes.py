@@ -1,4 +1,4 @@
-"""Looks up the fixes of recorded bugs, and chooses the cases that show whether a fix works."""
+"""Looks up the fixes for known vLLM bugs, and chooses the cases that show whether a fix works."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ class FixCheck(NamedTuple):
     bug: BugRecord
     file: CaseFile
     patches: list[str]
-    """The fixes for all of the case's recorded bugs, because one bug may hide another."""
+    """The names of the fixes for all of the case's known bugs, because one bug may hide another."""
 
 
 def _fixes_for(file: CaseFile, release: str) -> list[str]:
-    """Return the fixes for every bug that the case names and the release has.
+    """Return the names of the fixes for every bug that the case lists and this vLLM release has.
 
-    This ignores the case's narrower release ranges, so it includes bugs that appear only after the
-    others are fixed.
+    A case may list a bug for only some of the affected releases. That limit is ignored here, so the
+    result includes bugs that appear only after the others are fixed.
     """
     bugs = [records.bug(reference.name) for reference in file.case.bugs]
     return [*dict.fromkeys(bug.fix for bug in bugs if bug.fix and bug.affects(release))]
@@ -46,15 +46,19 @@ def fix_checks(release: str) -> list[FixCheck]:
 
 
 def diff_of(bug: BugRecord) -> Fix | None:
-    """Return the bug's source fix, or None if it has no fix or only a Python patch."""
+    """Return the edits to vLLM's source that fix the bug, or None if there are none.
+
+    A bug that only an in-memory Python patch fixes also gives None.
+    """
     path = shipped.fix_files().get(bug.fix or "")
     return read_fix(path) if path else None
 
 
 def bugs_named(name: str, release: str) -> list[BugRecord]:
-    """Return the bug records for the name of a record, a fix or a case.
+    """Return the known vLLM bugs that `name` refers to. It may name a bug, a fix or a test case.
 
-    If the name covers several bugs, return those that affect the release.
+    If the name covers several bugs, return those that affect this vLLM release. Raise InputError
+    for an unknown name, or a case with no bug on the release.
     """
     if name in shipped.bug_files():
         return [records.bug(name)]
@@ -64,7 +68,9 @@ def bugs_named(name: str, release: str) -> list[BugRecord]:
         file = load_case(name)
         if bugs := file.bugs_on(release):
             return [records.bug(bug.name) for bug in bugs]
-        raise InputError(f"The case {name} has no recorded bug on vLLM {release}.")
+        raise InputError(
+            f"The case {name} has no recorded bug on vLLM {release}, so there is nothing to fix."
+        )
     known = [*shipped.bug_files(), *shipped.fix_files(), *shipped.case_files()]
     raise InputError(
         f"There is no bug, fix or case named {name!r:.200}.{did_you_mean(name, known)} "
@@ -81,14 +87,17 @@ def diffs_of(bugs: list[BugRecord]) -> list[Fix]:
             )
         patch = f" For a test run, --patch {bug.fix} fixes it in memory." if bug.fix else ""
         raise InputError(
-            f"{bug.name} has no diff, because it affects only vLLM {bug.affected}. "
-            f"Upgrade vLLM to avoid it.{patch}"
+            f"The bug {bug.name} has no diff to apply, because it affects only vLLM "
+            f"{bug.affected}. Upgrade vLLM to avoid it.{patch}"
         )
     return [*{fix.name: fix for fix in map(diff_of, bugs) if fix}.values()]
 
 
 def cases_for(bugs: list[BugRecord], release: str) -> list[CaseFile]:
-    """Return a case for each bug, preferring fast cases that trigger the fewest other bugs."""
+    """Return a test case that triggers each bug, without duplicates.
+
+    Prefer the case that triggers the fewest other bugs on this vLLM release, and then a fast one.
+    """
     files, names = shipped_cases(), {bug.name for bug in bugs}
 
     def distance(file: CaseFile) -> tuple[int, bool]:

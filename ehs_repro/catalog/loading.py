@@ -25,7 +25,8 @@ class CaseFile:
     every_id: bool = False
     """Whether to test every layer id of the architecture, rather than the case's `layers`."""
     is_swept: bool = False
-    """Whether the model comes from a sweep over all architectures, rather than being named."""
+    """Whether `ehs-repro models` chose this model while testing all of them. False if it was named.
+    """
     is_drafter: bool = False
     notes: tuple[str, ...] = ()
     """Notes for the result, which say how the case differs from the user's config."""
@@ -39,7 +40,7 @@ class CaseFile:
         return self.path.is_relative_to(shipped.CASES)
 
     def bugs_on(self, release: str) -> list[BugRecord]:
-        """Return the recorded bugs that this case is expected to trigger on a release."""
+        """Return the known bugs that this case is expected to trigger on this vLLM release."""
         return [bug for bug in records.bugs_of(self.case) if bug.affects(release)]
 
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
@@ -82,7 +83,7 @@ def load_architecture(name_or_path: str, target: str | None = None) -> CaseFile:
             return CaseFile(name_or_path, path, case, [], is_drafter=True, notes=(*notes,))
     elif target:
         raise InputError(
-            f"{name} is not a drafter that the harness can build.{did_you_mean(name, RECIPES)} "
+            f"{name} is not a drafter that ehs-repro can build.{did_you_mean(name, RECIPES)} "
             "`ehs-repro models --drafters` tests all the supported drafters."
         )
     return CaseFile(name, path, architectures.case_for(model, name), [], every_id=True)
@@ -97,7 +98,10 @@ def _is_a_model(name: str) -> bool:
 
 
 def load_case(name_or_path: str) -> CaseFile:
-    """Load a shipped case by name or a TOML file by path, or build the case for a model."""
+    """Load a test case, given the name of one that comes with ehs-repro or the path of a TOML file.
+
+    Given an architecture name or a config.json instead, build a case that tests that model.
+    """
     known = shipped.case_files()
     path = known.get(name_or_path, Path(name_or_path))
     if name_or_path not in known and path.suffix.lower() != ".toml":
@@ -139,7 +143,12 @@ def shipped_cases() -> list[CaseFile]:
 def select_cases(
     names: list[str] | None, include_open: bool, include_slow: bool = False
 ) -> tuple[list[CaseFile], dict[str, list[str]]]:
-    """Return the cases to run, and the names of omitted cases by the flag that would add them."""
+    """Return the cases to run, and the cases that were left out.
+
+    With `names`, exactly those run. Otherwise all of ehs-repro's cases do, except those that the
+    newest vLLM still fails (unless `include_open`) and slow ones (unless `include_slow`). The
+    second value maps "--open" and "--slow" to the names that each flag would add.
+    """
     if names:
         return load_cases(names), {}
     files = shipped_cases()
@@ -152,7 +161,11 @@ def select_cases(
 
 
 def find_patch(name_or_path: str, folder: Path = Path()) -> Path:
-    """Return the path of a shipped patch, or of a valid Python file relative to `folder`."""
+    """Return the path of a patch, given the name of one that comes with ehs-repro or a .py path.
+
+    A relative path starts from `folder`. Raise InputError if there is no such patch, or if the file
+    is not valid Python.
+    """
     known = shipped.patch_files()
     if name_or_path in known:
         return known[name_or_path]

@@ -1,4 +1,7 @@
-"""Reads cases/records: each vLLM release's known bugs, unsupported features and verdicts."""
+"""Reads cases/records, which holds what is known about each vLLM release.
+
+That is its bugs, the features that it does not support, and which cases and models pass on it.
+"""
 
 import functools
 import tomllib
@@ -12,11 +15,12 @@ from . import shipped
 
 @functools.cache
 def bug(name: str) -> BugRecord:
-    """Load the shipped bug record with this name."""
+    """Load the description of a known vLLM bug from cases/records/bugs/NAME.toml."""
     files = shipped.bug_files()
     if name not in files:
         raise InputError(
-            f"The bugs list names {name!r}, but no such bug is recorded.{did_you_mean(name, files)}"
+            f"The `bugs` list names {name!r}, but no such bug is recorded in cases/records/bugs."
+            f"{did_you_mean(name, files)}"
         )
     return BugRecord.model_validate(tomllib.loads(files[name].read_text("utf-8")) | {"name": name})
 
@@ -27,19 +31,23 @@ def all_bugs() -> list[BugRecord]:
 
 
 def bugs_in(architecture: str) -> list[BugReference]:
-    """Return references to the bugs that are recorded for an architecture."""
+    """Return references to the known vLLM bugs that list this model architecture as affected."""
     return [
         BugReference(name=each.name) for each in all_bugs() if architecture in each.architectures
     ]
 
 
 def bugs_in_drafter(architecture: str | None) -> list[BugReference]:
-    """Return references to the bugs that are recorded for a drafter architecture."""
+    """Return references to the known vLLM bugs that list this drafter architecture as affected."""
     return [BugReference(name=each.name) for each in all_bugs() if architecture in each.drafters]
 
 
 def _narrowed(reference: BugReference) -> BugRecord:
-    """Return the referenced record, restricted to the reference's releases and rows."""
+    """Load the known bug that a case refers to, limited as that reference says.
+
+    The bug's affected releases are intersected with the reference's. If the reference gives `rows`,
+    each symptom requires exactly those saved rows to be wrong.
+    """
     record = bug(reference.name)
     rows = {"rows": reference.rows} if reference.rows else {}
     changes = {
@@ -50,7 +58,10 @@ def _narrowed(reference: BugReference) -> BugRecord:
 
 
 def bugs_of(case: Case) -> list[BugRecord]:
-    """Return a case's inline bug records, followed by the shipped records that it names."""
+    """Return the known bugs that a case triggers, on any vLLM release.
+
+    Those that its `[upstream]` table describes come first, then those that its `bugs` list names.
+    """
     own = [case.upstream, *case.upstream.also] if case.upstream else []
     inline = [
         BugRecord(
@@ -66,16 +77,20 @@ def bugs_of(case: Case) -> list[BugRecord]:
 
 
 def unsupported_features(release: str) -> list[str]:
-    """Return the features that the release is recorded not to support, so that a case may skip."""
+    """Return the features, such as "chunked-prefill", that this vLLM release is known to lack.
+
+    They come from cases/records/skips.toml. A case that needs one is skipped on the release.
+    """
     recorded = tomllib.loads(shipped.SKIPS.read_text("utf-8"))
     return [feature for feature, releases in recorded.items() if is_among(release, releases)]
 
 
 @functools.cache
 def verdicts(release: str) -> dict[str, dict[str, str]]:
-    """Return the recorded verdict of each case, architecture and drafter on a release.
+    """Return the results of an earlier run on this vLLM release, from cases/records/verdicts.
 
-    The three tables are empty if the release has no record.
+    The keys "cases", "architectures" and "drafters" each map names to an outcome, such as "pass".
+    They are empty if the release has no such file.
     """
     path = shipped.VERDICTS / f"{release}.toml"
     recorded = tomllib.loads(path.read_text("utf-8")) if path.exists() else {}

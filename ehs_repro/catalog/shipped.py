@@ -1,4 +1,4 @@
-"""Lists the case files, records and patches that come with the harness.
+"""Lists the test cases, known bugs, fixes and patches that come with ehs-repro.
 
 Shell completion imports this module, so it must stay fast to import.
 """
@@ -15,7 +15,10 @@ CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-tab
 
 
 def case_files() -> dict[str, Path]:
-    """Return the shipped case files by name: the core cases first, and the open cases last."""
+    """Return the paths of ehs-repro's own test cases by name.
+
+    The five in CORE come first, and those that the newest tested vLLM still fails come last.
+    """
     files = [CASES / f"{name}.toml" for name in CORE]
     for folder in (CASES, OPEN_CASES):
         files += sorted(folder.glob("*.toml"), key=lambda file: file.stem)
@@ -32,7 +35,10 @@ def bug_files() -> dict[str, Path]:
 
 
 def fix_files() -> dict[str, Path]:
-    """Return the source fixes by name. Python patches are not included."""
+    """Return the paths of the TOML files with edits to vLLM's source, by fix name.
+
+    Python patches, which change vLLM only in memory, are not included.
+    """
     return {file.stem: file for file in sorted((CASES / "records" / "fixes").glob("*.toml"))}
 
 

@@ -1,4 +1,5 @@
-"""The `check` command: tests the user's `vllm serve` arguments on the virtual GPU.
+"""The `check` command: tests the user's `vllm serve` arguments on a GPU emulated on the CPU.
 
-The arguments are scaled down to small cases that trigger the same scheduling conditions.
+Length, batch and cache limits are scaled down, so that small requests trigger the same events as on
+the real server, such as chunked prefill, CUDA graph padding and a full cache.
 """

@@ -1,4 +1,7 @@
-"""Builds the advice for an unsafe server: flags and fixes that are then tested together."""
+"""Works out which `vllm serve` flags and source fixes `check` recommends after finding bugs.
+
+The recommendations are tested together before they are printed.
+"""
 
 import shlex
 from collections.abc import Callable
@@ -17,7 +20,7 @@ Returns the remaining failures, or None if that run has no verdict.
 
 @dataclass
 class _Remedies:
-    """The `vllm serve` flags to add and the recorded bugs to fix, collected so far."""
+    """The `vllm serve` flags to add and the known vLLM bugs to fix, collected so far."""
 
     flags: dict[str, list[str]] = field(default_factory=dict)
     bugs: list[str] = field(default_factory=list)
@@ -47,10 +50,12 @@ class _Remedies:
 def advise(
     arguments: list[str], python: str, harmful: list[Reported], retry: Retry
 ) -> Advice | None:
-    """Return the commands that avoid the harmful findings, or None if no flag or fix applies.
+    """Return the `vllm serve` and `ehs-repro fix` commands that avoid the `harmful` findings.
 
-    The check is run again with all remedies. One bug can hide another, so any new bug in that run
-    gets its fix added, and the run is repeated.
+    Return None if no flag or fix applies. `arguments` are the user's `vllm serve` arguments, and
+    `python` is the server's interpreter. `retry` runs the check again with all the flags and fixes.
+    One bug can hide another, so any new bug in that run gets its fix added, and the run is
+    repeated.
     """
     remedies = _Remedies()
     for each in harmful:

@@ -1,4 +1,7 @@
-"""The entry point of `check`: parses and scales the arguments, runs them, and tests remedies."""
+"""The entry point of `check`, which tests a scaled-down copy of the user's `vllm serve` setup.
+
+If it finds bugs, it also tests flags and fixes that avoid them.
+"""
 
 import copy
 import shlex
@@ -72,10 +75,10 @@ class _Check:
         )
 
     def _run_workloads(self, server: ServerCheck, seconds: float) -> tuple[SearchStatistics, bool]:
-        """Run the user's model, the search and the real sizes.
+        """Run the user's model, random workloads for `seconds`, and tests at the real limits.
 
-        Return the combined search statistics, and whether the user interrupted. The model runs
-        first, so that a model which vLLM refuses is reported without waiting for the search.
+        Return the combined statistics, and whether the user pressed Ctrl-C. The model runs first,
+        so that a model which vLLM refuses is reported without waiting for the random workloads.
         """
         server.run_model_and_deployment(model_stats := SearchStatistics())
         configurations = search_configurations(self.search.seed, server.plan.cases)
@@ -99,7 +102,10 @@ class _Check:
         return statistics, interrupted
 
     def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
-        """Return flags and fixes for the findings that are neither ignored nor warnings."""
+        """Return the `vllm serve` flags and source fixes to recommend, or None if none applies.
+
+        Findings that the user passed to --ignore, or that are only warnings, are left out.
+        """
         harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
 
         def retry(flags: list[str], bugs: list[str]) -> list[Failure] | None:
@@ -125,13 +131,19 @@ class _Check:
         return advise(arguments, self.python, harmful, retry)
 
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
-        """Return True if `expected` tolerates the failure, as an ignored bug or as a warning."""
+        """Return True if the failure's bug was given to --ignore, or the failure is a warning.
+
+        A warning is a fault in an aborted request's file, and needs `expected.warns_of_aborts`.
+        """
         return with_final_verdict(
             hunting.finding_as_result(Reported(failure, Path(), "", None), expected)
         ).accepted
 
     def _reported(self, statistics: SearchStatistics) -> list[Reported]:
-        """Save each failure as a case file, and return the failures with the most harmful first."""
+        """Save each failure as a case file, and return the failures with the most harmful first.
+
+        Each is marked if the user passed its bug to --ignore, or if it is only a warning.
+        """
 
         def marked(each: Reported) -> Reported:
             strictly = replace(self.expected, warns_of_aborts=False)
@@ -213,13 +225,16 @@ def _remember_secrets_of_config_files(arguments: list[str]) -> None:
 
 
 def _bug_named(name: str) -> str:
-    """Return the bug record's name for an --ignore value, which may name a bug or its case."""
+    """Return the known bug's name for an --ignore value, which names a bug or its test case."""
     if name in shipped.bug_files():
         return name
     if name in shipped.case_files():
         return next((bug.name for bug in load_case(name).case.bugs), name)
     known = [*shipped.bug_files(), *shipped.case_files()]
-    raise InputError(f"--ignore {name}: no such bug is recorded.{did_you_mean(name, known)}")
+    raise InputError(
+        f"--ignore {name}: no such bug is recorded.{did_you_mean(name, known)} "
+        "`ehs-repro fix` lists the known bugs."
+    )
 
 
 def _after_serve(words: list[str]) -> list[str]:

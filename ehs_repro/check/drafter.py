@@ -1,4 +1,4 @@
-"""Reads a --speculative-config that uses a real drafter instead of extracting hidden states."""
+"""Reads a --speculative-config that sets up speculative decoding, not hidden-state extraction."""
 
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -33,7 +33,10 @@ class Speculation:
 
     @property
     def stamped_drafts(self) -> Drafts:
-        """The closest drafting setup for the stamped model, which has only ngram and EAGLE."""
+        """The drafting settings for the built-in test model, which supports only ngram and EAGLE.
+
+        Every method other than ngram is replaced by EAGLE.
+        """
         return Drafts(method="ngram" if self.method == "ngram" else "eagle", tokens=self.tokens)
 
 

@@ -9,7 +9,11 @@ _IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
-    """Return the validated layer ids from --speculative-config, or None without that flag."""
+    """Return the layer ids that --speculative-config asks to extract, or None without that flag.
+
+    `given` holds the `vllm serve` arguments. Raise InputError if the ids are missing, malformed,
+    repeated, negative or above `depth`, the model's number of layers.
+    """
     speculation = given.get("speculative_config") or {}
     draft = speculation.get("draft_model_config")
     config = draft.get("hf_config") if isinstance(draft, dict) else None
@@ -19,14 +23,19 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
             near = [key for key in config if did_you_mean(key, [_IDS_KEY]) and key != _IDS_KEY]
             raise WillNotStartError(
                 f"--speculative-config has no draft_model_config.hf_config.{_IDS_KEY}"
-                + (f"; it has {near[0]!r:.200}." if near else ", which lists the layer ids.")
+                + (
+                    f"; it has {near[0]!r:.200}, which may be a typo."
+                    if near
+                    else ", which lists the layer ids."
+                )
             )
         return None
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
         raise WillNotStartError(f"The layer ids are {ids!r:.200}, but must be a list of integers.")
     if len(set(ids)) < len(ids) or min(ids) < 0:
         raise InputError(
-            f"The layer ids {ids} have a repeated or negative id, so vLLM would save wrong columns."
+            f"The layer ids {ids} have a repeated or negative id, so vLLM would save the wrong "
+            "layers. Give distinct ids of 0 or more."
         )
     if depth and max(ids) > depth:
         raise WillNotStartError(
@@ -46,16 +55,18 @@ def limit_ids(ids: list[int]) -> list[int]:
 
 
 def min_depth_for(ids: list[int], real_depth: int | None) -> int:
-    """Return the number of layers, at least 4, that a scaled-down model needs for these ids."""
+    """Return how many layers a scaled-down model needs to keep these layer ids distinct.
+
+    The result is at least 4. `real_depth` is the number of layers of the user's model.
+    """
     return max(len(set(ids) - {0, real_depth}) + 1, 4)
 
 
 def mapped(ids: list[int], real_depth: int | None, depth: int) -> list[int]:
-    """Map ids of a model with `real_depth` layers onto one with `depth` layers, keeping their
-    order.
+    """Map the layer ids of a model with `real_depth` layers onto a model with `depth` layers.
 
-    Id 0 stays 0, and the last layer's id becomes `depth`. The other ids are renumbered from 1 if
-    they do not fit.
+    The ids keep their order. Id 0 stays 0, and the last layer's id becomes `depth`. The other ids
+    are renumbered from 1 if they do not fit.
     """
     inner = sorted(set(ids) - {0, real_depth})
     fits = not inner or inner[-1] < depth

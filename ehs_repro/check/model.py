@@ -48,7 +48,11 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
 
 
 def find_config(name: str, given: dict[str, Any]) -> Path:
-    """Return the path of a model's config.json, downloading it if `name` is not a local path."""
+    """Return the path of a model's config.json, downloading it if `name` is not a local path.
+
+    `given` holds the parsed `vllm serve` arguments, for `revision` and `hf_token`. Raise
+    NoConfigError if there is no usable config.
+    """
     try:
         return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
     except InputError as error:
@@ -56,7 +60,10 @@ def find_config(name: str, given: dict[str, Any]) -> Path:
 
 
 def find_model(given: dict[str, Any]) -> UserModel | None:
-    """Return the model that the parsed arguments name, or None if they name no model."""
+    """Read the config.json of the model that the `vllm serve` arguments in `given` name.
+
+    Return None if they name no model.
+    """
     if not (name := given.get("hf_config_path") or given.get("model")):
         return None
     path = find_config(name, given)

@@ -1,6 +1,6 @@
-"""Builds cases that run the stamped model at the server's real sizes.
+"""Builds cases that run a small test model with the user's real length and batch limits.
 
-They cover long prompts, a full batch, and a soak of many requests on one engine.
+They cover long prompts, a full batch, and thousands of requests on one engine to reveal leaks.
 """
 
 from dataclasses import dataclass
@@ -23,18 +23,22 @@ _BOUNDED = {
 
 @dataclass(frozen=True)
 class RealSizes:
-    """The cases for the server's real sizes, and the report's text about them."""
+    """The cases that use the server's real length and batch limits, and report text about them."""
 
     cases: list[Case]
     summary: str
     too_large: list[str]
-    """Descriptions of the sizes that even these cases do not reach."""
+    """Phrases for the sizes that stay untested, such as "more than 1,024 sequences"."""
 
 
 def _server_sizes(
     given: dict[str, Any], model_limit: int | None, is_chunked: bool
 ) -> dict[str, int]:
-    """Return the server's length, batch and sequence limits, with defaults for any not given."""
+    """Return the server's `max_model_len`, `max_num_batched_tokens` and `max_num_seqs`.
+
+    Values that are not in the arguments `given` get vLLM's defaults on an H100. `model_limit` is
+    the model's `max_position_embeddings`, and `is_chunked` is whether chunked prefill is on.
+    """
     limit = given.get("max_model_len", -1)
     limit = limit if limit > 0 else model_limit or MAX_MODEL_LEN + 1
     budget = given.get("max_num_batched_tokens") or max(_DEFAULT_BUDGET, 0 if is_chunked else limit)
@@ -59,7 +63,10 @@ def _boundary_requests(case: Case) -> list[Request]:
 
 
 def _soak_requests(case: Case) -> list[Request]:
-    """Return the requests of one soak repetition. Every eighth decodes, and most of those abort."""
+    """Return the short requests that the leak test sends repeatedly to one engine.
+
+    Every eighth request generates several tokens, and most of those are aborted partway.
+    """
     requests = many_short_requests(case, _SOAK_REQUESTS, max_tokens=1)
     for at in range(0, len(requests), 8):
         changes = {"max_tokens": 4, "abort_step": 2 if at % 32 else None}
@@ -68,7 +75,11 @@ def _soak_requests(case: Case) -> list[Request]:
 
 
 def real_sizes(scaled: Case, given: dict[str, Any], model_limit: int | None) -> RealSizes:
-    """Return cases with the settings of `scaled`, but the sizes in the user's arguments."""
+    """Return cases with the settings of `scaled`, but the server's real length and batch limits.
+
+    The limits come from the `vllm serve` arguments `given`, capped at what ehs-repro supports.
+    `model_limit` is the model's `max_position_embeddings`.
+    """
     real = _server_sizes(given, model_limit, bool(scaled.engine["enable_chunked_prefill"]))
     sizes = {name: min(real[name], maximum) for name, (maximum, _) in _BOUNDED.items()}
     limit, budget, sequences = sizes.values()

@@ -1,4 +1,4 @@
-"""Finds `vllm serve` flags and fixes that avoid a bug, and confirms each by running with it."""
+"""Finds `vllm serve` flags and source fixes that avoid a bug, and confirms each with a rerun."""
 
 import functools
 import itertools
@@ -34,13 +34,20 @@ _CONDITIONS_REMOVED = {
 
 
 def settings_of(flags: list[str]) -> dict[str, Any]:
-    """Return the engine settings that correspond to remedy flags."""
+    """Convert workaround flags of `vllm serve`, such as --enforce-eager, to `vllm.LLM` arguments.
+
+    Flags that are not in _REMEDIES are ignored.
+    """
     chosen = (settings for words, settings in _REMEDIES.items() if words[0] in flags)
     return {name: value for settings in chosen for name, value in settings.items()}
 
 
 class SideEffects:
-    """Runs small probe cases to detect whether a remedy's settings would expose another bug."""
+    """Detects whether engine settings that avoid one bug would trigger another.
+
+    `probes` are small test cases. Each is run with the settings and, if it does not pass, without
+    them. Results are cached.
+    """
 
     def __init__(self, probes: list[Case], run: Callable[[Case], Result]) -> None:
         self._probes, self._run = probes, run
@@ -50,7 +57,7 @@ class SideEffects:
         return self._run(with_settings(self._probes[probe], dict(settings)))
 
     def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
-        """Return True if the settings give the probe case a problem that it did not have before."""
+        """Return True if the test case at index `probe` has a problem only with these settings."""
         changed = self._result(probe, tuple(settings.items()))
         if changed.passed:
             return False
@@ -61,7 +68,7 @@ class SideEffects:
         return not all(failure.found_in(before) for failure in failures)
 
     def has(self, settings: dict[str, Any]) -> bool:
-        """Return True if the settings cause a new problem in any probe case."""
+        """Return True if the engine settings cause a new problem in any of the small test cases."""
         return any(self._harms(probe, settings) for probe in range(len(self._probes)))
 
 
@@ -72,10 +79,11 @@ def find_remedy(
     side_effects: SideEffects,
     race: Finding | None = None,
 ) -> list[str]:
-    """Return the first flag, or else pair of flags, that avoids the failure without side effects.
+    """Return a `vllm serve` flag, or else a pair of flags, with which the failing case passes.
 
-    The case must pass with the flags. If the failure is a `race`, it is enough that this race
-    disappears and only other races remain. Return an empty list if no flags work.
+    Flags that trigger another bug, according to `side_effects`, are rejected. If the failure is the
+    data race `race`, it is enough that this race disappears and only other races remain. Return an
+    empty list if no flags work.
     """
 
     def is_avoided(result: Result) -> bool:
@@ -102,10 +110,10 @@ def find_remedy(
 
 
 def confirmed_fix(case: Case, failure: Failure, run: Callable[..., Result]) -> str | None:
-    """Return the name of the patch that fixes the failure's recorded bug, or None.
+    """Return the name of the patch that fixes the known bug behind the failure, or None.
 
-    The patch is returned only if the case, run with it, saves its files and no longer shows this
-    failure.
+    The case is run with the patch, and the name is returned only if that run saves its files and no
+    longer shows this failure.
     """
     if not (fix := failure.finding.bug and records.bug(failure.finding.bug).fix):
         return None

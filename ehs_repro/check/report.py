@@ -42,7 +42,7 @@ def print_check(
             f"--{name.replace('_', '-')}" + (f" {value}" if value is not True else "")
             for name, value in checked.parallelism.items()
         ]
-        say(console, f"One workload was sent through {' '.join(['vllm serve', *flags])}.")
+        say(console, f"Test requests were also sent through {' '.join(['vllm serve', *flags])}.")
     if checked.ignored_by_vllm:
         say(
             console,
@@ -74,7 +74,7 @@ def _print_advice(console: Console, advice: Advice) -> None:
     else:
         say(
             console,
-            "What to do (NOT confirmed: the run with these changes had no verdict):",
+            "What to do (NOT confirmed: the test with these changes could not be completed):",
             "bold yellow",
         )
     for command in filter(None, (advice.fix, advice.serve)):

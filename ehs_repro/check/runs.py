@@ -1,4 +1,7 @@
-"""Builds and runs the one-off cases of `check`: the user's model, drafter and deployment."""
+"""Builds and runs the cases in which `check` tests the user's own model, drafter and server.
+
+Each runs once, unlike the random workloads of the search.
+"""
 
 import functools
 from collections.abc import Callable
@@ -26,8 +29,8 @@ _LONG = 50
 def _engine_for_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
     """Return the scaled-down engine settings for running the user's architecture.
 
-    The cache size, and the block size unless the user gave one, are left out because they depend on
-    the model's layers.
+    The cache size is left out, because it depends on the model's layers. So is the block size,
+    unless `has_block_size` says that the user passed --block-size.
     """
     model_decides = ["num_gpu_blocks_override", *([] if has_block_size else ["block_size"])]
     engine = plan.cases[-1].engine
@@ -35,7 +38,11 @@ def _engine_for_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
 
 
 def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Case:
-    """Return a case that runs the user's drafter, given the `Case` fields from `drafter_fields`."""
+    """Return a case that runs the user's drafter with the plan's scaled-down engine settings.
+
+    `fields` are the `Case` fields that select the drafter and its target model. `has_block_size` is
+    whether the user passed --block-size.
+    """
     limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
     is_long_enough = limit >= _LONG
     needs = DRAFT_OUTCOMES if tokens > 1 else DRAFT_OUTCOMES[:2]
@@ -47,7 +54,10 @@ def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Ca
 
 
 def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
-    """Return a case that runs the user's architecture, scaled down to `depth` layers."""
+    """Return a case that runs the user's architecture, scaled down to `depth` layers.
+
+    `has_block_size` is whether the user passed --block-size.
+    """
     base = plan.cases[-1]
     longest = min(base.max_model_len - 4, _LONG)
     return Case(
@@ -69,7 +79,7 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
 
 
 def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
-    """Return a case that sends two requests through `vllm serve` with the given parallelism.
+    """Return `base`, changed to send two requests through `vllm serve` with these parallel sizes.
 
     With data parallelism, each rank gets a request while the others are idle. A chat request is
     sent only to a built-in test model, since the user's model has no chat template here.
@@ -102,17 +112,18 @@ def expect_server_to_start(result: Result, release: str) -> ResultWithExpectatio
 
 @dataclass
 class CheckRunner:
-    """Runs single cases, and adds their new failures to the search statistics."""
+    """Runs cases one at a time for `check`, and adds each new failure to `statistics`."""
 
     run: RunCase
     release: str
     statistics: SearchStatistics
-    """The statistics that receive the failures, and the results that have no verdict."""
+    """Collects the failures, and the results that neither passed nor failed, for the report."""
 
     def run_case(self, case: Case) -> Result:
         """Run a case, and return its result with the final verdict.
 
-        A failure is replayed and recorded, unless it duplicates one that is already recorded.
+        Each failure that `statistics` does not already hold is confirmed by running the case again,
+        and added to it. Raise WillNotStartError if vLLM refuses the case's settings.
         """
         case_result = expect_server_to_start(self.run(case), self.release)
         result = with_final_verdict(case_result)
@@ -153,5 +164,5 @@ class CheckRunner:
 
 
 def has_saved(result: Result) -> bool:
-    """Return True if the run saved a file or, with a real drafter, produced output to judge."""
+    """Return True if vLLM saved hidden states in the run, or any check of a drafter completed."""
     return bool(result.oracles) or any(request.hidden_states_shape for request in result.requests)

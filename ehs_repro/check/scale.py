@@ -44,7 +44,7 @@ _SCALED = (
     "hf_config_path",
     "hf_token",
 )
-# These arguments apply only to the user's architecture, not to the stamped model.
+# These arguments apply only to the user's architecture, not to the built-in test model.
 _MODEL_SETTINGS = ("model_impl", "language_model_only", "attention_backend", "swa_bounded_replay")
 _IRRELEVANT = (
     # The real cache size is ignored: both a nearly full cache and a large one are tested.
@@ -87,17 +87,21 @@ class Plan:
     """The scaled-down cases for the user's arguments, and the report's notes on what changed."""
 
     cases: list[Case]
-    """Two cases on the stamped model: first with a nearly full KV cache, then with a large one."""
+    """Two cases with the scaled-down settings: the first with a tiny KV cache, the second larger.
+
+    Both use the built-in "stamped" test model, whose hidden states encode their token, position and
+    layer.
+    """
     connector: Connector | None = None
     changes: list[str] = field(default_factory=list)
     """Sentences that say how the test differs from the user's server."""
     not_exercised: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
-    """The layer ids to test, in the real model's numbering."""
+    """The layer ids to test, as the user gave them, before they are mapped onto a smaller model."""
     parallelism: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
-    """The engine settings that apply only to the user's architecture."""
+    """The engine settings, such as `model_impl`, for the user's model but not for test models."""
     speculation: drafter.Speculation | None = None
     """The speculative decoding settings, if the server uses a drafter instead of extracting."""
 
@@ -107,7 +111,11 @@ def flag_for(name: str) -> str:
 
 
 def _scaled_limit(given: int | None, block: int) -> int:
-    """Return a `max_model_len` of a few blocks, ending as far into a block as the real limit."""
+    """Return a `max_model_len` of a few cache blocks, to replace the user's value `given`.
+
+    It has the same remainder modulo the block size `block`, so that the last block is equally full.
+    A value that is already small is kept.
+    """
     few_blocks = max(64, 3 * block)
     if not given or given < 0:
         return few_blocks
@@ -115,10 +123,11 @@ def _scaled_limit(given: int | None, block: int) -> int:
 
 
 def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
-    """Return a `max_num_batched_tokens` for the scaled length limit.
+    """Return a `max_num_batched_tokens` to go with `limit`, the scaled-down `max_model_len`.
 
-    The budget is below that limit, so that prompts are split, only if the real server can split
-    prompts.
+    The result is below `limit`, so that prompts are split, only if the real server can split
+    prompts. `given` holds the user's arguments, and `chunked` is whether chunked prefill is on.
+    Raise WillNotStartError if vLLM would refuse the user's own limits.
     """
     budget, real_limit = given.get("max_num_batched_tokens"), given.get("max_model_len")
     if budget and real_limit and real_limit > 0:
@@ -134,9 +143,10 @@ def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
 
 
 def graph_sizes(given: dict[str, Any], budget: int) -> list[int]:
-    """Return the CUDA graph capture sizes: the user's, or else vLLM's defaults.
+    """Return the CUDA graph capture sizes from the user's arguments `given`, or vLLM's defaults.
 
-    Sizes above the token budget are replaced by the budget, so that large batches are padded too.
+    Sizes above `budget`, the `max_num_batched_tokens`, are replaced by `budget`, so that large
+    batches are padded too.
     """
     config = given.get("compilation_config") or {}
     sizes = given.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
@@ -155,7 +165,11 @@ def _scaled_graphs(given: dict[str, Any], budget: int) -> dict[str, Any]:
 
 
 def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:
-    """Return the layer ids to test: at most 24 of the user's, or defaults if none were given."""
+    """Return the layer ids to test: at most 24 of the user's, or defaults if none were given.
+
+    `depth` is the real model's number of layers. Any difference from the user's ids is noted in
+    `plan.changes`.
+    """
     if not (ids := layers.given_ids(given, depth)):
         plan.changes.append(
             "No layer ids were given, so the test extracts three intermediate layers."
@@ -169,7 +183,8 @@ def _layers(given: dict[str, Any], depth: int | None, plan: Plan) -> list[int]:
 def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """Return settings with two ranks for each kind of parallelism that the user enabled.
 
-    At most four ranks can run, so a third kind is listed as not exercised.
+    At most four ranks can run, so a third kind is added to `plan.not_exercised`. So are kinds that
+    ehs-repro does not support, such as context parallelism.
     """
     for name, (off, kind) in UNSUPPORTED_PARALLELISM.items():
         if given.get(name, off[0]) not in off:
@@ -190,7 +205,11 @@ def _parallelism(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
 
 
 def _sort_remaining_arguments(given: dict[str, Any], plan: Plan) -> None:
-    """Sort the arguments that were not scaled into model settings, irrelevant and not exercised."""
+    """Add each of the user's arguments that the scaled-down cases do not use to a list in `plan`.
+
+    An argument goes to `model_settings` if only the user's model needs it, to `without_effect` if
+    it cannot affect the test, and otherwise to `not_exercised`, which the report shows as untested.
+    """
     known = (*_KEPT, *_SCALED, *PARALLEL_SIZES, *UNSUPPORTED_PARALLELISM, "enable_expert_parallel")
     for name, value in given.items():
         if name in _IRRELEVANT:
@@ -212,15 +231,19 @@ def _sort_remaining_arguments(given: dict[str, Any], plan: Plan) -> None:
 
 
 def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> None:
-    """Choose the plan's connector, and note any connector settings that will not be tested."""
+    """Set `plan.connector` to the KV connector to test, and note the settings that go untested.
+
+    `chosen` is the connector from --connector. Without it, vLLM's ExampleHiddenStatesConnector is
+    tested, whichever connector the arguments in `given` name.
+    """
     transfer = given.get("kv_transfer_config") or {}
     name = transfer.get("kv_connector", _BUILT_IN_CONNECTOR)
     extra = dict(transfer.get("kv_connector_extra_config", {}))
     extra.pop("shared_storage_path", None)  # Never write into the user's data folder.
     if "kv_connector" not in transfer:
         plan.changes.append(
-            "No connector is configured, so this server would save nothing. "
-            f"The test uses {chosen.name if chosen else _BUILT_IN_CONNECTOR}."
+            "No connector is configured in --kv-transfer-config, so this server would save "
+            f"nothing. The test uses {chosen.name if chosen else _BUILT_IN_CONNECTOR}."
         )
     if chosen:
         plan.connector = chosen.changed(extra_config=extra | chosen.extra_config)
@@ -233,18 +256,25 @@ def _connector(given: dict[str, Any], chosen: Connector | None, plan: Plan) -> N
 def _extracting(
     given: dict[str, Any], connector: Connector | None, depth: int | None, plan: Plan
 ) -> dict[str, Any]:
-    """Update the plan for a server that extracts hidden states, and return its `Case` fields."""
+    """Set the plan's layer ids and KV connector, for a server that extracts hidden states.
+
+    Return the `layers` field for `Case`, with the ids mapped from a model of `depth` layers onto
+    the test model.
+    """
     plan.ids = _layers(given, depth, plan)
     _connector(given, connector, plan)
     return {"layers": layers.mapped(plan.ids, depth, _STAMPED_DEPTH)}
 
 
 def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """Update the plan for a server that uses a drafter, and return its `Case` fields."""
+    """Return the `drafts` field for `Case`, for a server that runs speculative decoding.
+
+    Note in the plan if a KV connector goes untested, or if the number of draft tokens differs.
+    """
     speculation = plan.speculation
     assert speculation
     if given.get("kv_transfer_config"):
-        plan.not_exercised.append("the connector")
+        plan.not_exercised.append("the connector in --kv-transfer-config")
     if speculation.tokens != speculation.given.get("num_speculative_tokens"):
         plan.changes.append(f"The test drafts {speculation.tokens} tokens per step.")
     return {"drafts": speculation.stamped_drafts}
@@ -253,7 +283,10 @@ def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
 def plan_for(
     given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
 ) -> Plan:
-    """Return the scaled-down plan for parsed arguments. `depth` is the real model's layer count."""
+    """Return small test cases that keep the behaviour of the parsed `vllm serve` arguments `given`.
+
+    `connector` is the KV connector from --connector, and `depth` is the real model's layer count.
+    """
     plan = Plan([], speculation=drafter.speculation_in(given))
     block = given.get("block_size") or BLOCK_SIZE
     limit = _scaled_limit(given.get("max_model_len"), block)

@@ -1,4 +1,4 @@
-"""Runs the cases that represent the user's server, and tracks what they leave untested."""
+"""Runs test cases built from the user's `vllm serve` arguments, and tracks what stays untested."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -71,7 +71,10 @@ class ServerCheck:
         )
 
     def _run(self, case: Case) -> Result:
-        """Run a case with the session's race checker setting, and with its follow-up runs."""
+        """Run a case, checking for data races if the session does, and return its result.
+
+        Reruns that a failure calls for are included, such as one with extraction turned off.
+        """
         job = self._session.job(self._workers, "check", case)
         job.case.races &= not case.soak  # A soak only repeats accesses already checked.
         return run_with_follow_ups(
@@ -79,9 +82,10 @@ class ServerCheck:
         ).result
 
     def _run_as_written(self, case: Case, *patches: str) -> Result:
-        """Run a case with extra patches, using the race checker only if the case asks for it.
+        """Run a case once with extra patches, checking for data races only if `case.races` is set.
 
-        A remedy for one bug should not be rejected because unrelated races remain.
+        This tests a flag or fix for one bug, which should not be rejected because unrelated races
+        remain.
         """
         job = self._session.job(self._workers, "remedy", case)
         job.case = job.case.changed(races=case.races)
@@ -89,7 +93,11 @@ class ServerCheck:
         return name_findings(self._workers, run_job(self._workers, job, self._timeout).result)
 
     def _accepted_plan(self) -> Plan:
-        """Return the scaled-down plan, after running it once to confirm that vLLM accepts it."""
+        """Scale the user's arguments down to small cases, and run one to confirm that vLLM starts.
+
+        If this vLLM cannot extract with chunked prefill and the user did not ask for it, turn it
+        off. Raise WillNotStartError if vLLM refuses the arguments.
+        """
         given, chosen = self._parsed.given, self._session.connector
         depth = self._model.depth if self._model else None
         plan = plan_for(given, chosen, depth)
@@ -105,7 +113,10 @@ class ServerCheck:
         return plan
 
     def run_model_and_deployment(self, statistics: SearchStatistics) -> None:
-        """Run the user's model or drafter in one process, then a workload through `vllm serve`."""
+        """Run the user's model or drafter in one process, then send requests through `vllm serve`.
+
+        Failures are added to `statistics`.
+        """
         runner = CheckRunner(self._run, self._release, statistics)
         if self.plan.speculation:
             self._run_drafter(self.plan.speculation, runner)
@@ -118,7 +129,10 @@ class ServerCheck:
         self._was_deployed = deployed.passed or (deployed.failed and has_saved(deployed))
 
     def run_real_sizes(self, statistics: SearchStatistics) -> None:
-        """Run the stamped model at the server's real sizes, and record any failures."""
+        """Run a small test model with the server's real length and batch limits.
+
+        Failures are added to `statistics`.
+        """
         say(err, "Running a small test model with your real length and batch limits.")
         limit = self._model.length_limit if self._model else None
         sizes = real_sizes(self.plan.cases[-1], self._parsed.given, limit)
@@ -176,8 +190,10 @@ class ServerCheck:
         self._model_result = result if has_verdict else None
 
     def _refusal_message(self, model: UserModel, case: Case) -> str:
-        """Run a refused model with --model-impl transformers, and return a message on both
-        outcomes.
+        """Return the error message for a model whose hidden states vLLM refuses to extract.
+
+        The case is first rerun with --model-impl transformers, so that the message can say whether
+        that works.
         """
         result = self._run(case.changed(engine=case.engine | {"model_impl": "transformers"}))
         refusal = f"vLLM {self._release} does not extract hidden states from {model.architecture}."
@@ -187,9 +203,11 @@ class ServerCheck:
         return f"{refusal} With --model-impl transformers, extraction {verb}: {result.reason}"
 
     def drop_failures_without_extraction(self, statistics: SearchStatistics) -> None:
-        """Discard the search's failures that also occur with extraction turned off.
+        """Remove from `statistics.failures` those that also occur with extraction turned off.
 
-        Failures of the user's model are not passed here, since `_run` has already run that control.
+        They say nothing about extraction, so they move to `statistics.others`, without a verdict.
+        Only crashes, hangs and wrong generated output are rerun. Failures of the user's model are
+        not passed here, because `_run` has already done that rerun.
         """
         for failure in [each for each in statistics.failures if each.result.needs_control]:
             job = self._session.job(self._workers, "check", failure.case)
@@ -200,10 +218,10 @@ class ServerCheck:
     def replay(
         self, failures: list[Failure], flags: list[str], statistics: SearchStatistics
     ) -> None:
-        """Run the failures' cases again with extra flags, and record what still fails.
+        """Rerun the failures' cases with extra `vllm serve` flags.
 
-        Cases on the user's architecture are skipped, because `run_model_and_deployment` covers
-        them.
+        Any failure is added to `statistics`. Cases on the user's architecture are skipped, because
+        `run_model_and_deployment` covers them.
         """
         runner = CheckRunner(self._run, self._release, statistics)
         for case in (each.case for each in failures if not each.case.has_architecture):
@@ -253,7 +271,11 @@ class ServerCheck:
             changes=[*plan.changes, *([sizes.summary] if sizes else [])],
             not_exercised=[
                 *plan.not_exercised,
-                *(sizes.too_large if sizes else ["your real sizes, and a long run"]),
+                *(
+                    sizes.too_large
+                    if sizes
+                    else ["your real sizes (the length and batch limits), and a long run"]
+                ),
                 *self._untested_model_features(),
                 "the model's weights and compiled kernels",
             ],

@@ -1,4 +1,4 @@
-"""The fixed workloads that `check` runs before its random ones, and the probes for remedies."""
+"""The fixed requests that `check` runs: before its random ones, and to test workaround flags."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,11 @@ from ..search.generate import EngineConfiguration, engine_configurations, repeat
 
 
 def _fixed_workloads(case: Case) -> list[list[Request]]:
-    """Return workloads for a full cache, a prefix hit, decoding, the length limit and aborts."""
+    """Return lists of requests that each trigger one situation on the case's engine.
+
+    The situations are a full cache, a prefix cache hit, decoding, reaching `max_model_len`, aborts,
+    and a block of tokens that recurs after a different prefix.
+    """
     engine: dict[str, Any] = case.engine
     longest, block = case.max_model_len - 1, engine["block_size"]
     short = min(block + 1, longest)
@@ -40,16 +44,20 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
 
 
 def search_configurations(seed: int, cases: list[Case]) -> Iterator[EngineConfiguration]:
-    """Return the search's engine configurations: fixed workloads first, then random ones."""
+    """Yield the engines of `cases` without end, each paired with lists of requests to run on it.
+
+    Each engine first gets the fixed requests, and after that random ones generated from `seed`.
+    """
     fixed = [EngineConfiguration(case, _fixed_workloads(case), is_required=True) for case in cases]
     return itertools.chain(fixed, engine_configurations(seed, cases))
 
 
 def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
-    """Return small cases that show whether a remedy's flags expose another bug.
+    """Return small cases for testing whether flags that avoid one bug trigger another.
 
-    One runs the stamped model, and one the user's architecture. If no architecture is available, a
-    small Llama replaces it, except on a server that uses a drafter.
+    One is based on `stamped`, the case for the built-in test model, and one on `architecture`, the
+    case for the user's model. If `architecture` is None, a small Llama replaces it, except on a
+    server that uses a drafter.
     """
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
     if architecture is None and stamped.drafts:

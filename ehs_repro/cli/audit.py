@@ -16,7 +16,10 @@ _WHOLE_LIST = re.compile(r".*,.*\d")
 
 
 class CommandWithIds(TyperCommand):
-    """A command that accepts space-separated ids, as in `--layers 2 4 5`, like speculators does."""
+    """A command that accepts space-separated layer ids, as in `--layers 2 4 5`.
+
+    This is the form that the speculators training library uses.
+    """
 
     def parse_args(self, context: Any, words: list[str]) -> list[str]:
         """Join the ids that follow --layers into one argument, then parse as usual.

@@ -21,13 +21,18 @@ def check(
         typer.Option(metavar="BUG", help="Do not fail because of this known bug. Repeatable."),
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with status 1 on warnings too.")
+        bool,
+        typer.Option(
+            "--strict",
+            help="Also fail on warnings, which are faults in the files of aborted requests.",
+        ),
     ] = False,
     scaled_only: Annotated[
         bool,
         typer.Option(
             "--scaled-only",
-            help="Skip the slower runs: your real length and batch limits, and the leak test.",
+            help="Test only with scaled-down limits. Skip the slower runs with your real length "
+            "and batch limits, and the test for leaks.",
         ),
     ] = False,
 ) -> None:

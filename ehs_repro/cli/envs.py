@@ -27,7 +27,10 @@ def envs(
     to_remove = environments.cached_releases() if remove_all else list(dict.fromkeys(remove or []))
     for release in to_remove:
         if release not in environments.cached_releases():
-            raise InputError(f"There is no environment for {release}; `ehs-repro envs` lists them.")
+            raise InputError(
+                f"There is no environment for {release} to remove; `ehs-repro envs` lists the "
+                "installed vLLM releases."
+            )
     for release in to_remove:
         environments.remove(release)
         say(console, f"Removed vLLM {release}.")

@@ -47,6 +47,6 @@ def exec_script(
             installation, device.value, command, patches, variables, races
         )
     for race in found_races:
-        caveat = "The script was not rerun in the opposite stream order to see the effect."
+        caveat = "ehs-repro did not test whether this race changes the script's results."
         say(err, f"stream-race: {race} {caveat}", "red")
     raise typer.Exit(status or int(bool(found_races)))

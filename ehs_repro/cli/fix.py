@@ -16,16 +16,16 @@ def fix(
         list[str] | None,
         typer.Argument(
             metavar="[BUG]...",
-            help="The name of a recorded bug, a case or a fix. With no name, list the bugs that "
-            "affect this vLLM.",
+            help="The name of a known vLLM bug, of a test case that triggers it, or of its fix. "
+            "With no name, list the bugs that affect this vLLM.",
         ),
     ] = None,
     apply: Annotated[
         bool,
         typer.Option(
             "--apply",
-            help="Edit the vLLM installed for --python, then run the bugs' cases. The edits are "
-            "rolled back if the cases do not confirm the fixes.",
+            help="Edit the vLLM installed for --python, then run the test cases for those bugs. "
+            "The edits are rolled back if the tests do not confirm the fixes.",
         ),
     ] = False,
     revert: Annotated[
@@ -37,7 +37,10 @@ def fix(
     if apply and revert:
         raise InputError("Give only one of --apply and --revert.")
     if (apply or revert) and (vllm_options.vllm or not vllm_options.python):
-        raise InputError("Name the environment to change with --python PATH, and leave out --vllm.")
+        raise InputError(
+            "--apply and --revert edit an installed vLLM. Name its Python interpreter with "
+            "--python PATH, and leave out --vllm."
+        )
     if apply and not names:
         raise InputError("--apply needs the names of the bugs to fix. `ehs-repro fix` lists them.")
     if revert and names:

@@ -13,11 +13,12 @@ def hunt(
     search: SearchOptions,
     seconds: Seconds = 120,
     workloads: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Stop after this many workloads.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Stop after this many workloads (sets of requests)."),
     ] = None,
     drafters: Annotated[
         bool,
-        typer.Option("--drafters", help="Only generate engines that run a real drafter model."),
+        typer.Option("--drafters", help="Test only speculative decoding with drafter models."),
     ] = False,
 ) -> None:
     """Search for new bugs with randomly generated engine settings and requests."""

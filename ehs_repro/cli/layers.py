@@ -13,7 +13,7 @@ def layers(
     num_layers: Annotated[int, Option(min=1, metavar="N", help="The model's num_hidden_layers.")],
     source: Annotated[
         Convention,
-        Option("--from", case_sensitive=False, help="The tool whose numbering IDS uses."),
+        Option("--from", case_sensitive=False, help="The tool that IDS were written for."),
     ] = Convention.vllm,
     destination: Annotated[
         Convention | None,
@@ -39,4 +39,7 @@ def layers(
     print("themselves. vLLM saves that state before the final norm, whereas")
     print("Transformers' hidden_states holds it after the norm.")
     if num_layers in inner:
-        print(f"Id {max(given)} is both a drafter input and the final state; vLLM saves it once.")
+        print(
+            f"Id {max(given)} is both a drafter input and the last layer's output; "
+            "vLLM saves it once."
+        )

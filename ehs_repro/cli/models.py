@@ -43,7 +43,10 @@ def models(
         raise InputError("--target needs a drafter, as in `models DRAFTER --target MODEL`.")
     files = load_cases(names or [], lambda name: load_architecture(name, drafts_for))
     if drafters and (others := [file.name for file in files if not file.is_drafter]):
-        raise InputError(f"{others[0]} is not a drafter that ehs-repro can build.")
+        raise InputError(
+            f"{others[0]} is not a drafter that ehs-repro can build. To test it as an ordinary "
+            "model, leave out --drafters."
+        )
 
     from ..commands.models import run_models
 

@@ -26,7 +26,8 @@ def run_on_release(
     """Install one vLLM within the disk budget, run the cases on it, and yield their results.
 
     If that vLLM cannot be installed or imported, yield an error result for each remaining case
-    instead of raising, so that the caller can continue with other releases.
+    instead of raising, so that the caller can continue with other releases. With `expect_known`,
+    each case is expected to show the bugs that are known for this release.
     """
     vllm_options = replace(vllm_options, full=budget.full)
     if vllm_options.vllm and not is_path(vllm_options.vllm):

@@ -20,15 +20,17 @@ from .bisection import find_boundary
 def run_bisect(
     name: str, good: str, bad: str, run: RunOptions, disk_budget: float, full: bool
 ) -> Exit:
-    """Check both given releases, bisect the releases between them, and print a report.
+    """Find the vLLM release at which the case `name` changes between passing and failing.
 
-    The last line printed is the first release with the changed verdict.
+    First confirm that the case passes on `good` and fails on `bad`. Print a report, whose last line
+    is the first release with the changed verdict. `disk_budget` limits the installed releases, in
+    GB, and `full` installs them with their GPU libraries.
     """
     file, session = load_case(name), Session(run)
     budget = DiskBudget(disk_budget, full or run.device == "cuda")
     passing, failing = index.resolve(good), index.resolve(bad)
     if passing == failing:
-        raise InputError(f"--good and --bad are both {passing}.")
+        raise InputError(f"--good and --bad are both {passing}. Give two different releases.")
     older, newer = sorted((passing, failing))
     releases = [older, *index.releases(SpecifierSet(f">{older.public},<{newer.public}")), newer]
     budget.check([str(release) for release in releases])

@@ -6,10 +6,11 @@ from ..formats.search_results import Boundary, Item
 
 
 def find_boundary(items: Sequence[Item], differs: Callable[[Item], bool | None]) -> Boundary[Item]:
-    """Find where `differs` changes from False to True along `items`.
+    """Binary-search `items` for the point where `differs` changes from False to True.
 
-    The caller guarantees False for the first item and True for the last. `differs` is called at
-    most once for each other item, and returns None if the item cannot be tested.
+    Return the last False item, the first True item, and any untestable items between them. The
+    caller guarantees False for the first item and True for the last. `differs` is called at most
+    once for each other item, and returns None if the item cannot be tested.
     """
     low, high = 0, len(items) - 1
     unknown: set[int] = set()

@@ -1,4 +1,4 @@
-"""The `fix` command: lists fixes, prints them as a diff, applies them and reverts them."""
+"""The `fix` command: lists, prints, applies and reverts source fixes for known vLLM bugs."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,11 @@ State = Literal["applies", "applied", "does not fit", "no diff"]
 
 
 def _state(fix: Fix | None, package: Path) -> State:
-    """Return whether the fix can be applied to the vLLM source in `package`, or already is."""
+    """Return the fix's state for the vLLM source in the folder `package`.
+
+    That is "applies", "applied" (already), "does not fit" (the source is not what the fix expects),
+    or "no diff" if `fix` is None.
+    """
     try:
         return "no diff" if fix is None else "applies" if changes([fix], package) else "applied"
     except UnrecognisedError:
@@ -30,7 +34,7 @@ def _state(fix: Fix | None, package: Path) -> State:
 
 
 def _bugs(names: list[str], installation: Installation) -> list[BugRecord]:
-    """Return the bug records that the given bug, case or fix names refer to, each once."""
+    """Return the known bugs that these names of bugs, cases or fixes refer to, each once."""
     return [
         *{
             bug.name: bug for name in names for bug in bugs_named(name, installation.version)
@@ -41,9 +45,10 @@ def _bugs(names: list[str], installation: Installation) -> list[BugRecord]:
 def _write_fix_states(
     bugs: list[BugRecord], installation: Installation, options: CaseOptions
 ) -> list[Result]:
-    """Write the requested reports, with one result for each bug, and return those results.
+    """Write the JSON, JUnit or Markdown reports that `options` request, with one result per bug.
 
-    No case has run, so each result is a skip whose reason is the state of the bug's fix.
+    Return those results. No case has run, so each is marked as skipped, and its `reason` is the
+    state of the bug's fix, such as "applies" or "applied".
     """
     package, release = installation.package(), installation.version
     results = [
@@ -105,14 +110,18 @@ def apply(
     finally:
         if changed and not is_confirmed:
             fixing.roll_back(changed, package)
-            say(console, "The cases did not confirm the fixes, so they were rolled back.", "yellow")
+            say(
+                console,
+                "The tests did not confirm the fixes, so the edits were rolled back.",
+                "yellow",
+            )
         elif changed:
             say(console, "Restart any running vLLM server. To undo the fixes, use --revert.")
     return suite.finish()
 
 
 def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
-    """Return True if the case passed, or failed only because of other recorded bugs."""
+    """Return True if the case passed, or if all its findings are known bugs outside `fixed`."""
     names = {None, *(bug.name for bug in fixed)}
     has_only_other_bugs = result.failed and names.isdisjoint(f.bug for f in result.findings)
     return result.passed or has_only_other_bugs

@@ -19,7 +19,12 @@ def run_hunt(
     workloads: int | None,
     only_drafters: bool,
 ) -> Exit:
-    """Run the search, save each finding as a case file, and write the reports."""
+    """Test vLLM with random engine settings and requests for `seconds`, and report the failures.
+
+    Each failure is saved as a case file that reproduces it. `workloads` limits the number of
+    request sets to run, and `only_drafters` makes every engine use speculative decoding with a
+    drafter.
+    """
     outputs = hunting.outputs_for(search)
     session = Session(run)
     cycle = (WITH_A_DRAFTER._replace(seconds_to_start=0),) if only_drafters else CYCLE

@@ -29,9 +29,10 @@ _LAST_ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 def _run_and_describe_script(
     script: Path, result: Result, fixes: list[Fix], installation: Installation, run: RunOptions
 ) -> str:
-    """Run the standalone script, and return a paragraph for the report that says what happened.
+    """Run the reproduction script, and return a bug report paragraph on whether it failed too.
 
-    If the script fails and there are fixes, run it again with the fixes applied in memory.
+    `result` is the failure that the script should reproduce. If it does and there are `fixes`, run
+    the script again with them applied in memory, and say whether it then passes.
     """
 
     def output_with(patches: list[Path]) -> str:
@@ -108,7 +109,11 @@ def run_issue(
         bugs = [records.bug(each) for each in names if each]
         with opened(vllm_options, run.device) as installation:
             fixes, diff = _applicable_fixes(bugs, installation)
-            if why := "this run used --patch" if run.patch else why_no_script(case, result):
+            if (
+                why := "this run changed vLLM with --patch"
+                if run.patch
+                else why_no_script(case, result)
+            ):
                 script_summary = f"There is no standalone script, because {why}."
             else:
                 script = standalone_script(case, folder, result.steps)

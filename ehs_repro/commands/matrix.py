@@ -26,7 +26,7 @@ from ..system.redaction import redact
 from .across_releases import run_on_release
 
 _ResultsByRelease = dict[str, dict[str, ResultWithExpectation]]
-"""Results with their expectations, by vLLM release or checkout and then by case name."""
+"""Results with what was expected of them, by vLLM release or checkout and then by case name."""
 
 
 def run_matrix(
@@ -115,9 +115,10 @@ def _fill(
     restart: bool,
     expect_known: bool,
 ) -> None:
-    """Run the cases that have no result yet, and store each result in `results`.
+    """Run each case on each vLLM in `results`, and store the results there, skipping those done.
 
-    Results are also saved in a journal, from which a repeated command resumes.
+    Results are also saved to disk as they arrive, so that a repeated command resumes unless
+    `restart` is set. `base` is the release that supplies the dependencies of a checkout.
     """
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)
@@ -134,8 +135,8 @@ def _fill(
             todo = [file for file in files if file.name not in by_case]
             if not todo:
                 continue
-            # Bug records do not cover a checkout. Results for a checkout or a user's connector are
-            # not journaled, because that code may be edited before the run resumes.
+            # Known bugs are listed only for releases. Results for a checkout or a user's connector
+            # are not saved for resuming, because that code may be edited in the meantime.
             is_release = not is_path(column)
             vllm_options = InstallationOptions(column, base=base)
             for each in run_on_release(

@@ -24,7 +24,10 @@ def run_models(
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
-    """Test the named architectures or drafters, or all of them if none is named."""
+    """Test the `named` architectures or drafters, print the results, and write the reports.
+
+    If `named` is empty, test every architecture, or every drafter if `test_drafters` is set.
+    """
 
     def every_architecture(workers: Workers) -> tuple[list[CaseFile], list[ResultWithExpectation]]:
         """Return a case for each testable architecture, and a result for each untestable one."""
@@ -43,7 +46,7 @@ def run_models(
         return [files[name] for name, each in known.items() if not each.cause], untestable
 
     def every_drafter(workers: Workers) -> tuple[list[CaseFile], list[ResultWithExpectation]]:
-        """Return a case for each drafter that has a config here, and a result for each other."""
+        """Return a case for each drafter that ehs-repro can build, and a skip for the others."""
         release = workers.installation.version
         say(err, f"Asking vLLM {release} which drafters it has.")
         names = drafters_of(workers, run.timeout)

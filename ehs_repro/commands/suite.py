@@ -50,11 +50,14 @@ class Suite:
         self.outputs.write_results(version, results, untested_notice)
         if status is Exit.BAD_INPUT:
             wrong = [f"{r.case}: {r.reason}" for r in results if r.bad_input]
-            complain(wrong[0] if wrong else "No case could run.")
+            complain(wrong[0] if wrong else "No case could run, because all of them were skipped.")
         return status
 
     def print_all_results(self) -> None:
-        """Print all results as one marked line of JSON, for --trace."""
+        """Print all results as one line of JSON, after a fixed prefix that scripts can search for.
+
+        This is part of the --trace output.
+        """
         say(self.console, ALL_RESULTS + json.dumps([r.model_dump() for r in self.results]))
 
 

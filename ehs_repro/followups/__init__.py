@@ -1,5 +1,5 @@
-"""Runs a case together with the follow-up runs that it needs, each in a new engine.
+"""Runs a test case together with the extra runs that it needs, each in a new engine.
 
-Follow-up runs include a control, a sweep over layer ids, a run on two ranks, a race in the opposite
-order, and a run with a known bug's fix.
+A case may be rerun without extraction, to see whether the model works at all; with different layer
+ids; on two ranks; with a data race's two accesses in reverse order; or with a known bug's fix.
 """

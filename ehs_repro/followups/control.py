@@ -1,7 +1,8 @@
-"""Control runs, which distinguish a fault in extraction from a model that does not run at all.
+"""Control runs: reruns without extraction, to see whether a failing model works at all.
 
 A control runs without speculative decoding and without patches. If the control fails too, the
-original failure says nothing about extraction or the drafter, and the case has no verdict.
+original failure says nothing about extraction or the drafter, so the case is reported as an error
+rather than as a failure of vLLM.
 """
 
 from ..cases import Case, Drafts, Request
@@ -23,8 +24,9 @@ _COPIED_FIELDS = {"log", "device", "missing", "model", "card", "reference", "qua
 def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | None:
     """Run the job's model in eager mode on one short prompt, without extraction.
 
-    If the case has a drafter, also run that with its default config. Return None if the controls
-    pass, and otherwise a result without a verdict that replaces the job's result.
+    If the case has a drafter, also run that with its default config. Return None if these runs
+    pass. Otherwise return a result that says why the model cannot be tested, to replace the job's
+    failure.
     """
     case = job.case
     image_prompt_lengths = [request.prompt_len for request in case.requests if request.image]
@@ -52,14 +54,15 @@ def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | No
 def _run_default_drafter_control(
     workers: Workers, job: Job, control: Case, timeout: float
 ) -> Result | None:
-    """Run the control with the drafter's default config, and return a result if it crashes.
+    """Run the simple case `control` with the job's drafter in its default config.
 
-    The harness generates that config, so such a crash may not be a fault in vLLM.
+    Return an error result if that crashes, and otherwise None, as also when the job has no drafter.
+    ehs-repro generates the default config, so such a crash may not be a fault in vLLM.
     """
     if not (drafts := job.case.drafts):
         return None
-    stock = Drafts(method=drafts.method, tokens=drafts.tokens, drafter=drafts.drafter)
-    case = control.changed(drafts=stock)
+    default_drafts = Drafts(method=drafts.method, tokens=drafts.tokens, drafter=drafts.drafter)
+    case = control.changed(drafts=default_drafts)
     plain = Job(name=job.name, case=case, directory=f"{job.directory}-stock")
     result = run_job(workers, plain, timeout).result
     if not any(finding.kind in ("exception", "crash") for finding in result.findings):
@@ -72,10 +75,10 @@ def _run_default_drafter_control(
 
 
 def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Result | None:
-    """Run the job's engine settings and workload again, without extraction or a drafter.
+    """Run the job's engine settings and requests again, without extraction or a drafter.
 
-    Return None if that passes, and otherwise a result without a verdict that replaces the job's
-    result.
+    Return None if that passes. Otherwise return a result that says why the case cannot be tested,
+    to replace the job's failure.
     """
     control = job.case.changed(layers=[], drafts=None, needs=[], races=False)
     control.requests = [each.changed(right_drafts=[]) for each in control.requests]
@@ -85,7 +88,11 @@ def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Res
 def _run_control(
     workers: Workers, job: Job, control: Case, what: str, timeout: float
 ) -> Result | None:
-    """Run `control`. Return None if it passes, or else a result whose reason starts with `what`."""
+    """Run `control`, a version of the job's case without extraction or a drafter.
+
+    Return None if it passes, and otherwise a result to replace the job's failure. If vLLM itself
+    failed, the reason starts with `what`, such as "The scaled-down model fails".
+    """
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
     result = run_job(workers, plain, timeout).result
     if result.passed:

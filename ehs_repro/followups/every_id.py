@@ -1,6 +1,7 @@
-"""Runs an architecture with layer ids 0 to N, and combines the runs into one result.
+"""Tests whether vLLM saves each layer id of an architecture correctly, from 0 to the last.
 
-The runs are in eager mode, with CUDA graphs, and on two tensor-parallel ranks.
+The model runs in eager mode, with CUDA graphs, and on two tensor-parallel ranks, and the runs are
+combined into one result.
 """
 
 import time
@@ -33,7 +34,7 @@ _FOR_TWO_RANKS = [
 
 
 class _RunWithoutVerdictError(Exception):
-    """Ends the sweep because one run, whose result is attached, has no verdict."""
+    """Stops testing an architecture, because the run in `result` neither passed nor failed."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -54,20 +55,21 @@ class _LayerIdSweep:
     workers: Workers
     job: Job
     window: int
+    """The scaled-down model's sliding window in tokens, or 0 if it has none."""
     timeout: float
     spare: ThreadPoolExecutor | None
-    """An executor for an idle core, which starts the run with graphs before the eager run ends."""
+    """An executor that does the CUDA graph run while the eager run is going, if a core is idle."""
     early_graph_run: Future[Outcome] | None = None
-    """The run with graphs that was started early, with the ids of the latest eager run.
+    """The CUDA graph run that `spare` started, with the layer ids of the latest eager run.
 
-    Those are the only ids that are ever run with graphs.
+    Those are the only ids that are ever run with CUDA graphs.
     """
     states: dict[int, IdState] = field(default_factory=dict)
     labelled_results: list[tuple[str, Result]] = field(default_factory=list)
     """The results that `states` is based on, each with a label that says which run it was."""
     notes: list[str] = field(default_factory=list)
     model_works: bool = False
-    """Whether a run has already shown that the model works, so that no control is needed."""
+    """Whether the model is known to work, so that a crash needs no rerun without extraction."""
 
     def _job(self, ids: list[int], graphs: bool) -> Job:
         case: Case = self.job.case.changed(layers=ids)
@@ -82,10 +84,12 @@ class _LayerIdSweep:
         return self.job.follow_up(f"/{name}", case=case)
 
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
-        """Run the case with these layer ids, followed by a control if its failure needs one.
+        """Run the architecture with these layer ids, in eager mode or with CUDA graphs.
 
-        If the engine stops in the first run, the control is postponed: a later run that works with
-        fewer ids makes it unnecessary.
+        After a crash, a hang or wrong generated output, rerun it without extraction, unless the
+        model is known to work. Raise _RunWithoutVerdictError if that fails too, or if the run ends
+        in an error. If the engine stops in the first run (`is_first`), the rerun is postponed,
+        because a later run that works with fewer ids makes it unnecessary.
         """
         job = self._job(ids, graphs)
         if self.spare and not graphs:
@@ -135,7 +139,11 @@ class _LayerIdSweep:
         self.record_run(ids, result, "With tensor_parallel_size=2")
 
     def record_run(self, ids: list[int], result: Result, where: str) -> None:
-        """Record a run's result under the label `where`, keeping the worst state of each id."""
+        """Store a run's result, and mark each of `ids` as right, wrong, crashes or refused.
+
+        An id keeps its worst state over all runs. `where` is a phrase such as "In eager mode",
+        which prefixes the run's messages.
+        """
         wrong = {layer for request in result.requests for layer in request.wrong_layers}
         # A fault in the file as a whole, or in generation, counts against every layer id.
         if result.failed and not wrong:
@@ -148,8 +156,9 @@ class _LayerIdSweep:
     def find_working_ids(self, depth: int) -> list[int]:
         """Return the layer ids with which the engine runs in eager mode, or [] if it never does.
 
-        Models capture ids 0 and N with separate code, so either id alone can stop the engine. They
-        are left out one at a time, and then together.
+        Models capture id 0 (the embedding) and id `depth` (the last layer's output) with separate
+        code, so either id alone can stop the engine. They are left out one at a time, and then
+        together.
         """
         every = [*range(depth + 1)]
         results_without: dict[tuple[int, ...], Result] = {}
@@ -170,7 +179,7 @@ class _LayerIdSweep:
         return []
 
     def result(self) -> Result:
-        """Combine the recorded runs into one result."""
+        """Merge the runs so far into one result, with all findings and each layer id's state."""
         failed = [(where, each) for where, each in self.labelled_results if each.failed]
         findings = [
             finding.changed(message=f"{where}: {finding.message}")
@@ -199,7 +208,11 @@ class _LayerIdSweep:
 def _run_sweep(
     workers: Workers, job: Job, timeout: float, spare: ThreadPoolExecutor | None
 ) -> Result:
-    """Survey the architecture and run the sweep. A failure outranks a later run with no verdict."""
+    """Test each layer id of the job's architecture in eager mode, CUDA graphs and two ranks.
+
+    If a run ends in an error after an earlier one failed, the result is still a failure. `spare`,
+    if given, runs the CUDA graph test in parallel with the eager one.
+    """
     try:
         (known,) = survey(workers, [job.case.model], timeout, job.case.depth).values()
     except BrokenWorkerError as error:
@@ -219,14 +232,17 @@ def _run_sweep(
         assert error.result.cause
         gap = Gap(
             cause=error.result.cause,
-            reason=f"One of this model's runs had no verdict. {error.result.reason}",
+            reason=f"Not every test of this model could be completed. {error.result.reason}",
         )
         return sweep.result().changed(gaps=[gap], missing=error.result.missing)
     return sweep.result()
 
 
 def run_every_id(workers: Workers, job: Job, timeout: float, has_spare_core: bool) -> Outcome:
-    """Run the job's architecture with every layer id, and return the combined outcome."""
+    """Run the job's architecture with every layer id, and return the combined outcome.
+
+    With `has_spare_core`, the eager run and the CUDA graph run go in parallel.
+    """
     started = time.monotonic()
     with ThreadPoolExecutor(1) as spare:
         result = _run_sweep(workers, job, timeout, spare if has_spare_core else None)

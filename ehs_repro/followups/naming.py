@@ -1,4 +1,4 @@
-"""Labels findings with the names of the recorded bugs that they match."""
+"""Labels each fault found in a run with the known vLLM bug that it matches, if any."""
 
 from ..catalog import records, shipped
 from ..formats.protocol import Job
@@ -9,17 +9,21 @@ from ..runner.workers import Workers
 
 
 def name_findings(workers: Workers, result: Result) -> Result:
-    """Return the result with each finding's `bug` set to the record whose symptoms it matches."""
+    """Return the result with each finding's `bug` set to the known vLLM bug that it matches.
+
+    `workers` only supplies the vLLM release. Nothing is run.
+    """
     if not result.findings:  # Avoid loading the records, which takes a tenth of a second.
         return result
     return with_bug_names(result, records.all_bugs(), workers.installation.version)
 
 
 def name_findings_by_fixes(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
-    """Label findings by their symptoms, and then by running the case again with a bug's fix.
+    """Return the result with each finding's `bug` set to a known vLLM bug, where one applies.
 
-    A finding that matches no record is attributed to a known bug if that bug occurred in the same
-    request and its fix removes the finding.
+    Findings are first matched against the bugs' symptoms. If one matches none, but a known bug
+    occurred in the same request, the job is rerun with that bug's fix. The finding is attributed to
+    the bug if it then disappears.
     """
     result = name_findings(workers, result)
     for bug in map(records.bug, sorted({each.bug for each in result.findings if each.bug})):

@@ -1,4 +1,7 @@
-"""Runs a case again with each race in the opposite order, to show whether it corrupts output."""
+"""Reruns a case that has a data race between CUDA streams, with the two accesses reversed.
+
+This shows whether the race can corrupt the output.
+"""
 
 from ..formats.protocol import Job
 from ..identity import is_same_damage
@@ -10,9 +13,10 @@ from ..runner.workers import Workers
 def _findings_with_delayed_stream(
     workers: Workers, job: Job, original: Result, stream: int, timeout: float
 ) -> list[Finding] | None:
-    """Run the job with `stream` delayed, and return the findings that only this run has.
+    """Rerun the job with the CUDA stream `stream` delayed, and return the new findings.
 
-    Return None if the job has several ranks, or if the delayed run has no verdict.
+    A finding is new if `original`, the result without the delay, does not have it. Return None if
+    the job has several ranks, or if the rerun neither passes nor fails.
     """
     if job.case.ranks > 1:  # A delayed collective would block the other ranks forever.
         return None
@@ -29,7 +33,10 @@ def _findings_with_delayed_stream(
 
 
 def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
-    """Return the result with each race finding extended by the effect of the opposite order."""
+    """Rerun the job with each data race's two accesses reversed, and note whether that does harm.
+
+    Return the result, with the outcome added to the message and `other_order` of each race finding.
+    """
     races = [finding for finding in result.findings if finding.is_race]
     streams = sorted({race.stream or 0 for race in races})
     harms = {
@@ -38,7 +45,10 @@ def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float
     }
     for race in races:
         if (harm := harms[race.stream or 0]) is None:
-            race.message += " The effect of the opposite order was not tested."
+            race.message += (
+                " ehs-repro could not test whether the output changes when the two accesses run in "
+                "the opposite order."
+            )
         elif harm:
             race.other_order, race.request, race.rows = "harmful", harm[0].request, harm[0].rows
             race.message += f" A rerun with the earlier access delayed found: {harm[0].message}"

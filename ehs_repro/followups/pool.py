@@ -1,4 +1,4 @@
-"""Runs several jobs in parallel, each with its follow-up runs."""
+"""Runs several test cases in parallel, each with the extra runs that its result calls for."""
 
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed

@@ -1,4 +1,4 @@
-"""Runs one case, and then the follow-up runs that its result calls for."""
+"""Runs one test case, and then the extra runs that confirm or explain its failure."""
 
 from collections.abc import Callable
 
@@ -11,19 +11,21 @@ from .naming import name_findings_by_fixes
 from .other_order import with_other_orders
 
 Control = Callable[[Workers, Job, float], Result | None]
-"""A function that runs a control.
+"""A function that reruns a failed job without extraction or the drafter.
 
-It returns None if the control passes, and otherwise a result that replaces the job's result.
+It returns None if that rerun passes, and otherwise a result that replaces the job's result.
 """
 
 
 def run_with_follow_ups(
     workers: Workers, job: Job, timeout: float, control: Control | None = None
 ) -> Outcome:
-    """Run a job, and then its control, known fixes and reordered races as needed.
+    """Run a job, then any reruns that are needed to explain its failure.
 
-    By default, a real architecture uses `run_model_control`, and the harness's own test models have
-    no control.
+    After a crash, a hang or wrong generated output, `control` reruns the model without extraction
+    or the drafter. If that fails too, its result is returned instead. The default is
+    `run_model_control` for a real architecture, and no such rerun for a built-in test model. Other
+    reruns try the fixes of known bugs, and reverse the two accesses of each data race.
     """
     outcome = run_job(workers, job, timeout)
     control = control or (run_model_control if job.case.has_architecture else None)

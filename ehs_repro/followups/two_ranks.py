@@ -1,4 +1,4 @@
-"""Runs a drafter on one rank and then on two, and combines the runs into one result."""
+"""Tests a drafter on one rank and then on two tensor-parallel ranks, and merges the results."""
 
 from ..cases import Request
 from ..formats.protocol import Job

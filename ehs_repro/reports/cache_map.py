@@ -28,7 +28,11 @@ def _letter(request: int) -> str:
 
 
 def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: set[int]) -> Text:
-    """Return the map's line for one block."""
+    """Return the cache map's line for one block: its number, a character per slot, and its owners.
+
+    `owners` holds (request index, slots filled) pairs. Slots whose numbers are in `damaged` show as
+    X.
+    """
     first = block * cache.block_size
     line = Text(f"  block {block:>4}  {first:>6}  ")
     request, filled = max(owners, key=lambda owner: owner[1], default=(0, 0))
@@ -44,9 +48,10 @@ def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: s
 
 
 def print_cache(console: Console, result: Result) -> None:
-    """Print the cache map of a result, if it has one.
+    """Print which request holds each KV cache block and which slots were damaged.
 
-    A large cache is cut to _MOST_BLOCKS blocks, with damaged blocks taking priority.
+    Print nothing if the result has no snapshot of the cache. A large cache is cut to _MOST_BLOCKS
+    blocks, with damaged blocks taking priority.
     """
     if (cache := result.cache) is None:
         return

@@ -1,4 +1,9 @@
-"""The tables of `models`: architectures by layer id, and drafters by oracle."""
+"""Prints the result tables of `ehs-repro models`.
+
+One table has a row per architecture and a column per layer id. The other has a row per drafter and
+a column per check: that the output is unchanged (`lossless`), that the drafts do not depend on the
+load (`invariant`), and that they match the drafter as it was trained (`parity`).
+"""
 
 from collections import defaultdict
 from typing import get_args
@@ -10,9 +15,10 @@ from .terminal import print_explanation, print_table, say
 
 
 def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
-    """Return the heading and the rows of the table of architectures by layer id.
+    """Return the heading and rows of a table with a row per architecture and a column per layer id.
 
-    The last column is always id N, so a model with fewer layers has empty cells before it.
+    A cell says whether vLLM saves that layer correctly. The last column is always id N, the last
+    layer's output, so a model with fewer layers has empty cells before it.
     """
     tested = [result for result in results if result.ids]
     inner = max((len(result.ids) - 1 for result in tested), default=0)
@@ -24,7 +30,7 @@ def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
 
 
 def untested_by_reason(results: list[Result]) -> dict[str, list[str]]:
-    """Return the names of the models that have no row in either table, grouped by reason."""
+    """Group the names of the models with no result for any layer id or drafter check by reason."""
     names = defaultdict(list)
     for result in results:
         if not (result.ids or result.oracles):
@@ -33,7 +39,7 @@ def untested_by_reason(results: list[Result]) -> dict[str, list[str]]:
 
 
 def print_grid(console: Console, results: list[Result]) -> None:
-    """Print the tables, then the failures and notes, then the models that were skipped."""
+    """Print the tables of architectures and of drafters, the failures, and the skipped models."""
     heading, rows = grid(results)
     if rows:
         print_table(console, heading, rows, widest_first=console.width - 9 * len(heading[1:]))

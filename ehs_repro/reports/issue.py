@@ -31,7 +31,11 @@ def _reproduction_intro(result: Result) -> str:
 def bisect_report(
     boundary: Boundary[Version], results: dict[Version, Result], replay: list[str]
 ) -> str:
-    """Return the report of a bisection. `replay` is the command for the case, without --vllm."""
+    """Return a Markdown report on the vLLM release at which a case started or stopped failing.
+
+    `boundary` holds the releases on either side of the change. `replay` is the command that runs
+    the case, without --vllm.
+    """
     before, after = boundary.last_same, boundary.first_different
     broke = results[after].failed
     failing = after if broke else before
@@ -50,7 +54,7 @@ def bisect_report(
     if boundary.untestable:
         skipped = ", ".join(map(str, boundary.untestable))
         paragraphs.insert(
-            3, f"The change may be in {skipped} instead, where the test could not run."
+            3, f"The change may be in vLLM {skipped} instead, where the test could not run."
         )
     return "\n" + "\n\n".join(paragraphs) + "\n"
 

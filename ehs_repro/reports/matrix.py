@@ -13,7 +13,10 @@ Matrix = dict[str, dict[str, Result]]
 
 
 def _cell(result: Result | None) -> str:
-    """Return the verdict for a table cell, with "!" if it differs from the recorded failure."""
+    """Return the verdict for a table cell, or "" if there is no result.
+
+    Append "!" if a known bug was expected and the case did not fail, or failed in another way.
+    """
     if result is None:
         return ""
     return words.label(result) + ("!" if result.expectation in ("missing", "different") else "")
@@ -24,7 +27,10 @@ def _rows(cases: list[str], matrix: Matrix, columns: list[str]) -> list[list[str
 
 
 def print_matrix(console: Console, cases: list[str], matrix: Matrix) -> None:
-    """Print the table, split to fit the terminal's width, then explain errors and "!" cells."""
+    """Print a table of verdicts by case and vLLM release, split to fit the terminal's width.
+
+    Then explain each error, and each result that differs from the known failure expected of it.
+    """
     room = console.width - min(max(map(len, cases)), console.width // 3) - 2
     per_table = max(1, room // (max(6, *map(len, matrix)) + 2))
     for start in range(0, len(matrix), per_table):

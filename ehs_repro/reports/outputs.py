@@ -17,7 +17,10 @@ from . import documents
 from .console import err
 
 ReportKind = Literal["json", "junit", "markdown", "html", "regenerate"]
-"""The kinds of report. Each is named after the command-line option that requests it."""
+"""The kinds of report. Each is named after the command-line option that requests it.
+
+"regenerate" is `audit`'s list of the data files to generate again.
+"""
 
 STANDARD_OUTPUT = Path("-")
 _BYTES_TO_RECOGNISE = 1 << 16

@@ -38,19 +38,22 @@ def why_no_script(case: Case, result: Result) -> str | None:
 
     The text completes the sentence "There is no standalone script, because ...".
     """
-    if case.drafts:
-        return "the failure needs a drafter model"
-    if not case.extracts or case.model == "hybrid" or case.expect_refusal:
-        return "the failure would not show up in the files that a small Transformers model saves"
-    if case.races or case.storage or case.patches:
-        return "the failure needs ehs-repro's race checker, a simulated disk failure or a patch"
-    if case.soak or case.used_cache or case.high_token_ids:
-        return "the failure needs a long run, a cache that was already used or a large vocabulary"
-    if result.reference == "vllm" or result.quantization:
-        return "the failure needs a checkpoint that Transformers cannot write"
-    if any(request.image for request in case.requests):
-        return "the failure needs an image input"
-    return None
+    obstacles = {
+        "the failure needs a drafter model": case.drafts,
+        "the case saves no hidden states for a script to check": not case.extracts,
+        "the case uses a hybrid test model that only ehs-repro has": case.model == "hybrid",
+        "the case tests whether vLLM rejects its settings, not what it saves": case.expect_refusal,
+        "the case uses ehs-repro's checker for races between CUDA streams": case.races,
+        "the case needs ehs-repro to simulate a disk failure": case.storage,
+        "the case changes vLLM with a patch": case.patches,
+        "the case needs a long run in which ehs-repro looks for leaks": case.soak,
+        "the case needs ehs-repro to shuffle the cache's free blocks": case.used_cache,
+        "the case needs ehs-repro's test model with a large vocabulary": case.high_token_ids,
+        "a script compares with Transformers, which this run did not": result.reference == "vllm",
+        "the failure needs quantized weights, which a script cannot build": result.quantization,
+        "the failure needs an image input": any(request.image for request in case.requests),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 def _requests(case: Case, prompts: list[list[int]]) -> dict[str, dict[str, Any]]:

@@ -44,7 +44,10 @@ def print_table(
 
 
 def print_explanation(console: Console, result: Result, most: int | None = 3) -> None:
-    """Print why a result is not a clean pass. `most` limits the findings; None shows all."""
+    """Print the case's name and verdict, what went wrong, and the path of its log.
+
+    Print nothing for a plain pass. `most` limits the number of findings shown, and None shows all.
+    """
     if lines := words.explanations(result, most):
         console.print()
         say(console, f"{result.case}: {words.label(result)}", STYLES[words.label(result)])
@@ -65,7 +68,10 @@ def print_summary(console: Console, results: list[Result]) -> None:
 
 
 def print_detail(console: Console, result: Result, with_conditions: bool = False) -> None:
-    """Print one result in full: its verdict, a row per request, notes and all findings."""
+    """Print one result in full: its verdict, a row per request, notes and all findings.
+
+    `with_conditions` adds the events that occurred in the run, such as a prefix cache hit.
+    """
     print_table(console, words.COLUMNS[:-1], [words.cells(result)[:-1]])
     if result.requests:
         console.print()

@@ -8,7 +8,7 @@ from ..results import Finding, Result, describe_rows
 from ..system.redaction import redact
 
 COLUMNS = ("case", "verdict", "max_abs_diff", "wrong", "last_row_sum", "seconds")
-# Larger sums are not shown. They come from the stamped model, whose rows hold hashes.
+# Larger sums are not shown. They come from a test model whose hidden states are hashes.
 _READABLE_SUM = 1e9
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -27,7 +27,7 @@ def number(value: float | None) -> str:
 
 
 def label(result: Result) -> str:
-    """Return the verdict to display, which is "known" for an accepted failure."""
+    """Return the verdict to display. It is "known" in place of "fail" for an expected failure."""
     return "known" if result.accepted else result.verdict
 
 
@@ -70,7 +70,11 @@ def _message_with_bug_name(finding: Finding) -> str:
 
 
 def missing_name_lines(results: list[Result]) -> list[str]:
-    """Return a line for each case that has no verdict because a kernel or vLLM name is missing."""
+    """Return a line for each case that ended in an error because something was not found.
+
+    That is either a name that ehs-repro uses and this vLLM lacks, or a GPU kernel that has no CPU
+    implementation.
+    """
     return [
         f"{result.case} has no verdict, because {result.missing} is missing from this vLLM or from "
         "the virtual GPU."
@@ -80,10 +84,11 @@ def missing_name_lines(results: list[Result]) -> list[str]:
 
 
 def explanations(result: Result, most: int | None = 3) -> list[str]:
-    """Return the lines that explain a result: its findings, and why it has no verdict, if so.
+    """Return the lines that say what went wrong in a result, or why it was skipped or had an error.
 
     The first finding of every kind is always included. Further findings are added until there are
-    `most`. If `most` is None, all findings are included.
+    `most`. If `most` is None, all findings are included. A last line says if the result differs
+    from the failure that was expected on this vLLM release.
     """
     kinds: dict[object, Finding] = {}
     repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
@@ -95,9 +100,11 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
         lines.insert(0, result.reason)
     lines += [gap.reason for gap in result.gaps if gap.reason != result.reason]
     if result.expectation == "missing":
-        lines.append("The case is recorded to fail on this vLLM release, but it did not fail.")
+        lines.append(
+            "A known bug should make this case fail on this vLLM release, but it did not fail."
+        )
     elif result.expectation == "different":
-        lines.append("These findings differ from the failure recorded for this vLLM release.")
+        lines.append("This failure differs from the known bugs expected on this vLLM release.")
     return lines
 
 
@@ -117,5 +124,5 @@ def verdict_counts(results: list[Result]) -> str:
     parts = [f"{counts['pass']} passed", f"{counts['fail']} failed"]
     parts += [f"{counts[name]} {text}" for name, text in others.items() if counts[name]]
     if missing := sum(result.expectation == "missing" for result in results):
-        parts.append(f"{missing} did not fail although a failure is recorded")
+        parts.append(f"{missing} did not fail although a known bug was expected")
     return ", ".join(parts)

@@ -1,4 +1,7 @@
-"""Tracks which pairs of conditions a search has covered, so that it can favour new pairs."""
+"""Tracks which events, such as a preemption and a prefix cache hit, have occurred in one run.
+
+The random search uses this to favour requests that may produce a pair not yet seen.
+"""
 
 import itertools
 from collections import Counter
@@ -19,11 +22,14 @@ _CONDITION_OF = {
     "stream": "streamed",
     "with_previous": "several-prompts",
 }
-"""For each request option, the condition that the option is likely to cause."""
+"""For each request option, the event (a key of CONDITIONS) that the option is likely to cause."""
 
 
 def _traits(case: Case) -> set[str]:
-    """Return labels for a case's model and engine settings, to be paired with conditions."""
+    """Return strings such as "enforce_eager=True" for a case's model and main engine settings.
+
+    Coverage counts them like the events of a run.
+    """
     named = (*SWITCHES, "kv_cache_dtype")
     traits = {f"{key}={case.engine.get(key)}" for key in named}
     return traits | {case.model, f"ranks={case.ranks}", f"server={case.uses_server}"}
@@ -34,17 +40,25 @@ def _pairs(conditions: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 class Coverage:
-    """Counts the pairs of conditions and engine settings that have occurred together in a run."""
+    """Counts how often each pair of events and engine settings has occurred together in one run.
+
+    An event is something like a preemption or a prefix cache hit.
+    """
 
     def __init__(self) -> None:
         self._reached: Counter[tuple[str, str]] = Counter()
 
     def note(self, case: Case, result: Result) -> None:
-        """Record the pairs that occurred in one run."""
+        """Count every pair among the case's engine settings and the events of its run."""
         self._reached.update(_pairs(_traits(case).union(result.edges)))
 
     def novelty(self, case: Case, requests: list[Request]) -> float:
-        """Of the pairs that these requests aim to cause, return the fraction not yet seen."""
+        """Return a score from 0 to 1 for how much new behaviour these requests are likely to test.
+
+        Request options predict events: a shared prefix predicts a prefix cache hit, for example.
+        The score is the fraction of pairs, among those events and the case's settings, that no run
+        has had yet.
+        """
         options = {key for request in requests for key in request.model_dump(exclude_defaults=True)}
         aimed = {_CONDITION_OF[key] for key in options & _CONDITION_OF.keys()}
         pairs = list(_pairs(_traits(case) | aimed))

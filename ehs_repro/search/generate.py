@@ -37,11 +37,12 @@ def engine_configurations(
     coverage: Coverage | None = None,
     cycle: tuple[Variety, ...] = CYCLE,
 ) -> Iterator[EngineConfiguration]:
-    """Yield an endless sequence of engine configurations, each with its workloads.
+    """Yield an endless sequence of random engine settings, each with lists of requests to run.
 
-    Each configuration has its own random generator, derived from `seed` and its position. `fixed`
-    gives engines to cycle through instead of random ones. With `coverage`, two candidates are drawn
-    for each workload and the more novel one is kept, so earlier results affect only that choice.
+    Each item has its own random generator, derived from `seed` and its position. `cycle` gives the
+    kinds of engine to rotate through, and `fixed` gives engines to use instead of random ones. With
+    `coverage`, each request list is drawn twice and the one more likely to test something new is
+    kept, so earlier results affect only that choice.
     """
     for number in itertools.count():
         random = Random(f"{seed}/{number}")
@@ -106,8 +107,8 @@ def draw_engine(random: Random) -> Case:
 def repeating_a_block(block: int, number: int) -> list[Request]:
     """Return three requests in which one block of tokens recurs after a different prefix.
 
-    The last prompt starts with the second prompt's `number` blocks, and continues with the block
-    that the first prompt has at that position.
+    `block` is the block size. The last prompt starts with the second prompt's `number` blocks, and
+    continues with the block that the first prompt has at that position.
     """
     start = number * block
     again = Request(
@@ -121,7 +122,7 @@ def repeating_a_block(block: int, number: int) -> list[Request]:
 
 @dataclass(frozen=True)
 class _EngineSizes:
-    """The sizes of an engine, from which workloads that reach its boundaries are drawn."""
+    """An engine's length, block and cache sizes, for generating requests at those limits."""
 
     limit: int
     """The engine's max_model_len."""

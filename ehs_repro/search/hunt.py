@@ -1,4 +1,7 @@
-"""The search loop: runs workloads on several engines at once, and follows up new failures."""
+"""The loop of the random bug search: runs generated requests on several vLLM engines at once.
+
+Each new failure is reduced to a small case, which is run again to confirm it.
+"""
 
 import shutil
 import threading
@@ -27,7 +30,7 @@ _MINIMIZE_SECONDS = 20
 _SMALL_ENOUGH = 3
 """A confirmed failure with at most this many requests is not minimized again."""
 _MOST_REFUSALS, _MOST_ERRORS = 100, 3
-"""A search that has built no engine yet gives up after this many refusals or errors."""
+"""A search in which no engine has started gives up after this many refused settings, or errors."""
 
 
 def _is_valid(case: Case, requests: Requests) -> bool:
@@ -40,9 +43,9 @@ def _is_valid(case: Case, requests: Requests) -> bool:
 
 @dataclass
 class Hunt:
-    """One search. Call `run`, then read the results from `statistics`.
+    """One random search for vLLM bugs. Call `run`, then read the results from `statistics`.
 
-    Each new failure is minimized, and then replayed in a new process to confirm it.
+    Each new failure is reduced to a small case, which is run again in a new process to confirm it.
     """
 
     workers: Workers
@@ -51,7 +54,7 @@ class Hunt:
     seconds: float
     """The time budget of the whole search."""
     timeout: float
-    """The time limit of one workload or follow-up run."""
+    """The time limit in seconds for one list of requests, or for one rerun of a failure."""
     most_workloads: int | None = None
     minimizes_engine: bool = True
     """Whether minimizing a failure may also turn off engine features."""
@@ -65,7 +68,8 @@ class Hunt:
         self._in_follow_up: list[Signature] = []
         """The signatures of the failures that a search thread is minimizing or replaying now."""
         self._removed_by_a_fix: list[Signature] = []
-        """Signatures that match no record, but that a recorded bug's fix was shown to remove."""
+        """Failures that match no known bug's symptoms, but that disappeared with a known bug's fix.
+        """
         self._started: float | None = None
         self._workloads_assigned = 0
         """The number of workloads handed to search threads, which `most_workloads` limits."""
@@ -96,7 +100,7 @@ class Hunt:
                 if self.most_workloads is None
                 else self.most_workloads - self._workloads_assigned
             )
-            hopeless = not self.statistics.engines and (
+            cannot_start = not self.statistics.engines and (
                 len(self.statistics.others) > _MOST_REFUSALS
                 or self.statistics.reasons("error").total() > _MOST_ERRORS
             )
@@ -104,12 +108,12 @@ class Hunt:
             configuration = next(
                 each for each in self.configurations if each.seconds_to_start <= seconds_left
             )
-            late = (
+            is_out_of_time = (
                 self.statistics.workloads
                 and self._elapsed() >= self.seconds
                 and not configuration.is_required
             )
-            if left == 0 or hopeless or late:
+            if left == 0 or cannot_start or is_out_of_time:
                 return None
             configuration = replace(configuration, workloads=configuration.workloads[:left])
             self._workloads_assigned += len(configuration.workloads)
@@ -127,9 +131,10 @@ class Hunt:
                 shutil.rmtree(job.directory, ignore_errors=True)
 
     def _run_workloads(self, configuration: EngineConfiguration, warm: WarmEngine) -> bool:
-        """Run a configuration's workloads on its engine, and follow up the failures.
+        """Run each of the configuration's request lists on `warm`, a running engine.
 
-        Return False if a run had no verdict, in which case its logs should be kept.
+        Minimize and confirm any failure. Return whether the engine's logs can be deleted, which is
+        False if a run neither passed nor failed.
         """
         if warm.built.cause:
             return self._record_failed_start(configuration, name_findings(self.workers, warm.built))
@@ -156,15 +161,19 @@ class Hunt:
         return True
 
     def _with_expectation(self, case: Case, result: Result) -> ResultWithExpectation:
-        """Pair a result with the expectations for a generated case, which vLLM may refuse."""
+        """Pair a result with the rules for judging a randomly generated case.
+
+        If vLLM refuses such a case's settings or model, that is a skip and not an error.
+        """
         expected = expected_of_model(self.workers.installation.version, case.model)
         expected = replace(expected, is_generated=True, is_optional=case.has_architecture)
         return ResultWithExpectation(result, accepting_a_refused_model(expected))
 
     def _record_failed_start(self, configuration: EngineConfiguration, result: Result) -> bool:
-        """Record an engine that did not start. Return True if its logs can be deleted.
+        """Count an engine that did not start. Return True if its logs can be deleted.
 
-        Settings that vLLM refuses are a skip. Any other failure to start counts as one workload.
+        Settings that vLLM refuses count as a skip. Any other failure to start counts as one
+        workload. Raise InputError if the user's options are at fault.
         """
         case_result = self._with_expectation(configuration.case, result)
         cause = with_final_verdict(case_result).cause
@@ -199,10 +208,10 @@ class Hunt:
             self.on_progress(self.statistics)
 
     def _is_worth_following_up(self, signature: Signature, requests: int) -> bool:
-        """Return True if a failure with this many requests is new, or may improve on a known one.
+        """Return True if a failure with this many requests should be minimized and confirmed.
 
-        A duplicate is followed up only if it has fewer requests than the known failure, and the
-        known failure is still large or unconfirmed.
+        A new failure should. A duplicate of a stored failure should only if it has fewer requests,
+        and the stored failure is still large or unconfirmed.
         """
         if any(
             followed.explains(signature) for followed in self._in_follow_up + self._removed_by_a_fix
@@ -223,9 +232,11 @@ class Hunt:
         result: Result,
         warm: WarmEngine | None,
     ) -> None:
-        """Minimize a finding, replay it in a new process, and record it, unless it is a duplicate.
+        """Minimize the case behind a finding, confirm it in a new process, and store the failure.
 
-        `history` holds each workload that the engine ran since its last reset, with its step count.
+        Do nothing for a duplicate. `history` holds each request list that the engine ran since its
+        last reset, with its step count. `warm` is that engine, or None if it did not start, in
+        which case nothing is minimized.
         """
         try:
             case = case.changed(requests=join_workloads(history))
@@ -253,10 +264,10 @@ class Hunt:
                 self._record(failure)
 
     def _minimize(self, case: Case, last: Requests, signature: Signature, warm: WarmEngine) -> Case:
-        """Return the smallest case found, within a time limit, that still fails with `signature`.
+        """Return the smallest case found within a time limit that still has this failure.
 
-        `case` holds all requests since the engine's last reset, and `last` only the failing
-        workload.
+        `case` holds all requests since the engine's last reset, and `last` only the list of
+        requests that failed. Smaller lists are tried on `warm`, the running engine.
         """
         deadline = time.monotonic() + _MINIMIZE_SECONDS
 
@@ -283,8 +294,9 @@ class Hunt:
         return minimize_engine(case, engine_fails) if self.minimizes_engine else case
 
     def _record(self, failure: Failure) -> None:
-        """Store a failure and drop the duplicates that it improves on, unless a better one is
-        stored.
+        """Add a failure to `statistics.failures`, replacing any duplicates of it.
+
+        Do nothing if a stored duplicate is at least as good a reproduction, according to `_rank`.
         """
         failures = self.statistics.failures
         duplicates = [known for known in failures if known.signature.explains(failure.signature)]
@@ -304,16 +316,17 @@ class Hunt:
 def _rank(failure: Failure) -> tuple[bool, bool, int]:
     """Return a sort key that is lower for a better reproduction of a bug.
 
-    Prefer a confirmed failure, then one that was identified without running a fix, then fewer
-    requests.
+    Prefer a failure that recurred in a rerun, then one whose bug was identified without trying that
+    bug's fix, then one with fewer requests.
     """
     return not failure.confirmed, bool(failure.finding.cured_by), len(failure.case.requests)
 
 
 def after_replay(failure: Failure, case: Case, replayed: Result) -> Failure:
-    """Return the failure, updated with the result of replaying `case` in a new process.
+    """Return the failure, updated with `replayed`, the result of rerunning `case` in a new process.
 
-    The failure is confirmed if the replay shows the same finding.
+    If the rerun shows the same finding, the failure is marked as confirmed and takes `case` as its
+    reproduction. If the rerun neither passed nor failed, it is kept in `unjudged_replay`.
     """
     if again := failure.signature.found_in(replayed):
         return Failure(case, again, replayed, True, failure.found_after)

@@ -1,14 +1,15 @@
-"""Finds the shipped case that corresponds to a failure found by a search."""
+"""Finds the test case, among those that come with ehs-repro, for a bug that a search hit."""
 
 from ..catalog.loading import CaseFile
 from ..formats.search_results import Failure
 
 
 def matching_case(failure: Failure, shipped: list[CaseFile]) -> str | None:
-    """Return the name of the shipped case that best matches the failure, or None.
+    """Return the name of the case in `shipped` that reproduces the same known bug, or None.
 
     The candidates are the cases whose first listed bug is the failure's bug. Prefer a case whose
-    required conditions all occurred in the failing run, and then the case with the fewest.
+    required events (`needs`) all occurred in the failing run, and then the case that requires the
+    fewest.
     """
     candidates = [
         file for file in shipped if file.case.bugs and file.case.bugs[0].name == failure.finding.bug

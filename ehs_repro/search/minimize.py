@@ -1,4 +1,4 @@
-"""Minimizes a failing workload while it keeps failing in the same way.
+"""Reduces a failing case's requests and engine features for as long as it fails in the same way.
 
 Hypothesis's shrinker is not used, because it needs more attempts and each attempt runs the engine.
 """
@@ -40,12 +40,12 @@ def join_workloads(history: list[tuple[Requests, int]]) -> Requests:
     for workload, steps in history:
         first = len(requests)
         for request in workload:
-            borrowed = {
+            references = {
                 key: span.changed(request=span.request + first)
                 for key in ("shares_prefix", "repeats")
                 if (span := getattr(request, key))
             }
-            requests.append(_delayed(request, start).changed(**borrowed))
+            requests.append(_delayed(request, start).changed(**references))
         start += steps
     return requests
 
@@ -83,7 +83,7 @@ def _keep_only(requests: Requests, kept: list[int]) -> Requests:
 
 
 def _with_fewer_requests(requests: Requests) -> Iterator[Requests]:
-    """Yield candidates with fewer requests, by removing runs of requests or merging neighbours."""
+    """Yield shorter request lists, each with a slice removed or two adjacent requests merged."""
     count = len(requests)
     size = count // 2
     while size:
@@ -102,7 +102,7 @@ def _with_fewer_requests(requests: Requests) -> Iterator[Requests]:
 
 
 def _with_earlier_arrivals(requests: Requests) -> Iterator[Requests]:
-    """Yield candidates with shorter gaps between the requests' arrival steps."""
+    """Yield copies of the request list, each with one gap between arrival steps shortened."""
     arrivals = sorted({0, *(request.arrive_step for request in requests)})
     for before, step in itertools.pairwise(arrivals):
         for gain in _smaller_values(step - before, 0):
@@ -122,7 +122,7 @@ def _smaller_values(value: int, lowest: int) -> list[int]:
 
 
 def _with_simpler_request(requests: Requests, index: int) -> Iterator[Requests]:
-    """Yield candidates in which one request has an option removed or a length reduced."""
+    """Yield copies of the list in which request `index` has one option removed or a length cut."""
     request = requests[index]
     changes: list[dict[str, Any]] = [
         {"abort_step": None},
@@ -175,7 +175,11 @@ def minimize_requests(
 
 
 def with_settings(case: Case, settings: dict[str, Any]) -> Case:
-    """Return the case with these engine settings, and the related changes that vLLM requires."""
+    """Return the case with these engine settings, adjusted so that vLLM accepts them.
+
+    Setting `enable_chunked_prefill` also raises the token budget to fit a whole prompt, and setting
+    `enforce_eager` drops `compilation_config`.
+    """
     engine = case.engine | settings
     if "enable_chunked_prefill" in settings:
         engine["max_num_batched_tokens"] = min(max(2 * case.max_model_len, 128), MAX_MODEL_LEN)
@@ -185,7 +189,11 @@ def with_settings(case: Case, settings: dict[str, Any]) -> Case:
 
 
 def minimize_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """Turn off, one at a time, each engine feature that the failure does not need."""
+    """Return the case with each engine feature turned off that `fails` stays True without.
+
+    The features, tried one at a time, are CUDA graphs, async scheduling, prefix caching and chunked
+    prefill.
+    """
     for feature, off in _FEATURES_OFF.items():
         if case.engine.get(feature) != off and fails(
             simpler := with_settings(case, {feature: off})

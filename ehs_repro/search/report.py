@@ -1,4 +1,4 @@
-"""Formats the findings and statistics of a search for the terminal and as JSON."""
+"""Formats the failures and statistics of a random bug search for the terminal and as JSON."""
 
 import json
 import shlex
@@ -17,11 +17,11 @@ _EFFECTS = {
     "leaves-debris": "leaves an orphan file, whose path no client receives",
     "kills-engine": "kills the engine",
 }
-"""A description of each effect. `describe_harm` uses only the part before the first comma."""
+"""What each kind of harm means for the user. `describe_harm` uses the part before the comma."""
 
 
 def describe_harm(reported: Reported) -> str:
-    """Return a short phrase with the bug's name and effect, such as "x kills the engine"."""
+    """Return a phrase with the bug's name and its harm, such as "a new bug kills the engine"."""
     failure = reported.failure
     return f"{failure.finding.bug or 'a new bug'} {_EFFECTS[failure.effect].partition(',')[0]}"
 
@@ -46,7 +46,11 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
         say(console, f"Finding {number}: {_heading(each)}", style)
         say(console, f"  {finding.message}")
         if failure.unjudged_replay:
-            say(console, f"  The replay has no verdict. {failure.unjudged_replay.reason}", "yellow")
+            say(
+                console,
+                f"  The rerun to confirm it was inconclusive. {failure.unjudged_replay.reason}",
+                "yellow",
+            )
         effect = f"  effect: it {_EFFECTS[failure.effect]}"
         if (
             finding.bug
@@ -68,7 +72,10 @@ def print_findings(console: Console, reported: list[Reported]) -> None:
 
 
 def print_coverage(console: Console, statistics: SearchStatistics) -> None:
-    """Print how much the search ran, and the commonest reasons for skips and missing verdicts."""
+    """Print how many workloads and engines the search ran, and how many workloads failed.
+
+    Also print the commonest reasons for which runs were skipped or ended in an error.
+    """
     console.print()
     rate = statistics.workloads / max(statistics.seconds, 0.001)
     say(
@@ -85,7 +92,7 @@ def print_coverage(console: Console, statistics: SearchStatistics) -> None:
 
 
 def _errors(statistics: SearchStatistics) -> dict[str, str]:
-    """Map each reason for a missing verdict to that reason with one example log path added."""
+    """Map the reason of each run that ended in an error to that reason plus the path of one log."""
     errors = [each for each in map(with_final_verdict, statistics.others) if each.errored]
     return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 

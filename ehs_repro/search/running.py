@@ -1,4 +1,4 @@
-"""Runs a search with progress shown, and saves and reports its failures, for `hunt` and `check`."""
+"""Runs the random bug search of `hunt` and `check`, then saves and reports its failures."""
 
 import functools
 import itertools
@@ -45,9 +45,10 @@ def search(
     seconds: float,
     **options: Any,
 ) -> tuple[SearchStatistics, bool]:
-    """Run a search for `seconds`. Return its statistics, and whether Ctrl-C interrupted it.
+    """Run the generated engines and requests for `seconds`, showing progress and each new failure.
 
-    Keyword arguments are passed to `Hunt`. Raise InputError if no workload could run.
+    Return the statistics, and whether Ctrl-C interrupted the search. Keyword arguments are passed
+    to `Hunt`. Raise InputError if no workload could run.
     """
     shown = time.monotonic()
     with progress(f"Searching on vLLM {workers.installation.version} for {seconds:g} s.") as show:
@@ -118,9 +119,10 @@ def save_findings(
 
 
 def finding_as_result(reported: Reported, expected: Expected) -> ResultWithExpectation:
-    """Convert one reported finding into a result of its own, paired with `expected`.
+    """Wrap one failure from a search in a `Result` of its own, paired with `expected`.
 
-    If the finding's replay had no verdict, the result has none either.
+    If the rerun that should have confirmed the failure neither passed nor failed, the result is an
+    error.
     """
     failure = reported.failure
     finding = failure.finding
@@ -136,7 +138,11 @@ def finding_as_result(reported: Reported, expected: Expected) -> ResultWithExpec
 def _every_result(
     statistics: SearchStatistics, reported: list[Reported], expected: Expected
 ) -> Iterator[ResultWithExpectation]:
-    """Yield one result for all passed workloads, one per finding, and one per other reason."""
+    """Yield the results that summarize a search in the reports.
+
+    There is one for all the workloads that passed, one for each failure, and one for each distinct
+    reason for a skip or an error.
+    """
     if statistics.passed:
         passed = outcome(None, f"{statistics.passed} of {statistics.workloads} workloads passed.")
         yield ResultWithExpectation(

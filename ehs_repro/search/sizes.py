@@ -1,4 +1,4 @@
-"""Generates engines and workloads as large as those of a production server."""
+"""Generates engine settings and requests as large as those of a production server."""
 
 import math
 from random import Random
@@ -14,7 +14,10 @@ _STEPS_TO_FINISH = 2
 
 
 def with_a_large_cache(case: Case, engine: dict[str, Any]) -> Case:
-    """Return the case with these engine settings and as many blocks as the limits above allow."""
+    """Return the case with these engine settings and a KV cache of up to 70,000 blocks or 3 GiB.
+
+    The free blocks are shuffled, as after long use.
+    """
     blocks = min(_BLOCKS, _CACHE_BYTES // (engine["block_size"] * case.slot_bytes))
     return case.changed(engine=engine | {"num_gpu_blocks_override": blocks}, used_cache=True)
 
@@ -44,7 +47,10 @@ def _near_a_power_of_two(random: Random, least: int, most: int) -> int:
 
 
 def large_engine(random: Random, case: Case) -> Case:
-    """Return the case with large random limits, each close to a power of two."""
+    """Return the case with large random length and batch limits, each close to a power of two.
+
+    It also gets a large KV cache, random CUDA graph sizes, and half the time a large vocabulary.
+    """
     limit = _near_a_power_of_two(random, 2048, MAX_MODEL_LEN)
     sequences = _near_a_power_of_two(random, 64, MAX_SEQUENCES)
     budget = _near_a_power_of_two(random, 4096, 16_384)

@@ -1,4 +1,7 @@
-"""The kinds of engine that a search cycles through, and the request options that it adds."""
+"""The kinds of engine that the random search cycles through, such as fp8 cache or two ranks.
+
+This module also adds options, such as stop strings, to the generated requests.
+"""
 
 from collections.abc import Callable
 from random import Random
@@ -70,7 +73,10 @@ def _with_drafter(random: Random, case: Case) -> Case:
 
 
 def _with_drafts(random: Random, case: Case, request: Request) -> Request:
-    """Adapt a request to a drafter: generate several tokens, and vary how many drafts are right."""
+    """Adapt a request for speculative decoding: generate several tokens, and vary the acceptance.
+
+    A random number of each step's draft tokens is forced to be correct.
+    """
     assert case.drafts
     changes = {
         "max_tokens": random.choice((2, 2, 4, 6)),
@@ -82,7 +88,10 @@ def _with_drafts(random: Random, case: Case, request: Request) -> Request:
 
 
 def _with_ranks(random: Random, case: Case) -> Case:
-    """Switch the case to two ranks or to the multiprocessing executor."""
+    """Switch the case to two tensor- or data-parallel ranks, or to the multiprocessing executor.
+
+    A third of the time, also switch to the built-in hybrid test model.
+    """
     model = random.choice(("stamped", "stamped", "hybrid"))
     ranks = random.choice(_RANKS[1:] if model == "hybrid" else _RANKS)
     return _changed(_with_fixed_cache(case, model=model) if model == "hybrid" else case, ranks)
@@ -92,7 +101,7 @@ class Variety(NamedTuple):
     """One kind of engine, such as an engine with an fp8 cache or one behind `vllm serve`."""
 
     change: Callable[[Random, Case], Case]
-    """Turns a plain random engine into this kind."""
+    """Turns a case with default random engine settings into a case of this kind."""
     workloads: int
     """How many workloads to run on each such engine."""
     seconds_to_start: float = 0
@@ -103,7 +112,10 @@ class Variety(NamedTuple):
     """Generates a workload. If None, the default generator of small workloads is used."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
-        """Return the case changed to this kind, and the request options that it supports."""
+        """Return the case changed to this kind of engine, and the request options it supports.
+
+        The options, such as `{"n": 2}`, are one of the sets in `options`, chosen at random.
+        """
         options = random.choice(self.options) if self.options[1:] else self.options[0]
         case = self.change(random, case)
         # The engine enables a tokenizer, prompt embeddings or client-chosen paths only if a request
@@ -141,11 +153,11 @@ CYCLE = (
 def with_options(
     random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
 ) -> list[Request]:
-    """Return the requests, possibly with one of them given a random option that the engine
-    supports.
+    """Return the requests, possibly with a random option, such as a stop string, added to one.
 
-    `built_for` holds the options from `Variety.draw`. With a real drafter, every request is adapted
-    to drafting instead.
+    `built_for` holds the options that the engine was built to support. Server and data-parallel
+    options are added where they apply. With a real drafter, every request is adapted to speculative
+    decoding instead.
     """
     if case.real_drafts:
         return [_with_drafts(random, case, request) for request in requests]

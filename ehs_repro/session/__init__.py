@@ -1,4 +1,4 @@
-"""Sets up the vLLM under test and its workers from the options, and runs cases on them."""
+"""Turns command-line options into a vLLM installation and worker processes, and runs cases."""
 
 import itertools
 import json
@@ -82,7 +82,10 @@ def later_than_tested(release: str) -> str:
 
 @contextmanager
 def opened(options: InstallationOptions, device: DeviceChoice) -> Iterator[Installation]:
-    """Yield the vLLM installation that the options choose, installing it first if needed."""
+    """Yield the vLLM installation that the options choose, installing it first if needed.
+
+    A real GPU as `device` needs an installation with all of vLLM's GPU libraries.
+    """
     full = options.full or device is DeviceChoice.cuda
     with open_installation(
         options.vllm, options.python, progress, options.base, full
@@ -106,7 +109,7 @@ class Session:
 
     @contextmanager
     def workers(self, vllm_options: InstallationOptions) -> Iterator[Workers]:
-        """Yield the workers for the chosen vLLM, with a new folder for their logs and files."""
+        """Yield the worker processes that run cases on the chosen vLLM, with a new log folder."""
         device, isolation = self.options.device, self.options.isolation
         with opened(vllm_options, device) as installation:
             directory = new_run_directory(self.options.work_dir)
@@ -116,7 +119,7 @@ class Session:
                 yield workers
 
     def _with_options(self, case: Case) -> Case:
-        """Apply --races, --card and --reference to a case. The case's own settings win."""
+        """Apply --races, --card and --reference to a case, unless it sets its own value."""
         gpu_model, reference = self.options.card, self.options.reference
         changes = {
             "races": case.races or self.options.races,
@@ -128,7 +131,10 @@ class Session:
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
-        """Return the job for a case, with the session's options and its own numbered folder."""
+        """Return the description that a worker needs to run a case, with a new numbered folder.
+
+        The session's patches, connector and tolerance are included. `patches` are applied first.
+        """
         return Job(
             name=name,
             case=self._with_options(case),
@@ -143,7 +149,8 @@ class Session:
     ) -> Iterator[tuple[ResultWithExpectation, list[str]]]:
         """Run the cases in parallel, show progress, and yield each result with its trace lines.
 
-        Results arrive in the order in which the cases finish.
+        Results arrive in the order in which the cases finish. With `expect_known`, each case is
+        expected to show the bugs that are known for this vLLM release.
         """
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):

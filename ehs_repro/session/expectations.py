@@ -1,4 +1,7 @@
-"""Looks up in the records what to expect of a case on a given vLLM release."""
+"""Looks up what is known about a vLLM release: its bugs, missing features and past verdicts.
+
+The files in cases/records hold these facts, and `policy.py` judges results against them.
+"""
 
 from dataclasses import replace
 
@@ -11,22 +14,29 @@ from ..policy import Expected
 
 
 def nearest_tested(release: str) -> str:
-    """Return the release whose records apply: this one, or the newest tested if this is newer."""
+    """Return the vLLM release to look up in cases/records: `release`, capped at the newest tested.
+
+    Suffixes such as `.dev7` are dropped.
+    """
     return min(Version(release).base_version, NEWEST_TESTED, key=Version)
 
 
 def judged_architectures(release: str) -> list[str]:
-    """Return the architectures that have a recorded verdict on this release."""
+    """Return the architectures that cases/records/verdicts lists as run on this vLLM release."""
     return [*records.verdicts(nearest_tested(release))["architectures"]]
 
 
 def judged_drafters(release: str) -> list[str]:
-    """Return the drafters that have a recorded verdict on this release."""
+    """Return the drafters that cases/records/verdicts lists as run on this vLLM release."""
     return [*records.verdicts(nearest_tested(release))["drafters"]]
 
 
 def expected_of_model(release: str, model: str | None) -> Expected:
-    """Return the release's unsupported features, and whether the model has a recorded verdict."""
+    """Return which skips are acceptable for this model on this vLLM release.
+
+    The result holds the features that the release is known not to support, such as chunked prefill,
+    and whether the model is known to run on it.
+    """
     had_verdict = model in judged_architectures(release)
     unsupported_features = records.unsupported_features(nearest_tested(release))
     return Expected(release, unsupported_features, had_verdict=had_verdict)
@@ -35,8 +45,8 @@ def expected_of_model(release: str, model: str | None) -> Expected:
 def accepting_a_refused_model(expected: Expected) -> Expected:
     """Return `expected`, changed so that vLLM may refuse the model's architecture.
 
-    A refusal then counts as a skip. Use this for models that a user or a search chose. A model with
-    a recorded verdict on this release is still expected to run.
+    A refusal then counts as a skip instead of an error. Use this for models that a user or a search
+    chose. A model that is known to run on this release is still expected to run.
     """
     if expected.had_verdict:
         return expected
@@ -44,7 +54,10 @@ def accepting_a_refused_model(expected: Expected) -> Expected:
 
 
 def expected_of(file: CaseFile, release: str, expect_known: bool) -> Expected:
-    """Return what is expected of a case on a release. Include its bugs only if `expect_known`."""
+    """Return which skips and failures are acceptable for a case on this vLLM release.
+
+    The case's known bugs are acceptable, and must occur, only if `expect_known`.
+    """
     expected = expected_of_model(release, file.case.model)
     is_too_new_for_release = (
         file.is_shipped

@@ -1,4 +1,7 @@
-"""The script's main part: saves a model, runs vLLM, and compares the files with Transformers."""
+"""The main part of a standalone bug reproduction script.
+
+It saves a small model, runs vLLM on it, and compares the saved hidden states with Transformers'.
+"""
 
 import os
 import re

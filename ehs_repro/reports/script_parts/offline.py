@@ -1,4 +1,4 @@
-"""The script's driver for cases that use vLLM's offline engine."""
+"""The part of a standalone bug reproduction script that sends requests to `vllm.LLM`."""
 
 from typing import Any
 

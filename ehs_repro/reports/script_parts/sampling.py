@@ -1,4 +1,4 @@
-"""The sampling parameters that the script's offline and server drivers share."""
+"""The part of a standalone bug reproduction script that builds each request's sampling options."""
 
 from typing import Any
 

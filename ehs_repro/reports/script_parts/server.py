@@ -1,4 +1,4 @@
-"""The script's driver for cases that use `vllm serve`."""
+"""The part of a standalone bug reproduction script that sends requests to `vllm serve`."""
 
 import json
 import socket

@@ -12,4 +12,4 @@ VARIABLES: dict[str, str]
 REQUESTS: dict[str, dict[str, Any]]
 LAYERS: list[int]
 STEPS: int
-"""The number of engine steps that the offline driver runs."""
+"""The number of times that the script calls `engine.step()`, if it does not use a server."""
