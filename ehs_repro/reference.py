@@ -1,6 +1,6 @@
 """Captures the hidden states of a Transformers model, numbered by vLLM's layer ids.
 
-This module imports torch, so the controller must not import it.
+This module imports torch, so ehs-repro's command-line process must not import it.
 """
 
 import contextlib
@@ -43,6 +43,9 @@ def visit_states(
     For a model with N layers, id 0 is the embedding and id N is the input of the final norm, which
     Transformers' own `hidden_states` omit. Id N + 1 is the output of the final norm. Each state is
     [tokens, hidden]. If the model has several residual streams, the state is their mean.
+
+    With `skip_logits`, only the last token's logits are computed, if the model supports that.
+    `inputs` holds further arguments for the model's `forward`.
     """
     layers, norm = decoder_parts(model)
     if skip_logits and "logits_to_keep" in inspect.signature(model.forward).parameters:
@@ -77,9 +80,10 @@ def visit_states(
 
 
 def states_and_logits(model: Any, tokens: list[int], **inputs: Any) -> tuple[Any, Any]:
-    """Run the model, and return its states, [tokens, ids 0 to N, hidden], and its logits.
+    """Run the model on `tokens`, and return its hidden states and its logits.
 
-    The logits are [tokens, vocabulary].
+    For a model with N layers, the states are [tokens, N + 1, hidden]: the embedding and each
+    layer's output, without the final norm. The logits are [tokens, vocabulary].
     """
     states: list[torch.Tensor] = []
     output = visit_states(model, tokens, lambda _, state: states.append(state.clone()), **inputs)

@@ -30,10 +30,11 @@ class ModelError(InputError):
 
 
 def choose_sample(runs: list[Files], in_doubt: set[str], size: int) -> list[Scanned]:
-    """Choose up to `size` files to recompute, taking from each generation run in turn.
+    """Choose up to `size` files to recompute, taking from each of `runs` in turn.
 
-    Up to half of the sample is reserved for the paths in `in_doubt`, because only the model can
-    show whether those files are damaged.
+    Each run is the files that one generation job wrote. `in_doubt` holds the paths that the scan
+    found suspicious but could not prove damaged. Up to half of the sample is reserved for those
+    paths, because only the model can show whether they are damaged.
     """
     random = Random(0)
     usable = [[file for file in run if _can_be_recomputed(file)] for run in runs]
@@ -52,14 +53,18 @@ def _can_be_recomputed(file: Scanned) -> bool:
 
 
 def _write_order(path: str) -> tuple[int, float]:
-    """Return a sort key that estimates when a file was written: its number, then its mtime."""
+    """Return a sort key for when a file was written: the number in its name, then its mtime."""
     with suppress(OSError):
         return number_of(Path(path)) or 0, Path(path).stat().st_mtime
     return 0, 0
 
 
 def _neighbours(paths: list[str], runs: list[Files]) -> dict[str, list[str]]:
-    """Map each path to itself and the files that may have shared its batch, nearest first."""
+    """Map each path to itself and the 32 files written before and after it, nearest first.
+
+    Only files of the same generation job (an item of `runs`) count. Their requests may have shared
+    a batch with the path's request, so misplaced rows may have come from them.
+    """
     neighbours = {path: [path] for path in paths}
     for run in runs:
         ordered = sorted((file.path for file in run), key=_write_order)
@@ -84,9 +89,10 @@ def compare_with_model(
 ) -> Comparison:
     """Recompute `files` with the model in a subprocess, and return how they differ from it.
 
-    `layers` holds the vLLM layer ids that the columns should contain, if the user gave any.
-    `gigabytes` limits the memory for weights. `on_file` is called to report progress. Raises
-    ModelError if the model cannot be loaded or did not produce the files.
+    `runs` holds all the scanned files, grouped by the generation job that wrote them. `layers`
+    holds the vLLM layer ids that the files should contain, if the user gave any. `gigabytes` limits
+    the memory for weights. `on_file` is called to report progress. Raises ModelError if the model
+    cannot be loaded or did not produce the files.
     """
     layers, paths = layers and sorted(layers), [file.path for file in files]
     stream = recompute(
@@ -123,9 +129,10 @@ def compare_with_model(
 
 
 def _most_common_layers(answers: list[dict[str, Any]]) -> list[int | None]:
-    """Return the most common list of layer ids that the files' columns were found to hold.
+    """Return the list of layer ids that most of the recomputed files were found to hold.
 
-    Files in which every column was identified take precedence over the rest.
+    Each answer is one file's result, whose `held` key gives the layer id of each saved column, or
+    None if the column matches no layer. Lists with a None count only if there are no others.
     """
     held = [tuple(answer["held"]) for answer in answers if "held" in answer]
     named = [each for each in held if None not in each]
@@ -137,10 +144,12 @@ def _most_common_layers(answers: list[dict[str, Any]]) -> list[int | None]:
 def _usable_answers(
     model: str, answers: list[dict[str, Any]], comparison: Comparison
 ) -> list[dict[str, Any]]:
-    """Return the answers of the files that were compared, or that this model cannot have produced.
+    """Return the per-file results that can lead to findings, and drop the failed recomputations.
 
-    Files that could not be recomputed, wholly or in part, are added to `comparison.unjudged`.
-    Raises ModelError if the answers show that the files come from a different model.
+    A result is kept if the file was compared with the model, or if its hidden size or token ids do
+    not fit the model. Files that could not be recomputed, wholly or in part, are added to
+    `comparison.unjudged`. Raises ModelError if the results show that the files come from a
+    different model.
     """
     compared = [answer for answer in answers if "held" in answer]
     misfits = [answer for answer in answers if "misfit" in answer]
@@ -193,7 +202,10 @@ def _expected_layers(
 def _wrong_layers(
     comparison: Comparison, held: list[int | None], expected: list[int | None]
 ) -> Iterator[str]:
-    """Yield a message for each column that holds a different layer than expected."""
+    """Yield a message for each column whose layer id in `held` differs from that in `expected`.
+
+    None in either list matches anything. Lists of different lengths give a single message.
+    """
     if len(held) != len(expected):
         yield f"it has {len(held)} columns, but {len(expected)} layer ids are expected"
         return
@@ -209,9 +221,11 @@ def _wrong_layers(
 def _judge_run(
     comparison: Comparison, run: Files, sampled: list[dict[str, Any]], layers: list[int] | None
 ) -> None:
-    """Add the findings for one generation run's sampled files to `comparison`.
+    """Add `wrong-layer` and `wrong-rows` findings for one generation job's files to `comparison`.
 
-    If every sampled file is wrong, also add a note that --model or --layers may be mistaken.
+    `run` is all of the job's files, and `sampled` holds the results of those that were recomputed.
+    `layers` comes from --layers. Files whose rows all match are added to `comparison.healthy`. If
+    every sampled file is wrong, also add a note that --model or --layers may be mistaken.
     """
     most_common, last = _most_common_layers(sampled), comparison.num_layers
     expected = _expected_layers(layers, most_common, last, run[0].layout != "safetensors")
@@ -257,16 +271,18 @@ def _shift_of(answer: dict[str, Any]) -> int | None:
 
 
 def _wrong_rows(answer: dict[str, Any], may_be_intentional: bool) -> Finding:
-    """Build the `wrong-rows` finding for one file.
+    """Build the finding for a file whose rows differ from those that the model computes.
 
-    The finding is certain if the file has both clearly correct and clearly wrong rows, or if its
-    rows match other tokens or positions, unless that shift may be intentional. Otherwise the file
-    may be a healthy file from a different model.
+    `answer` is the file's result from the recomputation. The finding counts as proof of damage
+    (`certain`) if the file has both clearly correct and clearly wrong rows. It also does if the
+    rows match other tokens or positions, unless `may_be_intentional` says that all sampled files
+    are shifted by one row, as for EAGLE training. Otherwise the file may be a healthy file from a
+    different model.
     """
     path, rows = answer["path"], RowRanges.from_rows(answer.get("wrong_rows", ()))
     if found := answer.get("misplaced"):
         owner = "its own tokens" if found["owner"] == path else f"the tokens of {found['owner']}"
-        detail = f"row {found['row']} belongs at position {found['position']} of {owner}"
+        detail = f"row {found['row']} holds the states for position {found['position']} of {owner}"
         return Finding(path, "wrong-rows", rows, detail, certain=not may_be_intentional)
     is_certain = answer.get("is_damaged", False)
     return Finding(path, "wrong-rows", rows, answer.get("misfit", ""), certain=is_certain)

@@ -64,9 +64,11 @@ def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> 
 def _missing(
     found: corpus.Corpus, numberings: list[numbering.Numbering], rows: Any
 ) -> Iterator[Finding]:
-    """Yield a finding for each file that a manifest, a numbering or a lock file says should exist.
+    """Yield a finding for each file that should exist but does not.
 
-    `rows` is the dataset given with --dataset, or None.
+    The evidence is an entry in a manifest.jsonl, a gap in a sequence of numbered file names
+    (`numberings`), or a `.lock` file without its file. `rows` is the dataset given with --dataset,
+    whose length gives the number of files to expect, or None.
     """
     missing = [each for manifest in found.manifests for each in numbering.missing_from(manifest)]
     # A file that seems to be missing may be in a folder that could not be listed.
@@ -80,7 +82,11 @@ def _missing(
 def _recompute(
     runs: list[Files], findings: list[Finding], ids: list[int] | None, options: AuditOptions
 ) -> Comparison | None:
-    """Compare a sample of files with --model. If the model is unusable, say so and return None."""
+    """Compare a sample of files with --model. If the model is unusable, say so and return None.
+
+    `runs` holds the files, grouped by generation job. Files with an uncertain entry in `findings`
+    are sampled first. `ids` holds the layer ids from --layers.
+    """
     assert options.model
     in_doubt = {each.path for each in findings if not each.certain}
     chosen = choose_sample(runs, in_doubt, options.sample)
@@ -94,7 +100,11 @@ def _recompute(
 
 
 def _merge_model_findings(findings: list[Finding], comparison: Comparison) -> list[Finding]:
-    """Add the model's findings, and drop doubtful `foreign-rows` findings that it has disproved."""
+    """Return the scan's `findings` plus those from the comparison with the model.
+
+    An uncertain `foreign-rows` finding, which means that two files share a vector and either could
+    be the wrong one, is dropped if all of that file's rows match the model.
+    """
 
     def is_cleared(each: Finding) -> bool:
         return each.kind == "foreign-rows" and not each.certain and each.path in comparison.healthy
@@ -154,12 +164,15 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
 
 
 def _list_to_regenerate(audit: Audit, null: bool) -> str:
-    """Return the text of the --regenerate file, and warn about any paths that it omits."""
+    """Return the text of the --regenerate file, and warn about any paths that it omits.
+
+    Each path is followed by a newline or, if `null` is set, by a NUL.
+    """
     if not audit.lists_every_gap:
         say(
             err,
             f"Over {MAX_MISSING_LISTED} files are missing, so --regenerate lists only the first "
-            "file of each long gap in the numbering. --json gives the ends of each gap.",
+            "file of each long gap in the file numbers. --json gives the ends of each gap.",
             "yellow",
         )
     if null:
@@ -194,7 +207,11 @@ def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
 
 
 def _causes(audit: Audit, options: AuditOptions) -> list[Cause | None]:
-    """Return the causes from which the exit status is decided. None stands for a pass."""
+    """Return a one-item list with the reason why the audit did not pass, for `exit_status`.
+
+    The item is "vllm" if there are findings, "bad-input" if --model could not be used,
+    "no-evidence" if some files could not be checked, and None for a pass.
+    """
     if audit.findings:  # Findings take precedence over anything else that went wrong.
         return ["vllm"]
     if options.model and not audit.comparison:

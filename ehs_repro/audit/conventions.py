@@ -1,4 +1,7 @@
-"""Marks a finding as in doubt when other files suggest that a tool saves its files that way."""
+"""Marks a finding as uncertain when other files suggest that the writing tool does it on purpose.
+
+Such a finding is "in doubt": it is still reported, but --regenerate does not list the file for it.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -9,7 +12,11 @@ from .runs import Files, format_of, grouped
 
 
 def _possible_convention(file: Scanned, finding: Finding) -> Hashable:
-    """Return a key for the saving convention that could explain the finding, or None."""
+    """Return a grouping key if a tool could cause this finding on purpose, and otherwise None.
+
+    That holds for duplicate columns, for partly zero vectors in most rows, and for a row count that
+    is off by one. Findings with the same key would have the same explanation.
+    """
     if finding.kind == "duplicate-columns":  # The same layer id may have been requested twice.
         return finding.kind, finding.detail
     if finding.kind == "partly-zero" and 2 * len(finding.rows) > file.tokens:
@@ -20,16 +27,18 @@ def _possible_convention(file: Scanned, finding: Finding) -> Hashable:
 
 
 def _mark_in_doubt(file: Scanned, finding: Finding, why: str) -> None:
-    """Mark one of the file's findings as in doubt, and append the reason to its detail."""
+    """Set `certain=False` on one of the file's findings, and append `why` to its detail."""
     detail = "; ".join(filter(None, [finding.detail, why]))
     file.findings[file.findings.index(finding)] = replace(finding, detail=detail, certain=False)
 
 
 def doubt_shared_conventions(run: Files) -> None:
-    """Mark findings as in doubt, in place, if a saving convention could explain them.
+    """Set `certain=False`, in place, on findings that the writing tool may cause on purpose.
 
-    Such a finding stays certain only if it occurs once among several files of the same dtype and
-    shape, because a convention would affect the other files too.
+    `run` is the files of one generation job. The findings concerned are duplicate columns, partly
+    zero vectors in most rows, and a row count that is off by one. Such a finding stays certain only
+    if it occurs once among several files of the same dtype and shape, because a tool's convention
+    would affect the other files too.
     """
     for files in grouped(run, format_of):
         found = [
@@ -50,7 +59,7 @@ def doubt_shared_conventions(run: Files) -> None:
 
 
 def doubt_single_padding_rows(scanned: Files) -> None:
-    """Mark a single zero row at either end of a file as in doubt, if the row may be padding.
+    """Set `certain=False` on the finding for a zero first or last row, if the row may be padding.
 
     One row does not look like padding by itself. It may be padding if another file starts or ends
     with several zero rows of the same token.

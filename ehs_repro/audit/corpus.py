@@ -23,7 +23,7 @@ class Corpus:
     paths: list[str] = field(default_factory=list)
     """The files to scan. A file that has several names, through links, appears once."""
     names: list[str] = field(default_factory=list)
-    """Every name, including links, for finding gaps in the numbering.
+    """Every path, including links, for finding gaps among numbered names such as hs_0 and hs_1.
 
     A folder that holds only links to numbered files is a subset, such as a validation split. Its
     gaps mean nothing, so its names are left out.
@@ -39,7 +39,11 @@ class Corpus:
     """The number of files that were skipped, by reason."""
 
     def filter_names(self, folder: str, names: list[str]) -> Iterator[str]:
-        """Yield the names that may be hidden-state files. Record what the other names are."""
+        """Yield the file names in `folder` whose suffix is that of a hidden-state file.
+
+        Of the other names, store the manifests, the `.lock` files whose file is missing and the
+        broken links. Count any other name that is not a lock file as skipped.
+        """
         for name in names:
             path = Path(folder, name)
             # macOS stores a file's attributes in a second file, with "._" before the name.
@@ -78,7 +82,7 @@ class Corpus:
         kept = set(self.paths)
 
         def is_alias(name: str) -> bool:
-            """Return True if `name` only refers to a file whose real place is elsewhere.
+            """Return True if `name` is a link to a file that is scanned under another name.
 
             A symbolic link to an unnumbered file, as in the Hugging Face Hub's cache of blobs,
             counts as the file itself.

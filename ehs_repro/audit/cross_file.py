@@ -17,10 +17,15 @@ def compare_files(
     fingerprints_of: Callable[[Scanned], Any],
     join: Join,
 ) -> tuple[list[runs.Files], list[Finding]]:
-    """Group the files into generation runs, and compare the files with each other.
+    """Group the files by the generation job that wrote them, and compare them with each other.
 
-    Return the files of each run, and the new findings. This also marks some of the files' own
-    findings as in doubt, in place, where other files suggest that a tool saves its files that way.
+    Return the files of each job, and findings for an unusual dtype or shape, for rows that differ
+    although the token prefix is the same, and for vectors shared by different tokens. This also
+    sets `certain=False` on a file's own findings where other files suggest that the writing tool
+    causes them on purpose.
+
+    `numberings` holds the sequences of numbered file names, which can link several folders into one
+    job. `fingerprints_of` loads a file's row hashes, and `join` groups those hashes on disk.
     """
     final_runs: list[runs.Files] = []
     findings: list[Finding] = []

@@ -1,4 +1,4 @@
-"""Compares the token ids in numbered files with the dataset that the files were generated from."""
+"""Compares the token ids in each file, such as hs_7.safetensors, with that row of the dataset."""
 
 import os
 from collections.abc import Iterator

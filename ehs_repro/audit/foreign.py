@@ -29,16 +29,20 @@ class _Claim(NamedTuple):
     """A hash of the tokens that precede `token`."""
 
     def excludes(self, other: "_Claim") -> bool:
-        """Return True if the two claims cannot both be true of one vector."""
+        """Return True if both the tokens and the prefixes differ, so one vector cannot fit both."""
         return self.token != other.token and self.before != other.before
 
 
 _Claims = dict[_Claim, dict[int, int]]
-"""The claims about one vector. Each maps the files that make it to the vector's row."""
+"""For one vector: each (token, prefix) that it is saved for, mapped to {file index: row}."""
 
 
 def _vectors(number: int, fingerprints: Any) -> Columns:
-    """Return the join rows for the file with index `number`: one for each vector with a hash."""
+    """Return a table with an entry for each hashed vector of the file with index `number`.
+
+    The entry holds the vector's hash (`key`), some of its sign bits, its token, a hash of the
+    preceding tokens (`before`), and its file and row.
+    """
     rows, columns = np.nonzero(fingerprints["bytes"])
     return {
         "key": fingerprints["bytes"][rows, columns],
@@ -51,6 +55,7 @@ def _vectors(number: int, fingerprints: Any) -> Columns:
 
 
 def _claims(group: Columns) -> _Claims:
+    """Group the table entries of one vector by the token and prefix that it is saved for."""
     claims: _Claims = defaultdict(dict)
     fields = (group[name].tolist() for name in ("token", "before", "file", "row"))
     for token, before, file, row in sorted(zip(*fields, strict=True)):
@@ -59,10 +64,12 @@ def _claims(group: Columns) -> _Claims:
 
 
 def _outvoted_files(claims: _Claims, unreliable: set[int]) -> set[int]:
-    """Return the files whose claim contradicts the claim that the most files make.
+    """Return the indices of the files that save a vector for a different token than most files do.
 
-    Unreliable files do not vote. Otherwise two files with the same stale vector would outvote the
-    file that the vector belongs to.
+    `claims` lists the files for each (token, prefix) that the vector is saved for. The majority
+    needs at least two files. The files in `unreliable`, which have other damage, are not counted.
+    Otherwise two files with the same stale vector would outvote the file that the vector belongs
+    to.
     """
     votes = {claim: len(rows.keys() - unreliable) for claim, rows in claims.items()}
     best = max(claims, key=votes.__getitem__)
@@ -75,7 +82,11 @@ def _outvoted_files(claims: _Claims, unreliable: set[int]) -> set[int]:
 
 
 def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
-    """Yield (claim, rival) for each claim that a rival with at least as many votes contradicts."""
+    """Yield (claim, rival) where two incompatible (token, prefix) pairs share one vector.
+
+    A claim is yielded only if at least as many files save the vector for the rival. The files in
+    `damaged` are not counted.
+    """
     support = {claim: len(rows.keys() - damaged) for claim, rows in claims.items()}
     by_token = {claim.token: claim for claim in sorted(claims, key=support.__getitem__)}
     rivals = sorted(by_token.values(), key=support.__getitem__, reverse=True)[:_MAX_RIVALS]
@@ -94,9 +105,10 @@ def foreign_rows(
 ) -> Iterator[Finding]:
     """Yield a finding for each file that shares a vector with a different token of another file.
 
-    `damaged_paths` holds the paths that are known to be damaged, and `outvoted` those with a prefix
-    conflict. Neither kind votes on which token a vector belongs to. A finding is certain only if
-    the file lost that vote or has other damage.
+    The vector is taken to belong to the token that most files save it for. Two kinds of file do not
+    count in that vote: `damaged_paths`, which are known to be damaged, and `outvoted`, whose rows
+    differ from those of other files with the same token prefix. A finding counts as proof of damage
+    (`certain`) only if the file lost the vote or is in `damaged_paths`.
     """
     parts = (_vectors(number, fingerprints_of(file)) for number, file in enumerate(files))
     join.pick("vectors", len(files), parts, _SHARED_VECTORS_QUERY)

@@ -61,7 +61,11 @@ def _file_map(audit: Audit) -> Iterator[str]:
 
 
 def _box(line: int, band: int, bands: int, cell: float | str) -> str:
-    """Return the SVG rectangle for one band of rows. `cell` is a shade or a key of `_COLOURS`."""
+    """Return the SVG rectangle for one heat-map cell: the `band`th of `bands` cells on a line.
+
+    A cell covers several consecutive rows of the file. `cell` is a shade from 0 to 1, or a key of
+    `_COLOURS`.
+    """
     colour = _COLOURS[cell] if isinstance(cell, str) else f"hsl(211 55% {89 - 51 * cell:.0f}%)"
     place = f'x="{_LEFT + band * _WIDTH / bands:.1f}" y="{_LINE * line}"'
     return f'<rect {place} width="{_WIDTH / bands + 0.1:.1f}" height="13" fill="{colour}"/>'
@@ -72,7 +76,7 @@ def _label(line: int, x: int, text: str, anchor: str = "start") -> str:
 
 
 def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
-    """Yield the SVG for one file: a line for each column, and a line that marks the faulty rows."""
+    """Yield one file's SVG heat map: a strip for each saved layer, and one for the faulty rows."""
     columns, bands = len(picture.cells), len(picture.cells[0])
     yield f'<svg viewBox="0 0 {_LEFT + _WIDTH} {_LINE * (columns + 2)}" role="img">'
     for column, cells in enumerate(picture.cells):

@@ -1,4 +1,4 @@
-"""Groups the row fingerprints of all files with DuckDB, which spills to disk to limit memory."""
+"""Groups the row hashes of all audited files with DuckDB, which spills to disk to limit memory."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator

@@ -26,7 +26,11 @@ def number_of(path: Path) -> int | None:
 
 
 def _split_into_numberings(paths: list[Path], depth: int = 0) -> Iterator[Numbering]:
-    """Yield the paths as one numbering or, if a number repeats, split them by subfolder first."""
+    """Yield {number: path} for files with numbered names, such as hs_0 and hs_1.
+
+    If a number occurs in several folders, the files form several sequences. The paths are then
+    split by their folder at level `depth`, recursively, and each part is yielded separately.
+    """
     numbering = {number_of(path) or 0: path for path in paths}
     if len(numbering) == len(paths) or len({path.parent for path in paths}) == 1:
         yield numbering
@@ -39,7 +43,10 @@ def _split_into_numberings(paths: list[Path], depth: int = 0) -> Iterator[Number
 
 
 def numberings(paths: list[str]) -> Iterator[Numbering]:
-    """Group the numbered files among `paths` into numberings, separately for each file type."""
+    """Yield {number: path} for each sequence of numbered files (hs_0, hs_1, ...) among `paths`.
+
+    Files with different suffixes belong to different sequences.
+    """
     by_kind = defaultdict(list)
     for path in map(Path, paths):
         if number_of(path) is not None:
@@ -49,10 +56,11 @@ def numberings(paths: list[str]) -> Iterator[Numbering]:
 
 
 def gaps(numbering: Numbering, length: int | None) -> Iterator[Finding]:
-    """Yield a finding for each missing number, or a single finding for a long gap.
+    """Yield a finding for each file that is missing from a sequence such as hs_0, hs_1, hs_3.
 
-    `length` is the number of rows in the dataset. If it is None, only gaps between the lowest and
-    the highest number count, because a shard need not start at zero.
+    A gap of 16 or more files gives a single finding. `length` is the number of rows in the dataset.
+    If it is None, only gaps between the lowest and the highest number count, because a shard need
+    not start at zero.
     """
     present = sorted(number for number in numbering if length is None or number < length)
     folders = {path.parent for path in numbering.values()}
@@ -76,9 +84,10 @@ def _exists_or_is_being_written(path: Path) -> bool:
 
 
 def only_locked(paths: Iterable[str]) -> Iterator[Finding]:
-    """Yield a finding for each path that has a lock file but does not exist.
+    """Yield a `missing-file` finding for each of `paths`, of which only the `.lock` file was found.
 
-    The finding is in doubt, because a client may have moved the file away and left the lock.
+    A path that has since appeared, or is being written, is left out. The finding has
+    `certain=False`, because a client may have moved the file away and left the lock file.
     """
     detail = "only its .lock file exists, so the write may have failed"
     for path in sorted(paths):
@@ -107,5 +116,5 @@ def missing_from(manifest: Path) -> Iterator[Finding]:
                 yield Finding(
                     str(manifest.parent / name),
                     "missing-file",
-                    detail=f"the manifest lists it with data_id {data_id}",
+                    detail=f"{manifest.name} lists it with data_id {data_id}",
                 )

@@ -12,11 +12,12 @@ from ..options import JsonPath, Restart
 @dataclass(frozen=True)
 class AuditOptions:
     quick: Annotated[
-        bool, Option("--quick", help="Read only headers, token ids and masks, not values.")
+        bool,
+        Option("--quick", help="Read only headers, token ids and masks, not the hidden states."),
     ] = False
     dataset: Annotated[
         Path | None,
-        Option(help="Compare each file's token ids with its row of this tokenized dataset."),
+        Option(help="Check that file number N holds the tokens of row N of this dataset."),
     ] = None
     model: Annotated[
         str | None,

@@ -54,8 +54,9 @@ def _scan_in_pool(batches: list[list[str]], quick: bool, workers: int) -> Iterat
 def scan_locally(paths: list[str], quick: bool, workers: int) -> Iterator[Scanned]:
     """Scan the files in a pool of processes, and yield each result when it is ready.
 
-    If a process dies, the remaining files are scanned one at a time until a process dies again. The
-    file that it was reading is reported as not judged, and the parallel scan then continues.
+    With `quick`, the hidden states' values are not read. If a process dies, the remaining files are
+    scanned one at a time until a process dies again. The file that it was reading is reported as
+    impossible to check, and the parallel scan then continues.
     """
     waiting = dict.fromkeys(paths)
     one_at_a_time = False
@@ -78,7 +79,8 @@ def scan_locally(paths: list[str], quick: bool, workers: int) -> Iterator[Scanne
 def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned]:
     """Scan the files on a running Ray cluster, and yield each result when it is ready.
 
-    Every node needs ehs-repro installed, and must see the files at the same paths.
+    With `quick`, the hidden states' values are not read. Every node needs ehs-repro installed, and
+    must see the files at the same paths.
     """
     # For "local", Ray would start a new cluster, which contacts cloud metadata addresses.
     if address == "local":
@@ -91,7 +93,10 @@ def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned
     try:
         ray.init(address, log_to_driver=False, logging_level="ERROR")
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"No Ray cluster answers at {address}: {error}") from error
+        raise InputError(
+            f"No Ray cluster answers at {address}. Check the address, or leave out --ray to scan "
+            f"locally. Ray reported: {error}"
+        ) from error
     try:
         given = {str(Path(path).absolute()): path for path in paths}
         scan = functools.partial(ray.remote(_scan_batch).remote, quick=quick)

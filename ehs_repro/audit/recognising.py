@@ -20,9 +20,10 @@ def _name_pattern(file: Scanned) -> tuple[str, str]:
 
 
 def _doubt_missing_key(file: Scanned) -> Scanned:
-    """Return a copy of `file` in which any `missing-key` finding is in doubt.
+    """Return a copy of `file` in which each `missing-key` finding has `certain=False`.
 
-    This is for a file whose folder has no similarly named file to show that the key is expected.
+    Such a finding says that the hidden states or the token ids are absent. It does not prove damage
+    if the folder has no similarly named file that contains both.
     """
     findings = [
         replace(finding, certain=False) if finding.kind == "missing-key" else finding

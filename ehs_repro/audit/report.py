@@ -18,7 +18,7 @@ _FINDING_KEYS = ("path", "kind", "rows", "detail", "numbers", "certain")
 
 
 def _limits(audit: Audit) -> str:
-    """Return the report's last line, which says what the audit did not check."""
+    """Return the report's last line: how many files were recomputed, or what was not checked."""
     if compared := audit.comparison:
         rest = audit.files - compared.files
         return (
@@ -49,9 +49,9 @@ def describe(finding: Finding) -> str:
 
 
 def _count_files(findings: list[Finding]) -> int:
-    """Return how many files the findings cover, including every file of a long gap."""
-    runs = (each.numbers for each in findings if each.numbers)
-    return len({each.path for each in findings}) + sum(last - first for first, last in runs)
+    """Return how many files the findings cover. One finding can cover a range of missing files."""
+    gaps = (each.numbers for each in findings if each.numbers)
+    return len({each.path for each in findings}) + sum(last - first for first, last in gaps)
 
 
 def _describe_run(run: Run) -> str:
@@ -61,7 +61,7 @@ def _describe_run(run: Run) -> str:
 
 
 def _grouping(runs: list[Run]) -> list[str]:
-    """Return the lines that say how the files were grouped into generation runs."""
+    """Return the report lines that say which files seem to come from the same generation job."""
     if len(runs) < 2:
         return [f"Compared as one generation run: {_describe_run(run)}." for run in runs]
     lines = [f"  {_describe_run(run)}" for run in runs[:_MAX_RUNS]]

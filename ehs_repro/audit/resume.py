@@ -21,10 +21,10 @@ from ..system.journal import Journal
 # earlier releases.
 JOURNAL_NAME = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
 _CHECKS_VERSION = 3
-"""The version of the scan's checks, which is saved in each journal entry as `rules`.
+"""The version of the scan's checks, which is saved with each file's result under the key `rules`.
 
-Increase it whenever a check is added or the row fingerprints change. The oldest entries have no
-version.
+Increase it whenever a check is added or the row fingerprints change. The oldest saved results have
+no version.
 """
 # Older versions reported these kinds for healthy files too, so they are dropped from old entries.
 # If the damage is real, reading the file again finds it.
@@ -34,7 +34,10 @@ _RECENT_SECONDS = 60
 
 
 def _journal_key(path: str) -> str:
-    """Return the file's journal key, which changes if the file is modified, or "" if stat fails."""
+    """Return the key under which a file's scan result is saved: its path, size, mtime and ctime.
+
+    A modified file thus gets a new key. Return "" if `stat` fails.
+    """
     try:
         status = Path(path).stat()
     except OSError:
@@ -43,7 +46,10 @@ def _journal_key(path: str) -> str:
 
 
 def _saved_fields(scanned: Scanned) -> dict[str, Any]:
-    """Return a scan result as a journal entry, without its fingerprints and with rows as ranges."""
+    """Return a scan result as a dictionary to save for resuming.
+
+    The row hashes (`fingerprints`) are left out, and each finding's rows are stored as ranges.
+    """
     fields = asdict(scanned)
     del fields["fingerprints"]
     for saved, finding in zip(fields["findings"], scanned.findings, strict=True):
@@ -53,7 +59,10 @@ def _saved_fields(scanned: Scanned) -> dict[str, Any]:
 
 
 def _finding(path: str, saved: dict[str, Any]) -> Finding:
-    """Rebuild a finding from a journal entry. Versions before 3 list rows instead of ranges."""
+    """Rebuild a finding from the dictionary that an interrupted scan saved.
+
+    Entries from before `_CHECKS_VERSION` 3 list single rows instead of ranges.
+    """
     ranges = saved.pop("row_ranges", None)
     rows = RowRanges.from_rows(saved["rows"]) if ranges is None else RowRanges.from_bounds(ranges)
     saved.update(path=path, rows=rows)
@@ -61,10 +70,10 @@ def _finding(path: str, saved: dict[str, Any]) -> Finding:
 
 
 class ResumableScan:
-    """A scan that records each file's result in a journal, and reuses the results already there.
+    """A scan that saves each file's result in `journal`, and reuses those of an interrupted scan.
 
-    `done` holds the results so far, by path. The row fingerprints would not all fit in memory, so
-    they are appended to the file `store`, and read back when they are needed.
+    `done` holds the results so far, by path. The per-row hashes (`fingerprints`) would not all fit
+    in memory, so they are appended to the file `store`, and read back when they are needed.
     """
 
     def __init__(self, journal: Journal, store: BinaryIO, paths: list[str]) -> None:
@@ -91,15 +100,15 @@ class ResumableScan:
         return len(self._found_earlier)
 
     def fingerprints_of(self, file: Scanned) -> Any:
-        """Read a file's row fingerprints back from the store."""
+        """Read a file's per-row hashes back from the file on disk to which the scan wrote them."""
         size, start = self._places[file.path] if file.tokens else (0, 0)
         return fingerprints.from_bytes(os.pread(self._store.fileno(), size, start), file.tokens)
 
     def finish(self, scan: Callable[[list[str]], Iterator[Scanned]]) -> Iterator[Scanned]:
-        """Scan the remaining files with `scan`, and record and yield each result.
+        """Scan the remaining files with `scan`, and save and yield each result.
 
-        A file that is being written, unreadable or not judged is left out of the journal, so a
-        resumed scan tries it again.
+        The result is not saved for a file that is being written, is unreadable or could not be
+        checked, so a resumed scan tries that file again.
         """
         for scanned in scan([path for path in self._journal_keys if path not in self.done]):
             found_again = {finding.kind for finding in scanned.findings}
@@ -120,7 +129,7 @@ class ResumableScan:
         self._exclude_changed_files()
 
     def _exclude_changed_files(self) -> None:
-        """Report a damaged file as not judged if it has changed since the scan started.
+        """Replace a file's findings with "still being written" if it changed during the scan.
 
         When another machine is copying a file in, the file's growth is the only sign of that. So if
         a truncated file was modified recently, wait briefly to see whether it grows.

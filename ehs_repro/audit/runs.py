@@ -12,7 +12,7 @@ from ..formats.audit_results import Finding, Run, Scanned
 from .numbering import Numbering
 
 MIN_FILES_OF_ANOTHER_RUN = 3
-"""If this many files differ in the same way, they may be another run saved in the same folder."""
+"""If this many files differ in the same way, they may be healthy files from another job."""
 
 Files = list[Scanned]
 
@@ -34,10 +34,11 @@ def _most_common_format(files: Files) -> tuple[str, tuple[int, ...]]:
 
 
 def group_by_path(scanned: Files, numberings: list[Numbering]) -> list[Files]:
-    """Group the readable files into runs by their paths, layouts and formats.
+    """Group the readable files by the generation job that seems to have written them.
 
-    A run is the files of one layout in one folder, or in several folders that share a numbering. A
-    folder in which the most common dtype or row shape is different forms a separate run.
+    Files belong together if they have the same tool's layout and are in one folder, or in several
+    folders that share one sequence of numbered names (an item of `numberings`). A folder in which
+    the most common dtype or row shape is different forms a separate group.
     """
     numbering_index = {
         path: number for number, each in enumerate(numberings) for path in each.values()
@@ -55,25 +56,27 @@ def group_by_path(scanned: Files, numberings: list[Numbering]) -> list[Files]:
 
 
 def split_off_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
-    """Split `files` into groups, moving each folder that seems to be a separate run into its own.
+    """Split `files` into groups, with one for each folder that seems to come from another job.
 
-    A folder is split off if most of its files have a prefix conflict that is in doubt.
+    `conflicts` holds the findings for rows that differ from other files' rows for the same tokens.
+    A folder is split off if most of its files have such a finding with `certain=False`, which means
+    that a different model could explain it. The remaining files form one group.
     """
-    doubted = {finding.path for finding in conflicts if not finding.certain}
+    uncertain = {finding.path for finding in conflicts if not finding.certain}
     folders = grouped(files, lambda file: file.folder)
     separate = {
         each[0].folder
         for each in folders
-        if 2 * sum(file.path in doubted for file in each) > len(each)
+        if 2 * sum(file.path in uncertain for file in each) > len(each)
     }
     return grouped(files, lambda file: file.folder if file.folder in separate else None)
 
 
 def unusual_formats(files: Files) -> Iterator[Finding]:
-    """Yield a finding for each file whose row shape or dtype differs from most of its run.
+    """Yield a finding for each file whose row shape or dtype differs from most of `files`.
 
-    The findings are in doubt, because the file may come from another run. fp8 files are left out of
-    the comparison of dtypes.
+    The findings have `certain=False`, because the file may be a healthy one from another generation
+    job. fp8 files are left out of the comparison of dtypes.
     """
     not_fp8 = [file for file in files if not str(file.dtype).startswith("F8")]
     for kind, among, value_of in (
@@ -84,7 +87,7 @@ def unusual_formats(files: Files) -> Iterator[Finding]:
         for most_common, count in counts.most_common(1):
             for file in (file for file in among if value_of(file) != most_common):
                 detail = (
-                    f"it has {value_of(file)}, but {count} of the run's files have {most_common}"
+                    f"it has {value_of(file)}, but {count} of the other files have {most_common}"
                 )
                 yield Finding(file.path, kind, detail=detail, certain=False)
 

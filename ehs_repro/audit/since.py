@@ -1,4 +1,8 @@
-"""Implements `audit --since`: reports files written since a server was last known to be good."""
+"""Implements `audit --since TIME`: reports each hidden-state file modified at or after TIME.
+
+The files are reported whether or not they look damaged. The user passes the time from which the
+server may have been faulty, such as the one that `canary` prints after a failure.
+"""
 
 import os
 from collections.abc import Iterator

@@ -20,7 +20,8 @@ def recompute(
 ) -> Iterator[Answer]:
     """Run `answers(**arguments)` of the module `task` in a subprocess, and yield what it yields.
 
-    If that function raises or the subprocess dies, the last answer has only the key `error`.
+    If that function raises or the subprocess dies, the last dictionary has only the key `error`.
+    Unless `may_use_gpu` is set, the subprocess sees no GPU.
     """
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1"}
     if not may_use_gpu:
@@ -37,7 +38,7 @@ def recompute(
         yield from (json.loads(line) for line in process.stdout if line.startswith(b'{"'))
         if (status := process.wait()) == -signal.SIGKILL:
             advice = "; try --max-memory" if task == "whole_files" else ""
-            yield {"error": f"the process was killed, as when memory runs out{advice}"}
+            yield {"error": f"the model's process was killed, as when memory runs out{advice}"}
         elif status:
             log.seek(0)
-            yield {"error": f"the process ended with status {status}: {log.read()[-300:]}"}
+            yield {"error": f"the model's process ended with status {status}: {log.read()[-300:]}"}

@@ -1,4 +1,4 @@
-"""Compares saved columns with a model's first layers and its LM head, for `canary --weights`.
+"""Checks saved hidden states against a model's first layers and LM head, for `canary --weights`.
 
 Only those weights are loaded, so the check can run on a CPU even for a large model.
 """
@@ -34,7 +34,8 @@ def _load_config(weights: str, folder: Path) -> Any:
             (folder / "config.json").write_bytes(file.read())
     except Exception as error:
         raise BadInputError(
-            f"its config.json could not be read ({type(error).__name__})"
+            f"its config.json could not be read ({type(error).__name__}). "
+            "Give a model folder, or the name of a model on the Hugging Face Hub"
         ) from error
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -82,10 +83,11 @@ def _load_first_layers(
 
 
 def _logprob_errors(model: Any, tokens: list[int], column: Any, served: Any) -> dict[str, float]:
-    """Return how far the logprobs computed from a saved column are from the server's, in nats.
+    """Return how far the logprobs computed from one saved layer are from the server's, in nats.
 
-    The column is passed to the LM head as the final state, in two ways: as the state "before" the
-    final norm, and as the state "after" it. The result has the mean absolute difference for each.
+    `column` holds that layer's states for `tokens`, and `served` holds the server's prompt
+    logprobs. The states are passed to the LM head in two ways: as the state "before" the final
+    norm, and as the state "after" it. The result has the mean absolute difference for each.
     """
     norm = decoder_parts(model)[1]
     nats = {}
@@ -99,7 +101,11 @@ def _logprob_errors(model: Any, tokens: list[int], column: Any, served: Any) -> 
 
 @torch.no_grad()
 def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[str, Any]:
-    """Compare `saved`, [tokens, columns, hidden], with the first layers and the LM head.
+    """Compare `saved`, [tokens, columns, hidden], with the model's first layers and LM head.
+
+    `request` holds the model's name or folder (`weights`), the prompt (`tokens`), the server's
+    prompt `logprobs`, and the expected layer ids (`layers`) or None. `folder` is for temporary
+    files.
 
     In the result, `errors[column][layer_id]` is the median relative distance from that recomputed
     layer. `nats[column]` is the column's logprob error if it is treated as the final state.
@@ -112,7 +118,8 @@ def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[
     if saved.shape[2] != text.hidden_size:
         raise BadInputError(
             f"its hidden size is {text.hidden_size}, "
-            f"but the server saves vectors of size {saved.shape[2]}"
+            f"but the server saves vectors of size {saved.shape[2]}. "
+            "Give the model that the server runs"
         )
     if layers and layers[-1] > depth:
         raise BadInputError(f"its layer ids are 0 to {depth}, but --layers includes {layers[-1]}")
@@ -147,7 +154,11 @@ def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[
 
 
 def answers(scratch: Path, rows: Any, **request: Any) -> Iterator[Answer]:
-    """Yield the result of `measure`, or a `bad_input` message if the weights or ids do not fit."""
+    """Compare the saved hidden states, `rows`, with the model, and yield `measure`'s result.
+
+    This is the subprocess's entry point. If the user's --weights or --layers cannot be what the
+    server uses, yield {"bad_input": message} instead.
+    """
     try:
         yield measure(request, torch.from_numpy(rows), scratch)
     except BadInputError as error:

@@ -1,6 +1,8 @@
-"""Searches a file's own tokens, and nearby files' tokens, for where its wrong rows belong.
+"""Finds the request and position whose hidden states a file's wrong rows really are.
 
-A match proves both that the file is damaged and that the files were generated with this model.
+The rows are searched for among the model's states for the file's own tokens, and for the tokens of
+files written at about the same time. A match proves both that the file is damaged and that the
+files were generated with this model.
 """
 
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ _MAX_WINDOWS = 4
 
 @dataclass
 class Window:
-    """A few consecutive wrong rows of one file."""
+    """Three consecutive rows of one file that differ from what the model computes for them."""
 
     path: str
     first_row: int
@@ -27,9 +29,10 @@ class Window:
 
 
 def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[int]) -> list[Window]:
-    """Return a few windows of consecutive rows, spread over the file's `wrong` rows.
+    """Return up to four groups of three consecutive rows, spread over the row numbers in `wrong`.
 
-    Several windows are needed, because the wrong rows may come from more than one request.
+    `tokens` and `saved` are the file's token ids and hidden states. Several groups are needed,
+    because the wrong rows may come from more than one request.
     """
     last = _ROWS_TO_MATCH - 1
     starts = [row for row, end in zip(wrong, wrong[last:], strict=False) if end - row == last]
@@ -39,7 +42,7 @@ def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[in
 
 
 class Match(NamedTuple):
-    """A place in a token sequence where the model computes the values that a window holds."""
+    """A place in a token sequence where the model computes the values of some misplaced rows."""
 
     window: Window
     position: int
@@ -51,9 +54,11 @@ class Match(NamedTuple):
 def find_windows(
     model: Any, tokens: list[int], windows: list[Window], tolerance: float
 ) -> Iterator[Match]:
-    """Run the model on `tokens`, and yield a Match for each window whose values it reproduces.
+    """Run the model on `tokens`, and yield a Match for each of `windows` found in its states.
 
-    A position where `tokens` has the window's own token ids does not count as a match.
+    A window is three consecutive wrong rows of a saved file. Each of its vectors must be within the
+    relative distance `tolerance` of some layer's state. A position where `tokens` has the window's
+    own token ids does not count as a match.
     """
     shapes = [(*each.saved.shape[:2], len(tokens)) for each in windows]
     distances = [torch.full(shape, torch.inf) for shape in shapes]

@@ -39,7 +39,10 @@ class MisfitError(Exception):
 
 
 def load(name: str, gigabytes: float | None, scratch: str) -> Any:
-    """Load the model, on a GPU if there is one. Weights beyond `gigabytes` go to `scratch`."""
+    """Load the Transformers model `name`, on a GPU if there is one.
+
+    At most `gigabytes` of weights stay in memory. The rest are offloaded to the folder `scratch`.
+    """
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = getattr(transformers, next(iter(config.architectures or ()), ""), transformers.AutoModel)
     on_gpu, can_offload = torch.cuda.is_available(), importlib.util.find_spec("accelerate")
@@ -89,7 +92,10 @@ class _Contents:
 
 
 def _contents(model: Any, sample: Any) -> _Contents:
-    """Select the file's rows to recompute. Raises MisfitError for ids outside the vocabulary."""
+    """Select the rows of an open file that can be recomputed: no padding, and none after an image.
+
+    Raises MisfitError for token ids outside the model's vocabulary.
+    """
     tokens = sample.token_ids()
     count, padding = min(len(tokens), sample.shape[0]), find_padding(sample, tokens)
     is_kept = ~masked_out(sample.attention_mask(), sample.shape[0])
@@ -119,7 +125,9 @@ def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]
 def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[int | None]:
     """Return, for each column, the layer id that most rows match, or None if no row matches any.
 
-    A tie is resolved in favour of the id that `layers` gives for the column.
+    `row_distances` is [rows, columns, layer ids]: each saved vector's relative distance from each
+    recomputed layer. A tie is resolved in favour of the id that the user's `layers` gives for the
+    column.
     """
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
     nearest, close, columns = (
@@ -137,7 +145,11 @@ def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[
 
 
 def _shows_damage(errors: Any) -> bool:
-    """Return True if some rows clearly match the model and others clearly do not."""
+    """Return True if some rows clearly match the model and others clearly do not.
+
+    `errors` holds each row's relative distance from the recomputed row. A file from a different
+    model would have no clearly matching rows.
+    """
     # Row 0 is ignored, because it is an attention sink, which is similar in many models.
     right = errors[1:][errors[1:] <= TOLERANCE]
     if len(right) < _MIN_CORRECT_ROWS or np.median(right) > _CLOSE:
@@ -149,12 +161,12 @@ def _shows_damage(errors: Any) -> bool:
 def compare(
     model: Any, path: str, layers: list[int] | None, windows: list[Window]
 ) -> dict[str, Any]:
-    """Compare one file with the model, and return the answer to send to `audit`.
+    """Compare one file with the model, and return the result to send to `audit`.
 
-    In the answer, `held` is the layer id of each column, `rows` is the number of rows compared,
-    `wrong_rows` lists those that differ, and `is_damaged` says whether they prove damage. If they
-    do not, some of the wrong rows are added to `windows`, so that `_locate` can look for their
-    origin.
+    `layers` holds the layer ids from --layers, if any. In the result, `held` is the layer id of
+    each column, `rows` is the number of rows compared, `wrong_rows` lists those that differ, and
+    `is_damaged` says whether they prove damage. If they do not, a few groups of consecutive wrong
+    rows are appended to `windows`, so that `_locate` can look for their origin.
     """
     with layouts.opened(path) as sample:
         contents = _contents(model, sample)
@@ -190,9 +202,11 @@ def compare(
 def _locate(
     model: Any, windows: list[Window], neighbours: dict[str, list[str]]
 ) -> Iterator[Answer]:
-    """Yield an answer for each file whose wrong rows match the model's states for other tokens.
+    """Yield a result for each file whose wrong rows are the model's states for other tokens.
 
-    The answer's `misplaced` entry says that `row` belongs at `position` of the file `owner`.
+    `windows` holds groups of consecutive wrong rows, and `neighbours` maps each file to the files
+    whose tokens are searched. The result's `misplaced` entry says that `row` belongs at `position`
+    of the file `owner`.
     """
     nearest_first = itertools.zip_longest(*(neighbours[each.path] for each in windows))
     candidates = dict.fromkeys(path for paths in nearest_first for path in paths if path)

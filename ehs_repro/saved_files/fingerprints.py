@@ -1,7 +1,7 @@
-"""Computes row fingerprints: a few bytes per row, by which rows are compared across files.
+"""Computes row fingerprints: a few bytes per token, by which states are compared across files.
 
-A vector's hash finds exact copies of the vector. Its sign bits find nearly equal vectors, because
-rounding flips few of them.
+A fingerprint holds a hash and a sample of the sign bits of each saved vector. The hash finds exact
+copies of the vector. The sign bits find nearly equal vectors, because rounding flips few of them.
 """
 
 import functools
@@ -79,10 +79,10 @@ def digest_of(tokens: Any) -> int:
 
 
 def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
-    """Return True if a column's vectors depend only on the token, as embeddings do.
+    """Return True if one saved layer's vectors depend only on the token, as embeddings do.
 
-    Two different tokens may legitimately have the same embedding, so equal vectors in such a column
-    do not show damage.
+    `hashes` holds the hash of the vector saved for each of `tokens`. Two different tokens may
+    legitimately have the same embedding, so equal vectors in such a layer do not show damage.
     """
     order = np.argsort(tokens)
     repeats = np.diff(tokens[order]) == 0
@@ -93,8 +93,9 @@ def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
 
 
 def _repeats(fingerprints: Any, hashes: Any) -> tuple[Any, Any]:
-    """Find the vectors that one column holds for more than one token.
+    """Find the vectors that one saved layer of a file holds for more than one token id.
 
+    `hashes` holds that layer's vector hash for each row, and `fingerprints` gives each row's token.
     Return the rows of all later copies of such vectors, whatever their tokens, and for each of them
     the row of the first copy.
     """
@@ -109,7 +110,10 @@ def _repeats(fingerprints: Any, hashes: Any) -> tuple[Any, Any]:
 
 
 class Fingerprinter:
-    """Computes one file's row fingerprints. Call `add_rows` for each piece, then `finish`."""
+    """Computes the hashes and sign bits by which one file's rows are compared with other files'.
+
+    Call `add_rows` for each batch of rows, and then `finish`.
+    """
 
     def __init__(self, sample: Sample, tokens: Any) -> None:
         _, columns, hidden = sample.shape
@@ -128,7 +132,11 @@ class Fingerprinter:
             fingerprints["prefix"][runs[0] - _PLACEHOLDER_RUN + 2 :] = 0
 
     def _vectors(self, bits: Any) -> Any:
-        """Return the vectors to fingerprint: columns, or windows if the layer width is unknown."""
+        """Return the vectors to hash, given rows of raw bits: normally one for each saved layer.
+
+        If the file does not record the width of a layer, each row is cut into up to 12 equal parts
+        instead, and the first 128 values of each part are returned.
+        """
         if not self._sample.has_unknown_layer_width:
             return bits
         width = bits.shape[2] // self._columns
@@ -136,7 +144,7 @@ class Fingerprinter:
         return windows[:, :, :SIGN_BITS]
 
     def add_rows(self, first: int, bits: Any) -> None:
-        """Fingerprint the rows that start at row `first`, given as raw bits."""
+        """Compute the hashes and sign bits of the rows from row `first` on, given as raw bits."""
         own, vectors = self._fingerprints[first : first + len(bits)], self._vectors(bits)
         sign = 1 << 8 * bits.itemsize - 1
         sampled = vectors[:, :, :: max(vectors.shape[2] // SIGN_BITS, 1)][:, :, :SIGN_BITS].copy()
@@ -149,10 +157,11 @@ class Fingerprinter:
         own["bytes"] = hashed.astype(np.uint64) @ _weights(hashed.shape[2]) * is_varied
 
     def finish(self, scanned: Scanned, is_unusable: Any, padding: Padding) -> bytes:
-        """Return the fingerprints as bytes, and report vectors that repeat within the file.
+        """Return the hashes and sign bits as bytes, and report vectors that repeat in the file.
 
-        Hashes that could cause false findings, such as those of damaged rows, padding and
-        embeddings, are set to 0. The result is empty if no row is usable.
+        The finding is added to `scanned`. `is_unusable` is a mask of the damaged rows. Hashes that
+        could cause false findings, such as those of damaged rows, padding and embeddings, are set
+        to 0. The result is empty if no row is usable.
         """
         fingerprints = self._fingerprints
         if (is_unusable := is_unusable | self._has_bad_id | padding.declared).all():

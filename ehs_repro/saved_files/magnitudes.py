@@ -32,8 +32,9 @@ def sampled_medians(magnitudes: Any) -> Any:
 def large_and_small_rows(medians: Any) -> tuple[Outliers, Outliers]:
     """Return the rows whose values are too large, and the rows whose values are too small.
 
-    `medians` is each vector's median magnitude, as [rows, columns]. Each is compared with the
-    typical median of its column.
+    `medians` is each vector's median magnitude, as [rows, columns]. A row is suspicious if one of
+    its medians is 1,024 times above or below the typical median of that column, or is extreme in
+    absolute terms.
     """
     low, high = _PLAUSIBLE_MEDIANS
     medians = np.where(np.isfinite(medians) & (medians > 0), medians, np.nan)

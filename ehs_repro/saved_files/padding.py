@@ -13,7 +13,10 @@ class Padding(NamedTuple):
     declared: Any
     """The rows that the file's own masks show to be padding."""
     possible: Any
-    """The declared rows, plus the rows at either end whose token ids look like padding."""
+    """The rows that the masks show to be padding, plus rows at either end that look like padding.
+
+    For example, a token id that is repeated at the end of the file looks like padding.
+    """
     without_loss: Any
     """The rows where the loss mask is 0. Some tools save zeros for all of these rows."""
 

@@ -24,7 +24,7 @@ _IDS_IN_A_DISK_BLOCK = 512
 
 
 def is_being_written(path: str) -> bool:
-    """Return True if a writer holds the file's `.lock`.
+    """Return True if a writer holds a `flock` on the file `<path>.lock`.
 
     The lock is tested without blocking and released at once, so that a scan does not hold up
     writers.
@@ -102,7 +102,7 @@ def scan_file(path: str, quick: bool) -> Scanned:
 
 
 def _check_token_list(scanned: Scanned, sample: Sample, tokens: Any) -> None:
-    """Check that there is a list of integer token ids, with one for each row."""
+    """Add findings to `scanned` unless the file has a 1-D list of integer ids, one per row."""
     rows, stored = sample.shape[0], sample.parts.token_ids
     count = stored.shape[0] if stored and len(stored.shape) == 1 else rows
     if stored is None:
@@ -131,7 +131,7 @@ def _check_token_list(scanned: Scanned, sample: Sample, tokens: Any) -> None:
 
 
 def _check_token_values(scanned: Scanned, tokens: Any, padding: Padding) -> None:
-    """Report token ids that are negative, and long runs of id 0, outside declared padding."""
+    """Report negative token ids and long runs of id 0, except where the masks mark padding."""
     fits = len(tokens) == len(padding.declared)
     is_real = ~padding.declared if fits else True
     if (negative := (tokens < 0) & is_real).any():
@@ -159,12 +159,15 @@ def _check_loss_mask(scanned: Scanned, sample: Sample) -> None:
     elif (odd := ~np.isfinite(mask) | (mask < 0)).any():
         # A negative weight may mean "ignore this token", as -100 does in labels.
         may_mean_ignore = np.isfinite(mask).all()
-        detail = "the loss mask's weights are negative or not finite"
+        detail = "the loss mask has at least one weight that is negative, NaN or infinite"
         scanned.report("bad-mask", detail, RowRanges.from_mask(odd), not may_mean_ignore)
 
 
 def _check_values(scanned: Scanned, sample: Sample, tokens: Any, padding: Padding) -> None:
-    """Check the hidden states' values and compute the row fingerprints, in a single pass."""
+    """Check the hidden states for NaN, zeros and other bad values, and hash them, in one pass.
+
+    The findings and the hashes, which are later compared across files, are stored in `scanned`.
+    """
     # If the numbers of rows and tokens differ, rows cannot be matched to their tokens.
     tokens = tokens if tokens is not None and len(tokens) == sample.shape[0] else None
     fingerprinter = None if tokens is None else fingerprints.Fingerprinter(sample, tokens)

@@ -52,7 +52,11 @@ def _guess_layer_count(sample: Sample) -> int:
 
 
 def _constant_stretches(bits: Any) -> tuple[Any, Any, Any]:
-    """Return the row, column and value of each stretch whose elements are all bitwise equal."""
+    """Find the aligned groups of 16 values in a vector that are all bitwise equal.
+
+    `bits` is [rows, columns, hidden]. A vector of under 512 values is checked in groups of 8.
+    Return three arrays, with the row, the column and the repeated value of each such group.
+    """
     hidden = bits.shape[2]
     size = _STRETCH if hidden >= _SHORT_VECTOR else _STRETCH_OF_A_SHORT_VECTOR
     stretches = bits[:, :, : hidden - hidden % size].reshape(*bits.shape[:2], hidden // size, size)
@@ -64,7 +68,10 @@ def _constant_stretches(bits: Any) -> tuple[Any, Any, Any]:
 
 
 class ValueCheck:
-    """Checks one file's values. Call `add_rows` for each piece of the file, then `report`."""
+    """Checks one file's hidden states for NaN, zeros, extreme values and duplicate layers.
+
+    Call `add_rows` for each batch of rows, and then `report`.
+    """
 
     def __init__(self, sample: Sample, tokens: Any, padding: Padding) -> None:
         """`tokens` must hold one token id for each row, or be None."""
@@ -82,7 +89,10 @@ class ValueCheck:
         """Groups of columns that have been equal so far."""
 
     def _split_copies(self, bits: Any) -> None:
-        """Split each group of so-far-equal columns wherever its columns differ in these rows."""
+        """Update the groups of saved layers that have been identical so far, given more rows.
+
+        A group is split if its layers differ in `bits`, and groups of one are dropped.
+        """
         groups = defaultdict(list)
         for number, group in enumerate(self._copies):
             for column in group:
@@ -117,7 +127,11 @@ class ValueCheck:
             self._record_zeros(here, sizes, has_zero_stretch)
 
     def _record_zeros(self, here: slice, sizes: Any, has_zero_stretch: Any) -> None:
-        """Record which of the rows in `here` have vectors that are entirely or partly zero."""
+        """Record which of the rows in `here` have vectors that are entirely or partly zero.
+
+        `sizes` holds the rows' raw bits without the sign. `has_zero_stretch` marks the vectors that
+        have an aligned group of 8 or 16 zeros.
+        """
         hidden, kept = sizes.shape[2], np.count_nonzero(sizes, axis=2)
         self._zero_vectors[here] = (kept == 0).sum(axis=1)
         self._first_zero[here] = kept[:, 0] == 0
@@ -136,7 +150,7 @@ class ValueCheck:
             return values if self._scales is None else values * self._scales[:, 0]
 
     def _first_column_may_be_zero(self) -> bool:
-        """Return True if the zero vectors in the first column could be legitimate embeddings.
+        """Return True if the zero vectors in the first saved layer could be legitimate embeddings.
 
         A padding token's embedding may be zero, in which case exactly that token's rows are zero.
         In fp8, small embeddings may also underflow to zero.
@@ -148,7 +162,11 @@ class ValueCheck:
         return bool(np.array_equal(tokens == tokens[self._first_zero.argmax()], self._first_zero))
 
     def _zero_rows_and_columns(self) -> tuple[Any, Any]:
-        """Return masks of the rows with unexplained zero vectors, and of the all-zero columns."""
+        """Return a mask of the rows with a zero vector, and a mask of the all-zero saved layers.
+
+        Unless a whole row is zero, it is not marked for zeros that are explained by an all-zero
+        layer, a zero embedding or fp8 underflow.
+        """
         columns, zero_columns = len(self._peaks), self._peaks == 0
         counts, zero = self._zero_vectors.astype(int), self._zero_vectors == columns
         if columns > 1 and self._first_zero.any() and self._first_column_may_be_zero():
@@ -158,10 +176,10 @@ class ValueCheck:
         return zero | (counts > zero_columns.sum()), zero_columns
 
     def _report_rows(self, scanned: Scanned, kind: str, rows: Any, certain: Any = True) -> None:
-        """Add a finding for the rows in the mask `rows`, if there are any.
+        """Add a finding of this `kind` for the rows in the mask `rows`, if there are any.
 
-        `certain` is True, or a mask of the rows that no healthy file could contain. The finding is
-        certain if it covers such a row that cannot be padding.
+        `certain` is a mask of the rows that no healthy file could contain, or True for all rows.
+        The finding counts as proof of damage if it covers such a row that cannot be padding.
         """
         if rows.any():
             is_in_real_rows = (rows & ~self._padding.possible).any()

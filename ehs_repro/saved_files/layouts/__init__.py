@@ -70,7 +70,7 @@ def starts_like_states_file(path: str) -> bool:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Sample]:
-    """Open the file at `path` as a Sample.
+    """Open a hidden-state file, and yield a `Sample`, which reads its states, token ids and masks.
 
     Raises DamagedError or ValueError for a broken file, NotStatesError for a file that holds
     something else, and CannotJudgeError for a file that may be healthy but cannot be checked.

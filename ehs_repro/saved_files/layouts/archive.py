@@ -94,7 +94,9 @@ def read_archive(file: BinaryIO) -> dict[Any, Any]:
     """
     start = file.read(4)
     if start[:1] == pickle.PROTO:
-        raise CannotJudgeError("it is a plain pickle, the format of torch before 1.6")
+        raise CannotJudgeError(
+            "it is a plain pickle, the format of torch before 1.6, which ehs-repro does not read"
+        )
     if not b"PK\x03\x04".startswith(start):
         raise ValueError("it does not start with the zip header that torch.save writes")
     try:

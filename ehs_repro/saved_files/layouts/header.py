@@ -20,7 +20,7 @@ def _stored(entry: dict[str, object], data_start: int) -> tuple[StoredTensor, in
                 return StoredTensor.packed(
                     dtype, tuple(shape), data_start + start
                 ), data_start + end
-    raise ValueError("a tensor's shape and offsets disagree")
+    raise ValueError("its header gives a tensor an invalid shape or byte range")
 
 
 def read_entries(file: IO[bytes], size: int) -> tuple[dict[str, Any], int]:

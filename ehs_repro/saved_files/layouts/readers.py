@@ -54,9 +54,10 @@ def _masks(record: dict[Any, Any]) -> dict[str, Any]:
 
 
 def parts_of_safetensors(tensors: dict[str, StoredTensor]) -> Parts:
-    """Identify the tensors of a safetensors file, as vLLM and speculators write it.
+    """Identify the hidden states, token ids and masks among the tensors of a safetensors file.
 
-    The fp8 files of speculators also have a scale for each token.
+    vLLM and the speculators library write such files. The fp8 files of speculators also have a
+    scale for each token.
     """
     unknown = _has_unknown_tensors(tensors, ("hidden_states", "hidden_states_scales", "token_ids"))
     if "hidden_states" not in tensors:
@@ -69,12 +70,12 @@ def parts_of_safetensors(tensors: dict[str, StoredTensor]) -> Parts:
             or not scales.shape
         ):
             raise CannotJudgeError(
-                f"its scales have an unsupported dtype or shape: "
+                f"its fp8 scales have an unsupported dtype or shape: "
                 f"{scales.dtype:.40} {[*scales.shape]}"
             )
         if scales.shape[0] != states.shape[0]:
             is_by_another_axis = scales.shape[0] in (1, *states.shape[1:])
-            detail = f"{scales.shape[0]} scales for {states.shape[0]} rows"
+            detail = f"it has {scales.shape[0]} fp8 scales for {states.shape[0]} rows"
             raise DamagedError("bad-scale", detail, certain=not is_by_another_axis)
     ids = tensors.get("token_ids")
     return Parts(
@@ -101,16 +102,19 @@ def _block(name: str, value: Any) -> StoredTensor:
 
 
 def _is_omitted(name: str, value: Any) -> bool:
-    """Return True for the None or empty tensor that tools save when no such layer was requested."""
+    """Return True if `value` is None or empty, and the key `name` is one that may be left unused.
+
+    Tools save such a value when none of the layers that belong under that key was requested.
+    """
     is_empty = isinstance(value, StoredTensor) and 0 in value.shape[-1:]
     return name in _MAY_BE_NONE and (value is None or is_empty)
 
 
 def _named_states(record: dict[Any, Any], keys: list[str]) -> dict[str, Any]:
-    """Return the state tensors saved under `keys`, by name.
+    """Return the hidden-state tensors under `keys` in a file's saved dictionary, `record`, by name.
 
-    Older speculators files hold a list with a tensor for each layer. Its items are named `key[0]`,
-    `key[1]` and so on.
+    Older files from the speculators library hold a list with a tensor for each layer. Its items are
+    named `key[0]`, `key[1]` and so on. Raises DamagedError if there is no tensor at all.
     """
     named: dict[str, Any] = {}
     for key in keys:
@@ -119,12 +123,19 @@ def _named_states(record: dict[Any, Any], keys: list[str]) -> dict[str, Any]:
         elif not _is_omitted(key, record[key]):
             named[key] = record[key]
     if not named:
-        raise DamagedError("missing-key", f"it has no tensor under {' or '.join(keys)}")
+        raise DamagedError(
+            "missing-key", f"it has no hidden states under the key {' or '.join(keys)}"
+        )
     return named
 
 
 def parts_of_archive(record: dict[Any, Any]) -> Parts:
-    """Identify the tensors in the dictionary that a `torch.save` file holds."""
+    """Identify the hidden states, token ids and masks in the dictionary of a `torch.save` file.
+
+    The keys show which tool wrote the file. Raises NotStatesError if it holds other data,
+    DamagedError if a tensor is missing or has the wrong shape, and CannotJudgeError if its layout
+    is not supported.
+    """
     if (inner := next((key for key in _TORCH_LAYOUTS if key in record), None)) is None:
         if "input_ids" in record:
             raise OnlyTokensError(certain=not _has_unknown_tensors(record, ["input_ids"]))

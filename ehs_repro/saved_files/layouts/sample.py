@@ -39,7 +39,11 @@ FLOATS = {
 
 
 class DamagedError(Exception):
-    """The file is too damaged to read further. The arguments become the fields of a finding."""
+    """The file is too damaged to read further.
+
+    The arguments become an audit finding. `kind` is a key of `audit_results.KINDS`, and `certain`
+    is False if a healthy file could look the same.
+    """
 
     def __init__(self, kind: str, detail: str, certain: bool = True) -> None:
         super().__init__(detail)
@@ -129,11 +133,11 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Parts:
-    """The tensors of one file, by role."""
+    """The locations of one file's hidden states, token ids, fp8 scales and masks."""
 
     layout: str
     states: list[StoredTensor]
-    """Tensors of [tokens, layers, hidden]. Concatenated along the layers, they give the columns."""
+    """Tensors of [tokens, layers, hidden], to be concatenated along the layer axis."""
     token_ids: StoredTensor | None
     scales: StoredTensor | None = None
     loss_mask: StoredTensor | None = None
@@ -161,10 +165,10 @@ class Sample:
 
     @property
     def has_unknown_layer_width(self) -> bool:
-        """Whether a single column may really be several layers, concatenated.
+        """Whether what looks like one saved layer may really be several layers, concatenated.
 
         A torch.save file shows the width of a layer only through a separate tensor, such as the
-        final state. DFlash files have none.
+        final state. Files saved for DFlash drafters have none.
         """
         return self.parts.layout != "safetensors" and self.shape[1] == 1
 
