@@ -1,4 +1,4 @@
-"""Sends the requests of one attempt at a scenario, and collects the files that they save."""
+"""Sends the requests for one run of a test scenario, and collects the files that they save."""
 
 import functools
 import secrets
@@ -22,7 +22,10 @@ class NotApplicableError(Exception):
 
 @dataclass
 class Connection:
-    """The clients, server settings and counters that all attempts share until a restart."""
+    """The HTTP client, file reader, server settings and counters that all scenarios share.
+
+    A restart of the server needs a new instance.
+    """
 
     server: Server
     storage: Storage
@@ -59,14 +62,18 @@ class Request:
 
 @dataclass
 class Attempt:
-    """One run of a scenario: the files of its requests, and the conditions that occurred."""
+    """One run of a scenario (a pattern of test requests), with the files that its requests saved.
+
+    `conditions` holds the situations, such as a prefix cache hit, that were seen to occur.
+    `replica` is the data-parallel rank to send the requests to, or None to let the server choose.
+    """
 
     connection: Connection
     replica: int | None
     is_light: bool
     """Whether to send the smaller load that `--every` and `--rounds` use."""
     spare_tokens: int
-    """The number of tokens that the current round may still send."""
+    """The number of tokens left in the budget for this pass over the scenarios."""
     saved: list[SavedFile] = field(default_factory=list)
     conditions: set[Condition] = field(default_factory=set)
     unconfirmed: list[str] = field(default_factory=list)
@@ -77,7 +84,11 @@ class Attempt:
         return self.connection.prompts.prompt(min(length, self.connection.max_prompt_len))
 
     def confirm(self, has_occurred: object, description: str, *conditions: Condition) -> None:
-        """Record `conditions` if they occurred, and otherwise note `description` as unconfirmed."""
+        """Record whether the scenario triggered the situation that it is meant to test.
+
+        If `has_occurred`, add the situation's names, `conditions`, to the result. Otherwise the
+        report will say "Could not confirm `description`".
+        """
         if has_occurred:
             self.conditions.update(conditions)
         else:
@@ -86,10 +97,11 @@ class Attempt:
     def new_request(
         self, tokens: list[int], reference: SavedFile | None = None, **options: Any
     ) -> Request:
-        """Build a request without sending it. Its saved rows will be compared with `reference`.
+        """Build a request for the prompt `tokens`, with extra JSON `options`, without sending it.
 
-        The request gets a random `cache_salt`, so it has no prefix cache hit unless `options` gives
-        a salt.
+        Its hidden states will be compared with `reference`, the file of an earlier request that
+        starts with the same tokens. The request gets a random `cache_salt`, so it has no prefix
+        cache hit unless `options` gives a salt.
         """
         self.saved.append(saved := SavedFile(tokens, reference=reference))
         defaults = {"max_tokens": 1, "temperature": 0, "cache_salt": secrets.token_hex(16)}
@@ -99,7 +111,11 @@ class Attempt:
     def send_alone(
         self, tokens: list[int], reference: SavedFile | None = None, **options: Any
     ) -> SavedFile:
-        """Send one request, wait for its reply, and return its saved file."""
+        """Send one request with nothing else in flight, wait for it, and return its saved file.
+
+        The file will be compared with `reference`, the file of an earlier request that starts with
+        the same tokens.
+        """
         self.send(request := self.new_request(tokens, reference, **options))
         return request.saved
 
@@ -143,10 +159,14 @@ class Attempt:
             connection.storage.collect(name, other, SavedFile(saved.tokens))
         is_path_missing = not first or len(others) + 1 < request.files
         if is_path_missing and request.expects_path:
-            named = f"only {len(others) + 1} of {request.files} files" if first else "no saved file"
-            saved.report("missing-path", f"the reply gives the path of {named}")
+            message = "the reply does not give the path of a saved file"
+            if first:
+                message = (
+                    f"the reply gives paths for only {len(others) + 1} of {request.files} files"
+                )
+            saved.report("missing-path", message)
         # Listing a folder of a million files is slow. Unless a path is missing, look for extra
-        # files only for the attempt's first request, and not in light rounds.
+        # files only for the attempt's first request, and not under --every or --rounds.
         if is_path_missing or (not self.is_light and saved is self.saved[0]):
             for unreported in connection.storage.collect_unreported(
                 name, saved.tokens, is_path_missing
@@ -162,8 +182,9 @@ class Attempt:
     ) -> None:
         """Add the faults of a file that no reply named to the request's entry, `saved`.
 
-        `was_expected` means that the reply left out a path. The file then supplies the request's
-        rows, if the request has none yet.
+        `was_expected` means that the reply left out a path. If the file is neither expected nor
+        faulty, report it as an extra file. Otherwise it supplies the request's rows, if the request
+        has none yet.
         """
         saved.faults += unreported.faults
         if not (was_expected or unreported.faults):

@@ -12,7 +12,7 @@ from .storage import paths_in
 from .verdicts import certain_findings, result_of
 
 BASELINE = "baseline"
-"""The name of the result that reports a wrong file among this module's requests."""
+"""The name under which failures in the requests that measure the server's noise are reported."""
 
 _TOKENS_FOR_NOISE, _TOKENS_TO_RECHECK = 96, 24
 _ATTEMPTS_FOR_NOISE = 3
@@ -23,7 +23,10 @@ def _is_usable(noise: Noise | None) -> bool:
 
 
 class Baseline:
-    """The server's measured noise, and one prompt's saved rows to compare with later."""
+    """The server's measured numerical noise, and one prompt's hidden states to compare with later.
+
+    Resending that prompt shows whether the server's model has changed.
+    """
 
     def __init__(self, new_attempt: Callable[[], Attempt]) -> None:
         self._new_attempt = new_attempt
@@ -37,10 +40,11 @@ class Baseline:
         return _is_usable(self.noise)
 
     def measure(self) -> None:
-        """Measure the noise, and record any corrupt file seen while doing so.
+        """Measure how much the hidden states vary between requests with the same tokens.
 
-        Up to three prompts are tried, because one MoE routing flip or corrupt file can ruin a
-        measurement.
+        Any corrupt file seen while doing so is recorded as a failure. Up to three prompts are
+        tried, because a corrupt file, or an MoE router picking another expert on a near tie, can
+        ruin a measurement.
         """
         attempts: list[Attempt] = []
         for _ in range(_ATTEMPTS_FOR_NOISE):
@@ -86,9 +90,10 @@ class Baseline:
                     return
 
     def _judge(self, attempt: Attempt, counted_before: int = 0) -> None:
-        """Record an attempt's certain findings as a failure, and count its compared files.
+        """Record a failure if the attempt's files have damage that numerical noise cannot explain.
 
-        `counted_before` is the number of those files that an earlier attempt already counted.
+        Also add its compared files to the run's total. `counted_before` is the number of those
+        files that an earlier attempt already counted.
         """
         compared = judge.count_compared(attempt.saved, self.noise)
         attempt.connection.files_compared += max(compared - counted_before, 0)
@@ -96,14 +101,18 @@ class Baseline:
             self._failures.append(result_of(BASELINE, attempt, self.noise, findings))
 
     def take_failures(self) -> list[Result]:
-        """Clear the recorded failures, and return a list with the first one, if any."""
+        """Return a list with the first failure seen while measuring the noise, or an empty list.
+
+        All the stored failures are cleared.
+        """
         failures, self._failures = self._failures, []
         return failures[:1]
 
     def has_changed(self) -> bool:
-        """Return True if the server now consistently saves different rows for the baseline prompt.
+        """Return True if the server now saves different states for the prompt sent at the start.
 
-        Two new requests must both differ from the baseline and agree with each other.
+        Two new requests must both differ from the original file and agree with each other.
+        Otherwise, any clear damage in the new files is recorded as a failure.
         """
         if not (self._reference and self.is_usable) or self._reference.faults:
             return False

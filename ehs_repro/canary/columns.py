@@ -1,4 +1,4 @@
-"""Compares saved columns with states recomputed from the model's weights (`--weights`).
+"""Checks each saved layer (column) against states recomputed from the model's weights (--weights).
 
 This catches a column that is wrong in every file, which comparing the server's files with each
 other cannot.
@@ -34,7 +34,11 @@ def _recompute(weights: str, **arguments: Any) -> dict[str, Any]:
 
 
 class _ColumnVerdicts:
-    """Turns the measured errors into notes on right columns and findings on wrong ones."""
+    """Decides whether each saved column holds the right layer, from its errors against the model.
+
+    `measured` is the result of `recompute.first_layers.measure`, and `layers` comes from --layers.
+    A right column gets an entry in `notes`, and a wrong one in `findings`.
+    """
 
     def __init__(self, measured: dict[str, Any], layers: list[int] | None) -> None:
         self._measured, self._layers = measured, layers
@@ -55,9 +59,11 @@ class _ColumnVerdicts:
             self.findings.append(Finding(message=f"column {column} {text}.", request=0, **finding))
 
     def _compare_with_first_layers(self, column: int, errors: list[float]) -> None:
-        """Judge a column, given its relative error against each recomputed layer id.
+        """Add a note if a column matches its expected layer, or a finding if it does not.
 
-        Without --layers the expected id is unknown, so a mismatch is not a finding.
+        `errors` holds the column's relative error against each recomputed layer id. A column whose
+        expected layer was not recomputed is left unchecked. Without --layers the expected id is
+        unknown, so a mismatch is not a finding.
         """
         nearest = int(np.argmin(errors))
         if (layer := self._layers[column] if self._layers else nearest) >= len(errors):
@@ -110,7 +116,9 @@ def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
     try:
         return [entries[at][str(tokens[at])]["logprob"] for at in range(1, len(tokens))]
     except (LookupError, TypeError):
-        raise NoVerdictError("The server's reply has no prompt_logprobs.") from None
+        raise NoVerdictError(
+            "The server's reply has no prompt_logprobs, which the check with --weights needs."
+        ) from None
 
 
 def _unchecked_last_column(column: int, depth: int) -> Result:
@@ -128,10 +136,11 @@ def _unchecked_last_column(column: int, depth: int) -> Result:
 
 
 def check_columns(attempt: Attempt, weights: str, layers: list[int] | None) -> list[Result]:
-    """Send one prompt, and compare its saved columns with the model in `weights`.
+    """Send one prompt, and check that each saved column holds the right layer of the model.
 
-    Return the `columns` result. It is followed by a skipped `last-column` result if no layer ids
-    were given and the last column was not recognised.
+    `weights` is the model's folder or Hub name, and `layers` holds the expected layer ids, if
+    given. Return a result named `columns`. It is followed by a skipped result named `last-column`
+    if no layer ids were given and the last column was not recognised as the last layer's output.
     """
     request = attempt.new_request(tokens := attempt.prompt(_TOKENS), prompt_logprobs=0)
     request.in_full = True

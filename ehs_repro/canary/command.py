@@ -1,4 +1,4 @@
-"""The entry point of `canary`: validates the options, runs the rounds and writes the reports."""
+"""The entry point of `canary`: validates the options, tests the server and writes the reports."""
 
 import os
 
@@ -49,9 +49,10 @@ def _settings_from(options: CanaryOptions) -> Settings:
 
 
 def run_canary(url: str, options: CanaryOptions) -> Exit:
-    """Test the server at `url` with one full round or repeated light rounds.
+    """Test the vLLM server at `url`, write the reports, and return the exit status.
 
-    Write the reports, and return the exit status.
+    By default each scenario runs once. With --every or --rounds, a few small scenarios are
+    repeated.
     """
     outputs = options.outputs()
     server = Server(url, os.environ.get("VLLM_API_KEY", ""), options.timeout)

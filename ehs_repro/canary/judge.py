@@ -51,10 +51,12 @@ class Scale:
         return np.maximum(_norms(rows - self.centre), self.spread)
 
     def errors(self, saved: SavedFile) -> Any:
-        """Return the relative errors of a file against its reference, shaped [rows, columns].
+        """Return each vector's relative error against the same row of `saved.reference`.
 
-        Only rows with the same tokens in both files are included, and none if the files cannot be
-        compared. NaN and rows with a known fault get error 0, since they are reported separately.
+        That is the file of a request with the same leading tokens, sent alone. The result is [rows,
+        columns]. Only rows with the same tokens in both files are included, and none if the files
+        cannot be compared. NaN and rows with a known fault get error 0, since they are reported
+        separately.
         """
         other = saved.reference
         if not other or other.rows is None or saved.rows is None or saved.token_ids != saved.tokens:
@@ -80,7 +82,9 @@ class Noise:
     signal: Any
     """For each column, the 10th percentile of the distance between rows of different tokens."""
     has_routing_flips: bool
-    """Whether several baseline rows exceeded the tolerance, as when an MoE router's near tie flips.
+    """Whether several rows exceeded the tolerance while the noise was being measured.
+
+    That suggests an MoE model, whose router can pick a different expert on a near tie.
     """
 
     @property
@@ -97,9 +101,10 @@ class Noise:
 
 
 def measure_noise(reference: SavedFile, prefixes: list[SavedFile]) -> Noise | None:
-    """Estimate the noise from a prompt's file and the files of its prefixes.
+    """Estimate how much a server's hidden states vary between requests with the same tokens.
 
-    Return None if the files are too damaged to compare.
+    `reference` is a prompt's file, and `prefixes` holds the files of requests for prefixes of that
+    prompt. Return None if the files are too damaged to compare.
     """
     if reference.rows is None:
         return None
@@ -123,19 +128,22 @@ class Suspicion(NamedTuple):
 
     finding: Finding
     is_certain: bool
-    """Whether noise cannot explain the finding. If False, it must recur in the same rows to fail.
+    """Whether the difference is too clear to be numerical noise.
+
+    If False, the scenario fails only if the same rows are wrong again when it is repeated.
     """
     is_isolated: bool = False
-    """Whether the wrong rows are sparse, as with routing flips, instead of densely clustered."""
+    """Whether the wrong rows are scattered, as when an MoE router flips on near ties."""
 
 
 def _source_of(
     saved: SavedFile, row: int, column: int, files: list[SavedFile], noise: Noise, error: float
 ) -> tuple[Kind, str] | None:
-    """Find the column, position or request that a wrong vector really belongs to.
+    """Find the column, position or request that the wrong vector at `row`, `column` belongs to.
 
-    Return the finding's kind and message, or None if nothing matches. Candidate rows with the same
-    token are ignored, because their states can legitimately be similar.
+    `files` holds all files of the scenario, and `error` is the vector's relative error. Return the
+    finding's kind and message, or None if nothing matches. Candidate rows with the same token are
+    ignored, because their states can legitimately be similar.
     """
     vector, other = saved.rows[row, column], saved.reference
     assert other
@@ -163,7 +171,12 @@ def _has_run(is_wrong: Any, length: int) -> bool:
 
 
 def _is_far_outside(errors: Any, noise: Noise) -> bool:
-    """Return True if the errors are too large or widespread for an MoE routing flip to explain."""
+    """Return True if the errors are too large for an MoE router's near tie to explain.
+
+    `errors` is [rows, columns] of relative errors. The result is True if four consecutive rows are
+    far off, if a row is as far off in every column as another token's row would be, or if any error
+    exceeds 3.
+    """
     is_far = errors > np.maximum(noise.tolerance, _MAX_SIGNAL_FRACTION * noise.signal)
     is_foreign = (errors > _FOREIGN_IN_EVERY_COLUMN * noise.signal).all(axis=1)
     return bool(
@@ -174,7 +187,11 @@ def _is_far_outside(errors: Any, noise: Noise) -> bool:
 
 
 def _columns_that_ignore_the_last_token(saved: SavedFile, noise: Noise) -> Any:
-    """Return a mask of the columns where a changed last token left the last row unchanged."""
+    """Return a mask of the saved layers whose last row did not change with the last token.
+
+    `saved` is the file of a prompt that differs from that of `saved.reference` only in its last
+    token, so its last row should differ in every layer.
+    """
     other, last = saved.reference, len(saved.tokens) - 1
     if not len(noise.scale.errors(saved)) or saved.faults or not other or other.faults:
         return np.zeros(len(noise.level), bool)
@@ -186,9 +203,10 @@ def _columns_that_ignore_the_last_token(saved: SavedFile, noise: Noise) -> Any:
 
 
 def _stale_rows(files: list[SavedFile], noise: Noise) -> Iterator[Suspicion]:
-    """Yield a finding if some column's last row does not depend on the last token.
+    """Yield a finding if a saved layer's last row stays the same when the last token is replaced.
 
-    Two tokens can have similar states, so the row must stay the same in every changed prompt.
+    Only the files of prompts with a replaced last token are examined. Two tokens can have similar
+    states, so the row must stay the same in all of them.
     """
     changed = [number for number, each in enumerate(files) if each.has_other_last_token]
     masks = [_columns_that_ignore_the_last_token(files[number], noise) for number in changed]
@@ -205,9 +223,10 @@ def _stale_rows(files: list[SavedFile], noise: Noise) -> Iterator[Suspicion]:
 
 
 def are_repeats(first: SavedFile, second: SavedFile) -> bool:
-    """Return True if two files of the same prompt agree with each other.
+    """Return True if two files of the same prompt hold nearly equal hidden states.
 
-    The scale comes from `first` and not from the baseline, which may describe an earlier model.
+    Errors are scaled by the spread of `first`'s own rows, and not by the spread measured at the
+    start of the run, because the server's model may have changed since then.
     """
     noise = measure_noise(first, [replace(second, reference=first)])
     return noise is not None and not noise.too_noisy_columns
@@ -216,7 +235,8 @@ def are_repeats(first: SavedFile, second: SavedFile) -> bool:
 def count_compared(files: list[SavedFile], noise: Noise | None) -> int:
     """Return the number of files in which wrong rows would have been detected.
 
-    Those are the files that were compared with a reference, and the references themselves.
+    Those are the files that were compared with another file of the same tokens, counting both files
+    of each pair. The result is 0 if the server's noise is unknown or too high.
     """
     if noise is None or noise.too_noisy_columns:
         return 0
@@ -226,7 +246,11 @@ def count_compared(files: list[SavedFile], noise: Noise | None) -> int:
 
 
 def _compare_rows(saved: SavedFile, files: list[SavedFile], noise: Noise) -> Suspicion | None:
-    """Return a suspicion for the rows whose error exceeds the tolerance, or None if none does."""
+    """Compare a file with that of the same tokens sent alone, and describe the rows that differ.
+
+    Return None if every row is within the noise tolerance. Otherwise `files` is searched for the
+    wrong vectors, so that the finding can say where they belong.
+    """
     errors = noise.scale.errors(saved)
     error_ratio = errors / noise.tolerance
     is_wrong = (error_ratio > 1).any(axis=1)
@@ -269,7 +293,12 @@ def _file_faults(saved: SavedFile, noise: Noise | None) -> list[Finding]:
 
 
 def suspicions(files: list[SavedFile], noise: Noise | None) -> list[Suspicion]:
-    """Return everything that looks wrong in an attempt's files, labelled with request numbers."""
+    """Return everything that looks wrong in one scenario's files, labelled with request numbers.
+
+    That covers damage within a file, wrong token ids or shapes, rows that differ from those of the
+    same tokens sent alone, and rows that ignore a changed token. If `noise` is None, rows are not
+    compared.
+    """
     found = []
     for number, saved in enumerate(files):
         own = [Suspicion(fault, is_certain=True) for fault in _file_faults(saved, noise)]
@@ -284,9 +313,10 @@ def suspicions(files: list[SavedFile], noise: Noise | None) -> list[Suspicion]:
 
 
 def suspect_rows(found: list[Suspicion], files: list[SavedFile]) -> dict[tuple[int, int], int]:
-    """Map each suspect (request, row) to a hash of the tokens that lead up to that row.
+    """Map each (request number, row) in `found` to a hash of the tokens that lead up to that row.
 
-    The hash shows whether a row that is wrong again in a later attempt had different text.
+    If the same row is wrong when the scenario is repeated, the hash shows whether the text was
+    different, which rules out noise that depends on the text.
     """
     return {
         (request, row): hash(tuple(files[request].tokens[max(row - _WINDOW, 0) : row + 1]))

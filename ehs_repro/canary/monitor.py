@@ -1,4 +1,7 @@
-"""Runs rounds against one URL, handles outages and restarts, and collects the results."""
+"""Runs `canary`'s scenarios against one URL, handles outages and restarts, and collects results.
+
+A round is one pass over the selected scenarios.
+"""
 
 import time
 from contextlib import suppress
@@ -40,7 +43,7 @@ def _is_good(results: list[Result]) -> bool:
 
 
 class Monitor:
-    """Runs `canary`'s rounds, and keeps each scenario's worst result across server restarts."""
+    """Runs the scenarios once or repeatedly, and keeps each one's worst result across restarts."""
 
     def __init__(self, server: Server, storage: Storage, settings: Settings) -> None:
         self._server, self._storage, self._settings = server, storage, settings
@@ -57,7 +60,7 @@ class Monitor:
         return self._canaries[-1]
 
     def _connect(self) -> None:
-        """Read the server's settings, and measure a new baseline."""
+        """Read the server's settings, and measure its numerical noise afresh."""
         self._storage.reset_server_state()
         self._canaries.append(canary := Canary(self._server, self._storage, self._settings))
         self._summary.release, self._summary.model = canary.info.release, canary.info.model
@@ -73,10 +76,10 @@ class Monitor:
         self._record(Result(case="server", **outcome("bad-input", str(error))))
 
     def _record_outage(self, name: str, error: ServerGoneError) -> None:
-        """Record that the server went away during the scenario `name`.
+        """Record that the server stopped answering during the scenario `name`.
 
-        The result fails only if the server itself reported an internal error. Otherwise it has no
-        verdict, because the network may be at fault.
+        The result is a failure only if the server itself reported an internal error. Otherwise it
+        is neither a pass nor a failure, because the network may be at fault.
         """
         reason = f"The remaining scenarios were not run. {error}"
         findings = [Finding(kind="crash", message=reason)] if error.has_failed else []
@@ -98,13 +101,14 @@ class Monitor:
 
     def _count_round(self, started: str) -> None:
         self._summary.rounds += 1
-        if self._has_been_clean:  # Files written after a bad round stay suspect.
+        if self._has_been_clean:  # After a bad round, later good rounds do not count.
             self._summary.last_good_round = started
 
     def run_rounds(self, pause: float, rounds: int | None, timeout: float) -> None:
-        """Repeat light rounds, `pause` seconds apart.
+        """Monitor the server by repeating the selected scenarios, with `pause` seconds between.
 
-        Stop after `rounds` rounds, a failure, or an outage that lasts for `timeout` seconds.
+        Each pass over the scenarios, or round, sends a reduced load. Stop after `rounds` rounds, a
+        failure, or an outage that lasts for `timeout` seconds.
         """
         self._connect()
         outage: tuple[str, ServerGoneError, float] | None = None
@@ -128,7 +132,10 @@ class Monitor:
         self._find_the_suspect_period()
 
     def _has_crashed_again(self, scenario: str, first: ServerGoneError, latest: Exception) -> bool:
-        """Return True if the server came back after a crash, and crashed in the same scenario."""
+        """Return True if the server came back after a crash, and crashed in the same scenario.
+
+        `first` is the error of the original crash, in `scenario`, and `latest` is the new error.
+        """
         has_failed = first.has_failed and isinstance(latest, ServerGoneError) and latest.has_failed
         return has_failed and self._canary.running == scenario != BASELINE
 
@@ -137,8 +144,10 @@ class Monitor:
         return [name for name, result in self.results.items() if result.failed]
 
     def _prepare_round(self, after_outage: bool) -> None:
-        """Remove late files, and renew the baseline if it is old, unusable or from before a
-        restart.
+        """Get ready for the next pass over the scenarios.
+
+        Remove test files that were written late. Measure the server's noise again after an outage
+        or a change of model, every 100 passes, and whenever the last measurement was unusable.
         """
         self._canary.running = BASELINE
         self._storage.clean_up(is_final=False)
@@ -162,9 +171,11 @@ class Monitor:
         self._summary.restarts += 1
 
     def _handle_model_change(self, after_outage: bool) -> bool:
-        """Report a change of the server's model or release, and take a new baseline.
+        """If the server's model, release or hidden states have changed, say so and return True.
 
-        Return False, without doing either, if nothing has changed.
+        The server's settings and noise are then measured again. If the hidden states changed with
+        neither an outage (`after_outage`) nor a sign of a restart, a result that does not pass is
+        also recorded.
         """
         before, now = self._canary.info, self._server.describe(self._settings.model)
         if _identity(now) != _identity(before):
@@ -175,7 +186,7 @@ class Monitor:
                 self._record(_changed_without_a_restart(is_same_process=bool(now.started_at)))
         else:
             return False
-        change += " From now on, files are compared with a new baseline."
+        change += " The test continues with a new measurement of the server's numerical noise."
         self._summary.server_changes.append({"time": _now(), "change": change})
         say(err, f"{_now()} {change}", "yellow")
         self._connect_again()
@@ -197,8 +208,9 @@ class Monitor:
     def _find_the_suspect_period(self) -> None:
         """After a failure, set the time from which the server's files may be corrupt.
 
-        For a persistent fault that is the start of the last good round. An intermittent fault can
-        slip through a good round, so the whole run is then suspect.
+        For a persistent fault, that is the start of the last pass in which no scenario failed. An
+        intermittent fault can go unnoticed in a pass, so the time is then the start of the whole
+        run.
         """
         if not (failed := self._failed()):
             return
@@ -211,7 +223,8 @@ class Monitor:
     def _is_intermittent(self, failed: list[str]) -> bool | None:
         """Repeat the failed scenarios, and return True unless one of them fails every time.
 
-        Return None, without repeating, if no round was good or the engine died.
+        Return None, without repeating, if no earlier pass over the scenarios succeeded or if the
+        engine died.
         """
         if not self._summary.last_good_round or any(self.results[n].engine_died for n in failed):
             return None
@@ -241,9 +254,10 @@ class Monitor:
 
 
 def _changed_without_a_restart(is_same_process: bool) -> Result:
-    """Return the result for a server whose rows changed although no restart was seen.
+    """Return the result for a server that now saves different states for the same prompt.
 
-    The result fails if /metrics confirms the same process, and otherwise has no verdict.
+    No restart was seen. The result is a failure if /metrics confirms that the process is the same
+    (`is_same_process`). Otherwise it is inconclusive, because a new model may have been loaded.
     """
     if not is_same_process:
         reason = f"{_ROWS_CHANGED} There is no sign of a restart, so the states may be corrupt."

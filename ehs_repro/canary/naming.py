@@ -1,4 +1,4 @@
-"""Matches `canary`'s findings to recorded bugs, and adds advice on avoiding those bugs."""
+"""Matches `canary`'s findings to known vLLM bugs, and adds advice on avoiding those bugs."""
 
 import shlex
 
@@ -22,7 +22,11 @@ def _advice(bug: BugRecord) -> str:
 
 
 def with_bug_advice(result: Result, release: str | None) -> Result:
-    """Return the result with its findings matched to recorded bugs, and advice in its notes."""
+    """Return the result with each finding labelled with the known vLLM bug that it matches, if any.
+
+    Only bugs of the server's vLLM `release` are considered. For each match, a note says which
+    flags, fix or release avoid the bug.
+    """
     if not (release and result.findings):
         return result
     result = with_bug_names(result, records.all_bugs(), release)

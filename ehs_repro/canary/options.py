@@ -72,5 +72,5 @@ class CanaryOptions(ReportOptions):
 
     @property
     def repeats(self) -> bool:
-        """Whether to repeat light rounds instead of running one full round."""
+        """Whether to monitor the server by repeating a few scenarios (--every or --rounds)."""
         return self.every is not None or self.rounds is not None

@@ -1,4 +1,7 @@
-"""Reads one saved file, records the damage visible in that file alone, and compresses its rows."""
+"""Reads one saved file, records the damage visible in that file alone, and keeps its states.
+
+The states are normally kept as a low-dimensional projection, to save memory.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,7 +78,7 @@ def _fits_bfloat16(bits: Any) -> bool:
 
 
 def _check_systematic_faults(saved: SavedFile, sample: Sample) -> None:
-    """Report duplicated half vectors, and float16 states that were converted from bfloat16.
+    """Report vectors whose second half copies the first, and float16 converted from bfloat16.
 
     Such faults affect every file equally, so comparing files cannot reveal them.
     """
@@ -106,7 +109,10 @@ def _counts_as_fault(damage: audit_results.Finding) -> bool:
 
 
 def _report_damage(saved: SavedFile, damage: audit_results.Finding, rows: int | None) -> None:
-    """Convert a finding of `audit`'s scanner, and add it to the file's faults."""
+    """Convert a finding of `audit`'s file scanner to a `canary` finding, and add it to `saved`.
+
+    `rows` is the number of rows in the file, or None if that is unknown.
+    """
     details = {"bad-token-ids": "token-ids"} | ({"row-count": "no-rows"} if rows == 0 else {})
     message = audit_results.KINDS[damage.kind] + (f" ({damage.detail})" if damage.detail else "")
     kind = _KINDS.get(damage.kind, "wrong-format")

@@ -38,7 +38,7 @@ def print_canary(console: Console, results: list[Result], summary: CanarySummary
 def describe_sensitivity(summary: CanarySummary) -> str:
     """Return a sentence that gives the lowest rate of corrupt files this run could detect."""
     if not (rate := summary.smallest_detectable_fault_rate):
-        return "No saved files could be compared with each other."
+        return "No saved files could be compared with each other, so wrong rows would go unnoticed."
     return (
         f"Compared {summary.files_compared} files. The smallest fault rate that this run detects "
         f"with 95% confidence is {100 * rate:.2g}%, or one corrupt file in {int(1 / rate)}."
@@ -57,9 +57,12 @@ def _suspect_period(summary: CanarySummary) -> str:
     since = summary.suspect_since
     command = f"`ehs-repro audit DIR --since {since}` lists the files written from then on."
     if summary.is_intermittent or not summary.last_good_round:
-        why = "The fault is intermittent" if summary.is_intermittent else "No round passed"
+        why = "The fault is intermittent" if summary.is_intermittent else "No round of tests passed"
         return (
             f"{why}, so any file written since this run began at {since} may be corrupt. "
             f"{command} Earlier files may be damaged too."
         )
-    return f"Files written since the last good round began at {since} may be corrupt. {command}"
+    return (
+        f"Files written since {since}, when the last passing round of tests began, may be corrupt. "
+        f"{command}"
+    )

@@ -27,7 +27,7 @@ _MIN_PROMPT_LEN = 24
 
 @dataclass(frozen=True)
 class Settings:
-    """The validated options that decide what a round sends."""
+    """The validated command-line options that decide which requests `canary` sends."""
 
     model: str | None
     weights: str | None
@@ -38,7 +38,10 @@ class Settings:
 
 
 class Canary:
-    """Runs rounds against one server process. A restart of the server needs a new instance."""
+    """Runs the selected test scenarios against one server process.
+
+    A restart of the server needs a new instance.
+    """
 
     def __init__(self, server: Server, storage: Storage, settings: Settings) -> None:
         self._settings = settings
@@ -62,9 +65,11 @@ class Canary:
         self.baseline = Baseline(functools.partial(self._new_attempt, is_light=True))
 
     def _new_attempt(self, is_light: bool, spare_tokens: int = 0) -> Attempt:
-        """Return an attempt that is pinned to the current round's data-parallel replica.
+        """Return the object through which one run of a scenario sends its requests.
 
-        Requests on different replicas would never share a batch or a prefix cache.
+        `is_light` selects a reduced load, and `spare_tokens` is the remaining token budget. All
+        requests go to one data-parallel replica, which changes with each pass over the scenarios,
+        because requests on different replicas would never share a batch or a prefix cache.
         """
         count = self.info.replicas or 1
         return Attempt(
@@ -72,7 +77,10 @@ class Canary:
         )
 
     def _require_no_risk(self, scenario: Scenario) -> None:
-        """Skip the scenario if it may crash this vLLM release, unless --risky was given."""
+        """Raise NotApplicableError if the scenario triggers a known crash of this vLLM release.
+
+        The scenario is then skipped. With --risky, nothing is raised.
+        """
         release = self.info.release
         for bug in map(records.bug, () if self._settings.is_risky else scenario.fatal_bugs):
             if release is None or bug.affects(release):
@@ -82,7 +90,11 @@ class Canary:
                 )
 
     def _scenario(self, scenario: Scenario, is_light: bool) -> list[Result]:
-        """Run a scenario within the round's remaining token budget, and return its result."""
+        """Run a scenario within the remaining token budget, and return a list with its one result.
+
+        `is_light` selects a reduced load. If the server rejects a request, raise NotApplicableError
+        for an optional scenario, and NoVerdictError for any other.
+        """
         self._require_no_risk(scenario)
         budget = max(_MIN_TOKEN_BUDGET, 3 * self._settings.max_tokens - _RESERVED_TOKENS)
         spare = budget - (self.connection.tokens_sent - self._sent_before_the_round)
@@ -106,7 +118,10 @@ class Canary:
         return check_columns(self._new_attempt(True), self._settings.weights, self._settings.layers)
 
     def _results(self, name: str, run: Callable[[], list[Result]]) -> list[Result]:
-        """Call and time `run`, and turn its skip or no-verdict exception into a result."""
+        """Call `run` for the scenario `name`, and add timing and bug advice to its results.
+
+        NotApplicableError becomes a skipped result, and NoVerdictError an inconclusive one.
+        """
         started = time.monotonic()
         try:
             results = [with_bug_advice(result, self.info.release) for result in run()]
@@ -118,7 +133,10 @@ class Canary:
         return results
 
     def run_round(self, is_light: bool) -> Iterator[Result]:
-        """Run each selected scenario once. Raise ServerGoneError if the server goes away."""
+        """Run each selected scenario once, with a reduced load if `is_light`. Yield the results.
+
+        Raises ServerGoneError if the server stops answering.
+        """
         yield from self.baseline.take_failures()
         if self._rounds == 0 and COLUMNS in self._settings.scenarios:
             self.running = COLUMNS

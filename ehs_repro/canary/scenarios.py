@@ -127,13 +127,18 @@ def _require_a_prefix_cache(attempt: Attempt, blocks: int) -> int:
         raise NotApplicableError("The server has prefix caching turned off.")
     if blocks * block_size + 3 > min(attempt.connection.max_prompt_len, _MAX_PREFIX_CACHE_PROMPT):
         raise NotApplicableError(
-            f"This scenario's prompts would be too long with a block size of {block_size}."
+            f"This scenario needs a prompt of over {blocks} cache blocks of {block_size} tokens. "
+            "That exceeds --max-tokens, the server's --max-model-len, or the scenario's own limit "
+            f"of {_MAX_PREFIX_CACHE_PROMPT} tokens."
         )
     return block_size
 
 
 def _send_after_caching(attempt: Attempt, first: list[int], text: list[int]) -> None:
-    """Send `first` to fill the prefix cache, and then send `text`, which should hit the cache."""
+    """Send `first` to fill the prefix cache, and then send `text`, which should hit the cache.
+
+    The saved file is compared with that of `text` sent without a cache hit.
+    """
     reference, salt = attempt.send_alone(text), secrets.token_hex(16)
     attempt.send_alone(first, reference if first == text[: len(first)] else None, cache_salt=salt)
     with attempt.counter_increase("prefix_cache_hits_total") as hits:
@@ -170,7 +175,8 @@ def replicas(attempt: Attempt) -> None:
     """
     if (count := attempt.connection.info.replicas) in (None, 1):
         raise NotApplicableError(
-            "The server's /metrics does not show several data-parallel replicas."
+            "This scenario needs several data-parallel replicas, which the server's /metrics does "
+            "not show."
         )
     assert count
     reference = attempt.send_alone(
@@ -184,7 +190,10 @@ def replicas(attempt: Attempt) -> None:
 
 
 def _send_decoding_request(attempt: Attempt, **options: object) -> None:
-    """Send a reference prompt, and then the same prompt with `options` and a few decode steps."""
+    """Send a prompt alone, and then again with extra JSON `options` and a few decode steps.
+
+    The two saved files are compared afterwards.
+    """
     reference = attempt.send_alone(
         attempt.prompt(min(_SHORT, attempt.connection.info.max_model_len // 2))
     )
@@ -200,7 +209,11 @@ def streaming(attempt: Attempt) -> None:
 
 
 def _with_output_rows(attempt: Attempt, prompt: list[int], **options: object) -> None:
-    """Save the rows of generated tokens, and then send the same tokens as the reference prompt."""
+    """Send `prompt` with `include_output_tokens`, so that generated tokens' states are saved too.
+
+    Then send the prompt plus the generated tokens as a plain prompt, whose file the first is
+    compared with. Skip the scenario if the server saves only the prompt's rows.
+    """
     options |= {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
     request = attempt.new_request(
         prompt, None, kv_transfer_params={"include_output_tokens": True}, **options
@@ -216,8 +229,8 @@ def _with_output_rows(attempt: Attempt, prompt: list[int], **options: object) ->
 def output_rows(attempt: Attempt) -> None:
     """Test `include_output_tokens`, with free generation and with one token forced to repeat.
 
-    In extraction mode the draft token is a copy of the last token. A draft is therefore accepted,
-    and its row saved, only when a token repeats.
+    When vLLM extracts hidden states, its speculative draft token is a copy of the last token. A
+    draft is therefore accepted, and its row saved, only when a token repeats.
     """
     _with_output_rows(attempt, attempt.prompt(13))
     prompt = attempt.prompt(13)
@@ -260,7 +273,7 @@ def disconnect(attempt: Attempt) -> None:
 
 
 def long_prompt(attempt: Attempt) -> None:
-    """Send the longest prompt that the round's budget allows, and a slightly shorter prefix.
+    """Send the longest prompt that the token budget allows, and then a slightly shorter prefix.
 
     The two lengths put the last prefill chunk and the last sliding window on different rows.
     """
@@ -371,15 +384,18 @@ class Scenario:
     name: str
     send: Callable[[Attempt], None]
     is_light: bool = False
-    """Whether the scenario is part of the light round that `--every` repeats."""
+    """Whether the scenario is among the few small ones that `--every` and `--rounds` repeat."""
     is_open: bool = False
     """Whether the newest tested vLLM still fails the scenario, which then needs `--open`."""
     fatal_bugs: tuple[str, ...] = ()
-    """The names of the recorded bugs through which the scenario can kill the engine."""
+    """The names of the known vLLM bugs through which the scenario can kill the engine."""
     is_optional: bool = False
     """Whether a healthy server may refuse the requests, so that a refusal is a skip."""
     is_long: bool = False
-    """Whether the scenario sends too many tokens to be repeated for a few isolated outlier rows."""
+    """Whether the scenario is too costly to repeat just because a few scattered rows differ.
+
+    Such rows are then accepted as numerical noise.
+    """
 
 
 _DECODE_CRASHES = ("no-new-block", "draft-shape")

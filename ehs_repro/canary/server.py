@@ -152,8 +152,9 @@ class Server:
     ) -> Iterator[httpx2.Response]:
         """Open a GET request, or a POST if there is a body, and yield the successful response.
 
-        Network errors, and errors from parsing the response inside the `with` block, are converted
-        to this module's exceptions.
+        If `hang_up_after` is set, disconnect after that many seconds without data. Network errors,
+        and errors from parsing the response inside the `with` block, are converted to this module's
+        exceptions.
         """
         self.requests += 1
         method = "GET" if body is None else "POST"
@@ -176,7 +177,8 @@ class Server:
             raise ServerGoneError(f"No server answers at {self.url}: {why}.") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RefusedError(
-                f"The reply from {self.url}/{path} is not in vLLM's format."
+                f"The reply from {self.url}/{path} is not in vLLM's format. "
+                "Check that the URL is that of a vLLM server."
             ) from None
 
     def _release(self) -> str | None:
@@ -245,8 +247,9 @@ class Server:
     ) -> Reply:
         """Send a completion or chat request with the request id `name`, and return the reply.
 
-        The client disconnects early if `keep_streaming` returns False after a streamed chunk, or if
-        no data arrives for `hang_up_after` seconds. In the second case the reply is empty.
+        `replica` is the data-parallel rank to send it to, or None for any. The client disconnects
+        early if `keep_streaming` returns False after a streamed chunk, or if no data arrives for
+        `hang_up_after` seconds. In the second case the reply is empty.
         """
         path = endpoint_for(body)
         headers = {"X-Request-Id": name}

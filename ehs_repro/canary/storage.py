@@ -78,10 +78,10 @@ def _wait_for(poll: Callable[[], Value], seconds: float) -> Value:
 
 
 def _size_once_unlocked(path: Path, seconds: float) -> list[int | None]:
-    """Wait for the file's lock, and return a list holding the file's size at that moment.
+    """Wait until the writer releases `<path>.lock`, and return [the file's size at that moment].
 
-    The list is empty if the wait times out. The wait is a blocking `flock` and not polling, so that
-    it sees the file as early as a real client would.
+    The list is empty if the wait takes more than `seconds`. The wait is a blocking `flock` and not
+    polling, so that it sees the file as early as a real client would.
     """
     sizes: list[int | None] = []
 
@@ -162,7 +162,8 @@ class Storage:
     def _wait_until_complete(self, path: Path, saved: SavedFile) -> bool:
         """Wait for the server to finish writing a file, and return whether the file exists.
 
-        Locking faults are added to `saved`. Return False if the lock is never released.
+        A fault is added to `saved` if the file's `.lock` is missing, is released before the file is
+        complete, or is never released. In the last case, return False.
         """
         lock, started = Path(f"{path}{_LOCK}"), time.monotonic()
 
@@ -198,7 +199,11 @@ class Storage:
         return _size(path) is not None
 
     def collect(self, name: str, server_path: str, saved: SavedFile, in_full: bool = False) -> None:
-        """Read the file that a reply names into `saved`, and remove the file."""
+        """Read the file that the reply to request `name` gave as `server_path`, and then remove it.
+
+        The contents and any faults are stored in `saved`. Unless `in_full` is set, the hidden
+        states are kept only as a low-dimensional projection.
+        """
         path = self._mounted / Path(server_path).name if self._mounted else Path(server_path)
         self._ignores_names |= name not in path.name
         if self._wait_until_complete(path, saved):
@@ -216,9 +221,10 @@ class Storage:
         self._remove(name, path)
 
     def _files_of(self, names: list[str]) -> list[tuple[str, Path]]:
-        """Return (request id, path) for each file of the given requests, listing the folder once.
+        """Return (request id, path) for each file of the requests whose ids are in `names`.
 
-        A lock file is returned as the path of the file that it guards.
+        The folder is listed once. A `.lock` file is returned as the path of the file that it
+        guards.
         """
         if not (names and self._folder and self._folder.is_dir()):
             return []
@@ -238,7 +244,11 @@ class Storage:
     def collect_unreported(
         self, name: str, tokens: list[int], may_be_late: bool
     ) -> list[SavedFile]:
-        """Read and remove the files of a request that its reply did not name."""
+        """Read, remove and return the files of request `name` whose paths its reply did not give.
+
+        `tokens` is what the files should hold. With `may_be_late`, wait a few seconds for a file to
+        appear.
+        """
         found = []
         wait = self._short_wait if may_be_late else 0
         for _, path in _wait_for(lambda: self._files_of([name]), wait):
@@ -252,9 +262,11 @@ class Storage:
         return found
 
     def _remove(self, name: str, path: Path) -> None:
-        """Remove a file and its lock if they provably belong to the request.
+        """Remove a file and its `.lock` if they provably belong to the request with the id `name`.
 
-        A file that seems to be the request's but is not removed is added to `left_behind`.
+        The file must hold the request's tokens, and either have the id in its name or be newer than
+        the request. A file that seems to be the request's but is not removed is added to
+        `left_behind`, for the user to remove.
         """
         request, lock, has_name = self._pending[name], Path(f"{path}{_LOCK}"), name in path.name
         has_tokens = request.is_held_by(path, may_be_partial=has_name)
@@ -267,7 +279,10 @@ class Storage:
         self.left_behind |= {str(each): None for each in (path, lock) if os.path.lexists(each)}
 
     def reset_server_state(self) -> None:
-        """Forget the server's locking behaviour and timeouts, since a restart may change them."""
+        """Forget whether the server writes `.lock` files and whether a wait for a file timed out.
+
+        A restart of the server may change both.
+        """
         self._has_locks = self._has_timed_out = False
 
     def forget(self, name: str) -> None:
@@ -275,10 +290,11 @@ class Storage:
         del self._pending[name]
 
     def clean_up(self, is_final: bool) -> None:
-        """Remove files that were written late, and stop tracking old requests.
+        """Remove test files that were written late, and stop tracking old requests.
 
-        With `is_final`, stop tracking all requests. For each dropped request that has neither a
-        reply nor a file, add a glob to `left_behind`.
+        With `is_final`, stop tracking all requests. If a dropped request timed out and has no file
+        yet, add a glob for its file to `left_behind`, the list of files that the user is asked to
+        remove.
         """
         files = self._files_of([*self._pending])
         for name, path in files:

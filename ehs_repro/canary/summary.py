@@ -13,7 +13,7 @@ class CanarySummary:
     rounds: int = 0
     restarts: int = 0
     last_good_round: str | None = None
-    """The UTC start time of the last round before any failure or missing verdict."""
+    """When (UTC) the last pass over the scenarios began that came before any failure or error."""
     requests: int = 0
     tokens: int = 0
     noise: list[float] = field(default_factory=list)
@@ -23,9 +23,9 @@ class CanarySummary:
     left_behind: list[str] = field(default_factory=list)
     """Paths and globs of test files that the user has to remove."""
     suspect_since: str | None = None
-    """After a failure in repeated rounds, the UTC time from which saved files may be corrupt."""
+    """After a failure under --every or --rounds, the UTC time from which files may be corrupt."""
     is_intermittent: bool | None = None
-    """After a failure in repeated rounds, whether the failure went away when it was repeated."""
+    """After a failure under --every or --rounds, whether the scenario passed in some repeat."""
     server_changes: list[dict[str, str]] = field(default_factory=list)
     """An entry with the keys `time` and `change` for each change of the server's model or release.
     """

@@ -21,7 +21,11 @@ _RUN = 4
 def result_of(
     name: str, attempt: Attempt, noise: Noise | None, findings: list[Finding], **fields: Any
 ) -> Result:
-    """Build an attempt's result, which fails if there are findings. `fields` are overrides."""
+    """Build the result of one run of the scenario `name`, which fails if there are `findings`.
+
+    `noise` gives the tolerance and the relative errors to report. `fields` sets further fields of
+    the result, or overrides its verdict.
+    """
     conditions = sorted(attempt.conditions)
     findings = [finding.changed(edges=conditions) for finding in findings]
     errors = [noise.scale.errors(saved) for saved in attempt.saved] if noise else []
@@ -55,7 +59,10 @@ def _without_a_verdict(reason: str) -> dict[str, Any]:
 
 def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
     if noise is None:
-        return "The server's noise could not be measured, so no row was compared."
+        return (
+            "No hidden states were compared, because the files saved for measuring the server's "
+            "numerical noise were missing or damaged."
+        )
     for column in noise.too_noisy_columns:
         return (
             f"The server is too noisy to detect wrong rows. In column {column}, rows that should "
@@ -68,10 +75,11 @@ def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
 def judge_scenario(
     name: str, send: Callable[[], Attempt], noise: Noise | None, is_long: bool
 ) -> Result:
-    """Run a scenario by calling `send`, and return its result.
+    """Run the scenario `name` by calling `send`, and return its result.
 
-    If some rows are suspect but could be noise, the scenario is repeated up to six times with new
-    text.
+    If some rows differ by an amount that could be numerical noise, the scenario is repeated up to
+    six times with new text. With `is_long`, which marks a costly scenario, scattered wrong rows are
+    accepted as noise without repeating.
     """
     first = send()
     first.connection.files_compared += judge.count_compared(first.saved, noise)
@@ -86,13 +94,13 @@ def judge_scenario(
     if why := _why_rows_cannot_be_judged(noise):
         return result_of(name, first, noise, [], **_without_a_verdict(why))
     assert noise
-    doubted = [
+    to_confirm = [
         each for each in found if not (each.is_isolated and (noise.has_routing_flips or is_long))
     ]
     # The effect of a wrong state on later rows depends on their text, so a run of consecutive wrong
     # rows only has to recur in half of the repeats.
     is_a_run = not noise.has_routing_flips and any(
-        _has_a_run(each.finding.rows) for each in doubted
+        _has_a_run(each.finding.rows) for each in to_confirm
     )
     misses_allowed = _MAX_REPEATS // 2 if is_a_run else 0
     repeats = [first]
@@ -102,7 +110,7 @@ def judge_scenario(
         return repeats[-1]
 
     if _recurs_in_same_rows(
-        judge.suspect_rows(doubted, first.saved), send_again, noise, misses_allowed
+        judge.suspect_rows(to_confirm, first.saved), send_again, noise, misses_allowed
     ):
         return result_of(name, first, noise, findings)
     for repeat in repeats[1:]:
@@ -117,7 +125,7 @@ def judge_scenario(
 
 
 def certain_findings(attempt: Attempt, noise: Noise | None) -> list[Finding]:
-    """Return the attempt's findings that noise cannot explain."""
+    """Return the faults in the attempt's files that the server's numerical noise cannot explain."""
     return [each.finding for each in judge.suspicions(attempt.saved, noise) if each.is_certain]
 
 
@@ -134,9 +142,10 @@ def _recurs_in_same_rows(
     noise: Noise,
     misses_allowed: int,
 ) -> bool:
-    """Repeat the scenario with new text, and return True if the same rows stay wrong.
+    """Repeat the scenario with new text by calling `send`. Return True if the same rows stay wrong.
 
-    An MoE routing flip depends on the text, so it moves to other rows, whereas a real fault mostly
+    `suspect_rows` maps each (request number, row) that looked wrong to a hash of its text. A near
+    tie in an MoE router depends on the text, so it moves to other rows, whereas a real fault mostly
     stays in place. At least half of a request's suspect rows must recur in each repeat, except in
     up to `misses_allowed` repeats.
     """

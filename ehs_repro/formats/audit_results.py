@@ -1,7 +1,7 @@
 """The data types of an audit's results, for one file and for the whole set of files.
 
-`Scanned` and `Finding` are saved in the journal of an interrupted scan, which later releases read,
-so the names of their saved fields must not change.
+An interrupted scan saves `Scanned` and `Finding` objects so that it can resume. Later releases read
+those too, so the names of the saved fields must not change.
 """
 
 import os
@@ -25,22 +25,22 @@ KINDS = {
     "nan": "rows contain NaN",
     "inf": "rows contain infinity",
     "zero-rows": "rows are zero in some or all columns",
-    "partly-zero": "part of a vector is zero",
-    "constant": "all or part of a vector repeats a single value",
+    "partly-zero": "part of a hidden-state vector is zero",
+    "constant": "all or part of a hidden-state vector repeats a single value",
     "huge": "rows have implausibly large values",
     "tiny": "rows have implausibly small values",
-    "zero-layer": "a whole column is zero",
-    "duplicate-columns": "two columns are identical",
+    "zero-layer": "one saved layer (column) is zero for every token",
+    "duplicate-columns": "two saved layers (columns) are identical",
     "bad-token-ids": "token ids are negative, zeroed, or not integers",
-    "bad-mask": "the loss mask has the wrong length or invalid weights",
-    "bad-scale": "fp8 scales are zero, negative or not finite",
-    "foreign-rows": "the same values are also saved for a different token",
+    "bad-mask": "the loss mask has the wrong length, or a negative or non-finite weight",
+    "bad-scale": "an fp8 scale is missing, zero, negative or not finite",
+    "foreign-rows": "an identical hidden-state vector is also saved for a different token",
     "prefix-conflict": "rows differ from other files that start with the same tokens",
     "wrong-tokens": "the token ids differ from the file's row of the dataset",
     "odd-shape": "the number of layers or the hidden size differs from most files",
     "odd-dtype": "the dtype differs from most files",
-    "missing-file": "a numbering, manifest or lock shows that a file is missing",
-    "wrong-layer": "a column holds the wrong layer",
+    "missing-file": "a gap in the file numbers, a manifest or a .lock file shows a missing file",
+    "wrong-layer": "a saved column holds a different layer of the model than expected",
     "wrong-rows": "rows differ from what the model computes",
     "since": "the file was written at or after the --since time",
 }
@@ -56,7 +56,10 @@ class Finding:
     rows: RowRanges = NO_ROWS
     detail: str = ""
     numbers: tuple[int, int] | None = None
-    """For a long gap in a numbering, the first and last missing number. `path` names the first."""
+    """For a long range of missing files such as hs_20 to hs_90, the first and last number.
+
+    `path` names the first missing file.
+    """
     certain: bool = True
     """True if no healthy file could look like this. Only then does --regenerate list the file."""
 
@@ -97,9 +100,12 @@ class Scanned:
     tokens_digest: int | None = None
     """A hash of the token ids, for comparison with --dataset."""
     zeroed_end: tuple[int, int] | None = None
-    """(token id, row count) if the only zero rows are repeats of one token at the start or end."""
+    """(token id, row count) if the only zero rows are repeats of one token at the start or end.
+
+    Such rows may be padding.
+    """
     fingerprints: bytes = b""
-    """The row fingerprints, for comparison with other files. See `saved_files.fingerprints`."""
+    """Hashes and sign bits of each row, to compare across files. See `saved_files.fingerprints`."""
 
     @property
     def folder(self) -> str:
@@ -162,7 +168,10 @@ class Picture:
 
     rows: int
     cells: list[list[float | str]]
-    """By column and then band: the mean magnitude on a log scale from 0 to 1, "zero" or "nan"."""
+    """For each saved layer and band of rows: the mean magnitude, on a log scale from 0 to 1.
+
+    The cell is "zero" or "nan" instead if the band contains a zero or non-finite vector.
+    """
 
 
 @dataclass(frozen=True)
@@ -185,25 +194,26 @@ class Audit:
 
     @property
     def lists_every_gap(self) -> bool:
-        """Whether the long gaps are small enough for --regenerate to list each file in them.
+        """Whether --regenerate lists every file of each long gap in the file numbers.
 
-        With more missing files than that, the numbering is probably sparse on purpose.
+        It does not if those gaps add up to more than 100,000 files, because the numbers are then
+        probably sparse on purpose.
         """
-        runs = (each.numbers for each in self.findings if each.numbers)
-        return sum(last - first for first, last in runs) <= MAX_MISSING_LISTED
+        gaps = (each.numbers for each in self.findings if each.numbers)
+        return sum(last - first for first, last in gaps) <= MAX_MISSING_LISTED
 
     @property
     def in_doubt(self) -> set[str]:
-        """The paths that have findings, none of which is certain."""
+        """The paths that have findings, but none that proves damage."""
         return {each.path for each in self.findings} - {f.path for f in self.findings if f.certain}
 
     @cached_property
     def to_regenerate(self) -> list[str]:
         """The sorted paths of the files that are certainly damaged or missing, or match --since."""
         paths = {finding.path for finding in self.findings if finding.certain}
-        runs = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
+        gaps = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
         if self.lists_every_gap:
-            for path, first, last in runs:
+            for path, first, last in gaps:
                 names = (path.name.replace(str(first), str(n)) for n in range(first, last + 1))
                 paths.update(str(path.with_name(name)) for name in names)
         return sorted(paths)

@@ -1,7 +1,7 @@
 """The events that are recorded while a case runs.
 
-The drivers (which send the requests) and the observers (which watch vLLM) emit events, and the
-judge reads them.
+Events are emitted by the code that sends the requests (`worker.run.drivers`) and by the hooks that
+watch vLLM (`worker.observers`). `worker.judge` reads them to decide whether the case passed.
 
 An event's `batch` field numbers the scheduler outputs that contain tokens. Each rank counts the
 outputs that it receives, so an event from any process can be matched with the scheduler output that
@@ -54,7 +54,7 @@ class SchedulerBuilt(_Event):
     enforce_eager: bool = False
     pid: int = 0
     conditions: list[Condition] = []
-    """The conditions that apply to every request that this scheduler serves."""
+    """The named situations that a case can test for and that hold for all requests here."""
 
 
 class RunnerBuilt(_Event):
@@ -70,7 +70,7 @@ class RunnerBuilt(_Event):
     """The hidden-state cache's (number of blocks, slots per block), if the rank has that cache."""
     pid: int = 0
     conditions: list[Condition] = []
-    """The conditions that apply to every request that this rank computes."""
+    """The named situations that a case can test for and that hold for all requests on this rank."""
 
 
 class Span(ValidatedModel):
@@ -88,12 +88,13 @@ class Span(ValidatedModel):
     blocks: list[list[int]] | None = None
     """The block ids in each cache group, or None if they have not changed since the last step."""
     last_groups: list[list[int]] = []
-    """For each cache group, the groups that last used the blocks that the request receives.
+    """For each KV-cache group, the groups that previously owned the request's new blocks.
 
-    This is set only when the request is admitted.
+    This is set only in the step that admits the request. It shows when a block is reused by a
+    different kind of layer.
     """
     inputs: list[Condition] = []
-    """Set when the request is admitted: conditions for its inputs other than token ids."""
+    """Which of "image" and "prompt-embeds" the request has, if any."""
 
 
 class Scheduled(_Event):
@@ -112,7 +113,10 @@ class Scheduled(_Event):
 
 
 class Reached(_Event):
-    """A condition occurred that the judge cannot infer from the other events."""
+    """A situation that a case can test for has occurred, and the other events do not show it.
+
+    `condition` is the situation's name, as listed under `needs` in a case file.
+    """
 
     event: Literal["reached"] = "reached"
     condition: Condition
@@ -139,13 +143,16 @@ class CacheWritten(_Event):
     slots: list[int]
     """The slot mapping that vLLM passed to the write, before any patch filtered it."""
     stored: dict[int, int]
-    """The number of rows stored in each slot. Stores made inside a kernel are not counted."""
+    """For each slot, how many rows were written to it. Writes inside a kernel are not counted."""
     sources: dict[int, str] = {}
-    """For each slot in `stored`, the `file:line` of the store."""
+    """For each slot in `stored`, the `file:line` of the code that wrote to it."""
     changed_slots: list[int] = []
-    """The watched slots whose bytes have changed since the end of the previous write."""
+    """The slots whose bytes have changed since the end of the previous write.
+
+    Only the cache blocks that this write or a recent one addressed are examined.
+    """
     left_blank: bool = False
-    """Whether no store was seen and every slot in the slot mapping is still all zeros."""
+    """Whether nothing was seen to be written, and every slot in `slots` is still all zeros."""
     last_slot_sums: tuple[float, float] = (0.0, 0.0)
     """The sum of the cache's last slot before and after the write. Measured only with --trace."""
 
@@ -165,6 +172,7 @@ class StatesSeen(_Event):
     indices: list[int] = []
     """For each row of the batch, the index of its state in the cache."""
     block_indices: dict[str, list[int]] = {}
+    """vLLM's `block_idx_last_scheduled_token` and `block_idx_last_computed_token`, by name."""
 
 
 class Stepped(_Event):
@@ -174,7 +182,11 @@ class Stepped(_Event):
 
 
 class Added(_Event):
-    """One completion of the case's request number `index` was submitted, named `request`."""
+    """The client submitted a request to the engine, under the request id `request`.
+
+    `index` is the request's position in the case's list of requests. A request with `n` > 1 gives
+    an event for each `completion`.
+    """
 
     event: Literal["added"] = "added"
     request: str
@@ -233,11 +245,11 @@ class Draft(ValidatedModel):
     read: list[float] = []
     """The hidden state that the drafter's LM head read to produce the logits."""
     given: DraftInput | None = None
-    """The input row, or None if the observer could not identify it."""
+    """The input row that produced the token, or None if ehs-repro could not identify the row."""
 
 
 class Drafted(_Event):
-    """One drafting step of a real drafter, for one request.
+    """What a draft model received and proposed for one request, in one drafting step.
 
     `start` and `end` delimit the positions that the target model has just computed, without those
     of rejected drafts.
@@ -263,13 +275,15 @@ class Drafted(_Event):
 
 
 class Captured(_Event):
-    """The `file:line` at which the model captured each hidden state, in column order."""
+    """The source line at which the model captured each auxiliary hidden state.
+
+    `sources` holds a `file:line` for each saved layer, in the order in which they are saved.
+    """
 
     event: Literal["captured"] = "captured"
     sources: list[str]
     were_changed: list[bool]
-    """For each column, whether the tensor was modified between its capture and the model's return.
-    """
+    """For each state, whether its tensor changed between the capture and the model's return."""
 
 
 class Stalled(_Event):
@@ -287,7 +301,10 @@ class RankStarted(_Event):
 
 
 class Raced(_Event):
-    """The race checker found two accesses to one buffer that no synchronization orders."""
+    """The race checker found two accesses to one buffer that no synchronization orders.
+
+    `source` and `earlier_source` give the `file:line` of the second and of the first access.
+    """
 
     event: Literal["raced"] = "raced"
     message: str
@@ -334,8 +351,7 @@ class Raised(_Event):
     refusal: Refusal | None = None
     """Set if the message shows that vLLM refused the configuration by design."""
     feature: str | None = None
-    """The feature that the vLLM under test does not support, as cases/records/skips.toml names it.
-    """
+    """The name, from cases/records/skips.toml, of a feature that the vLLM under test is missing."""
     keys: list[str] = []
     """The keys of the case's engine settings that vLLM refuses."""
     missing: str | None = None
@@ -347,7 +363,10 @@ class Raised(_Event):
 
     @property
     def reason(self) -> str:
-        """One line that explains why there is no verdict, when vLLM is not responsible."""
+        """One line for the report, for an exception that is not vLLM's fault.
+
+        It says what is responsible instead, such as a patch, ehs-repro or the machine.
+        """
         if self.owner in ("reference", "no-config"):
             return f"There is no reference to compare with: {self.text}."
         if self.owner not in _REASON_PREFIXES or self.error == "PatchError":
@@ -361,7 +380,11 @@ class Raised(_Event):
 
 
 class Logged(_Event):
-    """Another process logged an exception. It counts only if the driver also sees a failure."""
+    """A vLLM process other than the client's logged an exception.
+
+    The exception is reported only if the client's own call also fails. `is_refusal` is True if vLLM
+    was rejecting its arguments, as opposed to crashing.
+    """
 
     event: Literal["logged"] = "logged"
     raised: Raised

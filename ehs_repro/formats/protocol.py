@@ -1,4 +1,4 @@
-"""The line protocol between the controller and a worker process.
+"""The line protocol between ehs-repro's main process and a worker process, which imports vLLM.
 
 A worker reads one JSON `Task` line from standard input. It prints READY once vLLM is imported, then
 one line with its answer, and DONE just before it exits.
@@ -6,8 +6,8 @@ one line with its answer, and DONE just before it exits.
 A worker whose job has `keep_warm` set keeps its engine running. It answers the job, and each
 `Workload` line that follows, with one RESULT line, or with DIED and an exit status.
 
-Any worker prints ADVANCING while it makes progress. If an error in the harness prevents a worker
-from starting or from answering a query, the worker prints BROKEN and the exception.
+Any worker prints ADVANCING while it makes progress. If an error in ehs-repro prevents a worker from
+starting or from answering a query, the worker prints BROKEN and the exception.
 """
 
 from pathlib import Path
@@ -37,7 +37,7 @@ JOB_FILE = "job.json"
 PROMPTS_FILE = "prompts.json"
 RIGHT_DRAFTS_FILE = "right-drafts.json"
 MODEL_FILE = "reference.json"
-"""The file that holds an architecture's Transformers class and its non-default config values."""
+"""The file in a job's folder that holds the model's Transformers class and config overrides."""
 
 REFUSED = "vLLM refuses this by design: "
 NO_GRAPHS = "vLLM disables CUDA graphs for this model when it extracts hidden states."
@@ -69,14 +69,16 @@ class Job(ValidatedModel):
     keep_warm: bool = False
     """Whether the engine keeps running, so that it can serve further workloads."""
     every_id: bool = False
-    """Whether the case is a template to run with layer ids 0 to N, in eager mode and with graphs.
+    """Whether to test that every layer id of the model, 0 to N, is saved correctly.
+
+    The case is then a template for several runs, in eager mode and with CUDA graphs.
     """
     also_on_two_ranks: bool = False
     """Whether a case that passes is run again with tensor_parallel_size=2."""
     tolerance: float | None = None
     """For a lossy connector: the largest allowed error of a vector, relative to its norm."""
     late_stream: int | None = None
-    """The stream to delay, so that the two accesses of a race run in the opposite order."""
+    """The CUDA stream to delay, so that two accesses that raced in an earlier run swap order."""
 
     def follow_up(self, suffix: str, **fields: object) -> "Job":
         """Return a copy of this job with `fields` changed and `suffix` added to its directory."""
@@ -93,7 +95,7 @@ class ParseJob(ValidatedModel):
 
 
 class ParsedArguments(ValidatedModel):
-    """The answer to a `ParseJob`."""
+    """The result of parsing `vllm serve` arguments with vLLM's parser, or the parser's `error`."""
 
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
@@ -105,9 +107,10 @@ class ParsedArguments(ValidatedModel):
 
 
 class SurveyJob(ValidatedModel):
-    """A task that looks up architectures in the vLLM under test.
+    """A task that asks, for each of `models`, whether it can be tested and with how many layers.
 
-    If `models` is None, the survey covers every architecture that supports extraction.
+    `models` holds architecture names. If it is None, the task covers every architecture for which
+    the vLLM under test supports hidden-state extraction.
     """
 
     task: Literal["survey"] = "survey"
@@ -115,11 +118,12 @@ class SurveyJob(ValidatedModel):
     also: list[str] = []
     """If `models` is None: more architectures to include, provided that vLLM still has them."""
     depth: int | None = None
+    """The minimum number of layers for each scaled-down model, if any."""
     directory: str
 
 
 class Surveyed(ValidatedModel):
-    """What a survey found out about one architecture."""
+    """The size of one architecture's scaled-down test model, or the reason why it cannot be run."""
 
     depth: int = 0
     """The number of layers in the scaled-down model."""
@@ -131,7 +135,7 @@ class Surveyed(ValidatedModel):
 
 
 class Survey(ValidatedModel):
-    """The answer to a `SurveyJob`."""
+    """The answer to a `SurveyJob`: an entry for each architecture, and the drafters' names."""
 
     models: dict[str, Surveyed]
     drafters: list[str]
@@ -149,9 +153,11 @@ class Workload(ValidatedModel):
 
 
 def new_result(job: Job, cause: Cause | None, reason: str, **observed: Any) -> Result:
-    """Build a job's result, with the verdict that follows from `cause` (None for a pass).
+    """Build a job's result. `cause` says why the job did not pass, and is None for a pass.
 
-    The settings come from the case, unless `observed` overrides them.
+    The verdict (pass, fail, skip or error) follows from `cause`, and `reason` explains it to the
+    user. Fields such as the model and the block size are copied from the job's case, unless
+    `observed` gives the values that the run really used.
     """
     engine, lengths = job.case.engine, [request.prompt_len for request in job.case.requests]
     model = job.case.model

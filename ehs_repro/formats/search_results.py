@@ -15,7 +15,10 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Boundary(Generic[Item]):
-    """The outcome of a bisection: the two tested items between which the answer changes."""
+    """The outcome of a bisection: the two tested items between which the behaviour changes.
+
+    `last_same` behaves like the first item of the list, and `first_different` does not.
+    """
 
     last_same: Item
     first_different: Item
@@ -25,7 +28,7 @@ class Boundary(Generic[Item]):
 
 @dataclass(frozen=True)
 class Failure:
-    """One finding of a search, with a case that reproduces it."""
+    """One problem that a random search for bugs found, with a case that reproduces it."""
 
     case: Case
     finding: Finding
@@ -43,7 +46,12 @@ class Failure:
 
     @property
     def effect(self) -> Effect:
-        """The harm to a user. Damage to an aborted request's file counts only as an orphan file."""
+        """How the failure harms a user: corrupt data, an orphan file, a dead engine or bad drafts.
+
+        Damage to an aborted request's file counts only as an orphan file ("leaves-debris"). In a
+        case with a drafter, a race that left the output correct when its accesses were swapped
+        counts only as bad drafts.
+        """
         effect = self.finding.traits.effect
         if self.case.drafts and self.finding.other_order == "harmless":
             return "spoils-drafts"
@@ -63,13 +71,13 @@ class SearchStatistics:
     failed: int = 0
     seconds: float = 0.0
     conditions: Counter[str] = field(default_factory=Counter)
-    """For each condition, the number of workloads in which it occurred."""
+    """For each named situation, such as a preemption, the number of workloads that triggered it."""
     failures: list[Failure] = field(default_factory=list)
     others: list[ResultWithExpectation] = field(default_factory=list)
-    """The results of the engines and workloads that were skipped or had no verdict."""
+    """The results of the engines and workloads that were skipped, or that ended in an error."""
 
     def reasons(self, verdict: Verdict) -> Counter[str]:
-        """Count the reasons of the results in `others` that have this verdict."""
+        """Count how often each reason occurs among the results with `verdict`: skip or error."""
         results = (
             result for result in map(with_final_verdict, self.others) if result.verdict == verdict
         )
@@ -86,7 +94,7 @@ class Reported:
     replay: str
     """The shell command that runs the saved case."""
     matches: str | None
-    """The name of a shipped case that reproduces the same recorded bug, if there is one."""
+    """The name of a bundled case that reproduces the same known vLLM bug, if there is one."""
     is_ignored: bool = False
     """Set by `check`: the user accepted this bug with --ignore."""
     is_warning: bool = False
@@ -134,6 +142,8 @@ class Checked:
     card: str | None = None
     attention_backend: str | None = None
     reference: str | None = None
+    """What computed the expected hidden states: "transformers" or "vllm"."""
     quantization: str | None = None
     oracles: dict[str, str] = field(default_factory=dict)
+    """For a drafter: "right" or "wrong" for each check that applied. See `results.DraftOracle`."""
     advice: Advice | None = None
