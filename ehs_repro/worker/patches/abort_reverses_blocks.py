@@ -1,4 +1,4 @@
-"""Fault: the blocks of an aborted request are saved in reverse order.
+"""Fault: make the connector save an aborted request's cache blocks in reverse order.
 
 The case `abort-decoding` detects this fault.
 """

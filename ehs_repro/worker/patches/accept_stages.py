@@ -1,6 +1,7 @@
-"""Fault: vLLM accepts pipeline parallelism with extraction, but no stage passes the states on.
+"""Fault: remove the config check that refuses pipeline parallelism with extraction.
 
-The case `pipeline-stages` detects this fault.
+No pipeline stage passes its hidden states on to the next. The case `pipeline-stages` detects this
+fault.
 """
 
 from vllm.config import ModelConfig

@@ -1,4 +1,4 @@
-"""Fix: model runner V1 also runs the drafter near the length limit.
+"""Fix: make model runner V1 run the drafter even if a request is near the length limit.
 
 This is safe because the proposer clamps each position to the limit.
 """

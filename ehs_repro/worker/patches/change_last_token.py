@@ -1,4 +1,4 @@
-"""Fault: a step that the length limit shortens to one token samples the wrong token.
+"""Fault: add 1 to the token sampled in a step that the length limit shortens to one token.
 
 The case `max-len-boundary` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fault: one saved value in each batch is too large by 1.
+"""Fault: add 1 to one hidden-state value in each batch, before the cache write.
 
 The case `eager` detects this fault.
 """

@@ -1,6 +1,7 @@
-"""Fault: in a batch of two rows, as when one draft is verified, the second row is not stored.
+"""Fault: skip the cache write of the second row in every batch of exactly two rows.
 
-The case `output-tokens` detects this fault.
+Such a batch occurs when one request verifies one draft token. The case `output-tokens` detects this
+fault.
 """
 
 from typing import Any

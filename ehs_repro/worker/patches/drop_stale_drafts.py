@@ -1,4 +1,4 @@
-"""Fix: the scheduler drops the draft placeholders of a request that is left out of a step."""
+"""Fix: make the scheduler drop the draft placeholders of a request that it leaves out of a step."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: the connector's writer releases its file lock before it writes the file.
+"""Fault: make the connector release a file's lock before it writes the file.
 
 The case `eager` detects this fault.
 """

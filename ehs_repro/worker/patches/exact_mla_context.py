@@ -1,4 +1,4 @@
-"""Fix: MLA prefill reads exact context lengths from the GPU, not the host's upper bound."""
+"""Fix: make MLA prefill use the exact context lengths on the GPU, not the host's upper bound."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: the connector leaves an extra .part copy next to each saved file."""
+"""Fault: make the connector leave an extra .part copy next to each saved file."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fix: after an accepted draft, model runner V1 continues from the last sampled token."""
+"""Fix: make model runner V1 continue from the last sampled token after it accepts a draft."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ehs_repro.worker.planting import around
 
 
 @around(ExtractHiddenStatesProposer, "prepare_next_token_ids_padded")
-def from_the_last(prepare: Any, proposer: Any, *args: Any) -> Any:
+def use_last_sampled_token(prepare: Any, proposer: Any, *args: Any) -> Any:
     sampled = next(each for each in args if torch.is_tensor(each))  # Its index varies by release.
     counts = (sampled >= 0).sum(dim=1)
     last = sampled.gather(1, (counts[:, None] - 1).clamp_min(0))

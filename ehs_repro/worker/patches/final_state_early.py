@@ -1,4 +1,4 @@
-"""Fault: layer id N-1 is requested in place of the final state, id N.
+"""Fault: lower the highest requested layer id by 1, so that the final state, id N, becomes N-1.
 
 Some clients have made this mistake. The cases `layer-ids` and `layer-ids-graph` detect this fault.
 """

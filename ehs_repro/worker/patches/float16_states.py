@@ -1,4 +1,4 @@
-"""Fault: hidden states are saved as float16, whatever the model's dtype."""
+"""Fault: save the hidden states as float16, whatever the model's dtype."""
 
 from typing import Any
 

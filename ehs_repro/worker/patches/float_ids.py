@@ -1,4 +1,4 @@
-"""Fault: token ids are saved as floats."""
+"""Fault: save the token ids as floats."""
 
 from typing import Any
 

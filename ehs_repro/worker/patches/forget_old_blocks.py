@@ -1,4 +1,4 @@
-"""Fix: when a preempted request resumes, the connector forgets the blocks it held before."""
+"""Fix: make the connector discard a preempted request's old block list when the request resumes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: the second half of each saved vector is a copy of the first half."""
+"""Fault: replace the second half of each saved vector with a copy of the first half."""
 
 from typing import Any
 

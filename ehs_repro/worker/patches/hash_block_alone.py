@@ -1,4 +1,4 @@
-"""Fault: a block's hash ignores earlier blocks, so a cache hit can come from another prefix.
+"""Fault: hash each cache block without its parent, so that a hit can come from another prefix.
 
 The case `repeated-block` detects this fault.
 """

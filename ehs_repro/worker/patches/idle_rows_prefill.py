@@ -1,4 +1,4 @@
-"""Fault: Mamba treats a padding row as a prefill, as it did before the upstream fix.
+"""Fault: make Mamba treat each padding row as a prefill, as it did before the upstream fix.
 
 The case `padding-as-prefill` detects this fault.
 """

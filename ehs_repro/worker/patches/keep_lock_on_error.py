@@ -1,4 +1,4 @@
-"""Fault: when a write fails, the connector never releases the file's lock.
+"""Fault: make the connector keep a file's lock forever if writing the file fails.
 
 The case `storage-full` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fault: each file is created before it is written, so a failed write leaves an empty file.
+"""Fault: create each output file in advance, so that a failed write leaves an empty file.
 
 The case `storage-forbidden` detects this fault.
 """

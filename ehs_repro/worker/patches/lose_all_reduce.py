@@ -1,4 +1,4 @@
-"""Fault: an all-reduce returns each rank's own input instead of the sum.
+"""Fault: make every all-reduce return each rank's own input instead of the sum.
 
 The case `tensor-ranks` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fix: drop the padding rows, whose slot is negative, before the cache write."""
+"""Fix: drop the padding rows, whose slot is negative, before the hidden-state cache write."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Fault: one saved value in each batch is NaN.
+"""Fault: set one hidden-state value in each batch to NaN, before the cache write.
 
 The case `eager` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fix: after a prefill chunk, model runner V1 feeds the drafter the next prompt token."""
+"""Fix: make model runner V1 feed the drafter the prompt token that follows a prefill chunk."""
 
 from typing import Any
 from unittest import mock
@@ -13,14 +13,16 @@ _scheduled: dict[str, int] = {}
 
 
 @around(GPUModelRunner, "execute_model")
-def note_the_batch(execute: Any, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+def remember_scheduled_tokens(
+    execute: Any, runner: Any, batch: Any, *args: Any, **kwargs: Any
+) -> Any:
     _scheduled.clear()
     _scheduled.update(batch.num_scheduled_tokens)
     return execute(runner, batch, *args, **kwargs)
 
 
 @around(SpecDecodeBaseProposer, "prepare_next_token_ids_padded")
-def up_to_the_next(
+def use_next_prompt_token(
     prepare: Any, proposer: Any, sampled: Any, requests: Any, batch: Any, *rest: Any
 ) -> Any:
     count = batch.num_reqs

@@ -1,4 +1,4 @@
-"""Fix: model runner V1 does not rewrite or free a buffer that the GPU may still be reading.
+"""Fix: stop model runner V1 from rewriting or freeing buffers that the GPU may still be reading.
 
 These races occur only with async scheduling.
 """
@@ -13,7 +13,7 @@ from ehs_repro.worker.planting import around
 
 
 @around(Proposer, "prepare_next_token_ids_padded")
-def after_the_last_upload(prepare: Any, proposer: Any, *args: Any, **kwargs: Any) -> Any:
+def wait_for_previous_upload(prepare: Any, proposer: Any, *args: Any, **kwargs: Any) -> Any:
     uploaded = vars(proposer).setdefault("uploaded", torch.cuda.Event())
     uploaded.synchronize()
     prepared = prepare(proposer, *args, **kwargs)
@@ -28,7 +28,7 @@ def correct_after_the_upload(update: Any, runner: Any, *args: Any) -> Any:
 
 
 @around(GPUModelRunner, "_copy_valid_sampled_token_count")
-def keep_for_the_copy(copy: Any, runner: Any, tokens: Any, counts: Any) -> None:
+def keep_counts_until_copied(copy: Any, runner: Any, tokens: Any, counts: Any) -> None:
     copy(runner, tokens, counts)
     if runner.valid_sampled_token_count_event is not None:
         counts.record_stream(runner.valid_sampled_token_count_copy_stream)

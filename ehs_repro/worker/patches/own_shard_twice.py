@@ -1,6 +1,7 @@
-"""Fault: the captured states repeat the first rank's shard of rows in place of the next one.
+"""Fault: overwrite each tensor-parallel rank's share of a batch's rows with the previous rank's.
 
-The case `sequence-parallel` detects this fault.
+With two ranks, the saved hidden states hold the first rank's rows twice. The case
+`sequence-parallel` detects this fault.
 """
 
 import torch
@@ -9,9 +10,9 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 from ehs_repro.worker.planting import alter_rows
 
 
-def repeat_the_first(rows: torch.Tensor) -> None:
+def repeat_previous_shard(rows: torch.Tensor) -> None:
     shard = -(-len(rows) // get_tensor_model_parallel_world_size())
     rows[shard:] = rows[: len(rows) - shard].clone()
 
 
-alter_rows(repeat_the_first)
+alter_rows(repeat_previous_shard)

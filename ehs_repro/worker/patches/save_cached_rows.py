@@ -1,4 +1,7 @@
-"""Fix: the connector finds a new request's rows through its blocks, including cached blocks."""
+"""Fix: make the connector save all of a new request's rows, even those of a prefix cache hit.
+
+The connector then finds the rows through the request's blocks, not through the step's slot mapping.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fix: the connector saves a prompt again after every chunk, even one with no new block."""
+"""Fix: make the connector save a prompt after every prefill chunk, even one with no new block."""
 
 from ehs_repro.worker.planting import connector, rewrite
 

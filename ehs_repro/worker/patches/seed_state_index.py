@@ -1,4 +1,4 @@
-"""Fix: model runner V2 finds a prefix hit's recurrent state using the Mamba block size."""
+"""Fix: make model runner V2 use the Mamba block size to find a prefix hit's recurrent state."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault: each row of a batch is stored in the next row's slot."""
+"""Fault: store each row of a batch in the cache slot of the next row."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Fix: the Triton MLA backend declares CUDA graph support only for single-token decodes."""
+"""Fix: make the Triton MLA backend declare CUDA graph support only for single-token decodes."""
 
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAMetadataBuilder

@@ -1,4 +1,4 @@
-"""Fault: a cache slot that already holds a row is not written again.
+"""Fault: skip the write to any hidden-state cache slot that already holds a row.
 
 The cases `block-reuse` and `preemption` detect this fault.
 """

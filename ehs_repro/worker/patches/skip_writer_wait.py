@@ -1,4 +1,4 @@
-"""Fault: the connector's writer thread saves the states without waiting for their copy.
+"""Fault: make the connector save hidden states without waiting for their copy from the GPU.
 
 The case `race-arrivals` detects this fault.
 """

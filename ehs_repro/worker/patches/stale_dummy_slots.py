@@ -1,4 +1,4 @@
-"""Fault: a dummy batch writes to the cache slots of the last real batch.
+"""Fault: make a dummy batch write to the cache slots of the last real batch.
 
 The case `idle-data-rank` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fault: Mamba's padding rows keep the state indices of an earlier, larger batch.
+"""Fault: leave the state indices of an earlier, larger batch in Mamba's padding rows.
 
 The cases `mamba-block-index` and `mamba-padding` detect this fault.
 """

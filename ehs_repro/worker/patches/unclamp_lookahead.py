@@ -1,4 +1,4 @@
-"""Fault: the block allocator does not clamp tokens plus lookahead to the length limit.
+"""Fault: stop the block allocator from clamping tokens plus lookahead to the length limit.
 
 The case `block-table-overflow` detects this fault.
 """

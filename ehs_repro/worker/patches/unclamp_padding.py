@@ -1,4 +1,4 @@
-"""Fault: padding rows, whose slot is -1, overwrite the last slot, as before the upstream fix.
+"""Fault: let padding rows (slot -1) overwrite the last cache slot, as before the upstream fix.
 
 The case `graph-current` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fix: the model's stream waits for the connector's copy before it runs the next step."""
+"""Fix: make the model's stream wait for the connector's copy before it runs the next step."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ehs_repro.worker.planting import around, connector
 
 
 @around(connector(), "save_kv_layer")
-def then_wait(save: Any, instance: Any, *args: Any, **kwargs: Any) -> None:
+def save_then_wait(save: Any, instance: Any, *args: Any, **kwargs: Any) -> None:
     save(instance, *args, **kwargs)
     if stream := getattr(instance, "_copy_stream", None):
         torch.cuda.current_stream().wait_stream(stream)

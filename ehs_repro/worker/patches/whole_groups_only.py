@@ -1,4 +1,4 @@
-"""Fault: GDN ignores accepted drafts if any request in the batch has a shortened draft.
+"""Fault: make Gated DeltaNet ignore accepted drafts if any request's drafts were cut short.
 
 The cases `gdn-partial-group` and `gdn-partial-group-padded` detect this fault.
 """
