@@ -87,9 +87,10 @@ def _author(filename: str) -> Owner | None:
 
 
 def _owner(error: BaseException) -> Owner:
-    """Return who is responsible for one exception, judging by its type, message and traceback.
+    """Return who is responsible for an exception, such as vLLM, a patch, ehs-repro or the machine.
 
-    If nothing else decides, the innermost frame that has an author does, and the default is vLLM.
+    The exception's type and message are tried first. Otherwise the innermost frame in the code of
+    vLLM, a patch or ehs-repro decides, and the default is vLLM.
     """
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, StorageError):
@@ -124,10 +125,10 @@ def text_of(error: BaseException) -> str:
 
 
 def _frame_to_report(frames: traceback.StackSummary, owner: Owner) -> traceback.FrameSummary:
-    """Return the frame to report as the exception's source.
+    """Return the traceback frame to report as the exception's source.
 
-    That is the innermost frame in the owner's code, or else the innermost frame that does more than
-    pass a call on.
+    That is the innermost frame in the code of `owner`, the party responsible, such as vLLM or a
+    patch. If there is none, it is the innermost frame that is not a pass-through wrapper.
     """
     owners = [frame for frame in frames if _author(frame.filename) == owner]
     deciding = [frame for frame in frames if not only_relays(frame.filename)]
@@ -159,7 +160,10 @@ def describe(error: BaseException) -> Raised:
 
 
 def describe_harness_error(error: BaseException) -> Raised:
-    """Like `describe`, but never blame vLLM. Use this for work that does not test vLLM."""
+    """Convert an exception to a `Raised` event. Blame ehs-repro wherever vLLM would be blamed.
+
+    Use this for work that does not test vLLM.
+    """
     raised = describe(error)
     if raised.owner in ("vllm", "storage"):
         return raised.changed(owner="harness")

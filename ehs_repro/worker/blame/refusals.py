@@ -19,7 +19,10 @@ _REFUSALS: dict[Refusal, str] = {
 
 
 def refusal_in(error: BaseException) -> Refusal | None:
-    """Return which deliberate refusal the error's message matches, or None if it matches none."""
+    """Return the reason, such as "chunked-prefill", if the error is vLLM rejecting a setting.
+
+    The reason is recognized from the error's message. Return None for any other error.
+    """
     if not isinstance(error, (ValueError, RuntimeError)):
         return None
     return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)

@@ -1,4 +1,4 @@
-"""Writes a drafter's checkpoint for vLLM, and computes the logits that its trainer would."""
+"""Writes a drafter's checkpoint for vLLM, and computes the logits expected from its training."""
 
 import json
 from pathlib import Path
@@ -35,13 +35,15 @@ class DrafterCheckpoint:
         if self._config and recipe and recipe.body:
             self._generate_weights(self._config, target, target_weights)
         self.has_weights = self._trained is not None
-        """If False, the weights are generated when vLLM loads the drafter (see `own_parameters`).
-        """
+        """If False, the checkpoint has no weights, and random ones are generated at load time."""
 
     def _generate_weights(
         self, config: Fields, target: ModelSpec, target_weights: dict[str, Tensor]
     ) -> None:
-        """Build the training-side model, and run it once to generate all of its weights."""
+        """Build the plain PyTorch version of the drafter, and run it once to generate its weights.
+
+        An embedding or LM head that the drafter shares is taken from `target_weights` instead.
+        """
         is_dflash, vocab_size = self._drafts.method == "dflash", body_of(config)["vocab_size"]
         shares = {
             "embed_tokens.weight": is_dflash or not is_speculators_format(config),
@@ -76,10 +78,11 @@ class DrafterCheckpoint:
         return folder
 
     def trained_logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor | None:
-        """Return the logits that the drafter's trainer would compute for each draft.
+        """Return the logits that the drafter's training code would compute for each of `drafts`.
 
-        Return None if the harness has no training-side model for this drafter, or if the sequence
-        is longer than the drafter's sliding window.
+        `tokens` is the sequence so far, and `states` has the target model's hidden states for all
+        but its last token. Return None if ehs-repro has no PyTorch version of this drafter, or if
+        the sequence is longer than the drafter's sliding window.
         """
         trained = self._trained
         if trained is None or (self._drafts.is_parallel and isinstance(trained, Eagle3)):
@@ -92,7 +95,7 @@ class DrafterCheckpoint:
     def misread_logits(
         self, states: Tensor, tokens: list[int], drafts: list[int]
     ) -> dict[str, Tensor]:
-        """Return the trainer's logits with each boolean config option forced to each value.
+        """Return what `trained_logits` gives with each boolean config option forced to each value.
 
         The keys are texts such as "norm_output = false". If vLLM's logits match an entry, its key
         shows which option vLLM misread.

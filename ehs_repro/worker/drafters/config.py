@@ -11,10 +11,10 @@ from ..models.architectures.model_spec import ModelSpec, model_spec_for
 from ..models.architectures.scaling_down import Fields
 
 DEPTH_FOR_IDS = 8
-"""The target model's depth for a drafter that reads intermediate layers.
+"""The target model's number of layers, when its drafter reads intermediate layers.
 
-At this depth `_IDS` differs from the ids that vLLM guesses by default, so a config that vLLM
-ignores is detected.
+At this depth the layer ids in `_IDS` differ from vLLM's default ids, so it shows if vLLM ignores
+the ids in the drafter's config.
 """
 _IDS = [1, 3, 4]
 _BODY = "transformer_layer_config"
@@ -54,7 +54,11 @@ def _body_from_target_model(target: ModelSpec) -> Fields:
 
 
 def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
-    """Return a default config for the drafter, in the flat or the speculators format."""
+    """Return a small default config for the drafter's architecture.
+
+    It is in the speculators library's format if the case's own drafter config is, and otherwise in
+    the plain Transformers format.
+    """
     recipe = RECIPES[str(drafts.architecture)]
     kind = recipe.body
     layers = 2 if drafts.method == "dflash" else 1
@@ -77,7 +81,10 @@ def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
 
 
 def _scaled_down(given: Fields, target: ModelSpec) -> Fields:
-    """Return a scaled-down copy of a complete drafter config that the case supplies."""
+    """Return a copy of the drafter config `given` with fewer layers and smaller sizes.
+
+    The copy has the target model's vocabulary size, and keeps the layer ids that the drafter reads.
+    """
     config, ids = copy.deepcopy(given), named_ids(given)
     body = body_of(config)
     has_map = (config.get("draft_vocab_size") or 0) not in (0, body.get("vocab_size"))
@@ -96,7 +103,11 @@ def _scaled_down(given: Fields, target: ModelSpec) -> Fields:
 
 
 def _match_target_model(config: Fields, drafts: Drafts, target: ModelSpec) -> None:
-    """Set the fields of `config` that must match the target model, in place."""
+    """Set the drafter's `hidden_size` and `target_hidden_size` to the target model's, in place.
+
+    A config in the speculators format also gets a `speculators_config` with the drafting method,
+    the number of draft tokens and the target model's architecture.
+    """
     width = target.text["hidden_size"]
     body_of(config)["hidden_size"] = width
     config |= {"target_hidden_size": width} if config.get("target_hidden_size") else {}

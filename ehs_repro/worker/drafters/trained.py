@@ -1,4 +1,4 @@
-"""Plain PyTorch implementations of EAGLE-3 and DFlash, as their trainers compute them."""
+"""Plain PyTorch versions of EAGLE-3 and DFlash, which compute what their training code does."""
 
 import copy
 import zlib
@@ -20,7 +20,7 @@ _GAINS = {"o_proj": 2.0, "down_proj": 0.5}
 
 
 class Trained:
-    """Base class for the training-side model of a drafter.
+    """Base class for a plain PyTorch drafter that computes what the drafter's training code does.
 
     A weight that is missing from `weights` is generated from a seed on first use, so one forward
     pass produces a whole checkpoint. `_SWITCHES` lists the boolean config options that vLLM might
@@ -49,7 +49,11 @@ class Trained:
         raise NotImplementedError
 
     def misreadings(self) -> Iterator[tuple[str, "Trained"]]:
-        """Yield (description, copy of this model) for each value of each option in `_SWITCHES`."""
+        """Yield copies of this model, each with one boolean config option forced to true or false.
+
+        Each item is (description, copy), with a description such as "norm_output = false". A copy
+        whose logits match vLLM's shows which option vLLM misread.
+        """
         for name in self._SWITCHES:
             for value in (False, True):
                 other = copy.copy(self)
@@ -57,7 +61,11 @@ class Trained:
                 yield f"{name} = {str(value).lower()}", other
 
     def _option(self, name: str, default: object = None) -> object:
-        """Return a config option, from whichever table of the config holds it."""
+        """Return a config option from the top level, the decoder config or a nested config.
+
+        The nested `eagle_config` and `dflash_config` take precedence. A value that `misreadings`
+        forced overrides them all.
+        """
         if name in self._misread:
             return self._misread[name]
         nested = (self._config.get("eagle_config") or {}) | (
@@ -66,7 +74,11 @@ class Trained:
         return (body_of(self._config) | self._config | nested).get(name, default)
 
     def _weight(self, name: str, *shape: int, centre: float = 0, spread: float = 1) -> Tensor:
-        """Return a weight in float32. If it is missing, generate it with a seed from its name."""
+        """Return the named weight in float32.
+
+        A missing weight is drawn from a normal distribution with mean `centre` and standard
+        deviation `spread`, seeded by its name.
+        """
         if name not in self.weights:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = centre + spread * torch.randn(shape, generator=generator)

@@ -1,6 +1,7 @@
-"""The judge, which computes a result from a case, its recorded events and its saved files.
+"""Decides whether vLLM behaved correctly in a run, and builds the run's `Result`.
 
-The judge needs no running engine. Its entry points are in `verdict.py`.
+The inputs are the case, the events that observers logged inside vLLM, and the saved files, so no
+running engine is needed. The entry points are in `verdict.py`.
 """
 
 from ...virtual_gpu import Role, declare_role

@@ -1,4 +1,4 @@
-"""The cache sanitizer, which checks each write to the hidden-state cache against slot ownership."""
+"""Checks that each write to the hidden-state cache goes only to slots that its requests own."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,12 +20,11 @@ class CacheJudge:
         self._holders: list[Holder] = []
         self._layout: CacheMap | None = None
         self._stray_writes: dict[int, Damage] = {}
-        """For each slot whose last write was not just its owner's row, a description of that write.
-        """
+        """For each slot whose last write stored a row that does not belong there, that write."""
         self._altered: set[int] = set()
         """The slots whose contents have changed since their last legitimate write."""
         self._filled_by: dict[int, tuple[RequestRecord, int]] = {}
-        """For each block: the request that last had to fill it, and its index in that request."""
+        """For each block: the request that last got it to write, and its index in that request."""
 
     def _slots(self, holder: Holder, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Yield (position, slot) for the request's positions in [start, end) that have a slot."""
@@ -69,15 +68,19 @@ class CacheJudge:
         record, size, end = holder.record, self._size, holder.start
         for place in range(end // size, len(record.prompt) // size) if end else ():
             block, after = record.blocks[self._group][place : place + 1], (place + 1) * size
-            owner, its_place = self._filled_by.get(block[0] if block else -1, (record, -1))
-            is_filled = its_place == place and min(owner.unwritten, default=after) >= after
+            owner, owner_place = self._filled_by.get(block[0] if block else -1, (record, -1))
+            is_filled = owner_place == place and min(owner.unwritten, default=after) >= after
             if owner is record or not is_filled or owner.prompt[:after] != record.prompt[:after]:
                 break
             end = after
         return end
 
     def after_write(self, write: CacheWritten) -> None:
-        """Compare a write with the current schedule, and record any damage on the requests."""
+        """Check one cache write against the step's schedule.
+
+        Correctly written slots are marked as written. A slot that was wrongly overwritten is added
+        to its request's `damage`. A line for --trace is added too.
+        """
         rows = sum(holder.end - holder.start for holder in self._holders)
         real, padding = Counter(write.slots[:rows]), write.slots[rows:]
         open_slots = [dict(self._slots(h, h.settled, h.end)) for h in self._holders]
@@ -91,8 +94,8 @@ class CacheJudge:
         }
         self._note_stray_writes(write, claimed, real, padding)
         self._altered = self._altered.union(write.changed_slots) - claimed
-        # Stores inside a kernel are invisible, so assume that they happened. The oracle still
-        # checks the saved values.
+        # Stores inside a kernel are invisible, so assume that they happened. The saved values are
+        # still compared with the expected ones.
         written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed
         for holder, slots in zip(self._holders, open_slots, strict=True):
             self._note_damage(holder, claimed, self._stray_writes.keys() & write.stored.keys())
@@ -114,7 +117,11 @@ class CacheJudge:
     def _note_stray_writes(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
     ) -> None:
-        """Classify each store beyond the one row that a claimed slot should receive."""
+        """Remember each store that should not have happened: a duplicate, an overwrite or padding.
+
+        `claimed` holds the slots that should each receive exactly one row. `real` counts the real
+        rows that map to each slot, and `padding` is the slot mapping of the padding rows.
+        """
         for slot, count in write.stored.items():
             if not (extra := count - (slot in claimed)):
                 self._stray_writes.pop(slot, None)
@@ -122,20 +129,24 @@ class CacheJudge:
             cause: WriteCause = "double-write" if slot in claimed else "overwritten"
             if padding and count > real[slot]:
                 cause, extra = "padding-write", count - real[slot]
-            aim = slot if slot in padding else next(iter(padding), None)
+            padding_slot = slot if slot in padding else next(iter(padding), None)
             self._stray_writes[slot] = Damage(
                 slot,
                 cause,
                 self._run.step,
                 extra,
                 write.sources[slot],
-                aim,
+                padding_slot,
                 write.rank,
                 write.is_dummy,
             )
 
     def _note_damage(self, holder: Holder, claimed: set[int], stray_slots: set[int]) -> None:
-        """Record damage to the request's slots that are final or were written in this step."""
+        """Add to a request's `damage` each of its slots that was wrongly written or changed.
+
+        Only finished positions count, and those that this step should write (`claimed`).
+        `stray_slots` are the slots that received an extra store in this write.
+        """
         record = holder.record
         for position, slot in self._positions(holder, sorted(stray_slots | self._altered)):
             raced = position < holder.end and slot in stray_slots and slot in claimed
@@ -146,14 +157,17 @@ class CacheJudge:
                 record.damage.setdefault(position, self._stray_writes.get(slot, unseen))
 
     def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
-        """Record the conditions that a write with padding rows triggers for this request."""
+        """Note that a padded batch was written, and whether the request had data in the last slot.
+
+        Padding rows have slot -1, so the cache's last slot is the one that they may overwrite.
+        """
         self._run.reach("padded-write", holder.record)
         for position, slot in self._positions(holder, [self._last_slot]):
             if position < (holder.end if slot in claimed else holder.settled):
                 self._run.reach("padding-while-last-slot-live", holder.record)
 
     def _remember_layout(self) -> None:
-        """Take a snapshot of the block assignments, for the cache map in reports."""
+        """Take a snapshot of which request holds which blocks, for reports to draw."""
         run = self._run
         holdings = [
             Holding.model_construct(

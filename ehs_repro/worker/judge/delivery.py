@@ -7,7 +7,11 @@ from .records import RequestRecord, Run, Saved
 
 
 def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
-    """Report a missing path, a missing or unreleased lock, or a file that is readable too early."""
+    """Report faults in how a saved file reaches the client.
+
+    These are a response without the file's path, a .lock file that is missing or never released,
+    and a file that the client can read before it is completely written.
+    """
     first, last = saved.first, saved.last
     if last is None:
         return
@@ -38,7 +42,10 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
 
 
 def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> None:
-    """Check that a write that the storage rejected leaves no broken file and no false reply."""
+    """Check a request whose file write was made to fail, as on a full disk.
+
+    It is a finding if an unreadable file remains, or if the response gives a path and no error.
+    """
     if saved and saved.unreadable:
         run.report(record, "unfinished-file", "the failed write left an unreadable file behind")
     elif not record.finished:
@@ -51,9 +58,10 @@ def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> 
 
 
 def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dtype) -> bool:
-    """Check the file's keys, dtypes and numbers of dimensions, before any cast.
+    """Report wrong keys, dtypes or numbers of dimensions in a request's saved file.
 
-    Return True if the values can still be compared.
+    `dtype` is the dtype that the hidden states should have. Return True if the values can still be
+    compared.
     """
     tensors = saved.tensors or {}
     if set(tensors) != set(KEYS):

@@ -1,4 +1,4 @@
-"""Builds the `Result` of a run from its ruling and from what was observed."""
+"""Builds a run's `Result` from the decision on its outcome (`Ruling`) and its measurements."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ def describe(
     events: Sequence[Event],
 ) -> Result:
     """Return the run's result: its verdict, settings, measurements and findings."""
-    fields = _setting(model, events)
+    fields = _configuration_fields(model, events)
     fields |= {
         "lacks": ruling.lacks,
         "refused_keys": ruling.refused_keys,
         "missing": ruling.missing,
     }
     if CAUSES[ruling.cause].keeps_observations:
-        fields |= _observed(run) | _measured(requests)
+        fields |= _observation_fields(run) | _measurement_fields(requests)
         if (drafts := job.case.real_drafts) and not run.drafter:  # The drafter never ran.
             fields["drafter"] = drafts.architecture
     if ruling.cause != "vllm":
@@ -48,8 +48,12 @@ def describe(
     return new_result(job, "vllm", findings[0].message, **fields)
 
 
-def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
-    """Return the result fields that describe the model and the engine configuration."""
+def _configuration_fields(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
+    """Return the result fields for the model's name, reference and quantization.
+
+    If the engine was built, add its attention backend, runner version, block size and eager flag,
+    and the comparison's tolerance.
+    """
     scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
     if model is None:
         return {}
@@ -65,13 +69,13 @@ def _setting(model: Model | None, events: Sequence[Event]) -> dict[str, Any]:
     }
 
 
-def _observed(run: Run) -> dict[str, Any]:
+def _observation_fields(run: Run) -> dict[str, Any]:
     conditions = sorted(run.conditions | run.settings)
     seen = {"notes": run.notes, "edges": conditions, "steps": run.step, "cache": run.cache}
     return seen | {"oracles": oracles_of(run), "drafter": run.drafter}
 
 
-def _measured(requests: list[RequestResult]) -> dict[str, Any]:
+def _measurement_fields(requests: list[RequestResult]) -> dict[str, Any]:
     fields: dict[str, Any] = {"requests": requests}
     for key in ("raw_abs_diff", "relative_diff"):
         values = [value for request in requests if (value := getattr(request, key)) is not None]
@@ -82,7 +86,11 @@ def _measured(requests: list[RequestResult]) -> dict[str, Any]:
 def _with_conditions_and_rank(
     finding: Finding, completions: list[RequestRecord], run: Run, has_ranks: bool
 ) -> Finding:
-    """Return the finding with its request's conditions, and its rank if there are several."""
+    """Return the finding with the conditions of its request, such as a prefix cache hit, added.
+
+    A finding about no request gets the whole run's conditions. If the engine has several ranks
+    (`has_ranks`), the message also names the rank.
+    """
     conditions = [record.conditions for record in completions] or [run.conditions]
     rank = completions[0].rank if completions and finding.rank is None else finding.rank
     changes: dict[str, Any] = {"edges": sorted(run.settings.union(*conditions)), "rank": None}
@@ -94,7 +102,10 @@ def _with_conditions_and_rank(
 def _failure_fields(
     findings: list[Finding], completions: dict[int | None, list[RequestRecord]], run: Run
 ) -> dict[str, Any]:
-    """Return the result fields for a failure: findings, affected requests and a cache map."""
+    """Return the result fields for a failure: its findings, the affected requests and `cache`.
+
+    `cache` shows which request held which cache blocks. `completions` is keyed by request index.
+    """
     blamed = [completions[each.request][0] for each in findings if each.request is not None]
     return {
         "findings": findings,
@@ -104,9 +115,10 @@ def _failure_fields(
 
 
 def _largest_difference(requests: list[RequestResult]) -> float | None:
-    """Return a failed run's `max_abs_diff`, or None if no difference in values measures it.
+    """Return the largest `max_abs_diff` of a failed run's requests.
 
-    The value is never 0, so that `max_abs_diff == 0` always means a pass.
+    Return None if some request could not be compared, or if no values differ. A run's
+    `max_abs_diff` of 0 therefore always means a pass.
     """
     differences = [request.max_abs_diff for request in requests]
     if None in differences:

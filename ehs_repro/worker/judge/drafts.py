@@ -1,8 +1,9 @@
-"""Checks a real drafter's inputs and logits.
+"""Checks the inputs and logits of a speculative-decoding drafter.
 
-The "invariant" oracle compares the logits with those of the same drafter run on one request in
-eager mode. The "parity" oracle checks that the inputs and logits are the ones that the drafter
-would have in training.
+There are three checks, which the code calls oracles. "invariant" compares the logits with those of
+the same drafter run on one request in eager mode. "parity" checks that the inputs and logits are
+the ones that the drafter would have in training. "lossless" requires that drafting leaves the
+generated tokens and logprobs unchanged, which `oracle.py` checks.
 
 The expected tokens, positions and hidden states come only from the model and the requests' tokens.
 """
@@ -40,14 +41,18 @@ class _Fault(NamedTuple):
 
 
 def oracles_of(run: Run) -> dict[DraftOracle, Literal["right", "wrong"]]:
-    """Return "right" or "wrong" for each drafter oracle that had something to compare."""
+    """Return "right" or "wrong" for each drafter check that had something to compare.
+
+    The checks are "lossless" (drafting does not change the output), "invariant" (batching and CUDA
+    graphs do not change the drafts) and "parity" (the drafter computes what it did in training).
+    """
     wrong = {_ORACLE_OF.get(finding.kind) for finding in run.findings}
     applied = [each for each in dict.fromkeys(_ORACLE_OF.values()) if each in run.oracles]
     return {each: "wrong" if each in wrong else "right" for each in applied}
 
 
 def logit_error(got: Tensor, right: Tensor) -> float:
-    """Return the norm of the logits' error relative to the expected logits, both centered.
+    """Return norm(got - right) / norm(right), after subtracting each logit vector's own mean.
 
     The error is infinite if the two disagree on which tokens have a finite logit.
     """
@@ -58,7 +63,7 @@ def logit_error(got: Tensor, right: Tensor) -> float:
 
 
 class DraftJudge:
-    """Checks each drafting step, and adds at most one finding per kind and request to the run."""
+    """Checks the drafter's inputs and logits, adding at most one finding per kind and request."""
 
     def __init__(self, case: Case, model: Model, run: Run) -> None:
         assert model.drafter
@@ -77,15 +82,17 @@ class DraftJudge:
                     self._judge_step(record, tokens, drafted, held)
 
     def _judge_step(
-        self, record: RequestRecord, whole: list[int], drafted: Drafted, held: list[range]
+        self, record: RequestRecord, sequence: list[int], drafted: Drafted, held: list[range]
     ) -> None:
-        """Apply the oracles to one drafting step.
+        """Check one drafting step's inputs and logits, and add findings to the run.
 
-        `whole` is the request's prompt plus its output, and `held` lists the request's cache slots.
+        The logits are compared with those of the request run alone in eager mode, which in turn are
+        compared with the training implementation's. `sequence` is the request's prompt plus its
+        output, and `held` lists the request's cache slots.
         """
         drafts = self._within_the_limit(drafted)
-        tokens = whole[: drafted.end + 1]
-        misfed = next(self._wrong_inputs(whole, drafted, drafts), None)
+        tokens = sequence[: drafted.end + 1]
+        misfed = next(self._wrong_inputs(sequence, drafted, drafts), None)
         self._report(record, drafted, "wrong-drafter-input", misfed)
         reference = self._drafter.reference_step(tokens) if drafts else None
         if not (reference and reference.drafts):
@@ -95,7 +102,7 @@ class DraftJudge:
         self._report(record, drafted, "unstable-drafts", unstable)
         if not any(each.kind == "wrong-drafter-input" for each in self._run.findings):
             self._report(
-                record, drafted, "wrong-drafts", self._compare_with_training(whole, reference)
+                record, drafted, "wrong-drafts", self._compare_with_training(sequence, reference)
             )
 
     def _within_the_limit(self, drafted: Drafted) -> list[Draft]:
@@ -209,7 +216,12 @@ class DraftJudge:
     def _compare_with_single_request(
         self, drafts: list[Draft], reference: list[Draft], held: list[range], misfed: _Fault | None
     ) -> _Fault | None:
-        """Return a fault for the first draft that differs from the single-request eager run."""
+        """Return a fault for the first draft that differs when the request runs alone, eagerly.
+
+        `reference` holds that run's drafts. A draft that is not its own logits' argmax is a fault
+        too. `held` (the request's cache slots) and `misfed` (a wrong input already found) help to
+        name the likely reason.
+        """
         for depth, (draft, other) in enumerate(zip(drafts, reference, strict=False)):
             logits = torch.tensor(draft.logits)
             if logits[draft.token] != logits.max():
@@ -233,7 +245,11 @@ class DraftJudge:
         return None
 
     def _differing_input(self, draft: Draft, other: Draft, held: list[range]) -> _Fault:
-        """Identify the input that makes `draft` differ from the single-request draft `other`."""
+        """Return the likely reason why `draft` differs from `other`, drafted for the request alone.
+
+        The reason is a wrong token, position, hidden state or KV-cache slot. `held` lists the slots
+        that the request owns.
+        """
         given, reference = draft.given, other.given
         if not (given and reference):
             return _Fault(0, "unknown, because the draft's input row could not be identified")
@@ -251,12 +267,16 @@ class DraftJudge:
         text = "the drafter read a wrong KV-cache entry, since its other inputs are the same"
         return _Fault(0, text, "cache-slot")
 
-    def _compare_with_training(self, whole: list[int], reference: Drafted) -> _Fault | None:
-        """Return a fault if the single-request logits differ from the training implementation's."""
+    def _compare_with_training(self, sequence: list[int], reference: Drafted) -> _Fault | None:
+        """Return a fault if vLLM's draft logits differ from those of the drafter's training code.
+
+        `reference` is the drafting step of the request run alone in eager mode, and `sequence` is
+        the request's prompt plus its output.
+        """
         if not self._ids:
             return None
-        states = self._model.states(whole[:-1], self._ids)[: reference.end].flatten(1)
-        given = states, whole[: reference.end + 1], [draft.token for draft in reference.drafts]
+        states = self._model.states(sequence[:-1], self._ids)[: reference.end].flatten(1)
+        given = states, sequence[: reference.end + 1], [draft.token for draft in reference.drafts]
         if (trained := self._drafter.trained_logits(*given)) is None:
             return None
         if not (wrong := self._first_wrong(reference.drafts, trained)):
@@ -276,7 +296,7 @@ class DraftJudge:
         return _Fault(depth, text)
 
     def _first_wrong(self, drafts: list[Draft], right: Tensor) -> tuple[int, float] | None:
-        """Return the depth and error of the first draft whose logits are out of tolerance."""
+        """Return (index, error) of the first draft with logits too far from `right`, or None."""
         errors = map(logit_error, torch.tensor([draft.logits for draft in drafts]), right)
         return next(
             ((at, e) for at, e in enumerate(errors) if not e <= self._model.tolerance), None
@@ -284,6 +304,10 @@ class DraftJudge:
 
 
 def _id_of(model: Model, column: Tensor, every: Tensor) -> int | None:
-    """Return the layer id whose hidden states match the column in every row, or None."""
+    """Return the layer id whose hidden states equal `column` within the tolerance, or None.
+
+    `column` is [tokens, hidden]. `every` holds the expected states of all layer ids, as [tokens,
+    ids, hidden].
+    """
     fitting = (~model.differs(column[:, None], every)).all(dim=0).nonzero()
     return int(fitting[0]) if len(fitting) else None

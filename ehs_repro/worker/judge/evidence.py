@@ -1,6 +1,6 @@
-"""Checks that the observers actually recorded the run.
+"""Checks that the observers (ehs-repro's hooks inside vLLM) logged every part of the run.
 
-An observer that is not attached finds no faults, so without this check it would cause a false pass.
+An observer that failed to attach sees no faults, so without this check it would cause a false pass.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .records import Run
 
 
 def unseen_at_start(events: Sequence[seen.Event]) -> str | None:
-    """Return the name of the part of the engine whose creation was not observed, if any."""
+    """Return "the scheduler" or "the model runner" if no event shows it being built, else None."""
     if not seen.last(seen.SchedulerBuilt, events):
         return "the scheduler"
     return None if seen.last(seen.RunnerBuilt, events) else "the model runner"
@@ -22,7 +22,10 @@ def unseen_at_start(events: Sequence[seen.Event]) -> str | None:
 def unseen_in_run(
     job: Job, model: Model, run: Run, requests: list[RequestResult], events: Sequence[seen.Event]
 ) -> str | None:
-    """Return the name of a part of a finished run that should have events but has none, if any."""
+    """Return the first part of a finished run that should have events but has none, or None.
+
+    The part is a phrase for an error message, such as "the scheduler's output".
+    """
     if part := unseen_at_start(events):
         return part
     settled = [record for record in run.requests if record.finished or record.aborted]
@@ -34,7 +37,7 @@ def unseen_in_run(
         return None
     if any(record.first_step < 0 for record in finished):
         return "the scheduler's output"
-    if job.late_stream is not None:  # With a delayed stream, only the outputs are judged.
+    if job.late_stream is not None:  # A run that delays a CUDA stream checks only the outputs.
         return None
     if model.drafter and (part := _unseen_in_drafting(job, run)):
         return part
@@ -56,10 +59,10 @@ def unseen_in_run(
 
 
 def _unseen_in_drafting(job: Job, run: Run) -> str | None:
-    """Return the name of the part of drafting that should have been observed but was not, if any.
+    """Return a phrase for the drafter's tokens, logits or inputs if they were never logged.
 
-    Near a length limit vLLM may legitimately not draft. Drafts are then required only if the case
-    needs a `drafts-` condition.
+    Return None if nothing is missing. Near a length limit vLLM may legitimately not draft. Drafts
+    are then required only if the case's `needs` list has an entry that starts with `drafts-`.
     """
     case, drafts = job.case, job.case.drafts
     assert drafts

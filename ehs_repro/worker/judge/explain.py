@@ -18,13 +18,16 @@ from ..models.tokens import PADDING_TOKEN
 from .records import Damage, RequestRecord
 
 _ROWS_TO_IDENTIFY_A_LAYER = 64
-_MOST_ROWS_EXPLAINED = 1024
+_MAX_ROWS_EXPLAINED = 1024
 """The limit per run. After it, only the first wrong row of each request is analyzed."""
 
 
 @dataclass(frozen=True)
 class Content:
-    """What a wrong row holds. Adjacent rows with equal content form one finding."""
+    """A diagnosis of one wrong row of hidden states, such as zeros or another request's data.
+
+    Adjacent rows with an equal diagnosis form one finding.
+    """
 
     kind: Kind
     text: str
@@ -47,7 +50,7 @@ class Origin:
 
 
 class Explainer:
-    """Identifies wrong rows by comparing them with other positions, requests and layers."""
+    """Works out which position, request or layer a wrong row of hidden states came from."""
 
     def __init__(
         self, model: Model, layers: list[int], origins: list[Origin], captured: Captured | None
@@ -56,11 +59,17 @@ class Explainer:
         self._captured = captured
         self._layers = layers
         self._origins = origins
-        self._rows_left = _MOST_ROWS_EXPLAINED
-        self._right = functools.lru_cache(1)(lambda tokens: model.states(list(tokens), layers))
+        self._rows_left = _MAX_ROWS_EXPLAINED
+        self._expected_states = functools.lru_cache(1)(
+            lambda tokens: model.states(list(tokens), layers)
+        )
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
-        """Return the layer id that each saved column matches in every row, or None if none does."""
+        """Return the layer id that each saved column really holds, or None if it matches none.
+
+        `saved` is [tokens, columns, hidden], with one column per requested layer. Every row must
+        match.
+        """
         model = self._model
         first = len(tokens) if model.has_real_layers else _ROWS_TO_IDENTIFY_A_LAYER
         every = model.states(tokens[:first], list(range(model.num_layers + 1)))
@@ -89,7 +98,7 @@ class Explainer:
         self._rows_left -= len(contents)
         not_analyzed = (
             "the saved hidden states are wrong here too, but were not analyzed because the run "
-            f"has more than {_MOST_ROWS_EXPLAINED:,} wrong rows"
+            f"has more than {_MAX_ROWS_EXPLAINED:,} wrong rows"
         )
         more = Content(contents[-1].kind, not_analyzed, None, contents[-1].detail)
         contents += [more] * (len(rows) - len(contents))
@@ -115,7 +124,11 @@ class Explainer:
         wrong: torch.Tensor,
         columns: list[int | None],
     ) -> Content:
-        """Describe what one wrong row holds, judging by its first wrong column."""
+        """Diagnose one wrong row: NaN, zeros, padding, or another layer, position or request.
+
+        `values` is the row's [columns, hidden] data, and `wrong` marks its wrong columns, of which
+        only the first is examined. `columns` is the result of `column_layers`.
+        """
         column = int(wrong.nonzero()[0])
         vector = values[column].float()
         subject = "the saved hidden states" + ("" if wrong.all() else f" in column {column}")
@@ -147,7 +160,7 @@ class Explainer:
         return Content("other-layer", text + self._capture(column))
 
     def _capture(self, column: int) -> str:
-        """Return a sentence to append that says where vLLM captured the column, if known."""
+        """Return ". vLLM captured the tensor at <file:line>" for a column, or "" if unknown."""
         if not (self._captured and len(self._captured.sources) == len(self._layers)):
             return ""
         then = " and then modified it in place" if self._captured.were_changed[column] else ""
@@ -156,9 +169,10 @@ class Explainer:
     def _content_by_comparison(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor, subject: str
     ) -> Content:
-        """Describe a real model's wrong row by comparing it with other positions and layers.
+        """Diagnose a wrong vector by comparing it with those of other positions and layers.
 
-        Unlike a row of the stamped model, it does not encode where it came from.
+        This is for real models, whose hidden states do not encode where they came from. `subject`
+        is the phrase that starts the message.
         """
         model, layer = self._model, self._layers[column]
         for origin in self._origins:
@@ -183,8 +197,16 @@ class Explainer:
     def _wrong_elements(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor
     ) -> str:
-        """Return a sentence to append that locates the wrong elements, if at most 3/4 are wrong."""
-        wrong = (vector != self._right(tuple(tokens))[row, column]).nonzero().flatten().tolist()
+        """Return a sentence to append that gives the index range of the vector's wrong elements.
+
+        Return "" if more than 3/4 are wrong, or if the model is compared with a tolerance.
+        """
+        wrong = (
+            (vector != self._expected_states(tuple(tokens))[row, column])
+            .nonzero()
+            .flatten()
+            .tolist()
+        )
         if self._model.tolerance or not 0 < len(wrong) <= len(vector) * 3 // 4:
             return ""
         span = describe_rows([*range(wrong[0], wrong[-1] + 1)])
@@ -193,7 +215,11 @@ class Explainer:
     def _misplaced(
         self, record: RequestRecord, tokens: list[int], row: int, stamp: Stamp, subject: str
     ) -> Content:
-        """Describe a row whose stamp names a different token, position or prefix than expected."""
+        """Diagnose a row that is a valid hidden state, but of another token, position or prefix.
+
+        `stamp` holds the token, position and prefix hash that the test model encoded in the row.
+        `subject` is the phrase that starts the message.
+        """
         offset = stamp.position - row
         matching = [
             origin
@@ -209,7 +235,8 @@ class Explainer:
             return _shifted(subject, offset)
         if not matching:
             text = (
-                f"{subject} were computed as {{positions}}, from tokens that no request has there"
+                f"{subject} were computed as {{positions}} of a token sequence that matches no "
+                "request"
             )
             return Content("wrong-values", text, offset, "stray-draft")
         origin = matching[0]
@@ -232,7 +259,7 @@ def _from_other_request(subject: str, origin: Origin, offset: int) -> Content:
 
 
 def damage_at(record: RequestRecord, row: int) -> Damage | None:
-    """Return the damage to the cache slot of this row, including never being written, or None."""
+    """Return the faulty or missing write to the cache slot of a request's row, or None."""
     if row in record.damage:
         return record.damage[row]
     return Damage(record.unwritten[row], "never-written") if row in record.unwritten else None
@@ -244,14 +271,14 @@ def _damage_key(damage: Damage | None) -> object:
 
 
 def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
-    """Yield findings for damaged cache slots whose rows were saved correctly or not at all."""
+    """Yield findings for `rows` whose cache slots had a faulty write that no saved file shows."""
     text = "the hidden-state cache was written incorrectly, although no saved file shows it"
     for _, group in itertools.groupby(rows, key=lambda row: _damage_key(damage_at(record, row))):
         yield finding_for(record, list(group), "cache-damage", text)
 
 
 def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -> Finding:
-    """Build a finding for these rows, adding the write that damaged their slots if it was seen."""
+    """Build a finding for a request's rows, naming the faulty cache write if one was logged."""
     message = f"request {record.index}, {describe_rows(rows)}: {text}."
     finding = Finding(kind=kind, message=message, request=record.index, rows=rows)
     damages = [damage for row in rows if (damage := damage_at(record, row))]

@@ -6,7 +6,10 @@ from ...results import Finding
 from ..compat.resource_counters import Reading, ResourceCounter, Unit
 
 _HINT_ONLY_UNITS = ("objects", "resident")
-"""Units that also count the harness's own memory. Their growth only triggers tracemalloc."""
+"""Units that also count ehs-repro's own memory.
+
+Their growth is never reported as a leak. It only starts a closer measurement with tracemalloc.
+"""
 
 # A pool or table may grow by this much as it warms up, without counting as a leak.
 _ALLOWED_GROWTH: dict[Unit, int] = {
@@ -36,7 +39,11 @@ def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
 
 
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:
-    """Return one leak finding per unit, for the counter that grew most over `requests` requests."""
+    """Return a leak finding for the counter that grew most in each unit, such as blocks or bytes.
+
+    `grown` is each counter's growth over `requests` requests. Python's object count and the
+    resident memory are left out, because they include ehs-repro's own use.
+    """
     worst = {counter.unit: counter for counter in sorted(grown, key=grown.__getitem__)}
     return [
         Finding(

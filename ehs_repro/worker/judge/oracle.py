@@ -1,7 +1,7 @@
 """Compares the generated tokens and saved hidden states with the model's known output.
 
-The expected values come only from the model and the prompts. The cache sanitizer's observations are
-used only to explain a wrong row, or to report damage that no file shows.
+The expected values come only from the model and the prompts. The logged cache writes are used only
+to explain a wrong row, or to report a faulty write that no saved file shows.
 """
 
 import itertools
@@ -38,15 +38,18 @@ class Oracle:
         self._case, self._model, self._run = case, model, run
         self._was_cut_short = False
         self._layers = sorted(case.layers)
-        self._truths = {
+        self._expected_sequences = {
             record: model.prompt_with_output(
                 record.prompt, record.spec.max_tokens, case.max_model_len, record.output
             )
             for record in run.requests
         }
         """For each request, the prompt followed by the tokens that the model should generate."""
-        origins = [Origin(f"request {r.index}", truth, r) for r, truth in self._truths.items()]
-        origins += [Origin("an earlier request", truth, None) for truth in earlier]
+        origins = [
+            Origin(f"request {r.index}", sequence, r)
+            for r, sequence in self._expected_sequences.items()
+        ]
+        origins += [Origin("an earlier request", sequence, None) for sequence in earlier]
         self._explainer = Explainer(model, self._layers, origins, run.captured)
 
     def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
@@ -107,7 +110,7 @@ class Oracle:
         return result
 
     def _check_tokens(self, record: RequestRecord, result: RequestResult) -> None:
-        got, right = record.output, self._truths[record][len(record.prompt) :]
+        got, right = record.output, self._expected_sequences[record][len(record.prompt) :]
         if record.aborted or (self._was_cut_short and not record.finished):
             right = right[: len(got)]
         elif record.spec.stop:  # The last step may return one token after the stop token.
@@ -128,7 +131,10 @@ class Oracle:
             self._run.report(record, "wrong-tokens", text)
 
     def _check_logits(self, record: RequestRecord) -> None:
-        """Compare the logprobs as numbers, since they can be wrong while the token is right."""
+        """Report the first output token whose logprobs are too far from the expected ones.
+
+        Logprobs can be wrong even when the sampled token is right.
+        """
         if not record.logprobs:
             return
         every = self._model.logits(record.prompt + record.output[:-1])[len(record.prompt) - 1 :]
@@ -163,23 +169,30 @@ class Oracle:
                 return run.report(record, "wrong-prompt-logprobs", text)
 
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
-        """Return the tokens whose rows the file should hold. `saved` is how many it does hold."""
-        truth = self._truths[record]
+        """Return the tokens whose hidden states the request's file should hold.
+
+        `saved` is the number of tokens that the file does hold, which matters after an abort or a
+        stop string. `holds_outputs` says whether this vLLM can save generated tokens too.
+        """
+        sequence = self._expected_sequences[record]
         with_outputs = record.spec.include_output_tokens and holds_outputs
         if record.aborted:  # Any length is acceptable, as long as the rows match the tokens.
-            return (truth if with_outputs else record.prompt)[:saved]
+            return (sequence if with_outputs else record.prompt)[:saved]
         if not with_outputs:
             return record.prompt
         if record.spec.stop:  # The engine keeps generating until it is told about the stop.
-            return truth[: max(saved, len(record.prompt) + len(record.output) - 1)]
-        if len(truth) - 1 > len(record.prompt):
+            return sequence[: max(saved, len(record.prompt) + len(record.output) - 1)]
+        if len(sequence) - 1 > len(record.prompt):
             self._run.reach("output-rows", record)
-        return truth[:-1]  # The last token is never fed to the model.
+        return sequence[:-1]  # The last token is never fed to the model.
 
     def _check_saved(
         self, record: RequestRecord, saved: Saved, holds_outputs: bool, result: RequestResult
     ) -> None:
-        """Check the token ids, shape and values of one request's saved file."""
+        """Check the token ids, shape and values of one request's saved file, and fill in `result`.
+
+        `holds_outputs` says whether this vLLM can save the hidden states of generated tokens.
+        """
         assert saved.tensors
         run, (states, ids) = self._run, (saved.tensors[key] for key in KEYS)
         token_ids = ids.flatten().tolist()
@@ -217,15 +230,19 @@ class Oracle:
             run.report(record, "missing-rows", text, rows=missing, detail=detail)
         if len(states):
             self._compare(record, tokens[: len(states)], states, expected[: len(states)], result)
-            self._check_ends(record, tokens[: len(states)], states, result)
+            self._check_last_row_and_layer(record, tokens[: len(states)], states, result)
         if missing:
             result.mismatch_rows += missing
             result.max_abs_diff = result.max_abs_diff or None
 
-    def _check_ends(
+    def _check_last_row_and_layer(
         self, record: RequestRecord, tokens: list[int], states: torch.Tensor, result: RequestResult
     ) -> None:
-        """Record the last row's statistics and layer-id conditions, and check the final layer."""
+        """Store the last row's sum and mean in `result`, and note which end layers the case saves.
+
+        The end layers are the embedding (id 0) and the final layer (id N). If id N is saved, also
+        check that it reproduces the model's logits.
+        """
         model, run = self._model, self._run
         last_row = states[-1].double()
         result.last_row_sum, result.last_row_mean = map(_finite, (last_row.sum(), last_row.mean()))
@@ -268,7 +285,7 @@ class Oracle:
             run.note(f"The columns of the saved hidden states hold layers {result.column_layers}.")
 
     def _end_layer_detail(self, wrong_layers: list[int]) -> Detail | None:
-        """Return a finding's detail if only layer id 0 or only id N is wrong.
+        """Return "embedding-only" if only layer id 0 is wrong, "final-only" if only N, or None.
 
         Real models capture these two ids with separate code, so they can fail on their own.
         """

@@ -1,6 +1,7 @@
-"""The data that the judge works with: what the client read, and what the events have shown.
+"""Data classes for checking a run: each request's history, its saved file, and the findings.
 
-Only the judge modifies these objects. They are unrelated to the bug records in cases/records/.
+Only the judge package modifies these objects. They are unrelated to the bug records in
+cases/records/.
 """
 
 from dataclasses import dataclass, field
@@ -13,11 +14,15 @@ from ...formats.events import Captured, Drafted
 from ...results import CacheMap, Condition, DraftOracle, Finding, Kind, WriteCause
 
 Lock = Literal["none", "missing", "held", "granted"]
-"""The state of a saved file's lock. "none" means that the vLLM release does not use lock files."""
+"""The state of the .lock file next to a saved file.
+
+"none": the vLLM release uses no lock files. "missing": the .lock file does not exist. "held": the
+writer still has the lock. "granted": the reader got the lock.
+"""
 
 
 class ReadAttempt(NamedTuple):
-    """The outcome of one attempt to read a saved file."""
+    """One attempt to read a saved file: the state of its .lock file, and a hash of its bytes."""
 
     lock: Lock
     digest: str | None
@@ -44,7 +49,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class Files:
-    """Everything that a workload saved, by request name."""
+    """The hidden states that one run's requests saved, by request name, and any stray files."""
 
     by_name: dict[str, Saved] = field(default_factory=dict)
     extra_files: list[str] = field(default_factory=list)
@@ -71,7 +76,10 @@ class Damage:
 
 @dataclass(eq=False)
 class RequestRecord:
-    """Everything that the events have shown about one completion of one request."""
+    """The history of one request: its tokens, the steps that ran it, and its cache blocks.
+
+    A request that asks for several completions has one record for each.
+    """
 
     index: int
     spec: Request
@@ -84,7 +92,7 @@ class RequestRecord:
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] | None = None
     drafting_steps: list[tuple[Drafted, list[range]]] = field(default_factory=list)
-    """A real drafter's steps, each with the cache slots that the request held at the time."""
+    """The drafter's steps for this request, each with the cache slots that the request held."""
     finished: bool = False
     aborted: bool = False
     first_step: int = -1
@@ -95,7 +103,7 @@ class RequestRecord:
     conditions: set[Condition] = field(default_factory=set)
     blocks: list[list[int]] = field(default_factory=list)
     damage: dict[int, Damage] = field(default_factory=dict)
-    """For each position, the first damage to its cache slot."""
+    """For each token position, the first faulty write to its cache slot."""
     unwritten: dict[int, int] = field(default_factory=dict)
     """For each position that has a cache slot but has not been written, that slot."""
     slots_given: int = 0
@@ -133,7 +141,7 @@ class Run:
     has_data_ranks: bool = False
     drafter: str | None = None
     oracles: set[DraftOracle] = field(default_factory=set)
-    """The drafter oracles that had something to compare."""
+    """The drafter checks that had something to compare. `drafts.py` describes the checks."""
 
     @property
     def requests(self) -> list[RequestRecord]:
@@ -144,7 +152,7 @@ class Run:
         return self.by_name.get(engine_id.partition("-")[0])
 
     def reach(self, condition: Condition, record: RequestRecord | None = None) -> None:
-        """Record that a condition occurred in the run, and in the given request if there is one."""
+        """Note that a condition, such as a preemption, occurred in the run and in `record`."""
         self.conditions.add(condition)
         if record:
             record.conditions.add(condition)

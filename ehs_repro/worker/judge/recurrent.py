@@ -1,4 +1,4 @@
-"""Checks the inputs of recurrent layers: token group sizes, starting states and state indices."""
+"""Checks what recurrent layers receive: tokens per request, starting states and state indices."""
 
 from ...formats.events import StatesSeen
 from ..models.recurrent import COUNTERS
@@ -8,9 +8,11 @@ from .records import Holder, RequestRecord, Run
 def judge_states(
     run: Run, seen: StatesSeen, holders: list[Holder], whole_group: int, replayed: bool
 ) -> None:
-    """Check what one recurrent layer received in a step, and add any findings to the run.
+    """Check one recurrent layer's token counts, starting states and state indices in one step.
 
-    `whole_group` is the number of tokens in a full speculative group: one plus the draft tokens.
+    Findings are added to `run`. `holders` are the requests that hold cache blocks in the step.
+    `whole_group` is the most tokens that a request can verify in one step: one plus the number of
+    draft tokens. `replayed` says that the step replayed a CUDA graph.
     """
     computing = [holder for holder in holders if holder.end > holder.start]
     real_rows = sum(holder.end - holder.start for holder in computing)
@@ -22,7 +24,11 @@ def judge_states(
 
 
 def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None:
-    """Report a group with an impossible number of tokens, and note a valid but short group."""
+    """Check the number of tokens, its last token plus its drafts, that each request verifies.
+
+    `groups` holds those numbers. One outside 1 to `whole` is a finding, and one below `whole` gets
+    a note. `padded` says that the batch was padded for a CUDA graph.
+    """
     while groups and groups[-1] == 0:  # Trailing empty groups are CUDA graph padding.
         groups = groups[:-1]
     if groups and padded:
@@ -31,7 +37,8 @@ def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None
         if not 1 <= size <= whole:
             message = (
                 f"Step {run.step} gave the Gated DeltaNet layer a speculative group of {size} "
-                f"tokens for one request, but a group must have 1 to {whole} tokens."
+                "tokens (one request's last token plus its drafts), but a group must have 1 to "
+                f"{whole} tokens."
             )
             run.report_once("bad-group", message)
         elif size < whole:
@@ -45,7 +52,11 @@ def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None
 
 
 def _check_states(run: Run, seen: StatesSeen, holders: list[Holder], real_rows: int) -> None:
-    """Report a token whose recurrent state has not consumed exactly the tokens before it."""
+    """Report a token whose recurrent state does not reflect exactly the tokens before it.
+
+    The test model's recurrent layers output a count of the tokens that they have processed. Only
+    the first `real_rows` rows are checked, because the rest are padding.
+    """
     rows = list(zip(seen.tokens, seen.positions, seen.consumed, strict=False))
     for token, position, consumed in rows[:real_rows]:
         if not COUNTERS[seen.kind].agrees(consumed, position + 1):

@@ -1,4 +1,7 @@
-"""Decides the cause of a run's outcome, from which `policy.py` derives the verdict."""
+"""Decides whether a run passed and, if not, what is responsible, such as vLLM or the input.
+
+`policy.py` derives the final verdict from that cause.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,51 +24,60 @@ from .evidence import unseen_at_start, unseen_in_run
 from .records import Run
 
 _CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization")
-# These refusals mean that the release does not support a feature. A refusal of layer ids is not
-# listed, because the case format accepts only valid ids. A refused cache size has already been
-# reported as bad input.
+# When vLLM rejects a configuration for one of these reasons, the release does not support the
+# feature. Rejected layer ids are not listed, because the case format accepts only valid ids. A
+# rejected cache size has already been reported as bad input.
 _REFUSED_FEATURES = ("chunked-prefill", "parallel-eagle3", "runner-feature")
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """The cause of a run's outcome (None for a pass), with the `Result` fields that explain it."""
+    """Why a run did not pass, such as a vLLM fault or bad input. `cause` is None for a pass.
+
+    The other fields are copied to the `Result` fields of the same names.
+    """
 
     cause: Cause | None
     reason: str = ""
     """Empty for a failure, whose reason is the message of its first finding."""
     lacks: list[str] = field(default_factory=list)
+    """The features that the case needs and the vLLM under test does not support."""
     refused_keys: list[str] = field(default_factory=list)
+    """The case's engine settings that vLLM rejected or cannot work with."""
     missing: str | None = None
+    """The kernel, vLLM symbol or architecture that was not found."""
 
 
 def rule_on_start(case: Case, model: Model | None, run: Run, events: Sequence[Event]) -> Ruling:
-    """Return the ruling on building the engine, before any request has run."""
+    """Decide whether the engine started correctly and, if not, what is responsible."""
     if raised := _deciding_exception(events):
         return _after_exception(case, model, run, raised)
     if run.findings:
         return _failure(case, model)
     if part := unseen_at_start(events):
-        return _unseen(part)
+        return _not_observed(part)
     return Ruling(None, "The engine was built.")
 
 
 def rule_on_run(
     job: Job, model: Model, run: Run, requests: list[RequestResult], events: Sequence[Event]
 ) -> Ruling:
-    """Return the ruling on a workload.
+    """Decide whether a run of the case's requests passed and, if not, what is responsible.
 
-    A pass requires more than the absence of findings: the observers must have recorded the run, the
-    needed conditions must have occurred, and every request must have been compared.
+    A pass requires more than the absence of findings. Every part of the run must have been logged,
+    the conditions in the case's `needs` list must have occurred, and every request must have been
+    compared with its expected output.
     """
     case = job.case
     if raised := _deciding_exception(events):
         return _after_exception(case, model, run, raised)
     if too_small := _cache_too_small(case, run, events):
         return too_small
-    got_to_the_end = not any(isinstance(event, (Raised, Stalled, Deadlocked)) for event in events)
-    if got_to_the_end and (part := unseen_in_run(job, model, run, requests, events)):
-        return _unseen(part)
+    ran_to_completion = not any(
+        isinstance(event, (Raised, Stalled, Deadlocked)) for event in events
+    )
+    if ran_to_completion and (part := unseen_in_run(job, model, run, requests, events)):
+        return _not_observed(part)
     _report_missing_refusal(case, run, requests)
     if run.findings:
         return _failure(case, model)
@@ -76,17 +88,19 @@ def rule_on_run(
         )
         return Ruling("no-evidence", reason)
     if not requests or any(request.max_abs_diff != 0 for request in requests):
-        return Ruling(
-            "no-evidence", "Some requests could not be compared with the expected output."
+        reason = (
+            "Nothing was found wrong, but some requests could not be compared with the expected "
+            "output, so the run does not count as a pass."
         )
+        return Ruling("no-evidence", reason)
     return Ruling(None)
 
 
 def _deciding_exception(events: Sequence[Event]) -> Raised | None:
-    """Return the exception that decides the ruling, or None if no exception does.
+    """Return the logged exception that explains the run's failure, or None if none does.
 
-    Exceptions that the harness provoked do not count: an injected storage failure, and errors from
-    stopping deadlocked ranks.
+    An exception from outside vLLM is preferred. Exceptions that ehs-repro provoked do not count: an
+    injected storage failure, and errors from stopping deadlocked ranks.
     """
     raised = [event for event in events if isinstance(event, Raised)]
     # Prefer an error from outside vLLM, because an error in vLLM may be only its consequence.
@@ -100,7 +114,7 @@ def _deciding_exception(events: Sequence[Event]) -> Raised | None:
 
 
 def _after_exception(case: Case, model: Model | None, run: Run, raised: Raised) -> Ruling:
-    """Return the ruling on a run that raised, adding a finding if vLLM is at fault."""
+    """Decide the outcome of a run that raised, and add a finding if vLLM is at fault."""
     if raised.owner not in ("vllm", "not-applicable", "storage"):
         return Ruling(raised.owner, raised.reason, [], raised.keys, raised.missing)
     by_design = _refusal_by_design(case, run, raised)
@@ -110,7 +124,10 @@ def _after_exception(case: Case, model: Model | None, run: Run, raised: Raised) 
 
 
 def _refusal_by_design(case: Case, run: Run, raised: Raised) -> Ruling | None:
-    """Return a skip or a pass if the exception is a deliberate refusal, or else None."""
+    """Return the outcome if the exception deliberately rejects the configuration, or else None.
+
+    The case passes if it expects that rejection, and is skipped if the feature is unsupported.
+    """
     if raised.owner == "not-applicable":
         return Ruling("not-applicable", raised.text, [raised.feature] if raised.feature else [])
     if raised.refusal is None:
@@ -137,7 +154,11 @@ def _exception(raised: Raised, step: int) -> Finding:
 
 
 def _failure(case: Case, model: Model | None) -> Ruling:
-    """Blame vLLM, unless an engine setting legitimately changes what the model computes."""
+    """Return the outcome of a run with findings, which is normally that vLLM is at fault.
+
+    The run has no verdict instead if an engine setting, such as `hf_overrides`, legitimately
+    changes what the model computes.
+    """
     if model and (keys := model.output_changing_keys(case.engine)):
         reason = (
             f"engine.{keys[0]} changes what the model computes, so the output cannot be compared "
@@ -147,18 +168,18 @@ def _failure(case: Case, model: Model | None) -> Ruling:
     return Ruling("vllm")
 
 
-def _unseen(part: str) -> Ruling:
+def _not_observed(part: str) -> Ruling:
     reason = (
         f"A fault in the harness (ehs-repro): it failed to observe {part}, so it cannot say "
-        "whether vLLM is correct."
+        "whether vLLM is correct. Upgrade ehs-repro, or report this to its maintainers."
     )
     return Ruling("no-evidence", reason)
 
 
 def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | None:
-    """Return a bad-input ruling if the engine stalled because a request cannot fit in the cache.
+    """Blame the case's cache size if the engine stalled on a request that cannot fit in the cache.
 
-    Some releases accept such a cache size at startup, and then wait forever.
+    Return None otherwise. Some releases accept such a cache size at startup, and then wait forever.
     """
     scheduler = last(SchedulerBuilt, events)
     keys = [key for key in _CACHE_SIZES if key in case.engine]
@@ -194,7 +215,11 @@ def _report_missing_refusal(case: Case, run: Run, requests: list[RequestResult])
 
 
 def _unmet_needs(case: Case, run: Run, events: Sequence[Event]) -> list[Condition]:
-    """Return the needed conditions that did not occur, except those that this model cannot have."""
+    """Return the conditions in the case's `needs` list that did not occur in the run.
+
+    "graph-replay" is excused for a real architecture that vLLM runs without CUDA graphs, and
+    "past-windows" for a model with no attention window.
+    """
     unmet = [need for need in case.needs if need not in run.conditions | run.settings]
     runner = last(RunnerBuilt, events)
     if case.has_architecture and "graph-replay" in unmet and runner and not runner.has_graphs:

@@ -1,4 +1,7 @@
-"""Derives conditions from the scheduler's outputs, and checks that blocks fit the block table."""
+"""Detects conditions, such as preemption or a prefix cache hit, in the scheduler's outputs.
+
+It also reports a request whose blocks do not fit in the model runner's block table.
+"""
 
 from ...formats.events import RunnerBuilt, Scheduled, SchedulerBuilt, Span
 from .records import Holder, RequestRecord, Run
@@ -7,7 +10,7 @@ _LONG_PROMPT, _MANY_SEQUENCES, _PAST_16_BITS = 4096, 128, 65_536
 
 
 class ScheduleJudge:
-    """Follows the outputs of one scheduler, in order."""
+    """Reads one scheduler's outputs in order, noting conditions and block-table overflows."""
 
     def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
         self._run, self._scheduler, self._columns = run, scheduler, runner.table_columns
@@ -18,7 +21,11 @@ class ScheduleJudge:
         """Whether the previous batch finished the prefill of any request."""
 
     def follow(self, event: Scheduled) -> list[Holder]:
-        """Record one scheduler output's conditions, and return the requests that hold blocks."""
+        """Process one scheduler output, and return the requests that hold cache blocks.
+
+        This updates each request's progress, notes conditions such as preemption, and adds a
+        finding if a request's blocks overflow the block table.
+        """
         run = self._run
         held = [
             (self._holder(record, span), span)
@@ -76,7 +83,7 @@ class ScheduleJudge:
         return Holder(record, span.start, span.end, settled, record not in self._holding)
 
     def _note_admission(self, record: RequestRecord, span: Span, joined: bool) -> None:
-        """Record the conditions of a newly admitted request.
+        """Note the conditions, such as a prefix cache hit, of a request that starts or resumes.
 
         `joined` means that the batch also contains a request that was already running.
         """
@@ -108,14 +115,14 @@ class ScheduleJudge:
                     reach("one-token-in-used-state", record)
 
     def _note_completions(self, record: RequestRecord) -> None:
-        """Record "several-completions" once more than one completion of the request has started."""
+        """Note the condition "several-completions" once two completions of a request have run."""
         own = [each for each in self._run.by_name.values() if each.index == record.index]
         if sum(each.first_step >= 0 for each in own) > 1:
             for each in own:
                 self._run.reach("several-completions", each)
 
     def _note_progress(self, holder: Holder, span: Span) -> None:
-        """Record the conditions that depend on which positions the step computes for a request."""
+        """Note conditions that depend on the computed positions, such as chunked prefill."""
         reach, record = self._run.reach, holder.record
         at_limit = holder.end >= self._scheduler.max_model_len - 1
         drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
@@ -142,7 +149,10 @@ class ScheduleJudge:
             reach("draftless-step", record)
 
     def _check_table_width(self, holder: Holder) -> None:
-        """Report a request that holds more blocks than fit in a row of the runner's block table."""
+        """Report a request that holds more blocks than fit in a row of the runner's block table.
+
+        Also note the condition "lookahead-past-table" if its tokens plus lookahead would not fit.
+        """
         record, groups = holder.record, self._scheduler.groups
         for group, blocks, columns in zip(groups, record.blocks, self._columns, strict=False):
             if holder.end + self._scheduler.lookahead > columns * group.block_size:

@@ -1,4 +1,4 @@
-"""Processes a run's events in causal order, and collects what they show in a `Run`.
+"""Replays the events logged inside vLLM, to collect request histories and findings in a `Run`.
 
 Events from worker processes can arrive at any time, so each is processed together with the
 scheduler output that caused it.
@@ -19,7 +19,7 @@ _BATCH_EVENTS = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted
 
 
 class _EngineJudge:
-    """Processes the events of one data-parallel rank."""
+    """Checks the scheduling, cache writes and recurrent states of one data-parallel rank."""
 
     def __init__(
         self, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
@@ -57,7 +57,10 @@ class _EngineJudge:
                 self._note_drafting_step(event)
 
     def _note_drafting_step(self, event: seen.Drafted) -> None:
-        """Store a drafting step with the request's current slots, and record its conditions."""
+        """Store a drafting step on its request, with the cache slots that the request holds.
+
+        Also note whether the previous drafts were accepted, rejected or both.
+        """
         if not (record := self._run.find(event.request)):
             return
         held = [
@@ -74,9 +77,10 @@ class _EngineJudge:
             self._run.reach("drafts-rejected", record)
 
     def _note_padding(self, rows: int, padded: int) -> None:
-        """Record "cross-rank-padding" if the batch was padded beyond its own CUDA graph size.
+        """Note the condition "cross-rank-padding" if a batch was padded beyond its CUDA graph size.
 
-        The only reason for such padding is to match another data-parallel rank.
+        `rows` and `padded` are the batch's sizes before and after padding. The only reason for such
+        padding is to match another data-parallel rank.
         """
         own = min((size for size in self._scheduler.graph_sizes if size >= rows), default=rows)
         if padded > own and self._run.has_data_ranks:
@@ -88,7 +92,7 @@ class _EngineJudge:
 
 
 def _engines(run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
-    """Return a judge for each data-parallel rank whose scheduler and runners were observed."""
+    """Return an event checker for each data-parallel rank whose startup was logged, by rank."""
     schedulers = {e.engine: e for e in events if isinstance(e, seen.SchedulerBuilt)}
     runners = {e.rank: e for e in events if isinstance(e, seen.RunnerBuilt)}.values()
     return {
@@ -126,7 +130,10 @@ def _race(event: seen.Raced) -> Finding:
 
 
 def follow(case: Case, events: Sequence[seen.Event]) -> Run:
-    """Return the requests, conditions and findings that the events show, without reading files."""
+    """Replay a run's events, and return each request's history and the findings so far.
+
+    These findings, such as hangs and stream races, need no saved files.
+    """
     run = Run(captured=seen.last(seen.Captured, events), has_data_ranks=case.size_of("data") > 1)
     effects: dict[tuple[int, int | None], list[seen.Event]] = defaultdict(list)
     for event in events:

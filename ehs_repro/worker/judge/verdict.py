@@ -1,4 +1,4 @@
-"""The judge's entry points, which turn a run's events and saved files into a result."""
+"""Entry points that check a run's logged events and saved files, and return its `Result`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,12 +26,12 @@ class Judged:
 def judge(
     job: Job, model: Model, events: Sequence[Event], files: Files, earlier: Sequence[list[int]] = ()
 ) -> Judged:
-    """Judge one workload from its events and saved files.
+    """Check one run of a case's requests, using its logged events and saved files.
 
-    `earlier` holds the token sequences that the same engine served before this workload, so that
+    `earlier` holds the token sequences that the same engine served before these requests, so that
     rows left over from them can be identified.
     """
-    events = _as_watched(job, events)
+    events = _events_to_check(job, events)
     run = follow(job.case, events)
     was_cut_short = any(isinstance(event, (Raised, Stalled)) for event in events)
     requests = Oracle(job.case, model, run, earlier).judge(files, was_cut_short)
@@ -42,15 +42,16 @@ def judge(
 
 
 def judge_start(job: Job, model: Model | None, events: Sequence[Event]) -> Result:
-    """Return the result of building the engine, before any request has run."""
-    run = follow(job.case, _as_watched(job, events))
+    """Return a result that says whether the engine started correctly, before any request ran."""
+    run = follow(job.case, _events_to_check(job, events))
     return describe(job, model, rule_on_start(job.case, model, run, events), run, [], events)
 
 
-def _as_watched(job: Job, events: Sequence[Event]) -> Sequence[Event]:
-    """Remove the cache shape from the events of a run with a delayed stream.
+def _events_to_check(job: Job, events: Sequence[Event]) -> Sequence[Event]:
+    """Return the events, without the hidden-state cache's shape if the job delays a CUDA stream.
 
-    Such a run has no cache observer, so the cache sanitizer would report every slot as unwritten.
+    Such a job, which tests whether a race changes the output, logs no cache writes. Removing the
+    shape turns off the cache check, which would otherwise report every slot as unwritten.
     """
     if job.late_stream is None:
         return events

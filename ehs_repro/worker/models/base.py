@@ -27,7 +27,7 @@ _OUTPUT_CHANGING_KEYS = (
 
 
 class Stamp(NamedTuple):
-    """The values encoded in a hidden-state vector of the stamped model.
+    """The origin of a hidden-state vector, which the `stamped` test model encodes in its values.
 
     `context` is a hash of all the tokens up to and including this position.
     """
@@ -82,11 +82,15 @@ class Model(ABC):
         """Return the expected hidden states for these layer ids, as [tokens, layers, hidden]."""
 
     def allow_tolerance(self, tolerance: float) -> None:
-        """Switch to a relative tolerance of at least `tolerance`, for a lossy connector."""
+        """Allow a relative error of at least `tolerance`, for a connector that saves lossily."""
         self.tolerance, self.is_relative = max(self.tolerance, tolerance), True
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
-        """Return each request's prompt tokens. Requests are numbered from `first_serial`."""
+        """Return a distinct list of prompt tokens for each request.
+
+        The tokens depend on a request's serial number, counted from `first_serial`, so that later
+        batches on one engine can get new prompts.
+        """
         return make_prompts(requests, first_serial, self.echoes)
 
     @abstractmethod
@@ -109,11 +113,18 @@ class Model(ABC):
     def prompt_with_output(
         self, prompt: list[int], count: int, limit: int, seen: Sequence[int] = ()
     ) -> list[int]:
-        """Return `prompt` plus up to `count` correct output tokens, at most `limit` in all."""
+        """Return `prompt` plus up to `count` correct output tokens, at most `limit` tokens in all.
+
+        `seen` holds the tokens that vLLM generated, which are used only to break ties.
+        """
         return prompt + self.generate(prompt, min(count, limit - len(prompt)), seen)
 
     def distance(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """Return each vector's error, measured so that it can be compared with `tolerance`."""
+        """Return the error of each saved vector, to compare with `tolerance`.
+
+        That is the relative L2 error if `is_relative`, and otherwise the largest absolute
+        difference.
+        """
         error = saved.float() - expected.float()
         if self.is_relative:
             return error.norm(dim=-1) / expected.float().norm(dim=-1)
@@ -132,19 +143,25 @@ class Model(ABC):
         return None
 
     def logit_slack(self, logits: torch.Tensor) -> float:
-        """Return the error allowed in one position's logits, a few times the typical error."""
+        """Return the error allowed in one position's logits: 4 * `tolerance` * their `std()`."""
         return 4 * self.tolerance * float(logits.std())
 
     def decode(self, vector: torch.Tensor) -> Stamp | None:
-        """Return the stamp that `vector` encodes, or None if it encodes none."""
+        """Return the token, position and layer encoded in a hidden-state vector, or None.
+
+        Only the weightless test models encode these in their hidden states.
+        """
         return None
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
-        """Return the stamp that the correct layer 0 vector at `position` encodes."""
+        """Return what `decode` should give for the correct layer 0 hidden state at `position`."""
         return Stamp(tokens[position], position)
 
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
-        """Return the keys of `engine` that legitimately change the model's output."""
+        """Return the keys of the engine arguments `engine` that legitimately change the output.
+
+        An example is `hf_overrides`. With such a key, the expected outputs no longer apply.
+        """
         lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
         return [
             key
@@ -153,9 +170,10 @@ class Model(ABC):
         ]
 
     def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float | None:
-        """Return the largest error in the logits that a trainer would compute from `final_state`.
+        """Apply the final norm and lm_head to `final_state`, and return the largest logit error.
 
-        Return None if this model does not support the comparison.
+        The error is the difference from the model's own logits for `tokens`. Return None if this
+        model does not support the comparison.
         """
         return None
 

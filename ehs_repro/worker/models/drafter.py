@@ -1,4 +1,4 @@
-"""The interface of a real drafter, used to build the engine and to check its drafts."""
+"""The interface of a speculative-decoding drafter, used to build the engine and check drafts."""
 
 import functools
 from pathlib import Path
@@ -12,9 +12,11 @@ from ...formats.events import Drafted
 
 
 class Drafter:
-    """A scaled-down drafter: its checkpoint, and the references for what it should draft.
+    """A scaled-down drafter: its checkpoint, and the ways to compute what it should draft.
 
-    `carries_normed` and `is_fed_normed` are explained in `cases.drafters.Recipe`.
+    `carries_normed` says that each draft starts from the previous draft's state after the final
+    norm. `is_fed_normed` says that the drafter takes the target model's final state after the final
+    norm.
     """
 
     def __init__(self, drafts: Drafts, checkpoint: Any, target_model: str) -> None:
@@ -22,7 +24,7 @@ class Drafter:
         self.ids: list[int] | None = checkpoint.ids
         """The target model's layer ids that the drafter's config names, if it names any."""
         self.has_weights: bool = checkpoint.has_weights
-        """Whether the checkpoint has weights. If not, vLLM's own parameters are seeded."""
+        """Whether the checkpoint has weights. If not, random ones are generated at load time."""
         recipe = RECIPES.get(mtp_of(target_model) or "") if drafts.method == "mtp" else None
         self.carries_normed = bool(recipe and recipe.carries_normed)
         self.is_fed_normed = not recipe or recipe.is_fed_normed
@@ -33,25 +35,34 @@ class Drafter:
         )
 
     def save(self, target_folder: Path) -> Path | None:
-        """Save the drafter, and return its folder, or None if it is part of the target model."""
+        """Save the drafter next to the target model's folder, and return the drafter's folder.
+
+        Return None if the drafter needs no folder, as for MTP and ngram.
+        """
         return self._checkpoint.save(target_folder)
 
     def reference_step(self, tokens: list[int]) -> Drafted | None:
-        """Return the reference engine's drafting step after `tokens`. Results are cached."""
+        """Return the drafts and logits that a second vLLM engine computes for `tokens` run alone.
+
+        Return None if that engine does not generate the last token itself. Results are cached.
+        """
         return self._cached_steps(tuple(tokens))
 
     def trained_logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor | None:
-        """Return the draft logits that the drafter's training code would compute.
+        """Return the logits that the drafter's training code would compute for each of `drafts`.
 
-        Return None if the harness has no equivalent of the training code for this input.
+        `tokens` is the sequence so far, and `states` has the target model's hidden states for all
+        but its last token. Return None if ehs-repro has no equivalent of the training code for this
+        input.
         """
         return self._checkpoint.trained_logits(states, tokens, drafts)
 
     def misread_logits(
         self, states: Tensor, tokens: list[int], drafts: list[int]
     ) -> dict[str, Tensor]:
-        """Return the logits that the training code would compute with one config option changed.
+        """Return what `trained_logits` gives with each boolean config option forced to each value.
 
-        Each key describes one such change.
+        The keys are texts such as "norm_output = false". If vLLM's logits match an entry, its key
+        shows which option vLLM misread.
         """
         return self._checkpoint.misread_logits(states, tokens, drafts)

@@ -1,4 +1,4 @@
-"""A small real Llama with seeded weights, whose reference is a Transformers forward pass."""
+"""A small real Llama with seeded random weights. Transformers computes its expected outputs."""
 
 from collections.abc import Sequence
 from pathlib import Path

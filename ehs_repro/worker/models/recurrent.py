@@ -26,7 +26,10 @@ _HEAD, _STATE, _TAPS = 64, 16, 3
 
 @dataclass(frozen=True)
 class Counter:
-    """The weights that make one kind of recurrent layer count tokens, and how to read the count."""
+    """Weight values that make one kind of recurrent layer output its count of tokens so far.
+
+    A wrong count shows that the layer started from the wrong state.
+    """
 
     unit: float
     """The amount that one token adds to the layer's output."""
@@ -36,7 +39,7 @@ class Counter:
     """The highest count that the layer can reach."""
 
     def fill(self, mixer: Any) -> None:
-        """Overwrite the parameters of vLLM's recurrent layer `mixer` with the counting weights."""
+        """Overwrite the parameters of vLLM's recurrent layer `mixer`, so that it counts tokens."""
         for name, parameter in mixer.named_parameters():
             values, total = parameter.data, self.sums[name.removesuffix(".weight")]
             if name.startswith("conv1d"):
@@ -89,10 +92,10 @@ _SIZES = {
 
 
 class Probe:
-    """Buffers into which a recurrent layer copies its inputs and metadata for the harness to read.
+    """Buffers into which a recurrent layer copies its tokens, positions and state indices.
 
-    The copies are tensor operations, so a full CUDA graph captures them. The buffers then show what
-    the captured tensors hold at replay.
+    ehs-repro reads them after each forward pass. The copies are tensor operations, so a full CUDA
+    graph captures them. The buffers then show what the captured tensors hold at replay.
     """
 
     def __init__(self, kind: str, rows: int) -> None:
@@ -107,7 +110,7 @@ class Probe:
                 self._seen[name][: len(tensor)] = tensor
 
     def take(self) -> dict[str, Any]:
-        """Return the values recorded since the last call, by buffer name, and clear the buffers."""
+        """Return the values copied in since the last call, by name, and clear the buffers."""
         seen = {name: [v for v in row.tolist() if v != _UNSEEN] for name, row in self._seen.items()}
         for buffer in self._seen.values():
             buffer.data.fill_(_UNSEEN)
@@ -115,7 +118,10 @@ class Probe:
 
 
 class Hybrid(Stamped):
-    """The stamped model, plus one counting recurrent layer for each kind in `mixers`."""
+    """The `stamped` test model plus recurrent layers that output their count of tokens so far.
+
+    It has one such layer for each layer type in `mixers`.
+    """
 
     architecture = "WeightlessHybrid"
     has_cache_groups = True
@@ -135,7 +141,7 @@ class Hybrid(Stamped):
 
 
 class Gdn(Hybrid):
-    """A GDN hybrid that repeats one token, so that an n-gram drafter proposes drafts."""
+    """A test model with a Gated DeltaNet layer. It repeats one token, so n-gram drafts match."""
 
     echoes = True
 

@@ -1,6 +1,6 @@
-"""Encodes and decodes the hidden states of the weightless test models.
+"""Encodes a hidden state's origin in its values, and decodes it, for the weightless test models.
 
-A stamped vector starts with nine base-128 digits that encode its token, position, layer and
+Such a "stamped" vector starts with nine base-128 digits that encode its token, position, layer and
 context, where the context is a hash of the tokens so far. The other elements are pseudo-random
 values seeded by those four numbers, with any sign, any mantissa and nearly any exponent. As a
 result no part of a vector can be mistaken for another, and a cast to a narrower type changes the
@@ -34,7 +34,7 @@ _DIGIT_SHIFTS = [7, 0, 28, 21, 14, 0, 49, 42, 35]
 
 
 class _Tables(NamedTuple):
-    """The constant tensors that stamps are built from.
+    """The constant tensors from which the test model's pseudo-random hidden states are built.
 
     `signs`, `wide_bits` and `narrow_bits` each hold three lookup tables of 256 random rows.
     Combining one row from each table gives one of 16 million vectors.
@@ -77,7 +77,10 @@ def _tables(device: torch.device) -> _Tables:
 
 
 def _hashed_rows(seeds: Tensor, rows: Tensor, tables: _Tables) -> Tensor:
-    """Hash each seed to one row of each of the three tables, and return [3, seeds, width]."""
+    """Hash each seed to pick one row from each of the three lookup tables stacked in `rows`.
+
+    Return the picked rows, as [3, seeds, width].
+    """
     choices = (seeds * _GOLDEN >> tables.choice_shifts) & (_CHOICES - 1)
     return rows[choices + tables.table_starts]
 
@@ -94,27 +97,36 @@ def features(tokens: Tensor, positions: Tensor) -> Tensor:
 
 
 def context_from_sums(sums: Tensor) -> Tensor:
-    """Hash each row of summed features into a context number.
+    """Return a hash of each token's prefix, computed from its row of `sums`.
 
-    The sums are clamped to the range in which they can be recovered exactly from a bfloat16 mean.
+    A row is the sum of the pseudo-random vectors of 1s and -1s (see `features`) of all tokens up to
+    that one. The sums are clamped to the range in which they can be recovered exactly from a
+    bfloat16 mean.
     """
     weighted = sums.clamp(-_EXACT_SUM, _EXACT_SUM).long() * _tables(sums.device).weights
     return weighted.sum(-1) % _BASE**3
 
 
 def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
-    """Return each token's context number from the mean features that attention computed."""
+    """Return a hash of each token's prefix, computed from the attention output `means`.
+
+    Attention averages a pseudo-random vector of 1s and -1s (see `features`) over the tokens so far.
+    A wrong KV-cache entry therefore changes the hash.
+    """
     sums = means.float().nan_to_num(0, 0, 0).clamp_(-1, 1).mul_(positions.unsqueeze(1) + 1)
     return context_from_sums(sums.round_())
 
 
 def contexts(tokens: Tensor) -> Tensor:
-    """Return the correct context number at each position of a sequence."""
+    """Return, for each position of a sequence, the correct hash of the tokens up to it."""
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
 def _digits(token: Tensor, position: Tensor, context: Tensor | int, tables: _Tables) -> Tensor:
-    """Return the bfloat16 bits of the nine leading digits. The caller fills in the layer digit."""
+    """Encode token, position and prefix hash (`context`) as nine base-128 digits per row.
+
+    The digits are returned as bfloat16 bit patterns. The caller fills in the digit for the layer.
+    """
     packed = token % _BASE**2 | position % _BASE**3 << 14 | context % _BASE**3 << 35
     return tables.digit_bits[(packed[:, None] >> tables.digit_shifts) & (_BASE - 1)]
 
@@ -122,9 +134,11 @@ def _digits(token: Tensor, position: Tensor, context: Tensor | int, tables: _Tab
 def stamped_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
-    """Return the stamped hidden states, as [tokens, layers, hidden]. No element is zero.
+    """Return hidden states that encode their own origin, as [tokens, layers, hidden].
 
-    `is_narrow` limits the exponents, so that the values are in range for any float type.
+    Each vector encodes its token, position, layer and `context`, a hash of the tokens so far. No
+    element is zero. `is_narrow` limits the exponents, so that the values are in range for any float
+    type.
     """
     if tokens.numel() > _ROWS_AT_ONCE:
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (tokens, positions, context)), strict=True)
@@ -152,7 +166,7 @@ def constant_rows(
 
 
 def _decode_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the token, position, layer and context that each row's leading digits encode."""
+    """Return the token, position, layer and prefix hash in each row's first nine values."""
     digit = (rows[:, :_DIGITS].float().nan_to_num(0, 0, 0).clamp(0, 256).long() - 1).unbind(1)
     position, context = (
         (digit[at] * _BASE + digit[at + 1]) * _BASE + digit[at + 2] for at in (2, 6)
@@ -161,7 +175,10 @@ def _decode_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def read_stamp(vector: Tensor) -> Stamp | None:
-    """Return the stamp that `vector` encodes, or None unless every element matches that stamp."""
+    """Return the token, position, layer and prefix hash that a hidden-state vector encodes.
+
+    Return None unless every element equals what `stamped_rows` produces for those values.
+    """
     token, position, layer, context = _decode_digits(vector[None])
     if not (stamped_rows(token, position, context, layer)[0, 0] == vector).all():
         return None
@@ -171,25 +188,28 @@ def read_stamp(vector: Tensor) -> Stamp | None:
 def final_rows(tokens: Tensor, positions: Tensor) -> Tensor:
     """Return the model's final hidden states, from which `logits` computes the next token.
 
-    Only the five digits of the token and the position are set. The other elements are zero.
+    The first five elements of a row encode its token and position. The other elements are zero.
     """
     bits = _digits(tokens.long(), positions.long(), 0, _tables(tokens.device))[:, :5]
     return torch.constant_pad_nd(bits, (0, HIDDEN_SIZE - 5)).view(torch.bfloat16)
 
 
 def _token_and_position(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the tokens and positions encoded in the output of `final_rows`."""
+    """Return the token and the position that each of the model's final hidden states encodes."""
     digit = rows[:, :5].float().nan_to_num(0, 0, 0).long() - 1
     position = (digit[:, 2] * _BASE + digit[:, 3]) * _BASE + digit[:, 4]
     return digit[:, 0] * _BASE + digit[:, 1], position
 
 
 def tokens_in(rows: Tensor) -> Tensor:
-    """Return the tokens encoded in the output of `final_rows`."""
+    """Return the token encoded in each row of `rows`, which `final_rows` produced."""
     return _token_and_position(rows)[0]
 
 
 def logits(rows: Tensor, echoes: bool) -> Tensor:
-    """Return logits that select the correct next token, given the output of `final_rows`."""
+    """Return logits that select the correct next token, given the model's final hidden states.
+
+    With `echoes`, the next token is always the same as the current one.
+    """
     chosen = next_token(*_token_and_position(rows), echoes)
     return (_tables(rows.device).vocabulary == chosen[:, None]).float().mul_(30)

@@ -11,10 +11,10 @@ _PRIME = 997
 
 
 def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
-    """Return the token that follows `token` at `position`. Accepts ints or tensors.
+    """Return the token that a weightless test model generates after `token` at `position`.
 
-    At every third position the token repeats, which makes vLLM accept the draft token that
-    extraction proposes. With `echoes`, the token always repeats.
+    The arguments may be ints or tensors. At every third position the token repeats, which makes
+    vLLM accept the draft token that extraction proposes. With `echoes`, the token always repeats.
     """
     if echoes:
         return token
@@ -30,9 +30,10 @@ def stop_token(output: list[int]) -> int:
 def make_prompts(requests: list[Request], first_serial: int, echoes: bool) -> list[list[int]]:
     """Return a distinct prompt for each request, determined by the request's serial number.
 
-    Serial numbers are grouped in consecutive sets of 997. Within a set, no two prompts have the
-    same token at the same position, except where a request asks to share or repeat tokens. Among
-    990,000 prompts no two start with the same two tokens, unless `echoes` is set.
+    Serial numbers count up from `first_serial`, and are grouped in consecutive sets of 997. Within
+    a set, no two prompts have the same token at the same position, except where a request asks to
+    share or repeat tokens. Among 990,000 prompts no two start with the same two tokens, unless
+    `echoes` is set, which makes each prompt one repeated token.
     """
     prompts: list[list[int]] = []
     for serial, request in enumerate(requests, first_serial):

@@ -20,7 +20,7 @@ def _contexts(tokens: tuple[int, ...]) -> torch.Tensor:
 
 
 class Stamped(Model):
-    """The stamped model, whose hidden states encode their token, position, layer and context."""
+    """A test model whose hidden states encode their token, position, layer and a prefix hash."""
 
     architecture = "WeightlessLlama"
     runs_on_v0 = True
@@ -67,9 +67,9 @@ class Stamped(Model):
 
 
 class HighStamped(Stamped):
-    """A stamped model that uses the last token ids of a large vocabulary.
+    """The `stamped` test model, moved to the last token ids of a large vocabulary (above 65,536).
 
-    Its stamps encode each token id minus `first_token`.
+    Its hidden states encode each token id minus `first_token`.
     """
 
     runs_on_v0 = False
@@ -107,7 +107,7 @@ class Constant(Stamped):
     rows = staticmethod(stamps.constant_rows)
 
     def settings(self) -> dict[str, Any]:
-        """Return the extra config fields, with no attention layer if the case extracts states.
+        """Return the model's extra config fields, which omit attention if states are extracted.
 
         The figures published for this model assume that the cache holds only the extraction layer.
         """

@@ -1,4 +1,4 @@
-"""Observers, which watch vLLM in each of its processes and emit events for the judge."""
+"""Observers: hooks inside vLLM's processes that log events, which are checked after the run."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from .schedule import ScheduleObserver
 
 
 def attach(job: Job) -> None:
-    """Install the observers that the job needs.
+    """Hook into vLLM to log its scheduling, cache writes, drafts and races, as the job needs.
 
     Call this after the patches are applied and before the engine is built.
     """
@@ -27,7 +27,8 @@ def attach(job: Job) -> None:
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
         watch_replays(worker)
-        # Reading device memory would force the delayed stream to run, so skip the other observers.
+        # This job delays one CUDA stream on purpose. The other observers read device memory, which
+        # would force that stream to run, so they are left out.
         if late_stream is not None:
             return
         watch_states(worker)

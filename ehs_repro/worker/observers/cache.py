@@ -18,7 +18,7 @@ _WATCHED_SLOTS = 4096
 
 
 class CacheObserver:
-    """Reports which slots each write stores to, and which slots changed.
+    """Logs which hidden-state cache slots each write stores to, and which slots changed.
 
     To find changes, it keeps a copy of the blocks that the write addresses and of the most recent
     earlier blocks, up to `_WATCHED_SLOTS` slots.
@@ -45,16 +45,20 @@ class CacheObserver:
     def _observing(self, mapping: torch.Tensor) -> Iterator[None]:
         with hidden_from_race_checker():
             slots = on_host(mapping).tolist()
-            aimed = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
-            self._watch({slot // self._size for slot in aimed})
+            valid_slots = [slot for slot in slots if 0 <= slot < len(self._bits) * self._size]
+            self._watch({slot // self._size for slot in valid_slots})
             before = self._last_slot_sum()
         with self._tracker:
             yield
         with hidden_from_race_checker():
-            self._report(slots, aimed, before)
+            self._report(slots, valid_slots, before)
 
     def _watch(self, blocks: set[int]) -> None:
-        """Start watching these blocks, and drop the oldest other blocks beyond the limit."""
+        """Keep a copy of these cache blocks, so that later changes to them can be detected.
+
+        Copies of the oldest other blocks are dropped once there are more than `_WATCHED_SLOTS`
+        slots.
+        """
         oldest = len(self._watched) - _WATCHED_SLOTS // self._size
         kept = [at for at, block in enumerate(self._watched) if at >= oldest or block in blocks]
         new = sorted(blocks.difference(self._watched))
@@ -62,12 +66,12 @@ class CacheObserver:
             self._watched = [self._watched[at] for at in kept] + new
             self._shadow = np.concatenate([self._shadow[kept], self._read(new)])
 
-    def _report(self, slots: list[int], aimed: list[int], before: float) -> None:
+    def _report(self, slots: list[int], valid_slots: list[int], before: float) -> None:
         size, now = self._size, self._read(self._watched)
         changed = np.argwhere((now != self._shadow).any((2, 3))).tolist()
         self._shadow = now
         stored, sources = self._tracker.take()
-        places = [slot // size for slot in aimed], [slot % size for slot in aimed]
+        places = [slot // size for slot in valid_slots], [slot % size for slot in valid_slots]
         emit(
             CacheWritten(
                 batch=self._worker.batch,

@@ -1,4 +1,4 @@
-"""Finds the line of the model that captures each hidden state, and later changes to the state.
+"""Finds the line of vLLM's model that captures each hidden state, and whether it changes later.
 
 Each model has its own capture code. All that they have in common is a list to which the states are
 appended. The first eager batch is therefore traced line by line, in the functions that mention such
@@ -29,7 +29,11 @@ def _mentions_capture_list(code: CodeType) -> bool:
 
 
 class CaptureObserver:
-    """Traces the model's first batch, and emits one `Captured` event."""
+    """Traces the model's first batch to find the source line that captures each hidden state.
+
+    It emits one `Captured` event, which also says whether each state was modified in place
+    afterwards.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -62,7 +66,10 @@ class CaptureObserver:
         return None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Attribute any new entry in the capture list to the line that has just finished."""
+        """Trace hook: save a copy and the source line of each newly captured hidden state.
+
+        A state counts as captured when it appears in the model's list of hidden states.
+        """
         names = {**getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
         for name, states in names.items():
             if CAPTURE_LIST.search(name) and isinstance(states, list):

@@ -1,4 +1,4 @@
-"""Records a real drafter's inputs and drafts, for each request in each drafting step."""
+"""Logs the inputs, logits and draft tokens of vLLM's drafter, per request and drafting step."""
 
 import inspect
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from ..compat.drafting import Proposer, VerifiedRequest
 from .recorded_launches import Entry, TensorRecorder
 
 Pass = dict[str, Tensor]
-"""The tensors recorded from one forward pass of the drafter up to the next, by label."""
+"""Copies of the inputs, outputs and logits of one forward pass of the drafter, by label."""
 Choose = Callable[[VerifiedRequest, list[int]], list[int]]
 
 
 class DraftObserver:
-    """Emits a `Drafted` event for each request in each drafting step."""
+    """Emits a `Drafted` event, with the drafter's inputs and logits, per request and step."""
 
     def __init__(
         self,
@@ -70,7 +70,10 @@ class DraftObserver:
     def _drafting_step(
         self, batch: list[VerifiedRequest], draft: Callable[[], list[list[int]]]
     ) -> list[list[int]]:
-        """Run one drafting step, emit its events, and return the drafts for vLLM to verify."""
+        """Call `draft` to run the drafter on `batch`, and emit a `Drafted` event per request.
+
+        Return the draft tokens for vLLM to verify, after the `choose` callback has replaced any.
+        """
         self._recorder.start()
         own = draft()
         entries = self._recorder.stop()
@@ -95,7 +98,12 @@ class DraftObserver:
         own: list[int],
         fed: Tensor | None,
     ) -> Drafted:
-        """Build the `Drafted` event of one request."""
+        """Build the event that holds one request's drafter inputs, logits and draft tokens.
+
+        `rows` gives the forward pass and logits row of each draft, and `own` the tokens that the
+        drafter proposed. `fed` holds the target model's hidden states that the drafter received for
+        the whole batch.
+        """
         kept = request.rows - request.rejected
         context = []
         if rows and self._drafts.method in ("eagle", "eagle3", "mtp"):
@@ -126,7 +134,10 @@ def _is_a_token(draft: int) -> bool:
 
 
 def _passes(entries: list[Entry]) -> list[Pass]:
-    """Split the recorded tensors into forward passes, and keep the passes that produced logits."""
+    """Group copies of the drafter's tensors by forward pass, and drop passes without logits.
+
+    Each entry labelled "positions" starts a new pass.
+    """
     passes: list[Pass] = []
     for label, values, _ in entries:
         if label == "positions":
@@ -140,7 +151,7 @@ def _fed(entries: list[Entry], batch: list[VerifiedRequest]) -> Tensor | None:
     """Return the hidden states fed to the drafter, one row per row of the target model's batch.
 
     A CUDA graph handles the first rows but may be replayed last, so its part is moved to the front.
-    Return None if some rows were not recorded.
+    Return None if `entries` does not hold copies of all the rows.
     """
     parts = [each for each in entries if each.label == "fed"]
     parts.sort(key=lambda each: not each.is_replayed)
@@ -149,7 +160,11 @@ def _fed(entries: list[Entry], batch: list[VerifiedRequest]) -> Tensor | None:
 
 
 def _source_of(recorded: Pass, row: int) -> int | None:
-    """Return the input row that produced this row of logits, or None if it is not unique."""
+    """Return the index of the drafter's input row that produced row `row` of a pass's logits.
+
+    It is found by matching the state that the logits were computed from against the pass's outputs.
+    Return None unless exactly one output row matches.
+    """
     matches = (recorded["output"] == recorded["chosen"][row]).all(dim=-1).nonzero()
     return int(matches[0]) if len(matches) == 1 else None
 

@@ -14,7 +14,7 @@ from ..process.event_log import emit
 
 
 def _detail(race: Race) -> Detail:
-    """Classify a race by its later access."""
+    """Classify a race by its later access: reuse of freed memory, a host access or a GPU access."""
     if race.is_reuse:
         return "freed-buffer"
     return "host-access" if race.second.stream is None else "device-access"
@@ -37,7 +37,10 @@ def _emit_race(race: Race) -> None:
 
 @contextlib.contextmanager
 def _confirming_checks(checker: RaceChecker) -> Iterator[None]:
-    """Emit `RacesChecked` if the checker examined any access inside the `with` block."""
+    """Emit `RacesChecked` if the race checker examined any memory access in the `with` block.
+
+    The event proves that the checker was active, so that a run without races can pass.
+    """
     before = checker.accesses_checked
     yield
     if checker.accesses_checked > before:
@@ -45,10 +48,10 @@ def _confirming_checks(checker: RaceChecker) -> Iterator[None]:
 
 
 def watch_races(late_stream: int | None) -> None:
-    """Enable the race checker.
+    """Enable the virtual GPU's checker for races between CUDA streams, and log each race.
 
-    If `late_stream` is given, delay that stream's work and report no races. Only the outputs of
-    such a run are judged.
+    If `late_stream` is given, delay the work of the stream with that id instead, and log no races.
+    Such a run shows whether a race can change the output.
     """
     if late_stream is None:
         checking = functools.partial(_confirming_checks, RaceChecker(_emit_race).enable())

@@ -1,4 +1,4 @@
-"""Records copies of tensors in the order in which they are computed, even inside CUDA graphs."""
+"""Copies a drafter's tensors to the CPU as they are computed, even inside CUDA graphs."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,11 @@ from ...virtual_gpu import around
 
 
 class Entry(NamedTuple):
-    """One recorded tensor. `is_replayed` is True if a graph replay computed it."""
+    """A copy of one input or output tensor of the drafter, taken by `TensorRecorder`.
+
+    `label` says which tensor it is, such as "positions" or "logits". `is_replayed` is True if a
+    CUDA graph replay computed it.
+    """
 
     label: str
     values: Tensor
@@ -17,10 +21,10 @@ class Entry(NamedTuple):
 
 
 class TensorRecorder:
-    """Collects CPU copies of labelled tensors between `start` and `stop`.
+    """Collects a CPU copy of each tensor passed to `note`, between `start` and `stop`.
 
-    No Python code runs while a graph is replayed. During capture, the recorder therefore adds a
-    copy operation to the graph, and it reads that copy after each replay.
+    No Python code runs while a CUDA graph is replayed. During capture, the recorder therefore adds
+    a copy operation to the graph, and it reads that copy after each replay.
     """
 
     def __init__(self) -> None:
@@ -55,6 +59,6 @@ class TensorRecorder:
         self._entries = []
 
     def stop(self) -> list[Entry]:
-        """Stop recording, and return the entries recorded since `start`."""
+        """Stop collecting, and return the tensor copies made since `start`, in order."""
         entries, self._entries = self._entries or [], None
         return entries

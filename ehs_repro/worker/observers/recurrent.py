@@ -11,7 +11,11 @@ from ..process.event_log import emit
 
 
 def watch_states(worker: Worker) -> None:
-    """Emit a `StatesSeen` event after each forward pass, for each layer that has a probe."""
+    """Log the tokens, positions and state indices that recurrent layers get in each forward pass.
+
+    Each layer emits one `StatesSeen` event. Only the test models' layers do so, because they copy
+    those inputs into buffers (their `probe` attribute).
+    """
     probes = [layer.probe for layer in worker.layers.values() if hasattr(layer, "probe")]
 
     def report(probe: Probe) -> None:

@@ -1,7 +1,7 @@
-"""Replaces a real drafter's drafts with right or wrong tokens, as the case specifies.
+"""Replaces the drafter's tokens with correct or wrong ones, to control how many vLLM accepts.
 
 The drafter has random weights, so vLLM would otherwise accept none of its drafts. The drafter's own
-logits and tokens are recorded before the replacement, and the judge checks those.
+logits and tokens are logged before the replacement, and those are what is checked.
 """
 
 import json
@@ -14,7 +14,10 @@ from ..compat.drafting import VerifiedRequest
 
 
 class RightDrafts:
-    """Overwrites drafts according to the plan that the driver writes to the job's folder."""
+    """Overwrites draft tokens so that vLLM accepts a planned number of them in each step.
+
+    The process that submits the requests writes the plan to a JSON file in `directory`.
+    """
 
     def __init__(self, directory: Path, drafts: Drafts) -> None:
         self._path, self._drafts = directory / RIGHT_DRAFTS_FILE, drafts
@@ -23,7 +26,11 @@ class RightDrafts:
         self._steps_taken: Counter[str] = Counter()
 
     def choose(self, request: VerifiedRequest, own: list[int]) -> list[int]:
-        """Return the drafts to verify: the planned number of right tokens, then wrong ones."""
+        """Return the drafts to verify: the planned number of correct tokens, then wrong ones.
+
+        `own` holds the tokens that the drafter proposed. They are returned unchanged if the request
+        has no plan or sampled no token in this step.
+        """
         if request.name not in self._plan and self._path.exists():
             self._plan = json.loads(self._path.read_text())
         if not request.sampled or request.name not in self._plan:

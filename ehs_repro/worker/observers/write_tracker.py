@@ -52,7 +52,10 @@ def _stored_offsets(name: str, args: Any) -> torch.Tensor | None:
 
 
 class WriteTracker(TorchDispatchMode):
-    """A dispatch mode that counts the rows stored in each slot, including repeated indices."""
+    """A torch dispatch mode that counts the rows stored in each slot of the hidden-state cache.
+
+    A slot that one indexed write addresses twice counts twice.
+    """
 
     def __init__(self, cache_by_slot: torch.Tensor) -> None:
         super().__init__()
@@ -88,7 +91,10 @@ class WriteTracker(TorchDispatchMode):
         )
 
     def _count(self, offsets: Any, frame: FrameType) -> None:
-        """Count the stores at these offsets, and attribute them to the code that made them."""
+        """Count stores to the cache vectors at these storage offsets, and note their source line.
+
+        The line is that of the first caller, from `frame` outwards, that is not a wrapper.
+        """
         nearest = self._starts.searchsorted(offsets, "right") - 1
         vectors = self._vectors[nearest[self._starts[nearest] == offsets]]
         self._stored.update(vectors.tolist())

@@ -1,4 +1,4 @@
-"""Builds the checkpoint and the reference for a case whose model is a real architecture."""
+"""Builds a real architecture's scaled-down checkpoint, and the source of its expected outputs."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,10 +21,10 @@ EXPECTED_ERRORS = (InputError, CannotBuildError, OSError, MemoryError)
 
 
 def _build_parts(case: Case) -> Any:
-    """Return a namespace with the case's `checkpoint`, `reference` and `drafter`.
+    """Build the scaled-down model, and return a namespace of `checkpoint`, `reference`, `drafter`.
 
-    `reference` is None if Transformers has no class for the model. `drafter` is None if the case
-    has no drafter.
+    `reference` computes the expected outputs with Transformers, and is None if Transformers has no
+    class for the model. `drafter` is the drafter's checkpoint, or None if the case has no drafter.
     """
     is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
     is_lossy |= case.engine.get("quantization") == "fp8"
@@ -45,7 +45,7 @@ def _build_parts(case: Case) -> Any:
 
 
 def build_in_process(case: Case) -> Architecture:
-    """Build the model and its Transformers reference in this process."""
+    """Build the case's scaled-down model in this process. Transformers gives expected outputs."""
     parts = _build_parts(case)
     if parts.reference is None:
         raise NoConfigError("Transformers has no model class for this architecture")
@@ -53,10 +53,10 @@ def build_in_process(case: Case) -> Architecture:
 
 
 def build_in_subprocess(case: Case) -> Architecture:
-    """Build the model, with its checkpoint and reference in subprocesses.
+    """Build the case's scaled-down model and drafter, hosting their weights in subprocesses.
 
-    Call this before applying patches. When vLLM is the reference, it runs in a fork of this process
-    and would inherit them.
+    The expected outputs are computed there too. Call this before applying patches: if a second vLLM
+    engine computes those outputs, it runs in a fork of this process and would inherit the patches.
     """
     parts = processes.in_clean_subprocess(_build_parts, case, expected=EXPECTED_ERRORS)
     model = _with_reference(case, parts)
@@ -66,9 +66,10 @@ def build_in_subprocess(case: Case) -> Architecture:
 
 
 def _with_reference(case: Case, parts: Any) -> Architecture:
-    """Return the model with Transformers as its reference, or else with a second vLLM engine.
+    """Return the model, with its expected outputs from Transformers or from a second vLLM engine.
 
-    vLLM is the reference if the case asks for that, or if Transformers has no class for the model.
+    vLLM is used if the case asks for that, or if Transformers has no class for the model. `parts`
+    is a proxy for the result of `_build_parts` in a subprocess.
     """
     from ..compat import hardware, own_parameters
     from .vllm_model import VllmReference
@@ -81,11 +82,13 @@ def _with_reference(case: Case, parts: Any) -> Architecture:
         return Architecture(case, checkpoint, transformers_reference)
     if case.reference == "transformers":
         raise NoConfigError(
-            "Transformers has no model class for this architecture whose checkpoint vLLM can load"
+            "Transformers was chosen to compute the expected outputs, but it has no model class "
+            "for this architecture whose checkpoint vLLM can load. Use vllm as the reference"
         )
     if any(request.image for request in case.requests):
         raise CannotBuildError(
-            "the case has images, but vLLM can serve as the reference only for text"
+            "the case has images, but the expected outputs would come from a second vLLM engine, "
+            "which ehs-repro supports only for text"
         )
     if not transformers_reference:
         own_parameters.prepare(spec, Path("parameters.safetensors").absolute())

@@ -21,10 +21,10 @@ _MODELS: dict[str, type[Model]] = {
 
 
 def model_for(case: Case) -> Model:
-    """Build the model and its reference in this process.
+    """Build the case's model in this process, including the code for its expected outputs.
 
-    For a model with real layers, do not call this once vLLM is imported, because vLLM patches
-    Transformers. Use `isolated_model` there.
+    If that code runs Transformers (for `llama` and real architectures), do not call this once vLLM
+    is imported, because vLLM patches Transformers. Use `isolated_model` there.
     """
     if case.high_token_ids:
         return HighStamped(case)
@@ -32,10 +32,10 @@ def model_for(case: Case) -> Model:
 
 
 def isolated_model(case: Case, tolerance: float | None) -> Model:
-    """Return the case's model, with any reference that runs real layers in a subprocess.
+    """Return the case's model. Any forward pass for its expected outputs runs in a subprocess.
 
-    vLLM and patches cannot modify the reference there. `tolerance`, if given, is the relative error
-    to allow in saved hidden states.
+    vLLM and patches cannot alter the computation there. Models whose outputs follow a formula stay
+    in this process. `tolerance`, if given, is the relative error to allow in saved hidden states.
     """
     if case.has_architecture:
         model: Model = assembling.build_in_subprocess(case)

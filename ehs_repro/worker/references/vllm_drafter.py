@@ -1,4 +1,4 @@
-"""Uses a second engine of the vLLM under test as the reference for a drafting step.
+"""Computes the expected drafts with a second engine of the vLLM under test.
 
 That engine runs one unchunked prompt at a time, in eager mode, on one rank.
 """
@@ -39,7 +39,7 @@ class DrafterReference:
         return SteppedEngine(engine.build_reference(self._case, self._arguments).llm_engine, False)
 
     def drafting_step_after(self, tokens: list[int]) -> Drafted | None:
-        """Return the drafting step that follows `tokens`.
+        """Return the drafter's inputs, logits and drafts for the sequence `tokens`, run alone.
 
         The engine is given all but the last token, and must generate that token itself. Return None
         if it generates a different one, which can happen when logits tie.

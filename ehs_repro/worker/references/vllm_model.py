@@ -1,6 +1,6 @@
-"""Uses vLLM's implementation of a model as the reference.
+"""Computes a model's expected hidden states and logits with a second vLLM engine.
 
-The reference engine runs on one rank, in eager mode, with no extraction and no patches.
+That engine runs on one rank, in eager mode, with no extraction and no patches.
 """
 
 import contextlib
@@ -17,19 +17,24 @@ from ..compat.boundaries import Boundaries
 from ..errors import CannotBuildError, ReferenceRunError
 from ..models.architectures.model_spec import ModelSpec
 
-# These engine settings define the model, so the reference uses them too. The case's other settings
-# are under test.
+# The case's other engine settings are under test, so the reference engine does not use them.
 _MODEL_SETTINGS = ("model_impl", "kv_cache_dtype", "quantization")
 
 
 def model_settings(case: Case) -> dict[str, Any]:
-    """Return the case's engine settings that the reference must also use."""
+    """Return the case's `model_impl`, `kv_cache_dtype` and `quantization` settings, where set.
+
+    They define the model, so the engine that computes the expected outputs must use them too.
+    """
     return {key: case.engine[key] for key in _MODEL_SETTINGS if key in case.engine}
 
 
 @contextlib.contextmanager
 def as_reference_failure() -> Iterator[None]:
-    """Convert an exception in a reference engine to ReferenceRunError, so it is not a finding."""
+    """Re-raise an exception from the engine that computes expected outputs as ReferenceRunError.
+
+    The run then has no verdict, instead of counting as a failure of the engine under test.
+    """
     try:
         yield
     except CannotBuildError:
@@ -40,7 +45,7 @@ def as_reference_failure() -> Iterator[None]:
 
 
 class VllmReference:
-    """Computes expected hidden states by copying them between the layers of a vLLM model."""
+    """Computes expected hidden states by running vLLM's model and copying each layer's output."""
 
     name = "vllm"
 

@@ -8,7 +8,7 @@ from ..tokenizer import make_tokenizer
 from .model_spec import ModelSpec, change
 
 OWN_PARAMETERS = "ehs_repro_parameters"
-"""The load format that fills vLLM's own parameters with seeded values, in place of a checkpoint."""
+"""A vLLM load format that reads no checkpoint, and fills the model with seeded random values."""
 
 
 class Checkpoint:
@@ -32,7 +32,10 @@ class Checkpoint:
         (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     def shareable(self) -> dict[str, Any]:
-        """Return the weights that a drafter may share with this model, by the drafter's names."""
+        """Return the embedding and LM head weights, by name, for a drafter to share.
+
+        This base class knows no weights, and returns an empty dict.
+        """
         return {}
 
     def save_tokenizer(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from .model_spec import model_spec_for, wrap_transformers_errors
 
 
 class Depths:
-    """Answers depth queries. It is a class so that it can be hosted in a subprocess."""
+    """Reports scaled-down models' layer counts. It is a class so that a subprocess can host it."""
 
     def surveyed(self, model: str, least: int | None) -> Surveyed:
         """Return the scaled-down model's depth and sliding window, or why it cannot be built.

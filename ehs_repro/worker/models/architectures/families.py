@@ -1,4 +1,4 @@
-"""Loads the rules for scaling down a model: sizes.yaml for all, and families.yaml by family."""
+"""Loads the rules for scaling down models: sizes.yaml for all, and families.yaml for some."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ class _Data(BaseModel):
 
 
 class Sizes(_Data):
-    """The contents of sizes.yaml, which explains each key."""
+    """The rules in sizes.yaml for scaling down any model config. That file explains each key."""
 
     at_most: dict[int, list[str]]
     quantized: dict[int, list[str]]
@@ -27,13 +27,19 @@ class Sizes(_Data):
     dropped: list[str]
 
     def limits(self, is_quantized: bool = False) -> dict[str, int]:
-        """Return the largest value allowed for each config field, by field name."""
+        """Return the largest value allowed for each config field, by field name.
+
+        With `is_quantized`, some limits are higher, so that weights hold whole quantization blocks.
+        """
         tables = [self.at_most, self.quantized] if is_quantized else [self.at_most]
         return {name: size for table in tables for size, names in table.items() for name in names}
 
 
 class Family(_Data):
-    """The settings for one family of architectures. families.yaml explains each key."""
+    """The overrides that related architectures need to run scaled down, such as config and dtype.
+
+    They come from families.yaml, which explains each key.
+    """
 
     transformers_class: str | None = None
     own_parameters: bool = False
@@ -70,7 +76,10 @@ def merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def family_of(architecture: str) -> Family:
-    """Merge every entry of families.yaml that matches `architecture`. Later entries win."""
+    """Return the config, dtype and engine overrides that `architecture` needs to run scaled down.
+
+    Every matching entry of families.yaml is merged, and later entries win.
+    """
     entries = (entry for pattern, entry in _FAMILIES.items() if re.match(pattern, architecture))
     nothing: dict[str, Any] = {}
     return Family(**functools.reduce(merged, entries, nothing))

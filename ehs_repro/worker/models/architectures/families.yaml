@@ -4,8 +4,9 @@
 # name. All matching entries are merged, and later entries win. An entry can have these keys:
 #
 #   transformers_class  The model's class in Transformers, if its name differs from vLLM's.
-#   own_parameters      True if vLLM cannot load the checkpoint that Transformers saves. vLLM's own
-#                       parameters are then seeded, and vLLM's model is the reference.
+#   own_parameters      True if vLLM cannot load the checkpoint that Transformers saves. The model is
+#                       then filled with seeded random values at load time, and a second vLLM
+#                       engine computes the expected outputs.
 #   raw_config          True to pass the config to vLLM as it is, without converting it through the
 #                       Transformers config class.
 #   checkpoint          Config fields that real checkpoints set and Transformers' defaults do not.

@@ -1,4 +1,4 @@
-"""The `Model` implementation for real architectures."""
+"""The test model for a real architecture, such as Qwen3, scaled down with random weights."""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Reference(Protocol):
 
 
 class Architecture(Model):
-    """A scaled-down real architecture: a checkpoint for vLLM, and a reference to compare with."""
+    """A scaled-down real architecture: a checkpoint for vLLM, and its expected outputs."""
 
     is_relative = True
     has_logits = True
@@ -61,10 +61,11 @@ class Architecture(Model):
         self._computed = functools.lru_cache(16)(lambda tokens: reference.compute([*tokens]))
 
     def require_distinct_states(self) -> None:
-        """Raise CannotBuildError unless typical capture bugs would exceed the tolerance.
+        """Raise CannotBuildError unless typical bugs would change the states beyond the tolerance.
 
-        If a layer barely changed the state, a wrong capture would pass. If the states held NaN,
-        even a correct capture would fail.
+        Those bugs are a wrong layer, a missing residual and a shifted row. If a layer barely
+        changed the state, they would pass unnoticed. NaN in the states also raises, because even a
+        correct capture would then fail.
         """
         states = self._computed(tuple(_SAMPLE_TOKENS))[0]
         if not states.isfinite().all():
@@ -78,12 +79,15 @@ class Architecture(Model):
         for fault, shows in faults.items():
             if not shows.all():
                 raise CannotBuildError(
-                    f"in the scaled-down model, {fault} could not be distinguished from "
-                    "rounding error"
+                    "the hidden states of ehs-repro's scaled-down model are so alike that a bug "
+                    f"such as {fault} could not be distinguished from rounding error"
                 )
 
     def require_agreement_with(self, other: Reference) -> None:
-        """Raise CannotBuildError if this model's reference and `other` give different states."""
+        """Raise CannotBuildError if `other` computes different hidden states for a sample prompt.
+
+        This compares vLLM's model without extraction, which `self` uses, with Transformers.
+        """
         own, others = self._computed(tuple(_SAMPLE_TOKENS))[0], other.compute(_SAMPLE_TOKENS)[0]
         if ids := self.differs(own, others).any(dim=0).nonzero().flatten().tolist():
             raise CannotBuildError(
@@ -119,9 +123,9 @@ class Architecture(Model):
         return self._checkpoint.engine_defaults()
 
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
-        """Return the keys that change the output, except fp8 settings.
+        """Return the keys of the engine arguments `engine` that legitimately change the output.
 
-        The tolerance already allows for fp8.
+        Settings whose value is an fp8 type are left out, because the tolerance allows for fp8.
         """
         return [
             key
@@ -140,9 +144,10 @@ class Architecture(Model):
         return self._computed(tuple(tokens))[1]
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
-        """Return the greedy continuation of `prompt`.
+        """Return the `count` tokens that greedy decoding should generate after `prompt`.
 
-        A token from `seen` is accepted if its logit is within rounding error of the highest.
+        `seen` holds the tokens that vLLM generated. One of them counts as correct if its logit is
+        within rounding error of the highest.
         """
         tokens = [*prompt, *seen[:count]]
         for at in range(len(prompt), len(prompt) + count):

@@ -1,4 +1,4 @@
-"""Turns an architecture's name or config.json into the spec of a scaled-down model."""
+"""Turns an architecture's name or config.json into a scaled-down config, dtype and class name."""
 
 import contextlib
 import copy
@@ -34,7 +34,7 @@ def wrap_transformers_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Everything needed to build the scaled-down model of one architecture."""
+    """The scaled-down config, dtype, quantization and Transformers class of one architecture."""
 
     name: str
     family: Family
@@ -76,7 +76,11 @@ def _class_name(name: str, family: Family) -> str | None:
 
 
 def _config_class(class_name: str | None, family: Family, given: Fields | None) -> Any:
-    """Return the Transformers config class, or None if the config goes to vLLM unconverted."""
+    """Return the Transformers config class, or None if the config goes to vLLM unconverted.
+
+    Without `class_name`, it is looked up by the `model_type` of the user's config (`given`) or of
+    the architecture's defaults in families.yaml (`family`).
+    """
     if class_name:
         return getattr(transformers, class_name).config_class
     model_type = (family.checkpoint if given is None else given).get("model_type")
@@ -90,7 +94,11 @@ def _config_class(class_name: str | None, family: Family, given: Fields | None) 
 
 
 def _whole_config(config_class: Any, family: Family, given: Fields | None) -> Fields:
-    """Return the full-size config as a dict: `given`, or else the family's defaults."""
+    """Return the full-size config as a dict, normalized by `config_class` if there is one.
+
+    The source is the user's config, `given`. If that is None, it is the class's defaults plus the
+    overrides that families.yaml has for the architecture (`family`).
+    """
     if given is None:
         change(given := config_class().to_dict() if config_class else {}, family.checkpoint)
     # The config class converts legacy field names, and expands a repeating layer pattern into a
@@ -123,8 +131,8 @@ def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) 
     scaling_down.fit_rotary_lists(text)
     if (depth := scaling_down.layer_count(text)) > MAX_DEPTH:
         raise CannotBuildError(
-            f"the scaled-down model needs {depth} layers to keep one of each kind, "
-            f"but the limit is {MAX_DEPTH}"
+            f"a scaled-down copy of the model needs {depth} layers to keep one of each layer type, "
+            f"but ehs-repro's limit is {MAX_DEPTH}"
         )
     is_moe = scaling_down.has_experts(text)
     default_dtype = (

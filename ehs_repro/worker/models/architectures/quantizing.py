@@ -1,4 +1,7 @@
-"""Quantizes a model's weights, and dequantizes them for the reference without using vLLM's code."""
+"""Quantizes a model's weights for vLLM, and dequantizes them to compute the expected outputs.
+
+No vLLM code is used for either.
+"""
 
 import fnmatch
 import re

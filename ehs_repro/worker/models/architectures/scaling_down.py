@@ -1,4 +1,4 @@
-"""Scales down a model config, given as a dict, and keeps the fields that select code paths."""
+"""Reduces a model config's sizes and depth, but keeps the fields that select code paths."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from .families import SIZES
 Fields = dict[str, Any]
 
 LEAST_DEPTH = 4
-_TOWER_DEPTH = 2
+_NESTED_MODEL_DEPTH = 2
 _EXPERTS_CHOSEN = 2
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _SPECIAL_TOKEN = re.compile(r"\w+_token_(id|index)")
@@ -45,7 +45,11 @@ def _items(fields: Fields) -> Iterator[tuple[Fields, str, Any]]:
 
 
 def _by_layer(name: str, value: Any, depth: int) -> list[Any] | None:
-    """Return this config field as one entry per layer, or None if it is not a per-layer field."""
+    """Expand a config field to a list with one entry for each of the `depth` layers.
+
+    The field may be such a list already, a list of layer numbers, or a count such as
+    `first_k_dense_replace`. Return None if the field does not describe individual layers.
+    """
     layers = range(depth)
     if name in SIZES.lists_of_layers and isinstance(value, (list, dict)):
         entries = value if isinstance(value, dict) else dict.fromkeys(value, True)
@@ -73,7 +77,11 @@ def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
 
 
 def _keep_each_kind_of_layer(fields: Fields, least: int) -> None:
-    """Cut the config down to the first layer of each kind, plus enough others to reach `least`."""
+    """Remove layers from the config in place, keeping the first of each kind and `least` in all.
+
+    Two layers are of one kind if every per-layer field, such as `layer_types`, agrees on them. More
+    than `least` layers remain if there are more kinds.
+    """
     depth = layer_count(fields)
     patterns = [
         (table, name, value, entries)
@@ -96,7 +104,11 @@ def _capped(value: Any, limit: int) -> Any:
 
 
 def _cap_sizes(fields: Fields, heads: int | None, limits: dict[str, int]) -> None:
-    """Apply the size limits of sizes.yaml to the config and its nested configs, in place."""
+    """Lower each size in the config and its nested configs to its entry in `limits`, in place.
+
+    KV heads and experts per token are capped too, and the fields that sizes.yaml lists as `dropped`
+    are removed. `heads` is the enclosing config's number of attention heads.
+    """
     heads = fields.get("num_attention_heads") or fields.get("n_head") or heads
     for name, value in list(fields.items()):
         if name in SIZES.dropped:
@@ -136,7 +148,8 @@ def _move_special_tokens(fields: Fields) -> None:
 def fit_rotary_lists(text: Fields) -> None:
     """Resize `mrope_section`, `short_factor` and `long_factor` to the scaled-down head size.
 
-    Each must account for exactly the number of rotated pairs in a head.
+    `text` is the language model's config, and is changed in place. Each list must account for
+    exactly the number of rotated pairs in a head.
     """
     for table in _tables(text):
         if not {"mrope_section", "short_factor"} & table.keys():
@@ -156,7 +169,7 @@ def has_experts(text: Fields) -> bool:
 
 
 def choose_every_expert(text: Fields) -> None:
-    """Make the router select every expert for every token.
+    """Edit the language model's config `text` so that every token is routed to every expert.
 
     In half precision, rounding could otherwise flip a close choice between two experts.
     """
@@ -168,9 +181,13 @@ def choose_every_expert(text: Fields) -> None:
 
 
 def scale_down(fields: Fields, least_depth: int, is_quantized: bool) -> None:
-    """Scale down the config `fields` in place: its sizes, its layers and its special token ids."""
+    """Scale down the config `fields` in place: its sizes, its layers and its special token ids.
+
+    At least `least_depth` layers are kept, if the model has that many. With `is_quantized`, some
+    sizes stay larger, so that they hold whole quantization blocks.
+    """
     text = text_of(fields)
     _cap_sizes(fields, None, SIZES.limits(is_quantized))
     for table in list(_tables(fields)):
-        _keep_each_kind_of_layer(table, least_depth if table is text else _TOWER_DEPTH)
+        _keep_each_kind_of_layer(table, least_depth if table is text else _NESTED_MODEL_DEPTH)
     _move_special_tokens(fields)

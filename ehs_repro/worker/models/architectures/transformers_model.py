@@ -1,4 +1,4 @@
-"""The checkpoint and the reference for an architecture that Transformers implements."""
+"""Builds the checkpoint and expected outputs of an architecture that Transformers implements."""
 
 import contextlib
 import json
@@ -35,7 +35,11 @@ class TransformersCheckpoint(Checkpoint):
             self.images = Images(self._processor, family.image) if has_images else None
 
     def save(self, folder: Path) -> None:
-        """Write the model to `folder`, and its class and non-default config to `MODEL_FILE`."""
+        """Write the model's config and weights to `folder`, for vLLM to load.
+
+        Also write `MODEL_FILE` next to the folder: a JSON list of the Transformers class name and
+        the config fields that differ from its defaults.
+        """
         spec = self.spec
         with wrap_transformers_errors():
             saved = self._quantized or weights.as_saved(self.model)

@@ -16,14 +16,14 @@ from ...errors import CannotBuildError
 from .families import Family
 from .model_spec import ModelSpec
 
-_MOST_PARAMETERS = 30_000_000
-_LEAST_SHARE = 0.3
-_LEAST_SHARE_OF_AN_MLP = 0.55
+_MAX_PARAMETERS = 30_000_000
+_MIN_EMBEDDING_SHARE = 0.3
+_MIN_MLP_SHARE = 0.55
 _MLPS = ("mlp", "feed_forward", "block_sparse_moe")
 _QUERY_WEIGHTS = r"attn\.q_(proj|b_proj|norm)"
 _SAMPLE_TOKENS = [1, 2, 3]
 # About 1 / sqrt(hidden size), so that a matmul preserves the magnitude of its input.
-_SPREAD = 0.09
+_WEIGHT_STD = 0.09
 
 
 def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
@@ -32,13 +32,15 @@ def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
 
 
 def _damping(name: str, weight: torch.Tensor) -> float:
-    """Return the factor by which to reduce a weight of a quantized model.
+    """Return the factor, at most 1, by which to multiply a random weight of a quantized model.
 
-    Wide matmuls and sharp attention would otherwise amplify the error from rounding activations to
-    fp8.
+    It is smaller for wide matrices and for query weights. Wide matmuls and sharp attention would
+    otherwise amplify the error from rounding activations to fp8.
     """
     width = weight.shape[-1] if weight.dim() == 2 else 0
-    return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(max(width * _SPREAD**2, 1))
+    return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(
+        max(width * _WEIGHT_STD**2, 1)
+    )
 
 
 def seeded(spec: ModelSpec) -> Any:
@@ -51,10 +53,10 @@ def seeded(spec: ModelSpec) -> Any:
     config = kind.config_class.from_dict(fields, attn_implementation="eager")
     with torch.device("meta"):
         count = kind(config).num_parameters()
-    if count > _MOST_PARAMETERS:
+    if count > _MAX_PARAMETERS:
         raise CannotBuildError(
             f"the scaled-down model still has {count:,} parameters, "
-            f"but the limit is {_MOST_PARAMETERS:,}"
+            f"but ehs-repro's limit is {_MAX_PARAMETERS:,}"
         )
     torch.manual_seed(0)
     model = kind(config).eval().requires_grad_(False)
@@ -63,7 +65,7 @@ def seeded(spec: ModelSpec) -> Any:
             # Randomize norms and biases too, around their initial values. Otherwise a model that
             # skipped one would give the same output.
             centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
-            values = centre + _SPREAD * torch.randn_like(weight)
+            values = centre + _WEIGHT_STD * torch.randn_like(weight)
             values *= _damping(name, weight) if spec.quantization else 1
             weight.copy_(values.to(spec.dtype))
         # This table maps each token id to its experts, and is initially all zeros.
@@ -92,18 +94,19 @@ def _balance_embeddings(model: Any) -> None:
     """
     states, _ = states_and_logits(model, _SAMPLE_TOKENS)
     share = float(states[:, 0].norm() / states[:, 1].norm())
-    model.get_input_embeddings().weight *= _factor(share, _LEAST_SHARE)
+    model.get_input_embeddings().weight *= _factor(share, _MIN_EMBEDDING_SHARE)
 
 
 def _factor_in_bfloat16(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
-    return _factor(float(output.norm() / state.norm()), _LEAST_SHARE_OF_AN_MLP)
+    return _factor(float(output.norm() / state.norm()), _MIN_MLP_SHARE)
 
 
 def _factor_in_fp8(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
-    """Return the factor for the MLP of layer `number`, counted from 1, in an fp8 model.
+    """Return the scale factor for the MLP of layer `number`, counted from 1, in an fp8 model.
 
-    Only the first layer's MLP is made large, because each gated MLP doubles the rounding error of
-    the layers before it.
+    `output` is the MLP's output and `state` is the layer's. Only the first layer's MLP is made
+    large relative to the residual, because each gated MLP doubles the rounding error of the layers
+    before it.
     """
     wanted = 1.8 if number == 1 else 0.4
     return float(wanted * (state - output).norm() / output.norm())
@@ -140,7 +143,10 @@ def as_saved(model: Any) -> dict[str, torch.Tensor]:
 
 
 def renamed(saved: dict[str, torch.Tensor], family: Family) -> dict[str, torch.Tensor]:
-    """Return the weights after the family's `transposed` and `renamed` rules are applied."""
+    """Return the weights with the names and layouts that vLLM expects for this architecture.
+
+    `family` holds the rules, from families.yaml, for which weights to transpose, rename or drop.
+    """
     weights = {}
     for name, weight in saved.items():
         if any(re.search(pattern, name) for pattern in family.transposed):
