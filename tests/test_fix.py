@@ -112,7 +112,7 @@ def test_what_cannot_be_fixed_is_refused(arguments, words):
 
 def test_the_harnesss_own_releases_are_refused(old):
     finished = cli("fix", "stop-string", "--apply", "--python", old.workers.installation.python)
-    assert_refused(finished, "harness's own releases")
+    assert_refused(finished, "cache of vLLM releases")
 
 
 def test_applying_writes_through_no_link_and_reverting_restores_every_byte(package, tmp_path):

@@ -79,7 +79,7 @@ def _fix_table() -> str:
         bugs = [_bug_link(bug) for bug in records.all_bugs() if bug.fix == name]
         form = "Diff" if name in shipped.fix_files() else "Python"
         rows.append([f"`{name}`", form, text, ", ".join(bugs)])
-    return table(["Patch", "Form", "Behaviour with the patch", "Bugs fixed"], rows)
+    return table(["Patch", "Form", "Effect of the patch", "Bugs fixed"], rows)
 
 
 def cases_text() -> str:
