@@ -1,6 +1,7 @@
 name: action
 
-# A pull request can restore only its own caches and those of its base branch.
+# This also runs on main, to fill the cache that pull requests share. A pull request can restore
+# only its own caches and those of its base branch.
 on:
   pull_request:
   push:

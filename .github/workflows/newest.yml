@@ -1,6 +1,6 @@
 name: newest
 
-# So that a release of vLLM is tested on the day that it appears.
+# This runs daily, so that each new vLLM release is tested within a day.
 on:
   schedule:
     - cron: "23 5 * * *"
@@ -12,4 +12,4 @@ jobs:
     steps:
       - uses: actions/checkout@v6
       - run: scripts/next-release latest --work-dir "$RUNNER_TEMP/logs" | tee -a "$GITHUB_STEP_SUMMARY"
-        shell: bash # With pipefail.
+        shell: bash # Naming the shell turns on pipefail, so that `tee` does not hide a failure.

@@ -1,3 +1,5 @@
+"""The command line of scripts/bench."""
+
 import argparse
 import os
 import tempfile
@@ -50,8 +52,18 @@ BENCHMARKS = {
     "tolerance": audit.measure_tolerance,
 }
 
-parser = argparse.ArgumentParser("scripts/bench")
-parser.add_argument("benchmark", nargs="?", choices=BENCHMARKS, default="speed")
+parser = argparse.ArgumentParser(
+    "scripts/bench",
+    description="Run one benchmark, and print its results as a Markdown table. "
+    "Keep the machine otherwise idle while it runs.",
+)
+parser.add_argument(
+    "benchmark",
+    nargs="?",
+    choices=BENCHMARKS,
+    default="speed",
+    help="The benchmark to run (default: speed).",
+)
 benchmark = BENCHMARKS[parser.parse_args().benchmark]
 with tempfile.TemporaryDirectory(prefix="ehs-bench-") as scratch:
     os.environ["TMPDIR"] = scratch

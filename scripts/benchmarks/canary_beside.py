@@ -1,4 +1,4 @@
-"""speculators' own launcher and client, alone and beside `canary --every`."""
+"""Checks that `ehs-repro canary --every` does not disturb a data-generation job."""
 
 import json
 import os
@@ -13,18 +13,20 @@ sys.path.append(str(ROOT))
 from tests.helpers import read_until, start_cli, with_speculators
 from tests.servers import save_shrunk, serving
 
-_SIZES = ("--enforce-eager", "--max-model-len", 300, "--kv-cache-memory-bytes", 32 << 20)
+_SERVE_FLAGS = ("--enforce-eager", "--max-model-len", 300, "--kv-cache-memory-bytes", 32 << 20)
 _WRITE_DATASET = """
 import random, sys, datasets, pyarrow
 random.seed(0)
 prompts = [random.choices(range(1, 1024), k=random.randint(20, 200)) for _ in range(300)]
-# It is given a fingerprint, as dill cannot pickle the tables of a recent pyarrow.
+# Without an explicit fingerprint, datasets would compute one with dill, which cannot pickle the
+# tables of a recent pyarrow.
 dataset = datasets.Dataset(pyarrow.table({"input_ids": prompts}), fingerprint="prompts")
 dataset.with_format("torch").save_to_disk(sys.argv[1])
 """
 
 
 def _worst_distance(one: Path, other: Path) -> float:
+    """Return the largest relative distance between matching hidden states in two saved files."""
     from safetensors.torch import load_file
 
     first, second = load_file(one), load_file(other)
@@ -34,18 +36,34 @@ def _worst_distance(one: Path, other: Path) -> float:
 
 
 def measure(scratch: Path) -> Rows:
-    """SPECULATORS in the environment names a checkout, as the launcher is in no wheel."""
+    """Generate data with the speculators library: twice alone, and once while `canary` runs.
+
+    Each run's files are audited, and compared with those of the first run. The environment variable
+    SPECULATORS must be the path of a speculators checkout, because its wheel does not include the
+    script that launches vLLM.
+    """
     if not (launcher := Path(os.environ.get("SPECULATORS", ""), "scripts/launch_vllm.py")).exists():
-        sys.exit("Set SPECULATORS to a checkout of vllm-project/speculators.")
-    yield ["Corpus", "Files", "Worst row, against the first", "Audit's findings", "The canary"]
+        sys.exit("error: set SPECULATORS to the path of a checkout of vllm-project/speculators.")
+    yield ["Run", "Files", "Largest difference from the first run", "`audit` findings", "`canary`"]
     env = with_speculators(scratch / "packages")
     subprocess.run([sys.executable, "-c", _WRITE_DATASET, scratch / "data"], env=env, check=True)
     model, *dtype = save_shrunk("LlamaForCausalLM", scratch / "model")
-    own = ("--hidden-states-path", scratch / "states", "--target-layer-ids", 1, 2, 3, "--")
+    launcher_flags = (
+        "--hidden-states-path",
+        scratch / "states",
+        "--target-layer-ids",
+        1,
+        2,
+        3,
+        "--",
+    )
 
-    with serving(scratch, [], model, *own, *dtype, *_SIZES, program=[launcher]) as served:
+    with serving(
+        scratch, [], model, *launcher_flags, *dtype, *_SERVE_FLAGS, program=[launcher]
+    ) as served:
 
         def generate(name: str) -> list[str]:
+            """Generate the data into the folder `name`, and return that run's row of the table."""
             client = [sys.executable, "-m", "speculators", "generate-offline-data"]
             client += ["--endpoint", f"{served.url}/v1", "--preprocessed-data", f"{scratch}/data"]
             client += ["--output", f"{scratch}/{name}", "--concurrency", "8", "--fail-on-error"]
@@ -57,14 +75,16 @@ def measure(scratch: Path) -> Rows:
 
         yield [*generate("alone"), ""]
         yield [*generate("alone-again"), ""]
-        watching = start_cli("canary", served.url, "--every", 0, "--json", scratch / "canary.json")
+        canary_process = start_cli(
+            "canary", served.url, "--every", 0, "--json", scratch / "canary.json"
+        )
         try:
-            read_until(watching, "Round 1")
-            row = generate("beside")
+            read_until(canary_process, "Round 1")
+            row = generate("with-canary")
         finally:
-            watching.send_signal(signal.SIGINT)
-            watching.communicate()
-    ran = json.loads((scratch / "canary.json").read_text())
-    alarms = sum(each["verdict"] in ("fail", "error") for each in ran["results"])
+            canary_process.send_signal(signal.SIGINT)
+            canary_process.communicate()
+    summary = json.loads((scratch / "canary.json").read_text())
+    alarms = sum(each["verdict"] in ("fail", "error") for each in summary["results"])
     left = len([*served.states.glob("*canary*")])
-    yield [*row, f"{ran['rounds']} rounds, {alarms} alarms, {left} files left"]
+    yield [*row, f"{summary['rounds']} rounds, {alarms} alarms, {left} files left behind"]

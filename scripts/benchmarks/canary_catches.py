@@ -1,4 +1,7 @@
-"""`canary` on servers that have a recorded bug or a planted fault, beyond those of the tests."""
+"""Runs `ehs-repro canary` against servers that have a known vLLM bug or an injected fault.
+
+The faults here are in addition to those that the test suite covers.
+"""
 
 import json
 import os
@@ -14,7 +17,9 @@ sys.path.append(str(ROOT))
 from tests.helpers import SCRIPTS
 from tests.servers import save_tokenizer_of_bytes, serving
 
-_USUAL = "--enforce-eager --max-model-len 300 --kv-cache-memory-bytes 32000000 --max-num-seqs 16"
+_COMMON_FLAGS = (
+    "--enforce-eager --max-model-len 300 --kv-cache-memory-bytes 32000000 --max-num-seqs 16"
+)
 _CHUNKED = "--enable-chunked-prefill --max-num-batched-tokens 20"
 _GRAPHS = """--no-enforce-eager --compilation-config '{"cudagraph_capture_sizes": [8, 48]}'"""
 _GLM, _TWO_RANKS = "GlmMoeDsaForCausalLM", "--tensor-parallel-size 2"
@@ -23,75 +28,96 @@ _FULL_DISK = SCRIPTS / "disk_fills_up.py"
 _FOUR_BLOCKS = "--max-model-len 49 --num-gpu-blocks-override 5"
 _HYBRID = "Qwen3NextForCausalLM"
 _DOCLING = "GraniteDoclingForConditionalGeneration"
-_FOR_V41 = "--block-size 64 --language-model-only --attention-backend FLASHMLA_SPARSE_DSV41"
+_V41_FLAGS = "--block-size 64 --language-model-only --attention-backend FLASHMLA_SPARSE_DSV41"
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultyServer:
+    """A vLLM server configuration that has one fault for `canary` to detect."""
+
     fault: str
+    """The name of the known vLLM bug or of the injected fault."""
     scenario: str
+    """The `canary` scenario that should detect the fault."""
     release: str = ""
-    """The newest, if empty."""
+    """The vLLM release. An empty string means the newest tested release."""
     model: str = "LlamaForCausalLM"
     ids: str = "1,2,4"
+    """The layer ids to extract, separated by commas."""
     flags: str = ""
+    """Further `vllm serve` arguments."""
     patches: tuple[str | Path, ...] = ()
-    card: str = "l40s"
+    gpu_model: str = "l40s"
 
 
-_TRIALS = [
-    Trial("sparse-partial-sum", "columns", model=_GLM, ids="1,2,3", flags=_TWO_RANKS, card="h100"),
-    Trial("sparse-embedding-overwritten", "columns", model=_GLM, ids="0,2", card="h100"),
-    Trial("kimi-embedding-overwritten", "columns", model="KimiLinearForCausalLM", ids="0,2"),
-    Trial("v41-rows-skipped", "crowd", model=_V41, ids="1,3,4", flags=_FOR_V41, card="h100"),
-    Trial(
+_SERVERS = [
+    FaultyServer(
+        "sparse-partial-sum", "columns", model=_GLM, ids="1,2,3", flags=_TWO_RANKS, gpu_model="h100"
+    ),
+    FaultyServer(
+        "sparse-embedding-overwritten", "columns", model=_GLM, ids="0,2", gpu_model="h100"
+    ),
+    FaultyServer("kimi-embedding-overwritten", "columns", model="KimiLinearForCausalLM", ids="0,2"),
+    FaultyServer(
+        "v41-rows-skipped", "crowd", model=_V41, ids="1,3,4", flags=_V41_FLAGS, gpu_model="h100"
+    ),
+    FaultyServer(
         "embeddings-move",
         "lengths",
         model=_DOCLING,
         ids="1,2,3",
         flags=f"--language-model-only {_GRAPHS}",
     ),
-    Trial("uncomputed-rows-saved", "early-disconnect", flags=_CHUNKED),
-    Trial("unwritten-file-named", "crowd", patches=(_FULL_DISK,)),
-    Trial("keep-lock-on-error", "crowd", patches=(_FULL_DISK, "keep-lock-on-error")),
-    Trial("leave-empty-file", "crowd", patches=(_FULL_DISK, "leave-empty-file")),
-    Trial("own-shard-twice", "lengths", flags=_TWO_RANKS, patches=("own-shard-twice",)),
-    Trial("padding-write", "lengths", "0.22.0", flags=f"{_GRAPHS} {_FOUR_BLOCKS}"),
-    Trial("hash-block-alone", "repeated-block", patches=("hash-block-alone",)),
-    Trial("lose-all-reduce", "columns", flags=_TWO_RANKS, patches=("lose-all-reduce",)),
-    Trial(
+    FaultyServer("uncomputed-rows-saved", "early-disconnect", flags=_CHUNKED),
+    FaultyServer("unwritten-file-named", "crowd", patches=(_FULL_DISK,)),
+    FaultyServer("keep-lock-on-error", "crowd", patches=(_FULL_DISK, "keep-lock-on-error")),
+    FaultyServer("leave-empty-file", "crowd", patches=(_FULL_DISK, "leave-empty-file")),
+    FaultyServer("own-shard-twice", "lengths", flags=_TWO_RANKS, patches=("own-shard-twice",)),
+    FaultyServer("padding-write", "lengths", "0.22.0", flags=f"{_GRAPHS} {_FOUR_BLOCKS}"),
+    FaultyServer("hash-block-alone", "repeated-block", patches=("hash-block-alone",)),
+    FaultyServer("lose-all-reduce", "columns", flags=_TWO_RANKS, patches=("lose-all-reduce",)),
+    FaultyServer(
         "stale-dummy-slots",
         "replicas",
-        model="Qwen3MoeForCausalLM",  # Only with experts do idle ranks run dummy batches.
+        model="Qwen3MoeForCausalLM",  # Idle ranks run dummy batches only in an MoE model.
         flags=f"--data-parallel-size 2 --no-async-scheduling {_GRAPHS}",
         patches=("stale-dummy-slots",),
     ),
-    Trial("deepseek-final-state-missing", "columns", "0.22.0", "DeepseekV3ForCausalLM", "1,4"),
-    Trial("unchecked-layer-ids", "crowd", "0.22.0", ids="2,25"),
-    Trial("embeddings-kill-v1", "prompt-embeds", "0.22.0", flags="--enable-prompt-embeds"),
-    Trial("last-chunk-unsaved", "crowd", "0.19.1", flags=_CHUNKED),
-    Trial("draft-shape", "streaming", "0.19.1", flags="--no-async-scheduling"),
-    Trial(
+    FaultyServer(
+        "deepseek-final-state-missing", "columns", "0.22.0", "DeepseekV3ForCausalLM", "1,4"
+    ),
+    FaultyServer("unchecked-layer-ids", "crowd", "0.22.0", ids="2,25"),
+    FaultyServer("embeddings-kill-v1", "prompt-embeds", "0.22.0", flags="--enable-prompt-embeds"),
+    FaultyServer("last-chunk-unsaved", "crowd", "0.19.1", flags=_CHUNKED),
+    FaultyServer("draft-shape", "streaming", "0.19.1", flags="--no-async-scheduling"),
+    FaultyServer(
         "engine-block-size",
         "lengths",
         "0.24.0",
         _HYBRID,
         flags="--distributed-executor-backend mp --no-enable-prefix-caching",
     ),
-    Trial("one-token-state", "lengths", "0.24.0", _HYBRID, flags="--no-enable-prefix-caching"),
-    Trial("abort-before-schedule", "early-disconnect", "0.26.0", flags=_CHUNKED),
-    Trial(
+    FaultyServer(
+        "one-token-state", "lengths", "0.24.0", _HYBRID, flags="--no-enable-prefix-caching"
+    ),
+    FaultyServer("abort-before-schedule", "early-disconnect", "0.26.0", flags=_CHUNKED),
+    FaultyServer(
         "last-row-unwritten",
         "length-limit",
         "0.26.0",
         flags="--max-model-len 50 --no-async-scheduling",
     ),
-    Trial("hybrid-state-index", "prefix-hit", "0.31.0", _HYBRID, flags="--enable-prefix-caching"),
+    FaultyServer(
+        "hybrid-state-index", "prefix-hit", "0.31.0", _HYBRID, flags="--enable-prefix-caching"
+    ),
 ]
 
 
-def _save_config_alone(folder: Path) -> list[object]:
-    """Transformers cannot write this model's weights, so vLLM draws them."""
+def _save_v41_without_weights(folder: Path) -> list[object]:
+    """Save a DeepSeek V4.1 config and tokenizer, and return the `vllm serve` arguments for them.
+
+    Transformers cannot write this model's weights, so vLLM initializes them randomly.
+    """
     from ehs_repro.worker.models.architectures.checkpoint import Checkpoint
     from ehs_repro.worker.models.architectures.model_spec import model_spec_for
 
@@ -101,30 +127,42 @@ def _save_config_alone(folder: Path) -> list[object]:
     return [folder, "--dtype", "bfloat16", "--load-format", "dummy", "--tokenizer-mode", "hf"]
 
 
-def _row(trial: Trial, scratch: Path) -> list[str]:
+def _run_canary(server: FaultyServer, scratch: Path) -> list[str]:
+    """Start the server, run its `canary` scenario, and return the table cells for the result."""
     folder = scratch / "model"
-    model = _save_config_alone(folder) if trial.model == _V41 else save_model(trial.model, folder)
-    if trial.model == _DOCLING:  # With a tokenizer, vLLM builds its whole processor.
+    model = (
+        _save_v41_without_weights(folder)
+        if server.model == _V41
+        else save_model(server.model, folder)
+    )
+    if server.model == _DOCLING:
+        # When the model has a tokenizer, vLLM builds its image processor too, and needs this file.
         processor = {"image_processor_type": "GraniteDoclingImageProcessor"}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    options = ["--card", trial.card, *(["--vllm", trial.release] if trial.release else [])]
-    options += [word for patch in trial.patches for word in ("--patch", patch)]
-    whole = "--no-enable-chunked-prefill" if trial.release == OLD else ""
-    flags, ids = shlex.split(f"{_USUAL} {whole} {trial.flags}"), [*map(int, trial.ids.split(","))]
-    weights = ["--weights", model[0], "--layers", trial.ids] * (trial.scenario == "columns")
+    options = ["--card", server.gpu_model, *(["--vllm", server.release] if server.release else [])]
+    options += [word for patch in server.patches for word in ("--patch", patch)]
+    no_chunking = "--no-enable-chunked-prefill" if server.release == OLD else ""
+    flags, ids = (
+        shlex.split(f"{_COMMON_FLAGS} {no_chunking} {server.flags}"),
+        [*map(int, server.ids.split(","))],
+    )
+    weights = ["--weights", model[0], "--layers", server.ids] * (server.scenario == "columns")
     with serving(scratch, ids, *model, *flags, options=options) as served:
-        only = ("--only", trial.scenario, "--risky", "--timeout", 60)
-        ran = report("canary", served.url, *only, *weights, status=(0, 1, 3))
-    (result,) = ran["results"]
-    named = sorted({each["bug"] for each in result["findings"] if each["bug"]})
-    said = result["reason"] or " ".join(result["notes"])
-    return [ran["release"], trial.scenario, result["verdict"], ", ".join(named), said]
+        only = ("--only", server.scenario, "--risky", "--timeout", 60)
+        summary = report("canary", served.url, *only, *weights, status=(0, 1, 3))
+    (result,) = summary["results"]
+    bugs = sorted({each["bug"] for each in result["findings"] if each["bug"]})
+    reason = result["reason"] or " ".join(result["notes"])
+    return [summary["release"], server.scenario, result["verdict"], ", ".join(bugs), reason]
 
 
 def measure(scratch: Path) -> Rows:
-    """FAULTS in the environment chooses some of them, by name."""
-    yield ["Fault", "vLLM", "Scenario", "Verdict", "Named", "Reason"]
+    """Report the verdict of `canary` on each faulty server.
+
+    To run only some faults, list their names in the environment variable FAULTS.
+    """
+    yield ["Fault", "vLLM", "Scenario", "Verdict", "Bugs identified", "Reason"]
     chosen = os.environ.get("FAULTS", "").split()
-    for trial in _TRIALS:
-        if trial.fault in chosen or not chosen:
-            yield [trial.fault, *_row(trial, scratch / trial.fault)]
+    for server in _SERVERS:
+        if server.fault in chosen or not chosen:
+            yield [server.fault, *_run_canary(server, scratch / server.fault)]

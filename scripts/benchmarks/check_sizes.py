@@ -1,4 +1,4 @@
-"""A default `check` of a large server, with each fault that needs size or age."""
+"""Runs `ehs-repro check` with injected faults that need a large or long-running server."""
 
 import os
 import sys
@@ -14,15 +14,18 @@ _FAULTS = (
     *("none", "long_prompt", "many_sequences", "high_block", "high_slot", "request_2000"),
     *("descriptor_leak", "tensor_leak", "memory_leak"),
 )
-_SERVE = ("--max-model-len", 8192, "--max-num-seqs", 256)
+_SERVE_FLAGS = ("--max-model-len", 8192, "--max-num-seqs", 256)
 
 
 def measure(scratch: Path) -> Rows:
-    """FAULTS in the environment chooses some of them, by name."""
+    """Report the answer and the time of a default `check`, with no fault and with each fault.
+
+    To run only some faults, list their names in the environment variable FAULTS.
+    """
     yield ["Fault", "Answer", "Seconds", "First finding"]
     for fault in os.environ.get("FAULTS", "").split() or _FAULTS:
         patch = () if fault == "none" else ("--patch", size_fault(fault, scratch))
         started = time.monotonic()
-        ran = report("check", *patch, "--out", scratch / "findings", "--", *_SERVE)
-        found = [each["message"] for each in ran["findings"] if not each["warning"]]
-        yield [fault, ran["answer"], f"{time.monotonic() - started:.0f}", next(iter(found), "")]
+        checked = report("check", *patch, "--out", scratch / "findings", "--", *_SERVE_FLAGS)
+        found = [each["message"] for each in checked["findings"] if not each["warning"]]
+        yield [fault, checked["answer"], f"{time.monotonic() - started:.0f}", next(iter(found), "")]

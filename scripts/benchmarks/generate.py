@@ -1,4 +1,8 @@
-"""Under `exec`: 8 tokens from a 60-token prompt, by vLLM and then by Transformers on the CPU."""
+"""Times vLLM and Transformers as each generates 8 tokens from a 60-token prompt.
+
+generation.py runs this script under `ehs-repro exec`. vLLM uses the virtual GPU, and Transformers
+uses the CPU.
+"""
 
 import json
 import os
@@ -9,20 +13,20 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that this process's clock sees the engine.
+# Run the engine in this process, so that `time.process_time` includes the engine's CPU time.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = (
-    "The quick brown fox jumps over the lazy dog near the old stone bridge. " * 5
-)  # No near ties.
+# Repeated text has a clear next token, so rounding does not change which token is chosen.
+TEXT = "The quick brown fox jumps over the lazy dog near the old stone bridge. " * 5
 
 
 def timed(generate: Callable[[], list[int]]) -> tuple[float, list[int]]:
-    """The median CPU time of five runs, after one that pays for first calls."""
+    """Return the median CPU seconds of five calls after a warm-up call, and the output tokens."""
     tokens, times = generate(), []
     for _ in range(5):
         started = time.process_time()
@@ -32,6 +36,7 @@ def timed(generate: Callable[[], list[int]]) -> tuple[float, list[int]]:
 
 
 def main(mode: str, report: str) -> None:
+    """Write the measurements as JSON to the path `report`. `mode` is "eager" or "graphs"."""
     llm = LLM(MODEL, enforce_eager=mode == "eager", enable_prefix_caching=False)
     prompt = llm.get_tokenizer().encode(TEXT)[:60]
     assert len(prompt) == 60
@@ -45,12 +50,17 @@ def main(mode: str, report: str) -> None:
         options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
         return model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
-    ours, tokens = timed(by_vllm)
+    vllm_seconds, tokens = timed(by_vllm)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    theirs, expected = timed(by_transformers)
-    seen = {"vllm": ours, "transformers": theirs, "same": tokens == expected, "gigabytes": peak}
-    Path(report).write_text(json.dumps(seen))
+    transformers_seconds, expected = timed(by_transformers)
+    measured = {
+        "vllm": vllm_seconds,
+        "transformers": transformers_seconds,
+        "same": tokens == expected,
+        "gigabytes": peak,
+    }
+    Path(report).write_text(json.dumps(measured))
 
 
 if __name__ == "__main__":

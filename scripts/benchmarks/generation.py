@@ -1,4 +1,4 @@
-"""A real model on the virtual GPU: its speed against Transformers, and the memory of its graphs."""
+"""Measures the CPU time and memory that vLLM needs to run a real model on the virtual GPU."""
 
 import json
 from pathlib import Path
@@ -9,17 +9,18 @@ _SCRIPT = Path(__file__).with_name("generate.py")
 
 
 def measure(scratch: Path) -> Rows:
-    yield ["Mode", "vLLM", "Transformers", "Ratio", "Same tokens", "Peak resident"]
+    """Compare vLLM's CPU time with that of Transformers, without and with CUDA graphs."""
+    yield ["Mode", "vLLM", "Transformers", "Ratio", "Same tokens", "Peak memory"]
     for mode in ("eager", "graphs"):
         run(EHS_REPRO, "exec", "--", _SCRIPT, mode, scratch / "measured.json")
-        seen = json.loads((scratch / "measured.json").read_text())
-        ours, theirs = seen["vllm"], seen["transformers"]
-        same = "yes" if seen["same"] else "NO"
+        measured = json.loads((scratch / "measured.json").read_text())
+        vllm_seconds, transformers_seconds = measured["vllm"], measured["transformers"]
+        same = "yes" if measured["same"] else "NO"
         yield [
             mode,
-            f"{ours:.2f} s",
-            f"{theirs:.2f} s",
-            f"{ours / theirs:.1f}",
+            f"{vllm_seconds:.2f} s",
+            f"{transformers_seconds:.2f} s",
+            f"{vllm_seconds / transformers_seconds:.1f}",
             same,
-            f"{seen['gigabytes']:.1f} GB",
+            f"{measured['gigabytes']:.1f} GB",
         ]

@@ -1,4 +1,4 @@
-"""How long a hunt takes to find the old release's bugs, and each planted fault."""
+"""Benchmarks of `ehs-repro hunt`: how soon it finds bugs, and how many workloads it runs."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,13 @@ def _hunt_for(
     workers: Workers,
     seed: int,
 ) -> dict[str, str]:
-    """The search is told nothing. It is only stopped once it has what is wanted."""
+    """Search for the failures named in `wanted`, and return a table cell for each name.
+
+    The cell gives the seconds until the failure first occurred, and its number of requests. A
+    failure counts only if a replay confirmed it and it was minimized to at most three requests.
+    `label` returns a failure's name, or None to ignore the failure. `wanted` does not guide the
+    search, which only ends early once every name has been found.
+    """
     found: dict[str, Failure] = {}
     labelled: list[Failure] = []
 
@@ -39,7 +45,7 @@ def _hunt_for(
             if bug.confirmed and len(bug.case.requests) <= 3 and (name := label(bug)):
                 found.setdefault(name, bug)
         if wanted <= found.keys():
-            hunt.seconds = 0
+            hunt.seconds = 0  # Setting the time budget to zero ends the search.
 
     make_job = functools.partial(session.job, workers)
     hunt = Hunt(
@@ -58,31 +64,38 @@ def _hunt_for(
 
 
 def measure(scratch: Path) -> Rows:
-    yield ["Bug or fault", "vLLM", *(f"Seed {seed}" for seed in _SEEDS)]
-    plain = Session(RunOptions(work_dir=scratch))
-    with plain.workers(InstallationOptions(OLD)) as workers:
+    """Time how long `hunt` takes to find an old release's known bugs, and each injected fault."""
+    yield ["Bug or fault", "vLLM", *(f"Seed {seed}: time (requests)" for seed in _SEEDS)]
+    unpatched_session = Session(RunOptions(work_dir=scratch))
+    with unpatched_session.workers(InstallationOptions(OLD)) as workers:
 
-        def recorded(bug: Failure) -> str | None:
+        def known_bug_name(bug: Failure) -> str | None:
             return bug.finding.bug
 
-        by_seed = [_hunt_for({*_BUGS}, recorded, plain, workers, seed) for seed in _SEEDS]
+        by_seed = [
+            _hunt_for({*_BUGS}, known_bug_name, unpatched_session, workers, seed) for seed in _SEEDS
+        ]
     for name in _BUGS:
         yield [f"`{name}`", OLD, *(found[name] for found in by_seed)]
-    with plain.workers(InstallationOptions()) as workers:
+    with unpatched_session.workers(InstallationOptions()) as workers:
 
-        def blame(bug: Failure) -> str | None:
-            unpatched = run_job(workers, plain.job(workers, "unpatched", bug.case), 60)
+        def label_if_caused_by_patch(bug: Failure) -> str | None:
+            """Return "patch" if the failing case passes without the injected fault."""
+            unpatched = run_job(workers, unpatched_session.job(workers, "unpatched", bug.case), 60)
             return "patch" if unpatched.result.verdict == "pass" else None
 
         for fault in _FAULTS.split():
             patched = Session(RunOptions(patch=[fault]))
-            found = _hunt_for({"patch"}, blame, patched, workers, _SEEDS[0])
+            found = _hunt_for({"patch"}, label_if_caused_by_patch, patched, workers, _SEEDS[0])
             yield [f"`{fault}`", NEWEST_TESTED, found["patch"], *[""] * len(_SEEDS[1:])]
 
 
 def measure_rate(scratch: Path) -> Rows:
-    """Five minutes of the default hunt, which also builds engines and minimises what it finds."""
-    yield ["Workloads", "Engines", "Workloads a second"]
-    hunted = report("hunt", "--seed", 2026, "--time", 300, "--out", scratch / "findings")
-    rate = hunted["workloads"] / hunted["seconds"]
-    yield [str(hunted["workloads"]), str(hunted["engines"]), f"{rate:.1f}"]
+    """Count the workloads per second in five minutes of a default `hunt`.
+
+    The time includes starting engines and minimizing the failures that are found.
+    """
+    yield ["Workloads", "Engines", "Workloads per second"]
+    hunt_report = report("hunt", "--seed", 2026, "--time", 300, "--out", scratch / "findings")
+    rate = hunt_report["workloads"] / hunt_report["seconds"]
+    yield [str(hunt_report["workloads"]), str(hunt_report["engines"]), f"{rate:.1f}"]

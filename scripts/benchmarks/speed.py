@@ -1,4 +1,4 @@
-"""The cases, forked against spawned; the quick commands; and scaling."""
+"""Benchmarks of `run-all`, of the commands that start no vLLM, and of how a case's cost scales."""
 
 import os
 import statistics
@@ -13,12 +13,17 @@ from ehs_repro.reports.console import progress
 
 from .timing import EHS_REPRO, OLD, Rows, report, seconds
 
+# The number of requests, and the tokens in each prompt, for the cases that measure scaling.
 _SIZES = {"start-up": (1, 1), "small": (20, 200), "large": (200, 200)}
 
 
 @contextmanager
 def _releases() -> Iterator[tuple[list[Path], list[float]]]:
-    """Each one's interpreter, and its floor."""
+    """Yield the interpreters of the old and the newest vLLM, and the import time of each.
+
+    The import time is the seconds that `from vllm import LLM` takes. It is the baseline that makes
+    timings from different machines comparable.
+    """
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     with (
         open_installation(OLD, None, progress) as old,
@@ -28,48 +33,70 @@ def _releases() -> Iterator[tuple[list[Path], list[float]]]:
         yield pythons, [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
 
 
-def _core(pythons: list[Path], floors: list[float]) -> Rows:
+def _core_case_rows(pythons: list[Path], import_times: list[float]) -> Rows:
+    """Yield the heading, the import times, and the times of the five cases in `shipped.CORE`.
+
+    The cases run once in new interpreters and once in forked processes, and must give the same
+    results both ways.
+    """
     yield ["Measure", OLD, NEWEST_TESTED]
-    yield ["The floor", *(f"{floor:.1f} s" for floor in floors)]
+    yield ["Import time", *(f"{import_time:.1f} s" for import_time in import_times)]
     spawned = [_run_all(python, *shipped.CORE, "--isolation", "spawn") for python in pythons]
-    yield ["Five core cases, a new interpreter each", *(f"{slow:.0f} s" for slow, _ in spawned)]
+    yield ["Five core cases, each in a new interpreter", *(f"{slow:.0f} s" for slow, _ in spawned)]
     row = ["Five core cases, forked"]
     for python, (_, outcomes) in zip(pythons, spawned, strict=True):
         fast, forked = _run_all(python, *shipped.CORE)
-        row.append(f"{fast:.0f} s" + (", BUT WITH OTHER RESULTS" if forked != outcomes else ""))
+        row.append(f"{fast:.0f} s" + (", BUT THE RESULTS DIFFER" if forked != outcomes else ""))
     yield row
 
 
 def measure_core(scratch: Path) -> Rows:
-    with _releases() as (pythons, floors):
-        yield from _core(pythons, floors)
+    """Time only the five core cases, which is the first part of the `speed` benchmark."""
+    with _releases() as (pythons, import_times):
+        yield from _core_case_rows(pythons, import_times)
 
 
 def measure(scratch: Path) -> Rows:
-    with _releases() as (pythons, floors):
-        yield from _core(pythons, floors)
-        whole = [(_run_all(p)[0], floor) for p, floor in zip(pythons, floors, strict=True)]
+    """Time the core cases, all of `run-all`, larger cases, and the commands that start no vLLM."""
+    with _releases() as (pythons, import_times):
+        yield from _core_case_rows(pythons, import_times)
+        full_runs = [
+            (_run_all(p)[0], import_time)
+            for p, import_time in zip(pythons, import_times, strict=True)
+        ]
         yield [
             "`run-all`",
-            *(f"{taken:.0f} s, {taken / floor:.1f} floors" for taken, floor in whole),
+            *(
+                f"{taken:.0f} s, {taken / import_time:.1f} times the import time"
+                for taken, import_time in full_runs
+            ),
         ]
-        columns = [_scaling(python, scratch) for python in pythons]
+        columns = [_scaling_rows(python, scratch) for python in pythons]
         for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
             yield [name, on_old, on_newest]
     (bad := scratch / "bad.toml").write_text("[[requests]]\nprompt_length = 8\n")
-    quick = {"`--help`": ["--help"], "`list`": ["list"], "A bad case file": ["case", bad]}
+    quick = {
+        "`--help`": ["--help"],
+        "`list`": ["list"],
+        "Rejecting an invalid case file": ["case", bad],
+    }
     for name, arguments in quick.items():
         yield [name, "", f"{seconds(EHS_REPRO, *arguments, status=(0, 2), repeats=9):.2f} s"]
 
 
 def _run_all(python: Path, *arguments: object) -> tuple[float, list[tuple[object, ...]]]:
+    """Return the seconds that `run-all` takes, and each case's verdict, error and findings."""
     started = time.perf_counter()
     results = report("run-all", "--python", python, *arguments)["results"]
     outcomes = [(r["verdict"], r["max_abs_diff"], r["findings"]) for r in results]
     return time.perf_counter() - started, outcomes
 
 
-def _scaling(python: Path, scratch: Path) -> Rows:
+def _scaling_rows(python: Path, scratch: Path) -> Rows:
+    """Yield the core cases' peak memory, and how time and memory grow from 20 to 200 requests.
+
+    The cost of a one-token case is subtracted from both sizes, to exclude the engine's start-up.
+    """
     files = []
     for repeat in range(3):
         for size, (requests, tokens) in _SIZES.items():
@@ -78,11 +105,11 @@ def _scaling(python: Path, scratch: Path) -> Rows:
             files[-1].write_text(engine + f"[[requests]]\nprompt_len = {tokens}\n" * requests)
     results = report("run-all", *shipped.CORE, *files, "--python", python, "--jobs", 1)["results"]
     peak = max(result["peak_memory_mb"] for result in results if result["case"] in shipped.CORE)
-    yield ["Largest core child", f"{peak} MB"]
+    yield ["Highest peak memory of a core case", f"{peak} MB"]
     for name, key in (("time", "seconds"), ("memory", "peak_memory_mb")):
         start_up, small, large = (
             statistics.median(r[key] for r in results if r["case"].startswith(f"{size}."))
             for size in _SIZES
         )
         growth = (large - start_up) / max(small - start_up, 0.01)
-        yield [f"Ten times the size: {name}", f"{growth:.1f} times"]
+        yield [f"Ten times the requests: {name}", f"{growth:.1f} times"]

@@ -1,4 +1,4 @@
-"""Runs commands, and times them."""
+"""Helpers with which the benchmarks run and time commands."""
 
 import json
 import statistics
@@ -10,22 +10,25 @@ from pathlib import Path
 from typing import Any
 
 OLD = "0.22.0"
+"""An old vLLM release with known bugs, which benchmarks use as well as the newest release."""
+
 ROOT = Path(__file__).parents[2]
 EHS_REPRO = Path(sys.executable).with_name("ehs-repro")
 
 Rows = Iterator[list[str]]
-"""The heading, then the rows."""
+"""The rows of a benchmark's table. The first row is the heading."""
 
 
 def run(*command: object, status: tuple[int, ...] = (0,)) -> str:
+    """Run a command and return its stdout. Exit if its exit status is not one of `status`."""
     finished = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if finished.returncode not in status:
-        sys.exit(f"{command} exited with {finished.returncode}:\n{finished.stderr}")
+        sys.exit(f"{command} exited with status {finished.returncode}:\n{finished.stderr}")
     return finished.stdout
 
 
 def seconds(*command: object, status: tuple[int, ...] = (0,), repeats: int = 1) -> float:
-    """The median."""
+    """Run a command `repeats` times, and return the median wall-clock time in seconds."""
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -35,4 +38,5 @@ def seconds(*command: object, status: tuple[int, ...] = (0,), repeats: int = 1) 
 
 
 def report(command: str, *arguments: object, status: tuple[int, ...] = (0, 1)) -> Any:
+    """Run an ehs-repro subcommand with `--json -`, and return the parsed JSON report."""
     return json.loads(run(EHS_REPRO, command, "--json", "-", *arguments, status=status))

@@ -1,1 +1,1 @@
-"""Tries the harness on a vLLM that it has not seen."""
+"""Runs ehs-repro on a new vLLM release, and reports what broke. See scripts/next-release."""

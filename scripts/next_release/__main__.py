@@ -1,3 +1,5 @@
+"""The command line of scripts/next-release."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +21,7 @@ _PARTS = ["cases", "models", "drafters", PLAIN_SCRIPT]
 
 
 def _run(runs: Runs, only: list[str]) -> changes.Results:
+    """Run the parts, cases and architectures that `only` names, and return their results."""
     cases = [name for name in only if name in shipped.case_files()]
     models = [name for name in only if name not in (*cases, *_PARTS)]
     results = {}
@@ -34,36 +37,65 @@ def _run(runs: Runs, only: list[str]) -> changes.Results:
 
 
 def main(
-    version: Annotated[str, typer.Argument(help="A release, `latest`, a checkout or a wheel.")],
-    base: Annotated[str | None, typer.Option(help="The release that a checkout runs over.")] = None,
+    version: Annotated[
+        str,
+        typer.Argument(
+            help="The vLLM to test: a release number, `latest`, or the path of a checkout or wheel."
+        ),
+    ],
+    base: Annotated[
+        str | None,
+        typer.Option(help="The release that supplies the dependencies for a checkout or wheel."),
+    ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(_PARTS)}, a case or an architecture."),
+        typer.Option(
+            help=f"Run only this part ({', '.join(_PARTS)}), case or architecture. May be repeated."
+        ),
     ] = None,
-    record: Annotated[bool, typer.Option("--record", help="Keep the verdicts.")] = False,
-    work_dir: Annotated[Path | None, typer.Option(help="Where the logs go.")] = None,
+    record: Annotated[
+        bool, typer.Option("--record", help="Save the verdicts in cases/records/verdicts.")
+    ] = False,
+    work_dir: Annotated[
+        Path | None, typer.Option(help="The folder in which to write logs.")
+    ] = None,
 ) -> None:
-    """Run the cases, `models` and a plain script, and list what is gone, missing or changed."""
-    is_whole = set(only or ()) <= set(_PARTS)
-    if record and not is_whole:
-        raise InputError("--record needs whole parts; --only names a case or an architecture.")
+    """Test a new vLLM, and report how it differs from the newest tested release.
+
+    This runs the cases, `ehs-repro models` on the architectures and drafters,
+    and an ordinary vLLM script. It lists the vLLM names that ehs-repro uses and
+    that no longer exist, the kernels that have no CPU implementation, and the
+    verdicts that changed.
+    """
+    ran_whole_parts = set(only or ()) <= set(_PARTS)
+    if record and not ran_whole_parts:
+        raise InputError(
+            "--record cannot save the verdict of a single case or architecture. "
+            f"Leave out --only, or give it whole parts: {', '.join(_PARTS)}."
+        )
     with (
         open_installation(version, None, progress, base) as installation,
         open_installation(None, None, progress) as tested,
     ):
-        gone = names.gone(names.source_of(tested), names.source_of(installation))
-        chosen = ["--vllm", version, *(["--base", base] if base else [])]
-        results = _run(Runs(chosen, new_run_directory(work_dir)), only or _PARTS)
-    changed = changes.changed_verdicts(NEWEST_TESTED, results, is_whole)
+        removed = names.gone(names.source_of(tested), names.source_of(installation))
+        vllm_arguments = ["--vllm", version, *(["--base", base] if base else [])]
+        results = _run(Runs(vllm_arguments, new_run_directory(work_dir)), only or _PARTS)
+    changed = changes.changed_verdicts(NEWEST_TESTED, results, ran_whole_parts)
     print(
         changes.report(
-            f"vLLM {installation.version} against {NEWEST_TESTED}", gone, results, changed
+            f"vLLM {installation.version} compared with {NEWEST_TESTED}", removed, results, changed
         )
     )
     if record:
         changes.record(installation.version, results)
-    lost = [Result(case=name, **outcome("harness", "It is gone.")) for name in gone]
-    sys.exit(status_of([*lost, *(result for each in results.values() for result in each)]))
+    # Each removed name counts as a result without a verdict, so the exit status is not 0.
+    removed_results = [
+        Result(case=name, **outcome("harness", "This vLLM no longer has this name."))
+        for name in removed
+    ]
+    sys.exit(
+        status_of([*removed_results, *(result for each in results.values() for result in each)])
+    )
 
 
 try:

@@ -1,4 +1,4 @@
-"""What differs from the recorded verdicts, as Markdown."""
+"""Compares a new vLLM's results with the saved verdicts, and reports the changes in Markdown."""
 
 from collections import defaultdict
 
@@ -10,24 +10,36 @@ from ehs_repro.reports.documents import markdown_text
 from ehs_repro.results import Result
 
 Results = dict[str, list[Result]]
-"""Under `cases`, `architectures`, `drafters` and `scripts`."""
+"""The results of each kind of run: "cases", "architectures", "drafters" and "scripts"."""
 
 _NO_VERDICT = "no verdict"
 
 
-def _verdict(kind: str, result: Result) -> str:
-    """Of an architecture, what came of each layer id. Of a drafter, what each oracle said."""
+def _verdict_text(kind: str, result: Result) -> str:
+    """Return a result's outcome in the form that cases/records/verdicts stores.
+
+    For an architecture, this is the outcome of each layer id. For a drafter, it is the outcome of
+    each check. For a case or a script, it is the verdict.
+    """
     if kind == "drafters":
-        said = [f"{oracle}={state}" for oracle, state in result.oracles.items()]
-        return " ".join(said or ["crashes"]) if result.verdict in ("pass", "fail") else _NO_VERDICT
+        checks = [f"{oracle}={state}" for oracle, state in result.oracles.items()]
+        return (
+            " ".join(checks or ["crashes"]) if result.verdict in ("pass", "fail") else _NO_VERDICT
+        )
     if kind != "architectures":
         return words.label(result)
     return " ".join(result.ids.values()) if result.verdict in ("pass", "fail") else _NO_VERDICT
 
 
 def record(release: str, results: Results) -> None:
+    """Save the verdicts in cases/records/verdicts/RELEASE.toml.
+
+    The saved verdicts of a kind of run that is not in `results` are kept.
+    """
     tables = {
-        kind: {r.case: _verdict(kind, r) for r in each if _verdict(kind, r) != _NO_VERDICT}
+        kind: {
+            r.case: _verdict_text(kind, r) for r in each if _verdict_text(kind, r) != _NO_VERDICT
+        }
         for kind, each in results.items()
     }
     text = tomli_w.dumps(records.verdicts(release) | tables)
@@ -37,28 +49,39 @@ def record(release: str, results: Results) -> None:
     )
 
 
-def changed_verdicts(baseline: str, results: Results, is_whole: bool) -> list[str]:
+def changed_verdicts(baseline: str, results: Results, ran_whole_parts: bool) -> list[str]:
+    """Return a line for each result that is an error or differs from the saved verdict.
+
+    `baseline` is the release whose saved verdicts are compared. If `ran_whole_parts` is true, no
+    single cases or architectures were selected, so a saved verdict with no new result is listed
+    too.
+    """
     lines = []
     for kind, each in results.items():
         recorded = records.verdicts(baseline).get(kind, {})
         for result in each:
-            before, after = recorded.get(result.case, _NO_VERDICT), _verdict(kind, result)
+            before, after = recorded.get(result.case, _NO_VERDICT), _verdict_text(kind, result)
             if before != after or result.verdict == "error":
                 why = " ".join(words.explanations(result)[:1])
-                lines.append(f"{result.case}: {after}, and was {before}. {why}".strip())
-        absent = sorted(recorded.keys() - {result.case for result in each}) if is_whole else []
-        lines += [f"{name}: no longer there, and was {recorded[name]}." for name in absent]
+                lines.append(f"{result.case}: now {after}, previously {before}. {why}".strip())
+        absent = (
+            sorted(recorded.keys() - {result.case for result in each}) if ran_whole_parts else []
+        )
+        lines += [f"{name}: no longer exists, previously {recorded[name]}." for name in absent]
     return lines
 
 
-def _lacking(results: Results, causes: tuple[str, ...]) -> dict[str, str]:
-    """What was found missing, and in which runs."""
-    needing = defaultdict(list)
+def _missing_names(results: Results, causes: tuple[str, ...]) -> dict[str, str]:
+    """Map each kernel or vLLM name that a run could not find to the cases that needed it.
+
+    A result counts only if its cause, or that of one of its follow-up runs, is in `causes`.
+    """
+    cases_by_name = defaultdict(list)
     for result in (result for each in results.values() for result in each):
-        seen = {result.cause, *(gap.cause for gap in result.gaps)}
-        if result.missing and seen.intersection(causes):
-            needing[result.missing].append(result.case)
-    return {name: ", ".join(cases) for name, cases in needing.items()}
+        result_causes = {result.cause, *(gap.cause for gap in result.gaps)}
+        if result.missing and result_causes.intersection(causes):
+            cases_by_name[result.missing].append(result.case)
+    return {name: ", ".join(cases) for name, cases in cases_by_name.items()}
 
 
 def _section(title: str, lines: list[str]) -> str:
@@ -66,12 +89,22 @@ def _section(title: str, lines: list[str]) -> str:
     return f"\n#### {title}\n\n" + (items or "None.\n")
 
 
-def report(heading: str, gone: dict[str, str], results: Results, changed: list[str]) -> str:
-    names = gone | _lacking(results, ("harness", "patch"))
-    stand_ins = _lacking(results, ("virtual-gpu",))
+def report(heading: str, removed: dict[str, str], results: Results, changed: list[str]) -> str:
+    """Return the Markdown report of removed vLLM names, missing kernels and changed verdicts.
+
+    `removed` maps each removed name to a place in ehs-repro that uses it. `changed` holds the lines
+    from `changed_verdicts`.
+    """
+    names = removed | _missing_names(results, ("harness", "patch"))
+    kernels = _missing_names(results, ("virtual-gpu",))
     return (
         f"### {markdown_text(heading)}\n"
-        + _section("Names that are gone", [f"{k}, used by {v}" for k, v in names.items()])
-        + _section("Missing stand-ins", [f"{k}, needed by {v}" for k, v in stand_ins.items()])
+        + _section(
+            "vLLM names that no longer exist", [f"{k}, used by {v}" for k, v in names.items()]
+        )
+        + _section(
+            "Kernels and features with no CPU implementation",
+            [f"{k}, needed by {v}" for k, v in kernels.items()],
+        )
         + _section("Verdicts that changed", changed)
     )

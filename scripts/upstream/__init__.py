@@ -1,1 +1,5 @@
-"""vLLM's own tests, from its source distribution. None of it enters this repository."""
+"""Runs vLLM's own tests on the virtual GPU. See scripts/upstream-tests.
+
+The tests are downloaded from vLLM's source distribution into the cache, and are never copied into
+this repository.
+"""

@@ -1,4 +1,4 @@
-"""Runs vLLM's own tests, and counts the outcomes."""
+"""The command line of scripts/upstream-tests."""
 
 import sys
 from collections import Counter
@@ -11,16 +11,17 @@ OUTCOMES = ("passed", "failed", "skipped", "needs a download")
 
 
 def main() -> None:
+    """Run the tests, and print the reasons for skips and failures, then a table of outcomes."""
     root, chosen = downloaded_tests(), sys.argv[1:] or FOLDERS
     tests = run_tests(chosen)
     for outcome in ("skipped", "failed"):
-        causes = Counter(
-            f"{test['id'].partition('::')[0]}: {test['cause']}"
+        reasons = Counter(
+            f"{test['id'].partition('::')[0]}: {test['reason']}"
             for test in tests
             if test["outcome"] == outcome
         )
-        for cause, count in sorted(causes.items()):
-            print(f"{count:>4} {outcome} in {cause}")
+        for reason, count in sorted(reasons.items()):
+            print(f"{count:>4} {outcome} in {reason}")
     rows = []
     for path in chosen:
         counts = Counter(test["outcome"] for test in tests if test["id"].startswith(path))

@@ -1,4 +1,4 @@
-"""Downloads the tests of the installed vLLM, and runs them under `exec`."""
+"""Downloads the tests of the installed vLLM release, and runs them under `ehs-repro exec`."""
 
 import json
 import shutil
@@ -16,7 +16,11 @@ FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
 
 
 def downloaded_tests() -> Path:
-    """Without the distribution's `vllm` folder, which would be imported in the wheel's place."""
+    """Return the folder of vLLM's unpacked source distribution, downloading it if necessary.
+
+    Its `vllm` folder is deleted, because the tests would import that instead of the installed
+    wheel.
+    """
     release = version("vllm")
     root = cache_root() / "upstream" / release
     if not root.exists():
@@ -35,18 +39,23 @@ def downloaded_tests() -> Path:
 def run_tests(
     chosen: Sequence[str], *options: object, only: Sequence[str] = ()
 ) -> list[dict[str, str]]:
-    """Each test's id, outcome and cause. `options` are those of `exec`, and `only` has ids."""
+    """Run the chosen test files and folders, and return each test's id, outcome and reason.
+
+    `options` are passed to `ehs-repro exec`. If `only` is not empty, only the tests with those ids
+    are run.
+    """
     root = downloaded_tests()
     if missing := [path for path in chosen if not (root / path).exists()]:
         sys.exit(f"error: vLLM's source distribution has no {missing[0]}.")
-    record = root / "outcomes.jsonl"
-    record.write_text("")
-    record.with_name("only.json").write_text(json.dumps(only))
-    with tempfile.TemporaryDirectory() as no_models:
-        offline = ["--env", "HF_HUB_OFFLINE=1", "--env", f"HF_HOME={no_models}"]
-        offline += ["--env", "CUDA_VISIBLE_DEVICES=0"]  # Some would use two cards in one process.
-        script = [Path(__file__).with_name("run_files.py"), record, *chosen]
+    outcomes_path = root / "outcomes.jsonl"
+    outcomes_path.write_text("")
+    outcomes_path.with_name("only.json").write_text(json.dumps(only))
+    with tempfile.TemporaryDirectory() as empty_hf_home:
+        offline = ["--env", "HF_HUB_OFFLINE=1", "--env", f"HF_HOME={empty_hf_home}"]
+        # Show only one GPU, because some tests would otherwise use two in one process.
+        offline += ["--env", "CUDA_VISIBLE_DEVICES=0"]
+        script = [Path(__file__).with_name("run_files.py"), outcomes_path, *chosen]
         command = [sys.executable, "-m", "ehs_repro", "exec", *options, *offline, "--", *script]
         subprocess.run([*map(str, command)], cwd=root, check=True)
-    lines = record.read_text().splitlines()
+    lines = outcomes_path.read_text().splitlines()
     return [*{test["id"]: test for test in map(json.loads, lines)}.values()]

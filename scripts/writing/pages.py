@@ -41,11 +41,11 @@ def write_grid(report: dict[str, Any]) -> None:
     """Write each architecture's outcome by layer id, and why the others have no verdict."""
     results = [Result(**fields) for fields in report["results"]]
     judged = [result for result in results if result.ids]
-    alike = defaultdict(list)
+    names_by_outcome = defaultdict(list)
     heading, rows = grid.grid(results)
     for name, *states in rows:
-        alike[tuple(states)].append(name)
-    merged = [[", ".join(names), *states] for states, names in alike.items()]
+        names_by_outcome[tuple(states)].append(name)
+    merged = [[", ".join(names), *states] for states, names in names_by_outcome.items()]
     merged.sort(key=lambda row: len(row[0]))
     # Remove absolute paths from the reasons, because they are specific to one machine.
     reasons = [

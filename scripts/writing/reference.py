@@ -61,6 +61,10 @@ def _patches_of_kind(kind: str) -> dict[str, str]:
 
 
 def _case_table(files: Iterable[CaseFile], faults: dict[str, str]) -> str:
+    """Return a table of cases, with the known bugs and injected faults that each one detects.
+
+    `faults` maps each fault's name to its description, which names cases in backticks.
+    """
     rows = []
     for file in files:
         names = dict.fromkeys(reference.name for reference in file.case.bugs)
@@ -117,8 +121,10 @@ def cases_text() -> str:
 
 def _example_command(bug: BugRecord, files: list[CaseFile]) -> str:
     """Return a command that reproduces the bug, preferring a case that lists the bug first."""
-    naming = [file for file in files if bug.name in [each.name for each in file.case.bugs]]
-    file = min(naming, key=lambda file: (file.case.bugs[0].name != bug.name, len(file.case.bugs)))
+    cases_of_bug = [file for file in files if bug.name in [each.name for each in file.case.bugs]]
+    file = min(
+        cases_of_bug, key=lambda file: (file.case.bugs[0].name != bug.name, len(file.case.bugs))
+    )
     release = next(
         release
         for release in _EXAMPLE_RELEASES
@@ -128,6 +134,7 @@ def _example_command(bug: BugRecord, files: list[CaseFile]) -> str:
 
 
 def _remedy(bug: BugRecord) -> str:
+    """Return a sentence that says how to fix the bug, or that no fix is shipped."""
     if diff_of(bug):
         return f"`ehs-repro fix {bug.name}` prints the fix."
     if bug.fix:
