@@ -1,3 +1,5 @@
+"""Shared fixtures, and the hooks that select and mark tests."""
+
 import contextlib
 import gc
 import json
@@ -33,20 +35,24 @@ settings.load_profile("seeded")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """tests/virtual_gpu runs with --virtual-gpu, and the other tests run without it."""
+    """Collect only tests/virtual_gpu with --virtual-gpu, and only the other tests without it."""
     is_test = collection_path.name.startswith("test_")
     return (is_test and ("virtual_gpu" in collection_path.parts[-2:]) != is_active()) or None
 
 
 def pytest_collection_modifyitems(items):
+    """Add the `engine` marker to every test that uses a real vLLM fixture."""
     for item in items:
         if {"newest", "old", "vllm"} & {*item.fixturenames}:
             item.add_marker("engine")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_temporary_folder():
-    """Short, because vLLM puts sockets in it."""
+def short_tmpdir():
+    """Point TMPDIR at a new folder, and unset the variables that change the printed output.
+
+    The folder's path must be short, because vLLM creates Unix sockets in it.
+    """
     folder = tempfile.mkdtemp(prefix="ehs-")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
@@ -57,13 +63,17 @@ def own_temporary_folder():
 
 
 class Vllm:
-    """One release, imported once, that runs any number of cases."""
+    """Runs any number of cases on one vLLM release, which is imported only once."""
 
     def __init__(self, workers):
         self.workers = workers
         self.version = workers.installation.version
 
     def job(self, case, *patches, own_patches=True, **fields):
+        """Return a job for a case name or file, with extra patches given by name or path.
+
+        `own_patches=False` leaves out the patches that the case file itself lists.
+        """
         file = load_case(str(case))
         paths = (file.patches if own_patches else []) + [find_patch(str(p)) for p in patches]
         directory = f"{tempfile.mkdtemp(dir=self.workers.directory)}/case"
@@ -78,6 +88,7 @@ class Vllm:
         )
 
     def run_all(self, jobs, at_once=2, timeout=300):
+        """Run the jobs, `at_once` at a time, and return the results by case name."""
         return {o.result.case: o.result for o in run_jobs(self.workers, jobs, at_once, timeout)}
 
     def run(self, case, *patches, timeout=300, **options):
@@ -85,6 +96,7 @@ class Vllm:
         return result
 
     def judged(self, case, result, expect_known=True):
+        """Return the result with its final verdict, given the bugs recorded for this release."""
         return with_final_verdict(
             ResultWithExpectation(
                 result, expected_of(load_case(str(case)), self.version, expect_known)
@@ -92,7 +104,7 @@ class Vllm:
         )
 
 
-def _vllm(release, factory):
+def _open_vllm(release, factory):
     with (
         open_installation(release, None, progress) as installation,
         Workers(installation, factory.mktemp("cases")) as workers,
@@ -102,22 +114,25 @@ def _vllm(release, factory):
 
 @pytest.fixture(scope="session")
 def newest(tmp_path_factory):
-    yield from _vllm(None, tmp_path_factory)
+    """The newest tested vLLM release, which is installed in this environment."""
+    yield from _open_vllm(None, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def old(tmp_path_factory):
-    yield from _vllm(OLD, tmp_path_factory)
+    """The old vLLM release (`OLD`), which has many of the recorded bugs."""
+    yield from _open_vllm(OLD, tmp_path_factory)
 
 
 @pytest.fixture(params=["old", "newest"])
 def vllm(request):
+    """The old and the newest release in turn."""
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
 def warm_cli(request, monkeypatch, capsys):
-    """Like `cli`, but in this process, and with forks of a vLLM that is already imported."""
+    """A faster `cli`, which runs the command in this process and forks an already imported vLLM."""
 
     def workers(installation, directory, *options):
         if (name := {OLD: "old", NEWEST_TESTED: "newest"}.get(installation.version)) is None:
@@ -127,24 +142,27 @@ def warm_cli(request, monkeypatch, capsys):
         return contextlib.nullcontext(imported)
 
     def run(*arguments):
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exited:
             patch.setattr("ehs_repro.session.Workers", workers)
             patch.setattr("signal.signal", lambda *args: None)
             patch.setattr("sys.argv", ["ehs-repro", *map(str, arguments)])
             main()
-        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+        return subprocess.CompletedProcess(arguments, exited.value.code, *capsys.readouterr())
 
     return run
 
 
 @pytest.fixture
 def audit_in_process(warm_cli, tmp_path, monkeypatch):
-    """Gives the status, the files to regenerate, and the report."""
+    """A function that runs `audit` and returns (exit status, files to regenerate, JSON report).
+
+    The command's standard error is added to the report under the key "stderr".
+    """
     from ehs_repro.audit import pools
     from ehs_repro.saved_files.scan import scan_file
 
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
-    # A pool of processes for each of these would take minutes.
+    # Scan in this process. Starting a process pool for every audit would take minutes in total.
     monkeypatch.setattr(
         pools, "scan_locally", lambda paths, quick, workers: (scan_file(p, quick) for p in paths)
     )
@@ -154,13 +172,19 @@ def audit_in_process(warm_cli, tmp_path, monkeypatch):
         finished = warm_cli("audit", *reports, *options, tmp_path / folder)
         assert finished.stdout, finished.stderr
         listed = [*map(Path, (tmp_path / "list").read_text().splitlines())]
-        return finished.returncode, listed, json.loads(finished.stdout) | {"said": finished.stderr}
+        return (
+            finished.returncode,
+            listed,
+            json.loads(finished.stdout) | {"stderr": finished.stderr},
+        )
 
     return run
 
 
 @pytest.fixture
 def write(tmp_path):
+    """A function that writes text or bytes to a file under `tmp_path` and returns its path."""
+
     def write_file(name, text):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -172,7 +196,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def package_index(tmp_path_factory, monkeypatch):
-    """As the user's configured index, with an empty cache of environments."""
+    """A local package index that uv uses by default, with an empty cache of vLLM environments."""
     for name in [name for name in os.environ if name.startswith("UV_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
@@ -180,13 +204,13 @@ def package_index(tmp_path_factory, monkeypatch):
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.go_on.set()
+        server.resume.set()
         server.shutdown()
 
 
 @pytest.fixture
 def releases(old, newest, package_index):
-    """The two real releases, and between them one that cannot be imported."""
+    """Make three releases available: the two real ones, and a 0.30.0 that fails to import."""
     package_index.add(OLD, "0.30.0", NEWEST_TESTED)
     for real in (old, newest):
         python = environments.path_of(real.version) / "bin/python"
@@ -200,7 +224,7 @@ def releases(old, newest, package_index):
 
 @pytest.fixture
 def edited_vllm(tmp_path):
-    """Makes a checkout of the newest release in which each old text is replaced by the new."""
+    """A function that makes a checkout of the newest vLLM, with `{old: new}` text replacements."""
 
     def edited(replacements=None):
         (installed,) = find_spec("vllm").submodule_search_locations
@@ -219,8 +243,8 @@ def edited_vllm(tmp_path):
 
 @pytest.fixture
 def qwen(tmp_path_factory):
-    """A user's model."""
-    import transformers  # Which `scripts/test --quick` need not wait for.
+    """A folder with a Qwen3 config and no weights, which represents a user's model."""
+    import transformers  # Imported late, to keep `scripts/test --quick` fast.
 
     folder = tmp_path_factory.mktemp("qwen")
     transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"]).save_pretrained(folder)

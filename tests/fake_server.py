@@ -1,6 +1,7 @@
-"""A loopback stand-in for an extracting server, for faults that a real one cannot be made to have.
+"""A fake vLLM extraction server on loopback, for faults that cannot be injected into a real one.
 
-It tests how `canary` behaves. What `canary` catches in vLLM is tested against real servers.
+Tests use it to check the behaviour of `canary` itself. Whether `canary` catches vLLM's bugs is
+tested against real servers.
 """
 
 import contextlib
@@ -21,15 +22,15 @@ COLUMNS, HIDDEN = 3, 64
 
 
 def rows_of(tokens, weights=0):
-    """Each row is decided by the weights and the tokens up to it."""
+    """Return fake hidden states, where each row depends on `weights` and on the tokens up to it."""
     seeds = itertools.accumulate(tokens, lambda s, t: zlib.crc32(b"%d" % t, s), initial=weights)
-    draw = (np.random.default_rng(seed).standard_normal((COLUMNS, HIDDEN)) for seed in seeds)
-    return np.array([*draw][1:], np.float32)
+    rows = (np.random.default_rng(seed).standard_normal((COLUMNS, HIDDEN)) for seed in seeds)
+    return np.array([*rows][1:], np.float32)
 
 
 @dataclass
 class FakeServer:
-    """Its fields may be changed while it runs."""
+    """The fake server's settings and state. A test may change the fields while it runs."""
 
     folder: Path
     model: str = "first"
@@ -43,7 +44,7 @@ class FakeServer:
     write_delay: float = 0
     stream_status: int = 200
     corrupt: object = lambda rows, number: None
-    """Changes the rows of the file with this number, from 1, in place."""
+    """Modifies a file's rows in place before they are saved. Requests are numbered from 1."""
     before_request: object = lambda number: None
     url: str = ""
     authorizations: set = field(default_factory=set)
@@ -51,6 +52,7 @@ class FakeServer:
     random: object = field(default_factory=lambda: np.random.default_rng(0))
 
     def describe(self, path):
+        """Return the reply to a GET request for the model list, the version or the metrics."""
         if path == "/v1/models":
             return {"data": [{"id": self.model, "root": self.model, "max_model_len": 400}]}
         if path == "/version":
@@ -60,6 +62,7 @@ class FakeServer:
         return "\n".join(lines) + "\n"
 
     def generate(self, body, request_id):
+        """Save the hidden states for a completion request, and return the reply."""
         self.before_request(number := next(self.numbers))
         time.sleep(self.reply_delay)
         tokens = tokenize(body) if "messages" in body else body["prompt"]
@@ -120,6 +123,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def fake_server(folder):
+    """Run a fake server that saves its files in `folder`, and yield its `FakeServer`."""
     folder.mkdir()
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.fake = FakeServer(folder, url=f"http://127.0.0.1:{server.server_port}")

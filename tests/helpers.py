@@ -1,3 +1,5 @@
+"""Constants and functions that the tests and the benchmarks share."""
+
 import json
 import os
 import shutil
@@ -28,6 +30,7 @@ around(Scheduler, "update_from_output")(lambda *arguments: exec(crash))
 
 
 def cli(*arguments, env=None):
+    """Run `ehs-repro` in a subprocess, and return the completed process."""
     return subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
@@ -38,12 +41,14 @@ def cli(*arguments, env=None):
 
 
 def audit(*arguments):
+    """Run `ehs-repro audit`, and return the completed process and the JSON report."""
     finished = cli("audit", *arguments, "--json", "-")
     assert finished.stdout, finished.stderr
     return finished, json.loads(finished.stdout)
 
 
 def start_cli(*arguments, env=None):
+    """Start `ehs-repro` in the background, with stderr merged into its stdout pipe."""
     return subprocess.Popen(
         [*COMMAND, *map(str, arguments)],
         stdout=subprocess.PIPE,
@@ -54,6 +59,7 @@ def start_cli(*arguments, env=None):
 
 
 def read_until(process, text):
+    """Return the process's output up to and including the first line that contains `text`."""
     seen = ""
     for line in process.stdout:
         seen += line
@@ -63,6 +69,7 @@ def read_until(process, text):
 
 
 def assert_refused(finished, *phrases):
+    """Assert exit status 2, no traceback, and one error line that contains every phrase."""
     errors = [line for line in finished.stderr.splitlines() if line.startswith("error: ")]
     assert (finished.returncode, len(errors)) == (2, 1), finished.stderr
     assert "Traceback" not in finished.stderr
@@ -98,7 +105,7 @@ def descendants(pid):
 
 
 def stable(result):
-    """A result without its times and paths."""
+    """Return a result as a dict, without the times, paths and memory use that vary between runs."""
     paths = {"__all__": {"hidden_states_path"}}
     return result.model_dump(
         exclude={"seconds": True, "log": True, "peak_memory_mb": True, "requests": paths}
@@ -106,16 +113,24 @@ def stable(result):
 
 
 def linked_environment(folder):
-    """Its Python, and its vLLM, whose files are links, as uv's are to its cache."""
+    """Create a virtual environment, and return the paths of its Python and its vLLM package.
+
+    The vLLM files are links to this environment's files, just as uv links files to its cache.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    (site,), ours = folder.glob("lib/python*/site-packages"), Path(sysconfig.get_path("purelib"))
-    (site / "the-rest.pth").write_text(str(ours))
-    shutil.copytree(ours / "vllm", site / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a))
+    (site,), our_site = (
+        folder.glob("lib/python*/site-packages"),
+        Path(sysconfig.get_path("purelib")),
+    )
+    (site / "the-rest.pth").write_text(str(our_site))
+    shutil.copytree(
+        our_site / "vllm", site / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a)
+    )
     return folder / "bin/python", site / "vllm"
 
 
 def with_speculators(folder):
-    """Installs it there, and gives the environment in which our own Python finds it."""
+    """Install speculators into `folder`, and return the environment variables to import it."""
     packages = ["speculators==0.9.0", "hs-connectors==0.9.0", "datasets", "pyarrow", "pandas"]
     packages += ["xxhash", "multiprocess", "python-dateutil", "six"]
     install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", folder]
@@ -124,7 +139,7 @@ def with_speculators(folder):
 
 
 def size_fault(name, folder):
-    """The path of a patch that plants it."""
+    """Write a patch that injects the named fault from size_faults.py, and return its path."""
     patch = folder / f"{name}.py"
     patch.write_text(f"{(SCRIPTS / 'size_faults.py').read_text()}\n\n{name}()\n")
     return patch

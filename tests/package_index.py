@@ -1,4 +1,7 @@
-"""A package index whose wheels of `vllm` hold nothing that runs, so no verdict comes from one."""
+"""A local package index for testing installation.
+
+Its `vllm` wheels raise ImportError when imported, so no case can get a verdict from them.
+"""
 
 import html
 import http.server
@@ -10,15 +13,18 @@ from ehs_repro.installations import environments
 
 
 class PackageIndex(http.server.ThreadingHTTPServer):
+    """An index server on loopback. Set `refusal` to an HTTP status to fail every request."""
+
     def __init__(self, folder):
         self.wheels = folder / "vllm"
         self.wheels.mkdir()
         self.pythons, self.refusal = {}, None
-        self.stalled, self.go_on = threading.Event(), threading.Event()
-        self.go_on.set()
+        self.stalled, self.resume = threading.Event(), threading.Event()
+        self.resume.set()
         super().__init__(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=folder))
 
     def add(self, *releases, tag="py3-none-any", python=""):
+        """Publish a wheel for each release, with `python` as its Requires-Python specifier."""
         for release in releases:
             self.pythons[name := f"vllm-{release}-{tag}.whl"] = python
             info = f"vllm-{release}.dist-info"
@@ -32,17 +38,18 @@ class PackageIndex(http.server.ThreadingHTTPServer):
                 wheel.writestr(f"{info}/RECORD", "")
 
     def stall_installs(self):
-        self.go_on.clear()
+        """Hold the requests of an install until `resume` is set. The first one sets `stalled`."""
+        self.resume.clear()
 
     def handle_error(self, request, address):
-        pass  # Tests kill its clients.
+        pass  # Broken connections are expected, because tests kill the clients.
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         if environments.cached_releases():
             self.server.stalled.set()
-            self.server.go_on.wait(120)
+            self.server.resume.wait(120)
         if self.server.refusal:
             self.send_error(self.server.refusal)
         else:

@@ -1,4 +1,4 @@
-"""Real servers under `exec`, on loopback, and small models for them."""
+"""Helpers that run real vLLM servers on loopback under `ehs-repro exec`, and save small models."""
 
 import contextlib
 import json
@@ -16,7 +16,8 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_SERVE = ("-m", "vllm.entrypoints.cli.main", "serve")
 
 
-def save_shrunk(architecture, folder):
+def save_scaled_down_model(architecture, folder):
+    """Save a small model of this architecture, and return its `vllm serve` arguments."""
     from ehs_repro.cases import Case
     from ehs_repro.worker.references.factory import model_for
 
@@ -27,7 +28,7 @@ def save_shrunk(architecture, folder):
 
 
 def save_tokenizer_of_bytes(folder):
-    """It takes any text."""
+    """Save a byte-level tokenizer, which can encode any text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -39,7 +40,7 @@ def save_tokenizer_of_bytes(folder):
     template = "{% for message in messages %}User: {{ message['content'] }}{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template).save_pretrained(folder)
     settings = json.loads((path := folder / "tokenizer_config.json").read_text())
-    # The name that Transformers 4 knows too.
+    # Use a class name that Transformers 4 also recognises.
     path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
@@ -50,6 +51,7 @@ def free_port():
 
 
 def extraction_flags(ids, states):
+    """Return the `vllm serve` flags that save these layer ids into the folder `states`."""
     draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}
     speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     transfer = {
@@ -65,15 +67,18 @@ def extraction_flags(ids, states):
 
 @dataclass
 class Served:
+    """A running server's URL, and the folder in which it saves hidden states."""
+
     url: str
     states: Path
 
 
 @contextlib.contextmanager
 def serving(folder, ids, *flags, options=(), port=None, program=VLLM_SERVE, start_method="fork"):
-    """Run a server under `exec`, which is given `options`. With no ids, it extracts nothing.
+    """Run a vLLM server that extracts the layer `ids`, or nothing if `ids` is empty.
 
-    `vllm serve` spawns its engine by default. Forking it saves a second import of vLLM.
+    `flags` go to the server, and `options` go to `ehs-repro exec`. `vllm serve` spawns its engine
+    by default, but forking it saves a second import of vLLM.
     """
     options = (*options, "--env", f"VLLM_WORKER_MULTIPROC_METHOD={start_method}")
     served = Served(f"http://127.0.0.1:{(port := port or free_port())}", folder / "states")

@@ -1,4 +1,4 @@
-"""Real architectures, shrunk: their references, and what `models` makes of them."""
+"""`ehs-repro models` and the reference computation, on scaled-down real architectures."""
 
 import json
 
@@ -24,7 +24,8 @@ FAMILIES = [
 ] + [f"{name}ForConditionalGeneration" for name in ("Qwen2_5_VL", "Qwen3VL", "KimiK25")]
 
 
-# Where vLLM's own model is the reference, each run checks this for itself.
+# This leaves out the architectures whose reference is vLLM's own model, because every run of those
+# checks the tolerance itself.
 JUDGED = [
     name for name in judged_architectures(NEWEST_TESTED) if model_spec_for(name, None).class_name
 ]
@@ -33,17 +34,17 @@ JUDGED = [
 @pytest.mark.parametrize(
     ("name", "cache"), [(name, "auto") for name in JUDGED] + [(name, "fp8") for name in FAMILIES]
 )
-def test_the_tolerance_tells_a_wrong_layer_a_lost_residual_and_a_shifted_row(name, cache):
+def test_tolerance_allows_rounding_but_not_wrong_layer_lost_residual_or_shifted_row(name, cache):
     case = Case(model=name, engine={"kv_cache_dtype": cache}, requests=[{"prompt_len": 12}])
     model = model_for(case)
     (prompt,) = model.prompts(case.requests, 0)
-    right = model.states(prompt, list(range(model.num_layers + 1)))
-    later, earlier = right[:, 1:], right[:, :-1]
+    correct = model.states(prompt, list(range(model.num_layers + 1)))
+    later, earlier = correct[:, 1:], correct[:, :-1]
     seen = {
-        "rounding": model.differs(right.to(model.dtype), right).any(),
+        "rounding": model.differs(correct.to(model.dtype), correct).any(),
         "wrong layer": model.differs(earlier, later).any(dim=0).all(),
         "lost residual": model.differs(later - earlier, later).any(dim=0).all(),
-        "shifted row": model.differs(right.roll(1, dims=0), right).any(dim=1).all(),
+        "shifted row": model.differs(correct.roll(1, dims=0), correct).any(dim=1).all(),
     }
     assert [fault for fault in seen if seen[fault]] == [*seen][1:]
 
@@ -53,7 +54,7 @@ def models(warm_cli, *arguments):
     return finished, {each["case"]: each for each in json.loads(finished.stdout)["results"]}
 
 
-def test_glm5s_id_0_is_found_to_hold_the_final_state(warm_cli):
+def test_glm5_layer_id_0_is_reported_to_hold_the_final_state(warm_cli):
     finished, results = models(warm_cli, "GlmMoeDsaForCausalLM", "Qwen3MoeForCausalLM")
     glm, qwen = results.values()
     assert finished.returncode == 1
@@ -65,24 +66,24 @@ def test_glm5s_id_0_is_found_to_hold_the_final_state(warm_cli):
     assert {"graph-replay", "tensor-ranks"} <= {*qwen["edges"]}
 
 
-def test_dense_and_expert_models_run_on_the_old_release(warm_cli):
+def test_dense_and_moe_models_run_on_the_old_release(warm_cli):
     _, results = models(warm_cli, "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "--vllm", OLD)
     assert [[*each["ids"].values()] for each in results.values()] == [["wrong", *["right"] * 4]] * 2
 
 
-def test_a_users_config_keeps_its_pattern_of_layers(warm_cli, tmp_path):
+def test_scaling_down_a_users_config_keeps_its_layer_types(warm_cli, tmp_path):
     kinds = ["full_attention"] * 30 + ["sliding_attention"] * 2
     config = transformers.Olmo3Config(layer_types=kinds, sliding_window=512)
     config.architectures = ["Olmo3ForCausalLM"]
     config.save_pretrained(tmp_path)
     finished, _ = models(warm_cli, tmp_path, "--work-dir", tmp_path)
-    shrunk = json.loads(next(tmp_path.rglob("model/config.json")).read_text())
+    scaled_down = json.loads(next(tmp_path.rglob("model/config.json")).read_text())
     assert finished.returncode == 0
-    assert (shrunk["layer_types"][-2:], shrunk["num_hidden_layers"]) == (kinds[29:31], 4)
+    assert (scaled_down["layer_types"][-2:], scaled_down["num_hidden_layers"]) == (kinds[29:31], 4)
 
 
-def test_logits_are_compared_as_numbers(newest, write):
-    hotter = """
+def test_scaled_logits_are_detected(newest, write):
+    scales_logits = """
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from ehs_repro.worker.planting import around
 
@@ -92,20 +93,20 @@ around(Qwen3ForCausalLM, "compute_logits")(lambda compute, *args: compute(*args)
         "case.toml",
         'model = "Qwen3ForCausalLM"\nrequests = [{ prompt_len = 5 }]\nengine.enforce_eager = true',
     )
-    assert [each.kind for each in newest.run(case, write("hot.py", hotter)).findings] == [
+    assert [each.kind for each in newest.run(case, write("hot.py", scales_logits)).findings] == [
         "wrong-logits"
     ]
 
 
-def test_nothing_that_runs_beside_vllm_can_change_the_reference(newest, write):
-    spoiling = "import transformers\ntransformers.Qwen3Model.forward = None\n"
+def test_patching_transformers_in_the_worker_does_not_affect_the_reference(newest, write):
+    breaks_transformers = "import transformers\ntransformers.Qwen3Model.forward = None\n"
     case = write("case.toml", 'model = "Qwen3ForCausalLM"\n' + SMALL_CASE)
-    result = newest.run(case, write("spoil.py", spoiling))
+    result = newest.run(case, write("spoil.py", breaks_transformers))
     assert result.verdict == "pass", result.reason
 
 
-def test_a_reference_that_raises_says_why_and_lives_on(newest, write):
-    asking = """
+def test_reference_process_reports_an_exception_and_survives_it(newest, write):
+    bad_query = """
 from ehs_repro.cases import Case
 from ehs_repro.worker.references.factory import isolated_model
 
@@ -115,11 +116,11 @@ try:
 except Exception as error:
     raise ValueError(f"{error} {model.num_layers} layers") from None
 """
-    reason = newest.run("eager", write("ask.py", asking)).reason
+    reason = newest.run("eager", write("ask.py", bad_query)).reason
     assert ("IndexError" in reason, "4 layers" in reason) == (True, True), reason
 
 
-def test_what_cannot_be_built_is_no_verdict_and_a_typo_is_bad_input(warm_cli):
+def test_unbuildable_model_has_no_verdict_and_a_typo_is_bad_input(warm_cli):
     finished, results = models(warm_cli, "Plamo3ForCausalLM")
     assert (finished.returncode, results["Plamo3ForCausalLM"]["ids"]) == (3, {})
     assert_refused(warm_cli("models", "Qwen3ForCasualLM"), "Did you mean 'Qwen3ForCausalLM'?")

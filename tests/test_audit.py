@@ -1,4 +1,4 @@
-"""`ehs-repro audit` on files that are damaged on purpose."""
+"""`ehs-repro audit` on deliberately damaged files: findings, resuming, memory use and Ray."""
 
 import fcntl
 import json
@@ -31,7 +31,7 @@ from .helpers import (
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
+def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
@@ -41,7 +41,8 @@ def sample(rows=20, columns=3, dtype=torch.bfloat16):
     return {"hidden_states": states, "token_ids": torch.arange(rows)}
 
 
-def spoilt(where, value, dtype=torch.bfloat16):
+def corrupted(where, value, dtype=torch.bfloat16):
+    """Return the bytes of a file whose hidden states at index `where` are set to `value`."""
     tensors = sample(dtype=dtype)
     states = tensors["hidden_states"]
     states[where] = value(states) if callable(value) else value
@@ -58,16 +59,16 @@ DAMAGED = {
     "no-ids": (save({"hidden_states": sample()["hidden_states"]}), "missing-key", []),
     "flat": (save(sample() | {"hidden_states": torch.ones(20, 64)}), "bad-shape", []),
     "short": (save(sample() | {"token_ids": torch.arange(22)}), "row-count", [20, 21]),
-    "nan": (spoilt((4, 1, 9), torch.nan), "nan", [4]),
-    "inf": (spoilt((19, 2, 0), -torch.inf), "inf", [19]),
-    "zero-rows": (spoilt(slice(7, 9), 0), "zero-rows", [7, 8]),
-    "zero-in-a-column": (spoilt((3, 2), -0.0), "zero-rows", [3]),
-    "zero-layer": (spoilt((EVERY_ROW, 1), 0), "zero-layer", []),
-    "copies": (spoilt((EVERY_ROW, 2), lambda states: states[:, 0]), "duplicate-columns", []),
+    "nan": (corrupted((4, 1, 9), torch.nan), "nan", [4]),
+    "inf": (corrupted((19, 2, 0), -torch.inf), "inf", [19]),
+    "zero-rows": (corrupted(slice(7, 9), 0), "zero-rows", [7, 8]),
+    "zero-in-a-column": (corrupted((3, 2), -0.0), "zero-rows", [3]),
+    "zero-layer": (corrupted((EVERY_ROW, 1), 0), "zero-layer", []),
+    "copies": (corrupted((EVERY_ROW, 2), lambda states: states[:, 0]), "duplicate-columns", []),
     "four-layers": (save(sample(columns=4)), "odd-shape", []),
     "half": (save(sample(dtype=torch.float16)), "odd-dtype", []),
 }
-IN_DOUBT = {"flat", "four-layers", "half"}
+UNCERTAIN = {"flat", "four-layers", "half"}
 NAMES = {name: f"cmpl-{number}.safetensors" for number, name in enumerate(DAMAGED)}
 EXPECTED = {(NAMES[name], kind, str(rows)) for name, (_, kind, rows) in DAMAGED.items()}
 EXPECTED.add((NAMES["copies"], "prefix-conflict", str([*range(20)])))
@@ -95,12 +96,12 @@ def test_each_kind_of_damage_is_found_with_its_rows(corpus, tmp_path):
     assert (finished.returncode, report["schema"], report["files"]) == (1, 1, len(DAMAGED) + 1)
     assert found(report) == EXPECTED
     listed = (tmp_path / "list").read_text().splitlines()
-    assert listed == sorted(str(corpus / NAMES[name]) for name in DAMAGED.keys() - IN_DOUBT)
+    assert listed == sorted(str(corpus / NAMES[name]) for name in DAMAGED.keys() - UNCERTAIN)
     assert "Without --model, a scan cannot prove" in finished.stderr
     assert snapshot(corpus) == before
 
 
-def test_quick_finds_what_headers_show_and_no_more(corpus):
+def test_quick_reports_only_damage_visible_in_headers(corpus):
     in_values = {"nan", "inf", "zero-rows", "zero-layer", "duplicate-columns", "prefix-conflict"}
     assert found(audit(corpus, "--quick")[1]) == {e for e in EXPECTED if e[1] not in in_values}
 
@@ -109,7 +110,7 @@ def test_quick_finds_what_headers_show_and_no_more(corpus):
     st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64]),
     st.dictionaries(st.integers(0, 2999), st.sampled_from(["nan", "inf", "zero-rows"]), max_size=6),
 )
-def test_rows_are_right_in_any_dtype_and_across_pieces(tmp_path_factory, dtype, damage):
+def test_damaged_rows_are_located_in_any_dtype_and_across_chunks(tmp_path_factory, dtype, damage):
     tensors = sample(3000, dtype=dtype)
     tensors["hidden_states"][:, 0, 0] = 65504
     for row, kind in damage.items():
@@ -120,7 +121,7 @@ def test_rows_are_right_in_any_dtype_and_across_pieces(tmp_path_factory, dtype, 
 
 
 @given(st.integers(0, 170), st.binary(min_size=1, max_size=3))
-def test_no_change_to_a_header_stops_the_scan(tmp_path_factory, at, noise):
+def test_corrupt_header_never_crashes_the_scan(tmp_path_factory, at, noise):
     data = bytearray(save(sample()))
     data[at : at + len(noise)] = noise
     (path := tmp_path_factory.getbasetemp() / "noisy.safetensors").write_bytes(data)
@@ -128,7 +129,7 @@ def test_no_change_to_a_header_stops_the_scan(tmp_path_factory, at, noise):
     assert scanned.findings or scanned.skipped or scanned.unjudged or scanned.row_shape == [3, 64]
 
 
-def test_a_repeated_request_and_a_leftover_lock_raise_no_alarm(write, tmp_path):
+def test_repeated_request_and_leftover_lock_file_are_not_findings(write, tmp_path):
     for name in ("a", "b"):
         write(f"{name}.safetensors", save(sample()))
     write("a.safetensors.lock", "")
@@ -136,7 +137,7 @@ def test_a_repeated_request_and_a_leftover_lock_raise_no_alarm(write, tmp_path):
     assert (finished.returncode, report["files"], report["findings"]) == (0, 2, [])
 
 
-def test_gaps_are_found_and_a_locked_file_is_being_written(write, tmp_path):
+def test_missing_numbers_are_reported_and_a_locked_file_counts_as_being_written(write, tmp_path):
     for row in (0, 1, 4):
         write(f"hidden_states/hs_{row}.safetensors", save(sample()))
     partial = write("hidden_states/hs_5.safetensors", save(sample())[:500])
@@ -147,7 +148,7 @@ def test_gaps_are_found_and_a_locked_file_is_being_written(write, tmp_path):
     assert report["being_written"] == [str(partial)]
 
 
-def test_what_is_not_a_file_stops_nothing(write, tmp_path):
+def test_fifos_and_bad_symlinks_do_not_stop_the_scan(write, tmp_path):
     write("sound.safetensors", save(sample()))
     os.mkfifo(tmp_path / "hs_0.safetensors")
     (tmp_path / "hs_1.safetensors").symlink_to("nowhere")
@@ -156,20 +157,23 @@ def test_what_is_not_a_file_stops_nothing(write, tmp_path):
     assert found(report) == {(f"hs_{n}.safetensors", "unreadable", "[]") for n in (0, 1)}
 
 
-def test_a_name_that_the_terminal_cannot_show_is_escaped_and_listed_whole(write, tmp_path):
-    path, plain = write("é.safetensors", save(sample())[:-1]), {"PYTHONIOENCODING": "ascii"}
-    assert r"\xe9.safetensors: truncated" in cli("audit", tmp_path, env=plain).stdout
-    assert cli("audit", tmp_path, "--regenerate", "-", env=plain).stdout == f"{path}\n"
+def test_non_ascii_name_is_escaped_in_the_report_but_not_in_the_regenerate_list(write, tmp_path):
+    path, ascii_terminal = (
+        write("é.safetensors", save(sample())[:-1]),
+        {"PYTHONIOENCODING": "ascii"},
+    )
+    assert r"\xe9.safetensors: truncated" in cli("audit", tmp_path, env=ascii_terminal).stdout
+    assert cli("audit", tmp_path, "--regenerate", "-", env=ascii_terminal).stdout == f"{path}\n"
 
 
-def test_nothing_to_scan_is_status_2(tmp_path):
+def test_bad_arguments_exit_with_status_2(tmp_path):
     assert_refused(cli("audit", tmp_path), "no .safetensors file")
     assert_refused(cli("audit", tmp_path / "nowhere"), "does not exist")
     assert_refused(cli("audit", tmp_path, "--layers", "1"), "needs --model")
 
 
 def write_zeros(path, rows):
-    """A sparse file, so that a large one takes no disk."""
+    """Write a file of all-zero states. It is sparse, so a large one takes no disk space."""
     size = rows * 4 * 4096 * 2
     header = {
         "hidden_states": {"dtype": "BF16", "shape": [rows, 4, 4096], "data_offsets": [0, size]},
@@ -191,7 +195,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_scan_resumes_and_reads_a_changed_file_again(tmp_path, ending):
+def test_interrupted_scan_resumes_and_rereads_a_changed_file(tmp_path, ending):
     for number in range(8):
         write_zeros(tmp_path / f"{number}.safetensors", 3000)
     state = Path(os.environ["EHS_REPRO_CACHE"])
@@ -211,7 +215,7 @@ def test_an_interrupted_scan_resumes_and_reads_a_changed_file_again(tmp_path, en
 
 @pytest.fixture
 def ray_address(monkeypatch):
-    # Told that there are no clusters, Ray takes loopback as its address and dials nothing.
+    # With cluster mode off, Ray uses loopback as its address and opens no outside connection.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -223,6 +227,6 @@ def ray_address(monkeypatch):
 
 
 @pytest.mark.full
-def test_a_ray_cluster_finds_the_same(corpus, ray_address):
+def test_scan_on_a_ray_cluster_gives_the_same_findings(corpus, ray_address):
     finished, report = audit(corpus, "--ray", ray_address)
     assert (finished.returncode, found(report)) == (1, EXPECTED)

@@ -1,4 +1,8 @@
-"""`audit --regenerate` lists a file only on evidence that no healthy file could show."""
+"""`audit --regenerate` lists a file only on evidence that no healthy file could show.
+
+"Listed" in these tests means listed for regeneration. An uncertain finding is reported, but its
+file is not listed.
+"""
 
 import fcntl
 import shutil
@@ -20,18 +24,18 @@ from ehs_repro.formats.row_ranges import RowCollector, RowRanges
 from .corpora import WITH_DFLASH
 
 SYSTEM_PROMPT = [1, 15, 16, 17, 18, 19]
-plain = WITH_DFLASH["plain"]
+write_plain = WITH_DFLASH["plain"]
 
 
 def prompt(seed, length=20):
-    """The system prompt, one of a few common first words, and then tokens of its own."""
+    """Return a shared system prompt, then one of a few common first words, then random tokens."""
     random = np.random.default_rng(seed)
     first_word = 100 + random.zipf(1.3) % 8
     return torch.tensor([*SYSTEM_PROMPT, first_word, *random.integers(200, 30_000, length)])
 
 
 def states_of(tokens, model=0, columns=4, hidden=128):
-    """As with a real model, each row is decided by the model and the tokens up to it."""
+    """Return fake hidden states, where each row depends on `model` and on the tokens up to it."""
     rows, seed = [], model
     for token in tokens.tolist():
         seed = zlib.crc32(str(token).encode(), seed)
@@ -41,10 +45,10 @@ def states_of(tokens, model=0, columns=4, hidden=128):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Ten healthy files, hs_0 to hs_9."""
+    """A folder of ten healthy files, hs_0 to hs_9."""
     (folder := tmp_path / "corpus").mkdir()
     for number in range(10):
-        plain(folder, number, states_of(prompt(number)), prompt(number))
+        write_plain(folder, number, states_of(prompt(number)), prompt(number))
     return folder
 
 
@@ -53,6 +57,7 @@ def findings(report):
 
 
 def padded(states, tokens, count, token, side, fill):
+    """Return states, tokens and attention mask, with `count` rows of padding on one side."""
     mask = torch.cat([torch.ones_like(tokens), torch.zeros(count).long()])
     tokens = torch.cat([tokens, torch.full([count], token)])
     states = torch.cat([states, torch.full([count, *states.shape[1:]], fill).to(states.dtype)])
@@ -84,12 +89,12 @@ OTHER_LAYOUTS = {
 
 @st.composite
 def healthy_runs(draw):
-    """A function that adds the files of one run to a folder, from a given number on."""
+    """Draw a function that writes one run's files from a given number on, and returns the next."""
     model, files = draw(st.integers(0, 3)), draw(st.integers(1, 7))
     columns, hidden = draw(st.sampled_from([1, 3, 4])), draw(st.sampled_from([64, 128, 192]))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]))
     layout = draw(st.sampled_from([*WITH_DFLASH, *OTHER_LAYOUTS, "padded", "padded", "padded"]))
-    is_near_model_0 = draw(st.booleans())  # As a neighbouring layer or a fine-tuned model is.
+    is_near_model_0 = draw(st.booleans())  # Resembles a nearby layer or a fine-tuned model.
     masks = draw(st.sampled_from([(), ("loss_mask",), ("attention_mask", "loss_mask")]))
     token, side = draw(st.sampled_from([0, -100, 50_256])), draw(st.sampled_from(["left", "right"]))
     fill = draw(st.sampled_from([0.0, 1.0, torch.nan]))
@@ -103,7 +108,7 @@ def healthy_runs(draw):
             states = states.to(dtype)
             if layout == "padded":
                 states, tokens, mask = padded(states, tokens, 2 + number % 5, token, side, fill)
-                plain(folder, number, states, tokens, **{key: mask.clone() for key in masks})
+                write_plain(folder, number, states, tokens, **{key: mask.clone() for key in masks})
             elif layout in WITH_DFLASH:
                 WITH_DFLASH[layout](folder, number, states, tokens)
             else:
@@ -115,70 +120,73 @@ def healthy_runs(draw):
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(healthy_runs(), min_size=1, max_size=3))
-def test_nothing_is_listed_from_healthy_runs_in_one_folder(audit_in_process, tmp_path, runs):
+def test_healthy_runs_mixed_in_one_folder_list_nothing(audit_in_process, tmp_path, runs):
     folder, count = Path(tempfile.mkdtemp(dir=tmp_path)), 0
     for write in runs:
         count = write(folder, count)
-    for path in sorted(folder.iterdir()):  # Runs of two layouts would leave gaps in each numbering.
+    # Rename the files, because mixing two layouts would leave gaps in each layout's file numbers.
+    for path in sorted(folder.iterdir()):
         path.rename(path.with_name(f"cmpl-{path.name}"))
-    plain(folder, 0, states_of(prompt(99)), prompt(99))
+    write_plain(folder, 0, states_of(prompt(99)), prompt(99))
     _, listed, report = audit_in_process(folder=folder)
     assert listed == [], report["findings"]
     shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("layout", OTHER_LAYOUTS)
-def test_another_layout_beside_a_run_is_reported_and_not_listed(audit_in_process, folder, layout):
+def test_file_in_another_layout_is_reported_but_not_listed(audit_in_process, folder, layout):
     OTHER_LAYOUTS[layout](states_of(prompt(10)), prompt(10))(folder / "hs_10")
     status, listed, _ = audit_in_process()
     assert (status in (1, 3), listed) == (True, [])
 
 
-@pytest.mark.parametrize(("files", "form"), [(2, {"model": 7}), (1, {"columns": 3})])
-def test_a_few_files_of_another_run_are_in_doubt(audit_in_process, folder, files, form):
+@pytest.mark.parametrize(("files", "difference"), [(2, {"model": 7}), (1, {"columns": 3})])
+def test_a_few_files_from_another_run_are_reported_but_not_listed(
+    audit_in_process, folder, files, difference
+):
     for number in range(10, 10 + files):
-        plain(folder, number, states_of(prompt(number), **form), prompt(number))
+        write_plain(folder, number, states_of(prompt(number), **difference), prompt(number))
     status, listed, report = audit_in_process()
     assert (status, listed) == (1, [])
     assert {"hs_10.safetensors"} <= {name for name, *_ in findings(report)}
 
 
-def test_two_runs_that_outvote_each_other_on_rare_words_list_nothing(audit_in_process, folder):
+def test_two_runs_that_disagree_on_shared_prefixes_list_nothing(audit_in_process, folder):
     for number in range(100):
-        plain(folder, number, states_of(prompt(number), model=number >= 60), prompt(number))
+        write_plain(folder, number, states_of(prompt(number), model=number >= 60), prompt(number))
     assert audit_in_process()[:2] == (1, [])
 
 
-def test_an_outvoted_file_is_listed_if_its_other_rows_are_the_runs(audit_in_process, folder):
+def test_file_with_one_outlier_row_in_a_shared_prefix_is_listed(audit_in_process, folder):
     states = states_of(prompt(10))
     states[4, 2] = states_of(prompt(10), model=7)[4, 2]
-    path = plain(folder, 10, states, prompt(10))
+    path = write_plain(folder, 10, states, prompt(10))
     assert audit_in_process()[:2] == (1, [path])
 
 
-def test_two_files_with_the_same_stale_row_do_not_outvote_its_owner(audit_in_process, folder):
+def test_files_with_the_same_stale_row_are_listed_and_its_source_is_not(audit_in_process, folder):
     for number in (10, 11):
         states = states_of(prompt(number))
         states[3] = states_of(prompt(0))[15]
-        plain(folder, number, states, prompt(number))
+        write_plain(folder, number, states, prompt(number))
     assert [path.name for path in audit_in_process()[1]] == [f"hs_1{n}.safetensors" for n in (0, 1)]
 
 
 @pytest.mark.parametrize(
     ("masks", "status"), [((), 1), (("loss_mask",), 0), (("attention_mask",), 0)]
 )
-def test_zero_padding_is_clean_only_under_a_mask(audit_in_process, folder, masks, status):
+def test_zero_padding_passes_only_with_a_mask(audit_in_process, folder, masks, status):
     for number, count in ((10, 12), (11, 1)):
         tokens = prompt(number)
         states, tokens, mask = padded(states_of(tokens), tokens, count, 50_256, "right", 0.0)
-        plain(folder, number, states, tokens, **{key: mask.clone() for key in masks})
+        write_plain(folder, number, states, tokens, **{key: mask.clone() for key in masks})
     assert audit_in_process()[:2] == (status, [])
 
 
-def test_damage_in_the_real_rows_of_a_padded_file_is_listed(audit_in_process, folder):
+def test_damage_in_the_unpadded_rows_of_a_padded_file_is_listed(audit_in_process, folder):
     states, tokens, mask = padded(states_of(prompt(10)), prompt(10), 12, 0, "right", 0.0)
     states[26] = 0
-    path = plain(folder, 10, states, tokens, attention_mask=mask)
+    path = write_plain(folder, 10, states, tokens, attention_mask=mask)
     _, listed, report = audit_in_process()
     assert (listed, report["findings"][0]["rows"]) == ([path], [26])
 
@@ -188,35 +196,34 @@ def test_damage_in_the_real_rows_of_a_padded_file_is_listed(audit_in_process, fo
     [(1e6, "huge", True), (1e-30, "tiny", True), (1e4, "huge", False), (1e-4, "tiny", False)],
 )
 @pytest.mark.parametrize("layout", ["plain", "fp8", "specforge"])
-def test_rows_of_another_magnitude_are_found(
-    audit_in_process, tmp_path, layout, factor, kind, is_certain
-):
+def test_huge_and_tiny_rows_are_found(audit_in_process, tmp_path, layout, factor, kind, is_certain):
     (folder := tmp_path / "corpus").mkdir()
     states = states_of(tokens := prompt(0, 60))
     states[30:] *= factor
     WITH_DFLASH[layout](folder, 0, states, tokens)
     (finding,) = audit_in_process()[2]["findings"]
-    if (layout, factor) == ("fp8", 1e-30):  # Its writer's least scale rounds them to zero.
+    # The fp8 writer's minimum scale rounds these rows to zero.
+    if (layout, factor) == ("fp8", 1e-30):
         kind = "zero-rows"
     assert (finding["kind"], finding["certain"]) == (kind, is_certain)
     assert finding["rows"] == [*range(30, 67)]
 
 
-def test_an_untrained_embedding_and_a_massive_activation_are_clean(audit_in_process, folder):
+def test_untrained_embedding_and_massive_activation_are_not_findings(audit_in_process, folder):
     states = states_of(prompt(10))
     states[12, 0] *= 1e-21
     states[13, 1:, 5] = 3e5
-    plain(folder, 10, states, prompt(10))
+    write_plain(folder, 10, states, prompt(10))
     assert audit_in_process()[0] == 0
 
 
-def test_zeroed_token_ids_are_in_doubt(audit_in_process, folder):
-    plain(folder, 10, states_of(prompt(10), model=7), torch.zeros_like(prompt(10)))
+def test_zeroed_token_ids_are_an_uncertain_finding(audit_in_process, folder):
+    write_plain(folder, 10, states_of(prompt(10), model=7), torch.zeros_like(prompt(10)))
     assert findings(audit_in_process()[2]) == [("hs_10.safetensors", "bad-token-ids", False)]
 
 
 @pytest.mark.parametrize("has_checksums", [True, False])
-def test_a_changed_span_of_a_torch_file_fails_its_checksum(
+def test_overwritten_bytes_in_a_torch_file_fail_its_checksum(
     audit_in_process, folder, has_checksums, request
 ):
     request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
@@ -228,7 +235,9 @@ def test_a_changed_span_of_a_torch_file_fails_its_checksum(
     assert audit_in_process()[:2] == ((1, [path]) if has_checksums else (0, []))
 
 
-def test_a_lock_with_no_file_is_in_doubt_unless_it_is_held(audit_in_process, folder, write):
+def test_lock_without_a_data_file_is_an_uncertain_finding_unless_held(
+    audit_in_process, folder, write
+):
     write("corpus/.cache/huggingface/download/hs_0.safetensors.lock", "")
     with write("corpus/cmpl-99-0.safetensors.lock", "").open() as lock:
         assert findings(audit_in_process()[2]) == [("cmpl-99-0.safetensors", "missing-file", False)]
@@ -247,24 +256,26 @@ def test_row_ranges_hold_exactly_their_rows(rows):
 
 
 @pytest.mark.parametrize("damage", ["nan", "stuck"])
-def test_a_wholly_damaged_file_costs_under_ten_kilobytes(
+def test_fully_damaged_file_uses_under_ten_kilobytes_of_memory(
     warm_cli, audit_in_process, tmp_path, damage
 ):
-    """At that rate, 100,000 of them fit in 1 GB."""
+    """At that rate, the findings for 100,000 damaged files fit in 1 GB."""
     row = torch.full([1, 1, 32], torch.nan) if damage == "nan" else torch.randn(1, 1, 32)
 
     def peak(files):
         (folder := tmp_path / str(files)).mkdir()
         for number in range(files):
-            plain(folder, number, row.repeat(4096, 1, 1).half(), torch.randperm(30_000)[:4096])
+            write_plain(
+                folder, number, row.repeat(4096, 1, 1).half(), torch.randperm(30_000)[:4096]
+            )
         tracemalloc.start()
         status = warm_cli("audit", folder, "--json", tmp_path / "report.json").returncode
-        most = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert status == 1
-        return most
+        return peak_bytes
 
-    peak(1)  # Imports and caches.
+    peak(1)  # Warm up imports and caches.
     assert peak(120) - peak(20) < 100 * 10_000
 
 
@@ -285,13 +296,15 @@ class TestWithTheModel:
         return folder, states
 
     @pytest.mark.full
-    def test_rows_that_fit_another_files_tokens_are_damage(self, audit_in_process, tmp_path, model):
-        """A batch that runs backwards is cut by the prompts' lengths in their first order."""
+    def test_rows_that_match_another_files_tokens_are_listed(
+        self, audit_in_process, tmp_path, model
+    ):
+        """Simulate a batch that ran in reverse but was split by the original prompt lengths."""
         prompts = [prompt(number, 20 + 3 * number)[7:] for number in range(8)]
         joined = torch.cat([*map(model[1], reversed(prompts))])
         (folder := tmp_path / "corpus").mkdir()
         for number, rows in enumerate(joined.split([*map(len, prompts)])):
-            plain(folder, number, rows, prompts[number])
+            write_plain(folder, number, rows, prompts[number])
         status, listed, report = audit_in_process("--model", model[0], "--sample", 4)
         assert (status, len(listed), [c["layer"] for c in report["columns"]]) == (1, 4, [1, 2])
         assert any(" of the tokens of " in each["detail"] for each in report["findings"])
@@ -302,10 +315,10 @@ class TestWithTheModel:
         for number, side in enumerate(["left", "right"]):
             tokens = prompt(number)[7:]
             states, tokens, mask = padded(model[1](tokens), tokens, 5, 0, side, 0.0)
-            plain(folder, number, states, tokens, attention_mask=mask)
+            write_plain(folder, number, states, tokens, attention_mask=mask)
         for number, hidden in ((2, 128), (3, 64)):
             tokens = prompt(number)[7:]
-            plain(folder, number, states_of(tokens, columns=2, hidden=hidden), tokens)
+            write_plain(folder, number, states_of(tokens, columns=2, hidden=hidden), tokens)
         _, listed, report = audit_in_process("--model", model[0])
         wrong = {name[3] for name, kind, _ in findings(report) if kind == "wrong-rows"}
         assert (listed, wrong) == ([], {"2", "3"})

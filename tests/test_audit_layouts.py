@@ -1,4 +1,4 @@
-"""`audit` on each tool's layout, across files, and where it cannot tell."""
+"""`audit` on each tool's file layout, its checks across files, and the files it cannot judge."""
 
 import json
 import os
@@ -21,16 +21,16 @@ from ehs_repro.saved_files.scan import scan_file
 from .corpora import LAYOUTS
 from .helpers import COMMAND, assert_refused, audit, cli
 
-plain = LAYOUTS["plain"]
+write_plain = LAYOUTS["plain"]
 
 
 @pytest.fixture(autouse=True)
-def seeded(tmp_path_factory, monkeypatch):
+def empty_cache_and_fixed_seed(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
     torch.manual_seed(0)
 
 
-def drawn():
+def random_sample():
     return torch.randn(40, 4, 64).bfloat16(), torch.randperm(50_000)[:40]
 
 
@@ -58,16 +58,16 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_check_applies_to_each_layout(tmp_path, layout, damage):
-    spoil, expected = DAMAGE[damage]
-    spoil(*(sample := drawn()))
+    corrupt, expected = DAMAGE[damage]
+    corrupt(*(sample := random_sample()))
     scanned = scan_file(str(LAYOUTS[layout](tmp_path, 0, *sample)), quick=False)
     assert [(each.kind, [*each.rows]) for each in scanned.findings] == expected
     assert (scanned.row_shape, scanned.unjudged) == ([4, 64], None)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_file_that_is_cut_short_is_truncated_unless_it_is_still_open(tmp_path, layout):
-    os.truncate(path := LAYOUTS[layout](tmp_path, 0, *drawn()), 3000)
+def test_short_file_is_truncated_unless_still_open_for_writing(tmp_path, layout):
+    os.truncate(path := LAYOUTS[layout](tmp_path, 0, *random_sample()), 3000)
     assert [each.kind for each in scan_file(str(path), quick=True).findings] == ["truncated"]
     with path.open("ab"):
         scanned = scan_file(str(path), quick=True)
@@ -75,15 +75,15 @@ def test_a_file_that_is_cut_short_is_truncated_unless_it_is_still_open(tmp_path,
 
 
 @pytest.mark.parametrize("name", ["E4M3", "E5M2"])
-def test_every_fp8_value_is_read_as_torch_reads_it(name):
+def test_fp8_decoding_matches_torch_for_every_value(name):
     dtype = torch.float8_e4m3fn if name == "E4M3" else torch.float8_e5m2
     bits = torch.arange(256).to(torch.uint8)
     np.testing.assert_array_equal(as_floats(bits.numpy(), f"F8_{name}"), bits.view(dtype).float())
 
 
 @pytest.mark.parametrize("scale", [0, torch.nan, -1])
-def test_a_bad_scale_is_found(tmp_path, scale):
-    tensors = load_file(path := LAYOUTS["fp8"](tmp_path, 0, *drawn()))
+def test_bad_fp8_scale_is_found(tmp_path, scale):
+    tensors = load_file(path := LAYOUTS["fp8"](tmp_path, 0, *random_sample()))
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     tensors["hidden_states_scales"][3] = scale
     save_file(tensors, path)
@@ -92,20 +92,20 @@ def test_a_bad_scale_is_found(tmp_path, scale):
     ]
 
 
-def test_ids_that_are_no_integers_and_a_header_that_safetensors_refuses(tmp_path):
-    states, tokens = drawn()
-    plain(tmp_path, 0, states, tokens.float())
-    path = plain(tmp_path, 1, *drawn())
+def test_float_token_ids_and_invalid_safetensors_offsets_are_found(tmp_path):
+    states, tokens = random_sample()
+    write_plain(tmp_path, 0, states, tokens.float())
+    path = write_plain(tmp_path, 1, *random_sample())
     path.write_bytes(path.read_bytes().replace(b"[0,320]", b"[8,328]", 1))
     assert [kind for _, kind, _ in found(tmp_path)] == ["bad-token-ids", "unreadable"]
 
 
-def test_nothing_in_a_pickle_is_run_and_other_files_are_counted(tmp_path):
+def test_pickles_are_not_executed_and_skipped_files_are_counted(tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
-    states, tokens = drawn()
+    states, tokens = random_sample()
     torch.save(
         {"hidden_states": states.flatten(1), "input_ids": tokens, "x": Trap()}, tmp_path / "a.pt"
     )
@@ -117,21 +117,21 @@ def test_nothing_in_a_pickle_is_run_and_other_files_are_counted(tmp_path):
 
 
 def test_rows_of_another_request_are_found_without_a_model(tmp_path):
-    first, second, third, bystander = (drawn() for _ in range(4))
+    first, second, third, bystander = (random_sample() for _ in range(4))
     second[0][:2] = first[0][10:12]
     third[0][5] = third[0][20]
     for number, sample in enumerate((first, second, third, bystander)):
-        plain(tmp_path, number, *sample)
+        write_plain(tmp_path, number, *sample)
     assert [(name[3], rows) for name, _, rows in found(tmp_path)] == [
         ("2", [5, 20]),
         ("0", [10, 11]),
         ("1", [0, 1]),
     ]
-    plain(tmp_path, 4, *first)  # A second witness clears the first.
+    write_plain(tmp_path, 4, *first)  # A second file of the same prompt shows that hs_0 is healthy.
     assert [name[3] for name, _, _ in found(tmp_path)] == ["2", "1"]
 
 
-def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):
+def test_join_keeps_groups_whole_across_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(joins, "_ROWS_AT_ONCE", 7)
     keys = np.random.default_rng(0).integers(0, 9, (20, 5)).astype("u8") << np.uint64(60)
     with joins.joining(tmp_path / "join", counting) as join:
@@ -143,22 +143,22 @@ def test_a_group_is_whole_across_the_pages_of_a_join(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_prefix_is_judged_by_a_majority_and_only_up_to_an_image(tmp_path):
-    states, tokens = drawn()
+def test_shared_prefix_is_judged_by_majority_and_only_up_to_an_image(tmp_path):
+    states, tokens = random_sample()
     tokens[20:30] = 7
     for number in range(3):
-        own = states * (1 + 0.02 * torch.randn(states.shape)).bfloat16()
-        own[20:] = drawn()[0][20:]
-        own[4] = drawn()[0][4] if number == 1 else own[4]
-        plain(tmp_path, number, own, tokens)
+        noisy = states * (1 + 0.02 * torch.randn(states.shape)).bfloat16()
+        noisy[20:] = random_sample()[0][20:]
+        noisy[4] = random_sample()[0][4] if number == 1 else noisy[4]
+        write_plain(tmp_path, number, noisy, tokens)
     assert found(tmp_path) == [("hs_1.safetensors", "prefix-conflict", [4])]
 
 
-def test_folders_share_a_numbering_unless_numbers_repeat(tmp_path):
+def test_folders_share_one_file_sequence_unless_their_numbers_repeat(tmp_path):
     for folder, numbers in {"a/even": (0, 2, 6), "a/odd": (1, 3, 5), "b": (0, 1, 100_000)}.items():
         (tmp_path / folder).mkdir(parents=True)
         for number in numbers:
-            plain(tmp_path / folder, number, *drawn())
+            write_plain(tmp_path / folder, number, *random_sample())
     report = audit(tmp_path, "--regenerate", tmp_path / "list")[1]
     assert [(Path(f["path"]).name, f["numbers"]) for f in report["findings"]] == [
         ("hs_4.safetensors", None),
@@ -167,8 +167,8 @@ def test_folders_share_a_numbering_unless_numbers_repeat(tmp_path):
     assert len((tmp_path / "list").read_text().splitlines()) == 99_999
 
 
-def test_a_manifest_shows_missing_files_and_a_dangling_link_is_not_judged(tmp_path):
-    LAYOUTS["torchspec"](tmp_path, 0, *drawn())
+def test_manifest_reveals_missing_files_and_a_dangling_link_is_not_judged(tmp_path):
+    LAYOUTS["torchspec"](tmp_path, 0, *random_sample())
     entries = [{"data_id": str(n), "file": f"s{n}.pt", "split": "train"} for n in (0, 1)]
     (tmp_path / "manifest.jsonl").write_text("\n".join(map(json.dumps, entries)))
     (tmp_path / "shard").symlink_to("unmounted")
@@ -176,13 +176,13 @@ def test_a_manifest_shows_missing_files_and_a_dangling_link_is_not_judged(tmp_pa
     assert [Path(each["path"]).name for each in audit(tmp_path)[1]["unjudged"]] == ["shard"]
 
 
-def test_a_dataset_shows_other_rows_tokens_and_both_ends(tmp_path):
-    samples = [drawn() for _ in range(5)]
+def test_dataset_reveals_mismatched_tokens_and_missing_first_and_last_files(tmp_path):
+    samples = [random_sample() for _ in range(5)]
     rows = datasets.Dataset.from_dict({"input_ids": [tokens.tolist() for _, tokens in samples]})
     rows.save_to_disk(tmp_path / "dataset")
     (corpus := tmp_path / "corpus").mkdir()
     for number, row in ((1, 1), (2, 4), (3, 3)):
-        plain(corpus, number, *samples[row])
+        write_plain(corpus, number, *samples[row])
     findings = audit(corpus, "--dataset", tmp_path / "dataset")[1]["findings"]
     assert [(Path(each["path"]).name[3], each["detail"]) for each in findings] == [
         ("0", ""),
@@ -192,33 +192,33 @@ def test_a_dataset_shows_other_rows_tokens_and_both_ends(tmp_path):
 
 
 def unprivileged(*arguments, **options):
-    """Root may read and write anything, unless it gives that up."""
+    """Run `ehs-repro` subject to file permissions, which root would otherwise bypass."""
     drop = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
     command = [*drop, *COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def test_what_cannot_be_read_or_understood_is_never_regenerated(tmp_path):
-    plain(tmp_path, 0, *drawn()).chmod(0)
+def test_inaccessible_or_unknown_files_are_never_listed_for_regeneration(tmp_path):
+    write_plain(tmp_path, 0, *random_sample()).chmod(0)
     (tmp_path / "closed").mkdir(0)
-    plain(tmp_path, 2, drawn()[0].view(torch.uint8), drawn()[1])
+    write_plain(tmp_path, 2, random_sample()[0].view(torch.uint8), random_sample()[1])
     finished = unprivileged("audit", tmp_path, "--regenerate", "-")
     assert (finished.returncode, finished.stdout) == (3, "")
     for cause in ("read: Permission denied", "listed: Permission denied", "unknown dtype U8"):
         assert cause in finished.stderr
 
 
-def test_a_cache_folder_that_cannot_be_written_is_named(tmp_path):
-    plain(tmp_path, 0, *drawn())
+def test_unwritable_cache_folder_is_reported(tmp_path):
+    write_plain(tmp_path, 0, *random_sample())
     Path(os.environ["EHS_REPRO_CACHE"]).chmod(0o500)
     assert_refused(unprivileged("audit", tmp_path), "cache folder", "EHS_REPRO_CACHE")
 
 
-def test_a_name_stays_text_in_the_list_and_in_the_page(write, tmp_path):
-    states, tokens = drawn()
+def test_hostile_file_name_is_safe_in_the_regenerate_list_and_the_html_report(write, tmp_path):
+    states, tokens = random_sample()
     states[3] = torch.nan
     name = '<img src="x">\nhs_0.safetensors'
-    path = plain(tmp_path, 0, states, tokens).rename(tmp_path / name)
+    path = write_plain(tmp_path, 0, states, tokens).rename(tmp_path / name)
     assert cli("audit", tmp_path, "--regenerate", "-").stdout == ""
     options = ("--regenerate", "-", "--null", "--html", tmp_path / "page.html")
     assert cli("audit", tmp_path, *options).stdout == f"{path}\0"

@@ -1,4 +1,4 @@
-"""`ehs-repro audit` on what real vLLM saves, and against real models."""
+"""`ehs-repro audit` on files that real vLLM saved, and `audit --model` on real models."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture
 def with_llama(write):
-    """A shipped case with the real Llama, which Transformers can recompute."""
+    """A function that copies a shipped case to use Llama, which Transformers can recompute."""
     return lambda name: write(
         f"{name}.toml",
         'model = "llama"\nlayers = [1, 2, 4]\n' + (shipped.CASES / f"{name}.toml").read_text(),
@@ -30,7 +30,10 @@ def with_llama(write):
 
 
 def audit_saved(result, *options):
-    """Each finding as (request, kind, rows), and the whole report."""
+    """Audit a case's saved files, and return its findings as (request, kind, rows) and the report.
+
+    The class `Path` among the options is a placeholder for the folder of the case's model.
+    """
     requests = {request.hidden_states_path: request.request_index for request in result.requests}
     folder = Path(next(iter(requests))).parent
     options = [folder.parent / "model" if word is Path else word for word in options]
@@ -39,23 +42,23 @@ def audit_saved(result, *options):
     return [(requests[f["path"]], f["kind"], f["rows"]) for f in report["findings"]], report
 
 
-def test_the_padding_bugs_file_is_flagged(old):
+def test_file_from_the_padding_bug_is_flagged(old):
     findings, _ = audit_saved(old.run("graph-current"))
-    # That model's layers each hold one value, which no real one's do.
+    # Ignore "constant" findings, because each layer of this test model holds a single value.
     assert [each for each in findings if each[1] != "constant"] == [(0, "zero-rows", [63])]
 
 
-def test_the_prefix_hit_bugs_file_is_flagged(old, with_llama):
+def test_file_from_the_prefix_hit_bug_is_flagged(old, with_llama):
     findings, _ = audit_saved(old.run(with_llama("prefix-hit")))
     assert findings == [(1, "row-count", list(range(8, 40)))]
 
 
-def test_the_late_arrival_bugs_file_is_flagged_with_the_model(old, with_llama):
+def test_file_from_the_late_arrival_bug_is_flagged_with_the_model(old, with_llama):
     result = old.run(with_llama("late-arrival"))
     assert audit_saved(result, "--model", Path)[0] == [(1, "wrong-rows", list(range(20)))]
 
 
-def test_a_corpus_that_ends_one_layer_early_is_flagged(newest):
+def test_final_state_saved_one_layer_early_is_flagged(newest):
     findings, report = audit_saved(newest.run("layer-ids", "final-state-early"), "--model", Path)
     assert findings == [(0, "wrong-layer", [])]
     assert "one layer early" in report["findings"][0]["detail"]
@@ -68,18 +71,18 @@ def test_a_clean_corpus_from_the_newest_release_gives_no_finding(newest, with_ll
     assert (findings, report["recomputed"]) == ([], 2)
 
 
-def test_a_pretrained_model_in_bfloat16(tmp_path):
+def test_wrong_rows_and_layers_are_found_with_a_pretrained_bfloat16_model(tmp_path):
     model = AutoModel.from_pretrained(PRETRAINED, dtype=torch.bfloat16).requires_grad_(False)
     text = "A drafter learns from the hidden states of the model that it will later serve beside."
     tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text * 32, return_tensors="pt").input_ids
-    assert tokens.shape[1] > 512  # More than is recomputed at once.
+    assert tokens.shape[1] > 512  # The prompt is longer than one recomputed chunk.
     before_norm = []
     model.norm.register_forward_pre_hook(lambda _, args: before_norm.extend(args))
     *inner, after_norm = model(tokens, output_hidden_states=True).hidden_states
-    sound = torch.stack([inner[2], inner[15], *before_norm], dim=2)[0]
+    healthy = torch.stack([inner[2], inner[15], *before_norm], dim=2)[0]
     files = {
-        "sound": sound,
-        "swapped": sound[[*range(5), 6, 5, *range(7, len(sound))]],
+        "sound": healthy,
+        "swapped": healthy[[*range(5), 6, 5, *range(7, len(healthy))]],
         "next-layer": torch.stack([inner[2], inner[16], *before_norm], dim=2)[0],
         "normed": torch.stack([inner[2], inner[15], after_norm], dim=2)[0],
     }
@@ -107,8 +110,8 @@ def test_a_model_that_cannot_be_loaded_is_refused(tmp_path):
     assert_refused(cli("audit", tmp_path, "--model", tmp_path), "cannot be used")
 
 
-def tiny(name, folder):
-    """Its model on disk, and a sound file of ids 1, 2 and N, as a function of the tokens."""
+def save_tiny_model(name, folder):
+    """Save a small model, and return a function from tokens to its states at ids 1, 2 and N."""
     model = model_for(Case(model=name, requests=[{"prompt_len": 1}]))
     model._checkpoint.model.save_pretrained(folder)
     return lambda tokens: model.states(tokens, [1, 2, model.num_layers])
@@ -116,7 +119,7 @@ def tiny(name, folder):
 
 @pytest.mark.parametrize("name", ["Llama4ForCausalLM", "Lfm2ForCausalLM", "DeepseekV4ForCausalLM"])
 def test_every_layout_is_recomputed_on_unusual_models(tmp_path, name):
-    states, tokens = tiny(name, tmp_path / "model"), torch.arange(5, 25)
+    states, tokens = save_tiny_model(name, tmp_path / "model"), torch.arange(5, 25)
     for layout, write_file in LAYOUTS.items():
         (folder := tmp_path / "corpus" / layout).mkdir(parents=True)
         write_file(folder, 0, states(tokens.tolist()), tokens)
@@ -127,9 +130,9 @@ def test_every_layout_is_recomputed_on_unusual_models(tmp_path, name):
     assert (found, report["unjudged"]) == ([(1, "wrong-rows", [0, 1])] * len(LAYOUTS), [])
 
 
-def test_what_the_model_cannot_tell_is_never_regenerated(tmp_path):
+def test_files_that_the_model_cannot_judge_are_never_listed_for_regeneration(tmp_path):
     states, corpus = (
-        tiny("Qwen2_5_VLForConditionalGeneration", tmp_path / "model"),
+        save_tiny_model("Qwen2_5_VLForConditionalGeneration", tmp_path / "model"),
         tmp_path / "corpus",
     )
     image = json.loads((tmp_path / "model/config.json").read_text())["image_token_id"]

@@ -1,4 +1,4 @@
-"""Bad usage gets one clear message."""
+"""Bad command-line usage gets one clear message, and unusual but valid input works."""
 
 import subprocess
 import sys
@@ -11,11 +11,11 @@ from ehs_repro.catalog import shipped
 from .helpers import REQUEST, SMALL_CASE, assert_refused, cli
 
 
-def test_a_case_runs_from_an_awkward_path(newest, write):
+def test_case_runs_from_a_path_with_special_characters(newest, write):
     assert newest.run(write("my cases/[red]é 1.toml", SMALL_CASE)).verdict == "pass"
 
 
-def test_only_requests_are_required(vllm, write):
+def test_case_file_needs_only_requests(vllm, write):
     assert vllm.run(write("least.toml", REQUEST)).verdict == "pass"
 
 
@@ -57,7 +57,7 @@ def test_cuda_without_a_gpu_is_refused():
     assert len(finished.stderr.splitlines()) == 1
 
 
-def test_other_systems_are_told_that_vllm_needs_linux():
+def test_non_linux_platform_is_refused():
     code = "import sys, zoneinfo, ehs_repro.cli as cli; sys.platform = 'darwin'; cli.main()"
     command = [sys.executable, "-c", code, "run-all"]
     assert_refused(subprocess.run(command, capture_output=True, text=True), "Linux only")
@@ -66,9 +66,9 @@ def test_other_systems_are_told_that_vllm_needs_linux():
 def test_list_and_completion_offer_the_cases():
     listed = cli("list").stdout
     assert all(name in listed for name in shipped.case_files())
-    asking = {
+    completion_env = {
         "_EHS_REPRO_COMPLETE": "complete_bash",
         "COMP_WORDS": "ehs-repro case graph",
         "COMP_CWORD": "2",
     }
-    assert cli(env=asking).stdout.split() == ["graph-current", "graph-masked"]
+    assert cli(env=completion_env).stdout.split() == ["graph-current", "graph-masked"]

@@ -1,4 +1,4 @@
-"""`canary`, against real servers."""
+"""`ehs-repro canary` against real vLLM servers, with and without injected faults."""
 
 import contextlib
 import json
@@ -28,13 +28,14 @@ from .helpers import (
     start_cli,
     wait_for,
 )
-from .servers import free_port, save_shrunk, serving
+from .servers import free_port, save_scaled_down_model, serving
 
 KEY = "the-key-of-this-server"
 WITH_KEY = {"VLLM_API_KEY": KEY}
 SMALL = ("--enforce-eager", "--max-model-len", 300, "--block-size", 16)
 SMALL += ("--kv-cache-memory-bytes", 8 << 20, "--max-num-seqs", 16)
-PLANTED = {
+# For each fault: the scenario that catches it, and the expected kind of finding (None for any).
+INJECTED_FAULTS = {
     "shift-rows": ("lengths", "shifted"),
     "nan-value": ("lengths", "nan"),
     "change-value": ("crowd", "wrong-values"),
@@ -56,6 +57,7 @@ def _patch_of(fault):
 
 
 def canary(served, *options):
+    """Run `canary`, and return the process, the JSON report and the results by scenario."""
     finished = cli("canary", served.url, *options, "--json", "-", env=WITH_KEY)
     assert finished.stdout, finished.stderr
     assert KEY not in finished.stdout + finished.stderr
@@ -65,8 +67,10 @@ def canary(served, *options):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """With small states, beside which the 1 that `change-value` adds is past the tolerance."""
-    folder, *_ = save_shrunk("LlamaForCausalLM", tmp_path_factory.mktemp("llama") / "model")
+    """A small Llama with scaled-down weights, so that adding 1 to a state exceeds the tolerance."""
+    folder, *_ = save_scaled_down_model(
+        "LlamaForCausalLM", tmp_path_factory.mktemp("llama") / "model"
+    )
     weights = load((folder / "model.safetensors").read_bytes())
     small = {name: weights[name] / 16 for name in weights if re.search("embed|o_proj|down_", name)}
     save_file(weights | small, folder / "model.safetensors")
@@ -74,11 +78,12 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def switched(llama, tmp_path_factory):
+def switchable_server(llama, tmp_path_factory):
+    """A server with every fault injected, and the file whose content names the active fault."""
     folder = tmp_path_factory.mktemp("server")
     (switch := folder / "switch").touch()
     options = ("--patch", SCRIPTS / "switched_faults.py", "--env", f"FAULT_SWITCH={switch}")
-    options += ("--env", f"FAULTS=skip-reused-slots {' '.join(map(_patch_of, PLANTED))}")
+    options += ("--env", f"FAULTS=skip-reused-slots {' '.join(map(_patch_of, INJECTED_FAULTS))}")
     flags = (*SMALL, "--dtype", "bfloat16", "--api-key", KEY, "--max-num-batched-tokens", 128)
     flags += ("--enable-prompt-embeds",)
     with serving(
@@ -88,8 +93,9 @@ def switched(llama, tmp_path_factory):
 
 
 @pytest.fixture
-def server(switched):
-    served, switch = switched
+def server(switchable_server):
+    """The shared server, with all faults switched off."""
+    served, switch = switchable_server
     switch.write_text("")
     yield served
     for file in served.states.iterdir():
@@ -98,34 +104,34 @@ def server(switched):
 
 @pytest.mark.engine
 class TestOnOneServer:
-    def test_a_healthy_server_passes_and_keeps_no_trace(self, server, llama):
-        (theirs := server.states / "cmpl-theirs-0.safetensors").write_text("theirs")
+    def test_healthy_server_passes_and_no_files_are_left(self, server, llama):
+        (users_file := server.states / "cmpl-theirs-0.safetensors").write_text("theirs")
         finished, report, results = canary(server, "--weights", llama, "--layers", 0, 2, 3, 4)
         assert finished.returncode == 0, finished.stderr
         assert [name for name in results if results[name]["verdict"] != "pass"] == ["replicas"]
-        assert [*server.states.iterdir()] == [theirs]
+        assert [*server.states.iterdir()] == [users_file]
         assert (report["requests"] < 200, report["tokens"] < 50_000) == (True, True)
         assert "late-arrival" in results["late-arrival"]["edges"]
         assert "prefix-hit" in results["prefix-hit"]["edges"]
         assert "Column 3 matches layer id 4, before the final norm" in finished.stderr
         assert "Columns not compared with the weights: 2." in finished.stderr
 
-    def test_a_last_column_that_is_not_recognised_is_said_to_be_unchecked(
-        self, switched, server, llama
+    def test_unrecognised_last_column_is_reported_as_skipped(
+        self, switchable_server, server, llama
     ):
-        switched[1].write_text("stale_last_column")
+        switchable_server[1].write_text("stale_last_column")
         _, _, results = canary(server, "--only", "columns", "--weights", llama)
         assert results["last-column"]["verdict"] == "skip"
         assert "pass its layer ids with --layers" in results["last-column"]["reason"]
 
-    def test_columns_that_are_not_the_ids_given_fail(self, server, llama):
+    def test_columns_that_differ_from_the_given_layer_ids_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")
         assert "column 0 holds layer id 0" in results["columns"]["reason"]
 
-    @pytest.mark.parametrize("fault", PLANTED)
-    def test_a_planted_fault_is_caught(self, switched, server, fault):
-        switched[1].write_text(fault)
-        scenario, kind = PLANTED[fault]
+    @pytest.mark.parametrize("fault", INJECTED_FAULTS)
+    def test_injected_fault_is_caught(self, switchable_server, server, fault):
+        switchable_server[1].write_text(fault)
+        scenario, kind = INJECTED_FAULTS[fault]
         finished, _, results = canary(server, "--only", scenario)
         assert finished.returncode == 1, finished.stderr
         assert kind in [None, *(each["kind"] for each in results[scenario]["findings"])]
@@ -141,31 +147,31 @@ class TestOnOneServer:
         ]
         assert [*server.states.iterdir()] == []
 
-    def test_a_failure_gives_the_time_from_which_audit_lists_files(
-        self, switched, server, tmp_path
+    def test_failure_prints_a_since_time_that_audit_accepts(
+        self, switchable_server, server, tmp_path
     ):
         save_plain(tmp_path / "before.safetensors", 1)
         time.sleep(1)
-        watching = start_cli("canary", server.url, "--every", 0, env=WITH_KEY)
-        read_until(watching, "Round 2")
+        process = start_cli("canary", server.url, "--every", 0, env=WITH_KEY)
+        read_until(process, "Round 2")
         save_plain(tmp_path / "after.safetensors", 2)
-        switched[1].write_text("skip-reused-slots")
-        since = read_until(watching, "--since ").rpartition("--since ")[2].partition("`")[0]
-        assert watching.wait() == 1
+        switchable_server[1].write_text("skip-reused-slots")
+        since = read_until(process, "--since ").rpartition("--since ")[2].partition("`")[0]
+        assert process.wait() == 1
         os.utime(tmp_path / "after.safetensors")
         _, report = audit(tmp_path, "--since", since)
         assert [each["path"] for each in report["findings"]] == [f"{tmp_path}/after.safetensors"]
 
     def test_ctrl_c_leaves_no_file(self, server):
-        watching = start_cli("canary", server.url, "--every", 0, env=WITH_KEY)
-        read_until(watching, "Round 1")
+        process = start_cli("canary", server.url, "--every", 0, env=WITH_KEY)
+        read_until(process, "Round 1")
         wait_for(lambda: len([*server.states.iterdir()]) > 1)
-        watching.send_signal(signal.SIGINT)
-        assert watching.wait() == 130
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
         time.sleep(1)
         assert [*server.states.iterdir()] == []
 
-    def test_bad_input_gets_one_sentence(self, server, tmp_path):
+    def test_bad_key_folder_or_model_is_refused(self, server, tmp_path):
         wrong = cli("canary", server.url, env={"VLLM_API_KEY": "not-the-key"})
         assert_refused(wrong, "rejected the API key")
         assert "not-the-key" not in wrong.stderr
@@ -176,7 +182,7 @@ class TestOnOneServer:
 
 
 @pytest.mark.engine
-def test_the_old_releases_bugs_are_named_with_their_flags(llama, tmp_path):
+def test_old_release_bugs_are_named_with_workaround_flags(llama, tmp_path):
     flags = (*SMALL, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512)
     with serving(tmp_path, [0, 2, 4], llama, *flags, options=("--vllm", OLD)) as served:
         finished, _, results = canary(served, "--weights", llama, "--layers", "0,2,4")
@@ -192,17 +198,17 @@ def test_the_old_releases_bugs_are_named_with_their_flags(llama, tmp_path):
 
 
 @pytest.mark.engine
-def test_noise_and_flips_are_no_alarm_and_a_restart_is_survived(tmp_path):
-    model = save_shrunk("Qwen3MoeForCausalLM", tmp_path / "model")
+def test_gpu_noise_and_a_server_restart_cause_no_failure(tmp_path):
+    model = save_scaled_down_model("Qwen3MoeForCausalLM", tmp_path / "model")
     noisy = {"options": ("--patch", SCRIPTS / "gpu_noise.py"), "port": free_port()}
     with serving(tmp_path, [1, 2, 4], *model, *SMALL, **noisy) as served:
-        watching = start_cli("canary", served.url, "--every", 0, "--rounds", 4)
-        said = read_until(watching, "Round 2")
-        watching.send_signal(signal.SIGSTOP)
-    watching.send_signal(signal.SIGCONT)
+        process = start_cli("canary", served.url, "--every", 0, "--rounds", 4)
+        output = read_until(process, "Round 2")
+        process.send_signal(signal.SIGSTOP)
+    process.send_signal(signal.SIGCONT)
     with serving(tmp_path, [1, 2, 4], *model, *SMALL, **noisy):
-        said += watching.communicate()[0]
-    assert (watching.returncode, "Waiting up to" in said) == (0, True), said
+        output += process.communicate()[0]
+    assert (process.returncode, "Waiting up to" in output) == (0, True), output
     assert [*served.states.iterdir()] == []
 
 
@@ -212,7 +218,7 @@ def test_a_server_that_does_not_extract_is_bad_input(llama, tmp_path):
         assert_refused(cli("canary", served.url), "does not extract hidden states")
 
 
-def test_no_server_and_no_reply_get_one_sentence():
+def test_absent_or_silent_server_is_refused():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         url = f"http://me:secret@127.0.0.1:{silent.getsockname()[1]}"
@@ -222,24 +228,27 @@ def test_no_server_and_no_reply_get_one_sentence():
     assert "secret" not in absent.stderr
 
 
-@pytest.mark.parametrize("named", ["theirs", "other tokens", "link", "pipe"])
-def test_only_a_file_with_our_name_and_tokens_is_removed(tmp_path, named):
-    storage, tokens = Storage(None, 0.1), save_plain(theirs := tmp_path / "theirs.safetensors", 1)
-    os.utime(theirs, (0, time.time() - 1))
-    name = storage.new_name([7, 7] if named == "other tokens" else tokens)
-    path = theirs if named == "theirs" else tmp_path / f"{name}.safetensors"
-    if named == "other tokens":
-        path.write_bytes(theirs.read_bytes())
-    elif named == "link":
-        path.symlink_to(theirs)
-    elif named == "pipe":
+@pytest.mark.parametrize("path_kind", ["theirs", "other tokens", "link", "pipe"])
+def test_cleanup_removes_only_files_with_the_canarys_name_and_tokens(tmp_path, path_kind):
+    storage, tokens = (
+        Storage(None, 0.1),
+        save_plain(users_file := tmp_path / "theirs.safetensors", 1),
+    )
+    os.utime(users_file, (0, time.time() - 1))
+    name = storage.new_name([7, 7] if path_kind == "other tokens" else tokens)
+    path = users_file if path_kind == "theirs" else tmp_path / f"{name}.safetensors"
+    if path_kind == "other tokens":
+        path.write_bytes(users_file.read_bytes())
+    elif path_kind == "link":
+        path.symlink_to(users_file)
+    elif path_kind == "pipe":
         os.mkfifo(path)
     with contextlib.suppress(InputError):
         storage.collect(name, str(path), SavedFile(tokens))
     storage.clean_up(is_final=True)
-    assert {*tmp_path.iterdir()} == {theirs, path}
+    assert {*tmp_path.iterdir()} == {users_file, path}
 
 
-def test_it_imports_neither_torch_nor_vllm():
+def test_canary_imports_neither_torch_nor_vllm():
     code = "import sys, ehs_repro.canary.command; print({'torch', 'vllm'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,4 +1,4 @@
-"""`check`, on real vLLM."""
+"""`ehs-repro check` on real vLLM, and how it parses and scales down `vllm serve` arguments."""
 
 import json
 from xml.etree import ElementTree
@@ -14,14 +14,14 @@ from .helpers import OLD, assert_refused
 from .servers import SMALL_MODEL
 
 
-def extracting(*ids):
+def extraction_flag(*ids):
     draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}
     config = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     return "--speculative-config", json.dumps(config | {"draft_model_config": draft})
 
 
 @pytest.mark.engine
-def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_path):
+def test_check_finds_context_abort_and_lock_faults_in_one_run(warm_cli, tmp_path):
     faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
     options = [word for fault in faults for word in ("--patch", fault)]
     options += ["--time", 0, "--out", tmp_path, "--json", "-"]
@@ -33,9 +33,7 @@ def test_check_finds_faults_of_context_aborts_and_locks_at_once(warm_cli, tmp_pa
 
 
 @pytest.mark.engine
-def test_check_finds_corruption_with_default_flags_and_a_flag_that_avoids_it(
-    warm_cli, write, tmp_path
-):
+def test_check_finds_corruption_and_suggests_flags_that_avoid_it(warm_cli, write, tmp_path):
     config = write(
         "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
     )
@@ -67,7 +65,7 @@ def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
     assert "| workloads | pass |" in (tmp_path / "report.md").read_text()
 
 
-def test_arguments_are_read_by_the_targets_own_parser(vllm):
+def test_serve_arguments_are_parsed_by_the_vllm_under_test(vllm):
     from ehs_repro.runner.questions import parse_serve_arguments
 
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
@@ -80,7 +78,7 @@ def test_arguments_are_read_by_the_targets_own_parser(vllm):
         parse_serve_arguments(vllm.workers, ["m", "--no-such-flag"], 120)
 
 
-def test_scaling_keeps_the_edges():
+def test_scaling_down_preserves_boundary_conditions():
     given = {
         "max_model_len": 8193,
         "max_num_batched_tokens": 2048,
@@ -94,12 +92,17 @@ def test_scaling_keeps_the_edges():
 
 
 @pytest.mark.engine
-def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
+def test_check_runs_the_users_model_and_ignores_only_the_named_bugs(warm_cli, tmp_path):
     accepted = [
         word for bug in ("cached-rows-missing", "batch-order") for word in ("--ignore", bug)
     ]
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-", *accepted)
-    serve = (SMALL_MODEL, "--enforce-eager", "--no-async-scheduling", *extracting(0, 2, 15, 30))
+    serve = (
+        SMALL_MODEL,
+        "--enforce-eager",
+        "--no-async-scheduling",
+        *extraction_flag(0, 2, 15, 30),
+    )
     report = json.loads(warm_cli("check", "--scaled-only", *options, "--", *serve).stdout)
     by_bug = {finding["bug"]: finding for finding in report["findings"]}
     assert (report["architecture"], report["model_not_tested"]) == ("LlamaForCausalLM", None)
@@ -111,9 +114,9 @@ def test_check_runs_the_users_model_and_can_accept_its_bug(warm_cli, tmp_path):
 
 
 @pytest.mark.engine
-def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
+def test_out_of_range_layer_id_and_unknown_bug_name_are_refused(warm_cli):
     finished = warm_cli(
-        "check", "--scaled-only", "--vllm", OLD, "--", SMALL_MODEL, *extracting(2, 18, 33, 36)
+        "check", "--scaled-only", "--vllm", OLD, "--", SMALL_MODEL, *extraction_flag(2, 18, 33, 36)
     )
     assert_refused(finished, "36 does not exist", "0 to 30")
     assert_refused(
@@ -121,14 +124,14 @@ def test_an_id_beyond_the_real_depth_is_refused(warm_cli):
     )
 
 
-def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
+def test_workaround_that_triggers_another_bug_is_detected(old):
     from ehs_repro.check.remedies import SideEffects
     from ehs_repro.check.workloads import probes_for
 
-    def harms(*ids):
+    def has_side_effects(*ids):
         given = {
             "enable_chunked_prefill": False,
-            "speculative_config": json.loads(extracting(*ids)[1]),
+            "speculative_config": json.loads(extraction_flag(*ids)[1]),
         }
 
         def run(case):
@@ -138,10 +141,10 @@ def test_a_remedy_that_leads_into_another_bug_is_not_offered(old):
         probes = probes_for(plan_for(given).cases[-1], None)
         return SideEffects(probes[1:], run).has({"enforce_eager": True})
 
-    assert (harms(0, 2), harms(1, 2)) == (True, False)
+    assert (has_side_effects(0, 2), has_side_effects(1, 2)) == (True, False)
 
 
-def test_ids_keep_their_ends_and_their_order():
+def test_scaled_down_layer_ids_keep_first_last_and_order():
     assert layers.mapped([30, 0, 15, 2], 30, 4) == [4, 0, 2, 1]
     assert layers.mapped([2, 3], 30, 4) == [2, 3]
     assert layers.limit_ids([*range(40)])[-2:] == [22, 39]
@@ -174,7 +177,7 @@ def test_every_setting_that_is_dropped_is_listed():
     assert "No connector is configured" in plan_for({}).changes[1]
 
 
-def test_a_tolerance_lets_a_lossy_connector_pass_and_still_shows_a_shift(newest, write):
+def test_tolerance_passes_a_lossy_connector_but_still_catches_shifted_rows(newest, write):
     lossy = write(
         "lossy.py",
         "import torch\nfrom ehs_repro.worker.planting import alter_rows\n"
@@ -185,7 +188,8 @@ def test_a_tolerance_lets_a_lossy_connector_pass_and_still_shows_a_shift(newest,
     assert newest.run("block-reuse", lossy, "shift-rows", tolerance=0.1).verdict == "fail"
 
 
-def answer(warm_cli, tmp_path, *arguments):
+def run_check(warm_cli, tmp_path, *arguments):
+    """Run `check`, and return its exit status, its answer and its JSON report."""
     finished = warm_cli(
         "check", "--scaled-only", "--time", 0, "--out", tmp_path, "--json", "-", *arguments
     )
@@ -195,40 +199,40 @@ def answer(warm_cli, tmp_path, *arguments):
 
 @pytest.mark.engine
 def test_an_aborted_requests_file_is_a_warning_unless_strict(warm_cli, tmp_path):
-    status, said, report = answer(warm_cli, tmp_path, "--", "--enforce-eager")
-    assert (status, said, {each["warning"] for each in report["findings"]}) == (0, "safe", {True})
-    assert answer(warm_cli, tmp_path, "--strict", "--", "--enforce-eager")[:2] == (1, "unsafe")
+    status, answer, report = run_check(warm_cli, tmp_path, "--", "--enforce-eager")
+    assert (status, answer, {each["warning"] for each in report["findings"]}) == (0, "safe", {True})
+    assert run_check(warm_cli, tmp_path, "--strict", "--", "--enforce-eager")[:2] == (1, "unsafe")
 
 
 @pytest.mark.engine
-def test_a_class_that_vllm_refuses_will_not_start_and_the_other_backend_is_tried(
-    warm_cli, tmp_path
-):
+def test_unsupported_model_will_not_start_and_the_transformers_backend_is_tried(warm_cli, tmp_path):
     transformers.Glm4MoeConfig(architectures=["Glm4MoeForCausalLM"], head_dim=128).save_pretrained(
         tmp_path
     )
-    status, said, report = answer(warm_cli, tmp_path, "--", tmp_path, "--enforce-eager")
-    assert (status, said, report["deployed"]) == (2, "will-not-start", False), report["why"]
+    status, answer, report = run_check(warm_cli, tmp_path, "--", tmp_path, "--enforce-eager")
+    assert (status, answer, report["deployed"]) == (2, "will-not-start", False), report["why"]
     assert "With --model-impl transformers it does" in report["why"]
 
 
 @pytest.mark.engine
-def test_what_fails_without_extraction_too_is_no_finding(warm_cli, qwen, tmp_path, monkeypatch):
+def test_failure_that_also_occurs_without_extraction_is_not_a_finding(
+    warm_cli, qwen, tmp_path, monkeypatch
+):
     from ehs_repro.check import server
 
     def broken(base, parallelism):
-        """As if our own scaffolding had spoilt the model."""
-        case = usual(base, parallelism)
+        """Return a case that cannot start, as if the harness had set the model up wrongly."""
+        case = original(base, parallelism)
         return case.changed(engine=case.engine | {"worker_extension_cls": "no.Such"})
 
-    usual = server.deployment_case
+    original = server.deployment_case
     monkeypatch.setattr(server, "deployment_case", broken)
-    status, said, report = answer(warm_cli, tmp_path, "--", qwen, "--enforce-eager")
-    assert (status, said, report["deployed"]) == (3, "not-tested", False), report["why"]
+    status, answer, report = run_check(warm_cli, tmp_path, "--", qwen, "--enforce-eager")
+    assert (status, answer, report["deployed"]) == (3, "not-tested", False), report["why"]
     assert "even without extraction" in report["why"]
 
 
-def test_lines_that_vllm_ignores_are_listed(newest, write):
+def test_arguments_that_vllm_ignores_are_listed(newest, write):
     from ehs_repro.runner.questions import parse_serve_arguments
 
     def ignored(*words):
@@ -241,6 +245,6 @@ def test_lines_that_vllm_ignores_are_listed(newest, write):
 
 
 @pytest.mark.parametrize("config", [None, {"eagle_aux_hidden_state_layers": [1]}])
-def test_ids_that_are_not_where_vllm_looks_will_not_start(config):
+def test_missing_or_misnamed_layer_ids_key_is_refused(config):
     with pytest.raises(InputError, match="has no draft_model_config"):
         plan_for({"speculative_config": {"draft_model_config": {"hf_config": config}}})

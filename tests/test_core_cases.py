@@ -1,4 +1,4 @@
-"""The five core cases, on the real releases."""
+"""The five core cases on real vLLM releases: their reports, and the faults that make them fail."""
 
 import json
 from xml.etree import ElementTree
@@ -105,7 +105,7 @@ def test_block_table_overflow_fails_with_the_clamp_undone(vllm):
     assert "has 8 columns" in result.reason
 
 
-def test_a_case_whose_condition_does_not_arise_is_an_error(newest, write):
+def test_case_whose_condition_does_not_occur_is_an_error(newest, write):
     text = (shipped.CASES / "eager.toml").read_text().replace("full-cache", "padded-write")
     result = newest.run(write("unpadded.toml", text))
     assert (result.verdict, result.max_abs_diff) == ("error", None)

@@ -1,4 +1,4 @@
-"""Real processes that crash, hang, lie or are killed."""
+"""The harness stays reliable when its processes crash, hang, print false results or are killed."""
 
 import json
 import os
@@ -29,17 +29,17 @@ from .helpers import (
 )
 
 PASS = Result(case="eager", verdict="pass", max_abs_diff=0).model_dump_json()
-AFTER_RESULT = """
+KILLED_AFTER_RESULT = """
 import os, ehs_repro.worker.run.child as child
 answer = child._answer
 child._answer = lambda result: (answer(result), os.kill(os.getpid(), 9))
 """
-IN_VLLM = """
+RAISES_IN_VLLM = """
 from vllm.v1.core.sched.scheduler import Scheduler
 schedule = Scheduler.schedule
 Scheduler.schedule = lambda self, *args: schedule(None, *args)
 """
-IN_HARNESS = """
+RAISES_IN_HARNESS = """
 import ehs_repro.worker.judge.oracle as oracle
 oracle.Origin = None
 """
@@ -56,14 +56,16 @@ oracle.Origin = None
         ("print('[EHS_REPRO_RESULT] {\"case\":', end='')", "error", "2 result lines"),
         (f"print('[EHS_REPRO_RESULT] {PASS}')", "error", "2 result lines"),
         (f"import os; print('[EHS_REPRO_RESULT] {PASS}'); os._exit(0)", "error", "status 0"),
-        (AFTER_RESULT, "error", "signal 9"),
-        (IN_VLLM, "fail", "(at vllm/v1/core/sched/scheduler.py:"),
-        (IN_HARNESS, "error", "A fault in the harness"),
+        (KILLED_AFTER_RESULT, "error", "signal 9"),
+        (RAISES_IN_VLLM, "fail", "(at vllm/v1/core/sched/scheduler.py:"),
+        (RAISES_IN_HARNESS, "error", "A fault in the harness"),
         ("raise KeyError('oops')", "error", "The patch patch.py raised KeyError"),
     ],
     ids=range(12),
 )
-def test_a_broken_child_never_passes_and_stops_no_other(old, write, code, verdict, reason):
+def test_broken_worker_never_passes_and_does_not_stop_other_cases(
+    old, write, code, verdict, reason
+):
     jobs = [old.job("eager", write("patch.py", code)), old.job("max-len-boundary")]
     results = old.run_all(jobs, at_once=1)
     assert (results["eager"].verdict, results["eager"].max_abs_diff) == (verdict, None)
@@ -71,7 +73,7 @@ def test_a_broken_child_never_passes_and_stops_no_other(old, write, code, verdic
     assert results["max-len-boundary"].verdict == "pass"
 
 
-def test_a_hang_is_a_failure_and_takes_its_own_children_with_it(old, write, tmp_path):
+def test_hang_fails_and_its_child_processes_are_killed(old, write, tmp_path):
     code = (
         "import subprocess, pathlib\n"
         "sleeper = subprocess.Popen(['sleep', '600'])\n"
@@ -83,7 +85,7 @@ def test_a_hang_is_a_failure_and_takes_its_own_children_with_it(old, write, tmp_
     wait_for(lambda: not is_running((tmp_path / "pid").read_text()), 10)
 
 
-def test_the_remaining_cases_run_when_the_importing_parent_dies(old, write):
+def test_remaining_cases_run_after_the_fork_server_dies(old, write):
     killer = write("kill.py", "import os; os.kill(os.getppid(), 9)")
     results = old.run_all([old.job("eager", killer), old.job("max-len-boundary")], at_once=1)
     assert [result.verdict for result in results.values()] == ["pass", "pass"]
@@ -106,7 +108,7 @@ def test_repeated_runs_agree_under_load_and_any_number_of_jobs(old):
             load.kill()
 
 
-def test_spawn_gives_what_fork_gives(old, tmp_path):
+def test_spawn_and_fork_give_the_same_results(old, tmp_path):
     with Workers(old.workers.installation, tmp_path, isolation="spawn") as workers:
         names = ("graph-current", "max-len-boundary")  # scripts/bench compares every case.
         both = [v.run_all([v.job(name) for name in names]) for v in (old, Vllm(workers))]
@@ -134,7 +136,7 @@ def test_no_process_outlives_the_controller(write, tmp_path, ending):
 
 
 @pytest.mark.engine
-def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tmp_path):
+def test_closed_stdout_does_not_affect_the_report_or_exit_status(tmp_path):
     report = tmp_path / "report.json"
     with start_cli("run-all", "graph-current", "--vllm", OLD, "--json", report) as controller:
         controller.stdout.close()
@@ -142,8 +144,8 @@ def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tmp_path):
     assert json.loads(report.read_text())["results"][0]["max_abs_diff"] == 10
 
 
-def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_path):
-    """Also that the worker connects to nothing but loopback, and edits nothing of vLLM's."""
+def test_shell_variables_plugins_and_old_files_do_not_affect_results(old, write, tmp_path):
+    """Also check that the worker connects only to loopback and writes nothing in site-packages."""
     write("site/rogue.py", "def activate():\n    return 'no.such.Platform'\n")
     write("site/rogue-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: rogue\nVersion: 1\n")
     write(
@@ -160,21 +162,21 @@ def test_the_shell_other_plugins_and_old_files_change_nothing(old, write, tmp_pa
         "    if event == 'open' and 'site-packages' in str(args[0]) and args[2] & 3: os._exit(71)\n"
         "sys.addaudithook(watch)\n",
     )
-    mine = write("work/01-graph-current/hidden_states/r0.safetensors", "mine")
-    stray = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_PLUGINS": "", "TORCHDYNAMO_DISABLE": "1"}
+    existing_file = write("work/01-graph-current/hidden_states/r0.safetensors", "mine")
+    stray_env = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_PLUGINS": "", "TORCHDYNAMO_DISABLE": "1"}
     finished = cli(
         *("case", "graph-current", "--python", old.workers.installation.python, "--json", "-"),
         *("--work-dir", tmp_path / "work", "--env", f"PYTHONPATH={tmp_path / 'site'}"),
-        env=stray,
+        env=stray_env,
     )
     assert "Ignoring VLLM_PLUGINS, VLLM_USE_V2_MODEL_RUNNER" in finished.stderr
     (result,) = json.loads(finished.stdout)["results"]
     assert stable(Result(**result)) == stable(old.run("graph-current"))
-    assert mine.read_text() == "mine"
+    assert existing_file.read_text() == "mine"
 
 
 @pytest.mark.engine
-def test_a_users_own_vllm_never_sees_the_virtual_gpu():
+def test_importing_vllm_normally_does_not_load_the_virtual_gpu():
     code = (
         "import sys, torch; graph = torch.cuda.CUDAGraph\n"
         "from vllm.platforms import current_platform as platform\n"
@@ -182,8 +184,8 @@ def test_a_users_own_vllm_never_sees_the_virtual_gpu():
         "assert not [name for name in sys.modules if name.startswith('ehs_repro')]\n"
         "print(type(platform).__module__)"
     )
-    quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=quiet)
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
     assert printed.splitlines()[-1].startswith("vllm.platforms.")
 
 
@@ -211,8 +213,11 @@ def test_the_results_are_the_same_with_every_fast_path_off(newest, monkeypatch, 
     with Workers(newest.workers.installation, tmp_path) as workers:
         slow = Vllm(workers)
         assert results(slow) == fast
-        (proof := tmp_path / "is_slow.py").write_text(
+        (asserts_slow_path := tmp_path / "is_slow.py").write_text(
             "import triton.language as tl; assert not hasattr(tl.load, 'usual')"
         )
-        assert [each.run("eager", proof).verdict for each in (slow, newest)] == ["pass", "error"]
+        assert [each.run("eager", asserts_slow_path).verdict for each in (slow, newest)] == [
+            "pass",
+            "error",
+        ]
     assert [fast[case]["verdict"] for case in faults] == ["fail", "pass", "pass"]

@@ -1,4 +1,4 @@
-"""Ranks and the server: what they listen on, what they leave behind, and their deadlocks."""
+"""Multi-rank engines and the API server: deadlocks, listening sockets, cleanup and `--issue`."""
 
 import re
 import signal
@@ -22,14 +22,14 @@ def meet_alone(rows):
 
 alter_rows(meet_alone)
 """
-RAISES = """
+RAISES_ON_RANK_1 = """
 from vllm.v1.worker.gpu_worker import Worker
 from ehs_repro.worker.planting import around
 
 around(Worker, "execute_model")(lambda run, own, *args: typo if own.rank else run(own, *args))
 """
 TWO_RANKS = SMALL_CASE.replace("[engine]", "[engine]\ntensor_parallel_size = 2")
-FOR_EVER = """
+ENDLESS_CASE = """
 via = "server"
 requests = [{ prompt_len = 5, max_tokens = 30000 }]
 [engine]
@@ -47,18 +47,18 @@ def test_a_deadlock_is_reported_with_each_ranks_stack(newest, write):
     assert not any("in meet_alone" in frame for frame in finding.stacks["0"])
 
 
-def test_a_fault_of_a_patch_in_another_rank_is_still_the_patchs(newest, write):
-    result = newest.run(write("case.toml", TWO_RANKS), write("typo.py", RAISES))
+def test_exception_in_a_patch_on_another_rank_is_blamed_on_the_patch(newest, write):
+    result = newest.run(write("case.toml", TWO_RANKS), write("typo.py", RAISES_ON_RANK_1))
     assert (result.verdict, "A fault in a patch" in result.reason) == ("error", True), result.reason
 
 
-def test_stages_that_vllm_refuses_are_bad_input_unless_expected(newest, write):
+def test_refused_pipeline_parallelism_is_bad_input_unless_expected(newest, write):
     text = (shipped.CASES / "pipeline-stages.toml").read_text()
     result = newest.run(write("case.toml", text.replace('expect_refusal = "pipeline"', "")))
     assert result.refused_keys == ["pipeline_parallel_size"]
 
 
-def test_stages_run_where_vllm_takes_them(newest, write):
+def test_pipeline_parallelism_runs_without_extraction(newest, write):
     case = 'model = "Qwen3ForCausalLM"\nlayers = []\n' + SMALL_CASE + "max_tokens = 3\n"
     result = newest.run(
         write("case.toml", case.replace("[engine]", "[engine]\npipeline_parallel_size = 2"))
@@ -66,7 +66,7 @@ def test_stages_run_where_vllm_takes_them(newest, write):
     assert result.verdict == "pass", result.reason
 
 
-def test_a_client_of_a_failing_disk_is_described(newest):
+def test_full_or_forbidden_storage_is_reported(newest):
     assert [each.bug for each in newest.run("storage-full").findings] == ["unwritten-file-named"]
     assert "the engine stops" in newest.run("storage-forbidden").notes[0]
 
@@ -75,27 +75,27 @@ def test_a_client_of_a_failing_disk_is_described(newest):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tmp_path, ending):
     shared_memory = set(Path("/dev/shm").iterdir())
-    with start_cli("case", write("case.toml", FOR_EVER), "--work-dir", tmp_path) as run:
+    with start_cli("case", write("case.toml", ENDLESS_CASE), "--work-dir", tmp_path) as run:
         wait_for(
             lambda: any(b"cache-written" in f.read_bytes() for f in tmp_path.rglob("events.jsonl"))
         )
-        family = psutil.Process(run.pid).children(recursive=True)
+        processes = psutil.Process(run.pid).children(recursive=True)
         listening = {
             each.laddr.ip
-            for process in family
+            for process in processes
             for each in process.net_connections()
             if each.status == "LISTEN"
         }
-        mapped = {Path(each.path) for process in family for each in process.memory_maps()}
+        mapped = {Path(each.path) for process in processes for each in process.memory_maps()}
         run.send_signal(ending)
         run.communicate(timeout=60)
-    assert (len(family) > 6, listening) == (True, {"127.0.0.1"})
-    wait_for(lambda: not any(is_running(process.pid) for process in family), 20)
+    assert (len(processes) > 6, listening) == (True, {"127.0.0.1"})
+    wait_for(lambda: not any(is_running(process.pid) for process in processes), 20)
     assert mapped & set(Path("/dev/shm").iterdir()) - shared_memory == set()
 
 
 @pytest.mark.engine
-def test_a_report_for_upstream_has_a_script_that_fails_alike_a_fix_and_no_secret(tmp_path):
+def test_issue_report_has_a_reproducing_script_a_fix_and_no_secret(tmp_path):
     secrets = ("--env", f"HF_TOKEN={SECRET}", "--set", f'hf_token="{SECRET}"')
     finished = cli("case", "abort-mid-prefill", "--issue", *secrets, "--work-dir", tmp_path)
     assert_no_secret(finished, tmp_path)
@@ -116,7 +116,7 @@ def test_a_report_for_upstream_has_a_script_that_fails_alike_a_fix_and_no_secret
     assert "```diff\n--- a/vllm/distributed/kv_transfer/" in report
 
 
-def test_a_dummy_batch_is_not_taken_for_a_requests_recurrent_state(newest, write):
+def test_dummy_batch_is_not_mistaken_for_a_requests_recurrent_state(newest, write):
     text = """
 model = "hybrid"
 requests = [{ prompt_len = 2 }]
@@ -126,7 +126,7 @@ engine = { data_parallel_size = 2, async_scheduling = true, enforce_eager = true
     assert (result.verdict, "dummy-batch" in result.edges) == ("pass", True), result.reason
 
 
-def test_a_request_that_runs_into_the_limit_is_not_refused_by_the_server(newest, write):
+def test_request_that_reaches_max_model_len_is_not_refused_by_the_server(newest, write):
     text = """
 via = "server"
 requests = [{ prompt_len = 32, max_tokens = 2 }]

@@ -1,4 +1,9 @@
-"""Real drafters: each oracle is seen to fail, and users' drafters get an answer."""
+"""Speculative decoding with real drafters: each check catches a fault, and users' drafters run.
+
+The three checks are "lossless" (the output equals the target model's), "invariant" (drafts do not
+depend on batching or engine settings) and "parity" (the drafter gets the correct inputs, and its
+logits match a reference).
+"""
 
 import json
 import subprocess
@@ -12,7 +17,7 @@ from ehs_repro.errors import InputError
 
 from .helpers import SCRIPTS, assert_refused, with_speculators
 
-RIGHT = {"lossless": "right", "invariant": "right", "parity": "right"}
+ALL_CORRECT = {"lossless": "right", "invariant": "right", "parity": "right"}
 DRAFT_OUTCOMES = 'needs = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]'
 
 
@@ -34,19 +39,19 @@ def fault(write, name):
 @pytest.mark.parametrize(
     ("method", "oracles"),
     [
-        ("eagle", RIGHT),
+        ("eagle", ALL_CORRECT),
         ("draft_model", {"lossless": "right", "invariant": "right"}),
         ("ngram", {"lossless": "right"}),
     ],
 )
-def test_a_method_is_lossless_whatever_is_accepted(vllm, write, method, oracles):
+def test_each_method_is_lossless_with_accepted_and_rejected_drafts(vllm, write, method, oracles):
     result = vllm.run(write("case.toml", case_text(f'method = "{method}"')))
     assert (result.verdict, result.oracles) == ("pass", oracles), result.reason
 
 
-def test_parallel_drafting_runs_where_vllm_has_it(old, newest, write):
+def test_parallel_drafting_runs_where_vllm_supports_it(old, newest, write):
     case = write("case.toml", case_text('method = "eagle3", settings.parallel_drafting = true'))
-    assert old.run(case).oracles == RIGHT
+    assert old.run(case).oracles == ALL_CORRECT
     assert newest.judged(case, newest.run(case)).verdict == "skip"
 
 
@@ -57,10 +62,10 @@ def test_drafts_are_the_same_after_a_preemption_and_past_the_drafters_limit(vllm
         'method = "eagle3", max_model_len = 20', engine=engine, requests=[(10, 13)] * 2, needs=needs
     )
     result = vllm.run(write("case.toml", text))
-    assert (result.verdict, result.oracles) == ("pass", RIGHT), result.reason
+    assert (result.verdict, result.oracles) == ("pass", ALL_CORRECT), result.reason
 
 
-def test_a_hybrid_target_has_its_own_drafter(newest, write):
+def test_mtp_drafter_runs_with_a_hybrid_target_model(newest, write):
     text = case_text(
         'method = "mtp"',
         "Qwen3NextForCausalLM",
@@ -68,7 +73,7 @@ def test_a_hybrid_target_has_its_own_drafter(newest, write):
         needs='needs = ["hybrid-cache"]',
     )
     result = newest.run(write("case.toml", text))
-    assert (result.drafter, result.oracles) == ("Qwen3NextMTP", RIGHT), result.reason
+    assert (result.drafter, result.oracles) == ("Qwen3NextMTP", ALL_CORRECT), result.reason
 
 
 @pytest.mark.parametrize(
@@ -81,7 +86,7 @@ def test_a_hybrid_target_has_its_own_drafter(newest, write):
         ("vocabulary_map_ignored", "parity", None, 1, "vocabulary map"),
     ],
 )
-def test_a_fault_is_caught_though_the_tokens_are_right(
+def test_drafter_fault_is_caught_although_the_output_tokens_are_correct(
     newest, write, name, oracle, detail, depth, words
 ):
     result = newest.run(write("case.toml", case_text('method = "eagle3"')), fault(write, name))
@@ -90,27 +95,27 @@ def test_a_fault_is_caught_though_the_tokens_are_right(
     assert words in result.reason
 
 
-def test_a_wrong_draft_that_is_accepted_is_not_lossless(newest, write):
+def test_accepting_a_wrong_draft_fails_the_lossless_check(newest, write):
     result = newest.run(
         write("case.toml", case_text('method = "eagle3"')), fault(write, "drafts_not_verified")
     )
     assert result.oracles["lossless"] == "wrong", result.reason
 
 
-def test_a_drafter_that_is_not_seen_gives_no_verdict(newest, write):
-    blind = (
+def test_unobserved_drafter_gives_no_verdict(newest, write):
+    disables_recorder = (
         "from ehs_repro.worker.observers.recorded_launches import TensorRecorder\n"
         "TensorRecorder.note = lambda *given: None"
     )
     result = newest.run(
-        write("case.toml", case_text('method = "eagle3"')), write("blind.py", blind)
+        write("case.toml", case_text('method = "eagle3"')), write("blind.py", disables_recorder)
     )
     assert (result.verdict, result.cause) == ("error", "no-evidence")
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """Drafters that speculators wrote, and how far the harness's model of each is from its own."""
+def speculators_drafters(tmp_path_factory):
+    """A folder of drafters saved by speculators, and the reference's relative error for each."""
     packages, folder = tmp_path_factory.mktemp("packages"), tmp_path_factory.mktemp("trained")
     printed = subprocess.check_output(
         [sys.executable, SCRIPTS / "speculators_parity.py", folder],
@@ -120,21 +125,23 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.engine
-def test_speculators_own_checkpoints_agree_with_the_harness_and_with_vllm(trained, warm_cli):
-    folder, errors = trained
+def test_speculators_checkpoints_agree_with_the_reference_and_run_in_vllm(
+    speculators_drafters, warm_cli
+):
+    folder, errors = speculators_drafters
     assert len(errors) == 4
     assert max(errors.values()) < 1e-5
     names = [str(folder / name) for name in ("eagle3", "dflash")]
     finished = warm_cli("models", *names, "--target", folder / "target", "--json", "-")
     eagle3, dflash = json.loads(finished.stdout)["results"]
-    assert (eagle3["case"], eagle3["oracles"]) == (names[0], RIGHT), eagle3["reason"]
+    assert (eagle3["case"], eagle3["oracles"]) == (names[0], ALL_CORRECT), eagle3["reason"]
     assert {"tensor-ranks", "prefix-hit", "graph-replay"} <= set(eagle3["edges"])
     assert {finding["bug"] for finding in dflash["findings"]} == {"full-layers-causal"}
 
 
 @pytest.fixture
 def eagle3_config(write):
-    def written(**keys):
+    def write_config(**keys):
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -149,21 +156,23 @@ def eagle3_config(write):
         config |= {"intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
         return write("drafter/config.json", json.dumps(config | keys)).parent
 
-    return written
+    return write_config
 
 
 @pytest.mark.engine
-def test_check_tries_the_users_drafter_and_says_that_vllm_guesses(
+def test_check_runs_the_users_drafter_and_reports_guessed_layer_ids(
     warm_cli, qwen, eagle3_config, tmp_path
 ):
     drafts = {"method": "eagle3", "model": str(eagle3_config()), "num_speculative_tokens": 2}
-    line = [qwen, "--enforce-eager", "--speculative-config", json.dumps(drafts)]
+    serve = [qwen, "--enforce-eager", "--speculative-config", json.dumps(drafts)]
     options = ["--scaled-only", "--time", 1]
-    finished = warm_cli("check", *options, "--out", tmp_path, "--json", "-", "--", *line)
+    finished = warm_cli("check", *options, "--out", tmp_path, "--json", "-", "--", *serve)
     report = json.loads(finished.stdout)
-    assert (report["answer"], report["oracles"], report["deployed"]) == ("safe", RIGHT, True), (
-        finished.stderr
-    )
+    assert (report["answer"], report["oracles"], report["deployed"]) == (
+        "safe",
+        ALL_CORRECT,
+        True,
+    ), finished.stderr
     assert any("names no layer ids, so vLLM guessed" in each for each in report["changes"])
 
 
@@ -188,12 +197,14 @@ def test_hunt_finds_a_fault_that_needs_a_batch(warm_cli, write, tmp_path):
         ({"architectures": ["NoSuchEagle3"]}, "cannot build the drafter NoSuchEagle3"),
     ],
 )
-def test_a_drafter_that_does_not_fit_is_refused(warm_cli, qwen, eagle3_config, keys, words):
+def test_drafter_that_does_not_fit_the_target_model_is_refused(
+    warm_cli, qwen, eagle3_config, keys, words
+):
     assert_refused(warm_cli("models", eagle3_config(**keys), "--target", qwen), words)
 
 
 @pytest.mark.parametrize(
-    ("ids", "depth", "shrunk"),
+    ("ids", "depth", "scaled_down"),
     [
         ([2, 18, 33], 36, ([2, 4, 5], 8)),
         ([1, 17, 32], 36, ([1, 3, 5], 8)),
@@ -201,10 +212,10 @@ def test_a_drafter_that_does_not_fit_is_refused(warm_cli, qwen, eagle3_config, k
         ([2, 10, 18, 26, 34], None, ([1, 3, 5, 7, 9], 10)),
     ],
 )
-def test_shrunk_ids_keep_their_ends_and_whether_they_are_the_usual_ones(ids, depth, shrunk):
-    assert scaled_down_ids(ids, depth) == shrunk
+def test_scaled_down_ids_preserve_first_last_and_default_ids(ids, depth, scaled_down):
+    assert scaled_down_ids(ids, depth) == scaled_down
 
 
-def test_a_weightless_model_has_no_real_drafter(write):
+def test_real_drafter_with_a_weightless_model_is_refused(write):
     with pytest.raises(InputError, match="name an architecture as the model"):
         load_case(str(write("case.toml", case_text('method = "mtp"', model="stamped"))))

@@ -1,4 +1,4 @@
-"""Installing and removing environments, against a small package index on loopback."""
+"""Installing and removing vLLM environments, against a small package index on loopback."""
 
 import functools
 import os
@@ -24,20 +24,23 @@ from ehs_repro.reports.console import progress
 
 from .helpers import COMMAND, assert_refused, cli, start_cli
 
-SHOW = ("--", "-c", "import importlib.metadata as m; print(m.version('vllm'))")
+PRINT_VERSION = ("--", "-c", "import importlib.metadata as m; print(m.version('vllm'))")
 
 
 @pytest.mark.engine
 def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(package_index):
     package_index.add("0.30.0", "0.31.0")
-    first, second = (cli("exec", "--vllm", "latest", *SHOW) for _ in range(2))
+    first, second = (cli("exec", "--vllm", "latest", *PRINT_VERSION) for _ in range(2))
     assert (first.stdout, second.stdout) == ("0.31.0\n", "0.31.0\n")
     assert ("up to 4 GB" in first.stderr, second.stderr) == (True, "")
     assert "ready, slim" in cli("envs").stdout
     assert "use --full" in cli("exec", "--vllm", "0.31.0", "--", "-c", "import ray").stderr
-    assert "up to 10 GB" in cli("exec", "--vllm", "0.31.0", "--full", *SHOW).stderr
+    assert "up to 10 GB" in cli("exec", "--vllm", "0.31.0", "--full", *PRINT_VERSION).stderr
     assert list(environments.path_of("0.31.0").glob("lib/*/site-packages/vllm/*/*.pyc"))
-    assert (cli("exec", "--vllm", "0.31.0", *SHOW).stderr, "ready, full" in cli("envs").stdout) == (
+    assert (
+        cli("exec", "--vllm", "0.31.0", *PRINT_VERSION).stderr,
+        "ready, full" in cli("envs").stdout,
+    ) == (
         "",
         True,
     )
@@ -48,7 +51,7 @@ def test_a_release_is_installed_once_slim_unless_asked_and_can_be_removed(packag
 @pytest.mark.engine
 def test_a_release_past_the_newest_tested_runs_with_a_notice(package_index):
     package_index.add("9.0.0")
-    finished = cli("exec", "--vllm", "9.0.0", *SHOW)
+    finished = cli("exec", "--vllm", "9.0.0", *PRINT_VERSION)
     assert (finished.returncode, "the newest tested" in finished.stderr) == (0, True)
 
 
@@ -56,11 +59,11 @@ def test_a_release_past_the_newest_tested_runs_with_a_notice(package_index):
 def test_two_runs_at_once_share_one_install(package_index):
     package_index.add("0.30.0")
     package_index.stall_installs()
-    with start_cli("exec", "--vllm", "0.30.0", *SHOW) as first:
+    with start_cli("exec", "--vllm", "0.30.0", *PRINT_VERSION) as first:
         assert package_index.stalled.wait(60)
-        with start_cli("exec", "--vllm", "0.30.0", *SHOW) as second:
+        with start_cli("exec", "--vllm", "0.30.0", *PRINT_VERSION) as second:
             assert "Waiting for another run" in second.stdout.readline()
-            package_index.go_on.set()
+            package_index.resume.set()
             assert second.communicate()[0] == "0.30.0\n"
         assert first.communicate()[0].endswith("\n0.30.0\n")
 
@@ -70,20 +73,20 @@ def test_two_runs_at_once_share_one_install(package_index):
 def test_an_interrupted_install_is_never_used(package_index, ending):
     package_index.add("0.30.0")
     package_index.stall_installs()
-    with start_cli("exec", "--vllm", "0.30.0", *SHOW) as install:
+    with start_cli("exec", "--vllm", "0.30.0", *PRINT_VERSION) as install:
         assert package_index.stalled.wait(60)
         install.send_signal(ending)
         install.communicate(timeout=30)
     assert not environments.is_installed("0.30.0")
     assert environments.cached_releases() == ([] if ending == signal.SIGINT else ["0.30.0"])
-    package_index.go_on.set()
-    assert cli("exec", "--vllm", "0.30.0", *SHOW).stdout == "0.30.0\n"
+    package_index.resume.set()
+    assert cli("exec", "--vllm", "0.30.0", *PRINT_VERSION).stdout == "0.30.0\n"
 
 
 def test_an_install_whose_writes_fail_is_cleaned_up(package_index):
     package_index.add("0.30.0")
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1 << 19, 1 << 19))
-    command = [*COMMAND, "exec", "--vllm", "0.30.0", *SHOW]
+    command = [*COMMAND, "exec", "--vllm", "0.30.0", *PRINT_VERSION]
     finished = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
     assert_refused(finished, "could not be installed")
     assert environments.cached_releases() == []
@@ -106,9 +109,9 @@ def test_an_environment_in_use_is_not_removed(package_index):
 
 
 @pytest.mark.engine
-def test_the_budget_removes_only_what_the_command_itself_installed(package_index):
+def test_disk_budget_evicts_only_environments_that_this_command_installed(package_index):
     package_index.add("0.29.0", "0.30.0", "0.31.0")
-    assert cli("exec", "--vllm", "0.29.0", *SHOW).returncode == 0
+    assert cli("exec", "--vllm", "0.29.0", *PRINT_VERSION).returncode == 0
     releases = ("--vllm", "0.29..0.31", "--disk-budget", 4)
     assert cli("matrix", "eager", *releases).returncode == 3
     assert environments.cached_releases() == ["0.29.0", "0.31.0"]
@@ -120,7 +123,7 @@ def test_a_matrix_names_the_open_cases_that_it_leaves_out(package_index):
     assert "not run without --open: abort-last-block" in cli("matrix", "--vllm", "0.30.0").stdout
 
 
-def test_a_range_is_the_final_releases_of_the_users_index(package_index):
+def test_range_expands_to_the_final_releases_on_the_users_index(package_index):
     package_index.add("0.29.0", "0.30.0", "0.30.1", "0.31.0rc1", "0.31.0", "0.32.0")
     assert _expand([">=0.30,<0.32"]) == ["0.30.0", "0.30.1", "0.31.0"]
     assert _expand(["0.29..0.30"]) == ["0.29.0", "0.30.0", "0.30.1"]
@@ -132,17 +135,19 @@ def test_a_release_is_installed_on_a_python_that_its_metadata_allows(package_ind
     assert index.python_for(Version("0.30.0")) == ">=3.11,<3.13"
 
 
-def test_latest_stops_where_this_machine_cannot_install_the_newest(package_index):
+def test_latest_is_refused_if_its_wheel_does_not_fit_this_machine(package_index):
     package_index.add("0.30.0")
     package_index.add("0.31.0", tag="cp38-abi3-manylinux_2_99_x86_64")
-    assert_refused(cli("exec", "--vllm", "latest", *SHOW), "0.31.0 for this machine", "2_99")
+    assert_refused(
+        cli("exec", "--vllm", "latest", *PRINT_VERSION), "0.31.0 for this machine", "2_99"
+    )
     assert _expand(["0.30..0.31"]) == ["0.30.0"]
 
 
 @pytest.mark.parametrize("status", [401, 403])
-def test_an_index_that_refuses_us_is_not_taken_for_an_empty_one(package_index, status):
+def test_index_authentication_error_is_not_mistaken_for_an_empty_index(package_index, status):
     package_index.refusal = status
-    assert_refused(cli("exec", "--vllm", "0.30.0", *SHOW), str(status), "credentials")
+    assert_refused(cli("exec", "--vllm", "0.30.0", *PRINT_VERSION), str(status), "credentials")
 
 
 def test_a_local_version_counts_as_its_release(package_index):
@@ -151,7 +156,7 @@ def test_a_local_version_counts_as_its_release(package_index):
 
 
 @pytest.mark.engine
-def test_pips_extra_index_is_asked_and_installed_from(package_index, monkeypatch, write):
+def test_pips_extra_index_url_is_used(package_index, monkeypatch, write):
     package_index.add("0.30.0")
     url = os.environ["UV_DEFAULT_INDEX"]
     monkeypatch.delenv("UV_DEFAULT_INDEX")
@@ -160,16 +165,16 @@ def test_pips_extra_index_is_asked_and_installed_from(package_index, monkeypatch
     monkeypatch.setenv("XDG_CONFIG_HOME", str(settings.parent))
     for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"):
         monkeypatch.delenv(name, raising=False)
-    assert cli("exec", "--vllm", "latest", *SHOW).stdout == "0.30.0\n"
+    assert cli("exec", "--vllm", "latest", *PRINT_VERSION).stdout == "0.30.0\n"
 
 
-def test_pips_certificate_reaches_uv(monkeypatch):
+def test_pips_certificate_is_passed_to_uv(monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("PIP_CERT", "company.pem")
     assert index_settings.uv_variables()["SSL_CERT_FILE"] == "company.pem"
 
 
-def test_a_checkout_of_the_release_beside_the_harness_installs_nothing(package_index, write):
+def test_checkout_of_the_already_installed_release_installs_nothing(package_index, write):
     write("tree/vllm/__init__.py", "")
     root = write("tree/PKG-INFO", f"Version: {NEWEST_TESTED}\n").parent
     with open_installation(str(root), None, progress) as installation:

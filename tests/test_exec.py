@@ -1,4 +1,4 @@
-"""`ehs-repro exec`, and through it the virtual GPU's own behaviour."""
+"""`ehs-repro exec`, and the virtual GPU behaviour that needs a process of its own to test."""
 
 import _ctypes
 import shutil
@@ -13,18 +13,28 @@ from ehs_repro.virtual_gpu.replacing import IfPresent, around, replace, when_imp
 
 from .helpers import OLD, ROOT, SCRIPTS, assert_refused, cli
 
-BEHAVIOUR = ROOT / "tests/virtual_gpu/test_cuda_behaviour.py"
+CUDA_BEHAVIOUR_TESTS = ROOT / "tests/virtual_gpu/test_cuda_behaviour.py"
 
 
 @pytest.mark.engine
-def test_the_virtual_gpu_behaves_as_cuda_does_with_the_old_releases_torch():
-    finished = cli("exec", "--vllm", OLD, "--", BEHAVIOUR)
+def test_cuda_behaviour_tests_pass_with_the_old_releases_torch():
+    finished = cli("exec", "--vllm", OLD, "--", CUDA_BEHAVIOUR_TESTS)
     assert (finished.returncode, finished.stderr.splitlines()[-1]) == (0, "OK"), finished.stderr
 
 
-def test_real_cuda_behaves_so_too_or_is_refused_for_want_of_a_gpu():
-    files = [BEHAVIOUR.with_name(f"test_{name}_kernels.py") for name in ("triton", "compiled")]
-    under_pytest = ("-m", "pytest", "-p", "no:cacheprovider", "--noconftest", BEHAVIOUR, *files)
+def test_gpu_tests_pass_on_real_cuda_or_are_refused_without_a_gpu():
+    files = [
+        CUDA_BEHAVIOUR_TESTS.with_name(f"test_{name}_kernels.py") for name in ("triton", "compiled")
+    ]
+    under_pytest = (
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--noconftest",
+        CUDA_BEHAVIOUR_TESTS,
+        *files,
+    )
     finished = cli("exec", "--device", "cuda", "--", *under_pytest)
     if subprocess.call([sys.executable, "-c", "import torch; torch.cuda.init()"]):
         assert_refused(finished, "needs an NVIDIA GPU")
@@ -35,7 +45,7 @@ def test_real_cuda_behaves_so_too_or_is_refused_for_want_of_a_gpu():
 
 @pytest.mark.engine
 @pytest.mark.parametrize(("first", "is_loaded"), [("torch", "False"), ("tvm_ffi", "True")])
-def test_what_the_import_is_spared_is_there_for_whoever_asks(first, is_loaded):
+def test_import_speedups_keep_ml_dtypes_and_getmodule_working(first, is_loaded):
     code = (
         f"import {first}, inspect, sys, tvm_ffi\n"
         "print('ml_dtypes' in sys.modules, inspect.getmodule(inspect.currentframe()).__name__)\n"
@@ -46,7 +56,7 @@ def test_what_the_import_is_spared_is_there_for_whoever_asks(first, is_loaded):
 
 
 @pytest.mark.engine
-def test_a_driver_on_the_machine_is_never_loaded(tmp_path):
+def test_real_cuda_driver_is_never_loaded(tmp_path):
     for name in ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"):
         shutil.copy(_ctypes.__file__, tmp_path / name)
     code = (
@@ -60,7 +70,7 @@ def test_a_driver_on_the_machine_is_never_loaded(tmp_path):
     assert str(tmp_path) not in finished.stdout
 
 
-def test_replacing_what_is_not_there_fails_unless_it_is_optional():
+def test_replacing_a_missing_name_fails_unless_optional():
     owner = SimpleNamespace(present=1)
     replace(owner, present=IfPresent(2), absent=IfPresent(3))
     around(owner, "absent", optional=True)(print)
@@ -90,7 +100,7 @@ def test_arguments_and_signals_pass_through():
 
 
 @pytest.mark.engine
-def test_asking_for_a_part_of_an_absent_package_prints_nothing():
+def test_probing_a_submodule_of_a_missing_package_prints_nothing():
     code = (
         "from vllm.utils.import_utils import _has_module\n"
         "print(*map(_has_module, ['left_out.decoders', 'flashinfer.comm', 'json.decoder']))"
@@ -101,7 +111,7 @@ def test_asking_for_a_part_of_an_absent_package_prints_nothing():
 
 
 @pytest.mark.engine
-def test_stand_ins_need_no_import_of_vllm():
+def test_cpu_kernels_work_without_importing_vllm():
     code = (
         "import torch; x, r = torch.ones(2, 1, 4, device='cuda')\n"
         "torch.ops._C.fused_add_rms_norm(x, r, x[0] * 3, 0.0)\n"
@@ -113,15 +123,15 @@ def test_stand_ins_need_no_import_of_vllm():
     assert "torch.ops._C.gptq_shuffle has no CPU implementation" in finished.stderr
 
 
-def test_kernels_do_what_the_interpreter_does_one_program_at_a_time(vllm, write, tmp_path):
+def test_triton_fast_paths_match_the_plain_interpreter(vllm, write, tmp_path):
     (compared := tmp_path / "compared").touch()
-    text = f"COMPARED = {str(compared)!r}\n{(SCRIPTS / 'both_ways.py').read_text()}"
+    text = f"COMPARED = {str(compared)!r}\n{(SCRIPTS / 'compare_kernel_paths.py').read_text()}"
     case = 'model = "Qwen3NextForCausalLM"\ndrafts = { method = "ngram", tokens = 2 }\n'
     case += "[engine]\nenforce_eager = true\n"
     case += "".join(f"[[requests]]\nprompt_len = {n}\nmax_tokens = 2\n" for n in (3, 9, 5))
-    result = vllm.run(write("case.toml", case), write("both_ways.py", text))
+    result = vllm.run(write("case.toml", case), write("compare_kernel_paths.py", text))
     assert result.verdict == "pass", result.reason
-    ways = compared.read_text()
-    assert "lockstep:fused_moe_kernel" in ways
-    assert "lockstep:_causal_conv1d_fwd_kernel" in ways
-    assert "direct:_compute_slot_mapping" in ways
+    comparisons = compared.read_text()
+    assert "lockstep:fused_moe_kernel" in comparisons
+    assert "lockstep:_causal_conv1d_fwd_kernel" in comparisons
+    assert "direct:_compute_slot_mapping" in comparisons

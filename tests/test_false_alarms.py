@@ -1,4 +1,4 @@
-"""What is not vLLM's fault is never its failure, and says whose it is."""
+"""A fault of the input, a patch, the harness or the machine is never reported as a vLLM bug."""
 
 import json
 
@@ -16,7 +16,7 @@ around_save(lambda save, tensors, path: open("/dev/full", "wb", buffering=0).wri
 TYPO = """from ehs_repro.worker.planting import connector
 connector().request_finished = lambda *arguments: misspelt(*arguments)
 """
-NO_STAND_IN = """
+NO_CPU_IMPLEMENTATION = """
 import torch
 from ehs_repro.worker.planting import alter_rows
 
@@ -47,12 +47,12 @@ def test_a_setting_that_vllm_refuses_is_bad_input(newest, write, engine, phrases
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
 
 
-def test_a_cache_that_an_old_release_accepts_and_cannot_use_is_bad_input(old, write):
+def test_too_small_cache_that_the_old_release_accepts_is_bad_input(old, write):
     result = old.run(write("case.toml", f"[engine]\n{EAGER}num_gpu_blocks_override = 2\n{DECODE}"))
     assert (result.cause, "cannot hold" in result.reason) == ("bad-input", True), result.reason
 
 
-def test_our_defaults_give_way_to_a_setting(vllm, write):
+def test_case_settings_override_the_harness_defaults(vllm, write):
     result = vllm.run(write("case.toml", f"[engine]\n{EAGER}max_num_seqs = 256\n{DECODE}"))
     assert result.verdict == "pass", result.reason
 
@@ -62,11 +62,11 @@ def test_our_defaults_give_way_to_a_setting(vllm, write):
     [
         (TYPO, ["A fault in a patch", "misspelt", "patch.py:2"]),
         (FULL_DISK, ["A limit of this machine", "No space left"]),
-        (NO_STAND_IN, ["A limit of the virtual GPU", "meta_size"]),
+        (NO_CPU_IMPLEMENTATION, ["A limit of the virtual GPU", "meta_size"]),
     ],
     ids=["patch", "machine", "virtual-gpu"],
 )
-def test_another_partys_fault_is_an_error_that_names_it(newest, write, code, phrases):
+def test_fault_outside_vllm_is_an_error_that_names_its_source(newest, write, code, phrases):
     result = newest.run(write("case.toml", SMALL_CASE), write("patch.py", code))
     assert (result.verdict, result.bad_input) == ("error", False), result.reason
     assert [phrase for phrase in phrases if phrase not in result.reason] == [], result.reason
@@ -87,13 +87,13 @@ def test_rows_that_are_recomputed_after_a_prefix_hit_need_not_be_stored_again(ne
     assert result.verdict == "pass", result.reason
 
 
-def test_a_run_that_still_advances_at_the_time_limit_has_not_hung(newest, write):
+def test_timeout_while_still_making_progress_is_not_a_hang(newest, write):
     result = newest.run(write("long.toml", SMALL_CASE + "max_tokens = 32000\n"), timeout=12)
     assert (result.verdict, "still making progress" in result.reason) == ("error", True)
 
 
 @pytest.mark.engine
-def test_a_model_that_vllm_renames_does_not_leave_a_run_green(edited_vllm):
+def test_renamed_extraction_model_is_an_error_not_a_skip(edited_vllm):
     checkout = edited_vllm({'"ExtractHiddenStatesModel"': '"ExtractionModel"'})
     options = ("--vllm", checkout, "--json", "-")
     finished = cli("run-all", "eager", "block-table-overflow", *options)
@@ -111,7 +111,7 @@ def test_check_does_not_call_a_refused_configuration_a_finding(warm_cli, tmp_pat
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_prefix_hit_on_gdn_is_given_a_cache_mode_that_gdn_has(old, write):
+def test_gdn_prefix_hit_uses_a_cache_mode_that_gdn_supports(old, write):
     text = """
 model = "gdn"
 needs = ["prefix-hit"]

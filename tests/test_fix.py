@@ -1,4 +1,4 @@
-"""A fix as a diff, and in a user's environment."""
+"""`ehs-repro fix`: printing a fix as a diff, applying it to a user's vLLM, and reverting it."""
 
 import hashlib
 import itertools
@@ -41,6 +41,7 @@ fixing.apply([read_fix(shipped.fix_files()["tell-every-path"])], pathlib.Path(sy
 
 
 def contents(folder):
+    """Return the hash of every file under `folder`, by relative path."""
     return {
         str(path.relative_to(folder)): hashlib.sha1(path.read_bytes()).hexdigest()
         for path in folder.rglob("*")
@@ -48,7 +49,8 @@ def contents(folder):
     }
 
 
-def copy_of_the_files(folder):
+def copy_edited_files(folder):
+    """Copy the vLLM files that any fix edits, with their bytecode, and return the package path."""
     for file in FILES:
         source = INSTALLED / file
         for path in (source, *source.parent.glob(f"__pycache__/{source.stem}.*")):
@@ -61,7 +63,7 @@ def copy_of_the_files(folder):
 
 @pytest.fixture
 def package(tmp_path):
-    return copy_of_the_files(tmp_path / "site")
+    return copy_edited_files(tmp_path / "site")
 
 
 @pytest.fixture
@@ -70,17 +72,19 @@ def environment(tmp_path):
 
 
 def test_every_open_bug_has_a_diff_or_says_why_not():
-    lacking = [bug for bug in records.all_bugs() if bug.affects(NEWEST_TESTED) and not diff_of(bug)]
-    assert [bug.name for bug in lacking if not bug.redesign] == []
+    without_diff = [
+        bug for bug in records.all_bugs() if bug.affects(NEWEST_TESTED) and not diff_of(bug)
+    ]
+    assert [bug.name for bug in without_diff if not bug.redesign] == []
     added = [edit.new for fix in FIXES.values() for edit in fix.edits]
     assert not any("ehs" in lines for lines in added)
 
 
-def test_the_diffs_apply_one_by_one_in_either_order_and_give_what_they_give_together(tmp_path):
+def test_diffs_applied_in_either_order_equal_the_combined_fix(tmp_path):
     diffs = [as_diff(changes([fix], INSTALLED)) for fix in FIXES.values()]
     together = {file: after for file, (_, after) in changes(FIXES.values(), INSTALLED).items()}
     for command, order in ((["git", "apply"], diffs), (["patch", "-p1", "--fuzz=0"], diffs[::-1])):
-        package = copy_of_the_files(tmp_path / command[0])
+        package = copy_edited_files(tmp_path / command[0])
         for diff in order:
             subprocess.run(command, input=diff.encode(), cwd=package.parent, check=True)
         assert {file: (package / file).read_text() for file in together} == together
@@ -110,12 +114,12 @@ def test_what_cannot_be_fixed_is_refused(arguments, words):
     assert_refused(cli("fix", *arguments), words)
 
 
-def test_the_harnesss_own_releases_are_refused(old):
+def test_applying_to_a_cached_release_is_refused(old):
     finished = cli("fix", "stop-string", "--apply", "--python", old.workers.installation.python)
     assert_refused(finished, "cache of vLLM releases")
 
 
-def test_applying_writes_through_no_link_and_reverting_restores_every_byte(package, tmp_path):
+def test_apply_leaves_hard_links_alone_and_revert_restores_every_byte(package, tmp_path):
     before = contents(package)
     shutil.copytree(package, tmp_path / "cache", copy_function=lambda a, b: Path(b).hardlink_to(a))
     for fixes in ([FIXES["save-computed-only"]], FIXES.values()):
@@ -138,7 +142,7 @@ def test_relative_links_are_restored_as_they_were(package, tmp_path):
 
 
 @pytest.mark.parametrize("folder", [".", "v1", "v1/core/sched/__pycache__"])
-def test_a_folder_that_is_a_link_is_not_written_through(package, tmp_path, folder):
+def test_symlinked_folder_is_not_written_through(package, tmp_path, folder):
     (package / folder).mkdir(exist_ok=True)
     shared = (package / folder).rename(tmp_path / "shared")
     (package / folder).symlink_to(shared)
@@ -169,7 +173,7 @@ def test_a_fix_whose_case_fails_is_rolled_back(environment):
     assert not (package / ".ehs-repro-originals").exists()
 
 
-def test_each_other_platforms_copy_of_a_fixed_capture_is_fixed_too():
+def test_fixes_to_nvidia_model_files_also_cover_the_other_platforms():
     unfixed = set()
     for fix in FIXES.values():
         edited = {INSTALLED / edit.file for edit in fix.edits}
@@ -194,10 +198,10 @@ def test_an_error_halfway_changes_nothing(package, monkeypatch, has_a_fix):
     fixing.apply([FIXES["read-nested-ids"]] if has_a_fix else [], package)
     before, replace = {file: (package / file).read_bytes() for file in FILES}, Path.replace
 
-    def refusing(draft, path):
+    def refusing(temporary, path):
         if path == package / "v1/engine/parallel_sampling.py":
             raise PermissionError(13, "Permission denied", str(path))
-        return replace(draft, path)
+        return replace(temporary, path)
 
     monkeypatch.setattr(Path, "replace", refusing)
     with pytest.raises(InputError, match="Permission denied"):
@@ -227,10 +231,10 @@ def test_a_kill_at_any_point_can_be_reverted(package):
 
 
 @pytest.mark.engine
-def test_doing_what_check_prints_makes_the_server_safe(environment, write, tmp_path):
+def test_following_the_advice_of_check_makes_the_server_safe(environment, write, tmp_path):
     python, package = environment
     config = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_hidden_layers": 8}
-    line = [
+    serve = [
         write("model/config.json", json.dumps(config)).parent,
         "--enforce-eager",
         "--api-key",
@@ -238,7 +242,7 @@ def test_doing_what_check_prints_makes_the_server_safe(environment, write, tmp_p
     ]
     check = ["check", "--scaled-only", "--python", python, "--time", 0]
     check += ["--out", tmp_path, "--json", "-", "--"]
-    unsafe = cli(*check, *line)
+    unsafe = cli(*check, *serve)
     advice = json.loads(unsafe.stdout)["advice"]
     assert (unsafe.returncode, advice["is_confirmed"]) == (1, True), unsafe.stderr
     assert unsafe.stderr.splitlines()[-2:] == [f"  {advice['fix']}", f"  {advice['serve']}"]

@@ -1,4 +1,4 @@
-"""Short seeded hunts on real vLLM."""
+"""`ehs-repro hunt`: short seeded searches on real vLLM, and the workloads that it generates."""
 
 import itertools
 import json
@@ -26,6 +26,7 @@ alter_rows(lambda rows: (rows[:, 0, :2] > 1).any() and ({}))
 
 
 def hunt(vllm, tmp_path, workloads, *patches):
+    """Search this many workloads with the patches applied, and return the search statistics."""
     numbers = iter(range(10**6))
 
     def job(name, case):
@@ -41,7 +42,7 @@ def hunt(vllm, tmp_path, workloads, *patches):
     return search.statistics
 
 
-def test_a_hunt_finds_shrinks_and_labels_the_old_releases_bugs(warm_cli, old, tmp_path):
+def test_hunt_finds_minimizes_and_names_the_old_releases_bugs(warm_cli, old, tmp_path):
     options = (
         "--seed",
         1,
@@ -83,18 +84,18 @@ AFTER_A_FULL_CACHE = """{ prompt_len = 64 }, { prompt_len = 32 },
 
 
 @pytest.mark.parametrize(
-    ("requests", "graph", "trace", "fixes"),
+    ("requests", "graph", "kind", "fixes"),
     [
         (AFTER_A_FULL_CACHE, "24, 64", "leftover", []),
         ("{ prompt_len = 40, n = 2 }", "88", "zeros", ["tell-every-path"]),
     ],
     ids=["leftovers", "second-completion"],
 )
-def test_the_padding_that_a_prefix_hit_saves_goes_with_that_bugs_fix(
-    old, write, requests, graph, trace, fixes
+def test_wrong_rows_after_a_prefix_hit_are_attributed_to_the_bug_whose_fix_removes_them(
+    old, write, requests, graph, kind, fixes
 ):
     case = write("hit.toml", PADDED_HIT.format(requests, graph))
-    (finding, *_) = [each for each in old.run(case).findings if each.kind == trace]
+    (finding, *_) = [each for each in old.run(case).findings if each.kind == kind]
     assert (finding.bug, finding.cured_by) == ("cached-rows-missing", "save-cached-rows")
     assert old.run(case, "save-cached-rows", *fixes).verdict == "pass"
 
@@ -107,7 +108,7 @@ def test_zeros_that_the_fix_does_not_remove_are_a_new_bug(old, write):
 
 
 @pytest.mark.engine
-def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path):
+def test_patch_appears_in_the_replay_command_but_not_in_the_case_file(warm_cli, tmp_path):
     finished = warm_cli(
         "hunt",
         "--patch",
@@ -126,12 +127,12 @@ def test_a_patch_is_in_the_replay_command_and_not_in_the_file(warm_cli, tmp_path
     assert ("patches" in case, case["requests"]) == (False, [{"prompt_len": 1}])
 
 
-def test_a_hunt_on_a_sound_engine_finds_nothing(newest, tmp_path):
+def test_hunt_on_a_correct_engine_finds_nothing(newest, tmp_path):
     statistics = hunt(newest, tmp_path, 10)
     assert (statistics.workloads, statistics.failures, statistics.reasons("error")) == (10, [], {})
 
 
-def test_a_failure_that_does_not_come_again_is_reported_unconfirmed(newest, write, tmp_path):
+def test_failure_that_does_not_reproduce_is_reported_as_unconfirmed(newest, write, tmp_path):
     mark = f"pathlib.Path({str(tmp_path / 'done')!r})"
     once = write(
         "once.py", ON_REAL_ROWS.format(f"{mark}.exists() or ({mark}.touch(), rows.zero_())")
@@ -153,9 +154,13 @@ def test_a_known_bug_does_not_hide_another_in_the_same_workloads(newest, tmp_pat
     assert kinds >= {"wrong-format", "nan"}
 
 
-def test_rounds_vary_the_model_the_cache_the_ranks_and_the_options():
-    drawn = list(itertools.islice(engine_configurations(0), 56))
-    cases = [each.case.changed(requests=requests) for each in drawn for requests in each.workloads]
+def test_engine_configurations_vary_model_cache_ranks_and_request_options():
+    configurations = list(itertools.islice(engine_configurations(0), 56))
+    cases = [
+        each.case.changed(requests=requests)
+        for each in configurations
+        for requests in each.workloads
+    ]
     options = {
         key for case in cases for r in case.requests for key in r.model_dump(exclude_defaults=True)
     }
@@ -166,7 +171,7 @@ def test_rounds_vary_the_model_the_cache_the_ranks_and_the_options():
     assert any("kv_cache_dtype" in case.engine for case in cases)
 
 
-def test_a_hunt_leans_toward_what_it_has_not_reached():
+def test_hunt_favours_conditions_that_it_has_not_reached():
     def aborts(reached):
         coverage = Coverage()
         for each in itertools.islice(engine_configurations(0), 5):
@@ -178,7 +183,7 @@ def test_a_hunt_leans_toward_what_it_has_not_reached():
     assert aborts(others) > aborts(["abort-running"])
 
 
-RIGHT_BY_A_REUSED_BLOCK = """
+CORRECT_BY_BLOCK_REUSE = """
 block_size = 64
 max_num_batched_tokens = 33
 enable_chunked_prefill = true
@@ -207,10 +212,10 @@ abort_step = 4
 
 @pytest.mark.parametrize(
     ("rest", "kind"),
-    [(RIGHT_BY_A_REUSED_BLOCK, "cache-damage"), (ABORTED_WHILE_PREEMPTED, "missing-rows")],
+    [(CORRECT_BY_BLOCK_REUSE, "cache-damage"), (ABORTED_WHILE_PREEMPTED, "missing-rows")],
     ids=["reused", "preempted"],
 )
-def test_uncomputed_rows_are_named_in_their_rarer_forms(newest, write, rest, kind):
+def test_rarer_symptoms_of_uncomputed_rows_are_attributed_to_that_bug(newest, write, rest, kind):
     engine = """
     [engine]
     enable_prefix_caching = false

@@ -1,4 +1,4 @@
-"""The harness, installed as users install it."""
+"""Installing ehs-repro as users do: from a wheel, from git, and through the GitHub Action."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def run(*command, cwd):
 
 @pytest.fixture
 def source(tmp_path):
-    """A repository of the working tree as it stands."""
+    """A new git repository that holds a copy of the working tree."""
     folder = tmp_path / "source"
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -44,7 +44,7 @@ def test_a_plain_install_does_not_resolve_to_an_old_vllm():
 
 @pytest.fixture
 def install(source, tmp_path):
-    """Return a function that installs into a new environment, and returns its `ehs-repro`."""
+    """A function that installs into a new environment, and returns the path of its `ehs-repro`."""
     uv, environment = find_uv_bin(), tmp_path / "environment"
 
     def installed(*arguments):
@@ -75,7 +75,10 @@ def test_an_install_from_git_has_every_case(source, install, tmp_path):
 
 @pytest.fixture
 def action(tmp_path):
-    """Runs one of its steps over an environment that is cached, and gives the status."""
+    """A function that runs one step of the GitHub Action, and returns its exit status.
+
+    The given environment is linked into the action's cache, so that vLLM is not installed again.
+    """
 
     def step(name, environment, release, **inputs):
         cached = tmp_path / "ehs-repro/cache/envs" / release

@@ -1,4 +1,7 @@
-"""Every other shipped case is seen to fail: on the old release, or with a planted fault."""
+"""Every shipped case can fail, through a recorded vLLM bug or an injected fault.
+
+The recorded fixes are tested here too. The five core cases are in test_core_cases.py.
+"""
 
 import pytest
 
@@ -10,8 +13,9 @@ from ehs_repro.installations import NEWEST_TESTED
 from .helpers import OLD, SCRIPTS, SMALL_CASE, cli
 
 FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
-# Each of these faults needs what its case does, so one short request passes with it.
-NEED_THEIR_CASE = [
+# Each row is (release fixture, case, fault, expected kind of finding). The fault shows only under a
+# condition that its case creates, so a single short request still passes with it.
+CASE_SPECIFIC_FAULTS = [
     ("newest", "block-reuse", "skip-reused-slots", "leftover"),
     ("newest", "gdn-partial-group", "whole-groups-only", "stale-state"),
     ("old", "gdn-partial-group-padded", "whole-groups-only", "stale-state"),
@@ -31,7 +35,7 @@ NEED_THEIR_CASE = [
     ("newest", "storage-full", "keep-lock-on-error", "lock-held"),
     ("newest", "storage-forbidden", "leave-empty-file", "unfinished-file"),
     ("newest", "race-arrivals", "skip-stream-wait", "stream-race"),
-    # The rest are named in scripts/conditional_faults.py.
+    # A name that starts with "@" selects a fault from scripts/conditional_faults.py.
     ("newest", "draft-shape", "@decode", "exception"),
     ("newest", "fp8-cache", "@fp8-cache", "nan"),
     ("newest", "hybrid-extraction", "@cache-groups", "zeros"),
@@ -50,7 +54,7 @@ NEED_THEIR_CASE = [
     ("newest", "image-qwen25-vl", "@image", "wrong-values"),
     ("newest", "image-qwen3-vl", "@image", "wrong-values"),
 ]
-FAIL_ANY_CASE = {
+UNCONDITIONAL_FAULTS = {
     "shift-rows": "shifted",
     "half-twice": "wrong-values",
     "float16-states": "wrong-format",
@@ -60,11 +64,11 @@ FAIL_ANY_CASE = {
 }
 
 
-def test_no_case_goes_without_a_test_that_makes_it_fail():
+def test_every_case_has_a_test_that_makes_it_fail():
     covered = {
         *shipped.CORE,
         *FAIL_ON_OLD,
-        *(row[1] for row in NEED_THEIR_CASE),
+        *(row[1] for row in CASE_SPECIFIC_FAULTS),
     }
     assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 
@@ -98,14 +102,14 @@ def test_an_open_case_fails_on_the_newest_release(newest, name):
         for check in fix_checks(release)
     ],
 )
-def test_a_fix_turns_its_case_to_pass(request, release, check):
-    """`scripts/bench fixes` does the same on the first and last release that has each bug."""
+def test_each_fix_makes_its_case_pass(request, release, check):
+    """`scripts/bench fixes` repeats this on the first and last release that has each bug."""
     result = request.getfixturevalue(release).run(check.file.name, *check.patches)
     assert result.verdict == "pass", result.reason
 
 
 @pytest.mark.engine
-def test_the_oldest_release_overflows_its_block_table_as_was_reported():
+def test_vllm_0_5_0_overflows_its_block_table_as_publicly_reported():
     finished = cli("case", "block-table-overflow", "--vllm", "0.5.0")
     assert finished.returncode == 1, finished.stdout + finished.stderr
     assert "from shape (513,) into shape (512,)" in finished.stdout
@@ -127,15 +131,15 @@ def test_an_early_unlock_is_caught_every_time(newest):
     assert kinds == [["unfinished-file"] * 2] * 8
 
 
-@pytest.mark.parametrize(("patch", "kind"), FAIL_ANY_CASE.items())
+@pytest.mark.parametrize(("patch", "kind"), UNCONDITIONAL_FAULTS.items())
 def test_a_fault_in_every_file_is_caught(newest, write, patch, kind):
     result = newest.run(write("small.toml", SMALL_CASE), patch)
     assert (result.verdict, kind in {each.kind for each in result.findings}) == ("fail", True)
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize(("release", "case", "patch", "kind"), NEED_THEIR_CASE)
-def test_a_fault_that_needs_a_cases_condition_is_caught_by_that_case(
+@pytest.mark.parametrize(("release", "case", "patch", "kind"), CASE_SPECIFIC_FAULTS)
+def test_case_specific_fault_fails_its_case_but_not_a_simple_request(
     request, write, release, case, patch, kind
 ):
     if patch.startswith("@"):

@@ -1,3 +1,5 @@
+"""`ehs-repro layers`, which converts layer ids between the conventions of training tools."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,7 +48,7 @@ def test_conversion_round_trips(ids, convention):
     assert to_vllm(from_vllm(in_vllm, convention), convention, 32) == in_vllm
 
 
-def test_the_table_has_each_tools_own_option():
+def test_table_shows_each_tools_option():
     lines = cli("layers", "2,16,29", "--num-layers", 32).stdout.splitlines()
     assert [line[22:] for line in lines[:5]] == [
         '"eagle_aux_hidden_state_layer_ids": [2, 16, 29, 32]',
@@ -58,11 +60,11 @@ def test_the_table_has_each_tools_own_option():
     assert "exactly 3 ids" in cli("layers", "2,16", "--num-layers", 32).stdout
 
 
-def test_a_list_may_be_pasted_with_its_line_break():
+def test_pasted_list_may_contain_line_breaks():
     assert parse_ids(["[2, 5,\n 10],\n"]) == [2, 5, 10]
 
 
-def test_the_last_layer_stays_an_input_where_a_list_names_layers():
+def test_last_layer_given_explicitly_stays_a_drafter_input():
     lines = cli("layers", "1,15,31", "--from", "torchspec", "--num-layers", 32).stdout.splitlines()
     assert [line[22:] for line in lines[3:7]] == [
         "inference.aux_hidden_states_layers: [1, 15, 31]",

@@ -1,4 +1,4 @@
-"""What users and maintainers are told of a vLLM that the harness has not seen."""
+"""How missing names and kernels are reported for a vLLM newer than the newest tested release."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import ROOT
 
-# By file: a line that keeps up with the newest release, and what stood there before it.
-UNDONE = {
+# For each file: (code that supports the newest release, a replacement that removes that support).
+REVERTED_SUPPORT = {
     "virtual_gpu/vllm/mapped_memory.py": ("    uint8_tensor =", "    _unused ="),
     "virtual_gpu/kernels/deep_gemm.py": ('    "get_num_sms": get_num_sms,\n', ""),
     "virtual_gpu/triton/launcher.py": (
@@ -27,10 +27,10 @@ UNDONE = {
 
 
 @pytest.mark.engine
-def test_each_gap_is_named_and_none_is_blamed_on_vllm(tmp_path):
+def test_missing_support_is_listed_and_never_blamed_on_vllm(tmp_path):
     for part in ("ehs_repro", "cases", "scripts", "tests/scripts"):
         shutil.copytree(ROOT / part, tmp_path / part)
-    for name, (now, before) in UNDONE.items():
+    for name, (now, before) in REVERTED_SUPPORT.items():
         source = (path := tmp_path / "ehs_repro" / name).read_text()
         assert source.count(now) == 1
         path.write_text(source.replace(now, before))
@@ -44,14 +44,14 @@ def test_each_gap_is_named_and_none_is_blamed_on_vllm(tmp_path):
         text=True,
     )
     assert finished.returncode == 3, finished.stderr
-    _, names, stand_ins, changed = finished.stdout.split("####")
+    _, names, missing_kernels, changed = finished.stdout.split("####")
     assert "vllm.model_executor.models.nemotron_h, used by mamba-padding" in names
-    for gap in ("uint8_tensor, needed by plain-script", "get_num_sms", "warmup"):
-        assert gap in stand_ins
+    for missing in ("uint8_tensor, needed by plain-script", "get_num_sms", "warmup"):
+        assert missing in missing_kernels
     assert [name for name in chosen if f"{name}: error, and was" not in changed] == []
 
 
-def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeypatch):
+def test_removed_vllm_names_are_found_without_running_a_case(edited_vllm, newest, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from next_release import names
 
@@ -64,7 +64,7 @@ def test_a_name_that_is_gone_is_found_without_a_run(edited_vllm, newest, monkeyp
 
 
 @pytest.mark.engine
-def test_a_later_release_is_named_as_such_with_what_is_missing(warm_cli, write, monkeypatch):
+def test_untested_release_is_reported_with_its_missing_names(warm_cli, write, monkeypatch):
     monkeypatch.setattr("ehs_repro.session.NEWEST_TESTED", "0.35.0")
     moved = write("moved.py", "from vllm.v1.engine import core\ndel core.EngineCore")
     finished = warm_cli("run-all", "eager", "--patch", moved)

@@ -1,4 +1,4 @@
-"""`pytest --virtual-gpu`, `python -m ehs_repro.virtual_gpu`, and the API's documentation."""
+"""`pytest --virtual-gpu`, `python -m ehs_repro.virtual_gpu`, and docs/virtual-gpu-api.md."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def python(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, env=without_real_gpus, capture_output=True, text=True)
 
 
-def test_the_page_names_everything_that_is_exported():
+def test_api_page_documents_every_export():
     assert [name for name in virtual_gpu.__all__ if not re.search(f"`{name}[`(]", API_PAGE)] == []
 
 
@@ -55,7 +55,7 @@ def test_a_test_sees_a_gpu_only_with_the_flag(write, tmp_path):
 
 
 @pytest.mark.engine
-def test_the_pages_examples_run(write, tmp_path):
+def test_api_page_examples_run(write, tmp_path):
     script = write("examples.py", "".join(re.findall("```python\n(.*?)```", API_PAGE, re.DOTALL)))
     finished = python("-m", "ehs_repro.virtual_gpu", script, cwd=tmp_path)
     assert re.match(r"Nothing orders stream \d+'s write at .*examples.py:", finished.stdout), (
@@ -64,7 +64,7 @@ def test_the_pages_examples_run(write, tmp_path):
 
 
 @pytest.mark.engine
-def test_a_checkout_that_was_never_built_borrows_the_wheels_extensions(write, tmp_path):
+def test_unbuilt_checkout_uses_the_installed_wheels_extensions(write, tmp_path):
     (installed,) = map(Path, find_spec("vllm").submodule_search_locations)
     for source in (each.relative_to(installed) for each in installed.rglob("*.py")):
         if not virtual_gpu.is_build_product(str(source)):

@@ -1,4 +1,4 @@
-"""The race checker, on real vLLM with one wait taken out at a time."""
+"""The stream race checker, on real vLLM with one synchronization removed at a time."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from ehs_repro.catalog.loading import load_case
 from .helpers import SCRIPTS, cli, stable
 
 CONNECTOR = "example_hidden_states_connector.py"
-# By wait, what the finding has to name.
+# For each removed wait, the phrases that the finding must contain.
 WAITS = {
     "skip-stream-wait": ("extract_hidden_states.py", CONNECTOR),
     "skip-writer-wait": ("the host's read", CONNECTOR),
@@ -26,7 +26,7 @@ WAITS = {
 
 
 @pytest.fixture
-def without(write):
+def patch_without(write):
     def patch(wait):
         text = f"WAIT = {wait!r}\n" + (SCRIPTS / "missing_waits.py").read_text()
         return wait if wait in shipped.patch_files() else write(f"{wait}.py", text)
@@ -39,22 +39,22 @@ def races_of(result):
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_each_missing_wait_is_found(newest, without, wait):
-    result = newest.run("race-arrivals", without(wait))
+def test_each_missing_wait_is_found(newest, patch_without, wait):
+    result = newest.run("race-arrivals", patch_without(wait))
     messages = [race.message for race in races_of(result)]
     assert any(all(part in each for part in WAITS[wait]) for each in messages), result.reason
 
 
 @pytest.mark.parametrize("wait", [None, "skip-stream-wait", "output-wait", "one-buffer"])
-def test_it_is_found_on_two_ranks_too(newest, write, without, wait):
+def test_missing_wait_is_found_with_tensor_parallelism(newest, write, patch_without, wait):
     text = (shipped.CASES / "race-arrivals.toml").read_text() + "tensor_parallel_size = 2\n"
-    result = newest.run(write("two.toml", text), *[without(wait)] if wait else [])
+    result = newest.run(write("two.toml", text), *[patch_without(wait)] if wait else [])
     assert result.verdict == ("fail" if wait else "pass"), result.reason
     assert all(race.other_order == "not-played" for race in races_of(result))
     assert (0 in {race.rank for race in races_of(result)}) == bool(wait)
 
 
-def test_it_is_found_under_data_parallelism(newest):
+def test_missing_wait_is_found_with_data_parallelism(newest):
     job = newest.job("data-rank-padding", "skip-writer-wait")
     job.case.races = True
     assert {race.rank for race in races_of(*newest.run_all([job]).values())} == {0, 1}
@@ -66,13 +66,13 @@ def test_without_the_checker_the_same_fault_passes(newest):
     assert newest.run_all([job])["race-arrivals"].verdict == "pass"
 
 
-def test_the_other_order_shows_the_rows_that_change(old):
+def test_replaying_a_race_in_the_other_order_reports_the_changed_rows(old):
     (race,) = old.run("race-slot-mapping").findings
     assert (race.other_order, race.request, race.rows) == ("harmful", 0, list(range(8)))
 
 
 @pytest.mark.parametrize("name", ["race-slot-mapping", "race-reused-block", "race-async-buffers"])
-def test_the_old_releases_races_go_with_their_fixes(old, name):
+def test_old_release_races_disappear_with_their_fixes(old, name):
     result = old.run(name, records.bug(load_case(name).case.bugs[0].name).fix)
     assert result.verdict == "pass", result.reason
 
@@ -90,7 +90,7 @@ engine = { async_scheduling = true, enforce_eager = true, max_num_seqs = 4 }
 def test_a_late_drafter_changes_drafts_only_if_a_running_requests_settings_change(
     newest, write, changes_a_running_request
 ):
-    """vLLM never changes them, which is why `draft-settings-rewritten` is withdrawn."""
+    """vLLM never changes those settings, which is why `draft-settings-rewritten` is withdrawn."""
     text = (SCRIPTS / "sampled_outputs.py").read_text()
     patch = write("sampled.py", text.replace("= False", f"= {changes_a_running_request}", 1))
     case = write("drafting.toml", DRAFTING_WITH_REUSED_SLOTS)
@@ -101,17 +101,19 @@ def test_a_late_drafter_changes_drafts_only_if_a_running_requests_settings_chang
     assert (len(in_order["tokens"]), in_order != late) == (19, changes_a_running_request)
 
 
-def test_concurrent_runs_find_the_same(old):
+def test_concurrent_runs_give_the_same_findings(old):
     jobs = [old.job("race-async-buffers").model_copy(update={"name": str(n)}) for n in range(6)]
     first, *others = (stable(result)["findings"] for result in old.run_all(jobs, 4).values())
     assert (len(first), others) == (3, [first] * 5)
 
 
 @pytest.mark.engine
-def test_a_script_is_checked_under_exec():
+def test_exec_races_reports_exactly_the_racing_lines():
     finished = cli("exec", "--races", "--", script := SCRIPTS / "stream_orders.py")
     lines = script.read_text().splitlines()
     racing = {number for number, line in enumerate(lines, 1) if line.endswith("# races")}
-    told = [line for line in finished.stderr.splitlines() if line.startswith("stream-race")]
+    reported = [line for line in finished.stderr.splitlines() if line.startswith("stream-race")]
     assert finished.returncode == 1, finished.stderr
-    assert {int(line.partition(".py:")[2].split()[0]) for line in told} == racing, finished.stderr
+    assert {int(line.partition(".py:")[2].split()[0]) for line in reported} == racing, (
+        finished.stderr
+    )

@@ -1,4 +1,8 @@
-"""What was written with a released commit still works. tests/released/ holds its files."""
+"""Files and imports from earlier releases of ehs-repro still work.
+
+tests/released/ holds the cases, patches, reports and saved state of three released commits. The
+test names call those commits the first, second and third release.
+"""
 
 import ast
 import hashlib
@@ -24,7 +28,7 @@ from ehs_repro.installations import fixing
 from .helpers import RELEASED, audit
 
 FIRST, SECOND, THIRD = (RELEASED / commit for commit in ("011f34f", "b516b2b", "1b3be2e"))
-FAILS_WITH = {
+CASE_FOR_FAULT = {
     "change_last_token": "max-len-boundary",
     "change_value": "eager",
     "drop_draft_row": "output-tokens",
@@ -39,11 +43,11 @@ FAILS_WITH = {
 
 
 def run_on(vllm, files):
-    """Each file's result, which has to be as its records say."""
+    """Run the case files, assert that each matches its bug records, and return the results."""
     results = vllm.run_all([vllm.job(file.path) for file in files])
     judged = [vllm.judged(file.path, results[file.name]) for file in files]
-    is_green = {r.case: r.accepted or r.verdict in ("pass", "skip") for r in judged}
-    assert {r.case: r.reason for r in judged if not is_green[r.case]} == {}
+    is_ok = {r.case: r.accepted or r.verdict in ("pass", "skip") for r in judged}
+    assert {r.case: r.reason for r in judged if not is_ok[r.case]} == {}
     assert [r.case for r in judged if r.expectation == "missing"] == []
     return results
 
@@ -53,11 +57,11 @@ def cases_in(commit):
     return [load_case(str(path)) for path in paths if "records" not in path.parts]
 
 
-def test_the_first_cases_fail_as_they_record(old):
+def test_first_release_cases_fail_as_recorded(old):
     assert run_on(old, cases_in(FIRST))["graph-current"].max_abs_diff == 10
 
 
-def test_the_second_cases_fail_with_the_symptoms_of_their_own_records(old):
+def test_second_release_cases_fail_with_the_symptoms_in_its_records(old):
     bugs = {
         path.stem: BugRecord.model_validate(tomllib.loads(path.read_text()))
         for path in (SECOND / "cases/records/bugs").iterdir()
@@ -70,13 +74,14 @@ def test_the_second_cases_fail_with_the_symptoms_of_their_own_records(old):
         for result in results.values()
         if any(matches_bug(finding, result, bug, old.version) for finding in result.findings)
     }
-    due = {bug.name for file in failing for bug in file.bugs_on(old.version)}
-    assert (due - shown, len(bugs)) == (set(), 42)
-    assert any(symptom.message for name in due for symptom in bugs[name].symptoms)
+    expected = {bug.name for file in failing for bug in file.bugs_on(old.version)}
+    assert (expected - shown, len(bugs)) == (set(), 42)
+    assert any(symptom.message for name in expected for symptom in bugs[name].symptoms)
 
 
-# The others are still shipped as they were, and tested as such.
-SINCE_CHANGED = {
+# Patches of the second release that have changed since, as (release fixture, case, verdict). The
+# other patches are still shipped unchanged, so other tests cover them.
+CHANGED_PATCHES = {
     "add_capture": ("newest", "exaone-capture", "pass"),
     "capture_final_state": ("newest", "glm5-final-state", "pass"),
     "capture_streams": ("newest", "deepseek-v4", "pass"),
@@ -96,7 +101,7 @@ SINCE_CHANGED = {
 
 
 def code_of(patch):
-    """Without its docstring, and whatever its functions are called."""
+    """Return a patch's code in a comparable form, ignoring its docstring and function names."""
     statements = ast.parse(patch.read_bytes()).body[1:]
     for function in (each for each in statements if isinstance(each, ast.FunctionDef)):
         function.name = ""
@@ -104,33 +109,33 @@ def code_of(patch):
 
 
 @pytest.mark.parametrize(
-    ("commit", "tested"), [(SECOND, {*SINCE_CHANGED, "skip_stream_wait"}), (THIRD, set())]
+    ("commit", "tested"), [(SECOND, {*CHANGED_PATCHES, "skip_stream_wait"}), (THIRD, set())]
 )
-def test_each_patch_is_tested_here_or_still_shipped(commit, tested):
-    today = {code_of(path) for path in shipped.patch_files().values() if path.suffix == ".py"}
+def test_each_released_patch_is_tested_here_or_still_shipped(commit, tested):
+    current = {code_of(path) for path in shipped.patch_files().values() if path.suffix == ".py"}
     patches = [*commit.glob("patches/*.py")]
     assert len(patches) > 40
-    assert {path.stem for path in patches if code_of(path) not in today} <= tested
+    assert {path.stem for path in patches if code_of(path) not in current} <= tested
 
 
-def test_the_second_patch_that_skips_a_wait_still_causes_a_race(newest, write):
-    """The newest release has a second wait, and either one orders the copy."""
+def test_second_release_skip_stream_wait_patch_still_causes_a_race(newest, write):
+    """The newest vLLM has a second wait that also orders the copy, so both must be removed."""
     text = "from ehs_repro.worker import planting\nplanting.skip_the_wait_for_the_drafter()"
     patches = [write("second_wait.py", text), SECOND / "patches/skip_stream_wait.py"]
     assert newest.run("race-arrivals", patches[0]).verdict == "pass"
     assert newest.run("race-arrivals", *patches).findings[0].kind == "stream-race"
 
 
-def test_the_third_cases_mean_what_todays_do():
-    """Today's are all run by other tests."""
+def test_third_release_cases_equal_the_current_ones():
+    """Comparing is enough, because other tests run all the current cases."""
     released = cases_in(THIRD)
     assert len(released) > 90
     for file in released:
-        today = load_case(file.name)
-        assert file.case.changed(summary="") == today.case.changed(summary=""), file.name
+        current = load_case(file.name)
+        assert file.case.changed(summary="") == current.case.changed(summary=""), file.name
 
 
-def test_the_third_records_and_fix_files_open():
+def test_third_release_records_and_fix_files_load():
     bugs = [tomllib.loads(path.read_text()) for path in THIRD.glob("cases/records/bugs/*")]
     fixes = {path.stem: read_fix(path) for path in THIRD.glob("cases/records/fixes/*")}
     assert {BugRecord.model_validate(bug).fix for bug in bugs} >= fixes.keys()
@@ -139,34 +144,34 @@ def test_the_third_records_and_fix_files_open():
     assert len(fixes) == 19
 
 
-def test_originals_that_the_third_fix_saved_are_restored(tmp_path):
+def test_fix_applied_by_the_third_release_can_be_reverted(tmp_path):
     package = shutil.copytree(THIRD / "fixed-package", tmp_path / "vllm")
     assert fixing.revert(package) == ["sub/limits.txt"]
     assert (package / "sub/limits.txt").read_text() == "rows = 1\ncolumns = 1\n"
     assert [path.name for path in package.iterdir()] == ["sub"]
 
 
-def test_the_third_canary_report_has_no_key_that_todays_lacks():
+def test_third_release_canary_report_keys_still_exist():
     report = json.loads((THIRD / "canary.json").read_text())
-    own = {key: report[key] for key in report.keys() - {"schema", "vllm", "results"}}
-    assert vars(CanarySummary(**own)).items() >= own.items()
+    relevant = {key: report[key] for key in report.keys() - {"schema", "vllm", "results"}}
+    assert vars(CanarySummary(**relevant)).items() >= relevant.items()
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("patch", SINCE_CHANGED)
-def test_a_second_patch_does_what_it_did(request, patch):
-    release, case, verdict = SINCE_CHANGED[patch]
+@pytest.mark.parametrize("patch", CHANGED_PATCHES)
+def test_second_release_patch_gives_the_same_verdict(request, patch):
+    release, case, verdict = CHANGED_PATCHES[patch]
     result = request.getfixturevalue(release).run(case, SECOND / f"patches/{patch}.py")
     assert result.verdict == verdict, result.reason
 
 
-@pytest.mark.parametrize("patch", FAILS_WITH)
-def test_its_faults_are_caught(newest, patch):
-    result = newest.run(FAILS_WITH[patch], FIRST / f"patches/{patch}.py")
+@pytest.mark.parametrize("patch", CASE_FOR_FAULT)
+def test_first_release_faults_are_caught(newest, patch):
+    result = newest.run(CASE_FOR_FAULT[patch], FIRST / f"patches/{patch}.py")
     assert result.verdict == "fail", result.reason
 
 
-def test_its_fix_fixes_and_its_fault_that_raises_is_told_from_vllm(old):
+def test_first_release_fix_passes_and_its_raising_patch_is_not_blamed_on_vllm(old):
     assert old.run("graph-current", FIRST / "patches/mask_padding.py").verdict == "pass"
     result = old.run("gdn-partial-group", FIRST / "patches/whole_groups_only.py")
     assert (result.verdict, "whole_groups_only.py:" in result.reason) == ("error", True)
@@ -186,19 +191,23 @@ def test_its_fix_fixes_and_its_fault_that_raises_is_told_from_vllm(old):
         "virtual_gpu.errors:NoStandInError",
     ],
 )
-def test_its_import_paths_stay(path):
+def test_released_import_paths_still_work(path):
     module, name = path.split(":")
     assert hasattr(importlib.import_module(f"ehs_repro.{module}"), name)
 
 
 @pytest.fixture
-def interrupted(write, tmp_path, monkeypatch):
-    """Writes files whose row 2 is huge, and a journal as if it were of them. Gives the findings."""
+def resume_audit(write, tmp_path, monkeypatch):
+    """A function that resumes an audit from the given journal entries, and returns the findings.
+
+    For each entry it first writes a file whose row 2 is huge, and makes the journal refer to that
+    file.
+    """
     monkeypatch.setenv("EHS_REPRO_CACHE", str(tmp_path / "cache"))
     rules = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
     name = hashlib.sha256(repr((([tmp_path / "corpus"], False), rules)).encode()).hexdigest()[:20]
 
-    def resume(entries, marks=None):
+    def resume(entries, fingerprints=None):
         lines = []
         for entry in entries:
             file = write(entry["path"], "")
@@ -208,27 +217,29 @@ def interrupted(write, tmp_path, monkeypatch):
             key = f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             lines.append("\n" + json.dumps([key, entry]))
         write(f"cache/resume/audit-{name}.jsonl", "".join(lines))
-        if marks:
-            write(f"cache/resume/audit-{name}.bin", marks)
+        if fingerprints:
+            write(f"cache/resume/audit-{name}.bin", fingerprints)
         return audit(tmp_path / "corpus")[1]["findings"]
 
     return resume
 
 
-def test_the_first_interrupted_audit_resumes(interrupted):
+def test_audit_interrupted_under_the_first_release_resumes(resume_audit):
     path = "corpus/0.safetensors"
     finding = {"path": path, "kind": "nan", "rows": [1], "detail": "from the journal"}
     entry = {"path": path, "findings": [finding], "being_written": False}
-    findings = interrupted([entry | {"dtype": "F32", "row_shape": [2, 8]}])
+    findings = resume_audit([entry | {"dtype": "F32", "row_shape": [2, 8]}])
     assert [each["detail"] for each in findings] == ["", "from the journal"]
 
 
 @pytest.mark.parametrize("commit", [SECOND, THIRD])
-def test_a_later_interrupted_audit_keeps_its_findings_and_reads_the_files_again(
-    interrupted, commit
+def test_audit_interrupted_under_a_later_release_keeps_findings_and_rereads_files(
+    resume_audit, commit
 ):
     lines = (commit / "audit/journal.jsonl").read_text().strip().splitlines()
-    marks = (commit / "audit/journal.bin").read_bytes()
-    findings = interrupted([json.loads(line)[1] for line in lines], marks)
-    own = [(each["kind"], each["rows"]) for each in findings if each["kind"] != "prefix-conflict"]
-    assert own == [("huge", [2])] * 3 + [("nan", [3])]
+    fingerprints = (commit / "audit/journal.bin").read_bytes()
+    findings = resume_audit([json.loads(line)[1] for line in lines], fingerprints)
+    relevant = [
+        (each["kind"], each["rows"]) for each in findings if each["kind"] != "prefix-conflict"
+    ]
+    assert relevant == [("huge", [2])] * 3 + [("nan", [3])]

@@ -1,4 +1,4 @@
-"""Matrix, bisect, and checkouts, on the two real releases."""
+"""`matrix`, `bisect`, and testing a vLLM checkout or wheel, on the two real releases."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ WRITE = "vllm/model_executor/models/extract_hidden_states.py"
 
 
 @given(st.data())
-def test_the_search_brackets_the_change_whatever_cannot_be_tested(data):
+def test_bisection_brackets_the_change_despite_untestable_releases(data):
     count = data.draw(st.integers(2, 40))
     change = data.draw(st.integers(1, count - 1))
     unknown = data.draw(st.sets(st.integers(0, count))) - {0, count - 1}
@@ -36,7 +36,7 @@ def test_the_search_brackets_the_change_whatever_cannot_be_tested(data):
     assert len(asked) == len({*asked}) <= len(unknown) + count.bit_length()
 
 
-def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(warm_cli, releases):
+def test_bisect_finds_a_fix_and_skips_a_release_that_cannot_run(warm_cli, releases):
     finished = warm_cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED)
     assert (finished.returncode, finished.stdout.splitlines()[-1]) == (0, NEWEST_TESTED)
     assert f"graph-current is fixed in vLLM {NEWEST_TESTED}" in finished.stdout
@@ -44,7 +44,7 @@ def test_bisect_finds_a_fix_and_steps_over_a_release_that_cannot_run(warm_cli, r
     assert f"ehs-repro case graph-current --vllm {OLD}" in finished.stdout
 
 
-def test_bisect_checks_its_ends(warm_cli, releases):
+def test_bisect_verifies_the_good_and_bad_releases(warm_cli, releases):
     finished = warm_cli("bisect", "graph-current", "--good", OLD, "--bad", NEWEST_TESTED)
     assert_refused(finished, f"--good is {OLD}, but graph-current gives fail there")
 
@@ -63,7 +63,7 @@ def test_an_interrupted_matrix_resumes(warm_cli, releases):
 
 @pytest.fixture
 def checkout(old, tmp_path):
-    """The old release's Python without its build products, and with one line fixed."""
+    """A git checkout of the old release's Python source, with the padding bug fixed."""
     (installed,) = old.workers.installation.python.parents[1].glob("lib/*/site-packages/vllm")
     root = tmp_path / "my checkout"
     built = shutil.ignore_patterns("*.so", "__pycache__", "_version.py", "third_party")
@@ -79,7 +79,7 @@ def checkout(old, tmp_path):
 
 
 @pytest.mark.engine
-def test_a_checkout_shows_fail_before_and_pass_after_in_one_table(warm_cli, checkout):
+def test_matrix_compares_a_release_with_a_fixed_checkout(warm_cli, checkout):
     finished = warm_cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
     runs = json.loads(finished.stdout)["runs"]
     verdicts = [(run["vllm"], run["results"][0]["verdict"]) for run in runs]
@@ -96,7 +96,7 @@ def test_git_bisect_skips_a_commit_that_cannot_be_imported_and_stops_on_bad_usag
         assert cli("case", *mistake, "--git-bisect").returncode == 128
 
 
-def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
+def test_wheel_uses_the_environment_of_the_nearest_release(old, tmp_path):
     with zipfile.ZipFile(path := tmp_path / "vllm-0.22.0.dev7-py3-none-any.whl", "w") as wheel:
         wheel.writestr("vllm/__init__.py", "MINE = 7")
         wheel.writestr("vllm-0.22.0.dev7.dist-info/METADATA", "Version: 0.22.0.dev7\n")
@@ -106,7 +106,7 @@ def test_a_wheel_runs_over_the_nearest_release(old, tmp_path):
         assert installation.version == "0.22.0.dev7"
 
 
-def test_a_checkout_past_a_release_runs_over_that_release(package_index, write, tmp_path):
+def test_development_checkout_uses_the_preceding_release(package_index, write, tmp_path):
     package_index.add("0.30.0", "0.31.0")
     write("PKG-INFO", "Name: vllm\nVersion: 0.30.1.dev40+g123\n")
     assert checkouts.nearest_release(tmp_path) == "0.30.0"

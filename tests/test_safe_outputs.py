@@ -1,4 +1,4 @@
-"""No command replaces a user's file with a report, or lets a secret into anything it writes."""
+"""No command overwrites a user's file with a report, or writes a secret to any output."""
 
 import json
 import os
@@ -32,7 +32,7 @@ REPORTS = {
 @pytest.mark.parametrize(
     ("command", "option"), [(command, option) for command in REPORTS for option in REPORTS[command]]
 )
-def test_no_report_replaces_another_kind_of_file(warm_cli, write, command, option):
+def test_report_never_overwrites_an_unrelated_file(warm_cli, write, command, option):
     notes = write("notes.txt", "My notes.\n")
     assert_refused(warm_cli(*command, option, notes), "not an earlier", str(notes))
     assert notes.read_text() == "My notes.\n"
@@ -40,7 +40,9 @@ def test_no_report_replaces_another_kind_of_file(warm_cli, write, command, optio
 
 @pytest.mark.parametrize("option", REPORTS["audit", "."])
 @pytest.mark.parametrize("first_is_empty", [False, True])
-def test_a_glob_after_an_output_option_loses_no_file(warm_cli, tmp_path, option, first_is_empty):
+def test_shell_glob_after_an_output_option_overwrites_no_data(
+    warm_cli, tmp_path, option, first_is_empty
+):
     paths = [tmp_path / f"hs_{number}.safetensors" for number in range(3)]
     for seed, path in enumerate(paths):
         save_plain(path, seed)
@@ -50,7 +52,9 @@ def test_a_glob_after_an_output_option_loses_no_file(warm_cli, tmp_path, option,
     assert paths[0].read_bytes() == before
 
 
-def test_a_report_replaces_its_own_kind_or_an_empty_file_but_no_input(warm_cli, write, tmp_path):
+def test_report_may_overwrite_an_earlier_report_or_empty_file_but_not_an_input(
+    warm_cli, write, tmp_path
+):
     write("data/hs_0.safetensors", "")
     reports = {option: write(f"report{option}", "") for option in REPORTS["audit", "."]}
     command = ["audit", tmp_path / "data", *(word for pair in reports.items() for word in pair)]
@@ -63,7 +67,7 @@ def test_a_report_replaces_its_own_kind_or_an_empty_file_but_no_input(warm_cli, 
 
 
 @pytest.fixture
-def remembered(monkeypatch):
+def no_known_secrets(monkeypatch):
     monkeypatch.setattr(redaction, "_patterns", {})
 
 
@@ -83,7 +87,7 @@ def remembered(monkeypatch):
         "--kv-transfer-config.kv_connector_extra_config.password {}",
     ],
 )
-def test_a_secret_is_hidden_however_it_is_passed_and_quoted(remembered, line, value):
+def test_a_secret_is_hidden_however_it_is_passed_and_quoted(no_known_secrets, line, value):
     words = [word.format(value) for word in line.split()]
     redaction.remember_arguments(words)
     expected = [word.format("HIDDEN") for word in line.replace("first", "{}").split()]
@@ -99,13 +103,13 @@ def test_a_secret_is_hidden_however_it_is_passed_and_quoted(remembered, line, va
         "--env TOKENIZERS_PARALLELISM=false-12345 --long-prefill-token-threshold 10000000",
     ],
 )
-def test_other_arguments_stay(remembered, line):
+def test_ordinary_arguments_are_not_redacted(no_known_secrets, line):
     redaction.remember_arguments(line.split())
     assert redaction.redact(line) == line
 
 
 @given(st.from_regex(r"[a-z0-9]{1,7}", fullmatch=True))
-def test_a_short_key_changes_no_report(key):
+def test_short_api_key_does_not_redact_unrelated_text(key):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(redaction, "_patterns", {})
         redaction.remember_arguments(["--api-key", key])
@@ -141,7 +145,7 @@ def commands_with_a_secret(write, qwen):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("command", commands_with_a_secret(lambda name, text: name, None))
-def test_a_marker_secret_reaches_no_output_or_file(write, qwen, tmp_path, monkeypatch, command):
+def test_secret_reaches_no_output_or_file(write, qwen, tmp_path, monkeypatch, command):
     arguments = commands_with_a_secret(write, qwen)[command]
     (folder := tmp_path / "out").mkdir()
     monkeypatch.chdir(folder)
@@ -152,7 +156,7 @@ def test_a_marker_secret_reaches_no_output_or_file(write, qwen, tmp_path, monkey
     assert ("HIDDEN" in finished.stdout + finished.stderr + written) == is_echoed, finished.stderr
 
 
-def test_a_server_that_echoes_the_key_does_not_get_it_into_a_report(tmp_path):
+def test_api_key_echoed_by_the_server_is_redacted_in_reports(tmp_path):
     with fake_server(tmp_path / "states") as fake:
         fake.stream_status = 500
         reports = [f"--{kind}={tmp_path / kind}" for kind in ("json", "junit", "markdown")]

@@ -1,4 +1,4 @@
-"""The cache is judged by the effect of a write, and each wrong row is explained."""
+"""Cache writes are judged by their effect, and each wrong row is traced to the write behind it."""
 
 import pytest
 
@@ -25,19 +25,24 @@ DECODING = SMALL_CASE + "max_tokens = 3\n"
 
 
 @pytest.fixture
-def write_as(write):
+def cache_write_patch(write):
+    """A function that writes a patch which replaces vLLM's cache write with the given code."""
     return lambda body: write("patch.py", REPLACE_WRITE.format(body))
 
 
-def test_the_clamp_fixes_the_old_release_as_the_mask_does(old, write_as):
+def test_clamping_padding_slots_also_fixes_the_old_release(old, cache_write_patch):
     assert (
-        old.run("graph-current", write_as("write(rows, cache, slots.clamp_min(0))")).verdict
+        old.run(
+            "graph-current", cache_write_patch("write(rows, cache, slots.clamp_min(0))")
+        ).verdict
         == "pass"
     )
 
 
-def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
-    result = old.run("graph-current", write_as("write(rows.flip(0), cache, slots.flip(0))"))
+def test_padding_write_fails_even_if_the_correct_row_is_written_last(old, cache_write_patch):
+    result = old.run(
+        "graph-current", cache_write_patch("write(rows.flip(0), cache, slots.flip(0))")
+    )
     assert (result.verdict, result.max_abs_diff) == ("fail", None)
     assert result.requests[0].max_abs_diff == 0
     (finding,) = result.findings
@@ -96,7 +101,7 @@ def test_a_race_that_leaves_the_right_value_still_fails(old, write_as):
     ],
     ids=["never-written", "double-write", "overwritten", "scaled", "other-request", "other-layer"],
 )
-def test_wrong_rows_are_explained(newest, write, write_as, case, body, kind, cause, text):
-    finding = newest.run(write("case.toml", case), write_as(body)).findings[0]
+def test_wrong_rows_are_explained(newest, write, cache_write_patch, case, body, kind, cause, text):
+    finding = newest.run(write("case.toml", case), cache_write_patch(body)).findings[0]
     assert (finding.kind, finding.cause) == (kind, cause)
     assert text in finding.message

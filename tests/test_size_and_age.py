@@ -1,4 +1,4 @@
-"""Faults that need a real server's sizes or a long run, on real vLLM."""
+"""Faults that show only at a real server's sizes or after a long run, on real vLLM."""
 
 import json
 from random import Random
@@ -27,7 +27,7 @@ LARGE += "[[requests]]\nprompt_len = 2\n" * 130
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind", "is_of_the_long_one"),
+    ("fault", "kind", "is_in_long_request"),
     [
         ("long_prompt", "shifted", True),
         ("many_sequences", "missing-file", False),
@@ -35,12 +35,12 @@ LARGE += "[[requests]]\nprompt_len = 2\n" * 130
         ("high_token_id", "wrong-token-ids", True),
     ],
 )
-def test_a_fault_of_size_is_caught_only_at_that_size(
-    newest, write, tmp_path, fault, kind, is_of_the_long_one
+def test_size_dependent_fault_is_caught_only_by_the_large_case(
+    newest, write, tmp_path, fault, kind, is_in_long_request
 ):
     patch = size_fault(fault, tmp_path)
     result = newest.run(write("large.toml", LARGE), patch)
-    assert (kind, is_of_the_long_one) in {(f.kind, f.request == 0) for f in result.findings}
+    assert (kind, is_in_long_request) in {(f.kind, f.request == 0) for f in result.findings}
     assert newest.run("eager", patch).verdict == "pass"
 
 
@@ -56,7 +56,7 @@ def test_a_soak_of_the_old_release_finds_no_leak(old, write):
 
 
 @pytest.mark.parametrize(
-    ("fault", "grows"),
+    ("fault", "resource"),
     [
         ("descriptor_leak", "open file descriptors"),
         ("tensor_leak", "bytes in device or pinned tensors"),
@@ -65,13 +65,13 @@ def test_a_soak_of_the_old_release_finds_no_leak(old, write):
         ("block_leak", "cache blocks in use"),
     ],
 )
-def test_a_leak_is_named_for_what_grows(newest, write, tmp_path, fault, grows):
+def test_leak_finding_names_the_growing_resource(newest, write, tmp_path, fault, resource):
     result = newest.run(write("soak.toml", SOAK), size_fault(fault, tmp_path))
-    assert ("leak", grows) in [(finding.kind, finding.source) for finding in result.findings]
+    assert ("leak", resource) in [(finding.kind, finding.source) for finding in result.findings]
 
 
 @pytest.mark.engine
-def test_check_runs_the_real_sizes_and_says_what_is_still_too_large(warm_cli, tmp_path):
+def test_check_runs_real_sizes_and_reports_those_too_large_to_test(warm_cli, tmp_path):
     faults = [size_fault(name, tmp_path) for name in ("long_prompt", "request_2000", "memory_leak")]
     options = [word for fault in faults for word in ("--patch", fault)]
     options += ["--time", 0, "--out", tmp_path, "--json", "-"]

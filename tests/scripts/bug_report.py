@@ -1,4 +1,4 @@
-"""A script as people attach to bug reports: it knows nothing of ehs-repro."""
+"""An ordinary GPU script, like those attached to bug reports. It does not import ehs-repro."""
 
 import fcntl
 import os

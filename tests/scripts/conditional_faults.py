@@ -1,4 +1,7 @@
-"""A patch whose fault needs one condition to show. Tests put `CONDITION = "name"` before it."""
+"""A patch that injects a fault which shows only under one condition, such as a padded batch.
+
+Tests select the fault by prepending `CONDITION = "name"` to a copy of this file.
+"""
 
 from pkgutil import resolve_name
 

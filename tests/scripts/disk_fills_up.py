@@ -1,4 +1,4 @@
-"""A patch after which only the first few files can be written."""
+"""A patch that simulates a full disk: every save after the first six fails with ENOSPC."""
 
 import errno
 import itertools

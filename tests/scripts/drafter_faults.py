@@ -1,4 +1,7 @@
-"""Faults that leave the generated tokens right. A test adds the call of one."""
+"""Faults in vLLM's drafting. All but `drafts_not_verified` leave the generated tokens correct.
+
+A test injects one by appending a call of its function to a copy of this file.
+"""
 
 import torch
 
@@ -29,13 +32,13 @@ def positions_off_by_one():
     from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
     @around(EagleSpeculator, "_prepare_decode_inputs")
-    def skipping(prepare, speculator, *args, **kwargs):
+    def shift_positions(prepare, speculator, *args, **kwargs):
         prepare(speculator, *args, **kwargs)
         speculator.input_buffers.positions -= 1
 
 
-def _in_the_first_pass(change):
-    """`change` gets the slots that the drafter is about to write, and the batch's size."""
+def _change_first_pass_slots(change):
+    """Replace the slots that the drafter's first pass writes with `change(slots, batch_size)`."""
     from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
     @around(EagleSpeculator, "_prefill")
@@ -46,30 +49,31 @@ def _in_the_first_pass(change):
 
 
 def rejected_entry_kept():
-    """The first row of a step that verifies is not written, so the rejected draft's entry stays."""
+    """Skip the first cache write of a verification step, so a rejected draft's entry stays."""
 
-    def unwritten(slots, requests):
+    def skip_first_row(slots, requests):
         return slots.index_fill(0, torch.tensor([0]).to(slots), -1) if len(slots) == 4 else slots
 
-    _in_the_first_pass(unwritten)
+    _change_first_pass_slots(skip_first_row)
 
 
 def needs_a_batch():
-    _in_the_first_pass(lambda slots, requests: slots.roll(1) if requests > 1 else slots)
+    """Rotate the drafter's cache slots, but only in a batch of more than one request."""
+    _change_first_pass_slots(lambda slots, requests: slots.roll(1) if requests > 1 else slots)
 
 
 def vocabulary_map_ignored():
     @around(Eagle3, "load_weights")
-    def without_it(load, model, weights):
+    def load_with_zeroed_map(load, model, weights):
         return load(model, ((n, w * 0 if n == "d2t" else w) for n, w in weights))
 
 
 def drafts_not_verified():
-    """Unlike the others, it changes the output: every draft counts as the target's choice."""
+    """Accept every draft token as if the target model had chosen it, which changes the output."""
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
     @around(RejectionSampler, "__call__")
-    def agreeing(sample, sampler, logits, batch, *args, **kwargs):
+    def accept_every_draft(sample, sampler, logits, batch, *args, **kwargs):
         drafts = batch.input_ids[batch.logits_indices][1:, None].long()
         logits[:-1].scatter_(1, drafts, 1000.0)
         return sample(sampler, logits, batch, *args, **kwargs)

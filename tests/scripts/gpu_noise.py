@@ -1,4 +1,7 @@
-"""A patch that makes each product as unrepeatable as on a GPU, and flips some choices of expert."""
+"""A patch that imitates a GPU's nondeterminism.
+
+It adds noise to every linear and MoE layer's output, and routes a few tokens to other experts.
+"""
 
 import os
 
@@ -8,16 +11,16 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from ehs_repro.worker.planting import around
 
-SHARE = float(os.environ.get("NOISE", 2**-8))  # One step of a bfloat16.
-FLIPPED = 0.01
+RELATIVE_NOISE = float(os.environ.get("NOISE", 2**-8))  # One bfloat16 rounding step.
+FLIP_RATE = 0.01
 EXPERTS = 4
 
 
 def noisy(compute, *args, **kwargs):
     out = compute(*args, **kwargs)
-    out = (out * (1 + SHARE * torch.randn(out.shape, device=out.device))).to(out.dtype)
-    if out.shape[-1] == EXPERTS:  # A router's scores.
-        is_flipped = torch.rand((len(out), 1), device=out.device) < FLIPPED
+    out = (out * (1 + RELATIVE_NOISE * torch.randn(out.shape, device=out.device))).to(out.dtype)
+    if out.shape[-1] == EXPERTS:  # Only the MoE router's output has this width.
+        is_flipped = torch.rand((len(out), 1), device=out.device) < FLIP_RATE
         return torch.where(is_flipped, out.roll(1, dims=-1), out)
     return out
 

@@ -1,4 +1,7 @@
-"""A patch that takes one wait out of the newest vLLM. Tests put `WAIT = "name"` before it."""
+"""A patch that removes one stream or event synchronization from the newest vLLM.
+
+Tests select which one by prepending `WAIT = "name"` to a copy of this file.
+"""
 
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.buffer_utils import UvaBufferPool

@@ -1,4 +1,7 @@
-"""Outside connectors: one correct and one faulty, each saving in a format of its own."""
+"""Example third-party connectors, which save with `torch.save`, and a reader for their files.
+
+`Pickling` is correct. `Rolling` is faulty: it shifts every row by one position.
+"""
 
 import io
 import threading

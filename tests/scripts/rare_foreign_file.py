@@ -1,4 +1,4 @@
-"""Fault: one file in 20, at random, holds rows that an earlier request left behind."""
+"""A patch that fills one file in 20, at random, with rows from an earlier request."""
 
 import random
 

@@ -1,11 +1,11 @@
-"""A Ray cluster on loopback. It prints its address, and lives until its input closes."""
+"""Start a Ray cluster on loopback, print its address, and run until standard input closes."""
 
 import sys
 
 import ray
 from ray._private.node import Node
 
-# Even with usage statistics off, Ray's API server asks cloud metadata addresses where it is.
+# Disable Ray's API server, which queries cloud metadata addresses even with usage statistics off.
 assert hasattr(Node, "start_api_server")
 Node.start_api_server = lambda *args, **kwargs: None
 

@@ -1,6 +1,7 @@
-"""A patch: each request samples with its own temperature and seed. Its tokens and drafts are saved.
+"""A patch that gives each request its own temperature and seed, and saves its tokens and drafts.
 
-With CHANGES_A_RUNNING_REQUEST, the host also changes every seed whenever it uploads them.
+The output goes to sampled.json. If CHANGES_A_RUNNING_REQUEST is set, the host also changes every
+seed each time it uploads the seeds to the GPU.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from ehs_repro.worker.planting import around
 
 CHANGES_A_RUNNING_REQUEST = False
 numbers, tokens, drafts = itertools.count(1), {}, defaultdict(list)
-# The observer of drafts would wait for the drafter, and would replace its drafts.
+# Disable the harness's draft observer, which would wait for the drafter and replace its drafts.
 drafting.when_drafter_is_loaded = lambda observe: None
 
 
@@ -32,14 +33,18 @@ def add_request(original, engine, name, prompt, sampling):
 
 @around(AsyncOutput, "__init__")
 def copy_on_the_main_stream(original, output, **arguments):
-    """On its own stream, the next step's copy would run at once and force the drafter to finish."""
+    """Copy each step's output on the main stream.
+
+    On a separate stream, the next step's copy would run immediately and force the drafter to
+    finish.
+    """
     original(output, **arguments | {"copy_stream": arguments["main_stream"]})
 
 
 @around(DraftTokensHandler, "set_draft_tokens")
 def set_draft_tokens(original, handler, batch, proposed):
-    for request, own in zip(batch.req_ids, proposed.clone(), strict=False):
-        drafts[request.partition("-")[0]].append(own)
+    for request, request_drafts in zip(batch.req_ids, proposed.clone(), strict=False):
+        drafts[request.partition("-")[0]].append(request_drafts)
     original(handler, batch, proposed)
 
 
@@ -48,8 +53,11 @@ def step(original, engine):
     outputs = original(engine)
     tokens.update({each.request_id: list(each.outputs[0].token_ids) for each in outputs})
     if not engine.has_unfinished_requests():
-        # No step verifies a request's last drafts.
-        verified = {name: [each.tolist() for each in own[:-1]] for name, own in drafts.items()}
+        # Leave out each request's last drafts, because no step verifies them.
+        verified = {
+            name: [each.tolist() for each in request_drafts[:-1]]
+            for name, request_drafts in drafts.items()
+        }
         Path("sampled.json").write_text(json.dumps({"tokens": tokens, "drafts": verified}))
     return outputs
 

@@ -1,4 +1,7 @@
-"""Faults that need size or age, each planted by a call at the end of a copy of this file."""
+"""Faults that show only at large sizes or after many requests.
+
+`helpers.size_fault` injects one by appending a call of its function to a copy of this file.
+"""
 
 import itertools
 import os
@@ -6,50 +9,50 @@ import threading
 
 from ehs_repro.worker.planting import around, around_save, connector
 
-kept = []
+leaked = []
 
 
 def on_each_save(change):
     @around(connector(), "_submit_async_write")
-    def submit(write, own, pending):
-        change(own, pending)
-        write(own, pending)
+    def submit(write, self, pending):
+        change(self, pending)
+        write(self, pending)
 
 
 def long_prompt():
-    """Past 4,096 tokens, the table starts again."""
+    """Wrap the saved request's block table around after 4,096 tokens."""
 
     @on_each_save
-    def change(own, pending):
-        first = pending.block_ids[: 4096 // own._block_size]
+    def change(self, pending):
+        first = pending.block_ids[: 4096 // self._block_size]
         pending.block_ids = [*itertools.islice(itertools.cycle(first), len(pending.block_ids))]
 
 
 def many_sequences():
-    """A step's saves past the 128th are dropped."""
+    """Drop every save after the 128th in one step."""
 
     @around(connector(), "build_connector_meta")
-    def build(original, own, output):
-        meta = original(own, output)
+    def build(original, self, output):
+        meta = original(self, output)
         del meta.pending_saves[128:]
         return meta
 
 
 def high_block():
     @on_each_save
-    def change(own, pending):
+    def change(self, pending):
         pending.block_ids = [block & 0x7FFF for block in pending.block_ids]
 
 
 def high_slot():
     @on_each_save
-    def change(own, pending):
-        pending.block_ids = [block % (32_768 // own._block_size) for block in pending.block_ids]
+    def change(self, pending):
+        pending.block_ids = [block % (32_768 // self._block_size) for block in pending.block_ids]
 
 
 def high_token_id():
     @on_each_save
-    def change(own, pending):
+    def change(self, pending):
         pending.token_ids = pending.token_ids & 0xFFFF
 
 
@@ -57,34 +60,34 @@ def request_2000():
     count = itertools.count(1)
 
     @on_each_save
-    def change(own, pending):
+    def change(self, pending):
         if next(count) == 2000:
             pending.block_ids = [0] * len(pending.block_ids)
 
 
 def descriptor_leak():
-    on_each_save(lambda own, pending: os.open(os.devnull, os.O_RDONLY))
+    on_each_save(lambda self, pending: os.open(os.devnull, os.O_RDONLY))
 
 
 def tensor_leak():
     @around_save
     def save(original, tensors, path):
-        kept.append(tensors["hidden_states"])
+        leaked.append(tensors["hidden_states"])
         original(tensors, path)
 
 
 def memory_leak():
-    on_each_save(lambda own, pending: kept.append(pending.filename * 3))
+    on_each_save(lambda self, pending: leaked.append(pending.filename * 3))
 
 
 def table_leak():
-    on_each_save(lambda own, pending: own._accumulated.add(pending.req_id))
+    on_each_save(lambda self, pending: self._accumulated.add(pending.req_id))
     connector()._accumulated = set()
 
 
 def thread_leak():
     never = threading.Event()
-    on_each_save(lambda own, pending: threading.Thread(target=never.wait, daemon=True).start())
+    on_each_save(lambda self, pending: threading.Thread(target=never.wait, daemon=True).start())
 
 
 def block_leak():

@@ -1,4 +1,8 @@
-"""Has speculators write drafters and prints how far our model of them is from theirs."""
+"""Compare the harness's reference drafters with the implementations in speculators.
+
+The script has speculators save four random drafters in the folder given as its argument. It prints
+the relative error of the harness's logits for each one, as JSON.
+"""
 
 import json
 import sys
@@ -13,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from ehs_repro.worker.drafters.trained import DFlash, Eagle3
 
-WIDTH, VOCABULARY, KEPT, IDS, STEPS, ROWS = 64, 1024, 64, [1, 3, 6], 3, 12
+WIDTH, VOCABULARY, DRAFT_VOCABULARY, IDS, STEPS, ROWS = 64, 1024, 64, [1, 3, 6], 3, 12
 folder = Path(sys.argv[1])
 torch.compiler.set_stance("force_eager")
 torch.set_grad_enabled(False)
@@ -22,7 +26,7 @@ states, tokens = torch.randn(ROWS + 8, 3 * WIDTH), torch.randint(VOCABULARY, (RO
 anchored, drafts = tokens[: ROWS + 1].tolist(), tokens[ROWS + 1 : ROWS + 1 + STEPS].tolist()
 
 
-def seeded(model, name):
+def randomize_and_save(model, name):
     for weight in model.parameters():
         noise = torch.randn_like(weight)
         weight.copy_(noise / weight.shape[-1] ** 0.5 if weight.dim() == 2 else 1 + noise / 3)
@@ -30,23 +34,23 @@ def seeded(model, name):
     return model.eval()
 
 
-def written(kind, name, layers, body, full_layers, **options):
-    config = create_transformer_layer_config(target, layers, body, "silu", 2048, full_layers)
+def save_drafter(kind, name, layers, body, full_layers, **options):
+    config = create_transformer_layer_config(target_model, layers, body, "silu", 2048, full_layers)
     config._attn_implementation = "eager"
-    kept = torch.randperm(VOCABULARY)[:KEPT].sort().values
+    kept = torch.randperm(VOCABULARY)[:DRAFT_VOCABULARY].sort().values
     t2d = torch.zeros(VOCABULARY, dtype=torch.bool).index_fill(0, kept, True)
     options |= {
-        "verifier_name_or_path": target,
-        "draft_vocab_size": KEPT,
+        "verifier_name_or_path": target_model,
+        "draft_vocab_size": DRAFT_VOCABULARY,
         "draft_attn_impl": "eager",
     }
     model = kind.from_training_args(
-        config, t2d, kept - torch.arange(KEPT), target_layer_ids=IDS, **options
+        config, t2d, kept - torch.arange(DRAFT_VOCABULARY), target_layer_ids=IDS, **options
     )
-    return seeded(model.float(), name)
+    return randomize_and_save(model.float(), name)
 
 
-def of_eagle3(model):
+def eagle3_logits(model):
     steps = []
     model.lm_head.register_forward_hook(lambda *call: steps.append(call[2][0, ROWS - 1]))
     ids = tokens[None, 1:]
@@ -54,7 +58,7 @@ def of_eagle3(model):
     return torch.stack(steps)
 
 
-def of_dflash(model):
+def dflash_logits(model):
     ids = tokens[None]
     only_anchor = (torch.arange(ids.shape[1]) >= ROWS)[None]
     vars(sys.modules[type(model).__module__])["select_anchors"] = lambda *_: (
@@ -68,20 +72,20 @@ def of_dflash(model):
     return logits[0, -STEPS:]
 
 
-def error(kind, name, model, theirs):
+def relative_error(kind, name, model, expected):
     config = json.loads((folder / name / "config.json").read_text())
     weights = {"embed_tokens.weight": model.embed_tokens.weight}
     weights |= load_file(folder / name / "model.safetensors")
     names = set(weights)
-    ours = kind(config, torch.float32, weights).logits(states[:ROWS], anchored, drafts)
+    actual = kind(config, torch.float32, weights).logits(states[:ROWS], anchored, drafts)
     assert set(weights) == names, "our model has a weight that the checkpoint lacks"
-    return float((ours[:, model.t2d] - theirs).norm() / theirs.norm())
+    return float((actual[:, model.t2d] - expected).norm() / expected.norm())
 
 
 sizes = {"hidden_size": WIDTH, "intermediate_size": 96, "num_attention_heads": 2, "head_dim": 32}
 config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=8, num_key_value_heads=1, **sizes)
-seeded(LlamaForCausalLM(config), "target")
-target, errors = str(folder / "target"), {}
+randomize_and_save(LlamaForCausalLM(config), "target")
+target_model, errors = str(folder / "target"), {}
 for name, body, options in (
     (
         "eagle3",
@@ -90,10 +94,10 @@ for name, body, options in (
     ),
     ("eagle3-qwen3", "qwen3", {"norm_before_residual": False, "fc_norm": True}),
 ):
-    model = written(
+    model = save_drafter(
         Eagle3DraftModel, name, 1 + (body == "qwen3"), body, [], ttt_steps=STEPS, **options
     )
-    errors[name] = error(Eagle3, name, model, of_eagle3(model))
+    errors[name] = relative_error(Eagle3, name, model, eagle3_logits(model))
 for name, options in (
     ("dflash", {"block_size": STEPS + 1, "sliding_window_non_causal": False}),
     (
@@ -101,6 +105,6 @@ for name, options in (
         {"block_size": STEPS, "sliding_window_non_causal": True, "sample_from_anchor": True},
     ),
 ):
-    model = written(DFlashDraftModel, name, 2, "qwen3", [1], mask_token_id=255, **options)
-    errors[name] = error(DFlash, name, model, of_dflash(model))
+    model = save_drafter(DFlashDraftModel, name, 2, "qwen3", [1], mask_token_id=255, **options)
+    errors[name] = relative_error(DFlash, name, model, dflash_logits(model))
 print(json.dumps(errors))

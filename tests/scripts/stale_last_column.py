@@ -1,4 +1,4 @@
-"""Fault: the last column of every file holds the same rows, whatever the tokens."""
+"""A patch that saves the same values in the last column of every file, whatever the tokens."""
 
 import torch
 

@@ -1,4 +1,7 @@
-"""Under `exec --races`, the marked lines are reported as the later access, and no others."""
+"""A script with and without races between CUDA streams, for `ehs-repro exec --races`.
+
+Exactly the lines that end in a "races" comment must be reported as the later access of a race.
+"""
 
 import threading
 

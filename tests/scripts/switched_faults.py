@@ -1,4 +1,7 @@
-"""A patch that plants many faults, each of which acts only while a file names it."""
+"""A patch that injects many faults, so that a test can switch between them on one server.
+
+$FAULTS lists the patches. Each is active only while the file $FAULT_SWITCH contains its name.
+"""
 
 import os
 import runpy
@@ -8,19 +11,21 @@ from ehs_repro.catalog.shipped import patch_files
 from ehs_repro.worker import planting
 
 SWITCH = Path(os.environ["FAULT_SWITCH"])
-always = planting.around
+original_around = planting.around
 
 
-def only_while_named(fault):
+def switchable_around(fault):
+    """Return a version of `around` whose wrappers run only while `fault` is switched on."""
+
     def around(owner, name, **options):
         def install(wrapper):
-            def switched(usual, *args, **kwargs):
+            def switched(original, *args, **kwargs):
                 if SWITCH.read_text() != fault:
-                    return usual(*args, **kwargs)
-                return wrapper(usual, *([None] if is_static else []), *args, **kwargs)
+                    return original(*args, **kwargs)
+                return wrapper(original, *([None] if is_static else []), *args, **kwargs)
 
             is_static = isinstance(vars(owner).get(name), staticmethod)
-            always(owner, name, **options)(switched)
+            original_around(owner, name, **options)(switched)
             if is_static:
                 setattr(owner, name, staticmethod(getattr(owner, name)))
 
@@ -30,6 +35,6 @@ def only_while_named(fault):
 
 
 for fault in os.environ["FAULTS"].split():
-    planting.around = only_while_named(Path(fault).stem)
+    planting.around = switchable_around(Path(fault).stem)
     runpy.run_path(str(patch_files().get(fault, fault)))
-planting.around = always
+planting.around = original_around

@@ -1,0 +1,1 @@
+"""Unit tests, which start no vLLM engine."""

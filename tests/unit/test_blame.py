@@ -1,4 +1,4 @@
-"""Whose fault an exception, a death or a time limit is."""
+"""Who is blamed for an exception, a dead process or a timeout: vLLM, a patch, or something else."""
 
 import errno
 import linecache
@@ -24,17 +24,17 @@ from ..helpers import ROOT
 
 JOB = Job(name="job", case=Case(requests=[{"prompt_len": 1}]), directory="")
 INSTALLED = Path(find_spec("vllm").origin).parent
-VLLM, IMAGINED = str(INSTALLED / "v1/core.py"), str(INSTALLED / "imagined.py")
+VLLM, FAKE_VLLM_FILE = str(INSTALLED / "v1/core.py"), str(INSTALLED / "imagined.py")
 TORCH = str(INSTALLED.with_name("torch") / "nn.py")
 PATCH = "/somewhere/mine.py"
-OURS, KERNEL, MEMORY = endings.__file__, norms.__file__, memory.__file__
+HARNESS, KERNEL, MEMORY = endings.__file__, norms.__file__, memory.__file__
 declare_role(PATCH, Role.PATCH)
 
 
 @pytest.mark.parametrize(
     ("filename", "origin"),
     [
-        (OURS, Origin.HARNESS),
+        (HARNESS, Origin.HARNESS),
         (MEMORY, Origin.VIRTUAL_GPU),
         (VLLM, Origin.VLLM),
         (PATCH, Origin.PLUGIN),
@@ -49,7 +49,7 @@ def test_each_file_has_an_origin(filename, origin):
     assert origin_of(filename) is origin
 
 
-def test_an_origin_follows_packages_and_links_and_not_names(write, tmp_path):
+def test_origin_follows_packages_and_symlinks_not_folder_names(write, tmp_path):
     (tmp_path / "linked").symlink_to(ROOT / "ehs_repro")
     assert origin_of(str(tmp_path / "linked/errors.py")) is Origin.HARNESS
     write("vllm/vllm/__init__.py", "")
@@ -62,7 +62,7 @@ def test_an_origin_follows_packages_and_links_and_not_names(write, tmp_path):
 
 
 def raised_through(files, error):
-    """The first file calls the second, and so on. The last one raises."""
+    """Return `error` with a traceback that passes through these files in order."""
     code = compile("raise error", files[-1], "exec"), {"error": error}
     for file in reversed(files[:-1]):
         code = compile("exec(*inner)", file, "exec"), {"inner": code}
@@ -74,12 +74,12 @@ def raised_through(files, error):
 @pytest.mark.parametrize(
     ("files", "error", "owner"),
     [
-        ([OURS, VLLM], KeyError(), "vllm"),
-        ([OURS, VLLM, TORCH], IndexError(), "vllm"),
+        ([HARNESS, VLLM], KeyError(), "vllm"),
+        ([HARNESS, VLLM, TORCH], IndexError(), "vllm"),
         ([VLLM, PATCH], NameError(), "patch"),
         ([VLLM, PATCH, TORCH], IndexError(), "patch"),
         ([VLLM, PATCH, VLLM], KeyError(), "vllm"),
-        ([VLLM, OURS], TypeError(), "harness"),
+        ([VLLM, HARNESS], TypeError(), "harness"),
         ([VLLM, MEMORY], RenamedError("name"), "harness"),
         ([VLLM, KERNEL, TORCH], RuntimeError(), "virtual-gpu"),
         ([VLLM], NoStandInError.naming("marlin"), "virtual-gpu"),
@@ -89,25 +89,33 @@ def raised_through(files, error):
         ([VLLM], MemoryError(), "machine"),
     ],
 )
-def test_an_exception_has_an_owner(files, error, owner):
+def test_exception_is_blamed_by_its_traceback_and_type(files, error, owner):
     assert blame.describe(raised_through(files, error)).owner == owner
 
 
 def raised_in_vllm(source, **names):
-    """A function of vLLM's with this body is called. Its source can be read, as a real one's."""
+    """Run `source` as a function in a vLLM file, and return the description of its exception.
+
+    The source is put in `linecache`, so that it can be read like that of a real file.
+    """
     text = f"def function():\n{textwrap.indent(source, '    ')}\n"
-    linecache.cache[IMAGINED] = (len(text), None, text.splitlines(keepends=True), IMAGINED)
-    exec(compile(text, IMAGINED, "exec"), names)
+    linecache.cache[FAKE_VLLM_FILE] = (
+        len(text),
+        None,
+        text.splitlines(keepends=True),
+        FAKE_VLLM_FILE,
+    )
+    exec(compile(text, FAKE_VLLM_FILE, "exec"), names)
     with pytest.raises(Exception) as caught:
         names["function"]()
     return blame.describe(caught.value)
 
 
-def stand_in():
-    """It returns None where the real thing has a result."""
+def stub():
+    """Imitate a virtual GPU stub that returns None where the real function returns an object."""
 
 
-stand_in.__module__ = memory.__name__
+stub.__module__ = memory.__name__
 
 
 @pytest.mark.parametrize(
@@ -125,16 +133,16 @@ stand_in.__module__ = memory.__name__
         ("its_own(new_argument=1)", "vllm", None),
     ],
 )
-def test_what_a_stand_in_lacks_is_ours_though_vllms_frame_raises(source, owner, missing):
-    def its_own():
+def test_incomplete_stub_is_blamed_on_the_virtual_gpu_even_if_vllm_raises(source, owner, missing):
+    def vllm_function():
         pass
 
-    names = {"ours": stand_in, "its_own": its_own, "provided": stubs.provide_module}
+    names = {"ours": stub, "its_own": vllm_function, "provided": stubs.provide_module}
     raised = raised_in_vllm(source, driver=stubs.make_stub("the driver"), **names)
     assert (raised.owner, raised.missing) == (owner, missing)
 
 
-def test_a_wrapped_exception_is_its_causes():
+def test_wrapped_exception_is_blamed_by_its_cause():
     wrapper = raised_through([VLLM], RuntimeError("The engine died"))
     wrapper.__cause__ = raised_through([VLLM, PATCH], NameError("misspelt"))
     raised = blame.describe(wrapper)
@@ -148,12 +156,12 @@ def test_a_wrapped_exception_is_its_causes():
         (-signal.SIGSEGV, MEMORY, "error", "virtual GPU"),
         (-signal.SIGKILL, VLLM, "error", "memory runs out"),
         (-signal.SIGXFSZ, VLLM, "error", "this machine"),
-        (-signal.SIGSEGV, OURS, "error", "A fault in the harness"),
+        (-signal.SIGSEGV, HARNESS, "error", "A fault in the harness"),
         (0, VLLM, "error", "status 0"),
         (1, VLLM, "error", "A fault in the harness"),
     ],
 )
-def test_a_death_has_an_owner(write, status, stack, verdict, reason):
+def test_process_death_is_blamed_by_its_status_and_stack(write, status, stack, verdict, reason):
     log = write("log", f'Current thread 0x1:\n  File "{stack}", line 1 in f\n')
     result = endings.died(JOB, status, log)
     assert (result.verdict, reason in result.reason) == (verdict, True)
@@ -163,5 +171,5 @@ def test_a_death_has_an_owner(write, status, stack, verdict, reason):
     ("limit", "silence", "verdict"),
     [(300, 299, "fail"), (300, 61, "fail"), (300, 2, "error"), (20, 1, "error"), (1, 1, "error")],
 )
-def test_a_time_limit_is_a_hang_only_after_a_long_silence(limit, silence, verdict):
+def test_timeout_is_a_hang_only_after_a_long_silence(limit, silence, verdict):
     assert endings.timed_out(JOB, limit, silence).verdict == verdict

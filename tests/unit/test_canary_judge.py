@@ -1,4 +1,4 @@
-"""`canary`'s judge, on made-up rows with no server."""
+"""How `canary` judges saved files, tested on synthetic rows without a server."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def noise_of(level=0.01):
 
 @pytest.fixture
 def files():
-    """A reference, a repeat of its prompt, and another prompt."""
+    """Three files: a reference, a repeat of the reference's prompt, and a different prompt."""
     reference = saved(PROMPT)
     return [reference, saved(PROMPT, reference), saved(OTHER_PROMPT)]
 
@@ -66,7 +66,9 @@ def test_swapped_columns(files):
     [([7], [0], False), ([7], [0, 1, 2], True), ([7, 8, 9, 10], [0], True)],
     ids=["as a routing flip would", "in every column", "in consecutive rows"],
 )
-def test_unknown_values_are_certain_only_beyond_a_routing_flip(files, rows, columns, is_certain):
+def test_wrong_values_are_certain_only_if_moe_routing_cannot_explain_them(
+    files, rows, columns, is_certain
+):
     place = np.ix_(rows, columns)
     files[1].rows[place] *= -1
     assert found(files) == [(1, "wrong-values", rows, is_certain)]
@@ -88,6 +90,6 @@ def test_a_column_is_stale_only_if_it_ignores_every_changed_token(stale_files):
     assert found([reference, *changed]) == expected
 
 
-def test_noise_as_large_as_the_signal_compares_nothing(files):
+def test_nothing_is_compared_when_noise_is_as_large_as_the_signal(files):
     noise = noise_of(1.0)
     assert (noise.too_noisy_columns, judge.count_compared(files, noise)) == ([0, 1, 2], 0)

@@ -1,3 +1,5 @@
+"""The format checks that `canary` applies when it reads a saved file."""
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -9,7 +11,7 @@ from ehs_repro.canary.reading import SavedFile, read
     ("is_from_bfloat16", "columns", "kinds"),
     [(True, 3, ["wrong-format"]), (False, 3, []), (True, 1, [])],
 )
-def test_float16_made_from_bfloat16_is_told_beside_tiny_values(
+def test_float16_converted_from_bfloat16_is_detected_despite_tiny_values(
     tmp_path, is_from_bfloat16, columns, kinds
 ):
     values = np.random.default_rng(0).normal(size=(8, columns, 64)).astype(np.float32)

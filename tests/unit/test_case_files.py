@@ -1,4 +1,4 @@
-"""A bad case file gets one clear message, and files as people save them are read alike."""
+"""Loading case files: error messages, encodings, limits, and the shipped cases and records."""
 
 import pytest
 
@@ -86,7 +86,7 @@ def test_a_bad_case_file_is_explained(write, text, message):
         lambda t: t.strip().encode(),
     ],
 )
-def test_a_case_file_reads_the_same_however_it_was_saved(write, save):
+def test_line_endings_and_byte_order_mark_do_not_change_a_case(write, save):
     text = (shipped.CASES / "graph-masked.toml").read_text().replace("With padding", "Même 隠れ")
     saved = load_case(str(write("my cases/é 1.toml", save(text))))
     assert (saved.name, saved.case) == ("é 1", load_case(str(write("clean.toml", text))).case)
@@ -97,22 +97,22 @@ def test_two_files_with_one_name_are_refused(write):
         load_cases(["eager", str(write("eager.toml", SMALL_CASE))])
 
 
-def test_as_many_variants_as_the_limit_allows_load(write):
+def test_maximum_number_of_variants_loads(write):
     assert len(load_case(str(write("many.toml", REQUEST + VARIANT * 16))).case.variants) == 16
 
 
-def test_a_setting_past_a_limit_is_refused_as_a_file_is():
+def test_oversized_command_line_setting_is_refused():
     with pytest.raises(InputError, match="does not fit in 64 bits"):
         parse_settings(["seed=" + "9" * 5000])
 
 
-def test_a_reference_narrows_its_record():
+def test_case_can_narrow_the_affected_releases_of_a_bug():
     narrowed, whole = load_case("gdn-partial-group-padded"), load_case("gdn-stale-state")
     assert [bug.name for bug in narrowed.bugs_on("0.19.1")] == ["draftless-state"]
     assert (narrowed.bugs_on("0.20.0"), len(whole.bugs_on("0.20.0"))) == ([], 1)
 
 
-def test_no_shipped_record_goes_by_a_sentence_and_no_case_without_a_condition():
+def test_no_record_matches_on_message_text_and_every_case_needs_a_condition():
     symptoms = [(bug.name, each) for bug in records.all_bugs() for each in bug.symptoms]
     assert [name for name, symptom in symptoms if symptom.message] == []
     assert [file.name for file in shipped_cases() if not file.case.needs] == []

@@ -1,4 +1,4 @@
-"""Rules for the source that import-linter, which holds the layers, cannot state."""
+"""Rules for the source code that import-linter cannot express."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ PACKAGE = ROOT / "ehs_repro"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 
 
-def is_text(node):
+def is_string(node):
     return isinstance(node, ast.JoinedStr) or isinstance(getattr(node, "value", None), str)
 
 
@@ -23,18 +23,18 @@ def is_a_condition(node):
     return is_test or called in ("bool", "any", "all") or name.startswith(("is_", "has_"))
 
 
-def texts_times_conditions(source):
+def strings_times_conditions(source):
     return [
         node.lineno
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
-        if is_text(node.left) and is_a_condition(node.right)
+        if is_string(node.left) and is_a_condition(node.right)
     ]
 
 
-def test_no_text_is_multiplied_by_a_condition():
-    assert texts_times_conditions('"s" * (count > 1)') == [1]
-    assert [name for name, source in SOURCES.items() if texts_times_conditions(source)] == []
+def test_no_string_is_multiplied_by_a_condition():
+    assert strings_times_conditions('"s" * (count > 1)') == [1]
+    assert [name for name, source in SOURCES.items() if strings_times_conditions(source)] == []
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def names_used(source):
 
 
 def _names_in(source):
-    """Each attribute access in the source, such as `Exit.PASSED`, and each keyword argument."""
+    """Yield attribute accesses (`Exit.PASSED`), constant keywords and dict keys (`key=`)."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
             yield from (node.attr, f"{getattr(node.value, 'id', '')}.{node.attr}")
@@ -63,6 +63,6 @@ def _names_in(source):
         ("model_copy", "copy = result.model_copy", []),
     ],
 )
-def test_only_the_policy_decides_and_every_copy_is_validated(name, example, users):
+def test_only_policy_py_sets_verdicts_and_nothing_uses_model_copy(name, example, users):
     assert name in names_used(example)
     assert [file for file, source in SOURCES.items() if name in names_used(source)] == users

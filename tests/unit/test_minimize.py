@@ -1,4 +1,4 @@
-"""The generator and the shrinker, which need no vLLM."""
+"""Generating workloads for `hunt`, minimizing failing ones, and recognising duplicate failures."""
 
 import itertools
 
@@ -25,31 +25,33 @@ def test_the_same_seed_gives_the_same_sequence():
 
 
 @given(st.integers())
-def test_all_that_is_drawn_joins_into_a_valid_case(seed):
-    (drawn,) = first_configurations(seed, 1)
-    requests = join_workloads([(workload, 20) for workload in drawn.workloads])
-    assert len(validated(drawn.case, requests).requests) == sum(map(len, drawn.workloads))
+def test_generated_workloads_join_into_a_valid_case(seed):
+    (configuration,) = first_configurations(seed, 1)
+    requests = join_workloads([(workload, 20) for workload in configuration.workloads])
+    assert len(validated(configuration.case, requests).requests) == sum(
+        map(len, configuration.workloads)
+    )
 
 
 @given(st.integers())
-def test_shrinking_keeps_a_case_valid_and_failing(seed):
-    (drawn,) = first_configurations(seed, 1)
-    start = join_workloads([(workload, 20) for workload in drawn.workloads[:8]])
+def test_minimizing_keeps_a_case_valid_and_failing(seed):
+    (configuration,) = first_configurations(seed, 1)
+    start = join_workloads([(workload, 20) for workload in configuration.workloads[:8]])
     needed = sum(request.shares_prefix is not None for request in start[:4])
 
     def fails(requests):
-        if any(request.prompt_len >= drawn.case.max_model_len for request in requests):
+        if any(request.prompt_len >= configuration.case.max_model_len for request in requests):
             return False
-        validated(drawn.case, requests)
+        validated(configuration.case, requests)
         return sum(request.shares_prefix is not None for request in requests) >= needed
 
-    shrunk = minimize_requests(start, fails, lambda: False)
-    assert fails(shrunk)
-    assert len(shrunk) <= 2 * needed + 1
+    minimized = minimize_requests(start, fails, lambda: False)
+    assert fails(minimized)
+    assert len(minimized) <= 2 * needed + 1
 
 
 class EngineWithMemory:
-    """Fails on a short prompt, but only right after a long one."""
+    """A fake engine that fails on a short prompt, but only directly after a long one."""
 
     last = 0
 
@@ -58,7 +60,7 @@ class EngineWithMemory:
         return after_long and length < 10
 
 
-def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
+def test_minimizing_keeps_an_earlier_request_that_the_failure_needs():
     def fails(requests):
         fresh = EngineWithMemory()
         return any(fresh.fails(request.prompt_len) for request in requests)
@@ -68,7 +70,7 @@ def test_our_shrinker_keeps_the_earlier_request_that_the_failure_needs():
     assert (long.prompt_len > 40, short.prompt_len, short.arrive_step) == (True, 1, 0)
 
 
-def test_a_known_bug_explains_no_other_kind_of_damage():
+def test_duplicate_failure_needs_the_same_kind_and_conditions():
     def signature(kind, *conditions):
         finding = Finding(kind=kind, message="", request=0)
         return Signature.of(finding, Result(case="", verdict="fail", edges=conditions))

@@ -1,4 +1,4 @@
-"""From causes and expectations to verdicts and exit statuses."""
+"""How causes and recorded expectations determine verdicts and exit statuses."""
 
 from dataclasses import replace
 from typing import get_args
@@ -18,8 +18,8 @@ from ehs_repro.session.expectations import expected_of
 from ..helpers import OLD
 
 PADDING = Finding(kind="zeros", cause="padding-write", rows=[63], message="padding")
-OURS = ["harness", "no-evidence", "patch", "machine"]
-NOTHING = Expected(NEWEST_TESTED)
+HARNESS_SIDE_CAUSES = ["harness", "no-evidence", "patch", "machine"]
+NO_EXPECTATIONS = Expected(NEWEST_TESTED)
 
 
 def result(cause, *findings, **fields):
@@ -28,7 +28,7 @@ def result(cause, *findings, **fields):
     return Result(case="case", **outcome(cause, "why") | fields)
 
 
-def status(*results, expected=NOTHING):
+def status(*results, expected=NO_EXPECTATIONS):
     return decide(ResultWithExpectation(each, expected) for each in results).status
 
 
@@ -49,17 +49,17 @@ def test_exit_status(causes, exit_status):
 
 @given(
     st.lists(st.sampled_from([None, *get_args(Cause)])),
-    st.sampled_from(OURS),
+    st.sampled_from(HARNESS_SIDE_CAUSES),
     st.tuples(*[st.booleans()] * 4),
 )
-def test_nothing_that_is_expected_makes_a_fault_of_ours_green(others, ours, flags):
+def test_harness_side_error_never_exits_0_whatever_is_expected(others, cause, flags):
     expected = Expected(OLD, [], records.all_bugs(), ["padding-write"], *flags)
-    assert status(result(ours), *map(result, others), expected=expected) != 0
-    assert status(result(ours), expected=expected) == 3
+    assert status(result(cause), *map(result, others), expected=expected) != 0
+    assert status(result(cause), expected=expected) == 3
 
 
 @pytest.mark.parametrize(
-    ("seen", "release", "exit_status"),
+    ("actual", "release", "exit_status"),
     [
         (result("vllm", PADDING), OLD, 0),
         (result("vllm", PADDING), NEWEST_TESTED, 1),
@@ -71,9 +71,9 @@ def test_nothing_that_is_expected_makes_a_fault_of_ours_green(others, ours, flag
         (result("vllm", PADDING, gaps=[Gap(cause="harness", reason="In graphs")]), OLD, 3),
     ],
 )
-def test_only_the_recorded_symptom_on_a_recorded_release_is_accepted(seen, release, exit_status):
+def test_only_the_recorded_symptom_on_a_recorded_release_is_accepted(actual, release, exit_status):
     expected = expected_of(load_case("graph-current"), release, expect_known=True)
-    assert status(seen, expected=expected) == exit_status
+    assert status(actual, expected=expected) == exit_status
 
 
 def test_a_skip_has_to_be_recorded():
@@ -92,7 +92,9 @@ def test_a_skip_has_to_be_recorded():
         ("NeverJudgedForCausalLM", "harness", 3),
     ],
 )
-def test_a_sweep_may_not_lose_a_verdict(architecture, cause, exit_status):
+def test_models_sweep_exits_3_if_an_architecture_loses_its_recorded_verdict(
+    architecture, cause, exit_status
+):
     file = replace(load_architecture(architecture), is_swept=True)
     for release in (NEWEST_TESTED, "9.0.0"):
         expected = expected_of(file, release, expect_known=False)
@@ -121,17 +123,17 @@ ABORT = Finding(
     ],
 )
 def test_a_record_matches_by_release_source_and_symptom(release, change, exit_status):
-    seen = result("vllm", ABORT.model_copy(update=change))
-    named = with_bug_names(seen, records.all_bugs(), release)
+    actual = result("vllm", ABORT.model_copy(update=change))
+    named = with_bug_names(actual, records.all_bugs(), release)
     expected = Expected(release, ignored=["abort-before-schedule"])
     assert status(named, expected=expected) == exit_status
 
 
 def test_an_ignored_bug_does_not_excuse_an_engine_that_never_started():
-    seen = result("vllm", PADDING.model_copy(update={"bug": "padding-write"}), requests=[])
-    assert status(seen, expected=Expected(OLD, ignored=["padding-write"])) == 1
+    actual = result("vllm", PADDING.model_copy(update={"bug": "padding-write"}), requests=[])
+    assert status(actual, expected=Expected(OLD, ignored=["padding-write"])) == 1
 
 
 @pytest.mark.parametrize("kind", ["exception", "crash", "hang"])
-def test_each_way_for_an_engine_to_end_counts_as_its_death(kind):
+def test_exception_crash_and_hang_count_as_engine_death(kind):
     assert Result(case="a", verdict="fail", findings=[Finding(kind=kind, message="")]).engine_died

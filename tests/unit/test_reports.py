@@ -1,3 +1,5 @@
+"""Terminal, JSON, JUnit and Markdown reports, and their compatibility with released versions."""
+
 import io
 import json
 from xml.etree import ElementTree
@@ -27,7 +29,7 @@ def test_a_pass_cannot_carry_a_difference(diff):
         Result(case="x", verdict="pass", max_abs_diff=diff)
 
 
-def test_rows_are_described_as_runs():
+def test_rows_are_described_as_ranges():
     assert [describe_rows(rows) for rows in ([7], [3, 4, 5, 9])] == ["row 7", "rows 3-5, 9"]
 
 
@@ -40,7 +42,7 @@ def test_any_text_gives_well_formed_reports(text):
     assert row.replace("\\\\", "").replace("\\|", "").count("|") == 7
 
 
-def test_markup_stays_text():
+def test_markup_in_messages_is_escaped():
     text = "[/red] <b>&amp; *a* | `b` \x1b[2J"
     results = [result("fail", Finding(kind="crash", message=text), name="[bold]x")]
     screen = io.StringIO()
@@ -76,7 +78,7 @@ def without_added_keys(value, released):
 @pytest.mark.parametrize(
     "path", ["011f34f/report", "b516b2b/report", "1b3be2e/report", "1b3be2e/canary"]
 )
-def test_a_released_report_opens_whole(path):
+def test_released_report_round_trips_without_loss(path):
     released = json.loads((RELEASED / f"{path}.json").read_text())
     results = [Result(**fields) for fields in released["results"]]
     again = json.loads(documents.as_json(released["vllm"], results))
@@ -92,7 +94,7 @@ def test_a_summary_shows_each_kind_before_any_repeat():
     assert lines[-1].startswith("And 4 more")
 
 
-def test_a_long_name_leaves_the_other_columns_whole():
+def test_long_case_name_does_not_truncate_other_columns():
     screen = io.StringIO()
     terminal.print_summary(Console(file=screen, width=80), [result("pass", name="long" * 40)])
     heading, _, first, *_ = lines = screen.getvalue().splitlines()

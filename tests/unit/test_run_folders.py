@@ -1,3 +1,5 @@
+"""Cleaning up the temporary folders of earlier runs."""
+
 import os
 import subprocess
 import sys

@@ -1,6 +1,7 @@
-"""Each compiled operator that has a stand-in, against vLLM's native or Triton code.
+"""Compare the CPU implementations of vLLM's compiled kernels with its native or Triton code.
 
-Every test runs eagerly and in a graph. The tests hold on a real GPU too.
+Tests that take the `run` fixture run both eagerly and in a CUDA graph. The tests are written to
+pass on a real GPU too.
 """
 
 import itertools
@@ -31,7 +32,10 @@ def on_the_device():
 
 @pytest.fixture(params=["eager", "graph"])
 def run(request):
-    """In a graph, the inputs get their values only after the capture."""
+    """A function that runs `work` eagerly, or captures it in a CUDA graph and replays it.
+
+    The given input tensors are zero during capture, and get their values back before the replay.
+    """
 
     def in_a_graph(work, *inputs):
         values = [tensor.clone() for tensor in inputs]
@@ -52,7 +56,7 @@ def noise(*shape):
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def whole(*values):
+def int32s(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
@@ -65,28 +69,30 @@ def test_rms_norm(run, shape):
     assert torch.equal(x, before)
 
 
-def test_the_fused_norm_overwrites_both_inputs(run):
+def test_fused_add_rms_norm_overwrites_both_inputs(run):
     x, residual, weight = noise(5, 64), noise(5, 64), noise(64)
     expected = ir.ops.fused_add_rms_norm.impls["native"].impl_fn(x, residual, weight, 1e-2)
     run(lambda: ops.fused_add_rms_norm(x, residual, weight, 1e-2), x, residual)
     assert_close((x, residual), expected, **ROUNDING)
 
 
-@pytest.mark.parametrize(("neox", "turned", "keyed"), [(1, 32, 1), (0, 32, 1), (1, 16, 0)])
+@pytest.mark.parametrize(("neox", "rotary_dim", "has_key"), [(1, 32, 1), (0, 32, 1), (1, 16, 0)])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_rotary_embedding(run, neox, turned, keyed, in_place):
-    table = RotaryEmbedding(32, turned, 100, 50.0, bool(neox), torch.bfloat16).cos_sin_cache
+def test_rotary_embedding(run, neox, rotary_dim, has_key, in_place):
+    table = RotaryEmbedding(32, rotary_dim, 100, 50.0, bool(neox), torch.bfloat16).cos_sin_cache
     positions, fused = torch.tensor([0, 7, 99]), noise(3, 7 * 32)
     query, key, value = fused.split([128, 64, 32], dim=1)
-    key, before = key if keyed else None, fused.clone()
-    expected = RotaryEmbedding.forward_static(positions, query, key, 32, turned, table, bool(neox))
+    key, before = key if has_key else None, fused.clone()
+    expected = RotaryEmbedding.forward_static(
+        positions, query, key, 32, rotary_dim, table, bool(neox)
+    )
     settings = (32, table, bool(neox))
     if in_place:
         run(lambda: ops.rotary_embedding(positions, query, key, *settings), fused, positions)
         assert_close((query, key), expected, **ROUNDING)
         assert torch.equal(value, before[:, -32:])
     else:
-        outs = (noise(3, 128), noise(3, 64) if keyed else None)
+        outs = (noise(3, 128), noise(3, 64) if has_key else None)
         run(
             lambda: torch.ops._C.rotary_embedding_out(positions, query, key, *outs, *settings),
             fused,
@@ -112,7 +118,7 @@ def test_rotary_embedding(run, neox, turned, keyed, in_place):
         ("relu_squared", lambda: activation.ReLUSquaredActivation(), ()),
     ],
 )
-def test_an_activation(run, name, layer, settings):
+def test_activation(run, name, layer, settings):
     x = 4 * torch.randn(5, 64)
     expected = layer().forward_native(x)
     out = torch.empty_like(expected)
@@ -121,7 +127,7 @@ def test_an_activation(run, name, layer, settings):
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
-def test_the_cache_write_skips_padding_and_rows_past_the_slots(run, heads_first):
+def test_reshape_and_cache_flash_skips_padding_and_rows_without_a_slot(run, heads_first):
     key, value, slots, one = (
         noise(7, 2, 16),
         noise(7, 2, 16),
@@ -142,7 +148,7 @@ def test_the_cache_write_skips_padding_and_rows_past_the_slots(run, heads_first)
 
 @pytest.mark.parametrize("scales", [[0.5], [0.001, 2.0]])
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
-def test_the_cache_write_scales_and_saturates_fp8(run, name, scales):
+def test_reshape_and_cache_flash_scales_and_saturates_fp8(run, name, scales):
     dtype = torch.float8_e5m2 if name == "fp8_e5m2" else torch.float8_e4m3fn
     key, slots, scale = noise(3, 2, 16) * 100, torch.tensor([17, -1, 0]), torch.tensor(scales)
     caches = torch.zeros(2, 2, 16, 2, 16, dtype=torch.uint8)
@@ -151,13 +157,13 @@ def test_the_cache_write_scales_and_saturates_fp8(run, name, scales):
         key,
         slots,
     )
-    stored, most = caches.view(dtype).float().flatten(1, 2), torch.finfo(dtype).max
-    expected = (key.float() / scale[:, None]).clamp(-most, most)[[0, 2]]
+    stored, fp8_max = caches.view(dtype).float().flatten(1, 2), torch.finfo(dtype).max
+    expected = (key.float() / scale[:, None]).clamp(-fp8_max, fp8_max)[[0, 2]]
     assert_close(stored[:, [17, 0]], torch.stack([expected, -expected]), rtol=0.13, atol=0.01)
     assert stored.flatten(2).any(2).sum() == 4
 
 
-def test_the_paged_cache_write(run):
+def test_reshape_and_cache(run):
     key, value, slots, one = (
         noise(3, 2, 16),
         noise(3, 2, 16),
@@ -198,7 +204,7 @@ def test_paged_grouped_attention(run, options):
     if "alibi_slopes" in options:
         options["alibi_slopes"] = torch.tensor(options["alibi_slopes"])
     # A prefill, a decode, a chunk, and a sequence of padding. The last two rows are padding too.
-    starts, counts = whole(0, 18, 19, 24, 24), whole(18, 33, 40, 0)
+    starts, counts = int32s(0, 18, 19, 24, 24), int32s(18, 33, 40, 0)
     table = (torch.randperm(12).view(4, 3) + 1).int()
     q, k, v = noise(26, 4, 32), noise(13, 16, 2, 32), noise(13, 16, 2, 32)
     common = {"cu_seqlens_q": starts, "seqused_k": counts, "block_table": table, "causal": True}
@@ -212,9 +218,9 @@ def test_paged_grouped_attention(run, options):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_attention_that_is_not_paged(run, causal):
-    q, k, v, starts = noise(600, 2, 16), noise(600, 2, 16), noise(600, 2, 16), whole(0, 9, 600)
-    out, totals = run(
+def test_unpaged_attention(run, causal):
+    q, k, v, starts = noise(600, 2, 16), noise(600, 2, 16), noise(600, 2, 16), int32s(0, 9, 600)
+    out, lse = run(
         lambda: flash_attn_varlen_func(
             q, k, v, 591, starts, 591, starts, causal=causal, return_softmax_lse=True
         ),
@@ -225,29 +231,29 @@ def test_attention_that_is_not_paged(run, causal):
         expected = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=causal)
         assert_close(out[rows].float().transpose(0, 1), expected, **ROUNDING)
         last = (heads[0][:, -1:] @ heads[1].mT / 4).logsumexp(-1)
-        assert_close(totals[:, rows][:, -1:], last, **ROUNDING)
+        assert_close(lse[:, rows][:, -1:], last, **ROUNDING)
 
 
-def test_merging_attention(run):
-    parts, totals = noise(2, 5, 2, 16), torch.randn(2, 2, 5)
-    totals[0, :, 1], parts[0, 1] = torch.inf, 0
-    given = (parts[0], totals[0], parts[1], totals[1])
+def test_merge_attn_states(run):
+    parts, lse = noise(2, 5, 2, 16), torch.randn(2, 2, 5)
+    lse[0, :, 1], parts[0, 1] = torch.inf, 0
+    given = (parts[0], lse[0], parts[1], lse[1])
     got, expected = ((noise(5, 2, 16), torch.randn(2, 5)) for _ in range(2))
     merge_attn_states(expected[0], *given, expected[1])
-    run(lambda: ops.merge_attn_states(got[0], *given, got[1]), parts, totals)
+    run(lambda: ops.merge_attn_states(got[0], *given, got[1]), parts, lse)
     assert_close(got, expected, **ROUNDING)
 
 
-def test_the_embedding_of_a_shard(run):
+def test_vocab_parallel_embedding(run):
     ids, weight, shard = (
         torch.tensor([0, 8, 13, 14, 100, 101, 102]),
         noise(10, 16),
         (8, 14, 2, 100, 102),
     )
-    rows, foreign = vocab_parallel_embedding.get_masked_input_and_mask(ids, *shard)
+    rows, is_outside_shard = vocab_parallel_embedding.get_masked_input_and_mask(ids, *shard)
     out = noise(7, 16)
     run(lambda: torch.ops._C.vocab_parallel_embedding(out, ids, weight, *shard), ids)
-    assert torch.equal(out, weight[rows] * ~foreign[:, None])
+    assert torch.equal(out, weight[rows] * ~is_outside_shard[:, None])
 
 
 def test_repetition_penalties(run):
@@ -258,7 +264,7 @@ def test_repetition_penalties(run):
     assert_close(logits, expected)
 
 
-def test_the_view_of_pinned_memory_shares_it(run):
+def test_cuda_view_shares_pinned_memory_and_copies_pageable_memory(run):
     pinned, pageable = torch.ones(2, device="cpu", pin_memory=True), torch.ones(2, device="cpu")
     shared, copied = map(torch.ops._C.get_cuda_view_from_cpu_tensor, (pinned, pageable))
     pinned += 1
@@ -266,7 +272,7 @@ def test_the_view_of_pinned_memory_shares_it(run):
     assert run(lambda: shared * 10 + copied, pinned).tolist() == [21, 21]
 
 
-def test_a_weak_reference_has_the_address_and_no_claim():
+def test_weak_ref_tensor_keeps_the_address_but_not_the_allocation():
     x, pool = torch.ones(1 << 20), torch.cuda.graph_pool_handle()
     with torch.cuda.graph(first := torch.cuda.CUDAGraph(), pool=pool):
         weak = torch.ops._C.weak_ref_tensor(x * 2)
@@ -281,21 +287,21 @@ def test_a_weak_reference_has_the_address_and_no_claim():
 def test_causal_conv1d():
     x, weight, states = torch.randn(13, 8).T, torch.randn(8, 4), torch.zeros(3, 3, 8).mT
     fresh = torch.tensor([False, False])
-    out = causal_conv1d_fn(x, weight, None, states, whole(0, 3, 13), whole(2, 1), fresh, None)
+    out = causal_conv1d_fn(x, weight, None, states, int32s(0, 3, 13), int32s(2, 1), fresh, None)
     for rows, block in ((slice(0, 3), 2), (slice(3, 13), 1)):
         expected = torch.conv1d(x[:, rows], weight[:, None], padding=3, groups=8)[:, :-3]
         assert_close(out[:, rows], expected)
         assert_close(states[block], x[:, rows][:, -3:])
 
 
-def test_a_stand_in_refuses_host_memory():
+def test_kernel_rejects_a_host_tensor():
     with pytest.raises(RuntimeError):
         ops.rms_norm(noise(1, 8), noise(1, 8), noise(8).cpu(), 1e-2)
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [True, False])
-def test_routing(run, score, renormalize):
+def test_moe_topk_routing(run, score, renormalize):
     logits, bias = torch.randn(6, 8), torch.randn(8) / 10
     weights, experts, sources = torch.empty(6, 2), *torch.empty(2, 6, 2, dtype=torch.int32)
     choose = getattr(torch.ops._moe_C, f"topk_{score}")
@@ -308,7 +314,7 @@ def test_routing(run, score, renormalize):
     assert_close(weights, picked / (picked.sum(1, keepdim=True) if renormalize else 1))
 
 
-def test_experts_run_through_vllms_own_triton_kernel(run):
+def test_fused_experts_runs_vllms_triton_kernel(run):
     from vllm.model_executor.layers.fused_moe import fused_experts
 
     x, up, down = noise(5, 32), noise(4, 64, 32) / 6, noise(4, 32, 32) / 6
@@ -321,10 +327,10 @@ def test_experts_run_through_vllms_own_triton_kernel(run):
     assert_close(out.float(), (parts * weights[..., None]).sum(1), **ROUNDING)
 
 
-def test_the_latent_cache_is_written_and_gathered(run):
+def test_mla_cache_write_and_gather(run):
     latents, rotary, cache = noise(4, 512), noise(4, 64), noise(3, 16, 576)
     slots, before, out = torch.tensor([32, -1, 33, 16]), cache.clone(), noise(3, 576)
-    table, bounds, one = whole(2, 1)[:, None], whole(0, 2, 3), torch.ones(1)
+    table, bounds, one = int32s(2, 1)[:, None], int32s(0, 2, 3), torch.ones(1)
 
     def write_and_gather():
         ops.concat_and_cache_mla(latents, rotary, cache, slots, "auto", one)
@@ -335,8 +341,8 @@ def test_the_latent_cache_is_written_and_gathered(run):
     assert (cache != before).any(2).sum() == 3
 
 
-def test_the_indexer_chooses_each_rows_best_keys(run):
-    logits, starts, ends = torch.randn(2, 12), whole(0, 9), whole(9, 11)
+def test_top_k_per_row_prefill(run):
+    logits, starts, ends = torch.randn(2, 12), int32s(0, 9), int32s(9, 11)
     out = torch.empty(2, 4, dtype=torch.int32)
     run(
         lambda: torch.ops._C.top_k_per_row_prefill(logits, starts, ends, out, 2, 12, 1, 4),
@@ -354,39 +360,41 @@ def test_sparse_attention_sees_only_the_chosen_keys(run):
     attend = torch.ops._flashmla_C.sparse_prefill_fwd
     out = run(lambda: attend(q, keys, chosen, 0.3, 512, None, None, None), q, chosen)[0]
     for row, count in enumerate((128, 5)):
-        own = keys[chosen[row, 0, :count].long(), 0].float()
+        chosen_keys = keys[chosen[row, 0, :count].long(), 0].float()
         assert_close(
-            out[row].float(), (q[row].float() @ own.T * 0.3).softmax(1) @ own[:, :512], **ROUNDING
+            out[row].float(),
+            (q[row].float() @ chosen_keys.T * 0.3).softmax(1) @ chosen_keys[:, :512],
+            **ROUNDING,
         )
 
 
 def _decode(q, starts, longest=1, version=2, block=16, **options):
-    """Over sequences of 20 keys each."""
+    """Run paged FlashAttention over sequences of 20 keys each. `longest` is max_seqlen_q."""
     batch, head = len(starts) - 1, q.shape[2]
     torch.manual_seed(1)
     k, v = noise(2, 2 * batch, block, 2, head)
     table = torch.arange(2 * batch, dtype=torch.int32).view(batch, 2)
-    common = {"cu_seqlens_q": starts, "seqused_k": whole(*[20] * batch), "block_table": table}
+    common = {"cu_seqlens_q": starts, "seqused_k": int32s(*[20] * batch), "block_table": table}
     common |= {"max_seqlen_q": longest, "max_seqlen_k": 20, "causal": True} | options
     return flash_attn_varlen_func(q, k, v, fa_version=version, **common)
 
 
-def test_a_longest_query_of_one_drops_causality():
+def test_max_seqlen_q_of_one_disables_the_causal_mask():
     q = noise(1, 2, 32).repeat(3, 1, 1)
-    masked, unmasked = _decode(q, whole(0, 3), longest=3), _decode(q, whole(0, 3), longest=1)
+    masked, unmasked = _decode(q, int32s(0, 3), longest=3), _decode(q, int32s(0, 3), longest=1)
     assert_close(unmasked, masked[-1:].expand(3, -1, -1), **ROUNDING)
     assert not torch.allclose(unmasked[0], masked[0], atol=1e-3)
 
 
-def test_a_grouped_decode_writes_its_rows_of_padding():
+def test_grouped_query_decode_writes_its_padding_rows():
     q, out = noise(2, 4, 32), torch.full((2, 4, 32), 9, dtype=torch.bfloat16)
-    _decode(q, whole(0, 1, 1), out=out)
-    assert_close(out, _decode(q, whole(0, 1, 2)), **ROUNDING)
+    _decode(q, int32s(0, 1, 1), out=out)
+    assert_close(out, _decode(q, int32s(0, 1, 2)), **ROUNDING)
 
 
-def test_rows_past_the_tiles_of_the_longest_query_are_not_written():
+def test_rows_beyond_the_tiles_for_max_seqlen_q_are_not_written():
     out = torch.full((70, 2, 32), 9, dtype=torch.bfloat16)
-    _decode(noise(70, 2, 32), whole(0, 70), longest=2, out=out, causal=False)
+    _decode(noise(70, 2, 32), int32s(0, 70), longest=2, out=out, causal=False)
     assert (out == 9).all(2).all(1).nonzero().flatten().tolist() == [*range(64, 70)]
 
 
@@ -402,7 +410,7 @@ def test_rows_past_the_tiles_of_the_longest_query_are_not_written():
     ],
     ids=["block", "odd-head", "large-head", "wide-counts", "wide-table", "table-rows"],
 )
-def test_attention_refuses_what_its_kernel_cannot_take(head, options):
+def test_attention_rejects_unsupported_arguments(head, options):
     dtype = options.get("dtype", torch.int64)
     given = {
         name: torch.tensor(value, dtype=dtype) if isinstance(value, list) else value
@@ -410,14 +418,14 @@ def test_attention_refuses_what_its_kernel_cannot_take(head, options):
         if name != "dtype"
     }
     with pytest.raises(RuntimeError):
-        _decode(noise(1, 2, head), whole(0, 1), **given)
+        _decode(noise(1, 2, head), int32s(0, 1), **given)
 
 
-def test_top_p_meets_at_its_barriers():
+def test_triton_top_p_with_barriers_matches_pytorch():
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
 
-    logits, shares = torch.randn(2, 20_000), torch.tensor([0.9, 0.5])
-    kept = apply_top_k_top_p_triton(logits.clone(), None, shares).isfinite().sum(1)
-    expected = apply_top_k_top_p_pytorch(logits, None, shares).isfinite().sum(1)
+    logits, top_p = torch.randn(2, 20_000), torch.tensor([0.9, 0.5])
+    kept = apply_top_k_top_p_triton(logits.clone(), None, top_p).isfinite().sum(1)
+    expected = apply_top_k_top_p_pytorch(logits, None, top_p).isfinite().sum(1)
     assert_close(kept, expected, atol=2, rtol=0)

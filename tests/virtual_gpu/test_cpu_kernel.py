@@ -15,12 +15,12 @@ def doubled(values):
     return values * 2
 
 
-def test_its_result_is_a_cuda_tensor():
+def test_result_is_a_cuda_tensor():
     result = torch.ops.users.doubled(torch.ones(2, device="cuda"))
     assert (result.is_cuda, result.tolist()) == (True, [2, 2])
 
 
-def test_a_graph_runs_it_on_each_replay():
+def test_kernel_runs_on_each_graph_replay():
     values, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = torch.ops.users.doubled(values)

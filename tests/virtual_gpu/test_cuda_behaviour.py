@@ -1,4 +1,6 @@
-"""What the virtual GPU claims of CUDA. It needs torch alone, and holds on a real GPU too:
+"""The CUDA behaviour that the virtual GPU emulates.
+
+These tests need only torch, and are written to pass on a real GPU too:
 
 python tests/virtual_gpu/test_cuda_behaviour.py
 """
@@ -39,12 +41,13 @@ def captured(work, pool=None):
     return graph, result
 
 
-def numbers(*values):
+def cuda_tensor(*values):
     return torch.tensor(values, device="cuda")
 
 
 def is_refused(name):
-    x = numbers(1.0, 2.0)
+    """Return True if capturing the named synchronizing operation in a CUDA graph raises."""
+    x = cuda_tensor(1.0, 2.0)
     SYNCS[name](x)
     try:
         captured(lambda: SYNCS[name](x))
@@ -55,22 +58,22 @@ def is_refused(name):
 
 class CudaBehaviour(unittest.TestCase):
     def test_replay_reads_and_writes_the_captured_buffers(self):
-        x = numbers(1.0, 2.0)
+        x = cuda_tensor(1.0, 2.0)
         graph, y = captured(lambda: (x * 2 + 1)[1:])
-        x.copy_(numbers(5.0, 7.0))
+        x.copy_(cuda_tensor(5.0, 7.0))
         graph.replay()
         self.assertEqual(y.tolist(), [15.0])
 
     def test_python_does_not_run_at_replay(self):
-        state = {"x": numbers(1.0), "factor": 2}
+        state = {"x": cuda_tensor(1.0), "factor": 2}
         kept_alive = state["x"]
         graph, y = captured(lambda: state["x"] * state["factor"])
-        state.update(x=numbers(100.0), factor=3)
+        state.update(x=cuda_tensor(100.0), factor=3)
         graph.replay()
         self.assertEqual(y.item(), 2 * kept_alive.item())
 
     def test_capture_runs_nothing(self):
-        x = numbers(0.0)
+        x = cuda_tensor(0.0)
         graph, _ = captured(lambda: x.add_(1))
         self.assertEqual(x.item(), 0)
         graph.replay()
@@ -90,20 +93,20 @@ class CudaBehaviour(unittest.TestCase):
         library = torch.library.Library("behaviour", "DEF")
         library.define("double(Tensor x) -> Tensor")
         library.impl("double", lambda x: calls.append(1) or x * 2, "CompositeExplicitAutograd")
-        x = numbers(1.0)
+        x = cuda_tensor(1.0)
         graph, y = captured(lambda: torch.ops.behaviour.double(x))
         x.fill_(4)
         graph.replay()
         self.assertEqual((y.item(), calls), (8, [1]))
 
     def test_index_minus_one_is_the_last_row(self):
-        cache, slots, row = numbers(1.0, 2.0, 3.0), numbers(-1), numbers(9.0)
+        cache, slots, row = cuda_tensor(1.0, 2.0, 3.0), cuda_tensor(-1), cuda_tensor(9.0)
         graph, _ = captured(lambda: cache.index_put_((slots,), row))
         graph.replay()
         self.assertEqual(cache.tolist(), [1, 2, 9])
 
     def test_capturing_is_reported(self):
-        x = numbers(1.0)
+        x = cuda_tensor(1.0)
         _, (during, _) = captured(lambda: (torch.cuda.is_current_stream_capturing(), x + 1))
         self.assertEqual((during, torch.cuda.is_current_stream_capturing()), (True, False))
 
@@ -112,7 +115,7 @@ class CudaBehaviour(unittest.TestCase):
             with self.subTest(name):
                 if IS_VIRTUAL:
                     self.assertTrue(is_refused(name))
-                else:  # A failed capture spoils a real context, so each gets a process.
+                else:  # A failed capture corrupts a real CUDA context, so use a subprocess.
                     self.assertEqual(
                         subprocess.call([sys.executable, __file__, "--refuse", name]), 0
                     )
@@ -143,31 +146,31 @@ class CudaBehaviour(unittest.TestCase):
                 source += 1
                 self.assertEqual((moved.device.type, moved.item()), (there, 0))
 
-    def test_a_tensor_that_is_already_there_is_returned_itself(self):
-        x, host, pinned = numbers(1.0), torch.ones(1), torch.ones(1, pin_memory=True)
+    def test_moving_a_tensor_to_its_own_device_returns_it(self):
+        x, host, pinned = cuda_tensor(1.0), torch.ones(1), torch.ones(1, pin_memory=True)
         for same in (x.cuda(), x.to("cuda"), x.to(x.device, non_blocking=True), x.to(0)):
             self.assertIs(same, x)
         self.assertIs(host.cpu(), host)
         self.assertIs(pinned.pin_memory(), pinned)
 
-    def test_a_tensor_knows_its_side(self):
-        x = numbers(1.0, 2.0)
+    def test_derived_tensors_keep_their_device(self):
+        x = cuda_tensor(1.0, 2.0)
         for made in (x + 1, x[1:], x.clone(), x.new_ones(1), torch.zeros_like(x), copy.deepcopy(x)):
             self.assertEqual((made.is_cuda, str(made.device)), (True, "cuda:0"))
         self.assertFalse(torch.zeros_like(x, device="cpu").is_cuda)
         self.assertRaises(TypeError, x.numpy)
 
-    def test_pinned_memory_is_told_by_address(self):
+    def test_is_pinned_depends_on_the_address(self):
         pinned = torch.zeros(4, pin_memory=True)
-        download = numbers(1.0).to("cpu", non_blocking=True)
+        download = cuda_tensor(1.0).to("cpu", non_blocking=True)
         for tensor in (pinned, pinned[1:], torch.from_numpy(pinned.numpy()[2:]), download):
             self.assertTrue(tensor.is_pinned())
-        for tensor in (torch.zeros(4), pinned.clone(), pinned + 1, numbers(1.0).cpu()):
+        for tensor in (torch.zeros(4), pinned.clone(), pinned + 1, cuda_tensor(1.0).cpu()):
             self.assertFalse(tensor.is_pinned())
 
-    def test_mixing_sides_raises(self):
-        x, host, index = numbers(1.0, 2.0), torch.ones(2), numbers(0)
-        mixtures = (
+    def test_mixing_host_and_device_tensors_raises(self):
+        x, host, index = cuda_tensor(1.0, 2.0), torch.ones(2), cuda_tensor(0)
+        mixed_operations = (
             lambda: x + host,
             lambda: host + x,
             lambda: host.pin_memory() * x,
@@ -179,62 +182,62 @@ class CudaBehaviour(unittest.TestCase):
             lambda: x.index_select(0, index.cpu()),
             lambda: torch.rand(1, device="cuda", generator=torch.Generator()),
         )
-        for mixture in mixtures:
-            self.assertRaises(RuntimeError, mixture)
+        for operation in mixed_operations:
+            self.assertRaises(RuntimeError, operation)
 
-    def test_host_scalars_and_indices_are_no_mixture(self):
-        x = numbers(1.0, 2.0)
+    def test_host_scalars_and_indices_are_allowed_with_device_tensors(self):
+        x = cuda_tensor(1.0, 2.0)
         self.assertEqual((x * torch.tensor(3.0)).tolist(), [3, 6])
         self.assertEqual(x[torch.tensor([1, 0])].tolist(), [2, 1])
 
     def test_outputs_and_tensors_are_resized(self):
-        x, out = numbers(1.0, 2.0), torch.empty(0, device="cuda")
+        x, out = cuda_tensor(1.0, 2.0), torch.empty(0, device="cuda")
         self.assertEqual(torch.mul(x, 2, out=out).tolist(), [2, 4])
         self.assertEqual(x.resize_(5)[:2].tolist(), [1, 2])
         self.assertEqual(x.new_empty(0).set_(out.untyped_storage(), 1, (1,)).tolist(), [4])
 
-    def test_the_device_draws_numbers_of_its_own(self):
-        def drawn(seed):
+    def test_device_has_its_own_random_generator(self):
+        def random_values(seed):
             generator = torch.Generator(device="cuda").manual_seed(seed)
             return torch.rand(4, device="cuda", generator=generator).tolist()
 
-        self.assertEqual(drawn(1), drawn(1))
-        self.assertNotEqual(drawn(1), drawn(2))
+        self.assertEqual(random_values(1), random_values(1))
+        self.assertNotEqual(random_values(1), random_values(2))
         host_state = torch.get_rng_state()
         torch.cuda.manual_seed(1)
-        self.assertEqual(torch.rand(4, device="cuda").tolist(), drawn(1))
+        self.assertEqual(torch.rand(4, device="cuda").tolist(), random_values(1))
         self.assertTrue(torch.equal(torch.get_rng_state(), host_state))
 
-    def test_an_output_means_nothing_before_the_first_replay(self):
-        x = numbers(3.25)
+    def test_output_is_undefined_before_the_first_replay(self):
+        x = cuda_tensor(3.25)
         graph, y = captured(lambda: x * 7)
         self.assertNotEqual(y.item(), 22.75)
         graph.replay()
         self.assertEqual(y.item(), 22.75)
 
     def test_addresses_and_shapes_are_frozen(self):
-        weight, rows = numbers(1.0), numbers(1.0, 2.0)
+        weight, rows = cuda_tensor(1.0), cuda_tensor(1.0, 2.0)
         kept_alive = weight.data
         graph, y = captured(lambda: weight * rows)
-        weight.data = numbers(50.0)
+        weight.data = cuda_tensor(50.0)
         rows.unsqueeze_(1)
         graph.replay()
         self.assertEqual(y.tolist(), [kept_alive.item(), 2])
 
     def test_host_work_runs_during_capture_and_not_at_replay(self):
-        x, host, scalar = numbers(1.0), torch.tensor([1, 4]), torch.tensor(2.0)
+        x, host, scalar = cuda_tensor(1.0), torch.tensor([1, 4]), torch.tensor(2.0)
         graph, y = captured(lambda: x * host.add_(1).tolist()[1] * host.numpy()[0] * scalar)
         scalar += 100
         graph.replay()
         self.assertEqual((y.item(), host.tolist()), (20, [2, 5]))
 
     def test_a_captured_copy_reads_and_writes_pinned_memory_at_replay(self):
-        source, target = (torch.zeros(1, pin_memory=True) for _ in range(2))
-        graph, _ = captured(lambda: target.copy_(source.cuda(non_blocking=True) + 1, True))
+        source, destination = (torch.zeros(1, pin_memory=True) for _ in range(2))
+        graph, _ = captured(lambda: destination.copy_(source.cuda(non_blocking=True) + 1, True))
         source += 5
         graph.replay()
         torch.cuda.synchronize()
-        self.assertEqual(target.item(), 6)
+        self.assertEqual(destination.item(), 6)
 
     def test_graphs_in_one_pool_share_what_was_freed(self):
         x, pool = torch.ones(1 << 20, device="cuda"), torch.cuda.graph_pool_handle()
@@ -247,11 +250,11 @@ class CudaBehaviour(unittest.TestCase):
         self.assertEqual(y[0].item(), 2)
 
     def test_a_capture_spreads_only_to_a_stream_that_waits_on_it(self):
-        joined, apart, side = numbers(0.0), numbers(0.0), torch.cuda.Stream()
+        joined, independent, side = cuda_tensor(0.0), cuda_tensor(0.0), torch.cuda.Stream()
 
         def fork_and_join():
             with torch.cuda.stream(side):
-                apart.add_(1)
+                independent.add_(1)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 joined.add_(1)
@@ -260,20 +263,20 @@ class CudaBehaviour(unittest.TestCase):
         graph, _ = captured(fork_and_join)
         graph.replay()
         graph.replay()
-        self.assertEqual((joined.item(), apart.item()), (2, 1))
+        self.assertEqual((joined.item(), independent.item()), (2, 1))
 
     @unittest.skipUnless(IS_VIRTUAL, "a GPU leaves whatever was there")
-    def test_uninitialised_memory_is_poison(self):
+    def test_uninitialised_memory_is_poisoned(self):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             self.assertTrue(torch.empty(3, dtype=dtype, device="cuda").isnan().all())
-        self.assertGreater(torch.empty_like(numbers(1)).item(), 1 << 40)
+        self.assertGreater(torch.empty_like(cuda_tensor(1)).item(), 1 << 40)
 
     def test_compiled_code_takes_device_tensors(self):
         compiled = torch.compile(lambda x: x * torch.ones(2, device=x.device) + 1, fullgraph=True)
-        self.assertEqual(compiled(numbers(1.0, 2.0)).tolist(), [2, 3])
+        self.assertEqual(compiled(cuda_tensor(1.0, 2.0)).tolist(), [2, 3])
 
     def test_an_event_orders_two_streams(self):
-        x, side, ready = numbers(1.0), torch.cuda.Stream(), torch.cuda.Event()
+        x, side, ready = cuda_tensor(1.0), torch.cuda.Stream(), torch.cuda.Event()
         x += 1
         ready.record()
         side.wait_event(ready)

@@ -1,4 +1,4 @@
-"""Kernels on bare values, held to what the interpreter makes of the same source."""
+"""Compare Triton kernels run directly on NumPy values with the same kernels in the interpreter."""
 
 import functools
 import runpy
@@ -59,11 +59,11 @@ STATEMENTS = [
     "tl.store(p + 1, $b, mask=$a > 0)",
     "for i in range(tl.load(p) % 3, tl.load(q) % 5): see(i)",
 ]
-BARE_TYPES = [torch.int32, torch.int64] * 3 + [torch.float32, torch.bool]
+DIRECT_TYPES = [torch.int32, torch.int64] * 3 + [torch.float32, torch.bool]
 tensors = st.builds(
     lambda values, dtype: torch.tensor(values).to(dtype).cuda(),
     st.lists(numbers, min_size=4, max_size=4),
-    st.sampled_from(BARE_TYPES),
+    st.sampled_from(DIRECT_TYPES),
 ) | floats.map(torch.Tensor.float)
 forms = st.sampled_from(["block", "scalar", "literal", "argument"])
 folder = tempfile.TemporaryDirectory()
@@ -86,6 +86,7 @@ def described(value):
 
 
 def outcome(kernel, left, right, number, *forms):
+    """Return the values that the kernel computed and its inputs' final bytes, or "refused"."""
     seen, left, right = [], left.clone(), right.clone()
     try:
         kernel[(1,)](
@@ -97,7 +98,7 @@ def outcome(kernel, left, right, number, *forms):
 
 
 @pytest.mark.parametrize("statement", STATEMENTS)
-def test_a_statement(statement):
+def test_direct_execution_matches_the_interpreter(statement):
     kernel, accepted = kernel_of(statement), []
     assert calls.rewritten(kernel.fn)
 

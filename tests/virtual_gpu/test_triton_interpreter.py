@@ -1,4 +1,7 @@
-"""What only the virtual GPU's Triton has: short cuts, lockstep, and a check of addresses."""
+"""The virtual GPU's additions to the Triton interpreter: fast paths, lockstep and bounds checks.
+
+Lockstep runs all the programs of a launch at once, where the interpreter runs them one by one.
+"""
 
 import ast
 import contextlib
@@ -36,8 +39,8 @@ TYPES = (
     torch.bfloat16,
 )
 REFUSALS = (IncompatibleTypeErrorImpl, ValueError, TypeError, ArithmeticError, AssertionError)
-EDGES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
-numbers = st.integers(-9, 9) | st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1)
+BOUNDARY_VALUES = (0, 1, -1, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63))
+numbers = st.integers(-9, 9) | st.sampled_from(BOUNDARY_VALUES) | st.integers(-(2**63), 2**63 - 1)
 tensors = st.builds(
     lambda values, dtype: torch.tensor(values).to(dtype).cuda(),
     st.lists(numbers, min_size=4, max_size=4),
@@ -56,7 +59,7 @@ def interpreted():
 
 
 @pytest.fixture(params=[0, 1], ids=["interpreted", "direct"])
-def either_way(request, monkeypatch):
+def interpreted_or_direct(request, monkeypatch):
     monkeypatch.setattr(launcher, "_MOST_DIRECT_PROGRAMS", request.param)
 
 
@@ -75,7 +78,7 @@ def operand(form, pointer, number, literal):
 
 
 def outcome(body, left, right, number):
-    """Each value's type and bytes, then the memory, or else that Triton refuses it."""
+    """Return the type, shape and bytes of each result and the inputs' final bytes, or "refused"."""
     seen, left, right = [], left.clone(), right.clone()
     try:
         run[(1,)](lambda *given: seen.extend(body(*given)), left, right, number, number)
@@ -91,14 +94,14 @@ def assert_as_without_shortcuts(*arguments):
     with contextlib.ExitStack() as stack:
         for owner, name, _ in SHORTCUTS:
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).slow_path))
-        plain = outcome(*arguments)
-    assert outcome(*arguments) == plain
+        expected = outcome(*arguments)
+    assert outcome(*arguments) == expected
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 @settings(seeded, max_examples=150)
 @given(tensors, tensors, scalars, forms, forms)
-def test_an_operator(name, left, right, number, left_form, right_form):
+def test_operator_fast_path(name, left, right, number, left_form, right_form):
     def body(left, right, *scalars):
         a, b = operand(left_form, left, *scalars), operand(right_form, right, *scalars)
         if hasattr(operator, f"__{name}__"):
@@ -118,18 +121,18 @@ floats = st.builds(
 @pytest.mark.parametrize("name", ["int32", "int64", "float32", "float16", "bfloat16"])
 @settings(seeded, max_examples=100)
 @given(tensors | floats, st.sampled_from(["block", "column", "scalar"]))
-def test_a_cast_and_a_store_that_casts(name, values, form):
+def test_cast_and_casting_store_fast_paths(name, values, form):
     def body(left, right, *scalars):
         tl.store(right + tl.arange(0, 4), operand("block", left, *scalars))
         return [operand(form, left, *scalars).to(getattr(tl, name))]
 
-    target = torch.zeros(4, dtype=getattr(torch, name), device="cuda")
-    assert_as_without_shortcuts(body, values, target, 0)
+    destination = torch.zeros(4, dtype=getattr(torch, name), device="cuda")
+    assert_as_without_shortcuts(body, values, destination, 0)
 
 
 @settings(seeded, max_examples=300)
 @given(tensors | floats, tensors | floats, scalars, forms, forms, forms)
-def test_a_choice(left, right, number, condition_form, left_form, right_form):
+def test_where_fast_path(left, right, number, condition_form, left_form, right_form):
     def body(left, right, *scalars):
         a, b = operand(left_form, left, *scalars), operand(right_form, right, *scalars)
         return [tl.where(operand(condition_form, right, *scalars) > 0, a, b)]
@@ -138,7 +141,7 @@ def test_a_choice(left, right, number, condition_form, left_form, right_form):
 
 
 @pytest.mark.parametrize("ends", [(0, 4), (4, 12), (0, 3), (4, 4), (0.0, 4)])
-def test_a_range(ends):
+def test_arange_fast_path(ends):
     def body(*unused):
         return [tl.arange(*ends), tl.arange(*ends)]
 
@@ -158,7 +161,7 @@ def test_the_autotuner_picks_the_fewest_programs():
 
 @seeded
 @given(tensors, forms, st.lists(st.sampled_from([None, slice(None), slice(1)]), max_size=3))
-def test_new_axes(values, form, axes):
+def test_indexing_fast_path(values, form, axes):
     def body(left, right, *scalars):
         return [operand(form, left, *scalars)[tuple(axes)]]
 
@@ -167,7 +170,7 @@ def test_new_axes(values, form, axes):
 
 @seeded
 @given(tensors, tensors, numbers, forms)
-def test_pointer_arithmetic(left, right, number, form):
+def test_pointer_arithmetic_fast_path(left, right, number, form):
     def body(left, right, *scalars):
         offset = operand(form, right, *scalars)
         moved = (left + offset, offset + left, left - offset)
@@ -178,7 +181,7 @@ def test_pointer_arithmetic(left, right, number, form):
 
 @settings(seeded, max_examples=300)
 @given(tensors, tensors, scalars, forms, st.sampled_from([None, "lanes", "scalar"]), st.booleans())
-def test_loads_and_stores(left, right, number, form, masking, is_block):
+def test_load_and_store_fast_paths(left, right, number, form, masking, is_block):
     def body(left, right, *scalars):
         at = tl.arange(0, 4) if is_block else 2
         mask = masking and operand("block" if masking == "lanes" else "scalar", right, 0, 0) > 0
@@ -192,7 +195,7 @@ def test_loads_and_stores(left, right, number, form, masking, is_block):
 
 @seeded
 @given(tensors, numbers, st.sampled_from(["block", "scalar"]))
-def test_random_bits(offsets, seed, form):
+def test_randint_fast_path(offsets, seed, form):
     def body(left, right, seed, literal):
         return tl.randint4x(seed, operand(form, left, 0, 0).to(tl.int32))
 
@@ -201,24 +204,24 @@ def test_random_bits(offsets, seed, form):
 
 @triton.jit
 def touch(pointer, offset, HOW: tl.constexpr):
-    lanes = offset + tl.arange(0, 4)
+    indices = offset + tl.arange(0, 4)
     if HOW == "load":
-        tl.load(pointer + lanes)  # load
+        tl.load(pointer + indices)  # load
     elif HOW == "store":
-        tl.store(pointer + lanes, 1)  # store
+        tl.store(pointer + indices, 1)  # store
     elif HOW == "atomic":
-        tl.atomic_add(pointer + lanes, 1)  # atomic
+        tl.atomic_add(pointer + indices, 1)  # atomic
     elif HOW == "indirect":
-        tl.store(tl.load(pointer).to(tl.pointer_type(tl.int64)) + lanes, 7)  # indirect
+        tl.store(tl.load(pointer).to(tl.pointer_type(tl.int64)) + indices, 7)  # indirect
     else:
-        tl.store(pointer + lanes, 1, mask=(lanes >= 0) & (lanes < 4))
+        tl.store(pointer + indices, 1, mask=(indices >= 0) & (indices < 4))
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 @pytest.mark.parametrize("offset", [-1, 1, 1 << 40])
 @pytest.mark.parametrize("how", ["load", "store", "atomic"])
-@pytest.mark.usefixtures("either_way")
-def test_an_access_outside_every_allocation_names_the_kernel_and_line(how, offset, dtype):
+@pytest.mark.usefixtures("interpreted_or_direct")
+def test_out_of_bounds_access_names_the_kernel_and_line(how, offset, dtype):
     lines, first = inspect.getsourcelines(touch.fn)
     line = first + next(at for at, text in enumerate(lines) if text.endswith(f"# {how}\n"))
     values = torch.zeros(4, dtype=dtype, device="cuda")
@@ -231,17 +234,17 @@ def test_an_access_outside_every_allocation_names_the_kernel_and_line(how, offse
     touch[(1,)](values, offset, "masked")
 
 
-@pytest.mark.usefixtures("either_way")
-def test_an_address_inside_a_tensor_is_checked_too():
-    target = torch.zeros(5, dtype=torch.int64, device="cuda")
-    addresses = torch.tensor([target.data_ptr()], device="cuda")
+@pytest.mark.usefixtures("interpreted_or_direct")
+def test_pointer_loaded_from_a_tensor_is_bounds_checked():
+    destination = torch.zeros(5, dtype=torch.int64, device="cuda")
+    addresses = torch.tensor([destination.data_ptr()], device="cuda")
     touch[(1,)](addresses, 1, "indirect")
-    assert target.tolist() == [0, 7, 7, 7, 7]
+    assert destination.tolist() == [0, 7, 7, 7, 7]
     with pytest.raises(IllegalAddressError):
         touch[(1,)](addresses, 2, "indirect")
 
 
-def test_other_inline_assembly_has_no_stand_in():
+def test_unsupported_inline_assembly_raises():
     def body(left, *rest):
         tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(left)], tl.int32, True, 1)
 
@@ -281,7 +284,7 @@ def count_twice(counts, lengths, HOW: tl.constexpr):
 @pytest.mark.parametrize("how", ["loop", "branch", "atomic"])
 @seeded
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=80))
-def test_programs_that_part_ways_store_nothing_twice(how, lengths):
+def test_diverging_programs_store_nothing_twice(how, lengths):
     counts = torch.zeros(len(lengths), dtype=torch.int32, device="cuda")
     with mock.patch.object(running, "_unsupported_kernels", set()):
         count_twice[(len(lengths),)](counts, torch.tensor(lengths, dtype=torch.int32).cuda(), how)
@@ -295,9 +298,9 @@ def test_programs_that_part_ways_store_nothing_twice(how, lengths):
 
 @triton.jit
 def reshaping(values, out, HOW: tl.constexpr):
-    lanes = tl.arange(0, 4)
-    block = tl.load(values + tl.program_id(0) * 16 + lanes[:, None] * 4 + lanes[None, :])
-    tl.store(out + tl.program_id(0) * 4 + lanes, HOW(block))
+    indices = tl.arange(0, 4)
+    block = tl.load(values + tl.program_id(0) * 16 + indices[:, None] * 4 + indices[None, :])
+    tl.store(out + tl.program_id(0) * 4 + indices, HOW(block))
 
 
 @pytest.mark.parametrize(
@@ -313,17 +316,17 @@ def reshaping(values, out, HOW: tl.constexpr):
         lambda x: tl.xor_sum(x, 0),
     ],
 )
-def test_shapes_in_lockstep(how):
+def test_shape_operations_in_lockstep_match_one_by_one(how):
     values = torch.randperm(80, generator=torch.Generator().manual_seed(0)).int().cuda()
-    together, apart = torch.zeros(2, 20, dtype=torch.int32, device="cuda")
+    in_lockstep, one_by_one = torch.zeros(2, 20, dtype=torch.int32, device="cuda")
     with mock.patch.object(running, "_unsupported_kernels", set()):
-        reshaping[(5,)](values, together, how)
+        reshaping[(5,)](values, in_lockstep, how)
     with mock.patch.object(running, "_unsupported_kernels", {"reshaping"}):
-        reshaping[(5,)](values, apart, how)
-    assert together.tolist() == apart.tolist() != [0] * 20
+        reshaping[(5,)](values, one_by_one, how)
+    assert in_lockstep.tolist() == one_by_one.tolist() != [0] * 20
 
 
-def test_an_access_outside_is_found_in_lockstep_too():
+def test_out_of_bounds_access_is_found_in_lockstep():
     lengths, counts = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 5))
     with (
         mock.patch.object(running, "_unsupported_kernels", set()),
@@ -332,7 +335,7 @@ def test_an_access_outside_is_found_in_lockstep_too():
         count_twice[(5,)](counts, lengths, "branch")
 
 
-def test_the_source_of_each_of_vllms_kernels_is_found_as_inspect_finds_it():
+def test_kernel_source_lookup_matches_inspect_for_vllms_kernels():
     import vllm.model_executor.layers.fused_moe.fused_moe
     import vllm.v1.worker.gpu.model_runner  # noqa: F401
 
@@ -349,7 +352,7 @@ def test_the_source_of_each_of_vllms_kernels_is_found_as_inspect_finds_it():
         )
 
 
-def test_a_rewritten_kernel_is_shared_only_while_its_text_is_the_same(tmp_path):
+def test_rewritten_kernel_is_cached_until_its_source_changes(tmp_path):
     (shared := tmp_path / "shared").mkdir()
     path = tmp_path / "kernel.py"
 

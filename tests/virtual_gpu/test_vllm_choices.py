@@ -1,4 +1,4 @@
-"""vLLM picks on the virtual GPU what it picks on an L40S."""
+"""On the virtual GPU, vLLM chooses the same platform, backends and defaults as on an L40S."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from ehs_repro.virtual_gpu.kernels.registry import CPU_IMPLEMENTATIONS
 PROMPT = list(range(3, 40))
 
 
-def test_the_platform_is_vllms_own():
+def test_platform_is_vllms_cuda_platform():
     assert type(current_platform).__module__ == "vllm.platforms.cuda"
     assert (current_platform.is_cuda(), current_platform.device_type) == (True, "cuda")
 
@@ -24,7 +24,7 @@ def test_the_platform_is_vllms_own():
         ({"attention_backend": "TRITON_ATTN", "enforce_eager": True}, "TritonAttentionImpl"),
     ],
 )
-def test_attention_and_defaults(tmp_path, monkeypatch, options, backend):
+def test_attention_backend_defaults_and_logprobs(tmp_path, monkeypatch, options, backend):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4}
@@ -46,26 +46,26 @@ def test_attention_and_defaults(tmp_path, monkeypatch, options, backend):
     llm.llm_engine.engine_core.shutdown()
 
 
-def placeholder(argument, side):
+def placeholder(argument, device):
     kind = str(argument.type)
     simple = {"int": 1, "float": 1.0, "bool": False, "str": ""}
     if kind == "Tensor":
-        return torch.zeros(1, device=side)
+        return torch.zeros(1, device=device)
     return [] if kind.startswith("List") else simple.get(kind)
 
 
-def test_every_other_compiled_operator_says_that_it_has_no_stand_in():
+def test_every_operator_without_a_cpu_implementation_raises_an_error_that_names_it():
     names = torch._C._dispatch_get_all_op_names()
     compiled = [name for name in names if name.startswith(("_C:", "_C_", "_moe_C:", "_vllm_fa"))]
-    lacking = [
+    unimplemented = [
         name for name in compiled if name not in CPU_IMPLEMENTATIONS and "support" not in name
     ]
-    assert {"_C::awq_dequantize", "_C_custom_ar::dispose"} <= set(lacking)
-    for name in lacking:
+    assert {"_C::awq_dequantize", "_C_custom_ar::dispose"} <= set(unimplemented)
+    for name in unimplemented:
         space, _, rest = name.partition("::")
         base, _, overload = rest.partition(".")
         operator = getattr(getattr(getattr(torch.ops, space), base), overload or "default")
-        side = "cuda" if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA") else "cpu"
-        arguments = {a.name: placeholder(a, side) for a in operator._schema.arguments}
+        device = "cuda" if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA") else "cpu"
+        arguments = {a.name: placeholder(a, device) for a in operator._schema.arguments}
         with pytest.raises(NoStandInError, match=base):
             operator(**arguments)

@@ -1,4 +1,4 @@
-"""The write tracker, the lookup of allocations, and the stamped model on the virtual GPU."""
+"""The cache write tracker, allocation lookup, and the stamped test model on the virtual GPU."""
 
 import pytest
 import torch
@@ -55,7 +55,7 @@ def test_an_address_belongs_to_the_outermost_allocation_that_holds_it():
     assert beyond is None or beyond.data_ptr() == start + 256
 
 
-def test_stamps_are_the_same_on_the_host_and_on_a_device():
+def test_stamped_rows_are_the_same_on_host_and_device():
     def stamped(device):
         tokens, positions = (torch.arange(start, start + 40, device=device) for start in (9, 16370))
         features = stamps.features(tokens, positions)
@@ -69,7 +69,7 @@ def test_stamps_are_the_same_on_the_host_and_on_a_device():
         assert torch.equal(host_view, on_the_device.cpu())
 
 
-def test_a_copy_onto_a_part_of_its_source_is_refused():
+def test_overlapping_copy_is_refused():
     numbers = on_device(1, 2, 3, 4)
     with pytest.raises(RuntimeError, match="single memory location"):
         numbers[1:].copy_(numbers[:-1])

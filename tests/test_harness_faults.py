@@ -1,4 +1,4 @@
-"""The harness is broken at each of its seams in turn. No command exits 0 or blames vLLM."""
+"""Break one part of the harness at a time, and check that no command exits 0 or blames vLLM."""
 
 import json
 
@@ -10,12 +10,13 @@ from .helpers import OLD
 
 pytestmark = pytest.mark.engine
 
-# A fault has to look like the harness's own, and not like the patch's that plants it.
-AS_OURS = """
+# Compile the fault under a path inside ehs_repro, so that it is blamed on the harness and not on
+# the patch that injects it.
+AS_HARNESS_CODE = """
 import ehs_repro
 exec(compile({!r}, ehs_repro.__path__[0] + "/worker/broken.py", "exec"), {{}})
 """
-SEAMS = {
+HARNESS_FAULTS = {
     "observer": """
 from ehs_repro.worker.compat import hooks
 hooks.when_worker_is_ready = lambda attach: None
@@ -51,15 +52,16 @@ COMMANDS = {
 }
 
 
-@pytest.fixture(params=SEAMS)
-def broken(request, write, tmp_path, monkeypatch):
+@pytest.fixture(params=HARNESS_FAULTS)
+def broken_harness(request, write, tmp_path, monkeypatch):
+    """The command-line options that inject one fault into the harness."""
     monkeypatch.chdir(tmp_path)
-    return "--patch", write("broken.py", AS_OURS.format(SEAMS[request.param]))
+    return "--patch", write("broken.py", AS_HARNESS_CODE.format(HARNESS_FAULTS[request.param]))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_has_no_verdict(warm_cli, broken, command):
-    finished = warm_cli(command, *broken, "--json", "-", *COMMANDS[command])
+def test_command_gives_no_verdict(warm_cli, broken_harness, command):
+    finished = warm_cli(command, *broken_harness, "--json", "-", *COMMANDS[command])
     assert finished.returncode == 3, finished.stderr
     report = json.loads(finished.stdout)
     if command in ("check", "hunt"):
@@ -69,6 +71,8 @@ def test_a_command_has_no_verdict(warm_cli, broken, command):
         assert {each["cause"] for each in results} in ({"harness"}, {"no-evidence"})
 
 
-def test_bisect_names_no_release(warm_cli, broken, releases):
-    finished = warm_cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED, *broken)
+def test_bisect_blames_no_release(warm_cli, broken_harness, releases):
+    finished = warm_cli(
+        "bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED, *broken_harness
+    )
     assert (finished.returncode, finished.stdout) == (3, ""), finished.stderr

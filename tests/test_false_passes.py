@@ -1,4 +1,4 @@
-"""Runs that could end in exit 0, or in blame for vLLM, with nothing to show for it."""
+"""Runs that could wrongly exit 0, or blame vLLM, without the evidence for that verdict."""
 
 import json
 
@@ -8,23 +8,24 @@ from .helpers import OLD, assert_refused, cli
 
 pytestmark = pytest.mark.engine
 
-BLIND = """
+DISABLE_OBSERVER = """
 from ehs_repro.worker import observers
 observers.{} = lambda *arguments: None
 """
-# The stamped model, whose rows have 256 elements, is left alone.
+# A template for a fault that affects only real architectures. It skips the stamped test model,
+# whose hidden size is 256.
 ON_A_REAL_MODEL = """
 import os, pathlib
 from ehs_repro.worker.planting import around_save
 
-def spoil(save, tensors, path):
+def corrupt(save, tensors, path):
     if tensors["hidden_states"].shape[2] != 256:
         {}
     save(tensors, path)
 
-around_save(spoil)
+around_save(corrupt)
 """
-OURS_ON_A_REAL_MODEL = """
+HARNESS_FAULT_ON_A_REAL_MODEL = """
 from ehs_repro.worker import observers
 observers.CaptureObserver = None
 """
@@ -37,18 +38,18 @@ def run(warm_cli, command, *arguments):
 
 
 @pytest.fixture(autouse=True)
-def findings_go_elsewhere(tmp_path, monkeypatch):
+def run_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("part", ["attach", "watch_races"])
-def test_a_race_case_that_nothing_watched_does_not_pass(warm_cli, write, part):
-    blind = ("--patch", write("blind.py", BLIND.format(part)))
-    status, report = run(warm_cli, "case", "race-slot-mapping", "--vllm", OLD, *blind)
+def test_race_case_does_not_pass_without_its_observers(warm_cli, write, part):
+    patch = ("--patch", write("blind.py", DISABLE_OBSERVER.format(part)))
+    status, report = run(warm_cli, "case", "race-slot-mapping", "--vllm", OLD, *patch)
     assert (status, report["results"][0]["verdict"]) == (3, "error")
 
 
-def test_the_stamped_model_refuses_token_minus_one(warm_cli, write):
+def test_stamped_model_raises_on_token_id_minus_one(warm_cli, write):
     case = """
 runner = "v1"
 drafts = { method = "eagle", tokens = 3 }
@@ -67,7 +68,7 @@ max_num_seqs = 4
     assert (status, "IndexError" in report["results"][0]["reason"]) == (1, True)
 
 
-def test_an_exception_of_the_judge_is_not_vllms_exit(warm_cli, write):
+def test_exception_in_the_judge_is_blamed_on_the_harness(warm_cli, write):
     broken = write(
         "broken.py", "from ehs_repro.worker.judge import oracle\noracle.Oracle.judge = 0"
     )
@@ -75,7 +76,7 @@ def test_an_exception_of_the_judge_is_not_vllms_exit(warm_cli, write):
     assert (status, "A fault in the harness" in report["results"][0]["reason"]) == (3, True)
 
 
-def test_check_is_not_green_for_a_model_that_vllm_refuses_to_extract_from(warm_cli, tmp_path):
+def test_check_refuses_a_model_without_extraction_support(warm_cli, tmp_path):
     import transformers
 
     transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path / "gpt2")
@@ -86,12 +87,12 @@ def test_check_is_not_green_for_a_model_that_vllm_refuses_to_extract_from(warm_c
     )
 
 
-def test_check_is_not_green_for_a_model_that_does_not_exist(warm_cli):
+def test_check_does_not_pass_for_a_missing_model(warm_cli):
     serve = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
     assert warm_cli("check", "--scaled-only", "--time", 0, "--", *serve).returncode == 3
 
 
-def test_check_is_not_green_for_a_misspelt_connector(warm_cli):
+def test_check_refuses_a_misspelt_connector(warm_cli):
     transfer = {"kv_connector": "ExampleHiddenStateConnector", "kv_role": "kv_producer"}
     serve = ("--enforce-eager", "--kv-transfer-config", json.dumps(transfer))
     assert_refused(
@@ -111,7 +112,7 @@ def test_an_ignored_bug_does_not_hide_that_the_users_model_saves_no_rows(warm_cl
     assert {bug for _, bug, is_ignored in kinds if is_ignored} == {"uncomputed-rows-saved"}
 
 
-def test_an_ignored_bug_does_not_hide_its_exception_on_a_release_that_has_fixed_it(warm_cli, write):
+def test_ignored_bug_does_not_hide_the_same_exception_on_a_fixed_release(warm_cli, write):
     raising = """
 from vllm.v1.core.sched.scheduler import Scheduler
 from ehs_repro.worker.planting import rewrite
@@ -126,14 +127,14 @@ rewrite(Scheduler, "finish_requests", {"assert RequestStatus.is_finished(": "{}[
     assert "KeyError" in report["findings"][0]["message"]
 
 
-def test_a_fault_of_ours_on_the_users_model_is_no_mere_note(warm_cli, write, qwen):
-    options = ("--time", 0, "--patch", write("broken.py", OURS_ON_A_REAL_MODEL))
+def test_harness_fault_on_the_users_model_gives_no_verdict(warm_cli, write, qwen):
+    options = ("--time", 0, "--patch", write("broken.py", HARNESS_FAULT_ON_A_REAL_MODEL))
     serve = (qwen, "--enforce-eager", "--no-enable-chunked-prefill")
     status, report = run(warm_cli, "check", "--scaled-only", *options, "--", *serve)
     assert (status, report["findings"]) == (3, [])
 
 
-def test_a_sweep_with_one_pass_and_faults_of_ours_is_not_green(warm_cli, write, monkeypatch):
+def test_models_does_not_exit_0_with_one_pass_and_one_harness_fault(warm_cli, write, monkeypatch):
     from ehs_repro.commands import models
 
     survey, two = models.survey, ["LlamaForCausalLM", "Qwen3ForCausalLM"]
@@ -151,7 +152,7 @@ def break_on_qwen(watch, worker):
     assert (status, [each["verdict"] for each in report["results"]]) == (3, ["pass", "error"])
 
 
-def test_a_known_failure_does_not_hide_a_fault_of_ours_in_graphs(warm_cli, write):
+def test_known_failure_does_not_hide_a_harness_fault_in_the_graph_run(warm_cli, write):
     fault = """
 from ehs_repro.worker import observers
 observers.watch_replays = lambda worker: worker.is_eager or 1 / 0
@@ -160,16 +161,14 @@ observers.watch_replays = lambda worker: worker.is_eager or 1 / 0
     assert run(warm_cli, "models", "KimiLinearForCausalLM", *options)[0] == 3
 
 
-def test_a_renamed_mixin_does_not_pass_as_a_refusal_of_id_n(edited_vllm):
+def test_renamed_mixin_is_not_mistaken_for_an_unsupported_final_layer_id(edited_vllm):
     checkout = edited_vllm({"EagleModelMixin": "CaptureMixin"})
     finished = cli("models", "LlamaForCausalLM", "--vllm", checkout, "--json", "-")
     (result,) = json.loads(finished.stdout)["results"]
     assert (finished.returncode, "final-state" in result["reason"]) == (3, True)
 
 
-def test_a_finding_on_an_architecture_whose_replay_has_no_verdict_is_kept(
-    warm_cli, write, monkeypatch
-):
+def test_hunt_keeps_a_finding_whose_replay_has_no_verdict(warm_cli, write, monkeypatch):
     from ehs_repro.cases import Case, Request
     from ehs_repro.commands import hunt
     from ehs_repro.search import generate
@@ -192,6 +191,6 @@ def test_a_reply_that_names_a_file_which_was_never_written_fails(warm_cli):
     assert (status, report["results"][0]["findings"][0]["kind"]) == (1, "missing-file")
 
 
-def test_the_fix_of_id_0_works_where_only_some_of_its_models_exist(warm_cli):
+def test_copy_embedding_fix_works_on_a_release_without_all_of_its_models(warm_cli):
     options = ("--vllm", OLD, "--patch", "copy-embedding")
     assert run(warm_cli, "case", "deepseek-embedding", *options)[0] == 0
