@@ -50,8 +50,8 @@ def is_path(vllm: str) -> bool:
 def release_for(vllm: str) -> str:
     """Return the vLLM release whose environment runs this `--vllm` value.
 
-    "latest" is looked up on the package index. A wheel or checkout gives the newest release that is
-    not later than its own version.
+    "latest" is looked up on the package index. For a wheel or checkout, return the newest release
+    that is not later than the version of that wheel or checkout.
     """
     if is_path(vllm):
         with checkouts.unpacked(Path(vllm)) as source:
@@ -133,5 +133,6 @@ def _inspect_interpreter(python: Path) -> Installation:
         )
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise InputError(
-            f"{python} has no vLLM. Install it there, or name a release with --vllm."
+            f"{python} has no vLLM, or failed when asked for vLLM's version. Check that it runs "
+            "and install vLLM there, or name a release with --vllm."
         ) from error

@@ -18,7 +18,10 @@ class DiskBudget:
         self._installed: list[str] = []
 
     def check(self, releases: list[str]) -> None:
-        """Raise InputError if any one uninstalled release exceeds the budget or the free space."""
+        """Raise InputError if a release needs more than `--disk-budget` or the free disk space.
+
+        Each release is checked on its own. Releases that are already installed are skipped.
+        """
         missing = [release for release in releases if not environments.is_installed(release)]
         for release in missing:
             if self._bytes < (needed := install_bytes(release, self.full)):

@@ -61,8 +61,8 @@ def nearest_release(root: Path) -> str:
         if earlier := index.releases(SpecifierSet(f"<={release}")):
             return str(earlier[-1])
     raise InputError(
-        f"{root} has no git tag or version that identifies the vLLM release it is based on. "
-        "Fetch its tags, or name the release with --base."
+        f"{root} has no git tag or version that identifies an installable vLLM release to take "
+        "its dependencies from. Fetch its git tags, or name the release with --base."
     )
 
 

@@ -52,7 +52,7 @@ def _can_be_slim(release: str) -> bool:
 def install_bytes(release: str, full: bool = False) -> int:
     """Return the peak disk space for installing a release, with the GPU libraries if `full`.
 
-    Releases before 0.17 are always installed with them.
+    Releases before 0.17 are always installed with the GPU libraries.
     """
     return _SLIM_BYTES if _can_be_slim(release) and not full else _FULL_BYTES
 
@@ -120,9 +120,10 @@ def using(release: str, progress: Progress, full: bool = False) -> Iterator[Path
 
 
 def _requirements(release: Version, folder: Path) -> list[object]:
-    """Return extra uv arguments that give an old release the dependencies of its own time.
+    """Return extra uv arguments that limit an old vLLM's dependencies to versions of its time.
 
-    Releases before 0.6.2 set no upper bounds on their dependencies.
+    Releases before 0.6.2 need this, because they set no upper bounds on their dependencies. The
+    list is empty for later releases.
     """
     if release >= Version("0.6.2"):
         return []
@@ -187,7 +188,7 @@ def clean_download_caches() -> None:
     """Empty uv's download caches.
 
     The caches hold hard links to each environment's files, so removing an environment frees no
-    space until they are emptied.
+    space until the caches are emptied.
     """
     for cache in ("uv", slim.CACHE):
         # Another install may have locked the cache. The next removal will then clean it.

@@ -93,9 +93,9 @@ class _Package:
             path = self.folder / file
             if not path.exists() or _digest(path.read_bytes()) not in digests:
                 raise InputError(
-                    f"{path} has changed since it was fixed, so nothing was done. If you have "
-                    f"reinstalled vLLM, remove {self.originals}, which holds files saved from the "
-                    "previous installation."
+                    f"{path} has changed since ehs-repro fixed it, or has been deleted, so nothing "
+                    f"was done. If you have reinstalled vLLM, remove {self.originals}, which holds "
+                    "files saved from the previous installation."
                 )
 
     def save_originals(self, changed: Changes) -> None:
@@ -121,7 +121,10 @@ class _Package:
         self._put(path, text)
 
     def undo(self, changed: Changes) -> None:
-        """Undo one call of `apply`, and keep the fixes that were applied before it."""
+        """Put back the files that one call of `apply` changed, and keep the earlier fixes.
+
+        `changed` is that call's result: each file's text before and after.
+        """
         for file, (before, _) in changed.items():
             if self.journal.files[file][0] == _digest(before.encode()):
                 self._restore_file(file)
@@ -179,8 +182,8 @@ class _Package:
 def _opened(folder: Path) -> Iterator[_Package]:
     """Lock a `vllm` package folder against other ehs-repro runs, and yield it for changing.
 
-    Raise InputError if the package is in the harness's cache of releases, if a fixed file has been
-    edited since, or if a file cannot be written.
+    Raise InputError if the package is in the harness's cache of releases, if a file was edited or
+    deleted after ehs-repro fixed it, or if a file cannot be written.
     """
     if folder.resolve().is_relative_to(cache_root().resolve()):
         raise InputError(
@@ -221,7 +224,10 @@ def apply(fixes: Iterable[Fix], folder: Path) -> Changes:
 
 
 def roll_back(changed: Changes, folder: Path) -> None:
-    """Undo the changes that `apply` returned."""
+    """Undo one call of `apply` on the `vllm` package in `folder`, and keep the earlier fixes.
+
+    `changed` is that call's result: each file's text before and after.
+    """
     with _opened(folder) as package:
         package.undo(changed)
 

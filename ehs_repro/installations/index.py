@@ -34,7 +34,10 @@ def parse_release(text: str) -> Version:
 
 
 def finder(no_binary: tuple[str, ...] = ()) -> "PackageFinder":
-    """Return a package finder that uses the user's indexes, certificate and trusted hosts."""
+    """Return a package finder that uses the user's indexes, certificate and trusted hosts.
+
+    For the packages named in `no_binary`, it finds only source distributions.
+    """
     from unearth import PackageFinder
     from unearth.auth import MultiDomainBasicAuth
     from unearth.fetchers import PyPIClient

@@ -34,7 +34,10 @@ def is_slim(environment: Path) -> bool:
 
 
 def install(environment: Path, requirement: str, on_line: Callable[[str], None]) -> None:
-    """Install a requirement and its dependencies into an environment, except the GPU libraries."""
+    """Install a requirement and its dependencies into an environment, except the GPU libraries.
+
+    `on_line` is called with uv's progress lines.
+    """
     python = ("--python", environment)
     plain = ("--no-header", "--no-annotate", "--quiet")
     pinned = run_uv("pip", "compile", "-", *python, *plain, stdin=requirement, cache=CACHE)

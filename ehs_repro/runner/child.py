@@ -22,7 +22,7 @@ class EndedError(Exception):
 
 
 class FloodError(Exception):
-    """The worker process printed more than MAX_OUTPUT_BYTES in reply to one message."""
+    """The worker process printed more than 64 MB (MAX_OUTPUT_BYTES) in reply to one message."""
 
 
 class Child:

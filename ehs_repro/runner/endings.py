@@ -77,8 +77,9 @@ def died(job: Job, status: int | None, log: Path) -> Result:
 def timed_out(job: Job, timeout: float, silence: float) -> Result:
     """Return the result for a job that reached its time limit.
 
-    `silence` is the number of seconds since the worker last reported progress. A long silence is a
-    hang in vLLM, and fails the case. Otherwise the run was merely slow, and ends as an error.
+    `silence` is the number of seconds since the worker last reported progress. If it is at least
+    half of `timeout` (but no less than 3 seconds), or at least 60 seconds, vLLM counts as hung and
+    the case fails. Otherwise the run was merely slow, and ends as an error.
     """
     if silence >= max(_MIN_SILENCE_SECONDS, min(timeout / 2, _ENOUGH_SILENCE_SECONDS)):
         return _failed(
@@ -93,7 +94,11 @@ def timed_out(job: Job, timeout: float, silence: float) -> Result:
 
 
 def cut_off(job: Job, error: Exception) -> Result:
-    """Return the result for a job stopped for printing too much, or for an unwritable log."""
+    """Return the result for a job that was stopped because of its output.
+
+    A FloodError means that the worker printed more than 64 MB. Any other `error` means that the log
+    could not be written.
+    """
     if isinstance(error, FloodError):
         most = MAX_OUTPUT_BYTES >> 20
         reason = f"A limit of ehs-repro: the case was stopped for printing more than {most} MB."

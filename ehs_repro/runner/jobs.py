@@ -65,7 +65,11 @@ def await_result(workers: Workers, child: Child, job: Job, timeout: float) -> Ou
 
 
 def _parse(job: Job, lines: list[str]) -> Result:
-    """Parse the worker's single result line. Anything else gives an error result."""
+    """Parse the result that the worker printed, which must be the only item of `lines`.
+
+    Return an error result that blames the harness if there is no line, more than one line, or a
+    line that is not a valid result.
+    """
     if len(lines) != 1:
         return new_result(
             job,

@@ -69,8 +69,8 @@ def survey(
 ) -> dict[str, Surveyed]:
     """Return each model's layer count once it is scaled down, or why it cannot be tested.
 
-    If `models` is None, cover every architecture that supports extraction, plus those in `also`.
-    `depth` is the minimum number of layers to keep.
+    If `models` is None, cover every architecture that supports hidden-state extraction, plus the
+    architectures named in `also`. `depth` is the minimum number of layers to keep.
     """
     job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
     return _run_survey(workers, job, timeout).models

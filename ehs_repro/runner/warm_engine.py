@@ -9,7 +9,7 @@ from .workers import BrokenWorkerError, Workers
 
 
 class WarmEngine:
-    """A worker process that builds one engine and then runs lists of requests on it in turn.
+    """A worker process that builds one vLLM engine and then runs lists of requests on it in turn.
 
     `built` is the result of building the engine. Call `run` only if `built` is a pass.
     """

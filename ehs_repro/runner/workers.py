@@ -113,7 +113,10 @@ class Workers:
                 return self._fork(log, gpu_model)
 
     def _await_ready(self, child: Child, seconds: float) -> Child:
-        """Wait until the worker prints READY and return it. Close the worker on any error."""
+        """Wait up to `seconds` for the worker `child` to print READY, and return `child`.
+
+        On any error, close the worker and raise.
+        """
         try:
             with self._children_lock:
                 if self.stopped:

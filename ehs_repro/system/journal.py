@@ -40,13 +40,13 @@ def _code_digest() -> str:
 def resuming(
     command: str, inputs: object, restart: bool = False, rules: str | None = None
 ) -> Iterator[Journal]:
-    """Yield the file of work that `command` has already finished for these inputs.
+    """Yield the record of the work that `command` has already finished for these inputs.
 
-    Raise InputError if the same command is already running. The file is deleted when the block
-    completes, and kept if the block raises, so that the next run can resume. With `restart`,
-    earlier entries are discarded. By default only the same ehs-repro source can resume the work.
-    Pass `rules`, a version label for the entries' format, to let any source with that label resume
-    it.
+    The caller adds to the record as it finishes more work. Raise InputError if the same command is
+    already running with the same inputs. The record's file is deleted when the block completes, and
+    kept if the block raises, so that the next run can resume. With `restart`, earlier entries are
+    discarded. By default only the same ehs-repro source can resume the work. Pass `rules`, a
+    version label for the entries' format, to let any source with that label resume the work.
     """
     digest = hashlib.sha256(repr((inputs, rules or _code_digest())).encode()).hexdigest()[:20]
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"

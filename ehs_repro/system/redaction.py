@@ -44,7 +44,10 @@ def _is_secret_name(name: str) -> bool:
 
 
 def _may_be_ordinary_text(value: str) -> bool:
-    """Return True if the value is so short that it could also occur in unrelated text."""
+    """Return True if the value is so short that it could also occur in unrelated text.
+
+    That means fewer than 8 characters, or fewer than 11 if all of them are letters.
+    """
     return len(value) < (_SHORTEST_UNIQUE_WORD if value.isalpha() else _SHORTEST_UNIQUE)
 
 
@@ -132,8 +135,8 @@ def remember_yaml(text: str) -> None:
 def remember_environment() -> None:
     """Register the secrets in environment variables, so that `redact` hides them.
 
-    Short values are skipped, because they may be ordinary text and the user did not pass them to
-    ehs-repro.
+    Values of fewer than 8 characters (11 if all are letters) are skipped, because they may be
+    ordinary text and the user did not pass them to ehs-repro.
     """
     remember_settings({k: v for k, v in os.environ.items() if not _may_be_ordinary_text(v)})
 

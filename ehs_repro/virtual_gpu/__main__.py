@@ -8,7 +8,8 @@ from .environment import GPU_MODELS, restart_on_virtual_gpu
 parser = argparse.ArgumentParser(
     "python -m ehs_repro.virtual_gpu",
     usage="%(prog)s [--card NAME] (SCRIPT | -m MODULE | -c CODE) [ARGUMENTS...]",
-    description="Run Python on the virtual GPU. Other arguments are passed to `python`.",
+    description="Run Python on the virtual GPU, which emulates an NVIDIA GPU on the CPU. All "
+    "arguments except a leading --card or --help are passed to `python`.",
 )
 parser.add_argument("--card", choices=GPU_MODELS, help="The GPU model to emulate. Default: l40s.")
 arguments = sys.argv[1:]

@@ -11,9 +11,9 @@ FAST_PATHS_VARIABLE = "EHS_REPRO_SLOW"
 
 @functools.cache
 def uses_fast_path(name: str) -> bool:
-    """Return True if the optimization `name` is on.
+    """Return True if the optimization `name`, such as "triton-lockstep", is on.
 
-    Setting EHS_REPRO_SLOW to `1` turns all of them off, and a comma-separated list turns off those
-    that it names.
+    Setting EHS_REPRO_SLOW to `1` turns off all of ehs-repro's optional optimizations. Setting it to
+    a comma-separated list of names turns off only the named ones.
     """
     return {"1", name}.isdisjoint(os.environ.get(FAST_PATHS_VARIABLE, "").split(","))

@@ -12,7 +12,11 @@ from .installing import is_active
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("virtual-gpu")
-    group.addoption("--virtual-gpu", action="store_true", help="Run the tests on a virtual GPU.")
+    group.addoption(
+        "--virtual-gpu",
+        action="store_true",
+        help="Run the tests on a virtual GPU, which emulates an NVIDIA GPU on the CPU.",
+    )
     group.addoption(
         "--virtual-gpu-card",
         choices=GPU_MODELS,

@@ -64,7 +64,8 @@ def begin_work(site: Site | None = None) -> Work:
     """Count a new launch on the current stream, and return its `Work` for the race checker.
 
     A `Work` holds the launch's source line (`site`, by default the caller's line), its vector clock
-    and its stream. Any delayed launches that this stream has waited for are run first.
+    and its stream. If this stream has waited for launches that `RaceChecker.delay_stream` held
+    back, those launches are run first.
     """
     stream = current_stream()
     if delayed_stream.waiting:
@@ -75,9 +76,9 @@ def begin_work(site: Site | None = None) -> Work:
 def running_work() -> Work | None:
     """Return the race checker's `Work` (source line and clock) for this thread's running launch.
 
-    Return None if accesses must not be logged: the checker is off, this thread is hidden from it,
-    or a stream is delayed. This is for kernels that access memory without torch operators, such as
-    Triton kernels, and so have to log their own accesses.
+    Kernels that access memory without torch operators, such as Triton kernels, need it to log their
+    own accesses. Return None if accesses must not be logged: the checker is off, the harness has
+    suspended it for this thread, or `RaceChecker.delay_stream` is holding back a stream.
     """
     return (
         getattr(_running, "work", None)
@@ -104,9 +105,10 @@ def track_allocation(tensor: torch.Tensor, site: Site | None = None) -> torch.Te
 
 @contextlib.contextmanager
 def dummy_batches(condition: Callable[[], bool]) -> Iterator[None]:
-    """Within this context, skip launches marked `costly` whenever `condition()` is true.
+    """Within this context, skip slow kernels whenever `condition()` is true.
 
-    The condition must be true only while vLLM runs a dummy batch, whose results it discards.
+    Slow kernels are those launched with `costly=True`, such as attention. The condition must be
+    true only while vLLM runs a start-up dummy batch, whose results it discards.
     """
     _dummy_conditions.append(condition)
     try:

@@ -211,7 +211,10 @@ class _Operator:
         return self._waits
 
     def _is_discarded_product(self, args: tuple[Any, ...]) -> bool:
-        """Return True for a large matmul in a start-up dummy batch, whose result vLLM discards."""
+        """Return True for a large matmul in a start-up dummy batch, whose result vLLM discards.
+
+        A matmul is large if it takes more than 2**27 multiplications.
+        """
         if self._name not in _PRODUCTS or not in_dummy_batch():
             return False
         left, right = _tensors(args)[-2:]

@@ -44,7 +44,7 @@ class RaceChecker:
 
     @staticmethod
     def delay_stream(number: int) -> None:
-        """Queue the launches on stream `number` until something waits for them.
+        """Queue the launches on stream `number` until another stream or the host waits for them.
 
         If this stream made the first access of a race, that access then runs second, which shows
         the damage that the race can do.

@@ -49,15 +49,20 @@ class DelayedStream:
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def _has_due_launch(self, clock: clocks.Clock) -> bool:
-        """Return True if a queued launch must run now, because `clock` counts it as finished."""
+        """Return True if the oldest queued launch must run now.
+
+        It must once the vector clock `clock` counts it as finished, which means that a stream or a
+        thread has waited for it.
+        """
         needed = clock.get((os.getpid(), self.number or 0), 0)
         return any(tick <= needed for tick, _ in list(self.waiting)[:1])
 
     def catch_up(self, clock: clocks.Clock) -> None:
-        """Run the queued launches that the vector clock `clock` counts as finished.
+        """Run this stream's queued launches that the vector clock `clock` counts as finished.
 
-        A background thread first sleeps for up to a second, so that the main thread can get ahead
-        and expose the race.
+        If the calling thread is not the main thread, it first waits for up to a second, or until
+        another thread has run those launches. That lets the main thread get ahead and expose the
+        race.
         """
         deadline = time.monotonic() + (threading.current_thread() is not threading.main_thread())
         while self._has_due_launch(clock) and time.monotonic() < deadline:
@@ -71,9 +76,10 @@ delayed_stream = DelayedStream()
 
 
 def _record_host_wait(clock: clocks.Clock) -> None:
-    """Tell the race checker that this thread has waited for the launches that `clock` counts.
+    """Tell the race checker that this thread has waited for some kernel launches.
 
-    Any of those launches that are still queued on a delayed stream are run now.
+    The vector clock `clock` gives the number of those launches on each stream. Any of them that
+    `RaceChecker.delay_stream` has held back are run now.
     """
     if host_clocks.is_watching():
         clocks.join(host_clocks.thread.clock, clock)

@@ -39,7 +39,8 @@ def _empty_strided(shape: list[int], strides: list[int], dtype: Any = None, **un
 def _zeros(shape: list[int], dtype: Any = None, **unused: Any) -> torch.Tensor:
     """Implement `torch.zeros`, with which vLLM allocates its KV cache.
 
-    Large tensors come from `np.zeros`, which uses no physical memory until it is written.
+    Outside a graph capture, tensors of 1 MiB or more come from `np.zeros`, which uses no physical
+    memory until it is written.
     """
     dtype = dtype or torch.get_default_dtype()
     size = math.prod(shape) * dtype.itemsize

@@ -47,7 +47,11 @@ _GATED: dict[str, Callable[..., Tensor]] = {
 
 
 def _register(name: str, function: Callable[..., Tensor], parts: int) -> None:
-    """Register the operator `_C::name`, which splits its last dimension into `parts` arguments."""
+    """Register `function` as the CPU kernel of vLLM's activation operator `_C::name`.
+
+    The input is split along its last dimension into `parts` equal tensors, such as the gate and the
+    up projection. `function` receives them in float32, followed by the operator's scalar arguments.
+    """
 
     @kernel(f"_C::{name}")
     def activation(out: Tensor, x: Tensor, *settings: float) -> None:

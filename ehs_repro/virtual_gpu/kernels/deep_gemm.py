@@ -21,7 +21,10 @@ def _scores(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
 
 
 def _unscaled_queries(q: Any) -> Tensor:
-    """Return the values of a `(values, scales)` pair of queries. Raise unless `scales` is None."""
+    """Return the query values from `q`, a `(values, scales)` pair.
+
+    Raise NoStandInError unless `scales` is None, because scaled queries are not implemented.
+    """
     if q[1] is not None:
         raise NoStandInError.naming("DeepGEMM with scaled queries")
     return q[0]

@@ -177,8 +177,9 @@ def _varlen_fwd(
 def _fa3_scoring(given: SimpleNamespace) -> Scoring:
     """Return the scale and mask settings for the FlashAttention 3 call with the arguments `given`.
 
-    Like the real host code, this drops a sliding window that covers the longest sequence, and
-    usually drops the causal mask if every sequence has one query.
+    Like the real host code, this drops a sliding window that covers the longest sequence. It also
+    drops the causal mask if no window remains and the longest sequence has one query, unless the
+    keys are paged and the head size is from 65 to 128.
     """
     left, right = given.window_size_left, given.window_size_right
     if given.max_seqlen_k is not None and left >= given.max_seqlen_k - 1:

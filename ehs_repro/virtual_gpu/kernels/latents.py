@@ -71,7 +71,11 @@ def _concat_mla_q(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
 
 @kernel("_C::fused_kimi_k3_mla_kv_concat")
 def _keys_for_each_head(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
-    """Write full keys to `out`: each head's own part (`plain`), then the shared `rotary` part."""
+    """Write MLA's full keys to `out`, by joining two parts for each head.
+
+    `plain` is each head's own part, without rotary embedding. `rotary`, which follows it, is the
+    same for all heads.
+    """
     shared = rotary.view(len(rotary), 1, -1).expand(-1, plain.shape[1], -1)
     _concat_mla_q(plain, shared, out)
 

@@ -38,8 +38,8 @@ def _value(operand: str, registers: dict[str, Any]) -> Any:
 def _run(builder: Any, text: str, constraints: str, given: list[Any], *unused: Any) -> Any:
     """Evaluate the PTX in `text` on the operands `given`. Replaces `create_inline_asm`.
 
-    Raise NoStandInError unless the PTX is simple float32 arithmetic and `constraints` declares one
-    float output and only float inputs.
+    Raise NoStandInError unless `constraints` declares one float output and only float inputs, and
+    the PTX uses only the 32-bit instructions add, mul, ex2, lg2, rcp, rsqrt, tanh and mov.
     """
     statements = [each.strip() for each in text.strip("{} \n").split(";")]
     parsed = [_STATEMENT.fullmatch(each) for each in statements if each and each[0] != "."]

@@ -110,10 +110,10 @@ def _converted(name: str, value: Any, declared: str | None, storages: list[Any])
 
 
 def _direct_version(function: Any, arguments: dict[str, Any], programs: int) -> Any:
-    """Return the kernel rewritten to run directly on NumPy, or None to use the interpreter.
+    """Return the Triton kernel rewritten to run on NumPy values, or None to use the interpreter.
 
-    The interpreter is used for a grid of more than 16 `programs`, for an argument that has no NumPy
-    form, and for a kernel that cannot be rewritten.
+    `programs` is the number of kernel instances in the launch grid. The interpreter is used if
+    there are more than 16, if an argument has no NumPy form, or if the kernel cannot be rewritten.
     """
     if programs > _MOST_DIRECT_PROGRAMS or tl.tensor in map(type, arguments.values()):
         return None

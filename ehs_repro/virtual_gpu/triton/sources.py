@@ -49,7 +49,10 @@ def definition_of(function: Any) -> ast.FunctionDef:
 
 
 def _compiled(rewriter: Any) -> CodeType:
-    """Apply the rewriter's AST transformer to its kernel, and compile the result."""
+    """Rewrite a Triton kernel for the interpreter, and return the compiled Python code.
+
+    `rewriter` is Triton's `FunctionRewriter`, which holds the kernel and the AST transformer.
+    """
     rewritten = rewriter.ast_transformer.visit(ast.Module([definition_of(rewriter.fn)], []))
     tree = ast.fix_missing_locations(rewritten)
     return compile(tree, rewriter.fn.__code__.co_filename, "exec")

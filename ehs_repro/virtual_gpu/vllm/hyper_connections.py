@@ -35,7 +35,7 @@ def _settings(arguments: KernelArguments) -> list[Any]:
 
 
 def _normed(x: Tensor, arguments: KernelArguments) -> Tensor:
-    """Apply the fused RMS norm to `x`, if the call has a norm weight."""
+    """Return `x` RMS-normalized with `arguments.norm_weight`, or unchanged if that is None."""
     if arguments.norm_weight is None:
         return x
     return normalised(x, arguments.norm_weight, arguments.norm_eps).to(x.dtype)
@@ -64,7 +64,7 @@ def _pre_broadcast_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
 
 
 def _post_in_torch(arguments: KernelArguments) -> Tensor:
-    """Mix a sublayer's output back into the residual streams."""
+    """Mix a sublayer's output into a hyper-connection model's residual streams, and return them."""
     return _torch_equivalents().mhc_post_torch(
         arguments.x, arguments.residual, arguments.post_layer_mix, arguments.comb_res_mix
     )

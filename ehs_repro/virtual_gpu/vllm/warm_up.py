@@ -10,8 +10,8 @@ from ..replacing import IfPresent, around, replace, returning, when_imported
 def _run_without_costly_kernels(method: Any, worker: Any) -> Any:
     """Wrap a worker's start-up method, so that its dummy batches skip the slow kernels.
 
-    Those are attention, large matmuls and Triton kernels, among others. vLLM discards the output of
-    those batches, and interpreting their kernels can take hours.
+    The slow kernels include attention, large matmuls and Triton kernels. vLLM discards the output
+    of dummy batches, and interpreting their kernels can take hours.
     """
     from vllm.forward_context import is_forward_context_available
 

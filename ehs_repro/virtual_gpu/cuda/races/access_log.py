@@ -159,9 +159,9 @@ def _last_observable_access(record: _AllocationRecord, stream_key: StreamKey) ->
 def _drop_finished_accesses(accesses: list[_LogEntry], known: int, is_pinned: bool) -> None:
     """Remove from one stream's log the accesses that this thread knows to have finished.
 
-    Those are the accesses of the launches numbered up to `known`. The most recent finished writes
-    to pinned memory are kept, because another thread may read that memory without having waited for
-    them.
+    Those are the accesses of the launches numbered up to `known`. If the memory is pinned, the last
+    64 finished writes are kept, because another thread may read that memory without having waited
+    for them.
     """
     if accesses[0].tick <= known:
         kept = [old for old in accesses if old.tick > known or (is_pinned and old.access.writes)]

@@ -36,7 +36,7 @@ class HostClocks:
         """The launches that at least one thread has waited for."""
 
     def is_watching(self) -> bool:
-        """Return True if the race checker is on and `hidden()` is not hiding this thread."""
+        """Return True if the race checker is on and `hidden()` has not paused it in this thread."""
         return self.is_on and not self.thread.is_hidden
 
     @contextlib.contextmanager

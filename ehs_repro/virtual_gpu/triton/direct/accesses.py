@@ -14,10 +14,12 @@ _NO_INDICES = np.zeros(0, np.int64)
 
 
 def _memory_indices(pointer: Any, mask: Any) -> Any:
-    """Return the positions of the elements that `pointer` addresses and `mask` enables.
+    """Return the positions of the elements that a Triton load or store accesses.
 
     The positions are indices into `Element.memory`, an array over the whole address space. Return
-    None if the arguments are not supported, or if no single allocation contains all those elements.
+    None, so that Triton's interpreter runs instead, if `pointer` is not a `Pointer`, if `mask` is
+    not None, a bool or a bool array of the pointer's shape, or if no single allocation contains all
+    the elements that `mask` enables.
     """
     if type(pointer) is not Pointer:
         return None

@@ -41,7 +41,7 @@ def _quotient(left: Any, right: Any) -> Any:
 
 
 def _moved(pointer: Pointer, by: Any) -> Pointer:
-    """Return `pointer` advanced by `by` elements, where `by` is a scalar or a block."""
+    """Return `pointer` advanced by `by` elements, where `by` is a scalar or a 1-D array."""
     element, address, offsets = pointer
     if type(by) is not np.ndarray:
         return new_pointer((element, address + int(by) * element.size, offsets))
@@ -57,9 +57,10 @@ def _operator(python_operator: Rule, pairs: set[Any], rule: Rule | None = None) 
     """Return a function that applies a Triton binary operator to NumPy values.
 
     `python_operator` is the function from the `operator` module, and `pairs` holds the (left type,
-    right type) pairs that NumPy can compute. `rule` is used for those pairs instead if NumPy's
-    operator differs from Triton's. Python literals and pointer arithmetic are also handled here,
-    and other operands fall back to the interpreter.
+    right type) pairs that NumPy can compute. If given, the function `rule` computes those pairs in
+    place of `python_operator`. That is needed where Python's result differs from Triton's, as for
+    the division of negative integers. Python literals and pointer arithmetic are also handled here,
+    and other operands fall back to Triton's interpreter.
     """
     rules = dict.fromkeys(pairs, rule or python_operator)
     rules |= dict.fromkeys(itertools.product(_LITERALS, repeat=2), python_operator)
@@ -117,7 +118,12 @@ OPERATORS: dict[str, Rule] = {
 
 
 def _converted(value: Any, dtype: Any) -> Any:
-    """Return `value` cast to the Triton type `dtype`, or None if the interpreter must cast it."""
+    """Return the NumPy `value` cast to the Triton type `dtype`.
+
+    This handles casts from int32, int64 or bool to int32 or int64, from a 64-bit integer scalar to
+    a pointer, and casts that change nothing. Return None for any other cast, which Triton's
+    interpreter must then do.
+    """
     source = kind_of(value)
     if type(dtype) is tl.pointer_type and type(value) in (np.int64, np.uint64):
         return pointer_to(int(value), dtype)
@@ -149,9 +155,10 @@ def _of_two_integers(function: Rule) -> Rule:
 
 
 def _extreme(find: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Return `tl.max` or `tl.min` for 1-D blocks, given NumPy's `argmax` or `argmin` as `find`.
+    """Return a NumPy version of `tl.max` or `tl.min`, given `argmax` or `argmin` as `find`.
 
-    The function returns None, so that the interpreter runs instead, for other inputs and for NaN.
+    The version handles 1-D arrays of int32, int64 or float32. For other inputs and for a NaN result
+    it returns None, so that Triton's interpreter runs instead.
     """
 
     def reduce(block: Any, axis: Any = None, return_indices: Any = False) -> Any:

@@ -100,7 +100,11 @@ def to_numpy(value: Any) -> Any:
 
 
 def pointer_to(address: int, pointer_type: Any) -> Pointer | None:
-    """Return a Pointer, or None if the type is not supported or the address is not aligned."""
+    """Return a Pointer to `address` with the Triton type `pointer_type`.
+
+    Return None unless it is an ordinary pointer to int32, int64, uint64, float32 or bool, and the
+    address is a multiple of the element size.
+    """
     element = ELEMENTS.get(pointer_type.element_ty.name)
     if element and pointer_type.name == element.pointer_type.name and not address % element.size:
         return Pointer(element, address)

@@ -61,8 +61,9 @@ def _run_in_lockstep(program: Program, grid_indices: Any) -> None:
 def _run_group(name: str, program: Program, grid_indices: Any) -> None:
     """Run the kernel `program`, called `name`, for all of `grid_indices` in one vectorized pass.
 
-    If the programs take different branches, the group is split and each part is run again. A group
-    that is too small, or whose kernel fails when vectorized, runs one program at a time.
+    If the Triton programs (one for each grid index) take different branches, they are split into
+    groups by branch, and each group is run again. They run one at a time if there are fewer than 3,
+    or if the kernel fails when vectorized.
     """
     if (
         len(grid_indices) < _MIN_GROUP

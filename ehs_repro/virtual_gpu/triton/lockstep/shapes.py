@@ -116,7 +116,11 @@ def _new_tensor(original: Any, tensor: Any, handle: Any, form: Any) -> None:
 
 
 def _truth(original: Any, tensor: Any) -> bool:
-    """Wrap `tl.tensor.__bool__`, to raise DivergedError if programs that run together disagree."""
+    """Wrap `tl.tensor.__bool__`, for Triton programs that run together in one vectorized pass.
+
+    Return the truth value that all those programs share. Raise DivergedError if the tensor is true
+    in some programs and false in others. Outside such a pass, call Triton's `original`.
+    """
     data = tensor.handle.data
     if not programs.is_on or data.size != data.shape[-1]:
         return original(tensor)

@@ -15,8 +15,8 @@ from .values import ELEMENTS, INTEGERS, data_if_type, filled, integer_data, lite
 def _broadcast_mask(pointer: Any, mask: Any) -> Any:
     """Return `mask` broadcast to the pointer's shape, or None if the interpreter must run.
 
-    The faster load and store need an ordinary pointer to int32, int64, float32, float16 or
-    bfloat16, and a mask that does not broadcast the pointer to a larger shape.
+    The faster `tl.load` and `tl.store` need a pointer (not a block pointer) to int32, int64,
+    float32, float16 or bfloat16, and a mask that does not broadcast the pointer to a larger shape.
     """
     if not (type(pointer) is tl.tensor and pointer.dtype.is_ptr()):
         return None
@@ -39,8 +39,9 @@ def _broadcast_mask(pointer: Any, mask: Any) -> Any:
 def fast_load(original: Callable[..., Any]) -> Callable[..., Any]:
     """Return a faster `tl.load`, which passes the calls that it cannot handle to `original`.
 
-    It handles ordinary pointers to int32, int64, float32, float16 or bfloat16, where `other` is
-    absent or a small constant.
+    It handles pointers (not block pointers) to int32, int64, float32, float16 or bfloat16. The
+    load's `other` argument must be absent, -inf or a constant of magnitude up to 2048 (for
+    bfloat16, absent or zero).
     """
 
     def load(pointer: Any, mask: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
@@ -61,8 +62,8 @@ def fast_load(original: Callable[..., Any]) -> Callable[..., Any]:
 def fast_store(original: Callable[..., Any]) -> Callable[..., Any]:
     """Return a faster `tl.store`, which passes the calls that it cannot handle to `original`.
 
-    It handles ordinary pointers to int32, int64, float32, float16 or bfloat16, where the value is a
-    scalar or has the pointer's shape.
+    It handles pointers (not block pointers) to int32, int64, float32, float16 or bfloat16, where
+    the value is a scalar or has the pointer's shape.
     """
 
     def store(pointer: Any, value: Any, mask: Any = None, *rest: Any, **options: Any) -> Any:
