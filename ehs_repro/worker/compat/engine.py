@@ -131,7 +131,10 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
 
 
 def default_keys(case: Case) -> list[str]:
-    """Return the keys of the harness's defaults that may be dropped if vLLM refuses them."""
+    """Return the engine arguments for which ehs-repro's default may be dropped if vLLM refuses it.
+
+    Arguments that the case sets itself are not included.
+    """
     return [key for key in _SOFT_DEFAULTS if key not in case.engine]
 
 
@@ -191,7 +194,11 @@ def _register_models() -> None:
 
 
 def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
-    """Return small batch and cache sizes to replace vLLM's, which suit a data-centre GPU."""
+    """Return engine arguments with small batch and cache sizes, for a tiny test model.
+
+    They replace vLLM's defaults, which suit a data-centre GPU. `given` holds the case's own engine
+    arguments, which the batch sizes are made to fit.
+    """
     rows_each = 1 + (case.drafts.tokens if case.drafts else 1)
     enough = max(case.max_model_len, 128, given.get("max_num_seqs", 0) * rows_each)
     token_budget = given.get("max_num_batched_tokens", enough)

@@ -226,7 +226,11 @@ class Worker:
                 self.is_idling = False
 
     def describe(self) -> RunnerBuilt:
-        """Return an event with the model runner's version, table sizes and attention backends."""
+        """Return an event that describes the model runner.
+
+        The event holds the runner's version (V1 or V2), the width of its block tables, the
+        hidden-state cache's shape, the attention backends and whether CUDA graphs are on.
+        """
         runner = self._worker.model_runner
         is_v2 = hasattr(runner, "block_tables")
         if is_v2:

@@ -35,8 +35,8 @@ def _seeded(
 ) -> Tensor:
     """Return random values for a parameter, seeded by its name.
 
-    `centres` maps name patterns to the mean of a vector, and `gains` maps name patterns to the
-    scale of a matrix.
+    `centres` and `gains` are keyed by regular expressions on parameter names. `centres` gives the
+    mean of a vector's values, and `gains` gives a factor for a matrix's standard deviation.
     """
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     # NVFP4 stores two 4-bit codes in each byte, and one scale for every 16 values.

@@ -135,7 +135,11 @@ def _configure_logging() -> None:
 
 
 def _warm_up_dynamo() -> None:
-    """Compile a small function to fill Dynamo's caches, and disable some slow Dynamo work."""
+    """Compile a small function to fill Dynamo's caches, and disable some slow Dynamo work.
+
+    That work is rebuilding the trace rules, looking up function names for comments, and timing
+    guards.
+    """
     import torch
 
     def like_a_model(input_ids: Any, positions: Any, weight: Any) -> Any:

@@ -67,7 +67,10 @@ class CountingLayer(nn.Module):
 
 @support_torch_compile(dynamic_arg_dims=Body.dynamic_arguments)
 class RecurrentBody(Body):
-    """The test model's decoder, plus one token-counting recurrent layer per `ehs_mixers` entry."""
+    """The test model's decoder, plus recurrent layers that output their count of tokens so far.
+
+    There is one such layer for each layer type in the model config's `ehs_mixers` list.
+    """
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)

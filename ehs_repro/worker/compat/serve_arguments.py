@@ -107,7 +107,7 @@ def parse(arguments: list[str]) -> ParsedArguments:
         _require_known_connector(parsed.get("kv_transfer_config"))
     except SystemExit:
         return ParsedArguments(
-            error="an option such as --help made its parser exit. Remove that option."
+            error="an option such as --help made vLLM's parser exit. Remove that option."
         )
     except Exception as error:
         return ParsedArguments(error=" ".join(str(error).split()) or type(error).__name__)

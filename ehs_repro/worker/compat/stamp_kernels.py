@@ -75,8 +75,9 @@ def _stamp(
 ) -> list[Tensor]:
     """Implement the custom op: run the function `_PARTS[part]` as a single kernel launch.
 
-    That function receives `inputs` and the integer options in `settings`. It gives `count` outputs
-    of `width` columns each.
+    `_PARTS` names the formulas for the test model's hidden states and logits. The chosen function
+    receives `inputs` and the integer options in `settings`. It gives `count` outputs, each of shape
+    [rows, `width`].
     """
 
     def compute(*tensors: Tensor) -> None:
@@ -97,9 +98,10 @@ direct_register_custom_op("ehs_stamp", _stamp, [], _empty_outputs)
 def _call_op(
     part: str, width: int, inputs: list[Tensor], *settings: int, count: int = 1
 ) -> list[Tensor]:
-    """Run the function `_PARTS[part]` through the custom op, with `settings` as its options.
+    """Run one of the test model's formulas, `_PARTS[part]`, through the custom op.
 
-    Return its `count` outputs, which have `width` columns each.
+    The formula receives `inputs` and the integer options in `settings`. Return its `count` outputs,
+    each of shape [rows, `width`].
     """
     return torch.ops.vllm.ehs_stamp.default(part, inputs, [*map(int, settings)], count, width)
 

@@ -87,7 +87,7 @@ def lock_of(path: Path) -> Path | None:
 
 
 def files_of(path: Path) -> set[Path]:
-    """Return a set of a saved file's path and, if the release writes one, its `.lock` file's."""
+    """Return a set with `path` and, if this vLLM release writes lock files, its `.lock` path."""
     return {path, lock_of(path) or path}
 
 

@@ -43,7 +43,10 @@ class StampedModel(torch.nn.Module):
 
 
 def build(case: Case, arguments: dict[str, Any]) -> Any:
-    """Build a V0 engine that drafts with ngram, and log its scheduler's block-table overflows."""
+    """Build a V0 engine that drafts with ngram, and attach hooks that watch its scheduler.
+
+    `arguments` are keyword arguments for vLLM's `LLM` class. The case's settings override them.
+    """
     from vllm import LLM, ModelRegistry
 
     assert case.drafts, "require_features allows only ngram cases on the V0 engine"
@@ -63,7 +66,12 @@ def build(case: Case, arguments: dict[str, Any]) -> Any:
 
 
 def _watch_schedule(engine: Any) -> None:
-    """Log the engine's settings, and each sequence that overflows a CUDA graph's block table."""
+    """Emit events with the engine's settings, and wrap its scheduler's `schedule` method.
+
+    The wrapper counts scheduled work for the progress heartbeat. It also emits the condition
+    "lookahead-past-table" for each sequence that is short enough to run in a CUDA graph, but holds
+    more blocks than fit in a row of the graph's block table.
+    """
     scheduler = engine.scheduler[0] if isinstance(engine.scheduler, list) else engine.scheduler
     config, size = engine.model_config, engine.cache_config.block_size
     captured = config.max_seq_len_to_capture

@@ -49,7 +49,7 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return stamp_kernels.final_rows(input_ids, input_ids, self.embed_tokens(input_ids))
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Run the recurrent layers, which only a hybrid subclass has, and return the positions."""
+        """Return `positions` unchanged. Hybrid subclasses override this to run recurrent layers."""
         return positions
 
     def forward(

@@ -112,7 +112,10 @@ class Trained:
         return torch.cat([one * cos - other * sin, other * cos + one * sin], -1)
 
     def _attention(self, layer: str, rows: Tensor, queries: int, is_causal: bool) -> Tensor:
-        """Return attention's output for the last `queries` rows. Row i is at position i."""
+        """Return the attention output of decoder layer `layer` for the last `queries` of `rows`.
+
+        `rows` holds the attention's input vectors, and row i is at position i.
+        """
         body, name = self._body, f"{layer}.self_attn"
         has_bias = getattr(body, "attention_bias", False)
 

@@ -60,10 +60,11 @@ class CacheJudge:
         self._remember_layout()
 
     def _end_of_prefix_hit(self, holder: Holder) -> int:
-        """Return the position up to which the request's blocks already hold its tokens' rows.
+        """Return the position at which a newly scheduled request's prefix cache hit really ends.
 
-        That can be past the first scheduled position. DeepSeek V4.1 recomputes the last window of a
-        prefix hit to rebuild its sliding-window cache, and correctly stores none of those rows.
+        Up to there, its blocks already hold its tokens' hidden states. That can be past the first
+        scheduled position. DeepSeek V4.1 recomputes the last window of a prefix hit to rebuild its
+        sliding-window cache, and correctly stores none of those rows.
         """
         record, size, end = holder.record, self._size, holder.start
         for place in range(end // size, len(record.prompt) // size) if end else ():
@@ -79,7 +80,8 @@ class CacheJudge:
         """Check one cache write against the step's schedule.
 
         Correctly written slots are marked as written. A slot that was wrongly overwritten is added
-        to its request's `damage`. A line for --trace is added too.
+        to its request's `damage`, the map of faulty writes that findings cite. The write is also
+        described in a line for --trace to print.
         """
         rows = sum(holder.end - holder.start for holder in self._holders)
         real, padding = Counter(write.slots[:rows]), write.slots[rows:]
@@ -107,9 +109,10 @@ class CacheJudge:
         self._trace(write, real, padding)
 
     def after_dummy_write(self, write: CacheWritten) -> None:
-        """Record a dummy batch's write. It has no real rows, so every store is a stray write.
+        """Record the hidden-state cache write of a dummy batch, which an idle rank runs.
 
-        A later prefix cache hit may read the slots that it damaged.
+        The batch has no real tokens, so every store counts as damage. A later prefix cache hit may
+        read the damaged slots.
         """
         self._note_stray_writes(write, set(), Counter(), write.slots)
         self._altered.update(write.changed_slots)
@@ -142,10 +145,11 @@ class CacheJudge:
             )
 
     def _note_damage(self, holder: Holder, claimed: set[int], stray_slots: set[int]) -> None:
-        """Add to a request's `damage` each of its slots that was wrongly written or changed.
+        """Record, in `holder.record.damage`, each slot of a request that was wrongly overwritten.
 
-        Only finished positions count, and those that this step should write (`claimed`).
-        `stray_slots` are the slots that received an extra store in this write.
+        A slot counts if an earlier step finished its position, and it has since been changed or
+        stored to. It also counts if this write should fill it (it is in `claimed`), but stored an
+        extra row in it (it is in `stray_slots`).
         """
         record = holder.record
         for position, slot in self._positions(holder, sorted(stray_slots | self._altered)):
@@ -188,7 +192,11 @@ class CacheJudge:
                 holder.record.cache = layout
 
     def _trace(self, write: CacheWritten, real: Counter[int], padding: list[int]) -> None:
-        """Add the line that --trace prints for this write."""
+        """Add a line for --trace that shows how this write affected the cache's last slot.
+
+        `real` counts the real rows that map to each slot, and `padding` is the slot mapping of the
+        padding rows.
+        """
         last = self._last_slot
         fields = {
             "step": self._run.step,

@@ -7,7 +7,7 @@ from .records import RequestRecord, Run, Saved
 
 
 def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
-    """Report faults in how a saved file reaches the client.
+    """Report faults in how a request's saved hidden-states file reaches the client.
 
     These are a response without the file's path, a .lock file that is missing or never released,
     and a file that the client can read before it is completely written.

@@ -115,10 +115,10 @@ def _failure_fields(
 
 
 def _largest_difference(requests: list[RequestResult]) -> float | None:
-    """Return the largest `max_abs_diff` of a failed run's requests.
+    """Return the largest absolute error in any request's saved states or output token ids.
 
-    Return None if some request could not be compared, or if no values differ. A run's
-    `max_abs_diff` of 0 therefore always means a pass.
+    This becomes a failed run's `max_abs_diff`. Return None if some request could not be compared,
+    or if no values differ. A run's `max_abs_diff` of 0 therefore always means a pass.
     """
     differences = [request.max_abs_diff for request in requests]
     if None in differences:

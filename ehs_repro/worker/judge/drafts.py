@@ -54,7 +54,7 @@ def oracles_of(run: Run) -> dict[DraftOracle, Literal["right", "wrong"]]:
 def logit_error(got: Tensor, right: Tensor) -> float:
     """Return norm(got - right) / norm(right), after subtracting each logit vector's own mean.
 
-    The error is infinite if the two disagree on which tokens have a finite logit.
+    The error is infinite if `got` and `right` disagree on which tokens have a finite logit.
     """
     if not torch.equal(got.isfinite(), possible := right.isfinite()):
         return torch.inf
@@ -106,9 +106,10 @@ class DraftJudge:
             )
 
     def _within_the_limit(self, drafted: Drafted) -> list[Draft]:
-        """Return the drafts that fit within the length limit, and so can be verified.
+        """Return the drafts that fit within the target model's and the drafter's `max_model_len`.
 
-        Drafts made in parallel attend to each other, so none is returned unless all of them fit.
+        Only those drafts can be verified. Drafts made in parallel attend to each other, so none is
+        returned unless all of them fit.
         """
         limit = min(self._case.max_model_len, self._drafts.max_model_len or torch.inf)
         room = max(int(limit) - drafted.end - 1, 0)
@@ -175,7 +176,13 @@ class DraftJudge:
                 yield _Fault(depth, text, "carried-state")
 
     def _wrong_states(self, tokens: list[int], drafted: Drafted) -> _Fault | None:
-        """Return a fault if the drafter did not receive the target model's hidden states."""
+        """Return a fault if the drafter did not receive the target model's hidden states.
+
+        The states that it received in the step `drafted` are compared, within the model's
+        tolerance, with those expected for `tokens`. They must be of the layer ids that the
+        drafter's config names or, for a drafter that takes only the last layer's output, of that
+        layer.
+        """
         model, rows = self._model, slice(drafted.start, drafted.end)
         if not self._drafts.is_fed_layers:
             final = model.states(tokens[:-1], [model.num_layers])[:, 0]
@@ -208,19 +215,24 @@ class DraftJudge:
             return _Fault(0, text, "hidden-state", "layer-ids")
         column = holds.index(None)
         text = (
-            f"from position {drafted.start} on, column {column} of the drafter's input matches no "
-            "layer of the target model"
+            f"from position {drafted.start} on, the drafter's input hidden state number {column} "
+            "(from 0, one per requested layer) matches no layer of the target model"
         )
         return _Fault(0, text, "hidden-state")
 
     def _compare_with_single_request(
         self, drafts: list[Draft], reference: list[Draft], held: list[range], misfed: _Fault | None
     ) -> _Fault | None:
-        """Return a fault for the first draft that differs when the request runs alone, eagerly.
+        """Compare each draft's logits with those of the same request run alone in eager mode.
 
-        `reference` holds that run's drafts. A draft that is not its own logits' argmax is a fault
-        too. `held` (the request's cache slots) and `misfed` (a wrong input already found) help to
-        name the likely reason.
+        Return a fault for the first draft whose logits' relative error exceeds the model's
+        tolerance, or whose token does not have its highest logit. Otherwise return None. A
+        different token from matching logits is a tie, which is no fault. It ends the comparison,
+        unless the drafts are made in parallel.
+
+        `drafts` come from the engine under test, and `reference` from the run alone. The last two
+        arguments only help to name a fault's likely reason: `held` lists the KV-cache slots that
+        the request owns, and `misfed` is a wrong drafter input already found in this step, if any.
         """
         for depth, (draft, other) in enumerate(zip(drafts, reference, strict=False)):
             logits = torch.tensor(draft.logits)
@@ -245,10 +257,11 @@ class DraftJudge:
         return None
 
     def _differing_input(self, draft: Draft, other: Draft, held: list[range]) -> _Fault:
-        """Return the likely reason why `draft` differs from `other`, drafted for the request alone.
+        """Return the likely reason why the logits of `draft` do not match those of `other`.
 
-        The reason is a wrong token, position, hidden state or KV-cache slot. `held` lists the slots
-        that the request owns.
+        `other` is the same draft from the request run alone in eager mode. The reason is a wrong
+        input token, position, hidden state or KV-cache slot. `held` lists the slots that the
+        request owns.
         """
         given, reference = draft.given, other.given
         if not (given and reference):
@@ -263,15 +276,17 @@ class DraftJudge:
             text = f"the drafter wrote to cache slot {given.slot}, which the request does not hold"
             return _Fault(0, text, "cache-slot")
         if given.state and self._differs(given.state, reference.state):
-            return _Fault(0, "the drafter received a different hidden state", "hidden-state")
-        text = "the drafter read a wrong KV-cache entry, since its other inputs are the same"
+            text = "the drafter received a different hidden state than when the request runs alone"
+            return _Fault(0, text, "hidden-state")
+        text = "the drafter read a wrong KV-cache entry, since its other inputs match in both runs"
         return _Fault(0, text, "cache-slot")
 
     def _compare_with_training(self, sequence: list[int], reference: Drafted) -> _Fault | None:
-        """Return a fault if vLLM's draft logits differ from those of the drafter's training code.
+        """Compare vLLM's draft logits with those that the drafter's training code would compute.
 
-        `reference` is the drafting step of the request run alone in eager mode, and `sequence` is
-        the request's prompt plus its output.
+        Return a fault if their relative error exceeds the model's tolerance. Return None if it does
+        not, or if ehs-repro cannot compute the training logits. `reference` is the drafting step of
+        the request run alone in eager mode, and `sequence` is the request's prompt plus its output.
         """
         if not self._ids:
             return None
@@ -296,7 +311,11 @@ class DraftJudge:
         return _Fault(depth, text)
 
     def _first_wrong(self, drafts: list[Draft], right: Tensor) -> tuple[int, float] | None:
-        """Return (index, error) of the first draft with logits too far from `right`, or None."""
+        """Return (index, relative error) of the first draft whose logits are wrong, or None.
+
+        `right` holds each draft's expected logits. An error within the model's tolerance is
+        allowed.
+        """
         errors = map(logit_error, torch.tensor([draft.logits for draft in drafts]), right)
         return next(
             ((at, e) for at, e in enumerate(errors) if not e <= self._model.tolerance), None

@@ -22,9 +22,10 @@ def unseen_at_start(events: Sequence[seen.Event]) -> str | None:
 def unseen_in_run(
     job: Job, model: Model, run: Run, requests: list[RequestResult], events: Sequence[seen.Event]
 ) -> str | None:
-    """Return the first part of a finished run that should have events but has none, or None.
+    """Name the first part of a finished run for which ehs-repro's hooks logged no events.
 
-    The part is a phrase for an error message, such as "the scheduler's output".
+    The name is a phrase for an error message, such as "the scheduler's output". Return None if
+    every part was logged.
     """
     if part := unseen_at_start(events):
         return part

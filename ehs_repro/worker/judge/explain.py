@@ -87,7 +87,8 @@ class Explainer:
     ) -> Iterator[Finding]:
         """Yield one finding for each run of adjacent rows that are wrong in the same way.
 
-        `wrong` is a boolean mask of shape [rows, columns].
+        `saved` holds the request's saved hidden states, with one row for each of `tokens`. `wrong`
+        is a boolean mask of its wrong vectors, with the shape [rows, requested layers].
         """
         columns = self.column_layers(tokens, saved)
         rows = wrong.any(dim=1).nonzero().flatten().tolist()
@@ -126,8 +127,9 @@ class Explainer:
     ) -> Content:
         """Diagnose one wrong row: NaN, zeros, padding, or another layer, position or request.
 
-        `values` is the row's [columns, hidden] data, and `wrong` marks its wrong columns, of which
-        only the first is examined. `columns` is the result of `column_layers`.
+        A row is one token's saved hidden states, with one column per requested layer. `values` is
+        its [columns, hidden] data, and `wrong` marks its wrong columns, of which only the first is
+        examined. `columns` gives the layer id that each column of the file really holds, or None.
         """
         column = int(wrong.nonzero()[0])
         vector = values[column].float()
@@ -160,7 +162,11 @@ class Explainer:
         return Content("other-layer", text + self._capture(column))
 
     def _capture(self, column: int) -> str:
-        """Return ". vLLM captured the tensor at <file:line>" for a column, or "" if unknown."""
+        """Return ". vLLM captured the tensor at <file:line>", to append to a message, or "".
+
+        The tensor is the hidden state of the requested layer at index `column`. The result is empty
+        if the source line that captured it is unknown.
+        """
         if not (self._captured and len(self._captured.sources) == len(self._layers)):
             return ""
         then = " and then modified it in place" if self._captured.were_changed[column] else ""
@@ -169,10 +175,12 @@ class Explainer:
     def _content_by_comparison(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor, subject: str
     ) -> Content:
-        """Diagnose a wrong vector by comparing it with those of other positions and layers.
+        """Diagnose a wrong saved vector by finding the position, request or layer that it matches.
 
-        This is for real models, whose hidden states do not encode where they came from. `subject`
-        is the phrase that starts the message.
+        This is for real models, whose hidden states do not encode where they came from. The vector
+        is compared with their expected states, within the model's tolerance. It was saved for
+        position `row` of `tokens`, and for the requested layer at index `column`. `subject` is the
+        phrase that starts the message.
         """
         model, layer = self._model, self._layers[column]
         for origin in self._origins:
@@ -271,7 +279,10 @@ def _damage_key(damage: Damage | None) -> object:
 
 
 def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
-    """Yield findings for `rows` whose cache slots had a faulty write that no saved file shows."""
+    """Yield findings for token positions (`rows`) whose cache slots had a faulty write.
+
+    This is for rows that the request's saved file does not show to be wrong.
+    """
     text = "the hidden-state cache was written incorrectly, although no saved file shows it"
     for _, group in itertools.groupby(rows, key=lambda row: _damage_key(damage_at(record, row))):
         yield finding_for(record, list(group), "cache-damage", text)
@@ -288,9 +299,12 @@ def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -
     where = describe_rows(sorted(slots)).replace("row", "cache slot")
     these_rows = "this row" if len(rows) == 1 else "these rows"
     count = f"{counted(first.rows, 'padding row')} (slot mapping {first.padding_slot})"
+    first_slot = f"cache slot {first.slot} (one of the damaged {where})" if slots[1:] else where
     explanation = {
         "padding-write": f"Step {first.step} wrote {count} over {these_rows} in {where}",
-        "double-write": f"Step {first.step} stored {first.rows + 1} rows instead of one in {where}",
+        "double-write": (
+            f"Step {first.step} stored {first.rows + 1} rows instead of one in {first_slot}"
+        ),
         "overwritten": f"Step {first.step} overwrote {these_rows} in {where}",
         "never-written": f"Nothing was ever written to {where}",
     }[first.cause]

@@ -27,7 +27,8 @@ _ALLOWED_GROWTH: dict[Unit, int] = {
 def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
     """Return the total growth of each resource counter that looks like a leak.
 
-    Such a counter rose between every two readings, and by more than its unit's allowance in total.
+    `readings` holds the counters' values at successive times. A leaking counter rose from each
+    reading to the next, and in total by more than `_ALLOWED_GROWTH` allows for its unit.
     """
     grown = {}
     for counter in readings[-1]:

@@ -53,7 +53,7 @@ class Oracle:
         self._explainer = Explainer(model, self._layers, origins, run.captured)
 
     def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
-        """Check every request, and return the measurements for each.
+        """Check every request's tokens and saved file, and return one `RequestResult` for each.
 
         `was_cut_short` means that the engine raised or stalled. Only the output delivered before
         that is then checked.
@@ -131,9 +131,10 @@ class Oracle:
             self._run.report(record, "wrong-tokens", text)
 
     def _check_logits(self, record: RequestRecord) -> None:
-        """Report the first output token whose logprobs are too far from the expected ones.
+        """Report the first output token whose logprobs do not match those of the expected logits.
 
-        Logprobs can be wrong even when the sampled token is right.
+        A difference up to the model's `logit_slack` is allowed. Logprobs can be wrong even when the
+        sampled token is right.
         """
         if not record.logprobs:
             return
@@ -238,10 +239,11 @@ class Oracle:
     def _check_last_row_and_layer(
         self, record: RequestRecord, tokens: list[int], states: torch.Tensor, result: RequestResult
     ) -> None:
-        """Store the last row's sum and mean in `result`, and note which end layers the case saves.
+        """Store the sum and mean of the last token's saved hidden states in `result`.
 
-        The end layers are the embedding (id 0) and the final layer (id N). If id N is saved, also
-        check that it reproduces the model's logits.
+        Also note, as conditions of the run, whether the case saves the embedding (layer id 0), the
+        last layer's output (id N) or neither. If id N is saved, check that it reproduces the
+        model's logits.
         """
         model, run = self._model, self._run
         last_row = states[-1].double()
@@ -262,7 +264,11 @@ class Oracle:
         expected: torch.Tensor,
         result: RequestResult,
     ) -> None:
-        """Compare saved rows with the expected rows, fill in `result`, and explain wrong rows."""
+        """Compare a request's saved hidden states with the expected ones, within the tolerance.
+
+        Store the largest errors and the wrong rows and layers in `result`. Add findings to the run
+        that say what the wrong rows hold instead.
+        """
         model, run = self._model, self._run
         if not model.tolerance and _is_bitwise_equal(expected, states):
             result.max_abs_diff = 0.0
@@ -287,7 +293,9 @@ class Oracle:
     def _end_layer_detail(self, wrong_layers: list[int]) -> Detail | None:
         """Return "embedding-only" if only layer id 0 is wrong, "final-only" if only N, or None.
 
-        Real models capture these two ids with separate code, so they can fail on their own.
+        Id 0 is the embedding, and id N is the last layer's output. Real models capture these two
+        with separate code, so they can fail on their own. The result is always None for other
+        models.
         """
         if not self._model.has_real_layers:
             return None
@@ -298,7 +306,11 @@ class Oracle:
     def _check_final_state(
         self, record: RequestRecord, tokens: list[int], final: torch.Tensor
     ) -> None:
-        """Check that a trainer could recompute the model's logits from the last saved column."""
+        """Check that a trainer could recompute the model's logits from the saved hidden states.
+
+        `final` is the saved output of the last layer. The final norm and lm_head must turn it into
+        the logits of `tokens`, within the model's tolerance.
+        """
         if (error := self._model.error_in_logits_from(final, tokens)) is None:
             return
         if error <= self._model.tolerance:
@@ -307,7 +319,7 @@ class Oracle:
             )
         else:
             text = (
-                "applying the final norm and lm_head to the last saved column does not reproduce "
-                f"the model's logits (the error is {error:.3g})"
+                "applying the final norm and lm_head to the last layer's saved hidden states does "
+                f"not reproduce the model's logits (the largest difference is {error:.3g})"
             )
             self._run.report(record, "wrong-logits", text)

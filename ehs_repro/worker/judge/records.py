@@ -148,7 +148,7 @@ class Run:
         return sorted(self.by_name.values(), key=lambda record: (record.index, record.completion))
 
     def find(self, engine_id: str) -> RequestRecord | None:
-        """Return the request with this engine id, ignoring the random suffix that vLLM appends."""
+        """Return the request that vLLM calls `engine_id`, ignoring the id's random suffix."""
         return self.by_name.get(engine_id.partition("-")[0])
 
     def reach(self, condition: Condition, record: RequestRecord | None = None) -> None:

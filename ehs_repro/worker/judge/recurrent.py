@@ -24,10 +24,11 @@ def judge_states(
 
 
 def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None:
-    """Check the number of tokens, its last token plus its drafts, that each request verifies.
+    """Check how many tokens each request passed to a Gated DeltaNet layer to verify drafts.
 
-    `groups` holds those numbers. One outside 1 to `whole` is a finding, and one below `whole` gets
-    a note. `padded` says that the batch was padded for a CUDA graph.
+    `groups` holds each request's count: its last token plus its drafts. `whole` is the count with a
+    full set of drafts. A count outside 1 to `whole` is a finding, and a valid count below `whole`
+    gets a note. `padded` says that the batch was padded for a CUDA graph.
     """
     while groups and groups[-1] == 0:  # Trailing empty groups are CUDA graph padding.
         groups = groups[:-1]
@@ -78,7 +79,12 @@ def _owner(holders: list[Holder], token: int, position: int) -> RequestRecord | 
 
 
 def _check_indices(run: Run, seen: StatesSeen, computing: list[Holder], replayed: bool) -> None:
-    """Report state indices outside the batch's blocks, and padding rows with leftover indices."""
+    """Check the state indices, which say where a recurrent layer finds each request's state.
+
+    Report indices that do not match the cache blocks of the batch's requests (`computing`), and
+    padding rows whose indices were not cleared. `replayed` says that the step replayed a CUDA
+    graph.
+    """
     held = {block for holder in computing for own in holder.record.blocks for block in own if block}
     real, padding = seen.indices[: len(computing)], seen.indices[len(computing) :]
     where = f"In step {run.step}, the {seen.kind} layer"

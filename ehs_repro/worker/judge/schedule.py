@@ -67,7 +67,11 @@ class ScheduleJudge:
         return [holder for holder, _ in held]
 
     def note_abort(self, record: RequestRecord) -> None:
-        """Record whether the request was aborted while decoding or in its prompt's last block."""
+        """Note when an aborted request was stopped, if that is a condition that a case can require.
+
+        The conditions are "abort-decoding", after the first output token, and
+        "abort-in-last-block", partway through the prefill of the prompt's last cache block.
+        """
         size = self._scheduler.block_size
         size = next((g.block_size for g in self._scheduler.groups if g.holds_states), size)
         last_block = (len(record.prompt) - 1) // size * size

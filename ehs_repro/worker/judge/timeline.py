@@ -87,7 +87,7 @@ class _EngineJudge:
             self._run.reach("cross-rank-padding")
 
     def idle(self, write: seen.CacheWritten) -> None:
-        """Process the cache write of a dummy batch."""
+        """Record the hidden-state cache write of a dummy batch, which an idle rank runs."""
         self._caches[write.rank].after_dummy_write(write)
 
 

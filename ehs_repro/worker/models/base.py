@@ -131,7 +131,11 @@ class Model(ABC):
         return error.abs().amax(dim=-1)
 
     def differs(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """Return a mask of the vectors whose error exceeds the tolerance or is NaN."""
+        """Return a mask of the `saved` hidden-state vectors that do not match `expected`.
+
+        A vector does not match if its error, as `distance` measures it, exceeds the tolerance or is
+        NaN.
+        """
         return ~(self.distance(saved, expected) <= self.tolerance)
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
@@ -154,7 +158,11 @@ class Model(ABC):
         return None
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
-        """Return what `decode` should give for the correct layer 0 hidden state at `position`."""
+        """Return the origin encoded in the correct layer 0 state at `position` of `tokens`.
+
+        A weightless test model encodes the token, position and prefix hash in each hidden state.
+        Compare the result with what `decode` reads from a saved vector.
+        """
         return Stamp(tokens[position], position)
 
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:

@@ -13,8 +13,9 @@ _PRIME = 997
 def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
     """Return the token that a weightless test model generates after `token` at `position`.
 
-    The arguments may be ints or tensors. At every third position the token repeats, which makes
-    vLLM accept the draft token that extraction proposes. With `echoes`, the token always repeats.
+    The arguments may be ints or tensors. At every third position the token repeats. vLLM's
+    hidden-state extraction drafts a repeat of the last token, so that draft is then accepted. With
+    `echoes`, the token always repeats.
     """
     if echoes:
         return token

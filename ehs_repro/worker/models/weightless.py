@@ -109,7 +109,8 @@ class Constant(Stamped):
     def settings(self) -> dict[str, Any]:
         """Return the model's extra config fields, which omit attention if states are extracted.
 
-        The figures published for this model assume that the cache holds only the extraction layer.
+        The KV cache then holds only the extraction layer, which the published results for this
+        model assume.
         """
         heads = int(not self.case.extracts)
         return {"ehs_constant": True, "ehs_heads": heads, "ehs_context": False}

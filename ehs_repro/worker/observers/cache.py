@@ -56,8 +56,8 @@ class CacheObserver:
     def _watch(self, blocks: set[int]) -> None:
         """Keep a copy of these cache blocks, so that later changes to them can be detected.
 
-        Copies of the oldest other blocks are dropped once there are more than `_WATCHED_SLOTS`
-        slots.
+        Copies of the oldest other blocks are dropped once the copies hold more than
+        `_WATCHED_SLOTS` cache slots.
         """
         oldest = len(self._watched) - _WATCHED_SLOTS // self._size
         kept = [at for at, block in enumerate(self._watched) if at >= oldest or block in blocks]

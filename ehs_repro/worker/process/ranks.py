@@ -62,10 +62,10 @@ class DeadlockWatch:
         self._was_runnable = False
 
     def are_busy(self) -> bool:
-        """Return True if vLLM's processes are doing work.
+        """Return True if vLLM's other processes are using the CPU or are waiting to run.
 
-        Once they have all been idle for `_SECONDS_OF_IDLENESS`, log a Deadlocked event with their
-        stacks, and kill them.
+        Once they have all been idle for `_SECONDS_OF_IDLENESS` (10 s), log a Deadlocked event with
+        their stacks, and kill them.
         """
         used, now, states = 0.0, time.monotonic(), set()
         for process in (others := _descendants()):

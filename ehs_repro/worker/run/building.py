@@ -32,7 +32,7 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
     except Exception as error:
         raised, is_refusal = remote_errors.first_cause(error)
         if variant := job.case.variant(raised.refusal or ""):
-            print(f"Trying the case's fallback settings, because vLLM refused its own: {error}")
+            print(f"Trying the case's fallback settings, as vLLM refused the main ones: {error}")
             _discard_failed_build()
             return build(job.changed(case=variant), model)
         # If the message is one of vLLM's known refusals, re-raise it. The judge then reports a

@@ -135,7 +135,8 @@ def _serve(runner: CaseRunner) -> None:
 def _serve_until_fresh(runner: CaseRunner, first: Workload, hand_back: int) -> None:
     """Run `first` and later workloads from stdin in this fork, until one asks for a new engine.
 
-    That workload is written to the pipe `hand_back`, for the parent to run in a new fork.
+    A workload is a list of requests. The one that asks for a new engine is not run here. It is
+    written to the pipe `hand_back`, for the parent to run in a new fork.
     """
     _answer(runner.run(first.requests))
     while (workload := _next_workload()) and not workload.fresh:

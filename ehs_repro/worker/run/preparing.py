@@ -79,10 +79,10 @@ def start_drafter_reference(job: Job, model: Model) -> None:
 
 
 def open_storage(job: Job, model: Model) -> Client:
-    """Save the prompts' tokens, create the connector's output folder, and return its reader.
+    """Create the connector's output folder, and return a Client that reads the files saved there.
 
-    This also raises the limit on open files. If the case sets `storage`, writes to the folder are
-    made to fail.
+    This also writes the prompts' tokens to the job's folder, and raises the limit on open files. If
+    the case sets `storage`, writes to the output folder are made to fail.
     """
     # This raises if the model cannot take the requests.
     prompts = model.prompts(job.case.requests, 0)

@@ -71,8 +71,9 @@ class _Soak:
     def leaks(self, engine: Any, repetitions: int) -> list[Finding]:
         """Run the repetitions, and return a finding for each resource that grew steadily.
 
-        If only the process's overall memory grew, run a few more repetitions under tracemalloc to
-        see whether the code under test allocated it.
+        If only Python's object count or the resident memory grew, ehs-repro itself may be the
+        cause. Three more repetitions then run under tracemalloc, to see whether the code under test
+        allocated the memory.
         """
         grown, requests = self.growth(
             repetitions, _READINGS, functools.partial(resource_counters.read, engine)

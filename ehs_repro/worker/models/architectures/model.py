@@ -63,9 +63,9 @@ class Architecture(Model):
     def require_distinct_states(self) -> None:
         """Raise CannotBuildError unless typical bugs would change the states beyond the tolerance.
 
-        Those bugs are a wrong layer, a missing residual and a shifted row. If a layer barely
-        changed the state, they would pass unnoticed. NaN in the states also raises, because even a
-        correct capture would then fail.
+        The bugs tried on a sample prompt's hidden states are a wrong layer, a missing residual and
+        a shift by one token. If a layer barely changed the state, such bugs would pass unnoticed.
+        NaN in the states also raises, because even a correct capture would then fail.
         """
         states = self._computed(tuple(_SAMPLE_TOKENS))[0]
         if not states.isfinite().all():
@@ -84,14 +84,16 @@ class Architecture(Model):
                 )
 
     def require_agreement_with(self, other: Reference) -> None:
-        """Raise CannotBuildError if `other` computes different hidden states for a sample prompt.
+        """Raise CannotBuildError unless vLLM and Transformers agree on a sample's hidden states.
 
-        This compares vLLM's model without extraction, which `self` uses, with Transformers.
+        `self` computes the states with vLLM's model, without extraction, and `other` with
+        Transformers. Every layer's states must match within the model's tolerance.
         """
         own, others = self._computed(tuple(_SAMPLE_TOKENS))[0], other.compute(_SAMPLE_TOKENS)[0]
         if ids := self.differs(own, others).any(dim=0).nonzero().flatten().tolist():
             raise CannotBuildError(
-                f"even without extraction, vLLM and Transformers disagree on layer id {ids[0]}"
+                f"even without extraction, vLLM and Transformers disagree on layer id {ids[0]}: "
+                "its hidden states differ by more than the tolerance"
             )
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:

@@ -80,15 +80,15 @@ def seeded(spec: ModelSpec) -> Any:
 
 
 def _factor(share: float, least: float) -> int:
-    """Return the smallest power of two that raises `share` to at least `least`.
+    """Return the smallest power of two, 1 or more, for which `share` * result >= `least`.
 
-    Multiplying by a power of two adds no rounding error to a weight.
+    Return 1 if `share` is 0. Multiplying by a power of two adds no rounding error to a weight.
     """
     return 2 ** math.ceil(math.log2(least / share)) if 0 < share < least else 1
 
 
 def _balance_embeddings(model: Any) -> None:
-    """Scale up the embeddings if they are much smaller than the first layer's output.
+    """Scale up the embeddings if their norm is under 30% of that of the first layer's output.
 
     Otherwise, dropping them from the residual would look like rounding error.
     """
@@ -134,7 +134,7 @@ def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> N
 
 
 def as_saved(model: Any) -> dict[str, torch.Tensor]:
-    """Return the model's weights under their checkpoint names, which can differ from its own."""
+    """Return the model's weights under their checkpoint names, which may not match its modules."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return {

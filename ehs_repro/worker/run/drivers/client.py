@@ -56,7 +56,11 @@ class Client:
         self._poll_outputs(call.outputs)
 
     def poll(self) -> None:
-        """Try a first read of the few files that have waited longest, skipping any still locked."""
+        """Try to read the saved files whose paths were returned but that have not been read yet.
+
+        Only the `_MAX_POLLED` (8) that have waited longest are tried. A file is skipped while a
+        writer holds its lock file.
+        """
         with self._mutex:
             longest_waiting = [*itertools.islice(self._waiting, _MAX_POLLED)]
         self._poll_outputs(longest_waiting)
@@ -74,10 +78,10 @@ class Client:
                     del self._waiting[expected]
 
     def collect(self, outputs: list[ExpectedOutput], engine_died: bool = False) -> Files:
-        """Return each output's saved hidden states, and the names of files that belong to none.
+        """Return each output's saved hidden states, and the names of files that match no output.
 
-        This waits a few seconds for files that are still being written. If the engine died, no more
-        files are expected, so only those already delivered are read.
+        This waits up to `_SECONDS_FOR_LAST_WRITES` (10 s) for files that are still being written.
+        If the engine died, no more files are expected, so only those already delivered are read.
         """
         if self._custom_reader:
             found = {t: self._ask_reader(t) for t in outputs if t.finished and not engine_died}

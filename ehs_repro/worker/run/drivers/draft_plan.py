@@ -15,8 +15,9 @@ from .expected_outputs import Call
 def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> None:
     """Write each sequence's correct tokens, and how many drafts to make correct at each step.
 
-    The counts are the request's `right_drafts`, or by default all, none and then half. They go in a
-    file because the drafter may run in a process that started before the requests were known.
+    The counts are the request's `right_drafts`. By default, successive steps get all, none and half
+    of their drafts correct. The tokens and counts go in a file in `directory`, because the drafter
+    may run in a process that started before the requests were known.
     """
     assert case.drafts
     default_counts = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]

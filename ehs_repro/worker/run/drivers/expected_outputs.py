@@ -38,7 +38,7 @@ class ExpectedOutput:
         emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
 
     def reach(self, condition: Condition) -> None:
-        """Log that this completion went through a scenario, such as ending on a stop string."""
+        """Log that `condition`, such as ending on a stop string, occurred for this completion."""
         emit(Reached(condition=condition, request=self.name))
 
 

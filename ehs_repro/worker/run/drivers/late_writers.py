@@ -39,8 +39,10 @@ def _may_touch_a_file(function: Any) -> bool:
 def delay_writers(poll: Callable[[], None]) -> Iterator[None]:
     """Delay the thread-pool tasks that are submitted inside the block until the block ends.
 
-    A task starts earlier if its result is requested. In the first few tasks, `poll` is called after
-    each C call that may have accessed a file.
+    Those tasks are the connector's file writes. A task starts earlier if its result is requested,
+    or after `_TIMEOUT_SECONDS` (3 s). In the first `_MAX_PROFILED` (8) tasks, `poll` is called
+    after each C call that may have accessed a file, so that a client can try to read a half-written
+    file. Nothing is delayed if the race checker already delays a CUDA stream.
     """
     # When the race checker delays a CUDA stream, that already holds the writers back, for longer.
     if RaceChecker.delays_a_stream():
