@@ -87,12 +87,13 @@ def compare_with_model(
     gigabytes: float | None,
     on_file: Callable[[], None],
 ) -> Comparison:
-    """Recompute `files` with the model in a subprocess, and return how they differ from it.
+    """Recompute the hidden states of `files` in a subprocess, and compare with the saved states.
 
-    `runs` holds all the scanned files, grouped by the generation job that wrote them. `layers`
-    holds the vLLM layer ids that the files should contain, if the user gave any. `gigabytes` limits
-    the memory for weights. `on_file` is called to report progress. Raises ModelError if the model
-    cannot be loaded or did not produce the files.
+    The result has a finding for each file that holds the wrong layers, or rows whose relative error
+    exceeds the tolerance. `runs` holds all the scanned files, grouped by the generation job that
+    wrote them. `layers` holds the vLLM layer ids that the files should contain, if the user gave
+    any. `gigabytes` limits the memory for weights. `on_file` is called to report progress. Raises
+    ModelError if the model cannot be loaded or did not produce the files.
     """
     layers, paths = layers and sorted(layers), [file.path for file in files]
     stream = recompute(
@@ -182,7 +183,7 @@ def _usable_answers(
 def _expected_layers(
     layers: list[int] | None, most_common: list[int | None], last: int, may_be_normed: bool
 ) -> list[int | None]:
-    """Return the layer id that each column should hold.
+    """Return the layer id that each entry of a file's layer axis (each column) should hold.
 
     `layers` comes from --layers, `most_common` is what most sampled files hold, and `last` is the
     id of the final state. With `may_be_normed`, the last column may instead hold the state after
@@ -202,12 +203,13 @@ def _expected_layers(
 def _wrong_layers(
     comparison: Comparison, held: list[int | None], expected: list[int | None]
 ) -> Iterator[str]:
-    """Yield a message for each column whose layer id in `held` differs from that in `expected`.
+    """Yield a message for each saved layer of a file that is not the expected layer.
 
-    None in either list matches anything. Lists of different lengths give a single message.
+    `held` lists the layer ids that the file was found to hold, and `expected` those that it should
+    hold. None in either list matches anything. Lists of different lengths give a single message.
     """
     if len(held) != len(expected):
-        yield f"it has {len(held)} columns, but {len(expected)} layer ids are expected"
+        yield f"it has {len(held)} saved layers, but {len(expected)} layer ids are expected"
         return
     for column, (state, wanted) in enumerate(zip(held, expected, strict=True)):
         if state is not None and wanted is not None and state != wanted:
@@ -224,8 +226,9 @@ def _judge_run(
     """Add `wrong-layer` and `wrong-rows` findings for one generation job's files to `comparison`.
 
     `run` is all of the job's files, and `sampled` holds the results of those that were recomputed.
-    `layers` comes from --layers. Files whose rows all match are added to `comparison.healthy`. If
-    every sampled file is wrong, also add a note that --model or --layers may be mistaken.
+    `layers` comes from --layers. Files whose rows all match the model's states are added to
+    `comparison.healthy`. If every sampled file is wrong, also add a note that --model or --layers
+    may be mistaken.
     """
     most_common, last = _most_common_layers(sampled), comparison.num_layers
     expected = _expected_layers(layers, most_common, last, run[0].layout != "safetensors")
@@ -265,7 +268,11 @@ def _judge_run(
 
 
 def _shift_of(answer: dict[str, Any]) -> int | None:
-    """Return by how many positions a file's rows are shifted against its own tokens, or None."""
+    """Return by how many positions a file's rows are shifted against its own tokens.
+
+    `answer` is the file's result from the recomputation with the model. Return None unless its
+    wrong rows matched the model's states for other positions of the same file.
+    """
     found = answer.get("misplaced")
     return found["position"] - found["row"] if found and found["owner"] == answer["path"] else None
 

@@ -14,8 +14,8 @@ from .runs import Files, format_of, grouped
 def _possible_convention(file: Scanned, finding: Finding) -> Hashable:
     """Return a grouping key if a tool could cause this finding on purpose, and otherwise None.
 
-    That holds for duplicate columns, for partly zero vectors in most rows, and for a row count that
-    is off by one. Findings with the same key would have the same explanation.
+    That holds for two identical saved layers, for partly zero vectors in most rows, and for a row
+    count that is off by one. Findings with the same key would have the same explanation.
     """
     if finding.kind == "duplicate-columns":  # The same layer id may have been requested twice.
         return finding.kind, finding.detail
@@ -27,7 +27,7 @@ def _possible_convention(file: Scanned, finding: Finding) -> Hashable:
 
 
 def _mark_in_doubt(file: Scanned, finding: Finding, why: str) -> None:
-    """Set `certain=False` on one of the file's findings, and append `why` to its detail."""
+    """Mark `finding` of `file` as not proving damage, and append `why` to its detail text."""
     detail = "; ".join(filter(None, [finding.detail, why]))
     file.findings[file.findings.index(finding)] = replace(finding, detail=detail, certain=False)
 
@@ -35,10 +35,10 @@ def _mark_in_doubt(file: Scanned, finding: Finding, why: str) -> None:
 def doubt_shared_conventions(run: Files) -> None:
     """Set `certain=False`, in place, on findings that the writing tool may cause on purpose.
 
-    `run` is the files of one generation job. The findings concerned are duplicate columns, partly
-    zero vectors in most rows, and a row count that is off by one. Such a finding stays certain only
-    if it occurs once among several files of the same dtype and shape, because a tool's convention
-    would affect the other files too.
+    `run` is the files of one generation job. The findings concerned are two identical saved layers,
+    partly zero vectors in most rows, and a row count that is off by one. Such a finding stays
+    certain only if it occurs once among several files of the same dtype and shape, because a tool's
+    convention would affect the other files too.
     """
     for files in grouped(run, format_of):
         found = [

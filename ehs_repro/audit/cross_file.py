@@ -19,10 +19,10 @@ def compare_files(
 ) -> tuple[list[runs.Files], list[Finding]]:
     """Group the files by the generation job that wrote them, and compare them with each other.
 
-    Return the files of each job, and findings for an unusual dtype or shape, for rows that differ
-    although the token prefix is the same, and for vectors shared by different tokens. This also
-    sets `certain=False` on a file's own findings where other files suggest that the writing tool
-    causes them on purpose.
+    Return the files of each job, and findings of three kinds: an unusual dtype or shape, hidden
+    states that differ between files although the token prefix is the same, and one vector saved for
+    different tokens. This also sets `certain=False` on a file's own findings where other files
+    suggest that the writing tool causes them on purpose.
 
     `numberings` holds the sequences of numbered file names, which can link several folders into one
     job. `fingerprints_of` loads a file's row hashes, and `join` groups those hashes on disk.

@@ -29,7 +29,10 @@ class _Claim(NamedTuple):
     """A hash of the tokens that precede `token`."""
 
     def excludes(self, other: "_Claim") -> bool:
-        """Return True if both the tokens and the prefixes differ, so one vector cannot fit both."""
+        """Return True if `other` has both a different token and different preceding tokens.
+
+        One hidden-state vector cannot then be right for both claims.
+        """
         return self.token != other.token and self.before != other.before
 
 
@@ -82,9 +85,10 @@ def _outvoted_files(claims: _Claims, unreliable: set[int]) -> set[int]:
 
 
 def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
-    """Yield (claim, rival) where two incompatible (token, prefix) pairs share one vector.
+    """Yield (claim, rival) where one vector is saved for two different tokens and prefixes.
 
-    A claim is yielded only if at least as many files save the vector for the rival. The files in
+    Each of the two is a (token, prefix) pair, and `claims` lists the files that save the vector for
+    each pair. A claim is yielded only if its rival has at least as many files. The files in
     `damaged` are not counted.
     """
     support = {claim: len(rows.keys() - damaged) for claim, rows in claims.items()}

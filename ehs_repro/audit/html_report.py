@@ -91,7 +91,10 @@ def _drawing(picture: Picture, findings: list[Finding]) -> Iterator[str]:
 
 
 def _collapsible_list(title: str, lines: Iterable[str], count: int) -> str:
-    """Return a collapsible list of the first of `lines`, of which there are `count` in all."""
+    """Return an HTML <details> list of at most `_MAX_LISTED` of `lines`.
+
+    `count` is the total number of lines, so that the list can say how many it leaves out.
+    """
     items = "".join(f"<li>{_text(line)}</li>" for line in islice(lines, _MAX_LISTED))
     more = f"<li>And {count - _MAX_LISTED} more.</li>" if count > _MAX_LISTED else ""
     state = " open" if count < 10 else ""

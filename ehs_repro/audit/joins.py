@@ -29,14 +29,14 @@ def _concatenate(parts: list[Columns]) -> Columns:
 
 
 def _with_progress(parts: Iterable[Columns], advance: Callable[[int], None]) -> Iterator[Columns]:
-    """Yield each part, and advance the progress display after it."""
+    """Yield each table in `parts`, and call `advance(1)` after each to report progress."""
     for part in parts:
         yield part
         advance(1)
 
 
 def _batches(parts: Iterable[Columns]) -> Iterator[Columns]:
-    """Concatenate small parts into batches of at least `_ROWS_AT_ONCE` rows, except the last."""
+    """Concatenate small tables into ones of at least `_ROWS_AT_ONCE` rows, except the last."""
     batch, rows = [], 0
     for part in parts:
         batch.append(part)

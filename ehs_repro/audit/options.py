@@ -17,13 +17,17 @@ class AuditOptions:
     ] = False
     dataset: Annotated[
         Path | None,
-        Option(help="Check that file number N holds the tokens of row N of this dataset."),
+        Option(
+            help="Check that each numbered file, such as hs_7.safetensors, holds the token ids of "
+            "the row with that number in this local dataset."
+        ),
     ] = None
     model: Annotated[
         str | None,
         Option(
             metavar="NAME_OR_DIR",
-            help="Recompute a sample of the files with this Transformers model, and compare.",
+            help="Recompute the hidden states of a sample of files with this Transformers model, "
+            "and report saved rows or layers that do not match.",
         ),
     ] = None
     layers: Annotated[

@@ -37,8 +37,8 @@ WHERE bit_count(xor(low, first_low)) + bit_count(xor(high, first_high)) > {_MAX_
 def _shared_lengths(files: list[Scanned], fingerprints_of: Callable[[Scanned], Any]) -> list[int]:
     """Return, for each file, an upper bound on how many leading tokens it shares with other files.
 
-    Rows past the bound have no row to be compared with, so they need not be loaded. Only the
-    prefixes whose length is a power of two are compared.
+    Rows past the bound have no row to be compared with, so they need not be loaded. To find the
+    bound, only the token prefixes whose length is a power of two are compared.
     """
     sampled_hashes = []
     for file in files:
@@ -55,8 +55,8 @@ def _shared_lengths(files: list[Scanned], fingerprints_of: Callable[[Scanned], A
 def _signs(number: int, fingerprints: Any) -> Columns:
     """Return a table of the sampled sign bits of each vector in the file with index `number`.
 
-    An entry's `key` is a hash of the token prefix plus the column index, so vectors that should be
-    nearly equal have the same key in every file.
+    An entry's `key` is a hash of the token prefix plus the index of the saved layer, so vectors
+    that should be nearly equal have the same key in every file.
     """
     (rows,), columns = np.nonzero(fingerprints["prefix"]), fingerprints["signs"].shape[1]
     return {
@@ -79,12 +79,12 @@ def _largest_similar_group(signs: Any) -> Any:
 
 
 def _outvoted(group: Columns) -> Iterator[tuple[int, int, list[int]]]:
-    """Yield (file, row, majority files) for each vector that differs from most others in `group`.
+    """Yield (file, row, majority files) for each vector that disagrees with most of `group`.
 
-    `group` holds the sign bits that several files saved for one token prefix and layer. Only two of
-    the majority's files are given, for the caller to compare with. None are given if three or more
-    files differ in the same way, because those files may come from a job with another model or
-    other layer ids.
+    Two vectors disagree if over 30% of their sampled sign bits differ. `group` holds the sign bits
+    that several files saved for one token prefix and layer. The third item lists two files of the
+    majority, for the caller to compare with. It is empty if three or more files differ in the same
+    way, because those files may come from a job with another model or other layer ids.
     """
     signs = np.stack([group["low"], group["high"]], axis=1).view("u1")
     agrees = _largest_similar_group(signs)
@@ -122,9 +122,10 @@ def prefix_conflicts(
 ) -> list[Finding]:
     """Return a finding for each file whose rows differ from most files' rows for the same tokens.
 
-    Only rows whose whole token prefix is equal are compared. All of `files` must have the same row
-    shape. A finding counts as proof of damage (`certain`) only if the file's other rows show that
-    it comes from the same model and layer ids as the majority.
+    Only rows whose whole token prefix is equal are compared. They differ if, in some layer, over
+    30% of their sampled sign bits do. All of `files` must have the same row shape. A finding counts
+    as proof of damage (`certain`) only if the file's other rows show that it comes from the same
+    model and layer ids as the majority.
     """
     if len(files) < _MIN_VOTERS:
         return []

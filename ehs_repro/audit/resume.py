@@ -129,10 +129,11 @@ class ResumableScan:
         self._exclude_changed_files()
 
     def _exclude_changed_files(self) -> None:
-        """Replace a file's findings with "still being written" if it changed during the scan.
+        """Mark each file that has findings but changed during the scan as still being written.
 
-        When another machine is copying a file in, the file's growth is the only sign of that. So if
-        a truncated file was modified recently, wait briefly to see whether it grows.
+        Its findings are dropped. When another machine is copying a file in, the file's growth is
+        the only sign of the copy. So if a truncated file was modified recently, wait briefly to see
+        whether it grows.
         """
         damaged = [path for path, file in self.done.items() if file.findings]
         short = [

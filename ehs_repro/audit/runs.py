@@ -25,7 +25,7 @@ def grouped(files: Iterable[Scanned], key: Callable[[Scanned], Hashable]) -> lis
 
 
 def format_of(file: Scanned) -> tuple[str, tuple[int, ...]]:
-    """Return the file's dtype and row shape."""
+    """Return the file's dtype and the shape of one token's states, (layers, hidden size)."""
     return str(file.dtype), tuple(file.row_shape or ())
 
 
@@ -73,7 +73,7 @@ def split_off_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
 
 
 def unusual_formats(files: Files) -> Iterator[Finding]:
-    """Yield a finding for each file whose row shape or dtype differs from most of `files`.
+    """Yield a finding for each file whose dtype or [layers, hidden] differs from most `files`.
 
     The findings have `certain=False`, because the file may be a healthy one from another generation
     job. fp8 files are left out of the comparison of dtypes.

@@ -180,11 +180,12 @@ class Attempt:
     def _merge_unreported(
         self, saved: SavedFile, unreported: SavedFile, was_expected: bool
     ) -> None:
-        """Add the faults of a file that no reply named to the request's entry, `saved`.
+        """Merge a file that was found on disk, but that no reply named, into its request's record.
 
+        The faults of that file, `unreported`, are added to the request's record, `saved`.
         `was_expected` means that the reply left out a path. If the file is neither expected nor
-        faulty, report it as an extra file. Otherwise it supplies the request's rows, if the request
-        has none yet.
+        faulty, report it as an extra file. Otherwise the file supplies the request's rows, if the
+        request has none yet.
         """
         saved.faults += unreported.faults
         if not (was_expected or unreported.faults):

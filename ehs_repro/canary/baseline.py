@@ -36,7 +36,7 @@ class Baseline:
 
     @property
     def is_usable(self) -> bool:
-        """Whether the noise was measured, and is low enough in every column to compare rows."""
+        """Whether the noise was measured, and is low enough in every layer to detect wrong rows."""
         return _is_usable(self.noise)
 
     def measure(self) -> None:
@@ -79,9 +79,11 @@ class Baseline:
         return attempt
 
     def _use_agreeing_pair(self, attempts: list[Attempt]) -> None:
-        """Measure the noise from a single prompt and prefix whose files agree, if there is one.
+        """Measure the noise from just two files, a prompt's and one prefix's, as a last resort.
 
-        If two files agree, the earlier measurements were high because of corruption, not noise.
+        This runs when the noise measured over all files of each of `attempts` was unusable. The
+        first pair whose hidden states nearly agree is used. Such a pair shows that the earlier
+        measurements were high because of corruption, not noise.
         """
         for reference, *prefixes in (attempt.saved for attempt in attempts):
             for prefix in prefixes:
@@ -92,8 +94,8 @@ class Baseline:
     def _judge(self, attempt: Attempt, counted_before: int = 0) -> None:
         """Record a failure if the attempt's files have damage that numerical noise cannot explain.
 
-        Also add its compared files to the run's total. `counted_before` is the number of those
-        files that an earlier attempt already counted.
+        Also add the number of its files that were compared with another file to the run's total.
+        `counted_before` is the number of those files that an earlier attempt already counted.
         """
         compared = judge.count_compared(attempt.saved, self.noise)
         attempt.connection.files_compared += max(compared - counted_before, 0)
@@ -111,7 +113,8 @@ class Baseline:
     def has_changed(self) -> bool:
         """Return True if the server now saves different states for the prompt sent at the start.
 
-        Two new requests must both differ from the original file and agree with each other.
+        The start of that prompt is sent up to twice. Both new files must differ from the original,
+        in shape or by more than the noise tolerance in most rows, and agree with each other.
         Otherwise, any clear damage in the new files is recorded as a failure.
         """
         if not (self._reference and self.is_usable) or self._reference.faults:
@@ -127,7 +130,11 @@ class Baseline:
         return False
 
     def _differs(self, saved: SavedFile) -> bool:
-        """Return True if an undamaged file differs from the baseline in shape or in most rows."""
+        """Return True if `saved` no longer matches the file saved when the noise was measured.
+
+        That means another number of layers or hidden size, or an error above the noise tolerance in
+        most rows. Return False if `saved` is damaged.
+        """
         assert self.noise and self._reference
         if saved.faults or not (saved.shape and self._reference.shape):
             return False

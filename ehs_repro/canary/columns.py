@@ -24,7 +24,16 @@ _LOGPROB_TOLERANCE = 0.2
 
 
 def _recompute(weights: str, **arguments: Any) -> dict[str, Any]:
-    """Run the model's first layers and LM head, and return how far each column is from them."""
+    """Measure each layer that the server saved against the model `weights`, in a subprocess.
+
+    The result has two measures for each saved layer. `errors` is its relative distance from the
+    embedding and from each of the first few layers, recomputed from the weights. `nats` is how far
+    the logprobs that the LM head computes from it are from the server's logprobs. See
+    `recompute.first_layers.measure` for `arguments` and the other keys.
+
+    Raises InputError if --weights or --layers cannot be what the server uses, and NoVerdictError if
+    the model cannot be run.
+    """
     measured, *_ = recompute("first_layers", may_use_gpu=False, weights=weights, **arguments)
     if error := measured.get("error"):
         raise NoVerdictError(f"The model's first layers could not be run: {error:.300}")
@@ -34,8 +43,9 @@ def _recompute(weights: str, **arguments: Any) -> dict[str, Any]:
 
 
 class _ColumnVerdicts:
-    """Decides whether each saved column holds the right layer, from its errors against the model.
+    """Decides whether each saved layer (column) of a file is the right layer of the model.
 
+    It uses the column's distance from recomputed layers, and its logprob error through the LM head.
     `measured` is the result of `recompute.first_layers.measure`, and `layers` comes from --layers.
     A right column gets an entry in `notes`, and a wrong one in `findings`.
     """
@@ -46,7 +56,7 @@ class _ColumnVerdicts:
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.checked: list[int] = []
-        """The indices of the columns that were shown to be right or wrong."""
+        """The indices of the saved layers that were shown to be right or wrong."""
         for column, errors in enumerate(measured["errors"]):
             self._compare_with_first_layers(column, errors)
         self._compare_with_lm_head(len(measured["errors"]) - 1)
@@ -59,11 +69,12 @@ class _ColumnVerdicts:
             self.findings.append(Finding(message=f"column {column} {text}.", request=0, **finding))
 
     def _compare_with_first_layers(self, column: int, errors: list[float]) -> None:
-        """Add a note if a column matches its expected layer, or a finding if it does not.
+        """Add a note if saved layer number `column` is the expected layer, or else a finding.
 
-        `errors` holds the column's relative error against each recomputed layer id. A column whose
-        expected layer was not recomputed is left unchecked. Without --layers the expected id is
-        unknown, so a mismatch is not a finding.
+        `errors` holds the column's relative error against each recomputed layer id. The expected
+        layer must be the nearest one, and within a tolerance. A column whose expected layer was not
+        recomputed is left unchecked. Without --layers the expected id is unknown, so a mismatch is
+        not a finding.
         """
         nearest = int(np.argmin(errors))
         if (layer := self._layers[column] if self._layers else nearest) >= len(errors):
@@ -89,7 +100,12 @@ class _ColumnVerdicts:
             self._note(column, False, f"does not match {recomputed}", kind=kind, detail=detail)
 
     def _compare_with_lm_head(self, column: int) -> None:
-        """Check that passing the column through the LM head reproduces the server's logprobs."""
+        """Check that saved layer number `column` is the last layer's output.
+
+        Passed through the LM head, it must reproduce the server's prompt logprobs within a
+        tolerance. A match adds a note. A mismatch adds a finding only if --layers was given.
+        Nothing is checked if --layers does not end with the last layer's id.
+        """
         depth, has_layer_ids = self._measured["depth"], bool(self._layers)
         if self._layers and self._layers[-1] != depth:
             return
@@ -122,10 +138,10 @@ def _served_logprobs(entries: list[Any], tokens: list[int]) -> list[float]:
 
 
 def _unchecked_last_column(column: int, depth: int) -> Result:
-    """Return a skipped result which says that the last column was not checked.
+    """Return a skipped result which says that the last saved layer was not checked.
 
-    Trainers assume that the last column is the last layer's output, so a note would be too easy to
-    miss.
+    `column` is its index, and `depth` is the model's number of layers. Trainers assume that the
+    last saved layer is the last layer's output, so a note would be too easy to miss.
     """
     reason = (
         f"The last column (column {column}) was not checked, because it was not recognised as the "
@@ -136,7 +152,7 @@ def _unchecked_last_column(column: int, depth: int) -> Result:
 
 
 def check_columns(attempt: Attempt, weights: str, layers: list[int] | None) -> list[Result]:
-    """Send one prompt, and check that each saved column holds the right layer of the model.
+    """Send one prompt, and check that each saved layer (column) is the right layer of the model.
 
     `weights` is the model's folder or Hub name, and `layers` holds the expected layer ids, if
     given. Return a result named `columns`. It is followed by a skipped result named `last-column`

@@ -36,17 +36,18 @@ def _norms(vectors: Any) -> Any:
 
 @dataclass(frozen=True)
 class Scale:
-    """The typical position and spread of each column's vectors, used to normalise errors."""
+    """The typical position and spread of each saved layer's vectors, used to normalise errors."""
 
     centre: Any
-    """Each column's element-wise median vector."""
+    """Each saved layer's element-wise median vector."""
     spread: Any
-    """Each column's median distance from `centre`."""
+    """For each saved layer, the median distance of its vectors from `centre`."""
 
     def unit_for(self, rows: Any) -> Any:
         """Return the distance that counts as an error of 1, for each vector in `rows`.
 
-        That is the vector's distance from its column's centre, but at least the column's spread.
+        That is the vector's distance from the median vector of its layer (`centre`), but at least
+        that layer's median of such distances (`spread`).
         """
         return np.maximum(_norms(rows - self.centre), self.spread)
 
@@ -54,9 +55,9 @@ class Scale:
         """Return each vector's relative error against the same row of `saved.reference`.
 
         That is the file of a request with the same leading tokens, sent alone. The result is [rows,
-        columns]. Only rows with the same tokens in both files are included, and none if the files
-        cannot be compared. NaN and rows with a known fault get error 0, since they are reported
-        separately.
+        saved layers]. Only rows with the same tokens in both files are included, and none if the
+        files cannot be compared. NaN and rows with a known fault get error 0, since they are
+        reported separately.
         """
         other = saved.reference
         if not other or other.rows is None or saved.rows is None or saved.token_ids != saved.tokens:
@@ -74,13 +75,13 @@ class Scale:
 
 @dataclass(frozen=True)
 class Noise:
-    """How much a server's rows vary between equal prompts, and between different tokens."""
+    """How much a server's hidden states vary between equal prompts and between different tokens."""
 
     scale: Scale
     level: Any
-    """For each column, the 75th percentile of the error between rows that should be equal."""
+    """For each saved layer, the 75th percentile of the error between rows that should be equal."""
     signal: Any
-    """For each column, the 10th percentile of the distance between rows of different tokens."""
+    """For each saved layer, the 10th percentile of the distance between different tokens' rows."""
     has_routing_flips: bool
     """Whether several rows exceeded the tolerance while the noise was being measured.
 
@@ -89,13 +90,13 @@ class Noise:
 
     @property
     def tolerance(self) -> Any:
-        """For each column, the largest error that is accepted as noise."""
+        """For each saved layer, the largest relative error that is accepted as noise."""
         wanted = np.minimum(_NOISE_FACTOR * self.level, _MAX_SIGNAL_FRACTION * self.signal)
         return np.maximum(wanted, _MIN_TOLERANCE)
 
     @property
     def too_noisy_columns(self) -> list[int]:
-        """The columns whose noise is too high to distinguish a right row from a wrong one."""
+        """The indices of the saved layers that are too noisy for wrong rows to be detected."""
         least = np.maximum(_MIN_NOISE_FACTOR * self.level, _MIN_TOLERANCE)
         return np.flatnonzero(~(least <= _MAX_SIGNAL_FRACTION * self.signal)).tolist()
 
@@ -139,11 +140,12 @@ class Suspicion(NamedTuple):
 def _source_of(
     saved: SavedFile, row: int, column: int, files: list[SavedFile], noise: Noise, error: float
 ) -> tuple[Kind, str] | None:
-    """Find the column, position or request that the wrong vector at `row`, `column` belongs to.
+    """Find the layer, position or request that a wrong hidden-state vector really belongs to.
 
-    `files` holds all files of the scenario, and `error` is the vector's relative error. Return the
-    finding's kind and message, or None if nothing matches. Candidate rows with the same token are
-    ignored, because their states can legitimately be similar.
+    The vector is that of token `row` and saved layer `column` in `saved`. `files` holds all files
+    of the scenario, and `error` is the vector's relative error. Return the finding's kind and
+    message, or None if nothing matches. Candidate rows with the same token are ignored, because
+    their states can legitimately be similar.
     """
     vector, other = saved.rows[row, column], saved.reference
     assert other
@@ -173,9 +175,10 @@ def _has_run(is_wrong: Any, length: int) -> bool:
 def _is_far_outside(errors: Any, noise: Noise) -> bool:
     """Return True if the errors are too large for an MoE router's near tie to explain.
 
-    `errors` is [rows, columns] of relative errors. The result is True if four consecutive rows are
-    far off, if a row is as far off in every column as another token's row would be, or if any error
-    exceeds 3.
+    `errors` is [rows, saved layers]: each vector's relative error against the same tokens sent
+    alone. Another token's row would have an error of about `noise.signal`. The result is True if
+    four consecutive rows exceed both the tolerance and 60% of that error, if one row exceeds 90% of
+    it in all of several layers, or if any error exceeds 3.
     """
     is_far = errors > np.maximum(noise.tolerance, _MAX_SIGNAL_FRACTION * noise.signal)
     is_foreign = (errors > _FOREIGN_IN_EVERY_COLUMN * noise.signal).all(axis=1)

@@ -121,7 +121,8 @@ class Monitor:
                 outage = None
             except (ServerGoneError, RefusedError) as error:
                 if isinstance(error, ServerGoneError) and not outage:
-                    say(err, f"{_now()} {error} Waiting up to {timeout:g} s for it.", "yellow")
+                    waiting = f"Waiting up to {timeout:g} s for the server."
+                    say(err, f"{_now()} {error} {waiting}", "yellow")
                     outage = self._canary.running, error, time.monotonic() + timeout
                 elif not outage:
                     raise
@@ -221,10 +222,10 @@ class Monitor:
             self._summary.suspect_since = self._summary.last_good_round
 
     def _is_intermittent(self, failed: list[str]) -> bool | None:
-        """Repeat the failed scenarios, and return True unless one of them fails every time.
+        """Repeat each failed scenario up to three times. Return False if one fails every time.
 
-        Return None, without repeating, if no earlier pass over the scenarios succeeded or if the
-        engine died.
+        Otherwise return True. Return None, without repeating, if no earlier pass over the scenarios
+        succeeded or if the engine died.
         """
         if not self._summary.last_good_round or any(self.results[n].engine_died for n in failed):
             return None

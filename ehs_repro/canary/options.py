@@ -20,14 +20,16 @@ class CanaryOptions(ReportOptions):
         Path | None,
         Option(
             metavar="DIR",
-            help="The local mount of the server's shared_storage_path, if the path differs.",
+            help="Where the server's shared_storage_path is mounted on this machine, if the "
+            "server uses another path for it.",
         ),
     ] = None
     weights: Annotated[
         str | None,
         Option(
             metavar="NAME_OR_DIR",
-            help="Check the saved layers against the weights in this Hub model or folder.",
+            help="Check that the server saves the right layers, by recomputing some from the "
+            "weights in this Hub model or folder.",
         ),
     ] = None
     layers: Annotated[
@@ -45,7 +47,7 @@ class CanaryOptions(ReportOptions):
     ] = None
     rounds: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Monitor as with --every, and stop after N rounds."),
+        Option(min=1, metavar="N", help="Monitor the server: repeat a few scenarios N times."),
     ] = None
     max_tokens: Annotated[
         int, Option(min=1, metavar="N", help="The length of the longest prompt to send, in tokens.")

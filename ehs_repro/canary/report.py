@@ -20,7 +20,7 @@ def print_canary(console: Console, results: list[Result], summary: CanarySummary
             say(console, f"{result.case}: {note}")
     if summary.noise:
         levels = ", ".join(f"{each:.2g}" for each in summary.noise)
-        say(console, f"Numerical noise in each column, as a relative error: {levels}.")
+        say(console, f"Numerical noise in each saved layer, as a relative error: {levels}.")
     say(
         console,
         f"Sent {summary.requests} requests and {summary.tokens} tokens in "

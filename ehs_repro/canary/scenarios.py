@@ -121,7 +121,11 @@ def _send_during_decode(attempt: Attempt, late: Request) -> None:
 
 
 def _require_a_prefix_cache(attempt: Attempt, blocks: int) -> int:
-    """Return the block size. Skip the scenario if a prefix of `blocks` blocks cannot be tested."""
+    """Return the server's KV cache block size, for a scenario that needs a prefix cache hit.
+
+    Raise NotApplicableError, which skips the scenario, if prefix caching is off or if `blocks`
+    blocks do not fit in the longest allowed prompt.
+    """
     block_size = attempt.connection.info.block_size
     if attempt.connection.info.caches_prefixes is False:
         raise NotApplicableError("The server has prefix caching turned off.")
@@ -192,7 +196,7 @@ def replicas(attempt: Attempt) -> None:
 def _send_decoding_request(attempt: Attempt, **options: object) -> None:
     """Send a prompt alone, and then again with extra JSON `options` and a few decode steps.
 
-    The two saved files are compared afterwards.
+    The hidden states in the two saved files are compared afterwards.
     """
     reference = attempt.send_alone(
         attempt.prompt(min(_SHORT, attempt.connection.info.max_model_len // 2))
@@ -275,7 +279,8 @@ def disconnect(attempt: Attempt) -> None:
 def long_prompt(attempt: Attempt) -> None:
     """Send the longest prompt that the token budget allows, and then a slightly shorter prefix.
 
-    The two lengths put the last prefill chunk and the last sliding window on different rows.
+    The budget limits the tokens that one pass over the scenarios sends. The two lengths put the
+    last prefill chunk and the last sliding window on different rows.
     """
     text = attempt.prompt(max(attempt.spare_tokens // 2, _SHORT))
     reference = attempt.send_alone(text)

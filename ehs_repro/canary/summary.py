@@ -13,11 +13,11 @@ class CanarySummary:
     rounds: int = 0
     restarts: int = 0
     last_good_round: str | None = None
-    """When (UTC) the last pass over the scenarios began that came before any failure or error."""
+    """The UTC start time of the last pass over the scenarios before any failure or error."""
     requests: int = 0
     tokens: int = 0
     noise: list[float] = field(default_factory=list)
-    """For each column, the typical relative error between rows that should be equal."""
+    """For each saved layer, the typical relative error between rows that should be equal."""
     left_out: list[str] = field(default_factory=list)
     """The scenarios and situations that the run did not test."""
     left_behind: list[str] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Runs a scenario, repeats it if the outcome is unclear, and builds its result.
 
-Damage that noise cannot explain fails at once. A smaller deviation fails only if it recurs in the
-same rows with different text.
+Damage that numerical noise cannot explain fails at once. A smaller difference between two files'
+hidden states for the same tokens fails only if it recurs in the same rows with different text.
 """
 
 from collections import Counter
@@ -77,9 +77,9 @@ def judge_scenario(
 ) -> Result:
     """Run the scenario `name` by calling `send`, and return its result.
 
-    If some rows differ by an amount that could be numerical noise, the scenario is repeated up to
-    six times with new text. With `is_long`, which marks a costly scenario, scattered wrong rows are
-    accepted as noise without repeating.
+    If some rows differ from those of the same tokens sent alone, by an amount that could be
+    numerical noise, the scenario is repeated up to six times with new text. With `is_long`, which
+    marks a costly scenario, scattered wrong rows are accepted as noise without repeating.
     """
     first = send()
     first.connection.files_compared += judge.count_compared(first.saved, noise)

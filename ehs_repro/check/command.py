@@ -133,7 +133,8 @@ class _Check:
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
         """Return True if the failure's bug was given to --ignore, or the failure is a warning.
 
-        A warning is a fault in an aborted request's file, and needs `expected.warns_of_aborts`.
+        A fault in the file of an aborted request is only a warning if `expected.warns_of_aborts` is
+        set, as it is without --strict.
         """
         return with_final_verdict(
             hunting.finding_as_result(Reported(failure, Path(), "", None), expected)
@@ -164,7 +165,10 @@ class _Check:
         )
 
     def end_early(self, cause: Cause, reason: str) -> None:
-        """Print the answer and write the reports for a check that could not run to its end."""
+        """Print the one-line verdict and write the reports, for a check that had to stop early.
+
+        `cause` is the category of the problem, such as bad input, and `reason` describes it.
+        """
         result = Result(case="arguments", **outcome(cause, reason))
         decision = decide([ResultWithExpectation(result, self.expected)])
         checked = Checked(answer=answer_of(decision.status), why=reason)
@@ -190,7 +194,12 @@ def run_check(
     strict: bool,
     scaled_only: bool,
 ) -> Exit:
-    """Run the `check` command, and return its exit status."""
+    """Test the `vllm serve` `arguments` on a scaled-down server, and return the exit status.
+
+    Random workloads run for `seconds`. `ignore` names the known bugs to accept. With `strict`, a
+    fault in an aborted request's file is a failure and not a warning. `scaled_only` skips the runs
+    with the server's real length and batch limits.
+    """
     outputs = hunting.outputs_for(search)
     _remember_secrets_of_config_files(arguments or [])
     ignored = [*map(_bug_named, ignore)]

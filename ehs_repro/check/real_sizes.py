@@ -49,8 +49,8 @@ def _server_sizes(
 def _boundary_requests(case: Case) -> list[Request]:
     """Return requests that test each size boundary, one at a time.
 
-    Each CUDA graph size and the token budget get a prompt that fits exactly and one that is a token
-    longer. The last request decodes up to the length limit.
+    Each CUDA graph size and `max_num_batched_tokens` get a prompt that fits exactly and one that is
+    a token longer. The last request decodes up to the length limit.
     """
     engine: dict[str, Any] = case.engine
     longest, budget = case.max_model_len - 1, engine["max_num_batched_tokens"]

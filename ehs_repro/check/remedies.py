@@ -57,7 +57,10 @@ class SideEffects:
         return self._run(with_settings(self._probes[probe], dict(settings)))
 
     def _harms(self, probe: int, settings: dict[str, Any]) -> bool:
-        """Return True if the test case at index `probe` has a problem only with these settings."""
+        """Return True if the engine `settings` give the test case at index `probe` a new problem.
+
+        The case is compared with a run of itself without the settings.
+        """
         changed = self._result(probe, tuple(settings.items()))
         if changed.passed:
             return False

@@ -21,7 +21,7 @@ def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
         return "; ".join(dict.fromkeys(map(report.describe_harm, harmful))) + "."
     subject = f"a scaled-down {checked.architecture} and " if checked.architecture else ""
     rest = ", apart from warnings and ignored bugs" if reported else ""
-    return f"Nothing was found with {subject}these arguments{rest}."
+    return f"Nothing was found wrong when testing {subject}these arguments{rest}."
 
 
 def print_answer(console: Console, checked: Checked) -> None:

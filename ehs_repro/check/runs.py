@@ -145,10 +145,10 @@ class CheckRunner:
     def run_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
         """Run the user's architecture, dropping layer ids 0 and `depth` if they crash the engine.
 
-        Return the case with the ids that worked, or None if there is none, and the last result.
-        vLLM captures those two ids in separate code, and a crash there would hide faults in the
-        other ids. Each set of ids first runs with one short prompt, which is the smallest
-        reproduction of most model-specific bugs.
+        Return (the case with the layer ids that worked, the last result). The case is None if no
+        ids worked. vLLM captures id 0 (the embedding) and id `depth` (the last layer's output) in
+        separate code, and a crash there would hide faults in the other ids. Each set of ids first
+        runs with one short prompt, which is the smallest reproduction of most model-specific bugs.
         """
         ends = [{*case.layers} & left_out for left_out in (set(), {depth}, {0}, {0, depth})]
         choices = dict.fromkeys(tuple(n for n in case.layers if n not in each) for each in ends)

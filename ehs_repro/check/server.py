@@ -73,7 +73,8 @@ class ServerCheck:
     def _run(self, case: Case) -> Result:
         """Run a case, checking for data races if the session does, and return its result.
 
-        Reruns that a failure calls for are included, such as one with extraction turned off.
+        If the case fails, this also does the reruns that identify the cause, such as one with
+        hidden-state extraction turned off.
         """
         job = self._session.job(self._workers, "check", case)
         job.case.races &= not case.soak  # A soak only repeats accesses already checked.

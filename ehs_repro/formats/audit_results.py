@@ -24,7 +24,7 @@ KINDS = {
     "row-count": "the number of rows differs from the number of token ids",
     "nan": "rows contain NaN",
     "inf": "rows contain infinity",
-    "zero-rows": "rows are zero in some or all columns",
+    "zero-rows": "rows are zero in some or all saved layers",
     "partly-zero": "part of a hidden-state vector is zero",
     "constant": "all or part of a hidden-state vector repeats a single value",
     "huge": "rows have implausibly large values",
@@ -142,7 +142,7 @@ class Comparison:
     files: int = 0
     """The number of files that were recomputed."""
     columns: list[int | None] = field(default_factory=list)
-    """The layer id that each column holds in most files, or None if it matches no layer.
+    """For each saved layer, the model's layer id that it matches in most files, or None.
 
     For a model with N layers, N + 1 stands for the state after the final norm.
     """
@@ -153,7 +153,11 @@ class Comparison:
     """The paths of the files in which every row matches the model."""
 
     def describe(self, state: int | None) -> str:
-        """Return the words for an entry of `columns`, to follow "the column holds"."""
+        """Describe the layer id `state` for a report, as in "layer 3".
+
+        None means that the saved values match no layer. The last layer is described as before or
+        after the final norm.
+        """
         if state is None:
             return "values that match no layer of this model"
         if state >= self.num_layers:

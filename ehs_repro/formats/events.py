@@ -54,7 +54,7 @@ class SchedulerBuilt(_Event):
     enforce_eager: bool = False
     pid: int = 0
     conditions: list[Condition] = []
-    """The named situations that a case can test for and that hold for all requests here."""
+    """The situations, as named in a case's `needs`, that hold for all this scheduler's requests."""
 
 
 class RunnerBuilt(_Event):
@@ -70,7 +70,7 @@ class RunnerBuilt(_Event):
     """The hidden-state cache's (number of blocks, slots per block), if the rank has that cache."""
     pid: int = 0
     conditions: list[Condition] = []
-    """The named situations that a case can test for and that hold for all requests on this rank."""
+    """The situations, as named in a case's `needs`, that hold for all requests on this rank."""
 
 
 class Span(ValidatedModel):
@@ -84,7 +84,7 @@ class Span(ValidatedModel):
     start: int
     end: int
     tokens: int
-    """The number of the request's tokens known so far. Async scheduling can run ahead of this."""
+    """How many of the request's tokens are known. With async scheduling, `end` can be higher."""
     blocks: list[list[int]] | None = None
     """The block ids in each cache group, or None if they have not changed since the last step."""
     last_groups: list[list[int]] = []
@@ -113,8 +113,9 @@ class Scheduled(_Event):
 
 
 class Reached(_Event):
-    """A situation that a case can test for has occurred, and the other events do not show it.
+    """A situation that a case can require has occurred during the run.
 
+    This event is emitted only for situations that cannot be derived from the other events.
     `condition` is the situation's name, as listed under `needs` in a case file.
     """
 
@@ -154,7 +155,10 @@ class CacheWritten(_Event):
     left_blank: bool = False
     """Whether nothing was seen to be written, and every slot in `slots` is still all zeros."""
     last_slot_sums: tuple[float, float] = (0.0, 0.0)
-    """The sum of the cache's last slot before and after the write. Measured only with --trace."""
+    """The sum of the values in the cache's last slot, before and after the write.
+
+    Measured only with --trace.
+    """
 
 
 class StatesSeen(_Event):

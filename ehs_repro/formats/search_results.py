@@ -23,7 +23,10 @@ class Boundary(Generic[Item]):
     last_same: Item
     first_different: Item
     untestable: list[Item]
-    """The items between those two, which could not be tested. The change may be at any of them."""
+    """The items between `last_same` and `first_different`, none of which could be tested.
+
+    The behaviour may have changed at any of these items.
+    """
 
 
 @dataclass(frozen=True)

@@ -101,16 +101,17 @@ def _logprob_errors(model: Any, tokens: list[int], column: Any, served: Any) -> 
 
 @torch.no_grad()
 def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[str, Any]:
-    """Compare `saved`, [tokens, columns, hidden], with the model's first layers and LM head.
+    """Measure saved hidden states against recomputed states, and against the server's logprobs.
 
-    `request` holds the model's name or folder (`weights`), the prompt (`tokens`), the server's
-    prompt `logprobs`, and the expected layer ids (`layers`) or None. `folder` is for temporary
-    files.
+    `saved` is [tokens, columns, hidden], with a column for each saved layer. `request` holds the
+    model's name or folder (`weights`), the prompt (`tokens`), the server's prompt `logprobs`, and
+    the expected layer ids (`layers`) or None. `folder` is for temporary files.
 
     In the result, `errors[column][layer_id]` is the median relative distance from that recomputed
-    layer. `nats[column]` is the column's logprob error if it is treated as the final state.
-    `nats_of_a_shift` is that error for the last column shifted by one row, which shows how large
-    the error of wrong rows is for this model. `depth` is the model's full number of layers.
+    layer. `nats[column]` is the error against the server's logprobs when the column is passed
+    through the LM head. `nats_of_a_shift` is that error for the last column shifted by one row,
+    which shows how large the error of wrong rows is for this model. `depth` is the model's full
+    number of layers.
     """
     config = _load_config(request["weights"], folder)
     text, layers, tokens = config.get_text_config(), request["layers"], request["tokens"]

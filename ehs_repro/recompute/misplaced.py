@@ -25,7 +25,7 @@ class Window:
     first_row: int
     tokens: list[int]
     saved: torch.Tensor
-    """The saved values, as [rows, columns, hidden]."""
+    """The saved values, as [rows, saved layers, hidden]."""
 
 
 def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[int]) -> list[Window]:
@@ -48,7 +48,7 @@ class Match(NamedTuple):
     position: int
     """The position in that sequence at which the window's first row belongs."""
     states: list[int]
-    """The layer id that each column holds."""
+    """For each of the window's saved layers, the layer id of the model that it matches."""
 
 
 def find_windows(

@@ -1,4 +1,4 @@
-"""Recomputes saved files with the whole model and compares them, for `audit --model`."""
+"""Compares saved hidden states with those that the whole model computes, for `audit --model`."""
 
 import importlib.util
 import itertools
@@ -64,8 +64,9 @@ def load(name: str, gigabytes: float | None, scratch: str) -> Any:
 def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0) -> torch.Tensor:
     """Return each saved vector's relative distance from each layer's recomputed state.
 
-    The result is [rows, columns, layer ids 0 to N + 1]. `floor` is each row's unavoidable
-    quantization error, which is subtracted first.
+    The result is [tokens, saved layers, layer ids 0 to N + 1], for a model with N layers. Id N + 1
+    is the state after the final norm. `floor` is each row's unavoidable quantization error, which
+    is subtracted first.
     """
     each = []
 
@@ -112,7 +113,11 @@ def _contents(model: Any, sample: Any) -> _Contents:
 
 
 def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]:
-    """Read the given rows as [rows, columns, hidden], with each row's unavoidable fp8 error."""
+    """Return the given rows as [rows, saved layers, hidden], and each row's fp8 underflow error.
+
+    The error is a bound on the distance lost when small values round to zero, and is 0 for a file
+    without fp8 scales. Raises MisfitError if the file's hidden size is not `hidden`.
+    """
     width = sample.shape[2]
     if width != hidden and not (sample.has_unknown_layer_width and width % hidden == 0):
         raise MisfitError(f"its hidden size is {width}, but the model's is {hidden}")
@@ -123,8 +128,9 @@ def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]
 
 
 def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[int | None]:
-    """Return, for each column, the layer id that most rows match, or None if no row matches any.
+    """Identify each saved layer (column) of a file: return the layer id that most rows match.
 
+    A row matches the nearest layer within `TOLERANCE`. The id is None if no row matches any layer.
     `row_distances` is [rows, columns, layer ids]: each saved vector's relative distance from each
     recomputed layer. A tie is resolved in favour of the id that the user's `layers` gives for the
     column.
@@ -161,12 +167,13 @@ def _shows_damage(errors: Any) -> bool:
 def compare(
     model: Any, path: str, layers: list[int] | None, windows: list[Window]
 ) -> dict[str, Any]:
-    """Compare one file with the model, and return the result to send to `audit`.
+    """Compare one file's hidden states with recomputed ones, and return the result for `audit`.
 
-    `layers` holds the layer ids from --layers, if any. In the result, `held` is the layer id of
-    each column, `rows` is the number of rows compared, `wrong_rows` lists those that differ, and
-    `is_damaged` says whether they prove damage. If they do not, a few groups of consecutive wrong
-    rows are appended to `windows`, so that `_locate` can look for their origin.
+    `layers` holds the layer ids from --layers, if any. In the result, `held` is the layer id that
+    each saved layer matches, `rows` is the number of rows compared, `wrong_rows` lists those whose
+    relative error exceeds `TOLERANCE`, and `is_damaged` says whether they prove damage. If they do
+    not, a few groups of consecutive wrong rows are appended to `windows`, so that `_locate` can
+    look for their origin.
     """
     with layouts.opened(path) as sample:
         contents = _contents(model, sample)

@@ -37,7 +37,10 @@ def _weights(count: int) -> Any:
 
 
 def _fingerprint_dtype(columns: int) -> Any:
-    """Return the NumPy dtype of one row's fingerprint, for a file with this many columns."""
+    """Return the NumPy record dtype for one token's hashes and sign bits.
+
+    `columns` is the number of layers that the file saves.
+    """
     return np.dtype(
         [
             ("token", "<u4"),
@@ -53,7 +56,7 @@ def _fingerprint_dtype(columns: int) -> Any:
 
 
 def from_bytes(fingerprints: bytes, rows: int) -> Any:
-    """Return the stored fingerprints of a file with `rows` rows as a structured array."""
+    """Decode a file's stored hashes and sign bits into a structured array of `rows` records."""
     per_column = _fingerprint_dtype(2).itemsize - _fingerprint_dtype(1).itemsize
     columns = (
         1 + (len(fingerprints) // rows - _fingerprint_dtype(1).itemsize) // per_column

@@ -23,7 +23,7 @@ class Outliers(NamedTuple):
 
 
 def sampled_medians(magnitudes: Any) -> Any:
-    """Estimate the median of each vector in [rows, columns, hidden] from a few of its values."""
+    """Estimate the median of each vector in [tokens, layers, hidden] from 16 of its values."""
     step = max(magnitudes.shape[2] // _SAMPLED_VALUES, 1)
     sample = np.sort(magnitudes[:, :, ::step][:, :, :_SAMPLED_VALUES], axis=2)
     return sample[:, :, sample.shape[2] // 2]
@@ -32,9 +32,9 @@ def sampled_medians(magnitudes: Any) -> Any:
 def large_and_small_rows(medians: Any) -> tuple[Outliers, Outliers]:
     """Return the rows whose values are too large, and the rows whose values are too small.
 
-    `medians` is each vector's median magnitude, as [rows, columns]. A row is suspicious if one of
-    its medians is 1,024 times above or below the typical median of that column, or is extreme in
-    absolute terms.
+    `medians` is each vector's median magnitude, as [tokens, saved layers]. A row is suspicious if
+    one of its medians is 1,024 times above or below the typical median of that layer, or is extreme
+    in absolute terms.
     """
     low, high = _PLAUSIBLE_MEDIANS
     medians = np.where(np.isfinite(medians) & (medians > 0), medians, np.nan)

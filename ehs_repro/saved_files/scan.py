@@ -117,7 +117,9 @@ def _check_token_list(scanned: Scanned, sample: Sample, tokens: Any) -> None:
         )
     elif tokens is None:
         scanned.report(
-            "bad-token-ids", f"the token ids have the dtype {stored.dtype:.40}", certain=False
+            "bad-token-ids",
+            f"the token ids have the dtype {stored.dtype:.40}, but should be integers",
+            certain=False,
         )
     if rows != count or not rows:
         unmatched = RowRanges.from_bounds(sorted((rows, count)) if rows != count else [])

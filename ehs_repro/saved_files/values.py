@@ -1,4 +1,4 @@
-"""Checks one file's values for NaN, infinity, zeros, constants, outliers and duplicate columns."""
+"""Checks one file's values for NaN, infinity, zeros, constants, outliers and duplicate layers."""
 
 import hashlib
 from collections import defaultdict
@@ -54,8 +54,9 @@ def _guess_layer_count(sample: Sample) -> int:
 def _constant_stretches(bits: Any) -> tuple[Any, Any, Any]:
     """Find the aligned groups of 16 values in a vector that are all bitwise equal.
 
-    `bits` is [rows, columns, hidden]. A vector of under 512 values is checked in groups of 8.
-    Return three arrays, with the row, the column and the repeated value of each such group.
+    `bits` is [tokens, saved layers, hidden]. A vector of under 512 values is checked in groups of
+    8. Return three arrays, with the token index, the layer index and the repeated value of each
+    such group.
     """
     hidden = bits.shape[2]
     size = _STRETCH if hidden >= _SHORT_VECTOR else _STRETCH_OF_A_SHORT_VECTOR
@@ -86,7 +87,7 @@ class ValueCheck:
         self._row_peaks = np.zeros(rows, self._peaks.dtype)
         self._medians = np.zeros((rows, columns), self._peaks.dtype)
         self._copies = [list(range(columns))] if columns > 1 else []
-        """Groups of columns that have been equal so far."""
+        """Groups of saved layers that have been bitwise equal in all rows read so far."""
 
     def _split_copies(self, bits: Any) -> None:
         """Update the groups of saved layers that have been identical so far, given more rows.
@@ -144,7 +145,7 @@ class ValueCheck:
         self._partly_zero[here] = partly.any(axis=1)
 
     def _as_values(self, bits: Any) -> Any:
-        """Convert raw magnitude bits, [rows, columns], to floats, and apply any fp8 scales."""
+        """Convert raw magnitude bits, [tokens, layers], to floats, and apply any fp8 scales."""
         with np.errstate(all="ignore"):
             values = as_floats(bits, self._sample.dtype).astype(float)
             return values if self._scales is None else values * self._scales[:, 0]
@@ -195,7 +196,10 @@ class ValueCheck:
                 scanned.report("duplicate-columns", f"columns {one} and {other}")
 
     def _note_zeroed_end(self, scanned: Scanned, zero: Any) -> None:
-        """Set `scanned.zeroed_end` if the only zero rows are a run of one token at either end."""
+        """Note if the only zero rows are repeats of one token at either end, as padding would be.
+
+        `zero` is the mask of zero rows. The token id and row count go in `scanned.zeroed_end`.
+        """
         for run in end_runs(self._tokens) if self._tokens is not None else ():
             if zero[run].all() and zero.sum() == run.stop - run.start:
                 scanned.zeroed_end = int(self._tokens[run.start]), int(zero.sum())

@@ -88,12 +88,14 @@ def opened(path: str) -> Iterator[Sample]:
         rows, columns, hidden = sample.shape
         lists = filter(None, (sample.parts.token_ids, sample.parts.loss_mask))
         tokens = max((size for each in lists for size in each.shape), default=0)
-        if (
-            max(rows, tokens) > MAX_ROWS
-            or columns > MAX_COLUMNS
-            or columns * hidden > MAX_ROW_VALUES
+        for size, limit, unit in (
+            (rows, MAX_ROWS, "rows of hidden states"),
+            (tokens, MAX_ROWS, "token ids or loss mask weights"),
+            (columns, MAX_COLUMNS, "saved layers"),
+            (columns * hidden, MAX_ROW_VALUES, "values per token"),
         ):
-            raise CannotJudgeError(
-                f"its shape, {[*sample.shape]}, exceeds the size that a scan supports"
-            )
+            if size > limit:
+                raise CannotJudgeError(
+                    f"it has {size:,} {unit}, but ehs-repro reads at most {limit:,}"
+                )
         yield sample

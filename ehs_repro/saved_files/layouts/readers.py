@@ -34,7 +34,10 @@ def _validate_states(name: str, states: StoredTensor, rank: int) -> StoredTensor
         raise CannotJudgeError(f"its {name} tensor has the unknown dtype {states.dtype:.40}")
     if len(states.shape) != rank or states.dtype not in FLOATS or 0 in states.shape[1:]:
         # Another tool may save one layer, a batch or quantized states under the same key.
-        detail = f"{name} has the dtype {states.dtype} and the shape {[*states.shape]}"
+        detail = (
+            f"{name} has the dtype {states.dtype} and the shape {[*states.shape]}, "
+            f"but should be a non-empty float tensor with {rank} dimensions"
+        )
         raise DamagedError("bad-shape", detail, certain=False)
     return states
 

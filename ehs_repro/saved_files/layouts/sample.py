@@ -159,7 +159,7 @@ class Sample:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(rows, columns, hidden size)."""
+        """The shape of the hidden states: (tokens, saved layers, hidden size)."""
         rows, _, hidden = self.parts.states[0].shape
         return rows, sum(block.shape[1] for block in self.parts.states), hidden
 
