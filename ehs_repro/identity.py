@@ -47,7 +47,7 @@ class Signature:
 
     @classmethod
     def of(cls, finding: Finding, result: Result) -> "Signature":
-        """Return the signature of one of the result's findings."""
+        """Return the key by which `finding`, a fault in `result`, is recognised in other runs."""
         is_left = is_left_by_an_abort(finding, result)
         return replace(cls._ignoring_aborts(finding, result), is_left_by_an_abort=is_left)
 
@@ -64,16 +64,20 @@ class Signature:
         return cls(family, (finding.detail,), conditions, finding.bug)
 
     def is_alike(self, other: "Signature") -> bool:
-        """Return True if the two signatures are equal in every field except `conditions`."""
+        """Return True if the two signatures are equal in every field except `conditions`.
+
+        That field holds the events of the run, such as a preemption.
+        """
         return replace(self, conditions=other.conditions) == other
 
     def explains(self, other: "Signature") -> bool:
         """Return True if the failure `other` is a duplicate of this one, and need not be reported.
 
-        If this failure is a known bug, a duplicate is the same bug. Otherwise a duplicate has the
-        same `family` and `place`, and all of this failure's `conditions`. It may have more, because
-        this failure's workload is assumed to be minimized. A failure seen only in an aborted
-        request's file never covers one seen elsewhere.
+        If this failure is a known bug, a duplicate is the same bug. Otherwise a duplicate is the
+        same kind of fault (`family`) from the same origin (`place`), and its run had all the
+        events, such as a preemption, that this failure's run had (`conditions`). The duplicate may
+        have more events, because this failure's requests are assumed to be minimized. A failure
+        seen only in an aborted request's file never covers one seen elsewhere.
         """
         if self.is_left_by_an_abort and not other.is_left_by_an_abort:
             return False
@@ -85,7 +89,8 @@ class Signature:
     def found_in(self, result: Result) -> Finding | None:
         """Return the finding of `result` that has this signature, or None if there is none.
 
-        `conditions` may differ. Findings that are only a consequence of another are ignored.
+        The events of the two runs (`conditions`), such as a preemption, need not match. Findings
+        that are only a consequence of another are ignored.
         """
         for finding in root_findings(result):
             as_first_seen = finding.changed(bug=None) if finding.cured_by else finding
@@ -132,7 +137,10 @@ def root_findings(result: Result) -> list[Finding]:
 
 
 def is_same_damage(first: Finding, second: Finding) -> bool:
-    """Return True if findings from two runs of a workload have the same kind, request and rows."""
+    """Return True if two faults are of one kind, and affect the same saved rows of one request.
+
+    The faults come from two runs of the same requests.
+    """
     return (first.kind, first.request, first.rows) == (second.kind, second.request, second.rows)
 
 

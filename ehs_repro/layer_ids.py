@@ -50,7 +50,7 @@ def to_vllm(ids: list[int], source: Convention, num_layers: int) -> list[int]:
 
 
 def from_vllm(ids: list[int], destination: Convention) -> list[int]:
-    """Convert vLLM ids to the `destination` convention."""
+    """Convert vLLM's layer ids to the numbering that the `destination` tool uses."""
     if destination.offset and 0 in ids:
         raise InputError(
             f"{destination.value} has no id for the embeddings, which are vLLM's id 0."
@@ -77,8 +77,10 @@ def settings_for(inner: list[int], num_layers: int) -> dict[str, str]:
     ids, outputs = sorted({*inner, num_layers}), [layer - 1 for layer in inner]
     spaced = " ".join(map(str, inner))
     no_embedding_id = "has no id for the embeddings" if 0 in inner else ""
-    only_final = "needs an id besides the final state" if not inner else ""
-    final_as_input = "cannot take the final state as an input too" if num_layers in inner else ""
+    only_final = "needs a layer id other than the last layer's output" if not inner else ""
+    final_as_input = (
+        "cannot use the last layer's output as a drafter input" if num_layers in inner else ""
+    )
     not_three = f"takes exactly 3 ids for EAGLE-3, not {len(inner)}" if len(inner) != 3 else ""
     return {
         "vllm": f'"eagle_aux_hidden_state_layer_ids": {ids}',

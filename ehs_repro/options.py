@@ -53,7 +53,12 @@ CaseNames = Annotated[
 IncludeOpen = Annotated[
     bool, Option("--open", help="Also run the cases that still fail on the newest tested vLLM.")
 ]
-IncludeSlow = Annotated[bool, Option("--slow", help="Also run the cases marked as slow.")]
+IncludeSlow = Annotated[
+    bool,
+    Option(
+        "--slow", help="Also run the test cases that are left out by default because they are slow."
+    ),
+]
 ExpectKnown = Annotated[
     bool,
     Option(
@@ -67,8 +72,8 @@ DiskGigabytes = Annotated[
     Option(
         "--disk-budget",
         metavar="GB",
-        help="Disk space limit for the vLLM environments that this command installs. It removes "
-        "its oldest ones to stay within the limit.",
+        help="Disk space limit for the vLLM environments that this command installs. To stay "
+        "within the limit, the oldest of those environments are removed.",
     ),
 ]
 DeviceKind = Annotated[
@@ -97,8 +102,8 @@ Patches = Annotated[
     Option(
         "--patch",
         metavar="NAME|FILE",
-        help="Apply a shipped patch, or your own Python file, to vLLM in memory before the engine "
-        "is built. Repeatable.",
+        help="Change vLLM in memory before the engine is built. Give a name from `ehs-repro list "
+        "--patches`, or your own Python file. Repeatable.",
         autocompletion=_complete_patch,
     ),
 ]
@@ -131,7 +136,8 @@ Seconds = Annotated[
     ),
 ]
 OutFolder = Annotated[
-    Path, Option(metavar="DIR", help="Save a test case that reproduces each failure here.")
+    Path,
+    Option(metavar="DIR", help="The folder in which to save a test case for each failure found."),
 ]
 Seed = Annotated[int, Option(help="The random seed for generating engine settings and requests.")]
 JsonPath = Annotated[
@@ -265,7 +271,7 @@ class RunOptions:
 
     @property
     def at_once(self) -> int:
-        """The number of jobs to run in parallel. On a real GPU the default is 1."""
+        """The number of test cases to run in parallel. On a real GPU the default is 1."""
         cores = 1 if self.device is DeviceChoice.cuda else len(os.sched_getaffinity(0))
         return self.jobs or min(cores, 4)
 

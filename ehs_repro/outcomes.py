@@ -20,7 +20,7 @@ Cause = Literal[
     "patch",
     "machine",
 ]
-"""Why a result is not a pass."""
+"""Why a test case did not pass: a fault in vLLM, bad input, a limit of ehs-repro, and so on."""
 
 
 class CauseTraits(NamedTuple):
@@ -102,7 +102,8 @@ Kind = Literal[
 Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
 """The harm that a fault does to someone who runs vLLM.
 
-"leaves-debris" means a file that no reply names, and "spoils-drafts" means worse draft tokens.
+"leaves-debris" means a saved file whose path no client receives, and "spoils-drafts" means worse
+draft tokens.
 """
 
 
@@ -115,7 +116,7 @@ class KindTraits(NamedTuple):
     is_misplaced: bool = False
     """Whether the saved row holds another position's, another request's or a padding row's data.
 
-    One bug can produce any of these kinds, depending on what was stored nearby.
+    One bug can produce any of those three, depending on what was stored nearby.
     """
     matters_after_abort: bool = False
     """Whether the finding matters even in an aborted request, whose file no client reads."""

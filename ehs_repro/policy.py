@@ -33,9 +33,9 @@ class Expected:
     They come from cases/records/skips.toml. A case that needs one may be skipped.
     """
     bugs: Collection[BugRecord] = ()
-    """Bugs whose findings are accepted. Each one that affects the release must also occur."""
+    """The known bugs that may make the case fail. Each that affects the release must occur."""
     ignored: Collection[str] = ()
-    """The names of bugs whose findings are accepted, but which need not occur."""
+    """The names of known bugs that may make the case fail, but need not occur."""
     warns_of_aborts: bool = False
     """Whether to accept findings in the file that an aborted request leaves behind."""
     is_optional: bool = False
@@ -48,11 +48,14 @@ class Expected:
     is_generated: bool = False
     """Whether a search generated the settings, in which case vLLM may rightly refuse some."""
     has_to_start: bool = False
-    """Whether the case represents a user's server, so that a refusal is bad input, not a skip."""
+    """Whether the settings are those of the user's server.
+
+    If so, vLLM's refusal to start with them counts as bad input, not as a skip.
+    """
 
 
 class ResultWithExpectation(NamedTuple):
-    """A result as it came from the run, with the expectations to compare it with."""
+    """A case's result as the run produced it, with the failures and skips acceptable for it."""
 
     result: Result
     expected: Expected
@@ -68,7 +71,8 @@ class Decision(NamedTuple):
 def decide(case_results: Iterable[ResultWithExpectation], interrupted: bool = False) -> Decision:
     """Give each result its final verdict, and compute the exit status.
 
-    The status is INTERRUPTED if `interrupted`, whatever the verdicts.
+    A final verdict takes into account which failures and skips were expected of the case. The
+    status is INTERRUPTED if `interrupted`, whatever the verdicts.
     """
     results = [with_final_verdict(each) for each in case_results]
     return Decision(results, Exit.INTERRUPTED if interrupted else status_of(results))
@@ -82,8 +86,9 @@ def status_of(judged_results: Iterable[Result]) -> Exit:
 def with_final_verdict(case_result: ResultWithExpectation) -> Result:
     """Return the result, adjusted for what was expected of the case.
 
-    An unexpected skip becomes an error, a model that is optional and cannot run becomes a skip, and
-    `expectation` says whether the findings are the known bugs that were expected.
+    An unexpected skip becomes an error, a model that the user did not name and that cannot run
+    becomes a skip, and `expectation` says whether the findings are the known bugs that were
+    expected.
     """
     result, expected = case_result
     result = _compare_with_recorded_skips(result, expected)
@@ -139,8 +144,8 @@ def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
 def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
     """Return keyword arguments for `Result`: `cause`, `reason`, and the verdict that they imply.
 
-    `cause` is why the case did not pass, or None for a pass. `bad_input` is also set, and for a
-    pass so is `max_abs_diff`.
+    `cause` is why the case did not pass, or None for a pass. The arguments also include
+    `bad_input`, and for a pass a `max_abs_diff` of 0.
     """
     verdict = CAUSES[cause].verdict
     fields = {"cause": cause, "reason": reason, "verdict": verdict}
@@ -150,13 +155,14 @@ def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
 def _with_cause(result: Result, cause: Cause, reason: str, **changes: Any) -> Result:
     """Return a copy of the result with a new cause and reason, and the verdict that they imply.
 
+    `cause` is the category of why the case did not pass, and `reason` is the message for the user.
     `max_abs_diff` is cleared, and `changes` replace further fields.
     """
     return result.changed(**outcome(cause, reason) | {"max_abs_diff": None} | changes)
 
 
 def _cause_for_exit_status(result: Result) -> Cause | None:
-    """Return the result's `cause`, adjusted for known bugs, as input for `exit_status`.
+    """Return why the case did not pass, adjusted for known bugs, as input for `exit_status`.
 
     An expected failure counts as a pass (None). An expected bug that did not occur counts as a
     failure ("vllm").
@@ -171,7 +177,8 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
 
     cases/records/skips.toml lists the features that each release lacks. For any other feature, it
     is more likely that vLLM renamed something that ehs-repro uses than that it dropped the feature.
-    A failed result stays failed, and the error is added to its `gaps` list.
+    A failed result stays failed, and the error is added to `gaps`, its list of tests that could not
+    be completed.
     """
     unrecorded = [
         feature for feature in result.lacks if feature not in expected.unsupported_features

@@ -41,15 +41,18 @@ Detail = Literal[
 """A subtype of a finding's `kind`, which separates different faults of the same kind."""
 
 DraftOracle = Literal["lossless", "invariant", "parity"]
-"""The checks on a real drafter: the output is unchanged (`lossless`), the drafts do not depend on
-the load (`invariant`), and they match the drafter as it was trained (`parity`).
+"""The three checks on a drafter model in speculative decoding.
+
+`lossless`: the generated tokens are the same as without a drafter. `invariant`: the draft logits
+match those of the same tokens run as a single request in eager mode. `parity`: the drafter's inputs
+and logits match those that its training code would compute.
 """
 
 IdState = Literal["right", "wrong", "crashes", "refused"]
 """The outcome of asking vLLM to save one layer id."""
 
 WriteCause = Literal["padding-write", "double-write", "overwritten", "never-written"]
-"""A write fault: the way in which a cache slot came to hold the wrong contents."""
+"""How a slot of the hidden-state cache came to hold the wrong contents."""
 
 Condition = Literal[
     "abort-decoding",
@@ -218,7 +221,10 @@ CONDITIONS: dict[Condition, str] = {
     "streamed": "The server sends a response as a stream.",
     "tensor-ranks": "The model runs on more than one tensor-parallel rank.",
 }
-"""The meaning of each condition. scripts/write-docs generates docs/conditions.md from this."""
+"""The meaning of each event that a run can report.
+
+scripts/write-docs generates docs/conditions.md from this.
+"""
 
 
 class _Record(ValidatedModel):
@@ -258,8 +264,8 @@ class Finding(_Record):
     cured_by: str | None = None
     """The name of the fix that made this finding disappear in a rerun.
 
-    It is set only if the finding matched no known bug's symptoms, so that `bug` rests on that
-    rerun.
+    It is set only if the finding matched no known bug's symptoms. The rerun is then the only
+    evidence for the name in `bug`.
     """
     rank: int | None = None
     """The rank on which the finding occurred, if there are several."""
@@ -270,8 +276,8 @@ class Finding(_Record):
     other_order: Literal["harmful", "harmless", "not-played"] | None = None
     """For a data race: whether a rerun with the two accesses in reverse order damaged the output.
 
-    The rerun delays `stream` for as long as its waits allow. "not-played" means no such rerun has a
-    result.
+    The rerun delays the CUDA stream of the earlier access for as long as synchronization allows.
+    "not-played" means that there was no such rerun, or that it neither passed nor failed.
     """
     stacks: dict[str, list[str]] = {}
     """For a deadlock: each rank's stack, innermost frame first."""
@@ -296,7 +302,10 @@ class Finding(_Record):
 
 
 class RequestResult(_Record):
-    """What vLLM saved for one completion of one request, and how it differs from the expected."""
+    """What vLLM saved for one completion of one request.
+
+    It also records how the saved token ids and hidden states differ from the expected values.
+    """
 
     request_index: int
     completion: int = 0
@@ -362,16 +371,28 @@ class Result(_Record):
     """The name of a built-in test model or of an architecture."""
     seconds: float = 0.0
     max_abs_diff: float | None = None
-    """The largest error in the saved hidden states, counting only errors above `tolerance`."""
+    """The largest absolute difference between saved and expected hidden states.
+
+    Only values that are wrong by more than `tolerance` count.
+    """
     raw_abs_diff: float | None = None
-    """The largest error in the saved hidden states, including errors within `tolerance`."""
+    """The largest absolute difference between saved and expected hidden states.
+
+    Differences within `tolerance` count too.
+    """
     relative_diff: float | None = None
-    """For an architecture: the largest error of a hidden-state vector, relative to its norm."""
+    """The largest distance of a saved vector from the expected one, relative to its norm.
+
+    It is set for a real architecture.
+    """
     tolerance: float | None = None
     ids: dict[str, IdState] = {}
     """From `ehs-repro models`: for each layer id, "right", "wrong", "crashes" or "refused"."""
     oracles: dict[DraftOracle, Literal["right", "wrong"]] = {}
-    """With a real drafter: the outcome of each check that applied to it (see `DraftOracle`)."""
+    """The outcome of each check on a drafter model, such as that it leaves the output unchanged.
+
+    `DraftOracle` describes the checks. Those that do not apply to the drafter are left out.
+    """
     drafter: str | None = None
     """The name of vLLM's class for the drafter."""
     mismatch_requests: list[int] = []
@@ -419,7 +440,10 @@ class Result(_Record):
     @model_validator(mode="before")
     @classmethod
     def _older_reports_have_no_cause(cls, fields: Any) -> Any:
-        """Derive `cause` from the verdict, for reports written before that key existed."""
+        """Derive `cause` (why a case did not pass) from the verdict.
+
+        This is for reports written before that key existed.
+        """
         if not isinstance(fields, dict) or "cause" in fields:
             return fields
         error_cause = "bad-input" if fields.get("bad_input") else "harness"

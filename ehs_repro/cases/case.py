@@ -133,7 +133,7 @@ class Case(Table):
 
     @property
     def real_drafts(self) -> Drafts | None:
-        """The `drafts` table if the model is a real architecture, and otherwise None.
+        """The speculative decoding settings if the model is a real architecture, or else None.
 
         Only a real architecture runs with one of vLLM's own drafter models.
         """
@@ -224,7 +224,11 @@ class Case(Table):
             )
 
     def _check_soak_and_token_ids(self) -> None:
-        """Raise ValueError if `soak` or `high_token_ids` conflicts with another key."""
+        """Raise ValueError if `soak` or `high_token_ids` conflicts with another key of the case.
+
+        `soak` repeats the requests many times to find leaks. `high_token_ids` puts token ids above
+        65,536 in the prompts.
+        """
         if self.soak and (self.has_processes or self.real_drafts or self.storage):
             raise ValueError(
                 "soak needs one process, so it cannot be combined with the server or several "

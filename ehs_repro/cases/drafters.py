@@ -22,12 +22,12 @@ class Recipe(NamedTuple):
     body: Literal["llama", "qwen3"] | None = None
     """The model type of the drafter's decoder layers. None means the same as the target model's."""
     carries_normed: bool = False
-    """Whether each draft step was trained to take the previous step's state after the final norm.
+    """Whether the drafter feeds its own hidden state to its next pass after its final norm.
 
-    If False, it takes the state from before that norm.
+    If False, it was trained to feed back the state from before that norm.
     """
     is_fed_normed: bool = True
-    """Whether the drafter takes the target model's final state after the final norm, not before."""
+    """Whether the drafter takes the target model's last hidden state after the final norm."""
     keys: tuple[tuple[str, object], ...] = ()
     """Entries that the drafter's config has in addition to those copied from the target model's."""
 
@@ -78,7 +78,7 @@ _LAYER_ID_LOCATIONS = {
 
 
 def mtp_of(target: str) -> str | None:
-    """Return the name of the MTP drafter for a target architecture, or None if RECIPES has none."""
+    """Return the name of a target architecture's MTP drafter, or None if ehs-repro has none."""
     return next((n for n, each in RECIPES.items() if each[:2] == ("mtp", target)), None)
 
 

@@ -47,7 +47,7 @@ class Edit(Table):
         return self
 
     def _scope(self, source: str) -> tuple[int, int]:
-        """Return the start and end offsets of the `within` definition in the source."""
+        """Return the start and end offsets of the class or function that `within` names."""
         if not self.within:
             return 0, len(source)
         try:
@@ -129,7 +129,10 @@ def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
 
 
 def as_diff(changed: dict[str, tuple[str, str]]) -> str:
-    """Format the result of `changes` as a unified diff, with paths relative to a vLLM checkout."""
+    """Return a unified diff, with paths relative to a vLLM checkout.
+
+    `changed` maps each file's path to its text before and after the fixes.
+    """
     return "".join(
         line
         for file, (before, after) in changed.items()

@@ -110,8 +110,8 @@ def _check_options(case: Case, index: int, where: str, request: Request) -> None
 def _check_copied_tokens(case: Case, index: int, where: str, copied: SharedPrefix) -> None:
     """Raise ValueError unless `shares_prefix` or `repeats` names an earlier request and fits.
 
-    `copied` is that key's value in request `index`. The copied tokens must lie within both
-    prompts.
+    Both keys copy tokens from another request's prompt. `copied` is the key's value in request
+    `index`. The copied tokens must lie within both prompts.
     """
     if copied.request >= index:
         raise ValueError(
@@ -119,7 +119,7 @@ def _check_copied_tokens(case: Case, index: int, where: str, copied: SharedPrefi
         )
     shorter = min(case.requests[at].prompt_len for at in (index, copied.request))
     if (start := getattr(copied, "start", 0)) + copied.tokens > shorter:
-        offset = f" from {start}" if start else ""
+        offset = f" from position {start}" if start else ""
         raise ValueError(
             f"{where}.tokens is {copied.tokens}{offset}, "
             f"but the shorter prompt has {shorter} tokens"

@@ -145,10 +145,11 @@ def drafts_named(name: str, target: str | None) -> dict[str, Any]:
 
 
 def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
-    """Return a workload for a drafter of `tokens` draft tokens and a length limit of `limit`.
+    """Return the requests that test a drafter which proposes `tokens` tokens per step.
 
-    The workload covers accepted, rejected and partly accepted drafts, a chunked prompt, a prompt
-    that fills its block, a prefix cache hit and the length limit.
+    `limit` is `max_model_len`, and `block` is the cache's block size. The requests cover accepted,
+    rejected and partly accepted drafts, a chunked prompt, a prompt that fills its block, a prefix
+    cache hit and the length limit.
     """
     long = min(2 * block + 2, limit - 6)
     again = SharedPrefix(request=1, tokens=long)

@@ -21,8 +21,8 @@ class FixCheck(NamedTuple):
 def _fixes_for(file: CaseFile, release: str) -> list[str]:
     """Return the names of the fixes for every bug that the case lists and this vLLM release has.
 
-    A case may list a bug for only some of the affected releases. That limit is ignored here, so the
-    result includes bugs that appear only after the others are fixed.
+    A case may say that it shows a bug on only some of the releases that have the bug. That
+    restriction is ignored here, because the bug may appear once the case's other bugs are fixed.
     """
     bugs = [records.bug(reference.name) for reference in file.case.bugs]
     return [*dict.fromkeys(bug.fix for bug in bugs if bug.fix and bug.affects(release))]

@@ -44,7 +44,10 @@ class CaseFile:
         return [bug for bug in records.bugs_of(self.case) if bug.affects(release)]
 
     def with_engine(self, settings: dict[str, Any]) -> "CaseFile":
-        """Return a copy with the `--set` engine settings applied to the case and its variants."""
+        """Return a copy with the `--set` engine settings applied.
+
+        They also override the case's variants, which are its fallback settings for other releases.
+        """
         fields = self.case.model_dump()
         for table in (fields, *fields["variants"]):
             table["engine"] |= settings

@@ -43,10 +43,10 @@ def bugs_in_drafter(architecture: str | None) -> list[BugReference]:
 
 
 def _narrowed(reference: BugReference) -> BugRecord:
-    """Load the known bug that a case refers to, limited as that reference says.
+    """Load the known bug that an entry of a case's `bugs` list names, narrowed for that case.
 
-    The bug's affected releases are intersected with the reference's. If the reference gives `rows`,
-    each symptom requires exactly those saved rows to be wrong.
+    The bug's affected releases are intersected with the entry's. If the entry gives `rows`, each
+    symptom requires exactly those saved rows to be wrong.
     """
     record = bug(reference.name)
     rows = {"rows": reference.rows} if reference.rows else {}

@@ -17,7 +17,8 @@ CORE = ("eager", "graph-current", "graph-masked", "max-len-boundary", "block-tab
 def case_files() -> dict[str, Path]:
     """Return the paths of ehs-repro's own test cases by name.
 
-    The five in CORE come first, and those that the newest tested vLLM still fails come last.
+    The five basic cases that CORE lists come first, and those that the newest tested vLLM still
+    fails come last.
     """
     files = [CASES / f"{name}.toml" for name in CORE]
     for folder in (CASES, OPEN_CASES):

@@ -24,8 +24,8 @@ class CommandWithIds(TyperCommand):
     def parse_args(self, context: Any, words: list[str]) -> list[str]:
         """Join the ids that follow --layers into one argument, then parse as usual.
 
-        A number that is also an existing path is ambiguous. It is refused, unless the ids before it
-        are a complete comma-separated list.
+        A number that is also an existing path is ambiguous. Such a number raises InputError, unless
+        the ids before it are a complete comma-separated list.
         """
         joined: list[str] = []
         for word in words:

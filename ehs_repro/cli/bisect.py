@@ -9,7 +9,9 @@ from ..options import CaseName, DiskGigabytes, Full, RunOptions
 
 def bisect(
     name: CaseName,
-    good: Annotated[str, Option(metavar="RELEASE", help="A release on which the case passes.")],
+    good: Annotated[
+        str, Option(metavar="RELEASE", help="A vLLM release on which the case passes.")
+    ],
     bad: Annotated[
         str,
         Option(

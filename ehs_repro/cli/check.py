@@ -18,7 +18,9 @@ def check(
     seconds: Seconds = 30,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="BUG", help="Do not fail because of this known bug. Repeatable."),
+        typer.Option(
+            metavar="BUG", help="Report this known vLLM bug without failing the check. Repeatable."
+        ),
     ] = None,
     strict: Annotated[
         bool,
@@ -31,8 +33,8 @@ def check(
         bool,
         typer.Option(
             "--scaled-only",
-            help="Test only with scaled-down limits. Skip the slower runs with your real length "
-            "and batch limits, and the test for leaks.",
+            help="Test only with small length and batch limits. Skip the slower runs that use the "
+            "limits in your `vllm serve` arguments, and the test for leaks.",
         ),
     ] = False,
 ) -> None:

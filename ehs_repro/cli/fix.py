@@ -24,8 +24,9 @@ def fix(
         bool,
         typer.Option(
             "--apply",
-            help="Edit the vLLM installed for --python, then run the test cases for those bugs. "
-            "The edits are rolled back if the tests do not confirm the fixes.",
+            help="Fix each named BUG by editing the source of the vLLM installed for --python, "
+            "then run a test case for each bug. The edits are rolled back if the tests do not "
+            "confirm the fixes.",
         ),
     ] = False,
     revert: Annotated[

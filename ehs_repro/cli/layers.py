@@ -13,11 +13,15 @@ def layers(
     num_layers: Annotated[int, Option(min=1, metavar="N", help="The model's num_hidden_layers.")],
     source: Annotated[
         Convention,
-        Option("--from", case_sensitive=False, help="The tool that IDS were written for."),
+        Option("--from", case_sensitive=False, help="The tool whose layer numbering IDS use."),
     ] = Convention.vllm,
     destination: Annotated[
         Convention | None,
-        Option("--to", case_sensitive=False, help="Print only this tool's ids, as a JSON list."),
+        Option(
+            "--to",
+            case_sensitive=False,
+            help="Convert the ids for this tool only, and print a JSON list.",
+        ),
     ] = None,
     without_final: Annotated[
         bool, Option("--without-final", help="With --to, omit the id of the last layer's output.")

@@ -9,7 +9,9 @@ from ..catalog import shipped
 
 
 def list_cases(
-    patches: Annotated[bool, Option("--patches", help="List the shipped patches instead.")] = False,
+    patches: Annotated[
+        bool, Option("--patches", help="List the names that --patch accepts, not the test cases.")
+    ] = False,
 ) -> None:
     """List the test cases that ship with ehs-repro."""
     import ast
@@ -21,7 +23,8 @@ def list_cases(
 
     def summary_of(patch: Path) -> str:
         if patch.suffix == ".toml":
-            return f"Fix: {read_fix(patch).summary}."
+            summary = read_fix(patch).summary
+            return f"Fix: {summary[:1].lower()}{summary[1:]}."
         return (ast.get_docstring(ast.parse(patch.read_bytes())) or "").partition("\n")[0]
 
     if patches:

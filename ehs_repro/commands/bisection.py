@@ -6,7 +6,7 @@ from ..formats.search_results import Boundary, Item
 
 
 def find_boundary(items: Sequence[Item], differs: Callable[[Item], bool | None]) -> Boundary[Item]:
-    """Binary-search `items` for the point where `differs` changes from False to True.
+    """Binary-search `items` for the point where the predicate `differs` changes to True.
 
     Return the last False item, the first True item, and any untestable items between them. The
     caller guarantees False for the first item and True for the last. `differs` is called at most

@@ -22,10 +22,10 @@ State = Literal["applies", "applied", "does not fit", "no diff"]
 
 
 def _state(fix: Fix | None, package: Path) -> State:
-    """Return the fix's state for the vLLM source in the folder `package`.
+    """Return whether the fix can be applied to the vLLM source in the folder `package`.
 
-    That is "applies", "applied" (already), "does not fit" (the source is not what the fix expects),
-    or "no diff" if `fix` is None.
+    The answer is "applies", "applied" (already), "does not fit" (the source is not what the fix
+    expects), or "no diff" if `fix` is None.
     """
     try:
         return "no diff" if fix is None else "applies" if changes([fix], package) else "applied"
@@ -121,7 +121,7 @@ def apply(
 
 
 def _shows_the_fix_works(result: Result, fixed: list[BugRecord]) -> bool:
-    """Return True if the case passed, or if all its findings are known bugs outside `fixed`."""
+    """Return True if the case passed, or failed only because of known bugs not in `fixed`."""
     names = {None, *(bug.name for bug in fixed)}
     has_only_other_bugs = result.failed and names.isdisjoint(f.bug for f in result.findings)
     return result.passed or has_only_other_bugs

@@ -84,7 +84,7 @@ def _specifier(text: str) -> SpecifierSet:
 
 
 def _expand(given: list[str]) -> list[str]:
-    """Expand the --vllm values into the table's columns: release numbers and checkout paths."""
+    """Expand the --vllm values, which may be ranges, into release numbers and checkout paths."""
     columns, named = [], []
     for text in given:
         if is_path(text):
@@ -115,10 +115,11 @@ def _fill(
     restart: bool,
     expect_known: bool,
 ) -> None:
-    """Run each case on each vLLM in `results`, and store the results there, skipping those done.
+    """Run each case on each vLLM that is a key of `results`, and store the results there.
 
-    Results are also saved to disk as they arrive, so that a repeated command resumes unless
-    `restart` is set. `base` is the release that supplies the dependencies of a checkout.
+    Results are also saved to disk as they arrive, so that a repeated command skips the finished
+    cases unless `restart` is set. `base` is the release that supplies the dependencies of a
+    checkout.
     """
     patches = session.patches + [patch for file in files for patch in file.patches]
     inputs = ([*results], files, [patch.read_bytes() for patch in patches], session.variables)

@@ -127,7 +127,7 @@ def run_all(
 def run_one(
     file: CaseFile, vllm_options: InstallationOptions, run: RunOptions, options: CaseOptions
 ) -> Exit:
-    """Run one case, and print its requests, findings and cache map."""
+    """Run one case, and print its requests, its faults and a map of the KV cache blocks."""
     suite = run_suite([file], vllm_options, run, options)
     if file.case.summary:
         say(suite.console, file.case.summary + "\n")

@@ -24,9 +24,9 @@ _COPIED_FIELDS = {"log", "device", "missing", "model", "card", "reference", "qua
 def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | None:
     """Run the job's model in eager mode on one short prompt, without extraction.
 
-    If the case has a drafter, also run that with its default config. Return None if these runs
-    pass. Otherwise return a result that says why the model cannot be tested, to replace the job's
-    failure.
+    If the case has a drafter, also run the model with that drafter in its default config. Return
+    None if these runs pass. Otherwise return a result that says why the model cannot be tested, to
+    replace the job's failure.
     """
     case = job.case
     image_prompt_lengths = [request.prompt_len for request in case.requests if request.image]

@@ -62,11 +62,11 @@ class _LayerIdSweep:
     early_graph_run: Future[Outcome] | None = None
     """The CUDA graph run that `spare` started, with the layer ids of the latest eager run.
 
-    Those are the only ids that are ever run with CUDA graphs.
+    A CUDA graph run always uses the ids of the latest eager run, so this run can be reused.
     """
     states: dict[int, IdState] = field(default_factory=dict)
     labelled_results: list[tuple[str, Result]] = field(default_factory=list)
-    """The results that `states` is based on, each with a label that says which run it was."""
+    """The result of each run so far, with a label such as "In eager mode"."""
     notes: list[str] = field(default_factory=list)
     model_works: bool = False
     """Whether the model is known to work, so that a crash needs no rerun without extraction."""
@@ -110,10 +110,10 @@ class _LayerIdSweep:
         return result
 
     def run_on_two_ranks(self) -> None:
-        """Run again with tensor_parallel_size=2.
+        """Run the architecture again with tensor_parallel_size=2.
 
         Use the layer ids that passed on one rank, so that any new failure comes from parallelism.
-        If none passed, use all ids except 0 and N.
+        If none passed, use all ids except those of the embedding and the last layer's output.
         """
         right = sorted(layer for layer, state in self.states.items() if state == "right")
         ids = right or sorted(self.states)[1:-1]
@@ -139,7 +139,7 @@ class _LayerIdSweep:
         self.record_run(ids, result, "With tensor_parallel_size=2")
 
     def record_run(self, ids: list[int], result: Result, where: str) -> None:
-        """Store a run's result, and mark each of `ids` as right, wrong, crashes or refused.
+        """Store a run's result, and mark each layer id in `ids` right, wrong, crashes or refused.
 
         An id keeps its worst state over all runs. `where` is a phrase such as "In eager mode",
         which prefixes the run's messages.
@@ -179,7 +179,7 @@ class _LayerIdSweep:
         return []
 
     def result(self) -> Result:
-        """Merge the runs so far into one result, with all findings and each layer id's state."""
+        """Merge the runs so far into one result, with all faults and each layer id's outcome."""
         failed = [(where, each) for where, each in self.labelled_results if each.failed]
         findings = [
             finding.changed(message=f"{where}: {finding.message}")

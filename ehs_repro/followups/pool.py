@@ -18,7 +18,7 @@ def run_jobs(
     timeout: float,
     on_start: Callable[[Job], None] = lambda job: None,
 ) -> Generator[Outcome, None, None]:
-    """Run up to `at_once` jobs at a time, and yield their outcomes as they finish.
+    """Run up to `at_once` test cases at a time, and yield their outcomes as they finish.
 
     Closing the generator early stops every worker process.
     """

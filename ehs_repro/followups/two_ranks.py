@@ -14,7 +14,7 @@ _REQUESTS = [
 
 
 def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outcome:
-    """Run the job, and if it passes, run a short workload with tensor_parallel_size=2.
+    """Run a drafter's test, and if it passes, run two short requests with tensor_parallel_size=2.
 
     If vLLM refuses two ranks, or fails on them even without the drafter, the single-rank pass
     stands and gets a note.

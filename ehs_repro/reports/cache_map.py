@@ -13,7 +13,7 @@ _MOST_BLOCKS = 24
 
 
 def _owners(cache: CacheMap) -> dict[int, list[tuple[int, int]]]:
-    """Map each block to its owners, as (request index, number of slots that the request fills)."""
+    """Map each cache block to the requests that hold it, as (request index, slots filled)."""
     owners: dict[int, list[tuple[int, int]]] = {}
     for holding in cache.holdings:
         for index, block in enumerate(holding.blocks):

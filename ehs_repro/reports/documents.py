@@ -23,7 +23,7 @@ def as_json(version: str, results: list[Result], **more: object) -> str:
 
 
 def _junit_state(result: Result) -> str | None:
-    """Return the name of the JUnit element for this result, or None for a pass."""
+    """Return the JUnit element for this result, such as "failure", or None for a pass."""
     if result.expectation == "missing":
         return "failure"
     return {"fail": "failure", "error": "error", "pass": None}.get(words.label(result), "skipped")

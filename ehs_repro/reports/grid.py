@@ -1,8 +1,9 @@
 """Prints the result tables of `ehs-repro models`.
 
 One table has a row per architecture and a column per layer id. The other has a row per drafter and
-a column per check: that the output is unchanged (`lossless`), that the drafts do not depend on the
-load (`invariant`), and that they match the drafter as it was trained (`parity`).
+a column per check: that the generated tokens are the same as without a drafter (`lossless`), that
+batching and caching do not change the draft logits (`invariant`), and that the drafter's inputs and
+logits match its training code's (`parity`).
 """
 
 from collections import defaultdict
@@ -30,7 +31,10 @@ def grid(results: list[Result]) -> tuple[list[str], list[list[str]]]:
 
 
 def untested_by_reason(results: list[Result]) -> dict[str, list[str]]:
-    """Group the names of the models with no result for any layer id or drafter check by reason."""
+    """Map each reason for not testing a model to the names of the models that it applies to.
+
+    A model counts as untested if it has no result for any layer id or drafter check.
+    """
     names = defaultdict(list)
     for result in results:
         if not (result.ids or result.oracles):

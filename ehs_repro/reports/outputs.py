@@ -70,7 +70,10 @@ class Outputs:
         """The console for human-readable text: standard error if a report uses standard output."""
 
     def _check(self, kind: ReportKind) -> None:
-        """Raise InputError if this report's path is not writable or holds a file to be kept."""
+        """Raise InputError if this report's path cannot be written, or must not be replaced.
+
+        Only an empty file or an earlier report of this kind may be replaced, and never an input.
+        """
         check_writable(path := self._paths[kind])
         if not path.is_file():
             return

@@ -49,7 +49,9 @@ def why_no_script(case: Case, result: Result) -> str | None:
         "the case needs a long run in which ehs-repro looks for leaks": case.soak,
         "the case needs ehs-repro to shuffle the cache's free blocks": case.used_cache,
         "the case needs ehs-repro's test model with a large vocabulary": case.high_token_ids,
-        "a script compares with Transformers, which this run did not": result.reference == "vllm",
+        "a script takes its expected states from Transformers, but this run took them from vLLM": (
+            result.reference == "vllm"
+        ),
         "the failure needs quantized weights, which a script cannot build": result.quantization,
         "the failure needs an image input": any(request.image for request in case.requests),
     }

@@ -46,7 +46,8 @@ def print_table(
 def print_explanation(console: Console, result: Result, most: int | None = 3) -> None:
     """Print the case's name and verdict, what went wrong, and the path of its log.
 
-    Print nothing for a plain pass. `most` limits the number of findings shown, and None shows all.
+    Print nothing for a pass that needs no explanation. `most` limits the number of findings shown,
+    and None shows all.
     """
     if lines := words.explanations(result, most):
         console.print()
@@ -93,11 +94,13 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
         notes.append(f"Result for each layer id: {', '.join(map(' '.join, result.ids.items()))}.")
     if (share := result.relative_diff) is not None:
         notes.append(
-            f"Largest relative error of a vector: {share:.2g} (tolerance {result.tolerance})."
+            f"Largest relative error of a saved hidden-state vector: {share:.2g} "
+            f"(tolerance {result.tolerance})."
         )
     elif result.raw_abs_diff is not None:
         notes.append(
-            f"Largest absolute error: {result.raw_abs_diff:.2g} (tolerance {result.tolerance})."
+            f"Largest absolute error in the saved hidden states: {result.raw_abs_diff:.2g} "
+            f"(tolerance {result.tolerance})."
         )
     if setting := words.describe_setup(result):
         notes.append(setting)

@@ -34,7 +34,8 @@ def label(result: Result) -> str:
 def cells(result: Result) -> tuple[str, ...]:
     """Return a result's row of the summary table, in the order of COLUMNS.
 
-    `last_row_sum` comes from the first request with wrong rows, or else from the first request.
+    The `last_row_sum` cell is the sum of the last token's saved hidden states. It comes from the
+    first request with wrong saved states, or else from the first request.
     """
     wrong = [request for request in result.requests if request.mismatch_rows]
     shown = next(iter(wrong + result.requests), None)
@@ -53,7 +54,10 @@ def cells(result: Result) -> tuple[str, ...]:
 
 
 def describe_setup(result: Result | Checked) -> str:
-    """Return a sentence that names the GPU model, attention backend, weights and reference used."""
+    """Return a sentence that names the run's GPU model, attention backend and quantization.
+
+    It also names what computed the expected hidden states, such as Transformers.
+    """
     references = {"transformers": "Transformers", "vllm": "vLLM without extraction"}
     parts = {
         "GPU": result.card,

@@ -28,7 +28,8 @@ _CONDITION_OF = {
 def _traits(case: Case) -> set[str]:
     """Return strings such as "enforce_eager=True" for a case's model and main engine settings.
 
-    Coverage counts them like the events of a run.
+    The search counts these strings together with the events of a run, such as a preemption, to find
+    combinations that it has not yet tested.
     """
     named = (*SWITCHES, "kv_cache_dtype")
     traits = {f"{key}={case.engine.get(key)}" for key in named}
@@ -49,7 +50,7 @@ class Coverage:
         self._reached: Counter[tuple[str, str]] = Counter()
 
     def note(self, case: Case, result: Result) -> None:
-        """Count every pair among the case's engine settings and the events of its run."""
+        """Record which pairs of engine settings and events, such as a preemption, this run had."""
         self._reached.update(_pairs(_traits(case).union(result.edges)))
 
     def novelty(self, case: Case, requests: list[Request]) -> float:

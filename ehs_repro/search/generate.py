@@ -1,4 +1,4 @@
-"""Generates random engine configurations and workloads.
+"""Generates random engine settings and workloads (lists of requests) for the bug search.
 
 Sizes are biased towards boundaries, such as the end of a block or a full cache. The generator uses
 no knowledge of specific bugs.
@@ -21,7 +21,7 @@ _ENGINES_BEFORE_USING_COVERAGE = 3
 
 @dataclass(frozen=True)
 class EngineConfiguration:
-    """An engine configuration, and the workloads to run on that engine in order."""
+    """Engine settings, and the workloads (lists of requests) to run in order on that engine."""
 
     case: Case
     workloads: list[list[Request]]

@@ -66,7 +66,7 @@ class Hunt:
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._in_follow_up: list[Signature] = []
-        """The signatures of the failures that a search thread is minimizing or replaying now."""
+        """The identifying keys of the failures that a thread is minimizing or rerunning now."""
         self._removed_by_a_fix: list[Signature] = []
         """Failures that match no known bug's symptoms, but that disappeared with a known bug's fix.
         """
@@ -173,7 +173,8 @@ class Hunt:
         """Count an engine that did not start. Return True if its logs can be deleted.
 
         Settings that vLLM refuses count as a skip. Any other failure to start counts as one
-        workload. Raise InputError if the user's options are at fault.
+        workload (list of requests) that was run. Raise InputError if the user's options are at
+        fault.
         """
         case_result = self._with_expectation(configuration.case, result)
         cause = with_final_verdict(case_result).cause
@@ -193,7 +194,7 @@ class Hunt:
         return cause == "vllm"
 
     def _count(self, case: Case, result: Result) -> None:
-        """Add one workload's result to the statistics, and call the callbacks."""
+        """Add one run's result to the statistics. Call `on_result` and `on_progress`."""
         with self._lock:
             self.on_result(case, result)
             self.statistics.workloads += 1
@@ -211,7 +212,7 @@ class Hunt:
         """Return True if a failure with this many requests should be minimized and confirmed.
 
         A new failure should. A duplicate of a stored failure should only if it has fewer requests,
-        and the stored failure is still large or unconfirmed.
+        and the stored failure has more than _SMALL_ENOUGH requests or did not recur in a rerun.
         """
         if any(
             followed.explains(signature) for followed in self._in_follow_up + self._removed_by_a_fix
@@ -234,9 +235,10 @@ class Hunt:
     ) -> None:
         """Minimize the case behind a finding, confirm it in a new process, and store the failure.
 
-        Do nothing for a duplicate. `history` holds each request list that the engine ran since its
-        last reset, with its step count. `warm` is that engine, or None if it did not start, in
-        which case nothing is minimized.
+        Do nothing for a duplicate of an earlier failure, unless it may give a smaller case.
+        `history` holds each request list that the engine ran since its last reset, with its step
+        count. `warm` is that engine, or None if it did not start, in which case nothing is
+        minimized.
         """
         try:
             case = case.changed(requests=join_workloads(history))
@@ -296,7 +298,8 @@ class Hunt:
     def _record(self, failure: Failure) -> None:
         """Add a failure to `statistics.failures`, replacing any duplicates of it.
 
-        Do nothing if a stored duplicate is at least as good a reproduction, according to `_rank`.
+        Do nothing if a stored duplicate is at least as good a reproduction. `_rank` decides that,
+        and prefers a failure that recurred in a rerun and has few requests.
         """
         failures = self.statistics.failures
         duplicates = [known for known in failures if known.signature.explains(failure.signature)]

@@ -30,9 +30,9 @@ _FEATURES_OFF = {
 
 
 def join_workloads(history: list[tuple[Requests, int]]) -> Requests:
-    """Join workloads that ran one after another into one workload that replays them all.
+    """Join request lists that ran one after another into one list that replays them all.
 
-    `history` pairs each workload with the number of steps that it took. Arrival steps and
+    `history` pairs each list with the number of engine steps that it took. Arrival steps and
     references to other requests are shifted to match.
     """
     requests: Requests = []
@@ -102,7 +102,7 @@ def _with_fewer_requests(requests: Requests) -> Iterator[Requests]:
 
 
 def _with_earlier_arrivals(requests: Requests) -> Iterator[Requests]:
-    """Yield copies of the request list, each with one gap between arrival steps shortened."""
+    """Yield copies of the request list, each with one wait between two arrivals shortened."""
     arrivals = sorted({0, *(request.arrive_step for request in requests)})
     for before, step in itertools.pairwise(arrivals):
         for gain in _smaller_values(step - before, 0):
@@ -189,10 +189,10 @@ def with_settings(case: Case, settings: dict[str, Any]) -> Case:
 
 
 def minimize_engine(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """Return the case with each engine feature turned off that `fails` stays True without.
+    """Return the case with every engine feature turned off that the failure does not need.
 
-    The features, tried one at a time, are CUDA graphs, async scheduling, prefix caching and chunked
-    prefill.
+    `fails` runs a case and says whether it still fails. The features, tried one at a time, are CUDA
+    graphs, async scheduling, prefix caching and chunked prefill.
     """
     for feature, off in _FEATURES_OFF.items():
         if case.engine.get(feature) != off and fails(

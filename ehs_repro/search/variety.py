@@ -107,9 +107,9 @@ class Variety(NamedTuple):
     seconds_to_start: float = 0
     """The search skips this kind if fewer than this many seconds remain."""
     options: tuple[tuple[Option, ...], ...] = ((),)
-    """Alternative sets of request options. Each engine is built to support one of the sets."""
+    """Sets of request options, such as `{"n": 2}`. Each engine is built to support one set."""
     draw_workload: Callable[[Random, Case], list[Request]] | None = None
-    """Generates a workload. If None, the default generator of small workloads is used."""
+    """Generates one list of requests. If None, the default generator of small lists is used."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
         """Return the case changed to this kind of engine, and the request options it supports.

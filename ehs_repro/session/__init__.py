@@ -133,7 +133,8 @@ class Session:
     ) -> Job:
         """Return the description that a worker needs to run a case, with a new numbered folder.
 
-        The session's patches, connector and tolerance are included. `patches` are applied first.
+        The values of --patch, --connector and --tolerance are included. `patches` are applied
+        before those of --patch.
         """
         return Job(
             name=name,
@@ -149,8 +150,9 @@ class Session:
     ) -> Iterator[tuple[ResultWithExpectation, list[str]]]:
         """Run the cases in parallel, show progress, and yield each result with its trace lines.
 
-        Results arrive in the order in which the cases finish. With `expect_known`, each case is
-        expected to show the bugs that are known for this vLLM release.
+        With `trace`, those lines describe the writes to the hidden-state cache. Results arrive in
+        the order in which the cases finish. With `expect_known`, each case is expected to show the
+        bugs that are known for this vLLM release.
         """
         jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
         for job, file in zip(jobs, files, strict=True):

@@ -45,7 +45,11 @@ def expected_states(model: Any, tokens: list[int]) -> torch.Tensor:
 
 
 def find_problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[str]:
-    """Yield a message for each reply that lacks a file path, and for each wrong saved file."""
+    """Yield a message for each reply that lacks a file path, and for each wrong saved file.
+
+    A file is wrong if it does not have one row per token, or if a saved vector differs from
+    Transformers' by more than 10% of its norm.
+    """
     for name, reply in replies.items():
         paths = set(re.findall(r"[^'\"]+[.]safetensors", str(reply)))
         wanted = REQUESTS[name].get("n", 1) * len(REQUESTS[name].get("prompts", ["one"]))
@@ -65,7 +69,7 @@ def find_problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[st
         reference = expected_states(model, tokens)
         close = (states - reference).norm(dim=2) <= 0.1 * reference.norm(dim=2)
         if rows := (~close).any(dim=1).nonzero().flatten().tolist():
-            yield f"{path.name} differs from Transformers in rows {rows}"
+            yield f"{path.name}: hidden states differ from Transformers' by over 10% in rows {rows}"
 
 
 if __name__ == "__main__":
