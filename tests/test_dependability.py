@@ -214,7 +214,7 @@ def test_the_results_are_the_same_with_every_fast_path_off(newest, monkeypatch, 
         slow = Vllm(workers)
         assert results(slow) == fast
         (asserts_slow_path := tmp_path / "is_slow.py").write_text(
-            "import triton.language as tl; assert not hasattr(tl.load, 'usual')"
+            "import triton.language as tl; assert not hasattr(tl.load, 'slow_path')"
         )
         assert [each.run("eager", asserts_slow_path).verdict for each in (slow, newest)] == [
             "pass",

@@ -70,5 +70,5 @@ def test_last_layer_given_explicitly_stays_a_drafter_input():
         "inference.aux_hidden_states_layers: [1, 15, 31]",
         "model.aux_hidden_state_layer_ids: [1, 15, 31]",
         "--aux-layers 1,15,31",
-        "cannot take the final state as an input too",
+        "cannot use the last layer's output as a drafter input",
     ]

@@ -48,7 +48,7 @@ def test_missing_support_is_listed_and_never_blamed_on_vllm(tmp_path):
     assert "vllm.model_executor.models.nemotron_h, used by mamba-padding" in names
     for missing in ("uint8_tensor, needed by plain-script", "get_num_sms", "warmup"):
         assert missing in missing_kernels
-    assert [name for name in chosen if f"{name}: error, and was" not in changed] == []
+    assert [name for name in chosen if f"{name}: now error," not in changed] == []
 
 
 def test_removed_vllm_names_are_found_without_running_a_case(edited_vllm, newest, monkeypatch):

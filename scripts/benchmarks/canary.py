@@ -9,7 +9,7 @@ from .timing import ROOT, Rows, report
 
 sys.path.append(str(ROOT))
 from tests.helpers import SCRIPTS
-from tests.servers import SMALL_MODEL, save_shrunk, serving
+from tests.servers import SMALL_MODEL, save_scaled_down_model, serving
 
 _ROUNDS, _RUNS = 200, 20
 _SIZE_FLAGS = ("--max-model-len", 512, "--kv-cache-memory-bytes", 64 << 20, "--max-num-seqs", 16)
@@ -38,7 +38,7 @@ def save_model(name: str, folder: Path) -> list[object]:
     if name in hybrids:
         config = hybrids[name](architectures=[name], **_ONE_RECURRENT_HEAD)
         config.to_json_file(name := str(folder / "whole.json"))
-    return save_shrunk(name, folder)
+    return save_scaled_down_model(name, folder)
 
 
 def _servers(scratch: Path) -> dict[str, tuple[list[int], list[object], tuple[object, ...]]]:

@@ -11,7 +11,7 @@ from .timing import ROOT, Rows, report
 
 sys.path.append(str(ROOT))
 from tests.helpers import read_until, start_cli, with_speculators
-from tests.servers import save_shrunk, serving
+from tests.servers import save_scaled_down_model, serving
 
 _SERVE_FLAGS = ("--enforce-eager", "--max-model-len", 300, "--kv-cache-memory-bytes", 32 << 20)
 _WRITE_DATASET = """
@@ -47,7 +47,7 @@ def measure(scratch: Path) -> Rows:
     yield ["Run", "Files", "Largest difference from the first run", "`audit` findings", "`canary`"]
     env = with_speculators(scratch / "packages")
     subprocess.run([sys.executable, "-c", _WRITE_DATASET, scratch / "data"], env=env, check=True)
-    model, *dtype = save_shrunk("LlamaForCausalLM", scratch / "model")
+    model, *dtype = save_scaled_down_model("LlamaForCausalLM", scratch / "model")
     launcher_flags = (
         "--hidden-states-path",
         scratch / "states",

@@ -43,7 +43,8 @@ def _bug_link(bug: BugRecord) -> str:
 def _patch_text(path: Path) -> str:
     """Return a patch's description on one line, starting with "Fix: " or "Fault: "."""
     if path.suffix == ".toml":
-        return f"Fix: {read_fix(path).summary}."
+        summary = read_fix(path).summary
+        return f"Fix: {summary[:1].lower()}{summary[1:]}."
     text = " ".join((ast.get_docstring(ast.parse(path.read_bytes())) or "").split())
     if not text.startswith(("Fix: ", "Fault: ")):
         raise ValueError(f'The docstring of {path} must start with "Fix: " or "Fault: ".')
