@@ -40,10 +40,11 @@ def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
 
 
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:
-    """Return a leak finding for the counter that grew most in each unit, such as blocks or bytes.
+    """Return one leak finding per unit, such as blocks or bytes, for its fastest-growing counter.
 
-    `grown` is each counter's growth over `requests` requests. Python's object count and the
-    resident memory are left out, because they include ehs-repro's own use.
+    `grown` holds the counters that look like leaks, with each one's growth over `requests`
+    requests. Python's object count and the resident memory are left out, because they include
+    ehs-repro's own use.
     """
     worst = {counter.unit: counter for counter in sorted(grown, key=grown.__getitem__)}
     return [

@@ -172,8 +172,9 @@ class Oracle:
     def _tokens_to_save(self, record: RequestRecord, saved: int, holds_outputs: bool) -> list[int]:
         """Return the tokens whose hidden states the request's file should hold.
 
-        `saved` is the number of tokens that the file does hold, which matters after an abort or a
-        stop string. `holds_outputs` says whether this vLLM can save generated tokens too.
+        `saved` is the number of tokens that the file does hold. It decides the expected length
+        after an abort or a stop string, where that length depends on timing. `holds_outputs` says
+        whether this vLLM can save the hidden states of generated tokens too.
         """
         sequence = self._expected_sequences[record]
         with_outputs = record.spec.include_output_tokens and holds_outputs
@@ -239,11 +240,11 @@ class Oracle:
     def _check_last_row_and_layer(
         self, record: RequestRecord, tokens: list[int], states: torch.Tensor, result: RequestResult
     ) -> None:
-        """Store the sum and mean of the last token's saved hidden states in `result`.
+        """Summarize the last token's saved hidden states, and check those of the last layer.
 
-        Also note, as conditions of the run, whether the case saves the embedding (layer id 0), the
-        last layer's output (id N) or neither. If id N is saved, check that it reproduces the
-        model's logits.
+        The sum and mean of the last token's values go in `result`. The run's conditions record
+        whether the case saves the embedding (layer id 0), the last layer's output (id N) or
+        neither. If id N is saved, it must reproduce the model's logits.
         """
         model, run = self._model, self._run
         last_row = states[-1].double()
@@ -288,14 +289,18 @@ class Oracle:
             if model.is_relative:
                 result.relative_diff = _finite(model.distance(states, expected).max())
             result.column_layers = self._explainer.column_layers(tokens, states)
-            run.note(f"The columns of the saved hidden states hold layers {result.column_layers}.")
+            legend = " (None means that no layer matches)" if None in result.column_layers else ""
+            run.note(
+                f"The requested layer ids are {self._layers}, and the saved hidden states match "
+                f"layer ids {result.column_layers}{legend}."
+            )
 
     def _end_layer_detail(self, wrong_layers: list[int]) -> Detail | None:
-        """Return "embedding-only" if only layer id 0 is wrong, "final-only" if only N, or None.
+        """Return a label for a finding whose only wrong layer id is 0 or N, and otherwise None.
 
-        Id 0 is the embedding, and id N is the last layer's output. Real models capture these two
-        with separate code, so they can fail on their own. The result is always None for other
-        models.
+        The label is "embedding-only" for id 0, the embedding, and "final-only" for id N, the last
+        layer's output. Real models capture these two with separate code, so they can fail on their
+        own. The weightless test models have no such code, and always get None.
         """
         if not self._model.has_real_layers:
             return None
@@ -315,7 +320,8 @@ class Oracle:
             return
         if error <= self._model.tolerance:
             self._run.note(
-                "The final norm and lm_head turn the last saved column into the model's logits."
+                "Check passed: applying the final norm and lm_head to the last layer's saved "
+                "hidden states reproduces the model's logits."
             )
         else:
             text = (

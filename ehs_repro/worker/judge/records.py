@@ -31,7 +31,7 @@ class ReadAttempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Saved:
-    """What the client found when it read one request's hidden states."""
+    """One request's saved hidden states as the client read them, or why they were unreadable."""
 
     path: str | None
     tensors: dict[str, torch.Tensor] | None = None
@@ -152,7 +152,11 @@ class Run:
         return self.by_name.get(engine_id.partition("-")[0])
 
     def reach(self, condition: Condition, record: RequestRecord | None = None) -> None:
-        """Note that a condition, such as a preemption, occurred in the run and in `record`."""
+        """Add `condition` to those that occurred in the run and, if given, in the request `record`.
+
+        A condition is a named situation, such as a preemption, that a case's `needs` list can
+        require.
+        """
         self.conditions.add(condition)
         if record:
             record.conditions.add(condition)
@@ -167,9 +171,10 @@ class Run:
     def report_once(
         self, kind: Kind, message: str, record: RequestRecord | None = None, **more: Any
     ) -> None:
-        """Add a finding, unless the request already has one of this kind.
+        """Add a finding, unless the request `record` already has one of this kind.
 
-        A broken invariant usually stays broken, so only its first occurrence is useful.
+        Without `record`, the finding is about the whole run, and is likewise added only once. A
+        broken invariant usually stays broken, so only its first occurrence is useful.
         """
         request = record.index if record else None
         if not any((f.kind, f.request) == (kind, request) for f in self.findings):

@@ -27,8 +27,9 @@ def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None
     """Check how many tokens each request passed to a Gated DeltaNet layer to verify drafts.
 
     `groups` holds each request's count: its last token plus its drafts. `whole` is the count with a
-    full set of drafts. A count outside 1 to `whole` is a finding, and a valid count below `whole`
-    gets a note. `padded` says that the batch was padded for a CUDA graph.
+    full set of drafts. A count outside 1 to `whole` is reported as a failure. A smaller count
+    within that range is valid, and only adds an informational note to the result. `padded` says
+    that the batch was padded for a CUDA graph.
     """
     while groups and groups[-1] == 0:  # Trailing empty groups are CUDA graph padding.
         groups = groups[:-1]
@@ -48,7 +49,8 @@ def _check_groups(run: Run, groups: list[int], whole: int, padded: bool) -> None
             batch = "a padded batch" if padded else "an unpadded batch"
             run.note(
                 f"In step {run.step}, a request's speculative tokens reached the Gated DeltaNet "
-                f"layer as a short group: {size} of {whole} tokens, in {batch}."
+                f"layer as a short group: {size} of {whole} tokens, in {batch}. This is valid, and "
+                "means that the request had fewer drafts than the maximum."
             )
 
 
@@ -65,7 +67,8 @@ def _check_states(run: Run, seen: StatesSeen, holders: list[Holder], real_rows: 
             who = f"request {record.index}" if record else "a request"
             message = (
                 f"{who}, position {position}: step {run.step} started from the wrong recurrent "
-                f"state. The state has consumed {consumed - 1} tokens, not {position}."
+                f"state. That state had consumed {consumed - 1} tokens, not {position} as the "
+                "position requires."
             )
             run.report_once("stale-state", message, record, rows=[position])
 
@@ -92,7 +95,8 @@ def _check_indices(run: Run, seen: StatesSeen, computing: list[Holder], replayed
         run.reach("padded-replay")
         run.note(
             f"The {seen.kind} layer ran in a CUDA graph with {len(real)} decode requests. "
-            f"The padding rows had the state indices {padding}."
+            f"The padding rows had the state indices {padding}, which is correct only if none is "
+            "above 0."
         )
     # With block indices, each row is a whole block table, whose first block may have been freed.
     if not any(seen.block_indices.values()) and len(held.intersection(real)) < len(real):

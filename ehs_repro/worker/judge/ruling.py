@@ -32,9 +32,10 @@ _REFUSED_FEATURES = ("chunked-prefill", "parallel-eagle3", "runner-feature")
 
 @dataclass(frozen=True)
 class Ruling:
-    """Why a run did not pass, such as a vLLM fault or bad input. `cause` is None for a pass.
+    """The judge's decision on a run: a pass, or the cause that kept it from passing.
 
-    The other fields are copied to the `Result` fields of the same names.
+    `cause`, such as a vLLM fault or bad input, is None for a pass. The other fields are copied to
+    the `Result` fields of the same names.
     """
 
     cause: Cause | None
@@ -99,8 +100,9 @@ def rule_on_run(
 def _deciding_exception(events: Sequence[Event]) -> Raised | None:
     """Return the logged exception that explains the run's failure, or None if none does.
 
-    An exception from outside vLLM is preferred. Exceptions that ehs-repro provoked do not count: an
-    injected storage failure, and errors from stopping deadlocked ranks.
+    An exception from outside vLLM is preferred, because one inside vLLM may be only its
+    consequence. Exceptions that ehs-repro provoked do not count: an injected storage failure, and
+    errors from stopping deadlocked ranks.
     """
     raised = [event for event in events if isinstance(event, Raised)]
     # Prefer an error from outside vLLM, because an error in vLLM may be only its consequence.
@@ -126,7 +128,8 @@ def _after_exception(case: Case, model: Model | None, run: Run, raised: Raised) 
 def _refusal_by_design(case: Case, run: Run, raised: Raised) -> Ruling | None:
     """Return the outcome if the exception deliberately rejects the configuration, or else None.
 
-    The case passes if it expects that rejection, and is skipped if the feature is unsupported.
+    The case passes if it expects that rejection, and is skipped if the feature is unsupported. A
+    rejection that is neither expected nor about an unsupported feature also gives None.
     """
     if raised.owner == "not-applicable":
         return Ruling("not-applicable", raised.text, [raised.feature] if raised.feature else [])
@@ -177,9 +180,10 @@ def _not_observed(part: str) -> Ruling:
 
 
 def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | None:
-    """Blame the case's cache size if the engine stalled on a request that cannot fit in the cache.
+    """Return a bad-input ruling if the engine stalled on a request too large for the KV cache.
 
-    Return None otherwise. Some releases accept such a cache size at startup, and then wait forever.
+    Return None otherwise, or if the case does not set the cache's size. Some releases accept such a
+    size at startup, and then wait forever.
     """
     scheduler = last(SchedulerBuilt, events)
     keys = [key for key in _CACHE_SIZES if key in case.engine]
@@ -210,7 +214,8 @@ def _report_missing_refusal(case: Case, run: Run, requests: list[RequestResult])
         f'(expect_refusal = "{case.expect_refusal}").'
     )
     if columns := next((each.column_layers for each in requests if each.column_layers), None):
-        message += f" When vLLM was asked for layers {case.layers}, it saved {columns}."
+        legend = " (None means that the saved data matches no layer)" if None in columns else ""
+        message += f" When vLLM was asked for layers {case.layers}, it saved {columns}{legend}."
     run.findings.append(Finding(kind="not-refused", message=message))
 
 

@@ -10,7 +10,11 @@ _LONG_PROMPT, _MANY_SEQUENCES, _PAST_16_BITS = 4096, 128, 65_536
 
 
 class ScheduleJudge:
-    """Reads one scheduler's outputs in order, noting conditions and block-table overflows."""
+    """Follows one scheduler's outputs, to record which test conditions occurred in the run.
+
+    A condition is a named situation, such as a preemption, that a case's `needs` list can require.
+    A request whose blocks overflow the block table is reported as a finding.
+    """
 
     def __init__(self, run: Run, scheduler: SchedulerBuilt, runner: RunnerBuilt) -> None:
         self._run, self._scheduler, self._columns = run, scheduler, runner.table_columns
@@ -67,10 +71,11 @@ class ScheduleJudge:
         return [holder for holder, _ in held]
 
     def note_abort(self, record: RequestRecord) -> None:
-        """Note when an aborted request was stopped, if that is a condition that a case can require.
+        """Record how far a request had got when it was aborted, as a test condition of the run.
 
-        The conditions are "abort-decoding", after the first output token, and
-        "abort-in-last-block", partway through the prefill of the prompt's last cache block.
+        The condition is "abort-decoding" after the first output token, and "abort-in-last-block"
+        partway through the prefill of the prompt's last cache block. Nothing is recorded for an
+        abort at any other point.
         """
         size = self._scheduler.block_size
         size = next((g.block_size for g in self._scheduler.groups if g.holds_states), size)
@@ -87,9 +92,10 @@ class ScheduleJudge:
         return Holder(record, span.start, span.end, settled, record not in self._holding)
 
     def _note_admission(self, record: RequestRecord, span: Span, joined: bool) -> None:
-        """Note the conditions, such as a prefix cache hit, of a request that starts or resumes.
+        """Record the test conditions, such as a prefix cache hit, of a newly admitted request.
 
-        `joined` means that the batch also contains a request that was already running.
+        A request is admitted when it is first scheduled, and again after a preemption. `joined`
+        means that the batch also contains a request that was already running.
         """
         reach, size = self._run.reach, self._scheduler.block_size
         for condition in span.inputs:
@@ -119,14 +125,20 @@ class ScheduleJudge:
                     reach("one-token-in-used-state", record)
 
     def _note_completions(self, record: RequestRecord) -> None:
-        """Note the condition "several-completions" once two completions of a request have run."""
+        """Record that a request with `n` > 1 has had at least two of its completions scheduled.
+
+        If it has, each of its completions gets the test condition "several-completions".
+        """
         own = [each for each in self._run.by_name.values() if each.index == record.index]
         if sum(each.first_step >= 0 for each in own) > 1:
             for each in own:
                 self._run.reach("several-completions", each)
 
     def _note_progress(self, holder: Holder, span: Span) -> None:
-        """Note conditions that depend on the computed positions, such as chunked prefill."""
+        """Record the test conditions that follow from the positions a step computes for a request.
+
+        Examples are chunked prefill, a decode step and reaching the length limit.
+        """
         reach, record = self._run.reach, holder.record
         at_limit = holder.end >= self._scheduler.max_model_len - 1
         drafts, rows = self._scheduler.draft_tokens, holder.end - holder.start
@@ -164,6 +176,6 @@ class ScheduleJudge:
             if len(blocks) > columns:
                 message = (
                     f"request {record.index} holds {len(blocks)} blocks at step {self._run.step}, "
-                    f"but the runner's block table has {columns} columns."
+                    f"but a row of the model runner's block table has room for only {columns}."
                 )
                 self._run.report_once("block-table-overflow", message, record)

@@ -57,9 +57,10 @@ class _EngineJudge:
                 self._note_drafting_step(event)
 
     def _note_drafting_step(self, event: seen.Drafted) -> None:
-        """Store a drafting step on its request, with the cache slots that the request holds.
+        """Store one step of the drafter in its request's history, to be checked after the run.
 
-        Also note whether the previous drafts were accepted, rejected or both.
+        The KV-cache slots that the request holds are stored with it. The run's test conditions
+        record whether vLLM accepted all, some or none of the request's previous drafts.
         """
         if not (record := self._run.find(event.request)):
             return

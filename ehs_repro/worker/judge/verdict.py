@@ -17,7 +17,7 @@ from .timeline import follow
 
 @dataclass(frozen=True)
 class Judged:
-    """A workload's result, with the lines that --trace prints."""
+    """The result of checking one run of a case's requests, with the lines that --trace prints."""
 
     result: Result
     trace: list[str]

@@ -82,7 +82,10 @@ class Model(ABC):
         """Return the expected hidden states for these layer ids, as [tokens, layers, hidden]."""
 
     def allow_tolerance(self, tolerance: float) -> None:
-        """Allow a relative error of at least `tolerance`, for a connector that saves lossily."""
+        """Raise the model's tolerance to `tolerance` if that is higher, and make it relative.
+
+        This is for a connector that saves hidden states lossily.
+        """
         self.tolerance, self.is_relative = max(self.tolerance, tolerance), True
 
     def prompts(self, requests: list[Request], first_serial: int) -> list[list[int]]:
@@ -158,17 +161,17 @@ class Model(ABC):
         return None
 
     def stamp_at(self, tokens: list[int], position: int) -> Stamp:
-        """Return the origin encoded in the correct layer 0 state at `position` of `tokens`.
+        """Return what `decode` should read from the layer 0 state at `position` of `tokens`.
 
         A weightless test model encodes the token, position and prefix hash in each hidden state.
-        Compare the result with what `decode` reads from a saved vector.
+        This base class gives only the token and the position.
         """
         return Stamp(tokens[position], position)
 
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
-        """Return the keys of the engine arguments `engine` that legitimately change the output.
+        """Return the keys in the engine arguments `engine` that make the expected outputs invalid.
 
-        An example is `hf_overrides`. With such a key, the expected outputs no longer apply.
+        Those are settings, such as `hf_overrides`, that change what a correct vLLM computes.
         """
         lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
         return [

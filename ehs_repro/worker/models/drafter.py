@@ -44,7 +44,8 @@ class Drafter:
     def reference_step(self, tokens: list[int]) -> Drafted | None:
         """Return the drafts and logits that a second vLLM engine computes for `tokens` run alone.
 
-        Return None if that engine does not generate the last token itself. Results are cached.
+        That engine gets all but the last token as its prompt. Return None if it then generates a
+        token other than the last one. Results are cached.
         """
         return self._cached_steps(tuple(tokens))
 
@@ -60,9 +61,10 @@ class Drafter:
     def misread_logits(
         self, states: Tensor, tokens: list[int], drafts: list[int]
     ) -> dict[str, Tensor]:
-        """Return what `trained_logits` gives with each boolean config option forced to each value.
+        """Return the logits that the drafter would give if one boolean config option were misread.
 
-        The keys are texts such as "norm_output = false". If vLLM's logits match an entry, its key
-        shows which option vLLM misread.
+        Each entry is the result of `trained_logits` with one option forced to true or to false,
+        under a key such as "norm_output = false". If vLLM's logits match an entry, its key shows
+        which option vLLM misread.
         """
         return self._checkpoint.misread_logits(states, tokens, drafts)

@@ -48,9 +48,11 @@ class Counter:
                 values.fill_(total / (values.shape[-1] if values.dim() > 1 else 1))
 
     def agrees(self, consumed: int, right: int) -> bool:
-        """Return True if the layer's count, `consumed`, matches the expected count, `right`.
+        """Return True if a recurrent layer's count of the tokens it has processed is correct.
 
-        In bfloat16 a count is exact up to 50, and accurate to 2% above that.
+        `consumed` is the count that the layer output, and `right` is the true count, which is
+        capped at `most`. They must be equal up to 50, and within 2% above that, because of bfloat16
+        rounding.
         """
         return abs(consumed - min(right, self.most)) < max(right / 50, 1)
 
@@ -104,13 +106,16 @@ class Probe:
         self._seen = {name: torch.full((rows,), _UNSEEN) for name in names}
 
     def show(self, **tensors: torch.Tensor | None) -> None:
-        """Copy each tensor that is not None to the start of the buffer of the same name."""
+        """Record a recurrent layer's tensors, such as its positions, for `take` to read.
+
+        Each tensor that is not None is copied to the start of the buffer of the same name.
+        """
         for name, tensor in tensors.items():
             if tensor is not None:
                 self._seen[name][: len(tensor)] = tensor
 
     def take(self) -> dict[str, Any]:
-        """Return the values copied in since the last call, by name, and clear the buffers."""
+        """Return the values that `show` recorded since the last call, by name, and clear them."""
         seen = {name: [v for v in row.tolist() if v != _UNSEEN] for name, row in self._seen.items()}
         for buffer in self._seen.values():
             buffer.data.fill_(_UNSEEN)
@@ -141,13 +146,16 @@ class Hybrid(Stamped):
 
 
 class Gdn(Hybrid):
-    """A test model with a Gated DeltaNet layer. It repeats one token, so n-gram drafts match."""
+    """A hybrid test model with a Gated DeltaNet layer.
+
+    It always generates the token that it was just given, so that an n-gram drafter finds matches.
+    """
 
     echoes = True
 
 
 class Mamba(Hybrid):
-    """A hybrid with a Mamba 2 layer and a short convolution layer."""
+    """A hybrid test model whose recurrent layers are a Mamba 2 layer and a short convolution."""
 
     architecture = "WeightlessMamba"
     mixers = ("MAMBA2", "SHORT_CONV")

@@ -77,9 +77,10 @@ def _tables(device: torch.device) -> _Tables:
 
 
 def _hashed_rows(seeds: Tensor, rows: Tensor, tables: _Tables) -> Tensor:
-    """Hash each seed to pick one row from each of the three lookup tables stacked in `rows`.
+    """Return three pseudo-randomly chosen rows for each seed, as [3, seeds, width].
 
-    Return the picked rows, as [3, seeds, width].
+    `rows` is three lookup tables of 256 rows each, concatenated. A hash of the seed picks one row
+    from each table.
     """
     choices = (seeds * _GOLDEN >> tables.choice_shifts) & (_CHOICES - 1)
     return rows[choices + tables.table_starts]
@@ -118,7 +119,10 @@ def context_from_means(means: Tensor, positions: Tensor) -> Tensor:
 
 
 def contexts(tokens: Tensor) -> Tensor:
-    """Return, for each position of a sequence, the correct hash of the tokens up to it."""
+    """Return the prefix hash that the hidden state at each position of `tokens` should encode.
+
+    The hash at a position covers all the tokens up to and including that position.
+    """
     return context_from_sums(features(tokens, torch.arange(len(tokens))).cumsum(0))
 
 
@@ -157,9 +161,10 @@ def stamped_rows(
 def constant_rows(
     tokens: Tensor, positions: Tensor, context: Tensor, layers: Tensor, is_narrow: bool = False
 ) -> Tensor:
-    """Return hidden states filled with their layer id, or with -1 for the padding token.
+    """Return the `constant` test model's hidden states, as [tokens, layers, hidden].
 
-    The signature matches `stamped_rows`.
+    Every element of a vector equals its layer id, or -1 if the token is the padding token. The
+    unused parameters make the signature match that of `stamped_rows`.
     """
     values = torch.where(tokens[:, None] == PADDING_TOKEN, CONSTANT_PADDING, layers)
     return values.to(torch.bfloat16)[..., None].repeat(1, 1, HIDDEN_SIZE)

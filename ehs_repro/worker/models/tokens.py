@@ -13,9 +13,9 @@ _PRIME = 997
 def next_token(token: Any, position: Any, echoes: bool = False) -> Any:
     """Return the token that a weightless test model generates after `token` at `position`.
 
-    The arguments may be ints or tensors. At every third position the token repeats. vLLM's
-    hidden-state extraction drafts a repeat of the last token, so that draft is then accepted. With
-    `echoes`, the token always repeats.
+    The arguments may be ints or tensors. The result is `token` itself if `position` is a multiple
+    of 3 or `echoes` is set, and otherwise a different token. vLLM's hidden-state extraction always
+    drafts a repeat of the last token, so the repeats make it accept some drafts.
     """
     if echoes:
         return token

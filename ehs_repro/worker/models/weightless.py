@@ -107,10 +107,10 @@ class Constant(Stamped):
     rows = staticmethod(stamps.constant_rows)
 
     def settings(self) -> dict[str, Any]:
-        """Return the model's extra config fields, which omit attention if states are extracted.
+        """Return the model's extra config fields, which the model's layers read inside vLLM.
 
-        The KV cache then holds only the extraction layer, which the published results for this
-        model assume.
+        If the case extracts hidden states, these fields remove the attention layer, so the KV cache
+        holds only the hidden-state cache. The published results for this model assume that layout.
         """
         heads = int(not self.case.extracts)
         return {"ehs_constant": True, "ehs_heads": heads, "ehs_context": False}

@@ -18,10 +18,10 @@ _WATCHED_SLOTS = 4096
 
 
 class CacheObserver:
-    """Logs which hidden-state cache slots each write stores to, and which slots changed.
+    """Logs which hidden-state cache slots each write stores to, and which slots' values changed.
 
-    To find changes, it keeps a copy of the blocks that the write addresses and of the most recent
-    earlier blocks, up to `_WATCHED_SLOTS` slots.
+    To find changes, it compares the cache with a copy made before the write. The copy covers the
+    blocks that the write addresses, plus those of recent writes, up to `_WATCHED_SLOTS` slots.
     """
 
     def __init__(self, worker: Worker, trace: bool) -> None:

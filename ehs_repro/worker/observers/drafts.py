@@ -129,7 +129,7 @@ class DraftObserver:
 
 
 def _is_a_token(draft: int) -> bool:
-    """Return False for -1, which vLLM uses for a draft that it will not verify."""
+    """Return True unless `draft` is negative. vLLM uses -1 for a draft that it will not verify."""
     return draft >= 0
 
 
@@ -150,8 +150,9 @@ def _passes(entries: list[Entry]) -> list[Pass]:
 def _fed(entries: list[Entry], batch: list[VerifiedRequest]) -> Tensor | None:
     """Return the hidden states fed to the drafter, one row per row of the target model's batch.
 
-    A CUDA graph handles the first rows but may be replayed last, so its part is moved to the front.
-    Return None if `entries` does not hold copies of all the rows.
+    The rows may have been recorded in several parts. A part from a CUDA graph replay holds the
+    batch's first rows even if it was recorded last, so it is put first. Return None if the parts in
+    `entries` do not cover the whole batch.
     """
     parts = [each for each in entries if each.label == "fed"]
     parts.sort(key=lambda each: not each.is_replayed)

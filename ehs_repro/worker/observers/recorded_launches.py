@@ -43,7 +43,11 @@ class TensorRecorder:
                 self._keep(label, values, is_replayed=True)
 
     def note(self, label: str, values: Tensor | None) -> None:
-        """Record a copy of `values` now, or on each replay if a graph is being captured."""
+        """Record a CPU copy of `values` under `label`, if the recorder has been started.
+
+        During CUDA graph capture nothing is recorded yet. A copy is recorded on each replay of that
+        graph instead.
+        """
         if values is None:
             return
         if torch.cuda.is_current_stream_capturing():

@@ -43,5 +43,8 @@ class ScheduleObserver:
         emit(Scheduled(batch=batch, spans=spans, preempted=preempted, free_blocks=free))
 
     def _groups_of(self, blocks: list[int]) -> list[int]:
-        """Return the cache groups that last used any of these blocks."""
+        """Return the indices of the KV cache groups that most recently held each of these blocks.
+
+        The indices are sorted and distinct. A block that was never used contributes none.
+        """
         return sorted({self._last_group[block] for block in blocks if block in self._last_group})

@@ -67,7 +67,10 @@ class WriteTracker(TorchDispatchMode):
         self._sources: dict[int, str] = {}
 
     def take(self) -> tuple[dict[int, int], dict[int, str]]:
-        """Return each slot's row count and the `file:line` of its store, and reset the counts."""
+        """Return, by cache slot, the number of rows stored in it and the `file:line` that did so.
+
+        They cover the writes since the previous call.
+        """
         rows: dict[int, int] = {}
         for vector, count in self._stored.items():
             slot = vector // self._layers

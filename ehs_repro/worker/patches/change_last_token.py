@@ -1,4 +1,4 @@
-"""Fault: add 1 to the token sampled in a step that the length limit shortens to one token.
+"""Fault: add 1 to the id of the last token that fits in max_model_len, in a step with no drafts.
 
 The case `max-len-boundary` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fault: make the connector use the engine's block size instead of its own cache group's.
+"""Fault: make the connector use the engine's block size instead of the hidden-state cache's.
 
 The case `hybrid-own-process` detects this fault.
 """

@@ -1,4 +1,4 @@
-"""Fault: make Gated DeltaNet ignore accepted drafts if any request's drafts were cut short.
+"""Fault: make Gated DeltaNet ignore accepted drafts if any request has only a partial draft set.
 
 The cases `gdn-partial-group` and `gdn-partial-group-padded` detect this fault.
 """

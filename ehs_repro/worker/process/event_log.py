@@ -17,7 +17,10 @@ _origin: dict[str, int] = {}
 
 
 def share_in(directory: Path) -> None:
-    """Switch to a log file in `directory`, shared with every process that is forked later."""
+    """Keep the event log in a file in `directory` from now on, instead of in memory.
+
+    Every process that is forked later appends to the same file.
+    """
     global _descriptor
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 

@@ -19,7 +19,11 @@ _POLL_SECONDS = 0.005
 
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
-    """Run `work` in a forked process and exit, so that it never returns into the parent's code."""
+    """Run `work`, and then exit this process, with status 1 if `work` raised.
+
+    This does not fork. Call it in a newly forked child, so that the child never returns into the
+    parent's code.
+    """
     status = 1
     try:
         work()

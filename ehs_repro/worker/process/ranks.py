@@ -46,7 +46,7 @@ def kill_descendants() -> None:
 
 
 def megabytes() -> int:
-    """Return the memory used by this process and its descendants, counting shared pages once."""
+    """Return the MiB of memory that this process and its descendants use (their total PSS)."""
     total = 0
     for process in (psutil.Process(), *_descendants()):
         with contextlib.suppress(psutil.Error):

@@ -187,7 +187,7 @@ class SubprocessProxy:
         self._methods = ask("__dir__", path)
 
     def part(self, name: str) -> "SubprocessProxy":
-        """Return a proxy for the attribute `name`, which stays in the subprocess."""
+        """Return a proxy for the attribute `name`, instead of a copy of its value."""
         return SubprocessProxy(self._ask, *self._path, name)
 
     def __getattr__(self, name: str) -> Any:

@@ -45,7 +45,11 @@ def _build_parts(case: Case) -> Any:
 
 
 def build_in_process(case: Case) -> Architecture:
-    """Build the case's scaled-down model in this process. Transformers gives expected outputs."""
+    """Build the case's scaled-down model in this process, with Transformers as its reference.
+
+    The reference computes the expected outputs. Raise NoConfigError if Transformers has no class
+    for the architecture.
+    """
     parts = _build_parts(case)
     if parts.reference is None:
         raise NoConfigError("Transformers has no model class for this architecture")

@@ -45,7 +45,7 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
             raise
         for default in engine.default_keys(job.case) if raised.refusal != "pipeline" else ():
             if built := _built_without(job, model, [default]):
-                print(f"Using vLLM's default for {default}, as vLLM refused ehs-repro's: {error}")
+                print(f"vLLM refused ehs-repro's value for {default}, so it is left unset: {error}")
                 return job, built
         _raise_if_setting_refused(job, model, raised)
         raise

@@ -86,7 +86,7 @@ class CaseRunner:
         return self._with_environment(result)
 
     def _build(self) -> list[Event]:
-        """Build the model and the engine. Return a list with the exception's event, if any."""
+        """Build the model and the engine. Return [] on success, or [the exception as an event]."""
         try:
             with self._monitored():
                 self.job = job = preparing.for_this_engine(self.job)
@@ -137,7 +137,11 @@ class CaseRunner:
         _clear_events(self.job.case)
 
     def _send_calls(self, calls: list[Call], with_logprobs: bool) -> tuple[bool, list[Event]]:
-        """Send the API calls. Return whether the engine finished, and any exception as an event."""
+        """Send the API calls, and return (whether the engine finished them, exception events).
+
+        The first item is False if the engine stalled or raised. The list holds one event if it
+        raised, and is otherwise empty.
+        """
         try:
             if self.job.case.uses_server:
                 from .drivers import http

@@ -23,7 +23,11 @@ from .failing_storage import fail_storage
 
 
 def for_this_engine(job: Job) -> Job:
-    """Return the job, with the case's settings for the V0 engine applied if vLLM has only V0."""
+    """Return the job adapted to the engine generation (V0 or V1) of the vLLM under test.
+
+    If vLLM runs the V0 engine and the case gives alternative settings for V0, the returned job has
+    those settings. Otherwise the job is unchanged.
+    """
     variant = job.case.variant("v0-engine") if v0_engine.is_in_use() else None
     return job.changed(case=variant or job.case)
 
@@ -62,8 +66,8 @@ def adapt_vllm(job: Job) -> None:
 def start_drafter_reference(job: Job, model: Model) -> None:
     """Fork a second vLLM that computes the drafter's expected outputs, one request at a time.
 
-    Do nothing unless the drafter is a real model. Call this after applying patches, so that the
-    second vLLM has them too.
+    Do nothing if the model has no scaled-down drafter, or uses ngram drafting. Call this after
+    applying patches, so that the second vLLM has them too.
     """
     if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
         return
@@ -99,9 +103,10 @@ def open_storage(job: Job, model: Model) -> Client:
 
 
 def attach_observers(job: Job) -> None:
-    """Install the hooks that log events from vLLM's scheduler and workers, except on V0.
+    """Install the hooks that log events from vLLM's scheduler and workers.
 
-    If vLLM starts other processes, also log the exceptions that occur in them.
+    vLLM's old V0 engine gets no such hooks. If vLLM starts other processes, the exceptions that
+    occur in them are logged too.
     """
     if job.case.has_processes:
         remote_errors.relay_exceptions()

@@ -19,7 +19,7 @@ _TRACED_READINGS = 3
 
 
 class _CutShortError(Exception):
-    """The repetitions must stop, because the engine died or one of them ended in an error."""
+    """Stops a soak's repeated runs, because the engine died or a run ended without a verdict."""
 
 
 @dataclass
@@ -55,10 +55,11 @@ class _Soak:
     def growth(
         self, repetitions: int, readings: int, read: Callable[[], Reading]
     ) -> tuple[dict[ResourceCounter, int], int]:
-        """Run the repetitions, and measure resource use with `read` at `readings` even intervals.
+        """Run the requests `repetitions` times, and measure how resource use grows.
 
-        Return how much each steadily growing counter grew, and the number of requests served
-        between the first and last readings.
+        `read` is called `readings` times, evenly spaced over the repetitions. Return how much each
+        steadily growing counter grew, and the number of requests served between the first and last
+        readings.
         """
         read_after = [repetitions * part // readings for part in range(1, readings + 1)]
         taken = []

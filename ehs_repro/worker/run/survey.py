@@ -10,8 +10,8 @@ from ..process.subprocesses import SubprocessProxy, in_clean_subprocess
 def _surveyed(depths: SubprocessProxy, model: str, least: int | None) -> Surveyed:
     """Return the layer count and sliding window of a scaled-down model, or why it cannot run.
 
-    `least` is the minimum number of layers to keep. An unknown architecture name gives the cause
-    `bad-input`.
+    `depths` is a proxy for the `Depths` object that scales the model down in a subprocess. `least`
+    is the minimum number of layers to keep. An unknown architecture name is reported as bad input.
     """
     try:
         registry.require_known(model)
@@ -21,10 +21,10 @@ def _surveyed(depths: SubprocessProxy, model: str, least: int | None) -> Surveye
 
 
 def survey(job: SurveyJob) -> Survey:
-    """Return each architecture's scaled-down size or why it cannot run, and vLLM's drafters.
+    """Return each architecture's scaled-down depth or why it cannot run, and vLLM's drafter list.
 
     If the job names no architectures, cover all that can return hidden states, plus those in
-    `job.also`.
+    `job.also` that vLLM has registered.
     """
     if job.models is not None:
         generating = dict.fromkeys(job.models, True)

@@ -22,7 +22,7 @@ def image_for(seed: int) -> Image.Image:
 
 
 def make_processor(spec: ModelSpec, config: Any) -> Any:
-    """Build the architecture's Transformers processor around the harness's tokenizer."""
+    """Build the architecture's multimodal Transformers processor, with ehs-repro's tokenizer."""
     family = spec.family
     ids = {
         name.rpartition("_")[0]: token
@@ -56,13 +56,14 @@ class Images:
         return dict(self._processor(text=[text], images=[image_for(seed)], return_tensors="pt"))
 
     def is_in(self, tokens: list[int]) -> bool:
-        """Return True if the image's tokens follow the first token of `tokens`."""
+        """Return True if `tokens` contains the image's placeholder tokens, starting at index 1."""
         return tokens[1 : 1 + len(self.tokens)] == self.tokens
 
     def put_in(self, prompt: list[int]) -> list[int]:
-        """Return `prompt` with the image's tokens overwriting those after its first token.
+        """Return a copy of `prompt` with the image's placeholder tokens written from index 1 on.
 
-        The first token is also the seed of the image.
+        They overwrite tokens, so the length stays the same. The token at index 0 is kept, and is
+        later used as the random seed of the image's pixels.
         """
         return [prompt[0], *self.tokens, *prompt[1 + len(self.tokens) :]]
 

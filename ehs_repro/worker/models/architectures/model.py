@@ -125,9 +125,10 @@ class Architecture(Model):
         return self._checkpoint.engine_defaults()
 
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
-        """Return the keys of the engine arguments `engine` that legitimately change the output.
+        """Return the keys in the engine arguments `engine` that make the expected outputs invalid.
 
-        Settings whose value is an fp8 type are left out, because the tolerance allows for fp8.
+        An example is `hf_overrides`. Settings whose value is an fp8 type are left out, because the
+        tolerance allows for fp8.
         """
         return [
             key

@@ -76,10 +76,11 @@ def _class_name(name: str, family: Family) -> str | None:
 
 
 def _config_class(class_name: str | None, family: Family, given: Fields | None) -> Any:
-    """Return the Transformers config class, or None if the config goes to vLLM unconverted.
+    """Return the Transformers config class, or None if the config goes to vLLM as a plain dict.
 
-    Without `class_name`, it is looked up by the `model_type` of the user's config (`given`) or of
-    the architecture's defaults in families.yaml (`family`).
+    `class_name` is the model's class in Transformers. If there is none, the config class is looked
+    up by `model_type`, which comes from the user's config (`given`) or, without one, from the
+    architecture's entry in families.yaml (`family`).
     """
     if class_name:
         return getattr(transformers, class_name).config_class
@@ -111,8 +112,8 @@ def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) 
     """Return the spec of the scaled-down model.
 
     `model` is an architecture's name, or the absolute path of a config.json. `least_depth` is the
-    minimum number of layers to keep, if the model has that many. `is_lossy` says that the engine's
-    settings round to fp8.
+    minimum number of layers to keep, if the model has that many. `is_lossy` says that the engine
+    will use an fp8 KV cache or fp8 quantization.
     """
     given = None
     if Path(model).is_absolute():

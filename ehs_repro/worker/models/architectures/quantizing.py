@@ -32,9 +32,10 @@ _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def _scales(weight: Tensor, block: tuple[int, int], largest: float) -> tuple[Tensor, Tensor]:
-    """Return a power-of-two scale for each block, and those scales expanded to `weight`'s shape.
+    """Return a power-of-two scale for each tile of `weight`, and the scales in `weight`'s shape.
 
-    `largest` is the largest magnitude that the quantized type can hold.
+    `block` is the (rows, columns) of a tile, whose elements share one scale. `largest` is the
+    largest magnitude that the quantized type can hold.
     """
     rows, columns = block
     padded = torch.nn.functional.pad(

@@ -66,7 +66,11 @@ def _by_layer(name: str, value: Any, depth: int) -> list[Any] | None:
 
 
 def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
-    """Convert per-layer `entries` back to the format of the field's original `value`."""
+    """Convert a list with one entry per layer back to the form of the config field `name`.
+
+    This is the inverse of `_by_layer`. The field's original `value` shows its form: layer numbers,
+    a count of layers, a pattern string or a per-layer list.
+    """
     if name in SIZES.lists_of_layers:
         numbered = enumerate(entries, SIZES.lists_of_layers[name])
         kept = {str(number): entry for number, entry in numbered if entry}
@@ -77,10 +81,10 @@ def _written_as(name: str, value: Any, entries: list[Any]) -> Any:
 
 
 def _keep_each_kind_of_layer(fields: Fields, least: int) -> None:
-    """Remove layers from the config in place, keeping the first of each kind and `least` in all.
+    """Remove layers from the config in place, but keep the first layer of each kind.
 
-    Two layers are of one kind if every per-layer field, such as `layer_types`, agrees on them. More
-    than `least` layers remain if there are more kinds.
+    Two layers are of one kind if every per-layer field, such as `layer_types`, agrees on them. If
+    that leaves fewer than `least` layers, the earliest other layers are kept too.
     """
     depth = layer_count(fields)
     patterns = [
@@ -106,8 +110,9 @@ def _capped(value: Any, limit: int) -> Any:
 def _cap_sizes(fields: Fields, heads: int | None, limits: dict[str, int]) -> None:
     """Lower each size in the config and its nested configs to its entry in `limits`, in place.
 
-    KV heads and experts per token are capped too, and the fields that sizes.yaml lists as `dropped`
-    are removed. `heads` is the enclosing config's number of attention heads.
+    Experts per token are capped at 2, and the fields that sizes.yaml lists as `dropped` are
+    removed. KV heads are capped at 4 if they equal the attention heads, and otherwise at 2. `heads`
+    is the number of attention heads to assume if this config gives none.
     """
     heads = fields.get("num_attention_heads") or fields.get("n_head") or heads
     for name, value in list(fields.items()):
@@ -132,9 +137,10 @@ def _tables(fields: Fields) -> Iterator[Fields]:
 
 
 def _move_special_tokens(fields: Fields) -> None:
-    """Renumber the special tokens to fit the small vocabulary, in place.
+    """Renumber the config's special token ids to fit the small vocabulary, in place.
 
-    BOS, EOS and padding become 0. The others get the ids just above those that prompts use.
+    BOS, EOS and padding become 0. The others, such as the image token, are numbered from
+    `VOCAB_SIZE` up, where no ordinary prompt token lies.
     """
     moved: dict[int, int] = {}
     for table in _tables(fields):

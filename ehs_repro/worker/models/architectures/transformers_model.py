@@ -37,8 +37,8 @@ class TransformersCheckpoint(Checkpoint):
     def save(self, folder: Path) -> None:
         """Write the model's config and weights to `folder`, for vLLM to load.
 
-        Also write `MODEL_FILE` next to the folder: a JSON list of the Transformers class name and
-        the config fields that differ from its defaults.
+        Also write the JSON file named by `MODEL_FILE` in the parent of `folder`. It holds the
+        Transformers class name, and the config fields that differ from that class's defaults.
         """
         spec = self.spec
         with wrap_transformers_errors():

@@ -27,7 +27,7 @@ _WEIGHT_STD = 0.09
 
 
 def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
-    """Return the value of the first pattern that matches `name`, or `default`."""
+    """Return the value of the first regex key in `by_pattern` found in `name`, or `default`."""
     return next((value for key, value in by_pattern.items() if re.search(key, name)), default)
 
 
@@ -90,7 +90,7 @@ def _factor(share: float, least: float) -> int:
 def _balance_embeddings(model: Any) -> None:
     """Scale up the embeddings if their norm is under 30% of that of the first layer's output.
 
-    Otherwise, dropping them from the residual would look like rounding error.
+    Otherwise, a bug that drops the embeddings from the residual would look like rounding error.
     """
     states, _ = states_and_logits(model, _SAMPLE_TOKENS)
     share = float(states[:, 0].norm() / states[:, 1].norm())
@@ -102,11 +102,12 @@ def _factor_in_bfloat16(number: int, output: torch.Tensor, state: torch.Tensor) 
 
 
 def _factor_in_fp8(number: int, output: torch.Tensor, state: torch.Tensor) -> float:
-    """Return the scale factor for the MLP of layer `number`, counted from 1, in an fp8 model.
+    """Return the factor by which to scale an MLP's output, in a model with fp8 activations.
 
-    `output` is the MLP's output and `state` is the layer's. Only the first layer's MLP is made
-    large relative to the residual, because each gated MLP doubles the rounding error of the layers
-    before it.
+    `number` counts layers from 1. `output` is the MLP's output and `state` is the layer's. The
+    factor makes the MLP's output 1.8 times the residual's norm in layer 1, and 0.4 times in later
+    layers. Those stay small because each gated MLP doubles the rounding error of the layers before
+    it.
     """
     wanted = 1.8 if number == 1 else 0.4
     return float(wanted * (state - output).norm() / output.norm())
@@ -134,7 +135,10 @@ def _balance_mlps(model: Any, factor_for: Callable[[int, Any, Any], float]) -> N
 
 
 def as_saved(model: Any) -> dict[str, torch.Tensor]:
-    """Return the model's weights under their checkpoint names, which may not match its modules."""
+    """Return the model's weights as `save_pretrained` writes them, by checkpoint name.
+
+    Those names may differ from the names in the model's `state_dict`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return {

@@ -92,10 +92,11 @@ class Call:
 
 
 def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> list[Call]:
-    """Return the API calls for the case's requests, named r<N> from N = `first_serial` on.
+    """Return the API calls that send the case's requests.
 
-    A request with `with_previous` joins the previous request's call. A request that chooses its own
-    save path gets a path in the folder `storage`.
+    The requests are named r<N>, with N counting up from `first_serial`. A request with
+    `with_previous` joins the previous request's call. A request with `own_path` asks vLLM to save
+    its hidden states at a specific path in the folder `storage`.
     """
     calls: list[Call] = []
     prompts = model.prompts(case.requests, first_serial)

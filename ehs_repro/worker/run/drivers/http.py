@@ -62,7 +62,10 @@ def _logprobs(choice: dict[str, Any]) -> list[dict[int, float]]:
 
 
 def _record_choice(choice: dict[str, Any], call: Call) -> ExpectedOutput:
-    """Record one choice from a reply, and return the expected output that it belongs to."""
+    """Log the tokens and logprobs in one entry of an OpenAI-style reply's `choices` list.
+
+    Return the completion of `call` that the entry belongs to.
+    """
     expected = call.outputs[choice["index"]]
     finished = choice.get("finish_reason") is not None
     expected.answer(choice.get("token_ids") or [], _logprobs(choice), finished)
@@ -112,7 +115,8 @@ class _Conversation:
     def _step(self) -> int:
         """Return the current step, which is the number of batches that the server has scheduled.
 
-        The count also includes the steps that `run` jumped over while no request was in flight.
+        An idle server schedules nothing, so `run` advances the count to the step of the next
+        arrival or abort whenever no request is in flight. The result includes those advances.
         """
         events, self._log_position = event_log.read_from(self._log_position)
         self._steps += sum(isinstance(e, Scheduled) and e.batch is not None for e in events)
@@ -140,7 +144,10 @@ class _Conversation:
 
 
 def run_requests(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
-    """Send the calls to the server and return True. Raise ServerError if the server fails."""
+    """Send the calls to the server, and wait for the replies. Raise ServerError if it fails.
+
+    The result is always True, meaning that the engine did not stall, to match `steps.run_requests`.
+    """
 
     async def converse() -> None:
         address, no_timeout = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()

@@ -1,7 +1,7 @@
 """Delays the connector's writer threads, to force the worst timing for a client.
 
-Writers start only after the engine's step has returned, and the client tries to read between the
-writer's calls. This exposes a file that is readable before it is complete.
+Writers start only after the engine's step has returned, and the client tries to read between a
+writer's file operations. This exposes a file that is readable before it is complete.
 """
 
 import contextlib

@@ -17,7 +17,11 @@ _STEPS_WITHOUT_WORK = 200
 
 
 def _record_output(output: Output, call: Call, client: Client) -> None:
-    """Record the new tokens in an engine output, and pass a finished reply to the client."""
+    """Log the new tokens in one output of an engine step.
+
+    If the request has finished, give its `kv_transfer_params` to `client`, which then tries to read
+    the saved hidden states.
+    """
     for completion in output.completions:
         expected = call.outputs[completion.index]
         new = slice(expected.generated, None)
