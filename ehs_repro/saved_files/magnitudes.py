@@ -1,4 +1,4 @@
-"""Finds vectors whose values are far larger or smaller than any model's hidden states."""
+"""Finds a saved file's hidden-state vectors whose values are implausibly large or small."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 _SAMPLED_VALUES = 16
 # A massive activation affects only a few values of a vector, so it does not move the vector's
-# median. In SmolLM2 and GPT-2, every vector's median is within a factor of 12 of its column's.
+# median. In SmolLM2 and GPT-2, every vector's median is within a factor of 12 of its layer's.
 _SUSPICIOUS_RATIO, _IMPOSSIBLE_RATIO = 2.0**10, 2.0**16
 _PLAUSIBLE_MEDIANS = (2.0**-11, 2.0**11)
 _SUSPICIOUSLY_LARGE = 2.0**16
@@ -23,7 +23,11 @@ class Outliers(NamedTuple):
 
 
 def sampled_medians(magnitudes: Any) -> Any:
-    """Estimate the median of each vector in [tokens, layers, hidden] from 16 of its values."""
+    """Return the median magnitude of each vector, as [tokens, saved layers].
+
+    `magnitudes` is [tokens, saved layers, hidden]. Each median is estimated from 16 evenly spaced
+    values of the vector.
+    """
     step = max(magnitudes.shape[2] // _SAMPLED_VALUES, 1)
     sample = np.sort(magnitudes[:, :, ::step][:, :, :_SAMPLED_VALUES], axis=2)
     return sample[:, :, sample.shape[2] // 2]
@@ -33,8 +37,10 @@ def large_and_small_rows(medians: Any) -> tuple[Outliers, Outliers]:
     """Return the rows whose values are too large, and the rows whose values are too small.
 
     `medians` is each vector's median magnitude, as [tokens, saved layers]. A row is suspicious if
-    one of its medians is 1,024 times above or below the typical median of that layer, or is extreme
-    in absolute terms.
+    one of its medians is at least 1,024 times above or below the typical median of that layer in
+    this file. So is a row with a median under 2**-40, or over 2**16 in a layer that has no
+    plausible median at all. The first of several saved layers is never too small, because it may
+    hold the embeddings of untrained tokens.
     """
     low, high = _PLAUSIBLE_MEDIANS
     medians = np.where(np.isfinite(medians) & (medians > 0), medians, np.nan)
@@ -51,7 +57,7 @@ def large_and_small_rows(medians: Any) -> tuple[Outliers, Outliers]:
         ).any(axis=1),
         (ratios >= _IMPOSSIBLE_RATIO).any(axis=1),
     )
-    # The first column may hold embeddings, and an untrained token's embedding is about 1e-21.
+    # The first saved layer may hold embeddings, and an untrained token's embedding is about 1e-21.
     later = slice(1 if medians.shape[1] > 1 else 0, None)
     is_negligible = medians < _IMPOSSIBLY_SMALL
     small = Outliers(

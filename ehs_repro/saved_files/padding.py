@@ -31,9 +31,9 @@ def end_runs(tokens: Any) -> list[slice]:
 
 
 def masked_out(mask: Any, rows: int) -> Any:
-    """Return a row mask that is True where `mask` is 0.
+    """Return `rows` booleans that are True where `mask`, an attention or loss mask, is 0.
 
-    A mask that is missing, has the wrong length or is 0 everywhere is ignored.
+    All are False if the mask is None, has the wrong length or is 0 everywhere.
     """
     fits = mask is not None and len(mask) == rows and mask.any()
     return mask == 0 if fits else np.zeros(rows, bool)

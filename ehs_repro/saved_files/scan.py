@@ -133,7 +133,10 @@ def _check_token_list(scanned: Scanned, sample: Sample, tokens: Any) -> None:
 
 
 def _check_token_values(scanned: Scanned, tokens: Any, padding: Padding) -> None:
-    """Report negative token ids and long runs of id 0, except where the masks mark padding."""
+    """Report negative token ids and long runs of id 0, except where the masks mark padding.
+
+    A run is long if it has at least 512 ids, or is the whole of a list of two or more.
+    """
     fits = len(tokens) == len(padding.declared)
     is_real = ~padding.declared if fits else True
     if (negative := (tokens < 0) & is_real).any():

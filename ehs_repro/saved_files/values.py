@@ -27,9 +27,10 @@ _MAX_LAYERS = 16
 
 
 def has_outlying_scale(scales: Any) -> Any:
-    """Return a mask of the rows whose fp8 scale is far above the file's median scale.
+    """Return a mask of the rows whose fp8 scale is over 4 times the file's median scale.
 
-    Such a row has a massive activation, which leaves almost no precision for its other values.
+    Such a row is not necessarily damaged. One very large activation sets its scale, which leaves
+    almost no precision for its other values, so they may round to zero.
     """
     scales = scales.ravel()
     valid = scales[np.isfinite(scales) & (scales > 0)]
@@ -37,10 +38,11 @@ def has_outlying_scale(scales: Any) -> Any:
 
 
 def _guess_layer_count(sample: Sample) -> int:
-    """Guess the number of layers in a file that does not record it, to find duplicate layers.
+    """Guess how many layers are concatenated in each row, if two of those layers are identical.
 
-    Return the smallest number of equal-width parts of the first rows for which two nonzero parts
-    are identical. If there is no such number, return 1.
+    This is for files that do not record the count. It splits the first batch of rows into 2 to 16
+    parts of equal width, and returns the first count that gives two identical nonzero parts. If
+    none does, it returns 1, so that each row is checked as a single vector.
     """
     (_, bits), width = next(sample.pieces()), sample.shape[2]
     for count in range(2, min(width // _MIN_HIDDEN_SIZE, _MAX_LAYERS) + 1):
@@ -75,7 +77,7 @@ class ValueCheck:
     """
 
     def __init__(self, sample: Sample, tokens: Any, padding: Padding) -> None:
-        """`tokens` must hold one token id for each row, or be None."""
+        """Prepare to check the opened file `sample`. `tokens` has one id per row, or is None."""
         self._tokens, self._padding = tokens, padding
         self._sample, self._type, self._scales = sample, FLOATS[sample.dtype], sample.scales()
         rows, columns, _ = sample.shape
@@ -153,8 +155,9 @@ class ValueCheck:
     def _first_column_may_be_zero(self) -> bool:
         """Return True if the zero vectors in the first saved layer could be legitimate embeddings.
 
-        A padding token's embedding may be zero, in which case exactly that token's rows are zero.
-        In fp8, small embeddings may also underflow to zero.
+        That is so if they are exactly the rows of one token id, because a padding token's embedding
+        may be zero. It is also so in an fp8 file if all of that layer's stored magnitudes are under
+        1, because such small embeddings may underflow to zero.
         """
         if self._type.width == 1 and as_floats(self._peaks[:1], self._sample.dtype)[0] < 1:
             return True
@@ -163,10 +166,11 @@ class ValueCheck:
         return bool(np.array_equal(tokens == tokens[self._first_zero.argmax()], self._first_zero))
 
     def _zero_rows_and_columns(self) -> tuple[Any, Any]:
-        """Return a mask of the rows with a zero vector, and a mask of the all-zero saved layers.
+        """Return a mask of the rows to report as zero, and a mask of the all-zero saved layers.
 
-        Unless a whole row is zero, it is not marked for zeros that are explained by an all-zero
-        layer, a zero embedding or fp8 underflow.
+        A row that is zero in every layer is always marked. A row that is zero in only some layers
+        is marked unless there is another explanation: those layers are zero throughout the file,
+        the zero vector may be a legitimate embedding, or a large fp8 scale rounded it to zero.
         """
         columns, zero_columns = len(self._peaks), self._peaks == 0
         counts, zero = self._zero_vectors.astype(int), self._zero_vectors == columns
@@ -179,8 +183,8 @@ class ValueCheck:
     def _report_rows(self, scanned: Scanned, kind: str, rows: Any, certain: Any = True) -> None:
         """Add a finding of this `kind` for the rows in the mask `rows`, if there are any.
 
-        `certain` is a mask of the rows that no healthy file could contain, or True for all rows.
-        The finding counts as proof of damage if it covers such a row that cannot be padding.
+        `certain` marks the rows whose values prove damage, and True means that all of `rows` do.
+        The finding is certain if at least one such row cannot be padding, and otherwise in doubt.
         """
         if rows.any():
             is_in_real_rows = (rows & ~self._padding.possible).any()
@@ -196,16 +200,20 @@ class ValueCheck:
                 scanned.report("duplicate-columns", f"columns {one} and {other}")
 
     def _note_zeroed_end(self, scanned: Scanned, zero: Any) -> None:
-        """Note if the only zero rows are repeats of one token at either end, as padding would be.
+        """Set `scanned.zeroed_end` to (token id, row count) if the zero rows could be padding.
 
-        `zero` is the mask of zero rows. The token id and row count go in `scanned.zeroed_end`.
+        They could if the mask `zero` covers exactly the file's first or last run of equal token
+        ids, even a run of one. The audit later compares this with how other files are padded.
         """
         for run in end_runs(self._tokens) if self._tokens is not None else ():
             if zero[run].all() and zero.sum() == run.stop - run.start:
                 scanned.zeroed_end = int(self._tokens[run.start]), int(zero.sum())
 
     def report(self, scanned: Scanned) -> Any:
-        """Add the findings to `scanned`. Return a mask of the rows too damaged to compare."""
+        """Add the findings to `scanned`, and return a mask of the rows known to be damaged.
+
+        The caller leaves those rows out when it compares this file with other files.
+        """
         zero, zero_columns = self._zero_rows_and_columns()
         is_real = ~self._padding.declared
         if zero[self._padding.without_loss].all():

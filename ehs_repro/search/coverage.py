@@ -1,6 +1,7 @@
-"""Tracks which events, such as a preemption and a prefix cache hit, have occurred in one run.
+"""Tracks which combinations of events and engine settings the random search has tested.
 
-The random search uses this to favour requests that may produce a pair not yet seen.
+An event is something that happens in a run, such as a preemption or a prefix cache hit. The search
+favours requests that may bring two events, or an event and a setting, together for the first time.
 """
 
 import itertools
@@ -41,9 +42,10 @@ def _pairs(conditions: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 class Coverage:
-    """Counts how often each pair of events and engine settings has occurred together in one run.
+    """Counts the runs in which each pair of items, events or engine settings, occurred together.
 
-    An event is something like a preemption or a prefix cache hit.
+    An event is something like a preemption or a prefix cache hit. A pair may be two events, two
+    settings, or one of each.
     """
 
     def __init__(self) -> None:

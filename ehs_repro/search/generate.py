@@ -105,10 +105,11 @@ def draw_engine(random: Random) -> Case:
 
 
 def repeating_a_block(block: int, number: int) -> list[Request]:
-    """Return three requests in which one block of tokens recurs after a different prefix.
+    """Return three requests that test whether the prefix cache confuses two equal token blocks.
 
-    `block` is the block size. The last prompt starts with the second prompt's `number` blocks, and
-    continues with the block that the first prompt has at that position.
+    `block` is the block size. Request 2 arrives later than the others. Its first `number` blocks
+    are those of request 1, and its next block has the tokens that request 0 has at the same
+    positions. Those tokens follow a different prefix, so their hidden states must differ.
     """
     start = number * block
     again = Request(

@@ -161,20 +161,22 @@ class Hunt:
         return True
 
     def _with_expectation(self, case: Case, result: Result) -> ResultWithExpectation:
-        """Pair a result with the rules for judging a randomly generated case.
+        """Return the result with an `Expected` that lists the skips acceptable for a random case.
 
-        If vLLM refuses such a case's settings or model, that is a skip and not an error.
+        It is a skip, not an error, if vLLM refuses the generated settings, or refuses a model that
+        is not known to run on this release.
         """
         expected = expected_of_model(self.workers.installation.version, case.model)
         expected = replace(expected, is_generated=True, is_optional=case.has_architecture)
         return ResultWithExpectation(result, accepting_a_refused_model(expected))
 
     def _record_failed_start(self, configuration: EngineConfiguration, result: Result) -> bool:
-        """Count an engine that did not start. Return True if its logs can be deleted.
+        """Add an engine that did not start to the statistics, and follow up any findings.
 
         Settings that vLLM refuses count as a skip. Any other failure to start counts as one
-        workload (list of requests) that was run. Raise InputError if the user's options are at
-        fault.
+        workload (list of requests) that was run. Return True if the engine's logs can be deleted,
+        which is after a skip or a failure that vLLM caused. Raise InputError if the user's options
+        are at fault.
         """
         case_result = self._with_expectation(configuration.case, result)
         cause = with_final_verdict(case_result).cause
@@ -211,8 +213,10 @@ class Hunt:
     def _is_worth_following_up(self, signature: Signature, requests: int) -> bool:
         """Return True if a failure with this many requests should be minimized and confirmed.
 
-        A new failure should. A duplicate of a stored failure should only if it has fewer requests,
-        and the stored failure has more than _SMALL_ENOUGH requests or did not recur in a rerun.
+        A new failure should, unless a thread is already working on the same failure, or a known
+        bug's patch has removed it. A duplicate of a stored failure should only if it has fewer
+        requests, and the stored failure has more than _SMALL_ENOUGH requests or did not recur in a
+        rerun.
         """
         if any(
             followed.explains(signature) for followed in self._in_follow_up + self._removed_by_a_fix
@@ -319,8 +323,8 @@ class Hunt:
 def _rank(failure: Failure) -> tuple[bool, bool, int]:
     """Return a sort key that is lower for a better reproduction of a bug.
 
-    Prefer a failure that recurred in a rerun, then one whose bug was identified without trying that
-    bug's fix, then one with fewer requests.
+    A failure that recurred in a rerun comes first. Among equals, a failure comes later if it was
+    attributed to a bug only because that bug's patch removed it. Fewer requests break any tie.
     """
     return not failure.confirmed, bool(failure.finding.cured_by), len(failure.case.requests)
 

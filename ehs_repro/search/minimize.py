@@ -177,8 +177,9 @@ def minimize_requests(
 def with_settings(case: Case, settings: dict[str, Any]) -> Case:
     """Return the case with these engine settings, adjusted so that vLLM accepts them.
 
-    Setting `enable_chunked_prefill` also raises the token budget to fit a whole prompt, and setting
-    `enforce_eager` drops `compilation_config`.
+    If `settings` has the key `enable_chunked_prefill`, whatever its value, `max_num_batched_tokens`
+    is reset to fit a whole prompt. If it has the key `enforce_eager`, `compilation_config` is
+    dropped.
     """
     engine = case.engine | settings
     if "enable_chunked_prefill" in settings:

@@ -82,7 +82,8 @@ def print_coverage(console: Console, statistics: SearchStatistics) -> None:
         console,
         f"Ran {statistics.workloads} workloads on {statistics.engines} engines "
         f"in {statistics.seconds:.0f} s ({rate:.1f} per second); {statistics.failed} failed; "
-        f"{len(statistics.conditions)} different conditions occurred.",
+        f"the search covered {len(statistics.conditions)} conditions (kinds of event, such as a "
+        "preemption).",
     )
     for reason, count in statistics.reasons("skip").most_common(4):
         say(console, f"Engines skipped ({count}): {reason}", "dim")
@@ -92,7 +93,10 @@ def print_coverage(console: Console, statistics: SearchStatistics) -> None:
 
 
 def _errors(statistics: SearchStatistics) -> dict[str, str]:
-    """Map the reason of each run that ended in an error to that reason plus the path of one log."""
+    """Return {error reason: "reason (log: path)"} for the runs that ended in an error.
+
+    If several runs have the same reason, the last one's log is named.
+    """
     errors = [each for each in map(with_final_verdict, statistics.others) if each.errored]
     return {e.reason: f"{e.reason} (log: {e.log})" if e.log else e.reason for e in errors}
 

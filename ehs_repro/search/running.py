@@ -119,10 +119,10 @@ def save_findings(
 
 
 def finding_as_result(reported: Reported, expected: Expected) -> ResultWithExpectation:
-    """Wrap one failure from a search in a `Result` of its own, paired with `expected`.
+    """Return a `Result` that holds only this failure's finding, paired with `expected`.
 
-    If the rerun that should have confirmed the failure neither passed nor failed, the result is an
-    error.
+    This lets a search's failures be judged and reported like the results of cases. If the rerun
+    that should have confirmed the failure neither passed nor failed, the result is an error.
     """
     failure = reported.failure
     finding = failure.finding

@@ -49,7 +49,8 @@ def _near_a_power_of_two(random: Random, least: int, most: int) -> int:
 def large_engine(random: Random, case: Case) -> Case:
     """Return the case with large random length and batch limits, each close to a power of two.
 
-    It also gets a large KV cache, random CUDA graph sizes, and half the time a large vocabulary.
+    The case also gets a large KV cache, and new random capture sizes if it uses CUDA graphs. Half
+    the time it uses token ids that do not fit in 16 bits.
     """
     limit = _near_a_power_of_two(random, 2048, MAX_MODEL_LEN)
     sequences = _near_a_power_of_two(random, 64, MAX_SEQUENCES)

@@ -75,7 +75,8 @@ def _with_drafter(random: Random, case: Case) -> Case:
 def _with_drafts(random: Random, case: Case, request: Request) -> Request:
     """Adapt a request for speculative decoding: generate several tokens, and vary the acceptance.
 
-    A random number of each step's draft tokens is forced to be correct.
+    `right_drafts` gets two random counts. Each says how many of a step's draft tokens the harness
+    overwrites with the correct tokens, so that vLLM accepts them.
     """
     assert case.drafts
     changes = {
@@ -90,7 +91,7 @@ def _with_drafts(random: Random, case: Case, request: Request) -> Request:
 def _with_ranks(random: Random, case: Case) -> Case:
     """Switch the case to two tensor- or data-parallel ranks, or to the multiprocessing executor.
 
-    A third of the time, also switch to the built-in hybrid test model.
+    A third of the time, also switch to the built-in hybrid test model, without tensor parallelism.
     """
     model = random.choice(("stamped", "stamped", "hybrid"))
     ranks = random.choice(_RANKS[1:] if model == "hybrid" else _RANKS)
@@ -112,9 +113,10 @@ class Variety(NamedTuple):
     """Generates one list of requests. If None, the default generator of small lists is used."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
-        """Return the case changed to this kind of engine, and the request options it supports.
+        """Return the case changed to this kind of engine, and the options its requests may use.
 
-        The options, such as `{"n": 2}`, are one of the sets in `options`, chosen at random.
+        Those options, such as `{"n": 2}`, are one randomly chosen set from `self.options`. The
+        returned case makes the engine support them.
         """
         options = random.choice(self.options) if self.options[1:] else self.options[0]
         case = self.change(random, case)
@@ -153,11 +155,14 @@ CYCLE = (
 def with_options(
     random: Random, case: Case, built_for: tuple[Option, ...], requests: list[Request]
 ) -> list[Request]:
-    """Return the requests, possibly with a random option, such as a stop string, added to one.
+    """Return the requests, with at most one of them given a random option, such as a stop string.
 
-    `built_for` holds the options that the engine was built to support. Server and data-parallel
-    options are added where they apply. With a real drafter, every request is adapted to speculative
-    decoding instead.
+    The option comes from `built_for`, the options that this engine supports. For a server it may
+    also be streaming or chat, and with data parallelism the choice of a rank. For a server, the
+    last request is occasionally repeated as a second prompt of the same HTTP request.
+
+    If the case uses one of vLLM's drafter models, none of that applies, and `_with_drafts` adapts
+    every request to speculative decoding.
     """
     if case.real_drafts:
         return [_with_drafts(random, case, request) for request in requests]

@@ -36,7 +36,11 @@ def chosen_variables(given: list[str] | None) -> dict[str, str]:
             raise InputError(f"--env {setting}: write it as NAME=VALUE.")
         variables[name] = value
     if ignored := [name for name in ignored_variables() if name not in variables]:
-        say(err, f"Ignoring {', '.join(ignored)} from the shell. Use --env to set one for vLLM.")
+        say(
+            err,
+            f"Ignoring {', '.join(ignored)} from the shell's environment. To pass a variable to "
+            "vLLM, use --env NAME=VALUE.",
+        )
     return variables
 
 

@@ -56,7 +56,8 @@ def accepting_a_refused_model(expected: Expected) -> Expected:
 def expected_of(file: CaseFile, release: str, expect_known: bool) -> Expected:
     """Return which skips and failures are acceptable for a case on this vLLM release.
 
-    The case's known bugs are acceptable, and must occur, only if `expect_known`.
+    With `expect_known`, the case must show the bugs that are recorded for it on this release, and
+    may fail because of them. Without it, no failure is acceptable.
     """
     expected = expected_of_model(release, file.case.model)
     is_too_new_for_release = (

@@ -21,7 +21,9 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path} is a folder; give the name of a file to write.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-        raise InputError(f"{path} cannot be written: {folder} is not a writable folder.")
+        raise InputError(
+            f"{path} cannot be written: it is read-only, or {folder} is not a writable folder."
+        )
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:

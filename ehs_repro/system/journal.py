@@ -40,13 +40,15 @@ def _code_digest() -> str:
 def resuming(
     command: str, inputs: object, restart: bool = False, rules: str | None = None
 ) -> Iterator[Journal]:
-    """Yield the record of the work that `command` has already finished for these inputs.
+    """Yield a `Journal` of the work that an interrupted `command` finished for the same inputs.
 
-    The caller adds to the record as it finishes more work. Raise InputError if the same command is
-    already running with the same inputs. The record's file is deleted when the block completes, and
-    kept if the block raises, so that the next run can resume. With `restart`, earlier entries are
-    discarded. By default only the same ehs-repro source can resume the work. Pass `rules`, a
-    version label for the entries' format, to let any source with that label resume the work.
+    The caller adds entries as it finishes more work. The journal's file is deleted when the `with`
+    block completes, and kept if the block raises, so that the next run can resume. With `restart`,
+    earlier entries are discarded. Raise InputError if the same command is already running with the
+    same inputs.
+
+    By default, any change to ehs-repro's source starts a new journal. If `rules`, a version label,
+    is given, only a change to that label does.
     """
     digest = hashlib.sha256(repr((inputs, rules or _code_digest())).encode()).hexdigest()[:20]
     path = cache_root() / "resume" / f"{command}-{digest}.jsonl"

@@ -54,8 +54,9 @@ def _may_be_ordinary_text(value: str) -> bool:
 def remember(secret: str, after: str = "") -> None:
     """Register a secret, so that `redact` hides it from now on.
 
-    A short value such as "test" is hidden only where it follows a secret's name or the word given
-    in `after`, because replacing it everywhere would corrupt paths and JSON keys.
+    A short value such as "test" is hidden only directly after a word such as "key", "token" or
+    "password", or after the text in `after`. Replacing it everywhere would corrupt paths and JSON
+    keys.
     """
     if not (secret := secret.strip()) or secret == HIDDEN:
         return

@@ -88,7 +88,10 @@ def missing_name(error: BaseException) -> str | None:
 
 
 def _last_public_function(error: BaseException) -> str:
-    """Return the name of the innermost public function in the traceback, or else "an import"."""
+    """Return the name of the innermost public function in the traceback, for use in a message.
+
+    If the traceback has only private functions and module-level code, return the words "an import".
+    """
     names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
     return next((name for name in reversed(names) if name[0].isalpha()), "an import")
 
@@ -146,8 +149,9 @@ def _is_virtual_gpu_function(function: Any) -> bool:
 def _result_that_was_none(error: BaseException) -> str | None:
     """Return "the result of NAME" if the failing line used a None that the virtual GPU returned.
 
-    This searches the function that raised for an assignment `variable = NAME(...)`, where the
-    failing line mentions `variable` and its value is None.
+    This searches the function that raised for an assignment `variable = NAME(...)`, where NAME is a
+    function of the virtual GPU or a Triton kernel, `variable` is None, and the failing line
+    mentions `variable`. Return None if there is no such assignment.
     """
     with suppress(OSError, SyntaxError, ValueError):
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)

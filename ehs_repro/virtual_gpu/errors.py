@@ -13,11 +13,17 @@ class CaptureError(CudaError):
 
 
 class IllegalAddressError(CudaError):
-    """A kernel accessed memory outside every allocation. A real GPU may not detect this."""
+    """A kernel accessed memory outside every allocation, or outside the KV cache or a block table.
+
+    On a real GPU, the same access may silently read or overwrite other data.
+    """
 
 
 class HostPointerError(CudaError, ValueError):
-    """A Triton kernel was given a CPU tensor that is not pinned. Triton raises ValueError too."""
+    """A Triton kernel was given a CPU tensor that is not pinned.
+
+    This is a ValueError because Triton raises one for the same mistake on a real GPU.
+    """
 
 
 class NoStandInError(AttributeError):
@@ -31,10 +37,10 @@ class NoStandInError(AttributeError):
 
     @classmethod
     def naming(cls, what: str) -> "NoStandInError":
-        """Return an error that says that `what`, a kernel or feature, has no CPU implementation.
+        """Return an error with the message "`what` has no CPU implementation on the virtual GPU".
 
-        `what` is a noun phrase that begins the message, so it may end with a comma that closes a
-        clause. The error's `missing` attribute holds `what` without that comma.
+        `what` names a kernel or feature. It may end with a comma, as in "Marlin, with zero
+        points,". The error's `missing` attribute holds `what` without that final comma.
         """
         error = cls(f"{what} has no CPU implementation on the virtual GPU; it needs a real GPU")
         error.missing = what.removesuffix(",")

@@ -26,9 +26,10 @@ class Origin(enum.Enum):
 
 
 class Role(enum.Enum):
-    """A label for a file or package that affects who is blamed for an error, race or hang in it.
+    """A label for a source file or package, such as "a patch" or "a CPU version of a kernel".
 
-    `declare_role` assigns the labels.
+    When an error, race or hang occurs in a file, its labels help to decide whether vLLM, the user's
+    code, the harness or the virtual GPU is at fault. `declare_role` assigns the labels.
     """
 
     PATCH = enum.auto()

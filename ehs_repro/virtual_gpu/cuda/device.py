@@ -60,7 +60,7 @@ def _select(index: int) -> None:
 
 
 def _count() -> int:
-    """Return the number of visible GPUs, which CUDA_VISIBLE_DEVICES can reduce."""
+    """Return the number of virtual GPUs: 4, or fewer if CUDA_VISIBLE_DEVICES lists fewer."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return min(visible.count(",") + 1, MAX_GPUS) if visible else MAX_GPUS
 

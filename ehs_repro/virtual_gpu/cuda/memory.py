@@ -100,7 +100,10 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def device_storage(host: Any) -> Any:
-    """Return a CUDA storage on the bytes of the CPU storage `host`, and let kernels access them."""
+    """Return a CUDA storage that shares the bytes of the CPU storage `host`.
+
+    The address range is also registered as valid for kernels, so that `allocation_at` finds it.
+    """
     allocation = make_reachable(host)
     storage = _storage_at(allocation.start, device.current(), allocation.end - allocation.start)
     storage.host = host

@@ -292,8 +292,10 @@ def _compute_into(outputs: list[torch.Tensor], compute: Any, views: Any, named: 
 def _needs_cpu_equivalent(name: str) -> bool:
     """Return True if the operator `name` should get a CUDA kernel that calls its CPU kernel.
 
-    That applies to the aten and c10d operators that have a CUDA or composite kernel. The exceptions
-    are views, operators that access no data, and composites that torch must decompose.
+    That applies to the aten and c10d operators that have a CUDA or CompositeExplicitAutograd
+    kernel, except views and operators that access no data. A composite operator with no CUDA kernel
+    is also left for torch to decompose if it takes a tensor and a device, draws random numbers, or
+    changes a tensor's layout in place.
     """
     space, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")

@@ -58,11 +58,11 @@ class DelayedStream:
         return any(tick <= needed for tick, _ in list(self.waiting)[:1])
 
     def catch_up(self, clock: clocks.Clock) -> None:
-        """Run this stream's queued launches that the vector clock `clock` counts as finished.
+        """Run the delayed stream's queued launches that a stream or thread is waiting for.
 
-        If the calling thread is not the main thread, it first waits for up to a second, or until
-        another thread has run those launches. That lets the main thread get ahead and expose the
-        race.
+        `clock` is the waiter's vector clock, which counts those launches as finished. A background
+        thread first sleeps for up to a second, or until another thread has run them. Meanwhile the
+        main thread can make the other access of a race before the delayed launches run.
         """
         deadline = time.monotonic() + (threading.current_thread() is not threading.main_thread())
         while self._has_due_launch(clock) and time.monotonic() < deadline:

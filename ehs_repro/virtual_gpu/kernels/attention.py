@@ -91,7 +91,10 @@ def _apply_bias_and_masks(
 
 
 def _positive_if_empty(lse: Tensor) -> Tensor:
-    """Replace -inf, which is the log-sum-exp over no keys, with +inf."""
+    """Replace -inf, which is the log-sum-exp over no keys, with +inf.
+
+    `exp(score - lse)` is then 0 instead of NaN for a query that attends to no key.
+    """
     return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
@@ -106,8 +109,9 @@ def paged_rows(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
     numbers = used.tolist()
     if end > capacity or min(numbers, default=0) < 0 or max(numbers, default=0) >= count:
         raise IllegalAddressError(
-            f"attention over {end} tokens reads out of bounds: it uses blocks {numbers} of a "
-            f"cache with {count} blocks, and its block table has room for {capacity} tokens"
+            f"attention over {end} tokens reads out of bounds: the sequence's block table has "
+            f"room for {capacity} tokens and names blocks {numbers}, and the KV cache's block ids "
+            f"are 0 to {count - 1}"
         )
     return cache.index_select(0, used).flatten(0, 1)[start % size : start % size + end - start]
 

@@ -93,10 +93,12 @@ def _reshape_and_cache(
 
 @kernel("_C::static_scaled_fp8_quant")
 def _static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group: object = None) -> None:
-    """Write `x / scale` to `out` in fp8. Each element of `scale` covers one tile of `x`.
+    """Quantize the matrix `x` to fp8 with precomputed scales, by writing `x / scale` to `out`.
 
-    `group` is the tile's shape, which says whether a 1-D `scale` is per row or per column. vLLM
-    applies this to the queries when the KV cache is in fp8.
+    `scale` is a single value, or has one value for each equal-sized tile of `x`. `group` is the
+    tile's shape, and is needed only for a 1-D `scale`: its values run along the columns if
+    `group[0]` is -1, and otherwise along the rows. vLLM applies this kernel to the queries when the
+    KV cache is in fp8.
     """
     if scale.dim() == 1 and scale.numel() > 1:
         assert isinstance(group, (list, tuple)), "a 1-D scale tensor requires a group shape"

@@ -91,9 +91,10 @@ def _silu_and_mul_per_block_quant(
 
 
 def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
-    """Return `matrix` times its scales, in float32.
+    """Return the quantized `matrix` multiplied by `scales`, in float32.
 
-    Along each dimension there is a single scale, one per element, or one per block of 128.
+    In each of the two dimensions, `scales` has one value in all, one for each index of `matrix`, or
+    one for every 128 indices.
     """
     scales = scales.view(1, 1) if scales.numel() == 1 else scales
     for side, size in enumerate(matrix.shape):

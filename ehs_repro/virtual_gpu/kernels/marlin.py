@@ -22,7 +22,8 @@ _FP8, _FP4 = (4, 3), (2, 1)  # Each pair is (exponent bits, mantissa bits).
 def _unpermuted(shuffled: Tensor, is_grouped: bool) -> Tensor:
     """Undo the permutation that vLLM applies to Marlin's scales or biases.
 
-    `is_grouped` selects the permutation for group-wise scales, not per-channel scales or biases.
+    vLLM uses two permutations. Set `is_grouped` for group-wise scales, and clear it for per-channel
+    scales and for biases.
     """
     if is_grouped:  # Every 64 values form a transposed 8x8 matrix.
         return shuffled.reshape(-1, 8, 8).mT.reshape(shuffled.shape)
