@@ -1,8 +1,8 @@
 """Decides whether two findings are the same failure, and which known vLLM bug a finding is.
 
 A finding is one thing that was wrong in a run. A known bug is described by a record, a file in
-cases/records/bugs. The search, the workload minimizer, the policy and the reports all use these
-rules.
+cases/records/bugs. The random search, the workload minimizer, the code that decides verdicts
+(`policy`) and the reports all use these rules.
 """
 
 from collections import defaultdict
@@ -73,11 +73,14 @@ class Signature:
     def explains(self, other: "Signature") -> bool:
         """Return True if the failure `other` is a duplicate of this one, and need not be reported.
 
-        If this failure is a known bug, a duplicate is the same bug. Otherwise a duplicate is the
-        same kind of fault (`family`) from the same origin (`place`), and its run had all the
-        events, such as a preemption, that this failure's run had (`conditions`). The duplicate may
-        have more events, because this failure's requests are assumed to be minimized. A failure
-        seen only in an aborted request's file never covers one seen elsewhere.
+        If this failure is a known bug, `other` must be the same bug. Otherwise `other` must match
+        no known bug, and be the same kind of fault (`family`) from the same origin (`place`). Its
+        run must also have had every event, such as a preemption, that this failure's run had
+        (`conditions`). Extra events are allowed, because this failure's requests are assumed to be
+        minimized.
+
+        If this failure affects only an aborted request's file and `other` does not, `other` is more
+        serious and is never a duplicate.
         """
         if self.is_left_by_an_abort and not other.is_left_by_an_abort:
             return False

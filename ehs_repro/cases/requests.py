@@ -15,9 +15,10 @@ class SharedPrefix(Table):
 
 
 class Repeated(SharedPrefix):
-    """Copies tokens from an earlier request's prompt to the same positions, from `start` on.
+    """Makes part of a prompt equal to the same part of an earlier request's prompt.
 
-    The tokens before `start` may differ between the two prompts.
+    The part is `tokens` tokens long and begins at position `start`. The tokens before `start` may
+    differ between the two prompts.
     """
 
     start: Annotated[int, Field(ge=0, le=MAX_MODEL_LEN)]

@@ -52,7 +52,11 @@ def depth_in(config: dict[str, Any]) -> int | None:
 
 
 def gpu_model_for(case: Case) -> Card:
-    """Return the GPU model to emulate: the case's `card`, else an H100 if needed, or an L40S."""
+    """Return the GPU model to emulate for a case.
+
+    That is the case's `card` key if it is set. Otherwise it is an L40S, or an H100 if vLLM has no
+    kernels for the case's architecture on older GPUs.
+    """
     is_config = Path(case.model).is_absolute()
     name = read_config(Path(case.model))["architectures"][0] if is_config else case.model
     return case.card or ("h100" if needs_an_h100(name) else "l40s")
@@ -91,10 +95,11 @@ def case_for(model: str, architecture: str) -> Case:
 
 
 def with_prompts_past_window(window: int, case: Case) -> Case:
-    """Return the case with its longest prompts made longer than `window` tokens, if they are not.
+    """Return the case, changed if needed so that a prompt exceeds the sliding attention window.
 
-    `window` is the model's sliding attention window. The length limit and token budget grow by the
-    same amount. This is for models whose kernels do not allow the window to be scaled down.
+    If no prompt is longer than `window` tokens, the longest prompts grow to `window` + 8 tokens,
+    and `max_model_len` and `max_num_batched_tokens` grow by as many tokens as those prompts do.
+    This is for models whose kernels do not allow the window to be scaled down.
     """
     if (longest := max(request.prompt_len for request in case.requests)) > window:
         return case

@@ -99,7 +99,8 @@ def case_fields_from_config(
     if not (target := target or (architecture and RECIPES[architecture].target)):
         raise InputError(
             f"{path} is an ordinary model, not a drafter. "
-            "To test it as a draft model, name its target model with --target."
+            "To test it as a draft model, name its target model with --target "
+            "(for `check`, in the `vllm serve` arguments)."
         )
     fields: dict[str, Any] = {"model": target, "drafts": drafts}
     validate(fields | {"requests": [{"prompt_len": 1}]}, str(path))
@@ -184,8 +185,9 @@ def case_for(name: str, fields: dict[str, Any]) -> Case:
         copy.deepcopy(fields)
         | {
             "summary": (
-                f"{name} must leave the output unchanged, draft the same tokens under load, "
-                "and compute in vLLM what it computed in training"
+                f"{name} must not change the target model's output, must draft the same tokens "
+                "under load as when run alone, and must compute in vLLM what it computed in "
+                "training"
             ),
             "needs": [*DRAFT_OUTCOMES, "chunked-prefill", "graph-replay", "length-limit"],
             "engine": engine,

@@ -87,7 +87,7 @@ def diffs_of(bugs: list[BugRecord]) -> list[Fix]:
             )
         patch = f" For a test run, --patch {bug.fix} fixes it in memory." if bug.fix else ""
         raise InputError(
-            f"The bug {bug.name} has no diff to apply, because it affects only vLLM "
+            f"The bug {bug.name} has no diff to apply. It affects only vLLM "
             f"{bug.affected}. Upgrade vLLM to avoid it.{patch}"
         )
     return [*{fix.name: fix for fix in map(diff_of, bugs) if fix}.values()]

@@ -131,10 +131,10 @@ class _Check:
         return advise(arguments, self.python, harmful, retry)
 
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
-        """Return True if the failure's bug was given to --ignore, or the failure is a warning.
+        """Return True if the failure should not make the check fail.
 
-        A fault in the file of an aborted request is only a warning if `expected.warns_of_aborts` is
-        set, as it is without --strict.
+        That is so if the user passed the failure's bug to --ignore. It is also so for a fault in an
+        aborted request's file, provided that `expected.warns_of_aborts` is set (no --strict).
         """
         return with_final_verdict(
             hunting.finding_as_result(Reported(failure, Path(), "", None), expected)
@@ -234,7 +234,10 @@ def _remember_secrets_of_config_files(arguments: list[str]) -> None:
 
 
 def _bug_named(name: str) -> str:
-    """Return the known bug's name for an --ignore value, which names a bug or its test case."""
+    """Return the known bug's name for an --ignore value, which names a bug or a test case.
+
+    A case stands for the first bug in its `bugs` list. Raise InputError for an unknown name.
+    """
     if name in shipped.bug_files():
         return name
     if name in shipped.case_files():

@@ -45,10 +45,10 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
 
 
 def limit_ids(ids: list[int]) -> list[int]:
-    """Return at most 24 of the ids, in their original order.
+    """Return at most 24 of the layer ids: the 23 lowest and the highest, in their original order.
 
-    The lowest and highest are always kept, because vLLM captures the embedding and the last layer's
-    output in separate code.
+    Both ends are kept because vLLM captures the embedding and the last layer's output in separate
+    code.
     """
     kept = {*sorted(ids)[: MAX_IDS - 1], max(ids)}
     return [each for each in ids if each in kept]
@@ -65,8 +65,9 @@ def min_depth_for(ids: list[int], real_depth: int | None) -> int:
 def mapped(ids: list[int], real_depth: int | None, depth: int) -> list[int]:
     """Map the layer ids of a model with `real_depth` layers onto a model with `depth` layers.
 
-    The ids keep their order. Id 0 stays 0, and the last layer's id becomes `depth`. The other ids
-    are renumbered from 1 if they do not fit.
+    The ids keep their order. Id 0 stays 0, and id `real_depth` becomes `depth`. The other ids are
+    unchanged if all of them are below `depth`. Otherwise they become 1, 2, 3 and so on, from the
+    lowest up.
     """
     inner = sorted(set(ids) - {0, real_depth})
     fits = not inner or inner[-1] < depth

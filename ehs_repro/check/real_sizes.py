@@ -47,10 +47,10 @@ def _server_sizes(
 
 
 def _boundary_requests(case: Case) -> list[Request]:
-    """Return requests that test each size boundary, one at a time.
+    """Return requests whose lengths are at the engine's size limits, each to be batched alone.
 
-    Each CUDA graph size and `max_num_batched_tokens` get a prompt that fits exactly and one that is
-    a token longer. The last request decodes up to the length limit.
+    For each CUDA graph capture size, and for `max_num_batched_tokens`, one prompt has exactly that
+    many tokens and one has a token more. The last request decodes up to `max_model_len`.
     """
     engine: dict[str, Any] = case.engine
     longest, budget = case.max_model_len - 1, engine["max_num_batched_tokens"]

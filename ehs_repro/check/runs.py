@@ -81,8 +81,9 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
 def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
     """Return `base`, changed to send two requests through `vllm serve` with these parallel sizes.
 
-    With data parallelism, each rank gets a request while the others are idle. A chat request is
-    sent only to a built-in test model, since the user's model has no chat template here.
+    With data parallelism, the first request goes to the last rank, and the second goes later to
+    rank 0, so that each of them runs while the other ranks are idle. The second is a chat request
+    only for a built-in test model, since the user's model has no chat template here.
     """
     longest, last = min(base.max_model_len - 2, 33), parallelism.get("data_parallel_size", 1) - 1
     requests = [
@@ -164,5 +165,9 @@ class CheckRunner:
 
 
 def has_saved(result: Result) -> bool:
-    """Return True if vLLM saved hidden states in the run, or any check of a drafter completed."""
+    """Return True if the run got far enough to produce output that can be judged.
+
+    That means that vLLM saved hidden states for a request or, in a case with a drafter, that one of
+    the checks of the drafts reached a result, whether right or wrong.
+    """
     return bool(result.oracles) or any(request.hidden_states_shape for request in result.requests)

@@ -145,8 +145,8 @@ def _scaled_budget(given: dict[str, Any], limit: int, chunked: bool) -> int:
 def graph_sizes(given: dict[str, Any], budget: int) -> list[int]:
     """Return the CUDA graph capture sizes from the user's arguments `given`, or vLLM's defaults.
 
-    Sizes above `budget`, the `max_num_batched_tokens`, are replaced by `budget`, so that large
-    batches are padded too.
+    A size above `budget`, the test's `max_num_batched_tokens`, is lowered to `budget` and not
+    dropped. The test's largest batches are then still padded and run in a CUDA graph.
     """
     config = given.get("compilation_config") or {}
     sizes = given.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
@@ -276,16 +276,21 @@ def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
     if given.get("kv_transfer_config"):
         plan.not_exercised.append("the connector in --kv-transfer-config")
     if speculation.tokens != speculation.given.get("num_speculative_tokens"):
-        plan.changes.append(f"The test drafts {speculation.tokens} tokens per step.")
+        plan.changes.append(
+            f"The test drafts {speculation.tokens} tokens per step, because "
+            "num_speculative_tokens is either not given or too large to test."
+        )
     return {"drafts": speculation.stamped_drafts}
 
 
 def plan_for(
     given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
 ) -> Plan:
-    """Return small test cases that keep the behaviour of the parsed `vllm serve` arguments `given`.
+    """Scale the parsed `vllm serve` arguments `given` down to small test cases.
 
-    `connector` is the KV connector from --connector, and `depth` is the real model's layer count.
+    The cases keep the user's scheduling, caching and CUDA graph options, but have small length,
+    batch and cache limits. The plan also lists what was changed and what goes untested. `connector`
+    is the KV connector from --connector, and `depth` is the real model's layer count.
     """
     plan = Plan([], speculation=drafter.speculation_in(given))
     block = given.get("block_size") or BLOCK_SIZE

@@ -83,10 +83,11 @@ class ServerCheck:
         ).result
 
     def _run_as_written(self, case: Case, *patches: str) -> Result:
-        """Run a case once with extra patches, checking for data races only if `case.races` is set.
+        """Run a case once with extra patches, to test whether a flag or fix avoids one bug.
 
-        This tests a flag or fix for one bug, which should not be rejected because unrelated races
-        remain.
+        Unlike the other runs of `check`, this one has the race checker on only if `case.races` is
+        set. Otherwise an unrelated data race would fail the run, and a working flag or fix would be
+        rejected.
         """
         job = self._session.job(self._workers, "remedy", case)
         job.case = job.case.changed(races=case.races)
@@ -206,9 +207,10 @@ class ServerCheck:
     def drop_failures_without_extraction(self, statistics: SearchStatistics) -> None:
         """Remove from `statistics.failures` those that also occur with extraction turned off.
 
-        They say nothing about extraction, so they move to `statistics.others`, without a verdict.
-        Only crashes, hangs and wrong generated output are rerun. Failures of the user's model are
-        not passed here, because `_run` has already done that rerun.
+        Each crash, hang or wrong generated output is rerun without extraction or a drafter. If that
+        rerun does not pass, the failure says nothing about extraction, so it moves to
+        `statistics.others`, the results that neither passed nor failed. Only the random search's
+        failures need this, because `_run` does the same rerun for every other case.
         """
         for failure in [each for each in statistics.failures if each.result.needs_control]:
             job = self._session.job(self._workers, "check", failure.case)
@@ -275,7 +277,7 @@ class ServerCheck:
                 *(
                     sizes.too_large
                     if sizes
-                    else ["your real sizes (the length and batch limits), and a long run"]
+                    else ["your real sizes (the length and batch limits), and the leak test"]
                 ),
                 *self._untested_model_features(),
                 "the model's weights and compiled kernels",

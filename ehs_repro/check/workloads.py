@@ -46,7 +46,8 @@ def _fixed_workloads(case: Case) -> list[list[Request]]:
 def search_configurations(seed: int, cases: list[Case]) -> Iterator[EngineConfiguration]:
     """Yield the engines of `cases` without end, each paired with lists of requests to run on it.
 
-    Each engine first gets the fixed requests, and after that random ones generated from `seed`.
+    Each engine first gets the predefined requests of `_fixed_workloads`, and after that random
+    requests generated from `seed`.
     """
     fixed = [EngineConfiguration(case, _fixed_workloads(case), is_required=True) for case in cases]
     return itertools.chain(fixed, engine_configurations(seed, cases))
@@ -56,8 +57,8 @@ def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:
     """Return small cases for testing whether flags that avoid one bug trigger another.
 
     One is based on `stamped`, the case for the built-in test model, and one on `architecture`, the
-    case for the user's model. If `architecture` is None, a small Llama replaces it, except on a
-    server that uses a drafter.
+    case for the user's model. If `architecture` is None, the second case uses a small Llama
+    instead, or is omitted if the server uses a drafter.
     """
     decoding = [Request(prompt_len=min(3, stamped.max_model_len - 1), max_tokens=8)]
     if architecture is None and stamped.drafts:

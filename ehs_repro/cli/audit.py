@@ -24,8 +24,9 @@ class CommandWithIds(TyperCommand):
     def parse_args(self, context: Any, words: list[str]) -> list[str]:
         """Join the ids that follow --layers into one argument, then parse as usual.
 
-        A number that is also an existing path is ambiguous. Such a number raises InputError, unless
-        the ids before it are a complete comma-separated list.
+        A number that is also an existing path could be an id or a folder to scan. After a
+        comma-separated list, as in `--layers 2,4 5`, it is taken as a folder. Otherwise it raises
+        InputError.
         """
         joined: list[str] = []
         for word in words:

@@ -30,7 +30,10 @@ def exec_script(
     env: Variables = None,
     races: Races = False,
 ) -> None:
-    """Run your Python script on the virtual GPU, and exit with the script's status."""
+    """Run your Python script on the virtual GPU, and exit with the script's status.
+
+    If the script succeeds but --races finds a data race, the status is 1.
+    """
     from ..catalog.loading import find_patch
     from ..reports.console import err
     from ..reports.terminal import say

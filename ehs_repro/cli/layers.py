@@ -45,5 +45,5 @@ def layers(
     if num_layers in inner:
         print(
             f"Id {max(given)} is both a drafter input and the last layer's output; "
-            "vLLM saves it once."
+            "vLLM saves it once, and that one saved layer serves both purposes."
         )

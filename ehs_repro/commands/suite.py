@@ -112,7 +112,11 @@ def run_all(
     run: RunOptions,
     options: CaseOptions,
 ) -> Exit:
-    """Run the cases and print a summary table. `left_out` names the cases omitted by default."""
+    """Run the cases, print a summary table, and return the exit status.
+
+    `left_out` maps the flags "--open" and "--slow" to the names of the cases that were omitted
+    because that flag was not given. The summary mentions them.
+    """
     suite = run_suite(files, vllm_options, run, options)
     print_summary(suite.console, suite.results)
     if left_out:

@@ -54,10 +54,11 @@ def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | No
 def _run_default_drafter_control(
     workers: Workers, job: Job, control: Case, timeout: float
 ) -> Result | None:
-    """Run the simple case `control` with the job's drafter in its default config.
+    """Check that the job's drafter runs at all, using its default config instead of the job's.
 
-    Return an error result if that crashes, and otherwise None, as also when the job has no drafter.
-    ehs-repro generates the default config, so such a crash may not be a fault in vLLM.
+    `control` is the one-prompt case to which the drafter is added. If that run crashes, return an
+    error result to replace the job's failure: ehs-repro generates the default config, so the crash
+    may not be a fault in vLLM. Return None if it does not crash, or if the job has no drafter.
     """
     if not (drafts := job.case.drafts):
         return None

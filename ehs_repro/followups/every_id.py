@@ -41,7 +41,11 @@ class _RunWithoutVerdictError(Exception):
 
 
 def _stopped_state(result: Result) -> IdState | None:
-    """Return "refused" or "crashes" if the engine stopped before saving a file, or else None."""
+    """Return the state to record for every layer id of a run that saved no hidden states.
+
+    That is "refused" if the run was skipped, and "crashes" if it failed before saving any file.
+    Return None for any other run.
+    """
     if result.skipped:
         return "refused"
     has_files = any(request.hidden_states_shape for request in result.requests)
@@ -86,10 +90,12 @@ class _LayerIdSweep:
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
         """Run the architecture with these layer ids, in eager mode or with CUDA graphs.
 
-        After a crash, a hang or wrong generated output, rerun it without extraction, unless the
-        model is known to work. Raise _RunWithoutVerdictError if that fails too, or if the run ends
-        in an error. If the engine stops in the first run (`is_first`), the rerun is postponed,
-        because a later run that works with fewer ids makes it unnecessary.
+        After a crash, a hang or wrong generated output, rerun the model without extraction, unless
+        it is already known to work. Raise _RunWithoutVerdictError if that rerun fails too, or if
+        the run itself ends in an error.
+
+        `is_first` marks the first run, which has every layer id. If that run saves no file, the
+        rerun is skipped, because the next run, with fewer ids, may show that the model works.
         """
         job = self._job(ids, graphs)
         if self.spare and not graphs:
@@ -132,7 +138,10 @@ class _LayerIdSweep:
         if result.needs_control:
             result = failed_without_extraction(self.workers, job, self.timeout) or result
         if result.cause == "reference":  # The model fails on two ranks even without extraction.
-            return self.notes.append(f"With two ranks, there is no verdict. {result.reason}")
+            return self.notes.append(
+                "With two ranks, there is no verdict, so only the single-rank runs count. "
+                f"{result.reason}"
+            )
         if not result.has_verdict:
             reason = f"With tensor_parallel_size=2: {result.reason}"
             raise _RunWithoutVerdictError(result.changed(reason=reason))
@@ -174,7 +183,9 @@ class _LayerIdSweep:
                     )
                 return ids
         self.record_run(
-            every, results_without[0, depth], f"With any id, even without layer ids 0 and {depth}"
+            every,
+            results_without[0, depth],
+            f"With any id list that was tried, even one without layer ids 0 and {depth}",
         )
         return []
 

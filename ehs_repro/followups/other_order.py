@@ -35,7 +35,9 @@ def _findings_with_delayed_stream(
 def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float) -> Result:
     """Rerun the job with each data race's two accesses reversed, and note whether that does harm.
 
-    Return the result, with the outcome added to the message and `other_order` of each race finding.
+    The order is reversed by delaying the CUDA stream of the earlier access, in one rerun for each
+    such stream. Return the result, with the outcome added to the message of each race finding, and
+    its `other_order` set to "harmful" or "harmless" if the rerun could be judged.
     """
     races = [finding for finding in result.findings if finding.is_race]
     streams = sorted({race.stream or 0 for race in races})
@@ -51,10 +53,14 @@ def with_other_orders(workers: Workers, job: Job, result: Result, timeout: float
             )
         elif harm:
             race.other_order, race.request, race.rows = "harmful", harm[0].request, harm[0].rows
-            race.message += f" A rerun with the earlier access delayed found: {harm[0].message}"
+            race.message += (
+                " A rerun with the two accesses in the opposite order went wrong: "
+                f"{harm[0].message}"
+            )
         else:
             race.other_order = "harmless"
             race.message += (
-                " A rerun with the earlier access delayed changed no saved row or token."
+                " A rerun with the two accesses in the opposite order changed no saved row or "
+                "token."
             )
     return result.changed(reason=result.findings[0].message) if races else result

@@ -31,7 +31,9 @@ def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outc
     on_two = job.follow_up("-ranks", case=case)
     two = run_with_follow_ups(workers, on_two, timeout, failed_without_extraction).result
     if two.cause in ("not-applicable", "reference") or two.refused_keys:
-        one.result.notes.append(f"With two ranks, there is no verdict. {two.reason}")
+        one.result.notes.append(
+            f"With two ranks, there is no verdict, so only the single-rank run counts. {two.reason}"
+        )
         return one
     shown = two if two.cause else one.result
     shown.edges = sorted({*one.result.edges, *two.edges})

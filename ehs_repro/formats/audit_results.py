@@ -26,21 +26,21 @@ KINDS = {
     "inf": "rows contain infinity",
     "zero-rows": "rows are zero in some or all saved layers",
     "partly-zero": "part of a hidden-state vector is zero",
-    "constant": "all or part of a hidden-state vector repeats a single value",
+    "constant": "all or part of a hidden-state vector is filled with one repeated value",
     "huge": "rows have implausibly large values",
     "tiny": "rows have implausibly small values",
     "zero-layer": "one saved layer (column) is zero for every token",
     "duplicate-columns": "two saved layers (columns) are identical",
-    "bad-token-ids": "token ids are negative, zeroed, or not integers",
+    "bad-token-ids": "token ids are negative or not integers, or all or a long stretch are 0",
     "bad-mask": "the loss mask has the wrong length, or a negative or non-finite weight",
     "bad-scale": "an fp8 scale is missing, zero, negative or not finite",
-    "foreign-rows": "an identical hidden-state vector is also saved for a different token",
-    "prefix-conflict": "rows differ from other files that start with the same tokens",
-    "wrong-tokens": "the token ids differ from the file's row of the dataset",
+    "foreign-rows": "two different tokens have an identical vector, so one row is a stray copy",
+    "prefix-conflict": "rows for a prompt prefix differ from those in other files with that prefix",
+    "wrong-tokens": "the token ids differ from those of the file's sample in --dataset",
     "odd-shape": "the number of layers or the hidden size differs from most files",
     "odd-dtype": "the dtype differs from most files",
     "missing-file": "a gap in the file numbers, a manifest or a .lock file shows a missing file",
-    "wrong-layer": "a saved column holds a different layer of the model than expected",
+    "wrong-layer": "a saved layer (column) holds a different layer of the model than expected",
     "wrong-rows": "rows differ from what the model computes",
     "since": "the file was written at or after the --since time",
 }
@@ -126,7 +126,10 @@ class Scanned:
 
 @dataclass(frozen=True)
 class Run:
-    """A summary of files that seem to come from one generation job and were compared together."""
+    """A group of hidden-state files that seem to have been written by one generation job.
+
+    The audit compares a file's shape, dtype and rows for a shared prefix only within its group.
+    """
 
     folders: list[str]
     files: int
@@ -198,22 +201,26 @@ class Audit:
 
     @property
     def lists_every_gap(self) -> bool:
-        """Whether --regenerate lists every file of each long gap in the file numbers.
+        """Whether --regenerate names every file in each long range of missing numbered files.
 
-        It does not if those gaps add up to more than 100,000 files, because the numbers are then
-        probably sparse on purpose.
+        Such a range, as in hs_20 to hs_90, is a single finding. If the ranges add up to more than
+        100,000 files, the numbers are probably sparse on purpose, so they are not expanded.
         """
         gaps = (each.numbers for each in self.findings if each.numbers)
         return sum(last - first for first, last in gaps) <= MAX_MISSING_LISTED
 
     @property
     def in_doubt(self) -> set[str]:
-        """The paths that have findings, but none that proves damage."""
+        """The paths of the files that look suspicious, but have no finding that proves damage."""
         return {each.path for each in self.findings} - {f.path for f in self.findings if f.certain}
 
     @cached_property
     def to_regenerate(self) -> list[str]:
-        """The sorted paths of the files that are certainly damaged or missing, or match --since."""
+        """The sorted paths that --regenerate lists.
+
+        These are the files that are certainly damaged or missing, and those that were written at or
+        after the --since time.
+        """
         paths = {finding.path for finding in self.findings if finding.certain}
         gaps = [(Path(each.path), *each.numbers) for each in self.findings if each.numbers]
         if self.lists_every_gap:

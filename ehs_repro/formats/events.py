@@ -113,10 +113,10 @@ class Scheduled(_Event):
 
 
 class Reached(_Event):
-    """A situation that a case can require has occurred during the run.
+    """The run exercised a situation that a case can require, by listing it under `needs`.
 
-    This event is emitted only for situations that cannot be derived from the other events.
-    `condition` is the situation's name, as listed under `needs` in a case file.
+    `condition` is the situation's name. This event is emitted only for situations that cannot be
+    derived from the other events.
     """
 
     event: Literal["reached"] = "reached"
@@ -132,7 +132,7 @@ class Replayed(_Event):
 
 
 class CacheWritten(_Event):
-    """One write to the hidden-state cache has finished."""
+    """vLLM finished writing one batch's hidden states into the cache that holds them for saving."""
 
     event: Literal["cache-written"] = "cache-written"
     batch: int
@@ -162,7 +162,10 @@ class CacheWritten(_Event):
 
 
 class StatesSeen(_Event):
-    """The inputs that one recurrent layer received in a forward pass."""
+    """The tokens, positions and state indices that one recurrent layer got in a forward pass.
+
+    Only the recurrent (Mamba-style) layers of the built-in test models emit this event.
+    """
 
     event: Literal["states-seen"] = "states-seen"
     batch: int
@@ -320,7 +323,10 @@ class Raced(_Event):
 
 
 class RacesChecked(_Event):
-    """The race checker examined an access during a batch, which shows that it is active."""
+    """The data race checker examined at least one memory access during a batch.
+
+    This proves that the checker was active, so that a run in which it found no race can pass.
+    """
 
     event: Literal["races-checked"] = "races-checked"
 
@@ -372,7 +378,7 @@ class Raised(_Event):
         It says what is responsible instead, such as a patch, ehs-repro or the machine.
         """
         if self.owner in ("reference", "no-config"):
-            return f"There is no reference to compare with: {self.text}."
+            return f"There is no reference model to compare vLLM's results with: {self.text}."
         if self.owner not in _REASON_PREFIXES or self.error == "PatchError":
             return self.text
         prefix = _REASON_PREFIXES[self.owner]

@@ -109,8 +109,8 @@ class ParsedArguments(ValidatedModel):
 class SurveyJob(ValidatedModel):
     """A task that asks, for each of `models`, whether it can be tested and with how many layers.
 
-    `models` holds architecture names. If it is None, the task covers every architecture for which
-    the vLLM under test supports hidden-state extraction.
+    `models` holds architecture names or paths of config.json files. If it is None, the task covers
+    every architecture for which the vLLM under test supports hidden-state extraction.
     """
 
     task: Literal["survey"] = "survey"

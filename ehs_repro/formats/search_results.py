@@ -31,7 +31,7 @@ class Boundary(Generic[Item]):
 
 @dataclass(frozen=True)
 class Failure:
-    """One problem that a random search for bugs found, with a case that reproduces it."""
+    """One problem that `hunt` or `check` found, with a case that reproduces it."""
 
     case: Case
     finding: Finding
@@ -124,7 +124,10 @@ class Advice:
 
 @dataclass
 class Checked:
-    """The keys that `check` adds to the JSON report of a search."""
+    """The outcome of `check`: its answer, what it did and did not test, and what it recommends.
+
+    The fields become keys of the JSON report, in addition to the keys that `hunt` also writes.
+    """
 
     answer: Answer = "not-tested"
     why: str = ""

@@ -98,8 +98,9 @@ def open_installation(
 def _base_release(source: Path, base: str | None, full: bool) -> str | None:
     """Return the release whose environment a wheel or checkout should run in.
 
-    That is `base` if given, and otherwise the release nearest to the source's version. Return None
-    if the harness's own environment has that release and, when `full` is set, the GPU libraries.
+    That is `base` if given, and otherwise the newest release that is not later than the source's
+    version. None means to use the environment that ehs-repro itself runs in, because it already has
+    that release and, when `full` is set, the GPU libraries.
     """
     release = base or checkouts.nearest_release(source)
     too_slim = full and slim.is_slim(Path(sys.prefix))

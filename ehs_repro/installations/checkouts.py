@@ -97,9 +97,10 @@ def overlay(root: Path, python: Path) -> Iterator[Path]:
 
 
 def _files(package: Path) -> Iterator[tuple[str, Path]]:
-    """Yield the relative name and path of each file in a package, except bytecode.
+    """Yield the relative name and path of each file in a package, except .pyc files.
 
-    Python would not notice that bytecode is stale if the source was edited within the same second.
+    Those are left out because Python would run a stale .pyc file whose source was edited within the
+    same second.
     """
     for file in package.rglob("*"):
         if file.suffix != ".pyc" and file.is_file():
