@@ -67,8 +67,8 @@ class Launch:
     def check_each(self, access: str, used: Any, width: int) -> None:
         """Raise IllegalAddressError if any address in `used` is outside every allocation.
 
-        `access` is the verb for the error message, and `width` is the element size in bytes. The
-        addresses are also added to `touched` if the race checker is on.
+        `access` is the verb for the error message, such as "loads", and `width` is the element size
+        in bytes. If the race checker is on, the addresses are also saved for it in `self.touched`.
         """
         if used.size == 1:
             low = high = used.item()

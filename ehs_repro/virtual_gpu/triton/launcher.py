@@ -226,7 +226,11 @@ def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwarg
 
 
 def _only_when_compiled(function: Any, name: str) -> None:
-    """Raise NoStandInError for an attribute that only a compiled kernel's `JITFunction` has."""
+    """Raise NoStandInError ("the virtual GPU does not implement this") for the attribute `name`.
+
+    This is the `__getattr__` of an interpreted Triton kernel. It runs when code reads an attribute
+    that the kernel does not have, such as one that exists only on a compiled `JITFunction`.
+    """
     raise NoStandInError.naming(f"JITFunction.{name}")
 
 

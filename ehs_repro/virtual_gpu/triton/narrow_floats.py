@@ -133,7 +133,8 @@ def _atomic(
 ) -> Any:
     """Wrap the interpreter's atomic `update`, to support add and exchange on bfloat16 and fp8.
 
-    `kind` is the atomic operation, and `at` holds the addresses. The old values are returned.
+    `kind` is the atomic operation, and `at` holds the addresses. Return the values that those
+    addresses held before the update.
     """
     if not _is_narrow(values):
         return update(builder, kind, at, values, mask, *rest)

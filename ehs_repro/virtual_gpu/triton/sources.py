@@ -59,11 +59,11 @@ def _compiled(rewriter: Any) -> CodeType:
 
 
 def _compiled_with_cache(rewriter: Any, text: str) -> CodeType:
-    """Return the compiled code of the rewritten kernel, from a cache on disk if possible.
+    """Return the Python code of a Triton kernel rewritten for the interpreter, cached on disk.
 
     `text` is the kernel's source. The output of the default AST transformer depends only on that
-    text, so one process can reuse another's through `shared_folder`. The output of any other
-    transformer is not cached.
+    text, so all processes can share the cache directory, `shared_folder`. Nothing is cached if that
+    directory is not set, or if `rewriter` has another transformer.
     """
     if not shared_folder or rewriter.ast_transformer is not type(rewriter).ast_transformer:
         return _compiled(rewriter)

@@ -9,10 +9,11 @@ _templates: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
 
 
 def tensor_of(data: Any, scalar: Any, is_block: bool) -> Any:
-    """Return a Triton tensor of element type `scalar` that wraps `data`.
+    """Return a Triton tensor of element type `scalar` that wraps the NumPy array `data`.
 
-    The tensor is a block of `data`'s shape if `is_block`, and otherwise a scalar. It is built by
-    copying the attributes of a cached tensor, to skip the type checks in `tl.tensor`.
+    If `is_block`, the tensor has `data`'s shape (Triton calls a non-scalar tensor a block).
+    Otherwise it is a scalar. It is built by copying the attributes of a cached tensor, to skip the
+    type checks in `tl.tensor`.
     """
     handle = object.__new__(interpreter.TensorHandle)
     handle.data, handle.dtype, handle.attr = data, scalar, {}

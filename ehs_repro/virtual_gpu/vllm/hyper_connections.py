@@ -55,8 +55,8 @@ def _pre_in_torch(arguments: KernelArguments, streams: Tensor | None = None) -> 
 def _pre_broadcast_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
     """Copy one residual into every residual stream, then mix the streams into a sublayer's input.
 
-    Return the streams, two tensors of weights for mixing the sublayer's output back in, and the
-    input.
+    Return four tensors: the streams, the weights of the sublayer's output in each stream, the
+    matrix that mixes the streams with each other, and the sublayer's input.
     """
     x = arguments.residual
     streams = x[:, None].repeat(1, arguments.fn.shape[1] // x.shape[1], 1)
@@ -73,8 +73,8 @@ def _post_in_torch(arguments: KernelArguments) -> Tensor:
 def _post_pre_in_torch(arguments: KernelArguments) -> tuple[Tensor, ...]:
     """Mix a sublayer's output into the residual streams, then compute the next sublayer's input.
 
-    Return the new streams, two tensors of weights for mixing the next output back in, and the
-    input.
+    Return four tensors: the new streams, the weights of the next sublayer's output in each stream,
+    the matrix that mixes the streams with each other, and the next sublayer's input.
     """
     streams = _post_in_torch(arguments)
     if getattr(arguments, "reuse_residual", False):
@@ -93,10 +93,11 @@ def _head_in_torch(arguments: KernelArguments) -> Tensor:
 def _pre_delayed_in_torch(
     arguments: KernelArguments, streams: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """Mix the residual streams into a sublayer's input, with the previous sublayer's weights.
+    """Mix the residual streams into a sublayer's input, with weights from the previous sublayer.
 
-    DeepSeek V4.1 does this. Return two tensors of weights for mixing the sublayer's output back in,
-    the input, and the weights with which the next sublayer will compute its input.
+    DeepSeek V4.1 does this. Return four tensors: the weights of this sublayer's output in each
+    stream, the matrix that mixes the streams with each other, this sublayer's input, and the
+    weights with which the next sublayer will mix the streams into its own input.
     """
     streams, x = (arguments.residual, arguments.x) if streams is None else (streams, None)
     gains, mix, x, shares = _torch_equivalents().mhc_pre_delayed_torch(

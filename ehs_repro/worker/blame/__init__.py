@@ -171,7 +171,12 @@ def describe_harness_error(error: BaseException) -> Raised:
 
 
 def _missing(error: BaseException, owner: Owner) -> str | None:
-    """Return the name of the kernel, vLLM symbol or architecture that was not found, if any."""
+    """Return the name whose absence caused the exception, or None if that was not the cause.
+
+    The name is that of an unknown model architecture, of something that the virtual GPU does not
+    implement, or of a vLLM symbol that ehs-repro or a patch expected. `owner` is who is responsible
+    for the exception.
+    """
     if isinstance(error, UnknownArchitectureError):
         return error.missing
     if owner == "virtual-gpu":

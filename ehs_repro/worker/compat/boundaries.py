@@ -34,9 +34,10 @@ def _decoder(model: Any, depth: int) -> tuple[list[Any], Any]:
 
 
 def _copies(values: Any) -> list[Tensor]:
-    """Return float32 CPU copies of the hidden-state tensors among `values`.
+    """Return float32 CPU copies of the floating-point tensors in `values` that are at least 2-D.
 
-    Copies are needed because vLLM later modifies these tensors in place.
+    Those are the hidden states among a layer's arguments or results. Copies are needed because vLLM
+    later modifies these tensors in place.
     """
     values = values if isinstance(values, (tuple, list)) else [values]
     states = [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
@@ -44,10 +45,11 @@ def _copies(values: Any) -> list[Tensor]:
 
 
 def _stream(parts: list[Tensor], is_summed: bool = False) -> Tensor:
-    """Return the residual stream, [tokens, hidden], from the tensors that a layer passes on.
+    """Return the residual stream, [tokens, hidden], from a decoder layer's inputs or outputs.
 
-    For a model with several residual streams, return their mean. `is_summed` means that the first
-    tensor already includes the residual.
+    `parts` is usually (hidden_states, residual), and the two are added unless `is_summed` says that
+    the first already includes the residual. For a model with hyper-connections, which has several
+    residual streams, return their mean.
     """
     first, *rest = parts
     if first.dim() == 3:
@@ -96,10 +98,11 @@ class Boundaries:
         return output
 
     def _layers_add_the_residual(self) -> bool:
-        """Return True if a layer's first output already includes the residual.
+        """Return True if the first tensor that a decoder layer returns includes the residual.
 
-        Some layers return both the sum and the residual. The way that the final norm treats its
-        inputs shows which convention the model uses.
+        Most vLLM layers return (output, residual) and leave the addition to the next norm, but some
+        return (output + residual, residual). The last recorded call of the final norm shows which
+        convention this model uses.
         """
         normed, last = self._inputs.get("norm", []), self._outputs[self._depth - 1]
         if len(normed) < 2 or self._norm is None:

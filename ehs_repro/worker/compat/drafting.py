@@ -64,9 +64,9 @@ def _steered(steer: Steer, batch: list[VerifiedRequest], propose: Callable[[], A
 
 
 class Proposer:
-    """Gives the harness access to one rank's drafter, hiding the differences between runners.
+    """Gives the harness access to one rank's drafter, on model runner V1 or V2.
 
-    `batch` is the index of the latest non-empty batch.
+    `batch` numbers the worker's non-empty batches from 0, and holds the latest one's number.
     """
 
     def __init__(self, worker: Any) -> None:

@@ -93,10 +93,11 @@ def build_reference(case: Case, given: dict[str, Any]) -> LLM:
 
 
 def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, Any]:
-    """Save the model, and return the keyword arguments for vLLM's `LLM` class.
+    """Save the model in the job's folder, and return the keyword arguments for vLLM's `LLM`.
 
-    For each key in `without`, the case's value is left out. If the case does not set that key, the
-    harness's default is left out.
+    The arguments are ehs-repro's defaults, overridden by the case's `engine` table. Each key in
+    `without` is reset by one level: to ehs-repro's default (if any) if the case sets that key, and
+    otherwise to vLLM's default.
     """
     case = job.case
     _check_keys(case.engine)
@@ -141,8 +142,9 @@ def default_keys(case: Case) -> list[str]:
 def is_refusal(error: BaseException) -> bool:
     """Return True if `error` is vLLM rejecting its arguments, as opposed to crashing.
 
-    Any exception during argument processing counts. After that, only a ValueError or
-    NotImplementedError that is raised explicitly counts.
+    Any exception counts if its traceback does not reach the engine core, executor or worker. From
+    inside those, only a ValueError or NotImplementedError counts, and only if a `raise` statement
+    or pydantic's validation raised it outside the KV connector.
     """
     frames = traceback.extract_tb(error.__traceback__)
     if not any(_ENGINE_INTERNALS.search(frame.filename) for frame in frames):
@@ -248,7 +250,7 @@ def _drafter_config(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
 
 
 def drafter_reference_arguments(model: Model, folder: Path) -> dict[str, Any]:
-    """Save the model and its drafter in `folder`, and return engine arguments that load both.
+    """Save the model in `folder` and its drafter next to it, and return engine arguments for both.
 
     The arguments are for the single-rank engine that computes the drafter's expected outputs.
     """

@@ -9,11 +9,12 @@ _DRAFTERS = "vllm/v1/worker/gpu/spec_decode/"
 
 
 def is_harmless(race: Race) -> bool:
-    """Return True if the host is uploading sampling settings that a drafter may still be reading.
+    """Return True if `race` is the one CUDA stream race in vLLM that is known to be harmless.
 
-    This race is harmless. Runner V2 uploads the whole table at each step, but a running request's
-    entry never changes, and the drafts of a request that has left the batch are dropped. Call this
-    during the race's second access, because it inspects the current stack.
+    In that race, model runner V2 rewrites its table of sampling settings from the host while a
+    drafter's kernel may still be reading it. No output changes, because a running request's entry
+    is rewritten with the same values, and the drafts of a request that has left the batch are
+    dropped. Call this during the race's second access, because it inspects the current stack.
     """
     if race.first.writes or race.second.stream is not None or _DRAFTERS not in race.first.site[0]:
         return False

@@ -111,7 +111,8 @@ class BlockHolder(NamedTuple):
 class Scheduler:
     """Gives the harness access to vLLM's scheduler, hiding the differences between releases.
 
-    `place` is the engine's data-parallel rank and the global rank of its first worker.
+    The attribute `place` is the pair (data-parallel rank of the scheduler's engine, global rank of
+    that engine's first worker).
     """
 
     def __init__(self, scheduler: Any) -> None:
@@ -196,8 +197,9 @@ class Scheduler:
 class Worker:
     """Gives the harness access to one rank's vLLM worker, hiding differences between releases.
 
-    `batch` is the index of the latest non-empty batch. `is_idling` is True during a dummy batch.
-    `holds_states` is True if this rank has the hidden-state cache.
+    `batch` numbers the worker's non-empty batches from 0, and holds the latest one's number.
+    `is_idling` is True while an idle data-parallel rank runs a dummy batch. `holds_states` is True
+    if this rank has the hidden-state cache.
     """
 
     def __init__(self, worker: Any) -> None:

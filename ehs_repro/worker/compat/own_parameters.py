@@ -125,11 +125,12 @@ def _norms_that_add_one(model: Any) -> dict[str, float]:
 
 
 def _loader(path: Path, centres: dict[str, float] | None, gains: dict[str, float]) -> Any:
-    """Return a vLLM loader class that reads weights from `path`, generating them if needed.
+    """Return a vLLM loader class that reads weights from `path`, generating that file if missing.
 
-    `centres` maps parameter name patterns to the mean of a generated vector, and `gains` maps them
-    to the scale of a generated matrix. If `centres` is None, the means of the norm weights are
-    derived from the model's norm classes.
+    `centres` and `gains` are keyed by regular expressions on parameter names. `centres` gives the
+    mean of a generated vector, and `gains` gives a factor for a generated matrix's standard
+    deviation. If `centres` is None, the weights of each GemmaRMSNorm get the mean 0, and not the
+    mean 1 that other norms get.
     """
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -160,9 +161,10 @@ def prepare(spec: ModelSpec, path: Path) -> None:
 
 
 def prepare_drafter(path: Path | None) -> None:
-    """Make vLLM load the drafter's seeded weights from `path`, or its checkpoint if None.
+    """Make vLLM load seeded random weights for the drafter, stored in the file `path`.
 
-    This wraps the loader because some model runners ignore `draft_load_config`.
+    If `path` is None, vLLM loads the drafter's own checkpoint with its default loader. This wraps
+    `load_model`, because some model runners ignore `draft_load_config`.
     """
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader

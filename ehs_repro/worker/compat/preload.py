@@ -70,9 +70,11 @@ def _import_vllm(before_vllm: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Disable garbage collection inside the block, and then freeze the objects it created.
+    """Disable garbage collection during the `with` body, and call `gc.freeze()` after it.
 
     Importing vLLM creates millions of objects and almost no garbage, so scanning them wastes time.
+    `gc.unfreeze` is also made a no-op for the rest of the process. None of this happens if the "gc"
+    fast path is turned off.
     """
     if is_fast := uses_fast_path("gc"):
         gc.disable()
@@ -87,7 +89,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _validators_deferred() -> Iterator[None]:
-    """Make pydantic models that are defined in the block build their validators on first use.
+    """Make pydantic models defined during the `with` body build their validators on first use.
 
     vLLM's server defines hundreds of such models, and few cases use any of them.
     """
@@ -104,7 +106,11 @@ def _import_late_modules() -> None:
 
 
 def warm_up() -> None:
-    """Do the one-time setup of validators, logging, Dynamo and Triton kernels before forking."""
+    """Do slow one-time setup in the fork server, so that the forked cases need not repeat it.
+
+    This builds the pydantic validators of results. On the virtual GPU, except with the V0 engine,
+    it also prepares vLLM's logging, Dynamo, package entry points and Triton kernels.
+    """
     import torch
 
     from ..models import stamps

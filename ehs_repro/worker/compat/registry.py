@@ -62,9 +62,10 @@ def require_known(model: str) -> None:
 
 
 def extracting() -> dict[str, bool]:
-    """Map each architecture that declares EAGLE-3 support to whether it generates text.
+    """Return the architectures that can return hidden states, as {name: generates text}.
 
-    These are the architectures that can return hidden states. Drafters map to False.
+    Those are the architectures in vLLM's registry that declare EAGLE-3 support. The value is False
+    for drafters, for names that end in "Model", and for other models that generate no text.
     """
     from vllm.model_executor.models import interfaces, interfaces_base, registry
 

@@ -116,10 +116,11 @@ def final_rows(tokens: Tensor, positions: Tensor, embeddings: Tensor) -> Tensor:
 
 
 def features(tokens: Tensor, positions: Tensor, heads: int) -> list[Tensor]:
-    """Return the values for the attention layer, and zeros to use as its queries and keys.
+    """Return [V, zeros] for the test model's attention layer, which uses the zeros as Q and K.
 
-    The values are a pseudo-random vector of 1s and -1s for each token and position, repeated for
-    each head. With zero queries and keys, attention returns their mean over the tokens so far.
+    V has a pseudo-random vector of 1s and -1s for each token, which depends on its id and position
+    and is repeated for each head. Because Q and K are zero, attention outputs the mean of V over
+    all the tokens up to each position.
     """
     return _call_op("features", heads * stamps.FEATURES, [tokens, positions], heads, count=2)
 
@@ -134,12 +135,13 @@ def final_and_saved_rows(
     is_constant: bool,
     is_narrow: bool,
 ) -> list[Tensor]:
-    """Return the final hidden states, followed by the hidden states of each of `layers`.
+    """Return the test model's final hidden states, then the hidden states of each id in `layers`.
 
-    `means` is the attention layer's output, from which a hash of each token's context is computed,
-    or None if attention did not run. With `is_constant`, each state is filled with its layer id,
-    instead of encoding its token, position, layer and context. `is_narrow` keeps the values in
-    range for any float type.
+    Each vector of those layers encodes its token, position and layer id, and a hash of all the
+    tokens up to it. The hash is computed from `means`, the attention layer's output. If `means` is
+    None, the position takes the hash's place. With `is_constant`, each vector is filled with its
+    layer id instead. With `is_narrow`, the values' exponents are limited, so that they are in range
+    for any float type.
     """
     inputs = [tokens, positions, embeddings, positions if means is None else means]
     settings = (is_constant, is_narrow, *layers)

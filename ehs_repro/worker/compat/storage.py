@@ -65,9 +65,10 @@ def paths_in(reply_params: Any) -> list[Path]:
 def sequence_name(engine_id: str) -> str:
     """Convert a vLLM request id to the harness's name for the sequence, such as "r3" or "r3c1".
 
-    "r3c1" is completion 1 of request 3. vLLM adds to the harness's name the completion index, an
-    API prefix, the prompt's index within the call and a random suffix. An id in any other format is
-    returned unchanged.
+    "r3" is completion 0 of request 3, and "r3c1" is its completion 1. The harness submits a request
+    under an id such as "r3", to which vLLM may add a completion index, an API prefix, a prompt
+    index and a random suffix. The prompt index counts on from the request number, so
+    "1_cmpl-r3-2-ab12" gives "r5c1". An id in any other format is returned unchanged.
     """
     if not (found := _ENGINE_ID.match(engine_id)):
         return engine_id

@@ -49,7 +49,10 @@ class Body(nn.Module, *releases.eagle_mixin()):  # type: ignore[misc]
         return stamp_kernels.final_rows(input_ids, input_ids, self.embed_tokens(input_ids))
 
     def mix(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Return `positions` unchanged. Hybrid subclasses override this to run recurrent layers."""
+        """Run the model's recurrent layers (mixers), and return `positions` with the same values.
+
+        This class has no such layers. The hybrid test model's `RecurrentBody` overrides the method.
+        """
         return positions
 
     def forward(
@@ -117,9 +120,9 @@ class WeightlessLlama(LlamaForCausalLM):
 
 
 class WeightlessEagle(WeightlessLlama):
-    """An EAGLE drafter that predicts tokens by the target test model's formula, with no weights.
+    """A weightless EAGLE drafter that predicts tokens with the same formula as its target model.
 
-    EAGLE shifts its input tokens by one, so `forward` adds 1 to the positions.
+    EAGLE receives at position p the token of position p + 1, so `forward` adds 1 to the positions.
     """
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:

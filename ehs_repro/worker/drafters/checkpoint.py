@@ -81,8 +81,8 @@ class DrafterCheckpoint:
         """Return the logits that the drafter's training code would compute for each of `drafts`.
 
         `tokens` is the sequence so far, and `states` has the target model's hidden states for all
-        but its last token. Return None if ehs-repro has no PyTorch version of this drafter, or if
-        the sequence is longer than the drafter's sliding window.
+        but its last token. Return None if ehs-repro has no PyTorch version of this drafter (as for
+        parallel EAGLE-3), or if `tokens` plus `drafts` exceed the drafter's sliding window.
         """
         trained = self._trained
         if trained is None or (self._drafts.is_parallel and isinstance(trained, Eagle3)):

@@ -56,8 +56,8 @@ def _body_from_target_model(target: ModelSpec) -> Fields:
 def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
     """Return a small default config for the drafter's architecture.
 
-    It is in the speculators library's format if the case's own drafter config is, and otherwise in
-    the plain Transformers format.
+    If `drafts.config`, the drafter settings that the case gives, is in the speculators library's
+    format, the result is too. Otherwise the result is in the plain Transformers format.
     """
     recipe = RECIPES[str(drafts.architecture)]
     kind = recipe.body
@@ -103,10 +103,11 @@ def _scaled_down(given: Fields, target: ModelSpec) -> Fields:
 
 
 def _match_target_model(config: Fields, drafts: Drafts, target: ModelSpec) -> None:
-    """Set the drafter's `hidden_size` and `target_hidden_size` to the target model's, in place.
+    """Set the drafter's `hidden_size` to the target model's, in place.
 
-    A config in the speculators format also gets a `speculators_config` with the drafting method,
-    the number of draft tokens and the target model's architecture.
+    `target_hidden_size` is updated too, if `config` sets it. A config in the speculators format
+    also gets a `speculators_config` with the drafting method, the number of draft tokens and the
+    target model's architecture.
     """
     width = target.text["hidden_size"]
     body_of(config)["hidden_size"] = width

@@ -100,7 +100,10 @@ class Trained:
         return self._weight("embed_tokens.weight", body.vocab_size, body.hidden_size)[tokens]
 
     def _rotated(self, heads: Tensor, first: int) -> Tensor:
-        """Apply rotary embeddings to `heads`, whose first row is at position `first`."""
+        """Apply rotary embeddings to queries or keys, given as [heads, tokens, head size].
+
+        The first token is at position `first`.
+        """
         positions = torch.arange(first, first + heads.shape[1])[None]
         cos, sin = (each[0].chunk(2, -1)[0] for each in self._rotary(heads, positions))
         if self._option("is_neox_style", True):

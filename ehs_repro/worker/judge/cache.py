@@ -120,10 +120,12 @@ class CacheJudge:
     def _note_stray_writes(
         self, write: CacheWritten, claimed: set[int], real: Counter[int], padding: list[int]
     ) -> None:
-        """Remember each store that should not have happened: a duplicate, an overwrite or padding.
+        """Remember each slot in which this cache write stored a row that does not belong there.
 
-        `claimed` holds the slots that should each receive exactly one row. `real` counts the real
-        rows that map to each slot, and `padding` is the slot mapping of the padding rows.
+        Such a row is a second row in a slot of `claimed`, the slots that should each get exactly
+        one row, or any row in another slot. `real` counts the real tokens that map to each slot,
+        and `padding` is the slot mapping of the padding rows. They show whether the stray row was
+        padding.
         """
         for slot, count in write.stored.items():
             if not (extra := count - (slot in claimed)):
@@ -147,9 +149,9 @@ class CacheJudge:
     def _note_damage(self, holder: Holder, claimed: set[int], stray_slots: set[int]) -> None:
         """Record, in `holder.record.damage`, each slot of a request that was wrongly overwritten.
 
-        A slot counts if an earlier step finished its position, and it has since been changed or
-        stored to. It also counts if this write should fill it (it is in `claimed`), but stored an
-        extra row in it (it is in `stray_slots`).
+        There are two ways. Either an earlier step wrote the slot's final value, and the slot has
+        since been changed or stored to. Or this write should store one row in the slot (it is in
+        `claimed`), but stored more than one (it is in `stray_slots`).
         """
         record = holder.record
         for position, slot in self._positions(holder, sorted(stray_slots | self._altered)):
@@ -161,9 +163,12 @@ class CacheJudge:
                 record.damage.setdefault(position, self._stray_writes.get(slot, unseen))
 
     def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
-        """Note that a padded batch was written, and whether the request had data in the last slot.
+        """Record the test conditions that a cache write with padding rows meets for one request.
 
-        Padding rows have slot -1, so the cache's last slot is the one that they may overwrite.
+        Padding rows have slot -1, so they may overwrite the cache's last slot. "padded-write" is
+        always recorded. "padding-while-last-slot-live" is recorded if that slot holds the request's
+        data, or receives it in this write (is in `claimed`). Neither condition is a fault by
+        itself.
         """
         self._run.reach("padded-write", holder.record)
         for position, slot in self._positions(holder, [self._last_slot]):

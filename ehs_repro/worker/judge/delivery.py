@@ -49,12 +49,17 @@ def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> 
     if saved and saved.unreadable:
         run.report(record, "unfinished-file", "the failed write left an unreadable file behind")
     elif not record.finished:
-        run.note("When the storage fails, the engine stops and its clients get an error.")
+        run.note(
+            "Check passed: when saving the hidden states fails, the engine stops and its clients "
+            "get an error."
+        )
     elif saved and saved.was_path_reported:
         text = "saving the hidden states failed, but the response gives a file path and no error"
         run.report(record, "missing-file", text, detail="named-in-reply")
     else:
-        run.note("When the storage fails, the response contains no file path.")
+        run.note(
+            "Check passed: when saving the hidden states fails, the response contains no file path."
+        )
 
 
 def check_format(run: Run, record: RequestRecord, saved: Saved, dtype: torch.dtype) -> bool:

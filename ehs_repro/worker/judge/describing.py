@@ -86,10 +86,12 @@ def _measurement_fields(requests: list[RequestResult]) -> dict[str, Any]:
 def _with_conditions_and_rank(
     finding: Finding, completions: list[RequestRecord], run: Run, has_ranks: bool
 ) -> Finding:
-    """Return the finding with the conditions of its request, such as a prefix cache hit, added.
+    """Return a copy of the finding with the conditions under which it occurred, and its rank.
 
-    A finding about no request gets the whole run's conditions. If the engine has several ranks
-    (`has_ranks`), the message also names the rank.
+    The conditions, such as a prefix cache hit, are those of the engine's settings and of
+    `completions`, the records of the finding's request. If the finding concerns no single request,
+    they are those of the whole run. The rank is set, and put at the start of the message, only if
+    the engine has several ranks (`has_ranks`).
     """
     conditions = [record.conditions for record in completions] or [run.conditions]
     rank = completions[0].rank if completions and finding.rank is None else finding.rank
@@ -102,9 +104,10 @@ def _with_conditions_and_rank(
 def _failure_fields(
     findings: list[Finding], completions: dict[int | None, list[RequestRecord]], run: Run
 ) -> dict[str, Any]:
-    """Return the result fields for a failure: its findings, the affected requests and `cache`.
+    """Return the `findings`, `mismatch_requests` and `cache` fields of a failed run's result.
 
-    `cache` shows which request held which cache blocks. `completions` is keyed by request index.
+    `cache` is a snapshot of which request held which cache blocks, taken for the first affected
+    request that has one. `completions` maps a request's index to the records of its completions.
     """
     blamed = [completions[each.request][0] for each in findings if each.request is not None]
     return {

@@ -106,10 +106,10 @@ class DraftJudge:
             )
 
     def _within_the_limit(self, drafted: Drafted) -> list[Draft]:
-        """Return the drafts that fit within the target model's and the drafter's `max_model_len`.
+        """Return this step's draft tokens that fit within both models' `max_model_len`.
 
-        Only those drafts can be verified. Drafts made in parallel attend to each other, so none is
-        returned unless all of them fit.
+        The two models are the target model and the drafter. Only those drafts can be verified.
+        Drafts made in parallel attend to each other, so none is returned unless all of them fit.
         """
         limit = min(self._case.max_model_len, self._drafts.max_model_len or torch.inf)
         room = max(int(limit) - drafted.end - 1, 0)
@@ -278,7 +278,10 @@ class DraftJudge:
         if given.state and self._differs(given.state, reference.state):
             text = "the drafter received a different hidden state than when the request runs alone"
             return _Fault(0, text, "hidden-state")
-        text = "the drafter read a wrong KV-cache entry, since its other inputs match in both runs"
+        text = (
+            "the drafter read a wrong KV-cache entry, since its other inputs are the same as when "
+            "the request runs alone"
+        )
         return _Fault(0, text, "cache-slot")
 
     def _compare_with_training(self, sequence: list[int], reference: Drafted) -> _Fault | None:
@@ -298,7 +301,10 @@ class DraftJudge:
             return None
         depth, error = wrong
         if error == torch.inf:
-            text = "the drafter's logits cover different token ids than its vocabulary map lists"
+            text = (
+                "the token ids that have a finite draft logit are not the ones in the drafter's "
+                "vocabulary map (d2t)"
+            )
             return _Fault(depth, text)
         text = (
             f"the drafter's logits have a relative error of {error:.2g} compared with its training "

@@ -13,7 +13,10 @@ from .records import Run
 
 
 def unseen_at_start(events: Sequence[seen.Event]) -> str | None:
-    """Return "the scheduler" or "the model runner" if no event shows it being built, else None."""
+    """Name the part of vLLM whose start-up ehs-repro's hooks failed to log, or return None.
+
+    The name is "the scheduler" or "the model runner", for use in an error message.
+    """
     if not seen.last(seen.SchedulerBuilt, events):
         return "the scheduler"
     return None if seen.last(seen.RunnerBuilt, events) else "the model runner"
@@ -60,10 +63,12 @@ def unseen_in_run(
 
 
 def _unseen_in_drafting(job: Job, run: Run) -> str | None:
-    """Return a phrase for the drafter's tokens, logits or inputs if they were never logged.
+    """Name the drafter data that ehs-repro's hooks failed to log, or return None.
 
-    Return None if nothing is missing. Near a length limit vLLM may legitimately not draft. Drafts
-    are then required only if the case's `needs` list has an entry that starts with `drafts-`.
+    The name is a phrase for an error message, such as "the drafter's logits". vLLM may legitimately
+    not draft if a prompt is near `max_model_len`, or if a request generated at most one token. In a
+    run with such a request, nothing counts as missing unless the case's `needs` list has an entry
+    that starts with `drafts-`.
     """
     case, drafts = job.case, job.case.drafts
     assert drafts

@@ -39,9 +39,10 @@ class Content:
 
 @dataclass(frozen=True)
 class Origin:
-    """A token sequence that a misplaced row may have come from.
+    """A request's token sequence, in which to look for the true source of a misplaced row.
 
-    `record` is None for a request from an earlier workload on the same engine.
+    `label` names the request in messages. `record` is None if the request belongs to an earlier
+    workload that ran on the same engine.
     """
 
     label: str
@@ -65,10 +66,10 @@ class Explainer:
         )
 
     def column_layers(self, tokens: list[int], saved: torch.Tensor) -> list[int | None]:
-        """Return the layer id that each saved column really holds, or None if it matches none.
+        """Return the layer id whose hidden states each column of a saved file really holds.
 
-        `saved` is [tokens, columns, hidden], with one column per requested layer. Every row must
-        match.
+        `saved` is [tokens, columns, hidden], with one column per requested layer. A column's entry
+        is None unless all of its tokens match the same layer.
         """
         model = self._model
         first = len(tokens) if model.has_real_layers else _ROWS_TO_IDENTIFY_A_LAYER
@@ -205,9 +206,11 @@ class Explainer:
     def _wrong_elements(
         self, tokens: list[int], row: int, column: int, vector: torch.Tensor
     ) -> str:
-        """Return a sentence to append that gives the index range of the vector's wrong elements.
+        """Return ". The error is confined to elements A-B of the vector", to append to a message.
 
-        Return "" if more than 3/4 are wrong, or if the model is compared with a tolerance.
+        `vector` was saved for position `row` of `tokens`, and for the requested layer at index
+        `column`. Return "" if more than 3/4 of its elements are wrong, or if this model's hidden
+        states are compared with a tolerance and not exactly.
         """
         wrong = (
             (vector != self._expected_states(tuple(tokens))[row, column])
@@ -267,7 +270,10 @@ def _from_other_request(subject: str, origin: Origin, offset: int) -> Content:
 
 
 def damage_at(record: RequestRecord, row: int) -> Damage | None:
-    """Return the faulty or missing write to the cache slot of a request's row, or None."""
+    """Return the faulty or missing write to the cache slot of a request's token position `row`.
+
+    Return None if no such fault was logged.
+    """
     if row in record.damage:
         return record.damage[row]
     return Damage(record.unwritten[row], "never-written") if row in record.unwritten else None
@@ -279,9 +285,10 @@ def _damage_key(damage: Damage | None) -> object:
 
 
 def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
-    """Yield findings for token positions (`rows`) whose cache slots had a faulty write.
+    """Yield findings for faulty cache writes that did not show up in the request's saved file.
 
-    This is for rows that the request's saved file does not show to be wrong.
+    `rows` are the token positions whose cache slots had a faulty or missing write, but are not
+    already reported as wrong: their saved hidden states are correct, or were never saved.
     """
     text = "the hidden-state cache was written incorrectly, although no saved file shows it"
     for _, group in itertools.groupby(rows, key=lambda row: _damage_key(damage_at(record, row))):
@@ -289,7 +296,11 @@ def unseen_damage(record: RequestRecord, rows: list[int]) -> Iterator[Finding]:
 
 
 def finding_for(record: RequestRecord, rows: list[int], kind: Kind, text: str) -> Finding:
-    """Build a finding for a request's rows, naming the faulty cache write if one was logged."""
+    """Return a finding of this `kind` for the token positions `rows` of a request.
+
+    `text` says what is wrong with their hidden states. If a faulty or missing write to their cache
+    slots was logged, the message also describes that write.
+    """
     message = f"request {record.index}, {describe_rows(rows)}: {text}."
     finding = Finding(kind=kind, message=message, request=record.index, rows=rows)
     damages = [damage for row in rows if (damage := damage_at(record, row))]

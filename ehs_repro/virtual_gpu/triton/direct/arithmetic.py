@@ -183,7 +183,7 @@ def _argmax(block: Any, axis: Any) -> Any:
 
 @functools.cache
 def _cached_arange(start: int, end: int) -> Any:
-    """Return a read-only `arange`, or None for bounds that Triton would reject.
+    """Return `tl.arange(start, end)` as a read-only NumPy array, or None if Triton would raise.
 
     The cached array can be shared, because kernels that run on NumPy never modify one in place.
     """

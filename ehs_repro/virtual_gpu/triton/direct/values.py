@@ -1,6 +1,7 @@
 """The values of a Triton kernel that runs directly on NumPy, and conversions to and from Triton.
 
-A Triton scalar is a NumPy scalar here, a 1-D block is an array, and a pointer is a `Pointer`.
+A Triton scalar is a NumPy scalar here, a 1-D Triton tensor (a "block") is an array, and a pointer
+is a `Pointer`.
 """
 
 import functools
@@ -52,9 +53,10 @@ ELEMENTS = {dtype.name: _element(kind, dtype) for kind, dtype in TRITON_TYPES.it
 
 
 class Pointer(NamedTuple):
-    """A pointer, or a 1-D block of pointers, with an aligned base address.
+    """A pointer, or a 1-D tensor of pointers, in a Triton kernel that runs on NumPy values.
 
-    For a block, `offsets` holds each pointer's distance from `address`, in elements.
+    `address` is a multiple of the element size. `offsets` is None for a single pointer. Otherwise
+    it holds each pointer's distance from `address`, in elements.
     """
 
     element: Element
@@ -100,10 +102,10 @@ def to_numpy(value: Any) -> Any:
 
 
 def pointer_to(address: int, pointer_type: Any) -> Pointer | None:
-    """Return a Pointer to `address` with the Triton type `pointer_type`.
+    """Return a `Pointer`, the NumPy form of a Triton pointer of type `pointer_type` to `address`.
 
-    Return None unless it is an ordinary pointer to int32, int64, uint64, float32 or bool, and the
-    address is a multiple of the element size.
+    Return None unless `pointer_type` equals `tl.pointer_type(T)` for T = int32, int64, uint64,
+    float32 or bool, and the address is a multiple of the element size.
     """
     element = ELEMENTS.get(pointer_type.element_ty.name)
     if element and pointer_type.name == element.pointer_type.name and not address % element.size:
@@ -150,8 +152,9 @@ def as_assigned(value: Any) -> Any:
 
 
 def as_condition(value: Any) -> Any:
-    """Return `value` in the form that an `if` or `while` in a kernel should test.
+    """Prepare `value` to be the condition of an `if` or `while` in a kernel that runs on NumPy.
 
-    An array or Pointer becomes a Triton tensor, so that its truth value is the interpreter's.
+    An array or Pointer is converted to a Triton tensor, so that Triton's rule for its truth value
+    applies, and not NumPy's or Python's. Any other value is returned unchanged.
     """
     return to_triton(value) if type(value) in (np.ndarray, Pointer) else value

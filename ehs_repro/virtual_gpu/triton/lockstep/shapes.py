@@ -1,7 +1,7 @@
-"""Lockstep versions of the Triton operations that depend on a block's shape.
+"""Lockstep versions of the Triton operations that depend on a tensor's shape.
 
-In lockstep, many Triton programs run in one vectorized pass. The data's last axis then runs over
-the programs, so these operations must leave it alone.
+In lockstep, many Triton programs run in one vectorized pass. Each tensor's NumPy data then has an
+extra last axis with one entry per program, which these operations must leave alone.
 """
 
 import functools
@@ -91,8 +91,9 @@ def _shape(sizes: tuple[int, ...]) -> Any:
 def _shape_property(name: str, measure: Any) -> property:
     """Return a property to replace the `tl.tensor` attribute `name`, "shape" or "numel".
 
-    While programs run in one vectorized pass, its value is `measure` of one program's shape,
-    without the data's last axis. Otherwise it is the stored attribute.
+    While many Triton programs run in one vectorized pass, a tensor's NumPy data has an extra last
+    axis for the programs. The property then returns `measure(data.shape[:-1])`, the value as one
+    program sees it. At other times it returns the value that Triton stored.
     """
 
     def get(tensor: Any) -> Any:
@@ -104,8 +105,9 @@ def _shape_property(name: str, measure: Any) -> property:
 def _new_tensor(original: Any, tensor: Any, handle: Any, form: Any) -> None:
     """Wrap `tl.tensor.__init__`, whose argument `form` is the tensor's Triton type.
 
-    While programs run in one vectorized pass, every tensor must have a scalar type, because its
-    shape comes from its data. A block type then raises NotInLockstepError.
+    While many Triton programs run in one vectorized pass, every tensor is declared to Triton as a
+    scalar, and its real shape is read from its NumPy data. If `form` has a shape (is a
+    `tl.block_type`), this raises NotInLockstepError, and the programs run one at a time instead.
     """
     if not programs.is_on:
         return original(tensor, handle, form)
@@ -157,8 +159,8 @@ def _reduce_or_scan(original: Any, operation: Any, given: Any) -> Any:
 def _wrap_result(original: Any, operation: Any, data: Any, dtype: Any) -> Any:
     """Wrap the NumPy result of a reduction or scan in a Triton tensor.
 
-    While programs run in one vectorized pass, the tensor gets a scalar type, like every tensor in
-    such a pass. Otherwise Triton's `original` builds it.
+    While many Triton programs run in one vectorized pass, every tensor is declared to Triton as a
+    scalar, whatever its data's shape, and so is this one. Otherwise Triton's `original` builds it.
     """
     if not programs.is_on:
         return original(operation, data, dtype)

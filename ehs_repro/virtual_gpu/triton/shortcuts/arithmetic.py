@@ -38,10 +38,12 @@ _SCALARS = {"b1": tl.int1, "i4": tl.int32, "i8": tl.int64, "f4": tl.float32}
 
 
 def _operands(function: Any, tensor: Any, other: Any) -> Any:
-    """Return `tensor` and `other`, the operands of `function`, each as (NumPy data, is a block).
+    """Unwrap the two operands of a Triton operator, so that the NumPy `function` can compute it.
 
-    If the NumPy `function` might not compute the same result as Triton for their types, at least
-    one of the two is None.
+    Return one (NumPy data, is_block) pair for `tensor` and one for `other`. `is_block` is False for
+    a Triton scalar or a Python number. At least one pair is None, so that the interpreter must run,
+    unless the operands are int32 or int64 values (except for `/`), booleans (for `&` and `|`) or
+    float32 values (for `+`, `-`, `*` and `/`).
     """
     name = tensor.dtype.name
     if name in INTEGERS and function is not np.divide:

@@ -27,9 +27,10 @@ def cached_numpy_dtype(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def integer_data(value: Any) -> tuple[Any, bool] | None:
-    """Return (NumPy data, is a block) for an int32 or int64 Triton tensor, or else None.
+    """Return (NumPy data, is_block) for an int32 or int64 Triton tensor, or else None.
 
-    A Python int or constexpr that fits in int32 is accepted too, as an int32 scalar.
+    `is_block` is False for a Triton scalar. A Python int or constexpr that fits in int32 is
+    accepted too, as an int32 scalar.
     """
     if type(value) is tl.tensor:
         data = value.handle.data
@@ -43,9 +44,10 @@ def integer_data(value: Any) -> tuple[Any, bool] | None:
 
 
 def data_if_type(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
-    """Return (NumPy data, is a block) if `value` is a Triton tensor of the given type, else None.
+    """Return (NumPy data, is_block) if `value` is a Triton tensor of the given type, else None.
 
     `name` is the name of the Triton dtype, and `kind` is the NumPy type that the data must have.
+    `is_block` is False for a Triton scalar.
     """
     if type(value) is not tl.tensor or value.dtype.name != name:
         return None
@@ -54,10 +56,11 @@ def data_if_type(value: Any, name: str, kind: Any) -> tuple[Any, bool] | None:
 
 
 def literal(value: Any, kind: Any) -> Any:
-    """Return a Python number as a one-element array of type `kind`, or None if that is not safe.
+    """Return a constant from a Triton kernel as a one-element NumPy array of type `kind`.
 
-    Only -inf and numbers of magnitude up to 2048, except -0.0, are converted. For bfloat16, only
-    zero is.
+    Only -inf and numbers of magnitude up to 2048, except -0.0, are converted, and a float only to a
+    float type. For bfloat16, only zero is converted. Return None for any other value, which
+    Triton's interpreter must then convert.
     """
     value = value.value if type(value) is tl.constexpr else value
     is_float = type(value) is float and issubclass(kind, np.floating)
