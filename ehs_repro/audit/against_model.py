@@ -60,10 +60,11 @@ def _write_order(path: str) -> tuple[int, float]:
 
 
 def _neighbours(paths: list[str], runs: list[Files]) -> dict[str, list[str]]:
-    """Map each path to itself and the 32 files written before and after it, nearest first.
+    """Map each of `paths` to the files in which to look for the origin of its wrong rows.
 
-    Only files of the same generation job (an item of `runs`) count. Their requests may have shared
-    a batch with the path's request, so misplaced rows may have come from them.
+    Those are the file itself, the 32 files written before it and the 32 written after it, nearest
+    first. Only files of the same generation job (an item of `runs`) count. Their requests may have
+    shared a batch with the file's request.
     """
     neighbours = {path: [path] for path in paths}
     for run in runs:
@@ -183,11 +184,13 @@ def _usable_answers(
 def _expected_layers(
     layers: list[int] | None, most_common: list[int | None], last: int, may_be_normed: bool
 ) -> list[int | None]:
-    """Return the layer id that each entry of a file's layer axis (each column) should hold.
+    """Return the layer id that each saved layer (column) of a file should hold.
 
-    `layers` comes from --layers, `most_common` is what most sampled files hold, and `last` is the
-    id of the final state. With `may_be_normed`, the last column may instead hold the state after
-    the final norm.
+    `layers` comes from --layers. Without it, the ids that most sampled files hold, `most_common`,
+    are expected. `last` is the id of the last layer's output. It is appended to `layers` if the
+    files have one more column, and replaces `last - 1` at the end of `most_common`. With
+    `may_be_normed`, the last column may instead hold the state after the final norm, which has the
+    id `last + 1`.
     """
     # Trainers treat the last column as the final state, so id N-1 there is an error.
     if not layers:
@@ -216,7 +219,7 @@ def _wrong_layers(
             detail = f"column {column} holds {comparison.describe(state)}"
             detail += f", not {comparison.describe(wanted)}"
             if state + 1 == wanted == comparison.num_layers:
-                detail += ": the final state is one layer early"
+                detail += ": the last layer's output was captured one layer early"
             yield detail
 
 

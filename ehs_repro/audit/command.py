@@ -116,7 +116,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
     """Scan the folders, run every check that the options ask for, and collect the results."""
     if options.layers is not None and not options.model:
         raise InputError(
-            "--layers needs --model: finding out which layer a column holds requires the model."
+            "--layers needs --model, because only the model can show which layers a file holds."
         )
     ids = None if options.layers is None else parse_ids([options.layers])
     since = None if options.since is None else parse_time(options.since)

@@ -70,5 +70,7 @@ def doubt_single_padding_rows(scanned: Files) -> None:
         for finding in file.findings:
             if finding.kind == "zero-rows" and finding.certain and token in padding_tokens:
                 _mark_in_doubt(
-                    file, finding, "this may be padding, as other files are padded with this token"
+                    file,
+                    finding,
+                    "the row may be padding, as other files are padded with its token",
                 )

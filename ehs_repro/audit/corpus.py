@@ -82,10 +82,11 @@ class Corpus:
         kept = set(self.paths)
 
         def is_alias(name: str) -> bool:
-            """Return True if `name` is a link to a file that is scanned under another name.
+            """Return True if `name` is only a second name for a file that has its own name.
 
-            A symbolic link to an unnumbered file, as in the Hugging Face Hub's cache of blobs,
-            counts as the file itself.
+            That is a hard link which is scanned under another name, or a symbolic link to a
+            numbered file such as hs_7.safetensors. A symbolic link to an unnumbered file, as in the
+            Hugging Face Hub's cache of blobs, counts as the file itself.
             """
             if name in links:
                 return number_of(Path(name).readlink()) is not None

@@ -22,16 +22,20 @@ _MAX_RIVALS = 16
 
 
 class _Claim(NamedTuple):
-    """A file's claim that a vector is the hidden state of `token`, after a certain prefix."""
+    """The token and prefix for which a file saved a hidden-state vector.
+
+    In effect, the file claims that the model computes the vector for `token` after that prefix.
+    """
 
     token: int
     before: int
-    """A hash of the tokens that precede `token`."""
+    """A hash of the prefix: all the tokens that precede `token` in the file."""
 
     def excludes(self, other: "_Claim") -> bool:
-        """Return True if `other` has both a different token and different preceding tokens.
+        """Return True if one hidden-state vector cannot be right for both this claim and `other`.
 
-        One hidden-state vector cannot then be right for both claims.
+        A claim is the token and prefix for which a file saved the vector. Two claims exclude each
+        other if their tokens differ and their prefixes differ too.
         """
         return self.token != other.token and self.before != other.before
 
@@ -58,7 +62,10 @@ def _vectors(number: int, fingerprints: Any) -> Columns:
 
 
 def _claims(group: Columns) -> _Claims:
-    """Group the table entries of one vector by the token and prefix that it is saved for."""
+    """Return {(token, prefix hash): {file index: row}} for the copies of one hidden-state vector.
+
+    `group` is a table with an entry for each place where an audited file holds that vector.
+    """
     claims: _Claims = defaultdict(dict)
     fields = (group[name].tolist() for name in ("token", "before", "file", "row"))
     for token, before, file, row in sorted(zip(*fields, strict=True)):
@@ -85,11 +92,11 @@ def _outvoted_files(claims: _Claims, unreliable: set[int]) -> set[int]:
 
 
 def _contradicted(claims: _Claims, damaged: set[int]) -> Iterator[tuple[_Claim, _Claim]]:
-    """Yield (claim, rival) where one vector is saved for two different tokens and prefixes.
+    """Yield (claim, rival) for each doubtful claim about which token one vector belongs to.
 
-    Each of the two is a (token, prefix) pair, and `claims` lists the files that save the vector for
-    each pair. A claim is yielded only if its rival has at least as many files. The files in
-    `damaged` are not counted.
+    A claim is a (token, prefix) pair, and `claims` lists the files that save the vector for each
+    pair. A claim is doubtful if a rival claim has a different token, a different prefix, and at
+    least as many files. The files with an index in `damaged` are not counted.
     """
     support = {claim: len(rows.keys() - damaged) for claim, rows in claims.items()}
     by_token = {claim.token: claim for claim in sorted(claims, key=support.__getitem__)}

@@ -81,7 +81,7 @@ class Join:
         self._database.execute("DROP TABLE fingerprints; DROP TABLE odd")
 
     def groups(self) -> Iterator[Columns]:
-        """Yield the rows of each key that `pick` selected, one key at a time."""
+        """Yield one table for each value of the `key` column that the last `pick()` selected."""
         waiting: list[Columns] = []
         query = "FROM picked WHERE rowid >= ? AND rowid < ? ORDER BY rowid"
         for start in range(0, self._picked, _ROWS_AT_ONCE):

@@ -32,7 +32,10 @@ class AuditOptions:
     ] = None
     layers: Annotated[
         str | None,
-        Option(metavar="IDS", help="With --model, the vLLM layer ids that the files should hold."),
+        Option(
+            metavar="IDS",
+            help="With --model, the vLLM layer ids that the files should hold, such as 2,15,27.",
+        ),
     ] = None
     sample: Annotated[
         int, Option(min=1, metavar="N", help="With --model, how many files to recompute.")

@@ -20,10 +20,10 @@ def _name_pattern(file: Scanned) -> tuple[str, str]:
 
 
 def _doubt_missing_key(file: Scanned) -> Scanned:
-    """Return a copy of `file` in which each `missing-key` finding has `certain=False`.
+    """Return a copy of `file` in which each `missing-key` finding is marked as not proving damage.
 
-    Such a finding says that the hidden states or the token ids are absent. It does not prove damage
-    if the folder has no similarly named file that contains both.
+    Such a finding says that the file has no hidden states or no token ids. This is called when no
+    similarly named file in the folder has both, so the tool that wrote the file may use other keys.
     """
     findings = [
         replace(finding, certain=False) if finding.kind == "missing-key" else finding

@@ -30,8 +30,8 @@ def _limits(audit: Audit) -> str:
         "--quick skipped the checks for NaN, zeros and other bad values. " if audit.quick else ""
     )
     return unread + (
-        "Without --model, a scan cannot prove that rows belong to their tokens or columns "
-        "to their layers. It finds a misplaced row only if it conflicts with another saved row."
+        "Without --model, a scan cannot prove that the states belong to the right tokens and "
+        "layers. It finds a misplaced row only if that row conflicts with another saved row."
     )
 
 

@@ -100,7 +100,7 @@ class ResumableScan:
         return len(self._found_earlier)
 
     def fingerprints_of(self, file: Scanned) -> Any:
-        """Read a file's per-row hashes back from the file on disk to which the scan wrote them."""
+        """Return the per-row hashes of the audited `file`, read back from the scan's cache file."""
         size, start = self._places[file.path] if file.tokens else (0, 0)
         return fingerprints.from_bytes(os.pread(self._store.fileno(), size, start), file.tokens)
 

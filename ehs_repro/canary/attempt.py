@@ -80,7 +80,10 @@ class Attempt:
     """Descriptions of what the scenario tried to trigger but could not observe."""
 
     def prompt(self, length: int) -> list[int]:
-        """Return the token ids of a new prompt, cut to the longest allowed length."""
+        """Return a new random prompt of `length` token ids, or fewer if that exceeds the limit.
+
+        The limit comes from --max-tokens and the server's --max-model-len.
+        """
         return self.connection.prompts.prompt(min(length, self.connection.max_prompt_len))
 
     def confirm(self, has_occurred: object, description: str, *conditions: Condition) -> None:

@@ -94,8 +94,9 @@ class Baseline:
     def _judge(self, attempt: Attempt, counted_before: int = 0) -> None:
         """Record a failure if the attempt's files have damage that numerical noise cannot explain.
 
-        Also add the number of its files that were compared with another file to the run's total.
-        `counted_before` is the number of those files that an earlier attempt already counted.
+        `attempt` holds the files of a few test requests. Those that could be compared with another
+        file are added to the report's count of compared files, except for `counted_before` of them,
+        which are in that count already.
         """
         compared = judge.count_compared(attempt.saved, self.noise)
         attempt.connection.files_compared += max(compared - counted_before, 0)
@@ -111,11 +112,12 @@ class Baseline:
         return failures[:1]
 
     def has_changed(self) -> bool:
-        """Return True if the server now saves different states for the prompt sent at the start.
+        """Return True if the server's hidden states have changed, as after loading another model.
 
-        The start of that prompt is sent up to twice. Both new files must differ from the original,
-        in shape or by more than the noise tolerance in most rows, and agree with each other.
-        Otherwise, any clear damage in the new files is recorded as a failure.
+        The first 24 tokens of the prompt that was used to measure the noise are sent again, up to
+        twice. For True, both new files must agree with each other, and differ from that prompt's
+        original file in shape, or by more than the noise tolerance in most rows. Otherwise, any
+        clear damage in the new files is recorded as a failure.
         """
         if not (self._reference and self.is_usable) or self._reference.faults:
             return False

@@ -144,9 +144,9 @@ def _unchecked_last_column(column: int, depth: int) -> Result:
     last saved layer is the last layer's output, so a note would be too easy to miss.
     """
     reason = (
-        f"The last column (column {column}) was not checked, because it was not recognised as the "
-        f"last layer's output. If the server should save layer id {depth}, pass its layer ids with "
-        "--layers, so that a wrong column fails."
+        f"The last saved layer (column {column}) was not checked, because it was not recognised as "
+        f"the output of the model's last layer. If the server should save that output (layer id "
+        f"{depth}), pass the server's layer ids with --layers, so that a mismatch fails."
     )
     return Result(case=LAST_COLUMN, **outcome("not-applicable", reason))
 
@@ -168,21 +168,26 @@ def check_columns(attempt: Attempt, weights: str, layers: list[int] | None) -> l
     assert request.reply
     if layers and len(layers) != request.saved.rows.shape[1]:
         columns = request.saved.rows.shape[1]
-        raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} columns.")
+        raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} layers.")
     logprobs = _served_logprobs(request.reply.prompt_logprobs, tokens)
     rows = request.saved.rows
     measured = _recompute(weights, rows=rows, layers=layers, tokens=tokens, logprobs=logprobs)
     found, fields = _ColumnVerdicts(measured, layers), {"model": measured["architecture"]}
     if not (found.checked or damage):
         reason = (
-            "No column could be matched to the embedding, one of the first layers or the last "
-            "layer. Pass the server's layer ids with --layers."
+            "None of the layer ids in --layers could be checked. --weights can check only the "
+            "embedding, one of the first few layers and the last layer."
+            if layers
+            else "No saved layer could be matched to the embedding, one of the first layers or the "
+            "last layer. Pass the server's layer ids with --layers."
         )
         fields |= outcome("no-evidence", reason)
     result = result_of(COLUMNS, attempt, None, found.findings or damage, **fields)
     result.notes += found.notes + measured["notes"]
     if rest := [str(n) for n in range(len(measured["errors"])) if n not in found.checked]:
-        result.notes.append(f"Columns not compared with the weights: {', '.join(rest)}.")
+        result.notes.append(
+            f"Saved layers (columns) not checked with --weights: {', '.join(rest)}."
+        )
     last = len(measured["errors"]) - 1
     if layers or last in found.checked:
         return [result]

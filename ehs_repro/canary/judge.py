@@ -36,7 +36,7 @@ def _norms(vectors: Any) -> Any:
 
 @dataclass(frozen=True)
 class Scale:
-    """The typical position and spread of each saved layer's vectors, used to normalise errors."""
+    """The median and spread of each saved layer's vectors, which make errors relative."""
 
     centre: Any
     """Each saved layer's element-wise median vector."""
@@ -75,7 +75,11 @@ class Scale:
 
 @dataclass(frozen=True)
 class Noise:
-    """How much a server's hidden states vary between equal prompts and between different tokens."""
+    """A server's numerical noise, and the size of a real error to compare it with.
+
+    The noise (`level`) is how much hidden states differ between two requests with the same tokens.
+    A real error (`signal`) is how much the states of two different tokens differ.
+    """
 
     scale: Scale
     level: Any
@@ -125,7 +129,7 @@ def measure_noise(reference: SavedFile, prefixes: list[SavedFile]) -> Noise | No
 
 
 class Suspicion(NamedTuple):
-    """A finding that may still need to be confirmed by repeating the scenario."""
+    """A fault seen in a saved file, and whether it is certain or could be numerical noise."""
 
     finding: Finding
     is_certain: bool
@@ -151,7 +155,10 @@ def _source_of(
     assert other
     near = min(noise.tolerance[column], error / 3) * noise.scale.unit_for(saved.rows[row])[column]
     for elsewhere in np.flatnonzero(_norms(other.rows[row] - vector) <= near):
-        return "other-layer", f"column {column} holds the states that belong in column {elsewhere}"
+        return (
+            "other-layer",
+            f"column {column} holds another layer's states, which belong in column {elsewhere}",
+        )
     for number, owner in sorted(enumerate(files), key=lambda each: each[1] is not other):
         if owner is saved or owner.rows is None or owner.rows.shape[1:] != saved.rows.shape[1:]:
             continue
@@ -190,10 +197,11 @@ def _is_far_outside(errors: Any, noise: Noise) -> bool:
 
 
 def _columns_that_ignore_the_last_token(saved: SavedFile, noise: Noise) -> Any:
-    """Return a mask of the saved layers whose last row did not change with the last token.
+    """Return a mask of the saved layers whose last row wrongly ignores a change of the last token.
 
-    `saved` is the file of a prompt that differs from that of `saved.reference` only in its last
-    token, so its last row should differ in every layer.
+    `saved` is the file of a prompt that has the same leading tokens as `saved.reference`, but
+    another token at its last position. That row should therefore differ between the two files in
+    every layer.
     """
     other, last = saved.reference, len(saved.tokens) - 1
     if not len(noise.scale.errors(saved)) or saved.faults or not other or other.faults:
@@ -290,7 +298,10 @@ def _file_faults(saved: SavedFile, noise: Noise | None) -> list[Finding]:
         )
         faults.append(Finding(kind="wrong-token-ids", message=message))
     if noise and saved.shape and saved.shape[1] != len(noise.level):
-        message = f"the saved file has {saved.shape[1]} columns, but others have {len(noise.level)}"
+        message = (
+            f"the file has {saved.shape[1]} saved layers, but the server's earlier files had "
+            f"{len(noise.level)}"
+        )
         faults.append(Finding(kind="wrong-shape", message=message))
     return faults
 
@@ -316,10 +327,11 @@ def suspicions(files: list[SavedFile], noise: Noise | None) -> list[Suspicion]:
 
 
 def suspect_rows(found: list[Suspicion], files: list[SavedFile]) -> dict[tuple[int, int], int]:
-    """Map each (request number, row) in `found` to a hash of the tokens that lead up to that row.
+    """Map each (request number, row) in `found` to a hash of its token and the 16 before it.
 
-    If the same row is wrong when the scenario is repeated, the hash shows whether the text was
-    different, which rules out noise that depends on the text.
+    `found` holds the suspected faults in `files`. If the same row is wrong when the scenario is
+    repeated, the hash shows whether the text was different, which rules out noise that depends on
+    the text.
     """
     return {
         (request, row): hash(tuple(files[request].tokens[max(row - _WINDOW, 0) : row + 1]))

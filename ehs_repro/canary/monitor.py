@@ -175,8 +175,8 @@ class Monitor:
         """If the server's model, release or hidden states have changed, say so and return True.
 
         The server's settings and noise are then measured again. If the hidden states changed with
-        neither an outage (`after_outage`) nor a sign of a restart, a result that does not pass is
-        also recorded.
+        neither an outage (`after_outage`) nor a sign of a restart, they may be corrupt. A failure
+        is then recorded, or an inconclusive result if /metrics cannot rule out a restart.
         """
         before, now = self._canary.info, self._server.describe(self._settings.model)
         if _identity(now) != _identity(before):
@@ -222,10 +222,11 @@ class Monitor:
             self._summary.suspect_since = self._summary.last_good_round
 
     def _is_intermittent(self, failed: list[str]) -> bool | None:
-        """Repeat each failed scenario up to three times. Return False if one fails every time.
+        """Return whether the fault is intermittent, by repeating each failed scenario three times.
 
-        Otherwise return True. Return None, without repeating, if no earlier pass over the scenarios
-        succeeded or if the engine died.
+        The result is False if some scenario in `failed` fails in all three repeats, and otherwise
+        True. It is None, and nothing is repeated, if the engine died or if the server never passed
+        a whole round of scenarios.
         """
         if not self._summary.last_good_round or any(self.results[n].engine_died for n in failed):
             return None
@@ -263,6 +264,9 @@ def _changed_without_a_restart(is_same_process: bool) -> Result:
     if not is_same_process:
         reason = f"{_ROWS_CHANGED} There is no sign of a restart, so the states may be corrupt."
         return Result(case=BASELINE, **outcome("no-evidence", reason))
-    reason = f"{_ROWS_CHANGED} /metrics shows that the server has not restarted."
+    reason = (
+        f"{_ROWS_CHANGED} /metrics shows that the server has not restarted, so this counts as "
+        "corruption."
+    )
     findings = [Finding(kind="wrong-values", message=reason)]
     return Result(case=BASELINE, findings=findings, **outcome("vllm", reason))

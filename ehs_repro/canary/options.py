@@ -34,7 +34,10 @@ class CanaryOptions(ReportOptions):
     ] = None
     layers: Annotated[
         str | None,
-        Option(metavar="IDS", help="The layer ids that the server saves. Needs --weights."),
+        Option(
+            metavar="IDS",
+            help="With --weights, the layer ids that the server should save, such as 2,15,27,30.",
+        ),
     ] = None
     every: Annotated[
         float | None,

@@ -77,9 +77,10 @@ class Canary:
         )
 
     def _require_no_risk(self, scenario: Scenario) -> None:
-        """Raise NotApplicableError if the scenario triggers a known crash of this vLLM release.
+        """Raise NotApplicableError if the scenario may trigger a known crash of this vLLM release.
 
-        The scenario is then skipped. With --risky, nothing is raised.
+        The scenario is then skipped. An unknown release is assumed to have every known crash. With
+        --risky, nothing is raised.
         """
         release = self.info.release
         for bug in map(records.bug, () if self._settings.is_risky else scenario.fatal_bugs):
@@ -112,8 +113,8 @@ class Canary:
     def _columns(self) -> list[Result]:
         if not self._settings.weights:
             raise NotApplicableError(
-                "Pass --weights to check which layer each column holds. Without it, the server's "
-                "files are only compared with each other."
+                "Pass --weights to check that the server saves the right layers. Without it, the "
+                "server's files are only compared with each other."
             )
         return check_columns(self._new_attempt(True), self._settings.weights, self._settings.layers)
 
@@ -135,7 +136,9 @@ class Canary:
     def run_round(self, is_light: bool) -> Iterator[Result]:
         """Run each selected scenario once, with a reduced load if `is_light`. Yield the results.
 
-        Raises ServerGoneError if the server stops answering.
+        A failure seen while measuring the server's noise is yielded first. The check of the saved
+        layers against --weights runs only in the first round. Raises ServerGoneError if the server
+        stops answering.
         """
         yield from self.baseline.take_failures()
         if self._rounds == 0 and COLUMNS in self._settings.scenarios:

@@ -162,7 +162,11 @@ def prefix_hit(attempt: Attempt) -> None:
 
 
 def repeated_block(attempt: Attempt) -> None:
-    """Send a prompt that repeats a cached block later on, where it must not be a cache hit."""
+    """Send a prompt that starts with two cached KV blocks, and then repeats the second's tokens.
+
+    The repeats are at other positions, so the server must not take their states from the prefix
+    cache.
+    """
     block_size = _require_a_prefix_cache(attempt, 4)
     text = attempt.prompt(2 * block_size + 3)
     _send_after_caching(
@@ -277,10 +281,11 @@ def disconnect(attempt: Attempt) -> None:
 
 
 def long_prompt(attempt: Attempt) -> None:
-    """Send the longest prompt that the token budget allows, and then a slightly shorter prefix.
+    """Send the longest prompt that the limits allow, and then a slightly shorter prefix of it.
 
-    The budget limits the tokens that one pass over the scenarios sends. The two lengths put the
-    last prefill chunk and the last sliding window on different rows.
+    The limits are --max-tokens, the server's --max-model-len, and half of the tokens that this pass
+    over the scenarios may still send. The two lengths put the last prefill chunk and the last
+    sliding window on different rows.
     """
     text = attempt.prompt(max(attempt.spare_tokens // 2, _SHORT))
     reference = attempt.send_alone(text)
@@ -300,7 +305,7 @@ def length_limit(attempt: Attempt) -> None:
         or 2 * max_model_len > attempt.spare_tokens
     ):
         raise NotApplicableError(
-            f"Raise --max-tokens to test the server's length limit of {max_model_len} tokens."
+            f"Raise --max-tokens to test a prompt at the server's limit of {max_model_len} tokens."
         )
     salt = secrets.token_hex(16)
     reference = attempt.send_alone(attempt.prompt(max_model_len - 1), cache_salt=salt)
@@ -310,7 +315,9 @@ def length_limit(attempt: Attempt) -> None:
         )
     attempt.conditions.add("length-limit")
     if attempt.connection.info.caches_prefixes is not False:
-        attempt.confirm(hits[0] > 0, "a prefix cache hit at the length limit", "prefix-hit")
+        attempt.confirm(
+            hits[0] > 0, "a prefix cache hit on the longest possible prompt", "prefix-hit"
+        )
 
 
 def two_completions(attempt: Attempt) -> None:
@@ -337,7 +344,11 @@ def stop_string(attempt: Attempt) -> None:
 
 
 def early_disconnect(attempt: Attempt) -> None:
-    """Disconnect from long prompts during their prefill, and from one queued behind another."""
+    """Send long prompts, and disconnect before they are answered, so that vLLM aborts them.
+
+    Three disconnects are timed to occur during the prefill. A fourth is timed to occur while the
+    request is still queued behind another.
+    """
     text = attempt.prompt(max(attempt.spare_tokens // 8, _SHORT))
     started = time.monotonic()
     reference = attempt.send_alone(text)

@@ -151,7 +151,11 @@ class Storage:
 
     @property
     def _short_wait(self) -> float:
-        """The seconds to wait for a file that may never be written."""
+        """How many seconds to wait for a file that the server may never write.
+
+        That is 5 s, or twice the longest wait for a file so far if that is more, but at most
+        --timeout.
+        """
         return min(self._timeout, max(_SECONDS_FOR_A_LATE_FILE, 2 * self._longest_wait))
 
     @property
@@ -162,8 +166,9 @@ class Storage:
     def _wait_until_complete(self, path: Path, saved: SavedFile) -> bool:
         """Wait for the server to finish writing a file, and return whether the file exists.
 
-        A fault is added to `saved` if the file's `.lock` is missing, is released before the file is
-        complete, or is never released. In the last case, return False.
+        A fault is added to `saved` if the file's `.lock` is missing although earlier files had one,
+        is released before the file is complete, or is not released in time. In the last case,
+        return False.
         """
         lock, started = Path(f"{path}{_LOCK}"), time.monotonic()
 
@@ -286,15 +291,15 @@ class Storage:
         self._has_locks = self._has_timed_out = False
 
     def forget(self, name: str) -> None:
-        """Stop looking for the files of the request with this id."""
+        """Stop tracking the request with the id `name`, so that cleanup ignores its files."""
         del self._pending[name]
 
     def clean_up(self, is_final: bool) -> None:
         """Remove test files that were written late, and stop tracking old requests.
 
-        With `is_final`, stop tracking all requests. If a dropped request timed out and has no file
-        yet, add a glob for its file to `left_behind`, the list of files that the user is asked to
-        remove.
+        A request is old once twice --timeout has passed. With `is_final`, all requests count as
+        old. If an old request timed out and has no file yet, add a glob for its file to
+        `left_behind`, the list of files that the user is asked to remove.
         """
         files = self._files_of([*self._pending])
         for name, path in files:

@@ -65,9 +65,10 @@ def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
         )
     for column in noise.too_noisy_columns:
         return (
-            f"The server is too noisy to detect wrong rows. In column {column}, rows that should "
-            f"be equal have a relative error of {noise.level[column]:.2g}, and rows of different "
-            f"tokens differ by only {noise.signal[column]:.2g}."
+            "The server is too noisy to detect wrong rows. In one saved layer (column "
+            f"{column}), rows that should be equal have a relative error of "
+            f"{noise.level[column]:.2g}, and rows of different tokens differ by only "
+            f"{noise.signal[column]:.2g}."
         )
     return None
 
@@ -78,8 +79,9 @@ def judge_scenario(
     """Run the scenario `name` by calling `send`, and return its result.
 
     If some rows differ from those of the same tokens sent alone, by an amount that could be
-    numerical noise, the scenario is repeated up to six times with new text. With `is_long`, which
-    marks a costly scenario, scattered wrong rows are accepted as noise without repeating.
+    numerical noise, the scenario is repeated up to six times with new text. It fails if the same
+    rows stay wrong. Scattered wrong rows are accepted as noise without repeating if `is_long` marks
+    the scenario as costly, or if `noise` suggests an MoE model.
     """
     first = send()
     first.connection.files_compared += judge.count_compared(first.saved, noise)
@@ -119,7 +121,7 @@ def judge_scenario(
     result = result_of(name, first, noise, [])
     if outliers := sum(len(finding.rows) for finding in findings):
         result.notes.append(
-            f"Outlier rows that were accepted as noise, such as MoE routing flips: {outliers}."
+            f"Number of outlier rows accepted as noise, such as MoE routing flips: {outliers}."
         )
     return result
 

@@ -118,7 +118,10 @@ class Case(Table):
 
     @property
     def has_processes(self) -> bool:
-        """Whether vLLM starts processes of its own."""
+        """Whether vLLM runs in several processes for this case, rather than in a single one.
+
+        That is so with the server, with several ranks, or with the `mp` executor.
+        """
         own_worker = self.engine.get("distributed_executor_backend") == "mp"
         return self.uses_server or self.ranks > 1 or own_worker
 
@@ -128,14 +131,19 @@ class Case(Table):
 
     @property
     def extracts(self) -> bool:
-        """Whether the case runs hidden-state extraction."""
+        """Whether the case runs hidden-state extraction.
+
+        It does unless it has no layer ids, has a `drafts` table, or uses a model that cannot
+        extract.
+        """
         return bool(self.layers) and self.drafts is None and traits_of(self.model).extracts
 
     @property
     def real_drafts(self) -> Drafts | None:
-        """The speculative decoding settings if the model is a real architecture, or else None.
+        """The case's `drafts` table if it runs one of vLLM's own drafters, and otherwise None.
 
-        Only a real architecture runs with one of vLLM's own drafter models.
+        That needs a real architecture as the model. A built-in test model has only test drafters
+        and ngram.
         """
         return self.drafts if self.has_architecture else None
 
@@ -231,9 +239,9 @@ class Case(Table):
         """
         if self.soak and (self.has_processes or self.real_drafts or self.storage):
             raise ValueError(
-                "soak needs one process, so it cannot be combined with the server or several "
-                "ranks. It also cannot be combined with a real drafter or the storage key. "
-                "Remove the soak key or the conflicting one"
+                "soak needs one process, so it cannot be combined with the server, several ranks "
+                "or the mp executor. It also cannot be combined with the storage key, or with "
+                "[drafts] on a real architecture. Remove the soak key or the conflicting one"
             )
         has_text = self.uses_server or any(r.stop or r.prompt_embeds for r in self.requests)
         if self.high_token_ids and (self.model != "stamped" or self.drafts or has_text):

@@ -67,10 +67,11 @@ class Edit(Table):
         return start, end + 1
 
     def applied_to(self, source: str) -> str:
-        """Return the source with this edit applied.
+        """Return the text of a vLLM source file, `source`, with this edit applied.
 
-        The source is returned unchanged if it already has the edit, or if the edit is for other
-        releases.
+        The text is returned unchanged if it already has the edit, or if `if_it_has` or
+        `unless_it_has` shows that the edit is for other vLLM releases. Raise UnrecognisedError
+        unless the text to be edited occurs exactly once.
         """
         if self.if_it_has not in source or (self.unless_it_has and self.unless_it_has in source):
             return source
