@@ -61,18 +61,20 @@ def from_vllm(ids: list[int], destination: Convention) -> list[int]:
 def inner_ids(ids: list[int], source: Convention, num_layers: int) -> list[int]:
     """Return the sorted vLLM layer ids of the hidden states that a drafter takes as inputs.
 
-    `ids` are in the `source` tool's convention. Id `num_layers`, the last layer's output, is
-    normally left out. It stays only if `ids` include it and the tool's id i means the output of
-    layer i, as in TorchSpec, because such tools list nothing but drafter inputs.
+    `ids` are in the `source` tool's convention. The result normally omits vLLM's id `num_layers`,
+    the last layer's output, which is saved as the training target and not as an input. The
+    exception is a tool such as TorchSpec, whose id i means the output of layer i. Such a tool lists
+    only drafter inputs, so if `ids` name the last layer, the result keeps it.
     """
     in_vllm = to_vllm(ids, source, num_layers)
     return in_vllm if source.offset and num_layers - 1 in ids else in_vllm[:-1]
 
 
 def settings_for(inner: list[int], num_layers: int) -> dict[str, str]:
-    """Map each tool's name to the option that selects these layer ids, or to why no option can.
+    """Map each tool's name to the setting that makes the tool use the layer ids in `inner`.
 
-    `inner` holds the vLLM ids of the hidden states that the drafter takes as inputs.
+    `inner` holds the vLLM ids of the hidden states that the drafter takes as inputs. For a tool
+    that cannot express those ids, the value is a phrase that says why.
     """
     ids, outputs = sorted({*inner, num_layers}), [layer - 1 for layer in inner]
     spaced = " ".join(map(str, inner))

@@ -63,8 +63,8 @@ ExpectKnown = Annotated[
     bool,
     Option(
         "--expect-known",
-        help="Accept failures caused by the bugs that ehs-repro knows this vLLM release to have, "
-        "and fail if such a bug does not occur.",
+        help="Do not count a failure if it is caused by a bug that this vLLM release is known to "
+        "have. Instead, count it as a failure if a case does not reproduce its known bug.",
     ),
 ]
 DiskGigabytes = Annotated[
@@ -181,7 +181,7 @@ class InstallationOptions:
         Option(
             metavar="RELEASE",
             help="The release that supplies the dependencies when --vllm is a checkout or a wheel. "
-            "Default: the nearest release.",
+            "Default: the newest release that is not later than that checkout or wheel.",
         ),
     ] = None
 
@@ -202,8 +202,9 @@ class RunOptions:
         ReferenceChoice | None,
         Option(
             metavar="KIND",
-            help="What computes the expected hidden states of a real architecture: 'transformers', "
-            "or 'vllm' run without extraction.",
+            help="Where the expected hidden states come from when the model is a real "
+            "architecture, not a built-in test model: 'transformers', or 'vllm' for a separate "
+            "vLLM run with extraction off.",
         ),
     ] = None
     patch: Patches = None

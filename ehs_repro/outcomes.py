@@ -24,7 +24,7 @@ Cause = Literal[
 
 
 class CauseTraits(NamedTuple):
-    """What one reason for not passing implies, such as a verdict of fail, skip or error."""
+    """The properties of one `Cause`, a reason why a case did not pass, such as its verdict."""
 
     verdict: Verdict = "error"
     keeps_observations: bool = False
@@ -108,7 +108,10 @@ draft tokens.
 
 
 class KindTraits(NamedTuple):
-    """What one kind of fault, such as "zeros" or "crash", means for the user and for later runs."""
+    """The properties of one `Kind` of finding, such as "zeros" or "crash".
+
+    They say what harm the fault does, and whether a rerun is needed before vLLM is blamed for it.
+    """
 
     effect: Effect = "corrupts-data"
     kills_engine: bool = False

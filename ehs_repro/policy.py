@@ -84,11 +84,11 @@ def status_of(judged_results: Iterable[Result]) -> Exit:
 
 
 def with_final_verdict(case_result: ResultWithExpectation) -> Result:
-    """Return the result, adjusted for what was expected of the case.
+    """Return a case's result, adjusted for the failures and skips that were expected of the case.
 
-    An unexpected skip becomes an error, a model that the user did not name and that cannot run
-    becomes a skip, and `expectation` says whether the findings are the known bugs that were
-    expected.
+    A skip for a feature that this vLLM release should have becomes an error. An error becomes a
+    skip if the model cannot run and the user did not ask for it by name. The result's `expectation`
+    field is set to say whether the findings are exactly the expected known bugs.
     """
     result, expected = case_result
     result = _compare_with_recorded_skips(result, expected)
@@ -133,8 +133,9 @@ def answer_of(status: Exit) -> Answer:
 def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
     """Translate an exit status for `git bisect run`, which would read 2 and 3 as a bad commit.
 
-    Those two become 125 (skip this commit) if `depends_on_commit`, which means that another commit
-    might not have the problem. Otherwise they become 128 (abort the bisection).
+    Statuses 2 (bad input) and 3 (an error) become 125 (skip this commit) if `depends_on_commit`,
+    which means that another commit might not have the problem. Otherwise they become 128 (abort the
+    bisection). Other statuses are unchanged.
     """
     if status not in (Exit.BAD_INPUT, Exit.NO_VERDICT):
         return status
@@ -144,8 +145,9 @@ def status_for_git(status: Exit, depends_on_commit: bool) -> Exit:
 def outcome(cause: Cause | None, reason: str) -> dict[str, Any]:
     """Return keyword arguments for `Result`: `cause`, `reason`, and the verdict that they imply.
 
-    `cause` is why the case did not pass, or None for a pass. The arguments also include
-    `bad_input`, and for a pass a `max_abs_diff` of 0.
+    `cause` is the category of why the case did not pass, or None for a pass, and `reason` is the
+    message for the user. The dictionary also sets `bad_input`, to whether `cause` is "bad-input",
+    and for a pass sets `max_abs_diff` to 0.
     """
     verdict = CAUSES[cause].verdict
     fields = {"cause": cause, "reason": reason, "verdict": verdict}
@@ -162,10 +164,11 @@ def _with_cause(result: Result, cause: Cause, reason: str, **changes: Any) -> Re
 
 
 def _cause_for_exit_status(result: Result) -> Cause | None:
-    """Return why the case did not pass, adjusted for known bugs, as input for `exit_status`.
+    """Return the cause (the reason for not passing) that this result gives to `exit_status`.
 
-    An expected failure counts as a pass (None). An expected bug that did not occur counts as a
-    failure ("vllm").
+    That is `result.cause`, with two exceptions. A case that failed only in expected ways gives
+    None, like a pass. A case that should have failed from a known bug, but did not, gives "vllm",
+    like a failure.
     """
     if result.expectation == "missing":
         return "vllm"
@@ -175,10 +178,10 @@ def _cause_for_exit_status(result: Result) -> Cause | None:
 def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
     """Turn the result into an error if vLLM lacked a feature that this release should have.
 
-    cases/records/skips.toml lists the features that each release lacks. For any other feature, it
-    is more likely that vLLM renamed something that ehs-repro uses than that it dropped the feature.
-    A failed result stays failed, and the error is added to `gaps`, its list of tests that could not
-    be completed.
+    cases/records/skips.toml lists the features that each release is known to lack. If any other
+    feature seems to be missing, vLLM has probably renamed something that ehs-repro uses. If the
+    case failed, it stays failed, and the error is appended to `result.gaps`, the list of its tests
+    that could not be completed.
     """
     unrecorded = [
         feature for feature in result.lacks if feature not in expected.unsupported_features
@@ -187,10 +190,10 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
         return result
     why = result.reason if result.skipped else f"the feature '{unrecorded[0]}' seems to be missing."
     reason = (
-        "ehs-repro would skip this test because vLLM seems to lack a feature, but no such skip is "
-        "recorded in its list for this vLLM release. This is probably a fault in ehs-repro, "
-        "because vLLM may have renamed something that it uses. Upgrade ehs-repro, or report this "
-        f"to its maintainers. The reason for the skip: {why}"
+        "This test could not run, because vLLM seems to lack a feature that it needs. That counts "
+        "as an error instead of a skip, because no such skip is recorded for this vLLM release. "
+        "Probably vLLM has renamed something that ehs-repro uses. Upgrade ehs-repro, or report "
+        f"this to ehs-repro's maintainers. Details: {why}"
     )
     if result.failed:
         gaps = [*result.gaps, Gap(cause="harness", reason=reason)]
@@ -199,11 +202,12 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
 
 
 def _reclassify_if_not_run(result: Result, expected: Expected) -> Result:
-    """Decide whether a case that could not run is a skip or an error, by who chose its settings.
+    """Return the result of a case that could not run as a skip or an error, as the context needs.
 
-    If ehs-repro chose the model or generated the settings, the result becomes a skip, unless the
-    model is known to run on this release. If the settings are those of the user's server, a skip
-    becomes bad input.
+    If the model cannot run and the user did not ask for it by name, the error becomes a skip,
+    unless the model ran on this vLLM release before. If vLLM refused settings that a random search
+    generated, the result also becomes a skip. If the settings are those of the user's own server, a
+    skip becomes a bad-input error. Any other result is returned unchanged.
     """
     is_unknown = result.bad_input and bool(result.missing)
     cannot_run = CAUSES[result.cause].model_cannot_run or is_unknown
@@ -225,9 +229,11 @@ def _reclassify_if_not_run(result: Result, expected: Expected) -> Result:
 def _compare_with_recorded_bugs(result: Result, expected: Expected) -> Result:
     """Set the result's `expectation` by comparing its findings with the known bugs expected of it.
 
-    It is "known" if an expected bug explains every finding and every expected bug occurred, or if
-    every finding is ignored. It is "missing" if the case did not fail, and otherwise "different".
-    Unexplained findings are moved to the front.
+    The value is "known" if expected bugs explain all the findings and every expected bug occurred,
+    or if `expected` tolerates every finding. It is "missing" if a bug was expected but the case did
+    not fail, and "different" if the case failed in another way. It stays unset if no bug is
+    expected on this release, if the case ended in an error, or if it was skipped and is optional.
+    Findings that no expected bug explains are moved to the front.
     """
     bugs = [bug for bug in expected.bugs if bug.affects(expected.release)]
     if result.failed and _is_ignored(result, expected):
@@ -259,9 +265,9 @@ def _compare_with_recorded_bugs(result: Result, expected: Expected) -> Result:
 def _is_ignored(result: Result, expected: Expected) -> bool:
     """Return True if the result has findings and `expected` tolerates all of them.
 
-    A finding is tolerated if its bug is in `expected.ignored` or, with `warns_of_aborts`, if it
-    affects only an aborted request's file. A failure to start the engine is never tolerated,
-    because nothing else was tested.
+    A finding is tolerated if its bug is in `expected.ignored`. If `expected.warns_of_aborts` is
+    set, so is a finding that affects only an aborted request's file. A failure to start the engine
+    is never tolerated, because nothing else was tested.
     """
     has_started = bool(result.requests)
     accepted = [

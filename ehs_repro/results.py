@@ -125,7 +125,10 @@ Condition = Literal[
 
 CONDITIONS: dict[Condition, str] = {
     "abort-decoding": "A request is aborted after it has generated at least one token.",
-    "abort-in-last-block": "A request is aborted when its prompt's last block is partly computed.",
+    "abort-in-last-block": (
+        "A request is aborted in the middle of prefill, when only part of its prompt's last cache "
+        "block has been computed."
+    ),
     "abort-queued": "A request is aborted before it was ever scheduled.",
     "abort-running": "A request is aborted after it was scheduled at least once.",
     "async-scheduling": "The engine runs with async scheduling.",
@@ -135,23 +138,28 @@ CONDITIONS: dict[Condition, str] = {
     ),
     "block-edge": "A prompt's length is within one token of a multiple of the block size.",
     "block-reuse": "A request without a prefix cache hit is given a block that was used before.",
-    "chunked-prefill": "A step ends before the end of a request's prompt.",
+    "chunked-prefill": (
+        "A step computes only part of a request's prompt, and leaves the rest for later."
+    ),
     "cross-rank-padding": (
-        "A data-parallel rank's batch is padded beyond its own CUDA graph size, to match another "
-        "rank."
+        "A data-parallel rank's batch is padded to match another rank's, beyond the CUDA graph "
+        "size that it would need by itself."
     ),
     "decode-step": "A request runs a step after its whole prompt has been computed.",
     "decode-without-new-block": "A decode step allocates no new block for its request.",
     "draftless-step": "With speculation on, a request decodes one token with no draft tokens.",
-    "drafts-accepted": "The target model accepts all the draft tokens of a drafting step.",
-    "drafts-mixed": "The target model accepts only some of the draft tokens of a drafting step.",
-    "drafts-rejected": "The target model rejects all the draft tokens of a drafting step.",
+    "drafts-accepted": "In one step, the target model accepts all of a request's draft tokens.",
+    "drafts-mixed": "In one step, the target model accepts only some of a request's draft tokens.",
+    "drafts-rejected": "In one step, the target model rejects all of a request's draft tokens.",
     "dummy-batch": "A worker runs a dummy batch, as an idle data-parallel rank does.",
     "embedding-id": "A saved file that was verified includes layer id 0, the embedding.",
     "final-id": "A saved file that was verified includes layer id N, the last layer's output.",
     "fp8-cache": "An attention layer has an fp8 KV cache.",
     "full-cache": "A scheduled step leaves the cache with no free blocks.",
-    "graph-edge": "A batch's token count is within one of a CUDA graph capture size above 4.",
+    "graph-edge": (
+        "A batch's token count is equal to, one below or one above a CUDA graph capture size. "
+        "Capture sizes up to 4 do not count."
+    ),
     "graph-replay": "A batch runs by replaying a CUDA graph.",
     "high-block": "A request holds a block whose number is above 65,536.",
     "high-token-id": "A prompt contains a token id above 65,536.",
@@ -176,42 +184,54 @@ CONDITIONS: dict[Condition, str] = {
     ),
     "one-token-prompt": "A request's first step computes only one prompt token, at position 0.",
     "output-rows": (
-        "With `include_output_tokens`, a file is checked for the rows of generated tokens."
+        "A request sets `include_output_tokens`, and ehs-repro checks the hidden states saved for "
+        "its generated tokens."
     ),
     "own-process": "A model runner is in a different process from the scheduler.",
     "padded-replay": "A recurrent layer runs in a CUDA graph replay that has padding rows.",
     "padded-short-group": (
-        "In a padded CUDA graph replay, a GDN layer gets fewer tokens for a request than one plus "
-        "the number of speculative tokens."
+        "In a padded CUDA graph replay, a Gated DeltaNet layer gets a speculative decode request "
+        "with fewer than the usual `1 + num_speculative_tokens` tokens."
     ),
     "padded-write": "A write to the hidden-state cache includes padding rows.",
     "padding-while-last-slot-live": (
-        "A write includes padding rows while the last slot of the hidden-state cache holds a "
-        "request's row."
+        "A write to the hidden-state cache includes padding rows (slot -1) while the cache's last "
+        "slot, which they could overwrite, holds a request's data."
     ),
     "past-drafters-limit": "A sequence grows longer than the drafter's own `max_model_len`.",
-    "past-windows": "A prompt is computed beyond the widest sliding window or attention chunk.",
+    "past-windows": (
+        "Prefill reaches a prompt position beyond the size of the model's widest sliding window or "
+        "attention chunk."
+    ),
     "pipeline-stages": "The model runs on more than one pipeline-parallel stage.",
     "preemption": "The scheduler preempts a request.",
-    "prefill-after-prefill": "A request starts right after a batch that finished a prompt.",
+    "prefill-after-prefill": (
+        "A request's prefill starts in the batch right after one that finished a request's prefill."
+    ),
     "prefix-hit": "A request starts with some of its tokens already in the prefix cache.",
     "prompt-embeds": "A request whose prompt is given as embeddings is scheduled.",
     "prompt-logprobs": "A request's prompt logprobs are compared with their expected values.",
     "quantized-layers": "The loaded model has quantized weights.",
     "refusal": "vLLM rejects the settings, for the reason in the case file's `expect_refusal` key.",
     "repeated-block": (
-        "A request's prefix cache hit reaches the tokens that its `repeats` key copies from "
-        "another prompt."
+        "A prompt copies a range of tokens from another prompt (the request's `repeats` key), and "
+        "its prefix cache hit extends at least to the start of that range."
     ),
-    "repeated-token": "A request's expected output has a token twice in a row, before its end.",
+    "repeated-token": (
+        "The tokens that a request should generate include the same token twice in a row, not "
+        "counting the last token."
+    ),
     "runner-v1": "vLLM uses model runner V1.",
     "runner-v2": "vLLM uses model runner V2.",
     "sequence-parallel": "vLLM runs the mixture-of-experts layers with sequence parallelism.",
     "several-completions": "At least two completions of a request with `n` above 1 are scheduled.",
-    "several-prompts": "One server response answers more than one prompt.",
+    "several-prompts": (
+        "One HTTP request carries several prompts, and the server answers them in a single "
+        "response."
+    ),
     "short-group": (
-        "At `max_model_len`, a request's decode step has fewer tokens than one plus the number of "
-        "speculative tokens."
+        "A request reaches `max_model_len`, so its decode step has fewer than the usual `1 + "
+        "num_speculative_tokens` tokens."
     ),
     "stop-string": "A request ends at its stop string.",
     "storage-failure": (
@@ -293,7 +313,11 @@ class Finding(_Record):
 
     @property
     def is_misplaced(self) -> bool:
-        """Whether the wrong rows hold data of another position or request, or of a padding row."""
+        """Whether the wrong rows hold values that belong elsewhere.
+
+        The values may be those of another position, another request, a padding row or a draft
+        token.
+        """
         return self.traits.is_misplaced or self.detail == "stray-draft"
 
     @property
@@ -349,7 +373,10 @@ class CacheMap(_Record):
 
 
 class Gap(_Record):
-    """Why an extra run of a failed case, such as one on two ranks, neither passed nor failed."""
+    """A test within a failed case that neither passed nor failed, and the reason why.
+
+    An example is a follow-up run on two ranks that ended in an error.
+    """
 
     cause: Cause
     reason: str
@@ -485,16 +512,20 @@ class Result(_Record):
 
     @property
     def needs_control(self) -> bool:
-        """Whether to rerun without extraction or the drafter before blaming vLLM for the failure.
+        """Whether a control run is needed before vLLM is blamed for this failure.
 
-        This is so if a model that ehs-repro built wrongly could also explain a finding, such as a
-        crash.
+        A control run repeats the case without hidden-state extraction, or without the drafter. It
+        is needed for findings such as a crash, which could also come from ehs-repro having built
+        the model wrongly. In that case the control run fails too.
         """
         return any(finding.traits.needs_control for finding in self.findings)
 
     @property
     def accepted(self) -> bool:
-        """Whether the case failed only in expected ways, as by known bugs with --expect-known."""
+        """Whether the case failed, but in an expected way that does not affect the exit status.
+
+        An example is a failure caused only by known bugs, with --expect-known.
+        """
         return self.expectation == "known"
 
 

@@ -28,7 +28,7 @@ Changes = dict[str, tuple[str, str]]
 
 
 class _Journal(BaseModel):
-    """The on-disk record of which files fixes have changed."""
+    """The on-disk list of the vLLM source files that ehs-repro has edited to apply fixes."""
 
     version: Literal[1] = 1
     files: dict[str, list[str]] = {}
@@ -139,8 +139,9 @@ class _Package:
     def _restore_file(self, file: str) -> None:
         """Restore one source file and its bytecode from the saved originals.
 
-        Unchanged files are skipped. If a fix failed because a file could not be replaced, restoring
-        that file would fail too.
+        A file that still equals its original is not rewritten. That matters when undoing a fix that
+        failed because the file could not be replaced: rewriting the file would fail in the same
+        way.
         """
         originals = [self.originals / file, *_bytecode_of(self.originals / file)]
         for stale in _bytecode_of(self.folder / file):

@@ -119,7 +119,10 @@ def _pythons(wheels: list["Link"]) -> list[int]:
 
 
 def _require(release: Version, wheels: Wheels) -> list[int]:
-    """Return a release's usable minor Python versions, or raise InputError if it has none."""
+    """Return the minor versions of Python 3 for which the release has a wheel for this machine.
+
+    Raise InputError if there are none.
+    """
     own = wheels.get(Version(release.public), [])
     if pythons := _pythons(own):
         return pythons

@@ -64,8 +64,9 @@ def install_here(requirement: str) -> None:
 def _remove_unused(packages: Path) -> None:
     """Delete compilers, headers and other large files that the virtual GPU does not need.
 
-    Each file is truncated first, because uv's cache holds a hard link to it. That is safe because
-    only installs without the GPU libraries use that cache.
+    uv's cache holds a hard link to each file, so deleting alone would free no space. Each file is
+    therefore truncated first, which also empties the cached copy. That is safe because this cache
+    is used only for installs without the GPU libraries, which all delete these files.
     """
     for file in [file for pattern in _UNUSED_FILES for file in packages.glob(pattern)]:
         if file.is_file():

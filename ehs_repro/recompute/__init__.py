@@ -38,7 +38,7 @@ def recompute(
         yield from (json.loads(line) for line in process.stdout if line.startswith(b'{"'))
         if (status := process.wait()) == -signal.SIGKILL:
             advice = "; try --max-memory" if task == "whole_files" else ""
-            yield {"error": f"the model's process was killed, as when memory runs out{advice}"}
+            yield {"error": f"the model's process was killed, probably for lack of memory{advice}"}
         elif status:
             log.seek(0)
             yield {"error": f"the model's process ended with status {status}: {log.read()[-300:]}"}

@@ -86,8 +86,9 @@ def _logprob_errors(model: Any, tokens: list[int], column: Any, served: Any) -> 
     """Return how far the logprobs computed from one saved layer are from the server's, in nats.
 
     `column` holds that layer's states for `tokens`, and `served` holds the server's prompt
-    logprobs. The states are passed to the LM head in two ways: as the state "before" the final
-    norm, and as the state "after" it. The result has the mean absolute difference for each.
+    logprobs. The result has two mean absolute differences. For the key "before", the states are
+    taken to precede the final norm, so the norm and then the LM head are applied. For "after", they
+    are taken to be normalized already, so only the LM head is applied.
     """
     norm = decoder_parts(model)[1]
     nats = {}
@@ -107,11 +108,12 @@ def measure(request: dict[str, Any], saved: torch.Tensor, folder: Path) -> dict[
     model's name or folder (`weights`), the prompt (`tokens`), the server's prompt `logprobs`, and
     the expected layer ids (`layers`) or None. `folder` is for temporary files.
 
-    In the result, `errors[column][layer_id]` is the median relative distance from that recomputed
-    layer. `nats[column]` is the error against the server's logprobs when the column is passed
-    through the LM head. `nats_of_a_shift` is that error for the last column shifted by one row,
-    which shows how large the error of wrong rows is for this model. `depth` is the model's full
-    number of layers.
+    In the result, `errors[column][layer_id]` is the column's median relative distance from that
+    recomputed layer. Only the embedding and at most eight layers are recomputed. `nats[column]` is
+    the result of `_logprob_errors`: how far the server's logprobs are from those that the LM head
+    computes from the column. `nats` is empty for a model with several residual streams.
+    `nats_of_a_shift` is a baseline for wrong data: the same error after deliberately shifting the
+    last column by one token. `depth` is the model's full number of layers.
     """
     config = _load_config(request["weights"], folder)
     text, layers, tokens = config.get_text_config(), request["layers"], request["tokens"]

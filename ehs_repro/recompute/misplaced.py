@@ -1,8 +1,9 @@
-"""Finds the request and position whose hidden states a file's wrong rows really are.
+"""Finds out which request and token position a file's wrong rows really belong to.
 
-The rows are searched for among the model's states for the file's own tokens, and for the tokens of
-files written at about the same time. A match proves both that the file is damaged and that the
-files were generated with this model.
+The wrong rows are compared with the hidden states that the model computes for the file's own
+tokens, and for the tokens of files written at about the same time. A match at another position or
+in another request proves that the file is damaged. It also rules out the other explanation for
+wrong rows, that the file was generated with a different model.
 """
 
 from collections.abc import Iterator
@@ -29,10 +30,11 @@ class Window:
 
 
 def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[int]) -> list[Window]:
-    """Return up to four groups of three consecutive rows, spread over the row numbers in `wrong`.
+    """Return up to four groups of three consecutive wrong rows of a file, as `Window` objects.
 
-    `tokens` and `saved` are the file's token ids and hidden states. Several groups are needed,
-    because the wrong rows may come from more than one request.
+    `tokens` and `saved` are the file's token ids and hidden states, and `wrong` lists the numbers
+    of its wrong rows. The groups are spread evenly over those rows, because the wrong values may
+    come from more than one request.
     """
     last = _ROWS_TO_MATCH - 1
     starts = [row for row, end in zip(wrong, wrong[last:], strict=False) if end - row == last]
@@ -42,7 +44,10 @@ def windows_of(path: str, tokens: list[int], saved: torch.Tensor, wrong: list[in
 
 
 class Match(NamedTuple):
-    """A place in a token sequence where the model computes the values of some misplaced rows."""
+    """The place where a `Window` of three wrong rows really belongs.
+
+    At that position of some token sequence, the model computes the values that the rows hold.
+    """
 
     window: Window
     position: int
@@ -56,9 +61,10 @@ def find_windows(
 ) -> Iterator[Match]:
     """Run the model on `tokens`, and yield a Match for each of `windows` found in its states.
 
-    A window is three consecutive wrong rows of a saved file. Each of its vectors must be within the
-    relative distance `tolerance` of some layer's state. A position where `tokens` has the window's
-    own token ids does not count as a match.
+    A window is three consecutive wrong rows of a saved file. It is found at three consecutive
+    positions if each of its vectors is within the relative distance `tolerance` of some layer's
+    state there. Positions that have the same three token ids as the window are excluded. Only the
+    first match of each window is yielded.
     """
     shapes = [(*each.saved.shape[:2], len(tokens)) for each in windows]
     distances = [torch.full(shape, torch.inf) for shape in shapes]

@@ -65,8 +65,8 @@ def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0
     """Return each saved vector's relative distance from each layer's recomputed state.
 
     The result is [tokens, saved layers, layer ids 0 to N + 1], for a model with N layers. Id N + 1
-    is the state after the final norm. `floor` is each row's unavoidable quantization error, which
-    is subtracted first.
+    is the state after the final norm. `floor` is each row's unavoidable quantization error. It is
+    subtracted from the absolute distance, before dividing by the recomputed state's norm.
     """
     each = []
 
@@ -81,7 +81,10 @@ def distances(model: Any, tokens: list[int], saved: torch.Tensor, floor: Any = 0
 
 @dataclass
 class _Contents:
-    """The rows of a file that can be recomputed from token ids, without padding or images."""
+    """The rows of a saved file that can be recomputed from its token ids, and those token ids.
+
+    Padding rows are excluded, and so is every row from the first image, video or audio token on.
+    """
 
     tokens: list[int]
     rows: Any
@@ -93,9 +96,10 @@ class _Contents:
 
 
 def _contents(model: Any, sample: Any) -> _Contents:
-    """Select the rows of an open file that can be recomputed: no padding, and none after an image.
+    """Return the rows of an open file that can be recomputed from its token ids.
 
-    Raises MisfitError for token ids outside the model's vocabulary.
+    Rows that the file marks as padding are excluded, and so is every row from the first image,
+    video or audio token on. Raises MisfitError for token ids outside the model's vocabulary.
     """
     tokens = sample.token_ids()
     count, padding = min(len(tokens), sample.shape[0]), find_padding(sample, tokens)
@@ -115,8 +119,9 @@ def _contents(model: Any, sample: Any) -> _Contents:
 def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]:
     """Return the given rows as [rows, saved layers, hidden], and each row's fp8 underflow error.
 
-    The error is a bound on the distance lost when small values round to zero, and is 0 for a file
-    without fp8 scales. Raises MisfitError if the file's hidden size is not `hidden`.
+    That error is the largest L2 distance by which a vector can have moved because fp8 rounded its
+    small values to zero. It is 0 for a file without fp8 scales. Raises MisfitError if the file's
+    hidden size is not `hidden`.
     """
     width = sample.shape[2]
     if width != hidden and not (sample.has_unknown_layer_width and width % hidden == 0):
@@ -128,12 +133,12 @@ def _saved_rows(sample: Any, rows: Any, hidden: int) -> tuple[torch.Tensor, Any]
 
 
 def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[int | None]:
-    """Identify each saved layer (column) of a file: return the layer id that most rows match.
+    """Return, for each layer saved in a file, the id of the model's layer that it really holds.
 
-    A row matches the nearest layer within `TOLERANCE`. The id is None if no row matches any layer.
-    `row_distances` is [rows, columns, layer ids]: each saved vector's relative distance from each
-    recomputed layer. A tie is resolved in favour of the id that the user's `layers` gives for the
-    column.
+    `row_distances` is [rows, saved layers, layer ids]: each saved vector's relative distance from
+    each recomputed layer. Each row votes for the nearest layer id, if that is within `TOLERANCE`,
+    and the id with the most votes wins. The entry is None if no row votes. In a tie, the id that
+    the user gave in `layers` for that saved layer is preferred.
     """
     # Neighbouring layers can both be within the tolerance, so the nearest one wins.
     nearest, close, columns = (
@@ -151,10 +156,10 @@ def _layers_held(row_distances: torch.Tensor, layers: list[int] | None) -> list[
 
 
 def _shows_damage(errors: Any) -> bool:
-    """Return True if some rows clearly match the model and others clearly do not.
+    """Return True if a file is provably damaged: some rows clearly match the model, others do not.
 
-    `errors` holds each row's relative distance from the recomputed row. A file from a different
-    model would have no clearly matching rows.
+    `errors` holds each row's relative distance from the recomputed row. Wrong rows alone are no
+    proof, because the file may come from a different model. Clearly matching rows rule that out.
     """
     # Row 0 is ignored, because it is an attention sink, which is similar in many models.
     right = errors[1:][errors[1:] <= TOLERANCE]
@@ -170,10 +175,11 @@ def compare(
     """Compare one file's hidden states with recomputed ones, and return the result for `audit`.
 
     `layers` holds the layer ids from --layers, if any. In the result, `held` is the layer id that
-    each saved layer matches, `rows` is the number of rows compared, `wrong_rows` lists those whose
-    relative error exceeds `TOLERANCE`, and `is_damaged` says whether they prove damage. If they do
-    not, a few groups of consecutive wrong rows are appended to `windows`, so that `_locate` can
-    look for their origin.
+    each saved layer matches, `rows` is the number of rows compared, and `wrong_rows` lists the rows
+    whose relative error exceeds `TOLERANCE`. `is_damaged` is True if those rows prove that the file
+    is damaged, as opposed to written by a different model. Without such proof, a few groups of
+    consecutive wrong rows are appended to `windows`, so that `_locate` can check whether they
+    belong to another position or request.
     """
     with layouts.opened(path) as sample:
         contents = _contents(model, sample)
@@ -209,11 +215,12 @@ def compare(
 def _locate(
     model: Any, windows: list[Window], neighbours: dict[str, list[str]]
 ) -> Iterator[Answer]:
-    """Yield a result for each file whose wrong rows are the model's states for other tokens.
+    """Yield a result for each file whose wrong rows belong to another position or request.
 
     `windows` holds groups of consecutive wrong rows, and `neighbours` maps each file to the files
-    whose tokens are searched. The result's `misplaced` entry says that `row` belongs at `position`
-    of the file `owner`.
+    that those rows may belong to. The model is run on those files' tokens to find the rows' values.
+    A result's `misplaced` entry says that row `row` of the damaged file holds the states of token
+    `position` of the file `owner`.
     """
     nearest_first = itertools.zip_longest(*(neighbours[each.path] for each in windows))
     candidates = dict.fromkeys(path for paths in nearest_first for path in paths if path)
@@ -237,11 +244,15 @@ def answers(
     gigabytes: float | None,
     neighbours: dict[str, list[str]],
 ) -> Iterator[Answer]:
-    """Yield the model's number of layers, an answer for each file, and then any misplaced rows.
+    """Compare each saved file with the model, and yield the results as dictionaries.
 
-    `neighbours` maps each file to compare to the files that its rows may have come from. A file's
-    answer is the result of `compare`, or has the key `misfit` if this model cannot have produced
-    the file, or `error` if the comparison failed.
+    The keys of `neighbours` are the files to compare. Each value lists the files to search for the
+    origin of that file's wrong rows.
+
+    The first dictionary has the model's `num_layers`. Then comes one for each file: the result of
+    `compare`, or one with the key `misfit` if this model cannot have produced the file, or `error`
+    if the comparison failed. Last come the results of `_locate`, for files whose wrong rows belong
+    to another position or request.
     """
     model = load(model_name, gigabytes, str(scratch))
     yield {"num_layers": len(decoder_parts(model)[0])}

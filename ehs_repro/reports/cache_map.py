@@ -67,13 +67,13 @@ def print_cache(console: Console, result: Result) -> None:
     if len(shown) > _MOST_BLOCKS:
         shown = sorted([*damaged_blocks, *sorted({0, *owners} - damaged_blocks)][:_MOST_BLOCKS])
     console.print()
-    say(console, f"Cache at step {cache.step} (block, its first slot, its slots, its owner):")
+    say(console, f"Cache at step {cache.step} (block, first slot, one character per slot, owner):")
     for block in shown:
         console.print(_line(cache, block, owners.get(block, []), damaged), soft_wrap=True)
     if rest := cache.num_blocks - len(shown):
         say(console, f"  and {rest} more blocks")
     say(
         console,
-        "  a, b, ...: row of request 0, 1, ...   -: allocated   .: free   X: damaged",
+        "  a, b, ...: filled by request 0, 1, ...   -: allocated, empty   .: free   X: damaged",
         "dim",
     )

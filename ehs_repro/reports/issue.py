@@ -54,7 +54,9 @@ def bisect_report(
     if boundary.untestable:
         skipped = ", ".join(map(str, boundary.untestable))
         paragraphs.insert(
-            3, f"The change may be in vLLM {skipped} instead, where the test could not run."
+            3,
+            f"The test could not run on vLLM {skipped}, so the behaviour may already have changed "
+            "there.",
         )
     return "\n" + "\n\n".join(paragraphs) + "\n"
 

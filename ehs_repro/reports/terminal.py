@@ -27,9 +27,10 @@ def say(console: Console, text: str, style: str = "") -> None:
 def print_table(
     console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 0
 ) -> None:
-    """Print a table whose first column takes at most a third of the console's width.
+    """Print a table, wrapping the first column so that it leaves room for the others.
 
-    `widest_first` raises that limit to the given number of characters.
+    That column is at most a third of the console's width or `widest_first` characters wide,
+    whichever is larger.
     """
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for column in columns:

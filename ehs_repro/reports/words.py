@@ -14,9 +14,10 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """Escape control characters, which a terminal would interpret and XML forbids.
+    """Return `text` with secrets redacted and control characters escaped.
 
-    Secrets are redacted here too, because later wrapping or escaping would hide them from `redact`.
+    A terminal would interpret control characters, and XML forbids them. Secrets must be redacted at
+    this point, because `redact` would not recognise them after line wrapping or escaping.
     """
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], redact(text))
 
@@ -74,10 +75,10 @@ def _message_with_bug_name(finding: Finding) -> str:
 
 
 def missing_name_lines(results: list[Result]) -> list[str]:
-    """Return a line for each case that ended in an error because something was not found.
+    """Return a message for each case that could not run because code that it needs is missing.
 
-    That is either a name that ehs-repro uses and this vLLM lacks, or a GPU kernel that has no CPU
-    implementation.
+    The missing code is either a vLLM module, class or function that ehs-repro uses and this vLLM
+    lacks, or a GPU kernel that the virtual GPU does not implement.
     """
     return [
         f"{result.case} has no verdict, because {result.missing} is missing from this vLLM or from "
@@ -90,9 +91,9 @@ def missing_name_lines(results: list[Result]) -> list[str]:
 def explanations(result: Result, most: int | None = 3) -> list[str]:
     """Return the lines that say what went wrong in a result, or why it was skipped or had an error.
 
-    The first finding of every kind is always included. Further findings are added until there are
-    `most`. If `most` is None, all findings are included. A last line says if the result differs
-    from the failure that was expected on this vLLM release.
+    The first finding of every kind is always included. Further findings are added until `most`
+    findings are shown, or all of them if `most` is None. If known bugs were expected on this vLLM
+    release, and the case did not fail or failed in another way, a last line says so.
     """
     kinds: dict[object, Finding] = {}
     repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
@@ -108,7 +109,10 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
             "A known bug should make this case fail on this vLLM release, but it did not fail."
         )
     elif result.expectation == "different":
-        lines.append("This failure differs from the known bugs expected on this vLLM release.")
+        lines.append(
+            "This failure is unexpected: it does not match the known bugs that this case should "
+            "show on this vLLM release."
+        )
     return lines
 
 

@@ -89,7 +89,11 @@ class Child:
             )
 
     def _write_log(self, whole_lines: bytes | bytearray) -> None:
-        """Log output with secrets hidden. Pass whole lines, as a secret may span two chunks."""
+        """Append the worker's output to its log file, with secrets redacted.
+
+        Pass only whole lines, because a secret that is split between two calls would not be
+        redacted.
+        """
         text = whole_lines.decode(errors="surrogateescape")
         self._log.write(redact(text).encode(errors="surrogateescape"))
 

@@ -40,10 +40,11 @@ def _failed(job: Job, kind: Kind, message: str) -> Result:
 
 
 def _cause_of_crash(job: Job, log: Path) -> Cause:
-    """Return who caused a crash, judging by the last stack that faulthandler wrote to the log.
+    """Return whose code crashed the worker: a patch, ehs-repro, its virtual GPU, or vLLM.
 
-    The innermost frame in a patch, the harness, the virtual GPU or vLLM decides. Frames in other
-    libraries are skipped. With no such frame, the harness takes the blame.
+    The answer is the owner of the innermost frame in the last stack that faulthandler wrote to
+    `log`, skipping frames of other libraries such as torch. If no frame has one of those owners,
+    return "harness" (ehs-repro).
     """
     stacks = _CRASHED_IN.findall(log.read_text(errors="replace"))
     for file in _FILE.findall(stacks[-1]) if stacks else ():
@@ -78,8 +79,8 @@ def timed_out(job: Job, timeout: float, silence: float) -> Result:
     """Return the result for a job that reached its time limit.
 
     `silence` is the number of seconds since the worker last reported progress. If it is at least
-    half of `timeout` (but no less than 3 seconds), or at least 60 seconds, vLLM counts as hung and
-    the case fails. Otherwise the run was merely slow, and ends as an error.
+    `timeout / 2`, clamped to between 3 and 60 seconds, vLLM counts as hung and the case fails.
+    Otherwise the run was merely slow, and ends as an error.
     """
     if silence >= max(_MIN_SILENCE_SECONDS, min(timeout / 2, _ENOUGH_SILENCE_SECONDS)):
         return _failed(
@@ -89,7 +90,9 @@ def timed_out(job: Job, timeout: float, silence: float) -> Result:
         )
     limit = f"the time limit of {timeout:g} seconds"
     return new_result(
-        job, "machine", f"The run was still making progress at {limit}; raise --timeout."
+        job,
+        "machine",
+        f"The run was stopped at {limit} while still making progress; raise --timeout.",
     )
 
 

@@ -67,10 +67,11 @@ def survey(
     depth: int | None = None,
     also: Iterable[str] = (),
 ) -> dict[str, Surveyed]:
-    """Return each model's layer count once it is scaled down, or why it cannot be tested.
+    """Return, for each model, how many layers its scaled-down test version has.
 
-    If `models` is None, cover every architecture that supports hidden-state extraction, plus the
-    architectures named in `also`. `depth` is the minimum number of layers to keep.
+    For a model that cannot be tested, the entry gives the reason instead. If `models` is None,
+    cover every architecture that supports hidden-state extraction, plus the architectures named in
+    `also`. `depth` is the minimum number of layers to keep.
     """
     job = SurveyJob(models=models, depth=depth, also=[*also], directory=str(workers.directory))
     return _run_survey(workers, job, timeout).models

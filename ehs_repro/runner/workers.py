@@ -44,7 +44,7 @@ class BrokenWorkerError(NoVerdictError):
 
 
 class StoppedError(Exception):
-    """The run was interrupted."""
+    """Raised in a thread that needs a worker after `Workers.stop` was called, as on Ctrl-C."""
 
 
 class Workers:
@@ -137,8 +137,9 @@ class Workers:
     def _spawn(self, log: Path, gpu_model: Card, *control: int) -> Child:
         """Start a new interpreter and wait until it has imported vLLM.
 
-        Given a `control` socket descriptor, the process becomes a fork server. A failed import is
-        remembered and raised again by later calls.
+        If `control` holds a socket descriptor, the process becomes a fork server, which forks a
+        worker for each request on that socket. If importing vLLM fails, later calls raise the same
+        error without trying again.
         """
         if self._import_failure:
             raise self._import_failure

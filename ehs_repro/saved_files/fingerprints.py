@@ -37,9 +37,10 @@ def _weights(count: int) -> Any:
 
 
 def _fingerprint_dtype(columns: int) -> Any:
-    """Return the NumPy record dtype for one token's hashes and sign bits.
+    """Return the NumPy record dtype of one token's fingerprint.
 
-    `columns` is the number of layers that the file saves.
+    The record holds the token id, hashes of the tokens before it, and a hash and sign bits for each
+    of the `columns` layers that the file saves.
     """
     return np.dtype(
         [
@@ -96,11 +97,12 @@ def _is_an_embedding(tokens: Any, hashes: Any) -> bool:
 
 
 def _repeats(fingerprints: Any, hashes: Any) -> tuple[Any, Any]:
-    """Find the vectors that one saved layer of a file holds for more than one token id.
+    """Find rows of one saved layer that hold an identical vector for different token ids.
 
-    `hashes` holds that layer's vector hash for each row, and `fingerprints` gives each row's token.
-    Return the rows of all later copies of such vectors, whatever their tokens, and for each of them
-    the row of the first copy.
+    `hashes` holds that layer's vector hash for each row, and `fingerprints` gives each row's token
+    id. Rows with the same hash form a group, which is suspect if its token ids are not all the
+    same. Return two arrays of equal length: every row of a suspect group except the group's first,
+    and for each of those rows, the first row of its group.
     """
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     earlier = first[inverse]
@@ -113,9 +115,10 @@ def _repeats(fingerprints: Any, hashes: Any) -> tuple[Any, Any]:
 
 
 class Fingerprinter:
-    """Computes the hashes and sign bits by which one file's rows are compared with other files'.
+    """Computes a hash and a sample of the sign bits of each hidden-state vector in one file.
 
-    Call `add_rows` for each batch of rows, and then `finish`.
+    `audit` compares these across files, to find equal or nearly equal vectors. Call `add_rows` for
+    each batch of rows, and then `finish`.
     """
 
     def __init__(self, sample: Sample, tokens: Any) -> None:
@@ -137,8 +140,9 @@ class Fingerprinter:
     def _vectors(self, bits: Any) -> Any:
         """Return the vectors to hash, given rows of raw bits: normally one for each saved layer.
 
-        If the file does not record the width of a layer, each row is cut into up to 12 equal parts
-        instead, and the first 128 values of each part are returned.
+        Some files concatenate their layers without recording where one ends. Each row of such a
+        file is cut into up to 12 equal parts, and the first 128 values of each part serve as a
+        vector.
         """
         if not self._sample.has_unknown_layer_width:
             return bits
@@ -160,11 +164,12 @@ class Fingerprinter:
         own["bytes"] = hashed.astype(np.uint64) @ _weights(hashed.shape[2]) * is_varied
 
     def finish(self, scanned: Scanned, is_unusable: Any, padding: Padding) -> bytes:
-        """Return the hashes and sign bits as bytes, and report vectors that repeat in the file.
+        """Return the file's fingerprints (the hashes and sign bits of its rows), packed as bytes.
 
-        The finding is added to `scanned`. `is_unusable` is a mask of the damaged rows. Hashes that
-        could cause false findings, such as those of damaged rows, padding and embeddings, are set
-        to 0. The result is empty if no row is usable.
+        `is_unusable` is a mask of the damaged rows. Hashes that could cause false findings, such as
+        those of damaged rows, padding and embeddings, are set to 0, which excludes them from
+        comparisons. If the file holds an identical vector for different tokens, a finding is added
+        to `scanned`. The result is empty if no row is usable.
         """
         fingerprints = self._fingerprints
         if (is_unusable := is_unusable | self._has_bad_id | padding.declared).all():
@@ -181,10 +186,10 @@ class Fingerprinter:
         return bytes(fingerprints.tobytes())
 
     def _report_repeated_vectors(self, scanned: Scanned) -> None:
-        """Report vectors that the file holds for more than one token, and clear the copies' hashes.
+        """Add a finding to `scanned` if the file holds an identical vector for different token ids.
 
-        Only the first copy keeps its hash, so that a file written from a stuck buffer does not
-        flood the comparison across files.
+        The hashes of all copies but the first are then set to 0. Otherwise a file that repeats one
+        stale vector in many rows would produce a huge number of matches when files are compared.
         """
         is_involved, detail = np.zeros(len(self._fingerprints), bool), ""
         for hashes in self._fingerprints["bytes"].T:

@@ -54,7 +54,7 @@ def find_problems(model: Any, replies: dict[str, Any], out: Path) -> Iterator[st
         paths = set(re.findall(r"[^'\"]+[.]safetensors", str(reply)))
         wanted = REQUESTS[name].get("n", 1) * len(REQUESTS[name].get("prompts", ["one"]))
         if len(paths) < wanted:
-            yield f"the reply to request {name} names {len(paths)} of {wanted} saved files"
+            yield f"the reply to request {name} has {len(paths)} file paths instead of {wanted}"
     # Give the connector's writer thread time to finish.
     time.sleep(1)
     for path in sorted(out.glob("*.safetensors")):

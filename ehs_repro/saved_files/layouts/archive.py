@@ -57,7 +57,10 @@ class _Unpickler(pickle.Unpickler):
     def _tensor(
         self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any
     ) -> StoredTensor:
-        """Replace torch's `_rebuild_tensor_v2` and `_v3`, and return the tensor's location."""
+        """Return a tensor's dtype, shape and location in the file, without reading its data.
+
+        The unpickler calls this in place of torch's `_rebuild_tensor_v2` and `_rebuild_tensor_v3`.
+        """
         dtype = str(rest[2] if rest[2:] and isinstance(rest[2], str) else storage[0])
         member = storage[1]
         if member.compress_type != zipfile.ZIP_STORED:
@@ -102,7 +105,9 @@ def read_archive(file: BinaryIO) -> dict[Any, Any]:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile:
-        raise DamagedError("truncated", "it ends before its zip directory") from None
+        raise DamagedError(
+            "truncated", "the zip directory at the end of the file is missing"
+        ) from None
     for member in archive.infolist():
         # A CRC of 0 means that torch saved no checksum. zipfile skips its check without `CRC`.
         if not member.CRC:

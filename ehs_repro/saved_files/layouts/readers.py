@@ -43,7 +43,10 @@ def _validate_states(name: str, states: StoredTensor, rank: int) -> StoredTensor
 
 
 def _has_unknown_tensors(record: dict[Any, Any], known: Collection[str]) -> bool:
-    """Return True if the file has a tensor or list under a key that is not a mask or in `known`."""
+    """Return True if a file's dictionary, `record`, has a tensor or list under an unexpected key.
+
+    The expected keys are those in `known`, "loss_mask" and "attention_mask".
+    """
     return any(
         isinstance(value, (StoredTensor, list, tuple)) and key not in (*known, *_MASKS)
         for key, value in record.items()
@@ -105,9 +108,10 @@ def _block(name: str, value: Any) -> StoredTensor:
 
 
 def _is_omitted(name: str, value: Any) -> bool:
-    """Return True if `value` is None or empty, and the key `name` is one that may be left unused.
+    """Return True if `value`, saved under the key `name`, only stands for "no layers were saved".
 
-    Tools save such a value when none of the layers that belong under that key was requested.
+    Some tools save None or an empty tensor when none of the layers that belong under a key was
+    requested. That is accepted only for the keys in `_MAY_BE_NONE`.
     """
     is_empty = isinstance(value, StoredTensor) and 0 in value.shape[-1:]
     return name in _MAY_BE_NONE and (value is None or is_empty)
@@ -152,7 +156,7 @@ def parts_of_archive(record: dict[Any, Any]) -> Parts:
             rows = f"{name} has {block.shape[0]} rows, but {last_name} has {last.shape[0]}"
             raise DamagedError("row-count", rows, certain=min(block.shape[0], last.shape[0]) != 1)
         if block.shape[1] % last.shape[1] or block.dtype != last.dtype:
-            raise CannotJudgeError(f"its {name} and {last_name} differ in dtype or width")
+            raise CannotJudgeError(f"its {name} and {last_name} differ in dtype or hidden size")
     states = [block.split(last.shape[1]) for block in blocks.values()]
     ids = _tensor("input_ids", record["input_ids"]).unbatched(1) if "input_ids" in record else None
     unknown = _has_unknown_tensors(record, (inner, *finals, "input_ids"))

@@ -15,9 +15,10 @@ _BYTES = {"BOOL": "u1", "U8": "u1", "I8": "i1"}
 
 
 class FloatType(NamedTuple):
-    """The bit patterns of a float dtype, so that values can be checked without converting them.
+    """A float dtype's size, and the bit patterns by which to find NaN and infinity in raw data.
 
-    With the sign bit cleared, floats' bit patterns sort in the same order as their magnitudes.
+    With the sign bit cleared, floats' bit patterns sort in the same order as their magnitudes, so
+    values can be checked as unsigned integers, without converting them.
     """
 
     width: int
@@ -51,7 +52,10 @@ class DamagedError(Exception):
 
 
 class OnlyTokensError(DamagedError):
-    """The file has token ids but no hidden states. That is damage only if it should have both."""
+    """The file has token ids but no hidden states.
+
+    `certain` is False if the file has tensors under unknown keys, which may be its hidden states.
+    """
 
     def __init__(self, certain: bool) -> None:
         super().__init__("missing-key", "it has no hidden states", certain)
@@ -167,8 +171,9 @@ class Sample:
     def has_unknown_layer_width(self) -> bool:
         """Whether what looks like one saved layer may really be several layers, concatenated.
 
-        A torch.save file shows the width of a layer only through a separate tensor, such as the
-        final state. Files saved for DFlash drafters have none.
+        A torch.save file stores its layers as one [tokens, layers * hidden] tensor. The hidden size
+        can be inferred only if the file has a second tensor with a single layer, such as the last
+        layer's output. Files saved for DFlash drafters have no such tensor.
         """
         return self.parts.layout != "safetensors" and self.shape[1] == 1
 
