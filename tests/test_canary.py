@@ -114,7 +114,7 @@ class TestOnOneServer:
         assert "late-arrival" in results["late-arrival"]["edges"]
         assert "prefix-hit" in results["prefix-hit"]["edges"]
         assert "Column 3 matches layer id 4, before the final norm" in finished.stderr
-        assert "Columns not compared with the weights: 2." in finished.stderr
+        assert "Saved layers (columns) not checked with --weights: 2." in finished.stderr
 
     def test_unrecognised_last_column_is_reported_as_skipped(
         self, switchable_server, server, llama
@@ -122,7 +122,7 @@ class TestOnOneServer:
         switchable_server[1].write_text("stale_last_column")
         _, _, results = canary(server, "--only", "columns", "--weights", llama)
         assert results["last-column"]["verdict"] == "skip"
-        assert "pass its layer ids with --layers" in results["last-column"]["reason"]
+        assert "pass the server's layer ids with --layers" in results["last-column"]["reason"]
 
     def test_columns_that_differ_from_the_given_layer_ids_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")

@@ -102,7 +102,7 @@ def test_block_table_overflow_fails_with_the_clamp_undone(vllm):
     result = vllm.run("block-table-overflow", "unclamp-lookahead")
     assert result.verdict == "fail"
     assert "holds 9 blocks" in result.reason
-    assert "has 8 columns" in result.reason
+    assert "has room for only 8." in result.reason
 
 
 def test_case_whose_condition_does_not_occur_is_an_error(newest, write):

@@ -155,7 +155,10 @@ def test_layer_ids_says_which_layer_each_column_holds(newest):
     result = newest.run("layer-ids")
     assert (result.max_abs_diff, result.requests[0].column_layers) == (0, [0, 2, 4])
     assert 0 < result.raw_abs_diff < result.tolerance / 10
-    note = "The final norm and lm_head turn the last saved column into the model's logits."
+    note = (
+        "Check passed: applying the final norm and lm_head to the last layer's saved hidden states "
+        "reproduces the model's logits."
+    )
     assert note in result.notes
 
 

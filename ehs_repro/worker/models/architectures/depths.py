@@ -24,4 +24,5 @@ class Depths:
             return Surveyed(depth=spec.depth, window=window)
         except CannotBuildError as error:
             cause: Cause = "no-config" if isinstance(error, NoConfigError) else "reference"
-            return Surveyed(cause=cause, reason=f"There is no reference to compare with: {error}.")
+            reason = f"There is no reference model to compare vLLM's results with: {error}."
+            return Surveyed(cause=cause, reason=reason)
