@@ -33,6 +33,11 @@ def downloaded_tests() -> Path:
             source = finder.download_and_unpack(found.link, Path(scratch, "source"))
             shutil.rmtree(source / "vllm")
             source.rename(root)
+    # Most scheduler and connector tests name this model but read only its config, which has
+    # Transformers' default values. vLLM prefers a folder of that name to the Hub.
+    (model := root / "facebook/opt-125m").mkdir(parents=True, exist_ok=True)
+    config = {"model_type": "opt", "architectures": ["OPTForCausalLM"], "dtype": "float16"}
+    (model / "config.json").write_text(json.dumps(config))
     return root
 
 
