@@ -104,6 +104,7 @@ class _Check:
     def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
         """Return the `vllm serve` flags and source fixes to recommend, or None if none applies.
 
+        This reruns vLLM with the flags and fixes, to confirm that they remove the findings.
         Findings that the user passed to --ignore, or that are only warnings, are left out.
         """
         harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]

@@ -164,7 +164,11 @@ def _check_loss_mask(scanned: Scanned, sample: Sample) -> None:
     elif (odd := ~np.isfinite(mask) | (mask < 0)).any():
         # A negative weight may mean "ignore this token", as -100 does in labels.
         may_mean_ignore = np.isfinite(mask).all()
-        detail = "the loss mask has at least one weight that is negative, NaN or infinite"
+        detail = (
+            "the loss mask has a negative weight, which may be deliberate"
+            if may_mean_ignore
+            else "the loss mask has a weight that is NaN or infinite"
+        )
         scanned.report("bad-mask", detail, RowRanges.from_mask(odd), not may_mean_ignore)
 
 

@@ -33,7 +33,7 @@ class ExpectedOutput:
     """The path of the saved file, as returned to the client."""
 
     def answer(self, tokens: list[int], logprobs: list[dict[int, float]], finished: bool) -> None:
-        """Record newly generated tokens, and log them as an event."""
+        """Count the new `tokens`, set `finished`, and emit the tokens in an `Answered` event."""
         self.generated, self.finished = self.generated + len(tokens), finished
         emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
 
