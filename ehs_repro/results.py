@@ -157,8 +157,8 @@ CONDITIONS: dict[Condition, str] = {
     "fp8-cache": "An attention layer has an fp8 KV cache.",
     "full-cache": "A scheduled step leaves the cache with no free blocks.",
     "graph-edge": (
-        "A batch's token count is equal to, one below or one above a CUDA graph capture size. "
-        "Capture sizes up to 4 do not count."
+        "A batch's token count is equal to, one below or one above a CUDA graph capture size "
+        "that is larger than 4."
     ),
     "graph-replay": "A batch runs by replaying a CUDA graph.",
     "high-block": "A request holds a block whose number is above 65,536.",

@@ -7,7 +7,6 @@ from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -176,7 +175,10 @@ def test_manifest_reveals_missing_files_and_a_dangling_link_is_not_judged(tmp_pa
     assert [Path(each["path"]).name for each in audit(tmp_path)[1]["unjudged"]] == ["shard"]
 
 
+@pytest.mark.full
 def test_dataset_reveals_mismatched_tokens_and_missing_first_and_last_files(tmp_path):
+    import datasets
+
     samples = [random_sample() for _ in range(5)]
     rows = datasets.Dataset.from_dict({"input_ids": [tokens.tolist() for _, tokens in samples]})
     rows.save_to_disk(tmp_path / "dataset")

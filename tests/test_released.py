@@ -101,11 +101,20 @@ CHANGED_PATCHES = {
 
 
 def code_of(patch):
-    """Return a patch's code in a comparable form, ignoring its docstring and function names."""
-    statements = ast.parse(patch.read_bytes()).body[1:]
-    for function in (each for each in statements if isinstance(each, ast.FunctionDef)):
-        function.name = ""
-    return tuple(map(ast.dump, statements))
+    """Return a patch's code in a comparable form, without its docstring.
+
+    The names of the patch's own functions and parameters are replaced with numbers.
+    """
+    module = ast.parse(patch.read_bytes())
+    del module.body[0]
+    numbers = {}
+    for node in ast.walk(module):
+        if field := {ast.FunctionDef: "name", ast.arg: "arg"}.get(type(node)):
+            setattr(node, field, numbers.setdefault(getattr(node, field), len(numbers)))
+    for node in ast.walk(module):
+        if isinstance(node, ast.Name):
+            node.id = numbers.get(node.id, node.id)
+    return ast.dump(module)
 
 
 @pytest.mark.parametrize(
