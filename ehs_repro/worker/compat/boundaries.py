@@ -69,13 +69,12 @@ class Boundaries:
         self._inputs: dict[object, list[Tensor]] = {}
         self._outputs: dict[object, list[Tensor]] = {}
         self._final: Any = None
-        layers, norm = _decoder(self._model, depth)
-        self._norm = norm
+        layers, self._norm = _decoder(self._model, depth)
         # Inkling2 calls each layer's submodules and never the layer itself. The last submodule,
         # `mlp_sconv`, produces the layer's hidden state.
         self._is_inkling = hasattr(layers[0], "mlp_sconv")
         layers = [getattr(layer, "mlp_sconv", layer) for layer in layers]
-        for key, module in [*enumerate(layers), *([("norm", norm)] if norm else [])]:
+        for key, module in [*enumerate(layers), *([("norm", self._norm)] if self._norm else [])]:
             for name in dir(type(module)):
                 if name.startswith(_LAYER_METHODS):
                     around(module, name)(functools.partial(self._record_call, key))

@@ -49,23 +49,22 @@ def import_vllm(before_vllm: Callable[[], None] = lambda: None) -> None:
     only when an engine starts.
     """
     with _without_garbage_collection():
-        _import_vllm(before_vllm)
+        import torch
 
+        from . import v0_engine
 
-def _import_vllm(before_vllm: Callable[[], None]) -> None:
-    import torch
+        torch.set_num_threads(1)  # With several threads, writes to a repeated index would race.
+        if virtual_gpu.is_active():
+            virtual_gpu.install()
+        before_vllm()
+        # vLLM's server defines hundreds of pydantic models, and few cases use any of them. Make
+        # them build their validators on first use.
+        deferred = ConfigDict(defer_build=uses_fast_path("validators"))
+        with mock.patch.object(BaseModel, "model_config", deferred):
+            from vllm import LLM  # noqa: F401
 
-    from . import v0_engine
-
-    torch.set_num_threads(1)  # With several threads, writes to a repeated index would race.
-    if virtual_gpu.is_active():
-        virtual_gpu.install()
-    before_vllm()
-    with _validators_deferred():
-        from vllm import LLM  # noqa: F401
-
-        if uses_fast_path("late-imports") and not v0_engine.is_in_use():
-            _import_late_modules()
+            if uses_fast_path("late-imports") and not v0_engine.is_in_use():
+                _import_late_modules()
 
 
 @contextlib.contextmanager
@@ -85,18 +84,6 @@ def _without_garbage_collection() -> Iterator[None]:
         # every case.
         gc.unfreeze = lambda: None
     gc.enable()
-
-
-@contextlib.contextmanager
-def _validators_deferred() -> Iterator[None]:
-    """Make pydantic models defined during the `with` body build their validators on first use.
-
-    vLLM's server defines hundreds of such models, and few cases use any of them.
-    """
-    with mock.patch.object(
-        BaseModel, "model_config", ConfigDict(defer_build=uses_fast_path("validators"))
-    ):
-        yield
 
 
 def _import_late_modules() -> None:

@@ -63,11 +63,8 @@ def _empty_outputs(
     This is also the op's fake implementation for tracing, so it takes the same arguments.
     """
     shape = (inputs[0].shape[0], width)
-    return [inputs[0].new_empty(shape, dtype=_dtype_of(part)) for _ in range(count)]
-
-
-def _dtype_of(part: str) -> torch.dtype:
-    return torch.float32 if part == "logits" else torch.bfloat16
+    dtype = torch.float32 if part == "logits" else torch.bfloat16
+    return [inputs[0].new_empty(shape, dtype=dtype) for _ in range(count)]
 
 
 def _stamp(

@@ -131,20 +131,16 @@ def config_for(drafts: Drafts, target: ModelSpec) -> Fields | None:
     given: dict[str, Any] = copy.deepcopy(drafts.config)
     if drafts.method in ("mtp", "ngram"):
         return None
-    if drafts.method == "draft_model" and "architectures" in given:
+    if "architectures" in given:
         config = _scaled_down(given, target)
     elif drafts.method == "draft_model":
         own = model_spec_for(drafts.drafter, None) if drafts.drafter else target
         config = merged(own.fields | {"architectures": [own.name]}, given)
     else:
-        is_complete = "architectures" in given
-        config = (
-            _scaled_down(given, target)
-            if is_complete
-            else merged(_default_config(drafts, target), given)
-        )
+        config = merged(_default_config(drafts, target), given)
+    if drafts.method != "draft_model":
         _match_target_model(config, drafts, target)
-    if drafts.method == "draft_model" and drafts.is_parallel:
+    elif drafts.is_parallel:
         config.setdefault("pard_token", _MASK_TOKEN)
     if drafts.max_model_len:
         scaling_down.text_of(body_of(config))["max_position_embeddings"] = drafts.max_model_len

@@ -66,12 +66,10 @@ class Trained:
         The nested `eagle_config` and `dflash_config` take precedence. A value that `misreadings`
         forced overrides them all.
         """
-        if name in self._misread:
-            return self._misread[name]
         nested = (self._config.get("eagle_config") or {}) | (
             self._config.get("dflash_config") or {}
         )
-        return (body_of(self._config) | self._config | nested).get(name, default)
+        return (body_of(self._config) | self._config | nested | self._misread).get(name, default)
 
     def _weight(self, name: str, *shape: int, centre: float = 0, spread: float = 1) -> Tensor:
         """Return the named weight in float32.

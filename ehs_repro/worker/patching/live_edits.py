@@ -49,10 +49,6 @@ class _Editor:
     def __init__(self, module: ModuleType, source: str) -> None:
         self._module, self._lines = module, source.splitlines(True)
 
-    def _run(self, statement: ast.stmt, names: dict[str, Any]) -> None:
-        code = compile(ast.Module([statement], []), str(self._module.__file__), "exec")
-        exec(code, vars(self._module), names)
-
     def edit(self, owner: Any, before: list[ast.stmt], after: list[ast.stmt]) -> None:
         """Apply to `owner`, a module or class, the differences between two versions of its body."""
         for old, new in _changed(before, after):
@@ -64,7 +60,8 @@ class _Editor:
                 self._edit_class(getattr(owner, new.name), old, new)
             else:
                 defined: dict[str, Any] = {}
-                self._run(new, defined)
+                code = compile(ast.Module([new], []), str(self._module.__file__), "exec")
+                exec(code, vars(self._module), defined)
                 for name, value in defined.items():
                     setattr(owner, name, value)
 

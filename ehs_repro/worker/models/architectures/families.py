@@ -6,14 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 
-class _Data(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Sizes(_Data):
+class Sizes(BaseModel, extra="forbid"):
     """The rules in sizes.yaml for scaling down any model config. That file explains each key."""
 
     at_most: dict[int, list[str]]
@@ -35,7 +31,7 @@ class Sizes(_Data):
         return {name: size for table in tables for size, names in table.items() for name in names}
 
 
-class Family(_Data):
+class Family(BaseModel, extra="forbid"):
     """The overrides that related architectures need to run scaled down, such as config and dtype.
 
     They come from families.yaml, which explains each key.
