@@ -33,7 +33,8 @@ def replace(owner: object, **replacements: object) -> None:
         if hasattr(owner, name):
             setattr(owner, name, value.value if isinstance(value, IfPresent) else value)
         elif not isinstance(value, IfPresent):
-            raise _renamed(owner, name)
+            where = getattr(owner, "__name__", type(owner).__name__)
+            raise RenamedError(f"{where}.{name}")
 
 
 def around(
@@ -83,11 +84,6 @@ def unimplemented(what: str) -> Callable[..., Any]:
         raise NoStandInError.naming(what)
 
     return refuse
-
-
-def _renamed(owner: object, name: str) -> RenamedError:
-    where = getattr(owner, "__name__", type(owner).__name__)
-    return RenamedError(f"{where}.{name}")
 
 
 def module_exists(name: str) -> bool:

@@ -66,17 +66,10 @@ def _reject_zero_points_and_global_scale(global_scale: Tensor | None, zeros: Ten
 
 @binding("_C::gptq_marlin_repack")
 def _repack(packed: Tensor, *sizes: Any) -> Tensor:
-    _reject_old_signature(sizes[0])
-    return packed.reshape(sizes[0] // 16, -1).clone()
-
-
-def _reject_old_signature(size: object) -> None:
-    """Raise NoStandInError if `size`, the second argument of `gptq_marlin_repack`, is a tensor.
-
-    Older vLLM releases pass an activation-order tensor there, which is not implemented.
-    """
-    if isinstance(size, Tensor):
+    # Older vLLM releases pass an activation-order tensor as the second argument.
+    if isinstance(sizes[0], Tensor):
         raise NoStandInError.naming("gptq_marlin_repack with an activation-order argument")
+    return packed.reshape(sizes[0] // 16, -1).clone()
 
 
 @binding("_C::marlin_gemm")

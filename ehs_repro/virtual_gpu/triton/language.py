@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 
 from ..replacing import replace, returning, unimplemented
 from .lockstep import programs
-from .shortcuts.values import tensor_of
+from .tensors import tensor_of
 
 
 def typed_range(*bounds: Any, **hints: Any) -> Iterator[Any]:

@@ -154,6 +154,7 @@ def run_grid(
         checked_launch.note_accesses(work)
 
 
+@as_kernel
 def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
     """Launch the Triton kernel `function` on the current stream.
 
@@ -179,7 +180,6 @@ def _run(function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> None:
     launch(run, costly=True)
 
 
-_run_hidden = as_kernel(_run)
 _objects_by_id: dict[int, Any] = {}
 """Kernels and Triton dtypes by `id`. A Dynamo graph cannot hold them, so it holds their ids."""
 
@@ -200,7 +200,7 @@ def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], ke
     """
     if not any(map(is_fake, plain.values())):
         named = plain | {name: _objects_by_id[number] for name, number in held.items()}
-        _run_hidden(_objects_by_id[kernel], grid=grid, **named)
+        _run(_objects_by_id[kernel], grid=grid, **named)
 
 
 def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -211,7 +211,7 @@ def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwarg
     """
     if not torch.compiler.is_dynamo_compiling():
         if not warmup:
-            _run_hidden(function, *args, grid=grid, **kwargs)
+            _run(function, *args, grid=grid, **kwargs)
         return CompiledKernel(function.fn.__name__, kwargs)
     named = dict(zip(function.arg_names, args, strict=False)) | kwargs
     held = {

@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 
 from ..replacing import IfPresent, replace, unimplemented
 from .narrow_floats import widened
+from .tensors import tensor_of
 
 
 def _from_torch(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,8 +63,7 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         data = function(*(widened(tensor.handle).data for tensor in tensors))
         dtype = tl.int1 if data.dtype == bool else getattr(tl, data.dtype.name)
         is_block = any(tensor.type.is_block() for tensor in tensors)
-        form = tl.block_type(dtype, list(data.shape)) if is_block else dtype
-        return tl.tensor(interpreter.TensorHandle(data, dtype), form)
+        return tensor_of(data, dtype, is_block)
 
     return apply
 

@@ -69,8 +69,7 @@ def _compiled_with_cache(rewriter: Any, text: str) -> CodeType:
         return _compiled(rewriter)
     name = hashlib.sha256((rewriter.fn.__code__.co_filename + text).encode()).hexdigest()
     if (path := shared_folder / name).exists():
-        kept: CodeType = marshal.loads(path.read_bytes())
-        return kept
+        return marshal.loads(path.read_bytes())
     code = _compiled(rewriter)
     # The cache is optional. If the disk is full, vLLM should be the one to get the error.
     with contextlib.suppress(OSError):

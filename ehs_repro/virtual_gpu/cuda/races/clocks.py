@@ -72,12 +72,6 @@ def covers(clock: Clock, other: Clock) -> bool:
     return all(clock.get(stream_key, 0) >= tick for stream_key, tick in other.items())
 
 
-def _start_with_clock(start: Any, thread: Any) -> None:
-    """Wrap Thread.start, to give the new thread a copy of the current thread's vector clock."""
-    thread.clock = dict(host_clocks.thread.clock)
-    start(thread)
-
-
 def _adopt_clock(run: Any, thread: Any) -> None:
     """Wrap a new thread's entry point, so that it begins with the vector clock of its starter."""
     host_clocks.thread.clock = getattr(thread, "clock", {})
@@ -95,7 +89,10 @@ def _wait_and_merge_clock(wait: Any, awaited: Any, *args: Any, **kwargs: Any) ->
 
 
 def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any) -> Any:
-    """Wrap Future.set_result or Event.set, to store this thread's vector clock for the waiters."""
+    """Wrap Future.set_result, Event.set or Thread.start, to store this thread's vector clock.
+
+    The waiters, or the new thread, read that copy from the object.
+    """
     awaited.clock = dict(host_clocks.thread.clock)
     return signal(awaited, *args)
 
@@ -132,7 +129,7 @@ def install() -> None:
     When one thread waits for another, it then inherits that thread's waits for the GPU.
     """
     host_clocks.is_on = True
-    around(threading.Thread, "start")(_start_with_clock)
+    around(threading.Thread, "start")(_store_clock_and_signal)
     around(threading.Thread, "_bootstrap_inner")(_adopt_clock)
     around(futures.ThreadPoolExecutor, "submit")(_submit)
     around(queue.Queue, "_put")(_put)

@@ -7,23 +7,13 @@ same allocation.
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 _BY_INDEX = ("index", "_unsafe_index", "index_put_", "_index_put_impl_")
 _TOUCH_NOTHING = ("set_", "is_pinned", "record_stream", "resize_", "detach", "_unsafe_view")
-
-
-class Footprint(Protocol):
-    """The set of elements that one access touches. Each element is `width` bytes long."""
-
-    @property
-    def width(self) -> int: ...
-
-    def addresses(self) -> Any:
-        """Return a NumPy array of the start address of each element."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +48,13 @@ class Scattered:
 
     def addresses(self) -> Any:
         return np.concatenate([part.ravel() for part in self.parts]).astype(np.int64)
+
+
+Footprint = Strided | Scattered
+"""The set of elements that one access touches. Each element is `width` bytes long.
+
+`addresses()` returns a NumPy array of the start address of each element.
+"""
 
 
 def overlap(first: Footprint, second: Footprint) -> bool:
