@@ -49,7 +49,7 @@ def _scan(resumable: ResumableScan, paths: list[str], options: AuditOptions) -> 
         scan = functools.partial(pools.scan_on_ray, quick=options.quick, address=options.ray)
     if resumable.done:
         say(err, f"Resuming, with {len(resumable.done)} files already done by an interrupted scan.")
-    if older := resumable.outdated_files:
+    if older := len(resumable.found_earlier):
         say(
             err,
             f"An interrupted scan by an older ehs-repro release covered {older} files. "
@@ -203,17 +203,17 @@ def run_audit(folders: list[Path], options: AuditOptions) -> Exit:
         damaged = dict.fromkeys(each.path for each in audit.findings if each.kind != "missing-file")
         drawn = ((path, picture) for path in damaged if (picture := picture_of(path)))
         outputs.write("html", as_html(audit, dict(itertools.islice(drawn, _MAX_PICTURES))))
-    return exit_status(_causes(audit, options))
+    return exit_status([_cause(audit, options)])
 
 
-def _causes(audit: Audit, options: AuditOptions) -> list[Cause | None]:
-    """Return a one-item list with the reason why the audit did not pass, for `exit_status`.
+def _cause(audit: Audit, options: AuditOptions) -> Cause | None:
+    """Return the reason why the audit did not pass, for `exit_status`.
 
-    The item is "vllm" if there are findings, "bad-input" if --model could not be used,
+    It is "vllm" if there are findings, "bad-input" if --model could not be used,
     "no-evidence" if some files could not be checked, and None for a pass.
     """
     if audit.findings:  # Findings take precedence over anything else that went wrong.
-        return ["vllm"]
+        return "vllm"
     if options.model and not audit.comparison:
-        return ["bad-input"]
-    return ["no-evidence" if audit.unjudged else None]
+        return "bad-input"
+    return "no-evidence" if audit.unjudged else None

@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from ..formats.audit_results import Finding, Scanned
-from .runs import Files, format_of, grouped
+from .grouping import group_by
+from .runs import Files, format_of
 
 
 def _possible_convention(file: Scanned, finding: Finding) -> Hashable:
@@ -40,7 +41,7 @@ def doubt_shared_conventions(run: Files) -> None:
     certain only if it occurs once among several files of the same dtype and shape, because a tool's
     convention would affect the other files too.
     """
-    for files in grouped(run, format_of):
+    for (_, row_shape), files in group_by(run, format_of).items():
         found = [
             (file, finding, convention)
             for file in files
@@ -48,7 +49,7 @@ def doubt_shared_conventions(run: Files) -> None:
             if finding.certain and (convention := _possible_convention(file, finding))
         ]
         counts = Counter(convention for *_, convention in found)
-        columns = format_of(files[0])[1][0]
+        columns = row_shape[0]
         # If the last layer is among the requested ids, Model-Optimizer saves it a second time as
         # the final state.
         last_twice = ("duplicate-columns", f"columns {columns - 2} and {columns - 1}")

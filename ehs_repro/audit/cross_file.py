@@ -6,6 +6,7 @@ from typing import Any
 from ..formats.audit_results import Finding, Scanned
 from . import conventions, runs
 from .foreign import foreign_rows
+from .grouping import group_by
 from .joins import Join
 from .numbering import Numbering
 from .prefixes import prefix_conflicts
@@ -34,7 +35,7 @@ def compare_files(
         files = candidate_runs.pop(0)
         conflicts = [
             finding
-            for same_format in runs.grouped(files, runs.format_of)
+            for same_format in group_by(files, runs.format_of).values()
             for finding in prefix_conflicts(same_format, fingerprints_of, join)
         ]
         if len(parts := runs.split_off_other_runs(files, conflicts)) > 1:

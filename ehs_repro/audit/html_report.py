@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape
 from itertools import islice
@@ -10,7 +9,8 @@ from pathlib import Path
 
 from ..formats.audit_results import KINDS, Audit, Finding, Picture
 from ..reports.words import printable
-from .report import by_kind, closing_lines, describe
+from .grouping import group_by
+from .report import closing_lines, describe
 
 _MAX_CELLS, _MAX_LISTED = 2000, 200
 _STATES = {
@@ -106,7 +106,7 @@ def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
     yield from (f"<p>{_text(line)}</p>" for line in closing_lines(audit))
     if audit.findings or audit.unjudged:
         yield "<h2>Findings</h2>"
-    for kind, found in by_kind(audit).items():
+    for kind, found in group_by(audit.findings, lambda each: each.kind).items():
         lines = (f"{each.path}: {describe(each)}" for each in found)
         yield _collapsible_list(
             f"<b>{kind}</b> ({len(found)}): {escape(KINDS[kind])}", lines, len(found)
@@ -121,9 +121,7 @@ def _body(audit: Audit, pictures: dict[str, Picture]) -> Iterator[str]:
         yield "<h2>Damaged files</h2>" + _legend(
             {"size": "small to large values", "zero": "zeros", "nan": "NaN or infinity"}
         )
-    by_path = defaultdict(list)
-    for finding in audit.findings:
-        by_path[finding.path].append(finding)
+    by_path = group_by(audit.findings, lambda each: each.path)
     for path, picture in pictures.items():
         yield f"<figure><h3>{_text(path)}</h3>"
         yield from (f"<p>{_text(describe(finding))}</p>" for finding in by_path[path][:5])

@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import InputError
 from ..formats.audit_results import Finding
 from ..saved_files.scan import is_being_written
+from .grouping import group_by
 
 _NUMBERED = re.compile(r"hs_(\d{1,18})\.safetensors|data_(\d{1,18})\.(?:pt|ckpt(?:\.gz)?)")
 _LONG_GAP = 16
@@ -35,10 +35,7 @@ def _split_into_numberings(paths: list[Path], depth: int = 0) -> Iterator[Number
     if len(numbering) == len(paths) or len({path.parent for path in paths}) == 1:
         yield numbering
         return
-    subtrees = defaultdict(list)
-    for path in paths:
-        subtrees[path.parent.parts[: depth + 1]].append(path)
-    for part in subtrees.values():
+    for part in group_by(paths, lambda path: path.parent.parts[: depth + 1]).values():
         yield from _split_into_numberings(part, depth + 1)
 
 
@@ -47,11 +44,8 @@ def numberings(paths: list[str]) -> Iterator[Numbering]:
 
     Files with different suffixes belong to different sequences.
     """
-    by_kind = defaultdict(list)
-    for path in map(Path, paths):
-        if number_of(path) is not None:
-            by_kind[path.suffixes[0]].append(path)
-    for same in by_kind.values():
+    numbered = (path for path in map(Path, paths) if number_of(path) is not None)
+    for same in group_by(numbered, lambda path: path.suffixes[0]).values():
         yield from _split_into_numberings(same)
 
 

@@ -1,7 +1,6 @@
 """Scans files in parallel, in local processes or on a Ray cluster."""
 
 import ctypes
-import functools
 import multiprocessing
 import os
 import signal
@@ -99,9 +98,9 @@ def scan_on_ray(paths: list[str], quick: bool, address: str) -> Iterator[Scanned
         ) from error
     try:
         given = {str(Path(path).absolute()): path for path in paths}
-        scan = functools.partial(ray.remote(_scan_batch).remote, quick=quick)
+        scan = ray.remote(_scan_batch)
         batches = _batches([*given], int(ray.cluster_resources().get("CPU", 1)))
-        pending = {scan(batch): batch for batch in batches}
+        pending = {scan.remote(batch, quick=quick): batch for batch in batches}
         while pending:
             (ready,), _ = ray.wait([*pending][:1000])
             batch = pending.pop(ready)

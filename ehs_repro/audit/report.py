@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
@@ -12,6 +11,7 @@ from ..formats.audit_results import KINDS, Audit, Finding, Run
 from ..reports.documents import SCHEMA
 from ..reports.terminal import print_table, say
 from ..results import counted, describe_rows
+from .grouping import group_by
 
 _EXAMPLES, _MAX_RUNS = 3, 8
 _FINDING_KEYS = ("path", "kind", "rows", "detail", "numbers", "certain")
@@ -33,13 +33,6 @@ def _limits(audit: Audit) -> str:
         "Without --model, a scan cannot prove that the states belong to the right tokens and "
         "layers. It finds a misplaced row only if that row conflicts with another saved row."
     )
-
-
-def by_kind(audit: Audit) -> dict[str, list[Finding]]:
-    groups = defaultdict(list)
-    for finding in audit.findings:
-        groups[finding.kind].append(finding)
-    return groups
 
 
 def describe(finding: Finding) -> str:
@@ -77,8 +70,11 @@ def _grouping(runs: list[Run]) -> list[str]:
 
 def closing_lines(audit: Audit) -> list[str]:
     """Return the summary that ends the terminal report and opens the HTML report."""
-    counts = {"in doubt": len(audit.in_doubt)}
-    counts |= {"being written": len(audit.being_written), "not judged": len(audit.unjudged)}
+    counts = {
+        "in doubt": len(audit.in_doubt),
+        "being written": len(audit.being_written),
+        "not judged": len(audit.unjudged),
+    }
     others = "".join(f", {count} {name}" for name, count in counts.items() if count)
     certain = [each for each in audit.findings if each.certain]
     lines = [f"{audit.files} files, {_count_files(certain)} to regenerate{others}."]
@@ -103,7 +99,7 @@ def _print_examples(console: Console, lines: Iterable[str], count: int, what: st
 
 
 def print_audit(console: Console, audit: Audit) -> None:
-    if groups := by_kind(audit):
+    if groups := group_by(audit.findings, lambda each: each.kind):
         rows = [(kind, str(_count_files(found)), KINDS[kind]) for kind, found in groups.items()]
         print_table(console, ("kind", "files", "meaning"), rows)
         console.print()

@@ -81,7 +81,8 @@ class ResumableScan:
         self._journal_keys = {path: _journal_key(path) for path in paths}
         self._places: dict[str, tuple[int, int]] = {}
         self.done: dict[str, Scanned] = {}
-        self._found_earlier: dict[str, list[Finding]] = {}
+        self.found_earlier: dict[str, list[Finding]] = {}
+        """The findings of an older version of the checks, by path. These files are read again."""
         for path, key in self._journal_keys.items():
             fields = journal.done.pop(key, None) or {}
             findings = [_finding(path, each) for each in fields.get("findings", ())]
@@ -92,12 +93,7 @@ class ResumableScan:
                 # Findings of an older version are kept as in doubt. The file is read again, and the
                 # current checks decide which findings are certain.
                 kept = (each for each in findings if each.kind not in _UNRELIABLE_IN_OLD_VERSIONS)
-                self._found_earlier[path] = [replace(each, certain=False) for each in kept]
-
-    @property
-    def outdated_files(self) -> int:
-        """The number of files to read again because an older version of the checks scanned them."""
-        return len(self._found_earlier)
+                self.found_earlier[path] = [replace(each, certain=False) for each in kept]
 
     def fingerprints_of(self, file: Scanned) -> Any:
         """Return the per-row hashes of the audited `file`, read back from the scan's cache file."""
@@ -112,7 +108,7 @@ class ResumableScan:
         """
         for scanned in scan([path for path in self._journal_keys if path not in self.done]):
             found_again = {finding.kind for finding in scanned.findings}
-            earlier = self._found_earlier.get(scanned.path, []) if scanned.row_shape else []
+            earlier = self.found_earlier.get(scanned.path, []) if scanned.row_shape else []
             scanned.findings += [each for each in earlier if each.kind not in found_again]
             place = self._places[scanned.path] = (
                 len(scanned.fingerprints),

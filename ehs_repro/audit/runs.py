@@ -4,24 +4,18 @@ A run is a set of files that seem to come from one job, with one model and one l
 Only within a run are files expected to agree with each other.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.audit_results import Finding, Run, Scanned
+from .grouping import group_by
 from .numbering import Numbering
 
 MIN_FILES_OF_ANOTHER_RUN = 3
 """If this many files differ in the same way, they may be healthy files from another job."""
 
 Files = list[Scanned]
-
-
-def grouped(files: Iterable[Scanned], key: Callable[[Scanned], Hashable]) -> list[Files]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[key(file)].append(file)
-    return [*groups.values()]
 
 
 def format_of(file: Scanned) -> tuple[str, tuple[int, ...]]:
@@ -45,13 +39,12 @@ def group_by_path(scanned: Files, numberings: list[Numbering]) -> list[Files]:
     }
     runs: list[Files] = []
     readable = (file for file in scanned if file.row_shape)
-    for files in grouped(
+    for files in group_by(
         readable, lambda f: (f.layout, numbering_index.get(Path(f.path), f.folder))
-    ):
-        most_common = {
-            each[0].folder: _most_common_format(each) for each in grouped(files, lambda f: f.folder)
-        }
-        runs += grouped(files, lambda file: most_common[file.folder])  # noqa: B023
+    ).values():
+        folders = group_by(files, lambda file: file.folder)
+        most_common = {folder: _most_common_format(each) for folder, each in folders.items()}
+        runs += group_by(files, lambda file: most_common[file.folder]).values()  # noqa: B023
     return runs
 
 
@@ -63,13 +56,12 @@ def split_off_other_runs(files: Files, conflicts: list[Finding]) -> list[Files]:
     that a different model could explain it. The remaining files form one group.
     """
     uncertain = {finding.path for finding in conflicts if not finding.certain}
-    folders = grouped(files, lambda file: file.folder)
     separate = {
-        each[0].folder
-        for each in folders
+        folder
+        for folder, each in group_by(files, lambda file: file.folder).items()
         if 2 * sum(file.path in uncertain for file in each) > len(each)
     }
-    return grouped(files, lambda file: file.folder if file.folder in separate else None)
+    return [*group_by(files, lambda f: f.folder if f.folder in separate else None).values()]
 
 
 def unusual_formats(files: Files) -> Iterator[Finding]:

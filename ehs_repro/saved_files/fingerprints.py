@@ -193,7 +193,7 @@ class Fingerprinter:
         """
         is_involved, detail = np.zeros(len(self._fingerprints), bool), ""
         for hashes in self._fingerprints["bytes"].T:
-            if len(distinct := np.sort(hashes[hashes != 0])) and not np.diff(distinct).all():
+            if not np.diff(np.sort(hashes[hashes != 0])).all():
                 rows, earlier = _repeats(self._fingerprints, hashes)
                 hashes[rows], is_involved[rows], is_involved[earlier] = 0, True, True
                 if rows.size and not detail:

@@ -49,7 +49,7 @@ def read_header(file: BinaryIO) -> dict[str, StoredTensor]:
     if not entries.keys() & {"hidden_states", "token_ids"}:
         raise NotStatesError
     tensors = {name: _stored(entry, data_start) for name, entry in entries.items()}
-    needed = max((end for _, end in tensors.values()), default=data_start)
+    needed = max(end for _, end in tensors.values())
     if size < needed:
         raise DamagedError("truncated", f"it has {size} of {needed} bytes")
     if size > needed:
