@@ -208,6 +208,6 @@ class Attempt:
 
         The yielded list is empty inside the block, and holds the increase afterwards.
         """
-        before, increase = self.connection.server.counters()[counter], list[int]()
+        before, increase = self.connection.server.counter(counter), list[int]()
         yield increase
-        increase.append(self.connection.server.counters()[counter] - before)
+        increase.append(self.connection.server.counter(counter) - before)

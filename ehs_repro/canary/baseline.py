@@ -18,10 +18,6 @@ _TOKENS_FOR_NOISE, _TOKENS_TO_RECHECK = 96, 24
 _ATTEMPTS_FOR_NOISE = 3
 
 
-def _is_usable(noise: Noise | None) -> bool:
-    return noise is not None and not noise.too_noisy_columns
-
-
 class Baseline:
     """The server's measured numerical noise, and one prompt's hidden states to compare with later.
 
@@ -37,7 +33,7 @@ class Baseline:
     @property
     def is_usable(self) -> bool:
         """Whether the noise was measured, and is low enough in every layer to detect wrong rows."""
-        return _is_usable(self.noise)
+        return judge.is_usable(self.noise)
 
     def measure(self) -> None:
         """Measure how much the hidden states vary between requests with the same tokens.
@@ -87,7 +83,7 @@ class Baseline:
         """
         for reference, *prefixes in (attempt.saved for attempt in attempts):
             for prefix in prefixes:
-                if _is_usable(noise := measure_noise(reference, [prefix])):
+                if judge.is_usable(noise := measure_noise(reference, [prefix])):
                     self.noise, self._reference = noise, reference
                     return
 

@@ -106,7 +106,7 @@ class _ColumnVerdicts:
         tolerance. A match adds a note. A mismatch adds a finding only if --layers was given.
         Nothing is checked if --layers does not end with the last layer's id.
         """
-        depth, has_layer_ids = self._measured["depth"], bool(self._layers)
+        depth = self._measured["depth"]
         if self._layers and self._layers[-1] != depth:
             return
         if not self._measured["nats"]:
@@ -119,7 +119,7 @@ class _ColumnVerdicts:
         if nats[side] <= self._logprob_tolerance:
             text = f"matches layer id {depth}, {side} the final norm: it reproduces the server's"
             self._note(column, True, f"{text} logprobs within {nats[side]:.2g} nats")
-        elif has_layer_ids:
+        elif self._layers:
             text = (
                 f"does not hold layer id {depth}, the last layer's output: logprobs computed "
                 f"from the column differ from the server's by {nats[side]:.2g} nats"
@@ -166,11 +166,10 @@ def check_columns(attempt: Attempt, weights: str, layers: list[int] | None) -> l
     if any(finding.kind != "other-layer" for finding in damage):
         return [result_of(COLUMNS, attempt, None, damage)]
     assert request.reply
-    if layers and len(layers) != request.saved.rows.shape[1]:
-        columns = request.saved.rows.shape[1]
+    rows = request.saved.rows
+    if layers and len(layers) != (columns := rows.shape[1]):
         raise InputError(f"--layers has {len(layers)} ids, but the server saves {columns} layers.")
     logprobs = _served_logprobs(request.reply.prompt_logprobs, tokens)
-    rows = request.saved.rows
     measured = _recompute(weights, rows=rows, layers=layers, tokens=tokens, logprobs=logprobs)
     found, fields = _ColumnVerdicts(measured, layers), {"model": measured["architecture"]}
     if not (found.checked or damage):

@@ -128,6 +128,11 @@ def measure_noise(reference: SavedFile, prefixes: list[SavedFile]) -> Noise | No
     )
 
 
+def is_usable(noise: Noise | None) -> bool:
+    """Return True if the noise was measured, and is low enough to detect wrong rows."""
+    return noise is not None and not noise.too_noisy_columns
+
+
 class Suspicion(NamedTuple):
     """A fault seen in a saved file, and whether it is certain or could be numerical noise."""
 
@@ -239,8 +244,7 @@ def are_repeats(first: SavedFile, second: SavedFile) -> bool:
     Errors are scaled by the spread of `first`'s own rows, and not by the spread measured at the
     start of the run, because the server's model may have changed since then.
     """
-    noise = measure_noise(first, [replace(second, reference=first)])
-    return noise is not None and not noise.too_noisy_columns
+    return is_usable(measure_noise(first, [replace(second, reference=first)]))
 
 
 def count_compared(files: list[SavedFile], noise: Noise | None) -> int:

@@ -37,9 +37,9 @@ _SENTENCES_AT_ONCE = 200
 class PromptGenerator:
     """Builds random sentences from templates, and tokenizes them with the server's tokenizer."""
 
-    def __init__(self, tokenize: Callable[[str, bool], list[int]], random: Random) -> None:
+    def __init__(self, tokenize: Callable[[str, bool], list[int]]) -> None:
         """`tokenize(text, add_special_tokens)` must return the text's token ids."""
-        self._tokenize, self._random = tokenize, random
+        self._tokenize, self._random = tokenize, Random()
         self._unused: list[int] = []
         whole, (first, *_) = tokenize("Once", True), tokenize("Once", False)
         self._start = whole[: whole.index(first)] if first in whole else []

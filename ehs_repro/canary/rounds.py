@@ -4,7 +4,6 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from random import Random
 
 from ..catalog import records
 from ..errors import InputError, NoVerdictError
@@ -56,7 +55,7 @@ class Canary:
             return server.tokenize(info.model, prompt=text, add_special_tokens=add_special_tokens)
 
         self.connection = Connection(
-            server, storage, info, PromptGenerator(tokenize, Random()), max_prompt_len
+            server, storage, info, PromptGenerator(tokenize), max_prompt_len
         )
         self.running = BASELINE
         """The name of the scenario that was started last."""

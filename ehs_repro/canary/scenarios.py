@@ -181,12 +181,11 @@ def replicas(attempt: Attempt) -> None:
 
     Each replica therefore gets its request after idling while the others worked.
     """
-    if (count := attempt.connection.info.replicas) in (None, 1):
+    if (count := attempt.connection.info.replicas or 1) == 1:
         raise NotApplicableError(
             "This scenario needs several data-parallel replicas, which the server's /metrics does "
             "not show."
         )
-    assert count
     reference = attempt.send_alone(
         attempt.prompt(min(2 * attempt.connection.info.block_size + 3, 131))
     )

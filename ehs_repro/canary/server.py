@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -197,13 +196,9 @@ class Server:
         except RefusedError:
             return []
 
-    def counters(self) -> Counter[str]:
-        """Return vLLM's /metrics counters, summed over replicas. A missing counter reads as 0."""
-        totals: Counter[str] = Counter()
-        for sample in self._samples():
-            if sample.name.startswith("vllm:") and sample.name.endswith(("_total", "_count")):
-                totals[sample.name.removeprefix("vllm:")] += int(sample.value)
-        return totals
+    def counter(self, name: str) -> int:
+        """Return the /metrics counter `vllm:<name>`, summed over replicas, or 0 if it is absent."""
+        return sum(int(each.value) for each in self._samples() if each.name == f"vllm:{name}")
 
     def describe(self, model: str | None) -> ServerInfo:
         """Query the server's settings for `model`, which may be None if it serves only one."""

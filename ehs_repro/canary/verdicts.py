@@ -53,10 +53,6 @@ def result_of(
     )
 
 
-def _without_a_verdict(reason: str) -> dict[str, Any]:
-    return outcome("no-evidence", reason) | {"max_abs_diff": None}
-
-
 def _why_rows_cannot_be_judged(noise: Noise | None) -> str | None:
     if noise is None:
         return (
@@ -94,7 +90,7 @@ def judge_scenario(
     if any(each.is_certain for each in found):
         return result_of(name, first, noise, findings)
     if why := _why_rows_cannot_be_judged(noise):
-        return result_of(name, first, noise, [], **_without_a_verdict(why))
+        return result_of(name, first, noise, [], **outcome("no-evidence", why), max_abs_diff=None)
     assert noise
     to_confirm = [
         each for each in found if not (each.is_isolated and (noise.has_routing_flips or is_long))
