@@ -49,19 +49,15 @@ class Signature:
     def of(cls, finding: Finding, result: Result) -> "Signature":
         """Return the key by which `finding`, a fault in `result`, is recognised in other runs."""
         is_left = is_left_by_an_abort(finding, result)
-        return replace(cls._ignoring_aborts(finding, result), is_left_by_an_abort=is_left)
-
-    @classmethod
-    def _ignoring_aborts(cls, finding: Finding, result: Result) -> "Signature":
         family: str = finding.cause or finding.kind
         if family in _IDENTIFIED_BY_SOURCE:
-            return cls(family, (finding.source, finding.error), frozenset(), finding.bug)
+            return cls(family, (finding.source, finding.error), frozenset(), finding.bug, is_left)
         if family == "missing-path":  # Only the request's own options matter for this kind.
-            return cls(family, (), _REQUEST_OPTIONS.intersection(finding.edges), finding.bug)
+            return cls(family, (), _REQUEST_OPTIONS & set(finding.edges), finding.bug, is_left)
         conditions = _CODE_PATH_CONDITIONS.intersection(result.edges)
         if finding.is_misplaced and not finding.cause:
-            return cls("misplaced", (), conditions, finding.bug)
-        return cls(family, (finding.detail,), conditions, finding.bug)
+            return cls("misplaced", (), conditions, finding.bug, is_left)
+        return cls(family, (finding.detail,), conditions, finding.bug, is_left)
 
     def is_alike(self, other: "Signature") -> bool:
         """Return True if the two signatures are equal in every field except `conditions`.

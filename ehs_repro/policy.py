@@ -196,8 +196,7 @@ def _compare_with_recorded_skips(result: Result, expected: Expected) -> Result:
         f"this to ehs-repro's maintainers. Details: {why}"
     )
     if result.failed:
-        gaps = [*result.gaps, Gap(cause="harness", reason=reason)]
-        return result.changed(gaps=gaps)
+        return result.changed(gaps=[*result.gaps, Gap(cause="harness", reason=reason)])
     return _with_cause(result, "harness", reason)
 
 

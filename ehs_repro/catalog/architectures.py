@@ -8,6 +8,7 @@ from ..cases import Case, Request, Variant, is_architecture_name, needs_an_h100
 from ..errors import InputError
 from ..results import Card
 from . import records
+from .parsing import read_bytes
 
 MAX_CONFIG_BYTES = 16 << 20  # The config of a quantized model may list every module.
 TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -24,13 +25,7 @@ def config_path(given: Path) -> Path:
 def read_config(path: Path) -> dict[str, Any]:
     """Parse a config.json. Raise InputError if it is unreadable or names no architecture."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES} bytes.")
-        config = json.loads(data)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        config = json.loads(read_bytes(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}.") from error
     match config:

@@ -1,10 +1,9 @@
 """Builds the case that tests a drafter, from its architecture name or from its config.json."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
-from ..cases import Case, Drafts, Request, SharedPrefix
+from ..cases import BLOCK_SIZE, Case, Drafts, Request, SharedPrefix
 from ..cases.drafters import RECIPES, named_ids, rewrite_ids
 from ..errors import InputError
 from . import records
@@ -145,14 +144,13 @@ def drafts_named(name: str, target: str | None) -> dict[str, Any]:
     return {"model": target or recipe.target, "drafts": drafts, "depth": depth}
 
 
-def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
+def requests_for(limit: int, tokens: int) -> list[Request]:
     """Return the requests that test a drafter which proposes `tokens` tokens per step.
 
-    `limit` is `max_model_len`, and `block` is the cache's block size. The requests cover accepted,
-    rejected and partly accepted drafts, a chunked prompt, a prompt that fills its block, a prefix
-    cache hit and the length limit.
+    `limit` is `max_model_len`. The requests cover accepted, rejected and partly accepted drafts, a
+    chunked prompt, a prompt that fills its block, a prefix cache hit and the length limit.
     """
-    long = min(2 * block + 2, limit - 6)
+    long = min(2 * BLOCK_SIZE + 2, limit - 6)
     again = SharedPrefix(request=1, tokens=long)
     some = max(tokens // 2, 1)
     return [
@@ -161,7 +159,7 @@ def requests_for(limit: int, tokens: int, block: int = 16) -> list[Request]:
         # This request repeats the accepted and partly accepted drafts, because a tie in the target
         # model's logits can keep the first request from reaching them.
         Request(
-            prompt_len=min(block, long),
+            prompt_len=min(BLOCK_SIZE, long),
             max_tokens=tokens + some + 4,
             arrive_step=2,
             right_drafts=[tokens, some],
@@ -182,7 +180,7 @@ def case_for(name: str, fields: dict[str, Any]) -> Case:
         "compilation_config": {"cudagraph_capture_sizes": [4, 16]},
     }
     case = Case.model_validate(
-        copy.deepcopy(fields)
+        fields
         | {
             "summary": (
                 f"{name} must not change the target model's output, must draft the same tokens "

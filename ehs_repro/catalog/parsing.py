@@ -66,16 +66,22 @@ def _too_large() -> ValueError:
     return ValueError("an integer does not fit in 64 bits")
 
 
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Read a file. Raise InputError if it is unreadable or larger than `limit` bytes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit} bytes.")
+    return data
+
+
 def read_text(path: Path) -> str:
     """Read a UTF-8 file of limited size, ignoring a byte order mark."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES} bytes.")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        return read_bytes(path, MAX_FILE_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8.") from error
 

@@ -50,11 +50,10 @@ def _narrowed(reference: BugReference) -> BugRecord:
     """
     record = bug(reference.name)
     rows = {"rows": reference.rows} if reference.rows else {}
-    changes = {
-        "affected": str(SpecifierSet(record.affected) & (reference.affected or "")),
-        "symptoms": [symptom.changed(**rows) for symptom in record.symptoms],
-    }
-    return record.changed(**changes)
+    return record.changed(
+        affected=str(SpecifierSet(record.affected) & (reference.affected or "")),
+        symptoms=[symptom.changed(**rows) for symptom in record.symptoms],
+    )
 
 
 def bugs_of(case: Case) -> list[BugRecord]:

@@ -32,12 +32,6 @@ class RowRanges:
         """The [start, exclusive end] of each range."""
         return np.frombuffer(self._bounds, np.uint32).reshape(-1, 2).tolist()
 
-    def mask(self, length: int) -> Any:
-        mask = np.zeros(length, bool)
-        for start, end in self.bounds:
-            mask[start:end] = True
-        return mask
-
     def __iter__(self) -> Iterator[int]:
         for start, end in self.bounds:
             yield from range(start, end)
