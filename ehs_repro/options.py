@@ -135,15 +135,9 @@ Seconds = Annotated[
         help="How long to search for bugs, counted from when the first engine has started.",
     ),
 ]
-OutFolder = Annotated[
-    Path,
-    Option(metavar="DIR", help="The folder in which to save a test case for each failure found."),
-]
-Seed = Annotated[int, Option(help="The random seed for generating engine settings and requests.")]
 JsonPath = Annotated[
     Path | None, Option("--json", help="Write a JSON report. Use - for standard output.")
 ]
-JunitPath = Annotated[Path | None, Option(help="Write a JUnit XML report.")]
 MarkdownPath = Annotated[Path | None, Option(help="Write a Markdown report.")]
 
 
@@ -301,7 +295,7 @@ class ReportOptions:
     """The paths of the reports to write."""
 
     json: JsonPath = None
-    junit: JunitPath = None
+    junit: Annotated[Path | None, Option(help="Write a JUnit XML report.")] = None
     markdown: MarkdownPath = None
 
     def outputs(self) -> "Outputs":
@@ -339,5 +333,12 @@ class CaseOptions(ReportOptions):
 class SearchOptions(ReportOptions):
     """The options that `hunt` and `check` share."""
 
-    seed: Seed = 0
-    out: OutFolder = Path("ehs-repro-findings")
+    seed: Annotated[
+        int, Option(help="The random seed for generating engine settings and requests.")
+    ] = 0
+    out: Annotated[
+        Path,
+        Option(
+            metavar="DIR", help="The folder in which to save a test case for each failure found."
+        ),
+    ] = Path("ehs-repro-findings")

@@ -61,7 +61,7 @@ class _Check:
         checked = server.summary()
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
-        if checked.answer == "unsafe" and not interrupted:
+        if checked.answer == "unsafe":
             checked.advice = self._advice(arguments, reported)
         summary.print_check(self.outputs.console, checked, statistics, reported)
         return hunting.finish(

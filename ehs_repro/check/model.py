@@ -34,16 +34,15 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        options: dict[str, Any] = {
-            "revision": given.get("revision"),
-            "token": given.get("hf_token"),
-        }
-        return Path(hf_hub_download(name, "config.json", **options))
+        return Path(
+            hf_hub_download(
+                name, "config.json", revision=given.get("revision"), token=given.get("hf_token")
+            )
+        )
     except Exception as error:
-        why = type(error).__name__
         raise NoConfigError(
             f"{name} is not a local folder, and its config.json could not be fetched from the "
-            f"Hugging Face Hub ({why})"
+            f"Hugging Face Hub ({type(error).__name__})"
         ) from error
 
 
@@ -72,9 +71,12 @@ def find_model(given: dict[str, Any]) -> UserModel | None:
         config,
         *(config[name] for name in TEXT_CONFIGS if isinstance(config.get(name), dict)),
     ]
-    is_quantized = any(table.get("quantization_config") for table in tables)
-    has_towers = any(config.get(name) for name in _TOWERS)
     limits = [table.get("max_position_embeddings") for table in tables]
-    limit = next((each for each in limits if isinstance(each, int) and each > 1), None)
-    name = config["architectures"][0]
-    return UserModel(path, name, depth_in(config), is_quantized, has_towers, limit)
+    return UserModel(
+        config=path,
+        architecture=config["architectures"][0],
+        depth=depth_in(config),
+        is_quantized=any(table.get("quantization_config") for table in tables),
+        has_towers=any(config.get(name) for name in _TOWERS),
+        length_limit=next((each for each in limits if isinstance(each, int) and each > 1), None),
+    )

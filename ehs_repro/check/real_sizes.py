@@ -69,8 +69,7 @@ def _soak_requests(case: Case) -> list[Request]:
     """
     requests = many_short_requests(case, _SOAK_REQUESTS, max_tokens=1)
     for at in range(0, len(requests), 8):
-        changes = {"max_tokens": 4, "abort_step": 2 if at % 32 else None}
-        requests[at] = requests[at].changed(**changes)
+        requests[at] = requests[at].changed(max_tokens=4, abort_step=2 if at % 32 else None)
     return requests
 
 

@@ -151,7 +151,7 @@ class CheckRunner:
         separate code, and a crash there would hide faults in the other ids. Each set of ids first
         runs with one short prompt, which is the smallest reproduction of most model-specific bugs.
         """
-        ends = [{*case.layers} & left_out for left_out in (set(), {depth}, {0}, {0, depth})]
+        ends = ((), (depth,), (0,), (0, depth))
         choices = dict.fromkeys(tuple(n for n in case.layers if n not in each) for each in ends)
         for ids in filter(None, choices):
             fewer = case.changed(layers=[*ids])

@@ -266,13 +266,13 @@ def _extracting(
     return {"layers": layers.mapped(plan.ids, depth, _STAMPED_DEPTH)}
 
 
-def _drafting(given: dict[str, Any], plan: Plan) -> dict[str, Any]:
+def _drafting(
+    given: dict[str, Any], speculation: drafter.Speculation, plan: Plan
+) -> dict[str, Any]:
     """Return the `drafts` field for `Case`, for a server that runs speculative decoding.
 
     Note in the plan if a KV connector goes untested, or if the number of draft tokens differs.
     """
-    speculation = plan.speculation
-    assert speculation
     if given.get("kv_transfer_config"):
         plan.not_exercised.append("the connector in --kv-transfer-config")
     if speculation.tokens != speculation.given.get("num_speculative_tokens"):
@@ -310,7 +310,9 @@ def plan_for(
         engine["compilation_config"] = _scaled_graphs(given, budget)
     plan.parallelism = _parallelism(given, plan)
     fields = (
-        _drafting(given, plan) if plan.speculation else _extracting(given, connector, depth, plan)
+        _drafting(given, plan.speculation, plan)
+        if plan.speculation
+        else _extracting(given, connector, depth, plan)
     )
     lookahead = plan.speculation.tokens if plan.speculation else 0
     for blocks in (math.ceil((limit + lookahead) / block) + 2, 32):

@@ -187,9 +187,8 @@ class ServerCheck:
             self._record_model_result(result)
 
     def _record_model_result(self, result: Result) -> None:
-        has_verdict = result.has_verdict
-        self._untested = None if has_verdict else result.reason.removesuffix(".")
-        self._model_result = result if has_verdict else None
+        self._untested = None if result.has_verdict else result.reason.removesuffix(".")
+        self._model_result = result if result.has_verdict else None
 
     def _refusal_message(self, model: UserModel, case: Case) -> str:
         """Return the error message for a model whose hidden states vLLM refuses to extract.

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import Exit, InputError
+from ..errors import Exit
 from ..options import CaseName, CaseOptions, InstallationOptions, RunOptions
 
 
@@ -30,37 +30,25 @@ def case(
     ] = False,
 ) -> None:
     """Run one test case and show its result in detail."""
-    try:
-        status = _run(name, vllm_options, run, options, issue)
-    except InputError as error:
-        from ..reports.console import complain
-        from ..runner.workers import CannotStartError
-
-        if not (git_bisect and isinstance(error, CannotStartError)):
-            raise
-        complain(str(error))
-        status = Exit.BAD_INPUT
-    if git_bisect:
-        from ..policy import status_for_git
-
-        status = status_for_git(status, depends_on_commit=True)
-    raise typer.Exit(status)
-
-
-def _run(
-    name: str,
-    vllm_options: InstallationOptions,
-    run: RunOptions,
-    options: CaseOptions,
-    issue: bool,
-) -> Exit:
     from ..catalog.loading import load_case
 
+    # Load the case before the slow imports below, so that a bad case file is reported quickly.
     file = load_case(name)
 
     from ..commands.issue import run_issue
     from ..commands.suite import run_one
+    from ..policy import status_for_git
+    from ..reports.console import complain
+    from ..runner.workers import CannotStartError
 
-    if issue:
-        return run_issue(name, file, vllm_options, run, options)
-    return run_one(file, vllm_options, run, options)
+    try:
+        if issue:
+            status = run_issue(name, file, vllm_options, run, options)
+        else:
+            status = run_one(file, vllm_options, run, options)
+    except CannotStartError as error:
+        if not git_bisect:
+            raise
+        complain(str(error))
+        status = Exit.BAD_INPUT
+    raise typer.Exit(status_for_git(status, depends_on_commit=True) if git_bisect else status)

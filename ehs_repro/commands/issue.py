@@ -99,12 +99,8 @@ def run_issue(
         # Read the case as it actually ran, from the job's folder. An architecture is run several
         # times with different settings, and the result points at the first run that failed.
         folder, script = Path(result.log or "").parent, ""
-        has_job_file = (folder / JOB_FILE).exists()
-        case = (
-            Job.model_validate_json((folder / JOB_FILE).read_bytes()).case
-            if has_job_file
-            else file.case
-        )
+        saved = folder / JOB_FILE
+        case = Job.model_validate_json(saved.read_bytes()).case if saved.exists() else file.case
         names = dict.fromkeys(finding.bug for finding in result.findings)
         bugs = [records.bug(each) for each in names if each]
         with opened(vllm_options, run.device) as installation:

@@ -53,13 +53,6 @@ class Suite:
             complain(wrong[0] if wrong else "No case could run, because all of them were skipped.")
         return status
 
-    def print_all_results(self) -> None:
-        """Print all results as one line of JSON, after a fixed prefix that scripts can search for.
-
-        This is part of the --trace output.
-        """
-        say(self.console, ALL_RESULTS + json.dumps([r.model_dump() for r in self.results]))
-
 
 def run_suite(
     chosen: list[CaseFile]
@@ -124,7 +117,8 @@ def run_all(
         say(suite.console, words.left_out(left_out))
     status = suite.finish()
     if options.trace:
-        suite.print_all_results()
+        # One line of JSON, after a fixed prefix that scripts can search for.
+        say(suite.console, ALL_RESULTS + json.dumps([r.model_dump() for r in suite.results]))
     return status
 
 

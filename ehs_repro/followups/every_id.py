@@ -124,14 +124,14 @@ class _LayerIdSweep:
         right = sorted(layer for layer, state in self.states.items() if state == "right")
         ids = right or sorted(self.states)[1:-1]
         case = self.job.case
-        changes = {
-            "layers": ids,
-            "engine": case.engine | {"tensor_parallel_size": 2},
-            "requests": _FOR_TWO_RANKS,
-            "needs": ["tensor-ranks"],
-            "variants": [each.changed(needs=None) for each in case.variants],
-        }
-        job = self.job.follow_up("/ranks", case=case.changed(**changes))
+        on_two = case.changed(
+            layers=ids,
+            engine=case.engine | {"tensor_parallel_size": 2},
+            requests=_FOR_TWO_RANKS,
+            needs=["tensor-ranks"],
+            variants=[each.changed(needs=None) for each in case.variants],
+        )
+        job = self.job.follow_up("/ranks", case=on_two)
         result = run_job(self.workers, job, self.timeout).result
         if result.skipped or result.refused_keys == ["tensor_parallel_size"]:
             return self.notes.append(f"With two ranks, the model was not run: {result.reason}")
@@ -204,16 +204,15 @@ class _LayerIdSweep:
             notes.append(NO_GRAPHS)
         # The combined result takes its log and other fields from the first run that failed.
         shown = failed[0][1] if failed else ran[0]
-        changes = {
-            "ids": {str(layer): self.states[layer] for layer in sorted(self.states)},
-            "findings": findings,
-            "lacks": sorted({feature for each in ran for feature in each.lacks}),
-            "reason": findings[0].message if findings else shown.reason,
-            "notes": [*dict.fromkeys(shown.notes + notes)],
-            "edges": sorted({edge for each in ran for edge in each.edges}),
-            "peak_memory_mb": max(each.peak_memory_mb or 0 for each in ran),
-        }
-        return shown.changed(**changes)
+        return shown.changed(
+            ids={str(layer): self.states[layer] for layer in sorted(self.states)},
+            findings=findings,
+            lacks=sorted({feature for each in ran for feature in each.lacks}),
+            reason=findings[0].message if findings else shown.reason,
+            notes=[*dict.fromkeys(shown.notes + notes)],
+            edges=sorted({edge for each in ran for edge in each.edges}),
+            peak_memory_mb=max(each.peak_memory_mb or 0 for each in ran),
+        )
 
 
 def _run_sweep(

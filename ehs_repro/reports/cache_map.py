@@ -22,11 +22,6 @@ def _owners(cache: CacheMap) -> dict[int, list[tuple[int, int]]]:
     return owners
 
 
-def _letter(request: int) -> str:
-    # Use only the letters a to w, because X marks a damaged slot.
-    return string.ascii_lowercase[request % 23]
-
-
 def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: set[int]) -> Text:
     """Return the cache map's line for one block: its number, a character per slot, and its owners.
 
@@ -40,7 +35,8 @@ def _line(cache: CacheMap, block: int, owners: list[tuple[int, int]], damaged: s
         if first + offset in damaged:
             line.append("X", "bold white on red")
         elif offset < filled:
-            line.append(_letter(request), _COLOURS[request % len(_COLOURS)])
+            # Use only the letters a to w, because X marks a damaged slot.
+            line.append(string.ascii_lowercase[request % 23], _COLOURS[request % len(_COLOURS)])
         else:
             line.append("-" if owners else ".", "dim")
     held = ", ".join(f"request {request}" for request, _ in owners)

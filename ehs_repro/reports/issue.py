@@ -78,7 +78,7 @@ def bug_report(
     """
     first = next(iter(records), None)
     explanations = [
-        f"{markdown_text(record.cause)}"
+        markdown_text(record.cause)
         + (f" This was reported in {record.report}." if record.report else "")
         + "".join(f" {url} {markdown_text(how)}." for url, how in record.related.items())
         for record in records

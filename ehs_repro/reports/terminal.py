@@ -103,8 +103,7 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
             f"Largest absolute error in the saved hidden states: {result.raw_abs_diff:.2g} "
             f"(tolerance {result.tolerance})."
         )
-    if setting := words.describe_setup(result):
-        notes.append(setting)
+    notes.append(words.describe_setup(result))
     if result.edges and with_conditions:
         notes.append(f"Conditions that occurred: {', '.join(result.edges)}.")
     if any(notes):

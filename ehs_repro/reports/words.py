@@ -70,10 +70,6 @@ def describe_setup(result: Result | Checked) -> str:
     return f"{text[0].upper()}{text[1:]}." if text else ""
 
 
-def _message_with_bug_name(finding: Finding) -> str:
-    return f"{finding.message} [{finding.bug}]" if finding.bug else finding.message
-
-
 def missing_name_lines(results: list[Result]) -> list[str]:
     """Return a message for each case that could not run because code that it needs is missing.
 
@@ -98,7 +94,7 @@ def explanations(result: Result, most: int | None = 3) -> list[str]:
     kinds: dict[object, Finding] = {}
     repeats = [f for f in result.findings if kinds.setdefault((f.kind, f.cause), f) is not f]
     shown = [*kinds.values(), *repeats][: most and max(most, len(kinds))]
-    lines = [*map(_message_with_bug_name, shown)]
+    lines = [f"{each.message} [{each.bug}]" if each.bug else each.message for each in shown]
     if hidden := len(result.findings) - len(lines):
         lines.append(f"And {hidden} more. To see all findings, use `ehs-repro case` or --json.")
     if result.errored or (not lines and not result.passed):

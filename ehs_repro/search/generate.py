@@ -62,7 +62,7 @@ def engine_configurations(
 
 
 def _small_workload(random: Random, case: Case) -> list[Request]:
-    return _EngineSizes.of(case).draw_workload(random)
+    return _EngineSizes(case).draw_workload(random)
 
 
 def _near(random: Random, boundary: int, low: int, high: int) -> int:
@@ -121,30 +121,19 @@ def repeating_a_block(block: int, number: int) -> list[Request]:
     return [Request(prompt_len=start + block), Request(prompt_len=start), again]
 
 
-@dataclass(frozen=True)
 class _EngineSizes:
     """An engine's length, block and cache sizes, for generating requests at those limits."""
 
-    limit: int
-    """The engine's max_model_len."""
-    block: int
-    usable_blocks: int
-    boundaries: list[int]
-    """Prompt lengths at which behaviour changes: block ends, graph sizes and token limits."""
-
-    @classmethod
-    def of(cls, case: Case) -> "_EngineSizes":
+    def __init__(self, case: Case) -> None:
         engine: dict[str, Any] = case.engine
-        limit, block = case.max_model_len, engine["block_size"]
+        self.limit = limit = case.max_model_len
+        self.block: int = engine["block_size"]
+        self.usable_blocks: int = engine["num_gpu_blocks_override"] - 1
         graphs = engine.get("compilation_config", {}).get("cudagraph_capture_sizes", [])
         boundaries = [1, limit - 1, limit - 2, engine["max_num_batched_tokens"], *graphs]
-        boundaries += range(block, limit + 1, block)
-        return cls(
-            limit,
-            block,
-            engine["num_gpu_blocks_override"] - 1,
-            [e for e in boundaries if e <= limit],
-        )
+        boundaries += range(self.block, limit + 1, self.block)
+        self.boundaries: list[int] = [each for each in boundaries if each <= limit]
+        """Prompt lengths at which behaviour changes: block ends, graph sizes and token limits."""
 
     def draw_workload(self, random: Random) -> list[Request]:
         if (share := random.random()) < 0.15:

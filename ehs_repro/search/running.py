@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from ..catalog.loading import shipped_cases
+from ..catalog.loading import CaseFile, shipped_cases
 from ..errors import Exit, InputError
 from ..formats.search_results import Failure, Reported, SearchStatistics
 from ..options import SearchOptions
@@ -26,7 +26,6 @@ from ..system.redaction import redact
 from . import report
 from .generate import EngineConfiguration
 from .hunt import Hunt
-from .matching import matching_case
 
 _PLAIN_LINE_SECONDS = 30
 
@@ -102,6 +101,23 @@ def save_case(failure: Failure, folder: Path) -> Path:
     return path
 
 
+def _matching_case(failure: Failure, shipped: list[CaseFile]) -> str | None:
+    """Return the name of the case in `shipped` that reproduces the same known bug, or None.
+
+    The candidates are the cases whose first listed bug is the failure's bug. Prefer a case whose
+    required events (`needs`) all occurred in the failing run, and then the case that requires the
+    fewest.
+    """
+    candidates = [
+        file for file in shipped if file.case.bugs and file.case.bugs[0].name == failure.finding.bug
+    ]
+
+    def distance(file: CaseFile) -> tuple[bool, int]:
+        return not set(file.case.needs) <= set(failure.result.edges), len(file.case.needs)
+
+    return min(candidates, key=distance).name if candidates else None
+
+
 def save_findings(
     statistics: SearchStatistics, folder: Path, replay_options: list[str]
 ) -> list[Reported]:
@@ -114,7 +130,7 @@ def save_findings(
     for failure in sorted(statistics.failures, key=lambda each: each.found_after):
         path = save_case(failure, folder)
         replay = shlex.join(["ehs-repro", "case", str(path), *replay_options])
-        reported.append(Reported(failure, path, replay, matching_case(failure, shipped)))
+        reported.append(Reported(failure, path, replay, _matching_case(failure, shipped)))
     return reported
 
 

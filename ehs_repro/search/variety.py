@@ -31,8 +31,11 @@ _RANKS: tuple[dict[str, Any], ...] = (
     {"distributed_executor_backend": "mp"},
 )
 Option = dict[str, Any]
-_STOP: Option = {"stop": True, "max_tokens": 6}
-_REQUEST_OPTIONS: tuple[Option, ...] = ({"n": 2}, _STOP, {"own_path": True})
+_REQUEST_OPTIONS: tuple[Option, ...] = (
+    {"n": 2},
+    {"stop": True, "max_tokens": 6},
+    {"own_path": True},
+)
 _EMBEDDINGS: Option = {"prompt_embeds": True}
 _SERVER_OPTIONS: tuple[Option, ...] = ({"stream": True}, {"chat": True})
 
@@ -79,13 +82,12 @@ def _with_drafts(random: Random, case: Case, request: Request) -> Request:
     overwrites with the correct tokens, so that vLLM accepts them.
     """
     assert case.drafts
-    changes = {
-        "max_tokens": random.choice((2, 2, 4, 6)),
-        "right_drafts": [random.randint(0, case.drafts.tokens) for _ in range(2)],
-        "prompt_logprobs": random.random() < 0.2,
-        "include_output_tokens": False,
-    }
-    return request.changed(**changes)
+    return request.changed(
+        max_tokens=random.choice((2, 2, 4, 6)),
+        right_drafts=[random.randint(0, case.drafts.tokens) for _ in range(2)],
+        prompt_logprobs=random.random() < 0.2,
+        include_output_tokens=False,
+    )
 
 
 def _with_ranks(random: Random, case: Case) -> Case:
@@ -137,16 +139,8 @@ WITH_A_DRAFTER = Variety(_with_drafter, 8, 30)
 _LARGE = Variety(large_engine, 4, 30, draw_workload=large_workload)
 # A search repeats these kinds in this order. Most of its time goes to the cheap kinds.
 CYCLE = (
-    *(
-        _PLAIN,
-        _PLAIN,
-        _PLAIN,
-        _OPTIONS,
-        _PLAIN,
-        _HYBRID,
-        _PLAIN,
-        Variety(_with_architecture, 5, 30),
-    ),
+    *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN),
+    Variety(_with_architecture, 5, 30),
     *(_PLAIN, _FP8, _PLAIN, Variety(_with_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
     _LARGE,
 )

@@ -125,12 +125,11 @@ class Session:
     def _with_options(self, case: Case) -> Case:
         """Apply --races, --card and --reference to a case, unless it sets its own value."""
         gpu_model, reference = self.options.card, self.options.reference
-        changes = {
-            "races": case.races or self.options.races,
-            "card": case.card or (gpu_model and gpu_model.value),
-            "reference": case.reference or (reference and reference.value),
-        }
-        return case.changed(**changes)
+        return case.changed(
+            races=case.races or self.options.races,
+            card=case.card or (gpu_model and gpu_model.value),
+            reference=case.reference or (reference and reference.value),
+        )
 
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
@@ -167,9 +166,7 @@ class Session:
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []
-        with progress(
-            f"Running {count} on vLLM {workers.installation.version}, on {gpu}.", False
-        ) as show:
+        with progress(f"Running {count} on vLLM {release}, on {gpu}.", False) as show:
 
             def started(job: Job) -> None:
                 running.append(job.name)
