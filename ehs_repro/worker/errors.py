@@ -65,7 +65,6 @@ class ReferenceRunError(CannotBuildError):
     def __init__(self, raised: Raised) -> None:
         super().__init__(raised)
         text = f"vLLM cannot run the scaled-down model even without extraction: {raised.message}"
-        is_from_vllm = raised.owner == "vllm"
-        self.raised = raised.changed(
-            **({"owner": "reference", "text": text} if is_from_vllm else {})
+        self.raised = (
+            raised.changed(owner="reference", text=text) if raised.owner == "vllm" else raised
         )

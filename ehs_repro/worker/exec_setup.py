@@ -16,7 +16,6 @@ from ..system.variable_names import (
     RACES_VARIABLE,
     SCRATCH_VARIABLE,
 )
-from ..virtual_gpu import when_imported
 
 
 def _apply_patches(vllm: ModuleType) -> None:
@@ -58,7 +57,7 @@ def prepare() -> None:
         virtual_gpu.install_on_import()
         if virtual_gpu.uses_fast_path("model-inspection"):
             registry = "vllm.model_executor.models.registry"
-            when_imported(registry, optional=True)(_skip_inspection_subprocess)
+            virtual_gpu.when_imported(registry, optional=True)(_skip_inspection_subprocess)
         if os.environ.get(RACES_VARIABLE):
-            when_imported("torch", optional=True)(_record_races)
-    when_imported("vllm")(_apply_patches)
+            virtual_gpu.when_imported("torch", optional=True)(_record_races)
+    virtual_gpu.when_imported("vllm")(_apply_patches)

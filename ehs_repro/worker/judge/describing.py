@@ -23,8 +23,7 @@ def describe(
     events: Sequence[Event],
 ) -> Result:
     """Return the run's result: its verdict, settings, measurements and findings."""
-    fields = _configuration_fields(model, events)
-    fields |= {
+    fields = _configuration_fields(model, events) | {
         "lacks": ruling.lacks,
         "refused_keys": ruling.refused_keys,
         "missing": ruling.missing,
@@ -70,9 +69,14 @@ def _configuration_fields(model: Model | None, events: Sequence[Event]) -> dict[
 
 
 def _observation_fields(run: Run) -> dict[str, Any]:
-    conditions = sorted(run.conditions | run.settings)
-    seen = {"notes": run.notes, "edges": conditions, "steps": run.step, "cache": run.cache}
-    return seen | {"oracles": oracles_of(run), "drafter": run.drafter}
+    return {
+        "notes": run.notes,
+        "edges": sorted(run.conditions | run.settings),
+        "steps": run.step,
+        "cache": run.cache,
+        "oracles": oracles_of(run),
+        "drafter": run.drafter,
+    }
 
 
 def _measurement_fields(requests: list[RequestResult]) -> dict[str, Any]:

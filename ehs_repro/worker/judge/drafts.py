@@ -241,9 +241,10 @@ class DraftJudge:
                 return _Fault(depth, text)
             error = logit_error(logits, torch.tensor(other.logits))
             if not error <= self._model.tolerance:
-                is_misfed = misfed is not None and misfed.depth <= depth
                 difference = (
-                    misfed if misfed and is_misfed else self._differing_input(draft, other, held)
+                    misfed
+                    if misfed and misfed.depth <= depth
+                    else self._differing_input(draft, other, held)
                 )
                 text = (
                     f"the drafter's logits have a relative error of {error:.2g} compared with the "

@@ -32,11 +32,17 @@ def _is_bitwise_equal(expected: torch.Tensor, states: torch.Tensor) -> bool:
 
 
 class Oracle:
-    """Checks each request's tokens, logprobs and saved file, and adds its findings to the run."""
+    """Checks each request's tokens, logprobs and saved file, and adds its findings to the run.
 
-    def __init__(self, case: Case, model: Model, run: Run, earlier: Sequence[list[int]]) -> None:
+    `was_cut_short` means that the engine raised or stalled. Only the output delivered before that
+    is then checked.
+    """
+
+    def __init__(
+        self, case: Case, model: Model, run: Run, earlier: Sequence[list[int]], was_cut_short: bool
+    ) -> None:
         self._case, self._model, self._run = case, model, run
-        self._was_cut_short = False
+        self._was_cut_short = was_cut_short
         self._layers = sorted(case.layers)
         self._expected_sequences = {
             record: model.prompt_with_output(
@@ -52,13 +58,8 @@ class Oracle:
         origins += [Origin("an earlier request", sequence, None) for sequence in earlier]
         self._explainer = Explainer(model, self._layers, origins, run.captured)
 
-    def judge(self, files: Files, was_cut_short: bool) -> list[RequestResult]:
-        """Check every request's tokens and saved file, and return one `RequestResult` for each.
-
-        `was_cut_short` means that the engine raised or stalled. Only the output delivered before
-        that is then checked.
-        """
-        self._was_cut_short = was_cut_short
+    def judge(self, files: Files) -> list[RequestResult]:
+        """Check every request's tokens and saved file, and return one `RequestResult` for each."""
         results = [self._judge_request(record, files) for record in self._run.requests]
         for name in files.extra_files:
             message = f"The storage folder contains the file {name}, which belongs to no request."

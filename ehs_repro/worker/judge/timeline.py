@@ -103,12 +103,6 @@ def _engines(run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
     }
 
 
-def _add(run: Run, case: Case, event: seen.Added) -> None:
-    spec = case.requests[event.index]
-    record = RequestRecord(event.index, spec, event.prompt, event.request, event.completion)
-    run.by_name[event.request] = record
-
-
 def _deadlock(stacks: dict[str, list[str]]) -> Finding:
     waits = [
         f" Rank {rank} is waiting at {', called from '.join(stack[:3])}."
@@ -146,7 +140,10 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
         engine = engines.get(event.engine)
         match event:
             case seen.Added():
-                _add(run, case, event)
+                spec = case.requests[event.index]
+                run.by_name[event.request] = RequestRecord(
+                    event.index, spec, event.prompt, event.request, event.completion
+                )
             case seen.Aborted():
                 record = run.by_name[event.request]
                 record.aborted = True

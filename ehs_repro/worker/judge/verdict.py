@@ -34,7 +34,7 @@ def judge(
     events = _events_to_check(job, events)
     run = follow(job.case, events)
     was_cut_short = any(isinstance(event, (Raised, Stalled)) for event in events)
-    requests = Oracle(job.case, model, run, earlier).judge(files, was_cut_short)
+    requests = Oracle(job.case, model, run, earlier, was_cut_short).judge(files)
     if model.drafter:
         DraftJudge(job.case, model, run).judge()
     ruling = rule_on_run(job, model, run, requests, events)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...formats.events import StatesSeen
 from ...virtual_gpu import hidden_from_race_checker
 from ..compat.hooks import Worker
-from ..models.recurrent import BLOCK_INDICES, Probe
+from ..models.recurrent import BLOCK_INDICES
 from ..process.event_log import emit
 
 
@@ -18,13 +18,6 @@ def watch_states(worker: Worker) -> None:
     """
     probes = [layer.probe for layer in worker.layers.values() if hasattr(layer, "probe")]
 
-    def report(probe: Probe) -> None:
-        with hidden_from_race_checker():
-            seen = probe.take()
-        blocks = {name: seen.pop(name) for name in BLOCK_INDICES}
-        if any(seen.values()):
-            emit(StatesSeen(batch=worker.batch, kind=probe.kind, block_indices=blocks, **seen))
-
     @contextlib.contextmanager
     def reporting() -> Iterator[None]:
         with hidden_from_race_checker():
@@ -32,7 +25,11 @@ def watch_states(worker: Worker) -> None:
                 probe.take()  # Discard what warm-up runs and dummy batches recorded.
         yield
         for probe in probes:
-            report(probe)
+            with hidden_from_race_checker():
+                seen = probe.take()
+            blocks = {name: seen.pop(name) for name in BLOCK_INDICES}
+            if any(seen.values()):
+                emit(StatesSeen(batch=worker.batch, kind=probe.kind, block_indices=blocks, **seen))
 
     if probes:
         worker.around_forward(reporting)

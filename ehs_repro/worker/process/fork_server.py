@@ -84,9 +84,7 @@ def _become_child(stdin: int, output: int, lifeline: int) -> None:
 
 
 def _write_exit_status(pipe: int, status: int) -> None:
-    try:
+    # The pipe is broken if the controller already has its answer and has closed it.
+    with suppress(BrokenPipeError):
         os.write(pipe, str(status).encode())
-    except BrokenPipeError:
-        pass  # The controller already has its answer and has closed the pipe.
-    finally:
-        os.close(pipe)
+    os.close(pipe)

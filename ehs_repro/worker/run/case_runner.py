@@ -180,14 +180,13 @@ class CaseRunner:
     def _with_environment(self, result: Result) -> Result:
         """Add the torch and CUDA versions, the device and the peak memory use to a result."""
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        environment = {
-            "torch": str(torch.__version__),
-            "cuda_runtime": torch.version.cuda,
-            "device": "virtual" if virtual_gpu.is_active() else "cuda",
-            "card": hardware.gpu_model(),
-            "peak_memory_mb": max(own, ranks.megabytes()) if self.job.case.has_processes else own,
-        }
-        return result.changed(**environment)
+        return result.changed(
+            torch=str(torch.__version__),
+            cuda_runtime=torch.version.cuda,
+            device="virtual" if virtual_gpu.is_active() else "cuda",
+            card=hardware.gpu_model(),
+            peak_memory_mb=max(own, ranks.megabytes()) if self.job.case.has_processes else own,
+        )
 
 
 def _exception_event(error: BaseException) -> Raised:

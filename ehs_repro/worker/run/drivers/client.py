@@ -8,7 +8,6 @@ import fcntl
 import hashlib
 import importlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -77,7 +76,7 @@ class Client:
                     self._first_attempts[expected] = seen
                     del self._waiting[expected]
 
-    def collect(self, outputs: list[ExpectedOutput], engine_died: bool = False) -> Files:
+    def collect(self, outputs: list[ExpectedOutput], engine_died: bool) -> Files:
         """Return each output's saved hidden states, and the names of files that match no output.
 
         This waits up to `_SECONDS_FOR_LAST_WRITES` (10 s) for files that are still being written.
@@ -148,15 +147,6 @@ class Client:
             return Saved(path, unreadable=f"{type(error).__name__}: {error}")
 
 
-def _try_lock(path: Path) -> None:
-    """Take and release a shared lock on `path`. Raise BlockingIOError if a writer holds it."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    finally:
-        os.close(descriptor)
-
-
 def _try_read(path: Path) -> tuple[ReadAttempt, bytes | None]:
     """Try once to read a file, unless a writer holds its lock file.
 
@@ -166,7 +156,8 @@ def _try_read(path: Path) -> tuple[ReadAttempt, bytes | None]:
     lock: Lock = "none"
     if lock_path := layout.lock_of(path):
         try:
-            _try_lock(lock_path)
+            with lock_path.open("rb") as lock_file:  # Closing the file releases the lock.
+                fcntl.flock(lock_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             lock = "granted"
         except FileNotFoundError:
             lock = "missing"

@@ -27,7 +27,6 @@ class ExpectedOutput:
     completion: int = 0
     generated: int = 0
     finished: bool = False
-    aborted: bool = False
     transfer_params: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     """The path of the saved file, as returned to the client."""
@@ -83,10 +82,9 @@ class Call:
             )
 
     def abort(self) -> bool:
-        """Mark the unfinished outputs as aborted. Return True if there were any."""
+        """Log an Aborted event for each unfinished output. Return True if there were any."""
         waiting = [expected for expected in self.outputs if not expected.finished]
         for expected in waiting:
-            expected.aborted = True
             emit(Aborted(request=expected.name))
         return bool(waiting)
 
