@@ -4,6 +4,8 @@ Exactly the lines that end in a "races" comment must be reported as the later ac
 """
 
 import threading
+import time
+from concurrent.futures import Future
 
 import torch
 import triton
@@ -89,3 +91,26 @@ array.tolist()  # races
 (waiter := threading.Thread(target=done.synchronize)).start()
 waiter.join()
 array.tolist()
+
+
+def synchronize_and_linger():
+    done.synchronize()
+    synchronized.set()
+    synchronized.clear()
+    lingering.append(True)
+    release.wait()
+    finished.set_result(result=None)
+
+
+host.copy_(kept, non_blocking=True)
+done = main.record_event()
+synchronized, release, finished, lingering = threading.Event(), threading.Event(), Future(), []
+(waiter := threading.Thread(target=synchronize_and_linger)).start()
+while not lingering:
+    time.sleep(0.01)
+waiter.join(timeout=0)
+synchronized.wait(timeout=0)
+array.max()  # races
+release.set()
+finished.result()
+array.max()

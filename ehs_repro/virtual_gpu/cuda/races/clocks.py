@@ -82,19 +82,25 @@ def _wait_and_merge_clock(wait: Any, awaited: Any, *args: Any, **kwargs: Any) ->
     """Wrap Future.result, Event.wait or Thread.join, to merge the awaited object's vector clock.
 
     Every launch that the object's clock counts as finished is then finished for this thread too.
+    A wait that times out orders nothing, so it merges nothing.
     """
     value = wait(awaited, *args, **kwargs)
-    join(host_clocks.thread.clock, getattr(awaited, "clock", {}))
+    if isinstance(awaited, threading.Thread):
+        timed_out = awaited.is_alive()
+    else:  # Future.result raises an exception when it times out.
+        timed_out = isinstance(awaited, threading.Event) and not value
+    if not timed_out:
+        join(host_clocks.thread.clock, getattr(awaited, "clock", {}))
     return value
 
 
-def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any) -> Any:
+def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
     """Wrap Future.set_result, Event.set or Thread.start, to store this thread's vector clock.
 
     The waiters, or the new thread, read that copy from the object.
     """
     awaited.clock = dict(host_clocks.thread.clock)
-    return signal(awaited, *args)
+    return signal(awaited, *args, **kwargs)
 
 
 def _submit(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
