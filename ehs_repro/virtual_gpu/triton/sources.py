@@ -31,7 +31,8 @@ def _text_of(function: Any) -> str:
     lines, top = inspect.findsource(function)
     start = next(at for at in range(top, len(lines)) if lines[at].lstrip().startswith("def "))
     depth = _indent(lines[start])
-    end = max(start + 1, *(last or 0 for _, last, _, _ in function.__code__.co_positions()))
+    # Not co_positions(), which Python 3.10 lacks.
+    end = max(start + 1, *(line or 0 for _, _, line in function.__code__.co_lines()))
 
     def continues_definition(line: str) -> bool:
         return line.lstrip()[:1] in ("", "#", ")") or _indent(line) > depth
