@@ -124,6 +124,16 @@ class TestOnOneServer:
         assert results["last-column"]["verdict"] == "skip"
         assert "pass the server's layer ids with --layers" in results["last-column"]["reason"]
 
+    def test_layer_ids_that_the_weights_cannot_check_give_no_verdict(self, server, llama):
+        _, _, results = canary(
+            server, "--only", "columns", "--weights", llama, "--layers", "3,3,3,3"
+        )
+        assert "None of the layer ids in --layers could be checked" in results["columns"]["reason"]
+        assert (results["columns"]["verdict"], results["columns"]["max_abs_diff"]) == (
+            "error",
+            None,
+        )
+
     def test_columns_that_differ_from_the_given_layer_ids_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")
         assert "column 0 holds layer id 0" in results["columns"]["reason"]

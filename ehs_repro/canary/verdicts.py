@@ -39,7 +39,8 @@ def result_of(
         )
         for number, saved in enumerate(attempt.saved)
     ]
-    verdict = outcome("vllm", findings[0].message) if findings else outcome(None, "")
+    if "cause" not in fields:
+        fields |= outcome("vllm", findings[0].message) if findings else outcome(None, "")
     return Result(
         case=name,
         findings=findings,
@@ -49,7 +50,7 @@ def result_of(
         relative_diff=max((float(each.max()) for each in errors if each.size), default=None),
         tolerance=round(float(noise.tolerance.max()), 3) if noise else None,
         block_size=attempt.connection.info.block_size,
-        **verdict | fields,
+        **fields,
     )
 
 
@@ -90,7 +91,7 @@ def judge_scenario(
     if any(each.is_certain for each in found):
         return result_of(name, first, noise, findings)
     if why := _why_rows_cannot_be_judged(noise):
-        return result_of(name, first, noise, [], **outcome("no-evidence", why), max_abs_diff=None)
+        return result_of(name, first, noise, [], **outcome("no-evidence", why))
     assert noise
     to_confirm = [
         each for each in found if not (each.is_isolated and (noise.has_routing_flips or is_long))
