@@ -57,7 +57,11 @@ def _suspect_period(summary: CanarySummary) -> str:
     since = summary.suspect_since
     command = f"`ehs-repro audit DIR --since {since}` lists the files written from then on."
     if summary.is_intermittent or not summary.last_good_round:
-        why = "The fault is intermittent" if summary.is_intermittent else "No round of tests passed"
+        why = (
+            "The fault may be intermittent"
+            if summary.is_intermittent
+            else "No round of tests passed"
+        )
         return (
             f"{why}, so any file written since this run began at {since} may be corrupt. "
             f"{command} Earlier files may be damaged too."
