@@ -40,13 +40,13 @@ def test_bisect_finds_a_fix_and_skips_a_release_that_cannot_run(warm_cli, releas
     finished = warm_cli("bisect", "graph-current", "--bad", OLD, "--good", NEWEST_TESTED)
     assert (finished.returncode, finished.stdout.splitlines()[-1]) == (0, NEWEST_TESTED)
     assert f"graph-current is fixed in vLLM {NEWEST_TESTED}" in finished.stdout
-    assert "may be in 0.30.0" in finished.stdout
+    assert "could not run on vLLM 0.30.0" in finished.stdout
     assert f"ehs-repro case graph-current --vllm {OLD}" in finished.stdout
 
 
 def test_bisect_verifies_the_good_and_bad_releases(warm_cli, releases):
     finished = warm_cli("bisect", "graph-current", "--good", OLD, "--bad", NEWEST_TESTED)
-    assert_refused(finished, f"--good is {OLD}, but graph-current gives fail there")
+    assert_refused(finished, f"--good is {OLD}, but", "on that release is 'fail', not 'pass'")
 
 
 def test_an_interrupted_matrix_resumes(warm_cli, releases):
