@@ -39,6 +39,7 @@ def test_check_finds_corruption_and_suggests_flags_that_avoid_it(warm_cli, write
     )
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
     serve = ("./no/model", "--config", config, "--no-enable-chunked-prefill")
+    serve += ("--no-async-scheduling",)  # Its races would only add findings to minimize.
     finished = warm_cli("check", "--scaled-only", *options, "--", *serve)
     assert finished.returncode == 1
     report = json.loads(finished.stdout)

@@ -124,8 +124,8 @@ class CacheJudge:
 
         Such a row is a second row in a slot of `claimed`, the slots that should each get exactly
         one row, or any row in another slot. `real` counts the real tokens that map to each slot,
-        and `padding` is the slot mapping of the padding rows. They show whether the stray row was
-        padding.
+        and `padding` is the slot mapping of the padding rows. They show whether the misplaced row
+        was padding.
         """
         for slot, count in write.stored.items():
             if not (extra := count - (slot in claimed)):
@@ -163,7 +163,7 @@ class CacheJudge:
                 record.damage.setdefault(position, self._stray_writes.get(slot, unseen))
 
     def _note_padding(self, holder: Holder, claimed: set[int]) -> None:
-        """Record the test conditions that a cache write with padding rows meets for one request.
+        """Record the test conditions that a cache write with padding rows causes for one request.
 
         Padding rows have slot -1, so they may overwrite the cache's last slot. "padded-write" is
         always recorded. "padding-while-last-slot-live" is recorded if that slot holds the request's
