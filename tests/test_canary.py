@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -124,15 +125,15 @@ class TestOnOneServer:
         assert results["last-column"]["verdict"] == "skip"
         assert "pass the server's layer ids with --layers" in results["last-column"]["reason"]
 
-    def test_layer_ids_that_the_weights_cannot_check_give_no_verdict(self, server, llama):
-        _, _, results = canary(
-            server, "--only", "columns", "--weights", llama, "--layers", "3,3,3,3"
+    def test_weights_that_match_no_column_give_no_verdict(self, server, llama, tmp_path):
+        other = shutil.copytree(llama, tmp_path / "other")
+        weights = load((llama / "model.safetensors").read_bytes())
+        save_file(
+            {name: each.flip(0) for name, each in weights.items()}, other / "model.safetensors"
         )
-        assert "None of the layer ids in --layers could be checked" in results["columns"]["reason"]
-        assert (results["columns"]["verdict"], results["columns"]["max_abs_diff"]) == (
-            "error",
-            None,
-        )
+        columns = canary(server, "--only", "columns", "--weights", other)[2]["columns"]
+        assert "No saved layer could be matched" in columns["reason"]
+        assert (columns["verdict"], columns["max_abs_diff"]) == ("error", None)
 
     def test_columns_that_differ_from_the_given_layer_ids_fail(self, server, llama):
         _, _, results = canary(server, "--rounds", 1, "--weights", llama, "--layers", "1,2,3,4")

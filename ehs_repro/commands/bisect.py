@@ -53,4 +53,4 @@ def run_bisect(
     boundary = find_boundary(releases, lambda release: differs.get(verdict_on(release)))
     print(bisect_report(boundary, results, ["ehs-repro", "case", name, *run.as_arguments()]))
     print(boundary.first_different)
-    return Exit.PASSED
+    return exit_status([None])
