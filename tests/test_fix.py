@@ -96,7 +96,11 @@ def test_fix_prints_the_diff_and_nothing_else():
     )
     assert by_record.stdout == by_case.stdout == by_fix.stdout
     assert by_fix.stdout.startswith("--- a/vllm/models/deepseek_v32/amd/model.py\n+++ b/vllm/")
-    assert "stop-loses-path" in cli("fix").stdout
+
+
+def test_every_open_bug_is_listed_with_its_name_on_one_line():
+    listed = {line.partition(" ")[0] for line in cli("fix").stdout.splitlines()}
+    assert {bug.name for bug in records.all_bugs() if bug.affects(NEWEST_TESTED)} <= listed
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,12 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def print_table(
-    console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 0
+    console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], widest_first: int = 32
 ) -> None:
     """Print a table, wrapping the first column so that it leaves room for the others.
 
     That column is at most a third of the console's width or `widest_first` characters wide,
-    whichever is larger.
+    whichever is larger. The default fits every shipped name, so that a name can be copied.
     """
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for column in columns:
