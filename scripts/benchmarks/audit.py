@@ -43,7 +43,7 @@ def _evict_from_page_cache(paths: list[Path]) -> None:
 
 def measure_speed(scratch: Path) -> Rows:
     """Compare the throughput of `audit` with that of just reading the same files."""
-    yield ["Files", "Plain read", "`audit`", "Speed ratio", "Peak memory of one process"]
+    yield ["Files", "Plain read", "Audit", "Speed ratio", "Peak memory of one process"]
     paths = [scratch / f"hs_{number}.safetensors" for number in range(_FILES)]
     run(sys.executable, "-c", _WRITE_CORPUS, *paths)
     gigabytes = sum(path.stat().st_size for path in paths) / 1e9

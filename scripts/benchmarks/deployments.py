@@ -44,6 +44,6 @@ def measure_ranks(scratch: Path) -> Rows:
 
 def measure_races(scratch: Path) -> Rows:
     """Time `run-all` without and with the race checker."""
-    yield ["`run-all`", "With `--races`", "Ratio"]
+    yield ["Without the race checker", "With the race checker", "Ratio"]
     plain, checked = (seconds(EHS_REPRO, "run-all", *flags) for flags in ((), ("--races",)))
     yield [f"{plain:.0f} s", f"{checked:.0f} s", f"{checked / plain:.2f}"]
