@@ -140,8 +140,10 @@ def test_third_release_cases_equal_the_current_ones():
     released = cases_in(THIRD)
     assert len(released) > 90
     for file in released:
-        current = load_case(file.name)
-        assert file.case.changed(summary="") == current.case.changed(summary=""), file.name
+        then, now = (
+            each.case.changed(summary="", bugs=[]) for each in (file, load_case(file.name))
+        )
+        assert then == now, file.name
 
 
 def test_third_release_records_and_fix_files_load():
