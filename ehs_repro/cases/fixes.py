@@ -5,7 +5,7 @@ Both the diff that `ehs-repro fix` prints and the in-memory `--patch` come from 
 
 import ast
 import difflib
-import tomllib
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +13,13 @@ from pydantic import model_validator
 
 from ..errors import InputError
 from .tables import Table
+
+# The worker imports this module in the tested vLLM's interpreter. On Python 3.10, vLLM's
+# dependencies include tomli.
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 
 class UnrecognisedError(InputError):

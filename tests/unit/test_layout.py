@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 
 import pytest
 
@@ -66,3 +67,13 @@ def _names_in(source):
 def test_only_policy_py_sets_verdicts_and_nothing_uses_model_copy(name, example, users):
     assert name in names_used(example)
     assert [file for file, source in SOURCES.items() if name in names_used(source)] == users
+
+
+def test_code_that_the_worker_imports_avoids_what_python_3_10_lacks():
+    """The worker runs in the tested vLLM's interpreter, which may be Python 3.10."""
+    too_new = re.compile(r"^import tomllib|\.co_positions\(|\.co_qualname|\.add_note\(", re.M)
+    assert too_new.search("import os\nimport tomllib")
+    parts = ("worker/", "virtual_gpu/", "cases/", "formats/", "system/")
+    shared = {file: source for file, source in SOURCES.items() if file.startswith(parts)}
+    assert "cases/fixes.py" in shared
+    assert [file for file, source in shared.items() if too_new.search(source)] == []
