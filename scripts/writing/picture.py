@@ -1,4 +1,4 @@
-"""Generates the README's terminal screenshot, docs/terminal.svg, from a real run."""
+"""Generates the manual's terminal screenshot, docs/terminal.svg, from a real run."""
 
 import io
 import os
