@@ -135,15 +135,24 @@ def test_second_release_skip_stream_wait_patch_still_causes_a_race(newest, write
     assert newest.run("race-arrivals", *patches).findings[0].kind == "stream-race"
 
 
+# These cases also hit another recorded bug on some older vLLM releases, which they now list.
+CASES_WITH_CORRECTED_BUGS = (
+    "dflash-full-block",
+    "dflash-rotary-layout",
+    "glm5-embedding",
+    "glm5-final-state",
+)
+
+
 def test_third_release_cases_equal_the_current_ones():
     """Comparing is enough, because other tests run all the current cases."""
     released = cases_in(THIRD)
     assert len(released) > 90
     for file in released:
-        then, now = (
-            each.case.changed(summary="", bugs=[]) for each in (file, load_case(file.name))
-        )
-        assert then == now, file.name
+        current = load_case(file.name).case
+        bugs = current.bugs if file.name in CASES_WITH_CORRECTED_BUGS else file.case.bugs
+        assert file.case.changed(summary=current.summary, bugs=bugs) == current, file.name
+        assert {bug.name for bug in file.case.bugs} <= {bug.name for bug in current.bugs}
 
 
 def test_third_release_records_and_fix_files_load():
