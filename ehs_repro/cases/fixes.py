@@ -113,6 +113,14 @@ def read_fix(path: Path) -> Fix:
     return Fix.model_validate(tomllib.loads(path.read_text("utf-8")) | {"name": path.stem})
 
 
+def describe_patch(path: Path) -> str:
+    """Return a Python patch's docstring, or a fix file's summary in the same "Fix: ..." form."""
+    if path.suffix == ".toml":
+        summary = read_fix(path).summary
+        return f"Fix: {summary[:1].lower()}{summary[1:]}."
+    return ast.get_docstring(ast.parse(path.read_bytes())) or ""
+
+
 def changes(fixes: Iterable[Fix], package: Path) -> dict[str, tuple[str, str]]:
     """Return the text before and after the fixes, for each vLLM source file that they change.
 

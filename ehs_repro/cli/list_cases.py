@@ -1,6 +1,5 @@
 """The `ehs-repro list` command, which prints the shipped cases or patches."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -14,21 +13,17 @@ def list_cases(
     ] = False,
 ) -> None:
     """List the test cases that ship with ehs-repro."""
-    import ast
     import tomllib
 
-    from ..cases.fixes import read_fix
+    from ..cases.fixes import describe_patch
     from ..reports.outputs import Outputs
     from ..reports.terminal import print_table
 
-    def summary_of(patch: Path) -> str:
-        if patch.suffix == ".toml":
-            summary = read_fix(patch).summary
-            return f"Fix: {summary[:1].lower()}{summary[1:]}."
-        return (ast.get_docstring(ast.parse(patch.read_bytes())) or "").partition("\n")[0]
-
     if patches:
-        rows = [(name, summary_of(path)) for name, path in shipped.patch_files().items()]
+        rows = [
+            (name, describe_patch(path).partition("\n")[0])
+            for name, path in shipped.patch_files().items()
+        ]
     else:
         rows = [
             (

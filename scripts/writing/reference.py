@@ -1,11 +1,10 @@
 """Generates the reference pages that need no test run: cases.md, bugs.md and conditions.md."""
 
-import ast
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ehs_repro.cases import BugRecord
-from ehs_repro.cases.fixes import read_fix
+from ehs_repro.cases.fixes import describe_patch
 from ehs_repro.catalog import records, shipped
 from ehs_repro.catalog.fixes import diff_of
 from ehs_repro.catalog.loading import CaseFile, shipped_cases
@@ -42,10 +41,7 @@ def _bug_link(bug: BugRecord) -> str:
 
 def _patch_text(path: Path) -> str:
     """Return a patch's description on one line, starting with "Fix: " or "Fault: "."""
-    if path.suffix == ".toml":
-        summary = read_fix(path).summary
-        return f"Fix: {summary[:1].lower()}{summary[1:]}."
-    text = " ".join((ast.get_docstring(ast.parse(path.read_bytes())) or "").split())
+    text = " ".join(describe_patch(path).split())
     if not text.startswith(("Fix: ", "Fault: ")):
         raise ValueError(f'The docstring of {path} must start with "Fix: " or "Fault: ".')
     return text
