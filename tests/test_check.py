@@ -145,6 +145,35 @@ def test_workaround_that_triggers_another_bug_is_detected(old):
     assert (has_side_effects(0, 2), has_side_effects(1, 2)) == (True, False)
 
 
+def test_a_case_with_two_bugs_gets_only_each_bugs_own_flag(old):
+    """A busy machine may run out of time for minimizing, which leaves both bugs in one case."""
+    from ehs_repro.cases import Case
+    from ehs_repro.check.remedies import SideEffects, find_remedy
+    from ehs_repro.formats.search_results import Failure
+    from ehs_repro.identity import root_findings
+
+    engine = {"async_scheduling": False, "max_model_len": 64, "num_gpu_blocks_override": 6}
+    engine |= {"enable_prefix_caching": True, "max_num_batched_tokens": 128, "max_num_seqs": 8}
+    engine["compilation_config"] = {"cudagraph_capture_sizes": [4, 32, 48, 64]}
+    requests = [{"prompt_len": 48}, {"prompt_len": 32}, {"prompt_len": 3}]
+    requests += [{"prompt_len": 63, "arrive_step": 8}]
+    requests += [
+        {"prompt_len": 63, "arrive_step": 14, "shares_prefix": {"request": 3, "tokens": 63}}
+    ]
+    case = Case(engine=engine, requests=requests)
+
+    def run(case):
+        return old.run_all([old.job("eager").changed(case=case)])["eager"]
+
+    result = run(case)
+    flags = {
+        each.bug: find_remedy(case, Failure(case, each, result, True, 0), run, SideEffects([], run))
+        for each in {each.bug: each for each in root_findings(result)}.values()
+    }
+    assert flags["padding-write"] == ["--enforce-eager"]
+    assert flags["cached-rows-missing"] == ["--no-enable-prefix-caching"]
+
+
 def test_scaled_down_layer_ids_keep_first_last_and_order():
     assert layers.mapped([30, 0, 15, 2], 30, 4) == [4, 0, 2, 1]
     assert layers.mapped([2, 3], 30, 4) == [2, 3]

@@ -75,39 +75,50 @@ class SideEffects:
         return any(self._harms(probe, settings) for probe in range(len(self._probes)))
 
 
-def find_remedy(
-    case: Case,
-    failure: Result,
-    run: Callable[[Case], Result],
-    side_effects: SideEffects,
-    race: Finding | None = None,
-) -> list[str]:
-    """Return a `vllm serve` flag, or else a pair of flags, with which the failing case passes.
+def _is_avoided(failure: Failure, rerun: Result) -> bool:
+    """Return True if `rerun`, a run of the failure's case with other flags, lacks the failure.
 
-    Flags that trigger another bug, according to `side_effects`, are rejected. If the failure is the
-    data race `race`, it is enough that this race disappears and only other races remain. Return an
-    empty list if no flags work.
+    The case may trigger other bugs too, if the time for minimizing it ran out. Those have their own
+    remedies, so they may remain. Beside a data race, any other race may remain.
     """
 
-    def is_avoided(result: Result) -> bool:
-        only_races = {each.kind for each in result.findings} == {"stream-race"}
-        if race and only_races:
-            return not Signature.of(race, failure).found_in(result)
-        return result.passed
+    def is_unrelated(other: Finding) -> bool:
+        if failure.finding.is_race and other.is_race:
+            return True
+        return bool(other.bug and Signature.of(other, rerun).found_in(failure.result))
 
+    if rerun.passed:
+        return True
+    has_served = rerun.failed and not rerun.engine_died
+    is_gone = has_served and not failure.signature.found_in(rerun)
+    return is_gone and all(map(is_unrelated, root_findings(rerun)))
+
+
+def find_remedy(
+    case: Case, failure: Failure, run: Callable[[Case], Result], side_effects: SideEffects
+) -> list[str]:
+    """Return a `vllm serve` flag, or else a pair of flags, with which `case` lacks the failure.
+
+    The flags that the bug's record recommends are tried first. Flags that trigger another bug,
+    according to `side_effects`, are rejected. Return an empty list if no flags work.
+    """
+    finding, conditions = failure.finding, failure.result.edges
     relevant = [
         flags
         for flags, settings in _REMEDIES.items()
         for name, value in settings.items()
-        if case.engine.get(name) != value and _CONDITIONS_REMOVED[name].intersection(failure.edges)
+        if case.engine.get(name) != value and _CONDITIONS_REMOVED[name].intersection(conditions)
     ]
-    if race and case.engine.get("async_scheduling") is not False:
+    if finding.is_race and case.engine.get("async_scheduling") is not False:
         relevant = [*dict.fromkeys([("--no-async-scheduling",), *relevant])]
     if len(case.requests) > 1 and case.engine.get("max_num_seqs") != 1:
         relevant = [*dict.fromkeys([*relevant, ("--max-num-seqs", "1")])]
+    recommended = records.bug(finding.bug).avoid if finding.bug else []
+    relevant.sort(key=lambda flags: flags[0] not in recommended)
     for chosen in (*itertools.combinations(relevant, 1), *itertools.combinations(relevant, 2)):
         settings = {name: value for flags in chosen for name, value in _REMEDIES[flags].items()}
-        if is_avoided(run(with_settings(case, settings))) and not side_effects.has(settings):
+        rerun = run(with_settings(case, settings))
+        if _is_avoided(failure, rerun) and not side_effects.has(settings):
             return [word for flags in chosen for word in flags]
     return []
 

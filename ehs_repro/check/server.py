@@ -238,16 +238,13 @@ class ServerCheck:
             failure = found.failure
             if found.is_ignored or failure.unjudged_replay:
                 return found
-            race = failure.finding if failure.finding.is_race else None
-            case = failure.case.changed(races=bool(race))
+            case = failure.case.changed(races=failure.finding.is_race)
             fix = confirmed_fix(case, failure, run)
             # Skip the search for flags where each try is slow: a multi-process case that already
             # has a fix, or a case at the real sizes.
             if (fix and case.has_processes) or case.used_cache:
                 return replace(found, fix=fix)
-            return replace(
-                found, avoid=find_remedy(case, failure.result, run, side_effects, race), fix=fix
-            )
+            return replace(found, avoid=find_remedy(case, failure, run, side_effects), fix=fix)
 
         with ThreadPoolExecutor(self._session.options.at_once) as pool:
             return list(pool.map(with_remedy, reported))
