@@ -34,6 +34,7 @@ JUDGED = [
 @pytest.mark.parametrize(
     ("name", "cache"), [(name, "auto") for name in JUDGED] + [(name, "fp8") for name in FAMILIES]
 )
+@pytest.mark.sweep
 def test_tolerance_allows_rounding_but_not_wrong_layer_lost_residual_or_shifted_row(name, cache):
     case = Case(model=name, engine={"kv_cache_dtype": cache}, requests=[{"prompt_len": 12}])
     model = model_for(case)
@@ -54,6 +55,7 @@ def models(warm_cli, *arguments):
     return finished, {each["case"]: each for each in json.loads(finished.stdout)["results"]}
 
 
+@pytest.mark.sweep
 def test_glm5_layer_id_0_is_reported_to_hold_the_final_state(warm_cli):
     finished, results = models(warm_cli, "GlmMoeDsaForCausalLM", "Qwen3MoeForCausalLM")
     glm, qwen = results.values()
@@ -66,6 +68,7 @@ def test_glm5_layer_id_0_is_reported_to_hold_the_final_state(warm_cli):
     assert {"graph-replay", "tensor-ranks"} <= {*qwen["edges"]}
 
 
+@pytest.mark.sweep
 def test_dense_and_moe_models_run_on_the_old_release(warm_cli):
     _, results = models(warm_cli, "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "--vllm", OLD)
     assert [[*each["ids"].values()] for each in results.values()] == [["wrong", *["right"] * 4]] * 2

@@ -195,6 +195,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.sweep
 def test_interrupted_scan_resumes_and_rereads_a_changed_file(tmp_path, ending):
     for number in range(8):
         write_zeros(tmp_path / f"{number}.safetensors", 3000)

@@ -120,6 +120,7 @@ def healthy_runs(draw):
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(healthy_runs(), min_size=1, max_size=3))
+@pytest.mark.sweep
 def test_healthy_runs_mixed_in_one_folder_list_nothing(audit_in_process, tmp_path, runs):
     folder, count = Path(tempfile.mkdtemp(dir=tmp_path)), 0
     for write in runs:

@@ -71,6 +71,7 @@ def test_a_clean_corpus_from_the_newest_release_gives_no_finding(newest, with_ll
     assert (findings, report["recomputed"]) == ([], 2)
 
 
+@pytest.mark.sweep
 def test_wrong_rows_and_layers_are_found_with_a_pretrained_bfloat16_model(tmp_path):
     model = AutoModel.from_pretrained(PRETRAINED, dtype=torch.bfloat16).requires_grad_(False)
     text = "A drafter learns from the hidden states of the model that it will later serve beside."
@@ -118,6 +119,7 @@ def save_tiny_model(name, folder):
 
 
 @pytest.mark.parametrize("name", ["Llama4ForCausalLM", "Lfm2ForCausalLM", "DeepseekV4ForCausalLM"])
+@pytest.mark.sweep
 def test_every_layout_is_recomputed_on_unusual_models(tmp_path, name):
     states, tokens = save_tiny_model(name, tmp_path / "model"), torch.arange(5, 25)
     for layout, write_file in LAYOUTS.items():

@@ -193,6 +193,7 @@ class TestOnOneServer:
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_old_release_bugs_are_named_with_workaround_flags(llama, tmp_path):
     flags = (*SMALL, "--no-enable-chunked-prefill", "--max-num-batched-tokens", 512)
     with serving(tmp_path, [0, 2, 4], llama, *flags, options=("--vllm", OLD)) as served:
@@ -209,6 +210,7 @@ def test_old_release_bugs_are_named_with_workaround_flags(llama, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_gpu_noise_and_a_server_restart_cause_no_failure(tmp_path):
     model = save_scaled_down_model("Qwen3MoeForCausalLM", tmp_path / "model")
     noisy = {"options": ("--patch", SCRIPTS / "gpu_noise.py"), "port": free_port()}
@@ -224,6 +226,7 @@ def test_gpu_noise_and_a_server_restart_cause_no_failure(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_a_server_that_does_not_extract_is_bad_input(llama, tmp_path):
     with serving(tmp_path, [], llama, *SMALL) as served:
         assert_refused(cli("canary", served.url), "does not extract hidden states")

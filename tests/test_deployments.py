@@ -73,6 +73,7 @@ def test_full_or_forbidden_storage_is_reported(newest):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.sweep
 def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tmp_path, ending):
     shared_memory = set(Path("/dev/shm").iterdir())
     with start_cli("case", write("case.toml", ENDLESS_CASE), "--work-dir", tmp_path) as run:
@@ -95,6 +96,7 @@ def test_a_server_with_four_ranks_stays_on_loopback_and_leaves_nothing(write, tm
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_issue_report_has_a_reproducing_script_a_fix_and_no_secret(tmp_path):
     secrets = ("--env", f"HF_TOKEN={SECRET}", "--set", f'hf_token="{SECRET}"')
     finished = cli("case", "abort-mid-prefill", "--issue", *secrets, "--work-dir", tmp_path)

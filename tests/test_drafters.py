@@ -125,6 +125,7 @@ def speculators_drafters(tmp_path_factory):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_speculators_checkpoints_agree_with_the_reference_and_run_in_vllm(
     speculators_drafters, warm_cli
 ):
@@ -177,6 +178,7 @@ def test_check_runs_the_users_drafter_and_reports_guessed_layer_ids(
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_hunt_finds_a_fault_that_needs_a_batch(warm_cli, write, tmp_path):
     options = ["--patch", fault(write, "needs_a_batch"), "--seed", 2, "--workloads", 2, "--jobs", 1]
     finished = warm_cli("hunt", "--drafters", *options, "--out", tmp_path / "found")

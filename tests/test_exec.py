@@ -86,6 +86,7 @@ def test_replacing_a_missing_name_fails_unless_optional():
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_a_script_from_a_bug_report_runs_unchanged():
     finished = cli("exec", "--", SCRIPTS / "bug_report.py")
     assert finished.returncode == 7, finished.stdout[-3000:] + finished.stderr[-3000:]

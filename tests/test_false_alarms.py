@@ -93,6 +93,7 @@ def test_timeout_while_still_making_progress_is_not_a_hang(newest, write):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_renamed_extraction_model_is_an_error_not_a_skip(edited_vllm):
     checkout = edited_vllm({'"ExtractHiddenStatesModel"': '"ExtractionModel"'})
     options = ("--vllm", checkout, "--json", "-")

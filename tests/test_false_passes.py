@@ -161,6 +161,7 @@ observers.watch_replays = lambda worker: worker.is_eager or 1 / 0
     assert run(warm_cli, "models", "KimiLinearForCausalLM", *options)[0] == 3
 
 
+@pytest.mark.sweep
 def test_renamed_mixin_is_not_mistaken_for_an_unsupported_final_layer_id(edited_vllm):
     checkout = edited_vllm({"EagleModelMixin": "CaptureMixin"})
     finished = cli("models", "LlamaForCausalLM", "--vllm", checkout, "--json", "-")

@@ -235,6 +235,7 @@ def test_a_kill_at_any_point_can_be_reverted(package):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_following_the_advice_of_check_makes_the_server_safe(environment, write, tmp_path):
     python, package = environment
     config = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_hidden_layers": 8}

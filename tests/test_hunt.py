@@ -42,6 +42,7 @@ def hunt(vllm, tmp_path, workloads, *patches):
     return search.statistics
 
 
+@pytest.mark.sweep
 def test_hunt_finds_minimizes_and_names_the_old_releases_bugs(warm_cli, old, tmp_path):
     options = (
         "--seed",
@@ -141,6 +142,7 @@ def test_failure_that_does_not_reproduce_is_reported_as_unconfirmed(newest, writ
     assert (bug.confirmed, bug.finding.kind) == (False, "zeros")
 
 
+@pytest.mark.sweep
 def test_a_hunt_survives_a_crash(newest, write, tmp_path):
     crash = write("crash.py", CRASH_IN_VLLM)
     statistics = hunt(newest, tmp_path, 3, crash)

@@ -99,6 +99,7 @@ def action(tmp_path):
     return step
 
 
+@pytest.mark.sweep
 def test_the_action_posts_the_table_and_fails_the_job(action, old, tmp_path):
     installation = (old.workers.installation.python.parents[1], OLD)
     assert action("install", *installation) == 0
@@ -107,6 +108,7 @@ def test_the_action_posts_the_table_and_fails_the_job(action, old, tmp_path):
     assert "| graph-current | fail | 10.0 |" in (tmp_path / "summary").read_text()
 
 
+@pytest.mark.sweep
 def test_the_action_runs_models_and_check(action, tmp_path):
     installation = (Path(sys.prefix), NEWEST_TESTED)
     serve = "--scaled-only --time 0 -- --enforce-eager --no-enable-chunked-prefill"

@@ -73,6 +73,7 @@ def test_every_case_has_a_test_that_makes_it_fail():
     assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 
 
+@pytest.mark.sweep
 def test_the_old_release_fails_exactly_as_recorded(old):
     files = [file for file in shipped_cases() if not file.case.slow or file.name in FAIL_ON_OLD]
     results = old.run_all([old.job(file.name) for file in files])
@@ -109,6 +110,7 @@ def test_each_fix_makes_its_case_pass(request, release, check):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_vllm_0_5_0_overflows_its_block_table_as_publicly_reported():
     finished = cli("case", "block-table-overflow", "--vllm", "0.5.0")
     assert finished.returncode == 1, finished.stdout + finished.stderr

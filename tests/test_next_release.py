@@ -27,6 +27,7 @@ REVERTED_SUPPORT = {
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_missing_support_is_listed_and_never_blamed_on_vllm(tmp_path):
     for part in ("ehs_repro", "cases", "scripts", "tests/scripts"):
         shutil.copytree(ROOT / part, tmp_path / part)

@@ -87,6 +87,7 @@ engine = { async_scheduling = true, enforce_eager = true, max_num_seqs = 4 }
 
 
 @pytest.mark.parametrize("changes_a_running_request", [False, True])
+@pytest.mark.sweep
 def test_a_late_drafter_changes_drafts_only_if_a_running_requests_settings_change(
     newest, write, changes_a_running_request
 ):

@@ -49,6 +49,7 @@ def test_bisect_verifies_the_good_and_bad_releases(warm_cli, releases):
     assert_refused(finished, f"--good is {OLD}, but", "on that release is 'fail', not 'pass'")
 
 
+@pytest.mark.sweep
 def test_an_interrupted_matrix_resumes(warm_cli, releases):
     command = ("matrix", "graph-current", "--vllm", OLD, "--vllm", "latest", "--expect-known")
     with start_cli(*command) as first:
@@ -79,6 +80,7 @@ def checkout(old, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_matrix_compares_a_release_with_a_fixed_checkout(warm_cli, checkout):
     finished = warm_cli("matrix", "graph-current", "--vllm", OLD, "--vllm", checkout, "--json", "-")
     runs = json.loads(finished.stdout)["runs"]
@@ -88,6 +90,7 @@ def test_matrix_compares_a_release_with_a_fixed_checkout(warm_cli, checkout):
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_git_bisect_skips_a_commit_that_cannot_be_imported_and_stops_on_bad_usage(checkout):
     (checkout / "vllm/__init__.py").write_text("import half_written")
     finished = cli("case", "eager", "--vllm", checkout, "--git-bisect")

@@ -143,8 +143,18 @@ def commands_with_a_secret(write, qwen):
     }
 
 
+# Each of these imports vLLM again, and writes its reports with the same code as another command.
+SWEPT_COMMANDS = ("case", "models", "hunt", "check-misspelt", "matrix", "bisect")
+
+
 @pytest.mark.engine
-@pytest.mark.parametrize("command", commands_with_a_secret(lambda name, text: name, None))
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(name, marks=[pytest.mark.sweep] if name in SWEPT_COMMANDS else [])
+        for name in commands_with_a_secret(lambda name, text: name, None)
+    ],
+)
 def test_secret_reaches_no_output_or_file(write, qwen, tmp_path, monkeypatch, command):
     arguments = commands_with_a_secret(write, qwen)[command]
     (folder := tmp_path / "out").mkdir()

@@ -71,6 +71,7 @@ def test_leak_finding_names_the_growing_resource(newest, write, tmp_path, fault,
 
 
 @pytest.mark.engine
+@pytest.mark.sweep
 def test_check_runs_real_sizes_and_reports_those_too_large_to_test(warm_cli, tmp_path):
     faults = [size_fault(name, tmp_path) for name in ("long_prompt", "request_2000", "memory_leak")]
     options = [word for fault in faults for word in ("--patch", fault)]

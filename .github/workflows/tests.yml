@@ -19,8 +19,11 @@ jobs:
     needs: quick
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      matrix:
+        command: [scripts/test, scripts/bench sweeps]
     steps:
       - name: Make room for the vLLM environments
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - uses: actions/checkout@v6
-      - run: scripts/test
+      - run: ${{ matrix.command }}

@@ -21,10 +21,12 @@ from . import (
     generation,
     hunt,
     speed,
+    sweeps,
 )
 
 BENCHMARKS = {
     "speed": speed.measure,
+    "sweeps": sweeps.measure,
     "core": speed.measure_core,
     "fast-paths": fast_paths.measure,
     "start": disk.measure_start,
