@@ -25,6 +25,7 @@ class DeviceChoice(str, Enum):
 class GpuModelChoice(str, Enum):
     l40s = "l40s"
     h100 = "h100"
+    b200 = "b200"
 
 
 class ReferenceChoice(str, Enum):
@@ -84,8 +85,8 @@ GpuModelName = Annotated[
     GpuModelChoice | None,
     Option(
         metavar="NAME",
-        help="The GPU model that the virtual GPU reports to vLLM: l40s or h100. Default: l40s, "
-        "unless the model needs an H100.",
+        help="The GPU model that the virtual GPU reports to vLLM: l40s, h100 or b200. Default: "
+        "l40s, unless the model needs an H100.",
     ),
 ]
 Variables = Annotated[

@@ -13,7 +13,7 @@ from .outcomes import CAUSES, KINDS, Cause, Kind, KindTraits, Verdict
 
 Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
 """The overall conclusion of `ehs-repro check`."""
-Card = Literal["l40s", "h100"]
+Card = Literal["l40s", "h100", "b200"]
 """The GPU models that the virtual GPU can present to vLLM."""
 Reference = Literal["transformers", "vllm"]
 """What computes the expected hidden states: Transformers, or vLLM run without extraction."""

@@ -9,8 +9,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .build_products import is_build_product
+from .code_paths import code_paths
 from .diagnosis import is_virtual_gpu_error, missing_implementation, missing_name
-from .environment import GPU_MODEL_VARIABLE, GPU_MODELS, environment_variables, gpu_model
+from .environment import (
+    GPU_MODEL_VARIABLE,
+    GPU_MODELS,
+    environment_variables,
+    gpu_model,
+    has_kernel_libraries,
+)
 from .errors import (
     CaptureError,
     CudaError,
@@ -51,10 +58,12 @@ __all__ = [
     "RenamedError",
     "Role",
     "around",
+    "code_paths",
     "cpu_kernel",
     "declare_role",
     "environment_variables",
     "gpu_model",
+    "has_kernel_libraries",
     "hidden_from_race_checker",
     "hide_triton_from_tracers",
     "host_view",

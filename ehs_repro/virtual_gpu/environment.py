@@ -14,7 +14,7 @@ from typing import NoReturn
 
 ACTIVE_VARIABLE = "EHS_REPRO_VIRTUAL_GPU"
 GPU_MODEL_VARIABLE = "EHS_REPRO_CARD"
-GPU_MODELS = {"l40s": (8, 9), "h100": (9, 0)}
+GPU_MODELS = {"l40s": (8, 9), "h100": (9, 0), "b200": (10, 0)}
 """The compute capability of each GPU model. vLLM chooses its kernels by this value."""
 
 _PLUGIN = "ehs_repro_virtual_gpu"
@@ -48,6 +48,11 @@ atexit.register(lambda: os.getpid() == {pid} and shutil.rmtree({folder!r}, ignor
 def gpu_model() -> str:
     """Return the name of the emulated GPU model, which is a key of GPU_MODELS."""
     return os.environ.get(GPU_MODEL_VARIABLE, "l40s")
+
+
+def has_kernel_libraries() -> bool:
+    """Return True if vLLM gets FlashInfer and DeepGEMM, which is so on an H100 and a B200."""
+    return GPU_MODELS[gpu_model()] >= GPU_MODELS["h100"]
 
 
 def _write_import_path(folder: Path) -> None:

@@ -5,7 +5,9 @@ operator's kernel. The other modules register their implementations when they ar
 """
 
 import ctypes
+import importlib
 import os
+import pkgutil
 
 import torch
 
@@ -13,22 +15,6 @@ from ..build_products import package_with_extensions
 from ..cuda.operators import override
 from ..origins import Role, declare_role
 from ..replacing import unimplemented
-from . import (  # noqa: F401
-    activations,
-    attention,
-    cache,
-    experts,
-    flash_attention,
-    fp8,
-    indexed_heads,
-    latents,
-    marlin,
-    norms,
-    rotary,
-    sparse,
-    tokens,
-    views,
-)
 from .registry import CPU_IMPLEMENTATIONS
 
 declare_role(__file__, Role.KERNEL)
@@ -64,6 +50,8 @@ def install() -> None:
 
     An operator with no CPU implementation raises NoStandInError when it is called.
     """
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in _load_libraries():
         if not _is_capability_query(name):

@@ -7,6 +7,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+from ..environment import has_kernel_libraries
 from ..errors import NoStandInError
 from ..kernels import deep_gemm, norms
 from ..replacing import IfPresent, replace, returning, unimplemented, when_imported
@@ -67,7 +68,8 @@ def _disable_cute_dsl_kernels() -> None:
 def install() -> None:
     provide_module("deep_gemm", **deep_gemm.FUNCTIONS)
     # vLLM imports flashinfer.norm with no fallback, so the module has to exist.
-    provide_module("flashinfer.norm", **norms.FLASHINFER_FUNCTIONS)
+    if not has_kernel_libraries():
+        provide_module("flashinfer.norm", **norms.FLASHINFER_FUNCTIONS)
     provide_module(
         _ROUTER,
         bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T,

@@ -22,7 +22,7 @@ def gpu_model() -> str:
 def require_for(case: Case) -> None:
     """Raise UnsupportedError, which skips the case, if the available GPUs cannot run it.
 
-    That happens if the case needs more GPUs than there are, needs an H100 and the GPU is older, or
+    That happens if the case needs more GPUs than there are, needs a newer GPU model, or
     checks for races on a real GPU.
     """
     if case.races and not virtual_gpu.is_active():
@@ -31,18 +31,19 @@ def require_for(case: Case) -> None:
         )
     if case.ranks > (gpus := torch.cuda.device_count()):
         raise UnsupportedError(f"the case needs {case.ranks} GPUs, but this machine has {gpus}")
-    if case.card == "h100":
-        _require_an_h100("the case")
+    if case.card in ("h100", "b200"):
+        _require_at_least(case.card, "the case")
 
 
 def require_for_architecture(name: str) -> None:
     """Raise UnsupportedError if the architecture needs an H100 and the GPU is older."""
     if needs_an_h100(name):
-        _require_an_h100(name)
+        _require_at_least("h100", name)
 
 
-def _require_an_h100(subject: str) -> None:
+def _require_at_least(card: str, subject: str) -> None:
     from vllm.platforms import current_platform
 
-    if not current_platform.has_device_capability(90):
-        raise UnsupportedError(f"{subject} needs an H100, but the GPU is {gpu_model()}")
+    if not current_platform.has_device_capability(virtual_gpu.GPU_MODELS[card]):
+        needed = {"h100": "an H100", "b200": "a B200"}[card]
+        raise UnsupportedError(f"{subject} needs {needed}, but the GPU is {gpu_model()}")

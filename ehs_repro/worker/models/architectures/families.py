@@ -8,11 +8,14 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
+from ....virtual_gpu import has_kernel_libraries
+
 
 class Sizes(BaseModel, extra="forbid"):
     """The rules in sizes.yaml for scaling down any model config. That file explains each key."""
 
     at_most: dict[int, list[str]]
+    kernel_libraries: dict[int, list[str]]
     quantized: dict[int, list[str]]
     depth: list[str]
     key_heads: list[str]
@@ -25,9 +28,12 @@ class Sizes(BaseModel, extra="forbid"):
     def limits(self, is_quantized: bool = False) -> dict[str, int]:
         """Return the largest value allowed for each config field, by field name.
 
-        With `is_quantized`, some limits are higher, so that weights hold whole quantization blocks.
+        Some limits are higher on an H100 or a B200, whose kernels need larger sizes, and with
+        `is_quantized`, so that weights hold whole quantization blocks.
         """
-        tables = [self.at_most, self.quantized] if is_quantized else [self.at_most]
+        tables = [self.at_most]
+        tables += [self.kernel_libraries] if has_kernel_libraries() else []
+        tables += [self.quantized] if is_quantized else []
         return {name: size for table in tables for size, names in table.items() for name in names}
 
 

@@ -13,6 +13,7 @@ import transformers
 
 from ....cases import MAX_DEPTH
 from ....errors import InputError
+from ....virtual_gpu import has_kernel_libraries
 from ...errors import CannotBuildError, NoConfigError
 from . import scaling_down
 from .families import Family, family_of, merged
@@ -139,7 +140,8 @@ def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) 
     default_dtype = (
         "bfloat16" if quantization else "float32" if is_moe and not is_lossy else "float16"
     )
-    dtype = getattr(torch, family.dtype or default_dtype)
+    # Many of FlashInfer's kernels take only bfloat16, which is the dtype of real checkpoints.
+    dtype = getattr(torch, "bfloat16" if has_kernel_libraries() else family.dtype or default_dtype)
     if is_moe and dtype != torch.float32:
         scaling_down.choose_every_expert(text)
     rounds_to_fp8 = is_lossy or bool(quantization and quantization.rounds_activations)

@@ -33,7 +33,22 @@ at_most:
   1: [depths, topk_group, n_shared_experts, num_shared_experts, moe_num_shared_experts]
   0: [num_nextn_predict_layers, mtp_num_hidden_layers, num_mtp_modules]
 
-# These limits replace those above when the weights are quantized, so that each of two
+# These limits replace those above on an H100 and a B200. vLLM chooses FlashInfer's kernels only for
+# heads of at least 64, and only if each of two tensor-parallel ranks has a multiple of 128 of an MLP.
+kernel_libraries:
+  256:
+    [hidden_size, n_embd, d_model, embed_dim, out_hidden_size, output_dim, n_inner, ffn_dim,
+     intermediate_size, intermediate_size_mlp, dense_intermediate_size, ffn_hidden_size,
+     prefix_dense_intermediate_size, projector_hidden_size, encoder_ffn_dim, projector_input_dim,
+     projector_output_dim, vision_output_dim, output_proj_dims,
+     text_hidden_size, projection_hidden_dim, projection_intermediate_size, moe_hidden_size,
+     audio_hidden_size, routed_expert_hidden_size, ple_embed_dim, mm_embed_dim, hidden_sizes,
+     moe_intermediate_size, shared_expert_intermediate_size, shared_intermediate_size,
+     moe_shared_expert_intermediate_size, expert_intermediate_size]
+  128: [global_head_dim, moe_latent_size, linear_head_dim, linear_key_head_dim, linear_value_head_dim]
+  64: [head_dim, attention_head_dim, swa_head_dim, swa_v_head_dim]
+
+# These limits replace all those above when the weights are quantized, so that each of two
 # tensor-parallel ranks gets whole quantization blocks of 128.
 quantized:
   256:

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from ....reference import decoder_parts, states_and_logits
+from ....virtual_gpu import has_kernel_libraries
 from ...errors import CannotBuildError
 from .families import Family
 from .model_spec import ModelSpec
@@ -32,10 +33,10 @@ def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
 
 
 def _damping(name: str, weight: torch.Tensor) -> float:
-    """Return the factor, at most 1, by which to multiply a random weight of a quantized model.
+    """Return the factor, at most 1, by which to multiply a random weight of a wider model.
 
-    It is smaller for wide matrices and for query weights. Wide matmuls and sharp attention would
-    otherwise amplify the error from rounding activations to fp8.
+    Those are the quantized models, and all models on an H100 or a B200. The factor is smaller for
+    wide matrices and for query weights, which would otherwise amplify the rounding error.
     """
     width = weight.shape[-1] if weight.dim() == 2 else 0
     return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(
@@ -66,7 +67,7 @@ def seeded(spec: ModelSpec) -> Any:
             # skipped one would give the same output.
             centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
             values = centre + _WEIGHT_STD * torch.randn_like(weight)
-            values *= _damping(name, weight) if spec.quantization else 1
+            values *= _damping(name, weight) if spec.quantization or has_kernel_libraries() else 1
             weight.copy_(values.to(spec.dtype))
         # This table maps each token id to its experts, and is initially all zeros.
         elif name.endswith("tid2eid"):
