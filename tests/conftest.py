@@ -24,7 +24,7 @@ from ehs_repro.policy import ResultWithExpectation, with_final_verdict
 from ehs_repro.reports.console import progress
 from ehs_repro.runner.workers import Workers
 from ehs_repro.session.expectations import expected_of
-from ehs_repro.virtual_gpu import is_active
+from ehs_repro.virtual_gpu import has_kernel_libraries, is_active
 
 from .helpers import OLD
 from .package_index import PackageIndex
@@ -35,9 +35,17 @@ settings.load_profile("seeded")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Collect only tests/virtual_gpu with --virtual-gpu, and only the other tests without it."""
-    is_test = collection_path.name.startswith("test_")
-    return (is_test and ("virtual_gpu" in collection_path.parts[-2:]) != is_active()) or None
+    """Collect only tests/virtual_gpu with --virtual-gpu, and only the other tests without it.
+
+    The files named test_library_* need the kernel libraries of an H100 or a B200, and the others
+    assume an L40S.
+    """
+    if not collection_path.name.startswith("test_"):
+        return None
+    if "virtual_gpu" not in collection_path.parts[-2:]:
+        return is_active() or None
+    needs_libraries = collection_path.name.startswith("test_library_")
+    return not is_active() or needs_libraries != has_kernel_libraries() or None
 
 
 def pytest_collection_modifyitems(items):

@@ -8,10 +8,10 @@ import itertools
 
 import pytest
 import torch
+from kernel_fixtures import ROUNDING, int32s, noise, on_the_device, run  # noqa: F401
 from torch.testing import assert_close
 from vllm import _custom_ops as ops
 from vllm import ir
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import activation, vocab_parallel_embedding
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -19,45 +19,6 @@ from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.vllm_flash_attn import flash_attn_varlen_func
-
-ROUNDING = {"atol": 0.02, "rtol": 0.02}
-
-
-@pytest.fixture(autouse=True)
-def on_the_device():
-    torch.manual_seed(0)
-    with set_current_vllm_config(VllmConfig()), torch.device("cuda"):
-        yield
-
-
-@pytest.fixture(params=["eager", "graph"])
-def run(request):
-    """A function that runs `work` eagerly, or captures it in a CUDA graph and replays it.
-
-    The given input tensors are zero during capture, and get their values back before the replay.
-    """
-
-    def in_a_graph(work, *inputs):
-        values = [tensor.clone() for tensor in inputs]
-        for tensor in inputs:
-            tensor.zero_()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = work()
-        for tensor, value in zip(inputs, values, strict=True):
-            assert not tensor.view(torch.uint8).any(), "the capture ran the kernel"
-            tensor.copy_(value)
-        graph.replay()
-        return result
-
-    return in_a_graph if request.param == "graph" else lambda work, *inputs: work()
-
-
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
-
-
-def int32s(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 @pytest.mark.parametrize("shape", [(5, 64), (3, 2, 32)])
