@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
+from .fp4 import E2M1_VALUES
 from .registry import binding
 
-FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FP8, _FP4 = (4, 3), (2, 1)  # Each pair is (exponent bits, mantissa bits).
 
 
@@ -44,7 +44,7 @@ def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
         values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
         wide = scales.float() * 2.0 ** (8 - (128 if scales.dtype == torch.bfloat16 else 16))
     elif form == _FP4:
-        values = FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3))
+        values = E2M1_VALUES[codes]
         wide = scales.float().view(-1, 2, 2).mT.reshape(scales.shape)
     else:
         values, wide = (codes - offset).float(), scales.float()

@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from ..cuda.launches import as_kernel, launch_on_host
-from ..kernels.marlin import FP4_VALUES, rows_by_expert
+from ..kernels import fp4
+from ..kernels.marlin import rows_by_expert
 from ..replacing import replace, when_imported
 
 
 def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
     """Return float32 weights from packed NVFP4 (uint8) or MXFP8 weights and their block scales."""
     if weight.dtype == torch.uint8:
-        codes = torch.stack([weight & 15, weight >> 4], dim=-1).flatten(-2).long()
-        values, wide = FP4_VALUES[codes & 7] * (1 - 2 * (codes >> 3)), scales.float()
-    else:
-        values, wide = weight.float(), (scales.float() - 127).exp2()
-    return values * wide.repeat_interleave(values.shape[-1] // wide.shape[-1], -1)
+        return fp4.dequantize_nvfp4(weight, scales)
+    return fp4.scale_blocks(weight.float(), fp4.e8m0_scales(scales))
 
 
 def _init_without_repacking(experts: Any, weights: dict[str, Any], *unused: Any) -> None:

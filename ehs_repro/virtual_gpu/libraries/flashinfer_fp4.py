@@ -1,0 +1,78 @@
+"""CPU implementations of FlashInfer's FP4 quantization kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.launches import launch_on_host
+from ..errors import NoStandInError
+from ..kernels import fp4
+from .registry import library_kernel
+
+_MODULES = ("flashinfer", "flashinfer.fp4_quantization", "flashinfer.quantization.fp4_quantization")
+
+
+def _exported(*names: str) -> list[str]:
+    """Return the dotted names under which FlashInfer exports these quantization functions."""
+    return [f"{module}.{name}" for name in names for module in _MODULES]
+
+
+@library_kernel(*_exported("fp4_quantize"))
+def fp4_quantize(
+    input: Tensor,
+    global_scale: Tensor | None = None,
+    sf_vec_size: int = 16,
+    sf_use_ue8m0: bool = False,
+    is_sf_swizzled_layout: bool = True,
+    is_sf_8x4_layout: bool = False,
+    is_global_scale_inversed: bool = False,
+    enable_pdl: bool | None = None,
+    backend: str = "auto",
+    nvfp4_4over6: Any = None,
+    *,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return `input` as packed NVFP4 or MXFP4 codes, and their block scales as a uint8 matrix."""
+
+    def quantize(out: Tensor, out_scales: Tensor, x: Tensor, outer: Tensor | None) -> None:
+        x = x.flatten(0, -2)
+        if sf_use_ue8m0:
+            packed, scales = fp4.quantize_mxfp4(x)
+        else:
+            factor = torch.ones(1, 1) if outer is None else outer.float().reshape(-1, 1)
+            packed, scales = fp4.quantize_nvfp4(
+                x, 1 / factor if is_global_scale_inversed else factor
+            )
+        out.copy_(packed.view(out.shape))
+        out_scales.copy_(fp4.swizzle(scales, tile_rows) if is_sf_swizzled_layout else scales)
+
+    if sf_vec_size != (fp4.MXFP4_BLOCK if sf_use_ue8m0 else fp4.NVFP4_BLOCK) or nvfp4_4over6:
+        raise NoStandInError.naming("flashinfer.fp4_quantize to other than plain NVFP4 or MXFP4")
+    if input.stride(-2) == 1:
+        raise NoStandInError.naming("flashinfer.fp4_quantize of a column-major matrix")
+    tile_rows = 8 if is_sf_8x4_layout else 128
+    shape = (math.prod(input.shape[:-1]), input.shape[-1] // sf_vec_size)
+    if is_sf_swizzled_layout:
+        shape = fp4.swizzled_shape(*shape, tile_rows)
+    out = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=torch.uint8)
+    out_scales = input.new_empty(shape, dtype=torch.uint8)
+    launch_on_host(quantize, out, out_scales, input, global_scale)
+    return out, out_scales
+
+
+@library_kernel(*_exported("block_scale_interleave", "nvfp4_block_scale_interleave"))
+def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return the block scales of one matrix, or of one per expert, swizzled and flattened."""
+
+    def interleave(out: Tensor, scales: Tensor) -> None:
+        out.copy_(fp4.swizzle(scales).flatten())
+
+    if unswizzled_sf.dtype not in (torch.uint8, torch.bfloat16):
+        raise AssertionError(f"Block scales must be uint8 or bfloat16, not {unswizzled_sf.dtype}.")
+    *experts, rows, columns = unswizzled_sf.shape
+    if out is None:
+        out = unswizzled_sf.new_empty(math.prod((*experts, *fp4.swizzled_shape(rows, columns))))
+    launch_on_host(interleave, out, unswizzled_sf)
+    return out
