@@ -1,4 +1,4 @@
-"""The attention arithmetic shared by the CPU implementations of FlashAttention and FlashMLA.
+"""The attention arithmetic shared by FlashAttention, FlashMLA and FlashInfer on the CPU.
 
 As in the real kernels, the causal mask aligns the last query with the last key, and a query that
 attends to no key produces zeros. Tiling is not reproduced, so rounding can differ from a GPU's.
@@ -39,12 +39,15 @@ def attend(
     scoring: Scoring,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute attention for one sequence, and return the output and the log-sum-exp.
 
     `q`, `k`, `v` and the output are [tokens, heads, head size]. The log-sum-exp is [heads, tokens].
     `first` is the position of query 0 among the keys, and `scoring` holds the scale, masks and soft
     cap. `slopes` are ALiBi slopes, and `sinks` are attention sink logits, both one per query head.
+    `bias` is added to the scores. It is [queries, keys] or [heads, queries, keys], and -inf in it
+    masks a key.
     """
     (queries, _, size), (keys, heads, _) = q.shape, k.shape
     grouped = q.transpose(0, 1).float().reshape(heads, -1, size)
@@ -56,6 +59,9 @@ def attend(
     sees_every_key = scoring.causal and first >= keys - 1
     if slopes is not None or scoring.left >= 0 or not sees_every_key:
         _apply_bias_and_masks(scores, first, scoring, slopes)
+    if bias is not None:
+        bias = bias.expand(q.shape[1], queries, keys).unflatten(0, (heads, -1))
+        scores.add_(bias).masked_fill_(bias == -torch.inf, -torch.inf)
     keys_lse = scores.logsumexp(-1)
     # A sink adds to the softmax's denominator, but contributes no value to the output.
     lse_with_sink = (
