@@ -56,7 +56,7 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     given = arguments_of(job, model, without)
     if v0_engine.is_in_use():
         return v0_engine.build(job.case, given)
-    _register_models()
+    register_models()
     choose_runner(job.case)
     (Path(job.directory) / ENGINE_FILE).write_text(redact(json.dumps(given, indent=1)))
     (Path(job.directory) / JOB_FILE).write_text(redact(job.model_dump_json()))
@@ -75,7 +75,7 @@ def build_reference(case: Case, given: dict[str, Any]) -> LLM:
     It runs eagerly, one unchunked prompt at a time, with no prefix caching. `given` holds further
     engine arguments, which override those settings.
     """
-    _register_models()
+    register_models()
     known = {field.name for field in dataclasses.fields(EngineArgs)}
     plain = {
         "skip_tokenizer_init": True,
@@ -178,7 +178,7 @@ def _check_table(table: dict[str, Any], known: dict[str, Any], where: str, what:
                 _check_table(value, fields, f"{where}.{key}", f"a field of {kind.__name__}")
 
 
-def _register_models() -> None:
+def register_models() -> None:
     """Register the harness's test models with vLLM, and make vLLM inspect models in-process.
 
     They are registered as classes. vLLM inspects a model that is registered by name in a
