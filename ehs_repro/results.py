@@ -247,6 +247,10 @@ scripts/write-docs generates docs/conditions.md from this.
 """
 
 
+CODE_PATH_KEYS = ("compiler_passes", "backends", "not_exercised")
+"""The lists in a result that say which of vLLM's optimized code paths ran."""
+
+
 class _Record(ValidatedModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # Deferred for fast start-up.
 
@@ -440,6 +444,12 @@ class Result(_Record):
     card: str | None = None
     """The GPU model that vLLM saw."""
     attention_backend: str | None = None
+    compiler_passes: list[str] = []
+    """The class names of vLLM's fusion passes that matched."""
+    backends: list[str] = []
+    """vLLM's classes for the MoE and quantized matmul kernels, and the library functions called."""
+    not_exercised: list[str] = []
+    """What vLLM would have used on a real GPU of this model, and did not use in this run."""
     reference: Reference | None = None
     """For an architecture: the implementation whose states and logits vLLM was compared with."""
     quantization: str | None = None
@@ -484,6 +494,14 @@ class Result(_Record):
         if self.verdict == "pass" and (self.max_abs_diff != 0 or self.findings):
             raise ValueError("a pass must have a max_abs_diff of 0 and no findings")
         return self
+
+    def with_code_paths_of(self, others: Iterable["Result"]) -> "Result":
+        """Return a copy that also lists the passes and backends of other runs of the same model."""
+        runs = [self, *others]
+        lists = {
+            key: {name for run in runs for name in getattr(run, key)} for key in CODE_PATH_KEYS
+        }
+        return self.changed(**{key: sorted(names) for key, names in lists.items()})
 
     @property
     def passed(self) -> bool:

@@ -204,7 +204,7 @@ class _LayerIdSweep:
             notes.append(NO_GRAPHS)
         # The combined result takes its log and other fields from the first run that failed.
         shown = failed[0][1] if failed else ran[0]
-        return shown.changed(
+        return shown.with_code_paths_of(ran).changed(
             ids={str(layer): self.states[layer] for layer in sorted(self.states)},
             findings=findings,
             lacks=sorted({feature for each in ran for feature in each.lacks}),

@@ -35,7 +35,7 @@ def run_on_one_and_two_ranks(workers: Workers, job: Job, timeout: float) -> Outc
             f"With two ranks, there is no verdict, so only the single-rank run counts. {two.reason}"
         )
         return one
-    shown = two if two.cause else one.result
+    shown = (two if two.cause else one.result).with_code_paths_of([one.result, two])
     shown.edges = sorted({*one.result.edges, *two.edges})
     shown.seconds = round(one.result.seconds + two.seconds, 2)
     return Outcome(shown, one.trace)

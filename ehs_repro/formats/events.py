@@ -73,6 +73,15 @@ class RunnerBuilt(_Event):
     """The situations, as named in a case's `needs`, that hold for all requests on this rank."""
 
 
+class CodePathsTaken(_Event):
+    """The optimized code paths that one rank has taken so far. `Result` describes the fields."""
+
+    event: Literal["code-paths-taken"] = "code-paths-taken"
+    compiler_passes: list[str]
+    backends: list[str]
+    not_exercised: list[str]
+
+
 class Span(ValidatedModel):
     """The state of one request that holds cache blocks, in one scheduler output.
 
@@ -404,6 +413,7 @@ class Logged(_Event):
 Event = Annotated[
     SchedulerBuilt
     | RunnerBuilt
+    | CodePathsTaken
     | Scheduled
     | Reached
     | Replayed

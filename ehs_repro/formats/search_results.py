@@ -147,6 +147,8 @@ class Checked:
     """Why the user's model architecture was not tested, if it was not."""
     card: str | None = None
     attention_backend: str | None = None
+    compiler_passes: list[str] = field(default_factory=list)
+    backends: list[str] = field(default_factory=list)
     reference: str | None = None
     """What computed the expected hidden states: "transformers" or "vllm"."""
     quantization: str | None = None

@@ -104,6 +104,8 @@ def print_detail(console: Console, result: Result, with_conditions: bool = False
             f"(tolerance {result.tolerance})."
         )
     notes.append(words.describe_setup(result))
+    if result.not_exercised:
+        notes.append(f"Not exercised: {'; '.join(result.not_exercised)}.")
     if result.edges and with_conditions:
         notes.append(f"Conditions that occurred: {', '.join(result.edges)}.")
     if any(notes):

@@ -55,7 +55,7 @@ def cells(result: Result) -> tuple[str, ...]:
 
 
 def describe_setup(result: Result | Checked) -> str:
-    """Return a sentence that names the run's GPU model, attention backend and quantization.
+    """Return a sentence that names the run's GPU model, backends, fusion passes and quantization.
 
     It also names what computed the expected hidden states, such as Transformers.
     """
@@ -63,6 +63,8 @@ def describe_setup(result: Result | Checked) -> str:
     parts = {
         "GPU": result.card,
         "attention backend": result.attention_backend,
+        "other backends": ", ".join(result.backends),
+        "fusion passes that matched": ", ".join(result.compiler_passes),
         "weights": result.quantization,
         "reference": references.get(result.reference or ""),
     }

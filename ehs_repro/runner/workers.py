@@ -64,6 +64,8 @@ class Workers:
     ) -> None:
         self.installation, self.directory, self.device = installation, directory, device
         self.stopped = False
+        self.default_gpu_model: Card = "l40s"
+        """The GPU model for jobs that need none. Using the cases' model saves an import of vLLM."""
         self.imported_at = 0.0
         """The `time.monotonic()` at which the latest fork server finished importing vLLM."""
         # Forking is not known to be safe in a process that has loaded the NVIDIA driver.
@@ -100,8 +102,9 @@ class Workers:
             for child in self._children:
                 child.kill()
 
-    def start(self, log: Path, gpu_model: Card = "l40s") -> Child:
+    def start(self, log: Path, gpu_model: Card | None = None) -> Child:
         """Return a new worker that has imported vLLM and is waiting for its job."""
+        gpu_model = gpu_model or self.default_gpu_model
         if self._isolation == "spawn":
             return self._spawn(log, gpu_model)
         with self._fork_locks[gpu_model]:

@@ -120,6 +120,7 @@ class Session:
             with Workers(
                 installation, directory, device.value, isolation.value, self.variables
             ) as workers:
+                workers.default_gpu_model = (self.options.card or GpuModelChoice.l40s).value
                 yield workers
 
     def _with_options(self, case: Case) -> Case:

@@ -1,6 +1,5 @@
 """Records which optimized code paths ran in this process, and which ones could not run."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 
@@ -8,12 +7,16 @@ from dataclasses import dataclass, field
 class CodePaths:
     """What vLLM has run in this process, beyond its model code and its compiled operators."""
 
-    compiler_passes: Counter[str] = field(default_factory=Counter)
-    """For each of vLLM's fusion passes that matched, the number of matches."""
+    compiler_passes: set[str] = field(default_factory=set)
+    """The class names of vLLM's fusion passes that matched at least once."""
     library_kernels: set[str] = field(default_factory=set)
     """The FlashInfer and DeepGEMM functions that were called, by their dotted names."""
     not_exercised: set[str] = field(default_factory=set)
     """The features that vLLM asked for and was denied, although a real GPU would have them."""
+
+    def clear(self) -> None:
+        for names in vars(self).values():
+            names.clear()
 
 
 code_paths = CodePaths()

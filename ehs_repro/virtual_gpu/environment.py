@@ -14,6 +14,7 @@ from typing import NoReturn
 
 ACTIVE_VARIABLE = "EHS_REPRO_VIRTUAL_GPU"
 GPU_MODEL_VARIABLE = "EHS_REPRO_CARD"
+COMPILER_PASSES_VARIABLE = "EHS_REPRO_COMPILER_PASSES"
 GPU_MODELS = {"l40s": (8, 9), "h100": (9, 0), "b200": (10, 0)}
 """The compute capability of each GPU model. vLLM chooses its kernels by this value."""
 
@@ -53,6 +54,11 @@ def gpu_model() -> str:
 def has_kernel_libraries() -> bool:
     """Return True if vLLM gets FlashInfer and DeepGEMM, which is so on an H100 and a B200."""
     return GPU_MODELS[gpu_model()] >= GPU_MODELS["h100"]
+
+
+def runs_compiler_passes() -> bool:
+    """Return True if vLLM's fusion passes run. They do by default on an H100 and a B200."""
+    return os.environ.get(COMPILER_PASSES_VARIABLE, str(int(has_kernel_libraries()))) == "1"
 
 
 def _write_import_path(folder: Path) -> None:

@@ -10,6 +10,9 @@ import torch.distributed
 from torch.distributed import distributed_c10d
 
 from ..replacing import around, replace
+from .races import clocks
+from .races.clocks import host_clocks
+from .streams import current_stream
 
 LOOPBACK = "127.0.0.1"
 _TCPStore: Any = torch.distributed.TCPStore
@@ -71,6 +74,29 @@ def _init_with_shared_device(
     options = _Gloo._Options()
     options._devices = [_gloo_device(os.getpid())]
     return init(group, store, rank, size, options)
+
+
+def merge_stream_clocks(group: Any) -> None:
+    """Tell the race checker that the running collective follows all ranks' earlier stream work.
+
+    A collective ends only after every rank of `group` has joined it, so the vector clocks of the
+    ranks' current streams are merged.
+    """
+    if host_clocks.is_on:
+        clock = current_stream().clock
+        rank_clocks: list[Any] = [None] * group.size()
+        torch.distributed.all_gather_object(rank_clocks, clock, group)
+        for other in rank_clocks:
+            clocks.join(clock, other)
+
+
+def all_reduced(
+    source: torch.Tensor, group: Any, op: Any = torch.distributed.ReduceOp.SUM
+) -> torch.Tensor:
+    """Return a new tensor with the reduction of the CPU tensor `source` over `group`."""
+    merge_stream_clocks(group)
+    torch.distributed.all_reduce(total := source.clone(), op, group)
+    return total
 
 
 def install() -> None:

@@ -21,7 +21,7 @@ from ..cuda import memory, pinned
 from ..cuda.launches import as_kernel, launch, running_work
 from ..errors import HostPointerError, NoStandInError
 from ..replacing import replace
-from . import bounds, cooperative
+from . import bounds, cooperative, traced_launches
 from .compiled import CompiledKernel
 from .direct import calls
 from .direct import values as direct_values
@@ -193,14 +193,17 @@ def _register_object(value: Any) -> int:
 
 @torch._dynamo.allow_in_graph
 def _run_from_a_graph(grid: Any, plain: dict[str, Any], held: dict[str, int], kernel: int) -> None:
-    """Launch a Triton kernel from a Dynamo graph. Do nothing when called with fake tensors.
+    """Launch a Triton kernel from a Dynamo graph, or record it if the graph is being traced again.
 
     `plain` holds the ordinary arguments by name. A graph cannot hold the kernel or a Triton dtype
     argument, so `kernel` and the values of `held` are their keys in `_objects_by_id`.
     """
-    if not any(map(is_fake, plain.values())):
-        named = plain | {name: _objects_by_id[number] for name, number in held.items()}
-        _run(_objects_by_id[kernel], grid=grid, **named)
+    named = plain | {name: _objects_by_id[number] for name, number in held.items()}
+    run = functools.partial(_run, _objects_by_id[kernel])
+    if any(map(is_fake, plain.values())):
+        traced_launches.record(run, grid, named)
+    else:
+        run(grid=grid, **named)
 
 
 def _run_or_trace(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:

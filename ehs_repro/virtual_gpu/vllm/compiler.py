@@ -1,12 +1,16 @@
-"""Turns off Inductor's code generation in vLLM's compilation pipeline.
+"""Decides how much of vLLM's compilation pipeline runs, and records which fusion passes match.
 
-vLLM still chooses the same defaults as with Inductor, and still traces, splits and captures the
-model. Its fusion passes are skipped too, because they rewrite the graph to call compiled kernels.
+vLLM always chooses the same defaults as with Inductor, and traces, splits and captures the model.
+If `runs_compiler_passes()`, each piece then goes through AOTAutograd, Inductor's graph passes and
+vLLM's own passes. Otherwise the traced graph runs as it is, which starts several times faster.
 """
 
 from types import ModuleType
 from typing import Any
 
+from ..code_paths import code_paths, denied
+from ..cuda import inductor
+from ..environment import runs_compiler_passes
 from ..errors import NoStandInError
 from ..replacing import IfPresent, around, replace, returning, when_imported
 
@@ -18,13 +22,29 @@ def _generate_no_code(backends: ModuleType) -> None:
             return make(config, **options)
         if config.use_inductor_graph_partition:
             raise NoStandInError.naming("the setting use_inductor_graph_partition")
-        return backends.EagerAdaptor()
+        denied("the kernels that Inductor generates")
+        if not runs_compiler_passes():
+            denied("AOTAutograd and the fusion passes")
+            return backends.EagerAdaptor()
+        inductor.run_passes_without_generating_code()
+        return make(config, **options)
 
-    replace(backends.VllmBackend, configure_post_pass=returning(None))
+    if not runs_compiler_passes():
+        replace(backends.VllmBackend, configure_post_pass=returning(None))
+
+
+def _record_matches(passes: ModuleType) -> None:
+    @around(passes.VllmInductorPass, "end_and_log")
+    def end(log: Any, graph_pass: Any) -> None:
+        if getattr(graph_pass, "matched_count", 0):
+            code_paths.compiler_passes.add(type(graph_pass).__name__)
+        log(graph_pass)
 
 
 def install() -> None:
     when_imported("vllm.compilation.backends")(_generate_no_code)
+    when_imported("vllm.compilation.passes.vllm_inductor_pass", optional=True)(_record_matches)
+    # This only moves Inductor's one-time set-up to an earlier point.
     when_imported("vllm.compilation.compiler_interface")(
         lambda module: replace(module, trigger_inductor_lazy_init=IfPresent(returning(None)))
     )

@@ -1,7 +1,7 @@
 """Replaces vLLM's NCCL binding with gloo. vLLM's executors and process groups are unchanged.
 
 As with NCCL, each collective is one kernel launch, so a CUDA graph can replay it. Grouped sends and
-receives run one by one. The all-reduce kernels that need memory shared between GPUs are off.
+receives run one by one. vLLM's own collectives over memory shared between GPUs are off.
 """
 
 import os
@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..code_paths import denied
+from ..cuda.collectives import all_reduced, merge_stream_clocks
 from ..cuda.launches import as_kernel, launch_on_host
-from ..cuda.races import clocks
-from ..cuda.races.clocks import host_clocks
-from ..cuda.streams import current_stream
 from ..errors import NoStandInError
 from ..replacing import replace, returning, when_imported
 from ..stubs import Stub
@@ -24,7 +23,6 @@ _SUM = dist.ReduceOp.SUM
 _WITHOUT_SHARED_MEMORY = {
     "VLLM_PP_TRANSPORT": "nccl",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 _launch = as_kernel(launch_on_host)
 
@@ -41,30 +39,14 @@ class Communicator(Stub):
         self.group, self.device = group, device
         self.rank, self.world_size = group.rank(), group.size()
         self.available, self.disabled = self.world_size > 1, self.world_size == 1
-
-    def _merge_stream_clocks(self) -> None:
-        """Tell the race checker that this collective follows all ranks' earlier stream work.
-
-        A collective ends only after every rank has joined it, so the vector clocks of the ranks'
-        current streams are merged.
-        """
-        if host_clocks.is_on:
-            clock = current_stream().clock
-            rank_clocks: list[Any] = [None] * self.world_size
-            dist.all_gather_object(rank_clocks, clock, self.group)
-            for other in rank_clocks:
-                clocks.join(clock, other)
-
-    def _reduced(self, source: Tensor, op: Any) -> Tensor:
-        self._merge_stream_clocks()
-        dist.all_reduce(total := source.clone(), op, self.group)
-        return total
+        if self.available:
+            denied("vLLM's own collectives over memory that GPUs share")
 
     def all_reduce(
         self, source: Tensor, out: Any = None, op: Any = _SUM, stream: Any = None
     ) -> Any:
         def all_reduce(out: Tensor, source: Tensor) -> None:
-            out.copy_(self._reduced(source, op))
+            out.copy_(all_reduced(source, self.group, op))
 
         _launch(all_reduce, out := torch.empty_like(source) if out is None else out, source)
         return out
@@ -73,7 +55,7 @@ class Communicator(Stub):
         self, out: Tensor, source: Tensor, sizes: Any = None, stream: Any = None
     ) -> None:
         def all_gather(out: Tensor, source: Tensor) -> None:
-            self._merge_stream_clocks()
+            merge_stream_clocks(self.group)
             parts = out.split(sizes) if sizes else out.view(self.world_size, -1)
             parts[self.rank].copy_(source.reshape(parts[self.rank].shape))
             for rank, part in enumerate(parts):
@@ -85,7 +67,7 @@ class Communicator(Stub):
         self, out: Tensor, source: Tensor, sizes: Any = None, op: Any = _SUM, stream: Any = None
     ) -> None:
         def reduce_scatter(out: Tensor, source: Tensor) -> None:
-            total = self._reduced(source, op)
+            total = all_reduced(source, self.group, op)
             parts = total.split(sizes) if sizes else total.view(self.world_size, -1)
             out.copy_(parts[self.rank].view(out.shape))
 

@@ -17,6 +17,10 @@ from . import releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _CACHE_LAYER = "cache_only_layers"
+_KERNELS = re.compile(r"vllm\.model_executor\.(kernels\.linear|layers\.fused_moe\.experts)\.")
+_KERNEL_HOLDERS = re.compile(r"vllm\.model_executor\.(kernels|layers\.(fused_moe|quantization))\.")
+_KERNEL_DEPTH = 4
+"""The most attributes between a layer and its kernel, as in quant_method.kernel.impl.experts."""
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
@@ -261,6 +265,22 @@ class Worker:
         kinds = {layer.get_attn_backend() for layer in own if hasattr(layer, "get_attn_backend")}
         return sorted({_name_of_backend(kind) for kind in kinds})
 
+    def kernel_classes(self) -> set[str]:
+        """Return the names of the MoE and quantized matmul kernels that vLLM chose for the model.
+
+        Each quantization method keeps its kernel under another attribute, so they are found by the
+        package that defines their class.
+        """
+        modules = self._worker.get_model().modules()
+        holders = {id(each): each for each in modules}
+        for _ in range(_KERNEL_DEPTH):
+            values = [
+                v for each in holders.values() for v in getattr(each, "__dict__", {}).values()
+            ]
+            holders |= {id(v): v for v in values if _KERNEL_HOLDERS.match(type(v).__module__)}
+        kinds = {type(each) for each in holders.values()}
+        return {kind.__name__ for kind in kinds if _KERNELS.match(kind.__module__)}
+
     def _conditions(self) -> list[Condition]:
         from vllm.distributed import get_pp_group, get_tp_group
 
@@ -289,6 +309,14 @@ class Worker:
         def within(execute: Any, *args: Any, **kwargs: Any) -> Any:
             with context():
                 return execute(*args, **kwargs)
+
+    def around_sampling(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        """Run each of the worker's `sample_tokens` calls, which also draft, inside `context()`."""
+
+        @around(self._worker, "sample_tokens")
+        def within(sample: Any, *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return sample(*args, **kwargs)
 
     def around_model(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         """Run each call of the target model's `forward` inside `context()`."""

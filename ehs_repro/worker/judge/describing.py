@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ...formats.events import Event, RunnerBuilt, SchedulerBuilt, last
+from ...formats.events import CodePathsTaken, Event, RunnerBuilt, SchedulerBuilt, last
 from ...formats.protocol import Job, new_result
 from ...outcomes import CAUSES
-from ...results import Finding, RequestResult, Result
+from ...results import CODE_PATH_KEYS, Finding, RequestResult, Result
 from ..models.base import Model
 from .drafts import oracles_of
 from .records import RequestRecord, Run
@@ -51,14 +51,21 @@ def _configuration_fields(model: Model | None, events: Sequence[Event]) -> dict[
     """Return the result fields for the model's name, reference and quantization.
 
     If the engine was built, add its attention backend, runner version, block size and eager flag,
-    and the comparison's tolerance.
+    the code paths that it took, and the comparison's tolerance.
     """
     scheduler, runner = last(SchedulerBuilt, events), last(RunnerBuilt, events)
     if model is None:
         return {}
-    named = {"model": model.name, "reference": model.reference, "quantization": model.quantization}
+    named: dict[str, Any] = {
+        "model": model.name,
+        "reference": model.reference,
+        "quantization": model.quantization,
+    }
     if not (scheduler and runner):
         return named
+    taken = [event for event in events if isinstance(event, CodePathsTaken)]
+    for key in CODE_PATH_KEYS:
+        named[key] = sorted({name for event in taken for name in getattr(event, key)})
     return named | {
         "attention_backend": ", ".join(runner.attention_backends) or None,
         "tolerance": model.tolerance or None,

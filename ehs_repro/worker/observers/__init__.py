@@ -4,9 +4,11 @@ from pathlib import Path
 
 from ...formats.events import Reached
 from ...formats.protocol import Job
+from ...virtual_gpu import code_paths
 from ..compat import drafting, hooks
 from ..process import ranks
 from ..process.event_log import emit
+from .backends import watch_code_paths
 from .cache import CacheObserver
 from .captures import CaptureObserver
 from .drafts import DraftObserver
@@ -26,6 +28,7 @@ def attach(job: Job) -> None:
 
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
+        watch_code_paths(worker)
         watch_replays(worker)
         # This job delays one CUDA stream on purpose. The other observers read device memory, which
         # would force that stream to run, so they are left out.
@@ -38,6 +41,7 @@ def attach(job: Job) -> None:
         if case.extracts and case.has_architecture and worker.is_eager:
             CaptureObserver(worker)
 
+    code_paths.clear()  # What vLLM asked for while it was imported does not concern this case.
     if case.races:
         watch_races(late_stream)
     if drafts := case.real_drafts:
