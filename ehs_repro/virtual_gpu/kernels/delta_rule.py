@@ -1,9 +1,27 @@
-"""The gated delta rule, which is the recurrence of Gated DeltaNet (GDN) and KDA layers."""
+"""vLLM's kernels for the gated delta rule, the recurrence of Gated DeltaNet (GDN) and KDA layers.
 
+KDA differs from GDN in having one decay factor for each key channel.
+"""
+
+import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from ..cuda.launches import launch_on_host
+from ..errors import IllegalAddressError
+from .norms import normalised
+from .registry import binding
+
+
+def state_at(cache: Tensor, slot: int) -> Tensor:
+    """Return a view of one slot of a state cache. Raise IllegalAddressError if there is none."""
+    if not 0 <= slot < len(cache):
+        raise IllegalAddressError(f"a recurrent kernel accessed state {slot} of {len(cache)}")
+    return cache[slot]
 
 
 def l2_normalised(x: Tensor) -> Tensor:
@@ -17,8 +35,8 @@ def delta_rule_steps(
     """Advance `state` in place by one token at a time, and yield each token's output.
 
     `state` is float32, with the shape [heads, value size, key size]. `q`, `k` and `v` are [tokens,
-    heads, size], and may have fewer heads than the state. `q` is already scaled. `decay` is [tokens,
-    heads, 1] for GDN, and has one factor per key channel for KDA. `beta` is [tokens, heads].
+    heads, size], and may have fewer heads than the state. `q` is already scaled. `decay` is
+    [tokens, heads, 1] for GDN, and [tokens, heads, key size] for KDA. `beta` is [tokens, heads].
     """
     q, k, v = (x.float().repeat_interleave(len(state) // x.shape[1], 1) for x in (q, k, v))
     for query, key, value, factor, rate in zip(q, k, v, decay, beta, strict=True):
@@ -26,3 +44,100 @@ def delta_rule_steps(
         error = value[..., None] - state @ key[..., None]
         state.baddbmm_(error * rate[:, None, None], key[:, None])
         yield (state @ query[..., None])[..., 0]
+
+
+def bounded_decay(gate: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
+    """Return KDA's decay factors, whose logarithms lie between `lower_bound` and zero."""
+    logits = a_log.exp().view(-1, 1) * (gate.float() + dt_bias.view(gate.shape[1:]))
+    return (lower_bound * logits.sigmoid()).exp()
+
+
+def _gdn_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state_indices: Tensor,
+    cu_seqlens: Tensor,
+    num_accepted_tokens: Tensor,
+    cache: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    out: Tensor,
+    scale: float,
+    norm_eps: float = 1e-5,
+    activation: str = "silu",
+    enable_pdl: bool = False,
+) -> None:
+    """Run GDN's speculative decode step and its gated norm, and store the state after each token.
+
+    A request resumes from the slot of its last accepted token. Slot 0 is vLLM's null block: a
+    request that would resume from it gets zeros, and no state is stored there.
+    """
+    heads = mixed_qkv.unflatten(1, (-1, cache.shape[-1]))
+    q, k = l2_normalised(heads[:, : -cache.shape[1]]).chunk(2, 1)
+    decay = (-a_log.exp() * functional.softplus(a.float() + dt_bias)).exp()
+    inputs = (q * scale, k, heads[:, -cache.shape[1] :], decay[..., None], b.float().sigmoid())
+    gate = (functional.silu if activation == "silu" else torch.sigmoid)(output_gate.float())
+    for request, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        slots, accepted = state_indices[request].tolist(), int(num_accepted_tokens[request])
+        source = slots[accepted - 1] if 0 < accepted <= len(slots) else 0
+        if source <= 0 or not 0 < end - start <= len(slots):
+            out[start:end] = 0
+            continue
+        state = state_at(cache, source).to(torch.float32, copy=True)
+        steps = delta_rule_steps(state, *(each[start:end] for each in inputs))
+        for token, (result, slot) in enumerate(zip(steps, slots, strict=False), start):
+            out[token] = normalised(result.to(out.dtype), norm_weight, norm_eps) * gate[token]
+            if slot > 0:
+                state_at(cache, slot).copy_(state)
+
+
+def _kda_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float,
+    out: Tensor,
+    workspace: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    lower_bound: float,
+    cu_seqlens: Tensor,
+    initial_state: Tensor | None = None,
+    final_state: Tensor | None = None,
+    checkpoint_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+) -> None:
+    """Run FlashKDA's prefill. A checkpoint is a sequence's state after `offset` of its tokens."""
+    decay = bounded_decay(g[0], a_log, dt_bias, lower_bound)
+    rate = beta[0].float().sigmoid()
+    inputs = (l2_normalised(q[0]) * scale, l2_normalised(k[0]), v[0], decay, rate)
+    for sequence, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        state = torch.zeros(*v.shape[2:], k.shape[3], dtype=torch.float32)
+        if initial_state is not None:
+            state.copy_(initial_state[sequence])
+        offset = 0 if checkpoint_offsets is None else int(checkpoint_offsets[sequence])
+        steps = delta_rule_steps(state, *(each[start:end] for each in inputs))
+        for done, result in enumerate(steps, 1):
+            out[0, start + done - 1] = result
+            if checkpoint_state is not None and done == offset:
+                checkpoint_state[sequence] = state
+        if final_state is not None:
+            final_state[sequence] = state
+
+
+@binding("_flashkda_C::get_workspace_size")
+def _kda_workspace_size(tokens: int, heads: int, sequences: int = 1) -> int:
+    """Return a small size in bytes, because the CPU implementation needs no workspace."""
+    return 256
+
+
+for _name, _kernel in (
+    ("_C::fused_gdn_decode_post_conv_mtp", _gdn_decode),
+    ("_flashkda_C::fwd", _kda_prefill),
+):
+    binding(_name)(functools.partial(launch_on_host, _kernel, costly=True))

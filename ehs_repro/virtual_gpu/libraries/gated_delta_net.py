@@ -6,15 +6,8 @@ import torch
 from torch import Tensor
 
 from ..cuda.launches import launch_on_host
-from ..errors import IllegalAddressError
-from ..kernels.delta_rule import delta_rule_steps, l2_normalised
+from ..kernels.delta_rule import delta_rule_steps, l2_normalised, state_at
 from .registry import library_kernel
-
-
-def _row(pool: Tensor, index: int) -> Tensor:
-    if not 0 <= index < len(pool):
-        raise IllegalAddressError(f"GDN prefill accessed state {index} of {len(pool)}")
-    return pool[index]
 
 
 def _prefill(
@@ -40,17 +33,17 @@ def _prefill(
         source = sequence if reads is None else int(reads[sequence])
         state = torch.zeros(*output.shape[1:], output.shape[2], dtype=torch.float32)
         if initial_state is not None and (writes is None or source >= 0):
-            state.copy_(_row(initial_state, source))
+            state.copy_(state_at(initial_state, source))
         steps = delta_rule_steps(state, *(each[start:end] for each in inputs))
         for done, result in enumerate(steps, 1):
             output[start + done - 1] = result
             if checkpoints is not None and done % interval == 0:
                 entry = int(checkpoint_starts[sequence]) + done // interval - 1
                 if (row := entry if checkpoint_rows is None else int(checkpoint_rows[entry])) >= 0:
-                    _row(checkpoints, row).copy_(state)
+                    state_at(checkpoints, row).copy_(state)
         target = source if writes is None else int(writes[sequence])
         if output_state is not None and target >= 0:
-            _row(output_state, target).copy_(state)
+            state_at(output_state, target).copy_(state)
 
 
 @library_kernel("flashinfer.gdn_prefill.chunk_gated_delta_rule")
