@@ -4,12 +4,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..errors import NoStandInError
 from .cache import to_fp8
 from .norms import normalised
 from .registry import kernel
 
+_EXPONENT_BIAS = 127
 
-def _quantize(
+
+def from_ue8m0(exponents: Tensor) -> Tensor:
+    """Return the float32 scales that UE8M0 bytes encode. Each byte is a biased exponent.
+
+    `exponents` may also hold int32 words, each of which packs four consecutive bytes.
+    """
+    if exponents.dtype == torch.int32:
+        exponents = (exponents[..., None] >> torch.arange(0, 32, 8) & 0xFF).flatten(-2)
+    return (exponents.float() - _EXPONENT_BIAS).exp2()
+
+
+def to_packed_ue8m0(scales: Tensor) -> Tensor:
+    """Pack the exponents of float32 scales into int32 words, four along the last dimension.
+
+    The unused bytes of a row's last word are zero.
+    """
+    exponents = functional.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[-1] % 4))
+    return (exponents.unflatten(-1, (-1, 4)) << torch.arange(0, 32, 8)).sum(-1).int()
+
+
+def quantize(
     out: Tensor,
     x: Tensor,
     scales: Tensor,
@@ -23,6 +45,8 @@ def _quantize(
     A scale maps the group's largest magnitude, clamped between `lower_bound` and `upper_bound`, to
     the largest fp8 value. `power_of_two` rounds each scale up to a power of two.
     """
+    if not out.is_floating_point():
+        raise NoStandInError.naming("the quantization of activations to int8")
     groups = x.float().reshape(-1, group)
     largest = groups.abs().amax(1, keepdim=True).clamp_min(lower_bound)
     found = (largest if upper_bound is None else largest.minimum(upper_bound)) / torch.finfo(
@@ -46,19 +70,37 @@ def _per_token_group_fp8_quant(
     power_of_two: bool,
     *unused: bool,
 ) -> None:
-    _quantize(out, x, scales, group, None, lower_bound, power_of_two)
+    quantize(out, x, scales, group, None, lower_bound, power_of_two)
+
+
+@kernel("_C::per_token_group_fp8_quant_packed")
+def _per_token_group_fp8_quant_packed(
+    x: Tensor, out: Tensor, packed: Tensor, group: int, lower_bound: float, low: float, high: float
+) -> None:
+    """Quantize `x` with power-of-two scales, and write them to `packed` as DeepGEMM reads them.
+
+    `packed` is column-major, and its columns are padded to a multiple of four rows. The padding is
+    zeroed, and so are the matching rows of `out`, if it has them.
+    """
+    x, out = x.view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
+    scales = torch.empty(len(x), x.shape[1] // group)
+    quantize(out, x, scales, group, None, max(lower_bound, 1e-10 * high), power_of_two=True)
+    padded_rows = len(x) + -len(x) % 4
+    out.view(torch.uint8)[len(x) : padded_rows] = 0
+    packed.as_strided([(packed.shape[1] - 1) * padded_rows + len(x)], [1]).zero_()
+    packed.copy_(to_packed_ue8m0(scales))
 
 
 @kernel("_C::dynamic_scaled_fp8_quant")
 def _dynamic_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
-    _quantize(out, x, scale, x.numel())
+    quantize(out, x, scale, x.numel())
 
 
 @kernel("_C::dynamic_per_token_scaled_fp8_quant")
 def _dynamic_per_token_scaled_fp8_quant(
     out: Tensor, x: Tensor, scales: Tensor, upper_bound: Tensor | None
 ) -> None:
-    _quantize(out, x, scales, x.shape[-1], upper_bound)
+    quantize(out, x, scales, x.shape[-1], upper_bound)
 
 
 @kernel("_C::rms_norm_per_block_quant")
@@ -74,7 +116,41 @@ def _rms_norm_per_block_quant(
     *unused: bool,
 ) -> None:
     summed = x if residual is None else residual.copy_(x.float() + residual)
-    _quantize(out, normalised(summed, weight, epsilon), scales, group, upper_bound)
+    quantize(out, normalised(summed, weight, epsilon), scales, group, upper_bound)
+
+
+@kernel("_C::rms_norm_dynamic_per_token_quant")
+def _rms_norm_dynamic_per_token_quant(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    epsilon: float,
+    upper_bound: Tensor | None,
+    residual: Tensor | None,
+) -> None:
+    _rms_norm_per_block_quant(out, x, weight, scales, epsilon, upper_bound, residual, x.shape[-1])
+
+
+@kernel("_C::rms_norm_static_fp8_quant")
+def _rms_norm_static_fp8_quant(
+    out: Tensor, x: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    out.copy_(to_fp8(normalised(x, weight, epsilon) / scale, out.dtype))
+
+
+@kernel("_C::fused_add_rms_norm_static_fp8_quant")
+def _fused_add_rms_norm_static_fp8_quant(
+    out: Tensor, x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    """Add `x` to `residual` in place, and quantize the sum's norm. `x` is not overwritten."""
+    _rms_norm_static_fp8_quant(out, residual.add_(x), weight, scale, epsilon)
+
+
+@kernel("_C::silu_and_mul_quant")
+def _silu_and_mul_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(to_fp8(functional.silu(gate) * up / scale, out.dtype))
 
 
 @kernel("_C::silu_and_mul_per_block_quant")
@@ -87,10 +163,10 @@ def _silu_and_mul_per_block_quant(
     *unused: bool,
 ) -> None:
     gate, up = x.float().chunk(2, -1)
-    _quantize(out, functional.silu(gate) * up, scales, group, upper_bound)
+    quantize(out, functional.silu(gate) * up, scales, group, upper_bound)
 
 
-def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
+def dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
     """Return the quantized `matrix` multiplied by `scales`, in float32.
 
     In each of the two dimensions, `scales` has one value in all, one for each index of `matrix`, or
@@ -108,5 +184,5 @@ def _scaled_mm(
     out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:
     b_scales = b_scales.view(1, -1) if b_scales.numel() == b.shape[1] else b_scales
-    product = _dequantized(a, a_scales) @ _dequantized(b, b_scales)
+    product = dequantized(a, a_scales) @ dequantized(b, b_scales)
     out.copy_(product if bias is None else product + bias)

@@ -1,20 +1,21 @@
-"""Sparse attention kernels: the indexer's cache, its top-k key selection, and sparse FlashMLA.
+"""Sparse FlashMLA, and the kernels that write the KV cache of DeepSeek V4 and V4.1.
 
-The indexer is the small attention module that chooses which keys each query attends to. In both the
-indexer's cache and the KV cache, a block holds the values of all its tokens first, followed by
-their scales.
+That cache has two formats. In V4's, a block holds the values of all its tokens first, followed by
+their scales. In the MXFP8 format, which V4.1 uses on a B200, each token's scales follow its values.
 """
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
-from .attention import Scoring, attend, paged_rows
+from .attention import Scoring, attend
 from .cache import store, to_fp8
+from .fp8 import from_ue8m0
+from .indexer import values_and_scales
 from .norms import normalised
 from .registry import binding, kernel
 from .rotary import rotate
@@ -23,73 +24,30 @@ _FP8 = torch.float8_e4m3fn
 # A DeepSeek V4 key has 448 fp8 elements, scaled in groups of 64, then 64 rotary ones in bfloat16.
 _NOPE_SIZE, _ROPE_SIZE, _GROUP = 448, 64, 64
 _ROW_BYTES, _SCALE_BYTES = _NOPE_SIZE + 2 * _ROPE_SIZE, 8
+# In the MXFP8 format all 512 elements are in fp8, and are scaled in groups of 32.
+_MXFP8_GROUP, _MXFP8_BYTES = 32, 528
 
 
-def _values_and_scales(
-    cache: Tensor, size: int, value_bytes: int, scale_bytes: int
-) -> tuple[Tensor, Tensor]:
-    """Split a quantized cache into views of its values and scales, each [blocks, size, bytes].
-
-    A block holds `size` tokens: first `value_bytes` for each token, then `scale_bytes` for each.
-    """
-    blocks = cache.view(torch.uint8).flatten(1)
-    values, scales = blocks[:, : size * value_bytes], blocks[:, size * value_bytes :]
-    return values.unflatten(1, (size, -1)), scales[:, : size * scale_bytes].unflatten(1, (size, -1))
+def _quantized(keys: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Return the bytes of `keys` in fp8, and a UE8M0 scale for every `group` elements."""
+    groups = keys.float().unflatten(1, (-1, group))
+    powers = (groups.abs().amax(2).clamp_min(1e-4) / torch.finfo(_FP8).max).log2().ceil()
+    values = to_fp8(groups / powers.exp2()[..., None], _FP8).flatten(1)
+    return values.view(torch.uint8), (powers + 127).to(torch.uint8)
 
 
-def indexer_parts(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Split the sparse-attention indexer's key cache into byte views: fp8 keys, float32 scales."""
-    return _values_and_scales(cache, cache.shape[1], cache.shape[-1] - 4, 4)
-
-
-@kernel("_C_cache_ops::indexer_k_quant_and_cache")
-def _store_indexer_keys(keys: Tensor, cache: Tensor, slots: Tensor, group: int, form: str) -> None:
-    scales = keys.float().abs().amax(1, keepdim=True).clamp_min(1e-4) / torch.finfo(_FP8).max
-    scales = scales.log2().ceil().exp2() if form == "ue8m0" else scales
-    for part, rows in zip(indexer_parts(cache), (to_fp8(keys / scales, _FP8), scales), strict=True):
-        store(part, rows.view(torch.uint8), slots, "auto", scales)
-
-
-@kernel("_C_cache_ops::cp_gather_indexer_k_quant_cache")
-def _gather_indexer_keys(
-    cache: Tensor, keys: Tensor, scales: Tensor, table: Tensor, bounds: Tensor
-) -> None:
-    for sequence, (begin, end) in enumerate(itertools.pairwise(bounds.tolist())):
-        for out, part in zip((keys, scales), indexer_parts(cache), strict=True):
-            out.view(torch.uint8)[begin:end] = paged_rows(part, table[sequence], 0, end - begin)
-
-
-def _write_top_k(logits: Tensor, starts: list[int], ends: list[int], out: Tensor) -> None:
-    """Write the indices of each row's highest logits between its start and end to `out`.
-
-    The indices are relative to the row's start. A row with too few logits is padded with -1.
-    """
-    for row, (start, end) in enumerate(zip(starts, ends, strict=False)):
-        scores = logits[row, start : max(end, start)]
-        best = scores.topk(min(len(scores), out.shape[1])).indices.sort().values
-        out[row] = -1
-        out[row, : len(best)] = best
-
-
-@kernel("_C::top_k_per_row_prefill")
-def _top_k_per_row_prefill(
-    logits: Tensor, starts: Tensor, ends: Tensor, out: Tensor, rows: int, *unused: int
-) -> None:
-    _write_top_k(logits, starts[:rows].tolist(), ends.tolist(), out)
-
-
-@kernel("_C::top_k_per_row_decode")
-def _top_k_per_row_decode(
-    logits: Tensor, each: int, lengths: Tensor, out: Tensor, rows: int, *unused: int
-) -> None:
-    ends = lengths if lengths.dim() == 2 else lengths[:, None] + torch.arange(1 - each, 1)
-    _write_top_k(logits, [0] * rows, ends.flatten().tolist(), out)
-
-
-@kernel("_C::persistent_topk")
-@kernel("_C::cooperative_topk")
-def _top_k(logits: Tensor, lengths: Tensor, out: Tensor, *unused: Any) -> None:
-    _write_top_k(logits, [0] * len(logits), lengths.flatten().tolist(), out)
+def _store_keys(keys: Tensor, cache: Tensor, slots: Tensor, size: int, is_mxfp8: bool) -> None:
+    """Quantize `keys`, and write them to `cache`, whose blocks hold `size` tokens."""
+    if is_mxfp8:
+        records = cache.flatten(1)[:, : size * _MXFP8_BYTES].unflatten(1, (size, -1))
+        store(records, torch.cat(_quantized(keys, _MXFP8_GROUP), dim=1), slots, "auto", keys)
+        return
+    plain, rotary = keys.split([_NOPE_SIZE, _ROPE_SIZE], dim=1)
+    values, scales = _quantized(plain, _GROUP)
+    rows = torch.cat([values, rotary.view(torch.uint8)], dim=1), functional.pad(scales, (0, 1))
+    parts = values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES)
+    for part, own in zip(parts, rows, strict=True):
+        store(part, own, slots, "auto", keys)
 
 
 def _insert(
@@ -102,6 +60,7 @@ def _insert(
     angles: Tensor,
     epsilon: float | None,
     size: int,
+    is_mxfp8: bool,
 ) -> None:
     """Write DeepSeek V4's normalized, rotated queries to `out`, and its rotated fp8 key to `cache`.
 
@@ -112,16 +71,7 @@ def _insert(
     key = key[:, None].float()
     rotate(positions, queries, key, q.shape[2], angles, False, _NOPE_SIZE)
     out.zero_()[:, : q.shape[1]] = queries
-    plain, rotary = key[:, 0].to(q.dtype).split([_NOPE_SIZE, _ROPE_SIZE], dim=1)
-    groups = plain.float().unflatten(1, (-1, _GROUP))
-    powers = (groups.abs().amax(2).clamp_min(1e-4) / torch.finfo(_FP8).max).log2().ceil()
-    quantized = to_fp8(groups / powers.exp2()[..., None], _FP8).flatten(1)
-    values = torch.cat([quantized.view(torch.uint8), rotary.view(torch.uint8)], dim=1)
-    scales = torch.nn.functional.pad(powers + 127, (0, 1))
-    for part, rows in zip(
-        _values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES), (values, scales), strict=True
-    ):
-        store(part, rows, slots, "auto", scales)
+    _store_keys(key[:, 0].to(q.dtype), cache, slots, size, is_mxfp8)
 
 
 @binding("_C::fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert")
@@ -136,6 +86,7 @@ def _normalise_rotate_and_insert(
     epsilon: float,
     size: int,
     norms_queries: bool = True,
+    is_mxfp8: bool = False,
     *options: bool,
 ) -> Tensor:
     # Torch omits trailing arguments that have their default values, so these were set explicitly.
@@ -153,6 +104,7 @@ def _normalise_rotate_and_insert(
         angles,
         epsilon if norms_queries else None,
         size,
+        is_mxfp8,
     )
     return out
 
@@ -165,12 +117,13 @@ def _rotate_and_insert_keys(
     positions: Tensor,
     angles: Tensor,
     size: int,
-    *options: Any,
+    fp8_scale: Tensor | None = None,
+    is_mxfp8: bool = False,
 ) -> None:
-    if options:
+    if fp8_scale is not None:
         raise NoStandInError.naming("DeepSeek V4's fused cache write with non-default options")
     no_queries = key.new_empty((len(key), 0, key.shape[1]))
-    _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size)
+    _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size, is_mxfp8)
 
 
 def _selected_indices(indices: Tensor, counts: Tensor | None, row: int, key_count: int) -> Tensor:
@@ -190,9 +143,15 @@ def _selected_keys(cache: Tensor, indices: Tensor, counts: Tensor | None, row: i
     """
     blocks, size = cache.shape[:2]
     slots = _selected_indices(indices, counts, row, blocks * size)
-    parts = _values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES)
+    if cache.shape[-1] == _MXFP8_BYTES:
+        records = cache.view(torch.uint8)[slots // size, slots % size].flatten(1)
+        values, scales = records.tensor_split([_NOPE_SIZE + _ROPE_SIZE], dim=1)
+        return values.view(_FP8).float() * from_ue8m0(scales).repeat_interleave(_MXFP8_GROUP, 1)
+    if cache.shape[-1] != _ROW_BYTES + _SCALE_BYTES:
+        raise NoStandInError.naming(f"sparse decoding with {cache.shape[-1]} bytes for each key")
+    parts = values_and_scales(cache, size, _ROW_BYTES, _SCALE_BYTES)
     values, scales = (part[slots // size, slots % size] for part in parts)
-    factors = (scales[:, :-1].float() - 127).exp2().repeat_interleave(_GROUP, dim=1)
+    factors = from_ue8m0(scales[:, :-1]).repeat_interleave(_GROUP, dim=1)
     plain = values[:, :_NOPE_SIZE].view(_FP8).float() * factors
     return torch.cat([plain, values[:, _NOPE_SIZE:].view(torch.bfloat16)], dim=1)
 
@@ -232,7 +191,7 @@ def _sparse_prefill(
 
 
 @binding("_flashmla_C::sparse_decode_fwd")
-def _sparse_decode(
+def sparse_decode(
     q: Tensor,
     cache: Tensor,
     indices: Tensor,
@@ -248,12 +207,13 @@ def _sparse_decode(
     out: Tensor | None = None,
     *unused: bool,
 ) -> tuple[Any, ...]:
-    if q.shape[1] != 1 or cache.shape[-1] != _ROW_BYTES + _SCALE_BYTES:
+    """Attend to the selected keys of two caches, as DeepSeek V4 does for a decode step."""
+    if q.shape[1] != 1 or cache.shape[-1] not in (_ROW_BYTES + _SCALE_BYTES, _MXFP8_BYTES):
         raise NoStandInError.naming(
             "FlashMLA's sparse decoding, except in the form that DeepSeek V4 uses,"
         )
 
-    def sparse_decode(q: Tensor, out: Tensor, lse: Tensor, sinks: Any, *rest: Any) -> None:
+    def decode(q: Tensor, out: Tensor, lse: Tensor, sinks: Any, *rest: Any) -> None:
         sources = [source for source in (rest[:3], rest[3:]) if source[0] is not None]
         for row, heads in enumerate(q[:, 0]):
             own = torch.cat([_selected_keys(*source, row) for source in sources])  # type: ignore[call-arg]
@@ -262,5 +222,5 @@ def _sparse_decode(
     out = q.new_empty((*q.shape[:3], width)) if out is None else out
     lse = q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32)
     sources = (cache, indices, counts, other_cache, other_indices, other_counts)
-    launch_on_host(sparse_decode, q, out, lse, sinks, *sources, costly=True)
+    launch_on_host(decode, q, out, lse, sinks, *sources, costly=True)
     return out, lse, plan, splits

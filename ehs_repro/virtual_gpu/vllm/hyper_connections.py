@@ -12,9 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..code_paths import denied
+from ..cuda.launches import as_kernel, launch_on_host
 from ..cuda.operators import override
+from ..environment import gpu_model
+from ..kernels.mhc import pre_norm
 from ..kernels.norms import normalised
-from ..replacing import IfPresent, replace, returning, when_imported
+from ..replacing import IfPresent, replace, when_imported
 
 KernelArguments = SimpleNamespace
 """The arguments of one call, under the parameter names of vLLM's TileLang function."""
@@ -161,11 +165,29 @@ def _replace_tilelang_kernels(module: ModuleType) -> None:
             override(f"vllm::{name}", implementation)
 
 
+def _replace_pre_norm_kernel(warmup: ModuleType) -> None:
+    """Replace the TileLang kernel that DeepSeek V4.1 launches directly in a B200's CUDA graphs."""
+
+    @as_kernel
+    def launch(kernel: object, *tensors: Tensor, **settings: Any) -> None:
+        launch_on_host(pre_norm, *tensors, **settings)
+
+    if hasattr(warmup, "MHCPreNormKernel"):
+        replace(warmup.MHCPreNormKernel, __call__=launch)
+
+
+def _cute_dsl_token_limit() -> int:
+    """Return 0 tokens, which keeps vLLM from using the CuTe DSL kernel for small batches."""
+    if gpu_model() == "h100":
+        denied("the CuTe DSL kernel for DeepSeek V4.1's hyper-connections")
+    return 0
+
+
 def install() -> None:
+    when_imported("vllm.model_executor.kernels.mhc.warmup", optional=True)(_replace_pre_norm_kernel)
     when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(
         _replace_tilelang_kernels
     )
-    # This module's kernel is written in the CuTe DSL. A limit of 0 tokens keeps vLLM from using it.
     when_imported("vllm.models.deepseek_v41.nvidia.ops.mhc", optional=True)(
-        lambda module: replace(module, ampere_mhc_max_tokens=IfPresent(returning(0)))
+        lambda module: replace(module, ampere_mhc_max_tokens=IfPresent(_cute_dsl_token_limit))
     )
