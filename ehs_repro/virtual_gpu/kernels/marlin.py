@@ -30,6 +30,17 @@ def _unpermuted(shuffled: Tensor, is_grouped: bool) -> Tensor:
     return shuffled.reshape(-1, 4, 4, 2).transpose(1, 2).reshape(shuffled.shape)
 
 
+def _nvfp4_scales(stored: Tensor, global_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return NVFP4's block scales times its global scale, from the form that vLLM gives Marlin.
+
+    A stored byte holds the exponent and the top of the mantissa of a float16 that is 2 ** 7 times
+    the scale. The global scale also compensates for the exponent bias of the activations' `dtype`.
+    """
+    halves = (stored.view(torch.uint8).to(torch.int16) << 7).view(torch.float16)
+    bias = 126 if dtype == torch.bfloat16 else 14
+    return halves.float() * float(global_scale.double() * 2.0**-bias)
+
+
 def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
     """Unpack and scale Marlin's quantized weights, and return them in float32 as [inputs, outputs].
 
@@ -53,15 +64,26 @@ def _dequantized(packed: Tensor, scales: Tensor, type_id: int) -> Tensor:
 
 
 def _product(
-    a: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, type_id: int
+    a: Tensor,
+    type_id: int,
+    packed: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    bias: Tensor | None,
 ) -> Tensor:
+    if global_scale is not None:
+        scales = _nvfp4_scales(scales, global_scale, a.dtype)
     product = a.float() @ _dequantized(packed, scales, type_id)
     return product if bias is None else product + _unpermuted(bias, is_grouped=False)
 
 
-def _reject_zero_points_and_global_scale(global_scale: Tensor | None, zeros: Tensor | None) -> None:
-    if any(each is not None and each.numel() for each in (global_scale, zeros)):
-        raise NoStandInError.naming("Marlin with zero points, or with NVFP4's global scale,")
+def _unless_empty(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is not None and tensor.numel() else None
+
+
+def _reject_zero_points(zeros: Tensor | None) -> None:
+    if _unless_empty(zeros) is not None:
+        raise NoStandInError.naming("Marlin with zero points")
 
 
 @binding("_C::gptq_marlin_repack")
@@ -88,9 +110,10 @@ def _gemm(
     def marlin_gemm(out: Tensor, *operands: Any) -> None:
         out.copy_(_product(*operands))
 
-    _reject_zero_points_and_global_scale(global_scale, zeros)
+    _reject_zero_points(zeros)
+    weights = (packed, scales, _unless_empty(global_scale), bias)
     out = a.new_empty((len(a), scales.shape[1])) if out is None else out
-    launch_on_host(marlin_gemm, out, a, packed, scales, bias, type_id, costly=True)
+    launch_on_host(marlin_gemm, out, a, type_id, *weights, costly=True)
     return out
 
 
@@ -130,19 +153,18 @@ def _gemm_of_experts(
     tokens: int,
     *unused: Any,
 ) -> Tensor:
-    def marlin_gemm_of_experts(
-        out: Tensor, a: Tensor, packed: Tensor, scales: Tensor, bias: Any, *routing: Tensor
-    ) -> None:
-        choices, owners, total, shares = routing
+    def marlin_gemm_of_experts(out: Tensor, a: Tensor, *operands: Any) -> None:
+        *weights, choices, owners, total, shares = operands
         for expert, rows in rows_by_expert(choices, owners, total, block, tokens * top_k):
-            own_bias = None if bias is None else bias[expert]
-            product = _product(a[rows // top_k], packed[expert], scales[expert], own_bias, type_id)
+            own: list[Any] = [None if each is None else each[expert] for each in weights]
+            product = _product(a[rows // top_k], type_id, *own)
             out[rows] = (product * shares.flatten()[rows, None] if is_weighted else product).to(
                 out.dtype
             )
 
-    _reject_zero_points_and_global_scale(global_scale, zeros)
+    _reject_zero_points(zeros)
+    weights = (packed, scales, _unless_empty(global_scale), bias)
     out = a.new_empty((tokens * top_k, scales.shape[2])) if out is None else out
     routing = (choices, owners, total, shares)
-    launch_on_host(marlin_gemm_of_experts, out, a, packed, scales, bias, *routing, costly=True)
+    launch_on_host(marlin_gemm_of_experts, out, a, *weights, *routing, costly=True)
     return out

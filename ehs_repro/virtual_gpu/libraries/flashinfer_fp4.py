@@ -1,4 +1,4 @@
-"""CPU implementations of FlashInfer's FP4 quantization kernels."""
+"""CPU implementations of FlashInfer's FP4 quantization kernels and dense matmuls."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..cuda.launches import launch_on_host
 from ..errors import NoStandInError
 from ..kernels import fp4
-from .registry import library_kernel
+from .registry import library_kernel, provides
 
 _MODULES = ("flashinfer", "flashinfer.fp4_quantization", "flashinfer.quantization.fp4_quantization")
 
@@ -75,4 +75,85 @@ def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) 
     if out is None:
         out = unswizzled_sf.new_empty(math.prod((*experts, *fp4.swizzled_shape(rows, columns))))
     launch_on_host(interleave, out, unswizzled_sf)
+    return out
+
+
+def _operand(packed: Tensor, swizzled: Tensor, block: int, tile_rows: int = 128) -> Tensor:
+    """Return a matmul's operand in float32, from its packed rows and its swizzled block scales."""
+    scales = fp4.unswizzle(swizzled, len(packed), packed.shape[1] * 2 // block, tile_rows)
+    return (fp4.dequantize_nvfp4 if block == fp4.NVFP4_BLOCK else fp4.dequantize_mxfp4)(
+        packed, scales
+    )
+
+
+@library_kernel("flashinfer.mm_fp4", "flashinfer.gemm.mm_fp4")
+def mm_fp4(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+    block_size: int = 16,
+    use_8x4_sf_layout: bool = False,
+    backend: str = "auto",
+    use_nvfp4: bool = True,
+    enable_pdl: bool = True,
+    *,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Return `alpha * a @ b` for two FP4 matrices with swizzled block scales.
+
+    `b` and `b_descale` are transposed views. `alpha` has one element, or one for each row of `a`.
+    """
+
+    def fp4_gemm(out: Tensor, a: Tensor, b: Tensor, *scales: Any) -> None:
+        a_scales, b_scales, alpha = scales
+        rows = _operand(a, a_scales, block_size, 8 if use_8x4_sf_layout else 128)
+        product = rows @ _operand(b.T, b_scales.T, block_size).T
+        out.copy_(product if alpha is None else product * alpha.reshape(-1, 1))
+
+    if backend == "trtllm":
+        raise NoStandInError.naming("flashinfer.mm_fp4 with TensorRT-LLM's shuffled weights")
+    if block_size != (fp4.NVFP4_BLOCK if use_nvfp4 else fp4.MXFP4_BLOCK):
+        raise ValueError(f"A block size of {block_size} does not fit use_nvfp4={use_nvfp4}.")
+    out = a.new_empty((len(a), b.shape[1]), dtype=out_dtype) if out is None else out
+    launch_on_host(fp4_gemm, out, a, b, a_descale, b_descale, alpha, costly=True)
+    return out
+
+
+@provides("flashinfer.prepare_bf16_fp4_weights", "flashinfer.gemm.prepare_bf16_fp4_weights")
+def prepare_bf16_fp4_weights(
+    b: Tensor, b_descale: Tensor, alpha: Tensor | None = None, *, backend: str, block_size: int = 16
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the weights without repacking them, since only `mm_bf16_fp4` reads the result."""
+    return b, b_descale, alpha
+
+
+@library_kernel("flashinfer.mm_bf16_fp4", "flashinfer.gemm.mm_bf16_fp4")
+def mm_bf16_fp4(
+    a: Tensor,
+    b: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | None = None,
+    *,
+    backend: str,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    block_size: int = 16,
+    enable_pdl: bool = True,
+) -> Tensor:
+    """Return `alpha * a @ b.T`, for bfloat16 activations `a` and NVFP4 weights `b`."""
+
+    def weight_only_gemm(out: Tensor, a: Tensor, b: Tensor, scales: Tensor, alpha: Any) -> None:
+        product = a.float() @ _operand(b, scales, fp4.NVFP4_BLOCK).T
+        out.copy_(product if alpha is None else product * alpha)
+
+    if a.dtype != torch.bfloat16 or block_size != fp4.NVFP4_BLOCK:
+        raise NoStandInError.naming(
+            f"flashinfer.mm_bf16_fp4 of {a.dtype} in blocks of {block_size}"
+        )
+    out = a.new_empty((len(a), len(b)), dtype=out_dtype) if out is None else out
+    launch_on_host(weight_only_gemm, out, a, b, b_descale, alpha, costly=True)
     return out

@@ -7,14 +7,13 @@ import fnmatch
 import re
 import tempfile
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from . import weights
+from . import nvfp4, weights
 from .model_spec import ModelSpec
 from .quantization import Quantization
 
@@ -28,7 +27,6 @@ _PROJECTION = re.compile(
 )
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _FP8 = torch.float8_e4m3fn
-_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def _scales(weight: Tensor, block: tuple[int, int], largest: float) -> tuple[Tensor, Tensor]:
@@ -78,20 +76,20 @@ def _in_int4(weight: Tensor, block: Any) -> Stored:
 def _in_mxfp4(experts: Tensor, block: Any) -> Stored:
     weight = experts.mT  # Transformers stores expert weights as [experts, inputs, outputs].
     scales, spread = _scales(weight, block, 6)
-    nearest = ((weight / spread).abs()[..., None] - _FP4_VALUES).abs().argmin(-1)
+    nearest = ((weight / spread).abs()[..., None] - nvfp4.FP4_VALUES).abs().argmin(-1)
     stored = {
         "_blocks": _packed(nearest + 8 * (weight < 0), torch.uint8).unflatten(-1, (-1, 16)),
         "_scales": (scales.log2() + 127).to(torch.uint8),
     }
-    return stored, (weight.sign() * _FP4_VALUES[nearest] * spread).mT
+    return stored, (weight.sign() * nvfp4.FP4_VALUES[nearest] * spread).mT
 
 
-_FORMATS: dict[str, tuple[re.Pattern[str], Callable[[Tensor, Any], Stored]]] = {
-    "fp8": (_PROJECTION, _in_fp8),
-    "block-fp8": (_PROJECTION, _in_fp8),
-    "w4a16": (_PROJECTION, _in_int4),
-    "mxfp4": (_FUSED_EXPERTS, _in_mxfp4),
-}
+def _encoded(module: str, weight: Tensor, quantization: Quantization, largest: float) -> Stored:
+    """Quantize the weight of `module`. `largest` bounds the magnitude of the model's weights."""
+    if quantization.name == "nvfp4":
+        return nvfp4.encode(module, weight, quantization, largest)
+    encode = {"w4a16": _in_int4, "mxfp4": _in_mxfp4}.get(quantization.name, _in_fp8)
+    return encode(weight, quantization.block)
 
 
 def _is_ignored(module: str, quantization: Quantization) -> bool:
@@ -107,14 +105,18 @@ def quantize(model: Any, spec: ModelSpec) -> tuple[dict[str, Tensor], Any]:
     """Return the quantized checkpoint's tensors, and a new model with the dequantized weights."""
     quantization = spec.quantization
     assert quantization
-    names, encode = _FORMATS[quantization.name]
+    names = _FUSED_EXPERTS if quantization.name == "mxfp4" else _PROJECTION
     checkpoint: dict[str, Tensor] = {}
     plain = weights.as_saved(model)
+    largest = max(
+        (float(plain[name].abs().max()) for name in plain if names.fullmatch(name)), default=0
+    )
     for name, weight in plain.items():
         module = name.removesuffix(".weight")
-        if names.fullmatch(name) and not _is_ignored(module, quantization):
+        in_checkpoint = weights.checkpoint_name(name, spec.family).removesuffix(".weight")
+        if names.fullmatch(name) and not _is_ignored(in_checkpoint, quantization):
             torch.manual_seed(zlib.crc32(name.encode()))
-            stored, value = encode(weight, quantization.block)
+            stored, value = _encoded(module, weight, quantization, largest)
             checkpoint |= {module + ending: tensor for ending, tensor in stored.items()}
             plain[name] = value.contiguous()
         else:

@@ -147,6 +147,14 @@ def as_saved(model: Any) -> dict[str, torch.Tensor]:
         }
 
 
+def checkpoint_name(name: str, family: Family) -> str:
+    """Return the name that vLLM expects for a saved weight, or "" if the weight is left out."""
+    for pattern, new in family.renamed.items():
+        if re.search(pattern, name):
+            name = "" if new is None else re.sub(pattern, new, name)
+    return name
+
+
 def renamed(saved: dict[str, torch.Tensor], family: Family) -> dict[str, torch.Tensor]:
     """Return the weights with the names and layouts that vLLM expects for this architecture.
 
@@ -156,9 +164,6 @@ def renamed(saved: dict[str, torch.Tensor], family: Family) -> dict[str, torch.T
     for name, weight in saved.items():
         if any(re.search(pattern, name) for pattern in family.transposed):
             weight = weight.mT
-        for pattern, new in family.renamed.items():
-            if re.search(pattern, name):
-                name = "" if new is None else re.sub(pattern, new, name)
-        if name:
-            weights[name] = weight.contiguous()
+        if new_name := checkpoint_name(name, family):
+            weights[new_name] = weight.contiguous()
     return weights
