@@ -14,9 +14,22 @@ from ..errors import NoStandInError
 from .registry import binding, kernel
 
 
-def _top_indices(preference: Tensor, count: int) -> Tensor:
+def top_indices(preference: Tensor, count: int) -> Tensor:
     """Return each row's top `count` indices. As on a GPU, the lower index wins a tie."""
     return preference.sort(dim=1, descending=True, stable=True).indices[:, :count]
+
+
+def top_indices_in_groups(preference: Tensor, groups: int, kept_groups: int, count: int) -> Tensor:
+    """Return each row's top `count` indices within its best `kept_groups` of `groups` groups.
+
+    As in DeepSeek-V3, a group is ranked by the sum of its two highest values.
+    """
+    by_group = preference.unflatten(1, (groups, -1))
+    group_scores = by_group.topk(min(2, by_group.shape[2])).values.sum(2)
+    dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(
+        1, top_indices(group_scores, kept_groups), 0
+    )
+    return top_indices(by_group.masked_fill(dropped[..., None], -torch.inf).flatten(1), count)
 
 
 def _route(
@@ -50,7 +63,7 @@ def _top_k(
     scale: float,
     is_padding: Tensor | None,
 ) -> None:
-    chosen = _top_indices(scores if bias is None else scores + bias, experts.shape[1])
+    chosen = top_indices(scores if bias is None else scores + bias, experts.shape[1])
     _route(weights, experts, scores, chosen, renormalize, scale, is_padding)
     sources.copy_(torch.arange(sources.numel()).view(sources.shape[::-1]).T)
 
@@ -123,14 +136,7 @@ def _grouped_topk(
         weights: Tensor, experts: Tensor, logits: Tensor, bias: Tensor, is_padding: Tensor | None
     ) -> None:
         scores = logits.float().sigmoid() if needs_sigmoid else logits.float()
-        by_group = (scores + bias).unflatten(1, (groups, -1))
-        group_scores = by_group.topk(min(2, by_group.shape[2])).values.sum(2)
-        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(
-            1, _top_indices(group_scores, kept_groups), 0
-        )
-        chosen = _top_indices(
-            by_group.masked_fill(dropped[..., None], -torch.inf).flatten(1), count
-        )
+        chosen = top_indices_in_groups(scores + bias, groups, kept_groups, count)
         _route(weights, experts, scores, chosen, renormalize, scale, is_padding)
         if is_padding is not None:
             weights[is_padding] = 0
