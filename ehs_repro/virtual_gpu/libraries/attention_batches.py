@@ -1,4 +1,4 @@
-"""Attention over a batch of sequences, as FlashInfer's attention kernels compute it.
+"""Attention over a batch of sequences, shared by FlashInfer's kernels and FlashAttention 4.
 
 The kernels differ in how they describe a batch. Each turns its description into `Sequence` objects
 when it runs, so that a CUDA graph reads the current lengths at every replay.
@@ -59,6 +59,17 @@ def paged_sequences(rows: list[range], key_counts: Tensor, table: Tensor) -> Ite
     return map(Sequence, rows, key_counts.flatten().tolist(), table)
 
 
+def selected_sequences(indices: Tensor, counts: list[int]) -> Iterator[Sequence]:
+    """Yield a sequence for each query of sparse attention, in a cache with one token per block.
+
+    A query attends to the first `counts[row]` tokens in its row of `indices`, except those of -1.
+    """
+    for row, count in enumerate(counts):
+        chosen = indices[row, : max(count, 0)]
+        chosen = chosen[chosen >= 0]
+        yield Sequence(range(row, row + 1), len(chosen), chosen)
+
+
 def attend_batch(
     q: Tensor,
     k: Tensor,
@@ -67,14 +78,17 @@ def attend_batch(
     lse: Tensor | None,
     sequences: Iterable[Sequence],
     scoring: Scoring,
-    out_scale: float = 1.0,
+    out_scale: Tensor | float = 1.0,
     sinks: Tensor | None = None,
+    lse_scale: float = LOG2_E,
 ) -> None:
     """Compute attention for `sequences`, and write it to their rows of `out` and `lse`.
 
-    `q` and `out` are [tokens, heads, head size], and `lse` is [tokens, heads], in base 2. Paged
-    keys and values are [blocks, block size, heads, head size]. The output is multiplied by
-    `out_scale`. Rows that belong to no sequence are left unwritten.
+    `q` and `out` are [tokens, heads, head size], and `lse` is [tokens, heads]. Paged keys and
+    values are [blocks, block size, heads, head size]. If the queries are wider than the keys, their
+    last elements are multiplied with the values, as MLA requires. The output is multiplied by
+    `out_scale`, and the natural log-sum-exp by `lse_scale`, which gives base 2 by default. Rows
+    that belong to no sequence are left unwritten.
     """
     for sequence in sequences:
         rows = sequence.rows
@@ -83,9 +97,11 @@ def attend_batch(
         first = sequence.key_count - len(rows)
         # Skip blocks before the sliding window. vLLM frees them, so they may hold anything.
         oldest = max(first - scoring.left, 0) if scoring.left >= 0 else 0
-        if sequence.visible is not None:
+        if sequence.visible is not None and sequence.key_count:
             oldest = max(oldest, int(sequence.visible.any(0).int().argmax()))
         keys, values = sequence.read(k, oldest), sequence.read(v, oldest)
+        if q.shape[-1] > k.shape[-1]:
+            keys = torch.cat([keys, values], dim=-1)
         for done in range(0, len(rows), _QUERIES_AT_ONCE):
             part = slice(rows[done], min(rows[done] + _QUERIES_AT_ONCE, rows.stop))
             bias = None
@@ -98,7 +114,7 @@ def attend_batch(
             result = result * out_scale
             out[part] = to_fp8(result, out.dtype) if out.itemsize == 1 else result
             if lse is not None:
-                lse[part] = natural_lse.T * LOG2_E
+                lse[part] = natural_lse.T * lse_scale
 
 
 def keys_and_values(cache: Tensor | tuple[Tensor, Tensor], layout: str) -> tuple[Tensor, Tensor]:
