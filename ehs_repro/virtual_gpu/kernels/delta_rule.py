@@ -52,6 +52,58 @@ def bounded_decay(gate: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: flo
     return (lower_bound * logits.sigmoid()).exp()
 
 
+def convolved(window: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return the SiLU of a depthwise causal convolution, as [tokens, channels] in float32.
+
+    `window` is [channels, width - 1 + tokens], and `weight` is [channels, width].
+    """
+    sums = (window.float().unfold(1, weight.shape[1], 1) * weight[:, None]).sum(-1).T
+    return functional.silu(sums if bias is None else sums + bias)
+
+
+def _gdn_prefill_conv(
+    x: Tensor,
+    weight: Tensor,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor,
+    has_initial_state: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    key_heads: int,
+    head_size: int,
+    output_g_exp: bool,
+    beta_scale: float,
+    null_block_id: int,
+) -> None:
+    """Convolve each sequence, update its convolution state, and write GDN's five inputs.
+
+    A sequence in the null block is skipped, and its rows of the outputs are not written.
+    """
+    history = weight.shape[1] - 1
+    for sequence, (start, end) in enumerate(itertools.pairwise(query_start_loc.tolist())):
+        slot, rows = int(cache_indices[sequence]), slice(start, end)
+        if start == end or slot == null_block_id >= 0:
+            continue
+        state = state_at(conv_states, slot)[:, :history]
+        past = state if has_initial_state[sequence] else torch.zeros_like(state)
+        window = torch.cat([past, x[rows].T], 1)
+        state.copy_(window[:, -history:])
+        heads = convolved(window, weight).unflatten(1, (-1, head_size))
+        q[rows], k[rows] = l2_normalised(heads[:, : 2 * key_heads]).chunk(2, 1)
+        v[rows] = heads[:, 2 * key_heads :]
+        log_decay = -a_log.exp() * functional.softplus(a[rows].float() + dt_bias)
+        g[rows] = log_decay.exp() if output_g_exp else log_decay
+        beta[rows] = beta_scale * b[rows].float().sigmoid()
+
+
 def _gdn_decode(
     mixed_qkv: Tensor,
     a: Tensor,
@@ -137,6 +189,7 @@ def _kda_workspace_size(tokens: int, heads: int, sequences: int = 1) -> int:
 
 
 for _name, _kernel in (
+    ("_C::gdn_prefill_conv", _gdn_prefill_conv),
     ("_C::fused_gdn_decode_post_conv_mtp", _gdn_decode),
     ("_flashkda_C::fwd", _kda_prefill),
 ):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..code_paths import denied
 from ..environment import gpu_model
 from ..stubs import Stub
 from .registry import provides
@@ -50,3 +51,15 @@ def is_cute_dsl_available() -> bool:
 @provides("flashinfer.utils.is_sm100a_supported")
 def is_sm100a_supported(device: torch.device) -> bool:
     return gpu_model() == "b200"
+
+
+@provides("flashinfer.comm.mnnvl.is_multicast_supported")
+def is_multicast_supported(device_idx: int) -> bool:
+    """Return False. Models ask this before they set up all-reduce kernels of their own."""
+    return denied("the model's own collectives over NVLink multicast")
+
+
+@provides("flashinfer.comm.mnnvl.all_ranks_agree")
+def all_ranks_agree(comm: Any, local: bool) -> bool:
+    """Return `local`, which is the same on every rank because all have the same GPU model."""
+    return local

@@ -1,56 +1,111 @@
-"""Replaces the FlashInfer and CuTe DSL kernels that vLLM needs for some models.
+"""Replaces or turns off the FlashInfer and CuTe DSL kernels that vLLM needs for some models.
 
-Where vLLM has a torch or Triton equivalent for other GPUs, that equivalent runs instead.
+Where a kernel is turned off, vLLM runs its own torch or Triton equivalent for other GPUs, and the
+kernel is recorded as not exercised.
 """
 
-from ..environment import has_kernel_libraries
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..code_paths import denied
+from ..environment import gpu_model, has_kernel_libraries
 from ..kernels import norms
 from ..replacing import IfPresent, replace, returning, unimplemented, when_imported
-from ..stubs import make_stub, provide_module
+from ..stubs import provide_module
+from .packages import denying
 
+_CUTE_DSL_GEMMS = "vllm.model_executor.kernels.linear.cute_dsl"
 _MINIMAX = "vllm.models.minimax_m3.nvidia.ops"
-_ROUTER = "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90"
 _ALLREDUCE_WORKSPACE = "vllm.model_executor.layers.minimax_rms_norm.lamport_workspace"
 
 
-def _disable_cute_dsl_kernels() -> None:
-    """Make vLLM's support checks for CuTe DSL kernels return False.
+def _is_on_several_b200s(vllm_config: Any, **other: Any) -> bool:
+    return gpu_model() == "b200" and vllm_config.parallel_config.tensor_parallel_size > 1
 
-    The modules with those checks import the CuTe DSL, which the virtual GPU makes look uninstalled,
-    so most are replaced with stubs.
-    """
-    unsupported = returning(False)
+
+def _is_mxfp8_on_a_b200(gate_up_proj: Any, *other: Any) -> bool:
+    method = getattr(gate_up_proj, "scheme", gate_up_proj.quant_method)
+    return gpu_model() == "b200" and "Mxfp8" in type(getattr(method, "kernel", None)).__name__
+
+
+def _no_allreduce_workspace(**settings: Any) -> None:
+    """Return no workspace, as on a machine whose GPUs have no peer-to-peer access."""
+    denied("MiniMax's fused all-reduce and QK norm")
+
+
+def _disable_minimax_kernels() -> None:
+    """Replace the modules of MiniMax's kernels, which import the CuTe DSL or call the driver."""
     scores = unimplemented("MiniMax-M3's CuTe DSL kernel for decode scores")
     provide_module(f"{_MINIMAX}.index_decode_score", minimax_m3_index_decode_score_cutedsl=scores)
-    provide_module(f"{_MINIMAX}.dense_gemm1_mxfp8", can_fuse_gemm1=unsupported)
+    provide_module(
+        f"{_MINIMAX}.dense_gemm1_mxfp8",
+        can_fuse_gemm1=denying(
+            "MiniMax-M3's fused MXFP8 matmul and activation", _is_mxfp8_on_a_b200
+        ),
+    )
     provide_module(
         f"{_MINIMAX}.finalize_allreduce_norm",
-        supports_fused_moe_finalize=unsupported,
+        supports_fused_moe_finalize=denying(
+            "MiniMax-M3's fused MoE output, all-reduce and norm", _is_on_several_b200s
+        ),
         init_fused_moe_finalize=None,
     )
-    if not has_kernel_libraries():
-        when_imported("vllm.vllm_flash_attn.flash_attn_interface", optional=True)(
-            lambda module: replace(module, FA4_AVAILABLE=IfPresent(False))
-        )
-    when_imported("vllm.models.qwen4_exp.nvidia.ops.hc", optional=True)(
-        lambda module: replace(module, hc_up_gate_mix_small_m_supported=IfPresent(unsupported))
+    provide_module(_ALLREDUCE_WORKSPACE, get_allreduce_workspace=_no_allreduce_workspace)
+
+
+def _disable_qwen4_mix(module: ModuleType) -> None:
+    name = "hc_up_gate_mix_small_m_supported"
+    check = denying("Qwen4's CuTe DSL kernel for hyper-connections", getattr(module, name, None))
+    replace(module, **{name: IfPresent(check)})
+
+
+def _disable_skinny_gemm(module: ModuleType) -> None:
+    check = IfPresent(denying("the CuTe DSL matmuls for small batches"))
+    replace(getattr(module, "shape_dynamic_skinny_gemm", None), is_available=check)
+
+
+def _qk_norm(x: Tensor, head_dim: int, eps: float = 1e-5, scale: float = 1.0) -> Tensor:
+    heads = norms.normalised(x.unflatten(1, (-1, head_dim)), None, eps)
+    return (heads * scale).flatten(1).to(x.dtype)
+
+
+def _replace_muse_spark_qk_norm(module: ModuleType) -> None:
+    def supports(dtype: torch.dtype, head_dim: int) -> bool:
+        return dtype in (torch.float16, torch.bfloat16) and head_dim in (64, 128, 256)
+
+    replace(module, qk_norm=_qk_norm, supports_qk_norm=supports)
+
+
+def _turn_off_on_an_l40s() -> None:
+    # vLLM imports flashinfer.norm with no fallback, so the module has to exist.
+    provide_module("flashinfer.norm", **norms.FLASHINFER_FUNCTIONS)
+    when_imported("vllm.vllm_flash_attn.flash_attn_interface", optional=True)(
+        lambda module: replace(module, FA4_AVAILABLE=IfPresent(False))
+    )
+    when_imported("vllm.models.inkling2.nvidia.ops.linear", optional=True)(
+        lambda module: replace(module, is_flashinfer_autotuning=IfPresent(returning(False)))
     )
 
 
 def install() -> None:
-    # vLLM imports flashinfer.norm with no fallback, so the module has to exist.
     if not has_kernel_libraries():
-        provide_module("flashinfer.norm", **norms.FLASHINFER_FUNCTIONS)
+        _turn_off_on_an_l40s()
+    if gpu_model() != "b200":
+        # Only a B200 can use this kernel, but vLLM imports the CuTe DSL before it checks the GPU.
+        os.environ.setdefault("VLLM_KIMI_K3_GEMM_AR", "0")
+    _disable_minimax_kernels()
     provide_module(
-        _ROUTER,
-        bf16x3_router_gemm=lambda x, weight: x.float() @ weight.T,
-        _SM90_BF16X3_ROUTER_GEMM_KERNEL=make_stub(
-            "_SM90_BF16X3_ROUTER_GEMM_KERNEL", register_warmup=returning(None)
+        f"{_CUTE_DSL_GEMMS}.gemm_rs_ar",
+        maybe_init_gemm_rs_ar=denying(
+            "the CuTe DSL matmul that is fused with a collective", _is_on_several_b200s
         ),
     )
-    # Returning no workspace matches a machine whose GPUs have no peer-to-peer access.
-    provide_module(_ALLREDUCE_WORKSPACE, get_allreduce_workspace=returning(None))
-    _disable_cute_dsl_kernels()
-    when_imported("vllm.models.inkling2.nvidia.ops.linear", optional=True)(
-        lambda module: replace(module, is_flashinfer_autotuning=IfPresent(returning(False)))
+    when_imported(f"{_CUTE_DSL_GEMMS}.skinny_gemm", optional=True)(_disable_skinny_gemm)
+    when_imported("vllm.models.qwen4_exp.nvidia.ops.hc", optional=True)(_disable_qwen4_mix)
+    when_imported("vllm.models.muse_spark.nvidia.ops.cute_dsl.qk_norm", optional=True)(
+        _replace_muse_spark_qk_norm
     )
