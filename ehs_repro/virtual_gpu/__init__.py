@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         hide_triton_from_tracers,
         host_view,
         launch_on_host,
+        prepare_compiler_passes,
         prepare_triton_kernels,
     )
 
@@ -80,6 +81,7 @@ __all__ = [
     "only_relays",
     "origin_of",
     "package_root",
+    "prepare_compiler_passes",
     "prepare_triton_kernels",
     "replace",
     "returning",

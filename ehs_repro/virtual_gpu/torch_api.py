@@ -6,11 +6,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from .cuda import inductor
 from .cuda.launches import launch_on_host
 from .cuda.memory import host_view
 from .cuda.operators import implement_on_cpu
 from .cuda.race_checker import RaceChecker, hidden_from_race_checker
 from .cuda.races.access_log import Race
+from .environment import runs_compiler_passes
 from .installing import install, is_active
 from .replacing import around
 
@@ -22,6 +24,7 @@ __all__ = [
     "hide_triton_from_tracers",
     "host_view",
     "launch_on_host",
+    "prepare_compiler_passes",
     "prepare_triton_kernels",
 ]
 
@@ -60,6 +63,12 @@ def hide_triton_from_tracers() -> None:
             run(*arguments)
         finally:
             sys.settrace(tracer)
+
+
+def prepare_compiler_passes() -> None:
+    """If vLLM's fusion passes will run, set up Inductor now, so that forked processes inherit it."""
+    if runs_compiler_passes():
+        inductor.set_up_once()
 
 
 def prepare_triton_kernels(modules: Iterable[ModuleType], cache: Path) -> None:

@@ -6,23 +6,22 @@ in place, and so which tensors are overwritten.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..replacing import around, replace
+from ..replacing import around, replace, returning
+from . import device
 
 
 def _apply_post_grad_passes(graph: Any, inputs: Any, **options: Any) -> Callable[[list[Any]], Any]:
     """Transform an AOTAutograd graph as Inductor does, and return a function that runs it."""
     from torch._inductor import compile_fx
-    from torch._inductor.virtualized import V
 
     compile_fx.view_to_reshape(graph)
     with torch.no_grad():
-        fake_mode = compile_fx.fake_tensor_prop(graph, inputs)
-    with V.set_fake_mode(fake_mode):
         compile_fx._recursive_post_grad_passes(graph, is_inference=options["is_inference"])
     graph.recompile()
 
@@ -48,6 +47,24 @@ def run_passes_without_generating_code() -> None:
     config.compile_threads = 1
     # Inductor decides whether to pad a matmul by timing it on the GPU.
     config.shape_padding = False
+
+
+def set_up_once() -> None:
+    """Do Inductor's one-time set-up now, so that forked processes inherit it.
+
+    Inductor hashes the source of torch and Triton for its cache keys, and traces its own patterns.
+    """
+    from torch._inductor import codecache
+    from torch._inductor.fx_passes import joint_graph, post_grad
+
+    run_passes_without_generating_code()
+    codecache.CacheBase.get_system()
+    codecache.torch_key()
+    post_grad.lazy_init()
+    takes_device = inspect.signature(joint_graph.lazy_init).parameters
+    joint_graph.lazy_init(*[device.current()] if takes_device else [])
+    # Inductor would trace the same patterns again for each rank's GPU.
+    replace(joint_graph, lazy_init=returning(None))
 
 
 def install() -> None:

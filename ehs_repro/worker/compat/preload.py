@@ -96,7 +96,7 @@ def warm_up() -> None:
     """Do slow one-time setup in the fork server, so that the forked cases need not repeat it.
 
     This builds the pydantic validators of results. On the virtual GPU, except with the V0 engine,
-    it also prepares vLLM's logging, Dynamo, package entry points and Triton kernels.
+    it also prepares vLLM's logging, Dynamo, Inductor, package entry points and Triton kernels.
     """
     import torch
 
@@ -110,6 +110,7 @@ def warm_up() -> None:
     steps = {
         "logging": _configure_logging,
         "dynamo": _warm_up_dynamo,
+        "inductor": virtual_gpu.prepare_compiler_passes,
         "entry-points": _cache_entry_points,
         "triton-cache": _parse_kernels,
     }
