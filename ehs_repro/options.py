@@ -86,7 +86,7 @@ GpuModelName = Annotated[
     Option(
         metavar="NAME",
         help="The GPU model that the virtual GPU reports to vLLM: l40s, h100 or b200. Default: "
-        "l40s, unless the model needs an H100.",
+        "h100 for `check` and for a model that needs one, and otherwise l40s.",
     ),
 ]
 Variables = Annotated[

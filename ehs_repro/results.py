@@ -74,8 +74,10 @@ Condition = Literal[
     "dummy-batch",
     "embedding-id",
     "final-id",
+    "float16",
     "fp8-cache",
     "full-cache",
+    "fused-all-reduce",
     "graph-edge",
     "graph-replay",
     "high-block",
@@ -154,8 +156,10 @@ CONDITIONS: dict[Condition, str] = {
     "dummy-batch": "A worker runs a dummy batch, as an idle data-parallel rank does.",
     "embedding-id": "A saved file that was verified includes layer id 0, the embedding.",
     "final-id": "A saved file that was verified includes layer id N, the last layer's output.",
+    "float16": "The model runs in float16.",
     "fp8-cache": "An attention layer has an fp8 KV cache.",
     "full-cache": "A scheduled step leaves the cache with no free blocks.",
+    "fused-all-reduce": "A fusion pass of vLLM's merged an all-reduce with the norm after it.",
     "graph-edge": (
         "A batch's token count is equal to, one below or one above a CUDA graph capture size "
         "that is larger than 4."

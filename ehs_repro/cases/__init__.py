@@ -2,7 +2,7 @@
 
 from .case import Case, Refusal, Variant
 from .drafters import Drafts
-from .engine import PARALLEL_SIZES, SWITCHES, UNSUPPORTED_PARALLELISM
+from .engine import AUTO, PARALLEL_SIZES, SWITCHES, UNSUPPORTED_PARALLELISM
 from .failures import (
     BugRecord,
     BugReference,
@@ -31,6 +31,7 @@ from .tables import (
 )
 
 __all__ = [
+    "AUTO",
     "BLOCK_SIZE",
     "MAX_CACHE_BYTES",
     "MAX_DEPTH",

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from ..results import Card, Condition, Reference
 from .drafters import Drafts
-from .engine import check_engine
+from .engine import AUTO, check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
 from .requests import Request, SharedPrefix
@@ -35,6 +35,7 @@ Refusal = Literal[
 ]
 """The reasons for which vLLM may deliberately refuse a configuration."""
 
+_LARGEST_AUTO_BLOCK_SIZE = 256
 _NEED_THE_SERVER = ("stream", "chat", "with_previous", "rank")
 _EXCLUSIVE = (
     ("chat", "prompt_embeds"),
@@ -72,6 +73,8 @@ class Case(Table):
     That is Transformers or vLLM without extraction. Default: Transformers, if it has the model
     class.
     """
+    dtype: Literal["float16", "bfloat16", "float32"] | None = None
+    """The dtype in which a real architecture runs. The default depends on the model and the GPU."""
     card: Card | None = None
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
@@ -170,6 +173,7 @@ class Case(Table):
         """
         engine: dict[str, Any] = self.engine
         block_size = engine.get("block_size", BLOCK_SIZE)
+        block_size = _LARGEST_AUTO_BLOCK_SIZE if block_size == AUTO else block_size
         blocks = 4 * (self.max_model_len // block_size + 2)
         slots = max(blocks, engine.get("num_gpu_blocks_override", 0)) * block_size
         return max(slots * self.slot_bytes, 8 << 20)
@@ -204,6 +208,8 @@ class Case(Table):
         if self.ranks > MAX_RANKS:
             raise ValueError(f"the engine has {self.ranks} ranks; the limit is {MAX_RANKS}")
         self.check_layers(self.num_layers)
+        if self.dtype and not self.has_architecture:
+            raise ValueError("dtype needs an architecture as the model, such as Qwen3ForCausalLM")
         self._check_drafts()
         self._check_soak_and_token_ids()
         for index, request in enumerate(self.requests):

@@ -8,11 +8,13 @@ from .tables import MAX_BLOCKS, MAX_CACHE_BYTES, MAX_MODEL_LEN, MAX_RANKS, MAX_S
 _RESERVED = {
     "model": "model",
     "tokenizer": "model",
-    "dtype": "model",
+    "dtype": "the case's dtype key",
     "load_format": "model",
     "speculative_config": "layers or drafts",
     "kv_transfer_config": "--connector",
 }
+AUTO = "auto"
+"""The value of `block_size` that leaves the choice to vLLM."""
 PARALLEL_SIZES = ("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size")
 _ENGINE_LIMITS = {
     "max_model_len": MAX_MODEL_LEN,
@@ -44,7 +46,11 @@ def check_engine(engine: dict[str, JsonValue]) -> None:
         if key in _RESERVED:
             raise ValueError(f"engine.{key} is set by the harness; use {_RESERVED[key]} instead")
         limit = _ENGINE_LIMITS.get(key)
-        if limit and not (type(value) is int and 1 <= value <= limit):
+        if (
+            limit
+            and (key, value) != ("block_size", AUTO)
+            and not (type(value) is int and 1 <= value <= limit)
+        ):
             raise ValueError(
                 f"engine.{key} is {value!r}, but must be a whole number from 1 to {limit}"
             )

@@ -7,7 +7,7 @@ from packaging.version import Version
 from pydantic import AfterValidator, model_validator
 
 from ..outcomes import Effect
-from ..results import Condition, Detail, Kind, WriteCause
+from ..results import Card, Condition, Detail, Kind, WriteCause
 from .tables import Table
 
 
@@ -98,6 +98,8 @@ class BugRecord(Table):
     """An explanation of why the bug occurs."""
     architectures: list[str] = []
     """The architectures that have the bug. `ehs-repro models` is expected to find it in each."""
+    cards: list[Card] = []
+    """The GPU models on which the bug occurs. If empty, it occurs on all of them."""
     drafters: list[str] = []
     """The drafters that have the bug. `ehs-repro models --drafters` is expected to find it in each.
     """

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..cases import Case, Request, Variant, is_architecture_name, needs_an_h100
+from ..cases import AUTO, Case, Request, Variant, is_architecture_name, needs_an_h100
 from ..errors import InputError
 from ..results import Card
 from . import records
@@ -61,7 +61,8 @@ def case_for(model: str, architecture: str) -> Case:
     """Build the case that tests an architecture with a batch, a chunked prompt and decode steps.
 
     `model` is the architecture's name or the path of its config.json, and `architecture` is always
-    the name. The layer ids are filled in later, when the case is run.
+    the name. The layer ids are filled in later, when the case is run. The longer prompt reaches a
+    second block at vLLM's default block size of 64.
     """
     whole_prompts: dict[str, Any] = {"enable_chunked_prefill": False, "max_num_batched_tokens": 96}
     return Case(
@@ -73,8 +74,9 @@ def case_for(model: str, architecture: str) -> Case:
         bugs=records.bugs_in(architecture),
         needs=["chunked-prefill", "past-windows"],
         engine={
-            "max_model_len": 64,
-            "max_num_batched_tokens": 32,
+            "block_size": AUTO,
+            "max_model_len": 80,
+            "max_num_batched_tokens": 48,
             "max_num_seqs": 3,
             "enable_chunked_prefill": True,
             "enable_prefix_caching": False,
@@ -83,7 +85,7 @@ def case_for(model: str, architecture: str) -> Case:
         },
         requests=[
             Request(prompt_len=5, max_tokens=4, include_output_tokens=True),
-            Request(prompt_len=40, max_tokens=2, include_output_tokens=True),
+            Request(prompt_len=66, max_tokens=2, include_output_tokens=True),
         ],
         variants=[Variant(when="chunked-prefill", engine=whole_prompts, needs=["past-windows"])],
     )

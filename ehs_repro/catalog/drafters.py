@@ -144,13 +144,13 @@ def drafts_named(name: str, target: str | None) -> dict[str, Any]:
     return {"model": target or recipe.target, "drafts": drafts, "depth": depth}
 
 
-def requests_for(limit: int, tokens: int) -> list[Request]:
+def requests_for(limit: int, tokens: int, block_size: int = BLOCK_SIZE) -> list[Request]:
     """Return the requests that test a drafter which proposes `tokens` tokens per step.
 
     `limit` is `max_model_len`. The requests cover accepted, rejected and partly accepted drafts, a
     chunked prompt, a prompt that fills its block, a prefix cache hit and the length limit.
     """
-    long = min(2 * BLOCK_SIZE + 2, limit - 6)
+    long = min(max(2 * BLOCK_SIZE, block_size) + 2, limit - 6)
     again = SharedPrefix(request=1, tokens=long)
     some = max(tokens // 2, 1)
     return [
@@ -159,7 +159,7 @@ def requests_for(limit: int, tokens: int) -> list[Request]:
         # This request repeats the accepted and partly accepted drafts, because a tie in the target
         # model's logits can keep the first request from reaching them.
         Request(
-            prompt_len=min(BLOCK_SIZE, long),
+            prompt_len=min(block_size, long),
             max_tokens=tokens + some + 4,
             arrive_step=2,
             right_drafts=[tokens, some],

@@ -15,7 +15,7 @@ from ..catalog.loading import load_case
 from ..catalog.parsing import read_text
 from ..errors import Exit, InputError, NoVerdictError, WillNotStartError, did_you_mean
 from ..formats.search_results import Advice, Checked, Failure, Reported, SearchStatistics
-from ..options import InstallationOptions, RunOptions, SearchOptions
+from ..options import GpuModelChoice, InstallationOptions, RunOptions, SearchOptions
 from ..policy import Expected, ResultWithExpectation, answer_of, decide, outcome, with_final_verdict
 from ..reports.console import err
 from ..reports.outputs import Outputs
@@ -204,6 +204,8 @@ def run_check(
     outputs = hunting.outputs_for(search)
     _remember_secrets_of_config_files(arguments or [])
     ignored = [*map(_bug_named, ignore)]
+    if run.device == "virtual":
+        run = replace(run, card=run.card or GpuModelChoice.h100)
     # The replay command needs no --races: a finding's case file enables the race checker itself.
     replay_options = vllm_options.as_arguments() + replace(run, races=False).as_arguments()
     session = Session(replace(run, races=run.device == "virtual"))

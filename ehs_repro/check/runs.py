@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..cases import Case, Request, SharedPrefix
+from ..cases import AUTO, Case, Request, SharedPrefix
 from ..catalog.drafters import DRAFT_OUTCOMES, requests_for
 from ..errors import WillNotStartError
 from ..formats.search_results import Failure, SearchStatistics
@@ -29,12 +29,17 @@ _LONG = 50
 def _engine_for_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
     """Return the scaled-down engine settings for running the user's architecture.
 
-    The cache size is left out, because it depends on the model's layers. So is the block size,
-    unless `has_block_size` says that the user passed --block-size.
+    The cache size is left out, because it depends on the model's layers. vLLM chooses the block
+    size, unless `has_block_size` says that the user passed --block-size.
     """
-    model_decides = ["num_gpu_blocks_override", *([] if has_block_size else ["block_size"])]
-    engine = plan.cases[-1].engine
-    return {key: engine[key] for key in engine if key not in model_decides} | plan.model_settings
+    engine = plan.cases[-1].engine | plan.model_settings
+    del engine["num_gpu_blocks_override"]
+    return engine if has_block_size else engine | {"block_size": AUTO}
+
+
+def _block_size(plan: Plan) -> int:
+    engine: dict[str, Any] = plan.cases[-1].engine
+    return engine["block_size"]
 
 
 def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Case:
@@ -47,9 +52,11 @@ def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Ca
     is_long_enough = limit >= _LONG
     needs = DRAFT_OUTCOMES if tokens > 1 else DRAFT_OUTCOMES[:2]
     requests = (
-        requests_for(limit, tokens) if is_long_enough else [Request(prompt_len=1, max_tokens=limit)]
+        requests_for(limit, tokens, _block_size(plan))
+        if is_long_enough
+        else [Request(prompt_len=1, max_tokens=limit)]
     )
-    fields = fields | {"needs": needs if is_long_enough else []}
+    fields = fields | {"needs": needs if is_long_enough else [], "dtype": plan.dtype}
     return Case(engine=_engine_for_model(plan, has_block_size), requests=requests, **fields)
 
 
@@ -59,12 +66,13 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
     `has_block_size` is whether the user passed --block-size.
     """
     base = plan.cases[-1]
-    longest = min(base.max_model_len - 4, _LONG)
+    longest = min(base.max_model_len - 4, max(_LONG, _block_size(plan) + 6))
     return Case(
         model=str(model.config),
+        dtype=plan.dtype,
         depth=layers.min_depth_for(plan.ids, model.depth),
         layers=layers.mapped(plan.ids, model.depth, depth),
-        needs=["past-windows"] if longest == _LONG else [],
+        needs=["past-windows"] if longest >= _LONG else [],
         engine=_engine_for_model(plan, has_block_size),
         requests=[
             Request(prompt_len=min(5, longest), max_tokens=3, include_output_tokens=True),

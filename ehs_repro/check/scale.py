@@ -46,6 +46,7 @@ _SCALED = (
 )
 # These arguments apply only to the user's architecture, not to the built-in test model.
 _MODEL_SETTINGS = ("model_impl", "language_model_only", "attention_backend", "swa_bounded_replay")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _IRRELEVANT = (
     # The real cache size is ignored: both a nearly full cache and a large one are tested.
     "num_gpu_blocks_override",
@@ -102,6 +103,8 @@ class Plan:
     parallelism: dict[str, Any] = field(default_factory=dict)
     model_settings: dict[str, Any] = field(default_factory=dict)
     """The engine settings, such as `model_impl`, for the user's model but not for test models."""
+    dtype: Any = None
+    """The value of --dtype, which applies to the user's model but not to test models."""
     speculation: drafter.Speculation | None = None
     """The speculative decoding settings, if the server uses a drafter instead of extracting."""
 
@@ -216,6 +219,8 @@ def _sort_remaining_arguments(given: dict[str, Any], plan: Plan) -> None:
             plan.without_effect.append(flag_for(name))
         elif name in _MODEL_SETTINGS or (name, value) == ("quantization", "fp8"):
             plan.model_settings[name] = value
+        elif name == "dtype":
+            plan.dtype = _DTYPE_ALIASES.get(value, value)
         elif name == "quantization":
             plan.not_exercised.append(f"quantization (--quantization {value})")
         elif name not in known:
@@ -284,16 +289,20 @@ def _drafting(
 
 
 def plan_for(
-    given: dict[str, Any], connector: Connector | None = None, depth: int | None = None
+    given: dict[str, Any],
+    connector: Connector | None = None,
+    depth: int | None = None,
+    default_block_size: int = BLOCK_SIZE,
 ) -> Plan:
     """Scale the parsed `vllm serve` arguments `given` down to small test cases.
 
     The cases keep the user's scheduling, caching and CUDA graph options, but have small length,
     batch and cache limits. The plan also lists what was changed and what goes untested. `connector`
     is the KV connector from --connector, and `depth` is the real model's layer count.
+    `default_block_size` is vLLM's default for --block-size.
     """
     plan = Plan([], speculation=drafter.speculation_in(given))
-    block = given.get("block_size") or BLOCK_SIZE
+    block = given.get("block_size") or default_block_size
     limit = _scaled_limit(given.get("max_model_len"), block)
     chunked = given.get("enable_chunked_prefill", True)
     budget = _scaled_budget(given, limit, chunked)

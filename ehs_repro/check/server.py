@@ -102,11 +102,12 @@ class ServerCheck:
         """
         given, chosen = self._parsed.given, self._session.connector
         depth = self._model.depth if self._model else None
-        plan = plan_for(given, chosen, depth)
+        block_size = self._parsed.default_block_size
+        plan = plan_for(given, chosen, depth, block_size)
         self._session.connector = plan.connector
         result = self._run(plan.cases[-1])
         if "enable_chunked_prefill" not in given and "chunked-prefill" in result.lacks:
-            plan = plan_for(given | {"enable_chunked_prefill": False}, chosen, depth)
+            plan = plan_for(given | {"enable_chunked_prefill": False}, chosen, depth, block_size)
             plan.changes.append(
                 "Added --no-enable-chunked-prefill, which this vLLM release requires."
             )
@@ -128,6 +129,8 @@ class ServerCheck:
         say(err, "Sending a workload through vllm serve.")
         base = self._architecture or self.plan.cases[-1]
         deployed = runner.run_case(deployment_case(base, self.plan.parallelism))
+        if self._architecture and self._model_result:
+            self._model_result = self._model_result.with_code_paths_of([deployed])
         self._was_deployed = deployed.passed or (deployed.failed and has_saved(deployed))
 
     def run_real_sizes(self, statistics: SearchStatistics) -> None:
@@ -252,8 +255,8 @@ class ServerCheck:
     def _untested_model_features(self) -> list[str]:
         model, result = self._model, self._model_result
         if not (model and result):
-            return [*map(flag_for, self.plan.model_settings)]
-        left_out = []
+            return [*map(flag_for, self.plan.model_settings), *["--dtype"] * bool(self.plan.dtype)]
+        left_out = [*result.not_exercised]
         if model.is_quantized and not result.quantization:
             left_out.append("the model's quantization")
         if model.has_towers and not self.plan.model_settings.get("language_model_only"):
@@ -263,7 +266,8 @@ class ServerCheck:
     def summary(self) -> Checked:
         """Return the report's description of what was and was not tested."""
         plan, model, result = self.plan, self._model, self._model_result
-        setting = {"card", "attention_backend", "reference", "quantization", "oracles"}
+        setting = {"card", "attention_backend", "compiler_passes", "backends"}
+        setting |= {"reference", "quantization", "oracles"}
         server_arguments = map(flag_for, self._parsed.server_arguments)
         sizes = self._real_sizes
         return Checked(

@@ -33,6 +33,7 @@ def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | No
     control = Case(
         model=case.model,
         depth=case.depth,
+        dtype=case.dtype,
         card=case.card,
         reference=case.reference,
         layers=[],

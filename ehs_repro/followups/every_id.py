@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..cases import Case, Request
-from ..catalog.architectures import with_prompts_past_window
+from ..catalog.architectures import gpu_model_for, with_prompts_past_window
 from ..errors import NoVerdictError
 from ..formats.protocol import NO_GRAPHS, Job, new_result
 from ..results import Gap, IdState, Result
@@ -23,8 +23,9 @@ from .naming import name_findings
 _WORST_FIRST: list[IdState] = ["wrong", "crashes", "refused", "right"]
 _GRAPHS: dict[str, Any] = {
     "enforce_eager": False,
-    "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
+    "compilation_config": {"cudagraph_capture_sizes": [4, 48]},
 }
+_SMALL_GRAPHS = _GRAPHS | {"compilation_config": {"cudagraph_capture_sizes": [16]}}
 # This workload is small because each rank costs as much as a whole single-rank run. The total
 # number of prompt tokens is odd, so that it does not split evenly between the ranks.
 _FOR_TWO_RANKS = [
@@ -124,9 +125,13 @@ class _LayerIdSweep:
         right = sorted(layer for layer, state in self.states.items() if state == "right")
         ids = right or sorted(self.states)[1:-1]
         case = self.job.case
+        # On an H100 or a B200, compiling the model fuses each all-reduce with the norm after it.
+        is_compiled = self.workers.device == "cuda" or gpu_model_for(case) != "l40s"
         on_two = case.changed(
             layers=ids,
-            engine=case.engine | {"tensor_parallel_size": 2},
+            engine=case.engine
+            | {"tensor_parallel_size": 2}
+            | (_SMALL_GRAPHS if is_compiled else {}),
             requests=_FOR_TWO_RANKS,
             needs=["tensor-ranks"],
             variants=[each.changed(needs=None) for each in case.variants],

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ..base_model import ValidatedModel
-from ..cases import Case, Request, is_architecture_name, is_own_model
+from ..cases import AUTO, BLOCK_SIZE, Case, Request, is_architecture_name, is_own_model
 from ..policy import outcome
 from ..results import Cause, Result
 
@@ -103,6 +103,8 @@ class ParsedArguments(ValidatedModel):
     """The names of the non-engine arguments that differ from their defaults."""
     ignored: list[str] = []
     """The arguments that the user gave and that vLLM silently ignores."""
+    default_block_size: int = BLOCK_SIZE
+    """The KV cache block size that this vLLM uses unless a backend or --block-size sets another."""
     error: str | None = None
 
 
@@ -167,7 +169,7 @@ def new_result(job: Job, cause: Cause | None, reason: str, **observed: Any) -> R
         "mask_padding": any(Path(patch).name == "mask_padding.py" for patch in job.patches),
         "prompt_lengths": lengths,
         "total_prompt_tokens": sum(lengths),
-        "block_size": engine.get("block_size"),
+        "block_size": None if engine.get("block_size") == AUTO else engine.get("block_size"),
         "num_gpu_blocks_override": engine.get("num_gpu_blocks_override"),
     }
     return Result(case=job.name, **stated | observed | outcome(cause, reason))

@@ -164,6 +164,7 @@ class Session:
             job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
         release = workers.installation.version
+        gpu_model = self.options.card and self.options.card.value
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []
@@ -178,9 +179,8 @@ class Session:
                 for done, outcome in enumerate(outcomes, 1):
                     file = by_name[outcome.result.case]
                     outcome.result.notes[:0] = file.notes
-                    case_result = ResultWithExpectation(
-                        outcome.result, expected_of(file, release, expect_known)
-                    )
+                    expected = expected_of(file, release, expect_known, gpu_model)
+                    case_result = ResultWithExpectation(outcome.result, expected)
                     # Yield before printing, so that every result shown before a Ctrl-C is also in
                     # the reports.
                     yield case_result, outcome.trace

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 class CodePaths:
     """What vLLM has run in this process, beyond its model code and its compiled operators."""
 
-    compiler_passes: set[str] = field(default_factory=set)
-    """The class names of vLLM's fusion passes that matched at least once."""
     library_kernels: set[str] = field(default_factory=set)
     """The FlashInfer and DeepGEMM functions that were called, by their dotted names."""
     not_exercised: set[str] = field(default_factory=set)

@@ -66,7 +66,7 @@ def hide_triton_from_tracers() -> None:
 
 
 def prepare_compiler_passes() -> None:
-    """If vLLM's fusion passes will run, set up Inductor now, so that forked processes inherit it."""
+    """If vLLM's fusion passes will run, set up Inductor now, for forked processes to inherit."""
     if runs_compiler_passes():
         inductor.set_up_once()
 

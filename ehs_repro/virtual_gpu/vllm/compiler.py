@@ -1,4 +1,4 @@
-"""Decides how much of vLLM's compilation pipeline runs, and records which fusion passes match.
+"""Decides how much of vLLM's compilation pipeline runs.
 
 vLLM always chooses the same defaults as with Inductor, and traces, splits and captures the model.
 If `runs_compiler_passes()`, each piece then goes through AOTAutograd, Inductor's graph passes and
@@ -8,7 +8,7 @@ vLLM's own passes. Otherwise the traced graph runs as it is, which starts severa
 from types import ModuleType
 from typing import Any
 
-from ..code_paths import code_paths, denied
+from ..code_paths import denied
 from ..cuda import inductor
 from ..environment import runs_compiler_passes
 from ..errors import NoStandInError
@@ -33,17 +33,8 @@ def _generate_no_code(backends: ModuleType) -> None:
         replace(backends.VllmBackend, configure_post_pass=returning(None))
 
 
-def _record_matches(passes: ModuleType) -> None:
-    @around(passes.VllmInductorPass, "end_and_log")
-    def end(log: Any, graph_pass: Any) -> None:
-        if getattr(graph_pass, "matched_count", 0):
-            code_paths.compiler_passes.add(type(graph_pass).__name__)
-        log(graph_pass)
-
-
 def install() -> None:
     when_imported("vllm.compilation.backends")(_generate_no_code)
-    when_imported("vllm.compilation.passes.vllm_inductor_pass", optional=True)(_record_matches)
     # This only moves Inductor's one-time set-up to an earlier point.
     when_imported("vllm.compilation.compiler_interface")(
         lambda module: replace(module, trigger_inductor_lazy_init=IfPresent(returning(None)))

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 from vllm import LLM, EngineArgs, ModelRegistry
 
-from ...cases import BLOCK_SIZE, Case, Drafts
+from ...cases import AUTO, BLOCK_SIZE, Case, Drafts
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ...system.redaction import redact
@@ -126,6 +126,8 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
     arguments |= defaults | _speculative_arguments(job, model, folder) | copy.deepcopy(given)
+    if arguments.get("block_size") == AUTO:
+        del arguments["block_size"]
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
     return arguments

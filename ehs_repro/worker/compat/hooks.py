@@ -64,6 +64,17 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
         return result
 
 
+def when_compiler_pass_matches(observe: Callable[[str], object]) -> None:
+    """Call `observe` with the class name of each of vLLM's fusion passes that rewrites a graph."""
+    from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
+
+    @around(VllmInductorPass, "end_and_log")
+    def end(log: Any, graph_pass: Any) -> None:
+        if getattr(graph_pass, "matched_count", 0):
+            observe(type(graph_pass).__name__)
+        log(graph_pass)
+
+
 def _is_recurrent(group: Any) -> bool:
     specs = getattr(group, "kv_cache_specs", None)
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
@@ -290,6 +301,7 @@ class Worker:
         return _true_conditions(
             {
                 "fp8-cache": any(str(dtype).startswith("fp8") for dtype in dtypes),
+                "float16": str(self._worker.vllm_config.model_config.dtype) == "torch.float16",
                 "quantized-layers": any(_is_quantized(weight) for weight in weights),
                 "tensor-ranks": get_tp_group().rank_in_group > 0,
                 "pipeline-stages": get_pp_group().rank_in_group > 0,

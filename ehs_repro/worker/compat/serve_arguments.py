@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from ...cases import BLOCK_SIZE
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ParsedArguments
 from . import releases
@@ -95,6 +96,7 @@ def parse(arguments: list[str]) -> ParsedArguments:
     holds only the error message.
     """
     from vllm import EngineArgs
+    from vllm.config import CacheConfig
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()  # Plugins may register connectors.
@@ -122,4 +124,5 @@ def parse(arguments: list[str]) -> ParsedArguments:
         given=given | ({"model": named} if named else {}),
         server_arguments=sorted(name for name in others if parsed[name] != defaults.get(name)),
         ignored=_ignored(arguments, parsed),
+        default_block_size=getattr(CacheConfig, "DEFAULT_BLOCK_SIZE", BLOCK_SIZE),
     )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ...cases import AUTO
 from ...formats.events import CodePathsTaken, Event, RunnerBuilt, SchedulerBuilt, last
 from ...formats.protocol import Job, new_result
 from ...outcomes import CAUSES
@@ -64,6 +65,13 @@ def _configuration_fields(model: Model | None, events: Sequence[Event]) -> dict[
     if not (scheduler and runner):
         return named
     taken = [event for event in events if isinstance(event, CodePathsTaken)]
+    left_out = [*model.not_exercised]
+    if (
+        model.case.engine.get("block_size") == AUTO
+        and scheduler.max_model_len <= scheduler.block_size
+    ):
+        left_out.append(f"a second KV cache block, which starts at token {scheduler.block_size}")
+    taken.append(CodePathsTaken(compiler_passes=[], backends=[], not_exercised=left_out))
     for key in CODE_PATH_KEYS:
         named[key] = sorted({name for event in taken for name in getattr(event, key)})
     return named | {

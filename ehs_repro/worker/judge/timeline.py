@@ -155,6 +155,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record.output += event.tokens
                 record.logprobs += event.logprobs
                 record.finished |= event.finished
+            case seen.CodePathsTaken() if "AllReduceFusionPass" in event.compiler_passes:
+                run.settings.add("fused-all-reduce")
             case seen.PromptScored():
                 run.by_name[event.request].prompt_logprobs = event.logprobs
             case seen.Scheduled() if engine:

@@ -50,6 +50,8 @@ class Model(ABC):
     """Whether `logits` is implemented."""
     reference: Reference | None = None
     quantization: str | None = None
+    not_exercised: list[str] = []
+    """The parts of the real model that this scaled-down copy leaves out."""
     echoes = False
     """Whether the model repeats one token forever, so that an n-gram drafter finds matches."""
     first_token = 0

@@ -25,10 +25,11 @@ def attach(job: Job) -> None:
     Call this after the patches are applied and before the engine is built.
     """
     case, trace, late_stream = job.case, job.trace, job.late_stream
+    compiler_passes: set[str] = set()
 
     def watch(worker: hooks.Worker) -> None:
         emit(worker.describe())
-        watch_code_paths(worker)
+        watch_code_paths(worker, compiler_passes)
         watch_replays(worker)
         # This job delays one CUDA stream on purpose. The other observers read device memory, which
         # would force that stream to run, so they are left out.
@@ -48,5 +49,6 @@ def attach(job: Job) -> None:
         choose = RightDrafts(Path(job.directory), drafts).choose
         drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))
     hooks.when_worker_starts(ranks.register_rank)
+    hooks.when_compiler_pass_matches(compiler_passes.add)
     hooks.when_scheduler_is_built(ScheduleObserver)
     hooks.when_worker_is_ready(watch)

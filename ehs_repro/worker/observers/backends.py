@@ -9,14 +9,17 @@ from ..compat.hooks import Worker
 from ..process.event_log import emit
 
 
-def watch_code_paths(worker: Worker) -> None:
-    """Emit a `CodePathsTaken` event now, and again after each batch that adds to it."""
+def watch_code_paths(worker: Worker, compiler_passes: set[str]) -> None:
+    """Emit a `CodePathsTaken` event now, and again after each batch that adds to it.
+
+    `compiler_passes` holds the names of the fusion passes that have matched in this process.
+    """
     kernel_classes, latest = worker.kernel_classes(), None
 
     def report() -> None:
         nonlocal latest
         taken = CodePathsTaken(
-            compiler_passes=sorted(code_paths.compiler_passes),
+            compiler_passes=sorted(compiler_passes),
             backends=sorted(kernel_classes | code_paths.library_kernels),
             not_exercised=sorted(code_paths.not_exercised),
         )

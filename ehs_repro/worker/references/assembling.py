@@ -32,7 +32,7 @@ def _build_parts(case: Case) -> Any:
     depth = case.depth or (DEPTH_FOR_IDS if drafts and drafts.is_fed_layers else None)
     parts = SimpleNamespace(reference=None, drafter=None)
     with wrap_transformers_errors():
-        spec = model_spec_for(case.model, depth, is_lossy)
+        spec = model_spec_for(case.model, depth, is_lossy, case.dtype)
         if spec.class_name is None:
             parts.checkpoint = Checkpoint(spec)
         else:

@@ -57,6 +57,7 @@ class Family(BaseModel, extra="forbid"):
     processor: dict[str, dict[str, Any]] | None = None
     token_text: dict[str, str] = {}
     image: list[str] = []
+    not_exercised: list[str] = []
 
 
 def _read(name: str) -> Any:

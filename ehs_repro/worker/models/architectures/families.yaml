@@ -25,6 +25,8 @@
 #   token_text          The text of the special tokens that vLLM or Transformers looks up by text.
 #   image               The special tokens that mark an image in a prompt. Without this key, the
 #                       harness does not support images for the model.
+#   not_exercised       The code paths of the real model that the other keys switch off. Every result
+#                       of the architecture lists them.
 #
 # Inside `checkpoint`, `scaled_down` and `saved`, the key `text` stands for the language model's
 # config, wherever that is nested.
@@ -39,7 +41,7 @@ Glm4MoeLite:
 DeepseekV2:
   checkpoint: {text: {num_experts_per_tok: 6, first_k_dense_replace: 1, n_group: 1, topk_group: 1}}
 Deepseek|GlmMoeDsa|Glm4MoeLite|AXK1|Youtu|Kimi:
-  # Prefill uses FlashAttention, which rejects float32, and in float16 vLLM rescales the states.
+  # Prefill uses FlashAttention, which rejects float32, and real checkpoints are in bfloat16.
   dtype: bfloat16
   scaled_down: {text: {head_dim: 64}}
 DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next:
@@ -223,6 +225,7 @@ MuseSpark:
   # The model's own qk_scale_factor would amplify rounding error.
   scaled_down: {out_hidden_size: 512, text: {qk_scale_factor: 1.0}}
   saved: {text: {num_shared_experts: 0}}
+  not_exercised: [the shared experts]
 Qwen4Exp:
   dtype: bfloat16
   checkpoint:

@@ -44,6 +44,7 @@ class Architecture(Model):
         spec = checkpoint.spec
         self.name, self.num_layers, self.dtype = spec.name, spec.depth, spec.dtype
         self.load_format, self.reference = checkpoint.load_format, reference.name
+        self.not_exercised = spec.not_exercised
         self.quantization = spec.quantization and spec.quantization.name
         self.tolerance = _FP8_TOLERANCE if spec.rounds_to_fp8 else _TOLERANCES[self.dtype]
         # Beyond `index_topk` tokens, an fp8 indexer and a float32 indexer may select different

@@ -57,6 +57,14 @@ class ModelSpec:
     def depth(self) -> int:
         return scaling_down.layer_count(self.text)
 
+    @property
+    def not_exercised(self) -> list[str]:
+        """The parts of the real model that scaling down leaves out."""
+        uses_every_expert = scaling_down.has_experts(self.text) and self.dtype != torch.float32
+        routing = ["routing that leaves some experts out"] if uses_every_expert else []
+        indexer = ["an indexer's choice among keys"] if self.text.get("index_topk") else []
+        return [*self.family.not_exercised, *routing, *indexer]
+
 
 def change(fields: Fields, changes: Fields) -> None:
     """Merge `changes` into the config `fields`, in place.
@@ -109,12 +117,14 @@ def _whole_config(config_class: Any, family: Family, given: Fields | None) -> Fi
     return json.loads(json.dumps(fields, default=str))
 
 
-def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) -> ModelSpec:
+def model_spec_for(
+    model: str, least_depth: int | None, is_lossy: bool = False, dtype_name: str | None = None
+) -> ModelSpec:
     """Return the spec of the scaled-down model.
 
     `model` is an architecture's name, or the absolute path of a config.json. `least_depth` is the
     minimum number of layers to keep, if the model has that many. `is_lossy` says that the engine
-    will use an fp8 KV cache or fp8 quantization.
+    will use an fp8 KV cache or fp8 quantization. `dtype_name` overrides the default dtype.
     """
     given = None
     if Path(model).is_absolute():
@@ -140,8 +150,11 @@ def model_spec_for(model: str, least_depth: int | None, is_lossy: bool = False) 
     default_dtype = (
         "bfloat16" if quantization else "float32" if is_moe and not is_lossy else "float16"
     )
-    # Many of FlashInfer's kernels take only bfloat16, which is the dtype of real checkpoints.
-    dtype = getattr(torch, "bfloat16" if has_kernel_libraries() else family.dtype or default_dtype)
+    # Many of FlashInfer's kernels take only bfloat16, which is the dtype of most checkpoints.
+    default_dtype = "bfloat16" if has_kernel_libraries() else family.dtype or default_dtype
+    if given and "float16" in (given.get("dtype"), given.get("torch_dtype")):
+        default_dtype = "float16"
+    dtype = getattr(torch, dtype_name or default_dtype)
     if is_moe and dtype != torch.float32:
         scaling_down.choose_every_expert(text)
     rounds_to_fp8 = is_lossy or bool(quantization and quantization.rounds_activations)
