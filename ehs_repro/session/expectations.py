@@ -61,7 +61,8 @@ def expected_of(
     """Return which skips and failures are acceptable for a case on this vLLM release.
 
     With `expect_known`, the case must show the bugs that are recorded for it on this release, and
-    may fail because of them. Without it, no failure is acceptable. `gpu_model` is the value of --card.
+    may fail because of them. Without it, no failure is acceptable.
+    `gpu_model` is the value of --card.
     """
     expected = expected_of_model(release, file.case.model)
     is_too_new_for_release = (
