@@ -131,7 +131,6 @@ class BatchMLAPagedAttentionWrapper:
             causal,
         )
 
-    @as_kernel
     def run(
         self,
         q_nope: Tensor,
@@ -144,6 +143,7 @@ class BatchMLAPagedAttentionWrapper:
         ckv_scale_arr: Tensor | None = None,
         kpe_scale: float | None = None,
     ) -> Tensor:
+        """Run the planned attention. vLLM looks for `ckv_scale_arr` in this method's signature."""
         if ckv_scale_arr is not None:
             raise NoStandInError.naming(f"{_NAME} with ckv_scale_arr")
         out = torch.empty_like(q_nope) if out is None else out
@@ -151,5 +151,5 @@ class BatchMLAPagedAttentionWrapper:
         scales = self._scale, ckv_scale or 1.0, kpe_scale or 1.0
         inputs = q_nope, q_pe, ckv_cache, kpe_cache
         code_paths.library_kernels.add(_NAME)
-        launch_on_host(_attend_to_pages, out, *plan, *inputs, scales=scales, costly=True)
+        as_kernel(launch_on_host)(_attend_to_pages, out, *plan, *inputs, scales=scales, costly=True)
         return out
