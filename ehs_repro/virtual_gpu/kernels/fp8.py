@@ -83,7 +83,7 @@ def _per_token_group_fp8_quant_packed(
     zeroed, and so are the matching rows of `out`, if it has them.
     """
     x, out = x.view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
-    scales = torch.empty(len(x), x.shape[1] // group)
+    scales = torch.empty(len(x), x.shape[1] // group, dtype=torch.float32)
     quantize(out, x, scales, group, None, max(lower_bound, 1e-10 * high), power_of_two=True)
     padded_rows = len(x) + -len(x) % 4
     out.view(torch.uint8)[len(x) : padded_rows] = 0

@@ -17,7 +17,8 @@ def _block_scaled_gemm(
     """Write `a @ b.T` to `out`. If `a` has no scales, it is first quantized in groups of 128."""
     if a_scales is None:
         unquantized, a = a, torch.empty(a.shape, dtype=b.dtype)
-        quantize(a, unquantized, a_scales := torch.empty(len(a), a.shape[1] // _BLOCK), _BLOCK)
+        a_scales = b_scales.new_empty(len(a), a.shape[1] // _BLOCK)
+        quantize(a, unquantized, a_scales, _BLOCK)
     out.copy_(dequantized(a, a_scales) @ dequantized(b, b_scales).T)
 
 

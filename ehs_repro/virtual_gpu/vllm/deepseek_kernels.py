@@ -17,9 +17,17 @@ from ..kernels import deep_gemm
 from ..kernels.sparse import sparse_decode
 from ..libraries import registry
 from ..replacing import IfPresent, around, replace, returning, unimplemented, when_imported
-from ..stubs import provide_module
+from ..stubs import make_stub, provide_module
 
 _COMPRESSOR = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
+_COMPRESSOR_STAGES = (
+    "_SPARSE_ATTN_COMPRESS_C128_BLOCK8_KERNEL",
+    "_SPARSE_ATTN_COMPRESS_NORM_ROPE_STORE_C4_KERNEL",
+    "_SPARSE_ATTN_COMPRESS_NORM_ROPE_STORE_FULL_C4_KERNEL",
+    "_SPARSE_ATTN_NORM_ROPE_STORE_FULL_KERNEL",
+    "_SPARSE_ATTN_NORM_ROPE_STORE_KERNEL",
+)
+"""The compressor's own kernels, which the model imports only to register them for warm-up."""
 _V41 = "vllm.models.deepseek_v41.nvidia.specialized_decode"
 _QUERY = "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"
 _MEGA_ATTENTION = "vllm.models.deepseek_v41.nvidia.flash_mla_mega_attn"
@@ -35,7 +43,8 @@ def _compress_with_triton(compressor: ModuleType) -> None:
         named.pop("fp8_scale", None)  # This argument applies only with store_full_kv.
         compressor.compress_norm_rope_store_triton(**named)
 
-    provide_module(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress)
+    stages = {name: make_stub(name, register_warmup=returning(None)) for name in _COMPRESSOR_STAGES}
+    provide_module(_COMPRESSOR, _SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=compress, **stages)
 
 
 def _query_with_triton(kernels: ModuleType) -> None:
@@ -86,6 +95,10 @@ def _replace_v41_kernels() -> None:
     candidates = unimplemented("DeepSeek V4.1's CuTe DSL indexer for candidate blocks")
     provide_module(f"{_V41}.ampere.mqa_logits", candidate_mqa_logits=candidates)
     provide_module(f"{_V41}.ampere.topk", decode_topk=candidates)
+    # These two modules serve a decode path that must be asked for, and that needs a GB300.
+    specialized = unimplemented("DeepSeek V4.1's latency-specialized decode")
+    provide_module(f"{_V41}.runtime.draft", check_low_batch_graph=specialized)
+    provide_module(f"{_V41}.runtime.warmup", warm_up=specialized)
 
 
 def _deny_mega_attention(module: ModuleType) -> None:

@@ -18,7 +18,8 @@ from ..cuda.operators import override
 from ..environment import gpu_model
 from ..kernels.mhc import pre_norm
 from ..kernels.norms import normalised
-from ..replacing import IfPresent, replace, when_imported
+from ..replacing import IfPresent, replace, unimplemented, when_imported
+from ..stubs import make_stub, provide_module
 
 KernelArguments = SimpleNamespace
 """The arguments of one call, under the parameter names of vLLM's TileLang function."""
@@ -184,6 +185,13 @@ def _cute_dsl_token_limit() -> int:
 
 
 def install() -> None:
+    # Models import their TileLang kernels to register them for a warm-up, which is skipped.
+    provide_module(
+        "vllm.tilelang_utils",
+        T=make_stub("tilelang.language"),
+        tilelang=make_stub("tilelang"),
+        tilelang_jit=lambda kernel: unimplemented(f"the TileLang kernel {kernel.__name__}"),
+    )
     when_imported("vllm.model_executor.kernels.mhc.warmup", optional=True)(_replace_pre_norm_kernel)
     when_imported("vllm.model_executor.kernels.mhc.tilelang", optional=True)(
         _replace_tilelang_kernels

@@ -5,3 +5,5 @@ DeepseekV41:
   engine: {attention_backend: null}
 Glm5Next:
   engine: {kernel_config: {enable_jit_warmup: true}}
+DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next|MistralLarge4:
+  engine: {block_size: null}
