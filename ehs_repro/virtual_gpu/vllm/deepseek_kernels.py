@@ -95,6 +95,9 @@ def _replace_v41_kernels() -> None:
     candidates = unimplemented("DeepSeek V4.1's CuTe DSL indexer for candidate blocks")
     provide_module(f"{_V41}.ampere.mqa_logits", candidate_mqa_logits=candidates)
     provide_module(f"{_V41}.ampere.topk", decode_topk=candidates)
+    # On an H100, vLLM imports this class of the A100's backend only to compare types with it.
+    builder = type("AmpereSWAMetadataBuilder", (), {})
+    provide_module(f"{_V41}.ampere.attention", AmpereSWAMetadataBuilder=builder)
     # These two modules serve a decode path that must be asked for, and that needs a GB300.
     specialized = unimplemented("DeepSeek V4.1's latency-specialized decode")
     provide_module(f"{_V41}.runtime.draft", check_low_batch_graph=specialized)

@@ -1,6 +1,6 @@
 # These entries restore vLLM's defaults, so the settings that they override can be removed.
 DeepseekV4:
-  engine: {kv_cache_dtype: auto, kernel_config: {enable_jit_warmup: true}}
+  engine: {kernel_config: {enable_jit_warmup: true}}
 DeepseekV41:
   engine: {attention_backend: null}
 Glm5Next:
