@@ -51,8 +51,6 @@ _FOR_REAL_GPU = {"TRITON_F32_DEFAULT": "ieee"}
 FOR_CASES = {
     # Run the engine in the worker's process, so that a case can control each step.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # Forked ranks inherit the imported vLLM, the patches and the observers.
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_LOGGING_COLOR": "0",
     "HF_HUB_OFFLINE": "1",
     "PYTHONHASHSEED": "0",

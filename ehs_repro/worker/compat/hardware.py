@@ -4,7 +4,8 @@ import torch
 
 from ... import virtual_gpu
 from ...cases import Case, needs_an_h100
-from . import v0_engine
+from ..process import inheritance
+from . import releases, v0_engine
 from .releases import UnsupportedError
 
 
@@ -33,6 +34,19 @@ def require_for(case: Case) -> None:
         raise UnsupportedError(f"the case needs {case.ranks} GPUs, but this machine has {gpus}")
     if case.card in ("h100", "b200"):
         _require_at_least(case.card, "the case")
+
+
+def share_cache_layout() -> None:
+    """Detect the hidden-state cache's layout here, and give the answer to spawned processes.
+
+    Detection runs a kernel. In a spawned rank, it would initialize CUDA on the first GPU before
+    vLLM has chosen the rank's own.
+    """
+    inheritance.repeat_when_spawned(_assume_cache_layout, releases._layers_come_before_slots())
+
+
+def _assume_cache_layout(layers_come_first: bool) -> None:
+    virtual_gpu.replace(releases, _layers_come_before_slots=lambda: layers_come_first)
 
 
 def require_for_architecture(name: str) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor
 from ...virtual_gpu import around
 from ..models.architectures.checkpoint import OWN_PARAMETERS
 from ..models.architectures.model_spec import ModelSpec
+from ..process import inheritance
 
 # Scale attention's output down and the MLP's up, so that a rank's missing share of the MLP output
 # is easy to detect.
@@ -154,10 +155,14 @@ def prepare(spec: ModelSpec, path: Path) -> None:
     The weights are stored at `path`. A config class is registered too, if neither vLLM nor
     Transformers has one for the model type.
     """
+    inheritance.set_up(_register_config, spec.fields.get("model_type", ""))
+    inheritance.set_up(_register_load_format, path, spec.family.centred)
+
+
+def _register_load_format(path: Path, centres: dict[str, float]) -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
-    _register_config(spec.fields.get("model_type", ""))
-    register_model_loader(OWN_PARAMETERS)(_loader(path, spec.family.centred, _GAINS))
+    register_model_loader(OWN_PARAMETERS)(_loader(path, centres, _GAINS))
 
 
 def prepare_drafter(path: Path | None) -> None:

@@ -1,7 +1,8 @@
-"""Starts the real `vllm serve` in a fork, which inherits the patches and monitoring hooks."""
+"""Starts the real `vllm serve` in a process that has the patches and monitoring hooks."""
 
 import json
 import logging
+import multiprocessing
 import os
 import socket
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 from ...virtual_gpu import Role, declare_role
 from ..errors import ServerError
+from ..process import inheritance
 from ..process.fork_server import exit_after
 from . import releases
 
@@ -40,16 +42,10 @@ class Server:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._reservation = _reserve_a_port()
         self.port: int = self._reservation.getsockname()[1]
-        # Use one API server. vLLM would spawn additional ones, which would import vLLM again
-        # without the patches.
+        # Use one API server. vLLM always spawns additional ones, and each would import vLLM again.
         own = {"host": HOST, "port": self.port, "served_model_name": MODEL_NAME}
         words = command_line(arguments | own | {"api_server_count": 1})
-        parser, serve = releases.serve_parser()
-        parser.error = serve.error = _refuse
-        parsed = parser.parse_args(words)
-        sys.stdout.flush()
-        if (pid := os.fork()) == 0:
-            exit_after(lambda: _serve(parsed))
+        pid = _start(words)
         while not self._is_listening():
             if os.waitpid(pid, os.WNOHANG)[0]:
                 raise ServerError("vllm serve exited before it started to accept connections")
@@ -74,6 +70,35 @@ def _reserve_a_port() -> socket.socket:
 
 def _refuse(message: str) -> None:
     raise ValueError(message)
+
+
+def _parse(words: list[str]) -> Any:
+    parser, serve = releases.serve_parser()
+    parser.error = serve.error = _refuse
+    return parser.parse_args(words)
+
+
+def _start(words: list[str]) -> int:
+    """Start the server with these arguments, and return its pid.
+
+    The arguments are parsed here first, so that a wrong one raises ValueError in this process.
+    """
+    parsed = _parse(words)
+    sys.stdout.flush()
+    if inheritance.uses_spawn():
+        process = multiprocessing.get_context("spawn").Process(
+            target=_parse_and_serve, args=[words]
+        )
+        process.start()
+        assert process.pid
+        return process.pid
+    if (pid := os.fork()) == 0:
+        exit_after(lambda: _serve(parsed))
+    return pid
+
+
+def _parse_and_serve(words: list[str]) -> None:
+    exit_after(lambda: _serve(_parse(words)))
 
 
 def _serve(parsed: Any) -> None:

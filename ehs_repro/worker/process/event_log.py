@@ -2,7 +2,7 @@
 
 Hooks in vLLM (the observers) append the events, and the `judge` package reads them afterwards to
 decide the verdict. The log is a list in memory. When vLLM runs in several processes, it is a file
-that they all inherit and append to.
+that they all append to.
 """
 
 import os
@@ -19,7 +19,7 @@ _origin: dict[str, int] = {}
 def share_in(directory: Path) -> None:
     """Keep the event log in a file in `directory` from now on, instead of in memory.
 
-    Every process that is forked later appends to the same file.
+    Every process that is forked later, or that makes the same call, appends to the same file.
     """
     global _descriptor
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)

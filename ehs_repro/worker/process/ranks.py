@@ -2,11 +2,15 @@
 
 import contextlib
 import faulthandler
+import multiprocessing
 import os
 import re
+import secrets
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -43,6 +47,23 @@ def kill_descendants() -> None:
     for process in _descendants():
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@contextlib.contextmanager
+def removing_semaphores() -> Iterator[None]:
+    """Remove from /dev/shm the semaphores that this process and its children create in the block.
+
+    A lock has a file there only so that a spawned process can open it when it starts. Python would
+    remove the file on exit, but a case's processes are killed.
+    """
+    process: Any = multiprocessing.current_process()
+    prefix = f"ehs-repro-{secrets.token_hex(8)}"
+    process._config["semprefix"] = f"/{prefix}"
+    try:
+        yield
+    finally:
+        for file in Path("/dev/shm").glob(f"sem.{prefix}-*"):
+            file.unlink(missing_ok=True)
 
 
 def megabytes() -> int:

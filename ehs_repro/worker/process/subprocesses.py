@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ...virtual_gpu import Role, declare_role
+from . import inheritance
 from .fork_server import exit_after
 
 declare_role(__file__, Role.OVERHEAD)
@@ -131,17 +132,35 @@ def in_a_fork(
 
     The fork inherits vLLM and the patches applied so far, and prints to the file `log`. Exceptions
     of the `expected` types keep their type. Any other becomes a SubprocessError.
+
+    Where vLLM spawns its processes, as on a real GPU, the fork becomes a new interpreter that
+    repeats the set-up so far. It can then use CUDA even if this process has initialized it.
     """
     local, remote = socket.socketpair()
 
     def serve() -> None:
         local.close()
         _redirect_output(log)
+        if inheritance.uses_spawn():
+            remote.set_inheritable(True)
+            code = f"import {__name__} as module; module._set_up_and_serve({remote.fileno()})"
+            os.execv(sys.executable, [sys.executable, "-c", code])
         _serve(Connection(remote.detach()))
 
     with remote:
         _run_detached(serve)
-    return _build_remotely(Connection(local.detach()), (make, *arguments), expected)
+    connection = Connection(local.detach())
+    if inheritance.uses_spawn():
+        connection.send((sys.path, inheritance.pickled_steps()))
+    return _build_remotely(connection, (make, *arguments), expected)
+
+
+def _set_up_and_serve(descriptor: int) -> None:
+    """Receive the parent's import path and set-up steps, run the steps, and answer requests."""
+    connection = Connection(descriptor)
+    sys.path[:], steps = connection.recv()
+    inheritance.run_steps(steps)
+    exit_after(lambda: _serve(connection))
 
 
 def _build_remotely(

@@ -14,7 +14,7 @@ import torch
 from ... import virtual_gpu
 from ...cases import Case, Request
 from ...errors import InputError
-from ...formats.events import Event, Raised, RankStarted
+from ...formats.events import Event, Raised, RankStarted, RunnerBuilt
 from ...formats.protocol import Job, new_result
 from ...results import Result
 from .. import blame
@@ -56,12 +56,13 @@ class CaseRunner:
         expects. `has_engine` distinguishes the two.
         """
         try:
-            if self.job.case.has_processes:
-                event_log.share_in(Path(self.job.directory))
+            preparing.prepare_processes(self.job)
             raised = self._build()
             self._start_up = [e for e in event_log.read() if not isinstance(e, RankStarted)]
             _clear_events(self.job.case)
             result = judge_start(self.job, self._model, self._start_up + raised)
+            if result.passed and self.has_engine:
+                result = self._unobserved_ranks_result() or result
         except Exception as error:
             result = self._error_result(error)
         return self._with_environment(result)
@@ -88,7 +89,7 @@ class CaseRunner:
     def _build(self) -> list[Event]:
         """Build the model and the engine. Return [] on success, or [the exception as an event]."""
         try:
-            with self._monitored():
+            with self._monitored(), ranks.removing_semaphores():
                 self.job = job = preparing.for_this_engine(self.job)
                 self._model = model = preparing.choose_model(job)
                 require_features(job.case, model)
@@ -100,6 +101,21 @@ class CaseRunner:
         except (Exception, SystemExit) as error:
             return [_exception_event(error)]
         return []
+
+    def _unobserved_ranks_result(self) -> Result | None:
+        """Return a result with no verdict if the observers did not load in every rank, else None.
+
+        Such a rank may lack the patches too, and its faults would go unseen.
+        """
+        observed = {event.pid for event in self._start_up if isinstance(event, RunnerBuilt)}
+        if len(observed) >= self.job.case.ranks:
+            return None
+        reason = (
+            f"A fault in the harness (ehs-repro): it observed only {len(observed)} of vLLM's "
+            f"{self.job.case.ranks} ranks, so it cannot say whether vLLM is correct. Upgrade "
+            "ehs-repro, or report this to its maintainers."
+        )
+        return new_result(self.job, "no-evidence", reason)
 
     def _run(self, job: Job) -> Result:
         """Send the job's requests once, and check the replies, saved files and logged events."""

@@ -1,18 +1,27 @@
-"""Prepares for an engine build: the model, the patches, the output folder and monitoring hooks."""
+"""Prepares for an engine build: the model, the patches, the output folder and monitoring hooks.
 
+Every change to vLLM goes through `inheritance`, so that spawned processes get it as forks do.
+"""
+
+import faulthandler
 import importlib.util
 import json
+import os
 import resource
 import sys
 from pathlib import Path
 
 from ...errors import InputError
 from ...formats.protocol import PROMPTS_FILE, Job
+from ...system import redaction, shared_memory
+from ...system.variable_names import SCRATCH_VARIABLE
 from ...virtual_gpu import Role, declare_role
 from .. import observers
-from ..compat import engine, hardware, hooks, own_parameters, registry, releases, v0_engine
+from ..compat import engine, hardware, hooks, own_parameters, registry, v0_engine
+from ..compat.preload import import_vllm
 from ..models.base import Model
 from ..patching.applying import apply_patches
+from ..process import event_log, inheritance
 from ..process.subprocesses import in_a_fork
 from ..references.assembling import EXPECTED_ERRORS
 from ..references.factory import isolated_model
@@ -20,6 +29,22 @@ from ..references.vllm_drafter import DrafterReference
 from . import remote_errors
 from .drivers.client import Client
 from .failing_storage import fail_storage
+
+
+def prepare_processes(job: Job) -> None:
+    """Choose how vLLM starts its processes, and share the event log with them.
+
+    A spawned process also repeats what this worker did when it started, such as importing vLLM.
+    """
+    inheritance.choose_start_method()
+    inheritance.repeat_when_spawned(faulthandler.enable)
+    inheritance.repeat_when_spawned(redaction.remember_environment)
+    inheritance.repeat_when_spawned(redaction.remember_settings, job.model_dump())
+    if job.case.has_processes:
+        inheritance.set_up(event_log.share_in, Path(job.directory))
+    segments = Path(os.environ[SCRATCH_VARIABLE], "shared")
+    inheritance.repeat_when_spawned(shared_memory.keep_in, segments)
+    inheritance.repeat_when_spawned(import_vllm)
 
 
 def for_this_engine(job: Job) -> Job:
@@ -52,9 +77,13 @@ def adapt_vllm(job: Job) -> None:
     If the case sets `used_cache`, also arrange to shuffle the scheduler's free KV-cache blocks.
     """
     if job.case.extracts:
-        releases.learn_cache_layout()
+        hardware.share_cache_layout()
+    inheritance.set_up(_change_vllm, job)
+
+
+def _change_vllm(job: Job) -> None:
     if job.connector:
-        sys.path += job.connector.import_paths
+        sys.path += [path for path in job.connector.import_paths if path not in sys.path]
         spec = importlib.util.find_spec(job.connector.module.partition(".")[0])
         if spec and spec.origin and spec.name != "vllm":
             declare_role(spec.origin, Role.INSTALLED_PLUGIN)
@@ -64,7 +93,7 @@ def adapt_vllm(job: Job) -> None:
 
 
 def start_drafter_reference(job: Job, model: Model) -> None:
-    """Fork a second vLLM that computes the drafter's expected outputs, one request at a time.
+    """Start a second vLLM that computes the drafter's expected outputs, one request at a time.
 
     Do nothing if the model has no scaled-down drafter, or uses ngram drafting. Call this after
     applying patches, so that the second vLLM has them too.
@@ -72,7 +101,7 @@ def start_drafter_reference(job: Job, model: Model) -> None:
     if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
         return
     seeded = Path(job.directory, "drafter-parameters.safetensors")
-    own_parameters.prepare_drafter(None if drafter.has_weights else seeded)
+    inheritance.set_up(own_parameters.prepare_drafter, None if drafter.has_weights else seeded)
     arguments = engine.drafter_reference_arguments(model, Path(job.directory, "model"))
     drafter.reference = in_a_fork(
         "alone.log", DrafterReference, job.case, arguments, expected=EXPECTED_ERRORS
@@ -98,7 +127,7 @@ def open_storage(job: Job, model: Model) -> Client:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if job.case.storage:
-        fail_storage(storage, job.case.storage)
+        inheritance.set_up(fail_storage, storage, job.case.storage)
     return Client(storage, job.connector)
 
 
@@ -109,6 +138,8 @@ def attach_observers(job: Job) -> None:
     occur in them are logged too.
     """
     if job.case.has_processes:
-        remote_errors.relay_exceptions()
+        inheritance.set_up(remote_errors.relay_exceptions, os.getpid())
     if not v0_engine.is_in_use():
-        observers.attach(job)
+        inheritance.set_up(observers.attach, job)
+        # This process registers the test models when it builds the engine.
+        inheritance.repeat_when_spawned(engine.register_models)

@@ -10,13 +10,13 @@ from ..compat import engine
 from ..process import event_log
 
 
-def relay_exceptions() -> None:
+def relay_exceptions(driver: int) -> None:
     """Copy each exception that another vLLM process logs into the event log.
 
     vLLM logs an exception in the process where it occurs and forwards only its text, which is not
-    enough to decide whose code raised it.
+    enough to decide whose code raised it. `driver` is the pid of the process that runs the case.
     """
-    make, driver = logging.getLogRecordFactory(), os.getpid()
+    make = logging.getLogRecordFactory()
 
     # Use a record factory, because vLLM's logging setup would remove a handler.
     def make_and_relay(*args: Any, **kwargs: Any) -> logging.LogRecord:
