@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from ehs_repro.catalog import shipped
+from ehs_repro.runner.workers import Workers
 
+from .conftest import Vllm
 from .helpers import SECRET, SMALL_CASE, assert_no_secret, cli, is_running, start_cli, wait_for
 
 DEADLOCK = """
@@ -27,6 +29,18 @@ from vllm.v1.worker.gpu_worker import Worker
 from ehs_repro.worker.planting import around
 
 around(Worker, "execute_model")(lambda run, own, *args: typo if own.rank else run(own, *args))
+"""
+HIDES_RANK_1 = """
+from vllm.v1.worker.gpu_worker import Worker
+from ehs_repro.worker.planting import around
+
+unobserved = Worker.compile_or_warm_up_model
+
+@around(Worker, "load_model")
+def hide(load, worker, *args, **kwargs):
+    if worker.rank:
+        worker.compile_or_warm_up_model = lambda: unobserved(worker)
+    return load(worker, *args, **kwargs)
 """
 TWO_RANKS = SMALL_CASE.replace("[engine]", "[engine]\ntensor_parallel_size = 2")
 ENDLESS_CASE = """
@@ -50,6 +64,21 @@ def test_a_deadlock_is_reported_with_each_ranks_stack(newest, write):
 def test_exception_in_a_patch_on_another_rank_is_blamed_on_the_patch(newest, write):
     result = newest.run(write("case.toml", TWO_RANKS), write("typo.py", RAISES_ON_RANK_1))
     assert (result.verdict, "A fault in a patch" in result.reason) == ("error", True), result.reason
+
+
+def test_a_rank_without_observers_gives_no_verdict(newest, write):
+    result = newest.run(write("case.toml", TWO_RANKS), write("hide.py", HIDES_RANK_1))
+    assert (result.verdict, "only 1 of vLLM's 2 ranks" in result.reason) == ("error", True)
+
+
+@pytest.mark.sweep
+def test_spawned_ranks_get_the_observers_and_the_patches(newest, write, tmp_path):
+    case = write("case.toml", TWO_RANKS)
+    variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with Workers(newest.workers.installation, tmp_path, variables=variables) as workers:
+        right, wrong = Vllm(workers).run(case), Vllm(workers).run(case, "shift-rows")
+    assert (right.verdict, "tensor-ranks" in right.edges) == ("pass", True), right.reason
+    assert (wrong.verdict, bool(wrong.requests[0].mismatch_rows)) == ("fail", True), wrong.reason
 
 
 def test_refused_pipeline_parallelism_is_bad_input_unless_expected(newest, write):
