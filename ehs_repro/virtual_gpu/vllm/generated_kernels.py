@@ -14,7 +14,7 @@ from torch import Tensor
 from ..code_paths import denied
 from ..environment import gpu_model, has_kernel_libraries
 from ..kernels import norms
-from ..replacing import IfPresent, replace, returning, unimplemented, when_imported
+from ..replacing import IfPresent, replace, returning, when_imported
 from ..stubs import provide_module
 from .packages import denying
 
@@ -39,8 +39,6 @@ def _no_allreduce_workspace(**settings: Any) -> None:
 
 def _disable_minimax_kernels() -> None:
     """Replace the modules of MiniMax's kernels, which import the CuTe DSL or call the driver."""
-    scores = unimplemented("MiniMax-M3's CuTe DSL kernel for decode scores")
-    provide_module(f"{_MINIMAX}.index_decode_score", minimax_m3_index_decode_score_cutedsl=scores)
     provide_module(
         f"{_MINIMAX}.dense_gemm1_mxfp8",
         can_fuse_gemm1=denying(
@@ -63,9 +61,17 @@ def _disable_qwen4_mix(module: ModuleType) -> None:
     replace(module, **{name: IfPresent(check)})
 
 
-def _disable_skinny_gemm(module: ModuleType) -> None:
-    check = IfPresent(denying("the CuTe DSL matmuls for small batches"))
-    replace(getattr(module, "shape_dynamic_skinny_gemm", None), is_available=check)
+def _skinny_gemm(
+    kernel: Any, a: Tensor, b: Tensor, config: Any = None, residual: Tensor | None = None
+) -> Tensor:
+    product = a.float() @ b.float().T
+    return (product if residual is None else product + residual).to(a.dtype)
+
+
+def _replace_skinny_gemm(module: ModuleType) -> None:
+    """Replace the matmul for small batches, which vLLM uses for weights of certain shapes."""
+    if kernel := getattr(module, "shape_dynamic_skinny_gemm", None):
+        replace(type(kernel), __call__=_skinny_gemm, is_available=staticmethod(returning(True)))
 
 
 def _qk_norm(x: Tensor, head_dim: int, eps: float = 1e-5, scale: float = 1.0) -> Tensor:
@@ -92,7 +98,9 @@ def _turn_off_on_an_l40s() -> None:
 
 
 def install() -> None:
-    if not has_kernel_libraries():
+    if has_kernel_libraries():
+        when_imported(f"{_CUTE_DSL_GEMMS}.skinny_gemm", optional=True)(_replace_skinny_gemm)
+    else:
         _turn_off_on_an_l40s()
     if gpu_model() != "b200":
         # Only a B200 can use this kernel, but vLLM imports the CuTe DSL before it checks the GPU.
@@ -104,7 +112,6 @@ def install() -> None:
             "the CuTe DSL matmul that is fused with a collective", _is_on_several_b200s
         ),
     )
-    when_imported(f"{_CUTE_DSL_GEMMS}.skinny_gemm", optional=True)(_disable_skinny_gemm)
     when_imported("vllm.models.qwen4_exp.nvidia.ops.hc", optional=True)(_disable_qwen4_mix)
     when_imported("vllm.models.muse_spark.nvidia.ops.cute_dsl.qk_norm", optional=True)(
         _replace_muse_spark_qk_norm

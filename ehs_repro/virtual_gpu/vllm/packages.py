@@ -9,15 +9,17 @@ import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
 from .. import libraries
 from ..code_paths import denied
 from ..environment import has_kernel_libraries
-from ..replacing import IfPresent, around, module_exists, replace, when_imported
+from ..replacing import IfPresent, around, module_exists, replace, returning, when_imported
 from ..stubs import HIDDEN_PACKAGES, provide_module
 
+_REAL_SM_COUNT = 132
 _PACKAGE_CHECKS = {
     "has_cutedsl": "CuTe DSL",
     "has_humming": "Humming",
@@ -64,8 +66,8 @@ def _package_check(package: str) -> Callable[[], bool]:
 
 def _record_package_checks(import_utils: ModuleType) -> None:
     for name, package in _PACKAGE_CHECKS.items():
-        # Only vLLM's bundled copy of triton_kernels is hidden, and another may be installed.
-        if package != "triton_kernels" or not module_exists(package):
+        # Only vLLM's bundled copy of triton_kernels is hidden, so another may exist.
+        if package != "triton_kernels" or not (has_kernel_libraries() or module_exists(package)):
             replace(import_utils, **{name: IfPresent(_package_check(package))})
 
 
@@ -106,6 +108,21 @@ def _record_flashinfer_sampling(sampler: ModuleType) -> None:
         return original(self, *args, **kwargs)
 
 
+def _allow_flashinfer_sampling(sampler: ModuleType) -> None:
+    """Report a real GPU's number of SMs while vLLM decides whether to sample with FlashInfer.
+
+    vLLM wants more than 16. The virtual GPU has few, so that persistent Triton kernels stay cheap.
+    """
+
+    @around(sampler, "flashinfer_sampler_supported", optional=True)
+    def is_supported(original: Any) -> bool:
+        platform = sampler.current_platform
+        with mock.patch.object(
+            platform, "num_compute_units", returning(_REAL_SM_COUNT), create=True
+        ):
+            return original()
+
+
 def _silence_missing_packages(import_utils: ModuleType) -> None:
     """Make vLLM's `_has_module` return False at once if the top-level package is missing.
 
@@ -125,6 +142,7 @@ def install() -> None:
         # Without FlashInfer's prebuilt binaries, vLLM would look for nvcc, and would send an HTTP
         # request to see whether it can download them.
         provide_module("flashinfer_cubin")
+        when_imported("vllm.v1.sample.ops.topk_topp_sampler")(_allow_flashinfer_sampling)
     else:
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         when_imported("vllm.utils.flashinfer", optional=True)(_record_flashinfer_checks)
