@@ -15,6 +15,7 @@ from ....reference import decoder_parts, states_and_logits
 from ....virtual_gpu import has_kernel_libraries
 from ...errors import CannotBuildError
 from .families import Family
+from .fp4_weights import add_offsets
 from .model_spec import ModelSpec
 
 _MAX_PARAMETERS = 30_000_000
@@ -72,7 +73,10 @@ def seeded(spec: ModelSpec) -> Any:
         # This table maps each token id to its experts, and is initially all zeros.
         elif name.endswith("tid2eid"):
             weight.copy_(torch.rand(weight.shape).argsort())
-    if spec.quantization and spec.rounds_to_fp8:
+    if spec.quantization and spec.quantization.rounds_to_fp4:
+        _balance_embeddings(model)
+        add_offsets(model)
+    elif spec.quantization and spec.rounds_to_fp8:
         _balance_mlps(model, _factor_in_fp8)
     elif spec.dtype == torch.bfloat16 or spec.rounds_to_fp8:
         _balance_mlps(model, _factor_in_bfloat16)
