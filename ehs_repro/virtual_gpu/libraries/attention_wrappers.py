@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..code_paths import code_paths
-from ..cuda.launches import launch_on_host
+from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
 from ..kernels.attention import Scoring
 from .attention_batches import (
@@ -104,6 +104,7 @@ class _PagedWrapper:
         self._logits_soft_cap = logits_soft_cap or 0.0
         self._out_dtype = o_data_type or self._out_dtype
 
+    @as_kernel
     def _run(
         self,
         name: str,
