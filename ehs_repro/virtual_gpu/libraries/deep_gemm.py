@@ -160,21 +160,3 @@ def fp8_einsum(
             out[:, group] = _product(scaling, *(each[group] for each in operands))
 
     launch_on_host(einsum, d, *a, *b, costly=True)
-
-
-@library_kernel("deep_gemm.tf32_hc_prenorm_gemm")
-def tf32_hc_prenorm_gemm(
-    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None
-) -> None:
-    """Write `a @ b.T` to `d`, and the sum of each row's squares to `sqr_sum`.
-
-    With `num_splits`, both outputs have a first dimension of partial sums, which the caller adds.
-    """
-
-    def prenorm_gemm(a: Tensor, b: Tensor, products: Tensor, square_sums: Tensor) -> None:
-        parts = (each.float().tensor_split(len(products), dim=1) for each in (a, b))
-        for split, (x, weights) in enumerate(zip(*parts, strict=True)):
-            products[split], square_sums[split] = x @ weights.T, x.square().sum(1)
-
-    outputs = (d[None], sqr_sum[None]) if num_splits is None else (d, sqr_sum)
-    launch_on_host(prenorm_gemm, a, b, *outputs)
