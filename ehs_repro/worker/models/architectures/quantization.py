@@ -8,6 +8,9 @@ import torch
 from ....virtual_gpu import gpu_model, is_active
 from .scaling_down import Fields, text_of
 
+# These models' NVFP4 checkpoints keep all experts in one tensor, which the harness does not write.
+_FUSED_NVFP4_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -72,6 +75,10 @@ def quantization_of(fields: Fields) -> Quantization | None:
     """Return the config's quantization, or None if it has none or its format is not supported."""
     config: Any = fields.get("quantization_config") or text_of(fields).get("quantization_config")
     match config:
+        case _ if (
+            fields.get("model_type") in _FUSED_NVFP4_EXPERTS and "nvfp4" in str(config).lower()
+        ):
+            return None
         case {"quant_method": "fp8", "activation_scheme": "dynamic"}:
             if block := config.get("weight_block_size"):
                 return Quantization("block-fp8", config, (block[0], block[1]))

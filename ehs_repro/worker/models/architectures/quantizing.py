@@ -26,6 +26,11 @@ _PROJECTION = re.compile(
     r"\.weight"
 )
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
+_SMALL_PROJECTION = r".*\.layers\.\d+\..*\.in_proj(_[ab]|_ba)?\.weight"
+_QUANTIZED_WEIGHTS = {
+    "mxfp4": _FUSED_EXPERTS,
+    "nvfp4": re.compile(f"{_PROJECTION.pattern}|{_FUSED_EXPERTS.pattern}|{_SMALL_PROJECTION}"),
+}
 _FP8 = torch.float8_e4m3fn
 
 
@@ -85,11 +90,15 @@ def _in_mxfp4(experts: Tensor, block: Any) -> Stored:
 
 
 def _encoded(module: str, weight: Tensor, quantization: Quantization, largest: float) -> Stored:
-    """Quantize the weight of `module`. `largest` bounds the magnitude of the model's weights."""
+    """Return the checkpoint's tensors for `module` by their full names, and its dequantized weight.
+
+    `largest` bounds the magnitude of the model's weights.
+    """
     if quantization.name == "nvfp4":
         return nvfp4.encode(module, weight, quantization, largest)
     encode = {"w4a16": _in_int4, "mxfp4": _in_mxfp4}.get(quantization.name, _in_fp8)
-    return encode(weight, quantization.block)
+    stored, value = encode(weight, quantization.block)
+    return {module + ending: tensor for ending, tensor in stored.items()}, value
 
 
 def _is_ignored(module: str, quantization: Quantization) -> bool:
@@ -105,7 +114,7 @@ def quantize(model: Any, spec: ModelSpec) -> tuple[dict[str, Tensor], Any]:
     """Return the quantized checkpoint's tensors, and a new model with the dequantized weights."""
     quantization = spec.quantization
     assert quantization
-    names = _FUSED_EXPERTS if quantization.name == "mxfp4" else _PROJECTION
+    names = _QUANTIZED_WEIGHTS.get(quantization.name, _PROJECTION)
     checkpoint: dict[str, Tensor] = {}
     plain = weights.as_saved(model)
     largest = max(
@@ -117,10 +126,12 @@ def quantize(model: Any, spec: ModelSpec) -> tuple[dict[str, Tensor], Any]:
         if names.fullmatch(name) and not _is_ignored(in_checkpoint, quantization):
             torch.manual_seed(zlib.crc32(name.encode()))
             stored, value = _encoded(module, weight, quantization, largest)
-            checkpoint |= {module + ending: tensor for ending, tensor in stored.items()}
+            checkpoint |= stored
             plain[name] = value.contiguous()
         else:
             checkpoint[name] = weight
+    if quantization.has_fp8_cache and quantization.config["quant_method"].startswith("modelopt"):
+        checkpoint |= nvfp4.cache_scales([*plain])
     with tempfile.TemporaryDirectory() as folder:
         save_file(plain, f"{folder}/model.safetensors")
         model.config.save_pretrained(folder)
