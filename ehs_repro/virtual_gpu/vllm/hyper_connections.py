@@ -18,7 +18,7 @@ from ..cuda.operators import override
 from ..environment import gpu_model
 from ..kernels.mhc import pre_norm
 from ..kernels.norms import normalised
-from ..replacing import IfPresent, replace, unimplemented, when_imported
+from ..replacing import IfPresent, around, replace, unimplemented, when_imported
 from ..stubs import make_stub, provide_module
 
 KernelArguments = SimpleNamespace
@@ -184,6 +184,15 @@ def _cute_dsl_token_limit() -> int:
     return 0
 
 
+def _record_unused_mega_mhc(module: ModuleType) -> None:
+    """Record that a scaled-down model is too narrow for the kernel that a B200 would use."""
+
+    @around(module, "is_mega_mhc_supported", optional=True)
+    def is_supported(original: Any, *args: Any) -> bool:
+        feature = "DeepGEMM's mega_mhc, which needs a hidden size that is a multiple of 1024"
+        return original(*args) or (gpu_model() == "b200" and denied(feature))
+
+
 def install() -> None:
     # Models import their TileLang kernels to register them for a warm-up, which is skipped.
     provide_module(
@@ -198,4 +207,7 @@ def install() -> None:
     )
     when_imported("vllm.models.deepseek_v41.nvidia.ops.mhc", optional=True)(
         lambda module: replace(module, ampere_mhc_max_tokens=IfPresent(_cute_dsl_token_limit))
+    )
+    when_imported("vllm.models.deepseek_v41.nvidia.ops.mega_mhc", optional=True)(
+        _record_unused_mega_mhc
     )
