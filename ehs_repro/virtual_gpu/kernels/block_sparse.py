@@ -25,7 +25,9 @@ def _causal_logits(queries: Tensor, keys: Tensor) -> Tensor:
     """Return [heads, queries, keys] logits. The queries are the last tokens of the sequence."""
     keys = keys.repeat_interleave(queries.shape[1] // len(keys), 0)
     logits = queries.float().transpose(0, 1) @ keys.mT
-    future = torch.ones(logits.shape[1:], dtype=torch.bool).triu(keys.shape[1] - len(queries) + 1)
+    future = logits.new_ones(logits.shape[1:], dtype=torch.bool).triu(
+        keys.shape[1] - len(queries) + 1
+    )
     return logits.masked_fill(future, -torch.inf)
 
 
@@ -169,7 +171,9 @@ def sparse_atten_func(
         for sequence, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
             length = int(lengths[sequence])
             keys, values = (_keys_of(cache, table[sequence], length) for cache in (k, v))
-            seen = (chosen[:, start:end, :, None] == torch.arange(length) // blk_kv).any(2)
+            seen = (
+                chosen[:, start:end, :, None] == torch.arange(length, device=q.device) // blk_kv
+            ).any(2)
             logits = _causal_logits(q[start:end], keys) * softmax_scale
             logits.masked_fill_(~seen.repeat_interleave(group, 0), -torch.inf)
             weights = logits.softmax(-1).masked_fill(logits == -torch.inf, 0)

@@ -51,7 +51,7 @@ def denying(feature: str, would_use: Callable[..., object] | None = None) -> Cal
 
 def _asking_file() -> str:
     """Return the path within vLLM of the innermost vLLM file on the call stack."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith("vllm."):
             return "vllm/" + frame.f_code.co_filename.rpartition("/vllm/")[2]
     return "vLLM"
