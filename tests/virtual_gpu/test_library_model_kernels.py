@@ -145,3 +145,9 @@ def test_asking_for_a_hidden_package_records_the_file_that_asked():
     exec(source, scope := {"__name__": "vllm.models.new", "has_cutedsl": import_utils.has_cutedsl})
     assert scope["answer"] is False
     assert "the CuTe DSL kernels that vllm/models/new.py looks for" in code_paths.not_exercised
+
+
+def test_matmul_for_small_batches_takes_a_transposed_weight(run):
+    x, weight, out = noise(3, 128), noise(16, 128), noise(3, 16)
+    run(lambda: ops.dsv3_fused_a_gemm(out, x, weight.T), x)
+    close(out, functional.linear(x, weight))
