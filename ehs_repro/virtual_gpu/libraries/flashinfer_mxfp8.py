@@ -14,7 +14,9 @@ from .moe_formats import quantize_mxfp8
 from .registry import library_kernel
 
 
-@library_kernel("flashinfer.mxfp8_quantize", "flashinfer.fp8_quantization.mxfp8_quantize")
+@library_kernel(
+    "flashinfer.mxfp8_quantize", "flashinfer.quantization.fp8_quantization.mxfp8_quantize"
+)
 def mxfp8_quantize(
     input: Tensor,
     is_sf_swizzled_layout: bool = True,

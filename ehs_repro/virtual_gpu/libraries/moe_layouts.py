@@ -39,7 +39,9 @@ def get_shuffle_matrix_a_row_indices(input_tensor: Tensor, epilogue_tile_m: int)
     return torch.arange(rows).view(_block_shape(rows, epilogue_tile_m)).transpose(1, 2).flatten()
 
 
-@provides("flashinfer.shuffle_matrix_a", "flashinfer.fp4_quantization.shuffle_matrix_a")
+@provides(
+    "flashinfer.shuffle_matrix_a", "flashinfer.quantization.fp4_quantization.shuffle_matrix_a"
+)
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """Return the matrix with its rows in the order that a transposed matmul needs."""
     return input_tensor[get_shuffle_matrix_a_row_indices(input_tensor, epilogue_tile_m)]

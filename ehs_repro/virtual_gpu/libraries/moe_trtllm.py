@@ -98,6 +98,8 @@ def _routes(call: Call) -> tuple[Tensor, Tensor]:
         return ids, weights
     if call.routing_method_type == RoutingMethodType.DeepSeekV3 and (call.n_group or 0) > 1:
         assert call.topk_group, "if n_group is given, topk_group must be given"
+    if call.routing_method_type == RoutingMethodType.Llama4 and call.top_k != 1:
+        raise NoStandInError.naming("FlashInfer's Llama 4 routing to more than one expert")
     logits, bias = call.routing_logits, call.routing_bias
     launch_on_host(route, ids, weights, logits, bias, call.routing_replay_out)
     return ids, weights
