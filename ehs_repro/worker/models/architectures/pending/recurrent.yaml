@@ -6,5 +6,5 @@ MiniMaxM3:
   # vLLM gives the shared expert this size too, so it has to equal shared_intermediate_size.
   scaled_down: {text: {intermediate_size: 256}}
 KimiK3:
-  # FlashKDA needs heads of 128, and the fused KDA decode kernels need at least 12 of them.
-  scaled_down: {text: {linear_attn_config: {num_heads: 12, head_dim: 128}}}
+  # FlashKDA needs heads of 128.
+  scaled_down: {text: {linear_attn_config: {head_dim: 128}}}
