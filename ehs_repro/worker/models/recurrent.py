@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from ...virtual_gpu import has_kernel_libraries
+from .stamps import FEATURES
 from .weightless import Stamped
 
 BLOCK_INDICES = ("block_idx_last_scheduled_token", "block_idx_last_computed_token")
@@ -21,7 +23,9 @@ _UNSEEN = -7
 # The output of each input projection. It is large enough that SiLU leaves it unchanged.
 _LEVEL = 16
 _ROOT_OF_EPSILON = 2**30
-_HEAD, _STATE, _TAPS = 64, 16, 3
+_STATE, _TAPS = 16, 3
+# On an H100 and a B200, vLLM uses FlashInfer's and its own fused GDN kernels only for heads of 128.
+_GDN_HEAD = 128 if has_kernel_libraries() else 64
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Counter:
 _COMMON = {"conv1d": 1.0, "norm": 1.0, "out_proj": 1.0}
 COUNTERS = {
     "GDN_ATTN": Counter(
-        math.exp(-_LEVEL) * _LEVEL**2 / math.sqrt(_HEAD) / _ROOT_OF_EPSILON,
+        math.exp(-_LEVEL) * _LEVEL**2 / math.sqrt(_GDN_HEAD) / _ROOT_OF_EPSILON,
         _COMMON | {"in_proj_qkvz": _LEVEL, "in_proj_ba": -_LEVEL, "dt_bias": 0, "A_log": -100},
     ),
     "MAMBA2": Counter(
@@ -76,13 +80,13 @@ _SIZES = {
     # GDN. Its state is large enough that vLLM enlarges the attention blocks, as in a real hybrid.
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
-    "linear_key_head_dim": _HEAD,
-    "linear_value_head_dim": _HEAD,
+    "linear_key_head_dim": _GDN_HEAD,
+    "linear_value_head_dim": _GDN_HEAD,
     "linear_conv_kernel_dim": 4,
     "mlp_only_layers": [1],
     # Mamba 2.
     "mamba_num_heads": 2,
-    "mamba_head_dim": 2 * _HEAD,
+    "mamba_head_dim": 128,
     "ssm_state_size": _STATE,
     "n_groups": 1,
     "conv_kernel": 4,
@@ -135,7 +139,12 @@ class Hybrid(Stamped):
     mixers: tuple[str, ...] = ("GDN_ATTN",)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | _SIZES | {"ehs_mixers": self.mixers}
+        settings = super().settings() | _SIZES | {"ehs_mixers": self.mixers}
+        if has_kernel_libraries() and "GDN_ATTN" in self.mixers:
+            # The GDN state is four times as large here. With four times as many attention heads,
+            # vLLM chooses the same block size as on an L40S.
+            settings |= {"ehs_heads": 16, "num_attention_heads": 16, "head_dim": FEATURES}
+        return settings
 
     def save(self, folder: Path) -> None:
         super().save(folder)

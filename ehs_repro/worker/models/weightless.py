@@ -35,13 +35,12 @@ class Stamped(Model):
             architectures=[self.architecture],
             hidden_size=stamps.HIDDEN_SIZE,
             intermediate_size=512,
-            num_attention_heads=4,
             ehs_echoes=self.echoes,
             ehs_first_token=self.first_token,
             ehs_narrow=self.is_relative,
             # vLLM synchronizes data-parallel ranks only for a model with experts.
             num_experts=2 if self.case.size_of("data") > 1 else 0,
-            **self.settings(),
+            **{"num_attention_heads": 4} | self.settings(),
         ).save_pretrained(folder)
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
