@@ -1,9 +1,10 @@
 """The command line of scripts/upstream-tests."""
 
-import sys
+import argparse
 from collections import Counter
 
 from ehs_repro.reports.documents import markdown_table
+from ehs_repro.virtual_gpu import GPU_MODELS
 
 from .running import FOLDERS, downloaded_tests, run_tests
 
@@ -12,8 +13,12 @@ OUTCOMES = ("passed", "failed", "skipped", "needs a download")
 
 def main() -> None:
     """Run the tests, and print the reasons for skips and failures, then a table of outcomes."""
-    root, chosen = downloaded_tests(), sys.argv[1:] or FOLDERS
-    tests = run_tests(chosen)
+    parser = argparse.ArgumentParser("scripts/upstream-tests")
+    parser.add_argument("--card", choices=GPU_MODELS, default="l40s", help="The GPU to emulate.")
+    parser.add_argument("paths", nargs="*", default=FOLDERS, help="vLLM's test files or folders.")
+    options = parser.parse_args()
+    root, chosen = downloaded_tests(), options.paths
+    tests = run_tests(chosen, "--card", options.card)
     for outcome in ("skipped", "failed"):
         reasons = Counter(
             f"{test['id'].partition('::')[0]}: {test['reason']}"

@@ -5,14 +5,14 @@ gets AOTAutograd and all of Inductor's graph passes first. Those passes decide w
 in place, and so which tensors are overwritten.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from ..replacing import around, replace, returning
+from ..replacing import around, replace, returning, when_imported
 from . import device
 
 
@@ -35,10 +35,8 @@ def _apply_post_grad_passes(graph: Any, inputs: Any, **options: Any) -> Callable
     return run
 
 
-@functools.cache
-def run_passes_without_generating_code() -> None:
-    """Make `compile_fx` stop after its graph passes. This imports Inductor, which is slow."""
-    from torch._inductor import compile_fx, config
+def _stop_after_the_graph_passes(compile_fx: ModuleType) -> None:
+    from torch._inductor import config
 
     @around(compile_fx, "compile_fx")
     def without_code(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +55,6 @@ def set_up_once() -> None:
     from torch._inductor import codecache
     from torch._inductor.fx_passes import joint_graph, post_grad
 
-    run_passes_without_generating_code()
     codecache.CacheBase.get_system()
     codecache.torch_key()
     post_grad.lazy_init()
@@ -68,6 +65,7 @@ def set_up_once() -> None:
 
 
 def install() -> None:
+    when_imported("torch._inductor.compile_fx")(_stop_after_the_graph_passes)
     replace(
         torch._TorchCompileInductorWrapper,
         __call__=lambda self, graph, *args, **kwargs: graph.forward,

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from ..code_paths import denied
-from ..cuda import inductor
 from ..environment import runs_compiler_passes
 from ..errors import NoStandInError
 from ..replacing import IfPresent, around, replace, returning, when_imported
@@ -26,7 +25,6 @@ def _generate_no_code(backends: ModuleType) -> None:
         if not runs_compiler_passes():
             denied("AOTAutograd and the fusion passes")
             return backends.EagerAdaptor()
-        inductor.run_passes_without_generating_code()
         return make(config, **options)
 
     if not runs_compiler_passes():
