@@ -89,7 +89,9 @@ def build_reference(case: Case, given: dict[str, Any]) -> LLM:
         "async_scheduling": False,
     }
     shortcuts = dict.fromkeys(known.intersection(_SHORTCUTS), False)
-    return LLM(**_small_defaults(case, plain) | plain | given | shortcuts)
+    return LLM(
+        **_without_automatic_values(_small_defaults(case, plain) | plain | given | shortcuts)
+    )
 
 
 def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, Any]:
@@ -126,11 +128,14 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
     arguments |= defaults | _speculative_arguments(job, model, folder) | copy.deepcopy(given)
-    if arguments.get("block_size") == AUTO:
-        del arguments["block_size"]
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
-    return arguments
+    return _without_automatic_values(arguments)
+
+
+def _without_automatic_values(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the engine arguments, without `block_size` if vLLM is to choose it."""
+    return {key: value for key, value in arguments.items() if (key, value) != ("block_size", AUTO)}
 
 
 def default_keys(case: Case) -> list[str]:

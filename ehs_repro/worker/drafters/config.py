@@ -6,7 +6,7 @@ from typing import Any
 from ...cases import Drafts
 from ...cases.drafters import RECIPES, named_ids, rewrite_ids
 from ..models.architectures import scaling_down
-from ..models.architectures.families import merged
+from ..models.architectures.families import SIZES, merged
 from ..models.architectures.model_spec import ModelSpec, model_spec_for
 from ..models.architectures.scaling_down import Fields
 
@@ -25,7 +25,7 @@ _DEFAULT_BODY = {
     "intermediate_size": 128,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 32,
+    "head_dim": SIZES.limits()["head_dim"],
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
     "max_position_embeddings": 32768,

@@ -83,11 +83,8 @@ def family_of(architecture: str) -> Family:
 
     Every matching entry of families.yaml is merged, and later entries win.
     """
-    tables = [_FAMILIES]
-    if has_kernel_libraries():
-        files = sorted(Path(__file__).with_name("pending").glob("*.yaml"))
-        tables += [yaml.safe_load(file.read_bytes()) or {} for file in files]
-    items = [item for table in tables for item in table.items()]
-    entries = (entry for pattern, entry in items if re.match(pattern, architecture))
+    entries = (entry for pattern, entry in _FAMILIES.items() if re.match(pattern, architecture))
     nothing: dict[str, Any] = {}
-    return Family(**functools.reduce(merged, entries, nothing))
+    fields = functools.reduce(merged, entries, nothing)
+    with_libraries = fields.pop("kernel_libraries", {})
+    return Family(**merged(fields, with_libraries if has_kernel_libraries() else {}))

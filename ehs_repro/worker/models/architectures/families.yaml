@@ -25,6 +25,7 @@
 #   token_text          The text of the special tokens that vLLM or Transformers looks up by text.
 #   image               The special tokens that mark an image in a prompt. Without this key, the
 #                       harness does not support images for the model.
+#   kernel_libraries    More of these keys, which apply only on an H100 and a B200.
 #   not_exercised       The code paths of the real model that the other keys switch off. Every result
 #                       of the architecture lists them.
 #
@@ -44,15 +45,19 @@ Deepseek|GlmMoeDsa|Glm4MoeLite|AXK1|Youtu|Kimi:
   # Prefill uses FlashAttention, which rejects float32, and real checkpoints are in bfloat16.
   dtype: bfloat16
   scaled_down: {text: {head_dim: 64}}
+DeepseekV[23]For|Glm4MoeLite|AXK1|Youtu|KimiK25|MistralLarge3:
+  # With blocks of 16 tokens, a B200 would fall back from FlashInfer's MLA to Triton's.
+  kernel_libraries: {engine: {block_size: auto}}
 DeepseekV32|GlmMoeDsa|DeepseekV4|Glm5Next:
   dtype: bfloat16
-  engine: {block_size: 64}
+  engine: {block_size: auto}
 DeepseekV4:
   checkpoint: {text: {scoring_func: sqrtsoftplus, topk_method: noaux_tc}}
   scaled_down: {text: {head_dim: 512}}
   renamed:
     {'^model\.': '', embed_tokens: embed, 'hc_head\.hc_': hc_head_, 'attn\.norm': attn.kv_norm}
-  engine: {block_size: 256, kv_cache_dtype: fp8, kernel_config: {enable_jit_warmup: false}}
+  # This is vLLM's default for the model. Naming it selects the tolerance of an fp8 cache.
+  engine: {kv_cache_dtype: fp8}
 KimiK25:
   transformers_class: Kimi_K25ForConditionalGeneration
   checkpoint: {tie_word_embeddings: false}
@@ -68,7 +73,6 @@ KimiLinear:
   scaled_down: {linear_num_heads: 2, linear_attn_config: {num_heads: 2}}
   renamed: {'block_sparse_moe\.(gate|up|down)_proj': 'mlp.\1_proj'}
 Glm5Next:
-  engine: {kernel_config: {enable_jit_warmup: false}}
   checkpoint: {text: {mhc: true, indexer_rope_interleave: true, mla_use_nope: true, topk_method: noaux_tc, scoring_func: sigmoid}}
 LightOnOCR:
   transformers_class: LightOnOcrForConditionalGeneration
@@ -109,6 +113,15 @@ Qwen3VL|Qwen3_5.*Conditional:
 Gemma4:
   # This model does not scale its attention scores, so large queries would amplify rounding error.
   centred: {q_norm: 0.2}
+  kernel_libraries:
+    # Its two kinds of layer must differ in head size, or an H100 would not use FlashAttention 4.
+    scaled_down: {text: {head_dim: 128}}
+    # The vision tower normalizes its attention's output. If the patches averaged to nearly zero,
+    # that would amplify the error of rounding the pixels to bfloat16.
+    centred: {position_embedding_table: 0.25}
+Llama4:
+  # vLLM routes each token to exactly one expert, and in bfloat16 rounding could change which one.
+  kernel_libraries: {scaled_down: {text: {num_local_experts: 1}}}
 Gemma4ForConditional|Gemma4Unified:
   checkpoint: {vision_config: {}}
 Gemma4ForConditional:
@@ -124,6 +137,7 @@ MuseGlimmer:
   scaled_down: {out_hidden_size: 512}
   # This repeats out_hidden_size, for the releases in which vLLM has its own config class.
   saved: {vision_config: {output_dim: 512}}
+  kernel_libraries: {scaled_down: {out_hidden_size: 1024}, saved: {vision_config: {output_dim: 1024}}}
 Aria|GraniteDocling|OmniASR|VibeVoice:
   processor: {}
 VibeVoice:
@@ -171,9 +185,8 @@ DeepseekV41:
        kv_source_layer_ids: [1, 2], index_source_layer_ids: [1, 2], index_n_heads: 32,
        index_head_dim: 128, index_topk: 512, hc_mult: 4, hc_sinkhorn_iters: 20, hc_eps: 1.0e-6}
   scaled_down: {text: {engram_layer_ids: [], candidate_source_layer_id: -1, index_n_heads: 32}}
-  # On an H100, vLLM's default backend is written in the CuTe DSL, which cannot run here.
-  engine:
-    {block_size: 64, language_model_only: true, attention_backend: FLASHMLA_SPARSE_DSV41}
+  engine: {language_model_only: true}
+  not_exercised: [the Engram layers, the indexer's choice among candidate blocks]
 KimiK3:
   checkpoint:
     model_type: kimi_k3
@@ -190,6 +203,8 @@ KimiK3:
          {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 96,
           short_conv_kernel_size: 4, use_full_rank_gate: true, gate_lower_bound: -5.0}}
   scaled_down: {text: {attn_res_block_size: 2, linear_attn_config: {num_heads: 2}}}
+  # FlashKDA needs heads of 128.
+  kernel_libraries: {scaled_down: {text: {linear_attn_config: {head_dim: 128}}}}
 MistralLarge3:
   # This model's checkpoints use Mistral's own weight names.
   own_parameters: true
@@ -213,19 +228,22 @@ MistralLarge4:
      nope_layer_flags: [false, false, false, true], indexer_ssmax_scaling: false,
      indexer_nope_layer_flags: [false, false, false, true], ssmax_scaling: true,
      softmax_tanh_gating: 30.0, lerope: true}
-  engine: {block_size: 64}
+  engine: {block_size: auto}
 MiniMaxM3:
   dtype: bfloat16
   checkpoint: {text: {num_hidden_layers: 4, mlp_layer_types: [dense, sparse, sparse, sparse],
                       layer_types: [full_attention, minimax_m3_sparse, minimax_m3_sparse, minimax_m3_sparse]}}
   scaled_down: {text: {head_dim: 128, rotary_dim: 64, index_n_heads: 2, intermediate_size: 64}}
   engine: {block_size: 128}
+  # vLLM gives the shared expert this size too, so it has to equal shared_intermediate_size.
+  kernel_libraries: {scaled_down: {text: {intermediate_size: 256}}}
 MuseSpark:
   dtype: bfloat16
   # The model's own qk_scale_factor would amplify rounding error.
   scaled_down: {out_hidden_size: 512, text: {qk_scale_factor: 1.0}}
   saved: {text: {num_shared_experts: 0}}
   not_exercised: [the shared experts]
+  kernel_libraries: {scaled_down: {out_hidden_size: 1024}}
 Qwen4Exp:
   dtype: bfloat16
   checkpoint:

@@ -180,6 +180,7 @@ def choose_every_expert(text: Fields) -> None:
     In half precision, rounding could otherwise flip a close choice between two experts.
     """
     count = SIZES.limits()["num_experts"]
+    count = min(count, text.get("num_local_experts") or count)
     for name in SIZES.experts_chosen:
         if text.get(name):
             text[name] = [count] * len(text[name]) if isinstance(text[name], list) else count
