@@ -7,8 +7,6 @@ from flashinfer import norm
 from kernel_fixtures import ROUNDING, int32s, noise, on_the_device, run  # noqa: F401
 from torch.nn import functional
 from vllm import _custom_ops as ops
-from vllm.models.inkling2.nvidia.ops import trtllm_bmm
-from vllm.models.inkling2.nvidia.ops.block_scales import shuffle_rows, swizzle_block_scales
 from vllm.utils import import_utils
 from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample, flashinfer_sampler_supported
 
@@ -122,22 +120,6 @@ def test_block_sparse_attention_sees_only_the_best_pages_and_the_last(run):
     close(run(attend, q)[:, 0], (seen * 0.25).softmax(-1) @ keys)
     close(scores[:, 0], page_scores)
     close(decoded, scores)
-
-
-def test_inkling2_matmul_reads_vllms_shuffled_weights(run):
-    weight, act = (noise(*shape).to(torch.float8_e4m3fn) for shape in ((2, 128, 128), (16, 128)))
-    exponents = torch.randint(125, 129, (2, 128, 4), dtype=torch.uint8)
-    act_exponents = torch.randint(125, 129, (16, 4), dtype=torch.uint8)
-    plan = trtllm_bmm.expert_plan(2, 1, 2, False, ((128, 128),) * 2)
-    weights = (shuffle_rows(weight), swizzle_block_scales(shuffle_rows(exponents)), torch.ones(2))
-    tiles = int32s(1, 0, 3, 10, 2, 16)
-    out = run(lambda: trtllm_bmm.bmm(act, act_exponents, None, *weights, tiles, plan, 0), act)
-
-    def values(codes, exponents):
-        return codes.float() * (exponents.float() - 127).exp2().repeat_interleave(32, -1)
-
-    for rows, expert in ((slice(3), 1), (slice(8, 10), 0)):
-        close(out[rows], values(act, act_exponents)[rows] @ values(weight, exponents)[expert].T)
 
 
 def test_asking_for_a_hidden_package_records_the_file_that_asked():

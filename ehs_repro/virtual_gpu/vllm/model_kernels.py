@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..cuda.launches import as_kernel
 from ..environment import gpu_model, has_kernel_libraries
-from ..kernels import block_sparse, tiled_experts
+from ..kernels import block_sparse
 from ..replacing import IfPresent, replace, returning, when_imported
-from ..stubs import make_stub, provide_module
+from ..stubs import provide_module
 from .packages import denying
 
 _FMHA = "vllm.third_party.fmha_sm100"
@@ -23,27 +23,14 @@ def _beam_output_gate(
     torch.mul(attn_output, factors.view(attn_output.shape), out=output)
 
 
-def _replace_inkling2_matmul(module: ModuleType) -> None:
-    def configs(nvfp4: bool, tile_n: int) -> dict[str, tuple[int, int]]:
-        """Return the kernels that vLLM looks for, with TRTLLM-GEN's code for their scale layout."""
-        return dict.fromkeys(module._KERNELS[nvfp4, tile_n], (0, 3 if tile_n >= 128 else 1))
+def _use_inkling2_hopper_kernels(ops: ModuleType) -> None:
+    """Make Inkling2 run its H100 kernels on a B200.
 
-    binding = make_stub(
-        "inkling2_trtllm_bmm",
-        bmm_run=as_kernel(tiled_experts.bmm_run),
-        bmm_workspace_size=returning(0),
-    )
-    replace(module, _module=returning((binding, None)), configs=configs)
-
-
-def _round_to_fp4_in_software(module: ModuleType) -> None:
-    """Use vLLM's Triton code for a PTX instruction that converts to FP4. Both round alike."""
-    replace(module, _HW_E2M1=IfPresent(module.tl.constexpr(False)))
-
-
-def _use_hopper_attention(module: ModuleType) -> None:
-    check = denying("Inkling2's FlashAttention 4 and Gluon attention kernels")
-    replace(module, use_sm100_kernels=IfPresent(check))
+    The B200's experts round their inputs to FP4. A rounding difference between two correct runs
+    can then change a hidden state by more than the tolerance.
+    """
+    check = denying("Inkling2's B200 kernels for attention, experts and small matmuls")
+    replace(ops, use_sm100_kernels=IfPresent(check))
 
 
 def _disable_flashinfer_msa(module: ModuleType) -> None:
@@ -64,14 +51,11 @@ def _install_blackwell_kernels() -> None:
         build_k2q_csr=as_kernel(block_sparse.build_k2q_csr),
         sparse_atten_func=as_kernel(block_sparse.sparse_atten_func),
     )
-    when_imported(f"{_INKLING2}.ops.trtllm_bmm", optional=True)(_replace_inkling2_matmul)
-    when_imported(f"{_INKLING2}.ops.nvfp4", optional=True)(_round_to_fp4_in_software)
+    when_imported(f"{_INKLING2}.ops", optional=True)(_use_inkling2_hopper_kernels)
     # This Triton function only prefetches weights into the L2 cache, with inline PTX.
     when_imported(f"{_INKLING2}.ops.linear", optional=True)(
         lambda module: replace(module, _prefetch_k_group_tile=IfPresent(returning(None)))
     )
-    for name in ("attention", "ops.attention", "vision"):
-        when_imported(f"{_INKLING2}.{name}", optional=True)(_use_hopper_attention)
 
 
 def install() -> None:
