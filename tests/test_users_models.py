@@ -1,9 +1,14 @@
 """Features of users' models: quantized weights, sliding windows, vLLM as reference, GPU models."""
 
+import itertools
 import json
 
 import pytest
 import transformers
+
+from ehs_repro.cases import Case
+from ehs_repro.virtual_gpu import GPU_MODEL_VARIABLE
+from ehs_repro.worker.references.assembling import build_in_process
 
 from .helpers import assert_refused
 
@@ -21,6 +26,57 @@ FORMATS = {
     },
     "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
 }
+FP4 = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
+FP4_GROUPS = {"group_0": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4}}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*.mlp.gate"]}
+# NVIDIA's checkpoints of Gemma 4 and Kimi K2.5 quantize the MLPs, the experts and the KV cache.
+ONLY_MLPS = MODELOPT | {
+    "ignore": ["*lm_head", "*.self_attn*"],
+    "kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False},
+}
+KIMI_TEXT = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+NVFP4_MODELS = {
+    "gemma": ("Gemma4ForConditionalGeneration", "gemma4", ONLY_MLPS, {"vision_config": {}}),
+    "kimi": (
+        "KimiK25ForConditionalGeneration",
+        "kimi_k25",
+        ONLY_MLPS,
+        {"tie_word_embeddings": False, "text_config": KIMI_TEXT | {"first_k_dense_replace": 1}},
+    ),
+    "all-layers": ("Qwen3MoeForCausalLM", "qwen3_moe", MODELOPT, {}),
+    "weight-only": ("Qwen3ForCausalLM", "qwen3", MODELOPT | {"quant_algo": "W4A16_NVFP4"}, {}),
+    "compressed-tensors": (
+        "Qwen3ForCausalLM",
+        "qwen3",
+        FORMATS["w4a16"] | {"format": "nvfp4-pack-quantized", "config_groups": FP4_GROUPS},
+        {},
+    ),
+}
+QUICK_NVFP4_RUNS = [("gemma", "b200"), ("kimi", "b200"), ("kimi", "h100")]
+SHIFTED_BLOCK_SCALES = """
+import torch
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from ehs_repro.worker.planting import around
+
+@around(DefaultModelLoader, "get_all_weights")
+def shift_scales(original, *args, **kwargs):
+    for name, weight in original(*args, **kwargs):
+        if "layers.1." in name and name.endswith(".weight_scale"):
+            weight = weight.view(torch.uint8).roll(1, 0).view(weight.dtype)
+        yield name, weight
+"""
+SHARED_GLOBAL_SCALE = """
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from ehs_repro.worker.planting import around
+
+@around(DefaultModelLoader, "get_all_weights")
+def reuse_first_scale(original, *args, **kwargs):
+    first = {}
+    for name, weight in original(*args, **kwargs):
+        if ".experts." in name and name.endswith("down_proj.weight_scale_2"):
+            weight = first.setdefault(name.partition(".experts.")[0], weight)
+        yield name, weight
+"""
 WRONG_SCALES = """
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from ehs_repro.worker.planting import around
@@ -63,6 +119,49 @@ def test_quantized_weights_pass_and_a_fault_in_their_loading_is_caught(
         result.reason
     )
     assert newest.run(case, write("fault.py", WRONG_SCALES)).verdict == "fail"
+
+
+def in_nvfp4(write, name, gpu_model):
+    architecture, model_type, quantization, fields = NVFP4_MODELS[name]
+    config = {"architectures": [architecture], "model_type": model_type} | fields
+    write("model/config.json", json.dumps(config | {"quantization_config": quantization}))
+    text = f'model = "model"\nneeds = ["quantized-layers"]\ncard = "{gpu_model}"\n{SHORT}'
+    return write("case.toml", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu_model"),
+    [
+        pytest.param(*each, marks=() if each in QUICK_NVFP4_RUNS else pytest.mark.sweep)
+        for each in itertools.product(NVFP4_MODELS, ["l40s", "h100", "b200"])
+    ],
+)
+def test_nvfp4_passes_and_misplaced_block_scales_are_caught(newest, write, name, gpu_model):
+    case = in_nvfp4(write, name, gpu_model)
+    result = newest.run(case)
+    assert (result.verdict, result.quantization) == ("pass", "nvfp4"), result.reason
+    assert result.relative_diff < 0.7 * result.tolerance
+    assert any("Humming" in each for each in result.not_exercised) == (gpu_model == "h100")
+    faulty = newest.run(case, write("fault.py", SHIFTED_BLOCK_SCALES))
+    assert (faulty.verdict, faulty.relative_diff > 1.5 * faulty.tolerance) == ("fail", True)
+
+
+@pytest.mark.parametrize("gpu_model", [pytest.param("h100", marks=pytest.mark.sweep), "b200"])
+def test_another_experts_global_scale_is_caught(newest, write, gpu_model):
+    case = in_nvfp4(write, "kimi", gpu_model)
+    result = newest.run(case, write("fault.py", SHARED_GLOBAL_SCALE))
+    assert (result.verdict, result.relative_diff > 1.5 * result.tolerance) == ("fail", True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["gemma", "kimi", "all-layers"])
+def test_capture_bugs_exceed_the_tolerance_for_fp4_activations(name, write, tmp_path, monkeypatch):
+    monkeypatch.setenv(GPU_MODEL_VARIABLE, "b200")
+    in_nvfp4(write, name, "b200")
+    case = Case(model=str(tmp_path / "model/config.json"), requests=[{"prompt_len": 7}])
+    model = build_in_process(case)
+    model.tolerance *= 2
+    model.require_distinct_states()
 
 
 def test_sliding_window_fault_is_caught_only_with_a_prompt_longer_than_the_window(

@@ -13,7 +13,9 @@ from ...errors import CannotBuildError
 from ..base import Model
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
-_FP8_TOLERANCE, _FP4_TOLERANCE = 0.2, 0.25
+_FP8_TOLERANCE = 0.2
+# With FP4 activations, the error is about twice as large if attention is quantized as well as MLPs.
+_FP4_TOLERANCE, _FP4_ATTENTION_TOLERANCE = 0.15, 0.25
 _SAMPLE_TOKENS = [*range(1, 13)]
 
 
@@ -48,7 +50,8 @@ class Architecture(Model):
         self.quantization = spec.quantization and spec.quantization.name
         self.tolerance = _FP8_TOLERANCE if spec.rounds_to_fp8 else _TOLERANCES[self.dtype]
         if spec.quantization and spec.quantization.rounds_to_fp4:
-            self.tolerance = _FP4_TOLERANCE
+            is_everywhere = checkpoint.has_quantized_attention()
+            self.tolerance = _FP4_ATTENTION_TOLERANCE if is_everywhere else _FP4_TOLERANCE
         # Beyond `index_topk` tokens, an fp8 indexer and a float32 indexer may select different
         # keys, and both would be correct.
         if (keys := spec.text.get("index_topk")) and case.max_model_len > keys:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,13 @@ class TransformersCheckpoint(Checkpoint):
         save_file(weights.renamed(saved, spec.family), folder / "model.safetensors")
         own = {k: v for k, v in spec.fields.items() if v != defaults.get(k) or k == "model_type"}
         (folder.parent / MODEL_FILE).write_text(json.dumps([spec.class_name, own]))
+
+    def has_quantized_attention(self) -> bool:
+        """Return True if any quantized weight lies outside the model's MLPs and experts."""
+        scales = [name for name in self._quantized or () if name.endswith(".weight_scale")]
+        return not all(
+            re.search(r"\.((gate|up|gate_up|down)_proj|w[123])\.", name) for name in scales
+        )
 
     def shareable(self) -> dict[str, Any]:
         return {
