@@ -36,7 +36,12 @@ ONLY_MLPS = MODELOPT | {
 }
 KIMI_TEXT = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 NVFP4_MODELS = {
-    "gemma": ("Gemma4ForConditionalGeneration", "gemma4", ONLY_MLPS, {"vision_config": {}}),
+    "gemma": (
+        "Gemma4ForConditionalGeneration",
+        "gemma4",
+        ONLY_MLPS,
+        {"vision_config": {}, "text_config": {"hidden_size_per_layer_input": 0}},
+    ),
     "kimi": (
         "KimiK25ForConditionalGeneration",
         "kimi_k25",

@@ -3,7 +3,7 @@
 import flashinfer
 import pytest
 import torch
-from kernel_fixtures import ROUNDING, noise, on_the_device, run  # noqa: F401
+from kernel_fixtures import ROUNDING, int32s, noise, on_the_device, run  # noqa: F401
 from torch.nn import functional
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fusion.act_nvfp4_quant import _act_nvfp4_quant
@@ -116,3 +116,17 @@ def test_marlin(run, dtype):
     x, repacked = noise(3, 128).to(dtype), [getattr(layer, name) for name in tensors]
     result = run(lambda: marlin_utils_fp4.apply_fp4_marlin_linear(x, *repacked, None, 128, 128), x)
     torch.testing.assert_close(result.float(), x.float() @ expected.T, **ROUNDING)
+
+
+def test_flash_mla_over_the_fp8_cache_of_an_nvfp4_checkpoint(run):
+    q, cache = noise(2, 1, 4, 576).to(FP8), noise(3, 64, 1, 576).to(FP8)
+    lengths, table, scales = int32s(70, 0), int32s([2, 0], [0, 0]), (scalar(0.5), scalar(2))
+    extension = torch.ops._flashmla_extension_C
+    schedule = extension.get_mla_decoding_metadata_dense_fp8(lengths, 4, 1)
+    operands = (q, cache, 512, lengths, table, 0.04, True, *schedule, *scales)
+    out, lse = run(lambda: extension.fwd_kvcache_mla_fp8(*operands), lengths, table)
+    keys = cache.float()[[2, 0]].flatten(0, 2)[:70] * 2
+    scores = q[0, 0].float() * 0.5 @ keys.T * 0.04
+    torch.testing.assert_close(out[0, 0].float(), scores.softmax(-1) @ keys[:, :512], **ROUNDING)
+    torch.testing.assert_close(lse[0, :, 0], scores.logsumexp(-1), **ROUNDING)
+    assert not out[1].any()
