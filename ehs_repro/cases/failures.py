@@ -47,6 +47,8 @@ class Symptom(Table):
     models: list[str] = []
     drafters: list[str] = []
     """The names of vLLM's drafter classes, one of which the run must have used."""
+    backend: str | None = None
+    """A name that the result's `backends` list must hold, such as the class of an MoE kernel."""
     message: str = ""
     """A substring of the finding's message. Prefer other keys, because messages get reworded."""
 
@@ -103,6 +105,8 @@ class BugRecord(Table):
     drafters: list[str] = []
     """The drafters that have the bug. `ehs-repro models --drafters` is expected to find it in each.
     """
+    needs_no_extraction: bool = False
+    """Whether the bug breaks the model itself, so that it shows in a run without extraction too."""
     avoid: list[str] = []
     """Flags of `vllm serve` that avoid the bug."""
     fix: str | None = None

@@ -6,11 +6,13 @@ rather than as a failure of vLLM.
 """
 
 from ..cases import Case, Drafts, Request
+from ..catalog import records
 from ..formats.protocol import Job, new_result
 from ..outcomes import CAUSES
 from ..results import Result
 from ..runner.jobs import run_job
 from ..runner.workers import Workers
+from .naming import name_findings
 
 _SIMPLEST_ENGINE = {
     "enforce_eager": True,
@@ -92,12 +94,16 @@ def _run_control(
 ) -> Result | None:
     """Run `control`, a version of the job's case without extraction or a drafter.
 
-    Return None if it passes, and otherwise a result to replace the job's failure. If vLLM itself
-    failed, the reason starts with `what`, such as "The scaled-down model fails".
+    Return None if it passes, or fails only through a known bug that needs no extraction. Otherwise
+    return a result to replace the job's failure. If vLLM itself failed, the reason starts with
+    `what`, such as "The scaled-down model fails".
     """
     plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
-    result = run_job(workers, plain, timeout).result
-    if result.passed:
+    result = name_findings(workers, run_job(workers, plain, timeout).result)
+    is_explained = result.failed and all(
+        each.bug and records.bug(each.bug).needs_no_extraction for each in result.findings
+    )
+    if result.passed or is_explained:
         return None
     seen = result.model_dump(include=_COPIED_FIELDS)
     if not CAUSES[result.cause].is_from_vllm:

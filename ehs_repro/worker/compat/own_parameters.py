@@ -27,6 +27,9 @@ from ..process import inheritance
 _GAINS = {r"o_proj|wo_b|out_proj": 0.5, r"down_proj|w2_weight|\.w2\.": 2.0}
 # In a drafter, scale attention's output up, so that one wrong KV-cache entry is easy to detect.
 _DRAFTER_GAINS = {r"o_proj|wo_b|out_proj": 2.0}
+# These weight loaders must run even on one rank. KDA's also fill the buffers of its fused decode
+# kernels.
+_LOADERS_THAT_DO_MORE = r"^_make_decode_"
 _EXPERTS = 4
 _SIZES = ":sizes"
 
@@ -77,7 +80,8 @@ def _sizes_of_shards(model: Any) -> dict[str, Tensor]:
 def _load(name: str, parameter: Any, unsharded: dict[str, Tensor]) -> None:
     """Load this rank's shard of a parameter from the unsharded weights."""
     whole, sizes = unsharded[name], unsharded.get(name + _SIZES)
-    if parameter.shape == whole.shape:
+    loader = getattr(getattr(parameter, "weight_loader", None), "__qualname__", "")
+    if parameter.shape == whole.shape and not re.search(_LOADERS_THAT_DO_MORE, loader):
         parameter.data.copy_(whole)
         return
     takes = inspect.signature(parameter.weight_loader).parameters
