@@ -9,6 +9,7 @@ import transformers
 from ehs_repro.cases import Case
 from ehs_repro.installations import NEWEST_TESTED
 from ehs_repro.session.expectations import judged_architectures
+from ehs_repro.virtual_gpu import GPU_MODEL_VARIABLE
 from ehs_repro.worker.models.architectures.model_spec import model_spec_for
 from ehs_repro.worker.references.factory import model_for
 
@@ -31,11 +32,15 @@ JUDGED = [
 ]
 
 
+@pytest.mark.parametrize("card", ["l40s", "h100"])  # A B200 has the sizes of an H100.
 @pytest.mark.parametrize(
     ("name", "cache"), [(name, "auto") for name in JUDGED] + [(name, "fp8") for name in FAMILIES]
 )
 @pytest.mark.sweep
-def test_tolerance_allows_rounding_but_not_wrong_layer_lost_residual_or_shifted_row(name, cache):
+def test_tolerance_allows_rounding_but_not_wrong_layer_lost_residual_or_shifted_row(
+    monkeypatch, name, cache, card
+):
+    monkeypatch.setenv(GPU_MODEL_VARIABLE, card)
     case = Case(model=name, engine={"kv_cache_dtype": cache}, requests=[{"prompt_len": 12}])
     model = model_for(case)
     (prompt,) = model.prompts(case.requests, 0)

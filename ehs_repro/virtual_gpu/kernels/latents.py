@@ -66,7 +66,8 @@ def _gather_and_maybe_dequant_cache(
 
 @kernel("_C_cache_ops::concat_mla_q")
 def _concat_mla_q(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
-    out.copy_(torch.cat([plain, rotary], dim=-1))
+    """Join the two parts of each query. The heads that sparse FlashMLA pads are not written."""
+    out[: len(plain), : plain.shape[1]] = torch.cat([plain, rotary], dim=-1)
 
 
 @kernel("_C::fused_kimi_k3_mla_kv_concat")

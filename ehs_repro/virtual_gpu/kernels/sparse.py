@@ -16,7 +16,6 @@ from .attention import Scoring, attend
 from .cache import store, to_fp8
 from .fp8 import from_ue8m0
 from .indexer import values_and_scales
-from .latents import _concat_mla_q
 from .norms import normalised
 from .registry import binding, kernel
 from .rotary import rotate
@@ -125,12 +124,6 @@ def _rotate_and_insert_keys(
         raise NoStandInError.naming("DeepSeek V4's fused cache write with non-default options")
     no_queries = key.new_empty((len(key), 0, key.shape[1]))
     _insert(no_queries, no_queries, key, cache, slots, positions, angles, None, size, is_mxfp8)
-
-
-@kernel("_C_cache_ops::concat_mla_q")
-def _concat_padded_queries(plain: Tensor, rotary: Tensor, out: Tensor) -> None:
-    """Join the two parts of each query. The heads that sparse FlashMLA pads are not written."""
-    _concat_mla_q(plain, rotary, out[: len(plain), : plain.shape[1]])
 
 
 def _selected_indices(indices: Tensor, counts: Tensor | None, row: int, key_count: int) -> Tensor:

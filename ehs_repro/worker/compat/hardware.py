@@ -4,8 +4,7 @@ import torch
 
 from ... import virtual_gpu
 from ...cases import Case, needs_an_h100
-from ..process import inheritance
-from . import releases, v0_engine
+from . import v0_engine
 from .releases import UnsupportedError
 
 
@@ -23,8 +22,8 @@ def gpu_model() -> str:
 def require_for(case: Case) -> None:
     """Raise UnsupportedError, which skips the case, if the available GPUs cannot run it.
 
-    That happens if the case needs more GPUs than there are, needs a newer GPU model, or
-    checks for races on a real GPU.
+    That happens if the case needs more GPUs than there are, needs a newer GPU model, or checks
+    for races on a real GPU.
     """
     if case.races and not virtual_gpu.is_active():
         raise UnsupportedError(
@@ -34,19 +33,6 @@ def require_for(case: Case) -> None:
         raise UnsupportedError(f"the case needs {case.ranks} GPUs, but this machine has {gpus}")
     if case.card in ("h100", "b200"):
         _require_at_least(case.card, "the case")
-
-
-def share_cache_layout() -> None:
-    """Detect the hidden-state cache's layout here, and give the answer to spawned processes.
-
-    Detection runs a kernel. In a spawned rank, it would initialize CUDA on the first GPU before
-    vLLM has chosen the rank's own.
-    """
-    inheritance.repeat_when_spawned(_assume_cache_layout, releases._layers_come_before_slots())
-
-
-def _assume_cache_layout(layers_come_first: bool) -> None:
-    virtual_gpu.replace(releases, _layers_come_before_slots=lambda: layers_come_first)
 
 
 def require_for_architecture(name: str) -> None:

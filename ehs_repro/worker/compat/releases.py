@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import sys
 from typing import Any
 
 import torch
 
 from ...cases import Case
-from ...virtual_gpu import module_exists
+from ...virtual_gpu import module_exists, replace
 from ..errors import UnsupportedError
 from ..models.base import Model
+from ..process import inheritance
 from . import storage
 from .registry import EXTRACTION_DRAFTER
 
@@ -92,7 +94,13 @@ def learn_cache_layout() -> None:
     Call this before applying patches, because it uses vLLM's cache write, which a patch may
     replace.
     """
-    _layers_come_before_slots()
+    # A spawned rank gets the answer, because running a kernel there would initialize CUDA on the
+    # first GPU before vLLM has chosen the rank's own.
+    inheritance.repeat_when_spawned(_assume_cache_layout, _layers_come_before_slots())
+
+
+def _assume_cache_layout(layers_come_first: bool) -> None:
+    replace(sys.modules[__name__], _layers_come_before_slots=lambda: layers_come_first)
 
 
 def by_slot(cache: torch.Tensor) -> torch.Tensor:

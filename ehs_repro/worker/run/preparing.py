@@ -17,7 +17,7 @@ from ...system import redaction, shared_memory
 from ...system.variable_names import SCRATCH_VARIABLE
 from ...virtual_gpu import Role, declare_role
 from .. import observers
-from ..compat import engine, hardware, hooks, own_parameters, registry, v0_engine
+from ..compat import engine, hardware, hooks, own_parameters, registry, releases, v0_engine
 from ..compat.preload import import_vllm
 from ..models.base import Model
 from ..patching.applying import apply_patches
@@ -77,7 +77,7 @@ def adapt_vllm(job: Job) -> None:
     If the case sets `used_cache`, also arrange to shuffle the scheduler's free KV-cache blocks.
     """
     if job.case.extracts:
-        hardware.share_cache_layout()
+        releases.learn_cache_layout()
     inheritance.set_up(_change_vllm, job)
 
 
