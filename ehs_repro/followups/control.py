@@ -19,7 +19,7 @@ _SIMPLEST_ENGINE = {
     "enable_prefix_caching": False,
     "async_scheduling": False,
 }
-_MODEL_SETTINGS = ("model_impl", "hf_overrides", "quantization")
+_MODEL_SETTINGS = ("model_impl", "hf_overrides", "quantization", "block_size")
 _COPIED_FIELDS = {"log", "device", "missing", "model", "card", "reference", "quantization"}
 
 

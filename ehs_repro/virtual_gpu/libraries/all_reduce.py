@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..cuda.collectives import all_reduced
 from ..cuda.launches import launch_on_host
-from ..errors import NoStandInError
+from ..errors import CudaError, NoStandInError
 from ..kernels import fp4
 from ..kernels.cache import to_fp8
 from ..kernels.norms import normalised
@@ -133,6 +133,8 @@ def allreduce_fusion(
         output = torch.empty_like(input) if output is None else output
         launch_on_host(all_reduce, output, input)
         return output
+    if residual_in is None or rms_gamma is None:
+        raise CudaError("FlashInfer's fused all-reduce and norm needs residual_in and rms_gamma")
     if pattern == Pattern.kARResidualRMSNorm:
         norm_out, quant_out = torch.empty_like(input) if norm_out is None else norm_out, None
     elif quant_out is None:

@@ -15,11 +15,11 @@ at_most:
   64:
     [moe_intermediate_size, shared_expert_intermediate_size, shared_intermediate_size,
      moe_shared_expert_intermediate_size, expert_intermediate_size, moe_latent_size,
-     global_head_dim, num_position_embeddings, position_embedding_size]
+     attention_chunk_size, global_head_dim, num_position_embeddings, position_embedding_size]
   32:
     [head_dim, attention_head_dim, swa_head_dim, swa_v_head_dim, q_lora_rank,
      linear_head_dim, linear_key_head_dim, linear_value_head_dim, mamba_head_dim,
-     attention_chunk_size, o_lora_rank, hc_lowrank]
+     o_lora_rank, hc_lowrank]
   16:
     [ssm_state_size, chunk_size, rotary_dim,
      hidden_size_per_layer_input]
