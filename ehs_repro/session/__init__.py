@@ -164,7 +164,7 @@ class Session:
             job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
         release = workers.installation.version
-        gpu_model = self.options.card and self.options.card.value
+        gpu_model = self.options.card.value if self.options.card else None
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []

@@ -9,7 +9,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .build_products import is_build_product
-from .code_paths import code_paths
 from .diagnosis import is_virtual_gpu_error, missing_implementation, missing_name
 from .environment import (
     GPU_MODEL_VARIABLE,
@@ -29,6 +28,7 @@ from .errors import (
 from .fast_paths import FAST_PATHS_VARIABLE, uses_fast_path
 from .installing import install, install_on_import, is_active
 from .origins import Origin, Role, declare_role, only_relays, origin_of, package_root, roles_of
+from .paths_taken import code_paths
 from .replacing import around, is_wrapper_call, module_exists, replace, returning, when_imported
 
 if TYPE_CHECKING:

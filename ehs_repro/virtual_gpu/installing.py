@@ -2,10 +2,15 @@
 
 import functools
 import gc
+import importlib.abc
+import importlib.util
 import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
 
 from . import build_products, imports
-from .environment import ACTIVE_VARIABLE
+from .environment import ACTIVE_VARIABLE, has_kernel_libraries
 from .fast_paths import uses_fast_path
 from .replacing import when_imported
 
@@ -42,6 +47,19 @@ def _install() -> None:
     triton.install()
 
 
+class _InstallBeforeFlashInfer(importlib.abc.MetaPathFinder):
+    """An import hook for a script that imports FlashInfer before torch.
+
+    The real package would otherwise start to load, before the virtual GPU can provide its own.
+    """
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "flashinfer" or "torch" in sys.modules:
+            return None
+        install()
+        return importlib.util.find_spec(name)
+
+
 def install_on_import() -> None:
     """Install the virtual GPU when torch is imported, and not now.
 
@@ -53,6 +71,8 @@ def install_on_import() -> None:
         # of 700 new objects, the garbage collector would scan them many times over.
         gc.set_threshold(100_000)
     build_products.install()
+    if has_kernel_libraries():
+        sys.meta_path.insert(0, _InstallBeforeFlashInfer())
     when_imported("torch", optional=True)(lambda torch: _install())
 
 

@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -68,6 +70,11 @@ def test_an_unimplemented_name_exists_but_cannot_be_used():
     with pytest.raises(NoStandInError, match=r"flashinfer\.no_such_module\.no_such_kernel"):
         no_such_kernel()
     assert "flashinfer.no_such_module.no_such_kernel" not in code_paths.library_kernels
+
+
+def test_importing_flashinfer_before_torch_does_not_load_the_real_package():
+    code = "import flashinfer; print(flashinfer.__spec__.origin)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1] == "None"
 
 
 def real_signatures():

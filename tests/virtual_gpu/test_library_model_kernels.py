@@ -10,8 +10,8 @@ from vllm import _custom_ops as ops
 from vllm.utils import import_utils
 from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample, flashinfer_sampler_supported
 
-from ehs_repro.virtual_gpu.code_paths import code_paths
 from ehs_repro.virtual_gpu.kernels import block_sparse
+from ehs_repro.virtual_gpu.paths_taken import code_paths
 
 
 def close(actual, expected):

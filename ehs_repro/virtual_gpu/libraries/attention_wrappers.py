@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..code_paths import code_paths
 from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
 from ..kernels.attention import Scoring
+from ..paths_taken import code_paths
 from .attention_batches import (
     Sequence,
     attend_batch,

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..code_paths import code_paths
 from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
 from ..kernels.attention import Scoring, attend, paged_rows
+from ..paths_taken import code_paths
 from ..replacing import returning
 from .registry import provides
 

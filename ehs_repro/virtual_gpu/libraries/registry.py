@@ -14,9 +14,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
-from ..code_paths import code_paths
 from ..cuda.launches import as_kernel
 from ..errors import NoStandInError
+from ..paths_taken import code_paths
 from ..stubs import provided_modules
 
 Value = TypeVar("Value")

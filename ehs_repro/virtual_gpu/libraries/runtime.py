@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..code_paths import denied
 from ..environment import gpu_model
+from ..paths_taken import denied
 from ..stubs import Stub
 from .registry import provides
 

@@ -6,7 +6,7 @@ combine partial results, so the CPU implementations touch neither.
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from .attention_batches import (
 )
 from .registry import library_kernel, provides
 
-KVCache = Tensor | tuple[Tensor, Tensor]
+KVCache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 _COUNTER_BYTES = 4
 
 

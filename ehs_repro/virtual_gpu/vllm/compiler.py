@@ -8,9 +8,9 @@ vLLM's own passes. Otherwise the traced graph runs as it is, which starts severa
 from types import ModuleType
 from typing import Any
 
-from ..code_paths import denied
 from ..environment import runs_compiler_passes
 from ..errors import NoStandInError
+from ..paths_taken import denied
 from ..replacing import IfPresent, around, replace, returning, when_imported
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..code_paths import denied
 from ..cuda.launches import as_kernel
 from ..environment import gpu_model, has_kernel_libraries
 from ..errors import NoStandInError
 from ..kernels import deep_gemm
 from ..kernels.sparse import sparse_decode
 from ..libraries import registry
+from ..paths_taken import denied
 from ..replacing import IfPresent, around, replace, returning, unimplemented, when_imported
 from ..stubs import make_stub, provide_module
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..code_paths import denied
 from ..environment import gpu_model, has_kernel_libraries
 from ..kernels import norms
+from ..paths_taken import denied
 from ..replacing import IfPresent, replace, returning, when_imported
 from ..stubs import provide_module
 from .packages import denying

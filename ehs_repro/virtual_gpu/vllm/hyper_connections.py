@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..code_paths import denied
 from ..cuda.launches import as_kernel, launch_on_host
 from ..cuda.operators import override
 from ..environment import gpu_model
 from ..kernels.mhc import pre_norm
 from ..kernels.norms import normalised
+from ..paths_taken import denied
 from ..replacing import IfPresent, around, replace, unimplemented, when_imported
 from ..stubs import make_stub, provide_module
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..code_paths import denied
 from ..cuda.collectives import all_reduced, merge_stream_clocks
 from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
+from ..paths_taken import denied
 from ..replacing import replace, returning, when_imported
 from ..stubs import Stub
 

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from .. import libraries
-from ..code_paths import denied
 from ..environment import has_kernel_libraries
+from ..paths_taken import denied
 from ..replacing import IfPresent, around, module_exists, replace, returning, when_imported
 from ..stubs import HIDDEN_PACKAGES, provide_module
 

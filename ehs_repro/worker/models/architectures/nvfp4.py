@@ -72,7 +72,8 @@ def encode(
         return _encode_matrix(module, weight, quantization, largest)
     experts, _, projection = module.rpartition(".")
     parts = projection.split("_")[:-1]
-    stored, values = {}, []
+    stored: dict[str, Tensor] = {}
+    values = []
     for number, expert in enumerate(weight):
         for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
             name = f"{experts}.{number}.{part}_proj"
