@@ -203,8 +203,13 @@ KimiK3:
          {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 96,
           short_conv_kernel_size: 4, use_full_rank_gate: true, gate_lower_bound: -5.0}}
   scaled_down: {text: {attn_res_block_size: 2, linear_attn_config: {num_heads: 2}}}
-  # FlashKDA needs heads of 128, and the fused KDA decode kernels need at least 12 of them.
-  kernel_libraries: {scaled_down: {text: {linear_attn_config: {head_dim: 128, num_heads: 12}}}}
+  kernel_libraries:
+    scaled_down:
+      text:
+        # FlashKDA needs heads of 128, and the fused KDA decode kernels need at least 12 of them.
+        linear_attn_config: {head_dim: 128, num_heads: 12}
+        # vLLM would pad a rank's half of each expert to 256, which looks like an unsharded weight.
+        min_moe_intermediate_per_partition: 128
 MistralLarge3:
   # This model's checkpoints use Mistral's own weight names.
   own_parameters: true
