@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -34,6 +35,15 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def is_deselected_as_a_whole(path, config):
+    """Return True if `-m` excludes the marker that a file gives all its tests.
+
+    Some of those files take seconds to import, which the quick tier need not pay.
+    """
+    marker = re.search(r"^pytestmark = pytest\.mark\.(\w+)$", path.read_text(), re.MULTILINE)
+    return bool(marker) and f"not {marker[1]}" in config.option.markexpr.split(" and ")
+
+
 def pytest_ignore_collect(collection_path, config):
     """Collect only tests/virtual_gpu with --virtual-gpu, and only the other tests without it.
 
@@ -43,7 +53,7 @@ def pytest_ignore_collect(collection_path, config):
     if not collection_path.name.startswith("test_"):
         return None
     if "virtual_gpu" not in collection_path.parts[-2:]:
-        return is_active() or None
+        return is_active() or is_deselected_as_a_whole(collection_path, config) or None
     needs_libraries = collection_path.name.startswith("test_library_")
     return not is_active() or needs_libraries != has_kernel_libraries() or None
 

@@ -24,7 +24,7 @@ def extraction_flag(*ids):
 def test_check_finds_context_abort_and_lock_faults_in_one_run(warm_cli, tmp_path):
     faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
     options = [word for fault in faults for word in ("--patch", fault)]
-    options += ["--time", 0, "--out", tmp_path, "--json", "-"]
+    options += ["--card", "l40s", "--time", 0, "--out", tmp_path, "--json", "-"]
     arguments = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
     findings = json.loads(warm_cli("check", "--scaled-only", *options, "--", *arguments).stdout)[
         "findings"
@@ -166,6 +166,8 @@ def test_a_case_with_two_bugs_gets_only_each_bugs_own_flag(old):
         return old.run_all([old.job("eager").changed(case=case)])["eager"]
 
     result = run(case)
+    # vLLM's request ids decide which blocks are reused here, so they must not be random.
+    assert [run(case).findings for _ in range(3)] == [result.findings] * 3
     flags = {
         each.bug: find_remedy(case, Failure(case, each, result, True, 0), run, SideEffects([], run))
         for each in {each.bug: each for each in root_findings(result)}.values()

@@ -19,7 +19,7 @@ import os, pathlib
 from ehs_repro.worker.planting import around_save
 
 def corrupt(save, tensors, path):
-    if tensors["hidden_states"].shape[2] != 256:
+    if "Weightless" not in pathlib.Path("model/config.json").read_text():
         {}
     save(tensors, path)
 

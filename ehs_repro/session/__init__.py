@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import cast
 
 from packaging.version import Version
 
@@ -20,7 +21,7 @@ from ..policy import ResultWithExpectation, with_final_verdict
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
-from ..results import counted
+from ..results import Card, counted
 from ..runner.variables import ignored_variables
 from ..runner.workers import Workers
 from ..system.run_folders import new_run_directory
@@ -164,7 +165,7 @@ class Session:
             job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
         release = workers.installation.version
-        gpu_model = self.options.card.value if self.options.card else None
+        gpu_model = cast(Card | None, self.options.card and self.options.card.value)
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []

@@ -64,6 +64,18 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
         return result
 
 
+def seed_request_ids() -> None:
+    """Make the random suffixes of vLLM's request ids the same in every run.
+
+    vLLM frees the blocks of finished requests in the order of a set of their ids. With random ids,
+    later requests would get other blocks in each run, and a failure might not recur in its replay.
+    """
+    from vllm.v1.engine import input_processor
+
+    seeded = random.Random(0)
+    around(input_processor, "random_uuid", optional=True)(lambda _: seeded.randbytes(8).hex())
+
+
 def when_compiler_pass_matches(observe: Callable[[str], object]) -> None:
     """Call `observe` with the class name of each of vLLM's fusion passes that rewrites a graph."""
     from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass

@@ -132,7 +132,7 @@ def open_storage(job: Job, model: Model) -> Client:
 
 
 def attach_observers(job: Job) -> None:
-    """Install the hooks that log events from vLLM's scheduler and workers.
+    """Install the hooks that log events from vLLM's scheduler and workers, and seed request ids.
 
     vLLM's old V0 engine gets no such hooks. If vLLM starts other processes, the exceptions that
     occur in them are logged too.
@@ -140,6 +140,7 @@ def attach_observers(job: Job) -> None:
     if job.case.has_processes:
         inheritance.set_up(remote_errors.relay_exceptions, os.getpid())
     if not v0_engine.is_in_use():
+        inheritance.set_up(hooks.seed_request_ids)
         inheritance.set_up(observers.attach, job)
         # This process registers the test models when it builds the engine.
         inheritance.repeat_when_spawned(engine.register_models)
