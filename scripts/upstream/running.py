@@ -13,6 +13,24 @@ from ehs_repro.installations import index
 from ehs_repro.system.files import cache_root
 
 FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
+# Many tests name these models but read only their configs, so vLLM gets a folder of each name, which
+# it prefers to the Hub. The fields that are not given here have Transformers' default values.
+_CONFIGS = {
+    "facebook/opt-125m": {
+        "model_type": "opt",
+        "architectures": ["OPTForCausalLM"],
+        "dtype": "float16",
+    },
+    "Qwen/Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "dtype": "bfloat16",
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_hidden_layers": 28,
+    },
+}
 
 
 def downloaded_tests() -> Path:
@@ -33,11 +51,9 @@ def downloaded_tests() -> Path:
             source = finder.download_and_unpack(found.link, Path(scratch, "source"))
             shutil.rmtree(source / "vllm")
             source.rename(root)
-    # Most scheduler and connector tests name this model but read only its config, which has
-    # Transformers' default values. vLLM prefers a folder of that name to the Hub.
-    (model := root / "facebook/opt-125m").mkdir(parents=True, exist_ok=True)
-    config = {"model_type": "opt", "architectures": ["OPTForCausalLM"], "dtype": "float16"}
-    (model / "config.json").write_text(json.dumps(config))
+    for name, config in _CONFIGS.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        (root / name / "config.json").write_text(json.dumps(config))
     return root
 
 

@@ -1,4 +1,4 @@
-"""Activation kernels. Each computes in float32, writes `out` and leaves its input unchanged."""
+"""Activation kernels. Each writes `out` and leaves its input unchanged. Most use float32."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,17 @@ from torch.nn import functional
 from .registry import kernel
 
 _gelu_tanh = functools.partial(functional.gelu, approximate="tanh")
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    """Return the gated SiLU in the dtype of `x`. As on a GPU, the SiLU is rounded first."""
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+@kernel("_C::silu_and_mul")
+def _silu_and_mul(out: Tensor, x: Tensor) -> None:
+    out.copy_(silu_and_mul(x))
 
 
 def _clamped_silu(
@@ -36,7 +47,6 @@ _UNSPLIT: dict[str, Callable[..., Tensor]] = {
     ),
 }
 _GATED: dict[str, Callable[..., Tensor]] = {
-    "silu_and_mul": lambda gate, up: functional.silu(gate) * up,
     "silu_and_mul_with_clamp": _clamped_silu,
     "situ_and_mul": _soft_capped_silu,
     "mul_and_silu": lambda up, gate: up * functional.silu(gate),

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import NoStandInError
+from .activations import silu_and_mul
 from .cache import to_fp8
 from .norms import normalised
 from .registry import kernel
@@ -149,8 +150,7 @@ def _fused_add_rms_norm_static_fp8_quant(
 
 @kernel("_C::silu_and_mul_quant")
 def _silu_and_mul_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
-    gate, up = x.float().chunk(2, -1)
-    out.copy_(to_fp8(functional.silu(gate) * up / scale, out.dtype))
+    out.copy_(to_fp8(silu_and_mul(x).float() / scale, out.dtype))
 
 
 @kernel("_C::silu_and_mul_per_block_quant")
