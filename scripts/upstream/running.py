@@ -13,8 +13,8 @@ from ehs_repro.installations import index
 from ehs_repro.system.files import cache_root
 
 FOLDERS = ("tests/v1/worker", "tests/v1/cudagraph", "tests/v1/spec_decode")
-# Many tests name these models but read only their configs, so vLLM gets a folder of each name, which
-# it prefers to the Hub. The fields that are not given here have Transformers' default values.
+# Many tests name these models but read only their configs, so vLLM gets a folder of each name,
+# which it prefers to the Hub. Fields that are not given here have Transformers' default values.
 _CONFIGS = {
     "facebook/opt-125m": {
         "model_type": "opt",

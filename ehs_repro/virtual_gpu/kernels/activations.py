@@ -20,7 +20,7 @@ def silu_and_mul(x: Tensor) -> Tensor:
 
 @kernel("_C::silu_and_mul")
 def _silu_and_mul(out: Tensor, x: Tensor) -> None:
-    out.copy_(silu_and_mul(x))
+    out.copy_(silu_and_mul(x).view(out.shape))
 
 
 def _clamped_silu(
