@@ -302,7 +302,8 @@ class Worker:
             ]
             holders |= {id(v): v for v in values if _KERNEL_HOLDERS.match(type(v).__module__)}
         kinds = {type(each) for each in holders.values()}
-        return {kind.__name__ for kind in kinds if _KERNELS.match(kind.__module__)}
+        names = {kind.__name__ for kind in kinds if _KERNELS.match(kind.__module__)}
+        return {name for name in names if not name.endswith("Config")}
 
     def _conditions(self) -> list[Condition]:
         from vllm.distributed import get_pp_group, get_tp_group
