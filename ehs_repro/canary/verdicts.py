@@ -14,7 +14,7 @@ from . import judge
 from .attempt import Attempt
 from .judge import Noise
 
-_MAX_REPEATS = 6
+_MAX_REPEATS, _MIN_TEXTS = 6, 4
 _RUN = 4
 
 
@@ -145,22 +145,26 @@ def _recurs_in_same_rows(
 
     `suspect_rows` maps each (request number, row) that looked wrong to a hash of its text. A near
     tie in an MoE router depends on the text, so it moves to other rows, whereas a real fault mostly
-    stays in place. At least half of a request's suspect rows must recur in each repeat, except in
-    up to `misses_allowed` repeats.
+    stays in place. It may move to another request, because timing decides which requests share a
+    batch. At least half of a request's suspect rows must be wrong in some request of each repeat,
+    except in up to `misses_allowed` repeats.
+
+    A row near the start of a prompt can have the same text again by chance, or always if it is the
+    BOS token. So a row only counts once it has been wrong with `_MIN_TEXTS` different texts.
     """
     at_first = Counter(request for request, _ in suspect_rows)
+    texts = {at: {text} for at, text in suspect_rows.items()}
     for _ in range(_MAX_REPEATS):
-        if not suspect_rows:
+        if not texts:
             return False
         saved = send().saved
-        again = judge.suspect_rows(judge.suspicions(saved, noise), saved)
-        recurring = {at: text for at, text in suspect_rows.items() if again.get(at, text) != text}
+        wrong_again = judge.suspect_rows(judge.suspicions(saved, noise), saved)
+        text_by_row = {row: text for (_, row), text in wrong_again.items()}
+        recurring = [(request, row) for request, row in texts if row in text_by_row]
         left = Counter(request for request, _ in recurring)
-        recurring = {
-            at: text for at, text in recurring.items() if 2 * left[at[0]] >= at_first[at[0]]
-        }
+        recurring = [at for at in recurring if 2 * left[at[0]] >= at_first[at[0]]]
         if recurring or not misses_allowed:
-            suspect_rows = recurring
+            texts = {at: texts[at] | {text_by_row[at[1]]} for at in recurring}
         else:
             misses_allowed -= 1
-    return bool(suspect_rows)
+    return any(len(seen) >= _MIN_TEXTS for seen in texts.values())

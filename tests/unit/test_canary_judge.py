@@ -1,12 +1,17 @@
 """How `canary` judges saved files, tested on synthetic rows without a server."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ehs_repro.canary import judge
+from ehs_repro.canary.attempt import Attempt
 from ehs_repro.canary.reading import SavedFile
+from ehs_repro.canary.verdicts import judge_scenario
 
 from ..fake_server import rows_of
 
@@ -93,3 +98,36 @@ def test_a_column_is_stale_only_if_it_ignores_every_changed_token(stale_files):
 def test_nothing_is_compared_when_noise_is_as_large_as_the_signal(files):
     noise = noise_of(1.0)
     assert (noise.too_noisy_columns, judge.count_compared(files, noise)) == ([0, 1, 2], 0)
+
+
+@pytest.mark.parametrize(
+    ("requests", "rows", "first_tokens", "verdict"),
+    [
+        ([1], [0], range(1, 8), "fail"),
+        ([1, 2], [0], range(1, 8), "fail"),
+        ([1], [0], [1, 2, 1, 3, 4, 4, 5], "fail"),
+        ([1], [0], [1], "pass"),
+        ([1, 2], [3, 9, 14], range(1, 8), "pass"),
+    ],
+    ids=[
+        "same request",
+        "moves in the batch",
+        "a text recurs",
+        "always BOS",
+        "moves with the text",
+    ],
+)
+def test_a_small_error_fails_if_its_row_is_wrong_whatever_the_text(
+    requests, rows, first_tokens, verdict
+):
+    connection = SimpleNamespace(files_compared=0, info=SimpleNamespace(block_size=16))
+    repeats = zip(*map(itertools.cycle, (requests, rows, first_tokens)), strict=False)
+
+    def send():
+        request, row, first_token = next(repeats)
+        reference = saved(tokens := [first_token, *PROMPT[10:]])
+        files = [reference, saved(tokens, reference), saved(tokens, reference)]
+        files[request].rows[row, 0] *= 1.5
+        return Attempt(connection, None, is_light=False, spare_tokens=0, saved=files)
+
+    assert judge_scenario("crowd", send, noise_of(), is_long=False).verdict == verdict
