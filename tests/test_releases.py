@@ -5,14 +5,22 @@ import shutil
 import signal
 import subprocess
 import zipfile
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ehs_repro.catalog.loading import load_architecture
+from ehs_repro.commands import matrix
 from ehs_repro.commands.bisection import find_boundary
 from ehs_repro.installations import NEWEST_TESTED, checkouts, open_installation
+from ehs_repro.installations.budget import DiskBudget
+from ehs_repro.options import GpuModelChoice, RunOptions
+from ehs_repro.policy import outcome
 from ehs_repro.reports.console import progress
+from ehs_repro.session import Session
 
 from .helpers import OLD, assert_refused, cli, read_until, start_cli
 
@@ -60,6 +68,19 @@ def test_an_interrupted_matrix_resumes(warm_cli, releases):
     assert (first.returncode, finished.returncode) == (130, 0)
     assert f"on vLLM {OLD}" not in finished.stderr
     assert "| graph-current | known | pass |" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("card", "bugs"), [(None, []), (GpuModelChoice.h100, ["backend-embedding-overwritten"])]
+)
+def test_a_resumed_matrix_expects_the_bugs_of_the_chosen_gpu_model(monkeypatch, card, bugs):
+    file, results = load_architecture("Phi3ForCausalLM"), {NEWEST_TESTED: {}}
+    saved = {"case": file.name, **outcome("harness", "Saved before the interruption.")}
+    journal = SimpleNamespace(done={f"{NEWEST_TESTED} {file.name}": saved})
+    monkeypatch.setattr(matrix, "resuming", lambda *arguments: nullcontext(journal))
+    session, budget = Session(RunOptions(card=card)), DiskBudget(30, False)
+    matrix._fill(results, [file], session, None, budget, restart=False, expect_known=True)
+    assert [bug.name for bug in results[NEWEST_TESTED][file.name].expected.bugs] == bugs
 
 
 @pytest.fixture

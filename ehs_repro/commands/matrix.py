@@ -20,7 +20,6 @@ from ..reports.outputs import Outputs
 from ..reports.terminal import say
 from ..results import Result
 from ..session import Session
-from ..session.expectations import expected_of
 from ..system.journal import resuming
 from ..system.redaction import redact
 from .across_releases import run_on_release
@@ -127,7 +126,7 @@ def _fill(
         by_name = {file.name: file for file in files}
         for key, saved in journal.done.items():
             column, _, case = key.partition(" ")
-            expected = expected_of(by_name[case], column, expect_known)
+            expected = session.expected_of(by_name[case], column, expect_known)
             results[column][case] = ResultWithExpectation(Result.model_validate(saved), expected)
         if journal.done:
             say(err, f"Resuming, with {len(journal.done)} results from the interrupted run.")

@@ -5,8 +5,8 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from packaging.version import Version
 
@@ -17,11 +17,11 @@ from ..followups.pool import run_jobs
 from ..formats.protocol import Connector, Job
 from ..installations import NEWEST_TESTED, Installation, open_installation
 from ..options import DeviceChoice, GpuModelChoice, InstallationOptions, RunOptions
-from ..policy import ResultWithExpectation, with_final_verdict
+from ..policy import Expected, ResultWithExpectation, with_final_verdict
 from ..reports import words
 from ..reports.console import err, progress
 from ..reports.terminal import STYLES, say
-from ..results import Card, counted
+from ..results import counted
 from ..runner.variables import ignored_variables
 from ..runner.workers import Workers
 from ..system.run_folders import new_run_directory
@@ -133,6 +133,10 @@ class Session:
             reference=case.reference or (reference and reference.value),
         )
 
+    def expected_of(self, file: CaseFile, release: str, expect_known: bool) -> Expected:
+        """Return what is expected of a case as this session runs it, which depends on --card."""
+        return expected_of(replace(file, case=self._with_options(file.case)), release, expect_known)
+
     def job(
         self, workers: Workers, name: str, case: Case, patches: list[Path] | None = None
     ) -> Job:
@@ -165,7 +169,6 @@ class Session:
             job.also_on_two_ranks = file.is_drafter and not file.is_swept
         by_name = {file.name: file for file in files}
         release = workers.installation.version
-        gpu_model = cast(Card | None, self.options.card and self.options.card.value)
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"
         count = counted(len(jobs), "case")
         running: list[str] = []
@@ -180,7 +183,7 @@ class Session:
                 for done, outcome in enumerate(outcomes, 1):
                     file = by_name[outcome.result.case]
                     outcome.result.notes[:0] = file.notes
-                    expected = expected_of(file, release, expect_known, gpu_model)
+                    expected = self.expected_of(file, release, expect_known)
                     case_result = ResultWithExpectation(outcome.result, expected)
                     # Yield before printing, so that every result shown before a Ctrl-C is also in
                     # the reports.

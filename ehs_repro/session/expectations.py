@@ -12,7 +12,6 @@ from ..catalog.architectures import gpu_model_for
 from ..catalog.loading import CaseFile
 from ..installations import NEWEST_TESTED
 from ..policy import Expected
-from ..results import Card
 
 
 def nearest_tested(release: str) -> str:
@@ -55,14 +54,11 @@ def accepting_a_refused_model(expected: Expected) -> Expected:
     return replace(expected, unsupported_features=[*expected.unsupported_features, "architecture"])
 
 
-def expected_of(
-    file: CaseFile, release: str, expect_known: bool, gpu_model: Card | None = None
-) -> Expected:
+def expected_of(file: CaseFile, release: str, expect_known: bool) -> Expected:
     """Return which skips and failures are acceptable for a case on this vLLM release.
 
     With `expect_known`, the case must show the bugs that are recorded for it on this release, and
     may fail because of them. Without it, no failure is acceptable.
-    `gpu_model` is the value of --card.
     """
     expected = expected_of_model(release, file.case.model)
     is_too_new_for_release = (
@@ -75,6 +71,6 @@ def expected_of(
     if file.every_id or file.is_drafter or is_too_new_for_release:
         expected = accepting_a_refused_model(expected)
     bugs = file.bugs_on(release) if expect_known else []
-    gpu_model = file.case.card or gpu_model or gpu_model_for(file.case)
+    gpu_model = gpu_model_for(file.case)
     bugs = [bug for bug in bugs if gpu_model in (bug.cards or [gpu_model])]
     return replace(expected, bugs=bugs, is_optional=is_too_new_for_release or file.is_swept)
