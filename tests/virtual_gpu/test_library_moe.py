@@ -5,11 +5,9 @@ vLLM's own functions prepare the weights, so the layouts are tested against vLLM
 
 from types import SimpleNamespace
 
-import pytest
-import torch  # Importing torch installs the virtual GPU, and with it its FlashInfer.
-
-# isort: split
 import flashinfer
+import pytest
+import torch
 from flashinfer.fused_moe import ActivationType, RoutingMethodType, WeightLayout
 from kernel_fixtures import noise, on_the_device, run  # noqa: F401
 from torch.nn import functional

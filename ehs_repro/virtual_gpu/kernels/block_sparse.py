@@ -10,24 +10,20 @@ import torch
 from torch import Tensor
 
 from ..cuda.launches import launch_on_host
-from ..errors import IllegalAddressError, NoStandInError
+from ..errors import NoStandInError
+from .attention import Scoring, attend, paged_rows
 
 
 def _keys_of(cache: Tensor, pages: Tensor, length: int) -> Tensor:
-    """Return a sequence's rows, [heads, length, size], from [pages, heads, page size, size]."""
-    pages = pages[: -(-length // cache.shape[2])].long()
-    if len(pages) * cache.shape[2] < length or ((pages < 0) | (pages >= len(cache))).any():
-        raise IllegalAddressError("block-sparse attention read a page outside the KV cache")
-    return cache[pages].float().transpose(0, 1).flatten(1, 2)[:, :length]
+    """Return a sequence's rows, [length, heads, size], from [pages, heads, page size, size]."""
+    return paged_rows(cache.transpose(1, 2), pages, 0, length)
 
 
 def _causal_logits(queries: Tensor, keys: Tensor) -> Tensor:
     """Return [heads, queries, keys] logits. The queries are the last tokens of the sequence."""
-    keys = keys.repeat_interleave(queries.shape[1] // len(keys), 0)
-    logits = queries.float().transpose(0, 1) @ keys.mT
-    future = logits.new_ones(logits.shape[1:], dtype=torch.bool).triu(
-        keys.shape[1] - len(queries) + 1
-    )
+    by_head = keys.float().repeat_interleave(queries.shape[1] // keys.shape[1], 1)
+    logits = queries.float().transpose(0, 1) @ by_head.permute(1, 2, 0)
+    future = logits.new_ones(logits.shape[1:], dtype=torch.bool).triu(len(keys) - len(queries) + 1)
     return logits.masked_fill(future, -torch.inf)
 
 
@@ -163,22 +159,23 @@ def sparse_atten_func(
     if not causal:
         raise NoStandInError.naming("block-sparse attention without a causal mask")
 
-    def attend(
+    def attend_to_pages(
         out: Tensor, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, *batch: Tensor
     ) -> None:
         starts, table, lengths = batch
-        group = q.shape[1] // k.shape[1]
+        group, scoring = q.shape[1] // k.shape[1], Scoring(softmax_scale, causal=True)
         for sequence, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
             length = int(lengths[sequence])
             keys, values = (_keys_of(cache, table[sequence], length) for cache in (k, v))
+            if start == end:
+                continue
             seen = (
                 chosen[:, start:end, :, None] == torch.arange(length, device=q.device) // blk_kv
             ).any(2)
-            logits = _causal_logits(q[start:end], keys) * softmax_scale
-            logits.masked_fill_(~seen.repeat_interleave(group, 0), -torch.inf)
-            weights = logits.softmax(-1).masked_fill(logits == -torch.inf, 0)
-            out[start:end] = (weights @ values.repeat_interleave(group, 0)).transpose(0, 1)
+            bias = torch.where(seen, 0.0, -torch.inf).repeat_interleave(group, 0)
+            first = length - (end - start)
+            out[start:end] = attend(q[start:end], keys, values, first, scoring, bias=bias)[0]
 
     batch = (cu_seqlens_q, page_table, seqused_k)
-    launch_on_host(attend, out, q, k, v, k2q_q_indices, *batch, costly=True)
+    launch_on_host(attend_to_pages, out, q, k, v, k2q_q_indices, *batch, costly=True)
     return out

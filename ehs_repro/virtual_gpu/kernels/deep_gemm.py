@@ -13,6 +13,7 @@ from ..cuda import device
 from ..cuda.launches import as_kernel, launch_on_host
 from ..errors import NoStandInError
 from .attention import paged_rows
+from .fp4 import scale_blocks
 from .fp8 import from_ue8m0
 from .indexer import indexer_parts
 
@@ -26,7 +27,7 @@ def _scaled(values: Tensor, scales: Tensor | None) -> Tensor:
         return values.float()
     scales = scales.reshape(*values.shape[:-1], 1)
     factors = from_ue8m0(scales) if scales.dtype == torch.int32 else scales
-    return values.float() * factors.repeat_interleave(values.shape[-1] // factors.shape[-1], -1)
+    return scale_blocks(values.float(), factors)
 
 
 def _scores(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:

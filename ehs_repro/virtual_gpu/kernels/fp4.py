@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..cuda.launches import launch_on_host
+from .fp8 import from_ue8m0
 from .registry import binding, kernel
 
 NVFP4_BLOCK, MXFP4_BLOCK = 16, 32
@@ -45,11 +46,6 @@ def e4m3_scales(scales: Tensor) -> Tensor:
     return scales.view(torch.float8_e4m3fn).float()
 
 
-def e8m0_scales(scales: Tensor) -> Tensor:
-    """Return the MX formats' block scales in float32, whichever dtype their bytes are viewed as."""
-    return (scales.view(torch.uint8).float() - 127).exp2()
-
-
 def scale_blocks(values: Tensor, scales: Tensor) -> Tensor:
     """Split the last dimension of `values` into one block per scale, and multiply each by it."""
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
@@ -62,7 +58,7 @@ def dequantize_nvfp4(packed: Tensor, scales: Tensor) -> Tensor:
 
 def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     """Return float32 values from packed codes and unswizzled scales."""
-    return scale_blocks(unpack(packed), e8m0_scales(scales))
+    return scale_blocks(unpack(packed), from_ue8m0(scales.view(torch.uint8)))
 
 
 def quantize_nvfp4(values: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -115,6 +111,13 @@ def unswizzle(swizzled: Tensor, rows: int, columns: int, tile_rows: int = 128) -
     run = min(tile_rows, 32)
     tiles = stored.view(-1, padded_columns // 4, run, tile_rows // run, 4)
     return tiles.transpose(1, 3).reshape(padded_rows, padded_columns)[:rows, :columns]
+
+
+def dequantize_swizzled(packed: Tensor, scales: Tensor, block: int, tile_rows: int = 128) -> Tensor:
+    """Return the values of an NVFP4 or MXFP4 matrix, by its `block` size, from swizzled scales."""
+    packed = packed.view(torch.uint8)
+    scales = unswizzle(scales, len(packed), packed.shape[1] * 2 // block, tile_rows)
+    return (dequantize_nvfp4 if block == NVFP4_BLOCK else dequantize_mxfp4)(packed, scales)
 
 
 def store_nvfp4(

@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,13 +125,6 @@ def keys_and_values(cache: Tensor | tuple[Tensor, Tensor], layout: str) -> tuple
     if k.dtype == torch.uint8:
         raise NoStandInError.naming("FlashInfer's attention with an NVFP4 KV cache")
     return (k.transpose(1, 2), v.transpose(1, 2)) if layout == "HND" else (k, v)
-
-
-def reject_arguments(function: str, **arguments: Any) -> None:
-    """Raise NoStandInError if any of the optional `arguments` of `function` is in use."""
-    for name, value in arguments.items():
-        if value is not None and value is not False:
-            raise NoStandInError.naming(f"{function} with the argument {name}")
 
 
 def checked_buffer(

@@ -4,7 +4,6 @@ vLLM's FLASHINFER backend falls back to them where TRTLLM-GEN and XQA do not app
 non-causal attention, an fp8_e5m2 KV cache, and prefill on an H100.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -21,9 +20,8 @@ from .attention_batches import (
     keys_and_values,
     lse_buffer,
     query_rows,
-    reject_arguments,
 )
-from .registry import provides
+from .registry import provides, reject_arguments
 
 _ARGUMENTS_WITHOUT_EFFECT = (
     *("q_data_type", "kv_data_type", "data_type", "seq_lens", "block_tables"),
@@ -128,11 +126,17 @@ class _PagedWrapper:
         out = checked_buffer(out, q, (*q.shape[:2], v.shape[-1]), self._out_dtype or q.dtype)
         lse = lse_buffer(lse, return_lse, q)
         scale = (self._sm_scale or q.shape[-1] ** -0.5) * (q_scale or 1.0) * (k_scale or 1.0)
-        scoring = Scoring(own_scale or scale, self._causal, self._window_left, fa3_lse=True)
+        scoring = Scoring(
+            own_scale or scale,
+            self._causal,
+            self._window_left,
+            softcap=self._logits_soft_cap,
+            fa3_lse=True,
+        )
         launch_on_host(
             _attention,
             *(q, k, v, out, lse, self._query_starts, self._queries_each, *self._blocks),
-            scoring=dataclasses.replace(scoring, softcap=self._logits_soft_cap),
+            scoring=scoring,
             out_scale=v_scale or 1.0,
             sinks=own_sinks,
             costly=True,

@@ -13,16 +13,10 @@ from ..cuda.launches import launch_on_host
 from ..errors import IllegalAddressError, NoStandInError
 from ..kernels.deep_gemm import FUNCTIONS
 from .deep_gemm_layouts import Scaling, get_mk_alignment_for_contiguous_layout, scalings
-from .registry import library_kernel, provides
+from .registry import library_kernel, provides, reject_arguments
 
 for _name, _function in FUNCTIONS.items():
     (provides if _name.startswith("get_") else library_kernel)(f"deep_gemm.{_name}")(_function)
-
-
-def _require_unset(function: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NoStandInError.naming(f"deep_gemm.{function} with the argument {name}")
 
 
 def _product(scaling: tuple[Scaling, Scaling], *operands: Tensor) -> Tensor:
@@ -44,7 +38,7 @@ def fp8_gemm_nt(
     alpha: Any = None,
     epilogue: Any = None,
 ) -> None:
-    _require_unset("fp8_gemm_nt", c=c, alpha=alpha, epilogue=epilogue)
+    reject_arguments("deep_gemm.fp8_gemm_nt", c=c, alpha=alpha, epilogue=epilogue)
     scaling = scalings(a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
 
     def gemm(out: Tensor, *operands: Tensor) -> None:
@@ -91,7 +85,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
 
     As on a GPU, whole tiles are written, so padding rows are overwritten with meaningless values.
     """
-    _require_unset("m_grouped_fp8_gemm_nt_contiguous", epilogue=epilogue)
+    reject_arguments("deep_gemm.m_grouped_fp8_gemm_nt_contiguous", epilogue=epilogue)
     scaling = scalings(a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
     tile = get_mk_alignment_for_contiguous_layout()
 
@@ -125,7 +119,7 @@ def m_grouped_fp8_gemm_nt_masked(
     epilogue: Any = None,
 ) -> None:
     """Multiply the first `masked_m[e]` rows of `a[e]` by `b[e]`, rounded up to whole tiles."""
-    _require_unset("m_grouped_fp8_gemm_nt_masked", epilogue=epilogue)
+    reject_arguments("deep_gemm.m_grouped_fp8_gemm_nt_masked", epilogue=epilogue)
     scaling = scalings(a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
     tile = get_mk_alignment_for_contiguous_layout()
 
@@ -149,7 +143,7 @@ def fp8_einsum(
     use_128x4_sfd_layout: bool = False,
 ) -> None:
     """Compute one matmul for each group of heads, as DeepSeek V4's output projection does."""
-    _require_unset("fp8_einsum", c=c, epilogue=epilogue)
+    reject_arguments("deep_gemm.fp8_einsum", c=c, epilogue=epilogue)
     if expr != "bhr,hdr->bhd" or not isinstance(d, Tensor):
         raise NoStandInError.naming("deep_gemm.fp8_einsum, except as bhr,hdr->bhd in bfloat16,")
     a = [part.transpose(0, 1) for part in a]

@@ -22,10 +22,9 @@ from .attention_batches import (
     attend_batch,
     checked_buffer,
     query_rows,
-    reject_arguments,
     selected_sequences,
 )
-from .registry import library_kernel
+from .registry import library_kernel, reject_arguments
 
 INTERFACE = "vllm.vllm_flash_attn.cute.interface"
 _HOPPER = 9

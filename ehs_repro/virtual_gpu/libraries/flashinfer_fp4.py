@@ -78,14 +78,6 @@ def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) 
     return out
 
 
-def _operand(packed: Tensor, swizzled: Tensor, block: int, tile_rows: int = 128) -> Tensor:
-    """Return a matmul's operand in float32, from its packed rows and its swizzled block scales."""
-    scales = fp4.unswizzle(swizzled, len(packed), packed.shape[1] * 2 // block, tile_rows)
-    return (fp4.dequantize_nvfp4 if block == fp4.NVFP4_BLOCK else fp4.dequantize_mxfp4)(
-        packed, scales
-    )
-
-
 @library_kernel("flashinfer.mm_fp4", "flashinfer.gemm.mm_fp4")
 def mm_fp4(
     a: Tensor,
@@ -110,8 +102,8 @@ def mm_fp4(
 
     def fp4_gemm(out: Tensor, a: Tensor, b: Tensor, *scales: Any) -> None:
         a_scales, b_scales, alpha = scales
-        rows = _operand(a, a_scales, block_size, 8 if use_8x4_sf_layout else 128)
-        product = rows @ _operand(b.T, b_scales.T, block_size).T
+        rows = fp4.dequantize_swizzled(a, a_scales, block_size, 8 if use_8x4_sf_layout else 128)
+        product = rows @ fp4.dequantize_swizzled(b.T, b_scales.T, block_size).T
         out.copy_(product if alpha is None else product * alpha.reshape(-1, 1))
 
     if backend == "trtllm":
@@ -147,7 +139,7 @@ def mm_bf16_fp4(
     """Return `alpha * a @ b.T`, for bfloat16 activations `a` and NVFP4 weights `b`."""
 
     def weight_only_gemm(out: Tensor, a: Tensor, b: Tensor, scales: Tensor, alpha: Any) -> None:
-        product = a.float() @ _operand(b, scales, fp4.NVFP4_BLOCK).T
+        product = a.float() @ fp4.dequantize_swizzled(b, scales, fp4.NVFP4_BLOCK).T
         out.copy_(product if alpha is None else product * alpha)
 
     if a.dtype != torch.bfloat16 or block_size != fp4.NVFP4_BLOCK:

@@ -20,12 +20,7 @@ from .moe_experts import (
     plain_activation,
     reject,
 )
-from .moe_formats import (
-    dequantize_block_fp8,
-    dequantize_swizzled_fp4,
-    round_to_block_fp8,
-    round_to_fp8,
-)
+from .moe_formats import dequantize_block_fp8, round_to_block_fp8, round_to_fp8
 from .moe_trtllm import entry_point
 from .registry import library_kernel
 
@@ -70,7 +65,7 @@ def _block_fp8_expert(call: Call, expert: int, tokens: Tensor, scales: Tensor) -
 
 def _nvfp4_expert(call: Call, expert: int, tokens: Tensor, scales: Tensor) -> Tensor:
     def matrix(packed: Tensor, block_scales: Tensor) -> Tensor:
-        return dequantize_swizzled_fp4(packed, block_scales, fp4.NVFP4_BLOCK)
+        return fp4.dequantize_swizzled(packed, block_scales, fp4.NVFP4_BLOCK)
 
     rows = matrix(call.input, call.input_sf)[tokens]
     projected = rows @ matrix(call.fc1_expert_weights[expert], call.fc1_blocks[expert]).T

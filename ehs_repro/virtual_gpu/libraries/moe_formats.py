@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import fp4
+from ..kernels.cache import to_fp8
+from ..kernels.fp8 import from_ue8m0
 
 FP8_BLOCK = 128
 _E4M3_MAX = 448.0
@@ -11,7 +13,7 @@ _E4M3_MAX = 448.0
 
 def round_to_fp8(values: Tensor) -> Tensor:
     """Return `values` rounded to E4M3. As on a GPU, a value that is too large saturates."""
-    return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn).float()
+    return to_fp8(values, torch.float8_e4m3fn).float()
 
 
 def round_to_block_fp8(values: Tensor) -> Tensor:
@@ -31,17 +33,9 @@ def quantize_mxfp8(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_mxfp8(values: Tensor, scales: Tensor) -> Tensor:
     """Return the values of an MXFP8 matrix with unswizzled scales."""
-    return fp4.scale_blocks(values.float(), fp4.e8m0_scales(scales))
+    return fp4.scale_blocks(values.float(), from_ue8m0(scales.view(torch.uint8)))
 
 
 def dequantize_block_fp8(weight: Tensor, scales: Tensor) -> Tensor:
     """Return the values of an E4M3 matrix that has one scale for each block of 128 by 128."""
     return fp4.scale_blocks(weight.float(), scales.repeat_interleave(FP8_BLOCK, 0)[: len(weight)])
-
-
-def dequantize_swizzled_fp4(packed: Tensor, scales: Tensor, block: int) -> Tensor:
-    """Return the values of an NVFP4 or MXFP4 matrix, by its `block` size, from swizzled scales."""
-    packed = packed.view(torch.uint8)
-    scales = fp4.unswizzle(scales, len(packed), packed.shape[1] * 2 // block)
-    dequantize = fp4.dequantize_nvfp4 if block == fp4.NVFP4_BLOCK else fp4.dequantize_mxfp4
-    return dequantize(packed, scales)

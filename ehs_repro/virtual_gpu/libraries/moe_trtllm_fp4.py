@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels import fp4
 from .moe_enums import ActivationType
 from .moe_experts import Call, for_expert
-from .moe_formats import dequantize_mxfp8, dequantize_swizzled_fp4, quantize_mxfp8
+from .moe_formats import dequantize_mxfp8, quantize_mxfp8
 from .moe_layouts import unshuffle_columns
 from .moe_trtllm import activate, entry_point, run
 from .registry import library_kernel
@@ -21,7 +21,7 @@ from .registry import library_kernel
 def _project(rows: Tensor, expert: int, weights: Tensor, scales: Tensor, bias: Any) -> Tensor:
     """Return the raw accumulator of one projection. The bias is shuffled like the weight's rows."""
     block = 2 * weights.numel() // scales.numel()
-    product = rows @ dequantize_swizzled_fp4(weights[expert], scales[expert], block).T
+    product = rows @ fp4.dequantize_swizzled(weights[expert], scales[expert], block).T
     return unshuffle_columns(product if bias is None else product + bias[expert])
 
 

@@ -60,6 +60,13 @@ def library_kernel(*names: str) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
+def reject_arguments(function: str, **arguments: Any) -> None:
+    """Raise NoStandInError if any of the optional `arguments` of `function` is in use."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NoStandInError.naming(f"{function} with the argument {name}")
+
+
 class _Unimplemented(type):
     """The type of a library's name that has no CPU implementation.
 

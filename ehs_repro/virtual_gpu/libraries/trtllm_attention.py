@@ -23,9 +23,8 @@ from .attention_batches import (
     lse_buffer,
     paged_sequences,
     query_rows,
-    reject_arguments,
 )
-from .registry import library_kernel, provides
+from .registry import library_kernel, provides, reject_arguments
 
 KVCache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 _COUNTER_BYTES = 4

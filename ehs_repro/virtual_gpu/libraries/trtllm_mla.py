@@ -17,10 +17,9 @@ from .attention_batches import (
     lse_buffer,
     paged_sequences,
     query_rows,
-    reject_arguments,
     selected_sequences,
 )
-from .registry import library_kernel
+from .registry import library_kernel, reject_arguments
 from .trtllm_attention import check_counters
 
 # The pairs of kv_lora_rank and qk_rope_head_dim that FlashInfer has kernels for.

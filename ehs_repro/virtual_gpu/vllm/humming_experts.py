@@ -12,6 +12,7 @@ from torch import Tensor
 from ..cuda.launches import as_kernel, launch_on_host
 from ..kernels import fp4
 from ..kernels.marlin import rows_by_expert
+from ..libraries.moe_formats import dequantize_mxfp8
 from ..replacing import replace, when_imported
 
 
@@ -19,7 +20,7 @@ def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
     """Return float32 weights from packed NVFP4 (uint8) or MXFP8 weights and their block scales."""
     if weight.dtype == torch.uint8:
         return fp4.dequantize_nvfp4(weight, scales)
-    return fp4.scale_blocks(weight.float(), fp4.e8m0_scales(scales))
+    return dequantize_mxfp8(weight, scales)
 
 
 def _init_without_repacking(experts: Any, weights: dict[str, Any], *unused: Any) -> None:

@@ -87,6 +87,17 @@ def when_compiler_pass_matches(observe: Callable[[str], object]) -> None:
         log(graph_pass)
 
 
+def _call_within(
+    owner: Any, name: str, context: Callable[[], AbstractContextManager[object]]
+) -> None:
+    """Run each call of the method `name` of `owner` inside `context()`."""
+
+    @around(owner, name)
+    def within(method: Any, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+
 def _is_recurrent(group: Any) -> bool:
     specs = getattr(group, "kv_cache_specs", None)
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
@@ -329,27 +340,15 @@ class Worker:
 
     def around_forward(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         """Run each of the worker's `execute_model` calls inside `context()`."""
-
-        @around(self._worker, "execute_model")
-        def within(execute: Any, *args: Any, **kwargs: Any) -> Any:
-            with context():
-                return execute(*args, **kwargs)
+        _call_within(self._worker, "execute_model", context)
 
     def around_sampling(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         """Run each of the worker's `sample_tokens` calls, which also draft, inside `context()`."""
-
-        @around(self._worker, "sample_tokens")
-        def within(sample: Any, *args: Any, **kwargs: Any) -> Any:
-            with context():
-                return sample(*args, **kwargs)
+        _call_within(self._worker, "sample_tokens", context)
 
     def around_model(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         """Run each call of the target model's `forward` inside `context()`."""
-
-        @around(self._worker.get_model(), "forward")
-        def within(forward: Any, *args: Any, **kwargs: Any) -> Any:
-            with context():
-                return forward(*args, **kwargs)
+        _call_within(self._worker.get_model(), "forward", context)
 
     def around_cache_write(self, context: Callable[[Any], AbstractContextManager[object]]) -> None:
         """Run each write to the hidden-state cache inside `context(slot_mapping)`.
