@@ -92,6 +92,7 @@ Condition = Literal[
     "long-prompt",
     "many-sequences",
     "missed-step",
+    "offload-restored",
     "one-token-in-used-state",
     "one-token-prompt",
     "output-rows",
@@ -183,6 +184,9 @@ CONDITIONS: dict[Condition, str] = {
     "long-prompt": "More than 4,096 tokens of one prompt are computed.",
     "many-sequences": "One batch contains more than 128 requests.",
     "missed-step": "A running request is scheduled again after being left out of the last batch.",
+    "offload-restored": (
+        "A request's blocks, which had been evicted from the GPU, are loaded back from the CPU."
+    ),
     "one-token-in-used-state": (
         "A one-token prompt is given a block that last held another request's recurrent state."
     ),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, model_validator
 
 from ..results import Card, Condition, Reference
+from .connectors import CaseConnector
 from .drafters import Drafts
 from .engine import AUTO, check_engine
 from .failures import BugReference, Upstream
@@ -78,6 +79,7 @@ class Case(Table):
     card: Card | None = None
     layers: Annotated[list[int], Field(max_length=MAX_DEPTH + 1)] = [2, 5, 10]
     drafts: Drafts | None = None
+    connector: CaseConnector | None = None
     runner: Literal["v1", "v2"] | None = None
     via: Literal["engine", "server"] = "engine"
     storage: Literal["full", "forbidden"] | None = None

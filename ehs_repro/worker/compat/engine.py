@@ -20,7 +20,8 @@ from ...errors import InputError, did_you_mean
 from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ...system.redaction import redact
 from ..models.base import Model
-from . import storage, v0_engine
+from . import v0_engine
+from .connectors import connector_arguments
 from .registry import inspect_models_in_process
 from .server import Server
 
@@ -127,7 +128,8 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
-    arguments |= defaults | _speculative_arguments(job, model, folder) | copy.deepcopy(given)
+    arguments |= defaults | _speculative_arguments(case, model, folder)
+    arguments |= connector_arguments(job, storage_path(job)) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
     return _without_automatic_values(arguments)
@@ -225,9 +227,8 @@ def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _speculative_arguments(job: Job, model: Model, folder: Path) -> dict[str, Any]:
+def _speculative_arguments(case: Case, model: Model, folder: Path) -> dict[str, Any]:
     """Return the engine arguments that turn on the case's extraction or drafter."""
-    case = job.case
     if case.extracts:
         layers = {"eagle_aux_hidden_state_layer_ids": list(case.layers)}
         return {
@@ -236,7 +237,6 @@ def _speculative_arguments(job: Job, model: Model, folder: Path) -> dict[str, An
                 "num_speculative_tokens": 1,
                 "draft_model_config": {"hf_config": layers},
             },
-            "kv_transfer_config": _kv_transfer_config(job),
         }
     if case.drafts is None:
         return {}
@@ -270,19 +270,4 @@ def drafter_reference_arguments(model: Model, folder: Path) -> dict[str, Any]:
         "load_format": model.load_format,
         "dtype": str(model.dtype).removeprefix("torch."),
         "speculative_config": speculation,
-    }
-
-
-def _kv_transfer_config(job: Job) -> dict[str, Any]:
-    """Return the `kv_transfer_config` for vLLM's connector or the job's custom one."""
-    connector = job.connector
-    extra: dict[str, object] = {"shared_storage_path": str(storage_path(job))}
-    if any(request.own_path for request in job.case.requests):
-        extra["allow_custom_save_path"] = True
-    extra |= connector.extra_config if connector else {}
-    return {
-        "kv_connector": connector.name if connector else storage.CONNECTOR,
-        "kv_connector_module_path": connector.module if connector else None,
-        "kv_role": "kv_producer",
-        "kv_connector_extra_config": extra,
     }
