@@ -18,7 +18,12 @@ _REQUEST_OPTIONS: frozenset[Condition] = frozenset(
 # Conditions that select a code path. Others, such as a full cache, depend only on sizes.
 _CODE_PATH_CONDITIONS = _REQUEST_OPTIONS.union(
     ("abort-queued", "abort-running", "chunked-prefill", "late-arrival", "length-limit"),
+    ("adapter-reloaded", "lora", "mixed-prompt", "sampling-changed-output"),
     ("output-rows", "preemption", "prefix-hit", "repeated-token"),
+)
+_WRONG_AFTER_A_FALSE_HIT = (
+    *("other-layer", "wrong-context", "wrong-values"),
+    *("wrong-tokens", "wrong-token-ids", "wrong-logits"),
 )
 _IDENTIFIED_BY_SOURCE = ("exception", "padding-write", "stream-race", "leak")
 
@@ -111,6 +116,9 @@ def follows_from(finding: Finding, earlier: Finding) -> bool:
     """
     if finding.request != earlier.request:
         return False
+    if earlier.kind == "false-prefix-hit":  # The request's own values follow from another's.
+        is_wrong = finding.kind in _WRONG_AFTER_A_FALSE_HIT or finding.is_misplaced
+        return (is_wrong and not finding.cause) or finding.traits.affects_drafts
     if earlier.kind == "wrong-tokens":  # The wrong token's cache row is written twice.
         is_rewritten = finding.kind == "cache-damage" and finding.cause != "padding-write"
         return is_rewritten or finding.traits.affects_drafts

@@ -78,6 +78,9 @@ Kind = Literal[
     "unfinished-file",
     # Damage in the cache that reached no file.
     "cache-damage",
+    # The prefix cache.
+    "false-prefix-hit",
+    "missed-prefix-hit",
     # Generation and the engine.
     "wrong-tokens",
     "wrong-logits",
@@ -99,11 +102,11 @@ Kind = Literal[
 ]
 """What a finding says is wrong. docs/results.md gives the meaning of each kind."""
 
-Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts"]
+Effect = Literal["corrupts-data", "leaves-debris", "kills-engine", "spoils-drafts", "wastes-time"]
 """The harm that a fault does to someone who runs vLLM.
 
-"leaves-debris" means a saved file whose path no client receives, and "spoils-drafts" means worse
-draft tokens.
+"leaves-debris" means a saved file whose path no client receives, "spoils-drafts" means worse draft
+tokens, and "wastes-time" means correct output that was computed again without need.
 """
 
 
@@ -149,6 +152,8 @@ KINDS |= {
     "leftover": _MISPLACED,
     "missing-path": _ORPHAN_FILE,
     "stray-file": _ORPHAN_FILE,
+    "false-prefix-hit": KindTraits(matters_after_abort=True),
+    "missed-prefix-hit": KindTraits("wastes-time", matters_after_abort=True),
     "wrong-tokens": _GENERATION_FAULT,
     "wrong-logits": _GENERATION_FAULT,
     "wrong-prompt-logprobs": KindTraits(needs_control=True),

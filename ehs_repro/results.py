@@ -23,10 +23,23 @@ Detail = Literal[
     "embedding-only",
     "final-only",
     "stray-draft",
+    # For a wrong token of a request that has a bad word.
+    "bad-word",
     # For a saved file.
     "no-rows",
     "token-ids",
     "named-in-reply",
+    # For a false prefix cache hit: the input in which the two requests differ.
+    "tokens",
+    "next-token",
+    "embeddings",
+    "embedding-mask",
+    "image",
+    "adapter",
+    "adapter-folder",
+    "adapter-weights",
+    "cache-salt",
+    "skipped-cache",
     # For a race: the kind of the later access.
     "host-access",
     "device-access",
@@ -59,10 +72,12 @@ Condition = Literal[
     "abort-in-last-block",
     "abort-queued",
     "abort-running",
+    "adapter-reloaded",
     "async-scheduling",
     "beside-the-limit",
     "block-edge",
     "block-reuse",
+    "cache-salt",
     "chunked-prefill",
     "cross-rank-padding",
     "decode-step",
@@ -85,13 +100,16 @@ Condition = Literal[
     "hybrid-cache",
     "image",
     "inner-ids-alone",
+    "isolated-prefix",
     "last-chunk-without-new-block",
     "late-arrival",
     "length-limit",
-    "lookahead-past-table",
     "long-prompt",
+    "lookahead-past-table",
+    "lora",
     "many-sequences",
     "missed-step",
+    "mixed-prompt",
     "offload-restored",
     "one-token-in-used-state",
     "one-token-prompt",
@@ -109,13 +127,16 @@ Condition = Literal[
     "prefix-hit",
     "prompt-embeds",
     "prompt-logprobs",
+    "quantized-cache",
     "quantized-layers",
     "refusal",
     "repeated-block",
     "repeated-token",
     "runner-v1",
     "runner-v2",
+    "sampling-changed-output",
     "sequence-parallel",
+    "several-adapters",
     "several-completions",
     "several-prompts",
     "short-group",
@@ -134,6 +155,9 @@ CONDITIONS: dict[Condition, str] = {
     ),
     "abort-queued": "A request is aborted before it was ever scheduled.",
     "abort-running": "A request is aborted after it was scheduled at least once.",
+    "adapter-reloaded": (
+        "A request uses a LoRA adapter whose name or folder had held other weights."
+    ),
     "async-scheduling": "The engine runs with async scheduling.",
     "beside-the-limit": (
         "A request that has room for its draft tokens shares a batch with one that is too close "
@@ -141,6 +165,7 @@ CONDITIONS: dict[Condition, str] = {
     ),
     "block-edge": "A prompt's length is within one token of a multiple of the block size.",
     "block-reuse": "A request without a prefix cache hit is given a block that was used before.",
+    "cache-salt": "A request with a cache salt is scheduled.",
     "chunked-prefill": (
         "A step computes only part of a request's prompt, and leaves the rest for later."
     ),
@@ -174,6 +199,10 @@ CONDITIONS: dict[Condition, str] = {
         "A saved file that was verified includes neither the embedding (layer id 0) nor the last "
         "layer's output (layer id N)."
     ),
+    "isolated-prefix": (
+        "A request starts while the prefix cache holds blocks with the same token ids, which it "
+        "must not use because another input differs, such as the adapter."
+    ),
     "last-chunk-without-new-block": "The step that finishes a prompt allocates it no new block.",
     "late-arrival": "A new request joins a batch that contains a request that is already running.",
     "length-limit": "A request reaches a length of at least `max_model_len - 1` computed tokens.",
@@ -182,8 +211,10 @@ CONDITIONS: dict[Condition, str] = {
         "table can address."
     ),
     "long-prompt": "More than 4,096 tokens of one prompt are computed.",
+    "lora": "A request with a LoRA adapter is scheduled.",
     "many-sequences": "One batch contains more than 128 requests.",
     "missed-step": "A running request is scheduled again after being left out of the last batch.",
+    "mixed-prompt": "A request whose prompt has both embeddings and token ids is scheduled.",
     "offload-restored": (
         "A request's blocks, which had been evicted from the GPU, are loaded back from the CPU."
     ),
@@ -219,6 +250,7 @@ CONDITIONS: dict[Condition, str] = {
     "prefix-hit": "A request starts with some of its tokens already in the prefix cache.",
     "prompt-embeds": "A request whose prompt is given as embeddings is scheduled.",
     "prompt-logprobs": "A request's prompt logprobs are compared with their expected values.",
+    "quantized-cache": "An attention layer has a quantized KV cache of any type.",
     "quantized-layers": "The loaded model has quantized weights.",
     "refusal": "vLLM rejects the settings, for the reason in the case file's `expect_refusal` key.",
     "repeated-block": (
@@ -231,7 +263,12 @@ CONDITIONS: dict[Condition, str] = {
     ),
     "runner-v1": "vLLM uses model runner V1.",
     "runner-v2": "vLLM uses model runner V2.",
+    "sampling-changed-output": (
+        "A request's sampling settings, such as a penalty, change the tokens that it should "
+        "generate."
+    ),
     "sequence-parallel": "vLLM runs the mixture-of-experts layers with sequence parallelism.",
+    "several-adapters": "One batch contains requests with different LoRA adapters.",
     "several-completions": "At least two completions of a request with `n` above 1 are scheduled.",
     "several-prompts": (
         "One HTTP request carries several prompts, and the server answers them in a single "

@@ -13,7 +13,7 @@ from .failures import (
     is_among,
 )
 from .models import Model, is_architecture_name, is_own_model, needs_an_h100
-from .requests import Repeated, Request, SharedPrefix
+from .requests import Adapter, BadWord, Repeated, Request, Sampling, SharedPrefix
 from .tables import (
     BLOCK_SIZE,
     MAX_CACHE_BYTES,
@@ -45,6 +45,8 @@ __all__ = [
     "PARALLEL_SIZES",
     "SWITCHES",
     "UNSUPPORTED_PARALLELISM",
+    "Adapter",
+    "BadWord",
     "BugRecord",
     "BugReference",
     "Case",
@@ -56,6 +58,7 @@ __all__ = [
     "Releases",
     "Repeated",
     "Request",
+    "Sampling",
     "SharedPrefix",
     "Step",
     "Symptom",

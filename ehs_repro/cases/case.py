@@ -11,7 +11,8 @@ from .drafters import Drafts
 from .engine import AUTO, check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
-from .requests import Request, SharedPrefix
+from .request_checks import check_requests
+from .requests import Request
 from .tables import (
     BLOCK_SIZE,
     MAX_CACHE_BYTES,
@@ -37,14 +38,6 @@ Refusal = Literal[
 """The reasons for which vLLM may deliberately refuse a configuration."""
 
 _LARGEST_AUTO_BLOCK_SIZE = 256
-_NEED_THE_SERVER = ("stream", "chat", "with_previous", "rank")
-_EXCLUSIVE = (
-    ("chat", "prompt_embeds"),
-    ("image", "prompt_embeds"),
-    ("own_path", "n"),
-    ("own_path", "with_previous"),
-    ("stop", "with_previous"),
-)
 
 
 class Variant(Table):
@@ -214,8 +207,7 @@ class Case(Table):
             raise ValueError("dtype needs an architecture as the model, such as Qwen3ForCausalLM")
         self._check_drafts()
         self._check_soak_and_token_ids()
-        for index, request in enumerate(self.requests):
-            _check_request(self, index, request)
+        check_requests(self)
         limit = self.max_model_len
         total = sum(
             min(request.prompt_len + request.max_tokens, limit) for request in self.requests
@@ -281,97 +273,3 @@ class Case(Table):
                 )
             if self.layers.count(layer) > 1:
                 raise ValueError(f"layers holds {layer} more than once")
-
-
-def _check_request(case: Case, index: int, request: Request) -> None:
-    """Raise ValueError if the request conflicts with the case's settings or its other requests."""
-    where = f"requests[{index}]"
-    if request.prompt_len >= case.max_model_len:
-        no_room = (
-            ", which leaves no room to generate a token"
-            if request.prompt_len == case.max_model_len
-            else ""
-        )
-        raise ValueError(
-            f"{where}.prompt_len is {request.prompt_len}, "
-            f"but engine.max_model_len is {case.max_model_len}{no_room}"
-        )
-    if request.abort_step is not None and request.abort_step < request.arrive_step:
-        raise ValueError(
-            f"{where}.abort_step is {request.abort_step}, "
-            f"but the request arrives at step {request.arrive_step}"
-        )
-    if request.image and not case.has_architecture:
-        raise ValueError(f"{where}.image is true, but the {case.model} model takes no images")
-    if request.prompt_logprobs and (case.uses_server or not case.has_architecture):
-        raise ValueError(
-            f"{where}.prompt_logprobs needs an architecture as the model, such as "
-            "Qwen3ForCausalLM, and cannot be used with the server"
-        )
-    if request.right_drafts and not case.real_drafts:
-        raise ValueError(
-            f"{where}.right_drafts needs a [drafts] table and an architecture as the model, "
-            "such as Qwen3ForCausalLM"
-        )
-    for key in ("shares_prefix", "repeats"):
-        if copied := getattr(request, key):
-            _check_copied_tokens(case, index, f"{where}.{key}", copied)
-    _check_options(case, index, where, request)
-
-
-def _check_options(case: Case, index: int, where: str, request: Request) -> None:
-    """Raise ValueError if a request's options cannot be used in this case.
-
-    An option may need the server, exclude another option, name a rank that does not exist, or need
-    the previous request to match. `where`, such as "requests[1]", starts the message.
-    """
-    given = request.model_dump(exclude_defaults=True)
-    for key in _NEED_THE_SERVER:
-        if key in given and not case.uses_server:
-            raise ValueError(f'{where}.{key} needs via = "server"')
-    if request.image and case.uses_server:
-        raise ValueError(f"{where}.image is true, but ehs-repro cannot send images to the server")
-    for first, second in _EXCLUSIVE:
-        if first in given and second in given:
-            raise ValueError(f"{where} cannot have both {first} and {second}")
-    if (request.rank or 0) >= (size := case.size_of("data")):
-        raise ValueError(
-            f"{where}.rank is {request.rank}, but the data-parallel ranks are 0 to {size - 1}"
-        )
-    if request.with_previous:
-        own = {"prompt_len", "with_previous", "shares_prefix", "repeats"}
-        before = case.requests[index - 1]
-        if (
-            not index
-            or before.chat
-            or before.model_dump(exclude=own) != request.model_dump(exclude=own)
-        ):
-            raise ValueError(
-                f"{where}.with_previous needs the previous request to have the same options, "
-                "and not to be a chat request"
-            )
-        shorter, longer = sorted((before.prompt_len, request.prompt_len))
-        if shorter < longer > case.max_model_len - request.max_tokens:
-            raise ValueError(
-                f"{where}.max_tokens plus the longer of this prompt and the previous one "
-                "exceeds engine.max_model_len"
-            )
-
-
-def _check_copied_tokens(case: Case, index: int, where: str, copied: SharedPrefix) -> None:
-    """Raise ValueError unless `shares_prefix` or `repeats` names an earlier request and fits.
-
-    Both keys copy tokens from another request's prompt. `copied` is the key's value in request
-    `index`. The copied tokens must lie within both prompts.
-    """
-    if copied.request >= index:
-        raise ValueError(
-            f"{where}.request is {copied.request}, but must name a request listed before it"
-        )
-    shorter = min(case.requests[at].prompt_len for at in (index, copied.request))
-    if (start := getattr(copied, "start", 0)) + copied.tokens > shorter:
-        offset = f" from position {start}" if start else ""
-        raise ValueError(
-            f"{where}.tokens is {copied.tokens}{offset}, "
-            f"but the shorter prompt has {shorter} tokens"
-        )

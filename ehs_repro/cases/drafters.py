@@ -111,6 +111,11 @@ class Drafts(Table):
         return self.method in ("eagle3", "dflash")
 
     @property
+    def reads_next_token(self) -> bool:
+        """Whether the drafter's input at each position includes the token of the next position."""
+        return self.method in ("eagle", "eagle3", "mtp")
+
+    @property
     def is_parallel(self) -> bool:
         """Whether one forward pass produces all the draft tokens of a drafting step."""
         return self.method == "dflash" or bool(self.settings.get("parallel_drafting"))

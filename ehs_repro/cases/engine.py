@@ -59,3 +59,8 @@ def check_engine(engine: dict[str, JsonValue]) -> None:
         off, name = UNSUPPORTED_PARALLELISM.get(key, ((value,), ""))
         if name and value not in off:
             raise ValueError(f"engine.{key} is {value!r}, but ehs-repro does not support {name}")
+
+
+def is_quantized_cache(kv_cache_dtype: object) -> bool:
+    """Return True if this value of `kv_cache_dtype` stores fewer than 16 bits for each element."""
+    return kv_cache_dtype not in (None, "", AUTO, "float16", "bfloat16")

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .tables import MAX_MODEL_LEN, Length, Step, Table
 
@@ -24,6 +24,61 @@ class Repeated(SharedPrefix):
     start: Annotated[int, Field(ge=0, le=MAX_MODEL_LEN)]
 
 
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")]
+_Number = Annotated[int, Field(ge=0, le=1_000_000)]
+
+
+class Adapter(Table):
+    """A LoRA adapter with random weights, which depend on `name` and `version`."""
+
+    name: _Name
+    version: _Number = 0
+    folder: _Name | None = None
+    """The folder from which vLLM loads the adapter. By default it is named after the adapter."""
+
+    @property
+    def weights(self) -> str:
+        """The seed of the adapter's weights."""
+        return f"{self.name}/{self.version}"
+
+
+class BadWord(Table):
+    """Bans `tokens` consecutive tokens of a request's own output, from output position `start`."""
+
+    start: _Number = 0
+    tokens: Annotated[int, Field(ge=1, le=8)] = 2
+
+
+class Sampling(Table):
+    """Settings that restrict or bias which token greedy decoding picks."""
+
+    bad_word: BadWord | None = None
+    stop_token_at: _Number | None = None
+    """Makes the token that the request would generate at this output position a stop token."""
+    min_tokens: _Number = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1
+    logit_bias: Annotated[float, Field(ge=-100, le=100)] = 0
+    """A value to add to the logits of token ids 1 to 8."""
+    allowed_tokens: Annotated[int, Field(ge=3, le=256)] | None = None
+    """Allows only this many token ids, from 1 up."""
+    structured_output: bool = False
+    """Whether to send a grammar that allows other tokens at odd positions than at even ones."""
+
+    @model_validator(mode="after")
+    def _leaves_a_token(self) -> "Sampling":
+        if self.structured_output and self.allowed_tokens:
+            raise ValueError("cannot have both structured_output and allowed_tokens")
+        return self
+
+    @property
+    def least_output(self) -> int:
+        """The smallest `max_tokens` that includes every output position that the settings name."""
+        bad_word_end = self.bad_word.start + self.bad_word.tokens if self.bad_word else 0
+        return max(bad_word_end, self.min_tokens, (self.stop_token_at or 0) + 1)
+
+
 class Request(Table):
     """One request that a test case sends to vLLM. docs/adding-a-case.md describes each key."""
 
@@ -41,7 +96,17 @@ class Request(Table):
     This controls how many are accepted.
     """
     image: bool = False
+    image_number: _Number | None = None
+    """Which generated image to send. By default, the prompt's first token decides."""
     prompt_embeds: bool = False
+    id_positions: Annotated[list[_Number], Field(max_length=MAX_MODEL_LEN)] = []
+    """With `prompt_embeds`: the positions that are sent as token ids instead."""
+    zero_ids: bool = False
+    """Whether those positions hold token id 0, which vLLM also records for an embedded position."""
+    adapter: Adapter | None = None
+    cache_salt: _Name | None = None
+    skip_reading_prefix_cache: bool = False
+    sampling: Sampling | None = None
     n: Annotated[int, Field(ge=1, le=8)] = 1
     stop: bool = False
     own_path: bool = False
@@ -52,3 +117,18 @@ class Request(Table):
     """Whether this prompt is sent in the same HTTP request as the previous one."""
     rank: Annotated[int, Field(ge=0)] | None = None
     """The data-parallel rank that the request is sent to."""
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        """Whether the request holds text, which vLLM can only use with a tokenizer."""
+        sampling = self.sampling or Sampling()
+        return bool(self.stop or self.chat or sampling.bad_word or sampling.structured_output)
+
+    def output_length(self, max_model_len: int) -> int:
+        """Return `max_tokens`, reduced so that the whole sequence fits in `max_model_len`."""
+        return min(self.max_tokens, max_model_len - self.prompt_len)
+
+    def tokens_of(self, generated: list[int]) -> list[int]:
+        """Return the tokens that the model reads, given the prompt generated for this request."""
+        zeroed = set(self.id_positions) if self.zero_ids else ()
+        return [0 if at in zeroed else token for at, token in enumerate(generated)]

@@ -31,7 +31,13 @@ from .advice import advise
 from .server import ServerCheck
 from .workloads import search_configurations
 
-_EFFECTS_WORST_FIRST = ("corrupts-data", "kills-engine", "spoils-drafts", "leaves-debris")
+_EFFECTS_WORST_FIRST = (
+    "corrupts-data",
+    "kills-engine",
+    "spoils-drafts",
+    "leaves-debris",
+    "wastes-time",
+)
 
 
 @dataclass

@@ -26,9 +26,10 @@ _COPIED_FIELDS = {"log", "device", "missing", "model", "card", "reference", "qua
 def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | None:
     """Run the job's model in eager mode on one short prompt, without extraction.
 
-    If the case has a drafter, also run the model with that drafter in its default config. Return
-    None if these runs pass. Otherwise return a result that says why the model cannot be tested, to
-    replace the job's failure.
+    If the case has sampling settings, also run its own requests without extraction or a drafter. If
+    it has a drafter, also run the model with that drafter in its default config. Return None if
+    these runs pass. Otherwise return a result that says why the model cannot be tested, to replace
+    the job's failure.
     """
     case = job.case
     image_prompt_lengths = [request.prompt_len for request in case.requests if request.image]
@@ -46,11 +47,14 @@ def run_model_control(workers: Workers, job: Job, timeout: float) -> Result | No
                 prompt_len=max(image_prompt_lengths, default=30),
                 max_tokens=3,
                 image=bool(image_prompt_lengths),
+                adapter=next((each.adapter for each in case.requests if each.adapter), None),
             )
         ],
     )
     control.requests[0].prompt_logprobs = any(each.prompt_logprobs for each in case.requests)
-    failed = _run_control(workers, job, control, "The scaled-down model fails", timeout)
+    failed = _run_control(workers, job, control, "The scaled-down model fails", "control", timeout)
+    if not failed and any(request.sampling for request in case.requests):
+        failed = failed_without_extraction(workers, job, timeout)
     return failed or _run_default_drafter_control(workers, job, control, timeout)
 
 
@@ -84,21 +88,23 @@ def failed_without_extraction(workers: Workers, job: Job, timeout: float) -> Res
     Return None if that passes. Otherwise return a result that says why the case cannot be tested,
     to replace the job's failure.
     """
-    control = job.case.changed(layers=[], drafts=None, needs=[], races=False)
-    control.requests = [each.changed(right_drafts=[]) for each in control.requests]
-    return _run_control(workers, job, control, "These engine settings and requests fail", timeout)
+    requests = [each.changed(right_drafts=[]) for each in job.case.requests]
+    control = job.case.changed(layers=[], drafts=None, needs=[], races=False, requests=requests)
+    return _run_control(
+        workers, job, control, "These engine settings and requests fail", "plain", timeout
+    )
 
 
 def _run_control(
-    workers: Workers, job: Job, control: Case, what: str, timeout: float
+    workers: Workers, job: Job, control: Case, what: str, suffix: str, timeout: float
 ) -> Result | None:
     """Run `control`, a version of the job's case without extraction or a drafter.
 
     Return None if it passes, or fails only through a known bug that needs no extraction. Otherwise
     return a result to replace the job's failure. If vLLM itself failed, the reason starts with
-    `what`, such as "The scaled-down model fails".
+    `what`, such as "The scaled-down model fails". `suffix` ends the name of the run's log folder.
     """
-    plain = Job(name=job.name, case=control, directory=f"{job.directory}-control")
+    plain = Job(name=job.name, case=control, directory=f"{job.directory}-{suffix}")
     result = name_findings(workers, run_job(workers, plain, timeout).result)
     is_explained = result.failed and all(
         each.bug and records.bug(each.bug).needs_no_extraction for each in result.findings

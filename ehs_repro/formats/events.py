@@ -52,6 +52,7 @@ class SchedulerBuilt(_Event):
     widest_window: int = 0
     """The largest sliding window or attention chunk of any layer, or 0 if no layer has one."""
     enforce_eager: bool = False
+    has_prefix_cache: bool = False
     pid: int = 0
     conditions: list[Condition] = []
     """The situations, as named in a case's `needs`, that hold for all this scheduler's requests."""
@@ -103,7 +104,7 @@ class Span(ValidatedModel):
     different kind of layer.
     """
     inputs: list[Condition] = []
-    """Which of "image" and "prompt-embeds" the request has, if any."""
+    """The request's inputs other than token ids, such as "image" or "lora"."""
 
 
 class Scheduled(_Event):
@@ -209,6 +210,8 @@ class Added(_Event):
     index: int
     completion: int = 0
     prompt: list[int]
+    adapter_load: int = 0
+    """How many times the client had replaced an adapter's weights, when it loaded this one's."""
 
 
 class Aborted(_Event):

@@ -54,6 +54,14 @@ def why_no_script(case: Case, result: Result) -> str | None:
         ),
         "the failure needs quantized weights, which a script cannot build": result.quantization,
         "the failure needs an image input": any(request.image for request in case.requests),
+        "the failure needs a LoRA adapter": any(request.adapter for request in case.requests),
+        "the failure needs request options that a script does not send": any(
+            request.sampling
+            or request.id_positions
+            or request.cache_salt
+            or request.skip_reading_prefix_cache
+            for request in case.requests
+        ),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

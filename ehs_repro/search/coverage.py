@@ -13,11 +13,16 @@ from ..results import Result
 
 _CONDITION_OF = {
     "abort_step": "abort-running",
+    "adapter": "lora",
     "arrive_step": "late-arrival",
+    "cache_salt": "cache-salt",
+    "id_positions": "mixed-prompt",
+    "image": "image",
     "include_output_tokens": "output-rows",
     "n": "several-completions",
     "prompt_embeds": "prompt-embeds",
     "repeats": "repeated-block",
+    "sampling": "sampling-changed-output",
     "shares_prefix": "prefix-hit",
     "stop": "stop-string",
     "stream": "streamed",

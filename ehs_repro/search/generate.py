@@ -14,7 +14,7 @@ from typing import Any
 
 from ..cases import Case, Repeated, Request, SharedPrefix
 from .coverage import Coverage
-from .variety import CYCLE, Variety, with_options
+from .variety import CYCLE, Option, Variety, with_options
 
 _ENGINES_BEFORE_USING_COVERAGE = 3
 
@@ -49,16 +49,21 @@ def engine_configurations(
         variety = cycle[0 if fixed else number % len(cycle)]
         engine = fixed[number % len(fixed)] if fixed else draw_engine(random)
         case, options = variety.draw(random, engine)
-        draw = variety.draw_workload or _small_workload
-        workloads = [
-            with_options(random, case, options, draw(random, case))
-            for _ in range(variety.workloads)
-        ]
+        draw = functools.partial(_draw_workload, random, variety, case, options)
+        workloads = [draw() for _ in range(variety.workloads)]
         if coverage and number >= _ENGINES_BEFORE_USING_COVERAGE:
-            others = [with_options(random, case, options, draw(random, case)) for _ in workloads]
+            others = [draw() for _ in workloads]
             novelty = functools.partial(coverage.novelty, case)
             workloads = [max(pair, key=novelty) for pair in zip(workloads, others, strict=True)]
         yield EngineConfiguration(case, workloads, seconds_to_start=variety.seconds_to_start)
+
+
+def _draw_workload(
+    random: Random, variety: Variety, case: Case, options: tuple[Option, ...]
+) -> list[Request]:
+    draw = variety.draw_workload or _small_workload
+    requests = with_options(random, case, options, draw(random, case))
+    return variety.add_inputs(random, case, requests) if variety.add_inputs else requests
 
 
 def _small_workload(random: Random, case: Case) -> list[Request]:

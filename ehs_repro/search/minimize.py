@@ -8,18 +8,19 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..cases import MAX_MODEL_LEN, Case, Request, SharedPrefix
+from ..cases import MAX_MODEL_LEN, Case, Request, Sampling, SharedPrefix
 
 Requests = list[Request]
 
 _OPTIONS = (
     "include_output_tokens",
     "stop",
-    "prompt_embeds",
     "own_path",
     "stream",
     "chat",
     "prompt_logprobs",
+    "skip_reading_prefix_cache",
+    "zero_ids",
 )
 _FEATURES_OFF = {
     "enforce_eager": True,
@@ -129,8 +130,18 @@ def _with_simpler_request(requests: Requests, index: int) -> Iterator[Requests]:
         {"shares_prefix": None},
         {"repeats": None},
         {"n": 1},
+        {"adapter": None},
+        {"cache_salt": None},
+        {"sampling": None},
+        {"image": False, "image_number": None},
+        {"prompt_embeds": False, "id_positions": [], "zero_ids": False},
         *({option: False} for option in _OPTIONS),
     ]
+    if sampling := request.sampling:
+        changes += [
+            {"sampling": sampling.changed(**{key: Sampling.model_fields[key].default})}
+            for key in sampling.model_dump(exclude_defaults=True)
+        ]
     changes += [{"max_tokens": count} for count in _smaller_values(request.max_tokens, 1)]
     changes += [{"prompt_len": length} for length in _smaller_values(request.prompt_len, 1)]
     for change in changes:

@@ -14,6 +14,7 @@ from ..results import counted
 _EFFECTS = {
     "spoils-drafts": "degrades the draft tokens, so that fewer are accepted",
     "corrupts-data": "corrupts the data that clients receive",
+    "wastes-time": "recomputes tokens that are in the prefix cache",
     "leaves-debris": "leaves an orphan file, whose path no client receives",
     "kills-engine": "kills the engine",
 }

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from random import Random
 from typing import Any, NamedTuple
 
-from ..cases import Case, Drafts, Request
+from ..cases import Adapter, Case, Drafts, Request, Sampling
 from ..cases.drafters import Method
+from . import request_inputs
 from .sizes import large_engine, large_workload
 
 _ARCHITECTURES = (
@@ -25,6 +26,9 @@ _DRAFTERS: tuple[tuple[Method, str], ...] = (
     *(("eagle3", "Llama"), ("dflash", "Qwen3"), ("eagle", "Llama"), ("draft_model", "Qwen3")),
     *(("eagle3", "Qwen3"), ("mtp", "DeepseekV3"), ("mtp", "Qwen3Next")),
 )
+_WITH_ADAPTERS = ("Llama", "Qwen3", "Qwen2", "Qwen3Moe", "Gemma4")
+_WITH_IMAGES = ("Qwen2_5_VL", "Qwen3VL")
+_QUANTIZED_CACHES = ("fp8_per_token_head", "int8_per_token_head", "turboquant_k8v4")
 _RANKS: tuple[dict[str, Any], ...] = (
     {"tensor_parallel_size": 2},
     {"data_parallel_size": 2},
@@ -55,9 +59,9 @@ def _with_fixed_cache(case: Case, **fields: Any) -> Case:
     return _changed(case, {"max_model_len": min(case.max_model_len, 97)})
 
 
-def _with_architecture(random: Random, case: Case) -> Case:
+def _with_architecture(random: Random, case: Case, names: tuple[str, ...] = _ARCHITECTURES) -> Case:
     """Switch the case to a random real architecture."""
-    model = f"{random.choice(_ARCHITECTURES)}ForCausalLM"
+    model = f"{random.choice(names)}ForCausalLM"
     return _with_fixed_cache(case, model=model, layers=random.sample(range(5), 3))
 
 
@@ -100,6 +104,47 @@ def _with_ranks(random: Random, case: Case) -> Case:
     return _changed(_with_fixed_cache(case, model=model) if model == "hybrid" else case, ranks)
 
 
+def _ready_for(case: Case, **inputs: Any) -> Case:
+    """Return the case with prefix caching, and with a placeholder request that has these inputs.
+
+    The engine enables a feature such as LoRA only if one of the case's requests needs it.
+    """
+    request = Request(**{"prompt_len": 1} | inputs)
+    return _changed(case, {"enable_prefix_caching": True}, requests=[request])
+
+
+def _for_adapters(random: Random, case: Case) -> Case:
+    """Switch the case to an architecture with LoRA, often with fewer slots than adapters."""
+    case = _with_architecture(random, case, _WITH_ADAPTERS)
+    case = _changed(case, {"max_loras": random.choice((1, 2, 4))})
+    return _ready_for(case, adapter=Adapter(name="a"))
+
+
+def _for_images(random: Random, case: Case) -> Case:
+    model = f"{random.choice(_WITH_IMAGES)}ForConditionalGeneration"
+    case = _with_fixed_cache(case, model=model, layers=random.sample(range(1, 5), 2))
+    engine: dict[str, Any] = case.engine
+    sizes = {key: max(engine[key], 48) for key in ("max_model_len", "max_num_batched_tokens")}
+    return _ready_for(
+        _changed(case, sizes), image=True, prompt_len=request_inputs.SHORTEST_WITH_IMAGE
+    )
+
+
+def _for_sampling(random: Random, case: Case) -> Case:
+    """Switch the case to a drafter, or sometimes to extraction, with a tokenizer."""
+    case = (
+        _with_drafter(random, case) if random.random() < 0.75 else _with_architecture(random, case)
+    )
+    return _ready_for(case, sampling=Sampling(structured_output=True))
+
+
+def _with_quantized_cache(random: Random, case: Case) -> Case:
+    dtype = random.choice(_QUANTIZED_CACHES)
+    # vLLM supports TurboQuant only for models in which every layer has full attention.
+    names = ("Llama", "Qwen3") if dtype.startswith("turbo") else ("Qwen3", "Gemma4", "GptOss")
+    return _changed(_with_architecture(random, case, names), {"kv_cache_dtype": dtype})
+
+
 class Variety(NamedTuple):
     """One kind of engine, such as an engine with an fp8 cache or one behind `vllm serve`."""
 
@@ -113,6 +158,8 @@ class Variety(NamedTuple):
     """Sets of request options, such as `{"n": 2}`. Each engine is built to support one set."""
     draw_workload: Callable[[Random, Case], list[Request]] | None = None
     """Generates one list of requests. If None, the default generator of small lists is used."""
+    add_inputs: Callable[[Random, Case, list[Request]], list[Request]] | None = None
+    """Gives a generated list of requests inputs other than token ids, such as adapters."""
 
     def draw(self, random: Random, case: Case) -> tuple[Case, tuple[Option, ...]]:
         """Return the case changed to this kind of engine, and the options its requests may use.
@@ -137,12 +184,21 @@ _HYBRID = Variety(lambda random, case: _with_fixed_cache(case, model="hybrid"), 
 _SERVER = Variety(lambda random, case: _changed(case, via="server"), 12, 20, (_REQUEST_OPTIONS,))
 WITH_A_DRAFTER = Variety(_with_drafter, 8, 30)
 _LARGE = Variety(large_engine, 4, 30, draw_workload=large_workload)
+_SALTS_AND_EMBEDDINGS = Variety(
+    lambda random, case: _ready_for(case, prompt_embeds=True),
+    32,
+    add_inputs=request_inputs.with_salts_and_embeddings,
+)
+_ADAPTERS = Variety(_for_adapters, 6, 30, add_inputs=request_inputs.with_adapters)
+_IMAGES = Variety(_for_images, 5, 30, add_inputs=request_inputs.with_images)
+_SAMPLING = Variety(_for_sampling, 6, 30, add_inputs=request_inputs.with_sampling)
 # A search repeats these kinds in this order. Most of its time goes to the cheap kinds.
 CYCLE = (
-    *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _PLAIN),
+    *(_PLAIN, _PLAIN, _PLAIN, _OPTIONS, _PLAIN, _HYBRID, _SALTS_AND_EMBEDDINGS),
     Variety(_with_architecture, 5, 30),
     *(_PLAIN, _FP8, _PLAIN, Variety(_with_ranks, 12, 30), _OPTIONS, _SERVER, WITH_A_DRAFTER),
-    _LARGE,
+    *(_LARGE, _PLAIN, _ADAPTERS, _SALTS_AND_EMBEDDINGS, _SAMPLING, _PLAIN, _IMAGES),
+    Variety(_with_quantized_cache, 4, 30),
 )
 
 

@@ -20,6 +20,7 @@ _EFFECT_TITLES = {
     "kills-engine": "Engine crashes",
     "spoils-drafts": "Worse drafts",
     "leaves-debris": "Orphan files",
+    "wastes-time": "Slower",
 }
 
 

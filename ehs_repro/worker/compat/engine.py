@@ -39,6 +39,7 @@ _SOFT_DEFAULTS = (
     "block_size",
     "kv_cache_memory_bytes",
 )
+_MAX_LORAS = 4
 # These optimizations skip some computation, so they are off when vLLM computes expected values.
 _SHORTCUTS = ("swa_bounded_replay", "kv_sharing_fast_prefill")
 
@@ -61,6 +62,8 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     choose_runner(job.case)
     (Path(job.directory) / ENGINE_FILE).write_text(redact(json.dumps(given, indent=1)))
     (Path(job.directory) / JOB_FILE).write_text(redact(job.model_dump_json()))
+    if any(request.adapter for request in job.case.requests):
+        os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     return Server(given) if job.case.uses_server else LLM(**given).llm_engine
 
 
@@ -123,11 +126,13 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
         return arguments
     # A server normally gets the generated tokenizer. A real architecture gets it only if a request
     # needs text, because vLLM would expect that architecture's special tokens in it.
-    has_text = any(request.stop or request.chat for request in case.requests)
+    has_text = any(request.needs_tokenizer for request in case.requests)
     if has_text or (case.uses_server and not case.has_architecture):
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
+    if adapters := {request.adapter.name for request in case.requests if request.adapter}:
+        arguments |= {"enable_lora": True, "max_loras": min(len(adapters), _MAX_LORAS)}
     arguments |= defaults | _speculative_arguments(case, model, folder)
     arguments |= connector_arguments(job, storage_path(job)) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from ...cases.engine import is_quantized_cache
 from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...results import Condition
 from ...virtual_gpu import around
@@ -132,6 +133,18 @@ def _true_conditions(conditions: dict[Condition, object]) -> list[Condition]:
     return [condition for condition, holds in conditions.items() if holds]
 
 
+def _inputs_of(request: Any) -> list[Condition]:
+    return _true_conditions(
+        {
+            "image": request.mm_features,
+            "prompt-embeds": request.prompt_embeds is not None,
+            "mixed-prompt": getattr(request, "prompt_is_token_ids", None),
+            "lora": request.lora_request,
+            "cache-salt": request.cache_salt,
+        }
+    )
+
+
 class BlockHolder(NamedTuple):
     """A request that holds KV-cache blocks."""
 
@@ -143,7 +156,7 @@ class BlockHolder(NamedTuple):
     known: int
     """The number of prompt and output tokens so far."""
     inputs: list[Condition]
-    """The special inputs that the request has: "image", "prompt-embeds" or neither."""
+    """The request's inputs other than token ids, such as "image" or "lora"."""
 
 
 class Scheduler:
@@ -179,6 +192,7 @@ class Scheduler:
             graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
             widest_window=max(size for group in cache.kv_cache_groups for size in _windows(group)),
             enforce_eager=config.model_config.enforce_eager,
+            has_prefix_cache=config.cache_config.enable_prefix_caching,
             pid=os.getpid(),
             conditions=_true_conditions(
                 {
@@ -210,12 +224,8 @@ class Scheduler:
             if (name := storage.sequence_name(id_)) in scheduled or request.num_computed_tokens:
                 blocks = self._scheduler.kv_cache_manager.get_block_ids(id_)
                 if any(blocks):
-                    has_embeds = request.prompt_embeds is not None
-                    inputs = _true_conditions(
-                        {"image": request.mm_features, "prompt-embeds": has_embeds}
-                    )
                     computed, known = request.num_computed_tokens, request.num_tokens
-                    yield BlockHolder(name, list(blocks), computed, known, inputs)
+                    yield BlockHolder(name, list(blocks), computed, known, _inputs_of(request))
 
     def shuffle_free_blocks(self) -> None:
         """Shuffle the free-block queue, as long use would, by allocating and freeing every block.
@@ -325,6 +335,7 @@ class Worker:
         return _true_conditions(
             {
                 "fp8-cache": any(str(dtype).startswith("fp8") for dtype in dtypes),
+                "quantized-cache": any(map(is_quantized_cache, dtypes)),
                 "float16": str(self._worker.vllm_config.model_config.dtype) == "torch.float16",
                 "quantized-layers": any(_is_quantized(weight) for weight in weights),
                 "tensor-ranks": get_tp_group().rank_in_group > 0,

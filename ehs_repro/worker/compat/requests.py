@@ -1,11 +1,38 @@
 """Adds, aborts and steps requests on an in-process vLLM engine."""
 
+import inspect
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+
+from ...cases import Case
+from ..errors import UnsupportedError
 
 MAX_LOGPROBS = 20  # This is vLLM's default limit on logprobs per token.
+
+
+class LoadedAdapter(NamedTuple):
+    """How a request refers to a LoRA adapter. The fields are the first three of `LoRARequest`."""
+
+    name: str
+    number: int
+    folder: Path
+
+    def as_request(self, **options: bool) -> Any:
+        return LoRARequest(self.name, self.number, str(self.folder), **options)
+
+
+def require_request_features(case: Case) -> None:
+    """Raise UnsupportedError if a request has an input that this vLLM does not accept."""
+    if any(request.id_positions for request in case.requests):
+        from vllm.v1.request import Request
+
+        if "prompt_is_token_ids" not in inspect.signature(Request).parameters:
+            text = "this vLLM does not accept a prompt that mixes embeddings with token ids"
+            raise UnsupportedError(text, "mixed-prompts")
 
 
 def sampling_options(count: int, max_tokens: int, stop: str | None) -> dict[str, Any]:
@@ -58,11 +85,24 @@ class SteppedEngine:
     def __init__(self, engine: Any, with_logprobs: bool) -> None:
         self._engine, self._with_logprobs = engine, with_logprobs
 
+    def load_adapter(self, adapter: LoadedAdapter, replaces: bool) -> None:
+        """Load an adapter. `replaces` says that an adapter of that name is already loaded."""
+        self._engine.add_lora(adapter.as_request(**{"load_inplace": True} if replaces else {}))
+
     def add(
-        self, name: str, prompt: Any, options: dict[str, Any], transfer: dict[str, Any]
+        self,
+        name: str,
+        prompt: Any,
+        options: dict[str, Any],
+        transfer: dict[str, Any],
+        adapter: LoadedAdapter | None = None,
     ) -> None:
         """Add a request with these sampling options, and `transfer` as its `kv_transfer_params`."""
         options = options | {"detokenize": bool(options["stop"])}
+        if grammar := options.get("structured_outputs"):
+            from vllm.sampling_params import StructuredOutputsParams
+
+            options["structured_outputs"] = StructuredOutputsParams(**grammar)
         if self._with_logprobs:
             options["logprobs"] = MAX_LOGPROBS
         if transfer:
@@ -73,7 +113,13 @@ class SteppedEngine:
             sampling.skip_clone = True
         if sampling.n > 1:  # Ask for final outputs only, as LLM.generate does.
             sampling.output_kind = type(sampling.output_kind).FINAL_ONLY
-        self._engine.add_request(name, prompt, sampling)
+        lora_request = adapter and adapter.as_request()
+        try:
+            self._engine.add_request(name, prompt, sampling, lora_request=lora_request)
+        except ValueError as error:
+            if sampling.logit_bias and "not yet supported" in str(error):
+                raise UnsupportedError(str(error), "logit-bias-with-drafts") from None
+            raise
 
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])

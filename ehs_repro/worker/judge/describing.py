@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...cases import AUTO
+from ...cases.engine import is_quantized_cache
 from ...formats.events import CodePathsTaken, Event, RunnerBuilt, SchedulerBuilt, last
 from ...formats.protocol import Job, new_result
 from ...outcomes import CAUSES
@@ -71,6 +72,9 @@ def _configuration_fields(model: Model | None, events: Sequence[Event]) -> dict[
         and scheduler.max_model_len <= scheduler.block_size
     ):
         left_out.append(f"a second KV cache block, which starts at token {scheduler.block_size}")
+    has_quantized_layer = "quantized-cache" in runner.conditions
+    if is_quantized_cache(model.case.engine.get("kv_cache_dtype")) and not has_quantized_layer:
+        left_out.append("the quantized KV cache, which no layer of the model used")
     taken.append(CodePathsTaken(compiler_passes=[], backends=[], not_exercised=left_out))
     for key in CODE_PATH_KEYS:
         named[key] = sorted({name for event in taken for name in getattr(event, key)})

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...cases import Case
 from ...formats.events import Draft, Drafted
 from ...results import Detail, DraftOracle, Finding, Kind
-from ..models.base import Model
+from ..models.base import Model, model_for_request
 from .records import RequestRecord, Run
 
 _ORACLE_OF: dict[Kind, DraftOracle] = {
@@ -92,9 +92,12 @@ class DraftJudge:
         """
         drafts = self._within_the_limit(drafted)
         tokens = sequence[: drafted.end + 1]
-        misfed = next(self._wrong_inputs(sequence, drafted, drafts), None)
+        model = model_for_request(self._model, record.spec)
+        misfed = next(self._wrong_inputs(model, sequence, drafted, drafts), None)
         self._report(record, drafted, "wrong-drafter-input", misfed)
-        reference = self._drafter.reference_step(tokens) if drafts else None
+        # The engine that runs each request alone has no adapters.
+        has_reference = drafts and not record.spec.adapter
+        reference = self._drafter.reference_step(tokens) if has_reference else None
         if not (reference and reference.drafts):
             return
         self._run.oracles.add("invariant")
@@ -141,13 +144,13 @@ class DraftJudge:
         return actual.shape != expected.shape or bool(self._model.differs(actual, expected))
 
     def _wrong_inputs(
-        self, tokens: list[int], drafted: Drafted, drafts: list[Draft]
+        self, model: Model, tokens: list[int], drafted: Drafted, drafts: list[Draft]
     ) -> Iterator[_Fault]:
         """Yield a fault for each wrong token, position or hidden state in the drafter's input.
 
         EAGLE and MTP pair the hidden state of each position with the token of the next position.
         """
-        if drafted.fed and (fault := self._wrong_states(tokens, drafted)):
+        if drafted.fed and (fault := self._wrong_states(model, tokens, drafted)):
             yield fault
         is_fed_back = drafted.context and not self._drafts.is_parallel
         later = [each.given for each in drafts[1:]] if is_fed_back else []
@@ -175,7 +178,7 @@ class DraftJudge:
                 )
                 yield _Fault(depth, text, "carried-state")
 
-    def _wrong_states(self, tokens: list[int], drafted: Drafted) -> _Fault | None:
+    def _wrong_states(self, model: Model, tokens: list[int], drafted: Drafted) -> _Fault | None:
         """Return a fault if the drafter did not receive the target model's hidden states.
 
         The states that it received in the step `drafted` are compared, within the model's
@@ -183,7 +186,7 @@ class DraftJudge:
         drafter's config names or, for a drafter that takes only the last layer's output, of that
         layer.
         """
-        model, rows = self._model, slice(drafted.start, drafted.end)
+        rows = slice(drafted.start, drafted.end)
         if not self._drafts.is_fed_layers:
             final = model.states(tokens[:-1], [model.num_layers])[:, 0]
             if (right := model.normed(final) if self._drafter.is_fed_normed else final) is None:

@@ -78,7 +78,8 @@ def _unseen_in_drafting(job: Job, run: Run) -> str | None:
         return None
     if not any(record.drafting_steps for record in run.requests):
         return "the draft tokens"
-    if drafts.method != "ngram" and "invariant" not in run.oracles:
+    has_reference = drafts.method != "ngram" and not all(r.spec.adapter for r in run.requests)
+    if has_reference and "invariant" not in run.oracles:
         return "the drafter's logits"
     is_unfed = drafts.is_fed_layers and "parity" not in run.oracles
     return "the drafter's input hidden states" if is_unfed else None

@@ -48,6 +48,8 @@ class Origin:
     label: str
     tokens: list[int]
     record: RequestRecord | None
+    model: Model
+    """The model with the request's adapter and image."""
 
 
 class Explainer:
@@ -185,9 +187,9 @@ class Explainer:
         """
         model, layer = self._model, self._layers[column]
         for origin in self._origins:
-            rows = model.states(origin.tokens[:-1], [layer])[:, 0]
+            rows = origin.model.states(origin.tokens[:-1], [layer])[:, 0]
             same = (~model.differs(vector, rows)).nonzero().flatten().tolist()
-            if same and origin.tokens[: len(tokens)] == tokens:
+            if same and origin.model is model and origin.tokens[: len(tokens)] == tokens:
                 offset = min((at - row for at in same), key=abs)
                 return _shifted(subject, offset)
             if same:

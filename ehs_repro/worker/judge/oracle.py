@@ -4,6 +4,7 @@ The expected values come only from the model and the prompts. The logged cache w
 to explain a wrong row, or to report a faulty write that no saved file shows.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ import torch
 from ...cases import Case
 from ...results import Detail, Finding, RequestResult, counted, describe_rows
 from ..compat.storage import KEYS
-from ..models.base import Model
+from ..models.base import Model, model_for_request
 from ..models.tokens import stop_token
 from .delivery import check_failed_write, check_format, check_protocol
 from .explain import Explainer, Origin, unseen_damage
 from .records import Files, RequestRecord, Run, Saved
+
+_LEAST_LOGPROB = -9999
+"""The value that the server returns in place of a logprob of minus infinity."""
 
 
 def _finite(value: torch.Tensor) -> float | None:
@@ -46,17 +50,22 @@ class Oracle:
         self._layers = sorted(case.layers)
         self._expected_sequences = {
             record: model.prompt_with_output(
-                record.prompt, record.spec.max_tokens, case.max_model_len, record.output
+                record.prompt, record.spec, case.max_model_len, record.output
             )
             for record in run.requests
         }
         """For each request, the prompt followed by the tokens that the model should generate."""
         origins = [
-            Origin(f"request {r.index}", sequence, r)
+            Origin(f"request {r.index}", sequence, r, self._model_of(r))
             for r, sequence in self._expected_sequences.items()
         ]
-        origins += [Origin("an earlier request", sequence, None) for sequence in earlier]
-        self._explainer = Explainer(model, self._layers, origins, run.captured)
+        origins += [Origin("an earlier request", sequence, None, model) for sequence in earlier]
+        self._explainer_for = functools.cache(
+            lambda own_model: Explainer(own_model, self._layers, origins, run.captured)
+        )
+
+    def _model_of(self, record: RequestRecord) -> Model:
+        return model_for_request(self._model, record.spec)
 
     def judge(self, files: Files) -> list[RequestResult]:
         """Check every request's tokens and saved file, and return one `RequestResult` for each."""
@@ -117,6 +126,12 @@ class Oracle:
         elif record.spec.stop:  # The last step may return one token after the stop token.
             stopped = right.index(stop_token(right)) + 1
             right = right[: min(max(len(got), stopped), stopped + 1)]
+        if record.spec.sampling and record.finished:
+            free, limit = record.spec.changed(sampling=None), self._case.max_model_len
+            if record.prompt + right != self._model.prompt_with_output(
+                record.prompt, free, limit, right
+            ):
+                self._run.reach("sampling-changed-output", record)
         if any(a == b for a, b in itertools.pairwise(right[:-1])):
             self._run.reach("repeated-token", record)
         differences = [abs(a - b) for a, b in zip(got, right, strict=False)]
@@ -126,7 +141,10 @@ class Oracle:
             at = next(index for index, difference in enumerate(differences) if difference)
             repeat = " (the previous token again)" if at > 0 and got[at] == got[at - 1] else ""
             text = f"output token {at} has id {got[at]}{repeat}, but should have id {right[at]}"
-            self._run.report(record, "wrong-tokens", text)
+            sampling = record.spec.sampling
+            text += " under the request's sampling settings" if sampling else ""
+            detail = "bad-word" if sampling and sampling.bad_word else None
+            self._run.report(record, "wrong-tokens", text, detail=detail)
         elif got != right:
             text = f"vLLM generated {counted(len(got), 'token')}, but should generate {len(right)}"
             self._run.report(record, "wrong-tokens", text)
@@ -139,9 +157,15 @@ class Oracle:
         """
         if not record.logprobs:
             return
-        every = self._model.logits(record.prompt + record.output[:-1])[len(record.prompt) - 1 :]
+        tokens = record.prompt + record.output[:-1]
+        every = self._model_of(record).logits(tokens)[len(record.prompt) - 1 :]
         for at, (got, logits) in enumerate(zip(record.logprobs, every, strict=True)):
-            error = (torch.tensor([*got.values()]) - logits.log_softmax(0)[[*got]]).abs().max()
+            expected = logits.log_softmax(0)[[*got]]
+            if (sampling := record.spec.sampling) and sampling.structured_output:
+                # A grammar is the only setting that vLLM applies before it computes logprobs.
+                got = {token: value for token, value in got.items() if value > _LEAST_LOGPROB}
+                expected = logits[[*got]].log_softmax(0)
+            error = (torch.tensor([*got.values()]) - expected).abs().max()
             if not error <= (slack := self._model.logit_slack(logits)):
                 text = (
                     f"the logprobs of output token {at} differ from the reference by {error:.2g}, "
@@ -159,7 +183,7 @@ class Oracle:
                 f"but should return {len(prompt) - 1}"
             )
             return run.report(record, "wrong-prompt-logprobs", text)
-        every = self._model.logits(prompt + record.output[:-1])
+        every = self._model_of(record).logits(prompt + record.output[:-1])
         for at, (logprob, logits) in enumerate(zip(got, every, strict=False), 1):
             run.reach("prompt-logprobs", record)
             error = abs(logprob - float(logits.log_softmax(0)[prompt[at]]))
@@ -215,9 +239,9 @@ class Oracle:
             result.max_abs_diff = None if len(states) else 0.0
             return
         if self._case.expect_refusal == "layer-ids":
-            result.column_layers = self._explainer.column_layers(tokens, states)
+            result.column_layers = self._explainer_for(self._model).column_layers(tokens, states)
             return
-        expected = self._model.states(tokens, self._layers)
+        expected = self._model_of(record).states(tokens, self._layers)
         if states.shape[1:] != expected.shape[1:] or len(states) > len(expected):
             text = (
                 f"the saved hidden states have shape {list(states.shape)}, but should have shape "
@@ -271,7 +295,7 @@ class Oracle:
         Store the largest errors and the wrong rows and layers in `result`. Add findings to the run
         that say what the wrong rows hold instead.
         """
-        model, run = self._model, self._run
+        model, run = self._model_of(record), self._run
         if not model.tolerance and _is_bitwise_equal(expected, states):
             result.max_abs_diff = 0.0
             return
@@ -282,14 +306,14 @@ class Oracle:
         result.mismatch_rows = wrong.any(dim=1).nonzero().flatten().tolist()
         result.wrong_layers = [self._layers[at] for at in wrong.any(dim=0).nonzero().flatten()]
         if result.mismatch_rows:
-            for finding in self._explainer.wrong_rows(record, tokens, states, wrong):
+            for finding in self._explainer_for(model).wrong_rows(record, tokens, states, wrong):
                 finding.detail = finding.detail or self._end_layer_detail(result.wrong_layers)
                 run.findings.append(finding)
         if model.tolerance:
             result.raw_abs_diff = _finite(errors.max())
             if model.is_relative:
                 result.relative_diff = _finite(model.distance(states, expected).max())
-            result.column_layers = self._explainer.column_layers(tokens, states)
+            result.column_layers = self._explainer_for(model).column_layers(tokens, states)
             legend = " (None means that no layer matches)" if None in result.column_layers else ""
             run.note(
                 f"The requested layer ids are {self._layers}, and the saved hidden states match "

@@ -86,6 +86,8 @@ class RequestRecord:
     prompt: list[int]
     name: str = ""
     completion: int = 0
+    adapter_load: int = 0
+    """How many times the client had replaced an adapter's weights, when it loaded this one's."""
     rank: int = 0
     """The first rank of the engine that served the request. That rank saves the file."""
     output: list[int] = field(default_factory=list)

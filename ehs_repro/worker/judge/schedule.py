@@ -61,6 +61,8 @@ class ScheduleJudge:
             for holder, _ in computing:
                 if holder.end <= room:
                     run.reach("beside-the-limit", holder.record)
+        if len({h.record.spec.adapter.name for h, _ in computing if h.record.spec.adapter}) > 1:
+            run.reach("several-adapters")
         if computing and not event.free_blocks:
             run.reach("full-cache")
         if len(computing) > _MANY_SEQUENCES:
@@ -100,6 +102,8 @@ class ScheduleJudge:
         reach, size = self._run.reach, self._scheduler.block_size
         for condition in span.inputs:
             reach(condition, record)
+        if record.adapter_load:
+            reach("adapter-reloaded", record)
         if record.spec.n > 1:
             self._note_completions(record)
         if self._finished_a_prompt:

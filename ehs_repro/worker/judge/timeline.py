@@ -11,6 +11,7 @@ from ...cases import Case
 from ...formats import events as seen
 from ...results import Finding
 from .cache import CacheJudge
+from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .schedule import ScheduleJudge
@@ -22,13 +23,14 @@ class _EngineJudge:
     """Checks the scheduling, cache writes and recurrent states of one data-parallel rank."""
 
     def __init__(
-        self, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
+        self, case: Case, run: Run, scheduler: seen.SchedulerBuilt, runners: list[seen.RunnerBuilt]
     ) -> None:
         self._run, self._scheduler = run, scheduler
         run.settings.update(scheduler.conditions, *(runner.conditions for runner in runners))
         if any(runner.pid != scheduler.pid for runner in runners):
             run.settings.add("own-process")
         self.schedule = ScheduleJudge(run, scheduler, runners[0])
+        self._prefix_cache = PrefixCacheJudge(case, run, scheduler)
         self._caches = {
             runner.rank: CacheJudge(run, scheduler, runner.cache_shape)
             for runner in runners
@@ -40,6 +42,7 @@ class _EngineJudge:
         holders = self.schedule.follow(scheduled)
         for holder in holders:
             holder.record.rank = scheduled.rank
+        self._prefix_cache.after_schedule(holders)
         for cache in self._caches.values():
             cache.after_schedule(holders)
         if replayed := any(isinstance(event, seen.Replayed) for event in effects):
@@ -92,12 +95,12 @@ class _EngineJudge:
         self._caches[write.rank].after_dummy_write(write)
 
 
-def _engines(run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
+def _engines(case: Case, run: Run, events: Sequence[seen.Event]) -> dict[int, _EngineJudge]:
     """Return an event checker for each data-parallel rank whose startup was logged, by rank."""
     schedulers = {e.engine: e for e in events if isinstance(e, seen.SchedulerBuilt)}
     runners = {e.rank: e for e in events if isinstance(e, seen.RunnerBuilt)}.values()
     return {
-        engine: _EngineJudge(run, scheduler, own)
+        engine: _EngineJudge(case, run, scheduler, own)
         for engine, scheduler in schedulers.items()
         if (own := [runner for runner in runners if runner.engine == engine])
     }
@@ -134,7 +137,7 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
     for event in events:
         if isinstance(event, _BATCH_EVENTS) and not getattr(event, "is_dummy", False):
             effects[event.engine, event.batch].append(event)
-    engines = _engines(run, events)
+    engines = _engines(case, run, events)
     races: list[Finding] = []
     for event in events:
         engine = engines.get(event.engine)
@@ -142,7 +145,12 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
             case seen.Added():
                 spec = case.requests[event.index]
                 run.by_name[event.request] = RequestRecord(
-                    event.index, spec, event.prompt, event.request, event.completion
+                    event.index,
+                    spec,
+                    event.prompt,
+                    event.request,
+                    event.completion,
+                    event.adapter_load,
                 )
             case seen.Aborted():
                 record = run.by_name[event.request]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
+from ...cases.engine import is_quantized_cache
 from ...results import Reference
 from .drafter import Drafter
 from .tokenizer import make_tokenizer
@@ -36,6 +37,28 @@ class Stamp(NamedTuple):
     position: int = 0
     layer: int = 0
     context: int = 0
+
+
+class ExtraInputs(NamedTuple):
+    """The inputs other than tokens that change what a real architecture computes."""
+
+    adapter: str | None = None
+    """The seed of a LoRA adapter's weights."""
+    image: int | None = None
+    """The seed of the prompt's image. If None, the prompt's first token is the seed."""
+
+    @classmethod
+    def of(cls, request: Request) -> "ExtraInputs":
+        return cls(request.adapter.weights if request.adapter else None, request.image_number)
+
+
+def model_for_request(model: "Model", request: Request) -> "Model":
+    """Return the model as this request sees it, with its adapter and its image.
+
+    This is not a method, because `model` may be a proxy for a model in another process.
+    """
+    extra = ExtraInputs.of(request)
+    return model if extra == ExtraInputs() else model.with_inputs(extra)
 
 
 class Model(ABC):
@@ -103,10 +126,27 @@ class Model(ABC):
         """Return the input embeddings of `tokens`, as [tokens, hidden]."""
 
     def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
-        """Return the prompt in the form that vLLM's engine accepts: token ids or embeddings."""
-        if request.prompt_embeds:
-            return {"prompt_embeds": self.embeddings(prompt)}
-        return {"prompt_token_ids": list(prompt)}
+        """Return a generated prompt as vLLM's engine accepts it: token ids, embeddings or both."""
+        if not request.prompt_embeds:
+            return {"prompt_token_ids": list(prompt)}
+        given: dict[str, Any] = {"prompt_embeds": self.embeddings(prompt)}
+        if positions := set(request.id_positions):
+            tokens = request.tokens_of(prompt)
+            given["prompt_is_token_ids"] = [at in positions for at in range(len(tokens))]
+            given["prompt_token_ids"] = [t if at in positions else 0 for at, t in enumerate(tokens)]
+        return given
+
+    def with_inputs(self, extra: ExtraInputs) -> "Model":
+        """Return a model whose expected values take `extra` into account. Needs an architecture."""
+        raise NotImplementedError
+
+    def save_adapter(self, seed: str, folder: Path) -> None:
+        """Write the LoRA adapter that `seed` selects to `folder`. Needs an architecture."""
+        raise NotImplementedError
+
+    def sampling_options(self, prompt: list[int], request: Request, limit: int) -> dict[str, Any]:
+        """Return vLLM's options for the request's `sampling` table. Needs an architecture."""
+        raise NotImplementedError
 
     def save_tokenizer(self, folder: Path) -> None:
         make_tokenizer(VOCAB_SIZE, {}).save_pretrained(folder)
@@ -116,13 +156,14 @@ class Model(ABC):
         return {}
 
     def prompt_with_output(
-        self, prompt: list[int], count: int, limit: int, seen: Sequence[int] = ()
+        self, prompt: list[int], request: Request, limit: int, seen: Sequence[int] = ()
     ) -> list[int]:
-        """Return `prompt` plus up to `count` correct output tokens, at most `limit` tokens in all.
+        """Return `prompt` plus the output tokens that the request should generate.
 
-        `seen` holds the tokens that vLLM generated, which are used only to break ties.
+        `limit` is the engine's `max_model_len`. `seen` holds the tokens that vLLM generated, which
+        are used only to break ties.
         """
-        return prompt + self.generate(prompt, min(count, limit - len(prompt)), seen)
+        return prompt + self.generate(prompt, request.output_length(limit), seen)
 
     def distance(self, saved: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         """Return the error of each saved vector, to compare with `tolerance`.
@@ -175,7 +216,7 @@ class Model(ABC):
 
         Those are settings, such as `hf_overrides`, that change what a correct vLLM computes.
         """
-        lossy = self.tolerance and engine.get("kv_cache_dtype", "auto") != "auto"
+        lossy = self.tolerance and is_quantized_cache(engine.get("kv_cache_dtype"))
         return [
             key
             for key in engine

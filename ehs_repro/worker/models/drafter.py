@@ -44,8 +44,8 @@ class Drafter:
     def reference_step(self, tokens: list[int]) -> Drafted | None:
         """Return the drafts and logits that a second vLLM engine computes for `tokens` run alone.
 
-        That engine gets all but the last token as its prompt. Return None if it then generates a
-        token other than the last one. Results are cached.
+        That engine gets all but the last token as its prompt. Return None if it cannot be made to
+        generate the last one. Results are cached.
         """
         return self._cached_steps(tuple(tokens))
 

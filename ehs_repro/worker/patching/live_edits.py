@@ -6,6 +6,7 @@ cannot be applied by editing files on disk.
 
 import ast
 import inspect
+import linecache
 import textwrap
 from collections.abc import Iterator
 from types import ModuleType
@@ -52,7 +53,7 @@ class _Editor:
     def edit(self, owner: Any, before: list[ast.stmt], after: list[ast.stmt]) -> None:
         """Apply to `owner`, a module or class, the differences between two versions of its body."""
         for old, new in _changed(before, after):
-            if isinstance(old, ast.FunctionDef):
+            if isinstance(old, ast.FunctionDef) and not _is_triton_kernel(new):
                 first = min(each.lineno for each in (new, *new.decorator_list))
                 source = textwrap.dedent("".join(self._lines[first - 1 : new.end_lineno]))
                 set_source(self._function(owner, new.name), source)
@@ -60,10 +61,22 @@ class _Editor:
                 self._edit_class(getattr(owner, new.name), old, new)
             else:
                 defined: dict[str, Any] = {}
-                code = compile(ast.Module([new], []), str(self._module.__file__), "exec")
+                code = compile(ast.Module([new], []), self._file_for(new), "exec")
                 exec(code, vars(self._module), defined)
                 for name, value in defined.items():
                     setattr(owner, name, value)
+
+    def _file_for(self, statement: ast.stmt) -> str:
+        """Return the file name under which to compile a new statement of the module.
+
+        Triton compiles a kernel from its source text, so the edited text is registered under a name
+        of its own.
+        """
+        path = str(self._module.__file__)
+        if _is_triton_kernel(statement):
+            path = f"{path.removesuffix('.py')}_edited.py"
+            linecache.cache[path] = (0, None, self._lines, path)
+        return path
 
     def _function(self, owner: Any, name: str) -> Any:
         """Return the function that the module's source defines as `owner.name`.
@@ -81,6 +94,11 @@ class _Editor:
         for base in new.bases[len(old.bases) :]:
             cls.__bases__ += (eval(ast.unparse(base), vars(self._module)),)
         self.edit(cls, old.body, new.body)
+
+
+def _is_triton_kernel(statement: ast.stmt) -> bool:
+    decorators = getattr(statement, "decorator_list", ())
+    return any(ast.unparse(each).startswith("triton.jit") for each in decorators)
 
 
 def _has_new_fields(old: ast.ClassDef, new: ast.ClassDef) -> bool:

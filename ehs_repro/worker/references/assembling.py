@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...cases import Case
+from ...cases.engine import is_quantized_cache
 from ...errors import InputError
 from ..drafters.checkpoint import DrafterCheckpoint
 from ..drafters.config import DEPTH_FOR_IDS
@@ -18,6 +19,8 @@ from ..process import subprocesses as processes
 
 # These exceptions keep their type when they are raised in a reference's subprocess.
 EXPECTED_ERRORS = (InputError, CannotBuildError, OSError, MemoryError)
+# vLLM leaves the first two and the last two layers of a TurboQuant cache unquantized.
+_DEPTH_FOR_TURBOQUANT = 6
 
 
 def _build_parts(case: Case) -> Any:
@@ -26,10 +29,12 @@ def _build_parts(case: Case) -> Any:
     `reference` computes the expected outputs with Transformers, and is None if Transformers has no
     class for the model. `drafter` is the drafter's checkpoint, or None if the case has no drafter.
     """
-    is_lossy = str(case.engine.get("kv_cache_dtype")).startswith("fp8")
+    is_lossy = is_quantized_cache(case.engine.get("kv_cache_dtype"))
     is_lossy |= case.engine.get("quantization") == "fp8"
     drafts = case.drafts
     depth = case.depth or (DEPTH_FOR_IDS if drafts and drafts.is_fed_layers else None)
+    if str(case.engine.get("kv_cache_dtype")).startswith("turboquant"):
+        depth = max(depth or 0, _DEPTH_FOR_TURBOQUANT)
     parts = SimpleNamespace(reference=None, drafter=None)
     with wrap_transformers_errors():
         spec = model_spec_for(case.model, depth, is_lossy, case.dtype)
@@ -89,10 +94,10 @@ def _with_reference(case: Case, parts: Any) -> Architecture:
             "Transformers was chosen to compute the expected outputs, but it has no model class "
             "for this architecture whose checkpoint vLLM can load. Use vllm as the reference"
         )
-    if any(request.image for request in case.requests):
+    if any(request.image or request.adapter for request in case.requests):
         raise CannotBuildError(
-            "the case has images, but the expected outputs would come from a second vLLM engine, "
-            "which ehs-repro supports only for text"
+            "the case has images or LoRA adapters, but the expected outputs would come from a "
+            "second vLLM engine, which ehs-repro supports only for plain text"
         )
     if not transformers_reference:
         own_parameters.prepare(spec, Path("parameters.safetensors").absolute())

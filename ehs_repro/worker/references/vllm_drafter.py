@@ -41,15 +41,23 @@ class DrafterReference:
     def drafting_step_after(self, tokens: list[int]) -> Drafted | None:
         """Return the drafter's inputs, logits and drafts for the sequence `tokens`, run alone.
 
-        The engine is given all but the last token, and must generate that token itself. Return None
-        if it generates a different one, which can happen when logits tie.
+        The engine is given all but the last token, and must generate that token itself. If it picks
+        another, as after a tie or because of the request's sampling settings, it runs again and is
+        allowed only that token.
         """
+        for restriction in ({}, {"allowed_token_ids": tokens[-1:]}):
+            if self._generate_one_token(tokens[:-1], restriction) == tokens[-1:]:
+                return self._drafting_steps[0]
+        return None
+
+    def _generate_one_token(self, prompt: list[int], options: dict[str, Any]) -> list[int]:
         with as_reference_failure():
             stepped = self._engine = self._engine or self._build()
             self._drafting_steps.clear()
             self._request_count += 1
-            name, options = f"alone{self._request_count}", sampling_options(1, self._room, None)
-            stepped.add(name, {"prompt_token_ids": tokens[:-1]}, options, {})
+            name = f"alone{self._request_count}"
+            options = sampling_options(1, self._room, None) | options
+            stepped.add(name, {"prompt_token_ids": prompt}, options, {})
             (output,) = stepped.step()
             stepped.abort(name)
-        return self._drafting_steps[0] if output.completions[0].tokens == tokens[-1:] else None
+        return output.completions[0].tokens

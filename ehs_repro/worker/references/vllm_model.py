@@ -16,6 +16,7 @@ from ..compat import engine
 from ..compat.boundaries import Boundaries
 from ..errors import CannotBuildError, ReferenceRunError
 from ..models.architectures.model_spec import ModelSpec
+from ..models.base import ExtraInputs
 
 # The case's other engine settings are under test, so the reference engine does not use them.
 _MODEL_SETTINGS = ("model_impl", "kv_cache_dtype", "quantization")
@@ -55,8 +56,9 @@ class VllmReference:
         with as_reference_failure():
             self._boundaries = Boundaries(engine.build_reference(case, arguments), spec.depth)
 
-    def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def compute(self, tokens: list[int], extra: ExtraInputs) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the hidden states, [tokens, depth + 1, hidden], and the logits for a prompt."""
+        assert extra == ExtraInputs(), "this reference takes only tokens"
         with as_reference_failure():
             return self._boundaries.states_and_logits(tokens)
 

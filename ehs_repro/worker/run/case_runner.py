@@ -21,7 +21,7 @@ from .. import blame
 from ..compat import hardware
 from ..compat.engine import storage_path
 from ..compat.releases import require_features
-from ..compat.requests import SteppedEngine
+from ..compat.requests import SteppedEngine, require_request_features
 from ..judge.records import Files
 from ..judge.verdict import judge, judge_start
 from ..models.base import Model
@@ -29,6 +29,7 @@ from ..process import event_log, progress, ranks
 from . import preparing, remote_errors
 from .building import build
 from .drivers import draft_plan, steps
+from .drivers.adapters import Adapters
 from .drivers.expected_outputs import Call, calls_for
 from .soak import soak
 
@@ -93,9 +94,11 @@ class CaseRunner:
                 self.job = job = preparing.for_this_engine(self.job)
                 self._model = model = preparing.choose_model(job)
                 require_features(job.case, model)
+                require_request_features(job.case)
                 preparing.adapt_vllm(job)
                 preparing.start_drafter_reference(job, model)
                 self._client = preparing.open_storage(job, model)
+                self._adapters = Adapters(model, Path(job.directory, "adapters"))
                 preparing.attach_observers(job)
                 self.job, self._engine = build(job, model)
         except (Exception, SystemExit) as error:
@@ -135,9 +138,7 @@ class CaseRunner:
         if job.keep_warm or job.case.soak:
             self._count_served += len(job.case.requests)
             self._served = ([] if job.case.soak else self._served) + [
-                model.prompt_with_output(
-                    expected.prompt, call.request.max_tokens, job.case.max_model_len
-                )
+                model.prompt_with_output(expected.prompt, call.request, job.case.max_model_len)
                 for call in calls
                 for expected in call.outputs[:: call.request.n]
             ]
@@ -158,14 +159,14 @@ class CaseRunner:
         The first item is False if the engine stalled or raised. The list holds one event if it
         raised, and is otherwise empty.
         """
+        engine, client, adapters = self._engine, self._client, self._adapters
         try:
             if self.job.case.uses_server:
                 from .drivers import http
 
-                return http.run_requests(self._engine, calls, self._client, with_logprobs), []
-            return steps.run_requests(
-                SteppedEngine(self._engine, with_logprobs), calls, self._client
-            ), []
+                return http.run_requests(engine, calls, client, adapters, with_logprobs), []
+            stepped = SteppedEngine(engine, with_logprobs)
+            return steps.run_requests(stepped, calls, client, adapters), []
         except (Exception, SystemExit) as error:
             return False, [_exception_event(error)]
 

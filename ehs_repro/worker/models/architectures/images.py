@@ -63,23 +63,23 @@ class Images:
         """Return a copy of `prompt` with the image's placeholder tokens written from index 1 on.
 
         They overwrite tokens, so the length stays the same. The token at index 0 is kept, and is
-        later used as the random seed of the image's pixels.
+        the default seed of the image's pixels.
         """
         return [prompt[0], *self.tokens, *prompt[1 + len(self.tokens) :]]
 
-    def for_vllm(self, prompt: list[int]) -> dict[str, Any]:
+    def for_vllm(self, prompt: list[int], seed: int | None) -> dict[str, Any]:
         """Return vLLM's input: the prompt with an unexpanded placeholder, and the image."""
         with_placeholder = [prompt[0], *self._placeholder, *prompt[1 + len(self.tokens) :]]
         return {
             "prompt_token_ids": with_placeholder,
-            "multi_modal_data": {"image": image_for(prompt[0])},
+            "multi_modal_data": {"image": image_for(prompt[0] if seed is None else seed)},
         }
 
-    def for_transformers(self, tokens: list[int]) -> dict[str, Any]:
+    def for_transformers(self, tokens: list[int], seed: int | None) -> dict[str, Any]:
         """Return the processor's outputs for a sequence with an image, except `input_ids`.
 
         Every token after the image is treated as text, even a special token.
         """
         after = f" {word(1)}" * (len(tokens) - 1 - len(self.tokens))
-        inputs = self._inputs(f"{word(1)} {self._text}{after}", tokens[0])
+        inputs = self._inputs(f"{word(1)} {self._text}{after}", tokens[0] if seed is None else seed)
         return {name: value for name, value in inputs.items() if name != "input_ids"}

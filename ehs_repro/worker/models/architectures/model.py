@@ -1,5 +1,7 @@
 """The test model for a real architecture, such as Qwen3, scaled down with random weights."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +9,18 @@ from typing import Any, Protocol, cast
 
 import torch
 
-from ....cases import Case, Request
+from ....cases import Case, Request, Sampling
 from ....errors import InputError
 from ...errors import CannotBuildError
-from ..base import Model
+from ..base import ExtraInputs, Model
+from ..sampling import SamplingRules
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
 _FP8_TOLERANCE = 0.2
+_INT8_CACHE_ERROR = 0.08
+"""What an int8 KV cache adds to the tolerance of the model's dtype."""
+_MEASURED_FORMATS = ("fp8", "int8_per_token_head", "turboquant")
+"""Prefixes of the quantized formats whose rounding error is known to be within the tolerance."""
 # With FP4 activations, the error is about twice as large if attention is quantized as well as MLPs.
 _FP4_TOLERANCE, _FP4_ATTENTION_TOLERANCE = 0.15, 0.25
 _SAMPLE_TOKENS = [*range(1, 13)]
@@ -24,7 +31,7 @@ class Reference(Protocol):
 
     name: Any
 
-    def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def compute(self, tokens: list[int], extra: ExtraInputs) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the hidden states and the logits of `tokens`.
 
         The states are [tokens, layer ids 0 to N, hidden], and the logits [tokens, vocabulary].
@@ -49,6 +56,9 @@ class Architecture(Model):
         self.not_exercised = spec.not_exercised
         self.quantization = spec.quantization and spec.quantization.name
         self.tolerance = _FP8_TOLERANCE if spec.rounds_to_fp8 else _TOLERANCES[self.dtype]
+        is_cache_alone = not (spec.quantization or "quantization" in case.engine)
+        if is_cache_alone and case.engine.get("kv_cache_dtype") == "int8_per_token_head":
+            self.tolerance = _TOLERANCES[self.dtype] + _INT8_CACHE_ERROR
         if spec.quantization and spec.quantization.rounds_to_fp4:
             is_everywhere = checkpoint.has_quantized_attention()
             self.tolerance = _FP4_ATTENTION_TOLERANCE if is_everywhere else _FP4_TOLERANCE
@@ -64,7 +74,20 @@ class Architecture(Model):
                 f"A request has an image, but ehs-repro does not support images for {self.name}. "
                 "Remove `image` from the request, or choose another model."
             )
-        self._computed = functools.lru_cache(16)(lambda tokens: reference.compute([*tokens]))
+        self._extra = ExtraInputs()
+        self._views = {self._extra: self}
+        self._cached = functools.lru_cache(32)(
+            lambda tokens, extra: reference.compute([*tokens], extra)
+        )
+
+    def _computed(self, tokens: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._cached(tuple(tokens), self._extra)
+
+    def with_inputs(self, extra: ExtraInputs) -> "Architecture":
+        if extra not in self._views:
+            self._views[extra] = view = copy.copy(self)
+            view._extra = extra
+        return self._views[extra]
 
     def require_distinct_states(self) -> None:
         """Raise CannotBuildError unless typical bugs would change the states beyond the tolerance.
@@ -73,7 +96,7 @@ class Architecture(Model):
         a shift by one token. If a layer barely changed the state, such bugs would pass unnoticed.
         NaN in the states also raises, because even a correct capture would then fail.
         """
-        states = self._computed(tuple(_SAMPLE_TOKENS))[0]
+        states = self._computed(_SAMPLE_TOKENS)[0]
         if not states.isfinite().all():
             raise CannotBuildError("the scaled-down model's hidden states contain NaN or infinity")
         later, earlier = states[:, 1:], states[:, :-1]
@@ -95,7 +118,10 @@ class Architecture(Model):
         `self` computes the states with vLLM's model, without extraction, and `other` with
         Transformers. Every layer's states must match within the model's tolerance.
         """
-        own, others = self._computed(tuple(_SAMPLE_TOKENS))[0], other.compute(_SAMPLE_TOKENS)[0]
+        own, others = (
+            self._computed(_SAMPLE_TOKENS)[0],
+            other.compute(_SAMPLE_TOKENS, self._extra)[0],
+        )
         if ids := self.differs(own, others).any(dim=0).nonzero().flatten().tolist():
             raise CannotBuildError(
                 f"even without extraction, vLLM and Transformers disagree on layer id {ids[0]}: "
@@ -115,7 +141,7 @@ class Architecture(Model):
 
     def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
         if request.image:
-            return self._checkpoint.input_with_image(prompt)
+            return self._checkpoint.input_with_image(prompt, request.image_number)
         return super().as_input(prompt, request)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
@@ -123,6 +149,9 @@ class Architecture(Model):
 
     def save(self, folder: Path) -> None:
         self._checkpoint.save(folder)
+
+    def save_adapter(self, seed: str, folder: Path) -> None:
+        self._checkpoint.save_adapter(seed, folder)
 
     def save_tokenizer(self, folder: Path) -> None:
         self._checkpoint.save_tokenizer(folder)
@@ -133,34 +162,67 @@ class Architecture(Model):
     def output_changing_keys(self, engine: dict[str, Any]) -> list[str]:
         """Return the keys in the engine arguments `engine` that make the expected outputs invalid.
 
-        An example is `hf_overrides`. Settings whose value is an fp8 type are left out, because the
-        tolerance allows for fp8.
+        An example is `hf_overrides`. Settings that select a quantized format are left out if the
+        tolerance allows for that format.
         """
         return [
             key
             for key in super().output_changing_keys(engine)
-            if not str(engine[key]).startswith("fp8")
+            if not str(engine[key]).startswith(_MEASURED_FORMATS)
         ]
 
     def states(self, tokens: list[int], layers: list[int]) -> torch.Tensor:
-        return self._computed(tuple(tokens))[0][:, layers]
+        return self._computed(tokens)[0][:, layers]
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
         is_known = self.reference == "transformers"
         return cast(Any, self._reference).normed(final_state) if is_known else None
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
-        return self._computed(tuple(tokens))[1]
+        return self._computed(tokens)[1]
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
-        """Return the `count` tokens that greedy decoding should generate after `prompt`.
+        return self._generate(prompt, SamplingRules(Sampling(), count), seen)
+
+    def _generate(
+        self, prompt: list[int], rules: SamplingRules, seen: Sequence[int] = ()
+    ) -> list[int]:
+        """Return the tokens that greedy decoding should generate after `prompt`, under `rules`.
 
         `seen` holds the tokens that vLLM generated. One of them counts as correct if its logit is
         within rounding error of the highest.
         """
-        tokens = [*prompt, *seen[:count]]
-        for at in range(len(prompt), len(prompt) + count):
-            logits = self.logits(tokens[: len(prompt) + count - 1])[at - 1]
-            if at == len(tokens) or logits.max() - logits[tokens[at]] > self.logit_slack(logits):
-                tokens[at:] = [int(logits.argmax())]
-        return tokens[len(prompt) :]
+        output = [*seen[: rules.max_tokens]]
+        for at in range(rules.max_tokens):
+            raw = self.logits([*prompt, *output[: rules.max_tokens - 1]])[len(prompt) + at - 1]
+            logits, slack = rules.applied_to(raw, prompt, output[:at]), self.logit_slack(raw)
+            if at == len(output) or logits.max() - logits[output[at]] > slack:
+                output[at:] = [int(logits.argmax())]
+            if output[at] == rules.stop_token:
+                return output[: at + 1]
+        return output
+
+    def _rules_of(self, prompt: list[int], request: Request, limit: int) -> SamplingRules:
+        """Return the request's sampling rules.
+
+        Its bad word and its stop token are taken from what it would generate without them, so that
+        both have an effect.
+        """
+        settings = request.sampling or Sampling()
+        rules = SamplingRules(settings, request.output_length(limit))
+        if span := settings.bad_word:
+            banned = self._generate(prompt, rules)[span.start : span.start + span.tokens]
+            rules = dataclasses.replace(rules, bad_word=tuple(banned))
+        if (at := settings.stop_token_at) is not None:
+            rules = dataclasses.replace(rules, stop_token=self._generate(prompt, rules)[at])
+        return rules
+
+    def sampling_options(self, prompt: list[int], request: Request, limit: int) -> dict[str, Any]:
+        view = self.with_inputs(ExtraInputs.of(request))
+        return view._rules_of(prompt, request, limit).as_options()
+
+    def prompt_with_output(
+        self, prompt: list[int], request: Request, limit: int, seen: Sequence[int] = ()
+    ) -> list[int]:
+        view = self.with_inputs(ExtraInputs.of(request))
+        return prompt + view._generate(prompt, view._rules_of(prompt, request, limit), seen)

@@ -46,7 +46,7 @@ class ModelSpec:
     dtype: torch.dtype
     quantization: Quantization | None
     rounds_to_fp8: bool
-    """Whether vLLM rounds the KV cache or activations to fp8. The reference need not do so."""
+    """Whether vLLM quantizes the KV cache, or rounds activations to fp8. The reference does not."""
 
     @property
     def text(self) -> Fields:
@@ -124,7 +124,7 @@ def model_spec_for(
 
     `model` is an architecture's name, or the absolute path of a config.json. `least_depth` is the
     minimum number of layers to keep, if the model has that many. `is_lossy` says that the engine
-    will use an fp8 KV cache or fp8 quantization. `dtype_name` overrides the default dtype.
+    will use a quantized KV cache or fp8 quantization. `dtype_name` overrides the default dtype.
     """
     given = None
     if Path(model).is_absolute():

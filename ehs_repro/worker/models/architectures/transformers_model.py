@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from ....formats.protocol import MODEL_FILE
 from ....reference import decoder_parts, states_and_logits
-from . import weights
+from ..base import ExtraInputs
+from . import lora, weights
 from .checkpoint import Checkpoint
 from .images import Images, make_processor
 from .model_spec import ModelSpec, wrap_transformers_errors
@@ -93,9 +94,12 @@ class TransformersCheckpoint(Checkpoint):
     def image_length(self) -> int:
         return len(self.images.tokens) if self.images else 0
 
-    def input_with_image(self, prompt: list[int]) -> dict[str, Any]:
+    def input_with_image(self, prompt: list[int], seed: int | None) -> dict[str, Any]:
         assert self.images
-        return self.images.for_vllm(prompt)
+        return self.images.for_vllm(prompt, seed)
+
+    def save_adapter(self, seed: str, folder: Path) -> None:
+        lora.save_adapter(self.model, seed, self.spec.dtype, folder)
 
 
 class TransformersReference:
@@ -105,11 +109,13 @@ class TransformersReference:
 
     def __init__(self, checkpoint: TransformersCheckpoint) -> None:
         self._model, self._images = checkpoint.model, checkpoint.images
+        self._dtype = checkpoint.spec.dtype
 
-    def compute(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        with wrap_transformers_errors():
-            images = self._images
-            inputs = images.for_transformers(tokens) if images and images.is_in(tokens) else {}
+    def compute(self, tokens: list[int], extra: ExtraInputs) -> tuple[torch.Tensor, torch.Tensor]:
+        with wrap_transformers_errors(), lora.merged(self._model, extra.adapter, self._dtype):
+            images, inputs = self._images, {}
+            if images and images.is_in(tokens):
+                inputs = images.for_transformers(tokens, extra.image)
             return states_and_logits(self._model, tokens, **inputs)
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor:

@@ -36,8 +36,9 @@ def _setting(by_pattern: dict[str, float], name: str, default: Any) -> Any:
 def _damping(name: str, weight: torch.Tensor) -> float:
     """Return the factor, at most 1, by which to multiply a random weight of a wider model.
 
-    Those are the quantized models, and all models on an H100 or a B200. The factor is smaller for
-    wide matrices and for query weights, which would otherwise amplify the rounding error.
+    Those are the models with quantized weights or a quantized KV cache, and all models on an H100
+    or a B200. The factor is smaller for wide matrices and for query weights, which would otherwise
+    amplify the rounding error.
     """
     width = weight.shape[-1] if weight.dim() == 2 else 0
     return (0.5 if re.search(_QUERY_WEIGHTS, name) else 1) / math.sqrt(
@@ -62,13 +63,14 @@ def seeded(spec: ModelSpec) -> Any:
         )
     torch.manual_seed(0)
     model = kind(config).eval().requires_grad_(False)
+    is_damped = spec.quantization or spec.rounds_to_fp8 or has_kernel_libraries()
     for name, weight in model.state_dict().items():
         if weight.is_floating_point() and weight.isfinite().all():
             # Randomize norms and biases too, around their initial values. Otherwise a model that
             # skipped one would give the same output.
             centre = _setting(family.centred, name, weight if weight.squeeze().ndim <= 1 else 0)
             values = centre + _WEIGHT_STD * torch.randn_like(weight)
-            values *= _damping(name, weight) if spec.quantization or has_kernel_libraries() else 1
+            values *= _damping(name, weight) if is_damped else 1
             weight.copy_(values.to(spec.dtype))
         # This table maps each token id to its experts, and is initially all zeros.
         elif name.endswith("tid2eid"):

@@ -23,7 +23,7 @@ def write_plan(directory: Path, case: Case, model: Model, calls: list[Call]) -> 
     default_counts = [case.drafts.tokens, 0, max(case.drafts.tokens // 2, 1)]
     plan = {
         expected.name: (
-            model.prompt_with_output(expected.prompt, call.request.max_tokens, case.max_model_len),
+            model.prompt_with_output(expected.prompt, call.request, case.max_model_len),
             call.request.right_drafts or default_counts,
         )
         for call in calls

@@ -55,6 +55,8 @@ class Call:
     The server rejects a larger value, whereas the offline engine just stops early.
     """
     stop: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """vLLM's options for the request's `sampling` table."""
     path: Path | None = None
     """The path at which the call asks vLLM to save its hidden states, if it asks for one."""
 
@@ -69,7 +71,7 @@ class Call:
             {"include_output_tokens": True} if self.request.include_output_tokens else {}
         )
 
-    def announce(self) -> None:
+    def announce(self, adapter_load: int) -> None:
         """Log that the call is being sent, as one Added event for each of its completions."""
         for each in self.outputs:
             emit(
@@ -78,6 +80,7 @@ class Call:
                     index=each.index,
                     completion=each.completion,
                     prompt=each.prompt,
+                    adapter_load=adapter_load,
                 )
             )
 
@@ -98,20 +101,23 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
     """
     calls: list[Call] = []
     prompts = model.prompts(case.requests, first_serial)
-    for index, (request, prompt) in enumerate(zip(case.requests, prompts, strict=True)):
-        name = f"r{first_serial + index}"
+    for index, (request, generated) in enumerate(zip(case.requests, prompts, strict=True)):
+        name, prompt = f"r{first_serial + index}", request.tokens_of(generated)
         if not request.with_previous:
             calls.append(Call(request))
         call = calls[-1]
-        call.inputs.append(model.as_input(prompt, request))
+        salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
+        call.inputs.append(model.as_input(generated, request) | salt)
         call.outputs += [
             ExpectedOutput(index, name + (f"c{n}" if n else ""), prompt, n)
             for n in range(request.n)
         ]
-        call.max_tokens = min(request.max_tokens, case.max_model_len - len(prompt))
+        call.max_tokens = request.output_length(case.max_model_len)
         if request.stop:
-            right = model.prompt_with_output(prompt, request.max_tokens, case.max_model_len)
+            right = model.prompt_with_output(prompt, request, case.max_model_len)
             call.stop = word(stop_token(right[len(prompt) :]))
+        if request.sampling:
+            call.sampling = model.sampling_options(prompt, request, case.max_model_len)
         if request.own_path:
             call.path = storage / f"{name}-chosen.safetensors"
     return calls

@@ -15,12 +15,14 @@ from typing import Any
 import aiohttp
 import torch
 
+from ....cases import Adapter
 from ....formats.events import Scheduled
 from ...compat.requests import MAX_LOGPROBS, sampling_options
 from ...compat.server import HOST, MODEL_NAME, Server
 from ...errors import ServerError
 from ...models.tokenizer import text_of
 from ...process import event_log
+from .adapters import Adapters
 from .client import Client
 from .expected_outputs import Call, ExpectedOutput
 
@@ -38,8 +40,10 @@ def _encoded(embeddings: torch.Tensor) -> str:
 def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
     """Return the JSON body of the HTTP request for a call."""
     request = call.request
-    body = sampling_options(request.n, call.max_tokens, call.stop) | {
-        "model": MODEL_NAME,
+    body = sampling_options(request.n, call.max_tokens, call.stop) | call.sampling
+    body |= {"cache_salt": request.cache_salt} if request.cache_salt else {}
+    body |= {
+        "model": request.adapter.name if request.adapter else MODEL_NAME,
         "request_id": call.name,
         "stream": request.stream,
         "return_token_ids": True,
@@ -87,8 +91,15 @@ async def _replies(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, 
 class _Conversation:
     """Sends a list of API calls over one HTTP session, and aborts those that the case says to."""
 
-    def __init__(self, session: aiohttp.ClientSession, client: Client, with_logprobs: bool) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        client: Client,
+        adapters: Adapters,
+        with_logprobs: bool,
+    ) -> None:
         self._session, self._client, self._with_logprobs = session, client, with_logprobs
+        self._adapters = adapters
         self._sent: dict[Call, asyncio.Task[None]] = {}
         self._steps = self._log_position = 0
 
@@ -112,6 +123,19 @@ class _Conversation:
             expected.reach("several-prompts")
         self._client.receive(call, reply_params)
 
+    async def _load(self, adapter: Adapter) -> None:
+        """Load an adapter. If it replaces another's weights, wait for all earlier calls first."""
+        if self._adapters.would_replace(adapter):
+            await asyncio.gather(*self._sent.values())
+        body: dict[str, Any] = {"load_inplace": True} if self._adapters.save(adapter) else {}
+        body |= {
+            "lora_name": adapter.name,
+            "lora_path": str(self._adapters.as_loaded(adapter).folder),
+        }
+        async with self._session.post("/v1/load_lora_adapter", json=body) as response:
+            if not response.ok:
+                raise ServerError(f"the server did not load an adapter: {await response.text()}")
+
     def _step(self) -> int:
         """Return the current step, which is the number of batches that the server has scheduled.
 
@@ -133,7 +157,9 @@ class _Conversation:
                 await asyncio.sleep(_POLL_SECONDS)
             self._steps = max(self._step(), step)
             if not is_abort:
-                call.announce()
+                if (adapter := call.request.adapter) and not self._adapters.is_ready(adapter):
+                    await self._load(adapter)
+                call.announce(self._adapters.load_number(adapter))
                 self._sent[call] = asyncio.create_task(self._send(call))
             elif call.abort():
                 self._sent.pop(call).cancel()
@@ -143,7 +169,9 @@ class _Conversation:
             await asyncio.sleep(_SECONDS_TO_SETTLE)
 
 
-def run_requests(server: Server, calls: list[Call], client: Client, with_logprobs: bool) -> bool:
+def run_requests(
+    server: Server, calls: list[Call], client: Client, adapters: Adapters, with_logprobs: bool
+) -> bool:
     """Send the calls to the server, and wait for the replies. Raise ServerError if it fails.
 
     The result is always True, meaning that the engine did not stall, to match `steps.run_requests`.
@@ -152,7 +180,7 @@ def run_requests(server: Server, calls: list[Call], client: Client, with_logprob
     async def converse() -> None:
         address, no_timeout = f"http://{HOST}:{server.port}", aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(address, timeout=no_timeout) as session:
-            await _Conversation(session, client, with_logprobs).run(calls)
+            await _Conversation(session, client, adapters, with_logprobs).run(calls)
 
     try:
         asyncio.run(converse())

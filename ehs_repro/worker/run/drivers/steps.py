@@ -6,6 +6,7 @@ from ....formats.events import PromptScored, Stalled, Stepped
 from ...compat.requests import Output, SteppedEngine, sampling_options
 from ...process import progress
 from ...process.event_log import emit
+from .adapters import Adapters
 from .client import Client
 from .expected_outputs import Call
 from .late_writers import delay_writers
@@ -34,37 +35,71 @@ def _record_output(output: Output, call: Call, client: Client) -> None:
         client.receive(call, [output.transfer_params or {}])
 
 
-def run_requests(engine: SteppedEngine, calls: list[Call], client: Client) -> bool:
+class _Stepper:
+    """Adds calls to an engine and steps it, passing each output on to `client`."""
+
+    def __init__(self, engine: SteppedEngine, client: Client, adapters: Adapters) -> None:
+        self._engine, self._client, self._adapters = engine, client, adapters
+        self._calls: dict[str, Call] = {}
+        self._quiet_steps = self._stalled_steps = 0
+
+    @property
+    def has_finished(self) -> bool:
+        return self._quiet_steps >= _STEPS_TO_SAVE
+
+    @property
+    def has_stalled(self) -> bool:
+        return self._stalled_steps >= _STEPS_WITHOUT_WORK
+
+    def add(self, call: Call) -> None:
+        request, adapters = call.request, self._adapters
+        if (adapter := request.adapter) and not adapters.is_ready(adapter):
+            while adapters.would_replace(adapter) and not (self.has_finished or self.has_stalled):
+                self.step()
+            replaces = adapters.save(adapter)
+            self._engine.load_adapter(adapters.as_loaded(adapter), replaces)
+        self._calls[call.name], self._quiet_steps = call, 0
+        call.announce(adapters.load_number(adapter))
+        options = sampling_options(request.n, request.max_tokens, call.stop) | call.sampling
+        options |= {"prompt_logprobs": 0} if request.prompt_logprobs else {}
+        options |= {"skip_reading_prefix_cache": True} if request.skip_reading_prefix_cache else {}
+        loaded = adapters.as_loaded(adapter) if adapter else None
+        self._engine.add(call.name, call.inputs[0], options, call.transfer_params, loaded)
+
+    def step(self) -> None:
+        busy, before = self._engine.is_busy(), progress.batches
+        with delay_writers(self._client.poll):
+            for output in self._engine.step():
+                _record_output(output, self._calls[output.name], self._client)
+            self._client.poll()
+        emit(Stepped())
+        self._quiet_steps = 0 if busy else self._quiet_steps + 1
+        self._stalled_steps = self._stalled_steps + 1 if busy and progress.batches == before else 0
+
+
+def run_requests(
+    engine: SteppedEngine, calls: list[Call], client: Client, adapters: Adapters
+) -> bool:
     """Step the engine until all calls finish, adding and aborting each call at its given step.
 
-    Return False if the engine stalled: it had unfinished requests, but scheduled nothing for
-    `_STEPS_WITHOUT_WORK` steps in a row.
+    A call that replaces an adapter's weights first waits for all earlier calls, and the steps that
+    this takes are not counted. Return False if the engine stalled: it had unfinished requests, but
+    scheduled nothing for `_STEPS_WITHOUT_WORK` steps in a row.
     """
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for call in calls:
         arrivals[call.request.arrive_step].append(call)
         aborts[call.request.abort_step].append(call)
-    by_name = {call.name: call for call in calls}
-    step = quiet_steps = stalled_steps = 0
-    while arrivals or quiet_steps < _STEPS_TO_SAVE:
+    stepper, step = _Stepper(engine, client, adapters), 0
+    while arrivals or not stepper.has_finished:
         for call in arrivals.pop(step, []):
-            call.announce()
-            options = sampling_options(call.request.n, call.request.max_tokens, call.stop)
-            options |= {"prompt_logprobs": 0} if call.request.prompt_logprobs else {}
-            engine.add(call.name, call.inputs[0], options, call.transfer_params)
+            stepper.add(call)
         for call in aborts.pop(step, []):
             if call.abort():
                 engine.abort(call.name)
-        busy, before = engine.is_busy(), progress.batches
-        with delay_writers(client.poll):
-            for output in engine.step():
-                _record_output(output, by_name[output.name], client)
-            client.poll()
-        emit(Stepped())
+        stepper.step()
         step += 1
-        quiet_steps = 0 if busy else quiet_steps + 1
-        stalled_steps = stalled_steps + 1 if busy and progress.batches == before else 0
-        if stalled_steps == _STEPS_WITHOUT_WORK:
-            emit(Stalled(steps=stalled_steps))
+        if stepper.has_stalled:
+            emit(Stalled(steps=_STEPS_WITHOUT_WORK))
             return False
     return True
