@@ -67,9 +67,11 @@ class Sampling(Table):
     """Whether to send a grammar that allows other tokens at odd positions than at even ones."""
 
     @model_validator(mode="after")
-    def _leaves_a_token(self) -> "Sampling":
-        if self.structured_output and self.allowed_tokens:
-            raise ValueError("cannot have both structured_output and allowed_tokens")
+    def _fits_the_grammar(self) -> "Sampling":
+        # vLLM allows a stop token only where the grammar is complete, and this one never is.
+        for key in ("allowed_tokens", "stop_token_at"):
+            if self.structured_output and getattr(self, key) is not None:
+                raise ValueError(f"cannot have both structured_output and {key}")
         return self
 
     @property

@@ -88,6 +88,8 @@ def _sampling(random: Random, output_length: int) -> Sampling:
     ]
     # With few allowed tokens the output repeats itself, so that the penalties have an effect.
     chosen = random.choice(({}, {"allowed_tokens": 4}, {"allowed_tokens": 4}, _GRAMMAR))
+    if chosen is _GRAMMAR:
+        settings = [each for each in settings if "stop_token_at" not in each]
     for setting in random.sample(settings, random.randint(1, 2)):
         chosen = chosen | setting
     return Sampling(**chosen)

@@ -109,7 +109,7 @@ def _ready_for(case: Case, **inputs: Any) -> Case:
 
     The engine enables a feature such as LoRA only if one of the case's requests needs it.
     """
-    request = Request(**{"prompt_len": 1} | inputs)
+    request = Request(prompt_len=1).changed(**inputs)
     return _changed(case, {"enable_prefix_caching": True}, requests=[request])
 
 

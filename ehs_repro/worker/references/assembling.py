@@ -4,6 +4,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from ...cases import Case
 from ...cases.engine import is_quantized_cache
 from ...errors import InputError
@@ -38,6 +40,9 @@ def _build_parts(case: Case) -> Any:
     parts = SimpleNamespace(reference=None, drafter=None)
     with wrap_transformers_errors():
         spec = model_spec_for(case.model, depth, is_lossy, case.dtype)
+        if spec.dtype == torch.float32 and not case.dtype and any(r.adapter for r in case.requests):
+            # vLLM's LoRA kernels take only 16-bit values.
+            spec = model_spec_for(case.model, depth, is_lossy, "float16")
         if spec.class_name is None:
             parts.checkpoint = Checkpoint(spec)
         else:
