@@ -1,6 +1,7 @@
 """Adds, aborts and steps requests on an in-process vLLM engine."""
 
 import inspect
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +121,14 @@ class SteppedEngine:
             if sampling.logit_bias and "not yet supported" in str(error):
                 raise UnsupportedError(str(error), "logit-bias-with-drafts") from None
             raise
+        if grammar:
+            self._wait_for_grammars()
+
+    def _wait_for_grammars(self) -> None:
+        """Wait for the thread that compiles grammars, so that no request starts at a random step."""
+        for request in self._engine.engine_core.engine_core.scheduler.requests.values():
+            while request.use_structured_output and not request.structured_output_request.grammar:
+                time.sleep(0.005)
 
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])
