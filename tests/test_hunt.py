@@ -167,6 +167,7 @@ def test_engine_configurations_vary_model_cache_ranks_and_request_options():
         key for case in cases for r in case.requests for key in r.model_dump(exclude_defaults=True)
     }
     assert options >= {"n", "stop", "prompt_embeds", "stream", "chat", "own_path"}
+    assert options >= {"adapter", "image_number", "cache_salt", "id_positions", "sampling"}
     for has in ("has_architecture", "has_processes"):
         assert 0 < sum(getattr(case, has) for case in cases) < len(cases) / 10
     assert {"hybrid", "stamped"} < {case.model for case in cases}

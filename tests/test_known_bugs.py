@@ -11,6 +11,7 @@ from ehs_repro.catalog.loading import shipped_cases
 from ehs_repro.installations import NEWEST_TESTED
 
 from .helpers import OLD, SCRIPTS, SMALL_CASE, cli
+from .test_requests import BLOCK_HASH_FAULTS
 
 FAIL_ON_OLD = {file.name for file in shipped_cases() if file.bugs_on(OLD)}
 # Each row is (release fixture, case, fault, expected kind of finding). The fault shows only under a
@@ -50,6 +51,9 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "runner-v2", "@padding", "shifted"),
     ("newest", "data-rank-padding", "@padding", "shifted"),
     ("newest", "server", "@chat", "exception"),
+    ("newest", "lora-batch", "@one-adapter", "wrong-values"),
+    ("newest", "int8-cache", "@int8-scales", "wrong-logits"),
+    ("newest", "drafter-sampling", "@penalties", "wrong-tokens"),
     ("newest", "image-gemma4", "@image", "wrong-values"),
     ("newest", "image-qwen25-vl", "@image", "wrong-values"),
     ("newest", "image-qwen3-vl", "@image", "wrong-values"),
@@ -68,7 +72,7 @@ def test_every_case_has_a_test_that_makes_it_fail():
     covered = {
         *shipped.CORE,
         *FAIL_ON_OLD,
-        *(row[1] for row in CASE_SPECIFIC_FAULTS),
+        *(row[1] for row in (*CASE_SPECIFIC_FAULTS, *BLOCK_HASH_FAULTS)),
     }
     assert {file.name for file in shipped_cases() if not file.is_open} <= covered
 

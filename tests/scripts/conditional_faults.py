@@ -55,6 +55,14 @@ EDITS = {
         "__init__",
         {"copy_stream.wait_stream(main_stream)": "pass"},
     ),
+    "one-adapter": (
+        "vllm.lora.punica_wrapper.punica_gpu:PunicaWrapperGPU",
+        "update_metadata",
+        {
+            "self.is_prefill = mapping.is_prefill": "self.is_prefill = mapping.is_prefill; "
+            "mapping.index_mapping = [min(each, 1) for each in mapping.index_mapping]"
+        },
+    ),
     "step-inside-a-block": (
         Scheduler,
         "_update_after_schedule",
@@ -75,6 +83,19 @@ elif condition == "padding":
     @around(extraction_module(), "basic_cache")
     def shift_a_padded_batch(write, rows, cache, slots):
         write(torch.where((slots < 0).any(), rows.roll(1, 0), rows), cache, slots)
+
+elif condition == "int8-scales":
+
+    @around(resolve_name("vllm.v1.attention.backends.triton_attn"), "unified_attention")
+    def use_other_slots_scales(attend, *arguments, v_scale_cache=None, **named):
+        scales = None if v_scale_cache is None else v_scale_cache.flip(1)
+        return attend(*arguments, v_scale_cache=scales, **named)
+
+elif condition == "penalties":
+
+    @around(resolve_name("vllm.v1.worker.gpu.sample.penalties"), "apply_penalties")
+    def ignore_the_drafts(apply, logits, requests, tokens, positions, *arguments):
+        return apply(logits, requests, tokens, torch.zeros_like(positions), *arguments)
 
 elif condition == "image":
 

@@ -125,7 +125,7 @@ class SteppedEngine:
             self._wait_for_grammars()
 
     def _wait_for_grammars(self) -> None:
-        """Wait for the thread that compiles grammars, so that no request starts at a random step."""
+        """Wait for vLLM's thread to compile grammars. Otherwise requests start at random steps."""
         for request in self._engine.engine_core.engine_core.scheduler.requests.values():
             while request.use_structured_output and not request.structured_output_request.grammar:
                 time.sleep(0.005)

@@ -102,6 +102,8 @@ class PrefixCacheJudge:
         """For each admitted request, the blocks that hold its first `_test_length` tokens."""
         self._owners: dict[int, RequestRecord] = {}
         """For each block, the request to which it was last allocated, to be filled."""
+        self._misled: set[RequestRecord] = set()
+        """The requests with a false hit, whose blocks are therefore right for no later request."""
         self._blocks_seen: dict[RequestRecord, list[list[int]]] = {}
 
     def after_schedule(self, holders: list[Holder]) -> None:
@@ -143,6 +145,8 @@ class PrefixCacheJudge:
         A drafter such as EAGLE caches each position together with the next token, so the last
         position before a differing token is not.
         """
+        if source in self._misled:
+            return 0
         if not (difference := first_difference(record, source)):
             return computed
         return min(computed, difference.position - self._lookahead)
@@ -177,6 +181,7 @@ class PrefixCacheJudge:
             f"its prefix cache hit of {counted(hit, 'token')} uses blocks that request "
             f"{owner.index} computed, although {difference.text}"
         )
+        self._misled.add(record)
         self._run.report(record, "false-prefix-hit", text, detail=difference.detail)
 
     def _owner_at(self, record: RequestRecord, start: int, end: int) -> RequestRecord | None:
