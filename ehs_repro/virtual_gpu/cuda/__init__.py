@@ -5,11 +5,11 @@ dispatches operators on it exactly as on a GPU. Only the last step, the kernel, 
 """
 
 from ..origins import Role, declare_role
-from . import collectives, device, graphs, inductor, operators, pinned, streams
+from . import collectives, device, graphs, inductor, operators, pinned, runtime, streams
 
 declare_role(__file__, Role.DEVICE, Role.OVERHEAD)
 
 
 def install() -> None:
-    for part in (device, streams, pinned, operators, graphs, collectives, inductor):
+    for part in (device, streams, pinned, runtime, operators, graphs, collectives, inductor):
         part.install()

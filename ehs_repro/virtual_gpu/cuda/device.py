@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..environment import GPU_MODELS, gpu_model
-from ..replacing import IfPresent, around, replace, returning, unimplemented
+from ..replacing import IfPresent, around, replace, returning
 from ..stubs import make_stub
 
 NAME = "ehs-repro virtual GPU"
@@ -177,7 +177,6 @@ def install() -> None:
         _exchange_device=returning(0),
         _maybe_exchange_device=returning(0),
         get_device_properties=returning(PROPERTIES),
-        cudart=unimplemented("direct use of the CUDA runtime through torch.cuda.cudart()"),
     )
     for module in (torch.cuda, torch.cuda.memory):
         replace(module, mem_get_info=_memory_info)

@@ -69,13 +69,18 @@ def allocation_at(address: int) -> Any:
     return outermost
 
 
+def host_storage_at(address: int, size: int) -> Any:
+    """Return a CPU storage for `size` bytes at `address`, which does not own that memory."""
+    return _storage_at(address, _CPU, size)
+
+
 def host_storage(tensor: torch.Tensor) -> Any:
     """Return the CPU storage that holds a CUDA tensor's bytes."""
     storage = tensor.untyped_storage()
     try:
         return storage.host
     except AttributeError:  # The tensor was made from a raw pointer, for example by DLPack.
-        storage.host = _storage_at(storage.data_ptr(), _CPU, storage.nbytes())
+        storage.host = host_storage_at(storage.data_ptr(), storage.nbytes())
         storage.host.owner = allocation_at(storage.data_ptr())
         return storage.host
 

@@ -245,6 +245,11 @@ def current_stream(device: object = None) -> Stream:
     return _thread.stream
 
 
+def stream_with_handle(handle: int) -> Stream:
+    """Return the stream whose `cuda_stream` attribute is `handle`."""
+    return next(stream for stream in _all_streams if stream.cuda_stream == handle)
+
+
 def set_stream(stream: Stream | None) -> None:
     _thread.stream = stream or _thread.stream
 

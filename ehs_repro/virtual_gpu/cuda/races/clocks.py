@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
-from ...replacing import around
+from ...replacing import around, replace
 
 StreamKey = tuple[int, int]
 """Identifies a stream across processes: the process id and the stream's number."""
@@ -129,6 +129,27 @@ def _get(get: Any, fifo: Any) -> Any:
     return get(fifo)
 
 
+class _SimpleQueue(queue.SimpleQueue[Any]):
+    """Replaces queue.SimpleQueue, to pass the sending thread's vector clock along with each item.
+
+    The original is written in C, so its methods cannot be wrapped.
+    """
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        super().put((dict(host_clocks.thread.clock), item))
+
+    def put_nowait(self, item: Any) -> None:
+        self.put(item)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        clock, item = super().get(block, timeout)
+        join(host_clocks.thread.clock, clock)
+        return item
+
+    def get_nowait(self) -> Any:
+        return self.get(block=False)
+
+
 def install() -> None:
     """Turn the race checker on, and make threads, queues, futures and events pass vector clocks.
 
@@ -140,6 +161,7 @@ def install() -> None:
     around(futures.ThreadPoolExecutor, "submit")(_submit)
     around(queue.Queue, "_put")(_put)
     around(queue.Queue, "_get")(_get)
+    replace(queue, SimpleQueue=_SimpleQueue)
     around(futures.Future, "set_result")(_store_clock_and_signal)
     around(futures.Future, "result")(_wait_and_merge_clock)
     around(threading.Event, "set")(_store_clock_and_signal)
