@@ -206,7 +206,12 @@ class RunOptions:
     env: Variables = None
     connector: Annotated[
         str | None,
-        Option(metavar="MOD:CLASS", help="Test this KV connector instead of vLLM's own."),
+        Option(
+            metavar="NAME",
+            help="The KV connector to test. speculators-fp8, speculators-mooncake, torchspec or "
+            "your own MOD:CLASS replaces vLLM's extraction connector. One of vLLM's, such as "
+            "OffloadingConnector, runs beside it.",
+        ),
     ] = None
     reader: Annotated[
         str | None,

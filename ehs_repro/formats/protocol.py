@@ -46,7 +46,7 @@ Device = Literal["virtual", "cuda"]
 
 
 class Connector(ValidatedModel):
-    """A user's own KV connector to test: class `name` in `module`."""
+    """A KV connector to test instead of vLLM's extraction connector: class `name` in `module`."""
 
     module: str
     name: str
@@ -54,6 +54,10 @@ class Connector(ValidatedModel):
     """The function that reads a request's saved hidden states back, as `module:function`."""
     extra_config: dict[str, object] = {}
     import_paths: list[str] = []
+    uses_mooncake: bool = False
+    """Whether ehs-repro must start a Mooncake store for the connector and its reader."""
+    rounds_to: Literal["bfloat16", "fp8"] | None = None
+    """The type to which the connector converts hidden states by design, if any."""
 
 
 class Job(ValidatedModel):
@@ -79,6 +83,27 @@ class Job(ValidatedModel):
     """For a lossy connector: the largest allowed error of a vector, relative to its norm."""
     late_stream: int | None = None
     """The CUDA stream to delay, so that two accesses that raced in an earlier run swap order."""
+
+    @property
+    def adds_a_connector(self) -> bool:
+        """Whether vLLM runs a KV connector other than the one that saves hidden states."""
+        return bool(self.case.connector or self.case.engine.get("kv_offloading_size"))
+
+    @property
+    def uses_mooncake(self) -> bool:
+        """Whether one of the job's connectors needs a Mooncake store."""
+        added, saving = self.case.connector, self.connector if self.case.extracts else None
+        is_added = added and added.name == "MooncakeStoreConnector"
+        return bool(is_added or (saving and saving.uses_mooncake))
+
+    @property
+    def engine_survives_a_fork(self) -> bool:
+        """Whether a fork of the process that built the engine can use it, on the virtual GPU.
+
+        A fork has none of its parent's threads, such as a connector's, and shares its parent's
+        other processes and mapped files.
+        """
+        return not (self.case.has_processes or self.adds_a_connector or self.uses_mooncake)
 
     def follow_up(self, suffix: str, **fields: object) -> "Job":
         """Return a copy of this job with `fields` changed and `suffix` added to its directory."""

@@ -17,7 +17,7 @@ class WarmEngine:
     def __init__(self, workers: Workers, job: Job, timeout: float) -> None:
         self._workers, self._timeout = workers, timeout
         self._job = job.changed(keep_warm=True)
-        self.forks = workers.device == "virtual" and not job.case.has_processes
+        self.forks = workers.device == "virtual" and job.engine_survives_a_fork
         """Whether the worker can reset the engine by forking. If not, a reset needs a new worker.
         """
         self._starts = 0

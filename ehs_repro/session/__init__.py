@@ -1,8 +1,6 @@
 """Turns command-line options into a vLLM installation and worker processes, and runs cases."""
 
 import itertools
-import json
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -14,7 +12,7 @@ from ..cases import Case
 from ..catalog.loading import CaseFile, find_patch
 from ..errors import InputError
 from ..followups.pool import run_jobs
-from ..formats.protocol import Connector, Job
+from ..formats.protocol import Job
 from ..installations import NEWEST_TESTED, Installation, open_installation
 from ..options import DeviceChoice, GpuModelChoice, InstallationOptions, RunOptions
 from ..policy import Expected, ResultWithExpectation, with_final_verdict
@@ -25,6 +23,7 @@ from ..results import counted
 from ..runner.variables import ignored_variables
 from ..runner.workers import Workers
 from ..system.run_folders import new_run_directory
+from .connectors import chosen_connectors
 from .expectations import expected_of
 
 
@@ -52,30 +51,6 @@ def require_the_virtual_gpu(
     if device is DeviceChoice.cuda and (gpu_model or races):
         option = "--card" if gpu_model else "--races"
         raise InputError(f"{option} works only on the virtual GPU; leave out --device cuda.")
-
-
-def _connector(options: RunOptions) -> Connector | None:
-    """Return the user's KV connector as the options describe it, or None without --connector."""
-    if options.connector is None:
-        if options.reader or options.connector_config:
-            raise InputError("--reader and --connector-config need --connector.")
-        return None
-    module, _, name = options.connector.partition(":")
-    reader = options.reader or f"{module}:read_hidden_states"
-    for option, text in (("--connector", options.connector), ("--reader", reader)):
-        if text.count(":") != 1 or not all(
-            map(str.isidentifier, text.replace(":", ".").split("."))
-        ):
-            raise InputError(f"{option} {text}: write it as package.module:name.")
-    try:
-        config = dict(json.loads(options.connector_config or "{}"))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--connector-config is not a JSON object: {error}.") from error
-    folders = ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    paths = [str(Path(folder).absolute()) for folder in folders]
-    return Connector(
-        module=module, name=name, reader=reader, extra_config=config, import_paths=paths
-    )
 
 
 def later_than_tested(release: str) -> str:
@@ -108,7 +83,7 @@ class Session:
         self.options = options
         require_the_virtual_gpu(options.device, options.card, options.races)
         self.patches = [find_patch(patch) for patch in options.patch or []]
-        self.connector = _connector(options)
+        self.connector, self._added_connector = chosen_connectors(options)
         self.variables = chosen_variables(options.env)
         self._numbers = itertools.count(1)
 
@@ -125,9 +100,10 @@ class Session:
                 yield workers
 
     def _with_options(self, case: Case) -> Case:
-        """Apply --races, --card and --reference to a case, unless it sets its own value."""
+        """Apply --races, --card, --reference and --connector, unless the case sets its own."""
         gpu_model, reference = self.options.card, self.options.reference
         return case.changed(
+            connector=case.connector or self._added_connector,
             races=case.races or self.options.races,
             card=case.card or (gpu_model and gpu_model.value),
             reference=case.reference or (reference and reference.value),

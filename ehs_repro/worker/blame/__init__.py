@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import re
 import traceback
@@ -42,6 +43,7 @@ _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFIL
 _SHORTAGE = re.compile(
     "|".join([*map(os.strerror, _SHORTAGES), "can't allocate memory", "can't start new thread"])
 )
+_INCOMPATIBLE_CONNECTORS = re.compile(r"All connectors must use the same layout")
 _AUTHORS: dict[Origin, Owner] = {Origin.VLLM: "vllm", Origin.HARNESS: "harness"}
 
 
@@ -59,19 +61,27 @@ _OWNERS: dict[type, Owner] = {
 
 
 def is_under_test(filename: str) -> bool:
-    """Return True if the file belongs to vLLM or to a patch."""
+    """Return True if the file belongs to vLLM, a plugin or a patch."""
     return _author(filename) in ("vllm", "patch")
+
+
+def is_plugin(filename: str) -> bool:
+    """Return True if the file belongs to a connector or another plugin from outside vLLM."""
+    return Role.INSTALLED_PLUGIN in roles_of(filename)
 
 
 @functools.lru_cache(maxsize=1024)
 def place(filename: str, line: int | None) -> str:
-    """Return `file:line`, with a package-relative path for vLLM's and ehs-repro's files.
+    """Return `file:line`, with a package-relative path for vLLM, ehs-repro and plugins.
 
     Any other file is shown by its name alone.
     """
     path = Path(filename)
     if root := package_root(filename, "ehs_repro") or package_root(filename, "vllm"):
         return f"{path.relative_to(root.parent)}:{line}"
+    if is_plugin(filename):
+        folders = [*itertools.takewhile(lambda each: is_plugin(str(each)), path.parents)]
+        return f"{path.relative_to((folders or [path])[-1].parent)}:{line}"
     return f"{path.name}:{line}"
 
 
@@ -79,10 +89,13 @@ def _author(filename: str) -> Owner | None:
     """Return who is responsible for the code in a file.
 
     Return None for libraries and for wrappers that only pass a call on, whose caller is
-    responsible.
+    responsible. A plugin, such as a connector, is under test together with vLLM, so its code counts
+    as vLLM's: an exception in it fails the case, and is located at the plugin's line.
     """
     if Role.PATCH in roles_of(filename):
         return "patch"
+    if is_plugin(filename):
+        return "vllm"
     return None if only_relays(filename) else _AUTHORS.get(origin_of(filename))
 
 
@@ -97,6 +110,8 @@ def _owner(error: BaseException) -> Owner:
         return "storage"
     if _SHORTAGE.search(str(error)):
         return "machine"
+    if isinstance(error, ValueError) and _INCOMPATIBLE_CONNECTORS.search(str(error)):
+        return "bad-input"
     if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:
         return known[0]
     innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
@@ -152,7 +167,7 @@ def describe(error: BaseException) -> Raised:
         text=text_of(error),
         source=place(frame.filename, frame.lineno),
         function=frame.name,
-        refusal=refusal_in(error) if owner == "vllm" else None,
+        refusal=refusal_in(error) if owner == "vllm" and not is_plugin(frame.filename) else None,
         feature=error.feature if isinstance(error, UnsupportedError) else None,
         keys=error.keys if isinstance(error, RefusedError) else [],
         missing=_missing(error, owner),

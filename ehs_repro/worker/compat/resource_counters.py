@@ -1,7 +1,6 @@
 """Measures the resources that an idle engine holds, to detect leaks over many requests."""
 
 import gc
-import inspect
 import sys
 import threading
 import tracemalloc
@@ -70,6 +69,8 @@ def _container_sizes(engine: Any, core: Any) -> Reading:
     runner = core.model_executor.driver_worker.model_runner
     owners = [core.scheduler, core.scheduler.connector, runner, engine.output_processor]
     owners += [kv_transfer.get_kv_transfer_group()] if kv_transfer.has_kv_transfer_group() else []
+    # A MultiConnector holds the connectors that do the work.
+    owners += [child for owner in owners for child in getattr(owner, "_connectors", ())]
     sizes: Reading = {}
     for owner in filter(None, owners):
         for name, table in {**vars(type(owner)), **vars(owner)}.items():
@@ -94,12 +95,11 @@ def read_traced_memory(engine: Any) -> Reading:
 
     The code under test is vLLM, the patches and the connector.
     """
-    connector = _release_caches(engine).scheduler.connector
-    connector_file = inspect.getfile(type(connector)) if connector else None
+    _release_caches(engine)
     sizes: Reading = {}
     for line in tracemalloc.take_snapshot().statistics("lineno"):
         frame = line.traceback[0]
-        if is_under_test(frame.filename) or frame.filename == connector_file:
+        if is_under_test(frame.filename):
             name = f"bytes allocated at {place(frame.filename, frame.lineno)}"
             sizes[ResourceCounter("traced", name)] = line.size
     return sizes

@@ -1,9 +1,12 @@
-"""Finds resources that keep growing while an engine serves the same requests repeatedly."""
+"""Finds leaks: resources that grow as requests repeat, and blocks that are never freed."""
 
 import itertools
+from collections.abc import Sequence
 
-from ...results import Finding
+from ...formats.events import Event, Scheduled, last
+from ...results import Finding, counted
 from ..compat.resource_counters import Reading, ResourceCounter, Unit
+from .records import Run
 
 _HINT_ONLY_UNITS = ("objects", "resident")
 """Units that also count ehs-repro's own memory.
@@ -37,6 +40,23 @@ def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
         if always_rose and sizes[-1] - sizes[0] > _ALLOWED_GROWTH[counter.unit]:
             grown[counter] = sizes[-1] - sizes[0]
     return grown
+
+
+def unfreed_blocks(run: Run, events: Sequence[Event]) -> str:
+    """Return a sentence about the blocks that finished requests held at the last step, or "".
+
+    Call this only after a stall, when a connector has had every chance to release them.
+    """
+    scheduled = last(Scheduled, events)
+    holders = [run.find(span.request) for span in (scheduled.spans if scheduled else ())]
+    finished = [each for each in holders if each and (each.finished or each.aborted)]
+    blocks = {block for each in finished for group in each.blocks for block in group if block}
+    if not blocks:
+        return ""
+    return (
+        f" Requests that have finished still hold {counted(len(blocks), 'KV cache block')}, which "
+        "the scheduler frees only when the connector reports them as sent."
+    )
 
 
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:

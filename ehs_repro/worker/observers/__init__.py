@@ -6,11 +6,12 @@ from ...formats.events import Reached
 from ...formats.protocol import Job
 from ...virtual_gpu import code_paths
 from ..compat import drafting, hooks
-from ..process import ranks
+from ..process import mooncake_store, ranks
 from ..process.event_log import emit
 from .backends import watch_code_paths
 from .cache import CacheObserver
 from .captures import CaptureObserver
+from .connectors import watch_loads, watch_threads
 from .drafts import DraftObserver
 from .races import watch_races
 from .recurrent import watch_states
@@ -43,8 +44,13 @@ def attach(job: Job) -> None:
             CaptureObserver(worker)
 
     code_paths.clear()  # What vLLM asked for while it was imported does not concern this case.
+    if job.uses_mooncake:
+        code_paths.not_exercised.add(mooncake_store.NOT_EXERCISED)
     if case.races:
         watch_races(late_stream)
+    if job.adds_a_connector:
+        watch_loads()
+        watch_threads()
     if drafts := case.real_drafts:
         choose = RightDrafts(Path(job.directory), drafts).choose
         drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))

@@ -4,18 +4,15 @@ Every change to vLLM goes through `inheritance`, so that spawned processes get i
 """
 
 import faulthandler
-import importlib.util
 import json
 import os
 import resource
-import sys
 from pathlib import Path
 
 from ...errors import InputError
 from ...formats.protocol import PROMPTS_FILE, Job
 from ...system import redaction, shared_memory
 from ...system.variable_names import SCRATCH_VARIABLE
-from ...virtual_gpu import Role, declare_role
 from .. import observers
 from ..compat import engine, hardware, hooks, own_parameters, registry, releases, v0_engine
 from ..compat.preload import import_vllm
@@ -26,7 +23,7 @@ from ..process.subprocesses import in_a_fork
 from ..references.assembling import EXPECTED_ERRORS
 from ..references.factory import isolated_model
 from ..references.vllm_drafter import DrafterReference
-from . import remote_errors
+from . import connector_setup, remote_errors
 from .drivers.client import Client
 from .failing_storage import fail_storage
 
@@ -36,6 +33,7 @@ def prepare_processes(job: Job) -> None:
 
     A spawned process also repeats what this worker did when it started, such as importing vLLM.
     """
+    connector_setup.isolate(job)
     inheritance.choose_start_method()
     inheritance.repeat_when_spawned(faulthandler.enable)
     inheritance.repeat_when_spawned(redaction.remember_environment)
@@ -64,6 +62,7 @@ def choose_model(job: Job) -> Model:
         registry.require_known(case.model)
     hardware.require_for(case)
     model = isolated_model(case, job.tolerance)
+    connector_setup.allow_rounding(job, model)
     try:
         case.check_layers(model.num_layers)
     except ValueError as error:
@@ -82,12 +81,9 @@ def adapt_vllm(job: Job) -> None:
 
 
 def _change_vllm(job: Job) -> None:
-    if job.connector:
-        sys.path += [path for path in job.connector.import_paths if path not in sys.path]
-        spec = importlib.util.find_spec(job.connector.module.partition(".")[0])
-        if spec and spec.origin and spec.name != "vllm":
-            declare_role(spec.origin, Role.INSTALLED_PLUGIN)
+    connector_setup.find_plugins(job)
     apply_patches(job.patches)
+    connector_setup.adapt_added_connector(job)
     if job.case.used_cache:
         hooks.when_scheduler_is_built(hooks.Scheduler.shuffle_free_blocks)
 
@@ -115,7 +111,8 @@ def open_storage(job: Job, model: Model) -> Client:
     """Create the connector's output folder, and return a Client that reads the files saved there.
 
     This also writes the prompts' tokens to the job's folder, and raises the limit on open files. If
-    the case sets `storage`, writes to the output folder are made to fail.
+    the case sets `storage`, writes to the output folder are made to fail. A connector that needs a
+    Mooncake store gets one.
     """
     # This raises if the model cannot take the requests.
     prompts = model.prompts(job.case.requests, 0)
@@ -128,7 +125,9 @@ def open_storage(job: Job, model: Model) -> Client:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if job.case.storage:
         inheritance.set_up(fail_storage, storage, job.case.storage)
-    return Client(storage, job.connector)
+    client = Client(storage, job.connector)
+    connector_setup.start_store(job)
+    return client
 
 
 def attach_observers(job: Job) -> None:

@@ -94,8 +94,15 @@ def _wait_and_merge_clock(wait: Any, awaited: Any, *args: Any, **kwargs: Any) ->
     return value
 
 
+def _poll_and_merge_clock(done: Any, future: Any) -> bool:
+    """Wrap Future.done. Seeing that a task is done orders this thread after it, as a wait does."""
+    if is_done := done(future):
+        join(host_clocks.thread.clock, getattr(future, "clock", {}))
+    return is_done
+
+
 def _store_clock_and_signal(signal: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wrap Future.set_result, Event.set or Thread.start, to store this thread's vector clock.
+    """Wrap a Future's setters, Event.set or Thread.start, to store this thread's vector clock.
 
     The waiters, or the new thread, read that copy from the object.
     """
@@ -163,6 +170,8 @@ def install() -> None:
     around(queue.Queue, "_get")(_get)
     replace(queue, SimpleQueue=_SimpleQueue)
     around(futures.Future, "set_result")(_store_clock_and_signal)
+    around(futures.Future, "set_exception")(_store_clock_and_signal)
+    around(futures.Future, "done")(_poll_and_merge_clock)
     around(futures.Future, "result")(_wait_and_merge_clock)
     around(threading.Event, "set")(_store_clock_and_signal)
     around(threading.Event, "wait")(_wait_and_merge_clock)

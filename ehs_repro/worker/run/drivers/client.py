@@ -178,6 +178,7 @@ def _import_reader(connector: Connector) -> Callable[..., Any]:
         return getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
         raise InputError(
-            f"The connector or its reader cannot be loaded: {error}. "
-            "Check the names given to --connector and --reader."
+            f"The connector or its reader cannot be loaded: {str(error).rstrip('.')}. Check the "
+            "names given to --connector and --reader, and that the package is installed for the "
+            "vLLM under test."
         ) from error
