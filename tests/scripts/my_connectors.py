@@ -1,6 +1,7 @@
 """Example third-party connectors, which save with `torch.save`, and a reader for their files.
 
-`Pickling` is correct. `Rolling` is faulty: it shifts every row by one position.
+`Pickling` is correct. `Rolling` is faulty: it shifts every row by one position. `Outdated` reads an
+attribute that vLLM does not have.
 """
 
 import io
@@ -26,6 +27,12 @@ class Pickling(example.ExampleHiddenStatesConnector):
 class Rolling(Pickling):
     def prepare(self, states):
         return states.roll(1, dims=0)
+
+
+class Outdated(Pickling):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.size = kv_cache_config.renamed_long_ago
 
 
 def read_hidden_states(request_id, kv_transfer_params, storage):
