@@ -16,6 +16,8 @@ from ehs_repro.errors import InputError
 from ehs_repro.formats.protocol import Connector
 from ehs_repro.options import RunOptions
 from ehs_repro.session.connectors import TRAINERS, chosen_connectors
+from ehs_repro.worker import blame
+from ehs_repro.worker.blame import plugins
 
 from .helpers import COMMAND, REQUEST, ROOT, SCRIPTS, assert_refused
 
@@ -104,6 +106,26 @@ def test_one_of_vllms_connectors_runs_beside_the_extraction_connector(warm_cli):
     assert_refused(refused, "KV cache layout mismatch")
 
 
+def test_a_setting_that_the_offloading_connector_rejects_is_bad_input(newest, write):
+    table = 'layers = []\n[connector]\nname = "OffloadingConnector"\nconfig = { cpu_byts = 1 }\n'
+    result = newest.run(write("typo.toml", table + REQUEST))
+    assert (result.cause, "cpu_byts" in result.reason) == ("bad-input", True)
+
+
+def test_an_exception_in_a_loaded_plugin_is_located_at_its_own_line(write, tmp_path, monkeypatch):
+    file = write("site-packages/a_plugin/models.py", "")
+    write("site-packages/a_plugin/__init__.py", "")
+    entry = "[vllm.general_plugins]\nmine = a_plugin.models:register\n"
+    write("site-packages/a_plugin-1.dist-info/entry_points.txt", entry)
+    write("site-packages/a_plugin-1.dist-info/METADATA", "Name: a-plugin\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.setenv("VLLM_PLUGINS", "mine")
+    assert blame.place(str(file), 1) == "models.py:1"
+    plugins.mark_as_under_test(None)
+    assert blame.place(str(file), 2) == "a_plugin/models.py:2"
+    assert blame.is_under_test(str(file))
+
+
 def test_restored_hidden_states_pass_and_repeat_exactly(newest):
     first, second = (newest.run("offload-extraction") for _ in range(2))
     assert (first.verdict, "offload-restored" in first.edges) == ("pass", True)
@@ -131,6 +153,7 @@ def test_speculators_fp8_connector_passes_within_its_rounding(newest, hs_connect
     result = newest.run("late-arrival", connector=fp8)
     assert (result.verdict, 0 < result.relative_diff < result.tolerance) == ("pass", True)
     assert newest.run("late-arrival", "shift-rows", connector=fp8).verdict == "fail"
+    assert "only one completion" in newest.run("two-completions", connector=fp8).reason
 
 
 @pytest.mark.sweep

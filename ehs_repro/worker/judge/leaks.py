@@ -42,21 +42,22 @@ def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
     return grown
 
 
-def unfreed_blocks(run: Run, events: Sequence[Event]) -> str:
-    """Return a sentence about the blocks that finished requests held at the last step, or "".
+def with_unfreed_blocks(hang: Finding, run: Run, events: Sequence[Event]) -> Finding:
+    """Return the finding for a stalled engine, adding any blocks that finished requests still hold.
 
-    Call this only after a stall, when a connector has had every chance to release them.
+    By the time of a stall, a connector has had every chance to release those blocks.
     """
     scheduled = last(Scheduled, events)
     holders = [run.find(span.request) for span in (scheduled.spans if scheduled else ())]
     finished = [each for each in holders if each and (each.finished or each.aborted)]
     blocks = {block for each in finished for group in each.blocks for block in group if block}
     if not blocks:
-        return ""
-    return (
-        f" Requests that have finished still hold {counted(len(blocks), 'KV cache block')}, which "
-        "the scheduler frees only when the connector reports them as sent."
+        return hang
+    message = (
+        f"{hang.message} Finished requests still hold {counted(len(blocks), 'KV cache block')}, "
+        "which the scheduler frees only when the connector reports those requests as sent."
     )
+    return hang.changed(message=message, detail="unfreed-blocks")
 
 
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:

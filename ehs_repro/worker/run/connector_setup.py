@@ -1,7 +1,5 @@
 """Prepares what a job's KV connectors need: their imports, their store and their tolerance."""
 
-import importlib.metadata
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -10,7 +8,7 @@ import torch
 
 from ...formats.protocol import Job
 from ...system.variable_names import SCRATCH_VARIABLE
-from ...virtual_gpu import Role, declare_role
+from ..blame import plugins
 from ..compat import connectors, offloading
 from ..errors import UnsupportedError
 from ..models.base import Model
@@ -49,20 +47,10 @@ def start_store(job: Job) -> None:
 
 
 def find_plugins(job: Job) -> None:
-    """Make a custom connector importable, and mark it and vLLM's loaded plugins as under test.
-
-    They would otherwise count as libraries, and their errors would be located in their caller.
-    """
-    allowed = os.environ.get("VLLM_PLUGINS", "").split(",")
-    plugins = importlib.metadata.entry_points(group="vllm.general_plugins") if any(allowed) else ()
-    modules = [plugin.module for plugin in plugins if plugin.name in allowed]
+    """Make a custom connector importable, and mark it and vLLM's loaded plugins as under test."""
     if job.connector:
         sys.path += [path for path in job.connector.import_paths if path not in sys.path]
-        modules.append(job.connector.module)
-    for package in {module.partition(".")[0] for module in modules} - {"vllm"}:
-        if spec := importlib.util.find_spec(package):
-            for path in spec.submodule_search_locations or filter(None, [spec.origin]):
-                declare_role(path, Role.INSTALLED_PLUGIN)
+    plugins.mark_as_under_test(job.connector.module if job.connector else None)
 
 
 def adapt_added_connector(job: Job) -> None:

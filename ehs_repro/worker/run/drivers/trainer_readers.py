@@ -6,6 +6,7 @@ arguments are those of any reader function, which docs/connectors.md describes.
 
 import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +15,41 @@ import torch
 from ...process import mooncake_store
 
 Sample = dict[str, torch.Tensor]
+Reader = Callable[[str, dict[str, Any], Path], Sample | None]
 
 _SECONDS_FOR_LAST_WRITES = 10
 
 
+def _from_the_response(read: Reader) -> Reader:
+    """Make a reader raise LookupError unless the response locates the request's own sample.
+
+    A response has one `kv_transfer_params`, however many completions the request has. A trainer can
+    therefore reach only one of their samples.
+    """
+
+    @functools.wraps(read)
+    def checked(request_id: str, params: dict[str, Any], storage: Path) -> Sample | None:
+        if not params:
+            raise LookupError("the response does not say where they are")
+        if "c" in request_id:  # Completions after the first are named like r3c1.
+            raise LookupError("the response locates the sample of only one completion")
+        return read(request_id, params, storage)
+
+    return checked
+
+
+@_from_the_response
 def read_speculators_fp8(request_id: str, params: dict[str, Any], storage: Path) -> Sample | None:
     """Read and dequantize a file that speculators' FP8HiddenStatesConnector saved."""
-    if not params:
-        return None
     transfer = importlib.import_module("hs_connectors").FP8Transfer(storage)
     return transfer.get_generated(params)
 
 
+@_from_the_response
 def read_speculators_mooncake(
     request_id: str, params: dict[str, Any], storage: Path
 ) -> Sample | None:
     """Take the sample that speculators' Mooncake connector stored, and delete it from the store."""
-    if not params:
-        return None
     store = _speculators_store()
     try:
         sample = store.get_sample(params, timeout=_SECONDS_FOR_LAST_WRITES)
@@ -41,10 +59,9 @@ def read_speculators_mooncake(
     return sample
 
 
+@_from_the_response
 def read_torchspec(request_id: str, params: dict[str, Any], storage: Path) -> Sample | None:
     """Take the sample that TorchSpec's connector stored, and delete it from the store."""
-    if not params:
-        return None
     store, key = _torchspec_store(), params["mooncake_key"]
     dtypes = {name: getattr(torch, dtype) for name, dtype in params["tensor_dtypes"].items()}
     stored = store.get(key, params["tensor_shapes"], dtypes, torch.device("cpu"))
