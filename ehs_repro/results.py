@@ -27,6 +27,8 @@ Detail = Literal[
     "no-rows",
     "token-ids",
     "named-in-reply",
+    # For a hang.
+    "unfreed-blocks",
     # For a race: the kind of the later access.
     "host-access",
     "device-access",
@@ -92,7 +94,9 @@ Condition = Literal[
     "long-prompt",
     "many-sequences",
     "missed-step",
+    "multi-connector",
     "offload-restored",
+    "offloading-size",
     "one-token-in-used-state",
     "one-token-prompt",
     "output-rows",
@@ -184,9 +188,11 @@ CONDITIONS: dict[Condition, str] = {
     "long-prompt": "More than 4,096 tokens of one prompt are computed.",
     "many-sequences": "One batch contains more than 128 requests.",
     "missed-step": "A running request is scheduled again after being left out of the last batch.",
+    "multi-connector": "vLLM runs its KV connectors inside a MultiConnector.",
     "offload-restored": (
         "A request's blocks, which had been evicted from the GPU, are loaded back from the CPU."
     ),
+    "offloading-size": "The engine has `kv_offloading_size` set.",
     "one-token-in-used-state": (
         "A one-token prompt is given a block that last held another request's recurrent state."
     ),

@@ -35,6 +35,9 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "storage-full", "keep-lock-on-error", "lock-held"),
     ("newest", "storage-forbidden", "leave-empty-file", "unfinished-file"),
     ("newest", "race-arrivals", "skip-stream-wait", "stream-race"),
+    ("newest", "offload-store-race", "skip-store-wait", "stream-race"),
+    ("newest", "offload-native", "reverse-loaded-blocks", "wrong-tokens"),
+    ("newest", "offload-extraction", "reverse-loaded-blocks", "shifted"),
     # A name that starts with "@" selects a fault from scripts/conditional_faults.py.
     ("newest", "draft-shape", "@decode", "exception"),
     ("newest", "fp8-cache", "@fp8-cache", "nan"),

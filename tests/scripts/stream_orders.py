@@ -3,9 +3,10 @@
 Exactly the lines that end in a "races" comment must be reported as the later access of a race.
 """
 
+import queue
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 import triton
@@ -114,3 +115,26 @@ array.max()  # races
 release.set()
 finished.result()
 array.max()
+
+host.copy_(kept, non_blocking=True)
+with ThreadPoolExecutor(1) as pool:
+    waited = pool.submit(main.record_event().synchronize)
+    while not waited.done():
+        time.sleep(0.01)
+    array.min()
+
+
+def fill_on_the_side(inbox, outbox):
+    with side:
+        inbox.get().fill_(1)
+    outbox.put(None)
+
+
+# The thread starts first, so only the queue can tell it that the main thread has waited.
+inbox, outbox = queue.SimpleQueue(), queue.SimpleQueue()
+threading.Thread(target=fill_on_the_side, args=(inbox, outbox)).start()
+kept.zero_()
+main.synchronize()
+inbox.put(kept)
+outbox.get()
+torch.cuda.synchronize()

@@ -19,6 +19,7 @@ from ...cases import AUTO, BLOCK_SIZE, Case, Drafts
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ENGINE_FILE, JOB_FILE, Job
 from ...system.redaction import redact
+from ..blame import is_plugin
 from ..models.base import Model
 from . import v0_engine
 from .connectors import connector_arguments
@@ -159,7 +160,7 @@ def is_refusal(error: BaseException) -> bool:
     if not any(_ENGINE_INTERNALS.search(frame.filename) for frame in frames):
         return True
     # The connector's checks fail because of its own state, and not the user's arguments.
-    if "/kv_transfer/" in frames[-1].filename:
+    if "/kv_transfer/" in frames[-1].filename or is_plugin(frames[-1].filename):
         return False
     is_raised = isinstance(error, ValidationError) or (frames[-1].line or "").startswith("raise")
     return is_raised and isinstance(error, (ValueError, NotImplementedError))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
 from ...results import Condition
 from ...virtual_gpu import around
-from . import releases, storage
+from . import offloading, releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _CACHE_LAYER = "cache_only_layers"
@@ -184,6 +184,7 @@ class Scheduler:
                 {
                     "async-scheduling": config.scheduler_config.async_scheduling,
                     "hybrid-cache": any(group.is_recurrent for group in groups),
+                    **offloading.settings_of(self._scheduler),
                 }
             ),
         )

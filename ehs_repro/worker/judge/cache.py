@@ -25,6 +25,8 @@ class CacheJudge:
         """The slots whose contents have changed since their last legitimate write."""
         self._filled_by: dict[int, tuple[RequestRecord, int]] = {}
         """For each block: the request that last got it to write, and its index in that request."""
+        self._loading: set[RequestRecord] = set()
+        """The requests whose prefix a connector loads, until their first write has been checked."""
 
     def _slots(self, holder: Holder, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Yield (position, slot) for the request's positions in [start, end) that have a slot."""
@@ -51,6 +53,8 @@ class CacheJudge:
             if holder.is_new:  # Earlier positions are a prefix hit, and are already written.
                 record.unwritten.clear()
                 record.slots_given = self._end_of_prefix_hit(holder)
+                if "offload-restored" in record.conditions:
+                    self._loading.add(record)
             given = len(record.blocks[self._group]) * self._size
             record.unwritten.update(self._slots(holder, record.slots_given, given))
             first_new = record.slots_given // self._size
@@ -96,6 +100,11 @@ class CacheJudge:
         }
         self._note_stray_writes(write, claimed, real, padding)
         self._altered = self._altered.union(write.changed_slots) - claimed
+        # A load changes slots without a cache write. The saved file shows whether it was right.
+        for holder in (each for each in self._holders if each.record in self._loading):
+            self._altered -= {slot for _, slot in self._slots(holder, 0, holder.start)}
+            if holder.end > holder.start:
+                self._loading.remove(holder.record)
         # Stores inside a kernel are invisible, so assume that they happened. The saved values are
         # still compared with the expected ones.
         written = claimed & write.stored.keys() if write.stored or write.left_blank else claimed

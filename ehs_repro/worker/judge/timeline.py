@@ -11,6 +11,7 @@ from ...cases import Case
 from ...formats import events as seen
 from ...results import Finding
 from .cache import CacheJudge
+from .leaks import with_unfreed_blocks
 from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .schedule import ScheduleJudge
@@ -179,7 +180,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                     "The engine is stuck: requests are waiting, but "
                     f"{event.steps} steps in a row computed no tokens."
                 )
-                run.findings.append(Finding(kind="hang", message=text, step=run.step))
+                hang = Finding(kind="hang", message=text, step=run.step)
+                run.findings.append(with_unfreed_blocks(hang, run, events))
     # Sort the races, because the order in which threads report them varies between runs.
     run.findings += sorted(races, key=lambda race: (race.rank, race.message))
     return run

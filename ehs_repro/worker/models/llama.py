@@ -35,7 +35,7 @@ class Llama(Model):
 
     def error_in_logits_from(self, final_state: torch.Tensor, tokens: list[int]) -> float:
         logits = self._model.lm_head(self._model.model.norm(final_state.float()))
-        return float((logits - self._logits(tokens)).abs().max())
+        return float(self.distance(logits, self._logits(tokens)).max())
 
     def generate(self, prompt: list[int], count: int, seen: Sequence[int] = ()) -> list[int]:
         tokens = list(prompt)

@@ -16,7 +16,7 @@ def innermost(function: Any) -> Any:
     """Return the plain function beneath its decorators and any `around` wrappers."""
     while hasattr(function, "original"):
         function = function.original
-    return inspect.unwrap(function)
+    return inspect.unwrap(getattr(function, "__func__", function))
 
 
 def set_source(function: Any, source: str) -> None:

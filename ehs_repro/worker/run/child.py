@@ -111,8 +111,8 @@ def _serve(runner: CaseRunner) -> None:
     This continues until stdin closes. Where possible, workloads run in a fork of the newly built
     engine, so that resetting the engine costs only another fork.
     """
-    # An engine with several processes, or on a real GPU, does not survive a fork.
-    if runner.job.case.has_processes or not virtual_gpu.is_active():
+    # An engine with several processes or threads, or on a real GPU, does not survive a fork.
+    if not (runner.job.engine_survives_a_fork and virtual_gpu.is_active()):
         while workload := _next_workload():
             _answer(runner.run(workload.requests))
         return
