@@ -40,6 +40,8 @@ Detail = Literal[
     "adapter-weights",
     "cache-salt",
     "skipped-cache",
+    # For a hang.
+    "unfreed-blocks",
     # For a race: the kind of the later access.
     "host-access",
     "device-access",
@@ -110,7 +112,9 @@ Condition = Literal[
     "many-sequences",
     "missed-step",
     "mixed-prompt",
+    "multi-connector",
     "offload-restored",
+    "offloading-size",
     "one-token-in-used-state",
     "one-token-prompt",
     "output-rows",
@@ -215,9 +219,11 @@ CONDITIONS: dict[Condition, str] = {
     "many-sequences": "One batch contains more than 128 requests.",
     "missed-step": "A running request is scheduled again after being left out of the last batch.",
     "mixed-prompt": "A request whose prompt has both embeddings and token ids is scheduled.",
+    "multi-connector": "vLLM runs its KV connectors inside a MultiConnector.",
     "offload-restored": (
         "A request's blocks, which had been evicted from the GPU, are loaded back from the CPU."
     ),
+    "offloading-size": "The engine has `kv_offloading_size` set.",
     "one-token-in-used-state": (
         "A one-token prompt is given a block that last held another request's recurrent state."
     ),

@@ -1,9 +1,12 @@
-"""Finds resources that keep growing while an engine serves the same requests repeatedly."""
+"""Finds leaks: resources that grow as requests repeat, and blocks that are never freed."""
 
 import itertools
+from collections.abc import Sequence
 
-from ...results import Finding
+from ...formats.events import Event, Scheduled, last
+from ...results import Finding, counted
 from ..compat.resource_counters import Reading, ResourceCounter, Unit
+from .records import Run
 
 _HINT_ONLY_UNITS = ("objects", "resident")
 """Units that also count ehs-repro's own memory.
@@ -37,6 +40,24 @@ def growing_counters(readings: list[Reading]) -> dict[ResourceCounter, int]:
         if always_rose and sizes[-1] - sizes[0] > _ALLOWED_GROWTH[counter.unit]:
             grown[counter] = sizes[-1] - sizes[0]
     return grown
+
+
+def with_unfreed_blocks(hang: Finding, run: Run, events: Sequence[Event]) -> Finding:
+    """Return the finding for a stalled engine, adding any blocks that finished requests still hold.
+
+    By the time of a stall, a connector has had every chance to release those blocks.
+    """
+    scheduled = last(Scheduled, events)
+    holders = [run.find(span.request) for span in (scheduled.spans if scheduled else ())]
+    finished = [each for each in holders if each and (each.finished or each.aborted)]
+    blocks = {block for each in finished for group in each.blocks for block in group if block}
+    if not blocks:
+        return hang
+    message = (
+        f"{hang.message} Finished requests still hold {counted(len(blocks), 'KV cache block')}, "
+        "which the scheduler frees only when the connector reports those requests as sent."
+    )
+    return hang.changed(message=message, detail="unfreed-blocks")
 
 
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:
