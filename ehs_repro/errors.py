@@ -33,6 +33,10 @@ class WillNotStartError(InputError):
         self.is_architecture_refused = is_architecture_refused
 
 
+class SavesNothingError(Exception):
+    """The user's server is meant to save hidden states, and its arguments show that it cannot."""
+
+
 class UnknownArchitectureError(InputError):
     """Neither vLLM nor Transformers has a model class of the given name.
 

@@ -158,7 +158,8 @@ def _has_symptom(finding: Finding, result: Result, symptom: Symptom) -> bool:
         and (not symptom.kind or finding.kind in symptom.kind)
         and (not symptom.models or result.model in symptom.models)
         and (not symptom.drafters or result.drafter in symptom.drafters)
-        and symptom.backend in (None, *result.backends, *(result.attention_backend or "").split(", "))
+        and symptom.backend
+        in (None, *result.backends, *(result.attention_backend or "").split(", "))
         and (finding.source or "").startswith(symptom.source)
         and (finding.earlier_source or "").startswith(symptom.earlier_source)
         and set(symptom.conditions) <= set(finding.edges)

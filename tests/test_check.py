@@ -11,7 +11,7 @@ from ehs_repro.check.scale import plan_for
 from ehs_repro.errors import InputError
 
 from .helpers import OLD, assert_refused
-from .servers import SMALL_MODEL
+from .servers import SMALL_MODEL, extraction_flags
 
 
 def extraction_flag(*ids):
@@ -25,7 +25,7 @@ def test_check_finds_context_abort_and_lock_faults_in_one_run(warm_cli, tmp_path
     faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
     options = [word for fault in faults for word in ("--patch", fault)]
     options += ["--card", "l40s", "--time", 0, "--out", tmp_path, "--json", "-"]
-    arguments = ("./no/model", "--enforce-eager", "--no-enable-chunked-prefill")
+    arguments = ("--enforce-eager", "--no-enable-chunked-prefill")
     findings = json.loads(warm_cli("check", "--scaled-only", *options, "--", *arguments).stdout)[
         "findings"
     ]
@@ -38,7 +38,7 @@ def test_check_finds_corruption_and_suggests_flags_that_avoid_it(warm_cli, write
         "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
     )
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
-    serve = ("./no/model", "--config", config, "--no-enable-chunked-prefill")
+    serve = ("--config", config, "--no-enable-chunked-prefill")
     serve += ("--no-async-scheduling",)  # Its races would only add findings to minimize.
     finished = warm_cli("check", "--scaled-only", *options, "--", *serve)
     assert finished.returncode == 1
@@ -63,7 +63,12 @@ def test_check_passes_a_safe_configuration(warm_cli, qwen, tmp_path):
     assert finished.stdout.startswith("Safe: Nothing was found")
     assert "your real sizes" in finished.stdout
     assert ElementTree.parse(tmp_path / "junit.xml").find("testsuite").get("failures") == "0"
-    assert "| workloads | pass |" in (tmp_path / "report.md").read_text()
+    markdown = (tmp_path / "report.md").read_text()
+    assert "| workloads | pass |" in markdown
+    for report in (markdown, (tmp_path / "junit.xml").read_text(), finished.stdout):
+        assert "the model's weights and compiled kernels" in report
+        for avoided in ("stop strings", "n above 1", "several prompts", "the disk may be full"):
+            assert avoided in report
 
 
 def test_serve_arguments_are_parsed_by_the_vllm_under_test(vllm):
@@ -72,7 +77,7 @@ def test_serve_arguments_are_parsed_by_the_vllm_under_test(vllm):
     words = ["m", "--max_model_len", "8k", "-cc.cudagraph_capture_sizes", "[4]", "--port", "1"]
     parsed = parse_serve_arguments(vllm.workers, words, 120)
     given = parsed.given
-    assert parsed.server_arguments == ["port"]
+    assert parsed.server_arguments == {"port": 1}
     assert given.pop("compilation_config")["cudagraph_capture_sizes"] == [4]
     assert given == {"model": "m", "max_model_len": 8000}
     with pytest.raises(InputError, match="--no-such-flag"):
@@ -102,7 +107,8 @@ def test_check_runs_the_users_model_and_ignores_only_the_named_bugs(warm_cli, tm
         SMALL_MODEL,
         "--enforce-eager",
         "--no-async-scheduling",
-        *extraction_flag(0, 2, 15, 30),
+        "--no-enable-chunked-prefill",
+        *extraction_flags([0, 2, 15, 30], tmp_path / "states"),
     )
     report = json.loads(warm_cli("check", "--scaled-only", *options, "--", *serve).stdout)
     by_bug = {finding["bug"]: finding for finding in report["findings"]}
@@ -182,33 +188,6 @@ def test_scaled_down_layer_ids_keep_first_last_and_order():
     assert layers.limit_ids([*range(40)])[-2:] == [22, 39]
 
 
-def test_every_setting_that_is_dropped_is_listed():
-    given = {
-        "kv_cache_dtype": "fp8",
-        "compilation_config": {"splitting_ops": []},
-        "kv_transfer_config": {
-            "kv_connector": "ExampleHiddenStatesConnector",
-            "kv_role": "kv_both",
-        },
-        "tensor_parallel_size": 4,
-        "data_parallel_size": 8,
-        "decode_context_parallel_size": 2,
-        "seed": 1,
-    }
-    plan = plan_for(given)
-    assert plan.cases[0].engine["kv_cache_dtype"] == "fp8"
-    assert plan.parallelism == {"tensor_parallel_size": 2, "data_parallel_size": 2}
-    assert (plan.not_exercised, plan.without_effect) == (
-        [
-            "decode context parallelism (--decode-context-parallel-size 2)",
-            "--compilation-config splitting_ops",
-            "--kv-transfer-config kv_role",
-        ],
-        ["--seed"],
-    )
-    assert "No connector is configured" in plan_for({}).changes[1]
-
-
 def test_tolerance_passes_a_lossy_connector_but_still_catches_shifted_rows(newest, write):
     lossy = write(
         "lossy.py",
@@ -250,15 +229,15 @@ def test_unsupported_model_will_not_start_and_the_transformers_backend_is_tried(
 def test_failure_that_also_occurs_without_extraction_is_not_a_finding(
     warm_cli, qwen, tmp_path, monkeypatch
 ):
-    from ehs_repro.check import server
+    from ehs_repro.check import deployment
 
-    def broken(base, parallelism):
+    def broken(*arguments):
         """Return a case that cannot start, as if the harness had set the model up wrongly."""
-        case = original(base, parallelism)
+        case = original(*arguments)
         return case.changed(engine=case.engine | {"worker_extension_cls": "no.Such"})
 
-    original = server.deployment_case
-    monkeypatch.setattr(server, "deployment_case", broken)
+    original = deployment.model_deployment
+    monkeypatch.setattr(deployment, "model_deployment", broken)
     status, answer, report = run_check(warm_cli, tmp_path, "--", qwen, "--enforce-eager")
     assert (status, answer, report["deployed"]) == (3, "not-tested", False), report["why"]
     assert "even without extraction" in report["why"]

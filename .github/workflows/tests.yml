@@ -25,5 +25,9 @@ jobs:
     steps:
       - name: Make room for the vLLM environments
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - name: Let the tests of Mooncake load libibverbs and create a network namespace
+        run: |
+          sudo apt-get install --yes libibverbs1
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - uses: actions/checkout@v6
       - run: ${{ matrix.command }}

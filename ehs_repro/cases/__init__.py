@@ -14,6 +14,7 @@ from .failures import (
 )
 from .models import Model, is_architecture_name, is_own_model, needs_an_h100
 from .requests import Adapter, BadWord, Repeated, Request, Sampling, SharedPrefix
+from .serve_line import ServeLine
 from .tables import (
     BLOCK_SIZE,
     MAX_CACHE_BYTES,
@@ -59,6 +60,7 @@ __all__ = [
     "Repeated",
     "Request",
     "Sampling",
+    "ServeLine",
     "SharedPrefix",
     "Step",
     "Symptom",

@@ -13,6 +13,7 @@ from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
 from .request_checks import check_requests
 from .requests import Request
+from .serve_line import ServeLine
 from .tables import (
     BLOCK_SIZE,
     MAX_CACHE_BYTES,
@@ -75,6 +76,7 @@ class Case(Table):
     connector: CaseConnector | None = None
     runner: Literal["v1", "v2"] | None = None
     via: Literal["engine", "server"] = "engine"
+    serve: ServeLine | None = None
     storage: Literal["full", "forbidden"] | None = None
     used_cache: bool = False
     """Whether to shuffle the free blocks, as in a cache that has been in use for a long time."""
@@ -205,6 +207,8 @@ class Case(Table):
         self.check_layers(self.num_layers)
         if self.dtype and not self.has_architecture:
             raise ValueError("dtype needs an architecture as the model, such as Qwen3ForCausalLM")
+        if self.serve and not self.uses_server:
+            raise ValueError('[serve] needs via = "server"')
         self._check_drafts()
         self._check_soak_and_token_ids()
         check_requests(self)

@@ -109,6 +109,8 @@ class BugRecord(Table):
     """Whether the bug breaks the model itself, so that it shows in a run without extraction too."""
     avoid: list[str] = []
     """Flags of `vllm serve` that avoid the bug."""
+    client_must_avoid: str = ""
+    """For a bug that depends on the request and not on the server's flags: what triggers it."""
     fix: str | None = None
     """The name of a shipped fix or patch that makes the bug's cases pass."""
     redesign: str = ""

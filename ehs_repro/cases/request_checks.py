@@ -18,6 +18,7 @@ _EXCLUSIVE = (
 _NEED_THE_ENGINE = ("id_positions", "skip_reading_prefix_cache")
 _NEED_AN_ARCHITECTURE = ("adapter", "sampling")
 _PREREQUISITES = {
+    "tools": "chat",
     "image_number": "image",
     "id_positions": "prompt_embeds",
     "zero_ids": "id_positions",

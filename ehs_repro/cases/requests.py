@@ -115,6 +115,8 @@ class Request(Table):
     """Whether the request tells the connector which path to save its hidden states to."""
     stream: bool = False
     chat: bool = False
+    tools: bool = False
+    """Whether the chat request offers the model a tool to call."""
     with_previous: bool = False
     """Whether this prompt is sent in the same HTTP request as the previous one."""
     rank: Annotated[int, Field(ge=0)] | None = None

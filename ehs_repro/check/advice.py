@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ..catalog import records
 from ..catalog.fixes import diff_of
 from ..formats.search_results import Advice, Failure, Reported
+from .command_line import CommandLine
 
 Retry = Callable[[list[str], list[str]], list[Failure] | None]
 """Runs the check again with extra flags and with the named bugs fixed.
@@ -48,13 +49,13 @@ class _Remedies:
 
 
 def advise(
-    arguments: list[str], python: str, harmful: list[Reported], retry: Retry
+    command: CommandLine, python: str, harmful: list[Reported], retry: Retry
 ) -> Advice | None:
     """Return the `vllm serve` and `ehs-repro fix` commands that avoid the `harmful` findings.
 
-    Return None if no flag or fix applies. `arguments` are the user's `vllm serve` arguments, and
-    `python` is the server's interpreter. `retry` runs the check again with all the flags and fixes.
-    One bug can hide another, so any new bug in that run gets its fix added, and the run is
+    Return None if no flag or fix applies. `command` is the user's `vllm serve` command, and
+    `python` is the server's interpreter. `retry` runs the whole check again with all the flags and
+    fixes. One bug can hide another, so any new bug in that run gets its fix added, and the run is
     repeated.
     """
     remedies = _Remedies()
@@ -75,7 +76,7 @@ def advise(
         return None
     fix = ["ehs-repro", "fix", *remedies.bugs, "--python", python, "--apply"]
     return Advice(
-        serve=shlex.join(["vllm", "serve", *arguments, *remedies.words]),
+        serve=command.as_text(remedies.words),
         fix=shlex.join(fix) if remedies.bugs else None,
         is_confirmed=remaining == [],
         remaining=[*dict.fromkeys(f.finding.bug or f.finding.message for f in remaining or ())],

@@ -13,21 +13,30 @@ from ..catalog import records, shipped
 from ..catalog.fixes import diffs_of
 from ..catalog.loading import load_case
 from ..catalog.parsing import read_text
-from ..errors import Exit, InputError, NoVerdictError, WillNotStartError, did_you_mean
+from ..errors import (
+    Exit,
+    InputError,
+    NoVerdictError,
+    SavesNothingError,
+    WillNotStartError,
+    did_you_mean,
+)
 from ..formats.search_results import Advice, Checked, Failure, Reported, SearchStatistics
 from ..options import GpuModelChoice, InstallationOptions, RunOptions, SearchOptions
 from ..policy import Expected, ResultWithExpectation, answer_of, decide, outcome, with_final_verdict
-from ..reports.console import err
+from ..reports.console import err, progress
 from ..reports.outputs import Outputs
 from ..reports.terminal import say
 from ..results import Cause, Result
-from ..runner.questions import parse_serve_arguments
 from ..runner.workers import Workers
 from ..search import running as hunting
 from ..session import Session
-from ..system.redaction import remember_yaml
+from ..system.redaction import remember_arguments, remember_yaml
 from . import report as summary
 from .advice import advise
+from .arguments import accept_arguments
+from .changes import Variables, sort_variables
+from .command_line import CommandLine, serve_arguments_in, split_pasted, split_variables
 from .server import ServerCheck
 from .workloads import search_configurations
 
@@ -53,23 +62,27 @@ class _Check:
     python: str
     """The server's interpreter, as the suggested `ehs-repro fix` command should name it."""
     scaled_only: bool
+    seconds: float
+    """How long to run random workloads."""
 
-    def run(self, arguments: list[str], seconds: float) -> Exit:
-        """Check the `vllm serve` arguments, write the reports, and return the exit status."""
+    def run(self, command: CommandLine, variables: Variables) -> Exit:
+        """Check the `vllm serve` command, write the reports, and return the exit status."""
         release = self.expected.release
-        say(err, f"Parsing the arguments with vLLM {release}.")
-        parsed = parse_serve_arguments(self.workers, arguments, self.session.options.timeout)
-        server = ServerCheck(self.session, self.workers, parsed)
-        statistics, interrupted = self._run_workloads(server, seconds)
+        with progress(f"Validating the arguments with vLLM {release}."):
+            server = self._server_check(self.session, command.arguments)
+        server.plan.not_run += variables.not_run
+        statistics, interrupted = self._run_workloads(self.session, server)
         reported = self._reported(statistics)
         reported = reported if interrupted else server.with_remedies(reported)
         decision = hunting.decision_on(statistics, reported, self.expected, interrupted)
         checked = server.summary()
+        checked.changed_arguments += variables.changes
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
         if checked.answer == "unsafe":
-            checked.advice = self._advice(arguments, reported)
+            checked.advice = self._advice(command, reported)
         summary.print_check(self.outputs.console, checked, statistics, reported)
+        checked.changes += [each.sentence for each in checked.changed_arguments]
         return hunting.finish(
             self.outputs,
             self.search.seed,
@@ -77,19 +90,26 @@ class _Check:
             statistics,
             reported,
             decision,
+            summary.lists_for_ci(checked),
             **asdict(checked),
         )
 
-    def _run_workloads(self, server: ServerCheck, seconds: float) -> tuple[SearchStatistics, bool]:
-        """Run the user's model, random workloads for `seconds`, and tests at the real limits.
+    def _server_check(self, session: Session, words: list[str]) -> ServerCheck:
+        arguments = accept_arguments(self.workers, words, session.options.timeout)
+        return ServerCheck(session, self.workers, arguments)
+
+    def _run_workloads(
+        self, session: Session, server: ServerCheck
+    ) -> tuple[SearchStatistics, bool]:
+        """Run the user's server, random workloads, and tests at the real limits.
 
         Return the combined statistics, and whether the user pressed Ctrl-C. The model runs first,
         so that a model which vLLM refuses is reported without waiting for the random workloads.
         """
-        server.run_model_and_deployment(model_stats := SearchStatistics())
+        server.run_as_written(model_stats := SearchStatistics())
         configurations = search_configurations(self.search.seed, server.plan.cases)
         statistics, interrupted = hunting.search(
-            self.session, self.workers, configurations, seconds, minimizes_engine=False
+            session, self.workers, configurations, self.seconds, minimizes_engine=False
         )
         try:
             if not interrupted:
@@ -107,10 +127,10 @@ class _Check:
         statistics.others += model_stats.others
         return statistics, interrupted
 
-    def _advice(self, arguments: list[str], reported: list[Reported]) -> Advice | None:
+    def _advice(self, command: CommandLine, reported: list[Reported]) -> Advice | None:
         """Return the `vllm serve` flags and source fixes to recommend, or None if none applies.
 
-        This reruns vLLM with the flags and fixes, to confirm that they remove the findings.
+        This repeats the whole check with the flags and fixes, to confirm that it then passes.
         Findings that the user passed to --ignore, or that are only warnings, are left out.
         """
         harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
@@ -122,11 +142,10 @@ class _Check:
             fixes = diffs_of([*map(records.bug, bugs)])
             session.patches = [*session.patches, *(shipped.fix_files()[fix.name] for fix in fixes)]
             try:
-                parsed = parse_serve_arguments(
-                    self.workers, arguments + flags, session.options.timeout
-                )
-                server = ServerCheck(session, self.workers, parsed)
-                server.run_model_and_deployment(statistics := SearchStatistics())
+                server = self._server_check(session, command.arguments + flags)
+                statistics, interrupted = self._run_workloads(session, server)
+                if interrupted:
+                    return None
                 server.replay([each.failure for each in harmful], flags, statistics)
             except WillNotStartError:
                 return None
@@ -135,7 +154,7 @@ class _Check:
             ]
             return remaining if remaining or not statistics.reasons("error") else None
 
-        return advise(arguments, self.python, harmful, retry)
+        return advise(command, self.python, harmful, retry)
 
     def _is_accepted(self, failure: Failure, expected: Expected) -> bool:
         """Return True if the failure should not make the check fail.
@@ -171,7 +190,7 @@ class _Check:
             ),
         )
 
-    def end_early(self, cause: Cause, reason: str) -> None:
+    def end_early(self, cause: Cause, reason: str) -> Exit:
         """Print the one-line verdict and write the reports, for a check that had to stop early.
 
         `cause` is the category of the problem, such as bad input, and `reason` describes it.
@@ -179,8 +198,9 @@ class _Check:
         result = Result(case="arguments", **outcome(cause, reason))
         decision = decide([ResultWithExpectation(result, self.expected)])
         checked = Checked(answer=answer_of(decision.status), why=reason)
+        checked.model_not_tested = reason.removesuffix(".")
         summary.print_answer(self.outputs.console, checked)
-        hunting.finish(
+        return hunting.finish(
             self.outputs,
             self.search.seed,
             self.expected.release,
@@ -208,7 +228,15 @@ def run_check(
     with the server's real length and batch limits.
     """
     outputs = hunting.outputs_for(search)
-    _remember_secrets_of_config_files(arguments or [])
+    words = split_pasted(arguments or [])
+    remember_arguments(words)
+    _remember_secrets_of_config_files(words)
+    pasted, words = split_variables(words)
+    variables = sort_variables(pasted)
+    run = replace(
+        run,
+        env=[*(f"{name}={value}" for name, value in variables.passed.items()), *(run.env or ())],
+    )
     ignored = [*map(_bug_named, ignore)]
     if run.device == "virtual":
         run = replace(run, card=run.card or GpuModelChoice.h100)
@@ -221,10 +249,20 @@ def run_check(
         )
         python = "YOUR_SERVERS_PYTHON" if vllm_options.vllm else str(workers.installation.python)
         check = _Check(
-            session, workers, outputs, search, expected, replay_options, python, scaled_only
+            session,
+            workers,
+            outputs,
+            search,
+            expected,
+            replay_options,
+            python,
+            scaled_only,
+            seconds,
         )
         try:
-            return check.run(_after_serve(arguments or []), seconds)
+            return check.run(CommandLine(serve_arguments_in(words), pasted), variables)
+        except SavesNothingError as error:
+            return check.end_early("vllm", str(error))
         except (WillNotStartError, NoVerdictError) as error:
             is_refusal = isinstance(error, WillNotStartError)
             check.end_early("bad-input" if is_refusal else "harness", str(error))
@@ -256,11 +294,3 @@ def _bug_named(name: str) -> str:
         f"--ignore {name}: no such bug is recorded.{did_you_mean(name, known)} "
         "`ehs-repro fix` lists the known bugs."
     )
-
-
-def _after_serve(words: list[str]) -> list[str]:
-    """Strip a leading `vllm serve` or `python -m vllm... serve`, which users often paste."""
-    for at, word in enumerate(words[:4]):
-        if word == "serve" and (not at or Path(words[at - 1]).name.partition(".")[0] == "vllm"):
-            return words[at + 1 :]
-    return words

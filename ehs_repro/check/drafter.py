@@ -15,7 +15,12 @@ _KEPT = (
     *("parallel_drafting", "disable_padded_drafter_batch", "enforce_eager"),
     *("prompt_lookup_min", "prompt_lookup_max"),
 )
-KEYS_READ = (*_KEPT, "model", "revision", "num_speculative_tokens", "draft_tensor_parallel_size")
+_OWN_FLAGS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+"""The keys of --speculative-config that also have flags of their own."""
 _MAX_DRAFT_TOKENS = 8
 _MTP_MODULES = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -45,7 +50,8 @@ def speculation_in(given: dict[str, Any]) -> Speculation | None:
 
     Return None if the server extracts hidden states or has no --speculative-config.
     """
-    config = given.get("speculative_config") or {}
+    config = {key: given[name] for name, key in _OWN_FLAGS.items() if name in given}
+    config |= given.get("speculative_config") or {}
     method = config.get("method") or (None if config.get("model") else _EXTRACTION)
     if method == _EXTRACTION:
         return None

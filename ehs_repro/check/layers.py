@@ -44,6 +44,17 @@ def given_ids(given: dict[str, Any], depth: int | None) -> list[int] | None:
     return ids
 
 
+def off_by_one_warning(ids: list[int], depth: int | None) -> str | None:
+    """Return a warning if the highest id is one short of the final hidden state, and else None."""
+    if not (depth and ids and max(ids) == depth - 1):
+        return None
+    return (
+        f"The highest layer id is {depth - 1}, but this model's final hidden state is id {depth}. "
+        "vLLM counts the embedding as id 0, so if you numbered the layers' outputs from 0, add 1 "
+        f"to each id: {[each + 1 for each in ids]}. `ehs-repro layers` converts ids between tools."
+    )
+
+
 def limit_ids(ids: list[int]) -> list[int]:
     """Return at most 24 of the layer ids: the 23 lowest and the highest, in their original order.
 

@@ -1,18 +1,22 @@
 """Finds and reads the config.json of the user's model. No other file of the model is read."""
 
+import json
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..catalog.architectures import TEXT_CONFIGS, config_path, depth_in, read_config
-from ..errors import InputError
+from ..errors import InputError, NoVerdictError
 
 _TOWERS = ("vision_config", "audio_config", "thinker_config")
+_ROTARY_KEYS = ("rope_scaling", "rope_parameters")
+"""Transformers' old and new name for the same setting."""
 
 
-class NoConfigError(Exception):
-    """A model's config.json is unavailable. The server's other arguments can still be checked."""
+class NoConfigError(NoVerdictError):
+    """The config.json of the user's model or drafter is unavailable, so nothing can be tested."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def _downloaded(name: str, given: dict[str, Any]) -> Path:
     except Exception as error:
         raise NoConfigError(
             f"{name} is not a local folder, and its config.json could not be fetched from the "
-            f"Hugging Face Hub ({type(error).__name__})"
+            f"Hugging Face Hub ({type(error).__name__}). Give a folder with that file instead."
         ) from error
 
 
@@ -55,7 +59,7 @@ def find_config(name: str, given: dict[str, Any]) -> Path:
     try:
         return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
     except InputError as error:
-        raise NoConfigError(str(error).removesuffix(".")) from error
+        raise NoConfigError(str(error)) from error
 
 
 def find_model(given: dict[str, Any]) -> UserModel | None:
@@ -65,7 +69,31 @@ def find_model(given: dict[str, Any]) -> UserModel | None:
     """
     if not (name := given.get("hf_config_path") or given.get("model")):
         return None
-    path = find_config(name, given)
+    return _model_at(find_config(name, given))
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Apply --hf-overrides as vLLM does: update a nested config, and replace any other value."""
+    if overrides.keys() & _ROTARY_KEYS:
+        config = {key: value for key, value in config.items() if key not in _ROTARY_KEYS}
+    nested = {
+        key: _overridden(config[key], value)
+        for key, value in overrides.items()
+        if key in (*TEXT_CONFIGS, *_TOWERS)
+        and isinstance(config.get(key), dict)
+        and isinstance(value, dict)
+    }
+    return config | overrides | nested
+
+
+def with_overrides(model: UserModel, overrides: dict[str, Any], directory: Path) -> UserModel:
+    """Return the model with --hf-overrides applied to a copy of its config in `directory`."""
+    path = Path(tempfile.mkdtemp(prefix="model-", dir=directory), "config.json")
+    path.write_text(json.dumps(_overridden(read_config(model.config), overrides)))
+    return _model_at(path)
+
+
+def _model_at(path: Path) -> UserModel:
     config = read_config(path)
     tables = [
         config,

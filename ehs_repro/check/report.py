@@ -1,13 +1,17 @@
 """Prints the final report of `check`: the answer, the findings, and what was not tested."""
 
+from dataclasses import astuple
+
 from rich.console import Console
 
-from ..formats.search_results import Advice, Checked, Reported, SearchStatistics
+from ..formats.search_results import Advice, Checked, ClientLimit, Reported, SearchStatistics
 from ..policy import Decision
 from ..reports import words
-from ..reports.terminal import say
+from ..reports.terminal import print_table, say
 from ..search import report
+from ..system.redaction import redact
 
+_CELL_WIDTH = 60
 _STYLES = {"safe": "bold green", "not-tested": "bold yellow"}
 
 
@@ -34,23 +38,30 @@ def print_check(
 ) -> None:
     """Print the whole report, from the one-line answer to the suggested commands."""
     print_answer(console, checked)
+    for warning in checked.warnings:
+        say(console, f"Warning: {warning}", "bold yellow")
     report.print_findings(console, reported)
     report.print_coverage(console, statistics)
-    say(console, "\n".join(checked.changes))
-    if checked.deployed:
-        flags = [
-            f"--{name.replace('_', '-')}" + (f" {value}" if value is not True else "")
-            for name, value in checked.parallelism.items()
+    if checked.changed_arguments:
+        say(console, "\nThe server ran with your arguments, except for these:")
+        rows = [
+            [_shortened(redact(cell)) for cell in astuple(each)]
+            for each in checked.changed_arguments
         ]
-        say(console, f"Test requests were also sent through {' '.join(['vllm serve', *flags])}.")
+        print_table(console, ["argument", "yours", "in the test", "why"], rows, widest_first=26)
+        console.print()
+    for note in checked.changes:
+        say(console, note)
+    if checked.clients_must_avoid:
+        say(console, "Whatever the flags, clients of this vLLM must avoid:", "yellow")
+        for limit in checked.clients_must_avoid:
+            say(console, f"  {_client_limit(limit)}")
     if checked.ignored_by_vllm:
         say(
             console,
             f"vLLM itself ignores these settings: {'; '.join(checked.ignored_by_vllm)}.",
             "yellow",
         )
-    if checked.without_effect:
-        say(console, f"Arguments with no effect on this test: {', '.join(checked.without_effect)}.")
     say(console, f"Not exercised: {'; '.join(checked.not_exercised)}.")
     if checked.model_not_tested:
         say(console, f"Your model was not tested: {checked.model_not_tested}.", "yellow")
@@ -61,10 +72,33 @@ def print_check(
         _print_advice(console, checked.advice)
 
 
+def _client_limit(limit: ClientLimit) -> str:
+    return f"{limit.avoid}. {limit.summary}. [{limit.bug}]"
+
+
+def _shortened(text: str) -> str:
+    """Cut a table cell in the middle. The JSON report has the whole value."""
+    half = _CELL_WIDTH // 2
+    return text if len(text) <= _CELL_WIDTH else f"{text[:half]}...{text[-half:]}"
+
+
+def lists_for_ci(checked: Checked) -> dict[str, list[str]]:
+    """Return the limits of the answer, by heading, for the JUnit and Markdown reports."""
+    return {
+        "Warning": checked.warnings,
+        "Not exercised": checked.not_exercised,
+        "Clients must avoid": [*map(_client_limit, checked.clients_must_avoid)],
+    }
+
+
 def _print_advice(console: Console, advice: Advice) -> None:
     console.print()
     if advice.is_confirmed:
-        say(console, "What to do (confirmed by running again with all of these changes):", "bold")
+        say(
+            console,
+            "What to do (confirmed by repeating the whole check with these changes):",
+            "bold",
+        )
     elif advice.remaining:
         say(
             console,

@@ -5,15 +5,18 @@ Each runs once, unlike the random workloads of the search.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..cases import AUTO, Case, Request, SharedPrefix
+from ..catalog import records
 from ..catalog.drafters import DRAFT_OUTCOMES, requests_for
 from ..errors import WillNotStartError
-from ..formats.search_results import Failure, SearchStatistics
+from ..formats.search_results import ClientLimit, Failure, SearchStatistics
 from ..identity import root_findings
 from ..policy import ResultWithExpectation, outcome, with_final_verdict
+from ..reports.console import err
+from ..reports.terminal import say
 from ..results import Result
 from ..search.hunt import after_replay
 from ..session.expectations import accepting_a_refused_model, expected_of_model
@@ -22,19 +25,18 @@ from .model import UserModel
 from .scale import Plan
 
 RunCase = Callable[[Case], Result]
-_SHORT = [Request(prompt_len=5)]
 _LONG = 50
 
 
-def _engine_for_model(plan: Plan, has_block_size: bool) -> dict[str, Any]:
+def _engine_for_model(plan: Plan) -> dict[str, Any]:
     """Return the scaled-down engine settings for running the user's architecture.
 
     The cache size is left out, because it depends on the model's layers. vLLM chooses the block
-    size, unless `has_block_size` says that the user passed --block-size.
+    size, unless the user passed --block-size.
     """
     engine = plan.cases[-1].engine | plan.model_settings
     del engine["num_gpu_blocks_override"]
-    return engine if has_block_size else engine | {"block_size": AUTO}
+    return engine if "block_size" in plan.given else engine | {"block_size": AUTO}
 
 
 def _block_size(plan: Plan) -> int:
@@ -42,11 +44,10 @@ def _block_size(plan: Plan) -> int:
     return engine["block_size"]
 
 
-def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Case:
+def drafter_case(plan: Plan, fields: dict[str, Any]) -> Case:
     """Return a case that runs the user's drafter with the plan's scaled-down engine settings.
 
-    `fields` are the `Case` fields that select the drafter and its target model. `has_block_size` is
-    whether the user passed --block-size.
+    `fields` are the `Case` fields that select the drafter and its target model.
     """
     limit, tokens = plan.cases[-1].max_model_len, fields["drafts"]["tokens"]
     is_long_enough = limit >= _LONG
@@ -57,14 +58,11 @@ def drafter_case(plan: Plan, fields: dict[str, Any], has_block_size: bool) -> Ca
         else [Request(prompt_len=1, max_tokens=limit)]
     )
     fields = fields | {"needs": needs if is_long_enough else [], "dtype": plan.dtype}
-    return Case(engine=_engine_for_model(plan, has_block_size), requests=requests, **fields)
+    return Case(engine=_engine_for_model(plan), requests=requests, **fields)
 
 
-def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: bool) -> Case:
-    """Return a case that runs the user's architecture, scaled down to `depth` layers.
-
-    `has_block_size` is whether the user passed --block-size.
-    """
+def architecture_case(plan: Plan, model: UserModel, depth: int) -> Case:
+    """Return a case that runs the user's architecture, scaled down to `depth` layers."""
     base = plan.cases[-1]
     longest = min(base.max_model_len - 4, max(_LONG, _block_size(plan) + 6))
     return Case(
@@ -73,7 +71,7 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
         depth=layers.min_depth_for(plan.ids, model.depth),
         layers=layers.mapped(plan.ids, model.depth, depth),
         needs=["past-windows"] if longest >= _LONG else [],
-        engine=_engine_for_model(plan, has_block_size),
+        engine=_engine_for_model(plan),
         requests=[
             Request(prompt_len=min(5, longest), max_tokens=3, include_output_tokens=True),
             Request(prompt_len=longest),
@@ -84,23 +82,6 @@ def architecture_case(plan: Plan, model: UserModel, depth: int, has_block_size: 
             ),
         ],
     )
-
-
-def deployment_case(base: Case, parallelism: dict[str, Any]) -> Case:
-    """Return `base`, changed to send two requests through `vllm serve` with these parallel sizes.
-
-    With data parallelism, the first request goes to the last rank, and the second goes later to
-    rank 0, so that each of them runs while the other ranks are idle. The second is a chat request
-    only for a built-in test model, since the user's model has no chat template here.
-    """
-    longest, last = min(base.max_model_len - 2, 33), parallelism.get("data_parallel_size", 1) - 1
-    requests = [
-        Request(prompt_len=longest, rank=last),
-        Request(prompt_len=min(5, longest), chat=not base.has_architecture, arrive_step=8, rank=0),
-    ]
-    if base.drafts:
-        requests = [each.changed(max_tokens=2) for each in requests]
-    return base.changed(via="server", engine=base.engine | parallelism, requests=requests, needs=[])
 
 
 def expect_server_to_start(result: Result, release: str) -> ResultWithExpectation:
@@ -127,21 +108,31 @@ class CheckRunner:
     release: str
     statistics: SearchStatistics
     """Collects the failures, and the results that neither passed nor failed, for the report."""
+    client_limits: dict[str, ClientLimit] = field(default_factory=dict)
+    """Collects the known bugs that depend only on the request, which are not failures."""
 
     def run_case(self, case: Case) -> Result:
-        """Run a case, and return its result with the final verdict.
+        """Run a case, and record its result."""
+        return self.record(case, self.run(case))
+
+    def record(self, case: Case, first: Result) -> Result:
+        """Add the result of a case's first run to the statistics, and return its final verdict.
 
         Each failure that `statistics` does not already hold is confirmed by running the case again,
         and added to it. Raise WillNotStartError if vLLM refuses the case's settings.
         """
-        case_result = expect_server_to_start(self.run(case), self.release)
+        case_result = expect_server_to_start(first, self.release)
         result = with_final_verdict(case_result)
         if not result.has_verdict:
             self.statistics.others.append(case_result)
         replay = functools.cache(lambda: self.run(case))
         for finding in root_findings(result):
             failure = Failure(case, finding, result, False, self.statistics.seconds)
-            if self._is_new(failure):
+            if finding.bug and (bug := records.bug(finding.bug)).client_must_avoid:
+                limit = ClientLimit(bug.name, bug.client_must_avoid, bug.summary)
+                self.client_limits[bug.name] = limit
+            elif self._is_new(failure):
+                say(err, f"Found: {finding.message}")
                 failure = after_replay(failure, case, replay())
                 if self._is_new(failure):  # Another thread may have added it during the replay.
                     self.statistics.failures.append(failure)
@@ -151,24 +142,21 @@ class CheckRunner:
         signature = failure.signature
         return not any(old.signature.explains(signature) for old in self.statistics.failures)
 
-    def run_architecture(self, case: Case, depth: int) -> tuple[Case | None, Result]:
+    def run_architecture(self, case: Case, depth: int) -> tuple[list[int] | None, Result]:
         """Run the user's architecture, dropping layer ids 0 and `depth` if they crash the engine.
 
-        Return (the case with the layer ids that worked, the last result). The case is None if no
-        ids worked. vLLM captures id 0 (the embedding) and id `depth` (the last layer's output) in
-        separate code, and a crash there would hide faults in the other ids. Each set of ids first
-        runs with one short prompt, which is the smallest reproduction of most model-specific bugs.
+        Return (the layer ids that worked or None, the last result). vLLM captures id 0 (the
+        embedding) and id `depth` (the last layer's output) in separate code, and a crash there
+        would hide faults in the other ids.
         """
         ends = ((), (depth,), (0,), (0, depth))
         choices = dict.fromkeys(tuple(n for n in case.layers if n not in each) for each in ends)
         for ids in filter(None, choices):
-            fewer = case.changed(layers=[*ids])
-            result = self.run_case(fewer.changed(requests=_SHORT, needs=[]))
-            if not result.has_verdict:
+            result = self.run_case(case.changed(layers=[*ids]))
+            if result.has_verdict and has_saved(result):
+                return [*ids], result
+            if not result.engine_died:
                 break
-            if has_saved(result):
-                result = self.run_case(fewer)
-                return fewer if result.has_verdict else None, result
         return None, result
 
 

@@ -1,67 +1,73 @@
 """Runs test cases built from the user's `vllm serve` arguments, and tracks what stays untested."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from ..cases import Case
+from ..catalog import records
 from ..catalog.architectures import with_prompts_past_window
 from ..errors import WillNotStartError
 from ..followups.control import failed_without_extraction
 from ..followups.naming import name_findings
 from ..followups.single import run_with_follow_ups
-from ..formats.protocol import ParsedArguments
-from ..formats.search_results import Checked, Failure, Reported, SearchStatistics
+from ..formats.protocol import CHANGES_FILE
+from ..formats.search_results import (
+    ChangedArgument,
+    Checked,
+    ClientLimit,
+    Failure,
+    Reported,
+    SearchStatistics,
+)
 from ..policy import Expected, ResultWithExpectation, outcome
-from ..reports.console import err
-from ..reports.terminal import say
+from ..reports.console import progress
 from ..results import Cause, Result
 from ..runner.jobs import run_job
 from ..runner.questions import survey
 from ..runner.workers import Workers
 from ..search.minimize import with_settings
 from ..session import Session
-from . import layers
+from . import changes, deployment, layers
+from .arguments import ServeArguments
 from .drafter import Speculation, drafter_fields
-from .model import NoConfigError, UserModel, find_model
+from .model import UserModel
 from .real_sizes import RealSizes, real_sizes
 from .remedies import SideEffects, confirmed_fix, find_remedy, settings_of
-from .runs import (
-    CheckRunner,
-    architecture_case,
-    deployment_case,
-    drafter_case,
-    expect_server_to_start,
-    has_saved,
-)
-from .scale import Plan, flag_for, plan_for
-from .workloads import probes_for
+from .runs import CheckRunner, architecture_case, drafter_case, expect_server_to_start, has_saved
+from .scale import Plan, plan_for
+from .workloads import cases_selected_by_flags, probes_for, with_images
 
 
 class ServerCheck:
-    """Tests one set of parsed `vllm serve` arguments.
+    """Tests one set of `vllm serve` arguments.
 
     The constructor already runs one small case, and raises WillNotStartError if vLLM refuses the
     arguments.
     """
 
-    def __init__(self, session: Session, workers: Workers, parsed: ParsedArguments) -> None:
-        self._session, self._workers, self._parsed = session, workers, parsed
+    def __init__(self, session: Session, workers: Workers, arguments: ServeArguments) -> None:
+        self._session, self._workers, self._arguments = session, workers, arguments
         self._release, self._timeout = workers.installation.version, session.options.timeout
-        self._model: UserModel | None = None
+        self._model = arguments.model
         self._architecture: Case | None = None
-        """The case for the user's scaled-down model, with layer ids that do not crash its engine.
-        """
+        """The case that steps the user's scaled-down model, with layer ids that do not crash it."""
         self._model_result: Result | None = None
         self._untested: str | None = "no model was named"
         """Why the user's model was not tested, or None if it was."""
-        self._was_deployed = False
+        self._deployment: Result | None = None
+        """The result of the server that had all of the user's arguments."""
         self._real_sizes: RealSizes | None = None
         self._without_verdict: list[ResultWithExpectation] = []
-        try:
-            self._model = find_model(parsed.given)
-        except NoConfigError as error:
-            self._model_has_no_verdict("no-config", str(error))
+        self._client_limits: dict[str, ClientLimit] = {}
+        self._not_exercised: list[str] = []
+        self._has_tested_images = False
         self.plan = self._accepted_plan()
+        self.plan.not_run += changes.cannot_run(arguments.every).values()
+
+    def _runner(self, statistics: SearchStatistics) -> CheckRunner:
+        return CheckRunner(self._run, self._release, statistics, self._client_limits)
 
     def _model_has_no_verdict(self, cause: Cause, reason: str) -> None:
         self._untested = reason.removesuffix(".")
@@ -82,7 +88,7 @@ class ServerCheck:
             self._workers, job, self._timeout, failed_without_extraction
         ).result
 
-    def _run_as_written(self, case: Case, *patches: str) -> Result:
+    def _run_once(self, case: Case, *patches: str) -> Result:
         """Run a case once with extra patches, to test whether a flag or fix avoids one bug.
 
         Unlike the other runs of `check`, this one has the race checker on only if `case.races` is
@@ -97,54 +103,82 @@ class ServerCheck:
     def _accepted_plan(self) -> Plan:
         """Scale the user's arguments down to small cases, and run one to confirm that vLLM starts.
 
-        If this vLLM cannot extract with chunked prefill and the user did not ask for it, turn it
-        off. Raise WillNotStartError if vLLM refuses the arguments.
+        If ehs-repro adds the extraction and this vLLM cannot extract with chunked prefill, turn
+        that off too. Raise WillNotStartError if vLLM refuses the arguments.
         """
-        given, chosen = self._parsed.given, self._session.connector
+        parsed, chosen = self._arguments.parsed, self._session.connector
+        given, block_size = parsed.given, parsed.default_block_size
         depth = self._model.depth if self._model else None
-        block_size = self._parsed.default_block_size
         plan = plan_for(given, chosen, depth, block_size)
-        self._session.connector = plan.connector
+        self._session.connector = plan.connectors.saving
         result = self._run(plan.cases[-1])
-        if "enable_chunked_prefill" not in given and "chunked-prefill" in result.lacks:
+        may_change = not {"enable_chunked_prefill", "speculative_config"} & given.keys()
+        if may_change and "chunked-prefill" in result.lacks:
             plan = plan_for(given | {"enable_chunked_prefill": False}, chosen, depth, block_size)
-            plan.changes.append(
+            plan.notes.append(
                 "Added --no-enable-chunked-prefill, which this vLLM release requires."
             )
             result = self._run(plan.cases[-1])
         expect_server_to_start(result, self._release)
         return plan
 
-    def run_model_and_deployment(self, statistics: SearchStatistics) -> None:
-        """Run the user's model or drafter in one process, then send requests through `vllm serve`.
+    def run_as_written(self, statistics: SearchStatistics) -> None:
+        """Start `vllm serve` with the user's arguments, and send the requests that they call for.
 
         Failures are added to `statistics`.
         """
-        runner = CheckRunner(self._run, self._release, statistics)
+        runner = self._runner(statistics)
+        # The test model starts fastest, so it goes first, in case vLLM refuses to start at all.
+        with progress("Sending stop strings, streams and other options that clients use."):
+            self._run_client_options(runner)
+            for case in cases_selected_by_flags(self.plan, bool(self._session.connector)):
+                runner.run_case(case)
         if self.plan.speculation:
             self._run_drafter(self.plan.speculation, runner)
         elif self._model:
             self._run_architecture(self._model, runner)
         statistics.others += self._without_verdict
-        say(err, "Sending a workload through vllm serve.")
-        base = self._architecture or self.plan.cases[-1]
-        deployed = runner.run_case(deployment_case(base, self.plan.parallelism))
-        if self._architecture and self._model_result:
-            self._model_result = self._model_result.with_code_paths_of([deployed])
-        self._was_deployed = deployed.passed or (deployed.failed and has_saved(deployed))
+        if not_run := "; ".join(self.plan.not_run):
+            reason = f"This could change the result, and was not run as written: {not_run}."
+            result = Result(case="arguments", **outcome("no-evidence", reason))
+            statistics.others.append(ResultWithExpectation(result, Expected(self._release)))
+
+    def _run_client_options(self, runner: CheckRunner) -> None:
+        """Serve the built-in test model, and send it one request with each common option.
+
+        An output parser may need the real model's tokenizer. If the server fails even without
+        extraction, it runs again without the parsers.
+        """
+        line, given = self._arguments.line, self._arguments.every
+        is_alone = not (self._model or self.plan.speculation)
+        has_tools = bool(given.get("enable_auto_tool_choice"))
+        case = deployment.client_deployment(self.plan, line, has_tools, is_alone)
+        result = self._run(case)
+        if not result.has_verdict and (
+            parsers := [name for name in changes.PARSERS if name in given]
+        ):
+            flags = ", ".join(map(changes.flag_for, parsers))
+            self._not_exercised.append(f"{flags}, which need the model's tokenizer")
+            line = deployment.without_parsers(line)
+            result = self._run(
+                case := deployment.client_deployment(self.plan, line, False, is_alone)
+            )
+        result = runner.record(case, result)
+        self._deployment = result if is_alone else self._deployment
 
     def run_real_sizes(self, statistics: SearchStatistics) -> None:
         """Run a small test model with the server's real length and batch limits.
 
         Failures are added to `statistics`.
         """
-        say(err, "Running a small test model with your real length and batch limits.")
         limit = self._model.length_limit if self._model else None
-        sizes = real_sizes(self.plan.cases[-1], self._parsed.given, limit)
-        runner = CheckRunner(self._run, self._release, statistics)
-        with ThreadPoolExecutor(self._session.options.at_once) as pool:
+        sizes = real_sizes(self.plan.cases[-1], self.plan.given, limit)
+        with (
+            progress("Running a small test model with your real length and batch limits."),
+            ThreadPoolExecutor(self._session.options.at_once) as pool,
+        ):
             try:
-                results = [*pool.map(runner.run_case, sizes.cases)]
+                results = [*pool.map(self._runner(statistics).run_case, sizes.cases)]
             except KeyboardInterrupt:
                 self._workers.stop()
                 raise
@@ -152,40 +186,62 @@ class ServerCheck:
             self._real_sizes = sizes
 
     def _run_architecture(self, model: UserModel, runner: CheckRunner) -> None:
-        say(err, f"Running a scaled-down {model.architecture}.")
         min_depth = layers.min_depth_for(self.plan.ids, model.depth)
         (known,) = survey(self._workers, [str(model.config)], self._timeout, min_depth).values()
         if known.cause:
             return self._model_has_no_verdict(known.cause, known.reason)
-        case = architecture_case(self.plan, model, known.depth, "block_size" in self._parsed.given)
+        case = architecture_case(self.plan, model, known.depth)
         case = with_prompts_past_window(known.window, case) if case.needs else case
-        try:
-            self._architecture, result = runner.run_architecture(case, known.depth)
-        except WillNotStartError as refusal:
-            if not refusal.is_architecture_refused or "model_impl" in case.engine:
-                raise
-            raise WillNotStartError(self._refusal_message(model, case)) from refusal
-        self._record_model_result(result)
+        served = deployment.model_deployment(case, self.plan, self._arguments.line)
+        with progress(f"Serving a scaled-down {model.architecture} with your arguments."):
+            try:
+                ids, self._deployment = runner.run_architecture(served, known.depth)
+            except WillNotStartError as refusal:
+                if not refusal.is_architecture_refused or "model_impl" in case.engine:
+                    raise
+                raise WillNotStartError(self._refusal_message(model, case)) from refusal
+        self._record_model_result(self._deployment)
+        self._architecture = case.changed(layers=ids) if ids else None
+        if self._architecture and known.takes_images and self._serves_images():
+            with progress("Sending images."):
+                self._run_images(with_images(self._architecture), runner)
+
+    def _serves_images(self) -> bool:
+        limits = self.plan.given.get("limit_mm_per_prompt") or {}
+        has_towers = bool(self._model and self._model.has_towers)
+        return (
+            has_towers
+            and not self.plan.given.get("language_model_only")
+            and limits.get("image") != 0
+        )
+
+    def _run_images(self, case: Case, runner: CheckRunner) -> None:
+        """Run a case with images, unless its inputs cannot be built for the user's config."""
+        if (result := self._run(case)).has_verdict:
+            runner.record(case, result)
+            self._has_tested_images = True
 
     def _run_drafter(self, speculation: Speculation, runner: CheckRunner) -> None:
-        if self._without_verdict:
-            return
-        try:
-            fields, notes = drafter_fields(speculation, self._model)
-        except NoConfigError as error:
-            return self._model_has_no_verdict(
-                "no-config", f"the drafter's config is unavailable: {error}"
-            )
-        say(err, f"Running a scaled-down version of your {fields['drafts']['method']} drafter.")
-        case = drafter_case(self.plan, fields, "block_size" in self._parsed.given)
-        result = runner.run_case(case)
+        fields, notes = drafter_fields(speculation, self._model)
+        case = drafter_case(self.plan, fields)
+        with progress(
+            f"Running a scaled-down version of your {fields['drafts']['method']} drafter."
+        ):
+            result = runner.run_case(case)
         self._architecture = case if has_saved(result) else None
         states = ", ".join(f"{oracle} is {state}" for oracle, state in result.oracles.items())
-        self.plan.changes += [
+        self.plan.notes += [
             *notes,
             *result.notes,
             *([f"Results of the drafter checks: {states}."] if states else []),
         ]
+        if self._architecture:
+            served = deployment.model_deployment(
+                case.changed(needs=[]), self.plan, self._arguments.line
+            )
+            with progress("Serving it with your arguments."):
+                self._deployment = runner.run_case(served)
+            result = result.with_code_paths_of([self._deployment])
         if self._model:
             self._record_model_result(result)
 
@@ -225,16 +281,16 @@ class ServerCheck:
     ) -> None:
         """Rerun the failures' cases with extra `vllm serve` flags.
 
-        Any failure is added to `statistics`. Cases on the user's architecture are skipped, because
-        `run_model_and_deployment` covers them.
+        Any failure is added to `statistics`. Cases with a server or the user's architecture are
+        skipped, because `run_as_written` covers them.
         """
-        runner = CheckRunner(self._run, self._release, statistics)
-        for case in (each.case for each in failures if not each.case.has_architecture):
-            runner.run_case(with_settings(case, settings_of(flags)))
+        for case in (each.case for each in failures):
+            if not (case.has_architecture or case.serve):
+                self._runner(statistics).run_case(with_settings(case, settings_of(flags)))
 
     def with_remedies(self, reported: list[Reported]) -> list[Reported]:
         """Return the findings, each with the flags and the fix that were confirmed to avoid it."""
-        run = self._run_as_written
+        run = self._run_once
         side_effects = SideEffects(probes_for(self.plan.cases[-1], self._architecture), run)
 
         def with_remedy(found: Reported) -> Reported:
@@ -243,9 +299,10 @@ class ServerCheck:
                 return found
             case = failure.case.changed(races=failure.finding.is_race)
             fix = confirmed_fix(case, failure, run)
-            # Skip the search for flags where each try is slow: a multi-process case that already
-            # has a fix, or a case at the real sizes.
-            if (fix and case.has_processes) or case.used_cache:
+            # Skip the search for flags where each try is slow: a multi-process case that has a fix
+            # and no recorded flags, or a case at the real sizes.
+            has_flags = bool(failure.finding.bug and records.bug(failure.finding.bug).avoid)
+            if (fix and case.has_processes and not has_flags) or case.used_cache:
                 return replace(found, fix=fix)
             return replace(found, avoid=find_remedy(case, failure, run, side_effects), fix=fix)
 
@@ -255,37 +312,54 @@ class ServerCheck:
     def _untested_model_features(self) -> list[str]:
         model, result = self._model, self._model_result
         if not (model and result):
-            return [*map(flag_for, self.plan.model_settings), *["--dtype"] * bool(self.plan.dtype)]
+            return [*map(changes.flag_for, deployment.model_arguments(self.plan))]
         left_out = [*result.not_exercised]
         if model.is_quantized and not result.quantization:
             left_out.append("the model's quantization")
         if model.has_towers and not self.plan.model_settings.get("language_model_only"):
-            left_out.append("inputs other than text")
+            left_out.append(f"inputs other than text{' and images' * self._has_tested_images}")
+        if why := self._arguments.parsed.not_validated:
+            left_out.append(
+                f"vLLM's validation of the arguments for the full-size model ({why:.200})"
+            )
         return [*left_out, "the model's tokenizer and chat template"]
+
+    def _changed_arguments(self) -> list[ChangedArgument]:
+        """Return what the server's process reports as different from the user's arguments."""
+        served = self._deployment
+        if not (served and served.has_verdict and served.log):
+            return []
+        folder = Path(served.log).parent
+        if not (path := folder / CHANGES_FILE).exists():
+            return []
+        differences = json.loads(path.read_text().replace(json.dumps(str(folder))[1:-1], "LOGS"))
+        return changes.described(differences, self._arguments.every)
 
     def summary(self) -> Checked:
         """Return the report's description of what was and was not tested."""
-        plan, model, result = self.plan, self._model, self._model_result
+        plan, model, result, sizes = self.plan, self._model, self._model_result, self._real_sizes
         setting = {"card", "attention_backend", "compiler_passes", "backends"}
         setting |= {"reference", "quantization", "oracles"}
-        server_arguments = map(flag_for, self._parsed.server_arguments)
-        sizes = self._real_sizes
+        unscaled = ["your real sizes (the length and batch limits), and the leak test"]
+        served = self._deployment
+        has_ids = plan.given.get("speculative_config")
+        warning = layers.off_by_one_warning(plan.ids, model.depth) if model and has_ids else None
         return Checked(
-            changes=[*plan.changes, *([sizes.summary] if sizes else [])],
+            warnings=[warning] if warning else [],
+            changes=[*plan.notes, *([sizes.summary] if sizes else [])],
+            changed_arguments=self._changed_arguments(),
+            clients_must_avoid=[*self._client_limits.values()],
             not_exercised=[
-                *plan.not_exercised,
-                *(
-                    sizes.too_large
-                    if sizes
-                    else ["your real sizes (the length and batch limits), and the leak test"]
-                ),
+                *plan.not_run,
+                *self._not_exercised,
+                *(sizes.too_large if sizes else unscaled),
                 *self._untested_model_features(),
                 "the model's weights and compiled kernels",
             ],
-            without_effect=[*plan.without_effect, *server_arguments],
-            ignored_by_vllm=self._parsed.ignored,
+            without_effect=changes.without_effect(self._arguments.every),
+            ignored_by_vllm=self._arguments.parsed.ignored,
             parallelism=plan.parallelism,
-            deployed=self._was_deployed,
+            deployed=bool(served and (served.passed or (served.failed and has_saved(served)))),
             architecture=model.architecture if model else None,
             model_not_tested=self._untested,
             **(result.model_dump(include=setting) if result else {}),

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..cases import Case, Request, SharedPrefix
+from ..cases.connectors import MULTI_CONNECTOR
 from ..search.generate import EngineConfiguration, engine_configurations, repeating_a_block
+from .scale import Plan
 
 
 def _fixed_workloads(case: Case) -> list[list[Request]]:
@@ -51,6 +53,48 @@ def search_configurations(seed: int, cases: list[Case]) -> Iterator[EngineConfig
     """
     fixed = [EngineConfiguration(case, _fixed_workloads(case), is_required=True) for case in cases]
     return itertools.chain(fixed, engine_configurations(seed, cases))
+
+
+def cases_selected_by_flags(plan: Plan, has_own_connector: bool) -> list[Case]:
+    """Return cases on the built-in test model for the features that the arguments turn on.
+
+    Those are offloading and prompts that mix embeddings with token ids. A server that saves files
+    with vLLM's own connector also gets a full disk.
+    """
+    tight, roomy = plan.cases
+    longest, cases = tight.max_model_len - 2, []
+    first = Request(prompt_len=longest)
+    again = first.changed(arrive_step=24, shares_prefix=SharedPrefix(request=0, tokens=longest))
+    has_prefix_cache = plan.given.get("enable_prefix_caching", True)
+    if plan.offloading or (plan.connectors.added and plan.connectors.added.name != MULTI_CONNECTOR):
+        # The requests in between evict the first one's blocks.
+        evicting = [first.changed(arrive_step=step) for step in (8, 16)]
+        cases.append(
+            tight.changed(
+                engine=tight.engine | plan.offloading,
+                connector=plan.connectors.added,
+                requests=[first, *evicting, again],
+                needs=["offload-restored"] if has_prefix_cache else [],
+            )
+        )
+    if plan.given.get("enable_prompt_embeds") and has_prefix_cache and longest > 1:
+        mixed = {"prompt_embeds": True, "zero_ids": True}
+        requests = [
+            each.changed(id_positions=[at], **mixed) for at, each in enumerate((first, again))
+        ]
+        cases.append(roomy.changed(requests=requests))
+    if roomy.extracts and not has_own_connector:
+        cases.append(roomy.changed(requests=[first], storage="full"))
+    return cases
+
+
+def with_images(architecture: Case) -> Case:
+    """Return the case with requests that have equal tokens, and two different images."""
+    length = max(each.prompt_len for each in architecture.requests)
+    first = Request(prompt_len=length, image=True, image_number=0)
+    shared = SharedPrefix(request=0, tokens=length)
+    second = first.changed(image_number=1, arrive_step=6, shares_prefix=shared)
+    return architecture.changed(requests=[first, second], needs=["image"])
 
 
 def probes_for(stamped: Case, architecture: Case | None) -> list[Case]:

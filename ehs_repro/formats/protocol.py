@@ -19,6 +19,7 @@ from ..base_model import ValidatedModel
 from ..cases import AUTO, BLOCK_SIZE, Case, Request, is_architecture_name, is_own_model
 from ..policy import outcome
 from ..results import Cause, Result
+from .events import Raised
 
 READY = "[EHS_REPRO_READY]"
 RESULT = "[EHS_REPRO_RESULT] "
@@ -35,6 +36,8 @@ ENGINE_FILE = "engine.json"
 """The file in a job's folder that holds the engine arguments passed to vLLM."""
 JOB_FILE = "job.json"
 PROMPTS_FILE = "prompts.json"
+CHANGES_FILE = "changed-arguments.json"
+"""The file in a job's folder that maps each changed `vllm serve` argument to [user's, ours]."""
 RIGHT_DRAFTS_FILE = "right-drafts.json"
 MODEL_FILE = "reference.json"
 """The file in a job's folder that holds the model's Transformers class and config overrides."""
@@ -117,6 +120,13 @@ class ParseJob(ValidatedModel):
     arguments: list[str]
     directory: str
     """The user's working directory, against which a relative --config path is resolved."""
+    config_folders: dict[str, str] = {}
+    """The folders with the config.json of the `model` and of the `drafter`, where known.
+
+    If the model's is given, vLLM also validates the arguments against those configs.
+    """
+    variables: list[str] = []
+    """The names of the environment variables that the user set, which vLLM may refuse too."""
 
 
 class ParsedArguments(ValidatedModel):
@@ -124,13 +134,17 @@ class ParsedArguments(ValidatedModel):
 
     given: dict[str, object] = {}
     """The engine arguments that differ from their defaults."""
-    server_arguments: list[str] = []
-    """The names of the non-engine arguments that differ from their defaults."""
+    server_arguments: dict[str, object] = {}
+    """The other arguments that differ from their defaults."""
     ignored: list[str] = []
     """The arguments that the user gave and that vLLM silently ignores."""
     default_block_size: int = BLOCK_SIZE
     """The KV cache block size that this vLLM uses unless a backend or --block-size sets another."""
     error: str | None = None
+    refusal: Raised | None = None
+    """The exception with which vLLM rejected the arguments for the real config, if it did."""
+    not_validated: str | None = None
+    """Why the arguments could not be validated against the real config, if so."""
 
 
 class SurveyJob(ValidatedModel):
@@ -156,6 +170,8 @@ class Surveyed(ValidatedModel):
     """The number of layers in the scaled-down model."""
     window: int = 0
     """The scaled-down model's `sliding_window_size`, or 0 if it has none."""
+    takes_images: bool = False
+    """Whether ehs-repro can put an image in a prompt for this architecture."""
     cause: Cause | None = None
     reason: str = ""
     """Why the architecture cannot be run, if `cause` is set."""

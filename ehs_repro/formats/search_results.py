@@ -122,6 +122,29 @@ class Advice:
     """The bug names, or the messages, of the failures that remain with the flags and fixes."""
 
 
+@dataclass(frozen=True)
+class ChangedArgument:
+    """A `vllm serve` argument or a variable that `check` did not use as the user wrote it."""
+
+    argument: str
+    yours: str
+    tested: str
+    reason: str
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.argument} was changed from {self.yours} to {self.tested}. {self.reason}."
+
+
+@dataclass(frozen=True)
+class ClientLimit:
+    """A known bug that the server has whatever its flags, and how a client stays clear of it."""
+
+    bug: str
+    avoid: str
+    summary: str
+
+
 @dataclass
 class Checked:
     """The outcome of `check`: its answer, what it did and did not test, and what it recommends.
@@ -133,6 +156,10 @@ class Checked:
     why: str = ""
     changes: list[str] = field(default_factory=list)
     """Sentences that say how the tested configuration differs from the user's."""
+    warnings: list[str] = field(default_factory=list)
+    """Sentences about arguments that work, but that the user probably did not intend."""
+    changed_arguments: list[ChangedArgument] = field(default_factory=list)
+    clients_must_avoid: list[ClientLimit] = field(default_factory=list)
     not_exercised: list[str] = field(default_factory=list)
     """The parts of the user's configuration that were not tested."""
     without_effect: list[str] = field(default_factory=list)

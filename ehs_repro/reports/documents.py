@@ -14,6 +14,8 @@ from . import words
 
 SCHEMA = 1
 """The version of the JSON report format."""
+Lists = dict[str, list[str]]
+"""Further lists for a report, by heading, such as what a run did not test."""
 
 
 def as_json(version: str, results: list[Result], **more: object) -> str:
@@ -29,7 +31,13 @@ def _junit_state(result: Result) -> str | None:
     return {"fail": "failure", "error": "error", "pass": None}.get(words.label(result), "skipped")
 
 
-def as_junit(version: str, results: list[Result]) -> str:
+def as_junit(version: str, results: list[Result], lists: Lists | None = None) -> str:
+    """Return the JUnit report, in which each item of `lists` is a skipped test."""
+    results = results + [
+        Result(case=f"{heading}: {item}", verdict="skip", reason=f"{heading}: {item}")
+        for heading, items in (lists or {}).items()
+        for item in items
+    ]
     states = [_junit_state(result) for result in results]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -70,8 +78,10 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def as_markdown(version: str, results: list[Result], notice: str = "") -> str:
-    """Return the Markdown report: a heading, the optional notice, a table and the findings."""
+def as_markdown(
+    version: str, results: list[Result], notice: str = "", lists: Lists | None = None
+) -> str:
+    """Return the Markdown report: a heading, the optional notice, a table, findings and lists."""
     text = f"### ehs-repro on vLLM {markdown_text(version)}: {words.verdict_counts(results)}\n\n"
     if notice:
         text += f"{markdown_text(notice)}\n\n"
@@ -81,4 +91,10 @@ def as_markdown(version: str, results: list[Result], notice: str = "") -> str:
         for result in results
         for line in words.explanations(result)
     ]
-    return text + ("\n" + "".join(notes) if notes else "")
+    text += "\n" + "".join(notes) if notes else ""
+    for heading, items in (lists or {}).items():
+        if items:
+            text += f"\n#### {heading}\n\n" + "".join(
+                f"- {markdown_text(each)}\n" for each in items
+            )
+    return text

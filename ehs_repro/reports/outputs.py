@@ -108,9 +108,14 @@ class Outputs:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 
     def write_results(
-        self, version: str, results: list[Result], notice: str = "", json: str | None = None
+        self,
+        version: str,
+        results: list[Result],
+        notice: str = "",
+        json: str | None = None,
+        lists: documents.Lists | None = None,
     ) -> None:
         """Write the JSON, JUnit and Markdown reports. `json`, if given, is the JSON to write."""
         self.write("json", json or documents.as_json(version, results))
-        self.write("junit", documents.as_junit(version, results))
-        self.write("markdown", documents.as_markdown(version, results, notice))
+        self.write("junit", documents.as_junit(version, results, lists))
+        self.write("markdown", documents.as_markdown(version, results, notice, lists))

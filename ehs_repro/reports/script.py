@@ -46,6 +46,7 @@ def why_no_script(case: Case, result: Result) -> str | None:
         "the case uses ehs-repro's checker for races between CUDA streams": case.races,
         "the case needs ehs-repro to simulate a disk failure": case.storage,
         "the case runs a MultiConnector, which a script does not configure": case.connector,
+        "the case has `vllm serve` arguments of its own": case.serve,
         "the case changes vLLM with a patch": case.patches,
         "the case needs a long run in which ehs-repro looks for leaks": case.soak,
         "the case needs ehs-repro to shuffle the cache's free blocks": case.used_cache,

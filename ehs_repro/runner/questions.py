@@ -47,10 +47,21 @@ def _ask(workers: Workers, whom: str, question: BaseModel, timeout: float) -> st
 
 
 def parse_serve_arguments(
-    workers: Workers, arguments: list[str], timeout: float
+    workers: Workers,
+    arguments: list[str],
+    timeout: float,
+    config_folders: dict[str, str] | None = None,
 ) -> ParsedArguments:
-    """Parse `vllm serve` arguments with vLLM's own parser. Raise WillNotStartError on refusal."""
-    job = ParseJob(arguments=arguments, directory=str(Path.cwd()))
+    """Parse `vllm serve` arguments with vLLM's own parser. Raise WillNotStartError on refusal.
+
+    With `config_folders`, vLLM also validates them against the configs in those folders.
+    """
+    job = ParseJob(
+        arguments=arguments,
+        directory=str(Path.cwd()),
+        config_folders=config_folders or {},
+        variables=workers.chosen_variables,
+    )
     line = _ask(workers, "vLLM's argument parser", job, timeout)
     parsed = ParsedArguments.model_validate_json(line.removeprefix(ARGUMENTS))
     if parsed.error:

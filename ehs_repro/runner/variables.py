@@ -56,6 +56,13 @@ FOR_CASES = {
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
 }
+_CACHE_FOLDERS = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def is_set_by_ehs_repro(name: str) -> bool:
+    """Return True if a worker needs its own value of this variable to run safely or at all."""
+    others = ("CUDA_VISIBLE_DEVICES", "VLLM_RPC_BASE_PATH", "VLLM_WORKER_MULTIPROC_METHOD")
+    return name in (*_ALWAYS, *FOR_CASES, *_CACHE_FOLDERS, *others)
 
 
 def ignored_variables() -> list[str]:
@@ -85,7 +92,7 @@ def worker_variables(
     }
     # VLLM_PLUGINS is an allow-list. Leave it empty, so that only plugins the user names are loaded.
     variables |= _ALWAYS | {"VLLM_PLUGINS": ""}
-    for name in ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
+    for name in _CACHE_FOLDERS:
         variables[name] = str(scratch / "cache")
     variables[SCRATCH_VARIABLE] = variables["VLLM_RPC_BASE_PATH"] = str(scratch)
     if device == "virtual":

@@ -71,6 +71,8 @@ class Workers:
         # Forking is not known to be safe in a process that has loaded the NVIDIA driver.
         self._isolation = "spawn" if device == "cuda" else isolation
         self._scratch = tempfile.TemporaryDirectory(prefix="ehs-repro-", ignore_cleanup_errors=True)
+        self.chosen_variables = list(variables or ())
+        """The names of the variables that the user set for vLLM."""
         chosen = FOR_CASES | {"TMPDIR": self._scratch.name} | (variables or {})
         self._variables = worker_variables(installation, device, Path(self._scratch.name), chosen)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()

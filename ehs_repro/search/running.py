@@ -185,11 +185,15 @@ def finish(
     statistics: SearchStatistics,
     reported: list[Reported],
     decision: Decision,
+    lists: dict[str, list[str]] | None = None,
     **more: object,
 ) -> Exit:
-    """Write the reports and return the exit status. Keyword arguments are added to the JSON."""
+    """Write the reports and return the exit status.
+
+    `lists` are added to the JUnit and Markdown reports, and keyword arguments to the JSON.
+    """
     if untested_notice := later_than_tested(release):
         say(outputs.console, untested_notice, "yellow")
     json = report.as_json(release, seed, statistics, reported, **more)
-    outputs.write_results(release, decision.results, untested_notice, json)
+    outputs.write_results(release, decision.results, untested_notice, json, lists)
     return decision.status

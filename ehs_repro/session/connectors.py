@@ -79,14 +79,22 @@ def _saving_connector(text: str, reader: str | None, config: dict[str, Any]) -> 
             f"{', '.join(names)}.{did_you_mean(text, names)}"
         )
     module, _, name = text.partition(":")
-    shipped = (each for each in TRAINERS.values() if (each.module, each.name) == (module, name))
-    connector = (None if reader else next(shipped, None)) or Connector(
+    connector = (None if reader else shipped_connector(module, name)) or Connector(
         module=module, name=name, reader=reader or f"{module}:read_hidden_states"
     )
     for option, value in (("--connector", text), ("--reader", connector.reader)):
         parts = value.replace(":", ".").split(".")
         if value.count(":") != 1 or not all(map(str.isidentifier, parts)):
             raise InputError(f"{option} {value}: write it as package.module:name.")
+    return connector.changed(extra_config=config, import_paths=_import_paths())
+
+
+def shipped_connector(module: str | None, name: str | None) -> Connector | None:
+    """Return the trainer's connector that is the class `name` in `module`, if there is one."""
+    known = (each for each in TRAINERS.values() if (each.module, each.name) == (module, name))
+    return next((each.changed(import_paths=_import_paths()) for each in known), None)
+
+
+def _import_paths() -> list[str]:
     folders = ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    paths = [str(Path(folder).absolute()) for folder in folders]
-    return connector.changed(extra_config=config, import_paths=paths)
+    return [str(Path(folder).absolute()) for folder in folders]

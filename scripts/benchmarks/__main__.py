@@ -20,6 +20,7 @@ from . import (
     fixes,
     generation,
     hunt,
+    serve_lines,
     speed,
     sweeps,
 )
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "hunt": hunt.measure,
     "hunt-rate": hunt.measure_rate,
     "check-sizes": check_sizes.measure,
+    "serve-lines": serve_lines.measure,
     "canary": canary.measure,
     "canary-rare": canary.measure_rare_fault,
     "canary-catches": canary_catches.measure,

@@ -23,6 +23,7 @@ from ..blame import is_plugin
 from ..models.base import Model
 from . import v0_engine
 from .connectors import connector_arguments
+from .parser_tokens import add_parser_tokens
 from .registry import inspect_models_in_process
 from .server import Server
 
@@ -65,7 +66,9 @@ def build(job: Job, model: Model, without: Collection[str] = ()) -> Any:
     (Path(job.directory) / JOB_FILE).write_text(redact(job.model_dump_json()))
     if any(request.adapter for request in job.case.requests):
         os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    return Server(given) if job.case.uses_server else LLM(**given).llm_engine
+    if job.case.uses_server:
+        return Server(given, job.case, Path(job.directory))
+    return LLM(**given).llm_engine
 
 
 def choose_runner(case: Case) -> None:
@@ -132,12 +135,16 @@ def arguments_of(job: Job, model: Model, without: Collection[str]) -> dict[str, 
         arguments["skip_tokenizer_init"] = False
     if any(request.prompt_embeds for request in case.requests):
         arguments["enable_prompt_embeds"] = True
-    if adapters := {request.adapter.name for request in case.requests if request.adapter}:
+    if not case.serve and (
+        adapters := {request.adapter.name for request in case.requests if request.adapter}
+    ):
         arguments |= {"enable_lora": True, "max_loras": min(len(adapters), _MAX_LORAS)}
     arguments |= defaults | _speculative_arguments(case, model, folder)
     arguments |= connector_arguments(job, storage_path(job)) | copy.deepcopy(given)
     if not arguments["skip_tokenizer_init"]:
         model.save_tokenizer(folder)
+        if case.serve:
+            add_parser_tokens(folder)
     return _without_automatic_values(arguments)
 
 
@@ -216,6 +223,8 @@ def _small_defaults(case: Case, given: dict[str, Any]) -> dict[str, Any]:
     They replace vLLM's defaults, which suit a data-centre GPU. `given` holds the case's own engine
     arguments, which the batch sizes are made to fit.
     """
+    if case.serve:  # The user's server keeps vLLM's defaults, except for the cache's size.
+        return {"kv_cache_memory_bytes": case.cache_bytes * 3 // 2, "gpu_memory_utilization": 0.1}
     rows_each = 1 + (case.drafts.tokens if case.drafts else 1)
     enough = max(case.max_model_len, 128, given.get("max_num_seqs", 0) * rows_each)
     token_budget = given.get("max_num_batched_tokens", enough)

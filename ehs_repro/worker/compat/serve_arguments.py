@@ -9,19 +9,20 @@ import yaml
 
 from ...cases import BLOCK_SIZE
 from ...errors import InputError, did_you_mean
-from ...formats.protocol import ParsedArguments
+from ...formats.protocol import ParsedArguments, ParseJob
 from . import releases
+from .serve_validation import validate
 
 
-def _to_json(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """Convert a parsed value to JSON types, keeping only a config object's non-default fields."""
     if dataclasses.is_dataclass(value):
         defaults = {field.name: _default_of(field) for field in dataclasses.fields(value)}
-        return _to_json({k: v for k in defaults if (v := getattr(value, k, None)) != defaults[k]})
+        return to_json({k: v for k in defaults if (v := getattr(value, k, None)) != defaults[k]})
     if isinstance(value, dict):
-        return {str(key): _to_json(item) for key, item in value.items()}
+        return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, set)):
-        return [_to_json(item) for item in value]
+        return [to_json(item) for item in value]
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value, int) else value.name
     return value if isinstance(value, (str, int, float, type(None))) else str(value)
@@ -89,7 +90,7 @@ def _ignored(arguments: list[str], parsed: dict[str, Any]) -> list[str]:
     ]
 
 
-def parse(arguments: list[str]) -> ParsedArguments:
+def parse(job: ParseJob) -> ParsedArguments:
     """Parse `vllm serve` arguments, and return those that differ from vLLM's defaults.
 
     The result also lists the settings that vLLM silently ignores. If the arguments are invalid, it
@@ -99,13 +100,14 @@ def parse(arguments: list[str]) -> ParsedArguments:
     from vllm.config import CacheConfig
     from vllm.plugins import load_general_plugins
 
+    arguments = job.arguments
     load_general_plugins()  # Plugins may register connectors.
     parser, serve = releases.serve_parser()
     parser.error = serve.error = _refuse
     defaults = vars(parser.parse_args(["serve"]))
     try:
         _config_file(arguments)
-        parsed = vars(parser.parse_args(["serve", *arguments]))
+        parsed = vars(namespace := parser.parse_args(["serve", *arguments]))
         _require_known_connector(parsed.get("kv_transfer_config"))
     except SystemExit:
         return ParsedArguments(
@@ -114,15 +116,20 @@ def parse(arguments: list[str]) -> ParsedArguments:
     except Exception as error:
         return ParsedArguments(error=" ".join(str(error).split()) or type(error).__name__)
     names = [field.name for field in dataclasses.fields(EngineArgs) if field.name in parsed]
-    given = {name: _to_json(parsed[name]) for name in names}
-    given = {name: value for name, value in given.items() if value != _to_json(defaults[name])}
+    given = {name: to_json(parsed[name]) for name in names}
+    given = {name: value for name, value in given.items() if value != to_json(defaults[name])}
     # The model needs separate handling: its name may equal vLLM's default, and it is stored as
     # `model_tag` when it is given as the positional argument.
     named = parsed.get("model_tag") or given.get("model")
     others = parsed.keys() - {*names, "model_tag", "config"}
-    return ParsedArguments(
+    result = ParsedArguments(
         given=given | ({"model": named} if named else {}),
-        server_arguments=sorted(name for name in others if parsed[name] != defaults.get(name)),
+        server_arguments={
+            name: to_json(parsed[name])
+            for name in sorted(others)
+            if parsed[name] != defaults.get(name)
+        },
         ignored=_ignored(arguments, parsed),
         default_block_size=getattr(CacheConfig, "DEFAULT_BLOCK_SIZE", BLOCK_SIZE),
     )
+    return result.changed(**validate(namespace, job.config_folders, job.variables))

@@ -1,5 +1,6 @@
 """Starts the real `vllm serve` in a process that has the patches and monitoring hooks."""
 
+import functools
 import json
 import logging
 import multiprocessing
@@ -7,18 +8,28 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from ...cases import Case
+from ...formats.protocol import CHANGES_FILE
+from ...system.redaction import redact
 from ...virtual_gpu import Role, declare_role
 from ..errors import ServerError
 from ..process import inheritance
 from ..process.fork_server import exit_after
-from . import releases
+from . import releases, serve_merging
 
 declare_role(__file__, Role.RELAY)
 
 HOST = "127.0.0.1"
 MODEL_NAME = "model"
+_ALWAYS_OURS = (
+    *("model_tag", "load_format", "skip_tokenizer_init", "host", "port", "served_model_name"),
+    *("api_server_count", "kv_cache_memory_bytes", "gpu_memory_utilization", "max_model_len"),
+    *("speculative_config", "kv_transfer_config"),
+)
 
 
 def command_line(arguments: dict[str, Any]) -> list[str]:
@@ -36,16 +47,30 @@ def command_line(arguments: dict[str, Any]) -> list[str]:
     return words
 
 
+def own_words(arguments: dict[str, Any], port: int) -> list[str]:
+    """Return ehs-repro's arguments of the `vllm` command, for these engine `arguments`."""
+    address = {"host": HOST, "port": port, "served_model_name": MODEL_NAME}
+    # Use one API server. vLLM always spawns additional ones, and each would import vLLM again.
+    return command_line(arguments | address | {"api_server_count": 1})
+
+
+def forced_arguments(case: Case) -> set[str]:
+    """Return the arguments for which ehs-repro's value replaces the one in the `[serve]` table."""
+    return {*_ALWAYS_OURS, *case.engine}
+
+
 class Server:
     """A `vllm serve` process on a loopback port. The constructor waits until it is listening."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], case: Case, folder: Path) -> None:
+        """Serve with the engine `arguments`, merged into those of the case's `[serve]` table.
+
+        How that changed the table's arguments is saved in the job's `folder`.
+        """
         self._reservation = _reserve_a_port()
         self.port: int = self._reservation.getsockname()[1]
-        # Use one API server. vLLM always spawns additional ones, and each would import vLLM again.
-        own = {"host": HOST, "port": self.port, "served_model_name": MODEL_NAME}
-        words = command_line(arguments | own | {"api_server_count": 1})
-        pid = _start(words)
+        words = own_words(arguments, self.port)
+        pid = _start(functools.partial(_final_arguments, words, case, folder))
         while not self._is_listening():
             if os.waitpid(pid, os.WNOHANG)[0]:
                 raise ServerError("vllm serve exited before it started to accept connections")
@@ -78,16 +103,35 @@ def _parse(words: list[str]) -> Any:
     return parser.parse_args(words)
 
 
-def _start(words: list[str]) -> int:
-    """Start the server with these arguments, and return its pid.
+def _final_arguments(words: list[str], case: Case, folder: Path) -> Any:
+    """Return the server's parsed arguments, given ehs-repro's own `words`."""
+    own = _parse(words)
+    if not (line := case.serve):
+        return own
+    previous = Path.cwd()
+    os.chdir(line.directory)
+    try:
+        users = _parse(["serve", *line.arguments])
+    finally:
+        os.chdir(previous)
+    forced = forced_arguments(case)
+    final = serve_merging.merged(users, own, _parse(["serve"]), forced, line.left_out)
+    changes = serve_merging.changes_between(users, final)
+    (folder / CHANGES_FILE).write_text(redact(json.dumps(changes, indent=1)))
+    final.working_directory = line.directory
+    return final
+
+
+def _start(parse: Callable[[], Any]) -> int:
+    """Start the server with the arguments that `parse` returns, and return its pid.
 
     The arguments are parsed here first, so that a wrong one raises ValueError in this process.
     """
-    parsed = _parse(words)
+    parsed = parse()
     sys.stdout.flush()
     if inheritance.uses_spawn():
         process = multiprocessing.get_context("spawn").Process(
-            target=_parse_and_serve, args=[words]
+            target=_parse_and_serve, args=[parse]
         )
         process.start()
         assert process.pid
@@ -97,13 +141,14 @@ def _start(words: list[str]) -> int:
     return pid
 
 
-def _parse_and_serve(words: list[str]) -> None:
-    exit_after(lambda: _serve(_parse(words)))
+def _parse_and_serve(parse: Callable[[], Any]) -> None:
+    exit_after(lambda: _serve(parse()))
 
 
 def _serve(parsed: Any) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
+    os.chdir(vars(parsed).pop("working_directory", "."))
     try:
         ServeSubcommand().validate(parsed)
         ServeSubcommand.cmd(parsed)

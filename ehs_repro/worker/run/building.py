@@ -47,8 +47,24 @@ def build(job: Job, model: Model) -> tuple[Job, Any]:
             if built := _built_without(job, model, [default]):
                 print(f"vLLM refused ehs-repro's value for {default}, so it is left unset: {error}")
                 return job, built
-        _raise_if_setting_refused(job, model, raised)
+        if job.case.serve and raised.refusal != "pipeline":
+            _raise_if_speculation_refused(job, model, raised)
+        else:
+            _raise_if_setting_refused(job, model, raised)
         raise
+
+
+def _raise_if_speculation_refused(job: Job, model: Model, raised: Raised) -> None:
+    """Raise RefusedError if vLLM refuses the --speculative-config in the case's `[serve]` table.
+
+    The server must start with ehs-repro's own in its place. A real architecture is left out,
+    because its refusal may come from scaling it down, or be a known bug with a fix.
+    """
+    line = job.case.serve
+    if line and not job.case.has_architecture:
+        own = line.changed(left_out=[*line.left_out, "speculative_config"])
+        if _built_without(job.changed(case=job.case.changed(serve=own)), model, ()):
+            raise RefusedError(f"vLLM refuses --speculative-config: {raised.text}", []) from None
 
 
 def _raise_if_setting_refused(job: Job, model: Model, raised: Raised) -> None:

@@ -74,7 +74,7 @@ def _reply_to(question: ParseJob | SurveyJob) -> str:
         if isinstance(question, ParseJob):
             from ..compat.serve_arguments import parse
 
-            return ARGUMENTS + parse(question.arguments).model_dump_json()
+            return ARGUMENTS + parse(question).model_dump_json()
         from .survey import survey
 
         return SURVEY + survey(question).model_dump_json()

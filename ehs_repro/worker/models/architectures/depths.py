@@ -21,7 +21,7 @@ class Depths:
             with wrap_transformers_errors():
                 spec = model_spec_for(model, least)
             window = spec.text.get("sliding_window_size") or 0
-            return Surveyed(depth=spec.depth, window=window)
+            return Surveyed(depth=spec.depth, window=window, takes_images=bool(spec.family.image))
         except CannotBuildError as error:
             cause: Cause = "no-config" if isinstance(error, NoConfigError) else "reference"
             reason = f"There is no reference model to compare vLLM's results with: {error}."

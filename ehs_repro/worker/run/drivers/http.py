@@ -27,6 +27,7 @@ from .client import Client
 from .expected_outputs import Call, ExpectedOutput
 
 _STREAM = "text/event-stream"
+_TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 _POLL_SECONDS = 0.01
 _SECONDS_TO_SETTLE = 1
 
@@ -50,6 +51,8 @@ def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
         "return_tokens_as_token_ids": True,
         "kv_transfer_params": call.transfer_params or None,
     }
+    if request.tools:
+        body |= {"tools": [_TOOL], "tool_choice": "auto"}
     if request.chat:
         return body | {"messages": [{"role": "user", "content": text_of(call.outputs[0].prompt)}]}
     body["logprobs"] = MAX_LOGPROBS if with_logprobs else None

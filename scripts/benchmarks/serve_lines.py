@@ -1,0 +1,101 @@
+"""Runs `ehs-repro check` on `vllm serve` commands from other projects' documentation.
+
+The commands and the configs are other people's files, so they are read from checkouts:
+
+- DOCS lists folders, such as checkouts of vllm-project/recipes, speculators and TorchSpec.
+- CONFIGS names a folder with files such as `Qwen--Qwen3-8B_config.json`, as in
+  ai-dynamo/aiconfigurator. A command whose model has no config there is left out.
+- COUNT is the number of commands to draw (default 50), and SEED selects them (default 0).
+- OPTIONS holds further options for `check`, and ANSWERS names a JSON file from which to resume.
+"""
+
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from ehs_repro.catalog.architectures import depth_in, read_config
+
+from .timing import Rows, report
+
+_COMMAND = re.compile(
+    r"^[ \t]*((?:\w+=\S+[ \t\\\n]+)*(?:vllm serve|python3? scripts/launch_vllm\.py)"
+    r"(?:\\\n|[^\n])+)",
+    re.MULTILINE,
+)
+_NEEDS_A_SHELL = re.compile(r"[$<>`]|\.\.\.")
+_SPECULATION = re.compile(r"--(speculative[-_]config|spec-)")
+
+
+def _commands(folders: list[str]) -> Iterator[list[str]]:
+    """Yield the words of each command that has no placeholder or shell variable."""
+    files = (file for folder in folders for file in sorted(Path(folder).rglob("*")))
+    for file in (
+        each for each in files if each.suffix in (".md", ".sh", ".yaml") and each.is_file()
+    ):
+        for text in _COMMAND.findall(file.read_text("utf-8", "replace")):
+            if not _NEEDS_A_SHELL.search(text):
+                try:
+                    yield shlex.split(text.replace("\\\n", " ").rstrip(" &"), comments=True)
+                except ValueError:
+                    continue
+
+
+def _extraction_flags(depth: int) -> list[str]:
+    layers = {"eagle_aux_hidden_state_layer_ids": [2, depth // 2, depth - 3, depth]}
+    speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    transfer = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
+    storage = {"kv_connector_extra_config": {"shared_storage_path": "states"}}
+    return [
+        *(
+            "--speculative-config",
+            json.dumps(speculation | {"draft_model_config": {"hf_config": layers}}),
+        ),
+        *("--kv-transfer-config", json.dumps(transfer | storage)),
+    ]
+
+
+def _with_extraction(words: list[str], configs: Path, scratch: Path) -> list[str] | None:
+    """Return the command with a local model and with extraction, or None if it cannot have them."""
+    files = [configs / f"{word.replace('/', '--'):.200}_config.json" for word in words]
+    at = next((at for at, file in enumerate(files) if file.is_file()), None)
+    if at is None or any(map(_SPECULATION.match, words)):
+        return None
+    (folder := scratch / words[at]).mkdir(parents=True, exist_ok=True)
+    config = read_config(shutil.copyfile(files[at], folder / "config.json"))
+    local = [*words[:at], str(folder), *words[at + 1 :]]
+    has_launcher = any("launch_vllm" in word for word in words)
+    return local if has_launcher else local + _extraction_flags(depth_in(config) or 4)
+
+
+def measure(scratch: Path) -> Rows:
+    """Report the answer and the time of `check` for each command, and then the count of answers."""
+    commands = {shlex.join(words): words for words in _commands(os.environ["DOCS"].split())}
+    configs = Path(os.environ["CONFIGS"])
+    usable = [
+        (text, local)
+        for text, words in commands.items()
+        if (local := _with_extraction(words, configs, scratch))
+    ]
+    random.Random(os.environ.get("SEED", "0")).shuffle(usable)
+    chosen = usable[: int(os.environ.get("COUNT", "50"))]
+    saved = Path(os.environ.get("ANSWERS", scratch / "answers.json"))
+    answers = json.loads(saved.read_bytes()) if saved.exists() else {}
+    options = (*shlex.split(os.environ.get("OPTIONS", "")), "--out", scratch / "findings")
+    yield ["Answer", "Seconds", "Command", "Why"]
+    for text, local in chosen:
+        if text not in answers:
+            started = time.monotonic()
+            checked = report("check", *options, "--", *local, status=(0, 1, 2, 3))
+            answers[text] = [checked["answer"], f"{time.monotonic() - started:.0f}", checked["why"]]
+            saved.write_text(json.dumps(answers, indent=1))
+        answer, seconds, why = answers[text]
+        yield [answer, seconds, text, why]
+    counts = Counter(answers[text][0] for text, _ in chosen)
+    yield ["All", "", f"{len(chosen)} of {len(usable)} commands", str(dict(counts))]
