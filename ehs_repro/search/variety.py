@@ -26,7 +26,7 @@ _DRAFTERS: tuple[tuple[Method, str], ...] = (
     *(("eagle3", "Llama"), ("dflash", "Qwen3"), ("eagle", "Llama"), ("draft_model", "Qwen3")),
     *(("eagle3", "Qwen3"), ("mtp", "DeepseekV3"), ("mtp", "Qwen3Next")),
 )
-_WITH_ADAPTERS = ("Llama", "Qwen3", "Qwen2", "Qwen3Moe", "Gemma4")
+_WITH_ADAPTERS = ("Llama", "Qwen3", "Qwen2", "Gemma4")
 _WITH_IMAGES = ("Qwen2_5_VL", "Qwen3VL")
 _QUANTIZED_CACHES = ("fp8_per_token_head", "int8_per_token_head", "turboquant_k8v4")
 _RANKS: tuple[dict[str, Any], ...] = (

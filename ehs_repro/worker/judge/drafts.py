@@ -96,7 +96,7 @@ class DraftJudge:
         misfed = next(self._wrong_inputs(model, sequence, drafted, drafts), None)
         self._report(record, drafted, "wrong-drafter-input", misfed)
         # The engine that runs each request alone has no adapters.
-        has_reference = drafts and not record.spec.adapter
+        has_reference = drafts and model.has_comparable_drafts and not record.spec.adapter
         reference = self._drafter.reference_step(tokens) if has_reference else None
         if not (reference and reference.drafts):
             return

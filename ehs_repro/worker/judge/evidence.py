@@ -43,7 +43,7 @@ def unseen_in_run(
         return "the scheduler's output"
     if job.late_stream is not None:  # A run that delays a CUDA stream checks only the outputs.
         return None
-    if model.drafter and (part := _unseen_in_drafting(job, run)):
+    if model.drafter and (part := _unseen_in_drafting(job, model, run)):
         return part
     # If saved rows are wrong too, vLLM may really have skipped the write.
     has_right_rows = not any(request.mismatch_rows for request in requests)
@@ -62,7 +62,7 @@ def unseen_in_run(
     )
 
 
-def _unseen_in_drafting(job: Job, run: Run) -> str | None:
+def _unseen_in_drafting(job: Job, model: Model, run: Run) -> str | None:
     """Name the drafter data that ehs-repro's hooks failed to log, or return None.
 
     The name is a phrase for an error message, such as "the drafter's logits". vLLM may legitimately
@@ -79,7 +79,7 @@ def _unseen_in_drafting(job: Job, run: Run) -> str | None:
     if not any(record.drafting_steps for record in run.requests):
         return "the draft tokens"
     has_reference = drafts.method != "ngram" and not all(r.spec.adapter for r in run.requests)
-    if has_reference and "invariant" not in run.oracles:
+    if has_reference and model.has_comparable_drafts and "invariant" not in run.oracles:
         return "the drafter's logits"
     is_unfed = drafts.is_fed_layers and "parity" not in run.oracles
     return "the drafter's input hidden states" if is_unfed else None

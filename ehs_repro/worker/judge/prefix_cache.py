@@ -145,7 +145,8 @@ class PrefixCacheJudge:
         A drafter such as EAGLE caches each position together with the next token, so the last
         position before a differing token is not.
         """
-        if source in self._misled:
+        # vLLM hashes embeddings and token ids differently, so neither explains the other's hit.
+        if source in self._misled or source.spec.prompt_embeds != record.spec.prompt_embeds:
             return 0
         if not (difference := first_difference(record, source)):
             return computed
@@ -172,7 +173,7 @@ class PrefixCacheJudge:
         difference = first_difference(record, owner)
         if record.spec.skip_reading_prefix_cache:
             difference = Difference(0, "skipped-cache", "it set skip_reading_prefix_cache")
-        elif not difference:
+        elif not difference or difference.position - self._lookahead >= hit:
             return
         elif difference.position == hit:
             text = f"{difference.text}, which the drafter's cache of position {hit - 1} depends on"

@@ -85,6 +85,8 @@ class Model(ABC):
     has_real_layers = False
     """Whether the hidden states come from a real forward pass, and not from a formula."""
     drafter: Drafter | None = None
+    has_comparable_drafts = True
+    """Whether the drafter's logits should equal those of a single rank, within the tolerance."""
 
     def __init__(self, case: Case) -> None:
         self.case = case

@@ -54,6 +54,13 @@ class Architecture(Model):
         self.name, self.num_layers, self.dtype = spec.name, spec.depth, spec.dtype
         self.load_format, self.reference = checkpoint.load_format, reference.name
         self.not_exercised = spec.not_exercised
+        # Each rank quantizes its own part of an activation, and a drafter amplifies the difference.
+        is_rounded = spec.quantization and spec.quantization.rounds_activations
+        if case.drafts and is_rounded and case.size_of("tensor") > 1:
+            self.has_comparable_drafts = False
+            self.not_exercised.append(
+                "the draft logits on several ranks, with quantized activations"
+            )
         self.quantization = spec.quantization and spec.quantization.name
         self.tolerance = _FP8_TOLERANCE if spec.rounds_to_fp8 else _TOLERANCES[self.dtype]
         is_cache_alone = not (spec.quantization or "quantization" in case.engine)
