@@ -93,6 +93,14 @@ array.tolist()  # races
 waiter.join()
 array.tolist()
 
+# Iterating over a matrix only takes views of its rows. The read comes when a row is used.
+host.copy_(kept, non_blocking=True)
+first_row, second_row = array.reshape(2, 4)
+first_row.tolist()  # races
+list(second_row)  # races
+main.synchronize()
+second_row.tolist()
+
 
 def synchronize_and_linger():
     done.synchronize()

@@ -5,6 +5,7 @@ reads and writes.
 """
 
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,7 @@ from .clocks import host_clocks
 from .footprints import Strided, of_tensor
 from .watcher import AccessWatcher
 
-_READING_METHODS = (
-    "tolist",
-    "item",
-    "copy",
-    "astype",
-    "tobytes",
-    "__iter__",
-    "__bool__",
-    "__int__",
-)
+_READING_METHODS = ("tolist", "item", "copy", "astype", "tobytes", "__bool__", "__int__")
 _WRITING_FUNCTIONS = (np.copyto, np.put, np.putmask)
 
 
@@ -58,6 +50,10 @@ class _WatchedArray(np.ndarray):
             self.note(False, index)
             return _plain(part)
         return part
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the elements, each of which is a read, or the rows, which are watched views."""
+        return map(self.__getitem__, range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.note(True, index)
