@@ -1,6 +1,7 @@
 """Runs that could wrongly exit 0, or blame vLLM, without the evidence for that verdict."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,8 @@ import os, pathlib
 from ehs_repro.worker.planting import around_save
 
 def corrupt(save, tensors, path):
-    if "Weightless" not in pathlib.Path("model/config.json").read_text():
+    configs = (folder / "model/config.json" for folder in pathlib.Path(path).resolve().parents)
+    if "Weightless" not in next(filter(os.path.exists, configs)).read_text():
         {}
     save(tensors, path)
 
@@ -109,6 +111,8 @@ def test_an_ignored_bug_does_not_hide_that_the_users_model_saves_no_rows(warm_cl
     )
     kinds = {(each["kind"], each["bug"], each["ignored"]) for each in report["findings"]}
     assert (status, ("missing-rows", None, False) in kinds) == (1, True)
+    # The server ran in this directory, and must have left nothing in it.
+    assert {path.name for path in Path().iterdir()} == {"empty.py", "ehs-repro-findings"}
     assert {bug for _, bug, is_ignored in kinds if is_ignored} == {"uncomputed-rows-saved"}
 
 

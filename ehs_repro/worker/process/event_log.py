@@ -12,6 +12,7 @@ from ...formats.events import EVENT, Event
 from ...system.redaction import redact
 
 _descriptor: int | None = None
+_directory = Path()
 _in_memory: list[Event] = []
 _origin: dict[str, int] = {}
 
@@ -21,8 +22,14 @@ def share_in(directory: Path) -> None:
 
     Every process that is forked later, or that makes the same call, appends to the same file.
     """
-    global _descriptor
+    global _descriptor, _directory
+    _directory = directory.absolute()
     _descriptor = os.open(directory / "events.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+
+
+def directory() -> Path:
+    """Return the case's folder. A server's working directory is the user's, so it may differ."""
+    return _directory
 
 
 def set_event_origin(engine: int, rank: int) -> None:

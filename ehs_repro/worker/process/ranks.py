@@ -26,15 +26,18 @@ _IDLE_SHARE = 0.25
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
+def _stack_file(rank: int) -> Path:
+    return event_log.directory() / f"stack-{rank}.txt"
+
+
 def register_rank(data_rank: int, rank: int) -> None:
     """Log the pid of the calling vLLM worker, and make it dump its stack to a file on SIGUSR2.
 
     Call this in the rank's own process. `data_rank` is the data-parallel rank and `rank` the global
-    one, and both label the process's later events. The stack file goes to the working directory,
-    which is the case's folder.
+    one, and both label the process's later events.
     """
     event_log.set_event_origin(data_rank, rank)
-    faulthandler.register(signal.SIGUSR2, Path(f"stack-{rank}.txt").open("w"))  # noqa: SIM115
+    faulthandler.register(signal.SIGUSR2, _stack_file(rank).open("w"))
     event_log.emit(RankStarted(pid=os.getpid()))
 
 
@@ -115,9 +118,7 @@ def _stacks() -> dict[str, list[str]]:
         os.kill(pid, signal.SIGUSR2)
     time.sleep(1)
     # faulthandler prints the oldest thread last, and that is the main thread.
-    dumps = {
-        rank: Path(f"stack-{rank}.txt").read_text().split("\n\n")[-1] for rank in sorted(ranks)
-    }
+    dumps = {rank: _stack_file(rank).read_text().split("\n\n")[-1] for rank in sorted(ranks)}
     return {
         str(rank): [
             f"{blame.place(file, int(line))} in {function}"
