@@ -21,7 +21,7 @@ def extraction_flag(*ids):
 
 
 @pytest.mark.engine
-def test_check_finds_context_abort_and_lock_faults_in_one_run(warm_cli, tmp_path):
+def test_check_finds_prefix_abort_and_lock_faults_in_one_run(warm_cli, tmp_path):
     faults = ("hash-block-alone", "abort-reverses-blocks", "remove-lock")
     options = [word for fault in faults for word in ("--patch", fault)]
     options += ["--card", "l40s", "--time", 0, "--out", tmp_path, "--json", "-"]
@@ -29,16 +29,14 @@ def test_check_finds_context_abort_and_lock_faults_in_one_run(warm_cli, tmp_path
     findings = json.loads(warm_cli("check", "--scaled-only", *options, "--", *arguments).stdout)[
         "findings"
     ]
-    assert {each["kind"] for each in findings} >= {"wrong-context", "shifted", "missing-lock"}
+    assert {each["kind"] for each in findings} >= {"false-prefix-hit", "shifted", "missing-lock"}
 
 
 @pytest.mark.engine
-def test_check_finds_corruption_and_suggests_flags_that_avoid_it(warm_cli, write, tmp_path):
-    config = write(
-        "serve.yaml", "tensor-parallel-size: 2\nquantization: fp8\nmax-model-len: 8192\n"
-    )
+def test_check_finds_corruption_and_suggests_flags_that_avoid_it(warm_cli, tmp_path):
     options = ("--vllm", OLD, "--time", 0, "--out", tmp_path, "--json", "-")
-    serve = ("--config", config, "--no-enable-chunked-prefill")
+    serve = ("--tensor-parallel-size", 2, "--quantization", "fp8", "--max-model-len", 8192)
+    serve += ("--no-enable-chunked-prefill",)
     serve += ("--no-async-scheduling",)  # Its races would only add findings to minimize.
     finished = warm_cli("check", "--scaled-only", *options, "--", *serve)
     assert finished.returncode == 1

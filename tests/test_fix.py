@@ -85,7 +85,7 @@ def test_diffs_applied_in_either_order_equal_the_combined_fix(tmp_path):
     together = {file: after for file, (_, after) in changes(FIXES.values(), INSTALLED).items()}
     for command, order in ((["git", "apply"], diffs), (["patch", "-p1", "--fuzz=0"], diffs[::-1])):
         package = copy_edited_files(tmp_path / command[0])
-        for diff in order:
+        for diff in filter(None, order):  # A fix that the release already has gives no diff.
             subprocess.run(command, input=diff.encode(), cwd=package.parent, check=True)
         assert {file: (package / file).read_text() for file in together} == together
 

@@ -33,21 +33,17 @@ def _junit_state(result: Result) -> str | None:
 
 def as_junit(version: str, results: list[Result], lists: Lists | None = None) -> str:
     """Return the JUnit report, in which each item of `lists` is a skipped test."""
-    results = results + [
-        Result(case=f"{heading}: {item}", verdict="skip", reason=f"{heading}: {item}")
-        for heading, items in (lists or {}).items()
-        for item in items
-    ]
+    listed = [f"{heading}: {item}" for heading, items in (lists or {}).items() for item in items]
     states = [_junit_state(result) for result in results]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         root,
         "testsuite",
         name=f"ehs-repro on vLLM {version}",
-        tests=str(len(results)),
+        tests=str(len(results) + len(listed)),
         failures=str(states.count("failure")),
         errors=str(states.count("error")),
-        skipped=str(states.count("skipped")),
+        skipped=str(states.count("skipped") + len(listed)),
         time=f"{sum(result.seconds for result in results):.2f}",
     )
     for result, state in zip(results, states, strict=True):
@@ -60,6 +56,9 @@ def as_junit(version: str, results: list[Result], lists: Lists | None = None) ->
             more = [f"log: {result.log}"] if result.log else result.notes
             detail = ElementTree.SubElement(test, state, message=lines[0])
             detail.text = "\n".join([*lines, *map(words.printable, more)])
+    for text in map(words.printable, listed):
+        test = ElementTree.SubElement(suite, "testcase", classname="ehs-repro", name=text, time="0")
+        ElementTree.SubElement(test, "skipped", message=text)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
 
