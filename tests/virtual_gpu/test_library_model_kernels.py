@@ -10,6 +10,7 @@ from vllm import _custom_ops as ops
 from vllm.utils import import_utils
 from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample, flashinfer_sampler_supported
 
+from ehs_repro.virtual_gpu.cuda.launches import as_kernel
 from ehs_repro.virtual_gpu.kernels import block_sparse
 from ehs_repro.virtual_gpu.paths_taken import code_paths
 
@@ -115,7 +116,7 @@ def test_block_sparse_attention_sees_only_the_best_pages_and_the_last(run):
         block_sparse.prefill_scores(q, cache, cache, plan, kv_indices=pages, **scoring)
         block_sparse.sparse_topk_select(scores, 2, counts, chosen, 0, 1, "THK")
         index = block_sparse.build_k2q_csr(chosen.transpose(0, 1))
-        return block_sparse.sparse_atten_func(q, cache, cache, *index, 2, **batch)
+        return as_kernel(block_sparse.sparse_atten_func)(q, cache, cache, *index, 2, **batch)
 
     close(run(attend, q)[:, 0], (seen * 0.25).softmax(-1) @ keys)
     close(scores[:, 0], page_scores)
