@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from ..cases.connectors import EXTRACTION_CONNECTOR
 from ..errors import InputError, NoVerdictError, WillNotStartError
 from .model import find_model
 
@@ -106,13 +107,23 @@ def _from_speculators_launcher(words: list[str]) -> list[str]:
     model = find_model({"model": own.model})
     if not (depth := model and model.depth):
         raise NoVerdictError(f"The config.json of {own.model} gives no number of layers.")
-    ids = own.target_layer_ids or [2, depth // 2, depth - 3, depth]
+    ids = own.target_layer_ids or launcher_default_ids(depth)
     ids += [depth] if own.include_last_layer and depth not in ids else []
+    return [own.model, *extraction_flags(ids, own.hidden_states_path), *others, *words[end + 1 :]]
+
+
+def launcher_default_ids(depth: int) -> list[int]:
+    """Return the layer ids that speculators' launcher extracts from a model of `depth` layers."""
+    return [2, depth // 2, depth - 3, depth]
+
+
+def extraction_flags(ids: list[int], folder: str) -> list[str]:
+    """Return the `vllm serve` flags that save the hidden states of these layer ids in `folder`."""
     speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     draft = {"draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}}
-    transfer = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-    storage = {"kv_connector_extra_config": {"shared_storage_path": own.hidden_states_path}}
+    transfer = {"kv_connector": EXTRACTION_CONNECTOR, "kv_role": "kv_producer"}
+    storage = {"kv_connector_extra_config": {"shared_storage_path": folder}}
     return [
-        *(own.model, "--speculative-config", json.dumps(speculation | draft)),
-        *("--kv-transfer-config", json.dumps(transfer | storage), *others, *words[end + 1 :]),
+        *("--speculative-config", json.dumps(speculation | draft)),
+        *("--kv-transfer-config", json.dumps(transfer | storage)),
     ]

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ehs_repro.catalog.architectures import depth_in, read_config
+from ehs_repro.check.command_line import extraction_flags, launcher_default_ids
 
 from .timing import Rows, report
 
@@ -47,20 +48,6 @@ def _commands(folders: list[str]) -> Iterator[list[str]]:
                     continue
 
 
-def _extraction_flags(depth: int) -> list[str]:
-    layers = {"eagle_aux_hidden_state_layer_ids": [2, depth // 2, depth - 3, depth]}
-    speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
-    transfer = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-    storage = {"kv_connector_extra_config": {"shared_storage_path": "states"}}
-    return [
-        *(
-            "--speculative-config",
-            json.dumps(speculation | {"draft_model_config": {"hf_config": layers}}),
-        ),
-        *("--kv-transfer-config", json.dumps(transfer | storage)),
-    ]
-
-
 def _with_extraction(words: list[str], configs: Path, scratch: Path) -> list[str] | None:
     """Return the command with a local model and with extraction, or None if it cannot have them."""
     files = [configs / f"{word.replace('/', '--'):.200}_config.json" for word in words]
@@ -71,7 +58,8 @@ def _with_extraction(words: list[str], configs: Path, scratch: Path) -> list[str
     config = read_config(shutil.copyfile(files[at], folder / "config.json"))
     local = [*words[:at], str(folder), *words[at + 1 :]]
     has_launcher = any("launch_vllm" in word for word in words)
-    return local if has_launcher else local + _extraction_flags(depth_in(config) or 4)
+    ids = launcher_default_ids(depth_in(config) or 4)
+    return local if has_launcher else local + extraction_flags(ids, "states")
 
 
 def measure(scratch: Path) -> Rows:

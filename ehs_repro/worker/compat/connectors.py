@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from ...cases.connectors import MULTI_CONNECTOR, OFFLOADING_CONNECTORS, CaseConnector
+from ...cases.connectors import (
+    EXTRACTION_CONNECTOR,
+    MULTI_CONNECTOR,
+    OFFLOADING_CONNECTORS,
+    CaseConnector,
+)
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import Job
 from ..errors import UnsupportedError
 from ..process import mooncake_store
-from . import storage
 
 _CPU_BYTES = 32 << 20
 _FEATURES = {"SimpleCPUOffloadConnector": "simple-cpu-offload"}
@@ -57,7 +61,7 @@ def _extraction_config(job: Job, folder: Path) -> dict[str, Any]:
     if connector and connector.uses_mooncake:  # TorchSpec reads these from the environment instead.
         given = extra.get("mooncake")
         extra["mooncake"] = (given if isinstance(given, dict) else {}) | mooncake_store.SETTINGS
-    config = _config(connector.name if connector else storage.CONNECTOR, "kv_producer", extra)
+    config = _config(connector.name if connector else EXTRACTION_CONNECTOR, "kv_producer", extra)
     return config | {"kv_connector_module_path": connector.module if connector else None}
 
 

@@ -11,6 +11,7 @@ from ...cases import BLOCK_SIZE
 from ...errors import InputError, did_you_mean
 from ...formats.protocol import ParsedArguments, ParseJob
 from . import releases
+from .connectors import registered_names
 from .serve_validation import validate
 
 
@@ -44,11 +45,9 @@ def _require_known_connector(transfer: Any) -> None:
 
     vLLM's parser accepts any name, and the server then fails to start.
     """
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
     if not (transfer and transfer.kv_connector) or transfer.kv_connector_module_path:
         return
-    name, known = transfer.kv_connector, KVConnectorFactory._registry
+    name, known = transfer.kv_connector, registered_names()
     if name not in known:
         raise InputError(
             f"no connector named {name!r} is registered.{did_you_mean(name, known)} "

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ...cases.connectors import EXTRACTION_CONNECTOR
 from .registry import EXTRACTION_DRAFTER, model_class
 
-CONNECTOR = "ExampleHiddenStatesConnector"
 KEYS = ("hidden_states", "token_ids")
 _SUFFIX = ".safetensors"
 _ENGINE_ID = re.compile(
@@ -21,7 +21,7 @@ def connector_class() -> Any:
     """Return vLLM's ExampleHiddenStatesConnector class."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    return KVConnectorFactory.get_connector_class_by_name(CONNECTOR)
+    return KVConnectorFactory.get_connector_class_by_name(EXTRACTION_CONNECTOR)
 
 
 def connector_module() -> Any:
