@@ -158,9 +158,10 @@ class Case(Table):
     @property
     def max_model_len(self) -> int:
         """The engine's length limit: the case's setting, or else enough for its longest request."""
+        if isinstance(given := self.engine.get("max_model_len"), int):
+            return given
         longest = max(request.prompt_len + request.max_tokens for request in self.requests)
-        given = self.engine.get("max_model_len")
-        return given if isinstance(given, int) else min(max(128, longest + 1), MAX_MODEL_LEN)
+        return min(max(128, longest + 1), MAX_MODEL_LEN)
 
     @property
     def cache_bytes(self) -> int:

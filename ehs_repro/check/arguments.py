@@ -1,13 +1,12 @@
 """Has vLLM parse the user's arguments, and validate them against the model's real config."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..cases import ServeLine
-from ..catalog.architectures import MAX_CONFIG_BYTES
-from ..catalog.parsing import read_bytes, read_text
+from ..catalog.architectures import read_config
+from ..catalog.parsing import read_text
 from ..errors import SavesNothingError, WillNotStartError
 from ..followups.naming import name_findings
 from ..formats.events import Raised
@@ -18,10 +17,10 @@ from ..runner.questions import parse_serve_arguments
 from ..runner.workers import Workers
 from . import changes, layers
 from .drafter import speculation_in
-from .model import UserModel, find_config, find_model, with_overrides
+from .model import UserModel, find_config, find_model, folder_with, with_overrides
 
 _EXTRACTION_ARGUMENTS = ("speculative_config", "kv_transfer_config")
-_PLAIN_MODEL = b'{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
+_PLAIN_MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
 
 @dataclass(frozen=True)
@@ -51,31 +50,22 @@ def accept_arguments(workers: Workers, words: list[str], timeout: float) -> Serv
         assert isinstance(overrides, dict)
         model = with_overrides(original, overrides, workers.directory)
     if original and model:
-        folders = {
-            "model": _folder_with(read_bytes(original.config, MAX_CONFIG_BYTES), workers.directory)
-        }
+        folders = {"model": folder_with(read_config(original.config), workers.directory)}
         if not (speculation := speculation_in(parsed.given)):
             layers.given_ids(parsed.given, model.depth)
         elif drafter := speculation.given.get("model"):
             path = find_config(str(drafter), speculation.given)
-            folders["drafter"] = _folder_with(read_bytes(path, MAX_CONFIG_BYTES), workers.directory)
+            folders["drafter"] = folder_with(read_config(path), workers.directory)
         parsed = parse_serve_arguments(workers, words, timeout, folders)
         _raise_if_refused(workers, parsed.refusal, model.architecture)
     elif workers.chosen_variables:  # The arguments need a model to be validated, but these do not.
-        folders = {"model": _folder_with(_PLAIN_MODEL, workers.directory)}
+        folders = {"model": folder_with(_PLAIN_MODEL, workers.directory)}
         _raise_if_refused(
             workers, parse_serve_arguments(workers, [], timeout, folders).refusal, None
         )
     left_out = changes.left_out(parsed.given | parsed.server_arguments)
     line = ServeLine(arguments=words, directory=str(Path.cwd()), left_out=left_out)
     return ServeArguments(line, parsed, model)
-
-
-def _folder_with(config: bytes, directory: Path) -> str:
-    """Return a new folder with only this config.json, so that vLLM finds no remote code."""
-    folder = tempfile.mkdtemp(prefix="config-", dir=directory)
-    Path(folder, "config.json").write_bytes(config)
-    return folder
 
 
 def _raise_if_refused(workers: Workers, raised: Raised | None, architecture: str | None) -> None:

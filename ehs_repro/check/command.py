@@ -73,15 +73,17 @@ class _Check:
         server.plan.not_run += variables.not_run
         statistics, interrupted = self._run_workloads(self.session, server)
         reported = self._reported(statistics)
-        reported = reported if interrupted else server.with_remedies(reported)
         decision = hunting.decision_on(statistics, reported, self.expected, interrupted)
         checked = server.summary()
         checked.changed_arguments += variables.changes
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
+        # The answer is final here, and testing the remedies takes as long again.
+        summary.print_answer(self.outputs.console, checked)
+        reported = reported if interrupted else server.with_remedies(reported)
         if checked.answer == "unsafe":
             checked.advice = self._advice(command, reported)
-        summary.print_check(self.outputs.console, checked, statistics, reported)
+        summary.print_details(self.outputs.console, checked, statistics, reported)
         checked.changes += [each.sentence for each in checked.changed_arguments]
         return hunting.finish(
             self.outputs,
@@ -101,12 +103,12 @@ class _Check:
     def _run_workloads(
         self, session: Session, server: ServerCheck
     ) -> tuple[SearchStatistics, bool]:
-        """Run the user's server, random workloads, and tests at the real limits.
+        """Run the user's server, tests at the real limits, and random workloads.
 
         Return the combined statistics, and whether the user pressed Ctrl-C. The model runs first,
         so that a model which vLLM refuses is reported without waiting for the random workloads.
         """
-        server.run_as_written(model_stats := SearchStatistics())
+        server.run_fixed_tests(model_stats := SearchStatistics(), self.scaled_only)
         configurations = search_configurations(self.search.seed, server.plan.cases)
         statistics, interrupted = hunting.search(
             session, self.workers, configurations, self.seconds, minimizes_engine=False
@@ -114,8 +116,7 @@ class _Check:
         try:
             if not interrupted:
                 server.drop_failures_without_extraction(statistics)
-                if not self.scaled_only:
-                    server.run_real_sizes(statistics)
+                server.record_real_sizes(statistics)
         except KeyboardInterrupt:
             interrupted = True
         searched = [failure.signature for failure in statistics.failures]

@@ -86,11 +86,17 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     return config | overrides | nested
 
 
+def folder_with(config: dict[str, Any], directory: Path) -> str:
+    """Return a new folder with only this config.json, so that vLLM finds no remote code."""
+    folder = tempfile.mkdtemp(prefix="config-", dir=directory)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def with_overrides(model: UserModel, overrides: dict[str, Any], directory: Path) -> UserModel:
     """Return the model with --hf-overrides applied to a copy of its config in `directory`."""
-    path = Path(tempfile.mkdtemp(prefix="model-", dir=directory), "config.json")
-    path.write_text(json.dumps(_overridden(read_config(model.config), overrides)))
-    return _model_at(path)
+    folder = folder_with(_overridden(read_config(model.config), overrides), directory)
+    return _model_at(Path(folder, "config.json"))
 
 
 def _model_at(path: Path) -> UserModel:

@@ -25,7 +25,8 @@ _BOUNDED = {
 class RealSizes:
     """The cases that use the server's real length and batch limits, and report text about them."""
 
-    cases: list[Case]
+    cases: dict[str, Case]
+    """The cases, each under a phrase for what it tests."""
     summary: str
     too_large: list[str]
     """Phrases for the sizes that stay untested, such as "more than 1,024 sequences"."""
@@ -91,13 +92,15 @@ def real_sizes(scaled: Case, given: dict[str, Any], model_limit: int | None) -> 
     base = with_a_large_cache(scaled, engine)
     blocks = base.engine["num_gpu_blocks_override"]
     needs: list[Condition] = ["length-limit"] if limit > 4 else []
-    cases = [
-        base.changed(requests=_soak_requests(base), soak=_SOAK_REPETITIONS),
-        base.changed(
+    cases = {
+        "boundary lengths": base.changed(
             requests=_boundary_requests(base), high_token_ids=not base.drafts, needs=needs
         ),
-        base.changed(requests=many_short_requests(base, sequences + 1, max_tokens=3)),
-    ]
+        "a long run": base.changed(requests=_soak_requests(base), soak=_SOAK_REPETITIONS),
+        "a full batch": base.changed(
+            requests=many_short_requests(base, sequences + 1, max_tokens=3)
+        ),
+    }
     served = _SOAK_REPETITIONS * _SOAK_REQUESTS
     return RealSizes(
         cases,

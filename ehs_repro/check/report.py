@@ -33,11 +33,10 @@ def print_answer(console: Console, checked: Checked) -> None:
     say(console, f"{answer}: {checked.why}", _STYLES.get(checked.answer, "bold red"))
 
 
-def print_check(
+def print_details(
     console: Console, checked: Checked, statistics: SearchStatistics, reported: list[Reported]
 ) -> None:
-    """Print the whole report, from the one-line answer to the suggested commands."""
-    print_answer(console, checked)
+    """Print the report that follows the one-line answer, up to the suggested commands."""
     for warning in checked.warnings:
         say(console, f"Warning: {warning}", "bold yellow")
     report.print_findings(console, reported)

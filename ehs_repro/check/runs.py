@@ -105,6 +105,8 @@ class CheckRunner:
     """Runs cases one at a time for `check`, and adds each new failure to `statistics`."""
 
     run: RunCase
+    replay: RunCase
+    """Runs a failed case again, without the control run that has already passed."""
     release: str
     statistics: SearchStatistics
     """Collects the failures, and the results that neither passed nor failed, for the report."""
@@ -125,7 +127,7 @@ class CheckRunner:
         result = with_final_verdict(case_result)
         if not result.has_verdict:
             self.statistics.others.append(case_result)
-        replay = functools.cache(lambda: self.run(case))
+        replay = functools.cache(lambda: self.replay(case))
         for finding in root_findings(result):
             failure = Failure(case, finding, result, False, self.statistics.seconds)
             if finding.bug and (bug := records.bug(finding.bug)).client_must_avoid:

@@ -1,8 +1,10 @@
 """Runs test cases built from the user's `vllm serve` arguments, and tracks what stays untested."""
 
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..cases import Case
@@ -11,7 +13,7 @@ from ..catalog.architectures import with_prompts_past_window
 from ..errors import WillNotStartError
 from ..followups.control import failed_without_extraction
 from ..followups.naming import name_findings
-from ..followups.single import run_with_follow_ups
+from ..followups.single import Control, run_with_follow_ups
 from ..formats.protocol import CHANGES_FILE
 from ..formats.search_results import (
     ChangedArgument,
@@ -22,7 +24,6 @@ from ..formats.search_results import (
     SearchStatistics,
 )
 from ..policy import Expected, ResultWithExpectation, outcome
-from ..reports.console import progress
 from ..results import Cause, Result
 from ..runner.jobs import run_job
 from ..runner.questions import survey
@@ -31,6 +32,7 @@ from ..search.minimize import with_settings
 from ..session import Session
 from . import changes, deployment, layers
 from .arguments import ServeArguments
+from .concurrent import run_concurrently
 from .drafter import Speculation, drafter_fields
 from .model import UserModel
 from .real_sizes import RealSizes, real_sizes
@@ -59,6 +61,8 @@ class ServerCheck:
         self._deployment: Result | None = None
         """The result of the server that had all of the user's arguments."""
         self._real_sizes: RealSizes | None = None
+        self._large_runs: list[tuple[Case, Result]] = []
+        """The cases of `_real_sizes` that have run, with their results."""
         self._without_verdict: list[ResultWithExpectation] = []
         self._client_limits: dict[str, ClientLimit] = {}
         self._not_exercised: list[str] = []
@@ -67,7 +71,8 @@ class ServerCheck:
         self.plan.not_run += changes.cannot_run(arguments.every).values()
 
     def _runner(self, statistics: SearchStatistics) -> CheckRunner:
-        return CheckRunner(self._run, self._release, statistics, self._client_limits)
+        replay = partial(self._run, control=lambda *_: None)
+        return CheckRunner(self._run, replay, self._release, statistics, self._client_limits)
 
     def _model_has_no_verdict(self, cause: Cause, reason: str) -> None:
         self._untested = reason.removesuffix(".")
@@ -76,17 +81,15 @@ class ServerCheck:
             ResultWithExpectation(Result(case="model", **fields), Expected(self._release))
         )
 
-    def _run(self, case: Case) -> Result:
+    def _run(self, case: Case, control: Control = failed_without_extraction) -> Result:
         """Run a case, checking for data races if the session does, and return its result.
 
-        If the case fails, this also does the reruns that identify the cause, such as one with
-        hidden-state extraction turned off.
+        If the case fails, this also does the reruns that identify the cause, such as the
+        `control` with hidden-state extraction turned off.
         """
         job = self._session.job(self._workers, "check", case)
         job.case.races &= not case.soak  # A soak only repeats accesses already checked.
-        return run_with_follow_ups(
-            self._workers, job, self._timeout, failed_without_extraction
-        ).result
+        return run_with_follow_ups(self._workers, job, self._timeout, control).result
 
     def _run_once(self, case: Case, *patches: str) -> Result:
         """Run a case once with extra patches, to test whether a flag or fix avoids one bug.
@@ -122,21 +125,28 @@ class ServerCheck:
         expect_server_to_start(result, self._release)
         return plan
 
-    def run_as_written(self, statistics: SearchStatistics) -> None:
-        """Start `vllm serve` with the user's arguments, and send the requests that they call for.
+    def run_fixed_tests(self, statistics: SearchStatistics, scaled_only: bool) -> None:
+        """Run the user's server, the requests that its arguments call for, and the real sizes.
 
-        Failures are added to `statistics`.
+        Failures are added to `statistics`, except that `record_real_sizes` adds those at the real
+        sizes. The servers start first, in case vLLM refuses to start at all.
         """
-        runner = self._runner(statistics)
-        # The test model starts fastest, so it goes first, in case vLLM refuses to start at all.
-        with progress("Sending stop strings, streams and other options that clients use."):
-            self._run_client_options(runner)
-            for case in cases_selected_by_flags(self.plan, bool(self._session.connector)):
-                runner.run_case(case)
-        if self.plan.speculation:
-            self._run_drafter(self.plan.speculation, runner)
-        elif self._model:
-            self._run_architecture(self._model, runner)
+        runner, tests = self._runner(statistics), dict[str, Callable[[], object]]()
+        tests["Sending stop strings, streams and other options that clients use."] = partial(
+            self._run_client_options, runner
+        )
+        if speculation := self.plan.speculation:
+            title = "Serving a scaled-down version of your drafter with your arguments."
+            tests[title] = partial(self._run_drafter, speculation, runner)
+        elif model := self._model:
+            title = f"Serving a scaled-down {model.architecture} with your arguments."
+            tests[title] = partial(self._run_architecture, model, runner)
+        if not scaled_only:
+            limit = self._model.length_limit if self._model else None
+            self._real_sizes = real_sizes(self.plan.cases[-1], self.plan.given, limit)
+            for subject, case in self._real_sizes.cases.items():
+                tests[f"Testing {subject}, at your real limits."] = partial(self._run_large, case)
+        run_concurrently(tests, self._workers, self._session.options.at_once)
         statistics.others += self._without_verdict
         if not_run := "; ".join(self.plan.not_run):
             reason = f"This could change the result, and was not run as written: {not_run}."
@@ -147,7 +157,7 @@ class ServerCheck:
         """Serve the built-in test model, and send it one request with each common option.
 
         An output parser may need the real model's tokenizer. If the server fails even without
-        extraction, it runs again without the parsers.
+        extraction, it runs again without the parsers. The cases that the flags select run last.
         """
         line, given = self._arguments.line, self._arguments.every
         is_alone = not (self._model or self.plan.speculation)
@@ -164,26 +174,20 @@ class ServerCheck:
                 case := deployment.client_deployment(self.plan, line, False, is_alone)
             )
         result = runner.record(case, result)
-        self._deployment = result if is_alone else self._deployment
+        if is_alone:
+            self._deployment = result
+        for case in cases_selected_by_flags(self.plan, bool(self._session.connector)):
+            runner.run_case(case)
 
-    def run_real_sizes(self, statistics: SearchStatistics) -> None:
-        """Run a small test model with the server's real length and batch limits.
+    def _run_large(self, case: Case) -> None:
+        self._large_runs.append((case, self._run(case)))
 
-        Failures are added to `statistics`.
-        """
-        limit = self._model.length_limit if self._model else None
-        sizes = real_sizes(self.plan.cases[-1], self.plan.given, limit)
-        with (
-            progress("Running a small test model with your real length and batch limits."),
-            ThreadPoolExecutor(self._session.options.at_once) as pool,
-        ):
-            try:
-                results = [*pool.map(self._runner(statistics).run_case, sizes.cases)]
-            except KeyboardInterrupt:
-                self._workers.stop()
-                raise
-        if all(each.has_verdict and not each.engine_died for each in results):
-            self._real_sizes = sizes
+    def record_real_sizes(self, statistics: SearchStatistics) -> None:
+        """Add the failures at the real sizes to `statistics`, unless it has a smaller example."""
+        runner = self._runner(statistics)
+        results = [runner.record(case, result) for case, result in self._large_runs]
+        if not all(each.has_verdict and not each.engine_died for each in results):
+            self._real_sizes = None
 
     def _run_architecture(self, model: UserModel, runner: CheckRunner) -> None:
         min_depth = layers.min_depth_for(self.plan.ids, model.depth)
@@ -193,18 +197,16 @@ class ServerCheck:
         case = architecture_case(self.plan, model, known.depth)
         case = with_prompts_past_window(known.window, case) if case.needs else case
         served = deployment.model_deployment(case, self.plan, self._arguments.line)
-        with progress(f"Serving a scaled-down {model.architecture} with your arguments."):
-            try:
-                ids, self._deployment = runner.run_architecture(served, known.depth)
-            except WillNotStartError as refusal:
-                if not refusal.is_architecture_refused or "model_impl" in case.engine:
-                    raise
-                raise WillNotStartError(self._refusal_message(model, case)) from refusal
+        try:
+            ids, self._deployment = runner.run_architecture(served, known.depth)
+        except WillNotStartError as refusal:
+            if not refusal.is_architecture_refused or "model_impl" in case.engine:
+                raise
+            raise WillNotStartError(self._refusal_message(model, case)) from refusal
         self._record_model_result(self._deployment)
         self._architecture = case.changed(layers=ids) if ids else None
         if self._architecture and known.takes_images and self._serves_images():
-            with progress("Sending images."):
-                self._run_images(with_images(self._architecture), runner)
+            self._run_images(with_images(self._architecture), runner)
 
     def _serves_images(self) -> bool:
         limits = self.plan.given.get("limit_mm_per_prompt") or {}
@@ -224,10 +226,7 @@ class ServerCheck:
     def _run_drafter(self, speculation: Speculation, runner: CheckRunner) -> None:
         fields, notes = drafter_fields(speculation, self._model)
         case = drafter_case(self.plan, fields)
-        with progress(
-            f"Running a scaled-down version of your {fields['drafts']['method']} drafter."
-        ):
-            result = runner.run_case(case)
+        result = runner.run_case(case)
         self._architecture = case if has_saved(result) else None
         states = ", ".join(f"{oracle} is {state}" for oracle, state in result.oracles.items())
         self.plan.notes += [
@@ -239,8 +238,7 @@ class ServerCheck:
             served = deployment.model_deployment(
                 case.changed(needs=[]), self.plan, self._arguments.line
             )
-            with progress("Serving it with your arguments."):
-                self._deployment = runner.run_case(served)
+            self._deployment = runner.run_case(served)
             result = result.with_code_paths_of([self._deployment])
         if self._model:
             self._record_model_result(result)
@@ -282,7 +280,7 @@ class ServerCheck:
         """Rerun the failures' cases with extra `vllm serve` flags.
 
         Any failure is added to `statistics`. Cases with a server or the user's architecture are
-        skipped, because `run_as_written` covers them.
+        skipped, because `run_fixed_tests` covers them.
         """
         for case in (each.case for each in failures):
             if not (case.has_architecture or case.serve):
@@ -300,9 +298,10 @@ class ServerCheck:
             case = failure.case.changed(races=failure.finding.is_race)
             fix = confirmed_fix(case, failure, run)
             # Skip the search for flags where each try is slow: a multi-process case that has a fix
-            # and no recorded flags, or a case at the real sizes.
+            # and no recorded flags, or a case at the real sizes. A warning is not worth a flag.
             has_flags = bool(failure.finding.bug and records.bug(failure.finding.bug).avoid)
-            if (fix and case.has_processes and not has_flags) or case.used_cache:
+            is_slow = (fix and case.has_processes and not has_flags) or case.used_cache
+            if is_slow or found.is_warning:
                 return replace(found, fix=fix)
             return replace(found, avoid=find_remedy(case, failure, run, side_effects), fix=fix)
 

@@ -15,7 +15,7 @@ def check(
         list[str] | None,
         typer.Argument(metavar="-- ARGUMENTS...", help="The arguments that you give `vllm serve`."),
     ] = None,
-    seconds: Seconds = 30,
+    seconds: Seconds = 10,
     ignore: Annotated[
         list[str] | None,
         typer.Option(

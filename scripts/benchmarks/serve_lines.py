@@ -3,12 +3,14 @@
 The commands and the configs are other people's files, so they are read from checkouts:
 
 - DOCS lists folders, such as checkouts of vllm-project/recipes, speculators and TorchSpec.
+  TorchSpec starts vLLM from Python, so its training configs are converted to commands.
 - CONFIGS names a folder with files such as `Qwen--Qwen3-8B_config.json`, as in
   ai-dynamo/aiconfigurator. A command whose model has no config there is left out.
 - COUNT is the number of commands to draw (default 50), and SEED selects them (default 0).
 - OPTIONS holds further options for `check`, and ANSWERS names a JSON file from which to resume.
 """
 
+import itertools
 import json
 import os
 import random
@@ -19,9 +21,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ehs_repro.catalog.architectures import depth_in, read_config
 from ehs_repro.check.command_line import extraction_flags, launcher_default_ids
+from ehs_repro.worker.compat.server import command_line
 
 from .timing import Rows, report
 
@@ -34,13 +40,32 @@ _NEEDS_A_SHELL = re.compile(r"[$<>`]|\.\.\.")
 _SPECULATION = re.compile(r"--(speculative[-_]config|spec-)")
 
 
-def _commands(folders: list[str]) -> Iterator[list[str]]:
+def _torchspec_command(config: dict[str, Any]) -> list[str]:
+    """Return a command with the engine settings that TorchSpec derives from a training config."""
+    own = config["inference"]["vllm"]
+    settings = {
+        "model": config["model"]["target_model_path"],
+        "tensor_parallel_size": own["tp_size"],
+        "distributed_executor_backend": "mp",
+        "disable_custom_all_reduce": True,
+        "enable_prefix_caching": False,
+        "max_model_len": config["training"]["max_seq_length"],
+        "max_num_seqs": config["inference"]["inference_batch_size"],
+        "compilation_config": {"cudagraph_mode": "NONE"},
+    }
+    return ["vllm", *command_line(settings | own.get("extra_args", {}))]
+
+
+def _commands(folder: Path) -> Iterator[list[str]]:
     """Yield the words of each command that has no placeholder or shell variable."""
-    files = (file for folder in folders for file in sorted(Path(folder).rglob("*")))
+    files = sorted(folder.rglob("*"))
     for file in (
         each for each in files if each.suffix in (".md", ".sh", ".yaml") and each.is_file()
     ):
-        for text in _COMMAND.findall(file.read_text("utf-8", "replace")):
+        content = file.read_text("utf-8", "replace")
+        if file.suffix == ".yaml" and "inference_engine_type: vllm" in content:
+            yield _torchspec_command(yaml.safe_load(content))
+        for text in _COMMAND.findall(content):
             if not _NEEDS_A_SHELL.search(text):
                 try:
                     yield shlex.split(text.replace("\\\n", " ").rstrip(" &"), comments=True)
@@ -62,16 +87,23 @@ def _with_extraction(words: list[str], configs: Path, scratch: Path) -> list[str
     return local if has_launcher else local + extraction_flags(ids, "states")
 
 
-def measure(scratch: Path) -> Rows:
-    """Report the answer and the time of `check` for each command, and then the count of answers."""
-    commands = {shlex.join(words): words for words in _commands(os.environ["DOCS"].split())}
-    configs = Path(os.environ["CONFIGS"])
+def _usable(folder: str, scratch: Path) -> list[tuple[str, list[str]]]:
+    """Return each distinct command in the folder, as text and as words to run, in random order."""
+    commands = {shlex.join(words): words for words in _commands(Path(folder))}
     usable = [
         (text, local)
         for text, words in commands.items()
-        if (local := _with_extraction(words, configs, scratch))
+        if (local := _with_extraction(words, Path(os.environ["CONFIGS"]), scratch))
     ]
     random.Random(os.environ.get("SEED", "0")).shuffle(usable)
+    return usable
+
+
+def measure(scratch: Path) -> Rows:
+    """Report the answer and the time of `check` for each command, and then the count of answers."""
+    by_folder = [_usable(folder, scratch) for folder in os.environ["DOCS"].split()]
+    # Take the folders in turn, so that a small one is represented too.
+    usable = [*filter(None, itertools.chain(*itertools.zip_longest(*by_folder)))]
     chosen = usable[: int(os.environ.get("COUNT", "50"))]
     saved = Path(os.environ.get("ANSWERS", scratch / "answers.json"))
     answers = json.loads(saved.read_bytes()) if saved.exists() else {}

@@ -88,10 +88,12 @@ def _apply_bias_and_masks(
     if slopes is not None:
         behind = torch.arange(first, first + queries)[:, None] - torch.arange(keys)
         scores -= slopes.view(heads, -1, 1, 1) * behind.abs()
-    every = torch.ones(queries, keys, dtype=torch.bool)
+    every = torch.ones((), dtype=torch.bool).expand(queries, keys)
     if scoring.causal or scoring.right >= 0:
-        ahead = 0 if scoring.causal else scoring.right
-        scores.masked_fill_(every.triu(first + ahead + 1), -torch.inf)
+        hidden_from = first + (0 if scoring.causal else scoring.right) + 1
+        shared = max(hidden_from, 0)  # Every query sees the keys before this one.
+        mask = every[:, shared:].triu(hidden_from - shared)
+        scores[..., shared:].masked_fill_(mask, -torch.inf)
     if scoring.left >= 0:
         scores.masked_fill_(every.tril(first - scoring.left - 1), -torch.inf)
 

@@ -17,7 +17,8 @@ from ..errors import CudaError, NoStandInError
 from .attention import Scoring, attend, paged_rows
 from .registry import binding
 
-_QUERIES_AT_ONCE = 512
+_SCORES_AT_ONCE = 1 << 19
+"""The most query-key pairs to compute at a time, so that their scores fit in the CPU's cache."""
 _LARGEST_HEAD = 256
 _PAGED_TILE, _LARGEST_TILE = 64, 128
 
@@ -78,9 +79,11 @@ def _flash_attention(
             )
         keys = keys if value_queries is None else torch.cat([keys, values], dim=-1)
         own_slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
-        for start in range(begin, end, _QUERIES_AT_ONCE):
-            rows, at = slice(start, min(start + _QUERIES_AT_ONCE, end)), first + start - begin
-            seen = max(at + _QUERIES_AT_ONCE - oldest, 0) if scoring.causal else None
+        keys, values = keys.float(), values.float()
+        at_once = max(_SCORES_AT_ONCE // max(len(keys), 1), 1)
+        for start in range(begin, end, at_once):
+            rows, at = slice(start, min(start + at_once, end)), first + start - begin
+            seen = max(at + at_once - oldest, 0) if scoring.causal else None
             out[rows], lse[:, rows] = attend(
                 queries[rows], keys[:seen], values[:seen], at - oldest, scoring, own_slopes, sinks
             )

@@ -37,17 +37,11 @@ from ..errors import (
     StorageError,
     UnsupportedError,
 )
-from .refusals import refusal_in
+from .refusals import refusal_in, refuses_connector_settings
 
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE = re.compile(
     "|".join([*map(os.strerror, _SHORTAGES), "can't allocate memory", "can't start new thread"])
-)
-# vLLM's refusals of a connector's settings. The key shared_storage_path is not the user's mistake:
-# vLLM itself passes it from the extraction connector to the offloading one.
-_BAD_CONNECTOR_SETTINGS = re.compile(
-    r"All connectors must use the same layout"
-    r"|Unexpected kv_connector_extra_config keys(?!.*shared_storage_path)"
 )
 _AUTHORS: dict[Origin, Owner] = {Origin.VLLM: "vllm", Origin.HARNESS: "harness"}
 
@@ -115,7 +109,7 @@ def _owner(error: BaseException) -> Owner:
         return "storage"
     if _SHORTAGE.search(str(error)):
         return "machine"
-    if isinstance(error, ValueError) and _BAD_CONNECTOR_SETTINGS.search(str(error)):
+    if refuses_connector_settings(error):
         return "bad-input"
     if known := [owner for kind, owner in _OWNERS.items() if isinstance(error, kind)]:
         return known[0]

@@ -16,6 +16,12 @@ _REFUSALS: dict[Refusal, str] = {
     "pipeline": r"(?i)pipeline.parallel\w* .*not supported|not support.* pipeline.parallel",
     "runner-feature": r"(?i)model.runner.*does not yet support|is not supported (yet\.|for DFlash)",
 }
+# vLLM's refusals of a connector's settings. The key shared_storage_path is not the user's mistake:
+# vLLM itself passes it from the extraction connector to the offloading one.
+_BAD_CONNECTOR_SETTINGS = re.compile(
+    r"All connectors must use the same layout"
+    r"|Unexpected kv_connector_extra_config keys(?!.*shared_storage_path)"
+)
 
 
 def refusal_in(error: BaseException) -> Refusal | None:
@@ -26,3 +32,7 @@ def refusal_in(error: BaseException) -> Refusal | None:
     if not isinstance(error, (ValueError, RuntimeError)):
         return None
     return next((name for name, text in _REFUSALS.items() if re.search(text, str(error))), None)
+
+
+def refuses_connector_settings(error: BaseException) -> bool:
+    return isinstance(error, ValueError) and bool(_BAD_CONNECTOR_SETTINGS.search(str(error)))

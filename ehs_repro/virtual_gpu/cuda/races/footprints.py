@@ -35,6 +35,10 @@ class Strided:
         steps = (np.broadcast_to(axis * stride, self.shape)[self.indices] for axis, stride in axes)
         return np.ravel(self.start + self.width * sum(steps))
 
+    def bounds(self) -> tuple[int, int]:
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return self.start, self.start + self.width * (last + 1)
+
 
 @dataclass(frozen=True)
 class Scattered:
@@ -49,16 +53,24 @@ class Scattered:
     def addresses(self) -> Any:
         return np.concatenate([part.ravel() for part in self.parts]).astype(np.int64)
 
+    def bounds(self) -> tuple[int, int]:
+        starts = self.addresses()
+        return (starts.min(), starts.max() + self.width) if len(starts) else (0, 0)
+
 
 Footprint = Strided | Scattered
 """The set of elements that one access touches. Each element is `width` bytes long.
 
-`addresses()` returns a NumPy array of the start address of each element.
+`addresses()` returns a NumPy array of the start address of each element. `bounds()` returns the
+start and the end of a range of bytes that contains them all, which is quicker to compute.
 """
 
 
 def overlap(first: Footprint, second: Footprint) -> bool:
     """Return True if the two accesses touch at least one common byte."""
+    starts, ends = zip(first.bounds(), second.bounds(), strict=True)
+    if max(starts) >= min(ends):
+        return False
     first_starts, second_starts = np.sort(first.addresses()), second.addresses()
     if not len(first_starts):
         return False
