@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, model_validator
 
 from .base_model import ValidatedModel
+from .final_state import FinalState
 from .outcomes import CAUSES, KINDS, Cause, Kind, KindTraits, Verdict
 
 Answer = Literal["safe", "unsafe", "will-not-start", "not-tested"]
@@ -470,6 +471,8 @@ class Result(_Record):
     tolerance: float | None = None
     ids: dict[str, IdState] = {}
     """From `ehs-repro models`: for each layer id, "right", "wrong", "crashes" or "refused"."""
+    final_state: FinalState | None = None
+    """From `models` and `check`: how the model's logits follow from its last layer id."""
     oracles: dict[DraftOracle, Literal["right", "wrong"]] = {}
     """The outcome of each check on a drafter model, such as that it leaves the output unchanged.
 

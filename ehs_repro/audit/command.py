@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..catalog.model_configs import find_config
 from ..errors import Exit, InputError
 from ..formats.audit_results import (
     MAX_MISSING_LISTED,
@@ -26,6 +27,7 @@ from ..reports.terminal import say
 from ..results import Cause
 from ..system.journal import resuming
 from . import corpus, dataset, numbering, pools
+from .against_drafter import needs_of
 from .against_model import ModelError, choose_sample, compare_with_model
 from .cross_file import compare_files
 from .html_report import as_html
@@ -121,6 +123,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
     ids = None if options.layers is None else parse_ids([options.layers])
     since = None if options.since is None else parse_time(options.since)
     rows = dataset.load_tokens(options.dataset) if options.dataset else None
+    needs = needs_of(find_config(options.drafter)) if options.drafter else None
     found = corpus.find_files(folders)
     inputs = (sorted(folder.resolve() for folder in folders), options.quick)
     with (
@@ -139,6 +142,7 @@ def _audit(folders: list[Path], options: AuditOptions) -> Audit:
         findings = [finding for file in scanned for finding in file.findings]
         findings += [*cross_file_findings, *_missing(found, numberings, rows)]
         findings += [] if rows is None else dataset.wrong_token_findings(rows, scanned)
+        findings += needs.findings(scanned) if needs else []
         comparison = _recompute(runs, findings, ids, options) if options.model and scanned else None
     if not (scanned or findings or found.inaccessible):
         where = ", ".join(map(str, folders))

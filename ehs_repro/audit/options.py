@@ -22,6 +22,14 @@ class AuditOptions:
             "the row with that number in this local dataset."
         ),
     ] = None
+    drafter: Annotated[
+        str | None,
+        Option(
+            metavar="CONFIG",
+            help="Check that the files have the columns, hidden size and vocabulary that this "
+            "drafter needs. Give its config.json, its folder or its name on the Hugging Face Hub.",
+        ),
+    ] = None
     model: Annotated[
         str | None,
         Option(

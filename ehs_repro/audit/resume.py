@@ -20,7 +20,7 @@ from ..system.journal import Journal
 # This value is hashed into the journal's file name. Changing it would lose the interrupted scans of
 # earlier releases.
 JOURNAL_NAME = "b5117a4a16849fa28daf77983018c15e3f9425f6d88a6248a8bca78521af1267"
-_CHECKS_VERSION = 3
+_CHECKS_VERSION = 4
 """The version of the scan's checks, which is saved with each file's result under the key `rules`.
 
 Increase it whenever a check is added or the row fingerprints change. The oldest saved results have

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from ..results import Card, Condition, Reference
 from .connectors import CaseConnector
-from .drafters import Drafts
+from .drafters import LOOKUP_METHODS, Drafts
 from .engine import AUTO, check_engine
 from .failures import BugReference, Upstream
 from .models import ModelName, is_own_model, traits_of
@@ -232,7 +232,7 @@ class Case(Table):
         drafts = self.drafts
         if drafts is None or self.has_architecture:
             return
-        if drafts.method not in ("ngram", *traits_of(self.model).drafters):
+        if drafts.method not in (*LOOKUP_METHODS, *traits_of(self.model).drafters):
             raise ValueError(
                 f"drafts.method is {drafts.method!r}, but ehs-repro has no such drafter for "
                 f"its {self.model} test model; name an architecture as the model, such as "

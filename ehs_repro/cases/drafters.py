@@ -10,7 +10,11 @@ from pydantic import Field, JsonValue, model_validator
 from ..errors import did_you_mean
 from .tables import Length, Table
 
-Method = Literal["eagle", "eagle3", "mtp", "dflash", "draft_model", "ngram"]
+Method = Literal[
+    "eagle", "eagle3", "mtp", "dflash", "dspark", "draft_model", "ngram", "ngram_gpu", "suffix"
+]
+LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
+"""The methods that have no model, and draft by looking up earlier tokens."""
 
 
 class Recipe(NamedTuple):
@@ -51,6 +55,8 @@ RECIPES = {
     ),
     "DFlashDraftModel": Recipe("dflash", "Qwen3ForCausalLM", "qwen3"),
     "DFlashMuseGlimmerAssistantModel": Recipe("dflash", "LlamaForCausalLM", "qwen3"),
+    "MuseGlimmerAssistantModel": Recipe("dflash", "LlamaForCausalLM", "qwen3"),
+    "Qwen3DSparkModel": Recipe("dspark", "Qwen3ForCausalLM", "qwen3"),
     "DeepSeekMTPModel": Recipe("mtp", "DeepseekV3ForCausalLM", carries_normed=True),
     "DeepseekV32MTPModel": Recipe("mtp", "GlmMoeDsaForCausalLM", carries_normed=True),
     "Glm4MoeMTPModel": Recipe("mtp", "Glm4MoeForCausalLM"),
@@ -65,7 +71,9 @@ _DEFAULT_DRAFTERS = {
     "eagle": "EagleLlamaForCausalLM",
     "eagle3": "Eagle3LlamaForCausalLM",
     "dflash": "DFlashDraftModel",
+    "dspark": "Qwen3DSparkModel",
 }
+BODY_KEY = "transformer_layer_config"
 _RESERVED_SETTINGS = ("method", "model", "num_speculative_tokens", "max_model_len")
 # Where a drafter's config may list layer ids, as (sub-table, key). Each value is the offset that
 # converts those ids to vLLM's, in which 0 is the embedding.
@@ -74,6 +82,8 @@ _LAYER_ID_LOCATIONS = {
     (None, "aux_hidden_state_layer_ids"): 0,
     ("eagle_config", "eagle_aux_hidden_state_layer_ids"): 0,
     ("dflash_config", "target_layer_ids"): 1,
+    (None, "target_layer_ids"): 1,
+    (None, "dspark_target_layer_ids"): 1,
 }
 
 
@@ -106,9 +116,18 @@ class Drafts(Table):
         return self.drafter or _DEFAULT_DRAFTERS.get(self.method)
 
     @property
+    def is_lookup(self) -> bool:
+        return self.method in LOOKUP_METHODS
+
+    @property
+    def drafts_a_block(self) -> bool:
+        """Whether the drafter is DFlash, or DSpark, which adds a Markov head to DFlash."""
+        return self.method in ("dflash", "dspark")
+
+    @property
     def is_fed_layers(self) -> bool:
         """Whether the drafter takes the states of several target layers, chosen by layer id."""
-        return self.method in ("eagle3", "dflash")
+        return self.method == "eagle3" or self.drafts_a_block
 
     @property
     def reads_next_token(self) -> bool:
@@ -118,7 +137,12 @@ class Drafts(Table):
     @property
     def is_parallel(self) -> bool:
         """Whether one forward pass produces all the draft tokens of a drafting step."""
-        return self.method == "dflash" or bool(self.settings.get("parallel_drafting"))
+        return self.drafts_a_block or bool(self.settings.get("parallel_drafting"))
+
+    @property
+    def reads_earlier_drafts(self) -> bool:
+        """Whether a draft's logits depend on the draft tokens before it in the same step."""
+        return self.method == "dspark" or not self.is_parallel
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Drafts":
@@ -133,6 +157,12 @@ class Drafts(Table):
             )
         named_ids(self.config)
         return self
+
+
+def body_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a drafter's config that describes its decoder layers."""
+    body = config.get(BODY_KEY)
+    return body if isinstance(body, dict) else config
 
 
 def _id_lists(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, int]]:

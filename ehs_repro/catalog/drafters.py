@@ -1,10 +1,12 @@
 """Builds the case that tests a drafter, from its architecture name or from its config.json."""
 
+import copy
+import re
 from pathlib import Path
 from typing import Any
 
 from ..cases import BLOCK_SIZE, Case, Drafts, Request, SharedPrefix
-from ..cases.drafters import RECIPES, named_ids, rewrite_ids
+from ..cases.drafters import BODY_KEY, RECIPES, body_of, named_ids, rewrite_ids
 from ..errors import InputError
 from . import records
 from .architectures import depth_in, read_config
@@ -16,7 +18,9 @@ _SPECULATORS_ARCHITECTURES = {
     ("peagle", "llama"): "Eagle3LlamaForCausalLM",
     ("peagle", "qwen3"): "Eagle3Qwen3ForCausalLM",
     ("dflash", "qwen3"): "DFlashDraftModel",
+    ("dspark", "qwen3"): "Qwen3DSparkModel",
 }
+_LAYER_DEFAULTS = {"hidden_act": "silu", "max_position_embeddings": 32768}
 _MIN_DEPTH = 8
 _ENOUGH_FOR_THREE_IDS = 5
 DRAFT_OUTCOMES = ["drafts-accepted", "drafts-rejected", "drafts-mixed"]
@@ -28,15 +32,20 @@ def is_drafter_config(config: dict[str, Any]) -> bool:
     return config["architectures"][0] in RECIPES or bool(own_keys & config.keys())
 
 
-def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
+def architecture_of(config: dict[str, Any], path: Path) -> str | None:
     """Return the vLLM architecture name, a key of RECIPES, for a drafter's parsed config.json.
 
     Return None for an ordinary model, which can only draft with the `draft_model` method. Raise
     InputError, naming `path`, for a drafter that ehs-repro cannot build.
     """
     name = config["architectures"][0]
+    if (head := config.get("markov_head_type", "vanilla")) != "vanilla":
+        raise InputError(
+            f"{path}: ehs-repro cannot build a Markov head of the type {head!r:.60}, which vLLM's "
+            "Qwen3DSparkModel does not implement either."
+        )
     if kind := config.get("speculators_model_type"):
-        body = config.get("transformer_layer_config")
+        body = config.get(BODY_KEY)
         layers = body.get("model_type") if isinstance(body, dict) else None
         if known := _SPECULATORS_ARCHITECTURES.get((str(kind), str(layers))):
             return known
@@ -44,6 +53,8 @@ def _architecture_of(config: dict[str, Any], path: Path) -> str | None:
             f"{path}: ehs-repro cannot build a drafter of type {kind!r:.60} "
             f"with {layers!r:.60} layers."
         )
+    if (name, config.get("model_type")) == ("DSparkDraftModel", "qwen3"):
+        return "Qwen3DSparkModel"
     # Early EAGLE checkpoints use the target model's architecture name, and have a single layer.
     is_eagle = config.get("num_hidden_layers") == 1
     prefix = "Eagle3" if "draft_vocab_size" in config else "Eagle" if is_eagle else ""
@@ -76,17 +87,38 @@ def scaled_down_ids(ids: list[int], real_depth: int | None) -> tuple[list[int], 
     return [new[each] for each in ids], small
 
 
-def case_fields_from_config(
-    path: Path, target: str | None, tokens: int
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the `Case` fields that run the drafter whose config.json is `path`, and notes.
+def read_as_exported(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """Return a drafter's config as its trainer would export it for serving, and notes on changes.
 
-    `target` is the target model's architecture or config path, or None for the drafter's default.
-    `tokens` is the number of draft tokens per step. The notes tell the user how the config's layer
-    ids were mapped onto the scaled-down target model.
+    A config from which training starts may lack keys that vLLM needs.
     """
-    config = _without_nulls(read_config(path))
-    architecture = _architecture_of(config, path)
+    original = read_config(path)
+    config = copy.deepcopy(original)
+    if isinstance(body := config.get(BODY_KEY), dict):
+        config[BODY_KEY] = _LAYER_DEFAULTS | body
+    block = config.get("dflash_config")
+    if isinstance(block, dict) and block.get("projector_type") == "dspark":
+        head = {key: value for key, value in block.items() if re.search("markov|confidence", key)}
+        config = head | config | {"architectures": ["Qwen3DSparkModel"]}
+    if config.get("model_type") == "dflash":  # TorchSpec's name for Qwen3 layers.
+        own = {key: config[key] for key in ("mask_token_id", "target_layer_ids") if key in config}
+        config = _LAYER_DEFAULTS | config | {"model_type": "qwen3", "dflash_config": own}
+    before, after = (body_of(each) | each | {BODY_KEY: None} for each in (original, config))
+    changed = ", ".join(key for key, value in after.items() if value != before.get(key))
+    note = f"vLLM cannot load the drafter's config as it is, so the test added or set: {changed}."
+    return config, [note] if changed else []
+
+
+def case_fields_at_full_depth(
+    config: dict[str, Any], path: Path, target: str | None, tokens: int
+) -> dict[str, Any]:
+    """Return the `Case` fields that run a drafter, with the layer ids that its config names.
+
+    `config` was read from `path`. `target` is the target model's architecture or config path, or
+    None for the drafter's default. `tokens` is the number of draft tokens per step.
+    """
+    config = _without_nulls(config)
+    architecture = architecture_of(config, path)
     drafts: dict[str, Any] = {"method": "draft_model", "tokens": tokens, "config": config}
     if architecture:
         drafts |= {"method": RECIPES[architecture].method, "drafter": architecture}
@@ -103,17 +135,32 @@ def case_fields_from_config(
         )
     fields: dict[str, Any] = {"model": target, "drafts": drafts}
     validate(fields | {"requests": [{"prompt_len": 1}]}, str(path))
-    target_config = read_config(Path(target)) if Path(target).is_absolute() else {}
+    target_config = _config_of(target)
     if architecture:
         _require_the_same_width(path, config, target_config)
-    if not (ids := named_ids(config)):
-        return fields, []
-    real_depth = depth_in(target_config)
-    if real_depth and max(ids) > real_depth:
+    ids, real_depth = named_ids(config), depth_in(target_config)
+    if ids and real_depth and max(ids) > real_depth:
         raise InputError(
             f"{path} names layer id {max(ids)}, but the target model has ids 0 to {real_depth}."
         )
-    small, fields["depth"] = scaled_down_ids(ids, real_depth)
+    return fields
+
+
+def _config_of(target: str) -> dict[str, Any]:
+    return read_config(Path(target)) if Path(target).is_absolute() else {}
+
+
+def case_fields_from_config(
+    config: dict[str, Any], path: Path, target: str | None, tokens: int
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the fields of `case_fields_at_full_depth` for a target model with fewer layers.
+
+    Also return notes that tell the user how the config's layer ids were mapped onto that model.
+    """
+    fields = case_fields_at_full_depth(config, path, target, tokens)
+    if not (ids := named_ids(config := fields["drafts"]["config"])):
+        return fields, []
+    small, fields["depth"] = scaled_down_ids(ids, depth_in(_config_of(fields["model"])))
     rewrite_ids(config, small)
     return fields, [
         f"The drafter's config names layer ids {ids}, "
@@ -121,13 +168,17 @@ def case_fields_from_config(
     ]
 
 
+def target_width_in(config: dict[str, Any]) -> Any:
+    """Return the hidden size that a drafter's config expects of the target model, or None."""
+    return config.get("target_hidden_size") or body_of(config).get("hidden_size")
+
+
 def _require_the_same_width(path: Path, config: dict[str, Any], target: dict[str, Any]) -> None:
     """Raise InputError if the drafter and the target model have different hidden sizes.
 
     This must be checked first, because scaling both models down would hide the mismatch.
     """
-    body = config.get("transformer_layer_config", config)
-    own = config.get("target_hidden_size") or body.get("hidden_size")
+    own = target_width_in(config)
     width = (target.get("text_config") or target).get("hidden_size")
     if own and width and own != width:
         raise InputError(f"{path} expects hidden size {own}, but the target model's is {width}.")

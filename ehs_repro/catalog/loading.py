@@ -81,9 +81,10 @@ def load_architecture(name_or_path: str, target: str | None = None) -> CaseFile:
     if path.is_absolute():
         name = (config := architectures.read_config(path))["architectures"][0]
         if target or drafters.is_drafter_config(config):
-            fields, notes = drafters.case_fields_from_config(path, target, tokens=3)
+            config, changes = drafters.read_as_exported(path)
+            fields, notes = drafters.case_fields_from_config(config, path, target, tokens=3)
             case = drafters.case_for(name, fields)
-            return CaseFile(name_or_path, path, case, [], is_drafter=True, notes=(*notes,))
+            return CaseFile(name_or_path, path, case, [], is_drafter=True, notes=(*changes, *notes))
     elif target:
         raise InputError(
             f"{name} is not a drafter that ehs-repro can build.{did_you_mean(name, RECIPES)} "

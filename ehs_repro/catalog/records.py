@@ -5,6 +5,7 @@ That is its bugs, the features that it does not support, and which cases and mod
 
 import functools
 import tomllib
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -85,12 +86,13 @@ def unsupported_features(release: str) -> list[str]:
 
 
 @functools.cache
-def verdicts(release: str) -> dict[str, dict[str, str]]:
+def verdicts(release: str) -> dict[str, dict[str, Any]]:
     """Return the results of an earlier run on this vLLM release, from cases/records/verdicts.
 
     The keys "cases", "architectures" and "drafters" each map names to an outcome, such as "pass".
+    The key "final_states" maps architectures to the fields of their `FinalState`.
     They are empty if the release has no such file.
     """
     path = shipped.VERDICTS / f"{release}.toml"
     recorded = tomllib.loads(path.read_text("utf-8")) if path.exists() else {}
-    return {"cases": {}, "architectures": {}, "drafters": {}} | recorded
+    return {"cases": {}, "architectures": {}, "drafters": {}, "final_states": {}} | recorded

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..cases import ServeLine
 from ..catalog.architectures import read_config
+from ..catalog.model_configs import find_config
 from ..catalog.parsing import read_text
-from ..errors import SavesNothingError, WillNotStartError
+from ..errors import NoVerdictError, SavesNothingError, WillNotStartError
 from ..followups.naming import name_findings
 from ..formats.events import Raised
 from ..formats.protocol import ParsedArguments
@@ -17,7 +18,7 @@ from ..runner.questions import parse_serve_arguments
 from ..runner.workers import Workers
 from . import changes, layers
 from .drafter import speculation_in
-from .model import UserModel, find_config, find_model, folder_with, with_overrides
+from .model import UserModel, find_model, folder_with, with_overrides
 
 _EXTRACTION_ARGUMENTS = ("speculative_config", "kv_transfer_config")
 _PLAIN_MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
@@ -45,6 +46,8 @@ def accept_arguments(workers: Workers, words: list[str], timeout: float) -> Serv
     """
     parsed = parse_serve_arguments(workers, words, timeout)
     _refuse_an_unread_config_file(words, parsed)
+    if (backend := str(parsed.given.get("attention_backend"))).upper().startswith("ROCM"):
+        raise NoVerdictError(f"The attention backend {backend} needs an AMD GPU, which cannot run.")
     model = original = find_model(parsed.given)
     if original and (overrides := parsed.given.get("hf_overrides")):
         assert isinstance(overrides, dict)

@@ -71,7 +71,11 @@ _CANNOT_RUN: dict[str, tuple[tuple[object, ...], str]] = {
     "weight_transfer_config": ((None,), "weight transfer"),
 }
 """Features that could change the saved states and cannot run, with their values when off."""
-_RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
+_CANNOT_RUN_VARIABLES = {
+    "VLLM_USE_RUST_FRONTEND": "the Rust frontend",
+    "VLLM_ROCM_.*": "an AMD GPU",
+    "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM": "saving Kimi K3's mixed residual stream",
+}
 _ADDRESS_VARIABLE = re.compile(r".*(_IP|_HOST|_PORT|_ADDR|_ENDPOINT|_IFNAME)|VLLM_API_KEY")
 
 
@@ -140,12 +144,17 @@ def sort_variables(pasted: dict[str, str]) -> Variables:
     """Leave out the variables that select devices, addresses or folders, or that ehs-repro sets."""
     reason = "The test sets its own"
     ours = [n for n in pasted if is_set_by_ehs_repro(n) or _ADDRESS_VARIABLE.fullmatch(n)]
-    has_rust = pasted.get(_RUST_FRONTEND, "0") != "0"
-    ours += [_RUST_FRONTEND] * has_rust
+    unable = {
+        name: f"{feature} ({name})"
+        for name, value in pasted.items()
+        for pattern, feature in _CANNOT_RUN_VARIABLES.items()
+        if value != "0" and re.fullmatch(pattern, name)
+    }
+    ours += [name for name in unable if name not in ours]
     return Variables(
         {name: value for name, value in pasted.items() if name not in ours},
         [ChangedArgument(name, pasted[name], "not passed on", reason) for name in ours],
-        [f"the Rust frontend ({_RUST_FRONTEND})"] * has_rust,
+        [*unable.values()],
     )
 
 

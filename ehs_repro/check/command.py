@@ -5,6 +5,7 @@ If it finds bugs, it also tests flags and fixes that avoid them.
 
 import copy
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -21,13 +22,20 @@ from ..errors import (
     WillNotStartError,
     did_you_mean,
 )
-from ..formats.search_results import Advice, Checked, Failure, Reported, SearchStatistics
+from ..formats.search_results import (
+    Advice,
+    Checked,
+    DrafterInputs,
+    Failure,
+    Reported,
+    SearchStatistics,
+)
 from ..options import GpuModelChoice, InstallationOptions, RunOptions, SearchOptions
 from ..policy import Expected, ResultWithExpectation, answer_of, decide, outcome, with_final_verdict
 from ..reports.console import err, progress
 from ..reports.outputs import Outputs
 from ..reports.terminal import say
-from ..results import Cause, Result
+from ..results import Cause, Finding, Result
 from ..runner.workers import Workers
 from ..search import running as hunting
 from ..session import Session
@@ -37,6 +45,7 @@ from .advice import advise
 from .arguments import accept_arguments
 from .changes import Variables, sort_variables
 from .command_line import CommandLine, serve_arguments_in, split_pasted, split_variables
+from .drafter_inputs import DrafterComparison, TrainedDrafter, load_drafter
 from .server import ServerCheck
 from .workloads import search_configurations
 
@@ -64,17 +73,26 @@ class _Check:
     scaled_only: bool
     seconds: float
     """How long to run random workloads."""
+    drafter: str | None
+    """The value of --drafter."""
 
     def run(self, command: CommandLine, variables: Variables) -> Exit:
         """Check the `vllm serve` command, write the reports, and return the exit status."""
         release = self.expected.release
         with progress(f"Validating the arguments with vLLM {release}."):
-            server = self._server_check(self.session, command.arguments)
+            arguments = accept_arguments(
+                self.workers, command.arguments, self.session.options.timeout
+            )
+            drafter = load_drafter(self.drafter, arguments) if self.drafter else None
+            server = ServerCheck(self.session, self.workers, arguments)
         server.plan.not_run += variables.not_run
         statistics, interrupted = self._run_workloads(self.session, server)
         reported = self._reported(statistics)
-        decision = hunting.decision_on(statistics, reported, self.expected, interrupted)
         checked = server.summary()
+        if drafter and not interrupted:
+            checked.drafter = self._compare_drafter(drafter, server, command)
+        compared = [*self._as_results(checked.drafter)]
+        decision = hunting.decision_on(statistics, reported, self.expected, interrupted, compared)
         checked.changed_arguments += variables.changes
         checked.answer = answer_of(decision.status)
         checked.why = summary.why(checked, reported, decision)
@@ -83,6 +101,12 @@ class _Check:
         reported = reported if interrupted else server.with_remedies(reported)
         if checked.answer == "unsafe":
             checked.advice = self._advice(command, reported)
+        if checked.advice and checked.drafter and not checked.drafter.matches:
+            checked.advice = replace(
+                checked.advice,
+                is_confirmed=False,
+                remaining=[*checked.advice.remaining, "the drafter's inputs"],
+            )
         summary.print_details(self.outputs.console, checked, statistics, reported)
         checked.changes += [each.sentence for each in checked.changed_arguments]
         return hunting.finish(
@@ -96,9 +120,23 @@ class _Check:
             **asdict(checked),
         )
 
-    def _server_check(self, session: Session, words: list[str]) -> ServerCheck:
-        arguments = accept_arguments(self.workers, words, session.options.timeout)
-        return ServerCheck(session, self.workers, arguments)
+    def _compare_drafter(
+        self, drafter: TrainedDrafter, server: ServerCheck, command: CommandLine
+    ) -> DrafterInputs:
+        comparison = DrafterComparison(drafter, server.plan, server.export_states)
+        with progress("Comparing the saved hidden states with those that your drafter is fed."):
+            return comparison.compare(command, self.session.options.at_once)
+
+    def _as_results(self, inputs: DrafterInputs | None) -> Iterator[ResultWithExpectation]:
+        """Yield the outcome of --drafter as a result, so that it counts towards the answer."""
+        if inputs is None:
+            return
+        causes: dict[bool | None, Cause | None] = {True: None, False: "vllm", None: "no-evidence"}
+        cause = causes[inputs.matches]
+        wrong = Finding(kind="wrong-drafter-input", message=inputs.reason)
+        findings = [wrong] if cause == "vllm" else []
+        result = Result(case="drafter", findings=findings, **outcome(cause, inputs.reason))
+        yield ResultWithExpectation(result, Expected(self.expected.release))
 
     def _run_workloads(
         self, session: Session, server: ServerCheck
@@ -143,7 +181,9 @@ class _Check:
             fixes = diffs_of([*map(records.bug, bugs)])
             session.patches = [*session.patches, *(shipped.fix_files()[fix.name] for fix in fixes)]
             try:
-                server = self._server_check(session, command.arguments + flags)
+                words = command.arguments + flags
+                arguments = accept_arguments(self.workers, words, session.options.timeout)
+                server = ServerCheck(session, self.workers, arguments)
                 statistics, interrupted = self._run_workloads(session, server)
                 if interrupted:
                     return None
@@ -221,12 +261,14 @@ def run_check(
     ignore: list[str],
     strict: bool,
     scaled_only: bool,
+    drafter: str | None,
 ) -> Exit:
     """Test the `vllm serve` `arguments` on a scaled-down server, and return the exit status.
 
     Random workloads run for `seconds`. `ignore` names the known bugs to accept. With `strict`, a
     fault in an aborted request's file is a failure and not a warning. `scaled_only` skips the runs
-    with the server's real length and batch limits.
+    with the server's real length and batch limits. `drafter` names a drafter that must be fed the
+    hidden states that the server saves.
     """
     outputs = hunting.outputs_for(search)
     words = split_pasted(arguments or [])
@@ -259,6 +301,7 @@ def run_check(
             python,
             scaled_only,
             seconds,
+            drafter,
         )
         try:
             return check.run(CommandLine(serve_arguments_in(words), pasted), variables)

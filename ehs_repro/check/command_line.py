@@ -20,6 +20,7 @@ _LAUNCHER_FLAGS = (
     *("--target-layer-ids", "--hidden-states-path", "--hidden-states-backend"),
     *("--include-last-layer", "--no-include-last-layer"),
 )
+_SPECULATIVE_CONFIG = re.compile(r"(--speculative[-_]config|-sc)(\..*)?")
 _MOST_PROGRAM_WORDS = 5
 """The program's name must be among this many words, as in `uv run python -m vllm...`."""
 
@@ -30,6 +31,16 @@ class CommandLine:
 
     arguments: list[str]
     variables: dict[str, str] = field(default_factory=dict)
+
+    def with_layer_ids(self, ids: list[int]) -> "CommandLine":
+        """Return the command with a --speculative-config that extracts these layer ids."""
+        kept, words = [], iter(self.arguments)
+        for word in words:
+            if not _SPECULATIVE_CONFIG.fullmatch(word.partition("=")[0]):
+                kept.append(word)
+            elif "=" not in word:
+                next(words, None)
+        return CommandLine([*kept, *_speculation_flag(ids)], self.variables)
 
     def as_text(self, more: list[str]) -> str:
         """Return the shell command that starts the server with further arguments."""
@@ -117,13 +128,14 @@ def launcher_default_ids(depth: int) -> list[int]:
     return [2, depth // 2, depth - 3, depth]
 
 
-def extraction_flags(ids: list[int], folder: str) -> list[str]:
-    """Return the `vllm serve` flags that save the hidden states of these layer ids in `folder`."""
+def _speculation_flag(ids: list[int]) -> list[str]:
     speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     draft = {"draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}}
+    return ["--speculative-config", json.dumps(speculation | draft)]
+
+
+def extraction_flags(ids: list[int], folder: str) -> list[str]:
+    """Return the `vllm serve` flags that save the hidden states of these layer ids in `folder`."""
     transfer = {"kv_connector": EXTRACTION_CONNECTOR, "kv_role": "kv_producer"}
     storage = {"kv_connector_extra_config": {"shared_storage_path": folder}}
-    return [
-        *("--speculative-config", json.dumps(speculation | draft)),
-        *("--kv-transfer-config", json.dumps(transfer | storage)),
-    ]
+    return [*_speculation_flag(ids), "--kv-transfer-config", json.dumps(transfer | storage)]

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ..cases import Drafts
-from ..cases.drafters import RECIPES, Method
+from ..cases.drafters import LOOKUP_METHODS, RECIPES, Method
 from ..catalog.architectures import TEXT_CONFIGS, read_config
 from ..catalog.drafters import case_fields_from_config
+from ..catalog.model_configs import find_config
 from ..errors import InputError, WillNotStartError
-from .model import UserModel, find_config
+from .model import UserModel
 
 _EXTRACTION = "extract_hidden_states"
 _KEPT = (
@@ -38,11 +39,9 @@ class Speculation:
 
     @property
     def stamped_drafts(self) -> Drafts:
-        """The drafting settings for the built-in test model, which supports only ngram and EAGLE.
-
-        Every method other than ngram is replaced by EAGLE.
-        """
-        return Drafts(method="ngram" if self.method == "ngram" else "eagle", tokens=self.tokens)
+        """The drafting settings for the built-in test model, whose only drafter model is EAGLE."""
+        method = self.method if self.method in LOOKUP_METHODS else "eagle"
+        return Drafts.model_validate({"method": method, "tokens": self.tokens})
 
 
 def speculation_in(given: dict[str, Any]) -> Speculation | None:
@@ -66,7 +65,7 @@ def speculation_in(given: dict[str, Any]) -> Speculation | None:
         raise WillNotStartError(
             f"num_speculative_tokens is {tokens!r:.200}, but must be a positive integer."
         )
-    if method not in ("mtp", "ngram") and not config.get("model"):
+    if method not in ("mtp", *LOOKUP_METHODS) and not config.get("model"):
         raise WillNotStartError(
             f"The method {method} needs a drafter; set `model` in --speculative-config."
         )
@@ -93,14 +92,16 @@ def drafter_fields(
     target_model = str(model.config) if model else None
     fields: dict[str, Any]
     notes: list[str] = []
-    if method in ("mtp", "ngram"):
+    if method in ("mtp", *LOOKUP_METHODS):
         if model and method == "mtp":
             _require_mtp_modules(model)
         drafts = {"method": method, "tokens": speculation.tokens}
         fields = {"model": target_model or RECIPES["DeepSeekMTPModel"].target, "drafts": drafts}
     else:
         path = find_config(str(given["model"]), given)
-        fields, notes = case_fields_from_config(path, target_model, speculation.tokens)
+        fields, notes = case_fields_from_config(
+            read_config(path), path, target_model, speculation.tokens
+        )
         if method not in (None, found := fields["drafts"]["method"]):
             raise InputError(
                 f"The speculative method is {method}, but {path} is a drafter for {found}."

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..errors import InputError, WillNotStartError, did_you_mean
+from ..final_state import FinalState
 
 MAX_IDS = 24
 _IDS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -50,9 +51,22 @@ def off_by_one_warning(ids: list[int], depth: int | None) -> str | None:
         return None
     return (
         f"The highest layer id is {depth - 1}, but this model's final hidden state is id {depth}. "
-        "vLLM counts the embedding as id 0, so if you numbered the layers' outputs from 0, add 1 "
-        f"to each id: {[each + 1 for each in ids]}. `ehs-repro layers` converts ids between tools."
+        "vLLM counts the embedding as id 0, whereas TorchSpec and SpecForge number the layers' "
+        f"outputs from 0. If all your ids follow those, use {[each + 1 for each in ids]}. "
+        "`ehs-repro layers` converts ids between tools."
     )
+
+
+def describe_columns(ids: list[int], depth: int, final_state: FinalState | None) -> list[str]:
+    """Return what each saved column holds, for a model with `depth` layers."""
+
+    def describe(layer_id: int) -> str:
+        if layer_id == depth and final_state:
+            return final_state.describe(depth)
+        source = f"output of layer {layer_id} of {depth}" if layer_id else "first layer's input"
+        return f"Id {layer_id} is the {source}."
+
+    return [*map(describe, sorted(ids))]
 
 
 def limit_ids(ids: list[int]) -> list[int]:

@@ -1,22 +1,17 @@
 """Finds and reads the config.json of the user's model. No other file of the model is read."""
 
 import json
-import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..catalog.architectures import TEXT_CONFIGS, config_path, depth_in, read_config
-from ..errors import InputError, NoVerdictError
+from ..catalog.architectures import TEXT_CONFIGS, depth_in, read_config
+from ..catalog.model_configs import find_config
 
 _TOWERS = ("vision_config", "audio_config", "thinker_config")
 _ROTARY_KEYS = ("rope_scaling", "rope_parameters")
 """Transformers' old and new name for the same setting."""
-
-
-class NoConfigError(NoVerdictError):
-    """The config.json of the user's model or drafter is unavailable, so nothing can be tested."""
 
 
 @dataclass(frozen=True)
@@ -30,36 +25,6 @@ class UserModel:
     has_towers: bool
     """Whether the model has vision or audio encoders."""
     length_limit: int | None
-
-
-def _downloaded(name: str, given: dict[str, Any]) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(
-            hf_hub_download(
-                name, "config.json", revision=given.get("revision"), token=given.get("hf_token")
-            )
-        )
-    except Exception as error:
-        raise NoConfigError(
-            f"{name} is not a local folder, and its config.json could not be fetched from the "
-            f"Hugging Face Hub ({type(error).__name__}). Give a folder with that file instead."
-        ) from error
-
-
-def find_config(name: str, given: dict[str, Any]) -> Path:
-    """Return the path of a model's config.json, downloading it if `name` is not a local path.
-
-    `given` holds the parsed `vllm serve` arguments, for `revision` and `hf_token`. Raise
-    NoConfigError if there is no usable config.
-    """
-    try:
-        return config_path(Path(name) if os.path.exists(name) else _downloaded(name, given))
-    except InputError as error:
-        raise NoConfigError(str(error)) from error
 
 
 def find_model(given: dict[str, Any]) -> UserModel | None:

@@ -4,7 +4,14 @@ from dataclasses import astuple
 
 from rich.console import Console
 
-from ..formats.search_results import Advice, Checked, ClientLimit, Reported, SearchStatistics
+from ..formats.search_results import (
+    Advice,
+    Checked,
+    ClientLimit,
+    DrafterInputs,
+    Reported,
+    SearchStatistics,
+)
 from ..policy import Decision
 from ..reports import words
 from ..reports.terminal import print_table, say
@@ -22,7 +29,10 @@ def why(checked: Checked, reported: list[Reported], decision: Decision) -> str:
         return next(iter(errors), "The check was interrupted.")
     harmful = [each for each in reported if not (each.is_ignored or each.is_warning)]
     if checked.answer == "unsafe":
-        return "; ".join(dict.fromkeys(map(report.describe_harm, harmful))) + "."
+        harms = [*dict.fromkeys(map(report.describe_harm, harmful))]
+        if checked.drafter and checked.drafter.matches is False:
+            harms.insert(0, "the drafter would be served with other inputs than it is trained on")
+        return "; ".join(harms) + "."
     subject = f"a scaled-down {checked.architecture} and " if checked.architecture else ""
     rest = ", apart from warnings and ignored bugs" if reported else ""
     return f"Nothing was found wrong when testing {subject}these arguments{rest}."
@@ -39,7 +49,13 @@ def print_details(
     """Print the report that follows the one-line answer, up to the suggested commands."""
     for warning in checked.warnings:
         say(console, f"Warning: {warning}", "bold yellow")
+    if checked.drafter:
+        _print_drafter(console, checked.drafter)
     report.print_findings(console, reported)
+    if checked.columns:
+        say(console, "\nThe saved files have these columns:")
+    for number, text in enumerate(checked.columns):
+        say(console, f"  {number}: {text}")
     report.print_coverage(console, statistics)
     if checked.changed_arguments:
         say(console, "\nThe server ran with your arguments, except for these:")
@@ -69,6 +85,19 @@ def print_details(
         say(console, f"{tested} {words.describe_setup(checked)}")
     if checked.advice:
         _print_advice(console, checked.advice)
+
+
+def _print_drafter(console: Console, inputs: DrafterInputs) -> None:
+    headings = {True: "Drafter: a match.", False: "Drafter: a mismatch.", None: "Drafter:"}
+    say(console, f"\n{headings[inputs.matches]} {inputs.reason}", "" if inputs.matches else "bold")
+    for note in inputs.notes:
+        say(console, f"  {note}")
+    if keys := inputs.corrected_config:
+        say(console, "  To keep the saved layers, set this in the drafter's config.json:")
+        say(console, f"    {keys}")
+    if serve := inputs.corrected_serve:
+        say(console, "  To keep the drafter's config, extract with this command:")
+        say(console, f"    {serve}")
 
 
 def _client_limit(limit: ClientLimit) -> str:

@@ -11,6 +11,7 @@ from ..cases import Case
 from ..catalog import records
 from ..catalog.architectures import with_prompts_past_window
 from ..errors import WillNotStartError
+from ..final_state import FinalState
 from ..followups.control import failed_without_extraction
 from ..followups.naming import name_findings
 from ..followups.single import Control, run_with_follow_ups
@@ -89,7 +90,14 @@ class ServerCheck:
         """
         job = self._session.job(self._workers, "check", case)
         job.case.races &= not case.soak  # A soak only repeats accesses already checked.
+        job.measures_final_state = case.has_architecture and case.extracts
         return run_with_follow_ups(self._workers, job, self._timeout, control).result
+
+    def export_states(self, case: Case) -> Result:
+        """Run a case once with vLLM's own connector, and have it write out its hidden states."""
+        job = self._session.job(self._workers, "drafter", case)
+        job = job.changed(case=job.case.changed(races=False), connector=None, exports_states=True)
+        return run_job(self._workers, job, self._timeout).result
 
     def _run_once(self, case: Case, *patches: str) -> Result:
         """Run a case once with extra patches, to test whether a flag or fix avoids one bug.
@@ -334,6 +342,18 @@ class ServerCheck:
         differences = json.loads(path.read_text().replace(json.dumps(str(folder))[1:-1], "LOGS"))
         return changes.described(differences, self._arguments.every)
 
+    def _columns(self, final_state: FinalState | None) -> tuple[list[str], list[str]]:
+        """Return what each saved column holds, and warnings about the choice of layer ids."""
+        depth = self._model and self._model.depth
+        if self.plan.speculation or not (
+            depth and (ids := layers.given_ids(self.plan.given, depth))
+        ):
+            return [], []
+        warnings = [*filter(None, [layers.off_by_one_warning(ids, depth)])]
+        if depth in ids and final_state and not final_state.gives_logits:
+            warnings.append(final_state.describe(depth))
+        return layers.describe_columns(ids, depth, final_state), warnings
+
     def summary(self) -> Checked:
         """Return the report's description of what was and was not tested."""
         plan, model, result, sizes = self.plan, self._model, self._model_result, self._real_sizes
@@ -341,10 +361,12 @@ class ServerCheck:
         setting |= {"reference", "quantization", "oracles"}
         unscaled = ["your real sizes (the length and batch limits), and the leak test"]
         served = self._deployment
-        has_ids = plan.given.get("speculative_config")
-        warning = layers.off_by_one_warning(plan.ids, model.depth) if model and has_ids else None
+        final_state = result.final_state if result else None
+        columns, warnings = self._columns(final_state)
         return Checked(
-            warnings=[warning] if warning else [],
+            warnings=warnings,
+            columns=columns,
+            final_state=final_state.model_dump() if final_state else None,
             changes=[*plan.notes, *([sizes.summary] if sizes else [])],
             changed_arguments=self._changed_arguments(),
             clients_must_avoid=[*self._client_limits.values()],

@@ -37,10 +37,28 @@ def check(
             "limits in your `vllm serve` arguments, and the test for leaks.",
         ),
     ] = False,
+    drafter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CONFIG",
+            help="Also test that vLLM would feed this drafter the hidden states that the server "
+            "saves. Give its config.json, its folder or its name on the Hugging Face Hub.",
+        ),
+    ] = None,
 ) -> None:
     """Test your `vllm serve` arguments, without a GPU or model weights."""
     from ..check.command import run_check
 
     raise typer.Exit(
-        run_check(vllm_options, run, search, arguments, seconds, ignore or [], strict, scaled_only)
+        run_check(
+            vllm_options,
+            run,
+            search,
+            arguments,
+            seconds,
+            ignore or [],
+            strict,
+            scaled_only,
+            drafter,
+        )
     )

@@ -86,7 +86,7 @@ class _LayerIdSweep:
         else:
             case = with_prompts_past_window(self.window, case)
         name = f"{'graphs' if graphs else 'eager'}-{ids[0]}-{ids[-1]}"
-        return self.job.follow_up(f"/{name}", case=case)
+        return self.job.follow_up(f"/{name}", case=case, measures_final_state=not graphs)
 
     def run(self, ids: list[int], graphs: bool = False, is_first: bool = False) -> Result:
         """Run the architecture with these layer ids, in eager mode or with CUDA graphs.
@@ -211,6 +211,7 @@ class _LayerIdSweep:
         shown = failed[0][1] if failed else ran[0]
         return shown.with_code_paths_of(ran).changed(
             ids={str(layer): self.states[layer] for layer in sorted(self.states)},
+            final_state=next((each.final_state for each in ran if each.final_state), None),
             findings=findings,
             lacks=sorted({feature for each in ran for feature in each.lacks}),
             reason=findings[0].message if findings else shown.reason,

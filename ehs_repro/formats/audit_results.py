@@ -42,6 +42,7 @@ KINDS = {
     "missing-file": "a gap in the file numbers, a manifest or a .lock file shows a missing file",
     "wrong-layer": "a saved layer (column) holds a different layer of the model than expected",
     "wrong-rows": "rows differ from what the model computes",
+    "wrong-for-drafter": "the columns, the hidden size or the token ids do not fit --drafter",
     "since": "the file was written at or after the --since time",
 }
 """Each kind of finding, with the description that reports print for it."""
@@ -97,6 +98,7 @@ class Scanned:
     """Why the file was ignored, if it is not a hidden-state file."""
     tokens: int = 0
     """The number of token ids."""
+    highest_token: int = 0
     tokens_digest: int | None = None
     """A hash of the token ids, for comparison with --dataset."""
     zeroed_end: tuple[int, int] | None = None

@@ -39,6 +39,8 @@ PROMPTS_FILE = "prompts.json"
 CHANGES_FILE = "changed-arguments.json"
 """The file in a job's folder that maps each changed `vllm serve` argument to [user's, ours]."""
 RIGHT_DRAFTS_FILE = "right-drafts.json"
+STATES_FILE = "states.json"
+"""The file in a job's folder that holds one prompt's hidden states, as a list for each token."""
 MODEL_FILE = "reference.json"
 """The file in a job's folder that holds the model's Transformers class and config overrides."""
 
@@ -80,6 +82,10 @@ class Job(ValidatedModel):
 
     The case is then a template for several runs, in eager mode and with CUDA graphs.
     """
+    measures_final_state: bool = False
+    """Whether the result says how the model's logits follow from its last layer id."""
+    exports_states: bool = False
+    """Whether to write STATES_FILE, in place of comparing the run with expected values."""
     also_on_two_ranks: bool = False
     """Whether a case that passes is run again with tensor_parallel_size=2."""
     tolerance: float | None = None

@@ -146,6 +146,31 @@ class ClientLimit:
 
 
 @dataclass
+class DrafterInputs:
+    """The outcome of `check --drafter`. All ids are vLLM's, in which 0 is the embedding."""
+
+    config: str
+    config_ids: list[int] | None
+    """The layer ids that the drafter's config names, if any."""
+    saved_ids: list[int]
+    matches: bool | None = None
+    """Whether the drafter is fed what the server saves, or None if that could not be compared."""
+    reason: str = ""
+    fed_ids: list[int] | None = None
+    corrected_serve: str | None = None
+    """The user's command with the layer ids that the drafter is fed."""
+    corrected_config: str | None = None
+    """The JSON entries with which the drafter is fed what the server saves."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether the drafter is fed the layers that its config names, but in another order."""
+        named = self.config_ids
+        return bool(named and named != self.fed_ids == sorted(named))
+
+
+@dataclass
 class Checked:
     """The outcome of `check`: its answer, what it did and did not test, and what it recommends.
 
@@ -181,4 +206,9 @@ class Checked:
     quantization: str | None = None
     oracles: dict[str, str] = field(default_factory=dict)
     """For a drafter: "right" or "wrong" for each check that applied. See `results.DraftOracle`."""
+    columns: list[str] = field(default_factory=list)
+    """For each saved column, sentences that say what it holds."""
+    final_state: dict[str, object] | None = None
+    """The fields of the model's `FinalState`, if it was measured."""
+    drafter: DrafterInputs | None = None
     advice: Advice | None = None

@@ -42,11 +42,22 @@ def untested_by_reason(results: list[Result]) -> dict[str, list[str]]:
     return names
 
 
+def _print_final_states(console: Console, results: list[Result]) -> None:
+    """Print what id N holds, once for each group of architectures in which it holds the same."""
+    names = defaultdict(list)
+    for result in results:
+        if result.ids and result.final_state:
+            names[result.final_state.describe("N")].append(result.case)
+    for text, cases in sorted(names.items(), key=lambda item: len(item[1])):
+        say(console, f"{', '.join(cases)}: {text}")
+
+
 def print_grid(console: Console, results: list[Result]) -> None:
     """Print the tables of architectures and of drafters, the failures, and the skipped models."""
     heading, rows = grid(results)
     if rows:
         print_table(console, heading, rows, widest_first=console.width - 9 * len(heading[1:]))
+        _print_final_states(console, results)
     if drafters := [result for result in results if result.oracles]:
         oracles = get_args(DraftOracle)
         rows = [[r.case, str(r.model), *(r.oracles.get(o, "-") for o in oracles)] for r in drafters]

@@ -202,6 +202,7 @@ def _check(scanned: Scanned, sample: Sample, quick: bool) -> None:
         _check_values(scanned, sample, tokens, padding)
     if tokens is not None:
         scanned.tokens, scanned.tokens_digest = len(tokens), fingerprints.digest_of(tokens)
+        scanned.highest_token = int(tokens.max(initial=0))
         if not any(f.kind == "zero-rows" and len(f.rows) == rows for f in scanned.findings):
             _check_token_values(scanned, tokens, padding)
         _check_loss_mask(scanned, sample)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -172,10 +172,14 @@ def _every_result(
 
 
 def decision_on(
-    statistics: SearchStatistics, reported: list[Reported], expected: Expected, interrupted: bool
+    statistics: SearchStatistics,
+    reported: list[Reported],
+    expected: Expected,
+    interrupted: bool,
+    more: Iterable[ResultWithExpectation] = (),
 ) -> Decision:
-    """Return the final results and the exit status of a search."""
-    return decide(_every_result(statistics, reported, expected), interrupted)
+    """Return the final results and the exit status of a search, and of `more` results."""
+    return decide([*more, *_every_result(statistics, reported, expected)], interrupted)
 
 
 def finish(

@@ -37,6 +37,7 @@ _COMMAND = re.compile(
     re.MULTILINE,
 )
 _NEEDS_A_SHELL = re.compile(r"[$<>`]|\.\.\.")
+_FOR_AMD = re.compile("ROCM|HIP_|flydsl")
 _SPECULATION = re.compile(r"--(speculative[-_]config|spec-)")
 
 
@@ -57,7 +58,10 @@ def _torchspec_command(config: dict[str, Any]) -> list[str]:
 
 
 def _commands(folder: Path) -> Iterator[list[str]]:
-    """Yield the words of each command that has no placeholder or shell variable."""
+    """Yield the words of each command that has no placeholder or shell variable.
+
+    Commands for AMD GPUs are left out, because the virtual GPU is an NVIDIA one.
+    """
     files = sorted(folder.rglob("*"))
     for file in (
         each for each in files if each.suffix in (".md", ".sh", ".yaml") and each.is_file()
@@ -66,7 +70,7 @@ def _commands(folder: Path) -> Iterator[list[str]]:
         if file.suffix == ".yaml" and "inference_engine_type: vllm" in content:
             yield _torchspec_command(yaml.safe_load(content))
         for text in _COMMAND.findall(content):
-            if not _NEEDS_A_SHELL.search(text):
+            if not (_NEEDS_A_SHELL.search(text) or _FOR_AMD.search(text)):
                 try:
                     yield shlex.split(text.replace("\\\n", " ").rstrip(" &"), comments=True)
                 except ValueError:

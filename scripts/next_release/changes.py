@@ -36,12 +36,18 @@ def record(release: str, results: Results) -> None:
 
     The saved verdicts of a kind of run that is not in `results` are kept.
     """
-    tables = {
+    tables: dict[str, dict[str, object]] = {
         kind: {
             r.case: _verdict_text(kind, r) for r in each if _verdict_text(kind, r) != _NO_VERDICT
         }
         for kind, each in results.items()
     }
+    if "architectures" in results:
+        tables["final_states"] = {
+            each.case: each.final_state.model_dump(exclude_defaults=True)
+            for each in results["architectures"]
+            if each.final_state and each.has_verdict
+        }
     text = tomli_w.dumps(records.verdicts(release) | tables)
     shipped.VERDICTS.mkdir(exist_ok=True)
     (shipped.VERDICTS / f"{release}.toml").write_text(

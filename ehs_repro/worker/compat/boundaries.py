@@ -4,15 +4,19 @@ The copies are the expected values that extracted hidden states are compared wit
 own hidden-state capture code is used.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import SamplingParams
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
+from ...final_state import FinalState, FinalStateKind
 from ...virtual_gpu import around
 from ..errors import CannotBuildError
+from ..models.architectures.head import AMPLIFICATION, measure_final_state
 
 _LAYER_LISTS = ("layers", "h", "blocks")
 # Layer methods with these prefixes are wrapped. PyTorch's forward hooks would miss a model that
@@ -130,6 +134,29 @@ class Boundaries:
         with torch.inference_mode():
             logits = self._model.compute_logits(self._final[: len(tokens)])
         return torch.stack([each[: len(tokens)] for each in states], dim=1), _copies(logits)[0]
+
+    def final_state(self, tokens: list[int]) -> FinalState:
+        """Run a prompt, and measure how the logits follow from the last layer id's states."""
+        heads: list[Any] = []
+        with contextlib.ExitStack() as hooks:
+            for each in self._model.modules():
+                if isinstance(each, LogitsProcessor):
+                    note = each.register_forward_pre_hook(lambda _, given: heads.append(given[0]))
+                    hooks.enter_context(note)
+            states, logits = self.states_and_logits(tokens)
+        if not heads:
+            raise CannotBuildError("ehs-repro cannot find this model's LM head")
+        (weight,), last = _copies(heads[-1].weight[: logits.shape[1]]), states[:, -1]
+        inputs: dict[FinalStateKind, Tensor] = {"after-norm": last}
+        with torch.inference_mode():
+            # Some models apply the final norm in compute_logits, so amplify the head's weights.
+            original = heads[-1].weight.clone()
+            heads[-1].weight.mul_(AMPLIFICATION)
+            (amplified,) = _copies(self._model.compute_logits(self._final[: len(tokens)]))
+            heads[-1].weight.copy_(original)
+            if self._norm:
+                inputs["before-norm"] = _copies(self._norm(last.to(self._final)))[0]
+        return measure_final_state(inputs, lambda rows: rows @ weight.T, logits, amplified)
 
     def embeddings(self, tokens: list[int]) -> Tensor:
         with torch.inference_mode():

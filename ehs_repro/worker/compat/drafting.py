@@ -73,7 +73,7 @@ class Proposer:
         from vllm.distributed import get_tp_group
 
         self._runner = runner = worker.model_runner
-        self._speculator = getattr(runner, "speculator", None)
+        self._speculator: Any = getattr(runner, "speculator", None)
         holder = self._speculator or runner.drafter
         model: Any = getattr(holder, "model", None)
         self.model: Any = model.unwrap() if hasattr(model, "unwrap") else model
@@ -103,6 +103,24 @@ class Proposer:
     def heads(self) -> list[Any]:
         """Return the drafter's LogitsProcessor modules, which take an LM head and its input."""
         return [each for each in self.model.modules() if type(each).__name__ == "LogitsProcessor"]
+
+    def when_a_draft_is_sampled(self, note: Callable[[Tensor], None]) -> None:
+        """Call `note` with the logits of each of DSpark's drafts, as [requests, target vocabulary].
+
+        DSpark's model returns only parts of those logits. The speculator adds them up. Nothing is
+        noted with batch-sharded sampling, in which a rank has the logits of only some requests.
+        """
+        if getattr(self._speculator, "_sharded_sequential_comm", None):
+            return
+
+        @around(self._speculator, "_sample_logits")
+        def sample(run: Any, logits: Tensor, *args: Any) -> Tensor:
+            *_, bias = args if len(args) > 3 else [None]
+            summed = logits if bias is None else logits + bias
+            ids = torch.arange(logits.shape[1], device=logits.device)
+            mapped = summed.new_full((len(summed), self._speculator.vocab_size), -torch.inf)
+            note(mapped.index_copy_(1, self.model.map_draft_to_target(ids), summed))
+            return run(logits, *args)
 
     def around_drafting_step(self, steer: Steer) -> None:
         """Let `steer` choose the draft tokens of every step, except in warm-up and dummy runs.

@@ -262,7 +262,7 @@ def _speculative_arguments(case: Case, model: Model, folder: Path) -> dict[str, 
 def _drafter_config(drafts: Drafts, folder: Path | None) -> dict[str, Any]:
     """Return the `speculative_config` for a drafter whose checkpoint is in `folder`."""
     config: dict[str, Any] = {"method": drafts.method, "num_speculative_tokens": drafts.tokens}
-    if drafts.method == "ngram":
+    if drafts.method in ("ngram", "ngram_gpu"):
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 2}
     elif folder:
         config["model"] = str(folder)

@@ -6,6 +6,7 @@ This runs the checks that `vllm serve` makes before it loads weights, in a proce
 import contextlib
 import copy
 import importlib
+import json
 import os
 import re
 import traceback
@@ -19,7 +20,8 @@ from ...errors import InputError
 from ...virtual_gpu import module_exists, replace, returning
 from .. import blame
 from . import releases
-from .registry import inspect_models_in_process
+from .hardware import gpu_model
+from .registry import inspect_models_in_process, require_known
 
 _ENOUGH_GPUS = 4096
 _LACKS_SOMETHING = re.compile(r"(?i)(cannot|could not|unable to) (find|import|load)|\binstall")
@@ -47,12 +49,16 @@ def validate(arguments: Namespace, folders: dict[str, str], variables: list[str]
     replace(type(current_platform), device_count=staticmethod(returning(_ENOUGH_GPUS)))
     try:
         _check_server_options(arguments)
-        _check_adapters(arguments, _engine_config(arguments, folders))
+        config = _engine_config(arguments, folders)
+        _check_adapters(arguments, config)
+        _check_attention_backend(config)
     except InputError as error:
         return {"error": f"{error}."}
     except Exception as error:
         traceback.print_exception(error)
         raised = blame.describe(error)
+        if unknown := _unknown_architecture(arguments, folders["model"]):
+            return {"error": unknown}
         if (
             raised.owner == "vllm"
             and _is_about_arguments(error)
@@ -61,6 +67,16 @@ def validate(arguments: Namespace, folders: dict[str, str], variables: list[str]
             return {"refusal": raised}
         return {"not_validated": raised.text}
     return {}
+
+
+def _unknown_architecture(arguments: Namespace, folder: str) -> str | None:
+    """Return a message if neither vLLM, Transformers nor remote code has the model's class."""
+    config = json.loads(Path(folder, "config.json").read_bytes()) | (arguments.hf_overrides or {})
+    try:
+        require_known(config["architectures"][0])
+    except InputError as error:
+        return None if "auto_map" in config else str(error)
+    return None
 
 
 def _is_about_arguments(error: BaseException) -> bool:
@@ -119,6 +135,21 @@ def _accepts_the_model(folders: dict[str, str], variables: list[str]) -> bool:
         traceback.print_exc()
         return False
     return True
+
+
+def _check_attention_backend(config: Any) -> None:
+    """Raise InputError if the chosen attention backend says that it cannot run on this GPU.
+
+    vLLM's other checks of a backend depend on the model's sizes, and are made by the engine.
+    """
+    from vllm.platforms import current_platform
+
+    backend = getattr(getattr(config, "attention_config", None), "backend", None)
+    capability = current_platform.get_device_capability()
+    if backend and not backend.get_class().supports_compute_capability(capability):
+        raise InputError(
+            f"the attention backend {backend.name} does not support the GPU ({gpu_model()})"
+        )
 
 
 def _check_adapters(arguments: Namespace, config: Any) -> None:

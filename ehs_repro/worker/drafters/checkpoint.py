@@ -8,12 +8,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...cases import Drafts
-from ...cases.drafters import RECIPES, named_ids
+from ...cases.drafters import RECIPES, body_of, named_ids
 from ..models.architectures.model_spec import ModelSpec, change, wrap_transformers_errors
 from ..models.architectures.scaling_down import Fields
-from .config import body_of, config_for, is_speculators_format
-from .trained import DFlash, Eagle3, Trained
+from .config import config_for, is_speculators_format
+from .trained import DFlash, DSpark, Eagle3, Trained
 
+_IMPLEMENTATIONS = {"eagle3": Eagle3, "dflash": DFlash, "dspark": DSpark}
 _ONE_MTP_MODULE = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1, "num_mtp_modules": 1}
 
 
@@ -44,16 +45,15 @@ class DrafterCheckpoint:
 
         An embedding or LM head that the drafter shares is taken from `target_weights` instead.
         """
-        is_dflash, vocab_size = self._drafts.method == "dflash", body_of(config)["vocab_size"]
+        is_dflash, vocab_size = self._drafts.drafts_a_block, body_of(config)["vocab_size"]
         shares = {
             "embed_tokens.weight": is_dflash or not is_speculators_format(config),
             "lm_head.weight": is_dflash
             and (config.get("draft_vocab_size") or vocab_size) == vocab_size,
         }
         self._shared = {name: weight for name, weight in target_weights.items() if shares[name]}
-        self._trained = trained = (DFlash if is_dflash else Eagle3)(
-            config, target.dtype, dict(self._shared)
-        )
+        kind = _IMPLEMENTATIONS[self._drafts.method]
+        self._trained = trained = kind(config, target.dtype, dict(self._shared))
         trained.logits(torch.ones(1, trained.columns * target.text["hidden_size"]), [1, 2], [3])
         if self._drafts.is_parallel and not is_dflash:
             trained.weights["mask_hidden"] = trained.weights["fc.weight"][:1].clone()[None]

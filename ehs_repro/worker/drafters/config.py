@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from ...cases import Drafts
-from ...cases.drafters import RECIPES, named_ids, rewrite_ids
+from ...cases.drafters import BODY_KEY, RECIPES, body_of, named_ids, rewrite_ids
 from ..models.architectures import scaling_down
 from ..models.architectures.families import SIZES, merged
 from ..models.architectures.model_spec import ModelSpec, model_spec_for
@@ -17,10 +17,10 @@ At this depth the layer ids in `_IDS` differ from vLLM's default ids, so it show
 the ids in the drafter's config.
 """
 _IDS = [1, 3, 4]
-_BODY = "transformer_layer_config"
 _DRAFT_VOCABULARY = 256
 _WINDOW = 24
 _MASK_TOKEN = 1010
+_MARKOV_HEAD = {"markov_rank": 16, "enable_confidence_head": True}
 _DEFAULT_BODY = {
     "intermediate_size": 128,
     "num_attention_heads": 4,
@@ -32,11 +32,6 @@ _DEFAULT_BODY = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
     "tie_word_embeddings": False,
 }
-
-
-def body_of(config: Fields) -> Fields:
-    """Return the part of a drafter's config that describes its decoder layers."""
-    return config.get(_BODY, config)
 
 
 def is_speculators_format(config: Fields) -> bool:
@@ -61,7 +56,7 @@ def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
     """
     recipe = RECIPES[str(drafts.architecture)]
     kind = recipe.body
-    layers = 2 if drafts.method == "dflash" else 1
+    layers = 2 if drafts.drafts_a_block else 1
     body = _DEFAULT_BODY | {"model_type": kind, "num_hidden_layers": layers}
     body = body if kind else _body_from_target_model(target)
     body["vocab_size"] = target.text["vocab_size"]
@@ -71,13 +66,17 @@ def _default_config(drafts: Drafts, target: ModelSpec) -> Fields:
         own |= {"eagle_aux_hidden_state_layer_ids": ids} if ids else {}
         own |= {"draft_vocab_size": _DRAFT_VOCABULARY} if kind else {}
         own |= {"ptd_token_id": _MASK_TOKEN} if drafts.is_parallel else {}
-    elif drafts.method == "dflash" and is_speculators_format(drafts.config):
+    elif drafts.drafts_a_block and is_speculators_format(drafts.config):
         own |= {"mask_token_id": _MASK_TOKEN, "draft_vocab_size": _DRAFT_VOCABULARY}
         own |= {"aux_hidden_state_layer_ids": ids} if ids else {}
     elif drafts.method == "dflash":
         own["dflash_config"] = {"mask_token_id": _MASK_TOKEN}
         own["dflash_config"] |= {"target_layer_ids": [each - 1 for each in ids]} if ids else {}
-    return own | {_BODY: body} if is_speculators_format(drafts.config) else body | own
+    elif drafts.method == "dspark":
+        own |= {"mask_token_id": _MASK_TOKEN, "sample_from_anchor": True}
+        own |= {"target_layer_ids": [each - 1 for each in ids]} if ids else {}
+    own |= _MARKOV_HEAD if drafts.method == "dspark" else {}
+    return own | {BODY_KEY: body} if is_speculators_format(drafts.config) else body | own
 
 
 def _scaled_down(given: Fields, target: ModelSpec) -> Fields:
@@ -125,11 +124,11 @@ def _match_target_model(config: Fields, drafts: Drafts, target: ModelSpec) -> No
 def config_for(drafts: Drafts, target: ModelSpec) -> Fields | None:
     """Return the contents of the drafter's config.json.
 
-    Return None for MTP, which is part of the target model's checkpoint, and for ngram, which has no
-    weights.
+    Return None for MTP, which is part of the target model's checkpoint, and for a lookup method,
+    which has no weights.
     """
     given: dict[str, Any] = copy.deepcopy(drafts.config)
-    if drafts.method in ("mtp", "ngram"):
+    if drafts.method == "mtp" or drafts.is_lookup:
         return None
     if "architectures" in given:
         config = _scaled_down(given, target)

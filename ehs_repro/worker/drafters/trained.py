@@ -1,4 +1,4 @@
-"""Plain PyTorch versions of EAGLE-3 and DFlash, which compute what their training code does."""
+"""Plain PyTorch versions of EAGLE-3, DFlash and DSpark, which compute what their trainers do."""
 
 import copy
 import zlib
@@ -10,9 +10,9 @@ from torch.nn import functional
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from ...cases.drafters import named_ids
+from ...cases.drafters import body_of, named_ids
 from ..models.architectures.scaling_down import Fields
-from .config import body_of, is_speculators_format
+from .config import is_speculators_format
 
 # Scale attention's output up and the MLP's down, so that one wrong KV-cache entry visibly changes
 # the logits.
@@ -146,10 +146,12 @@ class Trained:
         return rows + self._linear(f"{layer}.mlp.down_proj", gated, rows.shape[-1])
 
     def _head(self, normed: Tensor) -> Tensor:
-        """Apply the LM head, and map a reduced draft vocabulary to the target vocabulary."""
-        vocab_size = self._body.vocab_size
-        size = self._config.get("draft_vocab_size") or vocab_size
-        logits = self._linear("lm_head", normed, size)
+        """Return the logits of the draft vocabulary, which may be smaller than the target's."""
+        size = self._config.get("draft_vocab_size") or self._body.vocab_size
+        return self._linear("lm_head", normed, size)
+
+    def _in_target_vocabulary(self, logits: Tensor) -> Tensor:
+        vocab_size, size = self._body.vocab_size, logits.shape[-1]
         if size == vocab_size:
             return logits
         if "d2t" not in self.weights:
@@ -175,7 +177,7 @@ class Eagle3(Trained):
             last = self._layers(given, [*tokens[1:], *drafts[:depth]])[-1:]
             read.append(self._norm("norm", last))
             given = torch.cat([given, read[-1] if self._option("norm_output") else last])
-        return self._head(torch.cat(read))
+        return self._in_target_vocabulary(self._head(torch.cat(read)))
 
     def _combined(self, states: Tensor) -> Tensor:
         """Project the target model's concatenated hidden states to the drafter's hidden size."""
@@ -209,10 +211,14 @@ class DFlash(Trained):
     """DFlash, which drafts all tokens in one pass over a block of mask tokens."""
 
     _SWITCHES = ("is_causal", "sample_from_anchor", "is_neox_style")
+    _SAMPLES_FROM_ANCHOR = False
 
     def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
+        return self._in_target_vocabulary(self._block_logits(states, tokens, drafts))
+
+    def _block_logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
         context = self._norm("hidden_norm", self._linear("fc", states, self._body.hidden_size))
-        masks = len(drafts) - bool(self._option("sample_from_anchor"))
+        masks = len(drafts) - bool(self._option("sample_from_anchor", self._SAMPLES_FROM_ANCHOR))
         rows = self._embedded([tokens[-1], *[int(str(self._option("mask_token_id")))] * masks])
         for number in range(self._body.num_hidden_layers):
             layer = f"layers.{number}"
@@ -227,3 +233,22 @@ class DFlash(Trained):
         if is_speculators_format(self._config):
             slides = slides and not self._option("sliding_window_non_causal")
         return bool(self._option("is_causal", self._option("causal", slides)))
+
+
+class DSpark(DFlash):
+    """DSpark, which is DFlash plus a Markov head: a bias that depends on the previous token."""
+
+    _SAMPLES_FROM_ANCHOR = True
+
+    def _block_logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:
+        logits = super()._block_logits(states, tokens, drafts)
+        rank = int(str(self._option("markov_rank")))
+        table = self._weight("markov_head.markov_w1.weight", self._body.vocab_size, rank)
+        if self._option("enable_confidence_head"):
+            # This head does not affect the logits, but a checkpoint has its weights.
+            width = self._body.hidden_size + rank * bool(
+                self._option("confidence_head_with_markov")
+            )
+            self._linear("confidence_head.proj", torch.zeros(width), 1, has_bias=True)
+        previous = table[[tokens[-1], *drafts[:-1]]]
+        return logits + self._linear("markov_head.markov_w2", previous, logits.shape[-1])

@@ -30,6 +30,8 @@ def describe(
         "refused_keys": ruling.refused_keys,
         "missing": ruling.missing,
     }
+    if model and job.measures_final_state:
+        fields["final_state"] = model.final_state
     if CAUSES[ruling.cause].keeps_observations:
         fields |= _observation_fields(run) | _measurement_fields(requests)
         if (drafts := job.case.real_drafts) and not run.drafter:  # The drafter never ran.

@@ -77,7 +77,7 @@ class DraftJudge:
             tokens = record.prompt + record.output
             if len(tokens) - 1 > (self._drafts.max_model_len or len(tokens)):
                 self._run.reach("past-drafters-limit", record)
-            for drafted, held in record.drafting_steps if self._drafts.method != "ngram" else ():
+            for drafted, held in () if self._drafts.is_lookup else record.drafting_steps:
                 if drafted.end < len(tokens):  # Async scheduling can run past the last token.
                     self._judge_step(record, tokens, drafted, held)
 
@@ -230,8 +230,8 @@ class DraftJudge:
 
         Return a fault for the first draft whose logits' relative error exceeds the model's
         tolerance, or whose token does not have its highest logit. Otherwise return None. A
-        different token from matching logits is a tie, which is no fault. It ends the comparison,
-        unless the drafts are made in parallel.
+        different token from matching logits is a tie, which is no fault. It ends the comparison
+        if the later drafts depend on that token.
 
         `drafts` come from the engine under test, and `reference` from the run alone. The last two
         arguments only help to name a fault's likely reason: `held` lists the KV-cache slots that
@@ -256,7 +256,7 @@ class DraftJudge:
                 return _Fault(
                     depth, f"{text}. The likely reason: {difference.text}", difference.detail
                 )
-            if draft.token != other.token and not self._drafts.is_parallel:
+            if draft.token != other.token and self._drafts.reads_earlier_drafts:
                 break  # The logits were tied, so the later drafts may legitimately differ.
         return None
 

@@ -78,7 +78,7 @@ def _unseen_in_drafting(job: Job, model: Model, run: Run) -> str | None:
         return None
     if not any(record.drafting_steps for record in run.requests):
         return "the draft tokens"
-    has_reference = drafts.method != "ngram" and not all(r.spec.adapter for r in run.requests)
+    has_reference = not (drafts.is_lookup or all(r.spec.adapter for r in run.requests))
     if has_reference and model.has_comparable_drafts and "invariant" not in run.oracles:
         return "the drafter's logits"
     is_unfed = drafts.is_fed_layers and "parity" not in run.oracles

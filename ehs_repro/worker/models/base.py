@@ -9,6 +9,7 @@ import torch
 
 from ...cases import MAX_MODEL_LEN, Case, Request
 from ...cases.engine import is_quantized_cache
+from ...final_state import FinalState
 from ...results import Reference
 from .drafter import Drafter
 from .tokenizer import make_tokenizer
@@ -192,6 +193,11 @@ class Model(ABC):
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
         """Return the last layer's output after the final norm, or None if the norm is unknown."""
+        return None
+
+    @property
+    def final_state(self) -> FinalState | None:
+        """How the logits follow from the last layer id's states, or None if that is not known."""
         return None
 
     def logit_slack(self, logits: torch.Tensor) -> float:

@@ -53,7 +53,7 @@ class DraftObserver:
             note("output", output[0] if isinstance(output, tuple) else output)
             return output
 
-        @around(model, "compute_logits")
+        @around(model, "compute_logits", optional=self._drafts.method == "dspark")
         def logits(compute: Any, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             note("chosen", states)
             note("logits", computed := compute(states, *args, **kwargs))
@@ -64,6 +64,8 @@ class DraftObserver:
             note("fed", states)
             return run(states)
 
+        if self._drafts.method == "dspark":
+            return self._proposer.when_a_draft_is_sampled(lambda each: note("one-draft", each))
         for head in self._proposer.heads():
             head.register_forward_pre_hook(lambda _, given: note("read", given[1]))
 
@@ -136,7 +138,8 @@ def _is_a_token(draft: int) -> bool:
 def _passes(entries: list[Entry]) -> list[Pass]:
     """Group copies of the drafter's tensors by forward pass, and drop passes without logits.
 
-    Each entry labelled "positions" starts a new pass.
+    Each entry labelled "positions" starts a new pass. Logits that were computed one draft at a time
+    are interleaved, so that the rows of one request are adjacent.
     """
     passes: list[Pass] = []
     for label, values, _ in entries:
@@ -144,6 +147,8 @@ def _passes(entries: list[Entry]) -> list[Pass]:
             passes.append({})
         if passes:
             passes[-1][label] = values
+    if passes and (steps := [each.values for each in entries if each.label == "one-draft"]):
+        passes[-1]["logits"] = torch.stack(steps, dim=1).flatten(0, 1)
     return [each for each in passes if "logits" in each]
 
 
@@ -166,6 +171,8 @@ def _source_of(recorded: Pass, row: int) -> int | None:
     It is found by matching the state that the logits were computed from against the pass's outputs.
     Return None unless exactly one output row matches.
     """
+    if "chosen" not in recorded:
+        return None
     matches = (recorded["output"] == recorded["chosen"][row]).all(dim=-1).nonzero()
     return int(matches[0]) if len(matches) == 1 else None
 

@@ -39,7 +39,7 @@ class RightDrafts:
         right = right_counts[self._steps_taken[request.name] % len(right_counts)]
         self._steps_taken[request.name] += 1
         chosen = [*own]
-        if self._drafts.method == "ngram":  # Random prompts have no n-gram matches, so pad.
+        if self._drafts.is_lookup:  # A lookup finds nothing in a random prompt, so pad.
             chosen = [max(token, 0) for token in own] + [0] * (self._drafts.tokens - len(own))
         first = request.start + request.rows - request.rejected + 1
         for depth, token in enumerate(tokens[first : first + len(chosen)]):

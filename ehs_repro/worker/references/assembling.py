@@ -66,24 +66,25 @@ def build_in_process(case: Case) -> Architecture:
     return Architecture(case, parts.checkpoint, parts.reference)
 
 
-def build_in_subprocess(case: Case) -> Architecture:
+def build_in_subprocess(case: Case, is_compared: bool) -> Architecture:
     """Build the case's scaled-down model and drafter, hosting their weights in subprocesses.
 
     The expected outputs are computed there too. Call this before applying patches: if a second vLLM
     engine computes those outputs, it runs in a fork of this process and would inherit the patches.
     """
     parts = processes.in_clean_subprocess(_build_parts, case, expected=EXPECTED_ERRORS)
-    model = _with_reference(case, parts)
+    model = _with_reference(case, parts, is_compared)
     if case.drafts:
         model.drafter = Drafter(case.drafts, parts.part("drafter"), model.name)
     return model
 
 
-def _with_reference(case: Case, parts: Any) -> Architecture:
+def _with_reference(case: Case, parts: Any, is_compared: bool) -> Architecture:
     """Return the model, with its expected outputs from Transformers or from a second vLLM engine.
 
     vLLM is used if the case asks for that, or if Transformers has no class for the model. `parts`
-    is a proxy for the result of `_build_parts` in a subprocess.
+    is a proxy for the result of `_build_parts` in a subprocess. If `is_compared`, vLLM's outputs
+    must first prove fit to be the expected values.
     """
     from ..compat import hardware, own_parameters
     from .vllm_model import VllmReference
@@ -113,7 +114,8 @@ def _with_reference(case: Case, parts: Any) -> Architecture:
         "reference.log", VllmReference, case, spec, arguments, expected=EXPECTED_ERRORS
     )
     model = Architecture(case, checkpoint, vllm_reference)
-    model.require_distinct_states()
-    if transformers_reference:
+    if is_compared:
+        model.require_distinct_states()
+    if is_compared and transformers_reference:
         model.require_agreement_with(transformers_reference)
     return model

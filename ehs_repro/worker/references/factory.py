@@ -31,14 +31,15 @@ def model_for(case: Case) -> Model:
     return assembling.build_in_process(case) if case.has_architecture else _MODELS[case.model](case)
 
 
-def isolated_model(case: Case, tolerance: float | None) -> Model:
+def isolated_model(case: Case, tolerance: float | None, is_compared: bool = True) -> Model:
     """Return the case's model. Any forward pass for its expected outputs runs in a subprocess.
 
     vLLM and patches cannot alter the computation there. Models whose outputs follow a formula stay
     in this process. `tolerance`, if given, is the relative error to allow in saved hidden states.
+    `is_compared` is False if no verdict will depend on the expected outputs.
     """
     if case.has_architecture:
-        model: Model = assembling.build_in_subprocess(case)
+        model: Model = assembling.build_in_subprocess(case, is_compared)
     elif _MODELS[case.model].has_real_layers:
         model = cast(
             Model, in_clean_subprocess(model_for, case, expected=assembling.EXPECTED_ERRORS)

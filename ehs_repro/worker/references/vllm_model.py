@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...cases import Case
+from ...final_state import FinalState
 from .. import blame
 from ..compat import engine
 from ..compat.boundaries import Boundaries
@@ -61,6 +62,10 @@ class VllmReference:
         assert extra == ExtraInputs(), "this reference takes only tokens"
         with as_reference_failure():
             return self._boundaries.states_and_logits(tokens)
+
+    def final_state(self, tokens: list[int]) -> FinalState:
+        with as_reference_failure():
+            return self._boundaries.final_state(tokens)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
         with as_reference_failure():

@@ -22,6 +22,7 @@ from ..compat import hardware
 from ..compat.engine import storage_path
 from ..compat.releases import require_features
 from ..compat.requests import SteppedEngine, require_request_features
+from ..judge.exporting import export_states
 from ..judge.records import Files
 from ..judge.verdict import judge, judge_start
 from ..models.base import Model
@@ -132,6 +133,8 @@ class CaseRunner:
         engine_finished, raised = self._send_calls(calls, model.has_logits)
         files = self._collect(calls, engine_finished)
         events = self._start_up + event_log.read() + raised
+        if job.exports_states and (exported := export_states(job, events, files)):
+            return exported
         judged = judge(job, model, events, files, self._served)
         if job.trace:
             print(*judged.trace, sep="\n", flush=True)

@@ -61,7 +61,7 @@ def choose_model(job: Job) -> Model:
     if case.has_architecture:
         registry.require_known(case.model)
     hardware.require_for(case)
-    model = isolated_model(case, job.tolerance)
+    model = isolated_model(case, job.tolerance, is_compared=not job.exports_states)
     connector_setup.allow_rounding(job, model)
     try:
         case.check_layers(model.num_layers)
@@ -91,10 +91,10 @@ def _change_vllm(job: Job) -> None:
 def start_drafter_reference(job: Job, model: Model) -> None:
     """Start a second vLLM that computes the drafter's expected outputs, one request at a time.
 
-    Do nothing if the model has no scaled-down drafter, or uses ngram drafting. Call this after
+    Do nothing if the model has no scaled-down drafter, or drafts by lookup. Call this after
     applying patches, so that the second vLLM has them too.
     """
-    if not (drafter := model.drafter) or drafter.drafts.method == "ngram":
+    if not (drafter := model.drafter) or drafter.drafts.is_lookup:
         return
     seeded = Path(job.directory, "drafter-parameters.safetensors")
     inheritance.set_up(own_parameters.prepare_drafter, None if drafter.has_weights else seeded)

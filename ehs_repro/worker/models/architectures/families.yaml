@@ -58,6 +58,9 @@ DeepseekV4:
     {'^model\.': '', embed_tokens: embed, 'hc_head\.hc_': hc_head_, 'attn\.norm': attn.kv_norm}
   # This is vLLM's default for the model. Naming it selects the tolerance of an fp8 cache.
   engine: {kv_cache_dtype: fp8}
+DeepseekV4For:
+  scaled_down: {expert_dtype: fp8}
+  not_exercised: [FP4 experts]
 KimiK25:
   transformers_class: Kimi_K25ForConditionalGeneration
   checkpoint: {tie_word_embeddings: false}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -11,6 +12,7 @@ import torch
 
 from ....cases import Case, Request, Sampling
 from ....errors import InputError
+from ....final_state import FinalState
 from ...errors import CannotBuildError
 from ..base import ExtraInputs, Model
 from ..sampling import SamplingRules
@@ -36,6 +38,8 @@ class Reference(Protocol):
 
         The states are [tokens, layer ids 0 to N, hidden], and the logits [tokens, vocabulary].
         """
+
+    def final_state(self, tokens: list[int]) -> FinalState: ...
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor: ...
 
@@ -184,6 +188,14 @@ class Architecture(Model):
     def normed(self, final_state: torch.Tensor) -> torch.Tensor | None:
         is_known = self.reference == "transformers"
         return cast(Any, self._reference).normed(final_state) if is_known else None
+
+    @functools.cached_property
+    def final_state(self) -> FinalState | None:
+        try:
+            return self._reference.final_state(_SAMPLE_TOKENS)
+        except CannotBuildError as error:
+            traceback.print_exception(error)
+            return None
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
         return self._computed(tokens)[1]

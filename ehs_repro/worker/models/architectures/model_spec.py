@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 
-from ....cases import MAX_DEPTH
 from ....errors import InputError
 from ....virtual_gpu import has_kernel_libraries
 from ...errors import CannotBuildError, NoConfigError
@@ -19,6 +18,8 @@ from . import scaling_down
 from .families import Family, family_of, merged
 from .quantization import Quantization, quantization_of
 from .scaling_down import Fields
+
+_MOST_LAYER_TYPES = 32
 
 
 @contextlib.contextmanager
@@ -141,10 +142,10 @@ def model_spec_for(
     change(fields, family.scaled_down)
     text = scaling_down.text_of(fields)
     scaling_down.fit_rotary_lists(text)
-    if (depth := scaling_down.layer_count(text)) > MAX_DEPTH:
+    if (depth := scaling_down.layer_count(text)) > max(least_depth or 0, _MOST_LAYER_TYPES):
         raise CannotBuildError(
             f"a scaled-down copy of the model needs {depth} layers to keep one of each layer type, "
-            f"but ehs-repro's limit is {MAX_DEPTH}"
+            f"but ehs-repro's limit is {_MOST_LAYER_TYPES}"
         )
     is_moe = scaling_down.has_experts(text)
     default_dtype = (

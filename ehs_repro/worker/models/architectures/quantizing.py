@@ -22,8 +22,8 @@ Stored = tuple[dict[str, Tensor], Tensor]
 
 _PROJECTION = re.compile(
     r"(?!.*(vis|audio)).*\.(layers|blocks)\.\d+\..*"
-    r"\.((q|k|v|o|gate|up|gate_up|down|out|[qk]v?_[ab])_proj\w*|qkv_proj|in_proj_(qkvz?|z)|w[123k]|wq_b)"
-    r"\.weight"
+    r"\.((q|k|v|o|gate|up|gate_up|down|out|[qk]v?_[ab])_proj\w*|qkv_proj|in_proj_(qkvz?|z)|w[123k]|wq_b"
+    r"|(?<=attn\.)(wq_a|wkv|wo_[ab]))\.weight"
 )
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _SMALL_PROJECTION = r".*\.layers\.\d+\..*\.in_proj(_[ab]|_ba)?\.weight"

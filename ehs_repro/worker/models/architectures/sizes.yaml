@@ -54,7 +54,7 @@ quantized:
   256:
     [intermediate_size, moe_intermediate_size, shared_expert_intermediate_size,
      shared_intermediate_size]
-  128: [head_dim, q_lora_rank, linear_key_head_dim, linear_value_head_dim]
+  128: [head_dim, q_lora_rank, o_lora_rank, linear_key_head_dim, linear_value_head_dim]
 
 # The fields that hold the number of layers.
 depth: [num_hidden_layers, n_layer, num_layers, depth]

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from ....final_state import FinalState, FinalStateKind
 from ....formats.protocol import MODEL_FILE
 from ....reference import decoder_parts, states_and_logits
 from ..base import ExtraInputs
 from . import lora, weights
 from .checkpoint import Checkpoint
+from .head import AMPLIFICATION, measure_final_state
 from .images import Images, make_processor
 from .model_spec import ModelSpec, wrap_transformers_errors
 from .quantizing import quantize
@@ -121,6 +123,18 @@ class TransformersReference:
     def normed(self, final_state: torch.Tensor) -> torch.Tensor:
         with wrap_transformers_errors():
             return decoder_parts(self._model)[1](final_state)
+
+    def final_state(self, tokens: list[int]) -> FinalState:
+        with wrap_transformers_errors(), torch.no_grad():
+            states, logits = states_and_logits(self._model, tokens)
+            head, last = self._model.get_output_embeddings(), states[:, -1]
+            with head.register_forward_hook(lambda *call: call[2] * AMPLIFICATION):
+                amplified = states_and_logits(self._model, tokens)[1]
+            inputs: dict[FinalStateKind, torch.Tensor] = {"after-norm": last}
+            # The final norm of a model with several residual streams may need all of them.
+            with contextlib.suppress(RuntimeError, ValueError):
+                inputs["before-norm"] = decoder_parts(self._model)[1](last)
+            return measure_final_state(inputs, head, logits, amplified)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:
         return self._model.get_input_embeddings()(torch.tensor(tokens))

@@ -18,7 +18,7 @@ from .families import Family
 from .fp4_weights import add_offsets
 from .model_spec import ModelSpec
 
-_MAX_PARAMETERS = 30_000_000
+_MAX_PARAMETERS, _MAX_PARAMETERS_PER_LAYER = 30_000_000, 3_000_000
 _MIN_EMBEDDING_SHARE = 0.3
 _MIN_MLP_SHARE = 0.55
 _MLPS = ("mlp", "feed_forward", "block_sparse_moe")
@@ -56,10 +56,10 @@ def seeded(spec: ModelSpec) -> Any:
     config = kind.config_class.from_dict(fields, attn_implementation="eager")
     with torch.device("meta"):
         count = kind(config).num_parameters()
-    if count > _MAX_PARAMETERS:
+    if count > (limit := max(_MAX_PARAMETERS, spec.depth * _MAX_PARAMETERS_PER_LAYER)):
         raise CannotBuildError(
             f"the scaled-down model still has {count:,} parameters, "
-            f"but ehs-repro's limit is {_MAX_PARAMETERS:,}"
+            f"but ehs-repro's limit is {limit:,}"
         )
     torch.manual_seed(0)
     model = kind(config).eval().requires_grad_(False)
