@@ -36,6 +36,7 @@ class Recipe(NamedTuple):
     """Entries that the drafter's config has in addition to those copied from the target model's."""
 
 
+_WHOLE_VOCABULARY = ("draft_vocab_size", 1024)
 RECIPES = {
     "EagleLlamaForCausalLM": Recipe("eagle", "LlamaForCausalLM"),
     "EagleMistralForCausalLM": Recipe("eagle", "MistralForCausalLM"),
@@ -57,6 +58,15 @@ RECIPES = {
     "DFlashMuseGlimmerAssistantModel": Recipe("dflash", "LlamaForCausalLM", "qwen3"),
     "MuseGlimmerAssistantModel": Recipe("dflash", "LlamaForCausalLM", "qwen3"),
     "Qwen3DSparkModel": Recipe("dspark", "Qwen3ForCausalLM", "qwen3"),
+    "Gemma4DSparkModel": Recipe(
+        "dspark",
+        "Gemma4ForConditionalGeneration",
+        keys=(
+            ("per_layer_config", {}),
+            ("attention_k_eq_v", True),
+            ("layer_types", ["full_attention"]),
+        ),
+    ),
     "DeepSeekMTPModel": Recipe("mtp", "DeepseekV3ForCausalLM", carries_normed=True),
     "DeepseekV32MTPModel": Recipe("mtp", "GlmMoeDsaForCausalLM", carries_normed=True),
     "Glm4MoeMTPModel": Recipe("mtp", "Glm4MoeForCausalLM"),
@@ -66,6 +76,29 @@ RECIPES = {
     "Qwen3_5MoeMTP": Recipe("mtp", "Qwen3_5MoeForConditionalGeneration"),
     "MiMoMTPModel": Recipe("mtp", "MiMoForCausalLM", is_fed_normed=False),
     "ErnieMTPModel": Recipe("mtp", "Ernie4_5_MoeForCausalLM"),
+    "MiMoV2MTPModel": Recipe("mtp", "MiMoV2FlashForCausalLM"),
+    "DeepSeekV4MTPModel": Recipe("mtp", "DeepseekV4ForCausalLM"),
+    "MiniMaxM3MTP": Recipe("mtp", "MiniMaxM3SparseForConditionalGeneration"),
+    "ExaoneMoeMTP": Recipe("mtp", "ExaoneMoeForCausalLM"),
+    "Exaone4_5_MTP": Recipe("mtp", "Exaone4_5_ForConditionalGeneration"),
+    "NemotronHMTPModel": Recipe("mtp", "NemotronHForCausalLM"),
+    "Qwen4ExpMTP": Recipe("mtp", "Qwen4ExpForCausalLM"),
+    "KimiK3MTPModel": Recipe("mtp", "KimiK3ForConditionalGeneration"),
+    "EagleLlama4ForCausalLM": Recipe(
+        "eagle",
+        "Llama4ForCausalLM",
+        keys=(
+            ("moe_layers", []),
+            ("yoco_global_kv_layer", None),
+            ("yoco_local_kv_layer", None),
+            _WHOLE_VOCABULARY,
+        ),
+    ),
+    "EagleMiniCPMForCausalLM": Recipe("eagle", "MiniCPMForCausalLM"),
+    "EagleMistralLarge3ForCausalLM": Recipe(
+        "eagle", "MistralLarge3ForCausalLM", keys=(("model_type", "deepseek_v2"),)
+    ),
+    "DFlashLagunaForCausalLM": Recipe("dflash", "LagunaForCausalLM", keys=(_WHOLE_VOCABULARY,)),
 }
 _DEFAULT_DRAFTERS = {
     "eagle": "EagleLlamaForCausalLM",

@@ -213,7 +213,7 @@ def requests_for(limit: int, tokens: int, block_size: int = BLOCK_SIZE) -> list[
             prompt_len=min(block_size, long),
             max_tokens=tokens + some + 4,
             arrive_step=2,
-            right_drafts=[tokens, some],
+            right_drafts=[some, tokens],
         ),
         Request(
             prompt_len=limit - 3, max_tokens=3, arrive_step=4, shares_prefix=again, right_drafts=[1]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..cases.drafters import RECIPES
 from ..catalog.loading import CaseFile, load_architecture
+from ..catalog.untested_drafters import why_untested
 from ..errors import Exit
 from ..options import CaseOptions, InstallationOptions, RunOptions
 from ..policy import Expected, ResultWithExpectation, outcome
@@ -50,9 +51,11 @@ def run_models(
         release = workers.installation.version
         say(err, f"Asking vLLM {release} which drafters it has.")
         names = drafters_of(workers, run.timeout)
-        unknown = outcome("no-config", "ehs-repro has no config from which to build this drafter.")
         untestable = [
-            ResultWithExpectation(Result(case=name, **unknown), Expected(release, is_optional=True))
+            ResultWithExpectation(
+                Result(case=name, **outcome("no-config", why_untested(name))),
+                Expected(release, is_optional=True),
+            )
             for name in names
             if name not in RECIPES
         ]

@@ -1,6 +1,6 @@
 """Compare the harness's reference drafters with the implementations in speculators.
 
-The script has speculators save four random drafters in the folder given as its argument. It prints
+The script has speculators save six random drafters in the folder given as its argument. It prints
 the relative error of the harness's logits for each one, as JSON.
 """
 
@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from speculators.models.dflash import DFlashDraftModel
+from speculators.models.dspark import DSparkDraftModel
 from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.train.cli import create_transformer_layer_config
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ehs_repro.worker.drafters.trained import DFlash, Eagle3
+from ehs_repro.worker.drafters.trained import DFlash, DSpark, Eagle3
 
 WIDTH, VOCABULARY, DRAFT_VOCABULARY, IDS, STEPS, ROWS = 64, 1024, 64, [1, 3, 6], 3, 12
 folder = Path(sys.argv[1])
@@ -66,9 +67,14 @@ def dflash_logits(model):
         torch.tensor([True]),
     )
     final = states[None, :, :WIDTH]
-    _, logits, *_ = model._backbone_forward(
-        states[None], ids, only_anchor, final, torch.zeros_like(ids), max_anchors=1
-    )
+    inputs = (states[None], ids, only_anchor, final, torch.zeros_like(ids))
+    _, logits, *_ = model._backbone_forward(*inputs, max_anchors=1)
+    if isinstance(model, DSparkDraftModel):
+        biases = []
+        model.markov_head.markov_w2.register_forward_hook(lambda *call: biases.append(call[2]))
+        vars(sys.modules[type(model).__module__])["compute_metrics"] = lambda *_, **__: (0, {})
+        model(*inputs, max_anchors=1)
+        logits = logits + biases[0]
     return logits[0, -STEPS:]
 
 
@@ -107,4 +113,8 @@ for name, options in (
 ):
     model = save_drafter(DFlashDraftModel, name, 2, "qwen3", [1], mask_token_id=255, **options)
     errors[name] = relative_error(DFlash, name, model, dflash_logits(model))
+    name = name.replace("dflash", "dspark")
+    options = {"sample_from_anchor": False, "markov_rank": 8} | options
+    model = save_drafter(DSparkDraftModel, name, 2, "qwen3", [1], mask_token_id=255, **options)
+    errors[name] = relative_error(DSpark, name, model, dflash_logits(model))
 print(json.dumps(errors))

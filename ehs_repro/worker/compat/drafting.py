@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...virtual_gpu import around
-from . import storage
+from ..errors import CannotBuildError
+from . import registry, storage
 
 
 class VerifiedRequest(NamedTuple):
@@ -88,6 +89,15 @@ class Proposer:
             # Runner V2's warm-up bypasses the worker, so only real batches get here.
             self._is_real = True
             return execute(scheduled, *args, **kwargs)
+
+    def require_class(self, architecture: str) -> None:
+        """Raise CannotBuildError if vLLM loaded another class than that of this architecture."""
+        if registry.has(architecture) and type(self.model) is not registry.model_class(
+            architecture
+        ):
+            raise CannotBuildError(
+                f"vLLM loaded {self.name} from the config that ehs-repro made for {architecture}"
+            )
 
     def slots(self) -> Tensor | None:
         """Return the slot mapping of the drafter's first attention layer.

@@ -73,8 +73,14 @@ def _sizes_of_shards(model: Any) -> dict[str, Tensor]:
             getattr(module, "_checkpoint_output_sizes", module.output_sizes), device="cpu"
         )
         for name, module in model.named_modules()
-        if isinstance(module, MergedColumnParallelLinear)
+        if isinstance(module, MergedColumnParallelLinear) or _indexer_shards(module)
     }
+
+
+def _indexer_shards(layer: Any) -> list[str] | None:
+    """Return the shard names of a QKV projection that also holds an indexer's, and else None."""
+    names = [*getattr(layer, "shard_ids", ())]
+    return names if "index_k" in names else None
 
 
 def _load(name: str, parameter: Any, unsharded: dict[str, Tensor]) -> None:
@@ -86,14 +92,19 @@ def _load(name: str, parameter: Any, unsharded: dict[str, Tensor]) -> None:
         return
     takes = inspect.signature(parameter.weight_loader).parameters
     if sizes is not None:
-        for shard, part in enumerate(whole[: sizes.sum()].split(sizes.tolist())):
+        parts = whole[: sizes.sum()].split(sizes.tolist())
+        names = _indexer_shards(getattr(parameter.weight_loader, "__self__", None))
+        for shard, part in zip(names or range(len(parts)), parts, strict=True):
             parameter.weight_loader(parameter, part, shard)
     elif name.endswith("conv1d.weight") and "loaded_shard_id" in takes:
         # This convolution weight holds the queries, keys and values, in that order.
         for shard, part in enumerate(whole.chunk(3)):
             parameter.weight_loader(parameter, part, shard)
     elif (kind := re.search(r"\.(w13|w2)_\w+$", name)) and "expert_id" in takes:
-        shards = ("w1", "w3") if kind[1] == "w13" else ("w2",)
+        shards: tuple[str, ...] = ("w1", "w3") if kind[1] == "w13" else ("w2",)
+        down = unsharded.get(name.replace("w13_weight", "w2_weight"), whole)
+        if name.endswith("w13_weight") and whole.shape[1] == down.shape[-1]:
+            shards = ("w1",)  # These experts have no gate.
         for expert, weights in enumerate(whole):
             for which, part in zip(shards, weights.chunk(len(shards)), strict=True):
                 parameter.weight_loader(parameter, part, name, which, expert)

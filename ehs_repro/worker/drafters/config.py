@@ -43,7 +43,7 @@ def _body_from_target_model(target: ModelSpec) -> Fields:
     """Return a one-layer copy of the target model's text config, with its first layer type."""
     body = copy.deepcopy(target.text)
     for name, value in body.items():
-        if name.endswith("layer_types") and value:
+        if name.endswith(("layer_types", "_per_layer", "rope_layers")) and isinstance(value, list):
             body[name] = value[:1]
     return body | {"num_hidden_layers": 1}
 

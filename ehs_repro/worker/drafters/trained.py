@@ -210,7 +210,7 @@ class Eagle3(Trained):
 class DFlash(Trained):
     """DFlash, which drafts all tokens in one pass over a block of mask tokens."""
 
-    _SWITCHES = ("is_causal", "sample_from_anchor", "is_neox_style")
+    _SWITCHES = ("is_causal", "sample_from_anchor", "is_neox_style", "sliding_window_non_causal")
     _SAMPLES_FROM_ANCHOR = False
 
     def logits(self, states: Tensor, tokens: list[int], drafts: list[int]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...cases import Drafts
+from ...cases.drafters import RECIPES
 from ...formats.events import Draft, Drafted, DraftInput
 from ...virtual_gpu import around
 from ..compat.drafting import Proposer, VerifiedRequest
@@ -32,6 +33,8 @@ class DraftObserver:
         """Attach to a drafter. `choose` may replace its drafts before vLLM verifies them."""
         self._proposer, self._drafts, self._emit, self._choose = proposer, drafts, emit, choose
         self._recorder = TensorRecorder()
+        if drafts.drafter in RECIPES and "architectures" not in drafts.config:
+            proposer.require_class(drafts.drafter)
         if proposer.model and proposer.is_first_rank:
             self._record_model(proposer.model)
         proposer.around_drafting_step(self._drafting_step)

@@ -280,6 +280,9 @@ Inkling2For:
   engine: {tokenizer_mode: hf}
 Inkling2Loop:
   own_parameters: true
+Exaone4_5:
+  # vLLM's MTP drafter reads these from the top level of the config.
+  saved: {vocab_size: 1024, num_nextn_predict_layers: 1}
 # The config classes of these models are remote code.
 DeepseekForCausalLM|MiniCPMForCausalLM:
   own_parameters: true
