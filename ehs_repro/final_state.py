@@ -27,9 +27,9 @@ class FinalState(ValidatedModel):
         if not self.gives_logits:
             return (
                 f"Id {layer_id} is not the input of the LM head, with or without the final norm: "
-                f"logits computed from it have a relative error of {self.error:.2g}. Do not "
-                "compute training targets from it. Train on the token ids, or ask the server for "
-                "prompt_logprobs."
+                f"in the scaled-down model, such logits have a relative error of {self.error:.2g}. "
+                "Do not compute training targets from it. Train on the token ids, or ask the "
+                "server for prompt_logprobs."
             )
         is_before = self.kind == "before-norm"
         steps = ["apply the final norm"] * is_before + ["apply the LM head"]

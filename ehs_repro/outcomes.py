@@ -72,6 +72,7 @@ Kind = Literal[
     "wrong-token-ids",
     "wrong-format",
     "stray-file",
+    "forbidden-path",
     # Problems that a client encounters when it reads the file.
     "missing-lock",
     "lock-held",

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from ehs_repro.cases import Case
+from ehs_repro.catalog import records
 from ehs_repro.installations import NEWEST_TESTED
+from ehs_repro.runner.jobs import run_job
 from ehs_repro.session.expectations import judged_architectures
 from ehs_repro.virtual_gpu import GPU_MODEL_VARIABLE
 from ehs_repro.worker.models.architectures.model_spec import model_spec_for
@@ -144,3 +146,42 @@ def test_an_image_changes_the_reference():
     )
     assert torch.equal(first[1], second[1])  # The token that opens an image.
     assert model.differs(first[2], second[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("Qwen3ForCausalLM", {"kind": "before-norm", "logit_scale": 1, "soft_cap": None}),
+        ("Cohere2MoeForCausalLM", {"kind": "before-norm", "logit_scale": 0.0625}),
+        ("VaultGemmaForCausalLM", {"kind": "before-norm", "soft_cap": 30}),
+        ("DeepseekV4ForCausalLM", {"kind": "not-head-input"}),
+    ],
+)
+def test_final_state_is_measured_with_transformers(name, fields):
+    measured = model_for(Case(model=name, requests=[{"prompt_len": 1}])).final_state
+    assert measured.model_dump().items() >= fields.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("Inkling2ForConditionalGeneration", "after-norm"),
+        ("KimiK3ForConditionalGeneration", "not-head-input"),
+    ],
+)
+def test_final_state_is_measured_with_vllms_own_model(newest, write, name, kind):
+    text = f'model = "{name}"\nlayers = [4]\nengine.enforce_eager = true\n'
+    job = newest.job(write("case.toml", text + "requests = [{ prompt_len = 2 }]"))
+    result = run_job(newest.workers, job.changed(measures_final_state=True), 300).result
+    assert (result.verdict, result.final_state.kind) == ("pass", kind), result.reason
+
+
+def test_every_architecture_with_a_verdict_has_a_recorded_final_state():
+    recorded = records.verdicts(NEWEST_TESTED)
+    assert recorded["final_states"].keys() == recorded["architectures"].keys()
+
+
+def test_a_model_does_not_generate_a_placeholder_for_audio():
+    model = model_for(Case(model="Gemma4ForConditionalGeneration", requests=[{"prompt_len": 1}]))
+    audio = model_spec_for(model.name, None).fields["audio_token_id"]
+    assert not model.logits([1, 2, 3])[:, audio].any()

@@ -49,6 +49,31 @@ def test_each_method_is_lossless_with_accepted_and_rejected_drafts(vllm, write, 
     assert (result.verdict, result.oracles) == ("pass", oracles), result.reason
 
 
+@pytest.mark.parametrize("method", ["suffix", "ngram_gpu"])
+def test_lookup_methods_are_lossless(newest, write, method):
+    result = newest.run(write("case.toml", case_text(f'method = "{method}"')))
+    assert (result.verdict, result.oracles) == ("pass", {"lossless": "right"}), result.reason
+
+
+def test_dspark_passes_unless_its_markov_head_is_left_out(newest, write):
+    case = write("case.toml", case_text('method = "dspark"', "Qwen3ForCausalLM"))
+    assert newest.run(case).oracles == ALL_CORRECT
+    without_bias = (
+        "from vllm.model_executor.models.qwen3_dspark import DSparkMarkovHead as Head\n"
+        "original = Head.bias\n"
+        "Head.bias = lambda *given: original(*given) * 0"
+    )
+    result = newest.run(case, write("fault.py", without_bias))
+    assert result.oracles == ALL_CORRECT | {"parity": "wrong"}, result.reason
+
+
+def test_drafter_is_not_passed_if_vllm_loads_another_class(newest, write):
+    drafts = 'method = "mtp", drafter = "Qwen3NextMTP"'
+    result = newest.run(write("case.toml", case_text(drafts, "Ernie4_5_MoeForCausalLM")))
+    assert result.errored
+    assert "vLLM loaded ErnieMTP" in result.reason
+
+
 def test_parallel_drafting_runs_where_vllm_supports_it(old, newest, write):
     case = write("case.toml", case_text('method = "eagle3", settings.parallel_drafting = true'))
     assert old.run(case).oracles == ALL_CORRECT
@@ -130,7 +155,7 @@ def test_speculators_checkpoints_agree_with_the_reference_and_run_in_vllm(
     speculators_drafters, warm_cli
 ):
     folder, errors = speculators_drafters
-    assert len(errors) == 4
+    assert len(errors) == 6
     assert max(errors.values()) < 1e-5
     names = [str(folder / name) for name in ("eagle3", "dflash")]
     finished = warm_cli("models", *names, "--target", folder / "target", "--json", "-")

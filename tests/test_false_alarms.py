@@ -1,6 +1,7 @@
 """A fault of the input, a patch, the harness or the machine is never reported as a vLLM bug."""
 
 import json
+import sys
 
 import pytest
 
@@ -90,6 +91,16 @@ def test_rows_that_are_recomputed_after_a_prefix_hit_need_not_be_stored_again(ne
 def test_timeout_while_still_making_progress_is_not_a_hang(newest, write):
     result = newest.run(write("long.toml", SMALL_CASE + "max_tokens = 32000\n"), timeout=12)
     assert (result.verdict, "still making progress" in result.reason) == ("error", True)
+
+
+@pytest.mark.engine
+def test_cases_keep_their_verdicts_if_private_names_change(edited_vllm):
+    names = ("basic_cache", "PendingSave", "cache_only_layers")
+    checkout = edited_vllm({name: f"new_{name[::-1]}" for name in names})
+    cases = ("graph-masked", "output-tokens", "hybrid-extraction")
+    finished = cli("run-all", *cases, "--vllm", checkout, "--python", sys.executable)
+    assert finished.returncode == 0, finished.stdout
+    assert "3 passed" in finished.stdout
 
 
 @pytest.mark.engine

@@ -23,6 +23,7 @@ CASE_SPECIFIC_FAULTS = [
     ("old", "mamba-block-index", "stale-state-index", "stale-index"),
     ("old", "mamba-padding", "stale-state-index", "stale-index"),
     ("newest", "mamba-padding", "stale-state-index", "stale-index"),
+    ("newest", "forbidden-path", "obey-any-path", "forbidden-path"),
     ("newest", "output-tokens", "drop-draft-row", "zeros"),
     ("newest", "preemption", "skip-reused-slots", "other-request"),
     ("newest", "abort-decoding", "abort-reverses-blocks", "shifted"),

@@ -72,3 +72,20 @@ def test_last_layer_given_explicitly_stays_a_drafter_input():
         "--aux-layers 1,15,31",
         "cannot use the last layer's output as a drafter input",
     ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "phrase"),
+    [
+        ("Qwen3ForCausalLM", "Id 12 is the last layer's output before the final norm"),
+        ("KimiK3ForConditionalGeneration", "Id 12 is not the input of the LM head"),
+        ("UnheardOfForCausalLM", "is not recorded"),
+    ],
+)
+def test_model_gives_the_depth_and_what_the_last_id_holds(write, architecture, phrase):
+    text = f'{{"architectures": ["{architecture}"], "num_hidden_layers": 12}}'
+    config = write("config.json", text)
+    printed = cli("layers", "2,5", "--model", config).stdout
+    assert "[2, 5, 12]" in printed
+    assert phrase in printed
+    assert_refused(cli("layers", "2", "--model", config, "--num-layers", 9), "has 12 layers")

@@ -10,6 +10,8 @@ _EXCLUSIVE = (
     ("image", "prompt_embeds"),
     ("own_path", "n"),
     ("own_path", "with_previous"),
+    ("forbidden_path", "n"),
+    ("forbidden_path", "with_previous"),
     ("stop", "with_previous"),
     ("sampling", "prompt_embeds"),
     ("sampling", "stop"),
@@ -45,6 +47,11 @@ class _Case(Protocol):
 
 def check_requests(case: _Case) -> None:
     """Raise ValueError for the first request that the case cannot send."""
+    if any(r.own_path for r in case.requests) and any(r.forbidden_path for r in case.requests):
+        raise ValueError(
+            "own_path makes the server allow a client's paths, so no request can have "
+            "forbidden_path. Put the two in separate cases"
+        )
     for index, request in enumerate(case.requests):
         _check_request(case, index, request)
 

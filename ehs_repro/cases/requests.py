@@ -113,6 +113,8 @@ class Request(Table):
     stop: bool = False
     own_path: bool = False
     """Whether the request tells the connector which path to save its hidden states to."""
+    forbidden_path: bool = False
+    """Whether the request names such a path although the server does not allow that."""
     stream: bool = False
     chat: bool = False
     tools: bool = False

@@ -25,6 +25,8 @@ from ..formats.search_results import (
     SearchStatistics,
 )
 from ..policy import Expected, ResultWithExpectation, outcome
+from ..reports.console import err
+from ..reports.terminal import say
 from ..results import Cause, Result
 from ..runner.jobs import run_job
 from ..runner.questions import survey
@@ -261,8 +263,9 @@ class ServerCheck:
         The case is first rerun with --model-impl transformers, so that the message can say whether
         that works.
         """
-        result = self._run(case.changed(engine=case.engine | {"model_impl": "transformers"}))
         refusal = f"vLLM {self._release} does not extract hidden states from {model.architecture}."
+        say(err, f"Found: {refusal} Trying --model-impl transformers.")
+        result = self._run(case.changed(engine=case.engine | {"model_impl": "transformers"}))
         if result.passed:
             return f"{refusal} With --model-impl transformers it does, and the states are correct."
         verb = "fails" if result.failed else "could not be tested"

@@ -61,6 +61,7 @@ def why_no_script(case: Case, result: Result) -> str | None:
             request.sampling
             or request.id_positions
             or request.cache_salt
+            or request.forbidden_path
             or request.skip_reading_prefix_cache
             for request in case.requests
         ),

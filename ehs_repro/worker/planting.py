@@ -10,12 +10,13 @@ import torch
 from ..virtual_gpu import around, returning
 from .compat.registry import has as has_architecture
 from .compat.registry import model_class
-from .compat.storage import connector_class, connector_module, extraction_module
+from .compat.storage import cache_write_name, connector_class, connector_module, extraction_module
 from .patching.live_edits import innermost, set_source
 
 __all__ = [
     "alter_rows",
     "around",
+    "around_cache_write",
     "around_save",
     "connector",
     "extraction_module",
@@ -33,11 +34,16 @@ def alter_rows(alter: Callable[[torch.Tensor], None]) -> None:
     [rows, layers, hidden].
     """
 
-    @around(extraction_module(), "basic_cache")
+    @around_cache_write
     def write_altered(write: Any, rows: torch.Tensor, *rest: torch.Tensor) -> None:
         altered = rows.clone()
         alter(altered)
         write(altered, *rest)
+
+
+def around_cache_write(wrapper: Callable[..., None]) -> None:
+    """Replace the write to the hidden-state cache with `wrapper(write, rows, cache, slots)`."""
+    around(extraction_module(), cache_write_name())(wrapper)
 
 
 def connector() -> Any:

@@ -17,7 +17,6 @@ from ...virtual_gpu import around
 from . import offloading, releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
-_CACHE_LAYER = "cache_only_layers"
 _KERNELS = re.compile(r"vllm\.model_executor\.(kernels\.linear|layers\.fused_moe\.experts)\.")
 _KERNEL_HOLDERS = re.compile(r"vllm\.model_executor\.(kernels|layers\.(fused_moe|quantization))\.")
 _KERNEL_DEPTH = 4
@@ -104,6 +103,13 @@ def _is_recurrent(group: Any) -> bool:
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
 
 
+def _holds_states(group: Any) -> bool:
+    """Return True for the hidden-state cache's group, which early releases mark only by name."""
+    specs = getattr(group, "kv_cache_specs", {}).values()
+    has_own_spec = any("HiddenState" in type(spec).__name__ for spec in specs)
+    return has_own_spec or any("cache_only_layers" in name for name in group.layer_names)
+
+
 def _windows(group: Any) -> Iterator[int]:
     """Yield the attention window sizes of a KV-cache group, with 0 where there is no window.
 
@@ -178,7 +184,7 @@ class Scheduler:
             CacheGroup(
                 block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
                 is_recurrent=_is_recurrent(group),
-                holds_states=any(_CACHE_LAYER in name for name in group.layer_names),
+                holds_states=_holds_states(group),
             )
             for group in cache.kv_cache_groups
         ]
@@ -254,7 +260,8 @@ class Worker:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self.layers: dict[str, Any] = worker.vllm_config.compilation_config.static_forward_context
-        self._cache_name = next((name for name in self.layers if _CACHE_LAYER in name), None)
+        caches = (name for name, layer in self.layers.items() if storage.is_cache_layer(layer))
+        self._cache_name = next(caches, None)
         self.batch, self.is_idling = -1, False
         self.holds_states = self._cache_name is not None
         self.is_eager = worker.vllm_config.model_config.enforce_eager

@@ -45,6 +45,9 @@ def require_features(case: Case, model: Model) -> None:
         raise UnsupportedError(text, "mamba-block-indices")
     if "output-rows" in case.needs and not storage.saves_output_rows():
         raise UnsupportedError("this vLLM does not support include_output_tokens", "output-rows")
+    has_forbidden_path = any(request.forbidden_path for request in case.requests)
+    if has_forbidden_path and not storage.connector_reads("allow_custom_save_path"):
+        raise UnsupportedError("this vLLM has no allow_custom_save_path setting", "custom-paths")
     if case.extracts and model.has_cache_groups and not storage.supports_cache_groups():
         text = "this vLLM's hidden-states connector does not support a hybrid model's KV cache"
         raise UnsupportedError(text, "hybrid-extraction")
@@ -81,10 +84,10 @@ def _layers_come_before_slots() -> bool:
     The layout is found by calling vLLM's cache write on a tiny tensor. The answer is cached, and
     the first call must come before a patch replaces that function.
     """
-    basic_cache = storage.extraction_module().basic_cache
+    write = getattr(storage.extraction_module(), storage.cache_write_name())
     with torch.device("cuda"):
         cache = torch.zeros(1, 2, 2, 1)
-        basic_cache(torch.ones(1, 2, 1), cache, torch.tensor([0]))
+        write(torch.ones(1, 2, 1), cache, torch.tensor([0]))
     return bool(cache[0, 1, 0, 0])
 
 

@@ -1,13 +1,15 @@
 """The client protocol of vLLM's built-in connector: file names, tensor keys and lock files."""
 
 import functools
+import inspect
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from ...cases.connectors import EXTRACTION_CONNECTOR
-from .registry import EXTRACTION_DRAFTER, model_class
+from ...virtual_gpu import RenamedError
+from .registry import EXTRACTION_DRAFTER, has, model_class
 
 KEYS = ("hidden_states", "token_ids")
 _SUFFIX = ".safetensors"
@@ -33,18 +35,51 @@ def extraction_module() -> Any:
     return sys.modules[model_class(EXTRACTION_DRAFTER).__module__]
 
 
+@functools.cache
+def cache_write_name() -> str:
+    """Return the name of the function of `extraction_module` that writes rows to the cache.
+
+    That name is private, so it is found as the function that the attention implementation calls.
+    """
+    module = extraction_module()
+    origins = {name: getattr(value, "__module__", "") for name, value in vars(module).items()}
+    # A patch may have replaced the function, so only those imported from vLLM are ruled out.
+    own = {
+        name: getattr(module, name)
+        for name, origin in origins.items()
+        if origin == module.__name__ or (origin and not origin.startswith("vllm."))
+    }
+    updates = (
+        each.do_kv_cache_update for each in own.values() if hasattr(each, "do_kv_cache_update")
+    )
+    called = [name for update in updates for name in update.__code__.co_names if name in own]
+    if len(called) != 1:
+        raise RenamedError(f"the one function that do_kv_cache_update calls in {module.__name__}")
+    return called[0]
+
+
+def is_cache_layer(layer: object) -> bool:
+    """Return True for the attention layer that holds the hidden-state cache."""
+    return has(EXTRACTION_DRAFTER) and type(layer).__module__ == extraction_module().__name__
+
+
 def supports_cache_groups() -> bool:
     """Return True if the connector supports several KV-cache groups, as hybrid models need."""
     return hasattr(connector_class(), "request_finished_all_groups")
 
 
-def saves_output_rows() -> bool:
-    """Return True if the connector can save the hidden states of generated tokens.
+@functools.cache
+def connector_reads(option: str) -> bool:
+    """Return True if the connector's source mentions this option of a request or of its config.
 
-    This is detected by the presence of the PendingSave class, which vLLM added together with that
-    feature.
+    Clients depend on the names of those options, so they outlast the connector's private names.
     """
-    return hasattr(connector_module(), "PendingSave")
+    return option in inspect.getsource(connector_module())
+
+
+def saves_output_rows() -> bool:
+    """Return True if the connector can save the hidden states of generated tokens."""
+    return connector_reads("include_output_tokens")
 
 
 def paths_in(reply_params: Any) -> list[Path]:

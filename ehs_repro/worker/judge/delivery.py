@@ -23,6 +23,9 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
         )
     elif record.finished and record.spec.own_path and "-chosen" not in (saved.path or ""):
         run.note("The connector did not save to the hidden_states_path that a request asked for.")
+    if record.spec.forbidden_path and "-chosen" in (saved.path or ""):
+        text = "the file was saved at the client's own path, although allow_custom_save_path is off"
+        run.report(record, "forbidden-path", text)
     if last.lock == "held":
         text = "the lock on the saved file was never released, so a client would wait forever"
         run.report(record, "lock-held", text)

@@ -189,7 +189,7 @@ class DraftJudge:
         rows = slice(drafted.start, drafted.end)
         if not self._drafts.is_fed_layers:
             final = model.states(tokens[:-1], [model.num_layers])[:, 0]
-            # A model with several residual streams passes on all of them, and `final` is their mean.
+            # A model with several residual streams passes on all of them. `final` is their mean.
             streams = torch.tensor(drafted.fed).unflatten(-1, (-1, final.shape[-1]))
             is_normed = self._drafter.is_fed_normed and streams.shape[1] == 1
             if (right := model.normed(final) if is_normed else final) is None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ehs_repro.worker.planting import around, extraction_module
+from ehs_repro.worker.planting import around_cache_write
 
 
-@around(extraction_module(), "basic_cache")
+@around_cache_write
 def write_first_row(
     write: Any, rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ehs_repro.worker.compat.releases import by_slot, learn_cache_layout
-from ehs_repro.worker.planting import around, extraction_module
+from ehs_repro.worker.planting import around_cache_write
 
 # The layout is detected by calling the cache write, so do this before wrapping that function.
 learn_cache_layout()
 
 
-@around(extraction_module(), "basic_cache")
+@around_cache_write
 def write_empty_slots(
     write: Any, rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:

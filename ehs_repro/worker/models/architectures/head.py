@@ -8,7 +8,7 @@ from ....final_state import FinalState, FinalStateKind
 
 AMPLIFICATION = 1000.0
 """The factor on the LM head's input or output that drives a soft cap to its bound."""
-_ROUNDING_ERROR = 0.02
+_ROUNDING_ERROR = 0.01
 
 
 def _fit(candidate: Tensor, logits: Tensor) -> tuple[float, float]:

@@ -83,7 +83,19 @@ def seeded(spec: ModelSpec) -> Any:
     elif spec.dtype == torch.bfloat16 or spec.rounds_to_fp8:
         _balance_mlps(model, _factor_in_bfloat16)
     _balance_embeddings(model)
+    _suppress_placeholder_tokens(model, spec)
     return model
+
+
+def _suppress_placeholder_tokens(model: Any, spec: ModelSpec) -> None:
+    """Give a logit of 0 to the tokens that stand for an image, a video or audio.
+
+    A random model could otherwise generate one. Transformers would then treat it as a placeholder,
+    and vLLM as text.
+    """
+    for name, token in spec.fields.items():
+        if re.fullmatch("(image|video|audio)_token_(id|index)", name) and type(token) is int:
+            model.get_output_embeddings().weight[token] = 0
 
 
 def _factor(share: float, least: float) -> int:

@@ -118,6 +118,6 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
             call.stop = word(stop_token(right[len(prompt) :]))
         if request.sampling:
             call.sampling = model.sampling_options(prompt, request, case.max_model_len)
-        if request.own_path:
+        if request.own_path or request.forbidden_path:
             call.path = storage / f"{name}-chosen.safetensors"
     return calls

@@ -1,0 +1,141 @@
+"""Generates the edits of vLLM's source with which the CI gate is measured.
+
+A mutant is a small careless edit, which the gate should catch. A rename is harmless, and the gate
+should survive it.
+"""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import libcst as cst
+import libcst.matchers as m
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+GUARDED = {
+    "distributed/kv_transfer/kv_connector/v1/example_hidden_states_connector.py": ".*",
+    "model_executor/models/extract_hidden_states.py": ".*",
+    "v1/worker/gpu/spec_decode/extract_hidden_states.py": ".*",
+    "v1/worker/gpu/block_table.py": ".*",
+    "v1/worker/gpu/cudagraph_utils.py": (
+        "_is_compatible|_init_candidates|dispatch|run_fullgraph|prepare_inputs_to_capture"
+    ),
+    "v1/worker/gpu/model_runner.py": "_dummy_run|prepare_(inputs|attn|dummy_attn)",
+    "v1/worker/gpu/input_batch.py": "make_dummy|_?prepare_(prefill_inputs|pos_seq_lens).*",
+    "v1/core/sched/scheduler.py": (
+        "_?(preempt_request|update_after_schedule|update_draft_token_ids|free_request"
+        "|connector_finished|update_from_kv_xfer_finished)|schedule"
+    ),
+    "v1/core/sched/utils.py": "check_stop",
+    "v1/core/kv_cache_manager.py": "allocate_slots|get_computed_blocks",
+    "v1/core/kv_cache_utils.py": ".*extra.*keys|hash_block_tokens|get_request_block_hasher",
+    "v1/attention/backends/gdn_attn.py": "build|_stage_.*",
+    "v1/attention/backends/mamba_attn.py": "_compute_common_metadata|_update_metadata_.*",
+}
+"""For each of vLLM's files that the gate claims to guard, a pattern for the functions in it."""
+
+_FLIPPED: dict[type, type] = {
+    cst.LessThan: cst.LessThanEqual,
+    cst.LessThanEqual: cst.LessThan,
+    cst.GreaterThan: cst.GreaterThanEqual,
+    cst.GreaterThanEqual: cst.GreaterThan,
+    cst.Equal: cst.NotEqual,
+    cst.NotEqual: cst.Equal,
+    cst.Is: cst.IsNot,
+    cst.IsNot: cst.Is,
+    cst.In: cst.NotIn,
+    cst.NotIn: cst.In,
+}
+_LOGS = m.Expr(m.Call(m.Attribute(m.Name("logger"))))
+_ONLY_REPORTS = m.Assert() | m.Raise() | m.Annotation() | m.Decorator() | _LOGS
+_STORES_IN_AN_OBJECT = m.Assign([m.AssignTarget(m.Attribute() | m.Subscript())])
+_REMOVABLE = m.Expr(m.Call()) | m.AugAssign() | m.Del() | m.Break() | m.Continue()
+
+
+@dataclass(frozen=True)
+class Mutant:
+    """One edit of one of vLLM's files."""
+
+    name: str
+    """The file, line, column and kind of the edit, which identify it within a vLLM release."""
+    file: str
+    lines: range
+    """The lines of the statement that is edited."""
+    is_in_kernel: bool
+    """Whether it is in a Triton kernel, whose lines a Python tracer does not see."""
+    module: cst.Module
+    old: cst.CSTNode
+    new: cst.CSTNode
+
+    def source(self) -> str:
+        edited = self.module.deep_replace(self.old, self.new)
+        assert isinstance(edited, cst.Module)
+        return edited.code
+
+    def describe(self) -> str:
+        old, new = (" ".join(self.module.code_for_node(n).split()) for n in (self.old, self.new))
+        return f"{old:.90} -> {new:.90}"
+
+
+def _replacements(node: cst.CSTNode) -> Iterator[tuple[str, cst.CSTNode]]:
+    if m.matches(node, _REMOVABLE | _STORES_IN_AN_OBJECT):
+        yield "removed", cst.Pass()
+    elif isinstance(node, cst.Integer):
+        yield "off-by-one", cst.Integer(str(node.evaluated_value + 1))
+    elif isinstance(node, cst.Comparison):
+        first, *others = node.comparisons
+        flipped = first.with_changes(operator=_FLIPPED[type(first.operator)]())
+        yield "flipped", node.with_changes(comparisons=[flipped, *others])
+
+
+def _nodes_in(node: cst.CSTNode, line: cst.CSTNode) -> Iterator[tuple[cst.CSTNode, cst.CSTNode]]:
+    """Yield each node below `node` that can affect a result, with its statement or condition."""
+    for child in node.children:
+        if not m.matches(child, _ONLY_REPORTS):
+            is_test = child is getattr(node, "test", None) and isinstance(node, cst.BaseStatement)
+            own = child if is_test or isinstance(child, cst.BaseStatement) else line
+            yield child, own
+            yield from _nodes_in(child, own)
+
+
+def mutants_of(package: Path) -> list[Mutant]:
+    """Return every mutant of the guarded functions of the vLLM in the folder `package`."""
+    mutants = {}
+    for file, pattern in GUARDED.items():
+        wrapper = MetadataWrapper(cst.parse_module((package / file).read_text("utf-8")))
+        module, places = wrapper.module, wrapper.resolve(PositionProvider)
+        for function in m.findall(module, m.FunctionDef(m.Name(m.MatchRegex(pattern)))):
+            assert isinstance(function, cst.FunctionDef)
+            is_kernel = any("jit" in module.code_for_node(each) for each in function.decorators)
+            for node, statement in _nodes_in(function.body, function):
+                for kind, new in _replacements(node):
+                    start, span = places[node].start, places[statement]
+                    name = f"{file}:{start.line}:{start.column} {kind}"
+                    lines = range(span.start.line, span.end.line + 1)
+                    mutants[name] = Mutant(name, file, lines, is_kernel, module, node, new)
+    return [*mutants.values()]
+
+
+def private_names(package: Path) -> list[tuple[str, str]]:
+    """Return (file, name) for each name that a guarded file defines and no other file mentions."""
+    words = {
+        path: set(re.findall(r"\w+", path.read_text("utf-8"))) for path in package.rglob("*.py")
+    }
+    files_with = Counter(word for each in words.values() for word in each)
+    names = set()
+    for file in GUARDED:
+        for node in ast.walk(ast.parse((package / file).read_text("utf-8"))):
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                names.add((file, node.name))
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                names.add((file, node.attr))
+    # vLLM's documentation offers these to clients, and a user writes the last in a config.
+    public = ("load_hidden_states", "cleanup_hidden_states", "allow_custom_save_path")
+    return sorted(each for each in names if files_with[each[1]] == 1 and each[1] not in public)
+
+
+def renamed(source: str, name: str) -> str:
+    return re.sub(rf"\b{name}\b", f"{name}_renamed", source)
