@@ -88,6 +88,7 @@ Kind = Literal[
     "wrong-prompt-logprobs",
     "not-refused",
     "block-table-overflow",
+    "bad-metadata",
     "bad-group",
     "stale-state",
     "stale-index",

@@ -98,6 +98,7 @@ CHANGED_PATCHES = {
     "tell_path_early": ("newest", "stop-string", "pass"),
     "unclamp_padding": ("newest", "graph-current", "fail"),
 }
+CHANGED_SINCE_THIRD = {"drop_draft_row", "mask_padding", "skip_reused_slots"}
 
 
 def code_of(patch):
@@ -118,7 +119,8 @@ def code_of(patch):
 
 
 @pytest.mark.parametrize(
-    ("commit", "tested"), [(SECOND, {*CHANGED_PATCHES, "skip_stream_wait"}), (THIRD, set())]
+    ("commit", "tested"),
+    [(SECOND, {*CHANGED_PATCHES, "skip_stream_wait"}), (THIRD, CHANGED_SINCE_THIRD)],
 )
 def test_each_released_patch_is_tested_here_or_still_shipped(commit, tested):
     current = {code_of(path) for path in shipped.patch_files().values() if path.suffix == ".py"}
@@ -178,10 +180,14 @@ def test_third_release_canary_report_keys_still_exist():
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("patch", CHANGED_PATCHES)
-def test_second_release_patch_gives_the_same_verdict(request, patch):
+@pytest.mark.parametrize(
+    ("commit", "patch"),
+    [(SECOND, patch) for patch in CHANGED_PATCHES]
+    + [(THIRD, p) for p in sorted(CHANGED_SINCE_THIRD)],
+)
+def test_released_patch_gives_the_same_verdict(request, commit, patch):
     release, case, verdict = CHANGED_PATCHES[patch]
-    result = request.getfixturevalue(release).run(case, SECOND / f"patches/{patch}.py")
+    result = request.getfixturevalue(release).run(case, commit / f"patches/{patch}.py")
     assert result.verdict == verdict, result.reason
 
 

@@ -84,6 +84,8 @@ class Case(Table):
     soak: Annotated[int, Field(ge=8, le=10_000)] | None = None
     """How many times one engine serves the requests, with new tokens each time, to reveal leaks."""
     races: bool = False
+    invariants: bool = False
+    """Whether to also check vLLM's attention metadata, and that it forgets finished requests."""
     slow: bool = False
     patches: list[str] = []
     needs: list[Condition] = []

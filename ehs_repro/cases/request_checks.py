@@ -22,6 +22,7 @@ _NEED_AN_ARCHITECTURE = ("adapter", "sampling")
 _PREREQUISITES = {
     "tools": "chat",
     "image_number": "image",
+    "image_starts": "image",
     "id_positions": "prompt_embeds",
     "zero_ids": "id_positions",
 }

@@ -81,6 +81,12 @@ class Sampling(Table):
         return max(bad_word_end, self.min_tokens, (self.stop_token_at or 0) + 1)
 
 
+def image_seeds(prompt: list[int], count: int, image_number: int | None) -> list[int]:
+    """Return the seeds of the pixels of a prompt's `count` images. `image_number` sets the last."""
+    seeds = [prompt[0] + index for index in range(count)]
+    return seeds if image_number is None else [*seeds[:-1], image_number]
+
+
 class Request(Table):
     """One request that a test case sends to vLLM. docs/adding-a-case.md describes each key."""
 
@@ -88,6 +94,8 @@ class Request(Table):
     max_tokens: Length = 1
     arrive_step: Step = 0
     abort_step: Step | None = None
+    priority: _Number = 0
+    """With priority scheduling, the request with the highest number is preempted first."""
     shares_prefix: SharedPrefix | None = None
     repeats: Repeated | None = None
     include_output_tokens: bool = False
@@ -99,7 +107,9 @@ class Request(Table):
     """
     image: bool = False
     image_number: _Number | None = None
-    """Which generated image to send. By default, the prompt's first token decides."""
+    """Which generated image to send last. By default, the prompt's first token decides."""
+    image_starts: Annotated[list[Length], Field(min_length=1, max_length=8)] = [1]
+    """The position in the prompt at which each image starts."""
     prompt_embeds: bool = False
     id_positions: Annotated[list[_Number], Field(max_length=MAX_MODEL_LEN)] = []
     """With `prompt_embeds`: the positions that are sent as token ids instead."""
@@ -129,6 +139,11 @@ class Request(Table):
         """Whether the request holds text, which vLLM can only use with a tokenizer."""
         sampling = self.sampling or Sampling()
         return bool(self.stop or self.chat or sampling.bad_word or sampling.structured_output)
+
+    @property
+    def depends_only_on_tokens(self) -> bool:
+        """Whether the model computes the same for this request as for its token ids alone."""
+        return not (self.adapter or self.image)
 
     def output_length(self, max_model_len: int) -> int:
         """Return `max_tokens`, reduced so that the whole sequence fits in `max_model_len`."""

@@ -79,9 +79,9 @@ def serve_arguments_in(words: list[str]) -> list[str]:
         if _PROGRAM.fullmatch(name := Path(word).name) and _is_program(name, words[at + 1 :]):
             program, words = name, words[at + 1 :]
             break
-    if program == "launch_vllm.py" or any(
-        each.partition("=")[0] in _LAUNCHER_FLAGS for each in words
-    ):
+    has_launcher_flag = any(each.partition("=")[0] in _LAUNCHER_FLAGS for each in words)
+    # Only the launcher has a "--", after which come the arguments that it passes on to vLLM.
+    if program == "launch_vllm.py" or has_launcher_flag or (not program and "--" in words[1:]):
         return _from_speculators_launcher(words)
     return words[1:] if words[:1] == ["serve"] else words
 

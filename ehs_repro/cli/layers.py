@@ -31,12 +31,11 @@ def _final_state_of(architecture: str | None, num_layers: int) -> str:
             f"What vLLM saves for {architecture} is not recorded. `ehs-repro models` measures it."
         )
     state = FinalState(**recorded)
+    text = f"Measured for {architecture} on vLLM {NEWEST_TESTED}: {state.describe(num_layers)}"
     # The recorded factors are those of the architecture's default config.
-    has_factors = state.logit_scale != 1 or state.soft_cap
-    return f"Measured for {architecture} on vLLM {NEWEST_TESTED}: {state.describe(num_layers)}" + (
-        " Your config may have other factors, which `ehs-repro models` measures."
-        * bool(has_factors)
-    )
+    if state.logit_scale != 1 or state.soft_cap:
+        text += " Your config may have other factors, which `ehs-repro models` measures."
+    return text
 
 
 def layers(

@@ -171,6 +171,29 @@ class CacheWritten(_Event):
     """
 
 
+class MetadataBuilt(_Event):
+    """The model runner described a batch to the attention backends of one KV-cache group.
+
+    The fields without a description are those of vLLM's `CommonAttentionMetadata`.
+    """
+
+    event: Literal["metadata-built"] = "metadata-built"
+    is_dummy: bool
+    """Whether the batch has no real requests, as in graph capture or on an idle rank."""
+    query_start_loc: list[int]
+    query_start_loc_cpu: list[int]
+    seq_lens: list[int]
+    seq_lens_cpu_upper_bound: list[int]
+    """Empty if this vLLM release gives none."""
+    num_reqs: int
+    num_actual_tokens: int
+    max_query_len: int
+    max_seq_len: int
+    slot_mapping: list[int]
+    highest_blocks: list[int]
+    """The highest block id in each row of the block table."""
+
+
 class StatesSeen(_Event):
     """The tokens, positions and state indices that one recurrent layer got in a forward pass.
 
@@ -312,6 +335,14 @@ class Stalled(_Event):
     steps: int
 
 
+class Retained(_Event):
+    """Every request had finished, but the engine still held some of their resources."""
+
+    event: Literal["retained"] = "retained"
+    amounts: dict[str, int]
+    """How much of each resource was held, by a name such as "cache blocks in use"."""
+
+
 class RankStarted(_Event):
     """A vLLM worker started in the process `pid`."""
 
@@ -421,6 +452,7 @@ Event = Annotated[
     | Reached
     | Replayed
     | CacheWritten
+    | MetadataBuilt
     | StatesSeen
     | Stepped
     | Added
@@ -430,6 +462,7 @@ Event = Annotated[
     | Drafted
     | Captured
     | Stalled
+    | Retained
     | RankStarted
     | Raced
     | RacesChecked

@@ -44,6 +44,9 @@ def why_no_script(case: Case, result: Result) -> str | None:
         "the case uses a hybrid test model that only ehs-repro has": case.model == "hybrid",
         "the case tests whether vLLM rejects its settings, not what it saves": case.expect_refusal,
         "the case uses ehs-repro's checker for races between CUDA streams": case.races,
+        "the failure shows only in vLLM's internal state, which a script does not inspect": (
+            result.findings and all(f.kind in ("bad-metadata", "leak") for f in result.findings)
+        ),
         "the case needs ehs-repro to simulate a disk failure": case.storage,
         "the case runs a MultiConnector, which a script does not configure": case.connector,
         "the case has `vllm serve` arguments of its own": case.serve,
@@ -61,6 +64,7 @@ def why_no_script(case: Case, result: Result) -> str | None:
             request.sampling
             or request.id_positions
             or request.cache_salt
+            or request.priority
             or request.forbidden_path
             or request.skip_reading_prefix_cache
             for request in case.requests

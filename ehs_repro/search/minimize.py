@@ -132,8 +132,9 @@ def _with_simpler_request(requests: Requests, index: int) -> Iterator[Requests]:
         {"n": 1},
         {"adapter": None},
         {"cache_salt": None},
+        {"priority": 0},
         {"sampling": None},
-        {"image": False, "image_number": None},
+        {"image": False, "image_number": None, "image_starts": [1]},
         {"prompt_embeds": False, "id_positions": [], "zero_ids": False},
         *({option: False} for option in _OPTIONS),
     ]

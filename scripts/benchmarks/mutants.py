@@ -2,6 +2,7 @@
 
 - COUNT is the number of edits to draw, and SEED selects them (default 0).
 - STATE names a JSON file from which to resume. Delete it after changing ehs-repro.
+- EXCEPT names the STATE file of an earlier sweep, whose edits are not drawn again.
 - ONLY is a pattern that the name of each edit must contain.
 """
 
@@ -37,8 +38,6 @@ from .timing import Rows
 
 _EQUIVALENT = Path(__file__).with_name("equivalent_mutants.toml")
 _TRACER = Path(__file__).with_name("trace_lines.py")
-_FIRST_CASE = "eager"
-"""The case that runs first. A mutant with which its engine does not start is invalid."""
 _TIMEOUT = 90
 Item = TypeVar("Item")
 
@@ -60,8 +59,18 @@ class _State:
         return self._saved[key]
 
 
+def _equivalent_mutants() -> dict[str, str]:
+    """Return the reason for each mutant that cannot change a result, by the mutant's name."""
+    groups = tomllib.loads(_EQUIVALENT.read_text("utf-8"))["equivalent"]
+    return {name: group["reason"] for group in groups for name in group["mutants"]}
+
+
 def _drawn(items: list[Item], name_of: Callable[[Item], str], count: int) -> list[Item]:
-    items = [each for each in items if re.search(os.environ.get("ONLY", ""), name_of(each))]
+    earlier = json.loads(Path(path).read_bytes()) if (path := os.environ.get("EXCEPT")) else {}
+    wanted = re.compile(os.environ.get("ONLY", ""))
+    items = [
+        each for each in items if wanted.search(name_of(each)) and name_of(each) not in earlier
+    ]
     random.Random(os.environ.get("SEED", "0")).shuffle(items)
     return items[: int(os.environ.get("COUNT", count))]
 
@@ -110,6 +119,20 @@ def _reaches(mutant: Mutant, lines: set[str]) -> bool:
     return mutant.is_in_kernel or any(f"{mutant.file} {n}" in lines for n in mutant.lines)
 
 
+def _cases_for(
+    mutant: Mutant, files: dict[str, CaseFile], coverage: dict[str, set[str]]
+) -> list[CaseFile]:
+    """Return the cases that reach a mutant: the default ones first, and the broadest of those."""
+    reaching = [files[case] for case, lines in coverage.items() if _reaches(mutant, lines)]
+    return sorted(reaching, key=lambda file: (file.case.slow, not file.case.invariants))
+
+
+def _did_not_start(result: Result) -> bool:
+    """Return True if vLLM raised an exception or refused its settings before any request."""
+    raised = result.bad_input or any(finding.kind == "exception" for finding in result.findings)
+    return raised and not result.requests
+
+
 def _outcome(vllm: Installation, mutant: Mutant, files: list[CaseFile], scratch: Path) -> list[str]:
     """Run the cases on a mutant until one fails, and return [outcome, detail]."""
     without_verdict = []
@@ -118,7 +141,7 @@ def _outcome(vllm: Installation, mutant: Mutant, files: list[CaseFile], scratch:
             results = _results(mutated, files, scratch, RunOptions(jobs=1, timeout=_TIMEOUT))
             with closing(results):
                 for file, result in zip(files, results, strict=True):
-                    if file.name == _FIRST_CASE and not (result.passed or result.block_size):
+                    if _did_not_start(result):
                         return ["invalid", result.reason]
                     if result.failed:
                         how = "caught by --slow" if file.case.slow else "caught"
@@ -131,7 +154,7 @@ def _outcome(vllm: Installation, mutant: Mutant, files: list[CaseFile], scratch:
 
 def measure(scratch: Path) -> Rows:
     """Report each mutant's outcome, the scores, and the lines with mutants that no case reaches."""
-    state, equivalent = _State(scratch), tomllib.loads(_EQUIVALENT.read_text("utf-8"))
+    state, equivalent = _State(scratch), _equivalent_mutants()
     files = {file.name: file for file in select_cases(None, False, include_slow=True)[0]}
     with open_installation(None, None, progress) as vllm:
         every = mutants_of(vllm.package())
@@ -139,14 +162,11 @@ def measure(scratch: Path) -> Rows:
         coverage = {case: set(lines) for case, lines in traced.items()}
 
         def outcome_of(mutant: Mutant) -> list[str]:
-            if not (cases := [case for case in coverage if _reaches(mutant, coverage[case])]):
-                found = ["missed", "No case reaches it"]
-            else:
-                names = dict.fromkeys([_FIRST_CASE, *cases])
-                chosen = sorted(map(files.__getitem__, names), key=lambda file: file.case.slow)
-                found = state.get(mutant.name, lambda: _outcome(vllm, mutant, chosen, scratch))
-            reason = equivalent.get(mutant.name) if found[0] == "missed" else None
-            return ["equivalent", reason] if reason else found
+            if reason := equivalent.get(mutant.name):
+                return ["equivalent", reason]
+            if not (chosen := _cases_for(mutant, files, coverage)):
+                return ["missed", "No case reaches it"]
+            return state.get(mutant.name, lambda: _outcome(vllm, mutant, chosen, scratch))
 
         mutants, counts = _drawn(every, lambda each: each.name, 100), Counter[str]()
         yield ["Outcome", "Mutant", "Edit", "Detail"]

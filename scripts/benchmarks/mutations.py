@@ -31,11 +31,28 @@ GUARDED = {
     ),
     "v1/core/sched/utils.py": "check_stop",
     "v1/core/kv_cache_manager.py": "allocate_slots|get_computed_blocks",
-    "v1/core/kv_cache_utils.py": ".*extra.*keys|hash_block_tokens|get_request_block_hasher",
+    "v1/core/kv_cache_utils.py": "_?gen.*extra.*keys|hash_block_tokens|get_request_block_hasher",
     "v1/attention/backends/gdn_attn.py": "build|_stage_.*",
     "v1/attention/backends/mamba_attn.py": "_compute_common_metadata|_update_metadata_.*",
 }
 """For each of vLLM's files that the gate claims to guard, a pattern for the functions in it."""
+
+_GUARDED_STATEMENTS = {
+    "schedule": "budget|lookahead|max_model_len|max_num_active|threshold|draft|spec_|num_new_tokens"
+}
+"""For a function that is guarded only in part, a pattern for the guarded statements.
+
+`schedule` has 1,200 lines, and the gate claims only those about limits and lookahead.
+"""
+_OUTSIDE_THE_GATE = re.compile(
+    "rocm|aiter"  # Other platforms.
+    "|stats|iteration_details|step_timing|kv_cache_events"  # Metrics.
+    "|CP_INTERLEAVE|CP_SIZE != 1|cp_size > 1|cp_interleave|cp_rank|dcp_sharded|pcp_manager"
+    "|ec_connector|aux_output|checksum|partial_tail"  # Optional kinds of transfer.
+    "|retained_hit_group_ids|replayssm|valid_state_slots"  # HiSparse and ReplaySSM.
+    "|ubatch_desc|adaptive_verification|repetition_detection|== PauseState.PAUSED_ALL"
+)
+"""The features that the gate does not claim. Code that depends on one is not mutated."""
 
 _FLIPPED: dict[type, type] = {
     cst.LessThan: cst.LessThanEqual,
@@ -91,14 +108,32 @@ def _replacements(node: cst.CSTNode) -> Iterator[tuple[str, cst.CSTNode]]:
         yield "flipped", node.with_changes(comparisons=[flipped, *others])
 
 
-def _nodes_in(node: cst.CSTNode, line: cst.CSTNode) -> Iterator[tuple[cst.CSTNode, cst.CSTNode]]:
+def _is_outside_the_gate(module: cst.Module, node: cst.CSTNode) -> bool:
+    """Return True for a statement or an `if` branch that serves only an unclaimed feature."""
+    if isinstance(node, cst.SimpleStatementLine):
+        return bool(_OUTSIDE_THE_GATE.search(module.code_for_node(node.body[0])))
+    if not isinstance(node, cst.If):
+        return False
+    only_guards_one = not node.orelse and all(
+        _is_outside_the_gate(module, each) for each in node.body.body
+    )
+    return only_guards_one or bool(_OUTSIDE_THE_GATE.search(module.code_for_node(node.test)))
+
+
+def _nodes_in(
+    module: cst.Module, node: cst.CSTNode, line: cst.CSTNode
+) -> Iterator[tuple[cst.CSTNode, cst.CSTNode]]:
     """Yield each node below `node` that can affect a result, with its statement or condition."""
-    for child in node.children:
+    children = node.children
+    if _is_outside_the_gate(module, node):
+        children = [node.orelse] if isinstance(node, cst.If) and node.orelse else []
+    for child in children:
         if not m.matches(child, _ONLY_REPORTS):
             is_test = child is getattr(node, "test", None) and isinstance(node, cst.BaseStatement)
-            own = child if is_test or isinstance(child, cst.BaseStatement) else line
+            own = child if is_test or isinstance(child, cst.BaseSmallStatement) else line
+            own = child.iter if isinstance(child, cst.For) else own
             yield child, own
-            yield from _nodes_in(child, own)
+            yield from _nodes_in(module, child, own)
 
 
 def mutants_of(package: Path) -> list[Mutant]:
@@ -110,8 +145,11 @@ def mutants_of(package: Path) -> list[Mutant]:
         for function in m.findall(module, m.FunctionDef(m.Name(m.MatchRegex(pattern)))):
             assert isinstance(function, cst.FunctionDef)
             is_kernel = any("jit" in module.code_for_node(each) for each in function.decorators)
-            for node, statement in _nodes_in(function.body, function):
+            guarded = _GUARDED_STATEMENTS.get(function.name.value, "")
+            for node, statement in _nodes_in(module, function.body, function):
                 for kind, new in _replacements(node):
+                    if not re.search(guarded, module.code_for_node(statement)):
+                        continue
                     start, span = places[node].start, places[statement]
                     name = f"{file}:{start.line}:{start.column} {kind}"
                     lines = range(span.start.line, span.end.line + 1)

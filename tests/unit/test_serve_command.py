@@ -69,6 +69,7 @@ def model(write):
         ([], ["--target-layer-ids", "2", "18", "33"], [2, 18, 33, 36]),
         ([], ["--target-layer-ids", "2", "18", "--no-include-last-layer"], [2, 18]),
         (["python", "scripts/launch_vllm.py"], [], [2, 18, 33, 36]),
+        ([], [], [2, 18, 33, 36]),
     ],
 )
 def test_the_speculators_launcher_is_expanded(model, before, after, ids):

@@ -64,6 +64,16 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
         return result
 
 
+def when_attention_metadata_is_built(observe: Callable[[Any], object]) -> None:
+    """Call `observe` with each new `CommonAttentionMetadata`, the input of attention backends."""
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    @around(CommonAttentionMetadata, "__init__")
+    def build(initialise: Any, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(metadata, *args, **kwargs)
+        observe(metadata)
+
+
 def seed_request_ids() -> None:
     """Make the random suffixes of vLLM's request ids the same in every run.
 

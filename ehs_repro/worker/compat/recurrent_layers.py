@@ -17,6 +17,13 @@ from ..models.recurrent import BLOCK_INDICES, COUNTERS, Probe
 from . import mixers
 from .weightless_layers import Body, WeightlessLlama
 
+_STATE_INDICES = (
+    "state_indices_tensor_d",
+    "spec_state_indices_tensor",
+    "non_spec_state_indices_tensor",
+)
+"""The fields of Mamba's and Gated DeltaNet's metadata that locate the states of a decode batch."""
+
 
 def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor, name: str) -> None:
     """Copy a recurrent layer's inputs, output and batch metadata to buffers for later checking.
@@ -30,8 +37,9 @@ def _report(tokens: torch.Tensor, positions: torch.Tensor, counts: torch.Tensor,
     probe = context.no_compile_layers[name].probe
     probe.show(tokens=tokens, positions=positions, consumed=counts)
     if getattr(batch, "spec_sequence_masks", None) is not None:
-        probe.show(groups=batch.spec_query_start_loc[: batch.num_spec_decodes + 1].diff())
-    indices = getattr(batch, "state_indices_tensor_d", None)
+        probe.show(groups=batch.spec_query_start_loc.diff())
+    candidates = (getattr(batch, name, None) for name in _STATE_INDICES)
+    indices = next((each for each in candidates if each is not None), None)
     if indices is not None and not batch.num_prefills:
         probe.show(indices=indices[:, 0] if indices.dim() > 1 else indices)
         probe.show(**{field: getattr(batch, field, None) for field in BLOCK_INDICES})

@@ -29,8 +29,12 @@ def require_features(case: Case, model: Model) -> None:
             )
             raise UnsupportedError(text, "v1-engine")
         return
-    if case.runner == "v1" and not module_exists("vllm.v1.worker.gpu_model_runner"):
+    has_runner_v1 = module_exists("vllm.v1.worker.gpu_model_runner")
+    if case.runner == "v1" and not has_runner_v1:
         raise UnsupportedError("this vLLM has no model runner V1", "runner-v1")
+    if case.invariants and has_runner_v1:
+        text = "the case checks invariants of model runner V2, and this vLLM still has V1"
+        raise UnsupportedError(text, "invariants")
     if case.runner == "v2" and case.extracts and not _v2_extracts():
         text = "model runner V2 cannot extract hidden states in this vLLM"
         raise UnsupportedError(text, "runner-v2")

@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from vllm.lora.request import LoRARequest
 
 from ...cases import Case
 from ..errors import UnsupportedError
+from . import resource_counters
+from .hooks import Scheduler
 
 MAX_LOGPROBS = 20  # This is vLLM's default limit on logprobs per token.
 
@@ -97,6 +100,7 @@ class SteppedEngine:
         options: dict[str, Any],
         transfer: dict[str, Any],
         adapter: LoadedAdapter | None = None,
+        priority: int = 0,
     ) -> None:
         """Add a request with these sampling options, and `transfer` as its `kv_transfer_params`."""
         options = options | {"detokenize": bool(options["stop"])}
@@ -116,7 +120,9 @@ class SteppedEngine:
             sampling.output_kind = type(sampling.output_kind).FINAL_ONLY
         lora_request = adapter and adapter.as_request()
         try:
-            self._engine.add_request(name, prompt, sampling, lora_request=lora_request)
+            self._engine.add_request(
+                name, prompt, sampling, lora_request=lora_request, priority=priority
+            )
         except ValueError as error:
             if sampling.logit_bias and "not yet supported" in str(error):
                 raise UnsupportedError(str(error), "logit-bias-with-drafts") from None
@@ -135,6 +141,20 @@ class SteppedEngine:
 
     def is_busy(self) -> bool:
         return self._engine.has_unfinished_requests()
+
+    def free_blocks(self) -> int:
+        """Return the number of free KV cache blocks."""
+        return Scheduler(self._engine.engine_core.engine_core.scheduler).free_blocks()
+
+    def retained(self, free_before: int, names: Collection[str]) -> dict[str, int]:
+        """Return the amount of each resource that the engine still holds for finished requests.
+
+        The resources are the KV cache blocks missing from the `free_before` that were free at the
+        start, and the table entries for the requests called `names`.
+        """
+        held = resource_counters.entries_for_requests(self._engine, names) if names else {}
+        blocks = free_before - self.free_blocks()
+        return {resource_counters.BLOCKS_IN_USE.name: blocks} if blocks > 0 else held
 
     def step(self) -> list[Output]:
         return [

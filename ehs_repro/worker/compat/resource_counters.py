@@ -4,13 +4,16 @@ import gc
 import sys
 import threading
 import tracemalloc
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
 import psutil
 import torch
+from torch._subclasses import FakeTensor
 
 from ..blame import is_under_test, place
+from . import storage
 
 Unit = Literal[
     "blocks", "entries", "descriptors", "threads", "bytes", "traced", "objects", "resident"
@@ -25,6 +28,7 @@ class ResourceCounter(NamedTuple):
 
 
 Reading = dict[ResourceCounter, int]
+BLOCKS_IN_USE = ResourceCounter("blocks", "cache blocks in use")
 
 
 def _release_caches(engine: Any) -> Any:
@@ -48,36 +52,61 @@ def read(engine: Any) -> Reading:
     pool = core.scheduler.kv_cache_manager.block_pool
     process = psutil.Process()
     return {
-        ResourceCounter("blocks", "cache blocks in use"): pool.num_gpu_blocks
-        - pool.get_num_free_blocks(),
+        BLOCKS_IN_USE: pool.num_gpu_blocks - pool.get_num_free_blocks(),
         ResourceCounter("threads", "threads"): threading.active_count(),
         ResourceCounter("descriptors", "open file descriptors"): process.num_fds(),
         ResourceCounter("bytes", "bytes in device or pinned tensors"): _bytes_in_tensors(),
         ResourceCounter("objects", "Python's allocations"): sys.getallocatedblocks(),
         ResourceCounter("resident", "resident bytes"): process.memory_info().rss,
-        **_container_sizes(engine, core),
+        **_container_sizes(engine),
     }
 
 
-def _container_sizes(engine: Any, core: Any) -> Reading:
-    """Return the length of each dict, list, set and deque attribute of the engine's main objects.
+def _containers(
+    engine: Any, with_runner: bool
+) -> Iterator[tuple[ResourceCounter, Collection[Any]]]:
+    """Yield each dict, list, set and deque attribute of the engine's main objects.
 
-    Those are the scheduler, the connectors, the model runner and the output processor.
+    Those are the scheduler, its encoder cache, the connectors, the output processor and, if
+    `with_runner` is set, the model runner.
     """
     from vllm.distributed import kv_transfer
 
-    runner = core.model_executor.driver_worker.model_runner
-    owners = [core.scheduler, core.scheduler.connector, runner, engine.output_processor]
+    core = engine.engine_core.engine_core
+    scheduler = core.scheduler
+    owners = [
+        scheduler,
+        scheduler.encoder_cache_manager,
+        scheduler.connector,
+        engine.output_processor,
+    ]
+    owners += [core.model_executor.driver_worker.model_runner] if with_runner else []
     owners += [kv_transfer.get_kv_transfer_group()] if kv_transfer.has_kv_transfer_group() else []
     # A MultiConnector holds the connectors that do the work.
     owners += [child for owner in owners for child in getattr(owner, "_connectors", ())]
-    sizes: Reading = {}
     for owner in filter(None, owners):
         for name, table in {**vars(type(owner)), **vars(owner)}.items():
             if isinstance(table, (dict, list, set, deque)):
-                counter = ResourceCounter("entries", f"entries in {type(owner).__name__}.{name}")
-                sizes[counter] = sizes.get(counter, 0) + len(table)
-    return sizes
+                yield ResourceCounter("entries", f"entries in {type(owner).__name__}.{name}"), table
+
+
+def _container_sizes(engine: Any) -> Reading:
+    sizes = Counter[ResourceCounter]()
+    for counter, table in _containers(engine, with_runner=True):
+        sizes[counter] += len(table)
+    return dict(sizes)
+
+
+def entries_for_requests(engine: Any, names: Collection[str]) -> dict[str, int]:
+    """Return how many entries for these requests each of the engine's containers has, if any.
+
+    The model runner is left out, because it keeps its latest batch until it gets another.
+    """
+    entries = Counter[str]()
+    for counter, table in _containers(engine, with_runner=False):
+        ids = (str(getattr(each, "request_id", each)) for each in list(table))
+        entries[counter.name] += sum(storage.sequence_name(id_) in names for id_ in ids)
+    return dict(+entries)
 
 
 def _bytes_in_tensors() -> int:
@@ -86,8 +115,9 @@ def _bytes_in_tensors() -> int:
     The harness keeps its own tensors in ordinary host memory, so they are not counted.
     """
     tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    tensors = (each for each in tensors if not isinstance(each, FakeTensor))
     storages = (each.untyped_storage() for each in tensors if each.is_cuda or each.is_pinned())
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
 def read_traced_memory(engine: Any) -> Reading:

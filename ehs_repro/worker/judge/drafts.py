@@ -95,8 +95,10 @@ class DraftJudge:
         model = model_for_request(self._model, record.spec)
         misfed = next(self._wrong_inputs(model, sequence, drafted, drafts), None)
         self._report(record, drafted, "wrong-drafter-input", misfed)
-        # The engine that runs each request alone has no adapters.
-        has_reference = drafts and model.has_comparable_drafts and not record.spec.adapter
+        # The engine that runs each request alone gets no adapters or images.
+        has_reference = (
+            drafts and model.has_comparable_drafts and record.spec.depends_only_on_tokens
+        )
         reference = self._drafter.reference_step(tokens) if has_reference else None
         if not (reference and reference.drafts):
             return

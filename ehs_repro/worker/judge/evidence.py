@@ -50,6 +50,7 @@ def unseen_in_run(
     expected_events = (
         (seen.CacheWritten, job.case.extracts and has_right_rows, "the hidden-state cache writes"),
         (seen.StatesSeen, model.has_cache_groups, "the recurrent states"),
+        (seen.MetadataBuilt, job.case.invariants, "the attention metadata"),
         (seen.RacesChecked, job.case.races, "the memory accesses to check for races"),
     )
     return next(
@@ -78,7 +79,7 @@ def _unseen_in_drafting(job: Job, model: Model, run: Run) -> str | None:
         return None
     if not any(record.drafting_steps for record in run.requests):
         return "the draft tokens"
-    has_reference = not (drafts.is_lookup or all(r.spec.adapter for r in run.requests))
+    has_reference = not drafts.is_lookup and any(r.depends_only_on_tokens for r in case.requests)
     if has_reference and model.has_comparable_drafts and "invariant" not in run.oracles:
         return "the drafter's logits"
     is_unfed = drafts.is_fed_layers and "parity" not in run.oracles

@@ -60,6 +60,15 @@ def with_unfreed_blocks(hang: Finding, run: Run, events: Sequence[Event]) -> Fin
     return hang.changed(message=message, detail="unfreed-blocks")
 
 
+def retained(amounts: dict[str, int]) -> list[Finding]:
+    """Return a leak finding for each resource of finished requests that an idle engine holds."""
+    text = "The engine has a leak: after every request had finished, the number of {} was {:,}."
+    return [
+        Finding(kind="leak", message=text.format(name, amount), source=name)
+        for name, amount in amounts.items()
+    ]
+
+
 def leaks(grown: dict[ResourceCounter, int], requests: int) -> list[Finding]:
     """Return one leak finding per unit, such as blocks or bytes, for its fastest-growing counter.
 

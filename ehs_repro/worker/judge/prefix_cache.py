@@ -8,11 +8,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ...cases import Case
+from ...cases.requests import image_seeds
 from ...formats.events import SchedulerBuilt
 from ...results import Detail, counted
 from .records import Holder, RequestRecord, Run
-
-_IMAGE_START = 1
 
 
 class Difference(NamedTuple):
@@ -23,9 +22,11 @@ class Difference(NamedTuple):
     text: str
 
 
-def _image_of(record: RequestRecord) -> int | None:
-    number = record.spec.image_number
-    return (record.prompt[0] if number is None else number) if record.spec.image else None
+def _images_of(record: RequestRecord) -> set[tuple[int, int]]:
+    """Return the first position and the seed of each image in a request's prompt."""
+    starts = record.spec.image_starts if record.spec.image else []
+    seeds = image_seeds(record.prompt, len(starts), record.spec.image_number)
+    return set(zip(starts, seeds, strict=False))
 
 
 def _embedded_positions(record: RequestRecord) -> set[int]:
@@ -67,8 +68,10 @@ def first_difference(first: RequestRecord, second: RequestRecord) -> Difference 
         text = f"the LoRA adapter {one.name!r} was loaded again with other weights in between"
         return Difference(0, "adapter-weights" if is_same_folder else "adapter-folder", text)
     in_tokens = _token_difference(first, second)
-    if _image_of(first) != _image_of(second) and not (in_tokens and in_tokens.position == 0):
-        return Difference(_IMAGE_START, "image", "their images differ")
+    starts = [start for start, _ in _images_of(first) ^ _images_of(second)]
+    if starts and not (in_tokens and in_tokens.position < min(starts)):
+        # An image starts with a marker token, whose state does not depend on the pixels.
+        return Difference(min(starts) + 1, "image", "their images differ")
     return in_tokens
 
 

@@ -11,7 +11,8 @@ from ...cases import Case
 from ...formats import events as seen
 from ...results import Finding
 from .cache import CacheJudge
-from .leaks import with_unfreed_blocks
+from .leaks import retained, with_unfreed_blocks
+from .metadata import judge_metadata
 from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -183,6 +184,10 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 run.reach(event.condition, run.find(event.request))
             case seen.Stepped():
                 run.step += 1
+            case seen.MetadataBuilt():
+                judge_metadata(run, event)
+            case seen.Retained():
+                run.findings += retained(event.amounts)
             case seen.Stalled():
                 text = (
                     "The engine is stuck: requests are waiting, but "

@@ -46,7 +46,7 @@ class ExtraInputs(NamedTuple):
     adapter: str | None = None
     """The seed of a LoRA adapter's weights."""
     image: int | None = None
-    """The seed of the prompt's image. If None, the prompt's first token is the seed."""
+    """The seed of the prompt's last image. If None, the prompt's first token is the seed."""
 
     @classmethod
     def of(cls, request: Request) -> "ExtraInputs":

@@ -13,6 +13,7 @@ from .cache import CacheObserver
 from .captures import CaptureObserver
 from .connectors import watch_loads, watch_threads
 from .drafts import DraftObserver
+from .metadata import MetadataObserver
 from .races import watch_races
 from .recurrent import watch_states
 from .replays import watch_replays
@@ -48,6 +49,8 @@ def attach(job: Job) -> None:
         code_paths.not_exercised.add(mooncake_store.NOT_EXERCISED)
     if case.races:
         watch_races(late_stream)
+    if case.invariants and late_stream is None:
+        MetadataObserver()
     if job.adds_a_connector:
         watch_loads()
         watch_threads()

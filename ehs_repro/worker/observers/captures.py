@@ -49,11 +49,12 @@ class CaptureObserver:
         if self._worker.batch or self._worker.is_idling:
             yield
             return
+        earlier_tracer = sys.gettrace()
         sys.settrace(self._on_call)
         try:
             yield
         finally:
-            sys.settrace(None)
+            sys.settrace(earlier_tracer)
         taken = self._taken.values()
         with hidden_from_race_checker():
             changed = [not state.nan_to_num().equal(then.nan_to_num()) for state, then, _ in taken]

@@ -46,8 +46,8 @@ def _build_parts(case: Case) -> Any:
         if spec.class_name is None:
             parts.checkpoint = Checkpoint(spec)
         else:
-            has_images = any(each.image for each in case.requests)
-            parts.checkpoint = TransformersCheckpoint(spec, has_images)
+            most_images = max(len(each.image_starts) * each.image for each in case.requests)
+            parts.checkpoint = TransformersCheckpoint(spec, most_images)
             parts.reference = TransformersReference(parts.checkpoint)
         if drafts:
             parts.drafter = DrafterCheckpoint(drafts, spec, parts.checkpoint.shareable())

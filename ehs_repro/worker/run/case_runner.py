@@ -18,7 +18,7 @@ from ...formats.events import Event, Raised, RankStarted, RunnerBuilt
 from ...formats.protocol import Job, new_result
 from ...results import Result
 from .. import blame
-from ..compat import hardware
+from ..compat import hardware, v0_engine
 from ..compat.engine import storage_path
 from ..compat.releases import require_features
 from ..compat.requests import SteppedEngine, require_request_features
@@ -169,9 +169,27 @@ class CaseRunner:
 
                 return http.run_requests(engine, calls, client, adapters, with_logprobs), []
             stepped = SteppedEngine(engine, with_logprobs)
-            return steps.run_requests(stepped, calls, client, adapters), []
+            free_before = stepped.free_blocks() if self._must_free_blocks() else None
+            finished = steps.run_requests(stepped, calls, client, adapters)
+            if finished and free_before is not None:
+                checked = calls if self.job.case.invariants else []
+                names = {expected.name for call in checked for expected in call.outputs}
+                steps.check_nothing_is_retained(stepped, free_before, names)
+            return finished, []
         except (Exception, SystemExit) as error:
             return False, [_exception_event(error)]
+
+    def _must_free_blocks(self) -> bool:
+        """Return True if the engine must free every KV cache block once its requests finish.
+
+        A connector other than vLLM's extraction connector may keep blocks for as long as it needs
+        them, unless the case asks for invariants. Any connector may keep them while the race
+        checker delays its stream. A soak measures the blocks itself.
+        """
+        job = self.job
+        may_keep = job.connector or (job.adds_a_connector and not job.case.invariants)
+        is_delayed = job.late_stream is not None
+        return not (may_keep or is_delayed or job.case.soak or v0_engine.is_in_use())
 
     def _collect(self, calls: list[Call], engine_finished: bool) -> Files:
         """Read the hidden states that were saved for the API calls, if the case extracts any."""

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 from transformers.models import auto
 
+from ....cases.requests import image_seeds
 from ..tokenizer import make_tokenizer, word
 from .model_spec import ModelSpec
 
@@ -40,7 +41,7 @@ def make_processor(spec: ModelSpec, config: Any) -> Any:
 
 
 class Images:
-    """Puts an image into a prompt, and builds the matching inputs for vLLM and for Transformers.
+    """Puts images into a prompt, and builds the matching inputs for vLLM and for Transformers.
 
     The harness's prompts contain `tokens`, the image's fully expanded tokens. vLLM is given a
     single placeholder instead, and expands it itself.
@@ -50,36 +51,40 @@ class Images:
         self._processor, tokenizer = processor, processor.tokenizer
         self._text = "".join(getattr(tokenizer, name) for name in names)
         self._placeholder: list[int] = tokenizer.encode(self._text)
-        self.tokens: list[int] = self._inputs(self._text, 0)["input_ids"][0].tolist()
+        self.tokens: list[int] = self._inputs(self._text, [image_for(0)])["input_ids"][0].tolist()
 
-    def _inputs(self, text: str, seed: int) -> dict[str, Any]:
-        return dict(self._processor(text=[text], images=[image_for(seed)], return_tensors="pt"))
+    def _inputs(self, text: str, images: list[Image.Image]) -> dict[str, Any]:
+        return dict(self._processor(text=[text], images=images, return_tensors="pt"))
 
-    def is_in(self, tokens: list[int]) -> bool:
-        """Return True if `tokens` contains the image's placeholder tokens, starting at index 1."""
-        return tokens[1 : 1 + len(self.tokens)] == self.tokens
+    def _text_around(self, tokens: list[int]) -> list[list[int]]:
+        """Return the tokens before, between and after the images in a sequence."""
+        size = len(self.tokens)
+        starts = [at for at in range(len(tokens)) if tokens[at : at + size] == self.tokens]
+        ends = [0, *(start + size for start in starts)]
+        return [tokens[end:start] for end, start in zip(ends, [*starts, len(tokens)], strict=True)]
 
-    def put_in(self, prompt: list[int]) -> list[int]:
-        """Return a copy of `prompt` with the image's placeholder tokens written from index 1 on.
+    def put_in(self, prompt: list[int], starts: list[int]) -> list[int]:
+        """Return a copy of `prompt` with an image's tokens written over it at each of `starts`."""
+        prompt = [*prompt]
+        for start in starts:
+            prompt[start : start + len(self.tokens)] = self.tokens
+        return prompt
 
-        They overwrite tokens, so the length stays the same. The token at index 0 is kept, and is
-        the default seed of the image's pixels.
+    def for_vllm(self, prompt: list[int], image_number: int | None) -> dict[str, Any]:
+        """Return vLLM's input: the prompt with unexpanded placeholders, and the images."""
+        first, *others = self._text_around(prompt)
+        later = [token for text in others for token in (*self._placeholder, *text)]
+        images = [*map(image_for, image_seeds(prompt, len(others), image_number))]
+        return {"prompt_token_ids": first + later, "multi_modal_data": {"image": images}}
+
+    def for_transformers(self, tokens: list[int], image_number: int | None) -> dict[str, Any]:
+        """Return the processor's outputs for a sequence, except `input_ids`, or {} without images.
+
+        Every token outside the images is treated as text, even a special token.
         """
-        return [prompt[0], *self.tokens, *prompt[1 + len(self.tokens) :]]
-
-    def for_vllm(self, prompt: list[int], seed: int | None) -> dict[str, Any]:
-        """Return vLLM's input: the prompt with an unexpanded placeholder, and the image."""
-        with_placeholder = [prompt[0], *self._placeholder, *prompt[1 + len(self.tokens) :]]
-        return {
-            "prompt_token_ids": with_placeholder,
-            "multi_modal_data": {"image": image_for(prompt[0] if seed is None else seed)},
-        }
-
-    def for_transformers(self, tokens: list[int], seed: int | None) -> dict[str, Any]:
-        """Return the processor's outputs for a sequence with an image, except `input_ids`.
-
-        Every token after the image is treated as text, even a special token.
-        """
-        after = f" {word(1)}" * (len(tokens) - 1 - len(self.tokens))
-        inputs = self._inputs(f"{word(1)} {self._text}{after}", tokens[0] if seed is None else seed)
+        texts = [f" {word(1)} " * len(text) for text in self._text_around(tokens)]
+        if len(texts) == 1:
+            return {}
+        images = [*map(image_for, image_seeds(tokens, len(texts) - 1, image_number))]
+        inputs = self._inputs(self._text.join(texts), images)
         return {name: value for name, value in inputs.items() if name != "input_ids"}

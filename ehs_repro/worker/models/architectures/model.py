@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -143,16 +144,23 @@ class Architecture(Model):
         prompts = super().prompts(requests, first_serial)
         for at, request in enumerate(requests):
             if request.image:
-                if request.prompt_len < (least := self._checkpoint.image_length() + 2):
-                    raise InputError(
-                        f"requests[{at}].prompt_len must be {least} or more, to hold its image."
-                    )
-                prompts[at] = self._checkpoint.with_image(prompts[at])
+                self._require_room_for_images(request, f"requests[{at}]")
+                prompts[at] = self._checkpoint.with_images(prompts[at], request.image_starts)
         return prompts
+
+    def _require_room_for_images(self, request: Request, where: str) -> None:
+        """Raise InputError unless each of the request's images is followed by a token of text."""
+        size, starts = self._checkpoint.image_length() + 1, request.image_starts
+        if any(later - earlier < size for earlier, later in itertools.pairwise(starts)):
+            raise InputError(
+                f"{where}.image_starts must rise by {size} or more from one image to the next."
+            )
+        if request.prompt_len < (least := starts[-1] + size):
+            raise InputError(f"{where}.prompt_len must be {least} or more, to hold its image.")
 
     def as_input(self, prompt: list[int], request: Request) -> dict[str, Any]:
         if request.image:
-            return self._checkpoint.input_with_image(prompt, request.image_number)
+            return self._checkpoint.input_with_images(prompt, request.image_number)
         return super().as_input(prompt, request)
 
     def embeddings(self, tokens: list[int]) -> torch.Tensor:

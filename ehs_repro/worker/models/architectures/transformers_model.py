@@ -26,17 +26,17 @@ class TransformersCheckpoint(Checkpoint):
 
     load_format = "auto"
 
-    def __init__(self, spec: ModelSpec, has_images: bool) -> None:
+    def __init__(self, spec: ModelSpec, most_images: int) -> None:
         super().__init__(spec)
-        family = spec.family
+        family, self._most_images = spec.family, most_images
         self.model = weights.seeded(spec)
         self._quantized = None
         if spec.quantization:
             self._quantized, self.model = quantize(self.model, spec)
         self._processor = self.images = None
-        if (has_images and family.image) or (family.processor is not None and not family.image):
+        if (most_images and family.image) or (family.processor is not None and not family.image):
             self._processor = make_processor(spec, self.model.config)
-            self.images = Images(self._processor, family.image) if has_images else None
+            self.images = Images(self._processor, family.image) if most_images else None
 
     def save(self, folder: Path) -> None:
         """Write the model's config and weights to `folder`, for vLLM to load.
@@ -86,17 +86,17 @@ class TransformersCheckpoint(Checkpoint):
             return super().engine_defaults()
         defaults: dict[str, Any] = {"skip_tokenizer_init": False, "skip_mm_profiling": True}
         if self.images:
-            defaults["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
+            defaults["limit_mm_per_prompt"] = {"image": self._most_images, "video": 0, "audio": 0}
         return defaults | self.spec.family.engine
 
-    def with_image(self, prompt: list[int]) -> list[int]:
+    def with_images(self, prompt: list[int], starts: list[int]) -> list[int]:
         assert self.images
-        return self.images.put_in(prompt)
+        return self.images.put_in(prompt, starts)
 
     def image_length(self) -> int:
         return len(self.images.tokens) if self.images else 0
 
-    def input_with_image(self, prompt: list[int], seed: int | None) -> dict[str, Any]:
+    def input_with_images(self, prompt: list[int], seed: int | None) -> dict[str, Any]:
         assert self.images
         return self.images.for_vllm(prompt, seed)
 
@@ -115,9 +115,7 @@ class TransformersReference:
 
     def compute(self, tokens: list[int], extra: ExtraInputs) -> tuple[torch.Tensor, torch.Tensor]:
         with wrap_transformers_errors(), lora.merged(self._model, extra.adapter, self._dtype):
-            images, inputs = self._images, {}
-            if images and images.is_in(tokens):
-                inputs = images.for_transformers(tokens, extra.image)
+            inputs = self._images.for_transformers(tokens, extra.image) if self._images else {}
             return states_and_logits(self._model, tokens, **inputs)
 
     def normed(self, final_state: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ def _body(call: Call, with_logprobs: bool) -> dict[str, Any]:
     """Return the JSON body of the HTTP request for a call."""
     request = call.request
     body = sampling_options(request.n, call.max_tokens, call.stop) | call.sampling
-    body |= {"cache_salt": request.cache_salt} if request.cache_salt else {}
+    body |= request.model_dump(include={"cache_salt", "priority"}, exclude_defaults=True)
     body |= {
         "model": request.adapter.name if request.adapter else MODEL_NAME,
         "request_id": call.name,

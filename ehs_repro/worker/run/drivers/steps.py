@@ -1,8 +1,9 @@
 """Steps an in-process engine, adding and aborting requests at the steps that the case gives."""
 
+import time
 from collections import defaultdict
 
-from ....formats.events import PromptScored, Stalled, Stepped
+from ....formats.events import PromptScored, Retained, Stalled, Stepped
 from ...compat.requests import Output, SteppedEngine, sampling_options
 from ...process import progress
 from ...process.event_log import emit
@@ -15,6 +16,7 @@ from .late_writers import delay_writers
 # the request's blocks after that.
 _STEPS_TO_SAVE = 4
 _STEPS_WITHOUT_WORK = 200
+_SECONDS_TO_RELEASE = 2
 
 
 def _record_output(output: Output, call: Call, client: Client) -> None:
@@ -64,7 +66,9 @@ class _Stepper:
         options |= {"prompt_logprobs": 0} if request.prompt_logprobs else {}
         options |= {"skip_reading_prefix_cache": True} if request.skip_reading_prefix_cache else {}
         loaded = adapters.as_loaded(adapter) if adapter else None
-        self._engine.add(call.name, call.inputs[0], options, call.transfer_params, loaded)
+        self._engine.add(
+            call.name, call.inputs[0], options, call.transfer_params, loaded, request.priority
+        )
 
     def step(self) -> None:
         busy, before = self._engine.is_busy(), progress.batches
@@ -103,3 +107,17 @@ def run_requests(
             emit(Stalled(steps=_STEPS_WITHOUT_WORK))
             return False
     return True
+
+
+def check_nothing_is_retained(engine: SteppedEngine, free_before: int, names: set[str]) -> None:
+    """Step an idle engine until it holds nothing of finished requests, or else log what it holds.
+
+    The connector keeps a request's blocks until its copy from the GPU has finished. The arguments
+    are those of `SteppedEngine.retained`.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_RELEASE
+    while amounts := engine.retained(free_before, names):
+        if time.monotonic() > deadline:
+            return emit(Retained(amounts=amounts))
+        engine.step()
+        time.sleep(0.01)

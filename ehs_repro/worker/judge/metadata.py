@@ -1,0 +1,62 @@
+"""Checks the description of a batch that vLLM gives to its attention backends.
+
+Compiled kernels trust this metadata. If it is wrong, they can read or write out of bounds on a GPU,
+even when a small model on the virtual GPU still computes the right values.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from ...formats.events import MetadataBuilt
+from .records import Run
+
+
+def _wrong_offsets(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
+    """Yield a description of each fault in the offsets at which the batch's requests start."""
+    starts = batch.query_start_loc
+    if starts != batch.query_start_loc_cpu:
+        yield f"query_start_loc is {starts} on the GPU, but {batch.query_start_loc_cpu} on the CPU"
+    if starts[0] or min(query_lens, default=0) < 0 or starts[-1] > batch.num_actual_tokens:
+        yield f"query_start_loc is {starts}, but must rise from 0 to {batch.num_actual_tokens}"
+    if not len(query_lens) == len(batch.seq_lens) == batch.num_reqs:
+        yield (
+            f"num_reqs is {batch.num_reqs}, but query_start_loc has {len(starts)} entries and "
+            f"seq_lens has {len(batch.seq_lens)}"
+        )
+
+
+def _wrong_lengths(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
+    """Yield a description of each fault in the batch's sequence lengths and their limits."""
+    lengths, bounds = batch.seq_lens, batch.seq_lens_cpu_upper_bound
+    if any(length < query for length, query in zip(lengths, query_lens, strict=False)):
+        yield f"seq_lens is {lengths}, which is less than the query lengths {query_lens}"
+    if bounds and (len(bounds) != len(lengths) or any(map(int.__gt__, lengths, bounds))):
+        yield f"seq_lens is {lengths}, but seq_lens_cpu_upper_bound is {bounds}"
+    if (longest := max(query_lens, default=0)) > batch.max_query_len:
+        yield f"max_query_len is {batch.max_query_len}, but a query has {longest} tokens"
+    if (longest := max(lengths, default=0)) > batch.max_seq_len:
+        yield f"max_seq_len is {batch.max_seq_len}, but a sequence has {longest} tokens"
+
+
+def _live_padding(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
+    """Yield a description of each way in which padding refers to the KV cache.
+
+    Every request and token of a dummy batch counts as padding.
+    """
+    for query, length, block in zip(query_lens, batch.seq_lens, batch.highest_blocks, strict=False):
+        if length and not query:
+            yield f"a padding request has the sequence length {length}"
+        if block > 0 and (batch.is_dummy or not query):
+            yield f"a padding request's row of the block table holds block {block}"
+    real_tokens = 0 if batch.is_dummy else batch.query_start_loc[-1]
+    if (slot := max(batch.slot_mapping[real_tokens:], default=-1)) >= 0:
+        yield f"a padding token is mapped to cache slot {slot}, and not to -1"
+
+
+def judge_metadata(run: Run, batch: MetadataBuilt) -> None:
+    """Add a finding to `run` if a batch's attention metadata is inconsistent."""
+    query_lens = [end - start for start, end in itertools.pairwise(batch.query_start_loc)]
+    for check in (_wrong_offsets, _wrong_lengths, _live_padding):
+        if problem := next(check(batch, query_lens), None):
+            which = "a dummy batch" if batch.is_dummy else f"step {run.step}"
+            run.report_once("bad-metadata", f"In the attention metadata of {which}, {problem}.")
