@@ -8,6 +8,7 @@ import transformers
 
 from ehs_repro.cases import Case
 from ehs_repro.catalog import records
+from ehs_repro.errors import InputError
 from ehs_repro.installations import NEWEST_TESTED
 from ehs_repro.runner.jobs import run_job
 from ehs_repro.session.expectations import judged_architectures
@@ -134,6 +135,16 @@ def test_unbuildable_model_has_no_verdict_and_a_typo_is_bad_input(warm_cli):
     finished, results = models(warm_cli, "Plamo3ForCausalLM")
     assert (finished.returncode, results["Plamo3ForCausalLM"]["ids"]) == (3, {})
     assert_refused(warm_cli("models", "Qwen3ForCasualLM"), "Did you mean 'Qwen3ForCausalLM'?")
+
+
+@pytest.mark.parametrize(
+    ("starts", "message"), [([9, 2], "image_starts must rise"), ([19], "prompt_len must be")]
+)
+def test_images_that_do_not_fit_their_prompt_are_refused(starts, message):
+    request = {"prompt_len": 20, "image": True, "image_starts": starts}
+    case = Case(model="Qwen3VLForConditionalGeneration", requests=[request])
+    with pytest.raises(InputError, match=message):
+        model_for(case).prompts(case.requests, 0)
 
 
 def test_an_image_changes_the_reference():

@@ -33,6 +33,7 @@ from ehs_repro.results import Result
 from ehs_repro.runner.workers import CannotStartError, Workers
 from ehs_repro.session import Session
 
+from . import extraction_tests
 from .mutations import GUARDED, Mutant, mutants_of, private_names, renamed
 from .timing import Rows
 
@@ -47,16 +48,16 @@ class _State:
 
     def __init__(self, scratch: Path) -> None:
         self._path = Path(os.environ.get("STATE", scratch / "state.json"))
-        self._saved = json.loads(self._path.read_bytes()) if self._path.exists() else {}
+        self.saved = json.loads(self._path.read_bytes()) if self._path.exists() else {}
         self._lock = threading.Lock()
 
     def get(self, key: str, compute: Callable[[], Any]) -> Any:
-        if key not in self._saved:
+        if key not in self.saved:
             value = compute()
             with self._lock:
-                self._saved[key] = value
-                self._path.write_text(json.dumps(self._saved))
-        return self._saved[key]
+                self.saved[key] = value
+                self._path.write_text(json.dumps(self.saved))
+        return self.saved[key]
 
 
 def _equivalent_mutants() -> dict[str, str]:
@@ -135,6 +136,8 @@ def _did_not_start(result: Result) -> bool:
 
 def _outcome(vllm: Installation, mutant: Mutant, files: list[CaseFile], scratch: Path) -> list[str]:
     """Run the cases on a mutant until one fails, and return [outcome, detail]."""
+    if not files:
+        return ["missed", "No case reaches it"]
     without_verdict = []
     with _edited(vllm, mutant.file, mutant.source(), scratch) as mutated:
         try:
@@ -164,8 +167,7 @@ def measure(scratch: Path) -> Rows:
         def outcome_of(mutant: Mutant) -> list[str]:
             if reason := equivalent.get(mutant.name):
                 return ["equivalent", reason]
-            if not (chosen := _cases_for(mutant, files, coverage)):
-                return ["missed", "No case reaches it"]
+            chosen = _cases_for(mutant, files, coverage)
             return state.get(mutant.name, lambda: _outcome(vllm, mutant, chosen, scratch))
 
         mutants, counts = _drawn(every, lambda each: each.name, 100), Counter[str]()
@@ -184,6 +186,43 @@ def measure(scratch: Path) -> Rows:
     for file in GUARDED:
         own = {each.lines[0] for each in every if each.file == file and not _reaches(each, reached)}
         yield ["Not reached", file, "", ", ".join(map(str, sorted(own)))]
+
+
+def measure_upstream(scratch: Path) -> Rows:
+    """Run vLLM's own extraction tests on the mutants that count toward the gate's score.
+
+    STATE must name the file of a finished `mutants` sweep.
+    """
+    state, equivalent, folder = _State(scratch), _equivalent_mutants(), scratch / "upstream"
+    extraction_tests.prepare(folder)
+    with open_installation(None, None, progress) as vllm:
+        mutants = [
+            each
+            for each in mutants_of(vllm.package())
+            if each.name in state.saved
+            and each.name not in equivalent
+            and state.saved[each.name][0] != "invalid"
+        ]
+
+        def run_on(mutant: Mutant) -> tuple[bool, str]:
+            with _edited(vllm, mutant.file, mutant.source(), scratch) as mutated:
+                return extraction_tests.run(mutated, folder)
+
+        def outcome_of(mutant: Mutant) -> tuple[bool, str]:
+            return state.get(f"upstream {mutant.name}", functools.partial(run_on, mutant))
+
+        yield ["Outcome", "Mutant", "Detail"]
+        passed, detail = state.get("upstream", lambda: extraction_tests.run(vllm, folder))
+        if not passed:
+            raise SystemExit(f"error: vLLM's tests do not pass without a mutant: {detail}")
+        yield ["passed", "None", detail]
+        caught = 0
+        with ThreadPoolExecutor(RunOptions().at_once) as pool:
+            outcomes = pool.map(outcome_of, mutants)
+            for mutant, (passed, detail) in zip(mutants, outcomes, strict=True):
+                caught += not passed
+                yield ["missed" if passed else "caught", mutant.name, detail]
+    yield ["Score", "vLLM's extraction tests", f"{caught} of {len(mutants)}"]
 
 
 def measure_renames(scratch: Path) -> Rows:

@@ -33,14 +33,18 @@ def _releases() -> Iterator[tuple[list[Path], list[float]]]:
         yield pythons, [seconds(p, "-c", "from vllm import LLM", repeats=3) for p in pythons]
 
 
+def _import_rows(import_times: list[float]) -> Rows:
+    yield ["Measure", OLD, NEWEST_TESTED]
+    yield ["Import time", *(f"{import_time:.1f} s" for import_time in import_times)]
+
+
 def _core_case_rows(pythons: list[Path], import_times: list[float]) -> Rows:
     """Yield the heading, the import times, and the times of the five cases in `shipped.CORE`.
 
     The cases run once in new interpreters and once in forked processes, and must give the same
     results both ways.
     """
-    yield ["Measure", OLD, NEWEST_TESTED]
-    yield ["Import time", *(f"{import_time:.1f} s" for import_time in import_times)]
+    yield from _import_rows(import_times)
     spawned = [_run_all(python, *shipped.CORE, "--isolation", "spawn") for python in pythons]
     yield ["Five core cases, each in a new interpreter", *(f"{slow:.0f} s" for slow, _ in spawned)]
     row = ["Five core cases, forked"]
@@ -56,21 +60,28 @@ def measure_core(scratch: Path) -> Rows:
         yield from _core_case_rows(pythons, import_times)
 
 
+def _gate_rows(pythons: list[Path], import_times: list[float]) -> Rows:
+    """Yield the time of `run-all`, without and with its slow cases, for each interpreter."""
+    for options in ([], ["--slow"]):
+        row = [f"`{' '.join(['run-all', *options])}`"]
+        for python, import_time in zip(pythons, import_times, strict=True):
+            taken = _run_all(python, *options)[0]
+            row.append(f"{taken:.0f} s, {taken / import_time:.1f} times the import time")
+        yield row
+
+
+def measure_gate(scratch: Path) -> Rows:
+    """Time only the import and `run-all`, which are part of the `speed` benchmark."""
+    with _releases() as (pythons, import_times):
+        yield from _import_rows(import_times)
+        yield from _gate_rows(pythons, import_times)
+
+
 def measure(scratch: Path) -> Rows:
     """Time the core cases, all of `run-all`, larger cases, and the commands that start no vLLM."""
     with _releases() as (pythons, import_times):
         yield from _core_case_rows(pythons, import_times)
-        full_runs = [
-            (_run_all(p)[0], import_time)
-            for p, import_time in zip(pythons, import_times, strict=True)
-        ]
-        yield [
-            "`run-all`",
-            *(
-                f"{taken:.0f} s, {taken / import_time:.1f} times the import time"
-                for taken, import_time in full_runs
-            ),
-        ]
+        yield from _gate_rows(pythons, import_times)
         columns = [_scaling_rows(python, scratch) for python in pythons]
         for (name, on_old), (_, on_newest) in zip(*columns, strict=True):
             yield [name, on_old, on_newest]

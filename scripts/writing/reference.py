@@ -97,7 +97,7 @@ def cases_text() -> str:
         "## Default cases",
         _case_table((file for file in passing if not file.case.slow), faults),
         "## Slow cases",
-        "`run-all --slow` adds these, which use images, ranks, the server or a real drafter.",
+        "`run-all --slow` adds these. Each takes longer than a default case of its area.",
         _case_table((file for file in passing if file.case.slow), faults),
         "## Open cases",
         f"vLLM {NEWEST_TESTED} still fails these. `run-all --open` adds them.",

@@ -14,7 +14,46 @@ from ehs_repro.worker.planting import alter_rows, around, connector, extraction_
 SCHEDULED = "request = self.requests[req_id]"
 DECODES = "request.num_output_tokens > 0"
 ENDS_A_BLOCK = "request.num_computed_tokens % 16 == 0"
+GDN_BUILD = ("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder", "build")
+MAMBA_BUILD = (
+    "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder",
+    "_compute_common_metadata",
+)
+IMAGE_KEYS = ("vllm.v1.core.kv_cache_utils", "_gen_mm_extra_hash_keys")
 EDITS = {
+    "gdn-later-chunk": (*GDN_BUILD, {"context_lens_tensor > 0": "context_lens_tensor < 0"}),
+    "gdn-drafts-beside-prompts": (*GDN_BUILD, {"stable=True)": "descending=True)"}),
+    "mamba-later-chunk": (*MAMBA_BUILD, {"num_reqs] > 0": "num_reqs] < 0"}),
+    "second-image": (*IMAGE_KEYS, {"curr_mm_idx < len(mm_features)": "curr_mm_idx < 1"}),
+    "preempted-progress": (Scheduler, "_preempt_request", {"request.num_computed_tokens = 0": ""}),
+    "kept-event": (connector(), "get_finished", {"self._req_copy_events.pop(req_id, None)": ""}),
+    "aborted-prefill": (
+        Scheduler,
+        "_free_request",
+        {"self._inflight_prefills.discard(request)": ""},
+    ),
+    "priority-victim": (
+        Scheduler,
+        "schedule",
+        {"num_scheduled_tokens.pop(": "num_scheduled_tokens.get("},
+    ),
+    "every-rank-reports": (connector(), "get_finished_count", {"return 1": "return None"}),
+    "dummy-block-table": (
+        "vllm.v1.worker.gpu.block_table:BlockTables",
+        "get_dummy_block_tables",
+        {"block_table[:num_rows].zero_()": "pass"},
+    ),
+    "padding-lengths": (
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+        "prepare_inputs",
+        {"[num_reqs + 1 :] = num_tokens": "[num_reqs + 1 :] = 0"},
+    ),
+    "window-freed-early": (
+        "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager",
+        "get_num_skipped_tokens",
+        {" - self.num_retained_tokens": ""},
+    ),
+    "load-beside-a-write": (Scheduler, "__init__", {"self.defer_block_free = True": "pass"}),
     "cache-groups": (
         connector(),
         "request_finished_all_groups",
@@ -96,6 +135,19 @@ elif condition == "penalties":
     @around(resolve_name("vllm.v1.worker.gpu.sample.penalties"), "apply_penalties")
     def ignore_the_drafts(apply, logits, requests, tokens, positions, *arguments):
         return apply(logits, requests, tokens, torch.zeros_like(positions), *arguments)
+
+elif condition == "draft-slots":
+    # Either of these two guards is enough, so both are removed.
+    rewrite(Scheduler, "schedule", {"spec.max_num_new_slots_for_drafting if": "0 if"})
+    rewrite(
+        resolve_name(
+            "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator"
+        ),
+        "__init__",
+        {
+            "_expanded_max = self.max_num_tokens + self.max_num_reqs": "_expanded_max = self.max_num_tokens"
+        },
+    )
 
 elif condition == "image":
 

@@ -85,6 +85,7 @@ def raised_through(files, error):
         ([VLLM], NoStandInError.naming("marlin"), "virtual-gpu"),
         ([VLLM, MEMORY], RuntimeError("'x' not implemented for 'Half'"), "virtual-gpu"),
         ([VLLM, MEMORY], CaptureError("item"), "vllm"),
+        ([VLLM, KERNEL], ValueError("arange's range must be a power of 2"), "vllm"),
         ([VLLM], OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "machine"),
         ([VLLM], MemoryError(), "machine"),
     ],

@@ -48,6 +48,7 @@ EMBEDDED = {"prompt_embeds": True}
         ({}, {"adapter": {"name": "a"}}, "adapter needs an architecture"),
         (ARCHITECTURE, {"adapter": {"name": "a", "folder": "../a"}}, "should match pattern"),
         (ARCHITECTURE, {"image_number": 1}, "image_number needs image"),
+        (ARCHITECTURE, {"image_starts": [2]}, "image_starts needs image"),
         ({}, {"id_positions": [1]}, "id_positions needs prompt_embeds"),
         ({}, EMBEDDED | {"zero_ids": True}, "zero_ids needs id_positions"),
         ({}, EMBEDDED | {"id_positions": [8]}, "holds 8, but the prompt has 8 tokens"),
