@@ -194,6 +194,37 @@ class MetadataBuilt(_Event):
     """The highest block id in each row of the block table."""
 
 
+class StateRows(ValidatedModel):
+    """The requests that a recurrent backend gives to one kind of kernel, such as its decodes.
+
+    A field is None if the backend does not give it for these requests.
+    """
+
+    name: str
+    """The name of the backend's tensor of state indices."""
+    state_indices: list[int]
+    """The block that holds each row's first state."""
+    query_start_loc: list[int] | None
+    has_initial_state: list[bool] | None
+    num_accepted_tokens: list[int] | None
+
+
+class RecurrentMetadataBuilt(_Event):
+    """A recurrent backend, such as Mamba's, built its own metadata for a real batch.
+
+    The first four fields are the backend's input, and the last two are its output.
+    """
+
+    event: Literal["recurrent-metadata-built"] = "recurrent-metadata-built"
+    query_start_loc: list[int]
+    seq_lens: list[int]
+    block_table: list[list[int]]
+    num_accepted_tokens: list[int] | None
+    rows: list[StateRows]
+    num_tokens: int
+    """The sum of the backend's counts of prefill, decode and speculative tokens."""
+
+
 class StatesSeen(_Event):
     """The tokens, positions and state indices that one recurrent layer got in a forward pass.
 
@@ -343,6 +374,14 @@ class Retained(_Event):
     """How much of each resource was held, by a name such as "cache blocks in use"."""
 
 
+class ReaderChecked(_Event):
+    """The functions that vLLM offers to clients were used to read and delete a file."""
+
+    event: Literal["reader-checked"] = "reader-checked"
+    waited_for_lock: bool
+    files_left: int
+
+
 class RankStarted(_Event):
     """A vLLM worker started in the process `pid`."""
 
@@ -453,6 +492,8 @@ Event = Annotated[
     | Replayed
     | CacheWritten
     | MetadataBuilt
+    | RecurrentMetadataBuilt
+    | ReaderChecked
     | StatesSeen
     | Stepped
     | Added

@@ -9,6 +9,7 @@ import torch
 from vllm.model_executor.models import utils
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from ehs_repro.worker.compat.storage import connector_module
 from ehs_repro.worker.planting import alter_rows, around, connector, extraction_module, rewrite
 
 SCHEDULED = "request = self.requests[req_id]"
@@ -23,6 +24,20 @@ IMAGE_KEYS = ("vllm.v1.core.kv_cache_utils", "_gen_mm_extra_hash_keys")
 EDITS = {
     "gdn-later-chunk": (*GDN_BUILD, {"context_lens_tensor > 0": "context_lens_tensor < 0"}),
     "gdn-drafts-beside-prompts": (*GDN_BUILD, {"stable=True)": "descending=True)"}),
+    "gdn-missing-row": (
+        *GDN_BUILD,
+        {".spec_query_start_loc[: batch_size + 1]": ".spec_query_start_loc[:4]"},
+    ),
+    "reader-ignores-lock": (
+        connector_module(),
+        "load_hidden_states",
+        {"fcntl.LOCK_SH": "fcntl.LOCK_UN"},
+    ),
+    "lock-file-kept": (
+        connector_module(),
+        "cleanup_hidden_states",
+        {"os.remove(lock_path)": "pass"},
+    ),
     "mamba-later-chunk": (*MAMBA_BUILD, {"num_reqs] > 0": "num_reqs] < 0"}),
     "second-image": (*IMAGE_KEYS, {"curr_mm_idx < len(mm_features)": "curr_mm_idx < 1"}),
     "preempted-progress": (Scheduler, "_preempt_request", {"request.num_computed_tokens = 0": ""}),
@@ -144,9 +159,7 @@ elif condition == "draft-slots":
             "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator"
         ),
         "__init__",
-        {
-            "_expanded_max = self.max_num_tokens + self.max_num_reqs": "_expanded_max = self.max_num_tokens"
-        },
+        {"max = self.max_num_tokens + self.max_num_reqs": "max = self.max_num_tokens"},
     )
 
 elif condition == "image":

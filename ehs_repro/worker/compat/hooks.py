@@ -3,6 +3,7 @@
 The `when_*` hooks are installed on vLLM's classes, so every forked process inherits them.
 """
 
+import inspect
 import os
 import random
 import re
@@ -72,6 +73,22 @@ def when_attention_metadata_is_built(observe: Callable[[Any], object]) -> None:
     def build(initialise: Any, metadata: Any, *args: Any, **kwargs: Any) -> None:
         initialise(metadata, *args, **kwargs)
         observe(metadata)
+
+
+def when_backend_metadata_is_built(observe: Callable[[Any, dict[str, Any]], object]) -> None:
+    """Call `observe(metadata, arguments)` after each `build` of an attention backend."""
+    from vllm.v1.worker.utils import AttentionGroup
+
+    def build(run: Any, *args: Any, **kwargs: Any) -> Any:
+        metadata = run(*args, **kwargs)
+        observe(metadata, inspect.signature(run).bind(*args, **kwargs).arguments)
+        return metadata
+
+    @around(AttentionGroup, "create_metadata_builders")
+    def create(run: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+        run(group, *args, **kwargs)
+        for builder in group.metadata_builders:
+            around(builder, "build")(build)
 
 
 def seed_request_ids() -> None:

@@ -51,6 +51,11 @@ def unseen_in_run(
         (seen.CacheWritten, job.case.extracts and has_right_rows, "the hidden-state cache writes"),
         (seen.StatesSeen, model.has_cache_groups, "the recurrent states"),
         (seen.MetadataBuilt, job.case.invariants, "the attention metadata"),
+        (
+            seen.RecurrentMetadataBuilt,
+            job.case.invariants and model.has_cache_groups,
+            "the recurrent layers' metadata",
+        ),
         (seen.RacesChecked, job.case.races, "the memory accesses to check for races"),
     )
     return next(

@@ -16,7 +16,9 @@ from .metadata import judge_metadata
 from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
+from .recurrent_metadata import judge_recurrent_metadata
 from .schedule import ScheduleJudge
+from .vllm_reader import reader_faults
 
 _BATCH_EVENTS = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
 
@@ -186,6 +188,10 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 run.step += 1
             case seen.MetadataBuilt():
                 judge_metadata(run, event)
+            case seen.RecurrentMetadataBuilt():
+                judge_recurrent_metadata(run, event)
+            case seen.ReaderChecked():
+                run.findings += reader_faults(event)
             case seen.Retained():
                 run.findings += retained(event.amounts)
             case seen.Stalled():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from ...formats.events import MetadataBuilt
+from ...formats.events import MetadataBuilt, RecurrentMetadataBuilt, StateRows
 from ...virtual_gpu import hidden_from_race_checker
 from ..compat import hooks
 from ..process.event_log import emit
@@ -15,17 +15,42 @@ from .write_tracker import on_host
 
 _Phase = Literal["dummy", "target", "drafting"]
 
+_STATE_ROWS = {
+    "spec_state_indices_tensor": ("spec_query_start_loc", "", "num_accepted_tokens"),
+    "non_spec_state_indices_tensor": ("non_spec_query_start_loc", "has_initial_state", ""),
+    "prefill_state_indices": ("prefill_query_start_loc", "prefill_has_initial_state", ""),
+    "state_indices_tensor_d": ("query_start_loc_d", "", "num_accepted_tokens"),
+    "state_indices_tensor_p": ("query_start_loc_p", "has_initial_states_p", ""),
+}
+"""For each tensor of state indices in Gated DeltaNet's and Mamba's metadata, the tensors that have
+its rows' offsets, initial-state flags and numbers of accepted tokens."""
+_TOKEN_COUNTS = ("num_prefill_tokens", "num_decode_tokens", "num_spec_decode_tokens")
 
-def _values(tensor: torch.Tensor | None) -> list[int]:
-    return [] if tensor is None else on_host(tensor).tolist()
+
+def _values(tensor: torch.Tensor | None) -> Any:
+    return None if tensor is None else on_host(tensor).tolist()
+
+
+def _state_rows(metadata: Any) -> Iterator[StateRows]:
+    for name, others in _STATE_ROWS.items():
+        if indices := _values(getattr(metadata, name, None)):
+            starts, initial, accepted = (_values(getattr(metadata, n, None)) for n in others)
+            yield StateRows(
+                name=name,
+                state_indices=[row[0] if isinstance(row, list) else row for row in indices],
+                query_start_loc=starts,
+                has_initial_state=initial,
+                num_accepted_tokens=accepted,
+            )
 
 
 class MetadataObserver:
-    """Emits `MetadataBuilt` events. Create it before the engine, to include graph capture."""
+    """Emits the metadata events. Create it before the engine, to include graph capture."""
 
     def __init__(self) -> None:
         self._phase: _Phase = "dummy"
         hooks.when_attention_metadata_is_built(self._observe)
+        hooks.when_backend_metadata_is_built(self._observe_recurrent)
         hooks.when_worker_is_ready(self._follow)
 
     def _follow(self, worker: hooks.Worker) -> None:
@@ -44,18 +69,34 @@ class MetadataObserver:
         # A drafter fills in some of its metadata later, on the GPU.
         if self._phase == "drafting":
             return
+        upper_bound = getattr(batch, "seq_lens_cpu_upper_bound", None)
         with hidden_from_race_checker():
             event = MetadataBuilt(
                 is_dummy=self._phase == "dummy",
                 query_start_loc=_values(batch.query_start_loc),
                 query_start_loc_cpu=batch.query_start_loc_cpu.tolist(),
                 seq_lens=_values(batch.seq_lens),
-                seq_lens_cpu_upper_bound=_values(getattr(batch, "seq_lens_cpu_upper_bound", None)),
+                seq_lens_cpu_upper_bound=_values(upper_bound) or [],
                 num_reqs=batch.num_reqs,
                 num_actual_tokens=batch.num_actual_tokens,
                 max_query_len=batch.max_query_len,
                 max_seq_len=batch.max_seq_len,
-                slot_mapping=_values(batch.slot_mapping),
-                highest_blocks=[max(row) for row in on_host(batch.block_table_tensor).tolist()],
+                slot_mapping=_values(batch.slot_mapping) or [],
+                highest_blocks=[max(row) for row in _values(batch.block_table_tensor)],
+            )
+        emit(event)
+
+    def _observe_recurrent(self, metadata: Any, arguments: dict[str, Any]) -> None:
+        if self._phase != "target" or not any(hasattr(metadata, name) for name in _STATE_ROWS):
+            return
+        batch, options = arguments["common_attn_metadata"], arguments.get("kwargs", arguments)
+        with hidden_from_race_checker():
+            event = RecurrentMetadataBuilt(
+                query_start_loc=_values(batch.query_start_loc),
+                seq_lens=_values(batch.seq_lens),
+                block_table=_values(batch.block_table_tensor),
+                num_accepted_tokens=_values(options.get("num_accepted_tokens")),
+                rows=[*_state_rows(metadata)],
+                num_tokens=sum(getattr(metadata, name, 0) for name in _TOKEN_COUNTS),
             )
         emit(event)

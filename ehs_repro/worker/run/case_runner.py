@@ -32,6 +32,7 @@ from .building import build
 from .drivers import draft_plan, steps
 from .drivers.adapters import Adapters
 from .drivers.expected_outputs import Call, calls_for
+from .drivers.vllm_reader import check_vllm_reader
 from .soak import soak
 
 
@@ -164,6 +165,8 @@ class CaseRunner:
         """
         engine, client, adapters = self._engine, self._client, self._adapters
         try:
+            if self.job.case.invariants and self.job.case.extracts:
+                check_vllm_reader(Path(self.job.directory))
             if self.job.case.uses_server:
                 from .drivers import http
 
