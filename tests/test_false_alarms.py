@@ -105,6 +105,28 @@ def test_cases_keep_their_verdicts_if_private_names_change(edited_vllm):
 
 @pytest.mark.engine
 @pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("write", "status", "text"),
+    [
+        (
+            "slots = slot_mapping.clamp_min(0); size = kv_cache.shape[2]; "
+            "kv_cache[slots // size, :, slots % size] = to_cache",
+            0,
+            "1 passed",
+        ),
+        ("pass", 1, "all zeros"),
+    ],
+    ids=["inlined", "removed"],
+)
+def test_files_are_judged_if_the_cache_write_is_not_a_function(edited_vllm, write, status, text):
+    checkout = edited_vllm({"basic_cache(to_cache, kv_cache, slot_mapping)": write})
+    finished = cli("case", "eager", "--vllm", checkout, "--python", sys.executable)
+    assert finished.returncode == status, finished.stdout + finished.stderr
+    assert text in " ".join(finished.stdout.split())
+
+
+@pytest.mark.engine
+@pytest.mark.sweep
 def test_renamed_extraction_model_is_an_error_not_a_skip(edited_vllm):
     checkout = edited_vllm({'"ExtractHiddenStatesModel"': '"ExtractionModel"'})
     options = ("--vllm", checkout, "--json", "-")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...cases import Case
-from ...virtual_gpu import module_exists, replace
+from ...virtual_gpu import RenamedError, module_exists, replace
 from ..errors import UnsupportedError
 from ..models.base import Model
 from ..process import inheritance
@@ -86,9 +86,13 @@ def _layers_come_before_slots() -> bool:
     """Return True if the hidden-state cache is laid out as [blocks, layers, block size, hidden].
 
     The layout is found by calling vLLM's cache write on a tiny tensor. The answer is cached, and
-    the first call must come before a patch replaces that function.
+    the first call must come before a patch replaces that function. If the write was inlined or
+    removed, the newest release's layout is assumed, so that the saved files are still judged.
     """
-    write = getattr(storage.extraction_module(), storage.cache_write_name())
+    try:
+        write = getattr(storage.extraction_module(), storage.cache_write_name())
+    except RenamedError:
+        return True
     with torch.device("cuda"):
         cache = torch.zeros(1, 2, 2, 1)
         write(torch.ones(1, 2, 1), cache, torch.tensor([0]))
