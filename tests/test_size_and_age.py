@@ -70,6 +70,15 @@ def test_leak_finding_names_the_growing_resource(newest, write, tmp_path, fault,
     assert ("leak", resource) in [(finding.kind, finding.source) for finding in result.findings]
 
 
+@pytest.mark.parametrize(("fault", "kinds"), [("memory_leak", ["leak"]), ("attribute_lookups", [])])
+def test_retained_strings_are_a_leak_unless_pythons_attribute_cache_holds_them(
+    newest, write, tmp_path, fault, kinds
+):
+    result = newest.run(write("soak.toml", SOAK), size_fault(fault, tmp_path))
+    assert result.has_verdict
+    assert [finding.kind for finding in result.findings] == kinds
+
+
 @pytest.mark.engine
 @pytest.mark.sweep
 def test_check_runs_real_sizes_and_reports_those_too_large_to_test(warm_cli, tmp_path):

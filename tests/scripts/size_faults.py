@@ -80,6 +80,17 @@ def memory_leak():
     on_each_save(lambda self, pending: leaked.append(pending.filename * 3))
 
 
+def attribute_lookups():
+    """Leak nothing, but look up attributes by temporary strings, as NumPy and torch do."""
+
+    @on_each_save
+    def change(self, pending):
+        # A name's address and the owner's type choose the cache entry, so both are varied.
+        for length, owner in enumerate((self, pending, 0, 0.0, "", b"", (), [], {}, set())):
+            hasattr(owner, "missing_" + "x" * 9 * length)
+            hasattr(owner, "absent_" + "x" * 9 * (9 - length))
+
+
 def table_leak():
     on_each_save(lambda self, pending: self._accumulated.add(pending.req_id))
     connector()._accumulated = set()

@@ -39,6 +39,9 @@ def _release_caches(engine: Any) -> Any:
     core = engine.engine_core.engine_core
     core.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
     gc.collect()
+    # Python's attribute cache keeps up to 4,096 names, including the temporary strings by which
+    # NumPy and torch look up attributes. It fills slowly, which looks like a leak.
+    sys._clear_type_cache()
     return core
 
 
