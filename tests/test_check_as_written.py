@@ -109,6 +109,16 @@ def test_arguments_that_ehs_repro_does_not_know_reach_the_server(warm_cli, qwen,
     assert not {"--enable-lora", "--additional-config", "--enforce-eager"} & rows.keys()
 
 
+def test_a_server_without_lock_files_is_safe_with_a_warning(warm_cli, tmp_path):
+    transfer = json.loads(TRANSFER[1])
+    transfer["kv_connector_extra_config"]["use_synchronization_lock"] = False
+    serve = ["--enforce-eager", *SPECULATION, TRANSFER[0], json.dumps(transfer)]
+    _, answer, report = run_check(warm_cli, tmp_path, "--", *serve)
+    assert (answer, report["deployed"]) == ("safe", True), report["why"]
+    (warning,) = report["warnings"]
+    assert warning.startswith("use_synchronization_lock is off")
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arguments", "answer", "phrases"),

@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue, model_validator
 from .tables import MAX_CACHE_BYTES, Table
 
 EXTRACTION_CONNECTOR = "ExampleHiddenStatesConnector"
+LOCK_OPTION = "use_synchronization_lock"
+"""The setting with which the extraction connector's lock files can be turned off."""
 MULTI_CONNECTOR = "MultiConnector"
 OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 """The connectors that keep evicted KV cache blocks in CPU memory."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..cases.connectors import (
     EXTRACTION_CONNECTOR,
+    LOCK_OPTION,
     MULTI_CONNECTOR,
     OFFLOADING_CONNECTORS,
     CaseConnector,
@@ -32,6 +33,16 @@ class ConnectorPlan:
 def _settings(transfer: dict[str, Any], *without: str) -> dict[str, Any]:
     given = transfer.get("kv_connector_extra_config") or {}
     return {key: value for key, value in given.items() if key not in without}
+
+
+def connector_warnings(transfer: dict[str, Any]) -> list[str]:
+    """Return a warning for each setting of a --kv-transfer-config that restricts the clients."""
+    if _settings(transfer).get(LOCK_OPTION, True):
+        return []
+    return [
+        f"{LOCK_OPTION} is off, so a reply can name a file that is still being written, and vLLM's "
+        "load_hidden_states cannot read the files. Read them only after generation has ended."
+    ]
 
 
 def _offloading(transfer: dict[str, Any]) -> CaseConnector:

@@ -36,6 +36,7 @@ from ..session import Session
 from . import changes, deployment, layers
 from .arguments import ServeArguments
 from .concurrent import run_concurrently
+from .connectors import connector_warnings
 from .drafter import Speculation, drafter_fields
 from .model import UserModel
 from .real_sizes import RealSizes, real_sizes
@@ -367,7 +368,7 @@ class ServerCheck:
         final_state = result.final_state if result else None
         columns, warnings = self._columns(final_state)
         return Checked(
-            warnings=warnings,
+            warnings=[*warnings, *connector_warnings(plan.given.get("kv_transfer_config") or {})],
             columns=columns,
             final_state=final_state.model_dump() if final_state else None,
             changes=[*plan.notes, *([sizes.summary] if sizes else [])],

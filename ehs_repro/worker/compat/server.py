@@ -19,7 +19,7 @@ from ...virtual_gpu import Role, declare_role
 from ..errors import ServerError
 from ..process import inheritance
 from ..process.fork_server import exit_after
-from . import releases, serve_merging
+from . import releases, serve_merging, storage
 
 declare_role(__file__, Role.RELAY)
 
@@ -70,7 +70,10 @@ class Server:
         self._reservation = _reserve_a_port()
         self.port: int = self._reservation.getsockname()[1]
         words = own_words(arguments, self.port)
-        pid = _start(functools.partial(_final_arguments, words, case, folder))
+        parse = functools.partial(_final_arguments, words, case, folder)
+        parsed = parse()  # A wrong argument raises ValueError in this process.
+        self.has_locks_turned_off = storage.has_locks_turned_off(parsed.kv_transfer_config)
+        pid = _start(parsed, parse)
         while not self._is_listening():
             if os.waitpid(pid, os.WNOHANG)[0]:
                 raise ServerError("vllm serve exited before it started to accept connections")
@@ -122,12 +125,11 @@ def _final_arguments(words: list[str], case: Case, folder: Path) -> Any:
     return final
 
 
-def _start(parse: Callable[[], Any]) -> int:
-    """Start the server with the arguments that `parse` returns, and return its pid.
+def _start(parsed: Any, parse: Callable[[], Any]) -> int:
+    """Start the server with the `parsed` arguments, and return its pid.
 
-    The arguments are parsed here first, so that a wrong one raises ValueError in this process.
+    A spawned process does not inherit them, so it calls `parse` to get them.
     """
-    parsed = parse()
     sys.stdout.flush()
     if inheritance.uses_spawn():
         process = multiprocessing.get_context("spawn").Process(

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...cases.connectors import EXTRACTION_CONNECTOR
+from ...cases.connectors import EXTRACTION_CONNECTOR, LOCK_OPTION
 from ...virtual_gpu import RenamedError
 from .registry import EXTRACTION_DRAFTER, has, model_class
 
@@ -80,6 +80,12 @@ def connector_reads(option: str) -> bool:
 def saves_output_rows() -> bool:
     """Return True if the connector can save the hidden states of generated tokens."""
     return connector_reads("include_output_tokens")
+
+
+def has_locks_turned_off(transfer_config: Any) -> bool:
+    """Return True if a `KVTransferConfig` makes the connector save files without lock files."""
+    settings = transfer_config.kv_connector_extra_config if transfer_config else {}
+    return not settings.get(LOCK_OPTION, True) and connector_reads(LOCK_OPTION)
 
 
 def paths_in(reply_params: Any) -> list[Path]:

@@ -103,6 +103,8 @@ class CaseRunner:
                 self._adapters = Adapters(model, Path(job.directory, "adapters"))
                 preparing.attach_observers(job)
                 self.job, self._engine = build(job, model)
+                if job.case.uses_server and self._engine.has_locks_turned_off:
+                    self._client.expect_no_locks()
         except (Exception, SystemExit) as error:
             return [_exception_event(error)]
         return []

@@ -36,6 +36,11 @@ class Client:
         self._waiting: dict[ExpectedOutput, Path] = {}
         self._first_attempts: dict[ExpectedOutput, ReadAttempt] = {}
         self._mutex = threading.Lock()
+        self._has_locks = True
+
+    def expect_no_locks(self) -> None:
+        """Read each file only once it is complete, as a job that turns the lock files off must."""
+        self._has_locks = False
 
     def receive(self, call: Call, reply_params: list[dict[str, Any]]) -> None:
         """Record the paths in a call's reply, and try to read those files at once.
@@ -49,7 +54,7 @@ class Client:
             expected.path = (
                 named.get(expected.name) if call.outputs[1:] else next(iter(paths), None)
             )
-            if expected.path and not self._custom_reader:
+            if expected.path and self._has_locks and not self._custom_reader:
                 with self._mutex:
                     self._waiting[expected] = expected.path
         self._poll_outputs(call.outputs)
@@ -72,7 +77,7 @@ class Client:
         with self._mutex:
             for expected in outputs:
                 path = self._waiting.get(expected)
-                if path and (seen := _try_read(path)[0]).lock != "held":
+                if path and (seen := _try_read(path, self._has_locks)[0]).lock != "held":
                     self._first_attempts[expected] = seen
                     del self._waiting[expected]
 
@@ -109,16 +114,25 @@ class Client:
         return Files(saved, orphans, layout.saves_output_rows())
 
     def _read(self, expected: ExpectedOutput, deadline: float) -> Saved | None:
-        """Read an output's file, if any, waiting until `deadline` for its lock file to be free."""
+        """Read an output's file, if any, waiting until `deadline` for its writer to finish."""
         # Also check a file whose path was never returned, because a tool that scans the folder
         # would still find it.
         path = expected.path or layout.left_behind(self._storage, expected.name)
         if path is None:
             return None
-        last, data = _try_read(path)
-        while last.lock == "held" and time.monotonic() < deadline:
+        saved = self._read_now(expected, path)
+        while self._is_being_written(saved) and time.monotonic() < deadline:
             time.sleep(0.01)
-            last, data = _try_read(path)
+            saved = self._read_now(expected, path)
+        return saved
+
+    def _is_being_written(self, saved: Saved) -> bool:
+        if self._has_locks:
+            return saved.last is not None and saved.last.lock == "held"
+        return saved.tensors is None
+
+    def _read_now(self, expected: ExpectedOutput, path: Path) -> Saved:
+        last, data = _try_read(path, self._has_locks)
         attempts: dict[str, Any] = {
             "first": self._first_attempts.get(expected),
             "last": last,
@@ -147,14 +161,14 @@ class Client:
             return Saved(path, unreadable=f"{type(error).__name__}: {error}")
 
 
-def _try_read(path: Path) -> tuple[ReadAttempt, bytes | None]:
+def _try_read(path: Path, has_lock: bool) -> tuple[ReadAttempt, bytes | None]:
     """Try once to read a file, unless a writer holds its lock file.
 
     Return a ReadAttempt with the lock file's state and the content's hash, and the bytes if any
     were read.
     """
     lock: Lock = "none"
-    if lock_path := layout.lock_of(path):
+    if has_lock and (lock_path := layout.lock_of(path)):
         try:
             with lock_path.open("rb") as lock_file:  # Closing the file releases the lock.
                 fcntl.flock(lock_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
