@@ -81,6 +81,10 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "data-rank-drafts", "@dummy-block-table", "bad-metadata"),
     ("newest", "data-rank-dummies", "@dummy-block-table", "bad-metadata"),
     ("newest", "sliding-window", "@window-freed-early", "wrong-values"),
+    ("newest", "uneven-dummies", "@uneven-dummy-lengths", "bad-metadata"),
+    ("newest", "mixed-traffic", "@stale-padding-mask", "bad-metadata"),
+    ("newest", "no-locks", "@folder-made-only-with-lock", "missing-file"),
+    ("newest", "mamba-mixed-drafts", "@lone-decode", "bad-metadata"),
     ("newest", "offload-abort", "@load-beside-a-write", "stream-race"),
 ]
 UNCONDITIONAL_FAULTS = {

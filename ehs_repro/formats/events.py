@@ -194,6 +194,14 @@ class MetadataBuilt(_Event):
     """The highest block id in each row of the block table."""
 
 
+class PaddingMarked(_Event):
+    """A real batch's forward pass was given the mask of the tokens that MoE layers may skip."""
+
+    event: Literal["padding-marked"] = "padding-marked"
+    is_padding: list[bool]
+    real_tokens: int
+
+
 class StateRows(ValidatedModel):
     """The requests that a recurrent backend gives to one kind of kernel, such as its decodes.
 
@@ -492,6 +500,7 @@ Event = Annotated[
     | Replayed
     | CacheWritten
     | MetadataBuilt
+    | PaddingMarked
     | RecurrentMetadataBuilt
     | ReaderChecked
     | StatesSeen

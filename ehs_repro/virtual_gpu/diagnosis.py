@@ -48,10 +48,12 @@ def is_virtual_gpu_error(error: BaseException) -> bool:
         return False
     frames = traceback.extract_tb(error.__traceback__)
     roles = {role for frame in frames for role in roles_of(frame.filename)}
-    # An assertion in a Triton kernel's source would fail on a real GPU too. Any other error under
-    # the Triton interpreter may be a fault of the interpreter.
+    # An assertion or an unassigned variable in a Triton kernel's source would fail on a real GPU
+    # too. Any other error under the Triton interpreter may be a fault of the interpreter.
     asserted = isinstance(error, AssertionError) and "assert" in frames[-1].name
-    if Role.KERNEL in roles or (Role.INTERPRETER in roles and not asserted):
+    is_in_interpreter = Role.INTERPRETER in roles_of(frames[-1].filename) if frames else False
+    is_kernels_own = asserted or (isinstance(error, UnboundLocalError) and not is_in_interpreter)
+    if Role.KERNEL in roles or (Role.INTERPRETER in roles and not is_kernels_own):
         return True
     return bool(Role.DEVICE in roles and _UNSUPPORTED_ON_CPU.search(str(error)))
 

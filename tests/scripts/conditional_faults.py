@@ -68,6 +68,25 @@ EDITS = {
         "get_num_skipped_tokens",
         {" - self.num_retained_tokens": ""},
     ),
+    "uneven-dummy-lengths": (
+        "vllm.v1.worker.gpu.input_batch:InputBatch",
+        "make_dummy",
+        {"num_reqs] = base_tokens + 1": "num_reqs] = base_tokens"},
+    ),
+    "stale-padding-mask": (
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+        "prepare_inputs",
+        {"is_padding[:num_tokens].fill_(False)": "pass"},
+    ),
+    "folder-made-only-with-lock": (
+        connector(),
+        "_submit_async_write",
+        {"os.makedirs(os.path.dirname(pending.filename), exist_ok=True)": ""},
+    ),
+    "lone-decode": (
+        *MAMBA_BUILD,
+        {"num_decodes > 0 and self.use_": "num_decodes > 1 and self.use_"},
+    ),
     "load-beside-a-write": (Scheduler, "__init__", {"self.defer_block_free = True": "pass"}),
     "cache-groups": (
         connector(),

@@ -13,7 +13,7 @@ import pytest
 from ehs_repro.cases import Case
 from ehs_repro.formats.protocol import Job
 from ehs_repro.runner import endings
-from ehs_repro.virtual_gpu import stubs
+from ehs_repro.virtual_gpu import stubs, triton
 from ehs_repro.virtual_gpu.cuda import memory
 from ehs_repro.virtual_gpu.errors import CaptureError, NoStandInError, RenamedError
 from ehs_repro.virtual_gpu.kernels import norms
@@ -28,6 +28,7 @@ VLLM, FAKE_VLLM_FILE = str(INSTALLED / "v1/core.py"), str(INSTALLED / "imagined.
 TORCH = str(INSTALLED.with_name("torch") / "nn.py")
 PATCH = "/somewhere/mine.py"
 HARNESS, KERNEL, MEMORY = endings.__file__, norms.__file__, memory.__file__
+INTERPRETER = triton.__file__
 declare_role(PATCH, Role.PATCH)
 
 
@@ -86,6 +87,9 @@ def raised_through(files, error):
         ([VLLM, MEMORY], RuntimeError("'x' not implemented for 'Half'"), "virtual-gpu"),
         ([VLLM, MEMORY], CaptureError("item"), "vllm"),
         ([VLLM, KERNEL], ValueError("arange's range must be a power of 2"), "vllm"),
+        ([VLLM, INTERPRETER, VLLM], IndexError(), "virtual-gpu"),
+        ([VLLM, INTERPRETER, VLLM], UnboundLocalError(), "vllm"),
+        ([VLLM, INTERPRETER], UnboundLocalError(), "virtual-gpu"),
         ([VLLM], OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "machine"),
         ([VLLM], MemoryError(), "machine"),
     ],

@@ -75,6 +75,19 @@ def when_attention_metadata_is_built(observe: Callable[[Any], object]) -> None:
         observe(metadata)
 
 
+def when_padding_is_marked(observe: Callable[[Any], object]) -> None:
+    """Call `observe` with the `is_padding` mask of each forward pass in which vLLM uses one."""
+    from vllm import envs
+    from vllm.forward_context import ForwardContext
+
+    @around(ForwardContext, "__init__")
+    def build(initialise: Any, context: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(context, *args, **kwargs)
+        mask = getattr(context, "is_padding", None)
+        if mask is not None and getattr(envs, "VLLM_MOE_SKIP_PADDING", True):
+            observe(mask)
+
+
 def when_backend_metadata_is_built(observe: Callable[[Any, dict[str, Any]], object]) -> None:
     """Call `observe(metadata, arguments)` after each `build` of an attention backend."""
     from vllm.v1.worker.utils import AttentionGroup

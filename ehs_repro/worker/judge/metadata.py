@@ -7,7 +7,7 @@ even when a small model on the virtual GPU still computes the right values.
 import itertools
 from collections.abc import Iterator
 
-from ...formats.events import MetadataBuilt
+from ...formats.events import MetadataBuilt, PaddingMarked
 from .records import Run
 
 
@@ -60,3 +60,10 @@ def judge_metadata(run: Run, batch: MetadataBuilt) -> None:
         if problem := next(check(batch, query_lens), None):
             which = "a dummy batch" if batch.is_dummy else f"step {run.step}"
             run.report_once("bad-metadata", f"In the attention metadata of {which}, {problem}.")
+
+
+def judge_padding_mask(run: Run, batch: PaddingMarked) -> None:
+    """Add a finding to `run` if a real token is marked as padding, which MoE layers skip."""
+    if marked := sum(batch.is_padding[: batch.real_tokens]):
+        text = f"is_padding marks {marked} of the batch's {batch.real_tokens} real tokens"
+        run.report_once("bad-metadata", f"In step {run.step}, {text}.")

@@ -12,7 +12,7 @@ from ...formats import events as seen
 from ...results import Finding
 from .cache import CacheJudge
 from .leaks import retained, with_unfreed_blocks
-from .metadata import judge_metadata
+from .metadata import judge_metadata, judge_padding_mask
 from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -188,6 +188,8 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 run.step += 1
             case seen.MetadataBuilt():
                 judge_metadata(run, event)
+            case seen.PaddingMarked():
+                judge_padding_mask(run, event)
             case seen.RecurrentMetadataBuilt():
                 judge_recurrent_metadata(run, event)
             case seen.ReaderChecked():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from ...formats.events import MetadataBuilt, RecurrentMetadataBuilt, StateRows
+from ...formats.events import MetadataBuilt, PaddingMarked, RecurrentMetadataBuilt, StateRows
 from ...virtual_gpu import hidden_from_race_checker
 from ..compat import hooks
 from ..process.event_log import emit
@@ -49,7 +49,9 @@ class MetadataObserver:
 
     def __init__(self) -> None:
         self._phase: _Phase = "dummy"
+        self._real_tokens = 0
         hooks.when_attention_metadata_is_built(self._observe)
+        hooks.when_padding_is_marked(self._observe_padding)
         hooks.when_backend_metadata_is_built(self._observe_recurrent)
         hooks.when_worker_is_ready(self._follow)
 
@@ -84,7 +86,14 @@ class MetadataObserver:
                 slot_mapping=_values(batch.slot_mapping) or [],
                 highest_blocks=[max(row) for row in _values(batch.block_table_tensor)],
             )
+        self._real_tokens = event.query_start_loc_cpu[-1]
         emit(event)
+
+    def _observe_padding(self, mask: torch.Tensor) -> None:
+        if self._phase == "target":
+            with hidden_from_race_checker():
+                event = PaddingMarked(is_padding=_values(mask), real_tokens=self._real_tokens)
+            emit(event)
 
     def _observe_recurrent(self, metadata: Any, arguments: dict[str, Any]) -> None:
         if self._phase != "target" or not any(hasattr(metadata, name) for name in _STATE_ROWS):

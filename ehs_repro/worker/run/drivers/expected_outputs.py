@@ -97,9 +97,11 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
 
     The requests are named r<N>, with N counting up from `first_serial`. A request with
     `with_previous` joins the previous request's call. A request with `own_path` asks vLLM to save
-    its hidden states at a specific path in the folder `storage`.
+    its hidden states at a specific path in the folder `storage`. If the case checks invariants,
+    that path is in a subfolder which the connector has to create.
     """
     calls: list[Call] = []
+    own_folder = storage / "not-yet-created" if case.invariants else storage
     prompts = model.prompts(case.requests, first_serial)
     for index, (request, generated) in enumerate(zip(case.requests, prompts, strict=True)):
         name, prompt = f"r{first_serial + index}", request.tokens_of(generated)
@@ -119,5 +121,5 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
         if request.sampling:
             call.sampling = model.sampling_options(prompt, request, case.max_model_len)
         if request.own_path or request.forbidden_path:
-            call.path = storage / f"{name}-chosen.safetensors"
+            call.path = own_folder / f"{name}-chosen.safetensors"
     return calls
