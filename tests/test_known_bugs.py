@@ -85,6 +85,8 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "mixed-traffic", "@stale-padding-mask", "bad-metadata"),
     ("newest", "no-locks", "@folder-made-only-with-lock", "missing-file"),
     ("newest", "mamba-mixed-drafts", "@lone-decode", "bad-metadata"),
+    ("newest", "gdn-mixed-drafts", "@uncounted-decodes", "bad-metadata"),
+    ("newest", "preempt-resume", "@last-block-refused", "hang"),
     ("newest", "offload-abort", "@load-beside-a-write", "stream-race"),
 ]
 UNCONDITIONAL_FAULTS = {

@@ -220,7 +220,7 @@ class StateRows(ValidatedModel):
 class RecurrentMetadataBuilt(_Event):
     """A recurrent backend, such as Mamba's, built its own metadata for a real batch.
 
-    The first four fields are the backend's input, and the last two are its output.
+    The first four fields are the backend's input, and the others are its output.
     """
 
     event: Literal["recurrent-metadata-built"] = "recurrent-metadata-built"
@@ -229,6 +229,8 @@ class RecurrentMetadataBuilt(_Event):
     block_table: list[list[int]]
     num_accepted_tokens: list[int] | None
     rows: list[StateRows]
+    num_requests: int
+    """The sum of the backend's counts of prefill, decode and speculative requests."""
     num_tokens: int
     """The sum of the backend's counts of prefill, decode and speculative tokens."""
 
@@ -368,10 +370,12 @@ class Captured(_Event):
 
 
 class Stalled(_Event):
-    """Requests were unfinished, but the engine computed nothing for `steps` steps in a row."""
+    """Requests were unfinished, but the engine made no progress for `steps` steps in a row."""
 
     event: Literal["stalled"] = "stalled"
     steps: int
+    is_recomputing: bool = False
+    """Whether the engine kept computing tokens without any output, rather than computing none."""
 
 
 class Retained(_Event):

@@ -83,6 +83,12 @@ EDITS = {
         "_submit_async_write",
         {"os.makedirs(os.path.dirname(pending.filename), exist_ok=True)": ""},
     ),
+    "uncounted-decodes": (*GDN_BUILD, {"num_prefills += num_decodes": "pass"}),
+    "last-block-refused": (
+        "vllm.v1.core.kv_cache_manager:KVCacheManager",
+        "allocate_slots",
+        {"full_sequence_shortfall = 0": "full_sequence_shortfall = request.num_tokens // 40"},
+    ),
     "lone-decode": (
         *MAMBA_BUILD,
         {"num_decodes > 0 and self.use_": "num_decodes > 1 and self.use_"},

@@ -64,6 +64,8 @@ def _problems(batch: RecurrentMetadataBuilt) -> Iterator[str]:
     states = {state for rows in batch.rows for state in rows.state_indices if state > 0}
     if len(states) != len(requests):
         yield f"the batch's {len(requests)} requests have the states in blocks {sorted(states)}"
+    if batch.num_requests < len(requests):
+        yield f"only {batch.num_requests} of the {len(requests)} requests are counted"
     if batch.num_tokens < batch.query_start_loc[-1]:
         yield f"only {batch.num_tokens} of the {batch.query_start_loc[-1]} tokens are counted"
 

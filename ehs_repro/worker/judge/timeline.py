@@ -197,9 +197,14 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
             case seen.Retained():
                 run.findings += retained(event.amounts)
             case seen.Stalled():
+                outcome = (
+                    "produced no output, which is more steps than the requests have tokens"
+                    if event.is_recomputing
+                    else "computed no tokens"
+                )
                 text = (
                     "The engine is stuck: requests are waiting, but "
-                    f"{event.steps} steps in a row computed no tokens."
+                    f"{event.steps} steps in a row {outcome}."
                 )
                 hang = Finding(kind="hang", message=text, step=run.step)
                 run.findings.append(with_unfreed_blocks(hang, run, events))

@@ -24,6 +24,7 @@ _STATE_ROWS = {
 }
 """For each tensor of state indices in Gated DeltaNet's and Mamba's metadata, the tensors that have
 its rows' offsets, initial-state flags and numbers of accepted tokens."""
+_REQUEST_COUNTS = ("num_prefills", "num_decodes", "num_spec_decodes")
 _TOKEN_COUNTS = ("num_prefill_tokens", "num_decode_tokens", "num_spec_decode_tokens")
 
 
@@ -106,6 +107,7 @@ class MetadataObserver:
                 block_table=_values(batch.block_table_tensor),
                 num_accepted_tokens=_values(options.get("num_accepted_tokens")),
                 rows=[*_state_rows(metadata)],
+                num_requests=sum(getattr(metadata, name, 0) for name in _REQUEST_COUNTS),
                 num_tokens=sum(getattr(metadata, name, 0) for name in _TOKEN_COUNTS),
             )
         emit(event)

@@ -43,24 +43,35 @@ class _Stepper:
     def __init__(self, engine: SteppedEngine, client: Client, adapters: Adapters) -> None:
         self._engine, self._client, self._adapters = engine, client, adapters
         self._calls: dict[str, Call] = {}
-        self._quiet_steps = self._stalled_steps = 0
+        self._quiet_steps = self._steps_without_work = self._steps_without_output = 0
+        self._tokens_requested = 0
 
     @property
     def has_finished(self) -> bool:
         return self._quiet_steps >= _STEPS_TO_SAVE
 
     @property
-    def has_stalled(self) -> bool:
-        return self._stalled_steps >= _STEPS_WITHOUT_WORK
+    def stall(self) -> Stalled | None:
+        """An event that describes how the engine is stuck, or None if it is making progress.
+
+        An engine that keeps preempting a request does compute tokens. But a step that makes
+        progress computes at least one new token, which bounds the steps between two outputs.
+        """
+        if self._steps_without_work >= _STEPS_WITHOUT_WORK:
+            return Stalled(steps=self._steps_without_work)
+        if self._steps_without_output > self._tokens_requested + _STEPS_WITHOUT_WORK:
+            return Stalled(steps=self._steps_without_output, is_recomputing=True)
+        return None
 
     def add(self, call: Call) -> None:
         request, adapters = call.request, self._adapters
         if (adapter := request.adapter) and not adapters.is_ready(adapter):
-            while adapters.would_replace(adapter) and not (self.has_finished or self.has_stalled):
+            while adapters.would_replace(adapter) and not (self.has_finished or self.stall):
                 self.step()
             replaces = adapters.save(adapter)
             self._engine.load_adapter(adapters.as_loaded(adapter), replaces)
         self._calls[call.name], self._quiet_steps = call, 0
+        self._tokens_requested += request.n * (request.prompt_len + call.max_tokens)
         call.announce(adapters.load_number(adapter))
         options = sampling_options(request.n, request.max_tokens, call.stop) | call.sampling
         options |= {"prompt_logprobs": 0} if request.prompt_logprobs else {}
@@ -73,12 +84,14 @@ class _Stepper:
     def step(self) -> None:
         busy, before = self._engine.is_busy(), progress.batches
         with delay_writers(self._client.poll):
-            for output in self._engine.step():
+            for output in (outputs := self._engine.step()):
                 _record_output(output, self._calls[output.name], self._client)
             self._client.poll()
         emit(Stepped())
         self._quiet_steps = 0 if busy else self._quiet_steps + 1
-        self._stalled_steps = self._stalled_steps + 1 if busy and progress.batches == before else 0
+        is_without_work = busy and progress.batches == before
+        self._steps_without_work = self._steps_without_work + 1 if is_without_work else 0
+        self._steps_without_output = self._steps_without_output + 1 if busy and not outputs else 0
 
 
 def run_requests(
@@ -87,8 +100,7 @@ def run_requests(
     """Step the engine until all calls finish, adding and aborting each call at its given step.
 
     A call that replaces an adapter's weights first waits for all earlier calls, and the steps that
-    this takes are not counted. Return False if the engine stalled: it had unfinished requests, but
-    scheduled nothing for `_STEPS_WITHOUT_WORK` steps in a row.
+    this takes are not counted. Return False if the engine stalled with unfinished requests.
     """
     arrivals, aborts = defaultdict(list), defaultdict(list)
     for call in calls:
@@ -103,8 +115,8 @@ def run_requests(
                 engine.abort(call.name)
         stepper.step()
         step += 1
-        if stepper.has_stalled:
-            emit(Stalled(steps=_STEPS_WITHOUT_WORK))
+        if stall := stepper.stall:
+            emit(stall)
             return False
     return True
 
