@@ -87,6 +87,7 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "mamba-mixed-drafts", "@lone-decode", "bad-metadata"),
     ("newest", "gdn-mixed-drafts", "@uncounted-decodes", "bad-metadata"),
     ("newest", "preempt-resume", "@last-block-refused", "hang"),
+    ("newest", "data-rank-drafts", "@dummy-padding-lengths", "bad-metadata"),
     ("newest", "offload-abort", "@load-beside-a-write", "stream-race"),
 ]
 UNCONDITIONAL_FAULTS = {

@@ -89,6 +89,11 @@ EDITS = {
         "allocate_slots",
         {"full_sequence_shortfall = 0": "full_sequence_shortfall = request.num_tokens // 40"},
     ),
+    "dummy-padding-lengths": (
+        "vllm.v1.worker.gpu.input_batch:InputBatch",
+        "make_dummy",
+        {"seq_lens[num_reqs:] = 0": "seq_lens[num_reqs:] = 1"},
+    ),
     "lone-decode": (
         *MAMBA_BUILD,
         {"num_decodes > 0 and self.use_": "num_decodes > 1 and self.use_"},
