@@ -191,18 +191,19 @@ def measure(scratch: Path) -> Rows:
 def measure_upstream(scratch: Path) -> Rows:
     """Run vLLM's own extraction tests on the mutants that count toward the gate's score.
 
-    STATE must name the file of a finished `mutants` sweep.
+    STATE must name the file of a finished `mutants` sweep. COUNT draws a sample of its mutants.
     """
     state, equivalent, folder = _State(scratch), _equivalent_mutants(), scratch / "upstream"
     extraction_tests.prepare(folder)
     with open_installation(None, None, progress) as vllm:
-        mutants = [
+        counted = [
             each
             for each in mutants_of(vllm.package())
             if each.name in state.saved
             and each.name not in equivalent
             and state.saved[each.name][0] != "invalid"
         ]
+        mutants = _drawn(counted, lambda each: each.name, len(counted))
 
         def run_on(mutant: Mutant) -> tuple[bool, str]:
             with _edited(vllm, mutant.file, mutant.source(), scratch) as mutated:
@@ -223,6 +224,9 @@ def measure_upstream(scratch: Path) -> Rows:
                 caught += not passed
                 yield ["missed" if passed else "caught", mutant.name, detail]
     yield ["Score", "vLLM's extraction tests", f"{caught} of {len(mutants)}"]
+    gate = Counter(state.saved[each.name][0] for each in mutants)
+    yield ["Score", "run-all", f"{gate['caught']} of {len(mutants)}"]
+    yield ["Score", "run-all --slow", f"{len(mutants) - gate['missed']} of {len(mutants)}"]
 
 
 def measure_renames(scratch: Path) -> Rows:
