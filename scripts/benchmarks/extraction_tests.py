@@ -4,6 +4,7 @@ The tests name models on the Hub. Each name is given a folder with a small model
 architecture, which vLLM prefers to the Hub.
 """
 
+import contextlib
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import psutil
 from upstream.running import downloaded_tests
 
 from ehs_repro.installations import Installation
@@ -81,13 +83,21 @@ def run(vllm: Installation, folder: Path) -> tuple[bool, str]:
         "VLLM_HOST_IP": "127.0.0.1",
     }
     pytest = [sys.executable, "-m", "pytest", "--virtual-gpu", "-x", "-pno:cacheprovider"]
-    # `timeout` also ends the engines that the tests started.
-    finished = subprocess.run(
-        ["timeout", str(_TIMEOUT), *pytest, "-k", f"not {_LEFT_OUT}", *_FILES],
+    with subprocess.Popen(
+        [*pytest, "-k", f"not {_LEFT_OUT}", *_FILES],
         cwd=folder,
         env=os.environ | variables,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
         text=True,
-    )
-    summary = re.findall(r"(?m)^(?:FAILED|ERROR) \S+|\d+ passed(?!.*failed)", finished.stdout)
-    return finished.returncode == 0, [*summary, "No result in time"][0]
+    ) as tests:
+        try:
+            output, _ = tests.communicate(timeout=_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            # vLLM's tests put their engines in new process groups, so each is killed by its id.
+            for process in [*psutil.Process(tests.pid).children(recursive=True), tests]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            return False, "No result in time"
+    summary = re.findall(r"(?m)^(?:FAILED|ERROR) \S+|\d+ passed(?!.*failed)", output)
+    return tests.returncode == 0, [*summary, "No result"][0]
