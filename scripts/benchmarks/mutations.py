@@ -66,6 +66,12 @@ _FLIPPED: dict[type, type] = {
     cst.In: cst.NotIn,
     cst.NotIn: cst.In,
 }
+_REVERSED: dict[type, type] = {
+    cst.LessThan: cst.GreaterThan,
+    cst.LessThanEqual: cst.GreaterThanEqual,
+    cst.GreaterThan: cst.LessThan,
+    cst.GreaterThanEqual: cst.LessThanEqual,
+}
 _LOGS = m.Expr(m.Call(m.Attribute(m.Name("logger"))))
 _ONLY_REPORTS = m.Assert() | m.Raise() | m.Annotation() | m.Decorator() | _LOGS
 _STORES_IN_AN_OBJECT = m.Assign([m.AssignTarget(m.Attribute() | m.Subscript())])
@@ -97,15 +103,39 @@ class Mutant:
         return f"{old:.90} -> {new:.90}"
 
 
-def _replacements(node: cst.CSTNode) -> Iterator[tuple[str, cst.CSTNode]]:
+def _adjusts_a_variable(node: cst.CSTNode) -> bool:
+    """Return True for an assignment that reads its own target, such as `n = min(n, limit)`."""
+    if not isinstance(node, cst.Assign) or not isinstance(name := node.targets[0].target, cst.Name):
+        return False
+    return bool(m.findall(node.value, m.Name(name.value)))
+
+
+def _guard_conditions(function: cst.FunctionDef) -> set[cst.CSTNode]:
+    """Return the condition of each `if` without an `else` whose removal is a mutant of its own.
+
+    It is not one if the body only reports, or is one statement that another mutant removes.
+    """
+    line = m.SimpleStatementLine([_ONLY_REPORTS | _REMOVABLE | _STORES_IN_AN_OBJECT])
+    guard = m.If(body=~m.IndentedBlock([line]), orelse=None)
+    return {each.test for each in m.findall(function, guard) if isinstance(each, cst.If)}
+
+
+def _replacements(node: cst.CSTNode, guards: set[cst.CSTNode]) -> Iterator[tuple[str, cst.CSTNode]]:
+    if node in guards:
+        yield "guard-removed", cst.Name("False", [cst.LeftParen()], [cst.RightParen()])
     if m.matches(node, _REMOVABLE | _STORES_IN_AN_OBJECT):
         yield "removed", cst.Pass()
+    elif _adjusts_a_variable(node):
+        yield "adjustment-removed", cst.Pass()
     elif isinstance(node, cst.Integer):
         yield "off-by-one", cst.Integer(str(node.evaluated_value + 1))
+        yield "one-less", cst.parse_expression(f"({node.evaluated_value - 1})")
     elif isinstance(node, cst.Comparison):
         first, *others = node.comparisons
-        flipped = first.with_changes(operator=_FLIPPED[type(first.operator)]())
-        yield "flipped", node.with_changes(comparisons=[flipped, *others])
+        for kind, operators in (("flipped", _FLIPPED), ("reversed", _REVERSED)):
+            if operator := operators.get(type(first.operator)):
+                changed = first.with_changes(operator=operator())
+                yield kind, node.with_changes(comparisons=[changed, *others])
 
 
 def _is_outside_the_gate(module: cst.Module, node: cst.CSTNode) -> bool:
@@ -146,8 +176,9 @@ def mutants_of(package: Path) -> list[Mutant]:
             assert isinstance(function, cst.FunctionDef)
             is_kernel = any("jit" in module.code_for_node(each) for each in function.decorators)
             guarded = _GUARDED_STATEMENTS.get(function.name.value, "")
+            guards = _guard_conditions(function)
             for node, statement in _nodes_in(module, function.body, function):
-                for kind, new in _replacements(node):
+                for kind, new in _replacements(node, guards):
                     if not re.search(guarded, module.code_for_node(statement)):
                         continue
                     start, span = places[node].start, places[statement]
