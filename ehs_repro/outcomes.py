@@ -84,10 +84,12 @@ Kind = Literal[
     "missed-prefix-hit",
     # Generation and the engine.
     "wrong-tokens",
+    "wrong-stop",
     "wrong-logits",
     "wrong-prompt-logprobs",
     "not-refused",
     "block-table-overflow",
+    "bad-schedule",
     "bad-metadata",
     "bad-group",
     "stale-state",

@@ -146,6 +146,7 @@ Condition = Literal[
     "several-prompts",
     "short-group",
     "stop-string",
+    "stop-token",
     "storage-failure",
     "streamed",
     "tensor-ranks",
@@ -286,6 +287,7 @@ CONDITIONS: dict[Condition, str] = {
         "num_speculative_tokens` tokens."
     ),
     "stop-string": "A request ends at its stop string.",
+    "stop-token": "A request ends at its stop token or at the EOS token.",
     "storage-failure": (
         "The connector cannot write a file, because the case's `storage` key simulates a full disk "
         "or a forbidden folder."

@@ -53,6 +53,8 @@ def check_requests(case: _Case) -> None:
             "own_path makes the server allow a client's paths, so no request can have "
             "forbidden_path. Put the two in separate cases"
         )
+    if sum(r.sampling.eos_token_at is not None for r in case.requests if r.sampling) > 1:
+        raise ValueError("a model has one EOS token, so only one request can have eos_token_at")
     for index, request in enumerate(case.requests):
         _check_request(case, index, request)
 

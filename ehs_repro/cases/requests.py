@@ -55,6 +55,8 @@ class Sampling(Table):
     bad_word: BadWord | None = None
     stop_token_at: _Number | None = None
     """Makes the token that the request would generate at this output position a stop token."""
+    eos_token_at: _Number | None = None
+    """Makes the token that the request would generate at this position the model's EOS token."""
     min_tokens: _Number = 0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
@@ -67,9 +69,11 @@ class Sampling(Table):
     """Whether to send a grammar that allows other tokens at odd positions than at even ones."""
 
     @model_validator(mode="after")
-    def _fits_the_grammar(self) -> "Sampling":
+    def _settings_agree(self) -> "Sampling":
+        if None not in (self.stop_token_at, self.eos_token_at):
+            raise ValueError("cannot have both stop_token_at and eos_token_at")
         # vLLM allows a stop token only where the grammar is complete, and this one never is.
-        for key in ("allowed_tokens", "stop_token_at"):
+        for key in ("allowed_tokens", "stop_token_at", "eos_token_at"):
             if self.structured_output and getattr(self, key) is not None:
                 raise ValueError(f"cannot have both structured_output and {key}")
         return self
@@ -78,7 +82,9 @@ class Sampling(Table):
     def least_output(self) -> int:
         """The smallest `max_tokens` that includes every output position that the settings name."""
         bad_word_end = self.bad_word.start + self.bad_word.tokens if self.bad_word else 0
-        return max(bad_word_end, self.min_tokens, (self.stop_token_at or 0) + 1)
+        return max(
+            bad_word_end, self.min_tokens, (self.stop_token_at or self.eos_token_at or 0) + 1
+        )
 
 
 def image_seeds(prompt: list[int], count: int, image_number: int | None) -> list[int]:
@@ -136,9 +142,10 @@ class Request(Table):
 
     @property
     def needs_tokenizer(self) -> bool:
-        """Whether the request holds text, which vLLM can only use with a tokenizer."""
+        """Whether the request holds text or stops at the EOS token, which need a tokenizer."""
         sampling = self.sampling or Sampling()
-        return bool(self.stop or self.chat or sampling.bad_word or sampling.structured_output)
+        has_text = self.stop or self.chat or sampling.bad_word or sampling.structured_output
+        return bool(has_text) or sampling.eos_token_at is not None
 
     @property
     def depends_only_on_tokens(self) -> bool:

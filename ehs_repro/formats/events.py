@@ -34,6 +34,20 @@ class CacheGroup(ValidatedModel):
     is_recurrent: bool = False
     holds_states: bool = False
     """Whether the group contains the layer that caches the extracted hidden states."""
+    window: int = 0
+    """How many tokens before a step's first one the group must keep, or 0 for all of them."""
+
+
+class SchedulerLimits(ValidatedModel):
+    """The settings that limit a batch, under their names in vLLM's `SchedulerConfig`."""
+
+    max_num_seqs: int
+    max_num_scheduled_tokens: int
+    max_num_batched_tokens: int
+    long_prefill_token_threshold: int
+    enable_chunked_prefill: bool
+    drafting_slots: int
+    """The number of input tokens that the drafter adds for each request."""
 
 
 class SchedulerBuilt(_Event):
@@ -51,6 +65,8 @@ class SchedulerBuilt(_Event):
     """The batch sizes, in tokens, for which vLLM captures CUDA graphs."""
     widest_window: int = 0
     """The largest sliding window or attention chunk of any layer, or 0 if no layer has one."""
+    limits: SchedulerLimits | None = None
+    """This is set only if the case checks invariants."""
     enforce_eager: bool = False
     has_prefix_cache: bool = False
     pid: int = 0
@@ -95,6 +111,8 @@ class Span(ValidatedModel):
     end: int
     tokens: int
     """How many of the request's tokens are known. With async scheduling, `end` can be higher."""
+    drafts: int | None = None
+    """The length of the request's list of scheduled draft tokens, if it has one."""
     blocks: list[list[int]] | None = None
     """The block ids in each cache group, or None if they have not changed since the last step."""
     last_groups: list[list[int]] = []
@@ -276,6 +294,8 @@ class Added(_Event):
     prompt: list[int]
     adapter_load: int = 0
     """How many times the client had replaced an adapter's weights, when it loaded this one's."""
+    stop_token: int | None = None
+    """The token at which the request must stop, if there is one."""
 
 
 class Aborted(_Event):
@@ -292,7 +312,9 @@ class Answered(_Event):
     request: str
     tokens: list[int]
     """The tokens generated since the request's previous `Answered` event."""
-    finished: bool = False
+    finish_reason: str | None = None
+    """Why the completion ended, or None if it has not."""
+    stop_reason: int | str | None = None
     logprobs: list[dict[int, float]] = []
     """For each of `tokens`, the top logprobs by token id."""
 

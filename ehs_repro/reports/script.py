@@ -23,6 +23,7 @@ ENGINE, sends REQUESTS, and compares the saved LAYERS. Exits 1 if any saved file
 '''
 _HARNESS_ARGUMENTS = ("model", "load_format", "disable_log_stats", "mamba_ssm_cache_dtype")
 """Engine arguments that are specific to the harness's run, and are left out of the script."""
+_UNCHECKED_KINDS = ("bad-metadata", "bad-schedule", "leak", "wrong-stop")
 # The script uses this Llama config in place of the harness's weightless test models. Its rows have
 # the same size, so the cache has the same shape.
 _LLAMA = {
@@ -44,8 +45,8 @@ def why_no_script(case: Case, result: Result) -> str | None:
         "the case uses a hybrid test model that only ehs-repro has": case.model == "hybrid",
         "the case tests whether vLLM rejects its settings, not what it saves": case.expect_refusal,
         "the case uses ehs-repro's checker for races between CUDA streams": case.races,
-        "the failure shows only in vLLM's internal state, which a script does not inspect": (
-            result.findings and all(f.kind in ("bad-metadata", "leak") for f in result.findings)
+        "the failure is in vLLM's internal state or its stop reasons, which a script ignores": (
+            result.findings and all(f.kind in _UNCHECKED_KINDS for f in result.findings)
         ),
         "the case needs ehs-repro to simulate a disk failure": case.storage,
         "the case runs a MultiConnector, which a script does not configure": case.connector,

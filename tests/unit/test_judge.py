@@ -50,7 +50,9 @@ class FakeRun:
             events.Added(request=name, index=index, prompt=prompt),
             events.Scheduled(batch=index, spans=[span]),
             events.CacheWritten(batch=index, slots=slots, **stored),
-            events.Answered(request=name, tokens=self.model.generate(prompt, 1), finished=True),
+            events.Answered(
+                request=name, tokens=self.model.generate(prompt, 1), finish_reason="length"
+            ),
             events.Stepped(),
         ]
 
@@ -190,7 +192,7 @@ def test_correct_file_fails_if_a_client_could_not_have_read_it(first, last, kind
 
 def test_aborted_request_may_save_nothing_or_a_prefix_but_no_wrong_row():
     run = FakeRun()
-    run.change_last(events.Answered, tokens=[], finished=False)
+    run.change_last(events.Answered, tokens=[], finish_reason=None)
     run.events.append(events.Aborted(request="r1"))
     for leftover in (None, run.correct_tensors(run.prompts[1][:7])):
         run.tensors[1] = leftover

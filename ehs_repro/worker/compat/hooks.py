@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ...cases.engine import is_quantized_cache
-from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt
+from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt, SchedulerLimits
 from ...results import Condition
 from ...virtual_gpu import around
 from . import offloading, releases, storage
@@ -225,6 +225,7 @@ class Scheduler:
                 block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
                 is_recurrent=_is_recurrent(group),
                 holds_states=_holds_states(group),
+                window=getattr(group, "sliding_window_reach", 0),
             )
             for group in cache.kv_cache_groups
         ]
@@ -249,8 +250,27 @@ class Scheduler:
             ),
         )
 
-    def after_each_schedule(self, observe: Callable[[dict[str, int], list[str]], None]) -> None:
-        """Call `observe(tokens_by_request, preempted_requests)` after each scheduling step."""
+    def limits(self) -> SchedulerLimits:
+        """Return the configured limits on a batch. This needs vLLM 0.34 or later."""
+        config = self._scheduler.vllm_config
+        own, speculation = config.scheduler_config, config.speculative_config
+        is_adaptive = getattr(own, "long_prefill_token_threshold_adaptive", False)
+        return SchedulerLimits(
+            max_num_seqs=own.max_num_seqs,
+            max_num_scheduled_tokens=own.max_num_scheduled_tokens or own.max_num_batched_tokens,
+            max_num_batched_tokens=own.max_num_batched_tokens,
+            long_prefill_token_threshold=0 if is_adaptive else own.long_prefill_token_threshold,
+            enable_chunked_prefill=own.enable_chunked_prefill,
+            drafting_slots=speculation.max_num_new_slots_for_drafting if speculation else 0,
+        )
+
+    def after_each_schedule(
+        self, observe: Callable[[dict[str, int], dict[str, int], list[str]], None]
+    ) -> None:
+        """Call `observe(tokens, drafts, preempted_requests)` after each scheduling step.
+
+        `tokens` and `drafts` give the numbers that are scheduled, by request.
+        """
 
         @around(self._scheduler, "schedule")
         def schedule(decide: Any, *args: Any, **kwargs: Any) -> Any:
@@ -259,7 +279,11 @@ class Scheduler:
             tokens = {
                 storage.sequence_name(id_): n for id_, n in output.num_scheduled_tokens.items()
             }
-            observe(tokens, sorted(preempted))
+            drafts = {
+                storage.sequence_name(id_): len(own)
+                for id_, own in output.scheduled_spec_decode_tokens.items()
+            }
+            observe(tokens, drafts, sorted(preempted))
             return output
 
     def holders(self, scheduled: dict[str, int]) -> Iterator[BlockHolder]:

@@ -56,7 +56,8 @@ class Completion:
     tokens: list[int]
     """All tokens generated so far, including those of earlier steps."""
     logprobs: list[dict[int, float]]
-    stop_reason: object
+    finish_reason: str | None
+    stop_reason: int | str | None
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def _completion(given: Any) -> Completion:
         {token: entry.logprob for token, entry in top_logprobs.items()}
         for top_logprobs in given.logprobs or ()
     ]
-    return Completion(given.index, list(given.token_ids), logprobs, given.stop_reason)
+    reasons = given.finish_reason, given.stop_reason
+    return Completion(given.index, list(given.token_ids), logprobs, *reasons)
 
 
 def _prompt_logprobs(output: Any) -> list[float]:

@@ -20,6 +20,7 @@ from ..models.tokens import stop_token
 from .delivery import check_failed_write, check_format, check_protocol
 from .explain import Explainer, Origin, unseen_damage
 from .records import Files, RequestRecord, Run, Saved
+from .stopping import check_stop, ran_past_stop_token
 
 _LEAST_LOGPROB = -9999
 """The value that the server returns in place of a logprob of minus infinity."""
@@ -84,6 +85,7 @@ class Oracle:
             generated_tokens=len(record.output),
             aborted=record.aborted,
         )
+        check_stop(run, record, self._case.max_model_len)
         self._check_tokens(record, result)
         if self._model.has_logits:
             self._check_logits(record)
@@ -145,7 +147,7 @@ class Oracle:
             text += " under the request's sampling settings" if sampling else ""
             detail = "bad-word" if sampling and sampling.bad_word else None
             self._run.report(record, "wrong-tokens", text, detail=detail)
-        elif got != right:
+        elif got != right and not ran_past_stop_token(record):
             text = f"vLLM generated {counted(len(got), 'token')}, but should generate {len(right)}"
             self._run.report(record, "wrong-tokens", text)
 

@@ -88,6 +88,7 @@ class RequestRecord:
     completion: int = 0
     adapter_load: int = 0
     """How many times the client had replaced an adapter's weights, when it loaded this one's."""
+    stop_token: int | None = None
     rank: int = 0
     """The first rank of the engine that served the request. That rank saves the file."""
     output: list[int] = field(default_factory=list)
@@ -95,7 +96,8 @@ class RequestRecord:
     prompt_logprobs: list[float] | None = None
     drafting_steps: list[tuple[Drafted, list[range]]] = field(default_factory=list)
     """The drafter's steps for this request, each with the cache slots that the request held."""
-    finished: bool = False
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
     aborted: bool = False
     first_step: int = -1
     """The first step that computed any of the request's tokens, or -1 if none did."""
@@ -111,6 +113,10 @@ class RequestRecord:
     slots_given: int = 0
     """The number of leading positions that have been given a cache slot."""
     cache: CacheMap | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass(frozen=True)

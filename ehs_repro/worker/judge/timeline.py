@@ -18,6 +18,7 @@ from .records import RequestRecord, Run
 from .recurrent import judge_states
 from .recurrent_metadata import judge_recurrent_metadata
 from .schedule import ScheduleJudge
+from .schedule_limits import LimitJudge
 from .vllm_reader import reader_faults
 
 _BATCH_EVENTS = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
@@ -34,6 +35,7 @@ class _EngineJudge:
         if any(runner.pid != scheduler.pid for runner in runners):
             run.settings.add("own-process")
         self.schedule = ScheduleJudge(run, scheduler, runners[0])
+        self._limits = LimitJudge(run, scheduler) if scheduler.limits else None
         self._prefix_cache = PrefixCacheJudge(case, run, scheduler)
         self._caches = {
             runner.rank: CacheJudge(run, scheduler, runner.cache_shape)
@@ -46,6 +48,8 @@ class _EngineJudge:
         holders = self.schedule.follow(scheduled)
         for holder in holders:
             holder.record.rank = scheduled.rank
+        if self._limits:
+            self._limits.follow(scheduled, holders)
         self._prefix_cache.after_schedule(holders)
         for cache in self._caches.values():
             cache.after_schedule(holders)
@@ -155,6 +159,7 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                     event.request,
                     event.completion,
                     event.adapter_load,
+                    event.stop_token,
                 )
             case seen.Aborted():
                 record = run.by_name[event.request]
@@ -166,7 +171,9 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 record = run.by_name[event.request]
                 record.output += event.tokens
                 record.logprobs += event.logprobs
-                record.finished |= event.finished
+                if event.finish_reason:
+                    record.finish_reason = event.finish_reason
+                    record.stop_reason = event.stop_reason
             case seen.CodePathsTaken() if "AllReduceFusionPass" in event.compiler_passes:
                 run.settings.add("fused-all-reduce")
             case seen.PromptScored():

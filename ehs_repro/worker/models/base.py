@@ -12,6 +12,7 @@ from ...cases.engine import is_quantized_cache
 from ...final_state import FinalState
 from ...results import Reference
 from .drafter import Drafter
+from .sampling import SamplingRules
 from .tokenizer import make_tokenizer
 from .tokens import VOCAB_SIZE, make_prompts
 
@@ -147,8 +148,8 @@ class Model(ABC):
         """Write the LoRA adapter that `seed` selects to `folder`. Needs an architecture."""
         raise NotImplementedError
 
-    def sampling_options(self, prompt: list[int], request: Request, limit: int) -> dict[str, Any]:
-        """Return vLLM's options for the request's `sampling` table. Needs an architecture."""
+    def sampling_rules(self, prompt: list[int], request: Request, limit: int) -> SamplingRules:
+        """Return the rules for the request's `sampling` table. Needs an architecture."""
         raise NotImplementedError
 
     def save_tokenizer(self, folder: Path) -> None:

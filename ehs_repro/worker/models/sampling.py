@@ -26,6 +26,8 @@ class SamplingRules:
     max_tokens: int
     bad_word: tuple[int, ...] = ()
     stop_token: int | None = None
+    """The token that ends the request, whether that lists it as a stop token or it is the EOS."""
+    eos_token: int | None = None
 
     def as_options(self) -> dict[str, Any]:
         """Return the settings under the names that `SamplingParams` and the HTTP API share."""
@@ -34,8 +36,10 @@ class SamplingRules:
         options = settings.model_dump(include=same_names, exclude_defaults=True)
         if self.bad_word:
             options["bad_words"] = [text_of(self.bad_word)]
-        if self.stop_token is not None:
+        if settings.stop_token_at is not None:
             options["stop_token_ids"] = [self.stop_token]
+        if settings.eos_token_at is not None:
+            options["ignore_eos"] = False
         if settings.logit_bias:
             options["logit_bias"] = dict.fromkeys(_BIASED_TOKENS, settings.logit_bias)
         if allowed := self._allowed_tokens():
@@ -61,8 +65,8 @@ class SamplingRules:
             *start, last = self.bad_word
             if not start or output[-len(start) :] == start:
                 logits[last] = -torch.inf
-        if self.stop_token is not None and len(output) < settings.min_tokens:
-            logits[self.stop_token] = -torch.inf
+        if len(output) < settings.min_tokens:  # This bans the EOS token even under `ignore_eos`.
+            logits[[t for t in (self.stop_token, self.eos_token) if t is not None]] = -torch.inf
         grammar = _GRAMMAR_TOKENS[len(output) % 2] if settings.structured_output else ()
         if allowed := [*(grammar or self._allowed_tokens())]:
             is_allowed = torch.isin(torch.arange(len(logits)), torch.tensor(allowed))

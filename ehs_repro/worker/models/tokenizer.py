@@ -1,6 +1,7 @@
 """A tokenizer with one word for each token id, so that text and ids convert without loss."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -33,3 +34,10 @@ def make_tokenizer(size: int, special: dict[str, tuple[int, str]]) -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=inner, chat_template=_CHAT_TEMPLATE, pad_token=word(0), **more
     )
+
+
+def set_eos_token(folder: Path, token: int) -> None:
+    """Make `token` the EOS token of the tokenizer in `folder`."""
+    from transformers import PreTrainedTokenizerFast
+
+    PreTrainedTokenizerFast.from_pretrained(folder, eos_token=word(token)).save_pretrained(folder)

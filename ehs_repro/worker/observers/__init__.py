@@ -59,5 +59,5 @@ def attach(job: Job) -> None:
         drafting.when_drafter_is_loaded(lambda each: DraftObserver(each, drafts, emit, choose))
     hooks.when_worker_starts(ranks.register_rank)
     hooks.when_compiler_pass_matches(compiler_passes.add)
-    hooks.when_scheduler_is_built(ScheduleObserver)
+    hooks.when_scheduler_is_built(lambda each: ScheduleObserver(each, case.invariants))
     hooks.when_worker_is_ready(watch)

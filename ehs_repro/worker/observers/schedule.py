@@ -9,15 +9,17 @@ from ..process.event_log import emit, set_event_origin
 class ScheduleObserver:
     """Emits `SchedulerBuilt` once, and then a `Scheduled` event for each scheduler output."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, with_limits: bool) -> None:
         self._scheduler = scheduler
         self._held: dict[str, list[list[int]]] = {}
         self._last_group: dict[int, int] = {}
         set_event_origin(*scheduler.place)
-        emit(scheduler.describe())
+        emit(scheduler.describe().changed(limits=scheduler.limits() if with_limits else None))
         scheduler.after_each_schedule(self._observe)
 
-    def _observe(self, scheduled: dict[str, int], preempted: list[str]) -> None:
+    def _observe(
+        self, scheduled: dict[str, int], drafts: dict[str, int], preempted: list[str]
+    ) -> None:
         spans, held = [], {}
         for name, blocks, end, tokens, inputs in self._scheduler.holders(scheduled):
             held[name] = blocks
@@ -28,6 +30,7 @@ class ScheduleObserver:
                     start=end - scheduled.get(name, 0),
                     end=end,
                     tokens=tokens,
+                    drafts=drafts.get(name),
                     blocks=blocks if moved else None,
                     last_groups=[] if name in self._held else [*map(self._groups_of, blocks)],
                     inputs=inputs,

@@ -17,6 +17,7 @@ from ....final_state import FinalState
 from ...errors import CannotBuildError
 from ..base import ExtraInputs, Model
 from ..sampling import SamplingRules
+from ..tokenizer import set_eos_token
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.1}
 _FP8_TOLERANCE = 0.2
@@ -174,6 +175,8 @@ class Architecture(Model):
 
     def save_tokenizer(self, folder: Path) -> None:
         self._checkpoint.save_tokenizer(folder)
+        if self._eos_token is not None:
+            set_eos_token(folder, self._eos_token)
 
     def engine_defaults(self) -> dict[str, Any]:
         return self._checkpoint.engine_defaults()
@@ -229,27 +232,42 @@ class Architecture(Model):
                 return output[: at + 1]
         return output
 
-    def _rules_of(self, prompt: list[int], request: Request, limit: int) -> SamplingRules:
+    @functools.cached_property
+    def _eos_token(self) -> int | None:
+        """The token that the case's request with `eos_token_at` generates at that position."""
+        requests = self.case.requests
+        for request, prompt in zip(requests, self.prompts(requests, 0), strict=True):
+            if request.sampling and (at := request.sampling.eos_token_at) is not None:
+                view = self.with_inputs(ExtraInputs.of(request))
+                rules = view._rules_of(prompt, request, self.case.max_model_len, None)
+                return view._generate(prompt, rules)[at]
+        return None
+
+    def _rules_of(
+        self, prompt: list[int], request: Request, limit: int, eos_token: int | None
+    ) -> SamplingRules:
         """Return the request's sampling rules.
 
         Its bad word and its stop token are taken from what it would generate without them, so that
         both have an effect.
         """
         settings = request.sampling or Sampling()
-        rules = SamplingRules(settings, request.output_length(limit))
+        rules = SamplingRules(settings, request.output_length(limit), eos_token=eos_token)
         if span := settings.bad_word:
             banned = self._generate(prompt, rules)[span.start : span.start + span.tokens]
             rules = dataclasses.replace(rules, bad_word=tuple(banned))
         if (at := settings.stop_token_at) is not None:
             rules = dataclasses.replace(rules, stop_token=self._generate(prompt, rules)[at])
+        if settings.eos_token_at is not None:
+            rules = dataclasses.replace(rules, stop_token=eos_token)
         return rules
 
-    def sampling_options(self, prompt: list[int], request: Request, limit: int) -> dict[str, Any]:
+    def sampling_rules(self, prompt: list[int], request: Request, limit: int) -> SamplingRules:
         view = self.with_inputs(ExtraInputs.of(request))
-        return view._rules_of(prompt, request, limit).as_options()
+        return view._rules_of(prompt, request, limit, self._eos_token)
 
     def prompt_with_output(
         self, prompt: list[int], request: Request, limit: int, seen: Sequence[int] = ()
     ) -> list[int]:
         view = self.with_inputs(ExtraInputs.of(request))
-        return prompt + view._generate(prompt, view._rules_of(prompt, request, limit), seen)
+        return prompt + view._generate(prompt, self.sampling_rules(prompt, request, limit), seen)

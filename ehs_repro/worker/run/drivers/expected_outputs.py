@@ -31,10 +31,17 @@ class ExpectedOutput:
     path: Path | None = None
     """The path of the saved file, as returned to the client."""
 
-    def answer(self, tokens: list[int], logprobs: list[dict[int, float]], finished: bool) -> None:
-        """Count the new `tokens`, set `finished`, and emit the tokens in an `Answered` event."""
-        self.generated, self.finished = self.generated + len(tokens), finished
-        emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, finished=finished))
+    def answer(
+        self,
+        tokens: list[int],
+        logprobs: list[dict[int, float]],
+        finish_reason: str | None,
+        stop_reason: int | str | None,
+    ) -> None:
+        """Count the new `tokens`, note whether they are the last, and emit an `Answered` event."""
+        self.generated, self.finished = self.generated + len(tokens), finish_reason is not None
+        reasons: dict[str, Any] = {"finish_reason": finish_reason, "stop_reason": stop_reason}
+        emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, **reasons))
 
     def reach(self, condition: Condition) -> None:
         """Log that `condition`, such as ending on a stop string, occurred for this completion."""
@@ -57,6 +64,7 @@ class Call:
     stop: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     """vLLM's options for the request's `sampling` table."""
+    stop_token: int | None = None
     path: Path | None = None
     """The path at which the call asks vLLM to save its hidden states, if it asks for one."""
 
@@ -81,6 +89,7 @@ class Call:
                     completion=each.completion,
                     prompt=each.prompt,
                     adapter_load=adapter_load,
+                    stop_token=self.stop_token,
                 )
             )
 
@@ -119,7 +128,8 @@ def calls_for(case: Case, model: Model, first_serial: int, storage: Path) -> lis
             right = model.prompt_with_output(prompt, request, case.max_model_len)
             call.stop = word(stop_token(right[len(prompt) :]))
         if request.sampling:
-            call.sampling = model.sampling_options(prompt, request, case.max_model_len)
+            rules = model.sampling_rules(prompt, request, case.max_model_len)
+            call.sampling, call.stop_token = rules.as_options(), rules.stop_token
         if request.own_path or request.forbidden_path:
             call.path = own_folder / f"{name}-chosen.safetensors"
     return calls

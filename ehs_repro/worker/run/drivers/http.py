@@ -74,9 +74,9 @@ def _record_choice(choice: dict[str, Any], call: Call) -> ExpectedOutput:
     Return the completion of `call` that the entry belongs to.
     """
     expected = call.outputs[choice["index"]]
-    finished = choice.get("finish_reason") is not None
-    expected.answer(choice.get("token_ids") or [], _logprobs(choice), finished)
-    if call.stop and choice.get("stop_reason") == call.stop:
+    finish_reason, stop_reason = choice.get("finish_reason"), choice.get("stop_reason")
+    expected.answer(choice.get("token_ids") or [], _logprobs(choice), finish_reason, stop_reason)
+    if call.stop and stop_reason == call.stop:
         expected.reach("stop-string")
     return expected
 

@@ -28,7 +28,8 @@ def _record_output(output: Output, call: Call, client: Client) -> None:
     for completion in output.completions:
         expected = call.outputs[completion.index]
         new = slice(expected.generated, None)
-        expected.answer(completion.tokens[new], completion.logprobs[new], output.finished)
+        reasons = completion.finish_reason, completion.stop_reason
+        expected.answer(completion.tokens[new], completion.logprobs[new], *reasons)
         if call.stop and completion.stop_reason == call.stop:
             expected.reach("stop-string")
     if output.finished:

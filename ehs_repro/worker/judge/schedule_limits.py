@@ -1,0 +1,82 @@
+"""Checks each scheduler output against the limits in vLLM's configuration.
+
+The model runner sizes its buffers by these limits, and trusts the scheduler to keep them.
+"""
+
+from collections.abc import Iterator
+
+from ...formats.events import Scheduled, SchedulerBuilt, Span
+from .records import Holder, Run
+
+
+def _over_budget(scheduler: SchedulerBuilt, spans: list[Span]) -> Iterator[str]:
+    """Yield a description of each limit on the size of a batch that these requests exceed."""
+    limits, lengths = scheduler.limits, [span.end - span.start for span in spans]
+    assert limits
+    with_drafting = sum(lengths) + limits.drafting_slots * len(spans)
+    # vLLM does not cut the chunk of a request that has the engine to itself.
+    longest = max(lengths) if len(spans) > 1 and limits.long_prefill_token_threshold else 0
+    for name, count, what in (
+        ("max_num_seqs", len(spans), "requests"),
+        ("max_num_scheduled_tokens", sum(lengths), "tokens"),
+        ("max_num_batched_tokens", with_drafting, "tokens with the drafter's extra inputs"),
+        ("long_prefill_token_threshold", longest, "tokens of one request"),
+    ):
+        if count > (limit := getattr(limits, name)):
+            yield f"the batch has {count} {what}, but {name} is {limit}"
+
+
+def _wrong_tokens(scheduler: SchedulerBuilt, span: Span, holder: Holder) -> Iterator[str]:
+    """Yield a description of each fault in the tokens that are scheduled for one request."""
+    assert scheduler.limits
+    if span.end >= scheduler.max_model_len:
+        yield f"is computed up to token {span.end}, which leaves no room to sample another"
+    if span.drafts is not None and not 0 < span.drafts < span.end - span.start:
+        yield f"has a list of {span.drafts} drafts for its {span.end - span.start} scheduled tokens"
+    if span.end < len(holder.record.prompt) and not scheduler.limits.enable_chunked_prefill:
+        yield "has only a part of its prompt scheduled, although chunked prefill is off"
+
+
+def _wrong_blocks(scheduler: SchedulerBuilt, holder: Holder, processed: int) -> Iterator[str]:
+    """Yield a description of each cache group in which a request has too few blocks or too many.
+
+    `processed` counts the request's tokens that no step in flight still computes.
+    """
+    needed = min(holder.end + scheduler.lookahead, scheduler.max_model_len)
+    for group, blocks in zip(scheduler.groups, holder.record.blocks, strict=False):
+        if group.is_recurrent:
+            continue
+        if (slots := len(blocks) * group.block_size) < needed:
+            yield f"has {slots} cache slots, but needs {needed} with the lookahead"
+        outside = max(processed - group.window, 0) // group.block_size if group.window else 0
+        if any(blocks[:outside]):
+            yield "still holds a block that has left its sliding window"
+
+
+class LimitJudge:
+    """Reports the first output of one scheduler that breaks a limit."""
+
+    def __init__(self, run: Run, scheduler: SchedulerBuilt) -> None:
+        self._run, self._scheduler = run, scheduler
+        self._last_start: dict[str, int] = {}
+
+    def _problems(self, spans: list[Span], holders: list[Holder]) -> Iterator[str]:
+        yield from _over_budget(self._scheduler, spans)
+        by_record = {holder.record: holder for holder in holders}
+        for span in spans:
+            if not (record := self._run.find(span.request)):
+                continue
+            holder, last_start = by_record[record], self._last_start.get(span.request, 0)
+            self._last_start[span.request] = holder.settled
+            processed = 0 if holder.is_new else min(last_start, holder.settled)
+            for problem in (
+                *_wrong_tokens(self._scheduler, span, holder),
+                *_wrong_blocks(self._scheduler, holder, processed),
+            ):
+                yield f"request {record.index} {problem}"
+
+    def follow(self, event: Scheduled, holders: list[Holder]) -> None:
+        """Check one scheduler output. `holders` are the requests that hold cache blocks in it."""
+        spans = [span for span in event.spans if span.end > span.start]
+        if spans and (problem := next(self._problems(spans, holders), None)):
+            self._run.report_once("bad-schedule", f"In step {self._run.step}, {problem}.")
