@@ -88,6 +88,10 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "gdn-mixed-drafts", "@uncounted-decodes", "bad-metadata"),
     ("newest", "preempt-resume", "@last-block-refused", "hang"),
     ("newest", "data-rank-drafts", "@dummy-padding-lengths", "bad-metadata"),
+    ("newest", "gdn-mixed", "@long-chunks", "bad-schedule"),
+    ("newest", "image-drafts", "@preempted-images", "bad-schedule"),
+    ("newest", "sliding-window", "@window-never-freed", "bad-schedule"),
+    ("newest", "mixed-drafts", "@eos-ignored", "wrong-stop"),
     ("newest", "offload-abort", "@load-beside-a-write", "stream-race"),
 ]
 UNCONDITIONAL_FAULTS = {

@@ -132,6 +132,8 @@ class Scheduled(_Event):
     batch: int | None
     spans: list[Span]
     preempted: list[str] = []
+    preempted_with_images: list[str] = []
+    """The preempted requests that still hold entries of the encoder cache."""
     free_blocks: int = 1
 
     @property

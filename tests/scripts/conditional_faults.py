@@ -21,6 +21,7 @@ MAMBA_BUILD = (
     "_compute_common_metadata",
 )
 IMAGE_KEYS = ("vllm.v1.core.kv_cache_utils", "_gen_mm_extra_hash_keys")
+CHECK_STOP = ("vllm.v1.core.sched.utils", "check_stop")
 EDITS = {
     "gdn-later-chunk": (*GDN_BUILD, {"context_lens_tensor > 0": "context_lens_tensor < 0"}),
     "gdn-drafts-beside-prompts": (*GDN_BUILD, {"stable=True)": "descending=True)"}),
@@ -94,6 +95,22 @@ EDITS = {
         "make_dummy",
         {"seq_lens[num_reqs:] = 0": "seq_lens[num_reqs:] = 1"},
     ),
+    "long-chunks": (
+        Scheduler,
+        "_effective_long_prefill_threshold",
+        {"threshold <= 0": "True", "return threshold": "return 0"},
+    ),
+    "preempted-images": (
+        Scheduler,
+        "_preempt_request",
+        {"self.encoder_cache_manager.free(request)": ""},
+    ),
+    "window-never-freed": (
+        "vllm.v1.core.kv_cache_manager:KVCacheManager",
+        "allocate_slots",
+        {"max(0, total_computed_tokens - request.num_in_flight_tokens)": "0"},
+    ),
+    "eos-ignored": (*CHECK_STOP, {"== sampling_params.eos_token_id": "is None"}),
     "lone-decode": (
         *MAMBA_BUILD,
         {"num_decodes > 0 and self.use_": "num_decodes > 1 and self.use_"},

@@ -298,6 +298,13 @@ class Scheduler:
                     computed, known = request.num_computed_tokens, request.num_tokens
                     yield BlockHolder(name, list(blocks), computed, known, _inputs_of(request))
 
+    def holding_images(self, names: list[str]) -> list[str]:
+        """Return those of the named requests that hold an entry of the encoder cache."""
+        held_by = self._scheduler.encoder_cache_manager.get_cached_input_ids
+        requests = self._scheduler.requests.items() if names else ()
+        holding = {storage.sequence_name(id_) for id_, request in requests if held_by(request)}
+        return [name for name in names if name in holding]
+
     def shuffle_free_blocks(self) -> None:
         """Shuffle the free-block queue, as long use would, by allocating and freeing every block.
 

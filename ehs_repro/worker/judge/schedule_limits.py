@@ -31,8 +31,10 @@ def _wrong_tokens(scheduler: SchedulerBuilt, span: Span, holder: Holder) -> Iter
     assert scheduler.limits
     if span.end >= scheduler.max_model_len:
         yield f"is computed up to token {span.end}, which leaves no room to sample another"
-    if span.drafts is not None and not 0 < span.drafts < span.end - span.start:
-        yield f"has a list of {span.drafts} drafts for its {span.end - span.start} scheduled tokens"
+    drafts = span.end - span.start - 1 if span.start >= span.tokens - 1 else None
+    if span.drafts == 0 or drafts not in (None, span.drafts or 0):
+        listed = "no list of drafts" if span.drafts is None else f"a list of {span.drafts} drafts"
+        yield f"has {span.end - span.start} tokens scheduled, with {listed}"
     if span.end < len(holder.record.prompt) and not scheduler.limits.enable_chunked_prefill:
         yield "has only a part of its prompt scheduled, although chunked prefill is off"
 
@@ -60,7 +62,10 @@ class LimitJudge:
         self._run, self._scheduler = run, scheduler
         self._last_start: dict[str, int] = {}
 
-    def _problems(self, spans: list[Span], holders: list[Holder]) -> Iterator[str]:
+    def _problems(self, event: Scheduled, holders: list[Holder]) -> Iterator[str]:
+        for record in filter(None, map(self._run.find, event.preempted_with_images)):
+            yield f"request {record.index} is preempted, but keeps its images in the encoder cache"
+        spans = [span for span in event.spans if span.end > span.start]
         yield from _over_budget(self._scheduler, spans)
         by_record = {holder.record: holder for holder in holders}
         for span in spans:
@@ -77,6 +82,5 @@ class LimitJudge:
 
     def follow(self, event: Scheduled, holders: list[Holder]) -> None:
         """Check one scheduler output. `holders` are the requests that hold cache blocks in it."""
-        spans = [span for span in event.spans if span.end > span.start]
-        if spans and (problem := next(self._problems(spans, holders), None)):
+        if problem := next(self._problems(event, holders), None):
             self._run.report_once("bad-schedule", f"In step {self._run.step}, {problem}.")

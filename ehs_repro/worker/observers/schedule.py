@@ -42,8 +42,15 @@ class ScheduleObserver:
             return
         self._held = held
         batch = progress.count_batch() if any(scheduled.values()) else None
-        free = self._scheduler.free_blocks()
-        emit(Scheduled(batch=batch, spans=spans, preempted=preempted, free_blocks=free))
+        emit(
+            Scheduled(
+                batch=batch,
+                spans=spans,
+                preempted=preempted,
+                preempted_with_images=self._scheduler.holding_images(preempted),
+                free_blocks=self._scheduler.free_blocks(),
+            )
+        )
 
     def _groups_of(self, blocks: list[int]) -> list[int]:
         """Return the indices of the KV cache groups that most recently held each of these blocks.
