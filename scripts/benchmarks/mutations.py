@@ -107,7 +107,8 @@ def _adjusts_a_variable(node: cst.CSTNode) -> bool:
     """Return True for an assignment that reads its own target, such as `n = min(n, limit)`."""
     if not isinstance(node, cst.Assign) or not isinstance(name := node.targets[0].target, cst.Name):
         return False
-    return bool(m.findall(node.value, m.Name(name.value)))
+    value = ast.parse(f"({cst.Module([]).code_for_node(node.value)})")
+    return any(isinstance(each, ast.Name) and each.id == name.value for each in ast.walk(value))
 
 
 def _guard_conditions(function: cst.FunctionDef) -> set[cst.CSTNode]:
