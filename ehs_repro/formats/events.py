@@ -198,6 +198,7 @@ class MetadataBuilt(_Event):
     """
 
     event: Literal["metadata-built"] = "metadata-built"
+    batch: int
     is_dummy: bool
     """Whether the batch has no real requests, as in graph capture or on an idle rank."""
     query_start_loc: list[int]
@@ -210,8 +211,7 @@ class MetadataBuilt(_Event):
     max_query_len: int
     max_seq_len: int
     slot_mapping: list[int]
-    highest_blocks: list[int]
-    """The highest block id in each row of the block table."""
+    block_table: list[list[int]]
 
 
 class PaddingMarked(_Event):
@@ -410,6 +410,13 @@ class Retained(_Event):
     """How much of each resource was held, by a name such as "cache blocks in use"."""
 
 
+class FileSaved(_Event):
+    """vLLM's extraction connector started to write the file `name`."""
+
+    event: Literal["file-saved"] = "file-saved"
+    name: str
+
+
 class ReaderChecked(_Event):
     """The functions that vLLM offers to clients were used to read and delete a file."""
 
@@ -530,6 +537,7 @@ Event = Annotated[
     | MetadataBuilt
     | PaddingMarked
     | RecurrentMetadataBuilt
+    | FileSaved
     | ReaderChecked
     | StatesSeen
     | Stepped

@@ -54,6 +54,17 @@ EDITS = {
         {"num_scheduled_tokens.pop(": "num_scheduled_tokens.get("},
     ),
     "every-rank-reports": (connector(), "get_finished_count", {"return 1": "return None"}),
+    "every-rank-writes": (connector(), "_submit_async_write", {"not self._is_tp_rank_zero": "0"}),
+    "freed-block-in-table": (
+        "vllm.v1.worker.gpu.block_table:BlockTables",
+        "gather_block_tables",
+        {"self.has_sliding_window_groups and": "False and"},
+    ),
+    "stage-output": (
+        "vllm.v1.worker.gpu.cudagraph_utils:ModelCudaGraphManager",
+        "run_fullgraph",
+        {"v[: rows[k]]": "v[: rows[k]].flip(0)"},
+    ),
     "dummy-block-table": (
         "vllm.v1.worker.gpu.block_table:BlockTables",
         "get_dummy_block_tables",

@@ -1,7 +1,12 @@
 """Checks that a client could read each saved file, and that the file has the expected format."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
 import torch
 
+from ...formats.events import Event, FileSaved
+from ...results import Finding
 from ..compat.storage import KEYS
 from .records import RequestRecord, Run, Saved
 
@@ -42,6 +47,17 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
         moment = "the client got the lock" if first.lock == "granted" else "vLLM returned the path"
         state = "was not completely written" if first.digest else "did not exist yet"
         run.report(record, "unfinished-file", f"the hidden-states file {state} when {moment}")
+
+
+def rewritten_files(events: Sequence[Event]) -> Iterator[Finding]:
+    """Yield a finding if a file was written twice, as when every rank saves it.
+
+    A client may read or delete a file as soon as the first write has released the lock.
+    """
+    writes = Counter(event.name for event in events if isinstance(event, FileSaved))
+    if (most := max(writes.values(), default=0)) > 1:
+        text = f"A file was written {most} times, so a client could read or delete it in between."
+        yield Finding(kind="unfinished-file", message=text)
 
 
 def check_failed_write(run: Run, record: RequestRecord, saved: Saved | None) -> None:

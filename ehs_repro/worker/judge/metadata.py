@@ -5,10 +5,11 @@ even when a small model on the virtual GPU still computes the right values.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
-from ...formats.events import MetadataBuilt, PaddingMarked
-from .records import Run
+from ...formats.events import CacheGroup, MetadataBuilt, PaddingMarked
+from .records import Holder, Run
 
 
 def _wrong_offsets(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
@@ -43,10 +44,10 @@ def _live_padding(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
 
     Every request and token of a dummy batch counts as padding.
     """
-    for query, length, block in zip(query_lens, batch.seq_lens, batch.highest_blocks, strict=False):
+    for query, length, row in zip(query_lens, batch.seq_lens, batch.block_table, strict=False):
         if length and not query:
             yield f"a padding request has the sequence length {length}"
-        if block > 0 and (batch.is_dummy or not query):
+        if (block := max(row)) > 0 and (batch.is_dummy or not query):
             yield f"a padding request's row of the block table holds block {block}"
     real_tokens = 0 if batch.is_dummy else batch.query_start_loc[-1]
     if (slot := max(batch.slot_mapping[real_tokens:], default=-1)) >= 0:
@@ -60,6 +61,32 @@ def judge_metadata(run: Run, batch: MetadataBuilt) -> None:
         if problem := next(check(batch, query_lens), None):
             which = "a dummy batch" if batch.is_dummy else f"step {run.step}"
             run.report_once("bad-metadata", f"In the attention metadata of {which}, {problem}.")
+
+
+def judge_block_table(
+    run: Run, batch: MetadataBuilt, groups: list[CacheGroup], holders: list[Holder]
+) -> None:
+    """Add a finding to `run` if a row of the block table has a block that its request has freed.
+
+    A kernel may load a block before the sliding window, as part of a tile. It masks those tokens,
+    but a NaN that another request wrote there still reaches the output. The metadata names neither
+    its cache group nor its requests, so a row may match any request's blocks in any group.
+    """
+    held = [
+        (group.block_size, blocks)
+        for holder in holders
+        for group, blocks in zip(groups, holder.record.blocks, strict=False)
+    ]
+    for length, row in zip(batch.seq_lens, batch.block_table, strict=False):
+        if not any(
+            all(
+                given in (0, own)
+                for given, own in zip(row[: math.ceil(length / size)], blocks, strict=False)
+            )
+            for size, blocks in held
+        ):
+            text = f"the block table has the row {row}, with a block that its request does not hold"
+            run.report_once("bad-metadata", f"In step {run.step}, {text}.")
 
 
 def judge_padding_mask(run: Run, batch: PaddingMarked) -> None:

@@ -11,8 +11,9 @@ from ...cases import Case
 from ...formats import events as seen
 from ...results import Finding
 from .cache import CacheJudge
+from .delivery import rewritten_files
 from .leaks import retained, with_unfreed_blocks
-from .metadata import judge_metadata, judge_padding_mask
+from .metadata import judge_block_table, judge_metadata, judge_padding_mask
 from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -21,7 +22,13 @@ from .schedule import ScheduleJudge
 from .schedule_limits import LimitJudge
 from .vllm_reader import reader_faults
 
-_BATCH_EVENTS = (seen.Replayed, seen.CacheWritten, seen.StatesSeen, seen.Drafted)
+_BATCH_EVENTS = (
+    seen.Replayed,
+    seen.CacheWritten,
+    seen.StatesSeen,
+    seen.Drafted,
+    seen.MetadataBuilt,
+)
 
 
 class _EngineJudge:
@@ -35,6 +42,7 @@ class _EngineJudge:
         if any(runner.pid != scheduler.pid for runner in runners):
             run.settings.add("own-process")
         self.schedule = ScheduleJudge(run, scheduler, runners[0])
+        self._table_columns = runners[0].table_columns
         self._limits = LimitJudge(run, scheduler) if scheduler.limits else None
         self._prefix_cache = PrefixCacheJudge(case, run, scheduler)
         self._caches = {
@@ -66,6 +74,17 @@ class _EngineJudge:
                 judge_states(self._run, event, holders, 1 + self._scheduler.draft_tokens, replayed)
             elif isinstance(event, seen.Drafted):
                 self._note_drafting_step(event)
+            elif isinstance(event, seen.MetadataBuilt) and self._has_plain_block_table(event):
+                judge_block_table(self._run, event, self._scheduler.groups, holders)
+
+    def _has_plain_block_table(self, batch: seen.MetadataBuilt) -> bool:
+        """Return True if the batch's block table should repeat the scheduler's block ids.
+
+        It does not if a recurrent layer moves its state between blocks, or if the model runner
+        splits each block for an attention kernel, which makes the rows longer.
+        """
+        is_hybrid = any(group.is_recurrent for group in self._scheduler.groups)
+        return not is_hybrid and all(len(row) in self._table_columns for row in batch.block_table)
 
     def _note_drafting_step(self, event: seen.Drafted) -> None:
         """Store one step of the drafter in its request's history, to be checked after the run.
@@ -215,6 +234,7 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 )
                 hang = Finding(kind="hang", message=text, step=run.step)
                 run.findings.append(with_unfreed_blocks(hang, run, events))
+    run.findings += rewritten_files(events)
     # Sort the races, because the order in which threads report them varies between runs.
     run.findings += sorted(races, key=lambda race: (race.rank, race.message))
     return run

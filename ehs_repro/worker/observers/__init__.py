@@ -11,7 +11,7 @@ from ..process.event_log import emit
 from .backends import watch_code_paths
 from .cache import CacheObserver
 from .captures import CaptureObserver
-from .connectors import watch_loads, watch_threads
+from .connectors import watch_loads, watch_saves, watch_threads
 from .drafts import DraftObserver
 from .metadata import MetadataObserver
 from .races import watch_races
@@ -51,6 +51,8 @@ def attach(job: Job) -> None:
         watch_races(late_stream)
     if case.invariants and late_stream is None:
         MetadataObserver()
+    if case.invariants and case.extracts:
+        watch_saves()
     if job.adds_a_connector:
         watch_loads()
         watch_threads()

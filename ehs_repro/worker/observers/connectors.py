@@ -1,12 +1,12 @@
-"""Logs which requests a KV connector loads blocks for, and the exceptions of its threads."""
+"""Logs a KV connector's loads of blocks, its file writes and the exceptions of its threads."""
 
 import threading
 from typing import Any
 
-from ...formats.events import Reached
+from ...formats.events import FileSaved, Reached
 from ...virtual_gpu import around
 from .. import blame
-from ..compat import offloading
+from ..compat import offloading, storage
 from ..process.event_log import emit
 
 
@@ -17,6 +17,15 @@ def watch_loads() -> None:
     def report(name: str) -> None:
         emit(Reached(condition="offload-restored", request=name))
         emit(Reached(condition="prefix-hit", request=name))
+
+
+def watch_saves() -> None:
+    """Emit an event for each file that vLLM's extraction connector writes."""
+
+    @around(storage.connector_module(), "save_file", optional=True)
+    def report(save: Any, tensors: Any, filename: Any, *others: Any, **options: Any) -> None:
+        emit(FileSaved(name=str(filename)))
+        save(tensors, filename, *others, **options)
 
 
 def watch_threads() -> None:

@@ -51,12 +51,14 @@ class MetadataObserver:
     def __init__(self) -> None:
         self._phase: _Phase = "dummy"
         self._real_tokens = 0
+        self._worker: hooks.Worker | None = None
         hooks.when_attention_metadata_is_built(self._observe)
         hooks.when_padding_is_marked(self._observe_padding)
         hooks.when_backend_metadata_is_built(self._observe_recurrent)
         hooks.when_worker_is_ready(self._follow)
 
     def _follow(self, worker: hooks.Worker) -> None:
+        self._worker = worker
         worker.around_forward(functools.partial(self._during, "target"))
         worker.around_sampling(functools.partial(self._during, "drafting"))
 
@@ -75,6 +77,7 @@ class MetadataObserver:
         upper_bound = getattr(batch, "seq_lens_cpu_upper_bound", None)
         with hidden_from_race_checker():
             event = MetadataBuilt(
+                batch=self._worker.batch if self._worker else -1,
                 is_dummy=self._phase == "dummy",
                 query_start_loc=_values(batch.query_start_loc),
                 query_start_loc_cpu=batch.query_start_loc_cpu.tolist(),
@@ -85,7 +88,7 @@ class MetadataObserver:
                 max_query_len=batch.max_query_len,
                 max_seq_len=batch.max_seq_len,
                 slot_mapping=_values(batch.slot_mapping) or [],
-                highest_blocks=[max(row) for row in _values(batch.block_table_tensor)],
+                block_table=_values(batch.block_table_tensor),
             )
         self._real_tokens = event.query_start_loc_cpu[-1]
         emit(event)
