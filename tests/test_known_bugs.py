@@ -81,6 +81,8 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "two-ranks", "@every-rank-writes", "unfinished-file"),
     ("newest", "sliding-window", "@freed-block-in-table", "bad-metadata"),
     ("newest", "pipeline-graphs", "@stage-output", "wrong-tokens"),
+    ("newest", "mtp-modules", "@short-last-chunk", "unstable-drafts"),
+    ("newest", "mamba-prefix-drafts", "@state-of-this-step", "stale-state"),
     ("newest", "data-rank-drafts", "@dummy-block-table", "bad-metadata"),
     ("newest", "data-rank-dummies", "@dummy-block-table", "bad-metadata"),
     ("newest", "sliding-window", "@window-freed-early", "wrong-values"),

@@ -366,6 +366,8 @@ class Drafted(_Event):
     batch: int
     request: str
     drafter: str
+    has_module_per_draft: bool = False
+    """Whether each draft comes from another MTP module, which runs at the same positions."""
     start: int
     end: int
     accepted: int = 0

@@ -74,6 +74,8 @@ _REVERSED: dict[type, type] = {
 }
 _LOGS = m.Expr(m.Call(m.Attribute(m.Name("logger"))))
 _ONLY_REPORTS = m.Assert() | m.Raise() | m.Annotation() | m.Decorator() | _LOGS
+# Triton does not compile a range whose length is not a power of two, so it has no valid mutant.
+_TRITON_RANGE = m.Call(m.Attribute(m.Name("tl"), m.Name("arange")))
 _STORES_IN_AN_OBJECT = m.Assign([m.AssignTarget(m.Attribute() | m.Subscript())])
 _REMOVABLE = m.Expr(m.Call()) | m.AugAssign() | m.Del() | m.Break() | m.Continue()
 
@@ -159,7 +161,7 @@ def _nodes_in(
     if _is_outside_the_gate(module, node):
         children = [node.orelse] if isinstance(node, cst.If) and node.orelse else []
     for child in children:
-        if not m.matches(child, _ONLY_REPORTS):
+        if not m.matches(child, _ONLY_REPORTS | _TRITON_RANGE):
             is_test = child is getattr(node, "test", None) and isinstance(node, cst.BaseStatement)
             own = child if is_test or isinstance(child, cst.BaseSmallStatement) else line
             own = child.iter if isinstance(child, cst.For) else own

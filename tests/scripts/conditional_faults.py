@@ -65,6 +65,16 @@ EDITS = {
         "run_fullgraph",
         {"v[: rows[k]]": "v[: rows[k]].flip(0)"},
     ),
+    "short-last-chunk": (
+        Scheduler,
+        "_clip_prefill_chunk_end",
+        {"0 < remaining < self.num_prefill_lookahead": "False"},
+    ),
+    "state-of-this-step": (
+        "vllm.v1.core.single_type_kv_cache_manager:MambaManager",
+        "has_unmaterialized_hit",
+        {"bool(new_computed_blocks)": "False"},
+    ),
     "dummy-block-table": (
         "vllm.v1.worker.gpu.block_table:BlockTables",
         "get_dummy_block_tables",

@@ -80,6 +80,9 @@ class Proposer:
         self.model: Any = model.unwrap() if hasattr(model, "unwrap") else model
         """The drafter's module, or None for a drafter without weights, such as ngram."""
         self.name = type(self.model or holder).__name__
+        multi_module = getattr(worker.vllm_config.speculative_config, "use_multi_module_mtp", None)
+        self.has_module_per_draft = bool(multi_module and multi_module())
+        """Whether each draft of a step comes from another MTP module."""
         self.is_first_rank = get_tp_group().rank_in_group == 0
         self.batch, self._is_real = -1, False
 

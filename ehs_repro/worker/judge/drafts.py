@@ -167,7 +167,8 @@ class DraftJudge:
             if given and given.token not in (None, token):
                 text = f"the drafter got token {given.token} at position {position}, not {token}"
                 yield _Fault(depth, text, "token")
-            if given and given.position != position:
+            position_id = position - depth if drafted.has_module_per_draft else position
+            if given and given.position != position_id:
                 text = (
                     f"the drafter's input for position {position} has position id {given.position}"
                 )

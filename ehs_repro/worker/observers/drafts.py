@@ -123,6 +123,7 @@ class DraftObserver:
             batch=self._proposer.batch,
             request=request.name,
             drafter=self._proposer.name,
+            has_module_per_draft=self._proposer.has_module_per_draft,
             start=request.start,
             end=request.start + kept,
             accepted=max(request.sampled - 1, 0),
