@@ -83,6 +83,8 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "pipeline-graphs", "@stage-output", "wrong-tokens"),
     ("newest", "mtp-modules", "@short-last-chunk", "unstable-drafts"),
     ("newest", "mamba-prefix-drafts", "@state-of-this-step", "stale-state"),
+    ("newest", "mixed-traffic", "@first-block-as-parent", "bad-schedule"),
+    ("newest", "drafts-hit-at-limit", "@padded-past-the-limit", "bad-schedule"),
     ("newest", "data-rank-drafts", "@dummy-block-table", "bad-metadata"),
     ("newest", "data-rank-dummies", "@dummy-block-table", "bad-metadata"),
     ("newest", "sliding-window", "@window-freed-early", "wrong-values"),

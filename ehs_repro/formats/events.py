@@ -134,6 +134,8 @@ class Scheduled(_Event):
     preempted: list[str] = []
     preempted_with_images: list[str] = []
     """The preempted requests that still hold entries of the encoder cache."""
+    wrongly_hashed: list[str] = []
+    """The requests whose block hashes change if computed again. Set only to check invariants."""
     free_blocks: int = 1
 
     @property

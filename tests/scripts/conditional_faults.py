@@ -75,6 +75,12 @@ EDITS = {
         "has_unmaterialized_hit",
         {"bool(new_computed_blocks)": "False"},
     ),
+    "first-block-as-parent": (
+        "vllm.v1.core.kv_cache_utils",
+        "get_request_block_hasher",
+        {"block_hashes[-1]": "block_hashes[0]"},
+    ),
+    "padded-past-the-limit": (Scheduler, "schedule", {"+ padded_num_tokens\n": "+ 1\n"}),
     "dummy-block-table": (
         "vllm.v1.worker.gpu.block_table:BlockTables",
         "get_dummy_block_tables",

@@ -65,6 +65,7 @@ def test_a_batch_one_past_a_limit_is_reported(name):
         ({"decode": {"start": 43, "end": 46, "tokens": 44}}, "48 cache slots, but needs 49"),
         ({"decode": {"blocks": [[5, 3, 4]]}}, "left its sliding window"),
         ({"preempted_with_images": ["r0"]}, "keeps its images"),
+        ({"wrongly_hashed": ["r1"]}, "request 1 has other block hashes"),
     ],
 )
 def test_a_fault_in_one_request_is_reported(change, text):

@@ -3,6 +3,7 @@
 The `when_*` hooks are installed on vLLM's classes, so every forked process inherits them.
 """
 
+import copy
 import inspect
 import os
 import random
@@ -304,6 +305,20 @@ class Scheduler:
         requests = self._scheduler.requests.items() if names else ()
         holding = {storage.sequence_name(id_) for id_, request in requests if held_by(request)}
         return [name for name in names if name in holding]
+
+    def wrongly_hashed(self) -> list[str]:
+        """Return the requests whose block hashes differ from those of a new request like them.
+
+        vLLM hashes a prompt all at once, and the generated tokens one block at a time.
+        """
+        differing = []
+        for id_, request in self._scheduler.requests.items():
+            fresh = copy.copy(request)
+            fresh.block_hashes = []
+            fresh.update_block_hashes()
+            if fresh.block_hashes != request.block_hashes:
+                differing.append(storage.sequence_name(id_))
+        return differing
 
     def shuffle_free_blocks(self) -> None:
         """Shuffle the free-block queue, as long use would, by allocating and freeing every block.

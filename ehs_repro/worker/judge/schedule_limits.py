@@ -65,6 +65,8 @@ class LimitJudge:
     def _problems(self, event: Scheduled, holders: list[Holder]) -> Iterator[str]:
         for each in filter(None, map(self._run.find, event.preempted_with_images)):
             yield f"request {each.index} is preempted, but keeps its images in the encoder cache"
+        for each in filter(None, map(self._run.find, event.wrongly_hashed)):
+            yield f"request {each.index} has other block hashes than a prompt of the same tokens"
         spans = [span for span in event.spans if span.end > span.start]
         yield from _over_budget(self._scheduler, spans)
         by_record = {holder.record: holder for holder in holders}

@@ -9,12 +9,13 @@ from ..process.event_log import emit, set_event_origin
 class ScheduleObserver:
     """Emits `SchedulerBuilt` once, and then a `Scheduled` event for each scheduler output."""
 
-    def __init__(self, scheduler: Scheduler, with_limits: bool) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, with_invariants: bool) -> None:
+        self._scheduler, self._with_invariants = scheduler, with_invariants
         self._held: dict[str, list[list[int]]] = {}
         self._last_group: dict[int, int] = {}
         set_event_origin(*scheduler.place)
-        emit(scheduler.describe().changed(limits=scheduler.limits() if with_limits else None))
+        limits = scheduler.limits() if with_invariants else None
+        emit(scheduler.describe().changed(limits=limits))
         scheduler.after_each_schedule(self._observe)
 
     def _observe(
@@ -48,6 +49,7 @@ class ScheduleObserver:
                 spans=spans,
                 preempted=preempted,
                 preempted_with_images=self._scheduler.holding_images(preempted),
+                wrongly_hashed=self._scheduler.wrongly_hashed() if self._with_invariants else [],
                 free_blocks=self._scheduler.free_blocks(),
             )
         )
