@@ -85,6 +85,8 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "mamba-prefix-drafts", "@state-of-this-step", "stale-state"),
     ("newest", "mixed-traffic", "@first-block-as-parent", "bad-schedule"),
     ("newest", "drafts-hit-at-limit", "@padded-past-the-limit", "bad-schedule"),
+    ("newest", "mtp-modules", "@one-token-hashed-ahead", "false-prefix-hit"),
+    ("newest", "gdn-prefix-drafts-h100", "@drafts-as-checkpoint-rows", "stale-state"),
     ("newest", "data-rank-drafts", "@dummy-block-table", "bad-metadata"),
     ("newest", "data-rank-dummies", "@dummy-block-table", "bad-metadata"),
     ("newest", "sliding-window", "@window-freed-early", "wrong-values"),

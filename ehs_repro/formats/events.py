@@ -60,6 +60,8 @@ class SchedulerBuilt(_Event):
     max_model_len: int
     lookahead: int = 0
     """The number of extra slots that the scheduler allocates after a request's last token."""
+    prefill_lookahead: int = 1
+    """How many tokens past a position the drafter reads, if it reads the next token at all."""
     draft_tokens: int = 0
     graph_sizes: list[int] = []
     """The batch sizes, in tokens, for which vLLM captures CUDA graphs."""

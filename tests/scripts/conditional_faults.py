@@ -81,6 +81,12 @@ EDITS = {
         {"block_hashes[-1]": "block_hashes[0]"},
     ),
     "padded-past-the-limit": (Scheduler, "schedule", {"+ padded_num_tokens\n": "+ 1\n"}),
+    "one-token-hashed-ahead": (
+        "vllm.v1.core.kv_cache_utils",
+        "get_request_block_hasher",
+        {"num_hash_lookahead_tokens == 1": "True"},
+    ),
+    "drafts-as-checkpoint-rows": (*GDN_BUILD, {"build(m, request_rows)": "build(m, [0])"}),
     "dummy-block-table": (
         "vllm.v1.worker.gpu.block_table:BlockTables",
         "get_dummy_block_tables",

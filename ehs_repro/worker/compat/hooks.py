@@ -236,6 +236,7 @@ class Scheduler:
             num_blocks=cache.num_blocks,
             max_model_len=config.model_config.max_model_len,
             lookahead=self._scheduler.num_lookahead_tokens,
+            prefill_lookahead=getattr(config, "num_prefill_lookahead_tokens", 1) or 1,
             draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
             widest_window=max(size for group in cache.kv_cache_groups for size in _windows(group)),

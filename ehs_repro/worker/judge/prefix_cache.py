@@ -95,7 +95,8 @@ class PrefixCacheJudge:
         block_size = max(group.block_size for group in scheduler.groups)
         self._test_length = block_size * (2 if scheduler.draft_tokens else 1)
         """The number of equal tokens after which two requests must share a block."""
-        self._lookahead = int(bool(case.drafts and case.drafts.reads_next_token))
+        reads_ahead = case.drafts and case.drafts.reads_next_token
+        self._lookahead = scheduler.prefill_lookahead if reads_ahead else 0
         self._computed: dict[RequestRecord, int] = {}
         """For each request that was admitted, the most positions that it has had cached."""
         self._by_first_token: dict[int, list[RequestRecord]] = defaultdict(list)
@@ -178,9 +179,9 @@ class PrefixCacheJudge:
             difference = Difference(0, "skipped-cache", "it set skip_reading_prefix_cache")
         elif not difference or difference.position - self._lookahead >= hit:
             return
-        elif difference.position == hit:
+        elif difference.position >= hit:
             text = f"{difference.text}, which the drafter's cache of position {hit - 1} depends on"
-            difference = Difference(hit, "next-token", text)
+            difference = Difference(difference.position, "next-token", text)
         text = (
             f"its prefix cache hit of {counted(hit, 'token')} uses blocks that request "
             f"{owner.index} computed, although {difference.text}"
