@@ -41,6 +41,8 @@ Detail = Literal[
     "adapter-weights",
     "cache-salt",
     "skipped-cache",
+    # For bad metadata: a dummy batch has a sequence that is longer than its `max_seq_len`.
+    "long-dummy",
     # For a hang.
     "unfreed-blocks",
     # For a race: the kind of the later access.

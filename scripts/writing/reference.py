@@ -14,7 +14,7 @@ from ehs_repro.results import CONDITIONS
 from .markdown import table, write_page
 
 # A bug's example command uses the first of these releases on which its case triggers the bug.
-_EXAMPLE_RELEASES = (NEWEST_TESTED, "0.22.0", "0.31.0", "0.19.1", "0.28.0", "0.35.0")
+_EXAMPLE_RELEASES = (NEWEST_TESTED, "0.22.0", "0.31.0", "0.19.1", "0.28.0", "0.35.0", "0.34.0")
 _EFFECT_TITLES = {
     "corrupts-data": "Wrong data",
     "kills-engine": "Engine crashes",

@@ -57,10 +57,12 @@ def _live_padding(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
 def judge_metadata(run: Run, batch: MetadataBuilt) -> None:
     """Add a finding to `run` if a batch's attention metadata is inconsistent."""
     query_lens = [end - start for start, end in itertools.pairwise(batch.query_start_loc)]
+    is_long_dummy = batch.is_dummy and max(batch.seq_lens, default=0) > batch.max_seq_len
     for check in (_wrong_offsets, _wrong_lengths, _live_padding):
         if problem := next(check(batch, query_lens), None):
             which = "a dummy batch" if batch.is_dummy else f"step {run.step}"
-            run.report_once("bad-metadata", f"In the attention metadata of {which}, {problem}.")
+            text = f"In the attention metadata of {which}, {problem}."
+            run.report_once("bad-metadata", text, detail="long-dummy" if is_long_dummy else None)
 
 
 def judge_block_table(
