@@ -47,7 +47,8 @@ _GUARDED_STATEMENTS = {
 _OUTSIDE_THE_GATE = re.compile(
     "rocm|aiter"  # Other platforms.
     "|stats|iteration_details|step_timing|kv_cache_events"  # Metrics.
-    "|CP_INTERLEAVE|CP_SIZE != 1|cp_size > 1|cp_interleave|cp_rank|dcp_sharded|pcp_manager"
+    "|CP_INTERLEAVE|CP_SIZE != 1|cp_size > 1|cp_interleave|cp_rank|sharded|virtual_block"
+    "|pcp_manager"
     "|ec_connector|aux_output|checksum|partial_tail"  # Optional kinds of transfer.
     "|retained_hit_group_ids|replayssm|valid_state_slots"  # HiSparse and ReplaySSM.
     "|ubatch_desc|adaptive_verification|repetition_detection|== PauseState.PAUSED_ALL"
@@ -72,6 +73,23 @@ _REVERSED: dict[type, type] = {
     cst.GreaterThan: cst.LessThan,
     cst.GreaterThanEqual: cst.LessThanEqual,
 }
+_SWAPPED: dict[type, type] = {
+    cst.Add: cst.Subtract,
+    cst.Subtract: cst.Add,
+    cst.AddAssign: cst.SubtractAssign,
+    cst.SubtractAssign: cst.AddAssign,
+    cst.Multiply: cst.FloorDivide,
+    cst.FloorDivide: cst.Modulo,
+    cst.Modulo: cst.FloorDivide,
+    cst.BitAnd: cst.BitOr,
+    cst.BitOr: cst.BitAnd,
+    cst.BitOrAssign: cst.BitAndAssign,
+    cst.BitAndAssign: cst.BitOrAssign,
+    cst.And: cst.Or,
+    cst.Or: cst.And,
+}
+_OPPOSITE_NAMES = {"min": "max", "max": "min", "True": "False", "False": "True"}
+_LIMIT = m.Call(m.Name("min") | m.Name("max"), [m.Arg(), m.AtLeastN(m.Arg(keyword=None), n=1)])
 _LOGS = m.Expr(m.Call(m.Attribute(m.Name("logger"))))
 _ONLY_REPORTS = m.Assert() | m.Raise() | m.Annotation() | m.Decorator() | _LOGS
 # Triton does not compile a range whose length is not a power of two, so it has no valid mutant.
@@ -141,6 +159,34 @@ def _replacements(node: cst.CSTNode, guards: set[cst.CSTNode]) -> Iterator[tuple
                 yield kind, node.with_changes(comparisons=[changed, *others])
 
 
+def _in_parentheses(node: cst.BaseExpression) -> cst.BaseExpression:
+    return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+
+
+def _expression_edits(node: cst.CSTNode) -> Iterator[tuple[str, cst.CSTNode, cst.CSTNode]]:
+    """Yield the kind of each edit of an operator, an operand or a boolean, and the new node.
+
+    The second value is the part that is edited, whose position tells `a + b + c`'s edits apart.
+    """
+    if isinstance(node, (cst.BinaryOperation, cst.BooleanOperation, cst.AugAssign)) and (
+        swapped := _SWAPPED.get(type(node.operator))
+    ):
+        yield "operator-swapped", node.operator, node.with_changes(operator=swapped())
+    if isinstance(node, (cst.BinaryOperation, cst.BooleanOperation)):
+        yield "operand-dropped", node.right, _in_parentheses(node.left)
+        if isinstance(node, cst.BooleanOperation) and not isinstance(node.left, type(node)):
+            yield "operand-dropped", node.left, _in_parentheses(node.right)
+    elif isinstance(node, cst.Call) and m.matches(node, _LIMIT):
+        for dropped in node.args:
+            others = [each for each in node.args if each is not dropped]
+            alone = _in_parentheses(others[0].value)
+            yield "limit-dropped", dropped, node.with_changes(args=others) if others[1:] else alone
+    elif isinstance(node, cst.UnaryOperation) and m.matches(node.operator, m.Not() | m.BitInvert()):
+        yield "negation-dropped", node, _in_parentheses(node.expression)
+    elif isinstance(node, cst.Name) and node.value in _OPPOSITE_NAMES:
+        yield "name-swapped", node, node.with_changes(value=_OPPOSITE_NAMES[node.value])
+
+
 def _is_outside_the_gate(module: cst.Module, node: cst.CSTNode) -> bool:
     """Return True for a statement or an `if` branch that serves only an unclaimed feature."""
     if isinstance(node, cst.SimpleStatementLine):
@@ -181,10 +227,11 @@ def mutants_of(package: Path) -> list[Mutant]:
             guarded = _GUARDED_STATEMENTS.get(function.name.value, "")
             guards = _guard_conditions(function)
             for node, statement in _nodes_in(module, function.body, function):
-                for kind, new in _replacements(node, guards):
+                edits = [(kind, node, new) for kind, new in _replacements(node, guards)]
+                for kind, part, new in (*edits, *_expression_edits(node)):
                     if not re.search(guarded, module.code_for_node(statement)):
                         continue
-                    start, span = places[node].start, places[statement]
+                    start, span = places[part].start, places[statement]
                     name = f"{file}:{start.line}:{start.column} {kind}"
                     lines = range(span.start.line, span.end.line + 1)
                     mutants[name] = Mutant(name, file, lines, is_kernel, module, node, new)
