@@ -32,6 +32,7 @@ from ehs_repro.reports.console import progress
 from ehs_repro.results import Result
 from ehs_repro.runner.workers import CannotStartError, Workers
 from ehs_repro.session import Session
+from ehs_repro.virtual_gpu.diagnosis import REJECTED_BY_TRITON
 
 from . import extraction_tests
 from .mutations import GUARDED, Mutant, mutants_of, private_names, renamed
@@ -129,9 +130,12 @@ def _cases_for(
 
 
 def _did_not_start(result: Result) -> bool:
-    """Return True if vLLM raised an exception or refused its settings before any request."""
+    """Return True if vLLM raised an exception or refused its settings before any request.
+
+    On a GPU, a kernel that Triton rejects also stops vLLM then, when the warm-up compiles it.
+    """
     raised = result.bad_input or any(finding.kind == "exception" for finding in result.findings)
-    return raised and not result.requests
+    return raised and (not result.requests or bool(REJECTED_BY_TRITON.search(result.reason)))
 
 
 def _outcome(vllm: Installation, mutant: Mutant, files: list[CaseFile], scratch: Path) -> list[str]:

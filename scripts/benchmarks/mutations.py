@@ -51,7 +51,8 @@ _OUTSIDE_THE_GATE = re.compile(
     "|pcp_manager"
     "|ec_connector|aux_output|checksum|partial_tail"  # Optional kinds of transfer.
     "|retained_hit_group_ids|replayssm|valid_state_slots"  # HiSparse and ReplaySSM.
-    "|ubatch_desc|adaptive_verification|repetition_detection|== PauseState.PAUSED_ALL"
+    "|ubatch_desc|adaptive_verification|varlen_decode|repetition_detection"
+    "|== PauseState.PAUSED_ALL"
 )
 """The features that the gate does not claim. Code that depends on one is not mutated."""
 
@@ -94,6 +95,8 @@ _LOGS = m.Expr(m.Call(m.Attribute(m.Name("logger"))))
 _ONLY_REPORTS = m.Assert() | m.Raise() | m.Annotation() | m.Decorator() | _LOGS
 # Triton does not compile a range whose length is not a power of two, so it has no valid mutant.
 _TRITON_RANGE = m.Call(m.Attribute(m.Name("tl"), m.Name("arange")))
+# A copy that blocks gives the same result.
+_NON_BLOCKING = m.Arg(keyword=m.Name("non_blocking"))
 _STORES_IN_AN_OBJECT = m.Assign([m.AssignTarget(m.Attribute() | m.Subscript())])
 _REMOVABLE = m.Expr(m.Call()) | m.AugAssign() | m.Del() | m.Break() | m.Continue()
 
@@ -207,7 +210,7 @@ def _nodes_in(
     if _is_outside_the_gate(module, node):
         children = [node.orelse] if isinstance(node, cst.If) and node.orelse else []
     for child in children:
-        if not m.matches(child, _ONLY_REPORTS | _TRITON_RANGE):
+        if not m.matches(child, _ONLY_REPORTS | _TRITON_RANGE | _NON_BLOCKING):
             is_test = child is getattr(node, "test", None) and isinstance(node, cst.BaseStatement)
             own = child if is_test or isinstance(child, cst.BaseSmallStatement) else line
             own = child.iter if isinstance(child, cst.For) else own
