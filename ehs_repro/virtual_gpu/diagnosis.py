@@ -31,8 +31,11 @@ _NEEDS_A_GPU = re.compile(
     r"CUDA driver|NVIDIA driver|libcuda|undefined symbol: cu"
     r"|halted; None in sys\.modules|use --full"
 )
-_REJECTED_BY_TRITON = re.compile("must be a power of 2|arange's end argument")
-"""Messages from the checks that Triton's interpreter shares with its compiler."""
+REJECTED_BY_TRITON = re.compile(
+    "must be a power of 2|arange's end argument|cannot be block type if pointer"
+    "|Cannot broadcast, |Cannot make_shape_compatible|cannot change total number of elements"
+)
+"""Messages from the checks of shapes that Triton's interpreter shares with its compiler."""
 _UNSUPPORTED_ON_CPU = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
 
 
@@ -44,7 +47,7 @@ def is_virtual_gpu_error(error: BaseException) -> bool:
     """
     if missing_implementation(error) or _NEEDS_A_GPU.search(str(error)):
         return True
-    if isinstance(error, CudaError) or _REJECTED_BY_TRITON.search(str(error)):
+    if isinstance(error, CudaError) or REJECTED_BY_TRITON.search(str(error)):
         return False
     frames = traceback.extract_tb(error.__traceback__)
     roles = {role for frame in frames for role in roles_of(frame.filename)}

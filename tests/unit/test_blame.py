@@ -87,6 +87,8 @@ def raised_through(files, error):
         ([VLLM, MEMORY], RuntimeError("'x' not implemented for 'Half'"), "virtual-gpu"),
         ([VLLM, MEMORY], CaptureError("item"), "vllm"),
         ([VLLM, KERNEL], ValueError("arange's range must be a power of 2"), "vllm"),
+        ([VLLM, KERNEL], ValueError("Mask argument cannot be block type if pointer"), "vllm"),
+        ([VLLM, KERNEL], ValueError("Cannot make_shape_compatible: 4 and 8"), "vllm"),
         ([VLLM, INTERPRETER, VLLM], IndexError(), "virtual-gpu"),
         ([VLLM, INTERPRETER, VLLM], UnboundLocalError(), "vllm"),
         ([VLLM, INTERPRETER], UnboundLocalError(), "virtual-gpu"),
