@@ -102,6 +102,13 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "sliding-window", "@window-never-freed", "bad-schedule"),
     ("newest", "mixed-drafts", "@eos-ignored", "wrong-stop"),
     ("newest", "offload-abort", "@load-beside-a-write", "stream-race"),
+    ("newest", "window-drafts", "@window-freed-in-flight", "bad-schedule"),
+    ("newest", "window-drafts", "@window-admitted-whole", "hang"),
+    ("newest", "image-whole-prompts", "@split-by-encoder-cache", "bad-schedule"),
+    ("newest", "offload-drafts", "@lookahead-while-loading", "bad-schedule"),
+    ("newest", "mamba-partial-hit", "@clipped-draft-padding", "exception"),
+    ("newest", "prefix-replay", "@replay-counted-twice", "bad-schedule"),
+    ("newest", "dflash-padding", "@rows-of-earlier-batch", "bad-metadata"),
 ]
 UNCONDITIONAL_FAULTS = {
     "shift-rows": "shifted",

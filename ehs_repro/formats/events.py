@@ -34,6 +34,8 @@ class CacheGroup(ValidatedModel):
     is_recurrent: bool = False
     holds_states: bool = False
     """Whether the group contains the layer that caches the extracted hidden states."""
+    has_slot_per_token: bool = True
+    """False for a group that keeps a fixed amount for each request, such as a circular buffer."""
     window: int = 0
     """How many tokens before a step's first one the group must keep, or 0 for all of them."""
 
@@ -48,6 +50,8 @@ class SchedulerLimits(ValidatedModel):
     enable_chunked_prefill: bool
     drafting_slots: int
     """The number of input tokens that the drafter adds for each request."""
+    prefix_replay_tokens: int = 0
+    """How many tokens at the end of a prefix cache hit the model computes again."""
 
 
 class SchedulerBuilt(_Event):
@@ -216,6 +220,8 @@ class MetadataBuilt(_Event):
     max_seq_len: int
     slot_mapping: list[int]
     block_table: list[list[int]]
+    highest_block_past_batch: int = 0
+    """The highest block id in the later rows of the buffer of which `block_table` is a view."""
 
 
 class PaddingMarked(_Event):

@@ -10,7 +10,7 @@ import torch
 from ..virtual_gpu import around, returning
 from .compat.registry import has as has_architecture
 from .compat.registry import model_class
-from .compat.storage import cache_write_name, connector_class, connector_module, extraction_module
+from .compat.storage import around_save, cache_write_name, connector_class, extraction_module
 from .patching.live_edits import innermost, set_source
 
 __all__ = [
@@ -49,17 +49,6 @@ def around_cache_write(wrapper: Callable[..., None]) -> None:
 def connector() -> Any:
     """Return the class of vLLM's built-in connector, ExampleHiddenStatesConnector."""
     return connector_class()
-
-
-def around_save(wrapper: Callable[..., None]) -> None:
-    """Replace the connector's file write with `wrapper(save, tensors, path)`.
-
-    `save` is the original function, which takes `tensors` and `path`.
-    """
-    module = connector_module()
-    around(module if hasattr(module, "save_file") else module.safetensors.torch, "save_file")(
-        wrapper
-    )
 
 
 def skip_the_wait_for_the_drafter() -> None:

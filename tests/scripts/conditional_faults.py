@@ -22,6 +22,7 @@ MAMBA_BUILD = (
 )
 IMAGE_KEYS = ("vllm.v1.core.kv_cache_utils", "_gen_mm_extra_hash_keys")
 CHECK_STOP = ("vllm.v1.core.sched.utils", "check_stop")
+ALLOCATE = ("vllm.v1.core.kv_cache_manager:KVCacheManager", "allocate_slots")
 EDITS = {
     "gdn-later-chunk": (*GDN_BUILD, {"context_lens_tensor > 0": "context_lens_tensor < 0"}),
     "gdn-drafts-beside-prompts": (*GDN_BUILD, {"stable=True)": "descending=True)"}),
@@ -119,8 +120,7 @@ EDITS = {
     ),
     "uncounted-decodes": (*GDN_BUILD, {"num_prefills += num_decodes": "pass"}),
     "last-block-refused": (
-        "vllm.v1.core.kv_cache_manager:KVCacheManager",
-        "allocate_slots",
+        *ALLOCATE,
         {"full_sequence_shortfall = 0": "full_sequence_shortfall = request.num_tokens // 40"},
     ),
     "dummy-padding-lengths": (
@@ -139,9 +139,19 @@ EDITS = {
         {"self.encoder_cache_manager.free(request)": ""},
     ),
     "window-never-freed": (
-        "vllm.v1.core.kv_cache_manager:KVCacheManager",
-        "allocate_slots",
+        *ALLOCATE,
         {"max(0, total_computed_tokens - request.num_in_flight_tokens)": "0"},
+    ),
+    "window-freed-in-flight": (*ALLOCATE, {" - request.num_in_flight_tokens)": ")"}),
+    "window-admitted-whole": (*ALLOCATE, {"apply_admission_cap=True": "apply_admission_cap=False"}),
+    "split-by-encoder-cache": (Scheduler, "schedule", {"and num_new_tokens > 0\n": "and False\n"}),
+    "lookahead-while-loading": (Scheduler, "schedule", {"0 if limit_lookahead_tokens else ": ""}),
+    "clipped-draft-padding": (Scheduler, "schedule", {"!= 1 + self.num_spec_tokens": "is None"}),
+    "replay-counted-twice": (Scheduler, "schedule", {"tokens - num_replay_tokens, 0": "tokens, 0"}),
+    "rows-of-earlier-batch": (
+        "vllm.v1.worker.gpu.block_table:BlockTables",
+        "gather_block_tables",
+        {"max(num_rows, self._num_dirty_rows)": "num_rows"},
     ),
     "eos-ignored": (*CHECK_STOP, {"== sampling_params.eos_token_id": "is None"}),
     "lone-decode": (

@@ -216,6 +216,8 @@ class Scheduler:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self.place = _ranks(scheduler.vllm_config)
+        self._checked_hashes: dict[str, int] = {}
+        """For each unfinished request, the number of its block hashes when they were checked."""
 
     def describe(self) -> SchedulerBuilt:
         """Return an event with the scheduler's cache layout and settings."""
@@ -226,6 +228,7 @@ class Scheduler:
                 block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
                 is_recurrent=_is_recurrent(group),
                 holds_states=_holds_states(group),
+                has_slot_per_token=getattr(group, "uses_slot_mapping", True),
                 window=getattr(group, "sliding_window_reach", 0),
             )
             for group in cache.kv_cache_groups
@@ -264,6 +267,7 @@ class Scheduler:
             long_prefill_token_threshold=0 if is_adaptive else own.long_prefill_token_threshold,
             enable_chunked_prefill=own.enable_chunked_prefill,
             drafting_slots=speculation.max_num_new_slots_for_drafting if speculation else 0,
+            prefix_replay_tokens=getattr(self._scheduler, "prefix_replay_tokens", 0),
         )
 
     def after_each_schedule(
@@ -310,10 +314,14 @@ class Scheduler:
     def wrongly_hashed(self) -> list[str]:
         """Return the requests whose block hashes differ from those of a new request like them.
 
-        vLLM hashes a prompt all at once, and the generated tokens one block at a time.
+        vLLM hashes a prompt all at once, and the generated tokens one block at a time. A request is
+        checked again only when it has gained a hash.
         """
-        differing = []
-        for id_, request in self._scheduler.requests.items():
+        requests, checked, differing = self._scheduler.requests, self._checked_hashes, []
+        self._checked_hashes = {id_: len(request.block_hashes) for id_, request in requests.items()}
+        for id_, request in requests.items():
+            if checked.get(id_) == len(request.block_hashes):
+                continue
             fresh = copy.copy(request)
             fresh.block_hashes = []
             fresh.update_block_hashes()

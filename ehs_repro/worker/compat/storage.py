@@ -4,11 +4,12 @@ import functools
 import inspect
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ...cases.connectors import EXTRACTION_CONNECTOR, LOCK_OPTION
-from ...virtual_gpu import RenamedError
+from ...virtual_gpu import RenamedError, around
 from .registry import EXTRACTION_DRAFTER, has, model_class
 
 KEYS = ("hidden_states", "token_ids")
@@ -28,6 +29,17 @@ def connector_class() -> Any:
 
 def connector_module() -> Any:
     return sys.modules[connector_class().__module__]
+
+
+def around_save(wrapper: Callable[..., None]) -> None:
+    """Replace the connector's file write with `wrapper(save, tensors, path)`.
+
+    `save` is safetensors' `save_file`, which the connector imports or calls through its module.
+    """
+    import safetensors.torch
+
+    module = connector_module()
+    around(module if hasattr(module, "save_file") else safetensors.torch, "save_file")(wrapper)
 
 
 def extraction_module() -> Any:

@@ -49,6 +49,9 @@ def _live_padding(batch: MetadataBuilt, query_lens: list[int]) -> Iterator[str]:
             yield f"a padding request has the sequence length {length}"
         if (block := max(row)) > 0 and (batch.is_dummy or not query):
             yield f"a padding request's row of the block table holds block {block}"
+    # A drafter shares this buffer, and may pad a batch that the target model did not.
+    if block := batch.highest_block_past_batch:
+        yield f"a row of the block table after the batch still holds block {block}"
     real_tokens = 0 if batch.is_dummy else batch.query_start_loc[-1]
     if (slot := max(batch.slot_mapping[real_tokens:], default=-1)) >= 0:
         yield f"a padding token is mapped to cache slot {slot}, and not to -1"

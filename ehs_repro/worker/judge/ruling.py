@@ -3,11 +3,13 @@
 `policy.py` derives the final verdict from that cause.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...cases import Case
 from ...formats.events import (
+    CacheGroup,
     Deadlocked,
     Event,
     Logged,
@@ -179,6 +181,13 @@ def _not_observed(part: str) -> Ruling:
     return Ruling("no-evidence", reason)
 
 
+def _fewest_blocks(group: CacheGroup, tokens: int) -> int:
+    """Return the fewest blocks of a cache group with which a request of this length can run."""
+    if group.is_recurrent or not group.has_slot_per_token:
+        return 1
+    return math.ceil(min(tokens, group.window or tokens) / group.block_size)
+
+
 def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | None:
     """Return a bad-input ruling if the engine stalled on a request too large for the KV cache.
 
@@ -194,7 +203,7 @@ def _cache_too_small(case: Case, run: Run, events: Sequence[Event]) -> Ruling | 
         drafts = scheduler.draft_tokens if record.output else 0
         tokens = len(record.prompt) + len(record.output) + scheduler.lookahead + drafts
         tokens = min(tokens, scheduler.max_model_len)
-        needed = sum(1 if g.is_recurrent else -(-tokens // g.block_size) for g in scheduler.groups)
+        needed = sum(_fewest_blocks(group, tokens) for group in scheduler.groups)
         if needed > usable and not (record.finished or record.aborted):
             reason = (
                 f"engine.{keys[0]} leaves {usable} usable blocks, so the cache cannot hold "

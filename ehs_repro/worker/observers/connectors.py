@@ -22,7 +22,7 @@ def watch_loads() -> None:
 def watch_saves() -> None:
     """Emit an event for each file that vLLM's extraction connector writes."""
 
-    @around(storage.connector_module(), "save_file", optional=True)
+    @storage.around_save
     def report(save: Any, tensors: Any, filename: Any, *others: Any, **options: Any) -> None:
         emit(FileSaved(name=str(filename)))
         save(tensors, filename, *others, **options)

@@ -32,6 +32,14 @@ def _values(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else on_host(tensor).tolist()
 
 
+def _highest_block_past(table: torch.Tensor) -> int:
+    """Return the highest block id that follows the rows of `table` in their buffer, or 0."""
+    buffer = table._base
+    if buffer is None or buffer.shape[1:] != table.shape[1:] or table.storage_offset():
+        return 0
+    return max(on_host(buffer)[len(table) :].flatten().tolist(), default=0)
+
+
 def _state_rows(metadata: Any) -> Iterator[StateRows]:
     for name, others in _STATE_ROWS.items():
         if indices := _values(getattr(metadata, name, None)):
@@ -89,6 +97,7 @@ class MetadataObserver:
                 max_seq_len=batch.max_seq_len,
                 slot_mapping=_values(batch.slot_mapping) or [],
                 block_table=_values(batch.block_table_tensor),
+                highest_block_past_batch=_highest_block_past(batch.block_table_tensor),
             )
         self._real_tokens = event.query_start_loc_cpu[-1]
         emit(event)

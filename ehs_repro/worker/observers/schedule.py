@@ -43,16 +43,14 @@ class ScheduleObserver:
             return
         self._held = held
         batch = progress.count_batch() if any(scheduled.values()) else None
-        emit(
-            Scheduled(
-                batch=batch,
-                spans=spans,
-                preempted=preempted,
+        free_blocks = self._scheduler.free_blocks()
+        event = Scheduled(batch=batch, spans=spans, preempted=preempted, free_blocks=free_blocks)
+        if self._with_invariants:
+            event = event.changed(
                 preempted_with_images=self._scheduler.holding_images(preempted),
-                wrongly_hashed=self._scheduler.wrongly_hashed() if self._with_invariants else [],
-                free_blocks=self._scheduler.free_blocks(),
+                wrongly_hashed=self._scheduler.wrongly_hashed(),
             )
-        )
+        emit(event)
 
     def _groups_of(self, blocks: list[int]) -> list[int]:
         """Return the indices of the KV cache groups that most recently held each of these blocks.

@@ -40,8 +40,15 @@ class ExpectedOutput:
     ) -> None:
         """Count the new `tokens`, note whether they are the last, and emit an `Answered` event."""
         self.generated, self.finished = self.generated + len(tokens), finish_reason is not None
-        reasons: dict[str, Any] = {"finish_reason": finish_reason, "stop_reason": stop_reason}
-        emit(Answered(request=self.name, tokens=tokens, logprobs=logprobs, **reasons))
+        emit(
+            Answered(
+                request=self.name,
+                tokens=tokens,
+                logprobs=logprobs,
+                finish_reason=finish_reason,
+                stop_reason=stop_reason,
+            )
+        )
 
     def reach(self, condition: Condition) -> None:
         """Log that `condition`, such as ending on a stop string, occurred for this completion."""
