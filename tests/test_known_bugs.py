@@ -106,6 +106,7 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "window-drafts", "@window-admitted-whole", "hang"),
     ("newest", "image-whole-prompts", "@split-by-encoder-cache", "bad-schedule"),
     ("newest", "offload-drafts", "@lookahead-while-loading", "bad-schedule"),
+    ("newest", "offload-drafts", "@loads-reserve-nothing", "hang"),
     ("newest", "mamba-partial-hit", "@clipped-draft-padding", "exception"),
     ("newest", "prefix-replay", "@replay-counted-twice", "bad-schedule"),
     ("newest", "dflash-padding", "@rows-of-earlier-batch", "bad-metadata"),

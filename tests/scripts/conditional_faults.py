@@ -144,6 +144,7 @@ EDITS = {
     ),
     "window-freed-in-flight": (*ALLOCATE, {" - request.num_in_flight_tokens)": ")"}),
     "window-admitted-whole": (*ALLOCATE, {"apply_admission_cap=True": "apply_admission_cap=False"}),
+    "loads-reserve-nothing": (*ALLOCATE, {"() - reserved_blocks": "()"}),
     "split-by-encoder-cache": (Scheduler, "schedule", {"and num_new_tokens > 0\n": "and False\n"}),
     "lookahead-while-loading": (Scheduler, "schedule", {"0 if limit_lookahead_tokens else ": ""}),
     "clipped-draft-padding": (Scheduler, "schedule", {"!= 1 + self.num_spec_tokens": "is None"}),

@@ -144,6 +144,11 @@ def _is_recurrent(group: Any) -> bool:
     return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
 
 
+def _has_slot_per_token(group: Any) -> bool:
+    """Return False for a group such as a circular buffer. vLLM 0.34 says so in the group's spec."""
+    return getattr(getattr(group, "kv_cache_spec", group), "uses_slot_mapping", True)
+
+
 def _holds_states(group: Any) -> bool:
     """Return True for the hidden-state cache's group, which early releases mark only by name."""
     specs = getattr(group, "kv_cache_specs", {}).values()
@@ -228,7 +233,7 @@ class Scheduler:
                 block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
                 is_recurrent=_is_recurrent(group),
                 holds_states=_holds_states(group),
-                has_slot_per_token=getattr(group, "uses_slot_mapping", True),
+                has_slot_per_token=_has_slot_per_token(group),
                 window=getattr(group, "sliding_window_reach", 0),
             )
             for group in cache.kv_cache_groups

@@ -47,6 +47,8 @@ def require_features(case: Case, model: Model) -> None:
             "mamba_cache_mode 'all', and this vLLM does not have those fields"
         )
         raise UnsupportedError(text, "mamba-block-indices")
+    if "encoder_cache_size" in case.engine and not _has_encoder_cache_size():
+        raise UnsupportedError("this vLLM has no encoder_cache_size setting", "encoder-cache-size")
     if "output-rows" in case.needs and not storage.saves_output_rows():
         raise UnsupportedError("this vLLM does not support include_output_tokens", "output-rows")
     has_forbidden_path = any(request.forbidden_path for request in case.requests)
@@ -61,6 +63,12 @@ def _extracts() -> bool:
     from vllm import ModelRegistry
 
     return EXTRACTION_DRAFTER in ModelRegistry.get_supported_archs()
+
+
+def _has_encoder_cache_size() -> bool:
+    from vllm import EngineArgs
+
+    return hasattr(EngineArgs, "encoder_cache_size")
 
 
 def _v2_extracts() -> bool:
