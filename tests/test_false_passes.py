@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ehs_repro.catalog import shipped
+
 from .helpers import OLD, assert_refused, cli
 
 pytestmark = pytest.mark.engine
@@ -199,3 +201,11 @@ def test_a_reply_that_names_a_file_which_was_never_written_fails(warm_cli):
 def test_copy_embedding_fix_works_on_a_release_without_all_of_its_models(warm_cli):
     options = ("--vllm", OLD, "--patch", "copy-embedding")
     assert run(warm_cli, "case", "deepseek-embedding", *options)[0] == 0
+
+
+def test_broken_model_fails_a_shipped_case_but_leaves_a_copy_without_a_verdict(edited_vllm, write):
+    checkout = edited_vllm({"tl.maximum(first_pos - reach, 0)": "first_pos + reach"})
+    copy = write("copy.toml", shipped.case_files()["sliding-window"].read_text())
+    finished = cli("run-all", "sliding-window", copy, "--vllm", checkout, "--json", "-")
+    causes = [result["cause"] for result in json.loads(finished.stdout)["results"]]
+    assert (finished.returncode, causes) == (1, ["vllm", "reference"])

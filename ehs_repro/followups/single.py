@@ -24,11 +24,15 @@ def run_with_follow_ups(
 
     After a crash, a hang or wrong generated output, `control` reruns the model without extraction
     or the drafter. If that fails too, its result is returned instead. The default is
-    `run_model_control` for a real architecture, and no such rerun for a built-in test model. Other
-    reruns try the fixes of known bugs, and reverse the two accesses of each data race.
+    `run_model_control` for a real architecture, and no such rerun for a model that is built in or
+    known to work. Other reruns try the fixes of known bugs, and reverse the two accesses of each
+    data race.
     """
     outcome = run_job(workers, job, timeout)
-    control = control or (run_model_control if job.case.has_architecture else None)
+    # A later vLLM may rightly refuse to build a scaled-down model that an earlier one accepted.
+    is_trusted = job.model_is_known_to_work and bool(outcome.result.requests)
+    if not control and job.case.has_architecture and not is_trusted:
+        control = run_model_control
     if control and outcome.result.needs_control and (result := control(workers, job, timeout)):
         return Outcome(result, outcome.trace)
     result = name_findings_by_fixes(workers, job, outcome.result, timeout)

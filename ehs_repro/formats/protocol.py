@@ -88,6 +88,8 @@ class Job(ValidatedModel):
     """Whether to write STATES_FILE, in place of comparing the run with expected values."""
     also_on_two_ranks: bool = False
     """Whether a case that passes is run again with tensor_parallel_size=2."""
+    model_is_known_to_work: bool = False
+    """Whether this very case has passed before, so that its scaled-down model needs no control."""
     tolerance: float | None = None
     """For a lossy connector: the largest allowed error of a vector, relative to its norm."""
     late_stream: int | None = None

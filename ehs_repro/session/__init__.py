@@ -24,7 +24,7 @@ from ..runner.variables import ignored_variables
 from ..runner.workers import Workers
 from ..system.run_folders import new_run_directory
 from .connectors import chosen_connectors
-from .expectations import expected_of
+from .expectations import expected_of, has_passed
 
 
 def chosen_variables(given: list[str] | None) -> dict[str, str]:
@@ -130,6 +130,16 @@ class Session:
             connector=self.connector,
         )
 
+    def job_for_file(self, workers: Workers, file: CaseFile) -> Job:
+        """Return the job for a case file, with what the file and cases/records say about it."""
+        job = self.job(workers, file.name, file.case, file.patches)
+        job.every_id = file.every_id
+        job.also_on_two_ranks = file.is_drafter and not file.is_swept
+        is_as_recorded = job.case == file.case and workers.device == "virtual"
+        release = workers.installation.version
+        job.model_is_known_to_work = is_as_recorded and has_passed(file, release)
+        return job
+
     def run(
         self, workers: Workers, files: list[CaseFile], expect_known: bool, trace: bool = False
     ) -> Iterator[tuple[ResultWithExpectation, list[str]]]:
@@ -139,10 +149,7 @@ class Session:
         the order in which the cases finish. With `expect_known`, each case is expected to show the
         bugs that are known for this vLLM release.
         """
-        jobs = [self.job(workers, file.name, file.case, file.patches) for file in files]
-        for job, file in zip(jobs, files, strict=True):
-            job.trace, job.every_id = trace, file.every_id
-            job.also_on_two_ranks = file.is_drafter and not file.is_swept
+        jobs = [self.job_for_file(workers, file).changed(trace=trace) for file in files]
         by_name = {file.name: file for file in files}
         release = workers.installation.version
         gpu = "the virtual GPU" if workers.device == "virtual" else "CUDA"

@@ -32,6 +32,12 @@ def judged_drafters(release: str) -> list[str]:
     return [*records.verdicts(nearest_tested(release))["drafters"]]
 
 
+def has_passed(file: CaseFile, release: str) -> bool:
+    """Return True for a shipped case that cases/records/verdicts lists as passing on a release."""
+    recorded = records.verdicts(nearest_tested(release))["cases"]
+    return file.is_shipped and recorded.get(file.name) == "pass"
+
+
 def expected_of_model(release: str, model: str | None) -> Expected:
     """Return which skips are acceptable for this model on this vLLM release.
 

@@ -98,7 +98,7 @@ def _results(
         tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as logs,
         Workers(vllm, Path(logs), variables=session.variables) as workers,
     ):
-        jobs = [session.job(workers, file.name, file.case, file.patches) for file in files]
+        jobs = [session.job_for_file(workers, file) for file in files]
         with closing(run_jobs(workers, jobs, options.at_once, options.timeout)) as outcomes:
             for outcome in outcomes:
                 expected = session.expected_of(by_name[outcome.result.case], vllm.version, False)
