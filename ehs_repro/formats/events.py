@@ -250,7 +250,7 @@ class StateRows(ValidatedModel):
 class RecurrentMetadataBuilt(_Event):
     """A recurrent backend, such as Mamba's, built its own metadata for a real batch.
 
-    The first four fields are the backend's input, and the others are its output.
+    The first five fields are the backend's input, and the others are its output.
     """
 
     event: Literal["recurrent-metadata-built"] = "recurrent-metadata-built"
@@ -258,6 +258,7 @@ class RecurrentMetadataBuilt(_Event):
     seq_lens: list[int]
     block_table: list[list[int]]
     num_accepted_tokens: list[int] | None
+    num_actual_tokens: int
     rows: list[StateRows]
     num_requests: int
     """The sum of the backend's counts of prefill, decode and speculative requests."""
@@ -434,6 +435,8 @@ class ReaderChecked(_Event):
 
     event: Literal["reader-checked"] = "reader-checked"
     waited_for_lock: bool
+    kept_file_on_request: bool
+    """Whether the cleanup with `keep_hidden_states=True` left the saved file in place."""
     files_left: int
 
 

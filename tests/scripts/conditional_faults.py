@@ -145,6 +145,24 @@ EDITS = {
     "window-freed-in-flight": (*ALLOCATE, {" - request.num_in_flight_tokens)": ")"}),
     "window-admitted-whole": (*ALLOCATE, {"apply_admission_cap=True": "apply_admission_cap=False"}),
     "loads-reserve-nothing": (*ALLOCATE, {"() - reserved_blocks": "()"}),
+    "watermark-adds-blocks": (
+        *ALLOCATE,
+        {"watermark_blocks = self.watermark_blocks": "watermark_blocks = -self.watermark_blocks"},
+    ),
+    "kept-file-deleted": (
+        connector_module(),
+        "cleanup_hidden_states",
+        {"not keep_hidden_states": "1"},
+    ),
+    "decodes-counted-twice": (
+        *GDN_BUILD,
+        {"- num_decode_tokens\n            )\n        num_spec": ")\n        num_spec"},
+    ),
+    "dynamic-drafts": (
+        Scheduler,
+        "schedule",
+        {"self.dynamic_sd_lookup[": "1 + self.dynamic_sd_lookup["},
+    ),
     "split-by-encoder-cache": (Scheduler, "schedule", {"and num_new_tokens > 0\n": "and False\n"}),
     "lookahead-while-loading": (Scheduler, "schedule", {"0 if limit_lookahead_tokens else ": ""}),
     "clipped-draft-padding": (Scheduler, "schedule", {"!= 1 + self.num_spec_tokens": "is None"}),

@@ -64,6 +64,7 @@ def test_a_batch_one_past_a_limit_is_reported(name):
         ({"decode": {"end": 43, "drafts": 0}}, "a list of 0 drafts"),
         ({"decode": {"start": 43, "end": 46, "tokens": 44}}, "48 cache slots, but needs 49"),
         ({"decode": {"blocks": [[5, 3, 4]]}}, "left its sliding window"),
+        ({"decode": {"blocks": [[0, 3, 0]]}}, "has lost a block that the token at position 42"),
         ({"preempted_with_images": ["r0"]}, "keeps its images"),
         ({"wrongly_hashed": ["r1"]}, "request 1 has other block hashes"),
     ],

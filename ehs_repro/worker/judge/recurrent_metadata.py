@@ -68,6 +68,10 @@ def _problems(batch: RecurrentMetadataBuilt) -> Iterator[str]:
         yield f"only {batch.num_requests} of the {len(requests)} requests are counted"
     if batch.num_tokens < batch.query_start_loc[-1]:
         yield f"only {batch.num_tokens} of the {batch.query_start_loc[-1]} tokens are counted"
+    if batch.num_tokens > batch.num_actual_tokens:
+        yield f"{batch.num_tokens} tokens are counted, but the batch has {batch.num_actual_tokens}"
+    if batch.num_requests > len(batch.seq_lens):
+        yield f"{batch.num_requests} requests are counted, but the batch has {len(batch.seq_lens)}"
 
 
 def judge_recurrent_metadata(run: Run, batch: RecurrentMetadataBuilt) -> None:

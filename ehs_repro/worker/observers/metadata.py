@@ -118,6 +118,7 @@ class MetadataObserver:
                 seq_lens=_values(batch.seq_lens),
                 block_table=_values(batch.block_table_tensor),
                 num_accepted_tokens=_values(options.get("num_accepted_tokens")),
+                num_actual_tokens=batch.num_actual_tokens,
                 rows=[*_state_rows(metadata)],
                 num_requests=sum(getattr(metadata, name, 0) for name in _REQUEST_COUNTS),
                 num_tokens=sum(getattr(metadata, name, 0) for name in _TOKEN_COUNTS),

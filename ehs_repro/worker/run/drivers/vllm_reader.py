@@ -31,5 +31,8 @@ def check_vllm_reader(directory: Path) -> None:
             reading = client.submit(module.load_hidden_states, str(path))
             waited = not wait([reading], _SECONDS_LOCKED).done
         reading.result()
-        module.cleanup_hidden_states(str(path))
-        emit(ReaderChecked(waited_for_lock=waited, files_left=len([*path.parent.iterdir()])))
+        module.cleanup_hidden_states(str(path), keep_hidden_states=True)
+        if kept := path.exists():
+            module.cleanup_hidden_states(str(path))
+        left = len([*path.parent.iterdir()])
+        emit(ReaderChecked(waited_for_lock=waited, kept_file_on_request=kept, files_left=left))
