@@ -85,6 +85,7 @@ Condition = Literal[
     "cache-salt",
     "chunked-prefill",
     "cross-rank-padding",
+    "custom-paths",
     "decode-step",
     "decode-without-new-block",
     "draftless-step",
@@ -181,6 +182,7 @@ CONDITIONS: dict[Condition, str] = {
         "A data-parallel rank's batch is padded to match another rank's, beyond the CUDA graph "
         "size that it would need by itself."
     ),
+    "custom-paths": "vLLM's extraction connector lets a request choose the path of its file.",
     "decode-step": "A request runs a step after its whole prompt has been computed.",
     "decode-without-new-block": "A decode step allocates no new block for its request.",
     "draftless-step": "With speculation on, a request decodes one token with no draft tokens.",

@@ -224,6 +224,27 @@ class MetadataBuilt(_Event):
     """The highest block id in the later rows of the buffer of which `block_table` is a view."""
 
 
+class DummyScheduled(_Event):
+    """The model runner made up a scheduler output, as it does to measure memory or to idle."""
+
+    event: Literal["dummy-scheduled"] = "dummy-scheduled"
+    query_lens: list[int]
+
+
+class LogitsPlaced(_Event):
+    """The model runner chose the rows of a batch for which it computes logits.
+
+    The fields are those of vLLM's `InputBatch`.
+    """
+
+    event: Literal["logits-placed"] = "logits-placed"
+    num_reqs: int
+    query_start_loc: list[int]
+    logits_indices: list[int]
+    cu_num_logits: list[int]
+    cu_num_logits_np: list[int]
+
+
 class PaddingMarked(_Event):
     """A real batch's forward pass was given the mask of the tokens that MoE layers may skip."""
 
@@ -550,6 +571,8 @@ Event = Annotated[
     | Replayed
     | CacheWritten
     | MetadataBuilt
+    | DummyScheduled
+    | LogitsPlaced
     | PaddingMarked
     | RecurrentMetadataBuilt
     | FileSaved

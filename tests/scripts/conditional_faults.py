@@ -23,6 +23,7 @@ MAMBA_BUILD = (
 IMAGE_KEYS = ("vllm.v1.core.kv_cache_utils", "_gen_mm_extra_hash_keys")
 CHECK_STOP = ("vllm.v1.core.sched.utils", "check_stop")
 ALLOCATE = ("vllm.v1.core.kv_cache_manager:KVCacheManager", "allocate_slots")
+DUMMY_RUN = ("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "_dummy_run")
 EDITS = {
     "gdn-later-chunk": (*GDN_BUILD, {"context_lens_tensor > 0": "context_lens_tensor < 0"}),
     "gdn-drafts-beside-prompts": (*GDN_BUILD, {"stable=True)": "descending=True)"}),
@@ -162,6 +163,24 @@ EDITS = {
         Scheduler,
         "schedule",
         {"self.dynamic_sd_lookup[": "1 + self.dynamic_sd_lookup["},
+    ),
+    "own-path-ignored": (connector(), "build_connector_meta", {"custom_path or ": ""}),
+    "needless-lock": (connector(), "wait_for_save", {"not self.use_lock or ": ""}),
+    "window-of-first-group": (
+        "vllm.v1.worker.gpu.block_table:BlockTables",
+        "init_block_table_layout_tensors",
+        {"self._sliding_window_reach,": "self._sliding_window_reach[:1] * len(self.block_sizes),"},
+    ),
+    "dummy-past-the-limit": (*DUMMY_RUN, {"num_reqs * self.max_model_len)": "num_tokens)"}),
+    "dummy-logits": (
+        "vllm.v1.worker.gpu.input_batch:InputBatch",
+        "make_dummy",
+        {"num_reqs + 1] - 1": "num_reqs + 1] * 0"},
+    ),
+    "staged-past-the-graph": (
+        GDN_BUILD[0],
+        "_stage_decode",
+        {"and num_decodes <= self.decode_cudagraph_max_bs": ""},
     ),
     "split-by-encoder-cache": (Scheduler, "schedule", {"and num_new_tokens > 0\n": "and False\n"}),
     "lookahead-while-loading": (Scheduler, "schedule", {"0 if limit_lookahead_tokens else ": ""}),

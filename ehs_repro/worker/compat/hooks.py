@@ -76,6 +76,27 @@ def when_attention_metadata_is_built(observe: Callable[[Any], object]) -> None:
         observe(metadata)
 
 
+def when_input_batch_is_built(observe: Callable[[Any], object]) -> None:
+    """Call `observe` with each new `InputBatch` of model runner V2, real or dummy."""
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+
+    @around(InputBatch, "__init__")
+    def build(initialise: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(batch, *args, **kwargs)
+        observe(batch)
+
+
+def when_dummy_batch_is_scheduled(observe: Callable[[list[int]], object]) -> None:
+    """Call `observe` with the query lengths of each dummy run of model runner V2."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    @around(GPUModelRunner, "execute_model")
+    def execute(run: Any, runner: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dummy_run"):
+            observe([*scheduled.num_scheduled_tokens.values()])
+        return run(runner, scheduled, *args, **kwargs)
+
+
 def when_padding_is_marked(observe: Callable[[Any], object]) -> None:
     """Call `observe` with the `is_padding` mask of each forward pass in which vLLM uses one."""
     from vllm import envs
@@ -147,6 +168,14 @@ def _is_recurrent(group: Any) -> bool:
 def _has_slot_per_token(group: Any) -> bool:
     """Return False for a group such as a circular buffer. vLLM 0.34 says so in the group's spec."""
     return getattr(getattr(group, "kv_cache_spec", group), "uses_slot_mapping", True)
+
+
+def _retained_tokens(group: Any) -> int:
+    """Return how many tokens before a step a group's sliding window keeps, or 0 if it has none."""
+    if hasattr(group, "sliding_window_reach"):
+        return group.sliding_window_reach
+    spec = getattr(group, "kv_cache_spec", None)
+    return getattr(getattr(spec, "first_spec", spec), "num_retained_tokens", 0)
 
 
 def _holds_states(group: Any) -> bool:
@@ -234,7 +263,7 @@ class Scheduler:
                 is_recurrent=_is_recurrent(group),
                 holds_states=_holds_states(group),
                 has_slot_per_token=_has_slot_per_token(group),
-                window=getattr(group, "sliding_window_reach", 0),
+                window=_retained_tokens(group),
             )
             for group in cache.kv_cache_groups
         ]
@@ -254,6 +283,7 @@ class Scheduler:
             conditions=_true_conditions(
                 {
                     "async-scheduling": config.scheduler_config.async_scheduling,
+                    "custom-paths": storage.allows_custom_paths(config.kv_transfer_config),
                     "hybrid-cache": any(group.is_recurrent for group in groups),
                     **offloading.settings_of(self._scheduler),
                 }

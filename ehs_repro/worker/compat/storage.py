@@ -100,6 +100,14 @@ def has_locks_turned_off(transfer_config: Any) -> bool:
     return not settings.get(LOCK_OPTION, True) and connector_reads(LOCK_OPTION)
 
 
+def allows_custom_paths(transfer_config: Any) -> bool:
+    """Return True if a `KVTransferConfig` makes the connector save where each request asks."""
+    if not transfer_config or transfer_config.kv_connector != EXTRACTION_CONNECTOR:
+        return False
+    option = "allow_custom_save_path"
+    return bool(transfer_config.kv_connector_extra_config.get(option)) and connector_reads(option)
+
+
 def paths_in(reply_params: Any) -> list[Path]:
     """Return the distinct safetensors paths anywhere in a reply's `kv_transfer_params`.
 

@@ -11,6 +11,15 @@ from ..compat.storage import KEYS
 from .records import RequestRecord, Run, Saved
 
 
+def _report_ignored_path(run: Run, record: RequestRecord) -> None:
+    """Report a file that is not where its request asked. Only some engines promise that."""
+    if "custom-paths" not in run.settings:
+        run.note("The connector did not save to the hidden_states_path that a request asked for.")
+    else:
+        text = "there is no file at the hidden_states_path that the request asked for"
+        run.report(record, "missing-file", text)
+
+
 def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
     """Report faults in how a request's saved hidden-states file reaches the client.
 
@@ -27,7 +36,7 @@ def check_protocol(run: Run, record: RequestRecord, saved: Saved) -> None:
             "the hidden states were saved, but the response does not give the file's path",
         )
     elif record.finished and record.spec.own_path and "-chosen" not in (saved.path or ""):
-        run.note("The connector did not save to the hidden_states_path that a request asked for.")
+        _report_ignored_path(run, record)
     if record.spec.forbidden_path and "-chosen" in (saved.path or ""):
         text = "the file was saved at the client's own path, although allow_custom_save_path is off"
         run.report(record, "forbidden-path", text)

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ...formats.events import CacheGroup, MetadataBuilt, PaddingMarked
+from ...formats.events import CacheGroup, LogitsPlaced, MetadataBuilt, PaddingMarked
 from .records import Holder, Run
 
 
@@ -68,30 +68,58 @@ def judge_metadata(run: Run, batch: MetadataBuilt) -> None:
             run.report_once("bad-metadata", text, detail="long-dummy" if is_long_dummy else None)
 
 
+def _repeats_blocks(row: list[int], positions: range, group: CacheGroup, blocks: list[int]) -> bool:
+    """Return True if a row has these blocks. Those before the positions' window may be null."""
+    size = group.block_size
+    outside = max(positions.start - group.window, 0) // size if group.window else 0
+    pairs = zip(row[: math.ceil(positions.stop / size)], blocks, strict=False)
+    return all(
+        given == own or (not given and at < outside) for at, (given, own) in enumerate(pairs)
+    )
+
+
 def judge_block_table(
     run: Run, batch: MetadataBuilt, groups: list[CacheGroup], holders: list[Holder]
 ) -> None:
-    """Add a finding to `run` if a row of the block table has a block that its request has freed.
+    """Add a finding to `run` if a row of the block table has a freed block, or lacks a held one.
 
     A kernel may load a block before the sliding window, as part of a tile. It masks those tokens,
     but a NaN that another request wrote there still reaches the output. The metadata names neither
     its cache group nor its requests, so a row may match any request's blocks in any group.
     """
     held = [
-        (group.block_size, blocks)
+        (group, blocks)
         for holder in holders
         for group, blocks in zip(groups, holder.record.blocks, strict=False)
     ]
-    for length, row in zip(batch.seq_lens, batch.block_table, strict=False):
-        if not any(
-            all(
-                given in (0, own)
-                for given, own in zip(row[: math.ceil(length / size)], blocks, strict=False)
-            )
-            for size, blocks in held
-        ):
-            text = f"the block table has the row {row}, with a block that its request does not hold"
+    offsets = itertools.pairwise(batch.query_start_loc)
+    for (start, end), length, row in zip(offsets, batch.seq_lens, batch.block_table, strict=False):
+        positions = range(length - (end - start), length)
+        if not any(_repeats_blocks(row, positions, group, blocks) for group, blocks in held):
+            text = f"the block table has the row {row}, which does not list any request's blocks"
             run.report_once("bad-metadata", f"In step {run.step}, {text}.")
+
+
+def _misplaced_logits(batch: LogitsPlaced) -> str | None:
+    offsets, rows = batch.cu_num_logits, batch.logits_indices
+    if offsets != batch.cu_num_logits_np:
+        return f"cu_num_logits is {offsets} on the GPU, but {batch.cu_num_logits_np} on the CPU"
+    if len(offsets) != batch.num_reqs + 1 or (offsets[0], offsets[-1]) != (0, len(rows)):
+        return f"cu_num_logits is {offsets}, for {batch.num_reqs} requests and {len(rows)} logits"
+    pairs = zip(itertools.pairwise(offsets), batch.query_start_loc[1:], strict=False)
+    last_rows = [row for (first, last), end in pairs for row in range(end - (last - first), end)]
+    if rows != last_rows:
+        return f"logits_indices is {rows}, but the requests' last rows are {last_rows}"
+    return None
+
+
+def judge_logits(run: Run, batch: LogitsPlaced) -> None:
+    """Add a finding to `run` unless each request's logits are those of its last rows.
+
+    The virtual GPU does not sample from a dummy batch, so a fault there shows in no other way.
+    """
+    if problem := _misplaced_logits(batch):
+        run.report_once("bad-metadata", f"In the model runner's input batch, {problem}.")
 
 
 def judge_padding_mask(run: Run, batch: PaddingMarked) -> None:

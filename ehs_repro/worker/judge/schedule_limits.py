@@ -9,18 +9,21 @@ from ...formats.events import CacheGroup, Scheduled, SchedulerBuilt, Span
 from .records import Holder, Run
 
 
-def _over_budget(scheduler: SchedulerBuilt, spans: list[Span]) -> Iterator[str]:
-    """Yield a description of each limit on the size of a batch that these requests exceed."""
-    limits, lengths = scheduler.limits, [span.end - span.start for span in spans]
+def _over_budget(scheduler: SchedulerBuilt, lengths: list[int], is_dummy: bool) -> Iterator[str]:
+    """Yield a description of each limit that a batch with these query lengths exceeds.
+
+    A dummy batch has only to fit in the model runner's buffers.
+    """
+    limits = scheduler.limits
     assert limits
-    with_drafting = sum(lengths) + limits.drafting_slots * len(spans)
+    with_drafting = sum(lengths) + limits.drafting_slots * len(lengths)
     # vLLM does not cut the chunk of a request that has the engine to itself.
-    longest = max(lengths) if len(spans) > 1 and limits.long_prefill_token_threshold else 0
+    is_cut = len(lengths) > 1 and limits.long_prefill_token_threshold and not is_dummy
     for name, count, what in (
-        ("max_num_seqs", len(spans), "requests"),
-        ("max_num_scheduled_tokens", sum(lengths), "tokens"),
+        ("max_num_seqs", len(lengths), "requests"),
+        ("max_num_scheduled_tokens", 0 if is_dummy else sum(lengths), "tokens"),
         ("max_num_batched_tokens", with_drafting, "tokens with the drafter's extra inputs"),
-        ("long_prefill_token_threshold", longest, "tokens of one request"),
+        ("long_prefill_token_threshold", max(lengths) if is_cut else 0, "tokens of one request"),
     ):
         if count > (limit := getattr(limits, name)):
             yield f"the batch has {count} {what}, but {name} is {limit}"
@@ -103,7 +106,7 @@ class LimitJudge:
             if holder.is_new and _has_spare_blocks(self._scheduler, holder):
                 yield f"request {holder.record.index} is given more blocks than it needs"
         spans = [span for span in event.spans if span.end > span.start]
-        yield from _over_budget(self._scheduler, spans)
+        yield from _over_budget(self._scheduler, [s.end - s.start for s in spans], is_dummy=False)
         by_record = {holder.record: holder for holder in holders}
         for span in spans:
             if not (record := self._run.find(span.request)):
@@ -118,6 +121,14 @@ class LimitJudge:
                 *_wrong_blocks(self._scheduler, holder, processed, self._admitted_at[span.request]),
             ):
                 yield f"request {record.index} {problem}"
+
+    def follow_dummy(self, query_lens: list[int]) -> None:
+        """Check a scheduler output that the model runner made up."""
+        if problem := next(_over_budget(self._scheduler, query_lens, is_dummy=True), None):
+            self._run.report_once("bad-schedule", f"In a dummy run, {problem}.")
+        if (longest := max(query_lens)) > (limit := self._scheduler.max_model_len):
+            text = f"In a dummy run, a request has {longest} tokens, but max_model_len is {limit}."
+            self._run.report_once("bad-schedule", text, detail="long-dummy")
 
     def follow(self, event: Scheduled, holders: list[Holder]) -> None:
         """Check one scheduler output. `holders` are the requests that hold cache blocks in it."""

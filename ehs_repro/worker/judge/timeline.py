@@ -13,7 +13,7 @@ from ...results import Finding
 from .cache import CacheJudge
 from .delivery import rewritten_files
 from .leaks import retained, with_unfreed_blocks
-from .metadata import judge_block_table, judge_metadata, judge_padding_mask
+from .metadata import judge_block_table, judge_logits, judge_metadata, judge_padding_mask
 from .prefix_cache import PrefixCacheJudge
 from .records import RequestRecord, Run
 from .recurrent import judge_states
@@ -43,7 +43,7 @@ class _EngineJudge:
             run.settings.add("own-process")
         self.schedule = ScheduleJudge(run, scheduler, runners[0])
         self._table_columns = runners[0].table_columns
-        self._limits = LimitJudge(run, scheduler) if scheduler.limits else None
+        self.limits = LimitJudge(run, scheduler) if scheduler.limits else None
         self._prefix_cache = PrefixCacheJudge(case, run, scheduler)
         self._caches = {
             runner.rank: CacheJudge(run, scheduler, runner.cache_shape)
@@ -56,8 +56,8 @@ class _EngineJudge:
         holders = self.schedule.follow(scheduled)
         for holder in holders:
             holder.record.rank = scheduled.rank
-        if self._limits:
-            self._limits.follow(scheduled, holders)
+        if self.limits:
+            self.limits.follow(scheduled, holders)
         self._prefix_cache.after_schedule(holders)
         for cache in self._caches.values():
             cache.after_schedule(holders)
@@ -214,6 +214,10 @@ def follow(case: Case, events: Sequence[seen.Event]) -> Run:
                 run.step += 1
             case seen.MetadataBuilt():
                 judge_metadata(run, event)
+            case seen.DummyScheduled() if engine and engine.limits:
+                engine.limits.follow_dummy(event.query_lens)
+            case seen.LogitsPlaced():
+                judge_logits(run, event)
             case seen.PaddingMarked():
                 judge_padding_mask(run, event)
             case seen.RecurrentMetadataBuilt():

@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 import torch
 
-from ...formats.events import MetadataBuilt, PaddingMarked, RecurrentMetadataBuilt, StateRows
+from ...formats.events import (
+    DummyScheduled,
+    LogitsPlaced,
+    MetadataBuilt,
+    PaddingMarked,
+    RecurrentMetadataBuilt,
+    StateRows,
+)
 from ...virtual_gpu import hidden_from_race_checker
 from ..compat import hooks
 from ..process.event_log import emit
@@ -59,8 +66,11 @@ class MetadataObserver:
     def __init__(self) -> None:
         self._phase: _Phase = "dummy"
         self._real_tokens = 0
+        self._logits_indices: torch.Tensor | None = None
         self._worker: hooks.Worker | None = None
         hooks.when_attention_metadata_is_built(self._observe)
+        hooks.when_input_batch_is_built(self._observe_logits)
+        hooks.when_dummy_batch_is_scheduled(lambda lens: emit(DummyScheduled(query_lens=lens)))
         hooks.when_padding_is_marked(self._observe_padding)
         hooks.when_backend_metadata_is_built(self._observe_recurrent)
         hooks.when_worker_is_ready(self._follow)
@@ -100,6 +110,21 @@ class MetadataObserver:
                 highest_block_past_batch=_highest_block_past(batch.block_table_tensor),
             )
         self._real_tokens = event.query_start_loc_cpu[-1]
+        emit(event)
+
+    def _observe_logits(self, batch: Any) -> None:
+        # A model may copy the batch, to run its last layers on fewer rows.
+        if self._phase == "drafting" or batch.logits_indices is self._logits_indices:
+            return
+        self._logits_indices = batch.logits_indices
+        with hidden_from_race_checker():
+            event = LogitsPlaced(
+                num_reqs=batch.num_reqs,
+                query_start_loc=_values(batch.query_start_loc),
+                logits_indices=_values(batch.logits_indices),
+                cu_num_logits=_values(batch.cu_num_logits),
+                cu_num_logits_np=batch.cu_num_logits_np.tolist(),
+            )
         emit(event)
 
     def _observe_padding(self, mask: torch.Tensor) -> None:

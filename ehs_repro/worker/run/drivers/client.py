@@ -103,7 +103,7 @@ class Client:
             file
             for each in saved.values()
             if each.path
-            for file in layout.files_of(Path(each.path))
+            for file in (layout.files_of(Path(each.path)) if self._has_locks else [Path(each.path)])
         }
         everything = () if self._custom_reader or engine_died else self._storage.rglob("*")
         orphans = sorted(
