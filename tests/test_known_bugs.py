@@ -118,6 +118,7 @@ CASE_SPECIFIC_FAULTS = [
     ("newest", "uneven-dummies", "@dummy-logits", "bad-metadata"),
     ("newest", "gdn-mixed", "@staged-past-the-graph", "exception"),
     ("newest", "offload-hybrid", "@recurrent-prefix", "stale-state"),
+    ("newest", "draft-model-chunks", "@draft-slots", "bad-schedule"),
     ("newest", "mamba-partial-hit", "@clipped-draft-padding", "exception"),
     ("newest", "prefix-replay", "@replay-counted-twice", "bad-schedule"),
     ("newest", "dflash-padding", "@rows-of-earlier-batch", "bad-metadata"),
