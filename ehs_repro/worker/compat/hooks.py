@@ -4,7 +4,6 @@ The `when_*` hooks are installed on vLLM's classes, so every forked process inhe
 """
 
 import copy
-import inspect
 import os
 import random
 import re
@@ -13,17 +12,16 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ...cases.engine import is_quantized_cache
-from ...formats.events import CacheGroup, RunnerBuilt, SchedulerBuilt, SchedulerLimits
+from ...formats.events import RunnerBuilt, SchedulerBuilt, SchedulerLimits
 from ...results import Condition
 from ...virtual_gpu import around
-from . import offloading, releases, storage
+from . import cache_groups, offloading, releases, storage
 
 CAPTURE_LIST = re.compile("aux_hidden_states?$")
 _KERNELS = re.compile(r"vllm\.model_executor\.(kernels\.linear|layers\.fused_moe\.experts)\.")
 _KERNEL_HOLDERS = re.compile(r"vllm\.model_executor\.(kernels|layers\.(fused_moe|quantization))\.")
 _KERNEL_DEPTH = 4
 """The most attributes between a layer and its kernel, as in quant_method.kernel.impl.experts."""
-_WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 def when_scheduler_is_built(attach: Callable[["Scheduler"], object]) -> None:
@@ -66,66 +64,6 @@ def when_worker_is_ready(attach: Callable[["Worker"], object]) -> None:
         return result
 
 
-def when_attention_metadata_is_built(observe: Callable[[Any], object]) -> None:
-    """Call `observe` with each new `CommonAttentionMetadata`, the input of attention backends."""
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-
-    @around(CommonAttentionMetadata, "__init__")
-    def build(initialise: Any, metadata: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(metadata, *args, **kwargs)
-        observe(metadata)
-
-
-def when_input_batch_is_built(observe: Callable[[Any], object]) -> None:
-    """Call `observe` with each new `InputBatch` of model runner V2, real or dummy."""
-    from vllm.v1.worker.gpu.input_batch import InputBatch
-
-    @around(InputBatch, "__init__")
-    def build(initialise: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(batch, *args, **kwargs)
-        observe(batch)
-
-
-def when_dummy_batch_is_scheduled(observe: Callable[[list[int]], object]) -> None:
-    """Call `observe` with the query lengths of each dummy run of model runner V2."""
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    @around(GPUModelRunner, "execute_model")
-    def execute(run: Any, runner: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dummy_run"):
-            observe([*scheduled.num_scheduled_tokens.values()])
-        return run(runner, scheduled, *args, **kwargs)
-
-
-def when_padding_is_marked(observe: Callable[[Any], object]) -> None:
-    """Call `observe` with the `is_padding` mask of each forward pass in which vLLM uses one."""
-    from vllm import envs
-    from vllm.forward_context import ForwardContext
-
-    @around(ForwardContext, "__init__")
-    def build(initialise: Any, context: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(context, *args, **kwargs)
-        mask = getattr(context, "is_padding", None)
-        if mask is not None and getattr(envs, "VLLM_MOE_SKIP_PADDING", True):
-            observe(mask)
-
-
-def when_backend_metadata_is_built(observe: Callable[[Any, dict[str, Any]], object]) -> None:
-    """Call `observe(metadata, arguments)` after each `build` of an attention backend."""
-    from vllm.v1.worker.utils import AttentionGroup
-
-    def build(run: Any, *args: Any, **kwargs: Any) -> Any:
-        metadata = run(*args, **kwargs)
-        observe(metadata, inspect.signature(run).bind(*args, **kwargs).arguments)
-        return metadata
-
-    @around(AttentionGroup, "create_metadata_builders")
-    def create(run: Any, group: Any, *args: Any, **kwargs: Any) -> None:
-        run(group, *args, **kwargs)
-        for builder in group.metadata_builders:
-            around(builder, "build")(build)
-
-
 def seed_request_ids() -> None:
     """Make the random suffixes of vLLM's request ids the same in every run.
 
@@ -158,44 +96,6 @@ def _call_within(
     def within(method: Any, *args: Any, **kwargs: Any) -> Any:
         with context():
             return method(*args, **kwargs)
-
-
-def _is_recurrent(group: Any) -> bool:
-    specs = getattr(group, "kv_cache_specs", None)
-    return "Mamba" in type(next(iter(specs.values())) if specs else group.kv_cache_spec).__name__
-
-
-def _has_slot_per_token(group: Any) -> bool:
-    """Return False for a group such as a circular buffer. vLLM 0.34 says so in the group's spec."""
-    return getattr(getattr(group, "kv_cache_spec", group), "uses_slot_mapping", True)
-
-
-def _retained_tokens(group: Any) -> int:
-    """Return how many tokens before a step a group's sliding window keeps, or 0 if it has none."""
-    if hasattr(group, "sliding_window_reach"):
-        return group.sliding_window_reach
-    spec = getattr(group, "kv_cache_spec", None)
-    return getattr(getattr(spec, "first_spec", spec), "num_retained_tokens", 0)
-
-
-def _holds_states(group: Any) -> bool:
-    """Return True for the hidden-state cache's group, which early releases mark only by name."""
-    specs = getattr(group, "kv_cache_specs", {}).values()
-    has_own_spec = any("HiddenState" in type(spec).__name__ for spec in specs)
-    return has_own_spec or any("cache_only_layers" in name for name in group.layer_names)
-
-
-def _windows(group: Any) -> Iterator[int]:
-    """Yield the attention window sizes of a KV-cache group, with 0 where there is no window.
-
-    The sizes come from the group's manager config if it has one, and otherwise from its layers.
-    """
-    if manager := getattr(group, "manager_config", None):
-        holders = [manager.params]
-    else:
-        spec = group.kv_cache_spec
-        holders = [*getattr(spec, "kv_cache_specs", {"": spec}).values()]
-    return (getattr(each, name, 0) or 0 for each in holders for name in _WINDOWS)
 
 
 def _name_of_backend(kind: Any) -> str:
@@ -257,16 +157,7 @@ class Scheduler:
         """Return an event with the scheduler's cache layout and settings."""
         config, cache = self._scheduler.vllm_config, self._scheduler.kv_cache_config
         speculation = config.speculative_config
-        groups = [
-            CacheGroup(
-                block_size=getattr(group, "block_size", 0) or group.kv_cache_spec.block_size,
-                is_recurrent=_is_recurrent(group),
-                holds_states=_holds_states(group),
-                has_slot_per_token=_has_slot_per_token(group),
-                window=_retained_tokens(group),
-            )
-            for group in cache.kv_cache_groups
-        ]
+        groups = [*map(cache_groups.describe, cache.kv_cache_groups)]
         return SchedulerBuilt(
             groups=groups,
             block_size=config.cache_config.block_size,
@@ -276,7 +167,7 @@ class Scheduler:
             prefill_lookahead=getattr(config, "num_prefill_lookahead_tokens", 1) or 1,
             draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             graph_sizes=config.compilation_config.cudagraph_capture_sizes or [],
-            widest_window=max(size for group in cache.kv_cache_groups for size in _windows(group)),
+            widest_window=max(map(cache_groups.widest_window, cache.kv_cache_groups)),
             enforce_eager=config.model_config.enforce_eager,
             has_prefix_cache=config.cache_config.enable_prefix_caching,
             pid=os.getpid(),

@@ -16,7 +16,7 @@ from ...formats.events import (
     StateRows,
 )
 from ...virtual_gpu import hidden_from_race_checker
-from ..compat import hooks
+from ..compat import batch_hooks, hooks
 from ..process.event_log import emit
 from .write_tracker import on_host
 
@@ -68,11 +68,13 @@ class MetadataObserver:
         self._real_tokens = 0
         self._logits_indices: torch.Tensor | None = None
         self._worker: hooks.Worker | None = None
-        hooks.when_attention_metadata_is_built(self._observe)
-        hooks.when_input_batch_is_built(self._observe_logits)
-        hooks.when_dummy_batch_is_scheduled(lambda lens: emit(DummyScheduled(query_lens=lens)))
-        hooks.when_padding_is_marked(self._observe_padding)
-        hooks.when_backend_metadata_is_built(self._observe_recurrent)
+        batch_hooks.when_attention_metadata_is_built(self._observe)
+        batch_hooks.when_input_batch_is_built(self._observe_logits)
+        batch_hooks.when_dummy_batch_is_scheduled(
+            lambda lengths: emit(DummyScheduled(query_lens=lengths))
+        )
+        batch_hooks.when_padding_is_marked(self._observe_padding)
+        batch_hooks.when_backend_metadata_is_built(self._observe_recurrent)
         hooks.when_worker_is_ready(self._follow)
 
     def _follow(self, worker: hooks.Worker) -> None:
