@@ -153,7 +153,9 @@ def test_third_release_cases_equal_the_current_ones():
     for file in released:
         current = load_case(file.name).case
         bugs = current.bugs if file.name in CASES_WITH_CORRECTED_BUGS else file.case.bugs
-        assert file.case.changed(summary=current.summary, bugs=bugs) == current, file.name
+        # None of these keys affects how the case runs.
+        as_now = file.case.changed(summary=current.summary, slow=current.slow, bugs=bugs)
+        assert as_now == current, file.name
         assert {bug.name for bug in file.case.bugs} <= {bug.name for bug in current.bugs}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ehs_repro.catalog.shipped import patch_files
 from ehs_repro.worker import planting
+from ehs_repro.worker.compat import storage
 
 SWITCH = Path(os.environ["FAULT_SWITCH"])
 original_around = planting.around
@@ -35,6 +36,6 @@ def switchable_around(fault):
 
 
 for fault in os.environ["FAULTS"].split():
-    planting.around = switchable_around(Path(fault).stem)
+    planting.around = storage.around = switchable_around(Path(fault).stem)
     runpy.run_path(str(patch_files().get(fault, fault)))
-planting.around = original_around
+planting.around = storage.around = original_around
